@@ -1,0 +1,13 @@
+"""Reasons why a job cannot be done. A damaged checkpoint is not one of them: that is a finding."""
+
+
+class TensorcheckError(Exception):
+    """The job could not be done. The message is one line, written for the user."""
+
+
+class ReadError(TensorcheckError):
+    """An input is missing or unreadable, or it changed while it was being read."""
+
+
+class DeviceError(TensorcheckError):
+    """The device that was asked for is absent, or it failed."""

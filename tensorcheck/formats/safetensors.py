@@ -1,0 +1,175 @@
+"""The safetensors format: an 8-byte little-endian length, that many bytes of JSON, and then the data.
+
+A file has no flaw here exactly when the safetensors library opens it, with two exceptions that the library lets
+through: a repeated tensor name, and a file without tensors.
+"""
+
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorcheck.dtypes import DTYPES, DType
+from tensorcheck.formats import impostors, strict_json
+from tensorcheck.records import Flaw, Tensor
+
+PREFIX_BYTES = 8
+MAX_HEADER_BYTES = 100_000_000
+SNIFF_BYTES = 4096
+METADATA = "__metadata__"
+FIELDS = ("dtype", "shape", "data_offsets")
+LIMIT = 1 << 64  # on any integer, and on a tensor's count of values and of bits
+
+
+@dataclass
+class Layout:
+    """What a header says, checked against the size of the file."""
+
+    tensors: list[Tensor] = field(default_factory=list)  # in the order of their data
+    unreadable: set[str] = field(default_factory=set)  # those whose bytes are missing, or are another's too
+    metadata: dict[str, str] = field(default_factory=dict)
+    flaws: list[Flaw] = field(default_factory=list)
+
+
+def read_layout(read: Callable[[int, int], bytes | bytearray], size: int) -> Layout:
+    """`read(offset, length)` gives the bytes of a file of `size` bytes."""
+    start = bytes(read(0, SNIFF_BYTES))
+    length = int.from_bytes(start[:PREFIX_BYTES], "little")
+    if flaw := _check_frame(start, length, size):
+        return Layout(flaws=[flaw])
+    try:
+        header = strict_json.parse(read(PREFIX_BYTES, length))
+        if not isinstance(header, dict):
+            raise ValueError("is not a JSON object")
+    except ValueError as error:
+        return Layout(flaws=[Flaw("bad-header", f"The header {error}")])
+
+    layout, data_start = Layout(), PREFIX_BYTES + length
+    for name in strict_json.repeated_keys(header):
+        layout.flaws.append(Flaw("bad-header", "The header has more than one entry of this name", name))
+    for name, entry in header.items():
+        try:
+            if name == METADATA:
+                layout.metadata = _metadata(entry)
+            else:
+                layout.tensors.append(_tensor(name, entry, data_start))
+        except ValueError as error:
+            layout.flaws.append(Flaw("bad-header", f"The header's entry {error}", name))
+    if not header.keys() - {METADATA}:
+        layout.flaws.append(Flaw("no-tensors", "The file is well formed, but holds no tensors"))
+    _check_coverage(layout, data_start, size, all_known=len(layout.tensors) == len(header) - (METADATA in header))
+    return layout
+
+
+def _check_frame(start: bytes, length: int, size: int) -> Flaw | None:
+    if size < PREFIX_BYTES or not 0 < length <= MAX_HEADER_BYTES:
+        if kind := impostors.identify(start):
+            return Flaw("not-safetensors", f"This is {kind}")
+        if start.startswith(b'{"', PREFIX_BYTES):
+            return Flaw(
+                "bad-header", f"The header's length is given as {length:,} bytes, not 2 to {MAX_HEADER_BYTES:,}"
+            )
+        shown = repr(start[:40])[1:]
+        return Flaw("not-safetensors", f"The file does not begin with a header's length, but with {shown}")
+    if size < PREFIX_BYTES + length:
+        missing = PREFIX_BYTES + length - size
+        return Flaw(
+            "truncated", f"The file ends inside its header: {_bytes(missing)} of it and all the data are missing"
+        )
+    return None
+
+
+def _metadata(entry: Any) -> dict[str, str]:
+    if entry is None:
+        return {}
+    if not isinstance(entry, dict) or not all(isinstance(value, str) for _, value in strict_json.pairs(entry)):
+        raise ValueError("is not a map from strings to strings")
+    return dict(entry)
+
+
+def _tensor(name: str, entry: Any, data_start: int) -> Tensor:
+    dtype_name, shape, offsets = _fields(entry)
+    dtype = _dtype(dtype_name)
+    if not _are_sizes(shape):
+        raise ValueError(f"has the shape {_brief(shape)}, which is not a list of whole numbers from 0 up")
+    if not _are_sizes(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:
+        raise ValueError(f"has the data_offsets {_brief(offsets)}, which are not a start and an end")
+    count = 1
+    for length in shape:
+        count *= length
+        if count >= LIMIT:
+            break
+    bits, size = count * dtype.bits, offsets[1] - offsets[0]
+    if bits >= LIMIT:
+        raise ValueError(f"has the shape {_brief(shape)}, which is too large for any file")
+    if bits % 8:
+        raise ValueError(f"has {count:,} {dtype.name} values, which do not fill whole bytes")
+    if bits // 8 != size:
+        raise ValueError(f"gives {_bytes(size)} to {dtype.name} {_brief(shape)}, which takes {bits // 8:,}")
+    return Tensor(name, dtype, tuple(shape), data_start + offsets[0])
+
+
+def _fields(entry: Any) -> list[Any]:
+    if isinstance(entry, list) and len(entry) == len(FIELDS):
+        return entry
+    if not isinstance(entry, dict):
+        raise ValueError(f"is {_brief(entry)}, not an object with {', '.join(FIELDS)}")
+    if type(entry) is not dict or len(entry) != len(FIELDS):
+        strict_json.check(entry, depth=2)
+        if repeated := [key for key in strict_json.repeated_keys(entry) if key in FIELDS]:
+            raise ValueError(f"has more than one {repeated[0]}")
+    try:
+        return [entry[key] for key in FIELDS]
+    except KeyError as error:
+        raise ValueError(f"has no {error.args[0]}") from None
+
+
+def _dtype(name: Any) -> DType:
+    if type(name) is dict and list(name.values()) == [None]:  # the library also takes {"F32": null}
+        (name,) = name
+    if isinstance(name, str) and name in DTYPES:
+        return DTYPES[name]
+    spelled = _brief(name).strip("'").lower().removeprefix("torch.").replace("fp", "f")
+    meant = [row.name for row in DTYPES.values() if spelled in (row.name.lower(), row.numpy_name)]
+    raise ValueError(
+        f"has the unknown dtype {_brief(name)}" + (f", which loaders know only as {meant[0]}" if meant else "")
+    )
+
+
+def _are_sizes(value: Any) -> bool:
+    return type(value) is list and all(type(number) is int and 0 <= number < LIMIT for number in value)
+
+
+def _check_coverage(layout: Layout, data_start: int, size: int, all_known: bool) -> None:
+    """The tensors must tile the data exactly. Holes are not reported if a bad entry may account for them."""
+    layout.tensors.sort(key=lambda tensor: (tensor.offset, tensor.size))
+    end, last, cut = data_start, "", []
+    for tensor in layout.tensors:
+        stop = tensor.offset + tensor.size
+        if tensor.offset < end:
+            layout.flaws.append(Flaw("bad-header", f"Its data starts inside that of {_brief(last)}", tensor.name))
+            layout.unreadable.add(tensor.name)
+        elif tensor.offset > end and all_known:
+            problem = f"Its data follows a gap of {_bytes(tensor.offset - end)} that no tensor covers"
+            layout.flaws.append(Flaw("bad-header", problem, tensor.name))
+        if stop > size:
+            cut.append(tensor.name)
+        if stop > end:
+            end, last = stop, tensor.name
+    layout.unreadable.update(cut)
+    if cut:
+        names = ", ".join(cut[:3]) + (f" and {len(cut) - 3:,} more" if len(cut) > 3 else "")
+        problem = f"The file lacks its last {_bytes(end - size)} (of {end:,}), which cuts off {names}"
+        layout.flaws.append(Flaw("truncated", problem, cut[0]))
+    elif end < size and all_known:
+        layout.flaws.append(Flaw("trailing-bytes", f"The file goes on for {_bytes(size - end)} after its last tensor"))
+
+
+def _bytes(count: int) -> str:
+    return f"{count:,} byte{'s' * (count != 1)}"
+
+
+def _brief(value: Any) -> str:
+    shortener = reprlib.Repr()
+    shortener.maxstring, shortener.maxlevel = 120, 2
+    return shortener.repr(value)

@@ -1,0 +1,142 @@
+"""The records that cross layers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorcheck.dtypes import DType
+
+Severity = Literal["error", "warning", "note"]
+Verdict = Literal["pass", "fail", "incomplete"]
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A tensor whose values lie, in row-major order, at `offset` in some source."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.dtype.size(self.count)
+
+    def index(self, position: int) -> tuple[int, ...]:
+        """The index, one integer for each axis, of the value at a row-major position."""
+        index = []
+        for length in reversed(self.shape):
+            position, remainder = divmod(position, length)
+            index.append(remainder)
+        return tuple(reversed(index))
+
+
+@dataclass(frozen=True, slots=True)
+class Flaw:
+    """A breach of the file format, with the name of the rule that reports it."""
+
+    rule: str
+    problem: str
+    tensor: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TensorReport:
+    """One tensor's statistics, which cover its finite values. All are None if the values were not read."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    count: int
+    nan: int | None = None
+    posinf: int | None = None
+    neginf: int | None = None
+    zeros: int | None = None
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    l1: float | None = None
+    l2: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    """All that one pass learns about a tensor. Positions are row-major."""
+
+    tensor: Tensor
+    statistics: TensorReport
+    first_nan: int | None
+    first_posinf: int | None
+    first_neginf: int | None
+    leading_zeros: int
+    trailing_zeros: int
+    longest_zeros: range  # empty unless the run takes up 32 KiB or more
+    row_norms: Sequence[float]  # empty unless they were asked for
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finding:
+    """Something that is wrong, and where. `path` is None for an array in memory."""
+
+    rule: str
+    severity: Severity
+    path: str | None
+    tensor: str | None
+    index: tuple[int, ...] | None
+    problem: str
+    advice: str
+
+    @property
+    def message(self) -> str:
+        """What is wrong, followed by the likely cause and what to do."""
+        return f"{self.problem}. {self.advice}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NotChecked:
+    """Something that the verdict does not cover. `blocking` means that it was asked for, so the job is incomplete."""
+
+    path: str | None
+    reason: str
+    blocking: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FileReport:
+    """One file, or (with `path` None) the arrays of one call."""
+
+    path: str | None
+    bytes: int
+    tensors: tuple[TensorReport, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScanReport:
+    files: tuple[FileReport, ...]
+    findings: tuple[Finding, ...]
+    not_checked: tuple[NotChecked, ...]
+    values_read: bool
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(item.blocking for item in self.not_checked):
+            return "incomplete"
+        return "fail" if any(finding.severity == "error" for finding in self.findings) else "pass"
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceInfo:
+    name: str
+    available: bool
+    description: str  # or why it is not available

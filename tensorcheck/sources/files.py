@@ -1,0 +1,61 @@
+"""A local file, opened read-only. It is never mapped: a mapped file that shrinks kills the process."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tensorcheck.errors import ReadError
+
+CHANGED = "the file changed while it was being read; scan it again once it is complete"
+
+
+class LocalFile:
+    def __init__(self, descriptor: int, size: int) -> None:
+        self.descriptor, self.size = descriptor, size
+
+    def read(self, offset: int, size: int) -> bytearray:
+        """Up to `size` bytes, and fewer only at the end of the file."""
+        data = bytearray(max(min(size, self.size - offset), 0))
+        self.fill(memoryview(data), offset)
+        return data
+
+    def fill(self, buffer: memoryview, offset: int) -> None:
+        while buffer:
+            try:
+                got = os.preadv(self.descriptor, [buffer], offset)
+            except OSError as error:
+                raise read_error(error.errno) from None
+            if not got:
+                raise read_error(None)
+            buffer, offset = buffer[got:], offset + got
+
+
+def read_error(errno: int | None) -> ReadError:
+    """A failed read. Without an error number, the file ended early."""
+    return ReadError(os.strerror(errno).lower() if errno else CHANGED)
+
+
+@contextmanager
+def open_file(path: str) -> Iterator[LocalFile]:
+    """Raises ReadError if the file cannot be read, and on leaving if it has changed."""
+    try:
+        # Checked before opening, which would wait for a pipe's writer, or release one that waits for its reader.
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise ReadError("not a regular file; save a pipe or stream to a file first")
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and os.path.islink(path):
+            raise ReadError("a symbolic link whose target is missing") from None
+        raise read_error(error.errno) from None
+    try:
+        before = os.fstat(descriptor)
+        yield LocalFile(descriptor, before.st_size)
+        try:
+            after = os.fstat(descriptor)
+        except OSError as error:
+            raise read_error(error.errno) from None
+        if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+            raise ReadError(CHANGED)
+    finally:
+        os.close(descriptor)
