@@ -1,0 +1,80 @@
+"""Compiled kernels on disk, so that a warm run never imports Numba.
+
+An entry is machine code, so it is used only if it is intact, was stored under the same key, and could have been
+written by no other user. Anything else is a miss.
+"""
+
+import contextlib
+import hashlib
+import importlib.util
+import logging
+import os
+import stat
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1]
+KERNEL_SOURCES = ("dtypes.py", "formulas/*.py", "devices/**/*.py")
+DIGEST_BYTES = 32
+
+log = logging.getLogger("tensorcheck.compile")
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("TENSORCHECK_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tensorcheck")
+
+
+def fetch(identity: str, build: Callable[[], bytes]) -> bytes:
+    """The code that `build` makes, from the cache if it is there. `identity` names the kernel and its hardware."""
+    key = hashlib.sha256(_toolchain() + identity.encode()).digest()
+    path = folder() / f"{key.hex()[:40]}.kernel"
+    code = _read(path, key)
+    if code is None:
+        log.info("compiling kernels for this machine; later runs will reuse them")
+        code = build()
+        try:
+            _write(path, hashlib.sha256(key + code).digest() + code)
+        except OSError as error:
+            log.warning("cannot keep kernels in %s (%s); set TENSORCHECK_CACHE_DIR", path.parent, error.strerror)
+    return code
+
+
+def version_stamp(package: str, file: str) -> bytes:
+    """The file in which a package states its version. Importing it, or `importlib.metadata`, takes far longer."""
+    spec = importlib.util.find_spec(package)
+    return Path(spec.origin).with_name(file).read_bytes() if spec and spec.origin else b""
+
+
+@cache
+def _toolchain() -> bytes:
+    sources = [path.read_bytes() for pattern in KERNEL_SOURCES for path in sorted(PACKAGE.glob(pattern))]
+    versions = [version_stamp(package, "_version.py") for package in ("numba", "llvmlite")]
+    flags = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    return hashlib.sha256(b"\0".join([*sources, *versions, ascii(flags).encode()])).digest()
+
+
+def _read(path: Path, key: bytes) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            digest, code = file.read(DIGEST_BYTES), file.read()
+    except OSError:
+        return None
+    private = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return code if private and hashlib.sha256(key + code).digest() == digest else None
+
+
+def _write(path: Path, entry: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(entry)
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,1 @@
+"""The CPU: Numba kernels that run on plain threads, without the GIL."""

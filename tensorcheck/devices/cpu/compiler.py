@@ -1,0 +1,56 @@
+"""From a kernel's Python source to machine code that loads without Numba."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+from numba import cfunc, config, types
+from numba.core.registry import cpu_target
+
+from tensorcheck.devices.jit import Function
+from tensorcheck.errors import DeviceError
+
+ENTRY = "kernel"
+LIBC = {"pread", "sqrt"}  # all that a kernel may call
+
+
+def target() -> tuple[str, str]:
+    """The CPU name and features that Numba compiles for: the host's, unless its settings name others."""
+    _triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    return name, features
+
+
+def compile_kernel(function: Function, parameters: Sequence[type]) -> Any:
+    """A C function of 64-bit integers and doubles, which returns an integer."""
+    if config.DISABLE_JIT:
+        raise DeviceError("cannot compile kernels while NUMBA_DISABLE_JIT is set")
+    signature = types.int64(*(types.float64 if kind is float else types.int64 for kind in parameters))
+    # Inlined into its C wrapper, a kernel that cannot raise leaves the wrapper's calls of Numba's runtime dead.
+    # Of the fast-math flags, "nnan" and "ninf" would delete the very checks that matter here.
+    return cfunc(signature, error_model="numpy", forceinline=True, fastmath={"contract"}, _nrt=False)(function)
+
+
+def standalone_module(kernel: Any) -> Any:
+    """The kernel under the name `ENTRY`, without the separate copies of the functions that it inlined."""
+    module = llvm.parse_assembly(kernel.inspect_llvm())
+    module.get_function(kernel.native_name).name = ENTRY
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != ENTRY:
+            value.linkage = "internal"
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine(), llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def machine() -> Any:
+    name, features = target()
+    return llvm.Target.from_default_triple().create_target_machine(cpu=name, features=features, opt=3, jit=True)
+
+
+def object_code(kernel: Any) -> bytes:
+    module = standalone_module(kernel)
+    needed = {value.name for value in (*module.functions, *module.global_variables) if value.is_declaration}
+    missing = {name for name in needed - LIBC if not name.startswith("llvm.")}
+    assert not missing, f"the bare loader would crash on {missing}"
+    return bytes(machine().emit_object(module))

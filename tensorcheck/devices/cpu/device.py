@@ -1,0 +1,72 @@
+"""Runs tasks on the CPU."""
+
+import ctypes
+import mmap
+import threading
+
+from tensorcheck.devices.buffers import address_of, table, view, zeros
+from tensorcheck.devices.cpu.loader import call
+from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.tasks import MAX_ROW, READ_BYTES, SUMMARY_BYTES, Partial, Task, partials
+from tensorcheck.sources import Array, LocalFile, Memory, Source
+from tensorcheck.sources.files import read_error
+
+TASK_BYTES = 16 << 20
+GATHER_BYTES = 1 << 20
+READ_ROOM = max(2 * READ_BYTES, 8 * MAX_ROW)  # for a read and its unpacked values, or for the longest row
+IN_MEMORY = -1  # in place of a file descriptor
+
+_thread = threading.local()
+
+
+class Cpu:
+    def task_bytes(self, source: Source) -> int:
+        return GATHER_BYTES if isinstance(source, Array) else TASK_BYTES
+
+    def workers(self, source: Source, threads: int) -> int:
+        return threads
+
+    def adopt(self, array: Array) -> Array:
+        if array.gpu is None:
+            return array
+        from tensorcheck.devices.cuda.memory import download
+
+        return download(array)
+
+    def summarise(self, task: Task) -> list[Partial]:
+        source, segments, buffer = task.source, task.segments, _buffer()
+        if isinstance(source, Array):
+            (segment,) = segments
+            fill(buffer + READ_ROOM, source, segment.offset, task.dtype.size(segment.length))
+            segments = [segment._replace(offset=buffer + READ_ROOM)]
+        rows, summaries = table(segments), zeros("B", len(segments) * SUMMARY_BYTES)
+        row_norms = zeros("d", sum(segment.rows for segment in segments))
+        descriptor = source.descriptor if isinstance(source, LocalFile) else IN_MEMORY
+        kernel = Kernel("cpu.kernels.scan:kernel", (task.dtype,))
+        status = call(
+            kernel, descriptor, buffer, address_of(rows), len(segments), address_of(summaries), address_of(row_norms)
+        )
+        if status:
+            raise read_error(ctypes.get_errno() if status < 0 else None)
+        return partials(task, summaries, row_norms)
+
+
+def fill(address: int, source: Source, offset: int, size: int) -> None:
+    """Copies bytes of a file or of host memory to `address`."""
+    match source:
+        case LocalFile():
+            source.fill(view(address, size), offset)
+        case Memory():
+            ctypes.memmove(address, offset, size)
+        case Array():
+            axes, width = table(source.axes), source.dtype.size(1)
+            kernel = Kernel("cpu.kernels.gather:kernel", (width,))
+            call(kernel, address, source.address, address_of(axes), len(source.axes), offset // width, size // width)
+
+
+def _buffer() -> int:
+    """The address of this thread's scratch memory, of which only the pages that are touched are ever allocated."""
+    if not hasattr(_thread, "address"):
+        _thread.pages = mmap.mmap(-1, READ_ROOM + GATHER_BYTES, flags=mmap.MAP_PRIVATE)
+        _thread.address = ctypes.addressof(ctypes.c_char.from_buffer(_thread.pages))
+    return int(_thread.address)

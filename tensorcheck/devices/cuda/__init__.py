@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: Numba CUDA kernels, launched through the driver."""

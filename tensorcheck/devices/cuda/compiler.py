@@ -1,0 +1,35 @@
+"""From a kernel's Python source to a GPU's machine code."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from cuda.core import Program, ProgramOptions
+from numba import cuda, types
+
+from tensorcheck.devices.kernel import Kernel
+from tensorcheck.errors import DeviceError
+
+
+def compile_ptx(kernel: Kernel, parameters: Sequence[type], capability: tuple[int, int]) -> str:
+    """PTX whose entry point is named `kernel`."""
+    signature = tuple(types.float64 if kind is float else types.int64 for kind in parameters)
+    try:
+        function: Any = kernel.define()
+        bounds = function.targetoptions.get("launch_bounds")
+        ptx, _ = cuda.compile_ptx(function, signature, cc=capability, launch_bounds=bounds)
+    except Exception as error:  # numba-cuda, NVVM and the search for NVIDIA's libraries share no class of errors
+        if "row_stack" in str(error):
+            problem = f"this numba-cuda does not work with NumPy {np.__version__}; run: pip install 'numpy<2.5'"
+        else:
+            problem = f"numba-cuda cannot compile for this GPU: {str(error).strip().partition(chr(10))[0]}"
+        raise DeviceError(problem) from error
+    (entry,) = re.findall(r"\.entry (\S+)\(", ptx)
+    return str(ptx).replace(entry, "kernel")
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    """Done here because a driver that is older than the compiler refuses its PTX, yet runs its machine code."""
+    options = ProgramOptions(arch="sm_{}{}".format(*capability))
+    return bytes(Program(ptx, "ptx", options).compile("cubin").code)

@@ -1,0 +1,133 @@
+"""Runs tasks on a GPU.
+
+Each worker thread reads into a pinned buffer of its own, and copies and computes on a stream of its own. So while one
+reads, another's bytes cross the bus and a third's kernel runs.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from tensorcheck.devices.buffers import table
+from tensorcheck.devices.cuda import driver, loader
+from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
+from tensorcheck.devices.cuda.memory import Queue
+from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.tasks import SUMMARY_BYTES, Partial, Task, partials
+from tensorcheck.sources import Array, LocalFile, Memory, Source
+
+STAGING_BYTES = 16 << 20
+IN_PLACE_BYTES = 8 << 30  # whose summaries take 40 MB
+MIN_WORKERS, MAX_WORKERS = 2, 8  # enough to overlap, and enough to fill the bus
+NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+
+
+class Stage(NamedTuple):
+    pinned: int
+    stream: int
+
+
+class Cuda:
+    def __init__(self, gpu: driver.Gpu) -> None:
+        self.gpu = gpu
+        self._idle_stages: list[Stage] = []
+
+    def task_bytes(self, source: Source) -> int:
+        return IN_PLACE_BYTES if isinstance(source, Memory) and _on_gpu(source) else STAGING_BYTES
+
+    def workers(self, source: Source, threads: int) -> int:
+        return 0 if _on_gpu(source) else min(max(threads, MIN_WORKERS), MAX_WORKERS)
+
+    def adopt(self, array: Array) -> Array:
+        return array
+
+    def summarise(self, task: Task) -> list[Partial]:
+        with self._delivered(task) as (queue, addresses):
+            summaries = _summarise(queue, task, addresses)
+            row_count = sum(segment.rows for segment in task.segments)
+            row_norms = _row_norms(queue, task, addresses, row_count) if row_count else 0
+            return partials(
+                task,
+                queue.download(summaries, "B", len(task.segments) * SUMMARY_BYTES),
+                queue.download(row_norms, "d", row_count),
+            )
+
+    @contextmanager
+    def _delivered(self, task: Task) -> Iterator[tuple[Queue, list[int]]]:
+        """A queue, and the address on the GPU at which each segment lies for the work that is put on it."""
+        source, segments = task.source, task.segments
+        if _on_gpu(source):
+            with Queue(self.gpu) as queue:
+                yield queue, [_on_gpu_densely(queue, source, s.offset, task.dtype.size(s.length)) for s in segments]
+            return
+        from tensorcheck.devices.cpu.device import fill
+
+        *starts, size = accumulate((task.dtype.size(segment.length) for segment in segments), initial=0)
+        with self._stage() as stage, Queue(self.gpu, stage.stream) as queue:
+            for segment, start in zip(segments, starts, strict=True):
+                fill(stage.pinned + start, source, segment.offset, task.dtype.size(segment.length))
+            address = queue.upload(stage.pinned, size)
+            yield queue, [address + start for start in starts]
+
+    @contextmanager
+    def _stage(self) -> Iterator[Stage]:
+        """Pinning memory is slow, so stages are kept for the life of the process."""
+        try:
+            stage = self._idle_stages.pop()
+        except IndexError:
+            with self.gpu:
+                stage = Stage(
+                    driver.get("cuMemAllocHost_v2", STAGING_BYTES), driver.get("cuStreamCreate", NON_BLOCKING)
+                )
+        try:
+            yield stage
+        finally:
+            self._idle_stages.append(stage)
+
+
+@cache
+def open_cuda(ordinal: int) -> Cuda:
+    gpu = driver.gpu(ordinal)
+    loader.require_compiler()
+    return Cuda(gpu)
+
+
+def _on_gpu(source: Source) -> bool:
+    return not isinstance(source, LocalFile) and source.gpu is not None
+
+
+def _on_gpu_densely(queue: Queue, source: Source, offset: int, size: int) -> int:
+    if not isinstance(source, Array):
+        return offset
+    buffer, width, axes = queue.allocate(size), source.dtype.size(1), source.axes
+    arguments = buffer, source.address, queue.upload_table(table(axes)), len(axes), offset // width, size // width
+    queue.launch(Kernel("cuda.kernels.gather:kernel", (width,)), size // width, *arguments)
+    return buffer
+
+
+def _summarise(queue: Queue, task: Task, addresses: list[int]) -> int:
+    """Warps summarise the values, and then merge the summaries level by level until each segment has one."""
+    kernel, share = Kernel("cuda.kernels.scan:summarise_values", (task.dtype,)), warp_values(task.dtype)
+    firsts, lengths = [segment.first for segment in task.segments], [segment.length for segment in task.segments]
+    while True:
+        warps = [max(-(-length // share), 1) for length in lengths]
+        *first_warps, total = accumulate(warps, initial=0)
+        runs = queue.upload_table(table(map(Run, addresses, firsts, lengths, first_warps)))
+        summaries = queue.allocate(total * SUMMARY_BYTES)
+        queue.launch(kernel, total * WARP, runs, len(lengths), total, summaries)
+        if total == len(lengths):
+            return summaries
+        kernel, share = Kernel("cuda.kernels.scan:merge_summaries", (task.dtype,)), MERGE_FAN_IN
+        addresses, lengths = [summaries + warp * SUMMARY_BYTES for warp in first_warps], warps
+
+
+def _row_norms(queue: Queue, task: Task, addresses: list[int], row_count: int) -> int:
+    kernel = Kernel("cuda.kernels.scan:row_norms", (task.dtype,))
+    norms = free = queue.allocate(8 * row_count)
+    for segment, address in zip(task.segments, addresses, strict=True):
+        if segment.rows:
+            queue.launch(kernel, segment.rows * WARP, address, segment.rows, segment.row, free)
+            free += 8 * segment.rows
+    return norms

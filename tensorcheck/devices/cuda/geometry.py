@@ -1,0 +1,24 @@
+"""How work is laid out on a GPU. The host and the kernels both go by these."""
+
+from typing import NamedTuple
+
+from tensorcheck.dtypes import DType
+from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES
+
+WARP = 32
+BLOCK_THREADS = 128
+MERGE_FAN_IN = 512  # summaries that one warp merges
+
+
+class Run(NamedTuple):
+    """`length` items at `address`, which consecutive warps share out, from warp number `first_warp` on."""
+
+    address: int
+    first: int  # the position of the first value in its tensor
+    length: int
+    first_warp: int
+
+
+def warp_values(dtype: DType) -> int:
+    """How many values one warp summarises."""
+    return MAX_BLOCK_BYTES // max(dtype.size(1), 1)

@@ -1,0 +1,117 @@
+"""The scan kernels. One warp summarises one block of values, merges one group of summaries, or measures one row."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorcheck import dtypes
+from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
+from tensorcheck.devices.cuda.kernels import cuda_jit, streaming_jit
+from tensorcheck.devices.cuda.kernels.loops import across_warp, lane_number, loop, warp_number, wide_loop
+from tensorcheck.devices.jit import Function, blocks, codec, inline
+from tensorcheck.devices.jit.intrinsics import load, store
+from tensorcheck.dtypes import DType
+from tensorcheck.formulas import Fold
+from tensorcheck.formulas.scalar import larger, smaller
+from tensorcheck.formulas.statistics import NO_SUMS, Census, Sums, finite_census, merge, merge_sums, rough_sums
+
+RUN = Run(0, 0, 0, 0)
+
+
+def summarise_values(dtype: DType) -> Function:
+    bits, share = dtype.bits, warp_values(dtype)
+    fits_float32 = bits <= 16 or dtype is dtypes.F32
+    summarise = blocks.summariser(dtype, loop, surveyor(dtype) if fits_float32 else None)
+
+    @streaming_jit
+    def kernel(runs: int, run_count: int, warps: int, summaries: int) -> None:
+        warp = warp_number()
+        if warp < warps:
+            run = run_of(warp, runs, run_count)
+            start = (warp - run.first_warp) * share
+            summary = summarise(
+                run.address + (start * bits >> 3), run.first + start, smaller(share, run.length - start)
+            )
+            if lane_number() == 0:
+                store(summaries, warp, summary)
+
+    return kernel
+
+
+def merge_summaries(dtype: DType) -> Function:
+    empty, merge_lanes = blocks.empty_summary(dtype), across_warp(merge)
+
+    @cuda_jit
+    def kernel(runs: int, run_count: int, warps: int, summaries: int) -> None:
+        warp = warp_number()
+        if warp < warps:
+            run = run_of(warp, runs, run_count)
+            start = (warp - run.first_warp) * MERGE_FAN_IN
+            stop = smaller(start + MERGE_FAN_IN, run.length)
+            per_lane = (stop - start + WARP - 1) // WARP
+            summary, mine = empty, start + lane_number() * per_lane
+            for i in range(mine, smaller(mine + per_lane, stop)):
+                summary = merge(summary, load(run.address, i, empty))
+            summary = merge_lanes(summary)
+            if lane_number() == 0:
+                store(summaries, warp, summary)
+
+    return kernel
+
+
+def row_norms(dtype: DType) -> Function:
+    bits, row_norm = dtype.bits, blocks.row_norm(dtype, wide_loop)
+
+    @streaming_jit
+    def kernel(address: int, rows: int, length: int, norms: int) -> None:
+        row = warp_number()
+        if row < rows:
+            norm = row_norm(address + (row * length * bits >> 3), length)
+            if lane_number() == 0:
+                store(norms, row, norm)
+
+    return kernel
+
+
+@inline
+def run_of(warp: int, runs: int, run_count: int) -> Any:
+    """Bisects the table for the last run that starts at or before this warp."""
+    low, high = 0, run_count
+    while high - low > 1:
+        middle = (low + high) >> 1
+        low, high = (middle, high) if load(runs, middle, RUN).first_warp <= warp else (low, middle)
+    return load(runs, low, RUN)
+
+
+class Sketch(NamedTuple):
+    """All in float32, until the sums of a few loads join a lane's float64 ones. Void if a value is not finite."""
+
+    low: Any
+    high: Any
+    zeros: Any
+    sums: Sums
+
+
+@inline
+def lift_sketch(value: float, _position: int, _context: float) -> Sketch:
+    x: Any = np.float32(value)
+    return Sketch(x, x, np.float32(1) if x == np.float32(0) else np.float32(0), rough_sums(x))
+
+
+@inline
+def merge_sketches(a: Sketch, b: Sketch) -> Sketch:
+    return Sketch(smaller(a.low, b.low), larger(a.high, b.high), a.zeros + b.zeros, merge_sums(a.sums, b.sums))
+
+
+def surveyor(dtype: DType) -> Function:
+    """The tuned path. The sum of the magnitudes reveals any NaN or Inf."""
+    blank = Sketch(np.float32(math.inf), np.float32(-math.inf), np.float32(0), NO_SUMS)
+    take_sketch, exact = wide_loop(dtype, Fold(blank, lift_sketch, merge_sketches)), codec.exact_type(dtype)
+
+    @inline
+    def survey(address: int, first: int, count: int) -> tuple[bool, Census, Sums]:
+        low, high, zeros, sums = take_sketch(address, first, count, 0.0)
+        return (count > 0) & (sums.absolute < math.inf), finite_census(int(zeros), exact(low), exact(high)), sums
+
+    return survey

@@ -1,0 +1,76 @@
+"""Queuing work on a stream, with the GPU memory that it needs."""
+
+import ctypes
+import struct
+from array import array
+from typing import Any, Self
+
+from tensorcheck.devices.buffers import address_of, zeros
+from tensorcheck.devices.cuda import driver, loader
+from tensorcheck.devices.cuda.geometry import BLOCK_THREADS
+from tensorcheck.devices.kernel import Kernel
+from tensorcheck.sources import Array
+
+END, BUFFER_POINTER, BUFFER_SIZE = 0, 1, 2  # CU_LAUNCH_PARAM_*
+
+
+class Queue:
+    """Work on one stream. What it allocated is freed, in stream order, at the end of the `with` block."""
+
+    def __init__(self, gpu: driver.Gpu, stream: int = driver.DEFAULT_STREAM) -> None:
+        self.gpu, self.stream = gpu, stream
+        self._allocations: list[int] = []
+
+    def __enter__(self) -> Self:
+        self.gpu.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for address in self._allocations:
+                driver.call("cuMemFreeAsync", address, self.stream)
+        finally:
+            self.gpu.__exit__()
+
+    def allocate(self, size: int) -> int:
+        self._allocations.append(driver.get("cuMemAllocFromPoolAsync", max(size, 1), self.gpu.pool, self.stream))
+        return self._allocations[-1]
+
+    def upload(self, host: int, size: int) -> int:
+        """Pinned memory must stay as it is until the stream gets there; other memory is free for reuse at once."""
+        address = self.allocate(size)
+        driver.call("cuMemcpyHtoDAsync_v2", address, host, size, self.stream)
+        return address
+
+    def upload_table(self, table: "array[Any]") -> int:
+        return self.upload(address_of(table), len(table) * table.itemsize)
+
+    def download(self, address: int, typecode: str, count: int) -> "array[Any]":
+        """Waits for the stream."""
+        values = zeros(typecode, count)
+        if count:
+            driver.call("cuMemcpyDtoHAsync_v2", address_of(values), address, count * values.itemsize, self.stream)
+            driver.call("cuStreamSynchronize", self.stream)
+        return values
+
+    def launch(self, kernel: Kernel, threads: int, *arguments: float) -> None:
+        """Runs at least `threads` threads. The types of the arguments, int or float, are part of its identity."""
+        parameters = tuple(map(type, arguments))
+        function = loader.function(self.gpu, kernel, parameters)
+        packed = array("q", struct.pack("".join(["d" if kind is float else "q" for kind in parameters]), *arguments))
+        size = ctypes.c_size_t(8 * len(arguments))
+        extra = array("Q", (BUFFER_POINTER, address_of(packed), BUFFER_SIZE, ctypes.addressof(size), END))
+        blocks = max(-(-threads // BLOCK_THREADS), 1)
+        driver.call("cuLaunchKernel", function, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, self.stream, 0, address_of(extra))
+
+
+def download(source: Array) -> Array:
+    """A copy on the host, with the same strides."""
+    assert source.gpu is not None
+    before, size = 0, source.dtype.size(source.count)
+    if not source.is_dense:
+        reaches = [(length - 1) * stride for length, stride in source.axes]
+        before, size = -sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + source.dtype.size(1)
+    with Queue(driver.gpu(source.gpu)) as queue:
+        copy = queue.download(source.address - before, "B", size)
+    return Array(address_of(copy) + before, source.dtype, source.shape, source.strides, None, copy)

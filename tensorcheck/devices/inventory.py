@@ -1,0 +1,38 @@
+"""The devices of this machine."""
+
+from tensorcheck.devices.cores import usable_cores
+from tensorcheck.devices.cuda import driver, loader
+from tensorcheck.errors import DeviceError
+from tensorcheck.records import DeviceInfo
+
+
+def list_devices() -> list[DeviceInfo]:
+    return [_cpu(), *_gpus()]
+
+
+def _cpu() -> DeviceInfo:
+    import llvmlite.binding as llvm
+
+    features = llvm.get_host_cpu_features()
+    vectors = next((name for flag, name in (("avx512bw", "AVX-512"), ("avx2", "AVX2")) if features.get(flag)), None)
+    threads = usable_cores()
+    parts = llvm.get_host_cpu_name(), vectors, f"{threads} thread{'s' * (threads != 1)}"
+    return DeviceInfo("cpu", True, ", ".join(filter(None, parts)))
+
+
+def _gpus() -> list[DeviceInfo]:
+    try:
+        gpus = driver.gpus()
+        loader.require_compiler()
+    except DeviceError as error:
+        return [DeviceInfo("cuda", False, str(error).removeprefix("CUDA is not available: "))]
+    return [
+        DeviceInfo(
+            "cuda",
+            True,
+            "GPU {}: {}, {:.0f} GB, compute capability {}.{}".format(
+                gpu.ordinal, gpu.name, gpu.memory / 1e9, *gpu.capability
+            ),
+        )
+        for gpu in gpus
+    ]

@@ -1,0 +1,107 @@
+"""The summary of one block of values. A device supplies only the loops."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorcheck import dtypes
+from tensorcheck.devices.jit import Function, inline
+from tensorcheck.devices.jit.codec import exact_type, reader
+from tensorcheck.dtypes import DType
+from tensorcheck.formulas import Fold, norms
+from tensorcheck.formulas.scalar import larger, smaller
+from tensorcheck.formulas.statistics import (
+    NO_MOMENTS,
+    NO_RUNS,
+    NO_SUMS,
+    Census,
+    Summary,
+    Sums,
+    ZeroRuns,
+    finite_census,
+    is_accurate,
+    lift_census,
+    lift_sums,
+    merge_census,
+    merge_sums,
+    moments_of,
+    unit_for,
+)
+
+# Turns a formula into `loop(address, first, count, context)`, where `first` is the position of the value at `address`.
+Looper = Callable[[DType, Fold], Function]
+
+UNKNOWN_SUMS = Sums(math.nan, math.nan, math.nan)
+
+
+def empty_summary(dtype: DType) -> Summary:
+    exact = exact_type(dtype)
+    low, high = (np.iinfo(exact).max, np.iinfo(exact).min) if dtype.is_integer else (math.inf, -math.inf)
+    return Summary(finite_census(0, exact(low), exact(high)), NO_MOMENTS, NO_RUNS)
+
+
+def summariser(dtype: DType, looper: Looper, survey: Function | None) -> Function:
+    """`summarise(address, first, count)` for one block.
+
+    `survey(address, first, count)` is the device's tuned loop. It returns whether it could take the census, the census,
+    and rough sums. Whatever it leaves open is settled by the plain formulas, while the block is still in the cache.
+    """
+    read, nothing = reader(dtype), empty_summary(dtype).census
+    take_census = looper(dtype, Fold(nothing, lift_census, merge_census))
+    take_sums = looper(dtype, Fold(NO_SUMS, lift_sums, merge_sums))
+
+    def no_survey(address: int, first: int, count: int) -> tuple[bool, Census, Sums]:
+        return False, nothing, UNKNOWN_SUMS
+
+    take_survey = survey or inline(no_survey)
+
+    @inline
+    def zero_runs(address: int, count: int, zeros: int) -> ZeroRuns:
+        if zeros == count:
+            return ZeroRuns(count, count, count, count, 0)
+        leading = trailing = 0
+        while leading < zeros and read(address, leading) == 0:
+            leading += 1
+        while leading + trailing < zeros and read(address, count - 1 - trailing) == 0:
+            trailing += 1
+        longest, start = (leading, 0) if leading >= trailing else (trailing, count - trailing)
+        return ZeroRuns(count, leading, trailing, longest, start)
+
+    @inline
+    def summarise(address: int, first: int, count: int) -> Summary:
+        counted, census, sums = take_survey(address, first, count)
+        if not counted:
+            census = take_census(address, first, count, nothing)
+        finite = count - census.nan - census.posinf - census.neginf
+        moments = NO_MOMENTS
+        if finite:
+            low, high = np.float64(census.low), np.float64(census.high)
+            centre, unit = 0.0, unit_for(larger(-low, high))
+            if not is_accurate(sums, count, larger(-low, high)):
+                # The point of the range that is nearest to zero: near enough to the mean for the deviation, and no
+                # farther from any value than zero is, which keeps the norm accurate.
+                centre = smaller(larger(low, 0.0), high) / unit
+                sums = Sums(0.0, 0.0, abs(centre) * finite)
+                if low < high:
+                    sums = take_sums(address, first, count, (centre, 1.0 / unit))
+            moments = moments_of(sums, finite, centre, unit)
+        return Summary(census, moments, zero_runs(address, count, census.zeros))
+
+    return summarise
+
+
+def row_norm(dtype: DType, looper: Looper) -> Function:
+    """`norm(address, count)`: the L2 norm of one row."""
+    fold, root = Fold(0.0, norms.lift_square, norms.add), norms.root
+    if dtype is dtypes.F64:
+        fold = Fold(norms.RangedSquares(0.0, 0.0, 0.0), norms.lift_ranged_square, norms.merge_ranged_squares)
+    finish: Function = norms.ranged_root if dtype is dtypes.F64 else root
+    take_squares = looper(dtype, fold)
+
+    @inline
+    def norm(address: int, count: int) -> Any:
+        return finish(take_squares(address, 0, count, 0.0))
+
+    return norm

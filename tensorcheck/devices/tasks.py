@@ -1,0 +1,76 @@
+"""What the engine hands to a device, and what comes back."""
+
+import struct
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from tensorcheck import dtypes
+from tensorcheck.dtypes import DType
+from tensorcheck.formulas.statistics import Census, Moments, Summary, ZeroRuns
+from tensorcheck.sources import Array, Source
+
+MAX_ROW = 1 << 16  # values in a row whose norm is asked for
+READ_BYTES = 256 << 10  # stays in the L2 cache between the CPU's copy and its arithmetic
+
+# A `Summary` as kernels store it. Only the type of the two extrema depends on the dtype.
+SUMMARY_FORMAT = "=7q2{}q4d5q"
+SUMMARY_BYTES = struct.calcsize(SUMMARY_FORMAT.format("d"))
+
+
+class Segment(NamedTuple):
+    """`length` values of one tensor, from position `first`, which lie at byte `offset` of the source.
+
+    If `row` is not 0, they are whole rows of that length, and each row's norm is wanted.
+    """
+
+    offset: int
+    first: int
+    length: int
+    row: int
+
+    @property
+    def rows(self) -> int:
+        return self.length // self.row if self.row else 0
+
+
+@dataclass(frozen=True)
+class Task:
+    """Part of one tensor, or many small tensors."""
+
+    source: Source
+    dtype: DType
+    segments: Sequence[Segment]
+
+
+class Partial(NamedTuple):
+    """The result for one segment."""
+
+    summary: Summary
+    row_norms: "array[float]"
+
+
+class Device(Protocol):
+    def task_bytes(self, source: Source) -> int:
+        """The most that one task may hold."""
+
+    def workers(self, source: Source, threads: int) -> int:
+        """How many threads should run tasks. With 0, the caller runs them itself."""
+
+    def adopt(self, array: Array) -> Array:
+        """The array itself if this device can read it, or else a copy."""
+
+    def summarise(self, task: Task) -> list[Partial]: ...
+
+
+def partials(task: Task, summaries: "array[int]", row_norms: "array[float]") -> list[Partial]:
+    """Splits what a kernel stored among the task's segments."""
+    extremum = "Q" if task.dtype is dtypes.U64 else "q" if task.dtype.is_integer else "d"
+    records = struct.iter_unpack(SUMMARY_FORMAT.format(extremum), summaries)
+    results, rows_done = [], 0
+    for segment, fields in zip(task.segments, records, strict=True):
+        summary = Summary(Census._make(fields[:9]), Moments._make(fields[9:14]), ZeroRuns._make(fields[14:]))
+        results.append(Partial(summary, row_norms[rows_done : rows_done + segment.rows]))
+        rows_done += segment.rows
+    return results
