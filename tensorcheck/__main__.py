@@ -1,0 +1,3 @@
+from tensorcheck.cli import main
+
+main()

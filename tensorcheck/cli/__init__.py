@@ -1,0 +1,53 @@
+"""The `tensorcheck` command. Each command parses its arguments, calls a workflow, renders, and returns its status."""
+
+import gc
+import os
+import signal
+import traceback
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from tensorcheck import __version__
+from tensorcheck.cli.devices import devices
+from tensorcheck.cli.output import INCOMPLETE, complain, say
+from tensorcheck.cli.scan import scan
+from tensorcheck.errors import TensorcheckError
+
+
+@click.group(
+    commands=[scan, devices], context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, message="tensorcheck %(version)s")
+def cli() -> None:
+    """Check model checkpoints: read every value, and say what is wrong and where."""
+
+
+def main() -> NoReturn:
+    gc.set_threshold(200_000)  # records hold no cycles, and looking for some slows a large header by a third
+    # Leaving directly skips waiting for busy threads and tearing down LLVM. All output has been flushed.
+    os._exit(_run())
+
+
+def _run() -> int:
+    received = [signal.SIGINT.value]
+
+    def stop(number: int, _: FrameType | None) -> NoReturn:
+        received.append(number)
+        raise KeyboardInterrupt  # unwinding removes any half-written output
+
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        return int(cli.main(prog_name="tensorcheck", standalone_mode=False) or 0)
+    except (click.Abort, KeyboardInterrupt):
+        return 128 + received[-1]
+    except click.ClickException as error:
+        error.show()
+    except TensorcheckError as error:
+        complain(str(error))
+    except MemoryError:
+        complain("out of memory")
+    except Exception:  # a bug: Python's own status, 1, would claim that a checkpoint is bad
+        say(traceback.format_exc())
+    return INCOMPLETE

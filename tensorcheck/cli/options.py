@@ -1,0 +1,35 @@
+"""The options that commands share."""
+
+import click
+
+from tensorcheck import devices
+
+FORMATS = ("text", "json")
+
+include = click.option("--include", metavar="GLOB", multiple=True, help="Only tensors whose names match. Repeatable.")
+exclude = click.option("--exclude", metavar="GLOB", multiple=True, help="Skip tensors whose names match. Repeatable.")
+device = click.option(
+    "--device",
+    type=click.Choice(devices.NAMES, case_sensitive=False),
+    default="auto",
+    help="Where to compute. The default, auto, is the CPU, which is the quickest for files.",
+)
+threads = click.option("--threads", metavar="N", type=click.IntRange(1, 1024), help="Default: all usable cores.")
+report_format = click.option(
+    "--format",
+    "report_format",
+    type=click.Choice(FORMATS, case_sensitive=False),
+    help="Default: text, or json if the output file's name ends in .json.",
+)
+output = click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    callback=lambda _context, _option, path: None if path == "-" else path,
+    help="Write the report to a file, and still show the summary.",
+)
+quiet = click.option("-q", "--quiet", is_flag=True, help="Show problems and nothing else.")
+
+
+def wants_json(report_format: str | None, output: str | None) -> bool:
+    return report_format == "json" if report_format else (output or "").lower().endswith(".json")

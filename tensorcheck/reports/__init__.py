@@ -1,0 +1,1 @@
+"""Reports: records in, lines of text out."""

@@ -1,0 +1,83 @@
+"""Strict JSON, with one record to a line."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tensorcheck.records import DeviceInfo, ScanReport
+
+SCHEMA = 1
+TENSOR_FIELDS = "name dtype shape count nan posinf neginf zeros min max mean std l1 l2"
+FINDING_FIELDS = "rule severity path tensor index message"
+NOT_CHECKED_FIELDS = "path reason blocking"
+
+_encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
+
+
+def scan_lines(report: ScanReport) -> Iterator[str]:
+    files = (
+        {"path": file.path, "bytes": file.bytes, "tensors": _records(file.tensors, TENSOR_FIELDS)}
+        for file in report.files
+    )
+    return _document(
+        verdict=report.verdict,
+        values_read=report.values_read,
+        findings=_records(report.findings, FINDING_FIELDS),
+        not_checked=_records(report.not_checked, NOT_CHECKED_FIELDS),
+        files=files,
+    )
+
+
+def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
+    return _document(verdict="pass", devices=_records(devices, "name available description"))
+
+
+def _document(**members: Any) -> Iterator[str]:
+    return _lines({"schema": SCHEMA, **members}, "", "", "")
+
+
+def _records(records: Iterable[object], fields: str) -> Iterator[str]:
+    """Each record as finished JSON text."""
+    names = fields.split()
+    return (_text({name: getattr(record, name) for name in names}) for record in records)
+
+
+def _lines(value: Any, indent: str, key: str, comma: str) -> Iterator[str]:
+    """A mapping is an object with one member to a line, and an iterator is an array of mappings or finished text."""
+    if isinstance(value, Mapping):
+        yield f"{indent}{key}{{"
+        for number, (name, member) in enumerate(value.items(), 1):
+            yield from _lines(member, indent + "  ", f'"{name}": ', "," * (number < len(value)))
+        yield f"{indent}}}{comma}"
+    elif not isinstance(value, Iterator):
+        yield f"{indent}{key}{_text(value)}{comma}"
+    elif (item := next(value, None)) is None:
+        yield f"{indent}{key}[]{comma}"
+    else:
+        yield f"{indent}{key}["
+        while item is not None:
+            following = next(value, None)
+            separator = "" if following is None else ","
+            if isinstance(item, str):
+                yield f"{indent}  {item}{separator}"
+            else:
+                yield from _lines(item, indent + "  ", "", separator)
+            item = following
+        yield f"{indent}]{comma}"
+
+
+def _text(value: Any) -> str:
+    try:
+        return _encode(value)
+    except ValueError:
+        return _encode(_spell_out(value))
+
+
+def _spell_out(value: Any) -> Any:
+    """JSON has no NaN or Infinity, so they become strings."""
+    if isinstance(value, dict):
+        return {name: _spell_out(member) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_out(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,39 @@
+"""Names, numbers and tables as a person reads them."""
+
+from collections.abc import Iterator, Sequence
+
+
+def printable(text: str) -> str:
+    """Names come from files that anyone may have written, so none may move the cursor or start a line."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def rounded(count: int, units: Sequence[str]) -> str:
+    """A count in the largest unit, of a series that goes up by thousands, that leaves it 1 or more."""
+    step = next((step for step in range(len(units)) if count < 999.5 * 1000**step), len(units) - 1)
+    scaled = count / 1000**step
+    return f"{scaled:.{1 if step and scaled < 99.95 else 0}f}{units[step]}"
+
+
+def byte_size(count: int) -> str:
+    return rounded(count, (" B", " kB", " MB", " GB", " TB", " PB"))
+
+
+def value_count(count: int) -> str:
+    return f"{rounded(count, ('', 'K', 'M', 'B', 'T'))} value{'s' * (count != 1)}"
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def table(rows: Sequence[Sequence[str]], text_columns: int) -> Iterator[str]:
+    """The first columns are aligned left, and the rest right. One very long cell does not widen its column."""
+    widths = [max(len(cell) for cell in column if len(cell) <= 100) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = enumerate(zip(row, widths, strict=True))
+        yield "  ".join(c.ljust(width) if i < text_columns else c.rjust(width) for i, (c, width) in cells).rstrip()

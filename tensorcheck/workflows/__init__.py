@@ -1,0 +1,1 @@
+"""The jobs: paths or arrays in, records out."""

@@ -1,0 +1,42 @@
+"""Which tensors a job covers."""
+
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+
+from tensorcheck.records import NotChecked
+
+
+class Selection:
+    """Applies `include` and `exclude` globs to tensor names, and remembers what came of them."""
+
+    def __init__(self, include: str | Iterable[str], exclude: str | Iterable[str]) -> None:
+        self.include = [include] if isinstance(include, str) else list(include)
+        self.exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+        self.matched: set[str] = set()
+        self.offered = self.taken = 0
+
+    def takes(self, name: str) -> bool:
+        matched = [glob for glob in self.include if _matches(name, glob)]
+        taken = bool(matched or not self.include) and not any(_matches(name, glob) for glob in self.exclude)
+        self.matched.update(matched)
+        self.offered += 1
+        self.taken += taken
+        return taken
+
+    def gaps(self) -> Iterator[NotChecked]:
+        """What was left out. A glob that matched nothing is most likely a slip, and must not give a pass."""
+        if not self.offered:
+            return
+        unmatched = [glob for glob in self.include if glob not in self.matched]
+        for glob in unmatched:
+            hint = "" if "*" in glob else f"; a glob must match the whole name, as in '*{glob}*'"
+            yield NotChecked(path=None, reason=f"--include '{glob}' matches no tensor{hint}", blocking=True)
+        if not self.taken and not unmatched:
+            yield NotChecked(path=None, reason="--exclude leaves no tensor to check", blocking=True)
+        elif 0 < self.taken < self.offered:
+            reason = f"{self.offered - self.taken:,} of {self.offered:,} tensors, left out by --include or --exclude"
+            yield NotChecked(path=None, reason=reason, blocking=False)
+
+
+def _matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatchcase(name, glob)  # a name with brackets can be given as it is
