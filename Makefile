@@ -1,0 +1,33 @@
+PYTHON ?= python3
+
+.PHONY: demo test test-gpu lint bench
+
+demo: .venv/installed
+	.venv/bin/python scripts/demo.py
+
+test: .venv-dev/installed
+	.venv-dev/bin/pytest -n auto -m "not gpu"
+
+# The tests of torch's and CuPy's arrays run if those are installed in .venv-dev.
+test-gpu: .venv-dev/installed
+	.venv-dev/bin/pytest -n auto --maxprocesses 8 -m gpu
+
+lint: .venv-dev/installed
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports
+
+# Installed as a user would have it, which is not editable. For one part: make bench PARTS=scan
+bench: .venv-bench/installed
+	.venv-bench/bin/pip install -q --no-deps --force-reinstall .
+	.venv-bench/bin/python scripts/bench $(PARTS)
+
+.venv/installed: PACKAGES = -e .
+.venv-dev/installed: PACKAGES = -e ".[cuda,dev]"
+.venv-bench/installed: PACKAGES = "$(if $(shell command -v nvidia-smi),.[cuda],.)" ml_dtypes torch==2.13.0
+
+%/installed: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/pip install -q $(PACKAGES)
+	touch $@

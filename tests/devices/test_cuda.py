@@ -1,0 +1,91 @@
+"""Every CUDA kernel compiles and assembles, which needs no GPU. Only `make test-gpu` shows that they are right."""
+
+import ctypes
+import importlib.util
+import re
+from types import SimpleNamespace
+
+import pytest
+
+import tensorcheck
+from tensorcheck.devices.arrays import BY_NUMPY_NAME
+from tensorcheck.devices.cuda import compiler, driver, loader
+from tensorcheck.devices.kernel import Kernel
+from tensorcheck.dtypes import BF16, DTYPES, F8_E4M3, F16, F32, F64, I8, U64
+from tests.files import save, save_sparse, weights
+
+HOPPER, TURING = (9, 0), (7, 5)
+EVERY_DTYPE = list(dict.fromkeys([*DTYPES.values(), *BY_NUMPY_NAME.values()]))
+
+
+@pytest.fixture
+def build(monkeypatch):
+    def ptx_of(name, *options, parameters=(int,) * 4, capability=HOPPER):
+        # numba-cuda asks the current GPU for its capability when a kernel calls a function.
+        gpu = SimpleNamespace(compute_capability=capability)
+        monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: gpu)
+        ptx = compiler.compile_ptx(Kernel(f"cuda.kernels.{name}", options), parameters, capability)
+        assert compiler.assemble(ptx, capability).startswith(b"\x7fELF")
+        assert not re.search(r"\.ftz|\b(atom|red)\.[\w.]*f(32|64)", ptx)  # these lose subnormals, or the fixed order
+        return ptx
+
+    return ptx_of
+
+
+@pytest.mark.parametrize("dtype", EVERY_DTYPE, ids=repr)
+def test_scan_kernels(build, dtype):
+    ptx = build("scan:summarise_values", dtype)
+    assert "shfl.sync.bfly" in ptx
+    if dtype in (BF16, F16, F32, F8_E4M3, I8):
+        assert ptx.count("ld.global.nc.v4") >= 4
+        assert ".local" not in ptx
+    build("scan:row_norms", dtype)
+
+
+@pytest.mark.parametrize("dtype", [F64, I8, U64], ids=repr)
+def test_merge_kernels_for_each_type_of_extremum(build, dtype):
+    build("scan:merge_summaries", dtype)
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+def test_gather_kernels(build, width):
+    build("gather:kernel", width, parameters=(int,) * 6)
+
+
+def test_the_oldest_gpus(build):
+    assert ".target sm_75" in build("scan:summarise_values", F16, capability=TURING)
+
+
+def test_the_clash_with_new_numpy_is_explained(build, monkeypatch):
+    def fail(*_, **__):
+        raise AttributeError("module 'numpy' has no attribute 'row_stack'")
+
+    monkeypatch.setattr("numba.cuda.compile_ptx", fail)
+    with pytest.raises(tensorcheck.DeviceError, match=r"pip install 'numpy<2\.5'"):
+        build("gather:kernel", 1)
+
+
+def test_a_missing_compiler_gives_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(tensorcheck.DeviceError, match="pip install 'numba-cuda"):
+        loader.require_compiler()
+
+
+@pytest.mark.gpu
+def test_results_repeat_exactly(path):
+    save(path, {"x": weights(20_000_003, "BF16")})
+    reports = [tensorcheck.scan(path, device="cuda") for _ in range(5)]
+    assert reports == reports[:1] * 5
+
+
+@pytest.mark.gpu
+def test_gpu_memory_stays_bounded(path):
+    reserved_high, peak = 6, ctypes.c_uint64(0)  # CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH
+    gpu = driver.gpu(0)
+    with gpu:
+        driver.call("cuCtxSynchronize")
+        driver.call("cuMemPoolTrimTo", gpu.pool, 0)
+        driver.call("cuMemPoolSetAttribute", gpu.pool, reserved_high, ctypes.byref(peak))
+        assert tensorcheck.scan(save_sparse(path, "F32", 1 << 30), device="cuda").passed
+        driver.call("cuMemPoolGetAttribute", gpu.pool, reserved_high, ctypes.byref(peak))
+    assert 0 < peak.value <= 512 << 20

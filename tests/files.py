@@ -1,0 +1,102 @@
+"""Builds checkpoints byte by byte, without the product's help."""
+
+import json
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+
+NUMPY = {
+    "BOOL": np.bool_,
+    **{f"U{bits}": np.dtype(f"uint{bits}").type for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}").type for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": np.dtype(f"float{bits}").type for bits in (16, 32, 64)},
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "F6_E2M3": ml_dtypes.float6_e2m3fn,
+    "F6_E3M2": ml_dtypes.float6_e3m2fn,
+    "F4": ml_dtypes.float4_e2m1fn,
+    "C64": np.complex64,
+}
+NAMES = {np.dtype(kind): name for name, kind in NUMPY.items()}
+PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+WITH_NAN = [name for name in NUMPY if name[0] in "FC" and name not in PACKED_BITS] + ["BF16"]
+COMMAND = [sys.executable, "-m", "tensorcheck"]
+
+
+def weights(shape, dtype="F32", seed=0):
+    """Random finite values that use a good part of the dtype's range."""
+    random, kind = np.random.default_rng(seed), NUMPY[dtype]
+    if dtype == "BOOL":
+        return random.random(shape) < 0.5
+    if dtype[0] in "UI":
+        return random.integers(np.iinfo(kind).min, np.iinfo(kind).max, shape, kind, endpoint=True)
+    x = random.standard_normal(shape)
+    if dtype == "C64":
+        x = x + 1j * random.standard_normal(shape)
+    return np.asarray(np.abs(x) + 1e-3 if dtype == "F8_E8M0" else x).astype(kind)
+
+
+def planted(x, where, value):
+    x = x.copy()
+    x[where] = value
+    return x
+
+
+def data_of(x):
+    bits = PACKED_BITS.get(NAMES[x.dtype])
+    if bits is None:
+        return x.tobytes()
+    each = np.unpackbits(x.reshape(-1, 1).view(np.uint8), axis=1, count=bits, bitorder="little")
+    return np.packbits(each, bitorder="little").tobytes()
+
+
+def frame(header, data=b"", misalign=0):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    text += b" " * (-len(text) % 8 + misalign)
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def pack(tensors, misalign=0):
+    header, parts, size = {}, [], 0
+    for name, x in tensors.items():
+        parts.append(data_of(x))
+        start, size = size, size + len(parts[-1])
+        header[name] = {"dtype": NAMES[x.dtype], "shape": x.shape, "data_offsets": [start, size]}
+    return frame(header, b"".join(parts), misalign)
+
+
+def save(path, tensors, misalign=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(pack(tensors, misalign))
+    return path
+
+
+def save_sparse(path, dtype, count, patches=()):
+    """One tensor of zeros that takes no room on the disk, but for the values at some positions."""
+    width = np.dtype(NUMPY[dtype]).itemsize
+    header = frame({"x": {"dtype": dtype, "shape": [count], "data_offsets": [0, count * width]}})
+    with path.open("wb") as file:
+        file.write(header)
+        file.truncate(len(header) + count * width)
+        for position, value in patches:
+            file.seek(len(header) + position * width)
+            file.write(np.array(value, NUMPY[dtype]).tobytes())
+    return path
+
+
+def run(*arguments, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "timeout": 120} | options
+    return subprocess.run([*COMMAND, *map(str, arguments)], **options)
+
+
+def strict_json(text):
+    def refuse(word):
+        raise AssertionError(f"bare {word} in JSON")
+
+    return json.loads(text, parse_constant=refuse)
