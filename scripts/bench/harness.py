@@ -1,0 +1,80 @@
+"""Timing, and the table of results."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+HERE = Path(__file__).parent
+SCRIPT = Path(sys.executable).with_name("tensorcheck")
+TENSORCHECK = [str(SCRIPT)] if SCRIPT.exists() else [sys.executable, "-m", "tensorcheck"]
+
+
+class Run(NamedTuple):
+    seconds: float
+    peak_mb: float
+
+
+def run(command: Sequence[str | Path], status: int = 0, **environment: str) -> Run:
+    """One whole process. Its peak memory is no less than the caller's, so callers import nothing large."""
+    started = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | environment)
+    _, wait_status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - started
+    process.returncode = os.waitstatus_to_exitcode(wait_status)
+    if process.returncode != status:
+        sys.exit(f"{command} exited with {process.returncode}, not {status}")
+    return Run(seconds, usage.ru_maxrss * 1024 / 1e6)
+
+
+def race(*entrants: Callable[[], Run], rounds: int = 7) -> list[Run]:
+    """Each one's median time and highest peak, taking turns so that noise hits all alike, after a round to warm up."""
+    results = [[entrant() for entrant in entrants] for _ in range(rounds + 1)][1:]
+    return [
+        Run(statistics.median(run.seconds for run in runs), max(run.peak_mb for run in runs))
+        for runs in zip(*results, strict=True)
+    ]
+
+
+def timed(work: Callable[[], object], wait: Callable[[], object] = lambda: None) -> Callable[[], Run]:
+    """An entrant that runs in this process. `wait` returns when a GPU has finished."""
+
+    def entrant() -> Run:
+        wait()
+        started = time.perf_counter()
+        result = work()
+        wait()
+        seconds = time.perf_counter() - started
+        del result  # outside the timing
+        return Run(seconds, 0)
+
+    return entrant
+
+
+def checkpoint(folder: str, kind: str) -> Path:
+    path = Path(folder, f"{kind}.safetensors")
+    run([sys.executable, HERE / "checkpoints.py", kind, path])
+    return path
+
+
+class Table:
+    """Prints Markdown rows as they are measured."""
+
+    def __init__(self, title: str) -> None:
+        self.missed = 0
+        print(f"\n{title}\n\n| Work | Measured | Result | Target |\n|---|---|---|---|", flush=True)
+
+    def add(
+        self, work: str, measured: str, value: float, unit: str, most: float | None = None, least: float | None = None
+    ) -> None:
+        met = (most is None or value <= most) and (least is None or value >= least)
+        target = f"at most {most:g}" if most else f"at least {least:g}" if least else "none"
+        self.missed += not met
+        print(f"| {work} | {measured} | {value:.3g} {unit} | {target}{'' if met else ': MISSED'} |", flush=True)
+
+    def exit(self) -> NoReturn:
+        sys.exit(bool(self.missed))

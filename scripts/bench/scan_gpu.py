@@ -1,0 +1,63 @@
+"""`scan` on a GPU, beside torch."""
+
+import sys
+import tempfile
+from functools import partial
+
+import torch
+from harness import TENSORCHECK, Table, checkpoint, race, run, timed
+from safetensors.torch import load_file
+
+import tensorcheck
+
+LOAD_SCRIPT = "import sys, safetensors.torch; safetensors.torch.load_file(sys.argv[1], device='cuda')"
+on_gpu = partial(timed, wait=torch.cuda.synchronize)
+
+
+def torch_statistics(x: torch.Tensor) -> torch.Tensor:
+    x = x.float()
+    sums = x.isnan().sum(), x.isinf().sum(), (x == 0).sum(), x.sum(), x.abs().sum(), x.square().sum()
+    return torch.stack([part.double() for part in (*sums, x.min(), x.max())])
+
+
+def scan(target: object, **options: str) -> None:
+    if not tensorcheck.scan(target, **options).passed:
+        sys.exit("the scan did not pass")
+
+
+def resident(table: Table, dtype: torch.dtype) -> None:
+    """Each call is timed by the host's clock, from the call until its result is on the host."""
+    x = torch.empty(4_000_000_000 // dtype.itemsize, dtype=dtype, device="cuda").normal_(0, 0.02)
+    compiled = torch.compile(torch_statistics, dynamic=False)
+    ours, plain, peer = race(
+        on_gpu(lambda: scan({"x": x})),
+        on_gpu(lambda: x.view(torch.float32).sum().item()),
+        on_gpu(lambda: compiled(x).tolist()),
+        rounds=30,
+    )
+    rates = [f"{x.nbytes / result.seconds / 1e9:,.0f} GB/s" for result in (ours, plain, peer)]
+    work = f"4 GB of {str(dtype).removeprefix('torch.')} on the GPU"
+    table.add(work, f"{rates[0]}; a plain read {rates[1]}", 100 * plain.seconds / ours.seconds, "%", least=85)
+    table.add("The same, against torch.compile", rates[2], peer.seconds / ours.seconds, "x as fast", least=1)
+
+
+def from_file(table: Table, folder: str) -> None:
+    path = checkpoint(folder, "BF16")
+    in_process = race(on_gpu(lambda: scan(path, device="cuda")), on_gpu(lambda: load_file(path, "cuda")), rounds=5)
+    whole_process = race(
+        partial(run, [*TENSORCHECK, "scan", "-q", "--device", "cuda", path]),
+        partial(run, [sys.executable, "-c", LOAD_SCRIPT, path]),
+        rounds=3,
+    )
+    for label, (ours, peer) in (("in a running process", in_process), ("whole process", whole_process)):
+        measured = f"{ours.seconds:.3f} s; `load_file` {peer.seconds:.3f} s"
+        table.add(f"4 GB file to verdict, {label}", measured, peer.seconds / ours.seconds, "x as fast", least=4)
+
+
+if __name__ == "__main__":
+    results = Table(f"scan on {torch.cuda.get_device_name()}")
+    for kind in (torch.bfloat16, torch.float16, torch.float32):
+        resident(results, kind)
+    with tempfile.TemporaryDirectory() as scratch:
+        from_file(results, scratch)
+    results.exit()
