@@ -33,6 +33,7 @@ def finite_census(zeros: int, low: float, high: float) -> Census:
 
 def lift_census(x: float, position: int, nothing: Census) -> Census:
     nan, posinf, neginf, finite = x != x, x == math.inf, x == -math.inf, abs(x) < math.inf
+    low, high = x if finite else nothing.low, x if finite else nothing.high
     return Census(
         int(nan),
         int(posinf),
@@ -41,8 +42,8 @@ def lift_census(x: float, position: int, nothing: Census) -> Census:
         position if nan else NEVER,
         position if posinf else NEVER,
         position if neginf else NEVER,
-        x if finite else nothing.low,
-        x if finite else nothing.high,
+        low,
+        high,
     )
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import click
 import numpy as np
 from cuda.core import Program, ProgramOptions
 from numba import cuda, types
@@ -23,7 +24,8 @@ def compile_ptx(kernel: Kernel, parameters: Sequence[type], capability: tuple[in
         if "row_stack" in str(error):
             problem = f"this numba-cuda does not work with NumPy {np.__version__}; run: pip install 'numpy<2.5'"
         else:
-            problem = f"numba-cuda cannot compile for this GPU: {str(error).strip().partition(chr(10))[0]}"
+            cause = click.unstyle(str(error)).strip().partition("\n")[0]
+            problem = f"numba-cuda cannot compile for this GPU: {cause}"
         raise DeviceError(problem) from error
     (entry,) = re.findall(r"\.entry (\S+)\(", ptx)
     return str(ptx).replace(entry, "kernel")
