@@ -89,12 +89,12 @@ def merge_sums(a: Sums, b: Sums) -> Sums:
 
 
 def is_accurate(rough: Sums, count: int, peak: float) -> bool:
-    """Whether sums about zero, taken 16 at a time in float32, are good enough. Sums that are NaN never are.
+    """Whether sums about zero, taken 16 at a time in float32, are good enough. Sums that are not finite never are.
 
     They carry a relative error under 1e-6 while the squares stay in float32's range. Subtracting the mean's share
     from the squares multiplies that error, by 5 at the most here, which leaves the standard deviation within 1e-5.
     """
-    return 2.0**-40 <= peak <= 2.0**50 and rough.total * rough.total <= 0.8 * count * rough.squares
+    return 2.0**-40 <= peak <= 2.0**50 and rough.total * rough.total <= 0.8 * count * rough.squares < math.inf
 
 
 class Moments(NamedTuple):

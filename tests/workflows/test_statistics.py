@@ -121,6 +121,8 @@ def test_accuracy_where_float32_sums_fail(path, device):
         "squares underflow": (noise * 1e-30).astype(np.float32),
         "subnormal": (noise * 1e-43).astype(np.float32),
         "one giant": planted(noise.astype(np.float32), 777_777, 3e38),
+        "BF16 beside one +Inf": planted(noise, 5, np.inf).astype(NUMPY["BF16"]),
+        "F32 beside one -Inf": planted(noise, 5, -np.inf).astype(np.float32),
         "F64 giants": noise * 1e300,
         "F64 at its limit": signs * np.finfo(float).max,
         "F64 dwarfs": noise * 1e-300,
