@@ -63,8 +63,9 @@ def borrow(producer: Any) -> Array:
     dtype = dtypes.U8 if paired else DTYPES.get((tensor.code, tensor.bits * tensor.lanes))
     if dtype is None or (tensor.lanes > 1 and not paired):
         raise TypeError(f"safetensors has no dtype like {getattr(producer, 'dtype', 'this one')}")
-    width = dtype.size(1)
-    strides = tuple(s * width for s in tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape, dtype)
+    strides = dense_strides(shape, dtype)
+    if tensor.strides:  # CuPy divides a negative stride as if it were unsigned, which wrapping around undoes
+        strides = tuple(ctypes.c_int64(stride * dtype.size(1)).value for stride in tensor.strides[: tensor.ndim])
     array = Array(address, dtype, shape, strides, gpu, capsule)
     return _unpair(array) if paired else array
 
