@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import cache
 from pathlib import Path
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -10,7 +11,13 @@ CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 def usable_cores() -> int:
     """The cores in the affinity mask, or the CPU quota of the container or job if that is less."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *(math.ceil(quota) for group in _groups() if (quota := _quota(group)))])
+    return min([cores, *_quotas()])
+
+
+@cache
+def _quotas() -> list[int]:
+    """Read once, because that takes longer than a scan of a small array."""
+    return [math.ceil(quota) for group in _groups() if (quota := _quota(group))]
 
 
 def _groups() -> list[Path]:
