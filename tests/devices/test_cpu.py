@@ -24,7 +24,7 @@ def test_the_hot_loops_are_vectorised(dtype):
     kernel = compiler.compile_kernel(Kernel("cpu.kernels.scan:kernel", (DTYPES[dtype],)).define(), [int] * 6)
     code = str(compiler.standalone_module(kernel))
     assert re.search(rf"call <\d+ x i{DTYPES[dtype].bits}> @llvm\.umax", code)
-    assert len(re.findall(r"fadd [a-z ]*<\d+ x float>", code)) >= 45  # three sums of 16 values
+    assert len(re.findall(r"fadd [a-z ]*<16 x float>", code)) >= 45  # three sums of 16 values
     assert re.search(r"<\d+ x double> @llvm\.minnum", code)  # the exact census
 
 

@@ -129,11 +129,21 @@ def decoder(dtype: DType) -> Function:
     return decode
 
 
+def byte_pattern(dtype: DType) -> Function:
+    """`to_byte(bits)`: the F4 or F6 value in the lowest bits, as a pattern of `as_bytes(dtype)`."""
+    sign_position, mask, shift = dtype.exponent + dtype.mantissa, magnitude_mask(dtype), 3 - dtype.mantissa
+
+    @inline
+    def to_byte(bits: int) -> Any:
+        return np.uint8((bits >> sign_position & 1) << 7 | (bits & mask) << shift)
+
+    return to_byte
+
+
 @cache
 def pattern_reader(dtype: DType) -> Function:
     """`read(address, index)`: one value of an array, as a pattern of `as_bytes(dtype)`."""
-    pattern, width = pattern_type(dtype), dtype.bits
-    sign_position, mask, shift = dtype.exponent + dtype.mantissa, magnitude_mask(dtype), 3 - dtype.mantissa
+    pattern, width, to_byte = pattern_type(dtype), dtype.bits, byte_pattern(dtype)
 
     def read_whole(address: int, index: int) -> Any:
         return load(address, index, pattern)
@@ -142,8 +152,7 @@ def pattern_reader(dtype: DType) -> Function:
         # Values fill a byte from its least significant bit, and may straddle two.
         first_bit = index * width
         pair = load(address, first_bit >> 3, np.uint8) | load(address, (first_bit + width - 1) >> 3, np.uint8) << 8
-        bits = pair >> (first_bit & 7)
-        return np.uint8((bits >> sign_position & 1) << 7 | (bits & mask) << shift)
+        return to_byte(pair >> (first_bit & 7))
 
     return inline(read_whole if as_bytes(dtype) is dtype else read_packed)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorcheck import dtypes
 from tensorcheck.devices.cpu.kernels.intrinsics import pread
-from tensorcheck.devices.cpu.kernels.loops import in_any_order, loop
+from tensorcheck.devices.cpu.kernels.loops import LANES, in_lanes, loop
 from tensorcheck.devices.jit import Function, blocks, codec, inline
 from tensorcheck.devices.jit.intrinsics import load, reinterpret, store, unrolled
 from tensorcheck.devices.tasks import READ_BYTES, Segment
@@ -79,17 +79,27 @@ def read_fully(descriptor: int, buffer: int, size: int, offset: int) -> int:
 
 def unpacker(dtype: DType) -> Function:
     """`unpack(address, count, room)` is the address of the values, which for F4 and F6 it first spreads into bytes."""
-    read = codec.pattern_reader(dtype)
-    group = 8 // math.gcd(8, dtype.bits)  # the fewest values that fill whole bytes
+    bits, to_byte = dtype.bits, codec.byte_pattern(dtype)
+    group = 8 // math.gcd(8, bits)  # the fewest values that fill whole bytes
     group_bytes, group_type = dtype.size(group), np.dtype(f"u{group}").type
+    each_byte, each_value = unrolled(group_bytes), unrolled(group)
 
-    def spread(address: int, count: int, room: int) -> int:
-        for i in range(count // group):
-            patterns = 0
-            for j in range(group):
-                patterns |= read(address + i * group_bytes, j) << 8 * j
-            store(room, i, group_type(patterns))
+    @inline
+    def add_byte(packed: int, k: int, where: tuple[int, int]) -> Any:
+        address, i = where
+        return group_type(packed | load(address, i * group_bytes + k, np.uint8) << 8 * k)
+
+    @inline
+    def add_value(patterns: int, k: int, packed: int) -> Any:
+        return group_type(patterns | to_byte(packed >> bits * k) << 8 * k)
+
+    @inline
+    def spread_group(room: int, i: int, address: int) -> int:
+        store(room, i, each_value(add_value, group_type(0), each_byte(add_byte, group_type(0), (address, i))))
         return room
+
+    def spread(address: int, count: int, room: int) -> Any:
+        return in_lanes(spread_group, room, count // group, address)
 
     def keep(address: int, count: int, room: int) -> int:
         return address
@@ -135,7 +145,7 @@ def rough_summer(dtype: DType) -> Function:
 
     The grouping is spelled out, so the accuracy does not depend on the width of the CPU's vectors.
     """
-    decode, pattern, merge_lanes = codec.finite_decoder(dtype), codec.pattern_type(dtype), in_any_order(merge_sums)
+    decode, pattern, width = codec.finite_decoder(dtype), codec.pattern_type(dtype), dtype.size(1)
 
     def add_value(sums: Sums, step: int, where: tuple[int, int, int]) -> Sums:
         address, lane, lanes = where
@@ -153,13 +163,17 @@ def rough_summer(dtype: DType) -> Function:
     add, repeat = inline(add), unrolled(steps)
 
     @inline
-    def take_sums(address: int, count: int) -> Sums:
-        lanes = count // (16 * LANE_VALUES) * 16  # whole vectors of them
-        sums = NO_SUMS
-        for lane in range(lanes):
-            sums = merge_lanes(sums, repeat(add, NO_ROUGH_SUMS, (address, lane, lanes)))
-        for i in range(lanes * LANE_VALUES, count):
-            sums = merge_lanes(sums, rough_sums(np.float64(decode(load(address, i, pattern)))))
-        return sums
+    def add_lane(sums: Sums, lane: int, where: tuple[int, int]) -> Sums:
+        return merge_sums(sums, repeat(add, NO_ROUGH_SUMS, (where[0], lane, where[1])))
+
+    @inline
+    def add_one(sums: Sums, i: int, address: int) -> Sums:
+        return merge_sums(sums, rough_sums(np.float64(decode(load(address, i, pattern)))))
+
+    @inline
+    def take_sums(address: int, count: int) -> Any:
+        lanes = count // (LANES * LANE_VALUES) * LANES  # whole vectors of them
+        sums, done = in_lanes(add_lane, NO_SUMS, lanes, (address, lanes)), lanes * LANE_VALUES
+        return in_lanes(add_one, sums, count - done, address + done * width)
 
     return take_sums
