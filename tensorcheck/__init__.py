@@ -3,9 +3,25 @@
 The names below are the public API. Every submodule that is not listed in docs/python.md is internal.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from tensorcheck.errors import DeviceError, TensorcheckError
-from tensorcheck.records import FileReport, Finding, NotChecked, ScanReport, TensorReport
-from tensorcheck.workflows.scan import scan
+
+if TYPE_CHECKING:
+    from tensorcheck.records import FileReport, Finding, NotChecked, ScanReport, TensorReport
+    from tensorcheck.workflows.scan import scan
+else:
+
+    def __getattr__(name):
+        """Imports wait for their first use, so that the command is soon ready for Ctrl-C."""
+        if name not in __all__:
+            raise AttributeError(f"module 'tensorcheck' has no attribute {name!r}")
+        return getattr(import_module("tensorcheck.workflows.scan" if name == "scan" else "tensorcheck.records"), name)
+
+    def __dir__():
+        return __all__
+
 
 __version__ = "0.1.0"
 __all__ = [

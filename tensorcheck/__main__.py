@@ -1,3 +1,15 @@
-from tensorcheck.cli import main
+import os
+from typing import NoReturn
 
-main()
+
+def main() -> NoReturn:
+    try:
+        from tensorcheck import cli
+
+        cli.main()
+    except KeyboardInterrupt:  # during the imports
+        os._exit(130)
+
+
+if __name__ == "__main__":
+    main()

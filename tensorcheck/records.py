@@ -134,6 +134,10 @@ class ScanReport:
     def passed(self) -> bool:
         return self.verdict == "pass"
 
+    def __bool__(self) -> bool:
+        """So that `assert scan(path)` can fail."""
+        return self.passed
+
 
 @dataclass(frozen=True, slots=True)
 class DeviceInfo:

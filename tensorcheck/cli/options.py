@@ -3,8 +3,10 @@
 import click
 
 from tensorcheck import devices
+from tensorcheck.sources.files import same_file
 
 FORMATS = ("text", "json")
+STANDARD_OUTPUT = 1
 
 include = click.option("--include", metavar="GLOB", multiple=True, help="Only tensors whose names match. Repeatable.")
 exclude = click.option("--exclude", metavar="GLOB", multiple=True, help="Skip tensors whose names match. Repeatable.")
@@ -25,7 +27,9 @@ output = click.option(
     "-o",
     "--output",
     metavar="FILE",
-    callback=lambda _context, _option, path: None if path == "-" else path,
+    callback=lambda _context, _option, path: (
+        None if path == "-" or (path and same_file(path, STANDARD_OUTPUT)) else path
+    ),
     help="Write the report to a file, and still show the summary.",
 )
 quiet = click.option("-q", "--quiet", is_flag=True, help="Show problems and nothing else.")

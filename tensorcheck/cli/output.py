@@ -8,10 +8,11 @@ from itertools import islice
 
 import click
 
-from tensorcheck.errors import TensorcheckError
+from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.reports.words import printable
-from tensorcheck.sources.folders import find_files, is_checkpoint_name
-from tensorcheck.sources.outputs import same_file, write_atomically
+from tensorcheck.sources.files import open_file
+from tensorcheck.sources.folders import is_among, is_checkpoint_name
+from tensorcheck.sources.outputs import write_atomically
 
 PASSED, FAILED, INCOMPLETE = 0, 1, 2
 EXIT_STATUS = {"pass": PASSED, "fail": FAILED, "incomplete": INCOMPLETE}
@@ -47,11 +48,19 @@ def destination(path: str | None, inputs: Iterable[str]) -> Iterator[Writer]:
     if path is None:
         yield show
         return
-    is_input = os.path.isfile(path) and any(same_file(path, f) for f in find_files(inputs) if isinstance(f, str))
-    if is_input or any(is_checkpoint_name(os.path.basename(name)) for name in (path, os.path.realpath(path))):
+    if is_among(path, inputs) or any(is_checkpoint_name(os.path.basename(n)) for n in (path, os.path.realpath(path))):
         raise TensorcheckError(f"will not write a report to {path}, which names a checkpoint")
+    if _is_binary(path):
+        raise TensorcheckError(f"will not write a report over {path}, which is not text and may be a checkpoint")
     with write_atomically(path) as file:
         yield lambda lines: file.writelines(click.unstyle(text).encode() for text in _batches(lines))
+
+
+def _is_binary(path: str) -> bool:
+    """Every format of weights has a zero byte near its start, and no report has one."""
+    with contextlib.suppress(ReadError), open_file(path) as file:
+        return 0 in file.read(0, 4096)
+    return False
 
 
 def _batches(lines: Iterable[str]) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """The processors that run kernels. Each is imported when it is first used."""
 
 from tensorcheck.devices.tasks import Device
-from tensorcheck.errors import DeviceError
 
 NAMES = ("auto", "cpu", "cuda")
 
@@ -12,7 +11,7 @@ def select(name: str, gpu: int | None = None) -> Device:
     `auto` is where the data lies: the CPU has read a file before a GPU has started up and been sent it.
     """
     if name not in NAMES:
-        raise DeviceError(f"unknown device {name!r}; choose from {', '.join(NAMES)}")
+        raise ValueError(f"unknown device {name!r}; choose from {', '.join(NAMES)}")
     if name == "cpu" or (name == "auto" and gpu is None):
         from tensorcheck.devices.cpu.device import Cpu
 

@@ -4,6 +4,7 @@ import math
 import os
 from functools import cache
 from pathlib import Path
+from typing import SupportsIndex
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -44,3 +45,12 @@ def _text(path: Path) -> str:
         return os.fsdecode(path.read_bytes())
     except OSError:
         return ""
+
+
+def thread_count(threads: int | None) -> int:
+    """What a caller's `threads=` comes to."""
+    if threads is None:
+        return usable_cores()
+    if not isinstance(threads, SupportsIndex) or threads < 1:
+        raise ValueError(f"threads must be a whole number from 1 up, not {threads!r}")
+    return int(threads)

@@ -62,9 +62,11 @@ def read_layout(read: Callable[[int, int], bytes | bytearray], size: int) -> Lay
 
 
 def _check_frame(start: bytes, length: int, size: int) -> Flaw | None:
-    if size < PREFIX_BYTES or not 0 < length <= MAX_HEADER_BYTES:
-        if kind := impostors.identify(start):
-            return Flaw("not-safetensors", f"This is {kind}")
+    has_length = size >= PREFIX_BYTES and 0 < length <= MAX_HEADER_BYTES
+    has_header = has_length and start[PREFIX_BYTES:].lstrip()[:1] in (b"{", b"")
+    if not has_header and (kind := impostors.identify(start)):
+        return Flaw("not-safetensors", f"This is {kind}")
+    if not has_length:
         if start.startswith(b'{"', PREFIX_BYTES):
             return Flaw(
                 "bad-header", f"The header's length is given as {length:,} bytes, not 2 to {MAX_HEADER_BYTES:,}"

@@ -37,6 +37,8 @@ def scan_lines(report: ScanReport, *, stats: bool = False, quiet: bool = False) 
             yield from _findings(file, findings[file.path])
             if stats:
                 yield from _statistics(file, report.values_read)
+    if quiet and not report.values_read:
+        yield "not checked: the values: only headers were read"
     if not quiet:
         yield from (f"not checked: {complaint(item)}" for item in report.not_checked if not item.blocking)
         if report.verdict == "incomplete":

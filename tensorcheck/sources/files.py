@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from tensorcheck.errors import ReadError
 
+DANGLING = "a symbolic link whose target is missing"
 CHANGED = "the file changed while it was being read; scan it again once it is complete"
 
 
@@ -46,16 +47,28 @@ def open_file(path: str) -> Iterator[LocalFile]:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError as error:
         if isinstance(error, FileNotFoundError) and os.path.islink(path):
-            raise ReadError("a symbolic link whose target is missing") from None
+            raise ReadError(DANGLING) from None
         raise read_error(error.errno) from None
     try:
         before = os.fstat(descriptor)
         yield LocalFile(descriptor, before.st_size)
         try:
-            after = os.fstat(descriptor)
+            after = os.stat(path)  # by name: a verdict on a file that has been replaced says nothing of the new one
         except OSError as error:
-            raise read_error(error.errno) from None
-        if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+            raise read_error(None if isinstance(error, FileNotFoundError) else error.errno) from None
+        if _version(before) != _version(after):
             raise ReadError(CHANGED)
     finally:
         os.close(descriptor)
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def same_file(a: str | int, b: str | int) -> bool:
+    """Each is a path or a descriptor."""
+    try:
+        return os.path.samestat(os.stat(a), os.stat(b))
+    except OSError:
+        return False

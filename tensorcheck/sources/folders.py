@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from tensorcheck.records import NotChecked
+from tensorcheck.sources.files import DANGLING, same_file
 
 # The Hugging Face cache remembers which files a repository lacks as empty files in this folder.
 ABSENCE_MARKERS = ".no_exist"
@@ -26,6 +27,11 @@ def find_files(paths: Iterable[str]) -> list[str | NotChecked]:
     return list(found)
 
 
+def is_among(path: str, inputs: Iterable[str]) -> bool:
+    """Whether the path names one of the files that the inputs lead to, by whatever link."""
+    return os.path.isfile(path) and any(same_file(path, file) for file in find_files(inputs) if isinstance(file, str))
+
+
 def _walk(top: str) -> Iterator[str | NotChecked]:
     """Follows symbolic links, and enters each folder once."""
     errors: list[OSError] = []
@@ -41,6 +47,13 @@ def _walk(top: str) -> Iterator[str | NotChecked]:
             continue
         seen.add((status.st_dev, status.st_ino))
         subfolders[:] = sorted(name for name in subfolders if name != ABSENCE_MARKERS)
-        yield from (os.path.join(folder, name) for name in sorted(names) if is_checkpoint_name(name))
+        if not names and not subfolders and is_checkpoint_name(os.path.basename(folder)):
+            yield NotChecked(path=folder, reason="an empty folder in place of a file", blocking=True)
+        for name in sorted(names):
+            path = os.path.join(folder, name)
+            if is_checkpoint_name(name):
+                yield path
+            elif os.path.islink(path) and not os.path.exists(path):  # it may have led to a folder of checkpoints
+                yield NotChecked(path=path, reason=DANGLING, blocking=True)
     for failure in errors:
         yield NotChecked(path=failure.filename, reason=str(failure.strerror).lower(), blocking=True)

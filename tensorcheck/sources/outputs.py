@@ -13,7 +13,7 @@ from tensorcheck.errors import TensorcheckError
 def write_atomically(path: str) -> Iterator[BinaryIO]:
     """Writes beside the target and renames at the end. A device or a pipe, which cannot be replaced, is written to."""
     try:
-        if os.path.exists(path) and not os.path.isfile(path):
+        if path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
             with open(path, "wb") as stream:
                 yield stream
         else:
@@ -39,10 +39,3 @@ def _draft(target: str) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
-
-
-def same_file(a: str, b: str) -> bool:
-    try:
-        return os.path.samefile(a, b)
-    except OSError:
-        return False

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorcheck import devices, engine
-from tensorcheck.devices.cores import usable_cores
+from tensorcheck.devices.cores import thread_count
 from tensorcheck.devices.tasks import Device
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.safetensors import read_layout
@@ -35,9 +35,7 @@ def scan(
     A damaged file is a finding, and a path that cannot be read makes the report incomplete; neither raises.
     `progress(done, total)` is called with counts of bytes. Raises DeviceError if the device is absent or fails.
     """
-    if threads is not None and threads < 1:
-        raise ValueError(f"threads must be at least 1, not {threads}")
-    job = _Scan(Selection(include, exclude), header_only, device, threads or usable_cores(), progress)
+    job = _Scan(Selection(include, exclude), header_only, device, thread_count(threads), progress)
     if isinstance(target, Mapping):
         job.scan_arrays(target)
     else:

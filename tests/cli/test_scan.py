@@ -73,6 +73,7 @@ def test_header_only_says_that_values_were_not_read(path):
     done = run("scan", save(path, BROKEN), "--header-only")
     assert done.returncode == 0
     assert "not checked: the values" in done.stdout
+    assert "not checked: the values" in run("scan", path, "--header-only", "-q").stdout
     report = strict_json(run("scan", path, "--header-only", "--format", "json").stdout)
     assert (report["values_read"], report["files"][0]["tensors"][0]["nan"]) == (False, None)
 
@@ -110,6 +111,8 @@ def test_names_stay_text(tmp_path):
         (["model.safetensors", "--device", "cuda"], "CUDA is not available"),
         (["model.safetensors", "-o", "missing/report.json"], "cannot write missing/report.json"),
         (["model.safetensors", "-o", "empty"], "cannot write empty"),
+        (["model.safetensors", "-o", "new/"], "cannot write new/"),
+        (["missing", "-o", "hard-link"], "may be a checkpoint"),
         (["model.safetensors", "-o", "model.safetensors"], "names a checkpoint"),
         (["model.safetensors", "-o", "other.safetensors"], "names a checkpoint"),
         (["model.safetensors", "-o", "hard-link"], "names a checkpoint"),
@@ -150,6 +153,24 @@ def test_an_output_file_gets_the_report_and_the_terminal_the_summary(tmp_path, p
 def test_an_output_that_is_a_pipe_is_written_to(path):
     done = run("scan", save(path, HEALTHY), "-q", "--format", "json", "-o", "/dev/stderr")
     assert strict_json(done.stderr)["verdict"] == "pass"
+
+
+def test_standard_output_by_name_gets_the_report_alone(path):
+    done = run("scan", save(path, HEALTHY), "--format", "json", "-o", "/dev/stdout")
+    assert strict_json(done.stdout)["verdict"] == "pass"
+
+
+@pytest.mark.parametrize("start", [b"PK\x03\x04\0\0", b"GGUF\x03\0\0\0", b"\x80\x04\x95\x09\0\0"])
+def test_a_report_never_replaces_weights_of_another_format(tmp_path, path, start):
+    (target := tmp_path / "pytorch_model.bin").write_bytes(start)
+    assert (run("scan", save(path, HEALTHY), "-o", target).returncode, target.read_bytes()) == (2, start)
+
+
+@pytest.mark.parametrize("setting", ["NUMBA_OPT=0", "NUMBA_DISABLE_JIT=1"])
+def test_a_numba_setting_that_prevents_compiling_is_named(path, setting):
+    name, value = setting.split("=")
+    done = run("scan", "-q", save(path, HEALTHY), env=os.environ | {name: value})
+    assert (done.returncode, done.stderr.count("\n"), name in done.stderr) == (2, 1, True)
 
 
 @pytest.mark.parametrize(("tensors", "status"), [(HEALTHY, 0), (BROKEN, 1)])
@@ -199,6 +220,12 @@ def test_ctrl_c_during_the_first_compile(tmp_path, path):
     process.send_signal(signal.SIGINT)
     assert process.communicate(timeout=20)[1].strip() == b""
     assert (process.returncode, (tmp_path / "cache").exists()) == (130, False)
+
+
+def test_ctrl_c_during_the_imports(tmp_path):
+    (tmp_path / "click.py").write_text("raise KeyboardInterrupt")
+    done = run("--version", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (130, "")
 
 
 def test_a_file_that_shrinks_gives_one_line(path):

@@ -1,5 +1,6 @@
 """`tensorcheck.scan` on files and folders."""
 
+import gzip
 import os
 import resource
 import subprocess
@@ -44,10 +45,26 @@ def test_links_are_followed_without_looping(tmp_path):
     assert (names(report, tmp_path), report.verdict) == (["snapshot/model.safetensors"], "fail")
 
 
-def test_a_dangling_link_is_not_a_pass(tmp_path, path):
+@pytest.mark.parametrize("name", ["model.safetensors", "checkpoint-500"])
+def test_a_dangling_link_is_not_a_pass(tmp_path, name):
     save(tmp_path / "good.safetensors", HEALTHY)
-    path.symlink_to(tmp_path / "gone")
+    (tmp_path / name).symlink_to(tmp_path / "gone")
     assert reasons(tensorcheck.scan(tmp_path)) == ["a symbolic link whose target is missing"]
+
+
+def test_an_empty_folder_with_a_checkpoints_name_is_not_a_pass(tmp_path, path):
+    save(tmp_path / "good.safetensors", HEALTHY)
+    path.mkdir()
+    assert reasons(tensorcheck.scan(tmp_path)) == ["an empty folder in place of a file"]
+
+
+def test_a_report_is_true_only_if_it_passed():
+    assert [bool(tensorcheck.scan(arrays)) for arrays in (HEALTHY, BROKEN, {})] == [True, False, False]
+
+
+def test_gzip_without_a_timestamp_is_named(path):
+    path.write_bytes(gzip.compress(pack(HEALTHY), mtime=0))
+    assert "a compressed file" in tensorcheck.scan(path).findings[0].problem
 
 
 def test_an_unreadable_folder_is_not_a_pass(tmp_path, path, monkeypatch):
@@ -110,7 +127,7 @@ def test_nothing_is_not_a_pass(nothing):
     assert tensorcheck.scan(nothing).verdict == "incomplete"
 
 
-@pytest.mark.parametrize("change", ["shrink", "grow", "rewrite"])
+@pytest.mark.parametrize("change", ["shrink", "grow", "rewrite", "replace", "remove"])
 def test_a_file_that_changes_while_it_is_read_gives_no_verdict(path, device, change):
     size = save_sparse(path, "F32", 100 << 20).stat().st_size
     os.utime(path, (0, 0))
@@ -120,6 +137,10 @@ def test_a_file_that_changes_while_it_is_read_gives_no_verdict(path, device, cha
             with path.open("r+b") as file:
                 file.seek(1000)
                 file.write(b"\xff" * 4)
+        elif change == "replace":
+            os.utime(save_sparse(path.with_name("new"), "F32", 100 << 20, [(0, np.nan)]).replace(path), (0, 0))
+        elif change == "remove":
+            path.unlink(missing_ok=True)
         else:
             os.truncate(path, 1000 if change == "shrink" else size + 1)
 
@@ -157,9 +178,10 @@ def test_scans_from_several_threads_agree(path, device):
 
 
 def test_bad_arguments_raise(path):
-    with pytest.raises(tensorcheck.DeviceError, match="choose from"):
+    with pytest.raises(ValueError, match="choose from"):
         tensorcheck.scan(path, device="tpu")
-    with pytest.raises(ValueError, match="threads"):
-        tensorcheck.scan(path, threads=0)
+    for threads in (0, 1.5):
+        with pytest.raises(ValueError, match="threads"):
+            tensorcheck.scan(path, threads=threads)
     with pytest.raises(TypeError, match="mapping from names to arrays"):
         tensorcheck.scan(np.ones(3))

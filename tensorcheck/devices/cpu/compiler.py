@@ -24,6 +24,8 @@ def compile_kernel(function: Function, parameters: Sequence[type]) -> Any:
     """A C function of 64-bit integers and doubles, which returns an integer."""
     if config.DISABLE_JIT:
         raise DeviceError("cannot compile kernels while NUMBA_DISABLE_JIT is set")
+    if config.OPT == 0:
+        raise DeviceError("cannot compile kernels while NUMBA_OPT is 0")
     signature = types.int64(*(types.float64 if kind is float else types.int64 for kind in parameters))
     # Inlined into its C wrapper, a kernel that cannot raise leaves the wrapper's calls of Numba's runtime dead.
     # Of the fast-math flags, "nnan" and "ninf" would delete the very checks that matter here.
