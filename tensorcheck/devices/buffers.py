@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+from tensorcheck.dtypes import DType
+from tensorcheck.sources import Array
+
 
 def address_of(buffer: "array[Any]") -> int:
     return buffer.buffer_info()[0]
@@ -13,6 +16,11 @@ def address_of(buffer: "array[Any]") -> int:
 
 def zeros(typecode: str, count: int) -> "array[Any]":
     return array(typecode, [0]) * count
+
+
+def blank(dtype: DType, count: int) -> Array:
+    memory = zeros("B", dtype.size(count))
+    return Array(address_of(memory), dtype, (count,), (dtype.size(1),), None, memory)
 
 
 def table(rows: Iterable[Iterable[int]]) -> "array[int]":

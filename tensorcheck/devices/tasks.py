@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tensorcheck import dtypes
+from tensorcheck.devices.workspace import Workspace
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.statistics import Census, Moments, Summary, ZeroRuns
 from tensorcheck.sources import Array, Source
@@ -60,6 +61,8 @@ class Device(Protocol):
 
     def adopt(self, array: Array) -> Array:
         """The array itself if this device can read it, or else a copy."""
+
+    def workspace(self, threads: int) -> Workspace: ...
 
     def summarise(self, task: Task) -> list[Partial]: ...
 

@@ -1,13 +1,9 @@
-"""The L2 norm, free of overflow and underflow."""
+"""The L2 norm of a row in one pass, free of overflow and underflow."""
 
 import math
 from typing import NamedTuple
 
 from tensorcheck.formulas.statistics import HUGE, HUGE_UNIT, TINY, TINY_UNIT
-
-
-def add(a: float, b: float) -> float:
-    return a + b
 
 
 def lift_square(x: float, _position: int, _context: float) -> float:

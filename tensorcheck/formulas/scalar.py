@@ -1,5 +1,6 @@
 """Scalar operations that devices replace with forms that vectorise. These definitions say what they mean."""
 
+import struct
 from typing import Any, TypeVar
 
 Number = TypeVar("Number", bound=Any)
@@ -13,3 +14,25 @@ def smaller(a: Number, b: Number) -> Number:
 def larger(a: Number, b: Number) -> Number:
     """Neither may be NaN."""
     return a if a > b else b
+
+
+def smaller_or_nan(a: float, b: float) -> float:
+    return a if a < b or a != a else b
+
+
+def larger_or_nan(a: float, b: float) -> float:
+    return a if a > b or a != a else b
+
+
+def bits_of(x: float) -> int:
+    """The pattern of a float64, as a signed integer."""
+    return int.from_bytes(struct.pack("<d", x), "little", signed=True)
+
+
+def from_bits(bits: int) -> float:
+    return float(*struct.unpack("<d", bits.to_bytes(8, "little", signed=True)))
+
+
+def quotient(a: float, b: float) -> float:
+    """Within two units in the last place. `b` is between 1 and 8."""
+    return a / b

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from tensorcheck.dtypes import DType
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Array:
-    """A view of memory that `owner` keeps alive."""
+    """A view of memory that `owner` keeps alive. It is never changed; freezing it would slow every operator's call."""
 
     address: int
     dtype: DType
@@ -30,9 +31,28 @@ class Array:
         return all(a == b for a, b, length in zip(self.strides, expected, self.shape, strict=True) if length > 1)
 
     @property
+    def is_aligned(self) -> bool:
+        width = self.dtype.size(1) or 1
+        return not (self.address % width or (not self.is_dense and any(stride % width for _, stride in self.axes)))
+
+    @property
     def axes(self) -> list[tuple[int, int]]:
-        """The length and stride of each axis that matters, from the last to the first. There is at least one."""
-        return [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] != 1][::-1] or [(1, 0)]
+        """Lengths and strides, from the last axis to the first, of the fewest axes (at least one) that describe it."""
+        axes: list[tuple[int, int]] = []
+        for length, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if axes and stride == axes[-1][0] * axes[-1][1]:
+                axes[-1] = axes[-1][0] * length, axes[-1][1]
+            elif length != 1:
+                axes.append((length, stride))
+        return axes or [(1, 0)]
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """How many bytes the values reach back from `address`, and how many they stretch over."""
+        if self.is_dense:
+            return 0, self.dtype.size(self.count)
+        reaches = [(length - 1) * stride for length, stride in self.axes]
+        return -sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + self.dtype.size(1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +63,7 @@ class Memory:
     owner: object
 
 
+@lru_cache(1024)
 def dense_strides(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
     strides, count = [], 1
     for length in reversed(shape):

@@ -101,6 +101,12 @@ def test_either_part_of_a_complex_value_counts(path, device):
     assert (t.count, t.nan, t.posinf, t.neginf, t.zeros, t.min, t.max, t.l2) == (6, 2, 1, 1, 1, 0, 5, 5)
 
 
+def test_a_complex_value_with_both_infinities_is_not_taken_for_a_mask(device):
+    x = np.array([complex(np.inf, -np.inf), complex(-np.inf, np.inf)], np.complex64)
+    report = tensorcheck.scan({"mask": x}, device=device)
+    assert (report.verdict, report.files[0].tensors[0].posinf) == ("fail", 2)
+
+
 def test_any_byte_but_zero_is_true(path, device):
     x = np.tile(np.array([0, 1, 2, 255], np.uint8), 1000)
     (t,) = tensorcheck.scan(save(path, {"x": x.view(bool)}), device=device).files[0].tensors

@@ -1,22 +1,20 @@
 """Runs tasks on the CPU."""
 
 import ctypes
-import mmap
-import threading
 
-from tensorcheck.devices.buffers import address_of, table, view, zeros
+from tensorcheck.devices.buffers import address_of, blank, table, view, zeros
 from tensorcheck.devices.cpu.loader import call
+from tensorcheck.devices.cpu.threads import SCRATCH_BYTES, scratch
+from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.kernel import Kernel
 from tensorcheck.devices.tasks import MAX_ROW, READ_BYTES, SUMMARY_BYTES, Partial, Task, partials
 from tensorcheck.sources import Array, LocalFile, Memory, Source
 from tensorcheck.sources.files import read_error
 
 TASK_BYTES = 16 << 20
-GATHER_BYTES = 1 << 20
 READ_ROOM = max(2 * READ_BYTES, 8 * MAX_ROW)  # for a read and its unpacked values, or for the longest row
+GATHER_BYTES = SCRATCH_BYTES - READ_ROOM
 IN_MEMORY = -1  # in place of a file descriptor
-
-_thread = threading.local()
 
 
 class Cpu:
@@ -27,14 +25,13 @@ class Cpu:
         return threads
 
     def adopt(self, array: Array) -> Array:
-        if array.gpu is None:
-            return array
-        from tensorcheck.devices.cuda.memory import download
+        return CpuWorkspace(1).bring(array)
 
-        return download(array)
+    def workspace(self, threads: int) -> CpuWorkspace:
+        return CpuWorkspace(threads)
 
     def summarise(self, task: Task) -> list[Partial]:
-        source, segments, buffer = task.source, task.segments, _buffer()
+        source, segments, buffer = task.source, task.segments, scratch()
         if isinstance(source, Array):
             (segment,) = segments
             fill(buffer + READ_ROOM, source, segment.offset, task.dtype.size(segment.length))
@@ -64,9 +61,8 @@ def fill(address: int, source: Source, offset: int, size: int) -> None:
             call(kernel, address, source.address, address_of(axes), len(source.axes), offset // width, size // width)
 
 
-def _buffer() -> int:
-    """The address of this thread's scratch memory, of which only the pages that are touched are ever allocated."""
-    if not hasattr(_thread, "address"):
-        _thread.pages = mmap.mmap(-1, READ_ROOM + GATHER_BYTES, flags=mmap.MAP_PRIVATE)
-        _thread.address = ctypes.addressof(ctypes.c_char.from_buffer(_thread.pages))
-    return int(_thread.address)
+def densely(array: Array) -> Array:
+    """A flat copy of a host array."""
+    copy = blank(array.dtype, array.count)
+    fill(copy.address, array, 0, array.dtype.size(array.count))
+    return copy

@@ -14,6 +14,7 @@ from tensorcheck.devices.buffers import table
 from tensorcheck.devices.cuda import driver, loader
 from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
 from tensorcheck.devices.cuda.memory import Queue
+from tensorcheck.devices.cuda.workspace import CudaWorkspace
 from tensorcheck.devices.kernel import Kernel
 from tensorcheck.devices.tasks import SUMMARY_BYTES, Partial, Task, partials
 from tensorcheck.sources import Array, LocalFile, Memory, Source
@@ -42,6 +43,9 @@ class Cuda:
 
     def adopt(self, array: Array) -> Array:
         return array
+
+    def workspace(self, threads: int) -> CudaWorkspace:
+        return CudaWorkspace(self.gpu)
 
     def summarise(self, task: Task) -> list[Partial]:
         with self._delivered(task) as (queue, addresses):

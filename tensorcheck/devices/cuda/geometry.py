@@ -7,6 +7,8 @@ from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES
 
 WARP = 32
 BLOCK_THREADS = 128
+VECTOR_BYTES = 16  # in the widest load
+WATCH_VALUES = 8192  # that one warp tests or scales
 MERGE_FAN_IN = 512  # summaries that one warp merges
 
 

@@ -46,12 +46,18 @@ class Queue:
         return self.upload(address_of(table), len(table) * table.itemsize)
 
     def download(self, address: int, typecode: str, count: int) -> "array[Any]":
-        """Waits for the stream."""
         values = zeros(typecode, count)
-        if count:
-            driver.call("cuMemcpyDtoHAsync_v2", address_of(values), address, count * values.itemsize, self.stream)
-            driver.call("cuStreamSynchronize", self.stream)
+        self.download_into(address_of(values), address, count * values.itemsize)
         return values
+
+    def download_into(self, host: int, address: int, size: int) -> None:
+        """Waits for the stream."""
+        if size:
+            driver.call("cuMemcpyDtoHAsync_v2", host, address, size, self.stream)
+            self.wait()
+
+    def wait(self) -> None:
+        driver.call("cuStreamSynchronize", self.stream)
 
     def launch(self, kernel: Kernel, threads: int, *arguments: float) -> None:
         """Runs at least `threads` threads. The types of the arguments, int or float, are part of its identity."""
@@ -67,10 +73,15 @@ class Queue:
 def download(source: Array) -> Array:
     """A copy on the host, with the same strides."""
     assert source.gpu is not None
-    before, size = 0, source.dtype.size(source.count)
-    if not source.is_dense:
-        reaches = [(length - 1) * stride for length, stride in source.axes]
-        before, size = -sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + source.dtype.size(1)
+    before, size = source.span
     with Queue(driver.gpu(source.gpu)) as queue:
         copy = queue.download(source.address - before, "B", size)
     return Array(address_of(copy) + before, source.dtype, source.shape, source.strides, None, copy)
+
+
+def upload_into(target: Array, source: Array) -> None:
+    """Both are dense."""
+    assert target.gpu is not None
+    with Queue(driver.gpu(target.gpu)) as queue:
+        size = source.dtype.size(source.count)
+        driver.call("cuMemcpyHtoDAsync_v2", target.address, source.address, size, queue.stream)

@@ -6,19 +6,23 @@ from typing import Any, TypeVar
 
 from numba.extending import register_jitable
 
-from tensorcheck.formulas import norms, statistics
+from tensorcheck.formulas import elementary, finiteness, kl, norms, pnorm, statistics
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
+_inlined: set[Function] = set()
+
 
 def inline(function: F) -> F:
     """Makes a Python function callable from any device's kernels, into which it is inlined."""
-    register_jitable(forceinline=True)(function)
+    if function not in _inlined:
+        _inlined.add(function)
+        register_jitable(forceinline=True)(function)
     return function
 
 
-for module in (norms, statistics):
+for module in (elementary, finiteness, kl, norms, pnorm, statistics):
     for _, formula in inspect.getmembers(module, inspect.isfunction):
         if formula.__module__ == module.__name__:
             inline(formula)

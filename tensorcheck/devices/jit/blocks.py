@@ -11,6 +11,7 @@ from tensorcheck.devices.jit import Function, inline
 from tensorcheck.devices.jit.codec import exact_type, reader
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas import Fold, norms
+from tensorcheck.formulas.elementary import add
 from tensorcheck.formulas.scalar import larger, smaller
 from tensorcheck.formulas.statistics import (
     NO_MOMENTS,
@@ -94,7 +95,7 @@ def summariser(dtype: DType, looper: Looper, survey: Function | None) -> Functio
 
 def row_norm(dtype: DType, looper: Looper) -> Function:
     """`norm(address, count)`: the L2 norm of one row."""
-    fold, root = Fold(0.0, norms.lift_square, norms.add), norms.root
+    fold, root = Fold(0.0, norms.lift_square, add), norms.root
     if dtype is dtypes.F64:
         fold = Fold(norms.RangedSquares(0.0, 0.0, 0.0), norms.lift_ranged_square, norms.merge_ranged_squares)
     finish: Function = norms.ranged_root if dtype is dtypes.F64 else root

@@ -1,4 +1,4 @@
-"""From bit patterns to numbers. Numba has no arrays of the small float types, so every dtype is read as integers."""
+"""Between bit patterns and numbers. Numba has no arrays of the small float types, so all are read as integers."""
 
 import math
 from dataclasses import replace
@@ -11,7 +11,7 @@ from tensorcheck import dtypes
 from tensorcheck.devices.jit import Function, inline
 from tensorcheck.devices.jit.intrinsics import load, reinterpret
 from tensorcheck.dtypes import DType, Kind, Specials
-from tensorcheck.formulas.scalar import larger
+from tensorcheck.formulas.scalar import bits_of, from_bits, larger
 
 NAN, INF = np.float32(np.nan), np.float32(np.inf)
 
@@ -19,6 +19,11 @@ NAN, INF = np.float32(np.nan), np.float32(np.inf)
 def widen_half(bits: np.uint16) -> np.float32:
     """An F16 pattern as float32. Each device overloads this with its own instruction."""
     return np.float32(bits.view(np.float16))
+
+
+def narrow_to_half(x: np.float32) -> np.uint16:
+    """The pattern of the nearest F16. Each device overloads this with its own instruction."""
+    return np.float16(x).view(np.uint16)
 
 
 def pattern_type(dtype: DType) -> Any:
@@ -88,7 +93,7 @@ def finite_decoder(dtype: DType) -> Function:
         real = np.float64(reinterpret(np.uint32(bits), np.float32))
         imaginary = np.float64(reinterpret(np.uint32(bits >> 32), np.float32))
         magnitude = math.sqrt(real * real + imaginary * imaginary)
-        return -magnitude if (real == -math.inf) | (imaginary == -math.inf) else magnitude
+        return -magnitude if real + imaginary == -math.inf else magnitude
 
     match dtype:
         case dtypes.BOOL:
@@ -116,7 +121,7 @@ def finite_decoder(dtype: DType) -> Function:
 
 @cache
 def decoder(dtype: DType) -> Function:
-    """`decode(bits)`: the value of any pattern. A complex value is its magnitude, or -Inf if a part is -Inf."""
+    """`decode(bits)`: any pattern's value. A complex value is its magnitude, or -Inf if its parts add up to that."""
     decode_finite, magnitude = finite_decoder(dtype), magnitude_mask(dtype)
     if dtype.specials in (Specials.NONE, Specials.IEEE):
         return decode_finite
@@ -167,3 +172,45 @@ def reader(dtype: DType) -> Function:
         return decode(read_pattern(address, index))
 
     return read
+
+
+@inline
+def round_to_odd(x: float) -> Any:
+    """A float32 of 13 significant bits, the last of which is set if any were dropped.
+
+    It lies on the same side of every F16 and BF16 tie as x does, so rounding it again is like rounding x once.
+    """
+    dropped, bits = (1 << 40) - 1, bits_of(x)
+    return np.float32(from_bits((bits | (bits & dropped) + dropped) & ~dropped))
+
+
+@cache
+def encoder(dtype: DType) -> Function:
+    """`encode(x)`: the pattern of the nearest value, with ties to even."""
+
+    def boolean(x: bool) -> Any:
+        return np.uint8(x)
+
+    def double(x: float) -> Any:
+        return reinterpret(np.float64(x), np.uint64)
+
+    def single(x: float) -> Any:
+        return reinterpret(np.float32(x), np.uint32)
+
+    def half(x: float) -> Any:
+        return narrow_to_half(round_to_odd(x))
+
+    def top_of_single(x: float) -> Any:
+        near = round_to_odd(x)
+        bits = reinterpret(near, np.uint32)
+        rounded = np.uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return np.uint16(rounded) if near == near else np.uint16(0x7FC0)
+
+    encoders: dict[DType, Function] = {
+        dtypes.BOOL: boolean,
+        dtypes.F64: double,
+        dtypes.F32: single,
+        dtypes.F16: half,
+        dtypes.BF16: top_of_single,
+    }
+    return inline(encoders[dtype])

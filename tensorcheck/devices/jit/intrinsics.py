@@ -89,8 +89,37 @@ def unrolled(times: int) -> Function:
     return repeat
 
 
-def _replace_extremum(function: Function, comparison: str, float_instruction: str) -> None:
-    """LLVM vectorises a running float minimum only if it is promised that there is no NaN."""
+def tabulated(size: int) -> Function:
+    """`tabulate(item, context)` is the tuple of `item(k, context)` for each k below `size`. It lives in registers."""
+
+    @intrinsic
+    def tabulate(typing: Any, item: Any, context: Any) -> Definition:
+        item_signature = typing.resolve_function_type(item, (types.int64, context), {})
+
+        def generate(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            call = target.get_function(item, item_signature)
+            items = [call(builder, (target.get_constant(types.int64, k), arguments[1])) for k in range(size)]
+            return target.make_tuple(builder, signature.return_type, items)
+
+        return types.UniTuple(item_signature.return_type, size)(item, context), generate
+
+    return tabulate
+
+
+@intrinsic
+def number_at(_: Any, given: Any, index: Any) -> Definition:
+    """A float is the number itself. An integer is the address of an array of float64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if isinstance(given, types.Float):
+            return arguments[0]
+        return builder.load(_element(builder, arguments[0], arguments[1], ir.DoubleType()))
+
+    return types.float64(given, types.int64), generate
+
+
+def _replace_extremum(function: Function, comparison: str, float_instruction: str, keeps_nan: bool = False) -> None:
+    """LLVM vectorises a running float minimum only as one of these instructions, with a promise if it drops NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         common = signature.return_type
@@ -98,12 +127,28 @@ def _replace_extremum(function: Function, comparison: str, float_instruction: st
         if isinstance(common, types.Integer):
             compare = builder.icmp_signed if common.signed else builder.icmp_unsigned
             return builder.select(compare(comparison, a, b), a, b)
+        if keeps_nan and _on_gpu(builder):
+            wins = builder.or_(builder.fcmp_ordered(comparison, a, b), builder.fcmp_unordered("uno", a, a))
+            return builder.select(wins, a, b)
         callee = builder.module.declare_intrinsic(float_instruction, [a.type], ir.FunctionType(a.type, [a.type] * 2))
-        return builder.call(callee, (a, b), fastmath=() if _on_gpu(builder) else ("nnan", "nsz"))
+        promises = () if _on_gpu(builder) else ("nsz",) if keeps_nan else ("nnan", "nsz")
+        return builder.call(callee, (a, b), fastmath=promises)
 
     type_callable(function)(lambda typing: lambda a, b: typing.unify_types(a, b))
     lower_builtin(function, types.Number, types.Number)(generate)
 
 
+def _replace_cast(function: Function, source: Any, result: Any) -> None:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(result))
+
+    type_callable(function)(lambda typing: lambda x: result(source))
+    lower_builtin(function, source)(generate)
+
+
 _replace_extremum(scalar.smaller, "<", "llvm.minnum")
 _replace_extremum(scalar.larger, ">", "llvm.maxnum")
+_replace_extremum(scalar.smaller_or_nan, "<", "llvm.minimum", keeps_nan=True)
+_replace_extremum(scalar.larger_or_nan, ">", "llvm.maximum", keeps_nan=True)
+_replace_cast(scalar.bits_of, types.float64, types.int64)
+_replace_cast(scalar.from_bits, types.int64, types.float64)

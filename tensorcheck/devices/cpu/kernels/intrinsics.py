@@ -11,6 +11,7 @@ from numba.extending import overload
 from tensorcheck.devices.cpu.compiler import target
 from tensorcheck.devices.jit import Function, codec
 from tensorcheck.devices.jit.intrinsics import Definition, intrinsic, reinterpret
+from tensorcheck.formulas import scalar
 
 pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
 
@@ -52,18 +53,38 @@ def _extend_half(_: Any, bits: Any) -> Definition:
     return types.float32(types.uint16), generate
 
 
-def _widen_half(bits: Any) -> Function:
-    def by_instruction(bits: int) -> Any:
-        return _extend_half(bits)
+@intrinsic
+def _truncate_to_half(_: Any, x: Any) -> Definition:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), ir.IntType(16))
 
-    def by_arithmetic(bits: int) -> Any:
-        sign, magnitude = (bits & 0x8000) << 16, (bits & 0x7FFF) << 13
-        top_exponent = 0x7F800000 if bits & 0x7C00 == 0x7C00 else 0
-        return reinterpret(np.uint32(sign | top_exponent | magnitude), np.float32) * np.float32(2.0 ** (127 - 15))
-
-    # Without F16C, LLVM would call a helper of the compiler's runtime, which is not linked.
-    lacks_instruction = binding.get_process_triple().startswith("x86") and "+f16c" not in target()[1]
-    return by_arithmetic if lacks_instruction else by_instruction
+    return types.uint16(types.float32), generate
 
 
-overload(codec.widen_half, target="cpu", strict=False, jit_options={"forceinline": True})(_widen_half)
+def _widen_half_by_arithmetic(bits: int) -> Any:
+    sign, magnitude = (bits & 0x8000) << 16, (bits & 0x7FFF) << 13
+    top_exponent = 0x7F800000 if bits & 0x7C00 == 0x7C00 else 0
+    return reinterpret(np.uint32(sign | top_exponent | magnitude), np.float32) * np.float32(2.0 ** (127 - 15))
+
+
+def _narrow_to_half_by_arithmetic(x: Any) -> Any:
+    sign, size = reinterpret(x, np.uint32) >> 16 & 0x8000, abs(x)
+    rebiased = reinterpret(size, np.int32) - ((127 - 15) << 23)
+    normal = (rebiased + 0xFFF + (rebiased >> 13 & 1)) >> 13
+    subnormal = reinterpret(size + np.float32(0.5), np.int32) & 0x7FF  # a half's last place is F16's smallest value
+    magnitude = subnormal if size < 2.0**-14 else normal if size < 2.0**16 else 0x7C00 if size == size else 0x7E00
+    return np.uint16(sign | magnitude)
+
+
+def _replace(function: Function, replacement: Function) -> None:
+    overload(function, target="cpu", strict=False, jit_options={"forceinline": True})(lambda *_: replacement)
+
+
+# Without F16C, LLVM would call helpers of the compiler's runtime, which is not linked.
+if binding.get_process_triple().startswith("x86") and "+f16c" not in target()[1]:
+    _replace(codec.widen_half, _widen_half_by_arithmetic)
+    _replace(codec.narrow_to_half, _narrow_to_half_by_arithmetic)
+else:
+    _replace(codec.widen_half, lambda bits: _extend_half(bits))
+    _replace(codec.narrow_to_half, lambda x: _truncate_to_half(x))
+_replace(scalar.quotient, lambda a, b: a / b)

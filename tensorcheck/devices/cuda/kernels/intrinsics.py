@@ -1,5 +1,6 @@
 """What numba-cuda has no API for. All of the project's PTX is in this file."""
 
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -8,6 +9,7 @@ from numba.cuda.extending import overload
 
 from tensorcheck.devices.jit import Function, codec
 from tensorcheck.devices.jit.intrinsics import Definition, intrinsic
+from tensorcheck.formulas import scalar
 
 I1, I32, I64 = map(ir.IntType, (1, 32, 64))
 BUTTERFLY = 3  # the mode of NVVM's shuffle in which lane i reads lane i ^ distance
@@ -18,16 +20,52 @@ def _ptx(builder: Any, result: Any, text: str, constraints: str, arguments: Any,
     return builder.call(ir.InlineAsm(kind, text, constraints, side_effect=side_effect), arguments)
 
 
+def _vector(words: int, first: int) -> tuple[str, str]:
+    """The type suffix and the operands of an instruction that moves 1, 2 or 4 words."""
+    registers = ",".join(f"${first + k}" for k in range(words))
+    return (f"v{words}.u32", f"{{{registers}}}") if words > 1 else ("u32", registers)
+
+
+@cache
+def word_loader(words: int) -> Function:
+    """`load(address)`: aligned words that no thread writes. Narrow loads get a quarter of the bandwidth."""
+
+    @intrinsic
+    def load_words(_: Any, address: Any) -> Definition:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            text = "ld.global.nc.{} {}, [${}];".format(*_vector(words, 0), words)
+            kind = ir.LiteralStructType([I32] * words) if words > 1 else I32
+            loaded = _ptx(builder, kind, text, "=r," * words + "l", arguments, side_effect=True)
+            items = [builder.extract_value(loaded, k) for k in range(words)] if words > 1 else [loaded]
+            return context.make_tuple(builder, signature.return_type, items)
+
+        return types.UniTuple(types.uint32, words)(types.int64), generate
+
+    return load_words
+
+
+load16 = word_loader(4)
+
+
 @intrinsic
-def load16(_: Any, address: Any) -> Definition:
-    """Four words from a 16-byte aligned address that no thread writes. Narrow loads get a quarter of the bandwidth."""
+def store_words(_: Any, address: Any, words: Any) -> Definition:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        text = "st.global.{} [$0], {};".format(*_vector(len(words), 1))
+        items = [builder.extract_value(arguments[1], k) for k in range(len(words))]
+        _ptx(builder, ir.VoidType(), text, "l" + ",r" * len(words), [arguments[0], *items], side_effect=True)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.UniTuple(types.uint32, len(words))), generate
+
+
+@intrinsic
+def load_fresh(_: Any, address: Any) -> Definition:
+    """A word that other blocks may have written since this multiprocessor last read it."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        text = "ld.global.nc.v4.u32 {$0,$1,$2,$3}, [$4];"
-        words = _ptx(builder, ir.LiteralStructType([I32] * 4), text, "=r,=r,=r,=r,l", arguments, side_effect=True)
-        return context.make_tuple(builder, signature.return_type, [builder.extract_value(words, k) for k in range(4)])
+        return _ptx(builder, I32, "ld.volatile.global.u32 $0, [$1];", "=r,l", arguments, side_effect=True)
 
-    return types.UniTuple(types.uint32, 4)(types.int64), generate
+    return types.uint32(types.int64), generate
 
 
 @intrinsic
@@ -59,12 +97,27 @@ def exchange(_: Any, value: Any, distance: Any) -> Definition:
     return value(value, types.int64), generate
 
 
-@intrinsic
-def _extend_half(_: Any, bits: Any) -> Definition:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _ptx(builder, ir.FloatType(), "cvt.f32.f16 $0, $1;", "=f,h", arguments)
+def _instruction(text: str, constraints: str, result: Any, operand: Any) -> Function:
+    @intrinsic
+    def instruction(_: Any, x: Any) -> Definition:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return _ptx(builder, context.get_value_type(result), f"{text} $0, $1;", constraints, arguments)
 
-    return types.float32(types.uint16), generate
+        return result(operand), generate
+
+    return instruction
+
+
+_extend_half = _instruction("cvt.f32.f16", "=f,h", types.float32, types.uint16)
+_truncate_to_half = _instruction("cvt.rn.f16.f32", "=h,f", types.uint16, types.float32)
+_rough_reciprocal = _instruction("rcp.approx.ftz.f64", "=d,d", types.float64, types.float64)
+
+
+def _quotient(a: float, b: float) -> Any:
+    """One cubic step takes 20 good bits to 60, in half the instructions of a division that is right for any b."""
+    rough = _rough_reciprocal(b)
+    error = 1.0 - b * rough
+    return a * (rough + rough * (error + error * error))
 
 
 def _replace(function: Function, replacement: Function) -> None:
@@ -72,3 +125,5 @@ def _replace(function: Function, replacement: Function) -> None:
 
 
 _replace(codec.widen_half, lambda bits: _extend_half(bits))
+_replace(codec.narrow_to_half, lambda x: _truncate_to_half(x))
+_replace(scalar.quotient, _quotient)

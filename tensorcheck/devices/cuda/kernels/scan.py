@@ -8,7 +8,7 @@ import numpy as np
 from tensorcheck import dtypes
 from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
 from tensorcheck.devices.cuda.kernels import cuda_jit, streaming_jit
-from tensorcheck.devices.cuda.kernels.loops import across_warp, lane_number, loop, warp_number, wide_loop
+from tensorcheck.devices.cuda.kernels.loops import across_warp, finder, lane_number, loop, warp_number, wide_loop
 from tensorcheck.devices.jit import Function, blocks, codec, inline
 from tensorcheck.devices.jit.intrinsics import load, store
 from tensorcheck.dtypes import DType
@@ -17,6 +17,7 @@ from tensorcheck.formulas.scalar import larger, smaller
 from tensorcheck.formulas.statistics import NO_SUMS, Census, Sums, finite_census, merge, merge_sums, rough_sums
 
 RUN = Run(0, 0, 0, 0)
+find_run = finder(RUN)
 
 
 def summarise_values(dtype: DType) -> Function:
@@ -76,12 +77,7 @@ def row_norms(dtype: DType) -> Function:
 
 @inline
 def run_of(warp: int, runs: int, run_count: int) -> Any:
-    """Bisects the table for the last run that starts at or before this warp."""
-    low, high = 0, run_count
-    while high - low > 1:
-        middle = (low + high) >> 1
-        low, high = (middle, high) if load(runs, middle, RUN).first_warp <= warp else (low, middle)
-    return load(runs, low, RUN)
+    return load(runs, find_run(warp, runs, run_count), RUN)
 
 
 class Sketch(NamedTuple):

@@ -1,0 +1,154 @@
+"""The operator kernels. Each does the units of work from `first` up to `stop`, which threads share out."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tensorcheck.devices.cpu.kernels import gather
+from tensorcheck.devices.cpu.kernels.loops import in_lanes
+from tensorcheck.devices.cpu.workspace import RUN
+from tensorcheck.devices.jit import Function, codec, inline
+from tensorcheck.devices.jit.intrinsics import load, store
+from tensorcheck.devices.jit.terms import WATCH, given_at, terms
+from tensorcheck.devices.workspace import Variant
+from tensorcheck.dtypes import DType
+from tensorcheck.formulas.scalar import smaller
+
+
+def rows(variant: Variant) -> Function:
+    """For an `inner` of 1. A unit is one piece of a row."""
+    run, finish, reduces = runner(variant), terms(variant).finish, bool(variant.formula.merge)
+
+    def kernel(first, stop, scratch, x, x_axes, x_rank, y, y_axes, y_rank, out, length, inner, pieces, a, b, c, d):  # type: ignore[no-untyped-def]
+        operands, share = ((x, x_axes, x_rank), (y, y_axes, y_rank)), (length + pieces - 1) // pieces
+        row, piece = first // pieces, first % pieces
+        for unit in range(first, stop):
+            start, given = row * length + piece * share, given_at((a, b, c, d), row)
+            total = run(operands, out, start, smaller(start + share, (row + 1) * length), given, scratch)
+            if reduces:
+                store(out, unit, finish(total, given) if pieces == 1 else total)
+            row, piece = (row, piece + 1) if piece + 1 < pieces else (row + 1, 0)
+        return 0
+
+    return kernel
+
+
+def columns(variant: Variant) -> Function:
+    """A unit is one piece of a strip of columns. Their totals grow in `out`, so rows are read in the order they lie."""
+    _, _, merge, start, finish = terms(variant)
+    (fetch, evaluate), reduces = reader(variant), bool(variant.formula.merge)
+
+    @inline
+    def step(out: int, i: int, context: Any) -> int:
+        values, given, slot = context
+        value = evaluate(values, i, given_at(given, slot + i))
+        if reduces:
+            store(out, i, merge(load(out, i, np.float64), value))
+        else:
+            store(out, i, value)
+        return out
+
+    width = variant.result.size(1)
+
+    def kernel(first, stop, scratch, x, x_axes, x_rank, y, y_axes, y_rank, out, length, inner, pieces, a, b, c, d):  # type: ignore[no-untyped-def]
+        operands, given = ((x, x_axes, x_rank), (y, y_axes, y_rank)), (a, b, c, d)
+        share, strips = (length + pieces - 1) // pieces, (inner + RUN - 1) // RUN
+        for unit in range(first, stop):
+            line, column = unit // strips, unit % strips * RUN
+            outer, top = line // pieces, line % pieces * share
+            count, slot = smaller(RUN, inner - column), outer * inner + column
+            totals = out + (line * inner + column) * width
+            if reduces:
+                for i in range(count):
+                    store(totals, i, start)
+            for row in range(top, smaller(top + share, length)):
+                position = (outer * length + row) * inner + column
+                values = fetch(operands, position, count, scratch)
+                in_lanes(step, totals if reduces else out + position * width, count, (values, given, slot))
+            if reduces:
+                for i in range(count if pieces == 1 else 0):
+                    store(totals, i, finish(load(totals, i, np.float64), given_at(given, slot + i)))
+        return 0
+
+    return kernel
+
+
+def watch(variant: Variant) -> Function:
+    """A unit is a row of the table. Returns whether any had a hit."""
+    run, row_bytes = runner(variant), 8 * len(WATCH)
+
+    def kernel(first: int, stop: int, scratch: int, table: int, number: float) -> int:
+        hits = 0
+        for unit in range(first, stop):
+            row = load(table, unit, WATCH)
+            x = row.address, row.axes, row.rank
+            hit = int(run((x, x), row.out, row.first, row.stop, (number, 0.0, 0.0, 0.0), scratch))
+            store(table + unit * row_bytes, 0, hit)
+            hits |= hit
+        return hits
+
+    return kernel
+
+
+def runner(variant: Variant) -> Function:
+    """`run(operands, out, position, stop, given, scratch)`: the total of consecutive values. A map also writes them."""
+    _, term, merge, start, _ = terms(variant)
+    (fetch, evaluate), writes = reader(variant), not variant.formula.merge
+
+    @inline
+    def step(state: Any, i: int, context: Any) -> Any:
+        values, given, out, position = context
+        value = evaluate(values, i, given)
+        if writes:
+            store(out, position + i, value)
+        return merge(state, term(value))
+
+    @inline
+    def run(operands: Any, out: int, position: int, stop: int, given: Any, scratch: int) -> Any:
+        state = start
+        while position < stop:
+            count = smaller(RUN, stop - position)
+            values = fetch(operands, position, count, scratch)
+            state = merge(state, in_lanes(step, start, count, (values, given, out, position)))
+            position += count
+        return state
+
+    return run
+
+
+def reader(variant: Variant) -> tuple[Function, Function]:
+    """`fetch(operands, position, count, scratch)` readies up to `RUN` values for `evaluate(values, i, given)`."""
+    x_dtype, y_dtype, is_binary = variant.operands[0], variant.operands[-1], len(variant.operands) == 2
+    read_x, read_y, fetch_x, fetch_y = codec.reader(x_dtype), codec.reader(y_dtype), fetcher(x_dtype), fetcher(y_dtype)
+    evaluate_pair = terms(variant).evaluate
+
+    @inline
+    def fetch(operands: Any, position: int, count: int, scratch: int) -> Any:
+        x = y = fetch_x(operands[0], position, count, scratch)
+        if is_binary:
+            y = fetch_y(operands[1], position, count, scratch + 8 * RUN)
+        return x, y
+
+    @inline
+    def evaluate(values: Any, i: int, given: Any) -> Any:
+        (x, x_first), (y, y_first) = values
+        return evaluate_pair(read_x(x, x_first + i), read_y(y, y_first + i), given)
+
+    return fetch, evaluate
+
+
+@cache
+def fetcher(dtype: DType) -> Function:
+    """`fetch(operand, position, count, scratch)`: an address and an index from which the values lie side by side."""
+    copy = gather.kernel(max(dtype.size(1), 1))  # packed values are always dense
+
+    @inline
+    def fetch(operand: Any, position: int, count: int, scratch: int) -> Any:
+        address, axes, rank = operand
+        if rank:
+            copy(scratch, address, axes, rank, position, count)
+            address, position = scratch, 0
+        return address, position
+
+    return fetch

@@ -1,0 +1,51 @@
+"""Each thread's scratch memory, and the threads that share out an operator's work."""
+
+import ctypes
+import mmap
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+SCRATCH_BYTES = 2 << 20
+MAX_THREADS = 1024
+
+_thread = threading.local()
+
+
+def scratch() -> int:
+    """The address of this thread's scratch memory, of which only the pages that are touched are ever allocated."""
+    if not hasattr(_thread, "address"):
+        _thread.pages = mmap.mmap(-1, SCRATCH_BYTES, flags=mmap.MAP_PRIVATE)
+        _thread.address = ctypes.addressof(ctypes.c_char.from_buffer(_thread.pages))
+    return int(_thread.address)
+
+
+def share(work: Callable[[int, int], object], edges: Sequence[int], threads: int) -> None:
+    """Calls `work(first, stop)` on each range between two edges, until one returns true. The caller takes part."""
+    pending = iter(range(len(edges) - 1))
+
+    def drain() -> None:
+        try:
+            any(work(edges[i], edges[i + 1]) for i in pending)
+        finally:
+            deque(pending, 0)  # after a hit, an error or Ctrl-C, the other threads find nothing left
+
+    helpers = [_pool().submit(drain) for _ in range(min(threads, len(edges) - 1) - 1)]
+    try:
+        drain()
+    finally:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    """Threads start when they are first needed, and stay: starting one takes as long as a megabyte of work."""
+    return ThreadPoolExecutor(MAX_THREADS, "tensorcheck")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)

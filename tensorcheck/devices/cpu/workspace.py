@@ -1,0 +1,94 @@
+"""Runs operators on the CPU."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tensorcheck.devices.buffers import address_of, blank, table
+from tensorcheck.devices.cpu.loader import call
+from tensorcheck.devices.cpu.threads import scratch, share
+from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.workspace import Box, Operand, Variant, Watch, Workspace, groups
+from tensorcheck.dtypes import F64, DType
+from tensorcheck.formulas import Formula
+from tensorcheck.sources import Array
+
+RUN = 4096  # values that are gathered at once, and columns whose totals stay in the cache
+ROW_PIECE, COLUMN_PIECE = 1 << 16, 512  # longer sums could miss F64's accuracy, and would leave threads idle
+JOB_VALUES = 1 << 20  # enough to outweigh the call from Python
+
+
+class CpuWorkspace(Workspace):
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._tables: list[object] = []
+        self._deliveries: list[tuple[Array, Array]] = []
+
+    def __exit__(self, error: object = None, *_: object) -> None:
+        if self._deliveries and not error:
+            from tensorcheck.devices.cuda.memory import upload_into
+
+            for result, out in self._deliveries:
+                upload_into(out, result)
+
+    def bring(self, array: Array) -> Array:
+        if array.gpu is None:
+            return array
+        from tensorcheck.devices.cuda.memory import download
+
+        return download(array)
+
+    def destination(self, out: Array) -> int:
+        if out.gpu is None:
+            return out.address
+        self._deliveries.append((result := blank(out.dtype, out.count), out))
+        return result.address
+
+    def temporary(self, count: int) -> Array:
+        return blank(F64, count)
+
+    def pieces(self, variant: Variant, box: Box) -> int:
+        return groups(box.length, ROW_PIECE if box.inner == 1 else COLUMN_PIECE)
+
+    def sweep(
+        self, variant: Variant, operands: Sequence[Array], box: Box, pieces: int, out: int, numbers: Sequence[float]
+    ) -> None:
+        kernel = Kernel(f"cpu.kernels.operators:{'rows' if box.inner == 1 else 'columns'}", (variant,))
+        x, y = self._operand(operands[0]), self._operand(operands[-1])
+        arguments = *x, *y, out, box.length, box.inner, pieces, *numbers
+        units = box.outer * pieces * groups(box.inner, RUN)
+        edges = [*range(0, units, groups(units, groups(box.slots * box.length, JOB_VALUES))), units]
+        share(lambda first, stop: call(kernel, first, stop, scratch(), *arguments), edges, self.threads)
+
+    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float = 0.0) -> list[bool]:
+        xs, hits = [self.bring(x) for x in xs], [False] * len(xs)
+        rows: dict[DType, list[tuple[int, Watch]]] = defaultdict(list)
+        for i, x in enumerate(xs):
+            operand, count, out = self._operand(x), x.count, self.destination(outs[i]) if outs else 0
+            for first in range(0, count, JOB_VALUES):
+                rows[x.dtype].append((i, Watch(0, *operand, out, first, min(first + JOB_VALUES, count), 0)))
+        for dtype, group in rows.items():
+            owners, watches = zip(*group, strict=True)
+            for i, hit in zip(owners, self._watch(Variant(formula, (dtype,), dtype), watches, number), strict=True):
+                hits[i] |= bool(hit)
+        return hits
+
+    def _watch(self, variant: Variant, watches: Sequence[Watch], number: float) -> Sequence[int]:
+        kernel, rows = Kernel("cpu.kernels.operators:watch", (variant,)), table(watches)
+        edges, held = [0], 0
+        for done, watch in enumerate(watches, 1):
+            held += watch.stop - watch.first
+            if held >= JOB_VALUES or done == len(watches):
+                edges.append(done)
+                held = 0
+
+        def work(first: int, stop: int) -> object:
+            return call(kernel, first, stop, scratch(), address_of(rows), number) and variant.formula.merge
+
+        share(work, edges, self.threads)
+        return rows[:: len(Watch._fields)]
+
+    def _operand(self, array: Array) -> Operand:
+        if array.is_dense:
+            return Operand(array.address, 0, 0)
+        self._tables.append(axes := table(array.axes))
+        return Operand(array.address, address_of(axes), len(axes) // 2)

@@ -1,0 +1,169 @@
+"""The operator kernels. A thread takes `size` neighbouring values at a time, as a pack that one instruction loads."""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from tensorcheck.devices.cuda.geometry import WARP, WATCH_VALUES
+from tensorcheck.devices.cuda.kernels import cuda_jit
+from tensorcheck.devices.cuda.kernels.intrinsics import load_fresh
+from tensorcheck.devices.cuda.kernels.loops import across_warp, finder, lane_number, warp_number
+from tensorcheck.devices.cuda.kernels.packs import pack_loader, pack_storer
+from tensorcheck.devices.jit import Function, inline
+from tensorcheck.devices.jit.intrinsics import load, store, tabulated, unrolled
+from tensorcheck.devices.jit.terms import WATCH, given_at, terms
+from tensorcheck.devices.workspace import Variant
+from tensorcheck.formulas.scalar import smaller
+
+IN_FLIGHT = 4  # packs that a thread loads before it looks at the first
+
+
+def rows(variant: Variant, size: int) -> Function:
+    """For an `inner` of 1. A warp takes one piece of a row."""
+    run, reduces = warp_runner(variant, size), bool(variant.formula.merge)
+    finish, merge_lanes = terms(variant).finish, across_warp(terms(variant).merge)
+
+    @cuda_jit
+    def kernel(units, x, x_axes, x_rank, y, y_axes, y_rank, out, length, inner, pieces, a, b, c, d):  # type: ignore[no-untyped-def]
+        unit = warp_number()
+        if unit < units:
+            operands, row = ((x, x_axes, x_rank), (y, y_axes, y_rank)), unit // pieces
+            share, end = ((length + pieces - 1) // pieces + 63) & -64, (row + 1) * length  # whole cache lines
+            start, given = smaller(row * length + (unit - row * pieces) * share, end), given_at((a, b, c, d), row)
+            state = run(operands, out, start, smaller(start + share, end), given)
+            if reduces:
+                total = merge_lanes(state)
+                if lane_number() == 0:
+                    store(out, unit, finish(total, given) if pieces == 1 else total)
+
+    return kernel
+
+
+def columns(variant: Variant, size: int) -> Function:
+    """A thread takes a pack of columns, in every `pieces`th row. So neighbouring threads read neighbouring bytes."""
+    walk, tabulate, finish = walker(variant, size), tabulated(size), terms(variant).finish
+    reduces, each_column = bool(variant.formula.merge), unrolled(size)
+
+    @inline
+    def given_for(k: int, context: Any) -> Any:
+        return given_at(context[0], context[1] + k)
+
+    @inline
+    def store_total(address: int, k: int, context: Any) -> int:
+        totals, givens, is_last = context
+        store(address, k, finish(totals[k], givens[k]) if is_last else totals[k])
+        return address
+
+    @cuda_jit
+    def kernel(units, x, x_axes, x_rank, y, y_axes, y_rank, out, length, inner, pieces, a, b, c, d):  # type: ignore[no-untyped-def]
+        unit = cuda.grid(1)
+        if unit < units:
+            operands, line = ((x, x_axes, x_rank), (y, y_axes, y_rank)), unit * size // inner
+            outer, column = line // pieces, unit * size - line * inner
+            start = (outer * length + line - outer * pieces) * inner + column
+            givens = tabulate(given_for, ((a, b, c, d), outer * inner + column))
+            totals = walk(operands, out, start, (outer + 1) * length * inner, pieces * inner, givens)
+            if reduces:
+                each_column(store_total, out + 8 * size * unit, (totals, givens, pieces == 1))
+
+    return kernel
+
+
+def watch(variant: Variant, size: int) -> Function:
+    """A warp takes one piece of a row of the table."""
+    run, row_of, row_bytes = warp_runner(variant, size), finder(WATCH), 8 * len(WATCH)
+    stops_early = bool(variant.formula.merge)
+
+    @cuda_jit
+    def kernel(warps: int, table: int, table_rows: int, number: float) -> None:
+        warp = warp_number()
+        if warp < warps:
+            index = row_of(warp, table, table_rows)
+            row, hit = load(table, index, WATCH), table + index * row_bytes
+            if stops_early and load_fresh(hit):
+                return
+            x, start = (row.address, row.axes, row.rank), row.first + (warp - row.first_warp) * WATCH_VALUES
+            if run((x, x), row.out, start, smaller(start + WATCH_VALUES, row.stop), (number, 0.0, 0.0, 0.0)):
+                store(hit, 0, np.int64(1))
+
+    return kernel
+
+
+def warp_runner(variant: Variant, size: int) -> Function:
+    """`run(operands, out, start, stop, given)`: this lane's total of consecutive values. A map also writes them."""
+    merge, walk, tabulate, repeat = terms(variant).merge, walker(variant, size), tabulated(size), unrolled(size - 1)
+    walk_edge, has_edges = walker(variant, 1, in_flight=1), size > 1
+
+    @inline
+    def same(_k: int, given: Any) -> Any:
+        return given
+
+    @inline
+    def add_total(state: Any, k: int, totals: Any) -> Any:
+        return merge(state, totals[k + 1])
+
+    @inline
+    def run(operands: Any, out: int, start: int, stop: int, given: Any) -> Any:
+        lane, head = lane_number(), smaller(-start & (size - 1), stop - start)
+        end = stop - ((stop - start - head) & (size - 1))
+        totals = walk(operands, out, start + head + lane * size, end, WARP * size, tabulate(same, given))
+        state = repeat(add_total, totals[0], totals)
+        if has_edges:  # fewer values lie before and after the whole packs than the warp has lanes
+            edge = start + lane if lane < head else end + lane - head
+            state = merge(state, walk_edge(operands, out, edge, smaller(edge + 1, stop), 1, (given,))[0])
+        return state
+
+    return run
+
+
+def walker(variant: Variant, size: int, in_flight: int = IN_FLIGHT) -> Function:
+    """`walk(operands, out, position, stop, stride, givens)`: the total of each place in packs `stride` apart."""
+    evaluate, term, merge, start, _ = terms(variant)
+    (load_x, pick_x), (load_y, pick_y) = (pack_loader(variant.operands[i], size) for i in (0, -1))
+    is_binary, writes, store_pack = len(variant.operands) == 2, not variant.formula.merge, pack_storer(variant, size)
+    tabulate, load_batch, each_pack = tabulated(size), tabulated(in_flight), unrolled(in_flight)
+
+    @inline
+    def load_packs(j: int, where: Any) -> Any:
+        (x, y), _, position, stride, _ = where
+        pack = load_x(x, position + j * stride)
+        if is_binary:
+            return pack, load_y(y, position + j * stride)
+        return pack, pack
+
+    @inline
+    def value(k: int, context: Any) -> Any:
+        (x, y), givens = context
+        return evaluate(pick_x(x, k), pick_y(y, k), givens[k])
+
+    @inline
+    def add_value(k: int, context: Any) -> Any:
+        totals, values = context
+        return merge(totals[k], term(values[k]))
+
+    @inline
+    def add_pack(totals: Any, j: int, context: Any) -> Any:
+        batch, (_, out, position, stride, givens) = context
+        values = tabulate(value, (batch[j], givens))
+        if writes:
+            store_pack(out, position + j * stride, values)
+        return tabulate(add_value, (totals, values))
+
+    starts, is_batched = (start,) * size, in_flight > 1
+
+    @inline
+    def walk(operands: Any, out: int, position: int, stop: int, stride: int, givens: Any) -> Any:
+        totals = starts
+        if is_batched:
+            while position + (in_flight - 1) * stride < stop:
+                where = operands, out, position, stride, givens
+                totals = each_pack(add_pack, totals, (load_batch(load_packs, where), where))
+                position += in_flight * stride
+        while position < stop:
+            where = operands, out, position, stride, givens
+            totals = add_pack(totals, 0, ((load_packs(0, where),), where))
+            position += stride
+        return totals
+
+    return walk

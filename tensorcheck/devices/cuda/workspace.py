@@ -1,0 +1,129 @@
+"""Runs operators on a GPU, on the default stream. Only a result for the host makes the host wait."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from tensorcheck.devices.buffers import table
+from tensorcheck.devices.cuda import driver
+from tensorcheck.devices.cuda.geometry import VECTOR_BYTES, WARP, WATCH_VALUES
+from tensorcheck.devices.cuda.memory import Queue
+from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.workspace import Box, Operand, Variant, Watch, Workspace, groups
+from tensorcheck.dtypes import F64, DType
+from tensorcheck.formulas import Formula
+from tensorcheck.sources import Array
+
+# Work is cut until it fills a large GPU, but within bounds. Longer sums could miss F64's accuracy.
+BUSY_WARPS, BUSY_THREADS = 1 << 14, 1 << 17
+ROW_PIECE, COLUMN_PIECE = (256, 1 << 14), (16, 1024)
+
+
+class CudaWorkspace(Workspace):
+    def __init__(self, gpu: driver.Gpu) -> None:
+        self.queue, self.ordinal = Queue(gpu), gpu.ordinal
+        self._deliveries: list[tuple[int, Array]] = []
+
+    def __enter__(self) -> None:
+        self.queue.__enter__()
+
+    def __exit__(self, error: object = None, *_: object) -> None:
+        try:
+            for address, out in () if error else self._deliveries:
+                self.queue.download_into(out.address, address, out.dtype.size(out.count))
+        finally:
+            self.queue.__exit__()
+
+    def bring(self, array: Array) -> Array:
+        if array.gpu is not None:
+            return array
+        if not array.is_aligned and not array.is_dense:  # as in a field of NumPy's packed records
+            from tensorcheck.devices.cpu.device import densely
+
+            array = densely(array)
+        before, size = array.span
+        address = self.queue.upload(array.address - before, size)
+        self.queue.wait()  # pinned memory is read only when the stream gets there
+        return replace(array, address=address + before, gpu=self.ordinal)
+
+    def destination(self, out: Array) -> int:
+        if out.gpu is not None:
+            return out.address
+        self._deliveries.append((address := self.queue.allocate(out.dtype.size(out.count)), out))
+        return address
+
+    def temporary(self, count: int) -> Array:
+        return Array(self.queue.allocate(8 * count), F64, (count,), (8,), self.ordinal, None)
+
+    def pieces(self, variant: Variant, box: Box) -> int:
+        if _is_rows(box):
+            (shortest, longest), wanted = ROW_PIECE, groups(BUSY_WARPS, box.outer)
+        else:
+            (shortest, longest), wanted = COLUMN_PIECE, groups(BUSY_THREADS * _pack_size(variant), box.slots)
+        return max(min(wanted, groups(box.length, shortest)), groups(box.length, longest))
+
+    def sweep(
+        self, variant: Variant, operands: Sequence[Array], box: Box, pieces: int, out: int, numbers: Sequence[float]
+    ) -> None:
+        x, y, size = self._operand(operands[0]), self._operand(operands[-1]), _pack_size(variant)
+        if x.rank or y.rank or (x.address | y.address | out) % VECTOR_BYTES:
+            size = 1
+        if _is_rows(box):
+            name, units, unit_threads = "cuda.kernels.operators:rows", box.outer * pieces, WARP
+        else:
+            size = 1 if box.inner % size else size
+            name, units, unit_threads = "cuda.kernels.operators:columns", box.slots * pieces // size, 1
+        arguments = units, *x, *y, out, box.length, box.inner, pieces, *numbers
+        self.queue.launch(Kernel(name, (variant, size)), units * unit_threads, *arguments)
+
+    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float = 0.0) -> list[bool]:
+        kinds: dict[tuple[DType, bool], _Table] = defaultdict(_Table)
+        for i, x in enumerate(xs):
+            operand, out = self._operand(self.bring(x)), self.destination(outs[i]) if outs else 0
+            kinds[x.dtype, not (operand.rank or (operand.address | out) % VECTOR_BYTES)].add(i, operand, out, x.count)
+        addresses = []
+        for (dtype, in_packs), kind in kinds.items():
+            variant = Variant(formula, (dtype,), dtype)
+            kernel = Kernel("cuda.kernels.operators:watch", (variant, _pack_size(variant) if in_packs else 1))
+            addresses.append(self.queue.upload_table(table(kind.rows)))
+            self.queue.launch(kernel, kind.warps * WARP, kind.warps, addresses[-1], len(kind.rows), number)
+        hits, fields = [False] * len(xs), len(Watch._fields)
+        for address, kind in zip(addresses, kinds.values(), strict=True):
+            for i, hit in zip(
+                kind.owners, self.queue.download(address, "q", len(kind.rows) * fields)[::fields], strict=True
+            ):
+                hits[i] = bool(hit)
+        return hits
+
+    def _operand(self, array: Array) -> Operand:
+        if array.is_dense:
+            return Operand(array.address, 0, 0)
+        return Operand(array.address, self.queue.upload_table(table(array.axes)), len(array.axes))
+
+
+class _Table:
+    """The arrays that one launch of the watching kernel covers."""
+
+    def __init__(self) -> None:
+        self.owners: list[int] = []
+        self.rows: list[Watch] = []
+        self.warps = 0
+
+    def add(self, owner: int, operand: Operand, out: int, count: int) -> None:
+        self.owners.append(owner)
+        self.rows.append(Watch(0, *operand, out, 0, count, self.warps))
+        self.warps += groups(count, WATCH_VALUES)
+
+
+def _is_rows(box: Box) -> bool:
+    """Rows that are shorter than a warp go to one thread each."""
+    return box.inner == 1 and (box.length >= WARP or box.outer == 1)
+
+
+@cache
+def _pack_size(variant: Variant) -> int:
+    """As many values as fill the widest load or store. Eight-byte values are wide enough, and packed ones are rare."""
+    moved = variant.operands if variant.formula.merge else (*variant.operands, variant.result)
+    in_words = all(8 <= dtype.bits <= 32 for dtype in moved)
+    return VECTOR_BYTES // max(dtype.size(1) for dtype in moved) if in_words else 1

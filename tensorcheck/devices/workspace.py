@@ -1,0 +1,117 @@
+"""What an operator hands to a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorcheck.dtypes import DType
+from tensorcheck.formulas import Formula
+from tensorcheck.sources import Array
+
+MAX_GIVEN = 4
+Given = Sequence[float | Array]  # an array is dense F64, with one number for each slot
+
+
+class Box(NamedTuple):
+    """An array as three axes. A reduction runs along the middle one, and has a slot for each place in the other two."""
+
+    outer: int
+    length: int
+    inner: int
+
+    @property
+    def slots(self) -> int:
+        return self.outer * self.inner
+
+
+class Variant(NamedTuple):
+    """What an operator kernel is compiled for."""
+
+    formula: Formula
+    operands: tuple[DType, ...]  # one or two
+    result: DType
+
+
+class Operand(NamedTuple):
+    """An array as kernels take it. `axes` is the address of a table of `rank` axes, and a dense array has none."""
+
+    address: int
+    axes: int
+    rank: int
+
+
+class Watch(NamedTuple):
+    """A row of the table by which one launch covers many arrays: an operand's values from `first` up to `stop`."""
+
+    hit: int  # which the kernel sets
+    address: int
+    axes: int
+    rank: int
+    out: int
+    first: int
+    stop: int
+    first_warp: int
+
+
+class Workspace(ABC):
+    """One call's work on a device. Results are in place, or queued on the GPU, when the `with` block ends.
+
+    Operands may have any strides, and results are dense. Either may lie anywhere, and is copied if need be. How work is
+    cut into pieces does not depend on the number of threads, so neither do the results.
+    """
+
+    def __enter__(self) -> None:  # noqa: B027
+        pass
+
+    def __exit__(self, *_: object) -> None:  # noqa: B027
+        pass
+
+    def apply(self, formula: Formula, operands: Sequence[Array], box: Box, out: Array, given: Given = ()) -> None:
+        """A map writes one result for each value, and a reduction writes one float64 for each slot."""
+        if not out.count:
+            return
+        operands = [self.bring(operand) for operand in operands]
+        numbers = [self.bring(number).address if isinstance(number, Array) else float(number) for number in given]
+        numbers += [0.0] * (MAX_GIVEN - len(numbers))
+        while True:
+            variant = Variant(formula, tuple(operand.dtype for operand in operands), out.dtype)
+            pieces = self.pieces(variant, box)
+            if pieces == 1 or not formula.merge:
+                self.sweep(variant, operands, box, pieces, self.destination(out), numbers)
+                return
+            totals = self.temporary(box.slots * pieces)
+            self.sweep(variant, operands, box, pieces, totals.address, numbers)
+            formula, operands, box = formula.joining, [totals], Box(box.outer, pieces, box.inner)
+
+    @abstractmethod
+    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float = 0.0) -> list[bool]:
+        """For each array, whether a map gave a result that is not finite, or whether a test held for any value.
+
+        A test has no `outs`, and stops early. This waits for the device, once.
+        """
+
+    @abstractmethod
+    def bring(self, array: Array) -> Array:
+        """The array itself if kernels can read it, or else a copy."""
+
+    @abstractmethod
+    def destination(self, out: Array) -> int:
+        """The address to which kernels write what is to end up in `out`."""
+
+    @abstractmethod
+    def temporary(self, count: int) -> Array:
+        """Room for float64 values, until the end of the call."""
+
+    @abstractmethod
+    def pieces(self, variant: Variant, box: Box) -> int:
+        """Into how many pieces the middle axis is cut. With more than one, a sweep leaves unfinished totals."""
+
+    @abstractmethod
+    def sweep(
+        self, variant: Variant, operands: Sequence[Array], box: Box, pieces: int, out: int, numbers: Sequence[float]
+    ) -> None: ...
+
+
+def groups(length: int, size: int) -> int:
+    """How many groups of `size` it takes to hold `length` things. Even none take one."""
+    return -(-length // size) or 1

@@ -1,0 +1,75 @@
+"""Logarithms and exponentials in float64, without branches or library calls, so that loops over them vectorise."""
+
+import math
+
+from tensorcheck.formulas.scalar import bits_of, from_bits, quotient
+
+MANTISSA_BITS, BIAS = 52, 1023
+MANTISSA_MASK, ONE = (1 << MANTISSA_BITS) - 1, BIAS << MANTISSA_BITS
+SQRT2, LN2 = math.sqrt(2), math.log(2)
+LN2_HIGH, LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # the first has 21 zero bits, so its multiples are exact
+ROUNDER = 1.5 * 2.0**MANTISSA_BITS  # adding it rounds to an integer, and leaves that in the low bits
+
+
+def add(a: float, b: float) -> float:
+    return a + b
+
+
+def wide(x: float) -> float:
+    """As float64, where Numba's `float` would leave a float32 as it is."""
+    return x * 1.0
+
+
+def power_of_two(exponent: int) -> float:
+    return from_bits((exponent + BIAS) << MANTISSA_BITS)
+
+
+def exponent_of(x: float) -> int:
+    """Of a magnitude. It is -1023 for zero and the subnormals, and 1024 for Inf."""
+    return (bits_of(x) >> MANTISSA_BITS) - BIAS
+
+
+def split(x: float) -> tuple[float, int]:
+    """A finite, positive x as a mantissa from 1 to 2, and an exponent."""
+    boost = MANTISSA_BITS if x < 2.0**-1022 else 0
+    normal = x * power_of_two(boost)
+    return from_bits(bits_of(normal) & MANTISSA_MASK | ONE), exponent_of(normal) - boost
+
+
+def log_ratio(a: float, b: float) -> float:
+    """ln(a / b) of two magnitudes, even where the ratio itself would overflow or underflow."""
+    (top, top_exponent), (bottom, bottom_exponent) = split(a), split(b)
+    over, under = top > bottom * SQRT2, bottom > top * SQRT2
+    top, bottom = top * (2.0 if under else 1.0), bottom * (2.0 if over else 1.0)
+    twos = top_exponent - bottom_exponent + int(over) - int(under)
+    result = twos * LN2 + double_atanh(quotient(top - bottom, top + bottom))
+    return result if (a > 0) & (a < math.inf) & (b > 0) & (b < math.inf) else (a - b) * math.inf
+
+
+def log(x: float) -> float:
+    """Of a magnitude. Like `log_ratio(x, 1)`, with the mantissa brought near 1 by integer steps."""
+    boost = MANTISSA_BITS if x < 2.0**-1022 else 0
+    bits = bits_of(x * power_of_two(boost))
+    twos = (bits - bits_of(SQRT2 / 2)) >> MANTISSA_BITS
+    mantissa = from_bits(bits - (twos << MANTISSA_BITS))
+    result = (twos - boost) * LN2 + double_atanh(quotient(mantissa - 1, mantissa + 1))
+    return -math.inf if x == 0 else result if x < math.inf else x
+
+
+def double_atanh(s: float) -> float:
+    """ln((1 + s) / (1 - s)) by its series, for ratios between the square roots of 1/2 and of 2."""
+    z = s * s
+    tail = 2 / 11 + z * (2 / 13 + z * (2 / 15 + z * (2 / 17 + z * (2 / 19))))
+    return s * (2 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9 + z * tail)))))
+
+
+def exp(x: float) -> float:
+    """2^k times the series of what is left. The power comes in two halves, so that it can overflow or be subnormal."""
+    bounded = -800.0 if x < -800 else 800.0 if x > 800 else wide(x)
+    shifted = bounded * (1 / LN2) + ROUNDER
+    k, twos = shifted - ROUNDER, bits_of(shifted) - bits_of(ROUNDER)
+    r = bounded - k * LN2_HIGH - k * LN2_LOW
+    tail = 1 / 40320 + r * (1 / 362880 + r * (1 / 3628800 + r * (1 / 39916800 + r * (1 / 479001600))))
+    middle = 1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040 + r * tail)))
+    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * middle)))
+    return series * power_of_two(twos >> 1) * power_of_two(twos - (twos >> 1))
