@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tensorcheck.errors import DeviceError, TensorcheckError
 
 if TYPE_CHECKING:
+    from tensorcheck import ops
     from tensorcheck.records import FileReport, Finding, NotChecked, ScanReport, TensorReport
     from tensorcheck.workflows.scan import scan
 else:
@@ -17,6 +18,8 @@ else:
         """Imports wait for their first use, so that the command is soon ready for Ctrl-C."""
         if name not in __all__:
             raise AttributeError(f"module 'tensorcheck' has no attribute {name!r}")
+        if name == "ops":
+            return import_module("tensorcheck.ops")
         return getattr(import_module("tensorcheck.workflows.scan" if name == "scan" else "tensorcheck.records"), name)
 
     def __dir__():
@@ -33,5 +36,6 @@ __all__ = [
     "TensorReport",
     "TensorcheckError",
     "__version__",
+    "ops",
     "scan",
 ]

@@ -68,3 +68,4 @@ F4 = DType("F4", "float4_e2m1fn", Kind.FLOAT, 4, 2, 1, 1)
 C64 = DType("C64", "complex64", Kind.COMPLEX, 64)
 
 DTYPES = {row.name: row for row in list(globals().values()) if isinstance(row, DType)}
+ARITHMETIC = frozenset((F16, BF16, F32, F64))  # the floats to which results can be rounded

@@ -1,5 +1,6 @@
 """What an operator hands to a device."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,19 @@ class Box(NamedTuple):
     outer: int
     length: int
     inner: int
+
+    @staticmethod
+    def whole(array: Array) -> "Box":
+        return Box(1, array.count, 1)
+
+    @staticmethod
+    def along(shape: tuple[int, ...], axis: int) -> "Box":
+        return Box(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+
+    @staticmethod
+    def reduced_shape(shape: tuple[int, ...], axis: int | None, keepdim: bool) -> tuple[int, ...]:
+        kept = (1,) if keepdim else ()
+        return kept * len(shape) if axis is None else shape[:axis] + kept + shape[axis + 1 :]
 
     @property
     def slots(self) -> int:
@@ -71,7 +85,8 @@ class Workspace(ABC):
         if not out.count:
             return
         operands = [self.bring(operand) for operand in operands]
-        numbers = [self.bring(number).address if isinstance(number, Array) else float(number) for number in given]
+        given = [self.bring(number) if isinstance(number, Array) else number for number in given]
+        numbers = [number.address if isinstance(number, Array) else float(number) for number in given]
         numbers += [0.0] * (MAX_GIVEN - len(numbers))
         while True:
             variant = Variant(formula, tuple(operand.dtype for operand in operands), out.dtype)
@@ -84,11 +99,12 @@ class Workspace(ABC):
             formula, operands, box = formula.joining, [totals], Box(box.outer, pieces, box.inner)
 
     @abstractmethod
-    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float = 0.0) -> list[bool]:
-        """For each array, whether a map gave a result that is not finite, or whether a test held for any value.
+    def search(self, formula: Formula, x: Array) -> bool:
+        """Whether a test holds for any value. It stops early, and waits for the device."""
 
-        A test has no `outs`, and stops early. This waits for the device, once.
-        """
+    @abstractmethod
+    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float) -> list[bool]:
+        """Maps many arrays, and says for each whether it gave a result that is not finite. It waits only once."""
 
     @abstractmethod
     def bring(self, array: Array) -> Array:

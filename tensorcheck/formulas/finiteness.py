@@ -25,6 +25,14 @@ def either(a: bool, b: bool) -> bool:
     return a | b
 
 
+def checked_scale(scale: float) -> float:
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale must be finite and positive, not {scale}")
+    if 1 / scale == math.inf:
+        raise ValueError(f"scale is too small to have a finite reciprocal: {scale}")
+    return scale
+
+
 def times(x: float, factor: float) -> float:
     return x * factor
 

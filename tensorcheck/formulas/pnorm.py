@@ -14,6 +14,12 @@ from tensorcheck.formulas.scalar import larger, larger_or_nan, smaller, smaller_
 WHOLE = (1, 2, 3, 4)  # the powers that are taken by multiplying
 
 
+def checked_p(p: float) -> float:
+    if p != p:
+        raise ValueError("p must be a number, inf or -inf, not NaN")
+    return p
+
+
 def magnitude(x: float) -> float:
     return abs(x)
 

@@ -1,10 +1,12 @@
 """Arrays in the memory of the host or of a GPU."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
-from tensorcheck.dtypes import DType
+from tensorcheck.dtypes import F4, DType
 
 
 @dataclass(slots=True)
@@ -16,7 +18,7 @@ class Array:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # bytes
     gpu: int | None  # None for the host
-    owner: object = field(compare=False)
+    owner: Any = field(compare=False)
 
     @property
     def count(self) -> int:
@@ -29,6 +31,20 @@ class Array:
         if self.strides == expected or not self.count:
             return True
         return all(a == b for a, b, length in zip(self.strides, expected, self.shape, strict=True) if length > 1)
+
+    @property
+    def memory_order(self) -> list[int] | None:
+        """The axes from the longest stride to the shortest, or None if there is nothing to gain by moving them."""
+        if self.is_dense or 0 in self.strides:
+            return None
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+
+    def permuted(self, axes: Sequence[int]) -> "Array":
+        return replace(self, shape=tuple(self.shape[i] for i in axes), strides=tuple(self.strides[i] for i in axes))
+
+    def repeated(self, count: int) -> "Array":
+        """Its one value, many times."""
+        return replace(self, shape=(count,), strides=(0,))
 
     @property
     def is_aligned(self) -> bool:
@@ -70,3 +86,12 @@ def dense_strides(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
         strides.append(dtype.size(count))
         count *= length
     return tuple(reversed(strides))
+
+
+def unpair(pairs: Array) -> Array:
+    """Bytes that hold two F4 values each, as those values."""
+    if not pairs.is_dense:
+        raise TypeError("packed F4 values must be contiguous")
+    *outer, last = pairs.shape or (1,)
+    shape = (*outer, 2 * last)
+    return replace(pairs, dtype=F4, shape=shape, strides=dense_strides(shape, F4))

@@ -1,10 +1,13 @@
 """DLPack, the C structures through which array libraries lend each other memory."""
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from tensorcheck import dtypes
-from tensorcheck.sources.arrays import Array, dense_strides
+from tensorcheck.sources.arrays import Array, dense_strides, unpair
 
 CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 DEFAULT_STREAM = 1  # CUDA's legacy default stream, on which arrays are read
@@ -23,6 +26,7 @@ DTYPES = {
     (13, 8): dtypes.F8_E5M2FNUZ,
     (14, 8): dtypes.F8_E8M0,
 }
+CODES = {row: code for (code, _), row in DTYPES.items()}
 F4_PAIRS = 17, 4, 2  # code, bits and lanes of torch's float4_e2m1fn_x2
 
 
@@ -67,12 +71,18 @@ def borrow(producer: Any) -> Array:
     if tensor.strides:  # CuPy divides a negative stride as if it were unsigned, which wrapping around undoes
         strides = tuple(ctypes.c_int64(stride * dtype.size(1)).value for stride in tensor.strides[: tensor.ndim])
     array = Array(address, dtype, shape, strides, gpu, capsule)
-    return _unpair(array) if paired else array
+    return unpair(array) if paired else array
 
 
-def _unpair(pairs: Array) -> Array:
-    if not pairs.is_dense:
-        raise TypeError("packed F4 values must be contiguous")
-    *outer, last = pairs.shape or (1,)
-    shape = (*outer, 2 * last)
-    return Array(pairs.address, dtypes.F4, shape, dense_strides(shape, dtypes.F4), pairs.gpu, pairs.owner)
+def place_of(array: Array) -> tuple[int, int]:
+    return (CPU, 0) if array.gpu is None else (CUDA, array.gpu)
+
+
+def lend(array: Array) -> Any:
+    """A capsule that keeps the array alive. NumPy makes it, for the sake of its deleter, and never reads the values."""
+    layout = {"data": (array.address, False), "shape": array.shape, "strides": array.strides}
+    interface = {"version": 3, "typestr": f"<u{array.dtype.size(1)}", **layout}
+    capsule = np.asarray(SimpleNamespace(__array_interface__=interface, array=array)).__dlpack__()
+    tensor = DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    tensor.code, (tensor.device_type, tensor.device_id) = CODES[array.dtype], place_of(array)
+    return capsule

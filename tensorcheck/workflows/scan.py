@@ -148,7 +148,7 @@ _Results = dict[str, tuple[TensorReport, tuple[Finding, ...]]]
 
 
 def _named_array(name: str, x: Any) -> Array:
-    from tensorcheck.devices.arrays import as_array
+    from tensorcheck.devices.libraries import as_array
 
     if not isinstance(name, str):
         raise TypeError(f"the names of arrays must be strings, not {name!r}")

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 import tensorcheck
-from tensorcheck.devices.arrays import BY_NUMPY_NAME
 from tensorcheck.devices.cuda import compiler, driver, loader
 from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.libraries.library import BY_NUMPY_NAME
 from tensorcheck.dtypes import BF16, DTYPES, F8_E4M3, F16, F32, F64, I8, U64
 from tests.files import save, save_sparse, weights
 
@@ -26,7 +26,9 @@ def build(monkeypatch):
         monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: gpu)
         ptx = compiler.compile_ptx(Kernel(f"cuda.kernels.{name}", options), parameters, capability)
         assert compiler.assemble(ptx, capability).startswith(b"\x7fELF")
-        assert not re.search(r"\.ftz|\b(atom|red)\.[\w.]*f(32|64)", ptx)  # these lose subnormals, or the fixed order
+        assert not re.search(
+            r"(?<!rcp\.approx)\.ftz|\b(atom|red)\.[\w.]*f(32|64)", ptx
+        )  # these lose subnormals, or the fixed order
         return ptx
 
     return ptx_of

@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -23,15 +22,19 @@ def scratch() -> int:
     return int(_thread.address)
 
 
-def share(work: Callable[[int, int], object], edges: Sequence[int], threads: int) -> None:
-    """Calls `work(first, stop)` on each range between two edges, until one returns true. The caller takes part."""
-    pending = iter(range(len(edges) - 1))
+def share(work: Callable[[int, int], object], edges: Sequence[int], threads: int) -> bool:
+    """Calls `work(first, stop)` on each range between two edges until one returns true, and says whether one did."""
+    pending, hit, stopped = iter(range(len(edges) - 1)), False, False
 
     def drain() -> None:
+        nonlocal hit, stopped
         try:
-            any(work(edges[i], edges[i + 1]) for i in pending)
+            while not stopped and (i := next(pending, None)) is not None:
+                if work(edges[i], edges[i + 1]):
+                    hit = True
+                    break
         finally:
-            deque(pending, 0)  # after a hit, an error or Ctrl-C, the other threads find nothing left
+            stopped = True  # there was a hit, an error or Ctrl-C, or else every range has been taken
 
     helpers = [_pool().submit(drain) for _ in range(min(threads, len(edges) - 1) - 1)]
     try:
@@ -40,6 +43,7 @@ def share(work: Callable[[int, int], object], edges: Sequence[int], threads: int
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
+    return hit
 
 
 @cache

@@ -59,11 +59,23 @@ class CpuWorkspace(Workspace):
         edges = [*range(0, units, groups(units, groups(box.slots * box.length, JOB_VALUES))), units]
         share(lambda first, stop: call(kernel, first, stop, scratch(), *arguments), edges, self.threads)
 
-    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float = 0.0) -> list[bool]:
+    def search(self, formula: Formula, x: Array) -> bool:
+        x = self.bring(x)
+        kernel, operand = (
+            Kernel("cpu.kernels.operators:search", (Variant(formula, (x.dtype,), x.dtype),)),
+            self._operand(x),
+        )
+        count = x.count
+        edges = range(0, count + JOB_VALUES, JOB_VALUES)
+        return share(
+            lambda first, stop: call(kernel, first, min(stop, count), scratch(), *operand), edges, self.threads
+        )
+
+    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float) -> list[bool]:
         xs, hits = [self.bring(x) for x in xs], [False] * len(xs)
         rows: dict[DType, list[tuple[int, Watch]]] = defaultdict(list)
         for i, x in enumerate(xs):
-            operand, count, out = self._operand(x), x.count, self.destination(outs[i]) if outs else 0
+            operand, count, out = self._operand(x), x.count, self.destination(outs[i])
             for first in range(0, count, JOB_VALUES):
                 rows[x.dtype].append((i, Watch(0, *operand, out, first, min(first + JOB_VALUES, count), 0)))
         for dtype, group in rows.items():
@@ -81,10 +93,7 @@ class CpuWorkspace(Workspace):
                 edges.append(done)
                 held = 0
 
-        def work(first: int, stop: int) -> object:
-            return call(kernel, first, stop, scratch(), address_of(rows), number) and variant.formula.merge
-
-        share(work, edges, self.threads)
+        share(lambda first, stop: call(kernel, first, stop, scratch(), address_of(rows), number), edges, self.threads)
         return rows[:: len(Watch._fields)]
 
     def _operand(self, array: Array) -> Operand:

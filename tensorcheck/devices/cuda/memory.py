@@ -3,7 +3,8 @@
 import ctypes
 import struct
 from array import array
-from typing import Any, Self
+from collections import defaultdict
+from typing import Any, ClassVar, Self
 
 from tensorcheck.devices.buffers import address_of, zeros
 from tensorcheck.devices.cuda import driver, loader
@@ -68,6 +69,40 @@ class Queue:
         extra = array("Q", (BUFFER_POINTER, address_of(packed), BUFFER_SIZE, ctypes.addressof(size), END))
         blocks = max(-(-threads // BLOCK_THREADS), 1)
         driver.call("cuLaunchKernel", function, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, self.stream, 0, address_of(extra))
+
+
+class Flag:
+    """A word on the GPU, by which warps tell each other to stop, and one on the host, which is read without a copy.
+
+    Setting a flag writes the number of its present use, so it never needs to be cleared.
+    """
+
+    _idle: ClassVar[dict[driver.Gpu, list["Flag"]]] = defaultdict(list)
+
+    def __init__(self, gpu: driver.Gpu) -> None:
+        self.gpu, self.use = gpu, 0
+        self.on_gpu, self.on_host = driver.get("cuMemAlloc_v2", 8), driver.get("cuMemAllocHost_v2", 8)
+        self.word = ctypes.c_int64.from_address(self.on_host)
+        self.word.value = 0
+        driver.call("cuMemsetD8_v2", self.on_gpu, 0, 8)
+
+    @classmethod
+    def take(cls, gpu: driver.Gpu) -> "Flag":
+        try:
+            flag = cls._idle[gpu].pop()
+        except IndexError:
+            flag = cls(gpu)
+        flag.use += 1
+        return flag
+
+    def arguments(self) -> tuple[int, int, int]:
+        return self.on_gpu, self.on_host, self.use
+
+    def release(self) -> bool:
+        """Whether it was set."""
+        was_set = self.word.value == self.use
+        self._idle[self.gpu].append(self)
+        return was_set
 
 
 def download(source: Array) -> Array:

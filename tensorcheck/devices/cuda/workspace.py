@@ -8,7 +8,7 @@ from functools import cache
 from tensorcheck.devices.buffers import table
 from tensorcheck.devices.cuda import driver
 from tensorcheck.devices.cuda.geometry import VECTOR_BYTES, WARP, WATCH_VALUES
-from tensorcheck.devices.cuda.memory import Queue
+from tensorcheck.devices.cuda.memory import Flag, Queue
 from tensorcheck.devices.kernel import Kernel
 from tensorcheck.devices.workspace import Box, Operand, Variant, Watch, Workspace, groups
 from tensorcheck.dtypes import F64, DType
@@ -77,10 +77,19 @@ class CudaWorkspace(Workspace):
         arguments = units, *x, *y, out, box.length, box.inner, pieces, *numbers
         self.queue.launch(Kernel(name, (variant, size)), units * unit_threads, *arguments)
 
-    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float = 0.0) -> list[bool]:
+    def search(self, formula: Formula, x: Array) -> bool:
+        operand, variant = self._operand(self.bring(x)), Variant(formula, (x.dtype,), x.dtype)
+        size = 1 if operand.rank or operand.address % VECTOR_BYTES else _pack_size(variant)
+        kernel, count = Kernel("cuda.kernels.operators:search", (variant, size)), x.count
+        flag = Flag.take(self.queue.gpu)
+        self.queue.launch(kernel, groups(count, WATCH_VALUES) * WARP, *operand, count, *flag.arguments())
+        self.queue.wait()
+        return flag.release()
+
+    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float) -> list[bool]:
         kinds: dict[tuple[DType, bool], _Table] = defaultdict(_Table)
         for i, x in enumerate(xs):
-            operand, out = self._operand(self.bring(x)), self.destination(outs[i]) if outs else 0
+            operand, out = self._operand(self.bring(x)), self.destination(outs[i])
             kinds[x.dtype, not (operand.rank or (operand.address | out) % VECTOR_BYTES)].add(i, operand, out, x.count)
         addresses = []
         for (dtype, in_packs), kind in kinds.items():

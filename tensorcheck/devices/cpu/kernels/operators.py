@@ -74,19 +74,28 @@ def columns(variant: Variant) -> Function:
     return kernel
 
 
+def search(variant: Variant) -> Function:
+    """A unit is a value. Returns whether the test held for any."""
+    run = runner(variant)
+
+    def kernel(first: int, stop: int, scratch: int, address: int, axes: int, rank: int) -> int:
+        x = address, axes, rank
+        return int(run((x, x), 0, first, stop, (0.0, 0.0, 0.0, 0.0), scratch))
+
+    return kernel
+
+
 def watch(variant: Variant) -> Function:
-    """A unit is a row of the table. Returns whether any had a hit."""
+    """A unit is a row of the table."""
     run, row_bytes = runner(variant), 8 * len(WATCH)
 
     def kernel(first: int, stop: int, scratch: int, table: int, number: float) -> int:
-        hits = 0
         for unit in range(first, stop):
             row = load(table, unit, WATCH)
             x = row.address, row.axes, row.rank
             hit = int(run((x, x), row.out, row.first, row.stop, (number, 0.0, 0.0, 0.0), scratch))
             store(table + unit * row_bytes, 0, hit)
-            hits |= hit
-        return hits
+        return 0
 
     return kernel
 

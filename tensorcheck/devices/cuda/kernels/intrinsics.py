@@ -63,9 +63,9 @@ def load_fresh(_: Any, address: Any) -> Definition:
     """A word that other blocks may have written since this multiprocessor last read it."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _ptx(builder, I32, "ld.volatile.global.u32 $0, [$1];", "=r,l", arguments, side_effect=True)
+        return _ptx(builder, I64, "ld.volatile.global.u64 $0, [$1];", "=l,l", arguments, side_effect=True)
 
-    return types.uint32(types.int64), generate
+    return types.int64(types.int64), generate
 
 
 @intrinsic

@@ -70,10 +70,25 @@ def columns(variant: Variant, size: int) -> Function:
     return kernel
 
 
+def search(variant: Variant, size: int) -> Function:
+    """A warp tests one piece, unless another has set the flag."""
+    run = warp_runner(variant, size)
+
+    @cuda_jit
+    def kernel(address: int, axes: int, rank: int, count: int, flag: int, host_flag: int, use: int) -> None:
+        x, start = (address, axes, rank), warp_number() * WATCH_VALUES
+        if start >= count or load_fresh(flag) == use:
+            return
+        if run((x, x), 0, start, smaller(start + WATCH_VALUES, count), (0.0, 0.0, 0.0, 0.0)):
+            store(flag, 0, use)
+            store(host_flag, 0, use)
+
+    return kernel
+
+
 def watch(variant: Variant, size: int) -> Function:
     """A warp takes one piece of a row of the table."""
     run, row_of, row_bytes = warp_runner(variant, size), finder(WATCH), 8 * len(WATCH)
-    stops_early = bool(variant.formula.merge)
 
     @cuda_jit
     def kernel(warps: int, table: int, table_rows: int, number: float) -> None:
@@ -81,8 +96,6 @@ def watch(variant: Variant, size: int) -> Function:
         if warp < warps:
             index = row_of(warp, table, table_rows)
             row, hit = load(table, index, WATCH), table + index * row_bytes
-            if stops_early and load_fresh(hit):
-                return
             x, start = (row.address, row.axes, row.rank), row.first + (warp - row.first_warp) * WATCH_VALUES
             if run((x, x), row.out, start, smaller(start + WATCH_VALUES, row.stop), (number, 0.0, 0.0, 0.0)):
                 store(hit, 0, np.int64(1))

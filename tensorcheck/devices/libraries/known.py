@@ -1,0 +1,82 @@
+"""NumPy, torch and CuPy, through their own attributes. DLPack costs as much time as a GPU needs for 100 MB."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorcheck.devices.libraries.library import BY_NUMPY_NAME, Library, aligned, from_numpy_dtype
+from tensorcheck.dtypes import U8, DType
+from tensorcheck.sources.arrays import Array, dense_strides, unpair
+
+
+class NumPy(Library):
+    def view(self, x: Any) -> Array:
+        x = np.asarray(x, x.dtype.newbyteorder("="))
+        return Array(x.ctypes.data, from_numpy_dtype(x.dtype), x.shape, x.strides, None, x)
+
+    def new(self, like: Array, dtype: DType, shape: tuple[int, ...]) -> tuple[Any, int]:
+        result = np.empty(shape, dtype.numpy_name)
+        return result, result.ctypes.data
+
+    def finished(self, result: Any) -> Any:
+        return result if result.ndim else result[()]
+
+
+class Torch(Library):
+    def __init__(self, torch: Any) -> None:
+        self.torch = torch
+        self.dtypes = {getattr(torch, name): row for name, row in BY_NUMPY_NAME.items() if hasattr(torch, name)}
+        self.torch_dtypes = {row: dtype for dtype, row in self.dtypes.items()}
+
+    def view(self, x: Any) -> Array:
+        try:
+            if x.is_neg() or x.is_conj():  # signs that torch has yet to apply
+                x = x.resolve_neg().resolve_conj()
+            address, shape, dtype = x.data_ptr(), tuple(x.shape), self.dtypes.get(x.dtype)
+            if dtype is None:
+                return self._pairs(x)
+            width = dtype.bits >> 3
+            strides = dense_strides(shape, dtype) if x.is_contiguous() else tuple(s * width for s in x.stride())
+        except RuntimeError:
+            raise TypeError("it is sparse, nested or a wrapper; give a plain tensor of its values") from None
+        gpu = x.get_device() if x.is_cuda else None
+        if gpu is None and not x.is_cpu:
+            raise TypeError(f"it lies on {x.device}, which is neither the CPU nor a CUDA GPU")
+        if address == x.storage_offset() * width and x.numel():
+            raise TypeError("it has no memory of its own, like a sharded or a freed tensor")
+        array = Array(address, dtype, shape, strides, gpu, x)
+        return aligned(array) if address % width else array
+
+    def _pairs(self, x: Any) -> Array:
+        if str(x.dtype) != "torch.float4_e2m1fn_x2":
+            raise TypeError(f"safetensors has no dtype like {x.dtype}")
+        return unpair(self.view(x.view(self.torch_dtypes[U8])))
+
+    def new(self, like: Array, dtype: DType, shape: tuple[int, ...]) -> tuple[Any, int]:
+        if dtype is like.dtype and shape == like.shape and like.owner.is_contiguous():
+            result = self.torch.empty_like(like.owner)  # in half the time
+        else:
+            result = like.owner.new_empty(shape, dtype=self.torch_dtypes[dtype])
+        return result, result.data_ptr()
+
+    def transposed(self, result: Any, axes: list[int]) -> Any:
+        return result.permute(axes)
+
+    def stream(self, gpu: int) -> int:
+        return int(self.torch._C._cuda_getCurrentRawStream(gpu))  # as Triton does: the public call takes microseconds
+
+
+class CuPy(Library):
+    def __init__(self, cupy: Any) -> None:
+        self.cupy = cupy
+
+    def view(self, x: Any) -> Array:
+        return aligned(Array(x.data.ptr, from_numpy_dtype(x.dtype), x.shape, x.strides, x.device.id, x))
+
+    def new(self, like: Array, dtype: DType, shape: tuple[int, ...]) -> tuple[Any, int]:
+        with like.owner.device:
+            result = self.cupy.empty(shape, dtype.numpy_name)
+        return result, result.data.ptr
+
+    def stream(self, gpu: int) -> int:
+        return int(self.cupy.cuda.get_current_stream(gpu).ptr)

@@ -1,0 +1,59 @@
+"""What tensorcheck needs of an array library."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from tensorcheck.devices.cuda import driver
+from tensorcheck.dtypes import DTYPES, DType
+from tensorcheck.sources import Array
+
+# ml_dtypes gives each F4 or F6 value a byte of its own.
+BY_NUMPY_NAME = {row.numpy_name: row if row.bits >= 8 else replace(row, bits=8) for row in DTYPES.values()}
+
+
+class Library(ABC):
+    @abstractmethod
+    def view(self, x: Any) -> Array:
+        """Raises TypeError, with the reason, if x cannot be read."""
+
+    @abstractmethod
+    def new(self, like: Array, dtype: DType, shape: tuple[int, ...]) -> tuple[Any, int]:
+        """A dense array that lies where one of `view`'s does, and its address."""
+
+    def transposed(self, result: Any, axes: list[int]) -> Any:
+        return result.transpose(axes)
+
+    def finished(self, result: Any) -> Any:
+        """What the caller gets, once the values are in place."""
+        return result
+
+    def stream(self, gpu: int) -> int:
+        """On which the library now queues its work. With 0, that is the default stream, where tensorcheck's goes."""
+        return 0
+
+    def lend(self, gpu: int) -> None:
+        """Makes tensorcheck's work wait for the library's."""
+        if stream := self.stream(gpu):
+            with driver.gpu(gpu):
+                driver.order_streams(first=stream, then=driver.DEFAULT_STREAM)
+
+    def take_back(self, gpu: int) -> None:
+        """Makes the library's later work, and its reuse of memory, wait for tensorcheck's."""
+        if stream := self.stream(gpu):
+            with driver.gpu(gpu):
+                driver.order_streams(first=driver.DEFAULT_STREAM, then=stream)
+
+
+@cache
+def from_numpy_dtype(dtype: Any) -> DType:
+    if dtype.name not in BY_NUMPY_NAME or not dtype.isnative:
+        raise TypeError(f"safetensors has no dtype like {dtype}")
+    return BY_NUMPY_NAME[dtype.name]
+
+
+def aligned(array: Array) -> Array:
+    if array.gpu is not None and not array.is_aligned:
+        raise TypeError("its values are not aligned, which a GPU requires")
+    return array
