@@ -1,7 +1,8 @@
 """The records that cross layers."""
 
 import math
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -117,12 +118,21 @@ class FileReport:
     tensors: tuple[TensorReport, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """Files that are loaded together. `path` is the index, or else the one file, or else a glob of the shards."""
+
+    path: str
+    files: tuple[str, ...]  # that are there
+    index: str | None
+    homes: Mapping[str, str]  # the file in which the index places each tensor
+    findings: tuple[Finding, ...]  # that need no header
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ScanReport:
-    files: tuple[FileReport, ...]
+class Report:
     findings: tuple[Finding, ...]
     not_checked: tuple[NotChecked, ...]
-    values_read: bool
 
     @property
     def verdict(self) -> Verdict:
@@ -137,6 +147,43 @@ class ScanReport:
     def __bool__(self) -> bool:
         """So that `assert scan(path)` can fail."""
         return self.passed
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScanReport(Report):
+    files: tuple[FileReport, ...]
+    values_read: bool
+
+
+@dataclass(frozen=True, slots=True)
+class TensorNorm:
+    """`values()` gives the norms in row-major order, a few at a time. `low` and `high` pass over NaN if they can."""
+
+    path: str
+    tensor: Tensor
+    shape: tuple[int, ...]
+    low: float
+    high: float
+    values: Callable[[], Iterator["array[float]"]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NormReport(Report):
+    p: float
+    squared: bool
+    axis: int | None
+    tensors: tuple[TensorNorm, ...]
+    total: float | None
+    is_whole: bool  # whether every tensor that was asked for could be read
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UnscaleReport(Report):
+    scale: float
+    written: str | None
+    unscaled: int
+    copied: int
+    overflowed: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)

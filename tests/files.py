@@ -1,6 +1,7 @@
 """Builds checkpoints byte by byte, without the product's help."""
 
 import json
+import resource
 import subprocess
 import sys
 
@@ -77,6 +78,15 @@ def save(path, tensors, misalign=0):
     return path
 
 
+def save_shards(folder, shards, stem="model", index="model.safetensors.index.json", first=1):
+    """Each of `shards` is one file's tensors. Returns the files' paths."""
+    paths = [folder / f"{stem}-{first + i:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    homes = {name: save(path, tensors).name for path, tensors in zip(paths, shards, strict=True) for name in tensors}
+    if index:
+        (folder / index).write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    return paths
+
+
 def save_sparse(path, dtype, count, patches=()):
     """One tensor of zeros that takes no room on the disk, but for the values at some positions."""
     width = np.dtype(NUMPY[dtype]).itemsize
@@ -100,3 +110,20 @@ def strict_json(text):
         raise AssertionError(f"bare {word} in JSON")
 
     return json.loads(text, parse_constant=refuse)
+
+
+def run_json(*arguments, status=0):
+    done = run(*arguments, "--format", "json")
+    assert done.returncode == status, done.stderr
+    return strict_json(done.stdout)
+
+
+def assert_refused(done, *words):
+    assert done.returncode == 2
+    assert "Traceback" not in done.stderr
+    assert all(word in done.stderr for word in words), done.stderr
+
+
+def on_a_full_disk():
+    """For `preexec_fn`: no file can grow past 64 KiB."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))

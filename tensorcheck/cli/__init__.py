@@ -11,13 +11,16 @@ import click
 
 from tensorcheck import __version__
 from tensorcheck.cli.devices import devices
+from tensorcheck.cli.norm import norm
 from tensorcheck.cli.output import INCOMPLETE, complain, say
 from tensorcheck.cli.scan import scan
+from tensorcheck.cli.unscale import unscale
 from tensorcheck.errors import TensorcheckError
 
 
 @click.group(
-    commands=[scan, devices], context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    commands=[scan, norm, unscale, devices],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="tensorcheck %(version)s")
 def cli() -> None:

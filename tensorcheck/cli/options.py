@@ -1,5 +1,8 @@
 """The options that commands share."""
 
+import os
+from collections.abc import Callable
+
 import click
 
 from tensorcheck import devices
@@ -37,3 +40,18 @@ quiet = click.option("-q", "--quiet", is_flag=True, help="Show problems and noth
 
 def wants_json(report_format: str | None, output: str | None) -> bool:
     return report_format == "json" if report_format else (output or "").lower().endswith(".json")
+
+
+def checked_by(check: Callable[[float], float]) -> Callable[[object, object, float], float]:
+    def callback(_context: object, _option: object, value: float) -> float:
+        try:
+            return check(value)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def keep_apart(output: str | None, other: str | None, name: str) -> None:
+    if output and other and os.path.realpath(output) == os.path.realpath(other):
+        raise click.UsageError(f"-o and {name} name the same file")

@@ -8,9 +8,12 @@ from itertools import islice
 
 import click
 
-from tensorcheck.errors import ReadError, TensorcheckError
+from tensorcheck.errors import TensorcheckError
+from tensorcheck.formats.shards import is_index_name
+from tensorcheck.records import Report
+from tensorcheck.reports.findings import complaint
 from tensorcheck.reports.words import printable
-from tensorcheck.sources.files import open_file
+from tensorcheck.sources.files import is_binary
 from tensorcheck.sources.folders import is_among, is_checkpoint_name
 from tensorcheck.sources.outputs import write_atomically
 
@@ -27,6 +30,14 @@ def say(text: str) -> None:
 
 def complain(problem: str) -> None:
     say(f"tensorcheck: {printable(problem)}")
+
+
+def conclude(report: Report) -> int:
+    """Says why the job was not done in full, if it was not, and gives the exit status."""
+    for item in report.not_checked:
+        if item.blocking:
+            complain(complaint(item))
+    return EXIT_STATUS[report.verdict]
 
 
 def show(lines: Iterable[str]) -> None:
@@ -48,19 +59,13 @@ def destination(path: str | None, inputs: Iterable[str]) -> Iterator[Writer]:
     if path is None:
         yield show
         return
-    if is_among(path, inputs) or any(is_checkpoint_name(os.path.basename(n)) for n in (path, os.path.realpath(path))):
+    names = os.path.basename(path), os.path.basename(os.path.realpath(path))
+    if is_among(path, inputs) or any(is_checkpoint_name(name) or is_index_name(name) for name in names):
         raise TensorcheckError(f"will not write a report to {path}, which names a checkpoint")
-    if _is_binary(path):
+    if is_binary(path):
         raise TensorcheckError(f"will not write a report over {path}, which is not text and may be a checkpoint")
-    with write_atomically(path) as file:
+    with write_atomically(path, may_go_unread=True) as file:
         yield lambda lines: file.writelines(click.unstyle(text).encode() for text in _batches(lines))
-
-
-def _is_binary(path: str) -> bool:
-    """Every format of weights has a zero byte near its start, and no report has one."""
-    with contextlib.suppress(ReadError), open_file(path) as file:
-        return 0 in file.read(0, 4096)
-    return False
 
 
 def _batches(lines: Iterable[str]) -> Iterator[str]:

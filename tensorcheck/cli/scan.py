@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tensorcheck.cli import options
-from tensorcheck.cli.output import EXIT_STATUS, complain, destination, show
+from tensorcheck.cli.output import conclude, destination, show
 from tensorcheck.cli.progress import watching
 from tensorcheck.reports import json, text
 from tensorcheck.workflows.scan import scan as run_scan
@@ -35,7 +35,4 @@ def scan(
             write(text.scan_lines(report, stats=stats, quiet=quiet and not output))
     if output:
         show(text.scan_lines(report, quiet=quiet))
-    for item in report.not_checked:
-        if item.blocking:
-            complain(text.complaint(item))
-    return EXIT_STATUS[report.verdict]
+    return conclude(report)

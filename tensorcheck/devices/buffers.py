@@ -1,6 +1,8 @@
 """Host memory that kernels are given by address."""
 
 import ctypes
+import mmap
+import threading
 from array import array
 from collections.abc import Iterable
 from itertools import chain
@@ -8,6 +10,8 @@ from typing import Any
 
 from tensorcheck.dtypes import DType
 from tensorcheck.sources import Array
+
+_thread = threading.local()
 
 
 def address_of(buffer: "array[Any]") -> int:
@@ -21,6 +25,17 @@ def zeros(typecode: str, count: int) -> "array[Any]":
 def blank(dtype: DType, count: int) -> Array:
     memory = zeros("B", dtype.size(count))
     return Array(address_of(memory), dtype, (count,), (dtype.size(1),), None, memory)
+
+
+def as_array(values: "array[Any]", dtype: DType) -> Array:
+    return Array(address_of(values), dtype, (len(values),), (values.itemsize,), None, values)
+
+
+def thread_buffer(size: int, purpose: str = "values") -> int:
+    """The address of memory that only this thread uses. Only the pages that are touched are ever allocated."""
+    if (held := vars(_thread).get(key := f"{size} {purpose}")) is None:
+        held = vars(_thread)[key] = ctypes.c_char.from_buffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+    return ctypes.addressof(held)
 
 
 def table(rows: Iterable[Iterable[int]]) -> "array[int]":

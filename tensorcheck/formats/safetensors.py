@@ -4,8 +4,10 @@ A file has no flaw here exactly when the safetensors library opens it, with two 
 through: a repeated tensor name, and a file without tensors.
 """
 
+import json
+import math
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +61,18 @@ def read_layout(read: Callable[[int, int], bytes | bytearray], size: int) -> Lay
         layout.flaws.append(Flaw("no-tensors", "The file is well formed, but holds no tensors"))
     _check_coverage(layout, data_start, size, all_known=len(layout.tensors) == len(header) - (METADATA in header))
     return layout
+
+
+def encode_header(tensors: Iterable[tuple[str, DType, tuple[int, ...]]], metadata: dict[str, str]) -> bytes:
+    """All that goes before the data of these tensors. The library cannot write data that is not all in memory."""
+    header: dict[str, object] = {METADATA: metadata}
+    end = 0
+    for name, dtype, shape in tensors:
+        start, end = end, end + dtype.size(math.prod(shape))
+        header[name] = dict(zip(FIELDS, (dtype.name, shape, (start, end)), strict=True))
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(PREFIX_BYTES, "little") + text
 
 
 def _check_frame(start: bytes, length: int, size: int) -> Flaw | None:

@@ -105,7 +105,8 @@ def flat(_x: float) -> float:
 
 
 def squares_slope(x: float, dout: float) -> float:
-    return x * dout * 2
+    twice = dout * 2  # exact, so the product is the only rounding
+    return x * twice if abs(twice) < math.inf else x * dout * 2
 
 
 def extreme_slope(x: float, dout: float, peak: float) -> float:
@@ -113,7 +114,8 @@ def extreme_slope(x: float, dout: float, peak: float) -> float:
 
 
 def relative_slope(x: float, dout: float, peak: float, p: float, powers: float) -> float:
-    slope = signed(x, dout * exp((p - 1) * (log_ratio(abs(x), peak) - log(powers) / p)))
+    half = exp((p - 1) / 2 * (log_ratio(abs(x), peak) - log(powers) / p))  # the whole may be out of range by itself
+    slope = signed(x, dout * half * half)
     return 0.0 if peak == 0 else slope
 
 

@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any
 
-from tensorcheck.records import DeviceInfo, ScanReport
+from tensorcheck.records import DeviceInfo, NormReport, Report, ScanReport, TensorNorm, UnscaleReport
 
 SCHEMA = 1
+LINE_NUMBERS = 256
 TENSOR_FIELDS = "name dtype shape count nan posinf neginf zeros min max mean std l1 l2"
 FINDING_FIELDS = "rule severity path tensor index message"
 NOT_CHECKED_FIELDS = "path reason blocking"
@@ -20,17 +22,48 @@ def scan_lines(report: ScanReport) -> Iterator[str]:
         {"path": file.path, "bytes": file.bytes, "tensors": _records(file.tensors, TENSOR_FIELDS)}
         for file in report.files
     )
-    return _document(
-        verdict=report.verdict,
-        values_read=report.values_read,
-        findings=_records(report.findings, FINDING_FIELDS),
-        not_checked=_records(report.not_checked, NOT_CHECKED_FIELDS),
-        files=files,
-    )
+    return _document(**_outcome(report), values_read=report.values_read, files=files)
+
+
+def norm_lines(report: NormReport) -> Iterator[str]:
+    settings = {"p": report.p, "squared": report.squared, "axis": report.axis}
+    return _document(**_outcome(report), **settings, total=report.total, tensors=map(_norm, report.tensors))
+
+
+def unscale_lines(report: UnscaleReport) -> Iterator[str]:
+    members = {name: getattr(report, name) for name in ("scale", "written", "unscaled", "copied", "overflowed")}
+    return _document(**_outcome(report), found_inf=bool(report.overflowed), **members)
 
 
 def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
     return _document(verdict="pass", devices=_records(devices, "name available description"))
+
+
+def _outcome(report: Report) -> dict[str, Any]:
+    return {
+        "verdict": report.verdict,
+        "findings": _records(report.findings, FINDING_FIELDS),
+        "not_checked": _records(report.not_checked, NOT_CHECKED_FIELDS),
+    }
+
+
+def _norm(norm: TensorNorm) -> str | dict[str, Any]:
+    members = {"path": norm.path, "name": norm.tensor.name, "dtype": norm.tensor.dtype.name, "shape": norm.tensor.shape}
+    nested = _nested(chain.from_iterable(norm.values()), norm.shape)
+    return members | {"norm": nested} if isinstance(nested, Iterator) else _text(members | {"norm": nested})
+
+
+def _nested(numbers: Iterator[float], shape: tuple[int, ...]) -> Any:
+    """The next numbers as nested lists. Many come as an iterator instead, which `_lines` streams."""
+    if not shape:
+        return next(numbers)
+    if math.prod(length or 1 for length in shape) <= LINE_NUMBERS:
+        return [_nested(numbers, shape[1:]) for _ in range(shape[0])]
+    if len(shape) > 1:
+        rows = (_nested(numbers, shape[1:]) for _ in range(shape[0]))
+        return (row if isinstance(row, Iterator) else _text(row) for row in rows)
+    starts = range(0, shape[0], LINE_NUMBERS)
+    return (_text(list(islice(numbers, min(LINE_NUMBERS, shape[0] - start))))[1:-1] for start in starts)
 
 
 def _document(**members: Any) -> Iterator[str]:
@@ -44,7 +77,7 @@ def _records(records: Iterable[object], fields: str) -> Iterator[str]:
 
 
 def _lines(value: Any, indent: str, key: str, comma: str) -> Iterator[str]:
-    """A mapping is an object with one member to a line, and an iterator is an array of mappings or finished text."""
+    """A mapping is an object with one member to a line, and an iterator is an array of those or of finished text."""
     if isinstance(value, Mapping):
         yield f"{indent}{key}{{"
         for number, (name, member) in enumerate(value.items(), 1):

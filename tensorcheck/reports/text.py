@@ -1,22 +1,15 @@
-"""Text for people: the verdict first, one line for a healthy file, and detail only where something is wrong.
+"""Text for people: the verdict first, one line for a healthy file, and detail only where something is wrong."""
 
-Lines carry colour codes, which are stripped when they do not go to a terminal.
-"""
-
-import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from click import style
 
-from tensorcheck.records import DeviceInfo, FileReport, Finding, NotChecked, ScanReport
+from tensorcheck.records import DeviceInfo, FileReport, Finding, ScanReport
+from tensorcheck.reports.findings import badge, finding_lines, gap_lines
 from tensorcheck.reports.words import byte_size, counted, number, printable, table, value_count
 
-MAX_FINDINGS = 20  # for each file
-MAX_NOTES = 3
-COLOURS = {"PASS": "green", "FAIL": "red", "SKIP": "yellow", "error": "red", "warning": "yellow", "note": "cyan"}
 STATISTICS = ("nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std", "l1", "l2")
-DETAIL = " " * 9
 
 
 def scan_lines(report: ScanReport, *, stats: bool = False, quiet: bool = False) -> Iterator[str]:
@@ -33,22 +26,18 @@ def scan_lines(report: ScanReport, *, stats: bool = False, quiet: bool = False) 
     for file, verdict in zip(report.files, verdicts, strict=True):
         if findings[file.path] or not quiet:
             contents = _contents(file, report.values_read) if verdict != "SKIP" else "no tensor selected"
-            yield f"{style(verdict, fg=COLOURS[verdict], bold=True)}  {_name(file):{width}}   {contents}"
+            yield f"{badge(verdict)}  {_name(file):{width}}   {contents}"
             yield from _findings(file, findings[file.path])
             if stats:
                 yield from _statistics(file, report.values_read)
     if quiet and not report.values_read:
         yield "not checked: the values: only headers were read"
     if not quiet:
-        yield from (f"not checked: {complaint(item)}" for item in report.not_checked if not item.blocking)
+        yield from gap_lines(report.not_checked)
         if report.verdict == "incomplete":
-            yield f"{style('INCOMPLETE', fg='red', bold=True)}: {_tally(tally)}, and not all could be checked"
+            yield f"{badge('INCOMPLETE')}: {_tally(tally)}, and not all could be checked"
         elif len(report.files) > 1:
             yield _tally(tally)
-
-
-def complaint(item: NotChecked) -> str:
-    return printable(item.reason if item.path is None else f"{item.path}: {item.reason}")
 
 
 def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
@@ -81,25 +70,8 @@ def _contents(file: FileReport, values_read: bool) -> str:
 
 
 def _findings(file: FileReport, findings: Sequence[Finding]) -> Iterator[str]:
-    serious = sorted((f for f in findings if f.severity != "note"), key=lambda f: f.severity != "error")
-    notes = [finding for finding in findings if finding.severity == "note"]
-    tensors = {tensor.name: tensor for tensor in file.tensors} if findings else {}
-    advised: set[str] = set()
-    for group, limit in ((serious, MAX_FINDINGS), (notes, MAX_NOTES)):
-        for finding in group[:limit]:
-            parts = [style(f"{finding.severity:5}", fg=COLOURS[finding.severity]), style(finding.rule, bold=True)]
-            if finding.tensor is not None:
-                parts.append(printable(finding.tensor))
-                if tensor := tensors.get(finding.tensor):
-                    parts.append(f"{tensor.dtype} {list(tensor.shape)}")
-            yield "  " + "  ".join(parts)
-            yield DETAIL + printable(finding.problem)
-            if finding.advice not in advised:
-                advised.add(finding.advice)
-                yield from (DETAIL + style(line, dim=True) for line in textwrap.wrap(finding.advice, 100 - len(DETAIL)))
-        if rest := Counter(finding.rule for finding in group[limit:]):
-            rules = ", ".join(f"{count:,} {rule}" for rule, count in rest.most_common())
-            yield f"  and {rest.total():,} more ({rules}); --format json lists them all"
+    tensors = {tensor.name: f"{tensor.dtype} {list(tensor.shape)}" for tensor in file.tensors} if findings else {}
+    return finding_lines(findings, lambda finding: "" if finding.tensor is None else tensors.get(finding.tensor, ""))
 
 
 def _statistics(file: FileReport, values_read: bool) -> Iterator[str]:

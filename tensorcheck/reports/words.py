@@ -1,5 +1,6 @@
 """Names, numbers and tables as a person reads them."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 
@@ -8,8 +9,19 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def natural(name: str) -> list[tuple[int, str]]:
+    """A key by which `layers.2` sorts before `layers.10`."""
+    return [(len(part) * (i % 2), part) for i, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Sequence[str], count: int | None = None) -> str:
+    """The first three of `count` names."""
+    rest = (count or len(names)) - len(names[:3])
+    return ", ".join(names[:3]) + (f" and {rest:,} more" if rest else "")
 
 
 def rounded(count: int, units: Sequence[str]) -> str:

@@ -3,17 +3,18 @@
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tensorcheck.errors import ReadError
 
 DANGLING = "a symbolic link whose target is missing"
-CHANGED = "the file changed while it was being read; scan it again once it is complete"
+CHANGED = "the file changed while it was being read; try again once it is complete"
 
 
 class LocalFile:
-    def __init__(self, descriptor: int, size: int) -> None:
-        self.descriptor, self.size = descriptor, size
+    def __init__(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        self.descriptor, self.size, self.version = descriptor, status.st_size, _version(status)
 
     def read(self, offset: int, size: int) -> bytearray:
         """Up to `size` bytes, and fewer only at the end of the file."""
@@ -50,13 +51,12 @@ def open_file(path: str) -> Iterator[LocalFile]:
             raise ReadError(DANGLING) from None
         raise read_error(error.errno) from None
     try:
-        before = os.fstat(descriptor)
-        yield LocalFile(descriptor, before.st_size)
+        yield (file := LocalFile(descriptor))
         try:
             after = os.stat(path)  # by name: a verdict on a file that has been replaced says nothing of the new one
         except OSError as error:
             raise read_error(None if isinstance(error, FileNotFoundError) else error.errno) from None
-        if _version(before) != _version(after):
+        if file.version != _version(after):
             raise ReadError(CHANGED)
     finally:
         os.close(descriptor)
@@ -72,3 +72,10 @@ def same_file(a: str | int, b: str | int) -> bool:
         return os.path.samestat(os.stat(a), os.stat(b))
     except OSError:
         return False
+
+
+def is_binary(path: str) -> bool:
+    """Every format of weights has a zero byte near its start, and no report has one."""
+    with suppress(ReadError), open_file(path) as file:
+        return 0 in file.read(0, 4096)
+    return False

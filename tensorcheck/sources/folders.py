@@ -1,7 +1,7 @@
 """From the paths that a user names to the files to scan."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tensorcheck.records import NotChecked
 from tensorcheck.sources.files import DANGLING, same_file
@@ -15,13 +15,13 @@ def is_checkpoint_name(name: str) -> bool:
     return name.lower().endswith(".safetensors") and not name.startswith("._")
 
 
-def find_files(paths: Iterable[str]) -> list[str | NotChecked]:
-    """Each named file, and the safetensors files below each named folder in the order of their names."""
+def find_files(paths: Iterable[str], wanted: Callable[[str], bool] = is_checkpoint_name) -> list[str | NotChecked]:
+    """Each named file, and the files with a wanted name below each named folder in the order of their names."""
     found: dict[str | NotChecked, None] = {}
     for path in paths:
         if os.path.isdir(path):
             nothing = NotChecked(path=path, reason="no .safetensors files in this folder", blocking=True)
-            found |= dict.fromkeys(list(_walk(path)) or [nothing])
+            found |= dict.fromkeys(list(_walk(path, wanted)) or [nothing])
         else:
             found[path] = None
     return list(found)
@@ -32,7 +32,7 @@ def is_among(path: str, inputs: Iterable[str]) -> bool:
     return os.path.isfile(path) and any(same_file(path, file) for file in find_files(inputs) if isinstance(file, str))
 
 
-def _walk(top: str) -> Iterator[str | NotChecked]:
+def _walk(top: str, wanted: Callable[[str], bool]) -> Iterator[str | NotChecked]:
     """Follows symbolic links, and enters each folder once."""
     errors: list[OSError] = []
     seen: set[tuple[int, int]] = set()
@@ -51,7 +51,7 @@ def _walk(top: str) -> Iterator[str | NotChecked]:
             yield NotChecked(path=folder, reason="an empty folder in place of a file", blocking=True)
         for name in sorted(names):
             path = os.path.join(folder, name)
-            if is_checkpoint_name(name):
+            if wanted(name):
                 yield path
             elif os.path.islink(path) and not os.path.exists(path):  # it may have led to a folder of checkpoints
                 yield NotChecked(path=path, reason=DANGLING, blocking=True)

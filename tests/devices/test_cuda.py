@@ -11,7 +11,9 @@ import tensorcheck
 from tensorcheck.devices.cuda import compiler, driver, loader
 from tensorcheck.devices.kernel import Kernel
 from tensorcheck.devices.libraries.library import BY_NUMPY_NAME
-from tensorcheck.dtypes import BF16, DTYPES, F8_E4M3, F16, F32, F64, I8, U64
+from tensorcheck.devices.workspace import Variant
+from tensorcheck.dtypes import BF16, BOOL, DTYPES, F8_E4M3, F16, F32, F64, I8, U64
+from tensorcheck.formulas import finiteness, kl, pnorm
 from tests.files import save, save_sparse, weights
 
 HOPPER, TURING = (9, 0), (7, 5)
@@ -52,6 +54,34 @@ def test_merge_kernels_for_each_type_of_extremum(build, dtype):
 @pytest.mark.parametrize("width", [1, 2, 4, 8])
 def test_gather_kernels(build, width):
     build("gather:kernel", width, parameters=(int,) * 6)
+
+
+SWEEP = (int,) * 11 + (int, int, float, float)
+
+
+@pytest.mark.parametrize("name", ["rows", "columns"])
+@pytest.mark.parametrize(
+    ("variant", "size"),
+    [
+        (Variant(pnorm.whole_norm(2), (BF16,), F64), 8),
+        (Variant(pnorm.LARGEST, (F8_E4M3,), F64), 16),
+        (Variant(pnorm.RELATIVE_NORM, (F64,), F64), 1),
+        (Variant(pnorm.whole_gradient(3), (F16,), F16), 8),
+        (Variant(kl.loss(False, True), (BF16, F32), F64), 4),
+        (Variant(finiteness.IS_NAN, (F32,), BOOL), 4),
+    ],
+    ids=repr,
+)
+def test_operator_kernels(build, name, variant, size):
+    ptx = build(f"operators:{name}", variant, size, parameters=SWEEP)
+    assert ".local" not in ptx
+    assert size == 1 or ptx.count("ld.global.nc.v4") >= 4
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_the_kernels_that_watch_for_overflow(build, size):
+    build("operators:search", Variant(finiteness.ANY_NOT_FINITE, (BF16,), BF16), size, parameters=(int,) * 7)
+    build("operators:watch", Variant(finiteness.SCALE, (BF16,), BF16), size, parameters=(int, int, int, float))
 
 
 def test_the_oldest_gpus(build):

@@ -1,25 +1,18 @@
 """Each thread's scratch memory, and the threads that share out an operator's work."""
 
-import ctypes
-import mmap
 import os
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
+from tensorcheck.devices.buffers import thread_buffer
+
 SCRATCH_BYTES = 2 << 20
 MAX_THREADS = 1024
 
-_thread = threading.local()
-
 
 def scratch() -> int:
-    """The address of this thread's scratch memory, of which only the pages that are touched are ever allocated."""
-    if not hasattr(_thread, "address"):
-        _thread.pages = mmap.mmap(-1, SCRATCH_BYTES, flags=mmap.MAP_PRIVATE)
-        _thread.address = ctypes.addressof(ctypes.c_char.from_buffer(_thread.pages))
-    return int(_thread.address)
+    return thread_buffer(SCRATCH_BYTES, "scratch")
 
 
 def share(work: Callable[[int, int], object], edges: Sequence[int], threads: int) -> bool:

@@ -1,0 +1,55 @@
+"""`tensorcheck unscale`"""
+
+import click
+
+from tensorcheck.cli import options
+from tensorcheck.cli.output import conclude, destination, show
+from tensorcheck.cli.progress import watching
+from tensorcheck.formulas.finiteness import checked_scale
+from tensorcheck.reports import json, operators
+
+
+@click.command(epilog="Exit status: 0 all finite, 1 a tensor overflowed or IN is damaged, 2 the job was not done.")
+@click.argument("source", metavar="IN")
+@click.argument("target", metavar="OUT")
+@click.option(
+    "--scale",
+    metavar="S",
+    type=float,
+    required=True,
+    callback=options.checked_by(checked_scale),
+    help="The loss scale.",
+)
+@options.device
+@options.threads
+@options.report_format
+@options.output
+@options.quiet
+def unscale(
+    source: str,
+    target: str,
+    scale: float,
+    device: str,
+    threads: int | None,
+    report_format: str | None,
+    output: str | None,
+    quiet: bool,
+) -> int:
+    """Divide saved gradients by their loss scale, and name those that overflowed.
+
+    IN and OUT are files. If IN is a folder or an index, OUT is a new folder.
+    """
+    from tensorcheck import devices
+    from tensorcheck.workflows.unscale import unscale
+
+    options.keep_apart(output, target, "OUT")
+    with destination(output, [source]) as deliver:
+        with watching(quiet) as progress:
+            report = unscale(source, target, scale, devices.select(device), threads, progress)
+        if options.wants_json(report_format, output):
+            deliver(json.unscale_lines(report))
+        else:
+            deliver(operators.unscale_lines(report, quiet=quiet and not output))
+    if output:
+        show(operators.unscale_lines(report, quiet=quiet))
+    return conclude(report)

@@ -1,0 +1,61 @@
+"""The text of `norm` and `unscale`."""
+
+from collections.abc import Iterator
+
+from click import style
+
+from tensorcheck.records import Finding, NormReport, Report, TensorNorm, UnscaleReport
+from tensorcheck.reports.findings import badge, finding_lines, gap_lines
+from tensorcheck.reports.words import counted, natural, printable, table, value_count
+
+
+def norm_lines(report: NormReport, *, quiet: bool = False, each: bool = True) -> Iterator[str]:
+    """`each` adds a row for each tensor, and then repeats the total where the eye ends up."""
+    name = "squared L2 norm" if report.squared else f"L{report.p:g} norm" if report.p >= 0 else f"p = {report.p:g} norm"
+    total = "no norms"
+    if report.total is not None:
+        values = value_count(sum(norm.tensor.count for norm in report.tensors))
+        part = "" if report.is_whole else ", of only what could be read"
+        total = f"{counted(len(report.tensors), 'tensor')}  {values}  total {name} {_number(report.total)}{part}"
+    yield from _verdict(report, total, quiet)
+    if each and not quiet and report.tensors:
+        columns = ("norm",) if report.axis is None else (f"norms along {report.axis}", "smallest", "largest")
+        norms = sorted(report.tensors, key=lambda norm: natural(norm.tensor.name))
+        rows = [("tensor", "dtype", "shape", *columns), *(_row(norm, report.axis) for norm in norms)]
+        if report.total is not None:
+            rows.append(("total", *[""] * (len(columns) + 1), _number(report.total)))
+        heading, *lines = table(rows, text_columns=3 + (report.axis is not None))
+        yield "  " + style(heading, bold=True)
+        yield from ("  " + line for line in lines)
+
+
+def unscale_lines(report: UnscaleReport, *, quiet: bool = False) -> Iterator[str]:
+    if report.written is None:
+        return _verdict(report, "nothing was written", quiet)
+    parts = [f"{printable(report.written)}   {counted(report.unscaled, 'tensor')} divided by {report.scale:.10g}"]
+    parts += [f"{counted(report.copied, 'integer tensor')} copied"] * bool(report.copied)
+    parts += [f"{len(report.overflowed):,} overflowed"] * bool(report.overflowed)
+    return _verdict(report, ", ".join(parts), quiet)
+
+
+def _verdict(report: Report, summary: str, quiet: bool) -> Iterator[str]:
+    if report.findings or not quiet:
+        yield f"{badge(report.verdict.upper())}  {summary}"
+        yield from finding_lines(report.findings, _place)
+        yield from gap_lines(report.not_checked)
+
+
+def _place(finding: Finding) -> str:
+    return printable(("in " if finding.tensor is not None else "") + (finding.path or ""))
+
+
+def _row(norm: TensorNorm, axis: int | None) -> tuple[str, ...]:
+    tensor = printable(norm.tensor.name), norm.tensor.dtype.name, str(list(norm.tensor.shape))
+    if axis is None:
+        return *tensor, _number(norm.high)
+    return *tensor, str(list(norm.shape)), *("-" if 0 in norm.shape else _number(x) for x in (norm.low, norm.high))
+
+
+def _number(x: float) -> str:
+    """Counts stay exact."""
+    return f"{x:.0f}" if x.is_integer() and x < 1e15 else f"{x:.7g}".replace("nan", "NaN").replace("inf", "Inf")

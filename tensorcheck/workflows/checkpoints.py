@@ -1,0 +1,157 @@
+"""Groups files into checkpoints, by their names and their indexes."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+from tensorcheck.errors import ReadError
+from tensorcheck.formats.shards import MAX_INDEX_BYTES, Split, is_index_name, parse_index, split_of, stem_of
+from tensorcheck.records import Checkpoint, Finding, NotChecked
+from tensorcheck.reports.words import counted, listed
+from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_SHARD, STALE_INDEX, STRAY_SHARDS
+from tensorcheck.sources.files import open_file
+from tensorcheck.sources.folders import find_files, is_checkpoint_name
+
+
+def find_checkpoints(paths: Sequence[str]) -> tuple[list[Checkpoint], list[NotChecked]]:
+    """Each path is a file, an index, or a folder to search. No file belongs to two checkpoints."""
+    found = find_files(paths, lambda name: is_checkpoint_name(name) or is_index_name(name))
+    spell = _Spelling()
+    files = list(dict.fromkeys(spell(path) for path in found if isinstance(path, str)))
+    weights = [path for path in files if not is_index_name(os.path.basename(path))]
+    grouping = _Grouping(weights, set(map(spell, paths)), spell)
+    for path in files:
+        if is_index_name(os.path.basename(path)):
+            grouping.follow(path)
+    for group in grouping.groups:
+        grouping.take(group)
+    order = {path: place for place, path in enumerate(files)}
+    grouping.checkpoints.sort(key=lambda c: min(order.get(path or "", len(order)) for path in (c.index, *c.files)))
+    return grouping.checkpoints, [item for item in found if isinstance(item, NotChecked)] + grouping.not_checked
+
+
+class _Spelling:
+    """Spells each folder as it was first met, so that one file has one path."""
+
+    def __init__(self) -> None:
+        self.folders: dict[str, str] = {}
+
+    def __call__(self, path: str) -> str:
+        folder, name = os.path.split(path)
+        return os.path.join(self.folders.setdefault(os.path.realpath(folder), folder), name)
+
+
+class _Group:
+    """The shards of one split, or a file that is no shard."""
+
+    def __init__(self, folder: str, split: Split | None, files: dict[int, str]) -> None:
+        self.folder, self.split, self.files = folder, split, files
+        self.path = os.path.join(folder, f"{split.before}*{split.after}") if split else files[0]
+        self.family = folder, stem_of(os.path.basename(next(iter(files.values()))))
+
+    def lacks(self) -> tuple[int, Iterator[str]]:
+        """How many shards it lacks, and which. Some tools count from 0, and then the last number may be unused."""
+        if not (split := self.split):
+            return 0, iter(())
+        numbers = range(split.shards) if 0 in self.files else range(1, split.shards + 1)
+        digits = min(map(len, self.files.values())) - len(self.path) + len("*")
+        before = os.path.join(self.folder, split.before)
+        lacking = (f"{before}{number:0{digits}}{split.after}" for number in numbers if number not in self.files)
+        return len(numbers) - sum(n in numbers for n in self.files), lacking
+
+
+def _groups(files: Iterable[str]) -> list[_Group]:
+    members: dict[tuple[str, Split | str], dict[int, str]] = defaultdict(dict)
+    for path in files:
+        folder, name = os.path.split(path)
+        split, number = split_of(name) or (None, 0)
+        members[folder, split or name][number] = path
+    return [_Group(folder, key if isinstance(key, Split) else None, files) for (folder, key), files in members.items()]
+
+
+class _Grouping:
+    def __init__(self, files: list[str], named: set[str], spell: _Spelling) -> None:
+        self.groups, self.named, self.spell = _groups(files), named, spell
+        self.families: dict[tuple[str, str], list[_Group]] = defaultdict(list)
+        for group in self.groups:
+            self.families[group.family].append(group)
+        self.checkpoints: list[Checkpoint] = []
+        self.not_checked: list[NotChecked] = []
+        self.taken: set[str] = set()
+
+    def follow(self, index: str) -> None:
+        folder, name = os.path.split(index)
+        family = self.families[folder, stem_of(name)]
+        try:
+            homes = _read_index(index, self.spell)
+        except ReadError as error:
+            self.not_checked.append(NotChecked(path=index, reason=str(error), blocking=True))
+            return
+        except ValueError as error:
+            finding = INDEX_MISMATCH.finding(f"The index {error}", index)
+            self.add(index, family[0].files.values() if family else (), [finding], index)
+            return
+        wanted = set(homes.values())
+        present = {path for path in wanted if os.path.lexists(path)}
+        others = [group for group in family if wanted.isdisjoint(group.files.values())]
+        if present != wanted and (whole := next((group for group in others if not group.lacks()[0]), None)):
+            problem = f"The index names {_names(sorted(wanted))}, but the weights are in {os.path.basename(whole.path)}"
+            self.add(index, whole.files.values(), [STALE_INDEX.finding(problem, index)], index)
+        else:
+            unnamed = {path for group in _groups(wanted) for path in islice(group.lacks()[1], len(wanted))}
+            present |= {path for path in unnamed if os.path.lexists(path)}
+            present |= {path for group in family if group not in others for path in group.files.values()}
+            absent = sorted((wanted | unnamed) - present)
+            self.add(index, present, _missing(index, len(absent), absent, len(present)), index, homes)
+        for group in family:
+            if group.split and self.taken.isdisjoint(group.files.values()):
+                problem = f"{counted(len(group.files), 'shard')} of another split than that of {name}"
+                self.add(group.path, group.files.values(), [STRAY_SHARDS.finding(problem, group.path)])
+
+    def take(self, group: _Group) -> None:
+        """Files that no index has claimed. Shards that were named one by one may be meant as a part."""
+        files, (count, lacking) = list(group.files.values()), group.lacks()
+        if not self.taken.isdisjoint(files) or not count:
+            self.add(group.path if len(files) > 1 else files[0], files, [])
+        elif group.split and self.named.issuperset(files) and (len(files) == 1 or all(map(os.path.lexists, lacking))):
+            path = group.path if len(files) > 1 else files[0]
+            reason = f"the other shards: this is {len(files):,} of {len(files) + count:,}"
+            self.not_checked.append(NotChecked(path=path, reason=reason, blocking=False))
+            self.add(path, files, [])
+        else:
+            self.add(group.path, files, _missing(group.path, count, group.lacks()[1], len(files)))
+
+    def add(
+        self,
+        path: str,
+        files: Iterable[str],
+        findings: list[Finding],
+        index: str | None = None,
+        homes: dict[str, str] | None = None,
+    ) -> None:
+        fresh = sorted(set(files) - self.taken)
+        self.taken.update(fresh)
+        if fresh or index:
+            self.checkpoints.append(Checkpoint(path, tuple(fresh), index, homes or {}, tuple(findings)))
+
+
+def _read_index(path: str, spell: _Spelling) -> dict[str, str]:
+    with open_file(path) as file:
+        homes = parse_index(file.read(0, MAX_INDEX_BYTES + 1))
+    for name in (names := sorted(set(homes.values()))):
+        if not name or not name.isprintable():
+            raise ValueError(f"names {name!r}, which is not the name of a file")
+        if os.path.isabs(name) or os.pardir in name.split(os.sep):
+            raise ValueError(f"names {name!r}, which leads out of its folder")
+    paths = {name: spell(os.path.join(os.path.dirname(path), name)) for name in names}
+    return {tensor: paths[name] for tensor, name in homes.items()}
+
+
+def _missing(path: str, count: int, absent: Iterable[str], present: int) -> list[Finding]:
+    problem = f"{count:,} of {counted(count + present, 'shard')} {'is' if count == 1 else 'are'} missing"
+    return [MISSING_SHARD.finding(f"{problem}: {_names(list(islice(absent, 3)), count)}", path)] if count else []
+
+
+def _names(paths: list[str], count: int | None = None) -> str:
+    return listed([os.path.basename(path) for path in paths], count)

@@ -1,0 +1,91 @@
+import os
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from tests.files import assert_refused, on_a_full_disk, pack, planted, run, run_json, save, save_shards, weights
+from tests.ops.oracle import FLOATS
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.safetensors"
+
+
+def test_floats_are_divided_and_integers_are_copied(path, out, device):
+    floats = {dtype: weights((3, 5), dtype) for dtype in FLOATS} | {"large": weights(2_500_001), "no": weights(0)}
+    tensors = {"mask": weights(3, "BOOL"), **floats, "step": weights((), "I64")}
+    report = run_json("unscale", save(path, tensors, misalign=3), out, "--scale", 8, "--device", device)
+    divided = {name: (x.astype(float) / 8).astype(x.dtype) for name, x in floats.items()}
+    assert out.read_bytes() == pack(tensors | divided, misalign=3)
+    assert (report["found_inf"], report["unscaled"], report["copied"], report["written"]) == (False, 6, 2, str(out))
+
+
+def test_metadata_is_kept_and_the_umask_holds(path, out):
+    save_file({"g": np.array([65504], np.float16)}, path, {"step": "7"})
+    done = run("unscale", path, out, "--scale", "65536", umask=0o027)
+    assert (done.returncode, done.stdout) == (0, f"PASS  {out}   1 tensor divided by 65536\n")
+    assert (load_file(out)["g"], safe_open(out, "np").metadata()) == (65504 / 65536, {"step": "7"})
+    assert out.stat().st_mode & 0o777 == 0o640
+
+
+def test_tensors_that_overflowed_are_named_and_all_are_written(path, out, device):
+    late = planted(planted(weights((3, 1_000_000)), (2, 5), np.nan), (1, 999_999), 3e38)
+    save(path, {"fine": weights(9), "late": late, "half": np.array(40_000, np.float16)})
+    report = run_json("unscale", path, out, "--scale", 0.5, "--device", device, status=1)
+    assert (report["verdict"], report["found_inf"], report["overflowed"]) == ("fail", True, ["late", "half"])
+    assert [finding["message"].partition(". ")[0] for finding in report["findings"]] == [
+        "1 NaN or Inf in the input and 1 too large for F32 once divided, the first at [1, 999999]",
+        "1 too large for F16 once divided",
+    ]
+    np.testing.assert_array_equal(load_file(out)["fine"], 2 * weights(9))
+
+
+@pytest.mark.parametrize("source", ["in", "in/model.safetensors.index.json"])
+def test_shards_go_to_a_new_folder(tmp_path, source):
+    paths = save_shards(tmp_path / "in", [{"a": weights(4)}, {"b": weights(5)}])
+    assert run("unscale", source, "out", "--scale", 2, cwd=tmp_path, umask=0o022).returncode == 0
+    assert sorted(os.listdir(tmp_path / "out")) == sorted(os.listdir(tmp_path / "in"))
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o755
+    np.testing.assert_array_equal(load_file(tmp_path / "out" / paths[1].name)["b"], weights(5) / 2)
+    assert_refused(run("unscale", source, "out", "--scale", 2, cwd=tmp_path), "not an empty folder")
+
+
+def test_a_damaged_input_gives_no_output(path, out):
+    path.write_bytes(pack({"a": weights(4), "b": weights(4)})[:-1])
+    report = run_json("unscale", path, out, "--scale", 2, status=1)
+    assert (report["written"], report["findings"][0]["rule"], out.exists()) == (None, "truncated", False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        *((f"model.safetensors out --scale {scale}", ["--scale"]) for scale in ("0", "-2", "nan", "inf", "big")),
+        ("model.safetensors out", ["--scale"]),
+        ("model.safetensors ./model.safetensors --scale 2", ["over the input"]),
+        ("model.safetensors hard --scale 2", ["over the input"]),
+        ("model.safetensors soft --scale 2", ["over the input"]),
+        ("model.safetensors no/out --scale 2", ["cannot write no/out"]),
+        ("model.safetensors out --scale 2 -o out", ["same file"]),
+        (". out --scale 2", ["inside the input"]),
+        ("absent out --scale 2", ["absent"]),
+        ("fp8 out --scale 2", ["quantised", "F8_E4M3"]),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(path, tmp_path, arguments, words):
+    os.link(save(path, {"x": weights(4)}), tmp_path / "hard")
+    os.symlink(path, tmp_path / "soft")
+    save(tmp_path / "fp8", {"quantised": weights(4, "F8_E4M3")})
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert_refused(run("unscale", *arguments.split(), cwd=tmp_path), *words)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_full_disk_leaves_things_as_they_were(tmp_path, out):
+    paths = save_shards(tmp_path / "in", [{"a": weights(4)}, {"b": weights(100_000)}])
+    out.write_bytes(b"old")
+    for source, target in ((paths[1], out), (tmp_path / "in", tmp_path / "new")):
+        assert_refused(run("unscale", source, target, "--scale", 2, preexec_fn=on_a_full_disk), f"write {target}")
+    assert (sorted(os.listdir(tmp_path)), out.read_bytes()) == (["in", out.name], b"old")
