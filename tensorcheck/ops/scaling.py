@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tensorcheck.devices.libraries import library_of
 from tensorcheck.formulas.finiteness import checked_scale
 from tensorcheck.ops.calls import Argument, Call, SelectedRows, real
 
@@ -20,6 +21,9 @@ def check_finite_and_unscale(
     if hasattr(xs, "shape") or isinstance(xs, Mapping | str) or not isinstance(xs, Iterable):
         raise TypeError(f"xs must be a list of arrays, not {type(xs).__name__}")
     scale, results, found = checked_scale(real("scale", scale)), list(xs), False
+    if len(kinds := set(map(type, results))) == 1 and (flat := library_of(*kinds).flat_twins(results)):
+        with Call(device, threads, Argument("xs[0]", results[0])) as calculator:
+            return flat.results, any(calculator.unscale(flat.arrays, flat.outs, scale))
     places: dict[int | None, dict[int, Argument]] = defaultdict(dict)
     for i, x in enumerate(results):
         argument = Argument(f"xs[{i}]", x.value if isinstance(x, SelectedRows) else x, floats_only=True)

@@ -41,6 +41,16 @@ def test_torch_tensors(place, device, dtype):
             assert_same(result, operator(view(x)))
 
 
+def test_many_torch_gradients(device):
+    xs = [weights((i + 1, 37), FLOATS[i % 4], seed=i) for i in range(40)]
+    for faulty in (False, True):
+        xs[21][-1, -1] = np.inf if faulty else 1
+        outs, found = ops.check_finite_and_unscale([to_torch(x, device).clone() for x in xs], 3)
+        assert found is faulty
+        for out, expected in zip(outs, ops.check_finite_and_unscale(xs, 3)[0], strict=True):
+            assert_same(out, expected)
+
+
 def test_gradients_agree_with_autograd(device):
     torch = pytest.importorskip("torch")
     x, target = (to_torch(weights((6, 40), "F64", seed), device) for seed in (0, 1))
@@ -60,6 +70,8 @@ def test_torch_tensors_without_plain_values_are_refused():
     for x in (torch.eye(2).to_sparse(), torch.ones(2, device="meta"), freed, torch.ones(2, dtype=torch.cdouble)):
         with pytest.raises(TypeError, match="cannot read x"):
             ops.all_finite(x)
+        with pytest.raises(TypeError, match=r"cannot read xs\[1\]"):
+            ops.check_finite_and_unscale([torch.ones(2), x], 2)
 
 
 def test_other_libraries_get_results_through_dlpack():

@@ -1,9 +1,12 @@
 """Runs operators on a GPU, on the default stream. Only a result for the host makes the host wait."""
 
+import math
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 
 from tensorcheck.devices.buffers import table
 from tensorcheck.devices.cuda import driver
@@ -88,21 +91,25 @@ class CudaWorkspace(Workspace):
 
     def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float) -> list[bool]:
         kinds: dict[tuple[DType, bool], _Table] = defaultdict(_Table)
-        for i, x in enumerate(xs):
-            operand, out = self._operand(self.bring(x)), self.destination(outs[i])
-            kinds[x.dtype, not (operand.rank or (operand.address | out) % VECTOR_BYTES)].add(i, operand, out, x.count)
+        for i, (x, out) in enumerate(zip(xs, outs, strict=True)):
+            if x.gpu is not None and out.gpu is not None and x.strides == out.strides:  # the usual case, done quickly
+                address, axes, rank, place = x.address, 0, 0, out.address
+            else:
+                address, axes, rank, place = *self._operand(self.bring(x)), self.destination(out)
+            kind, count = kinds[x.dtype, not (rank or (address | place) % VECTOR_BYTES)], math.prod(x.shape)
+            kind.owners.append(i)
+            kind.rows += 0, address, axes, rank, place, 0, count, kind.warps  # a Watch
+            kind.warps += -(-count // WATCH_VALUES) or 1
         addresses = []
         for (dtype, in_packs), kind in kinds.items():
             variant = Variant(formula, (dtype,), dtype)
             kernel = Kernel("cuda.kernels.operators:watch", (variant, _pack_size(variant) if in_packs else 1))
-            addresses.append(self.queue.upload_table(table(kind.rows)))
-            self.queue.launch(kernel, kind.warps * WARP, kind.warps, addresses[-1], len(kind.rows), number)
-        hits, fields = [False] * len(xs), len(Watch._fields)
+            addresses.append(self.queue.upload_table(array("q", kind.rows)))
+            self.queue.launch(kernel, kind.warps * WARP, kind.warps, addresses[-1], len(kind.owners), number)
+        hits = [False] * len(xs)
         for address, kind in zip(addresses, kinds.values(), strict=True):
-            for i, hit in zip(
-                kind.owners, self.queue.download(address, "q", len(kind.rows) * fields)[::fields], strict=True
-            ):
-                hits[i] = bool(hit)
+            for i in compress(kind.owners, self.queue.download(address, "q", len(kind.rows))[:: len(Watch._fields)]):
+                hits[i] = True
         return hits
 
     def _operand(self, array: Array) -> Operand:
@@ -116,13 +123,8 @@ class _Table:
 
     def __init__(self) -> None:
         self.owners: list[int] = []
-        self.rows: list[Watch] = []
+        self.rows: list[int] = []
         self.warps = 0
-
-    def add(self, owner: int, operand: Operand, out: int, count: int) -> None:
-        self.owners.append(owner)
-        self.rows.append(Watch(0, *operand, out, 0, count, self.warps))
-        self.warps += groups(count, WATCH_VALUES)
 
 
 def _is_rows(box: Box) -> bool:

@@ -1,11 +1,12 @@
 """NumPy, torch and CuPy, through their own attributes. DLPack costs as much time as a GPU needs for 100 MB."""
 
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from tensorcheck.devices.libraries.library import BY_NUMPY_NAME, Library, aligned, from_numpy_dtype
-from tensorcheck.dtypes import U8, DType
+from tensorcheck.devices.libraries.library import BY_NUMPY_NAME, Library, Twins, aligned, from_numpy_dtype
+from tensorcheck.dtypes import ARITHMETIC, U8, DType
 from tensorcheck.sources.arrays import Array, dense_strides, unpair
 
 
@@ -58,6 +59,23 @@ class Torch(Library):
         else:
             result = like.owner.new_empty(shape, dtype=self.torch_dtypes[dtype])
         return result, result.data_ptr()
+
+    def flat_twins(self, xs: list[Any]) -> Twins | None:
+        """A model has a thousand gradients, and a GPU unscales each in less time than `view` takes."""
+        tensor = self.torch.Tensor
+        try:
+            addresses, dtypes = list(map(tensor.data_ptr, xs)), [self.dtypes.get(x.dtype) for x in xs]
+            is_plain = all(map(tensor.is_contiguous, xs)) and not any(map(tensor.is_neg, xs))
+            is_whole = all(addresses) and not any(map(tensor.storage_offset, xs)) and not any(a % 8 for a in addresses)
+            if not (is_plain and is_whole and ARITHMETIC.issuperset(dtypes) and len({x.device for x in xs}) == 1):
+                return None
+        except RuntimeError:
+            return None
+        gpu, results = self.view(xs[0]).gpu, list(map(self.torch.empty_like, xs))
+        strides = {dtype: (dtype.size(1),) for dtype in ARITHMETIC}
+        layout: Any = dtypes, list(zip(map(tensor.numel, xs))), list(map(strides.get, dtypes)), repeat(gpu)  # type: ignore[arg-type]
+        outs = map(Array, map(tensor.data_ptr, results), *layout, results)
+        return Twins(list(map(Array, addresses, *layout, xs)), results, list(outs))
 
     def transposed(self, result: Any, axes: list[int]) -> Any:
         return result.permute(axes)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorcheck.devices.cuda import driver
 from tensorcheck.dtypes import DTYPES, DType
@@ -11,6 +11,14 @@ from tensorcheck.sources import Array
 
 # ml_dtypes gives each F4 or F6 value a byte of its own.
 BY_NUMPY_NAME = {row.numpy_name: row if row.bits >= 8 else replace(row, bits=8) for row in DTYPES.values()}
+
+
+class Twins(NamedTuple):
+    """Arrays with a result for each: as the caller is to see it, and like the array as one axis."""
+
+    arrays: list[Array]
+    results: list[Any]
+    outs: list[Array]
 
 
 class Library(ABC):
@@ -21,6 +29,10 @@ class Library(ABC):
     @abstractmethod
     def new(self, like: Array, dtype: DType, shape: tuple[int, ...]) -> tuple[Any, int]:
         """A dense array that lies where one of `view`'s does, and its address."""
+
+    def flat_twins(self, xs: list[Any]) -> Twins | None:
+        """A quicker `view` and `new` for many dense floats in one place, or None if they are not all such."""
+        return None
 
     def transposed(self, result: Any, axes: list[int]) -> Any:
         return result.transpose(axes)

@@ -46,6 +46,21 @@ def vectorised(lanes: int) -> Function:
 
 
 @intrinsic
+def prefetch(_: Any, address: Any) -> Definition:
+    """Starts to read a line into the L2 cache. Any address is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word, pointer = ir.IntType(32), builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+        for_reading, keep_in_l2, is_data = word(0), word(2), word(1)
+        callee = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(callee, (pointer, for_reading, keep_in_l2, is_data))
+        return context.get_dummy_value()
+
+    return types.none(types.int64), generate
+
+
+@intrinsic
 def _extend_half(_: Any, bits: Any) -> Definition:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorcheck.devices.cpu.kernels import gather
+from tensorcheck.devices.cpu.kernels.intrinsics import prefetch
 from tensorcheck.devices.cpu.kernels.loops import in_lanes
 from tensorcheck.devices.cpu.workspace import RUN
 from tensorcheck.devices.jit import Function, codec, inline
@@ -14,6 +15,8 @@ from tensorcheck.devices.jit.terms import WATCH, given_at, terms
 from tensorcheck.devices.workspace import Variant
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.scalar import smaller
+
+PAGE, LINE, HEAD_START = 4096, 64, 512  # bytes
 
 
 def rows(variant: Variant) -> Function:
@@ -64,7 +67,7 @@ def columns(variant: Variant) -> Function:
                     store(totals, i, start)
             for row in range(top, smaller(top + share, length)):
                 position = (outer * length + row) * inner + column
-                values = fetch(operands, position, count, scratch)
+                values = fetch(operands, position, count, inner, scratch)
                 in_lanes(step, totals if reduces else out + position * width, count, (values, given, slot))
             if reduces:
                 for i in range(count if pieces == 1 else 0):
@@ -118,7 +121,7 @@ def runner(variant: Variant) -> Function:
         state = start
         while position < stop:
             count = smaller(RUN, stop - position)
-            values = fetch(operands, position, count, scratch)
+            values = fetch(operands, position, count, count, scratch)
             state = merge(state, in_lanes(step, start, count, (values, given, out, position)))
             position += count
         return state
@@ -127,16 +130,19 @@ def runner(variant: Variant) -> Function:
 
 
 def reader(variant: Variant) -> tuple[Function, Function]:
-    """`fetch(operands, position, count, scratch)` readies up to `RUN` values for `evaluate(values, i, given)`."""
+    """`fetch(operands, position, count, step, scratch)` readies up to `RUN` values for `evaluate(values, i, given)`.
+
+    The next fetch is likely to begin `step` values further on.
+    """
     x_dtype, y_dtype, is_binary = variant.operands[0], variant.operands[-1], len(variant.operands) == 2
     read_x, read_y, fetch_x, fetch_y = codec.reader(x_dtype), codec.reader(y_dtype), fetcher(x_dtype), fetcher(y_dtype)
     evaluate_pair = terms(variant).evaluate
 
     @inline
-    def fetch(operands: Any, position: int, count: int, scratch: int) -> Any:
-        x = y = fetch_x(operands[0], position, count, scratch)
+    def fetch(operands: Any, position: int, count: int, step: int, scratch: int) -> Any:
+        x = y = fetch_x(operands[0], position, count, step, scratch)
         if is_binary:
-            y = fetch_y(operands[1], position, count, scratch + 8 * RUN)
+            y = fetch_y(operands[1], position, count, step, scratch + 8 * RUN)
         return x, y
 
     @inline
@@ -149,15 +155,20 @@ def reader(variant: Variant) -> tuple[Function, Function]:
 
 @cache
 def fetcher(dtype: DType) -> Function:
-    """`fetch(operand, position, count, scratch)`: an address and an index from which the values lie side by side."""
+    """For one operand: an address and an index from which the values lie side by side."""
+    width = dtype.size(1)
     copy = gather.kernel(max(dtype.size(1), 1))  # packed values are always dense
 
     @inline
-    def fetch(operand: Any, position: int, count: int, scratch: int) -> Any:
+    def fetch(operand: Any, position: int, count: int, step: int, scratch: int) -> Any:
         address, axes, rank = operand
         if rank:
             copy(scratch, address, axes, rank, position, count)
             address, position = scratch, 0
+        else:  # the CPU's own prefetcher stops at the end of a page, so start it on those of the next fetch
+            for page in range(0, count * width - HEAD_START + 1, PAGE):
+                for line in range(0, HEAD_START, LINE):
+                    prefetch(address + (position + step) * width + page + line)
         return address, position
 
     return fetch
