@@ -70,7 +70,8 @@ class Calculator:
 
     def kl(self, x: Array, target: Array, log_target: bool, divisor: int | None, out: Array) -> None:
         """Without a divisor, the terms are not added up."""
-        self.apply(kl.loss(log_target, divisor is not None), [x, target], Box.whole(x), out, [divisor or 1])
+        formula = kl.loss(log_target, target.dtype is not F64, reduced=divisor is not None)
+        self.apply(formula, [x, target], Box.whole(x), out, [divisor or 1])
 
     def kl_gradient(self, target: Array, log_target: bool, dout: float | Array, divisor: int, out: Array) -> None:
         formula, box = kl.gradient(log_target), Box.whole(target)

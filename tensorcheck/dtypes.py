@@ -39,6 +39,11 @@ class DType:
     def is_integer(self) -> bool:
         return self.kind in (Kind.BOOL, Kind.UNSIGNED, Kind.SIGNED)
 
+    @property
+    def is_sub_byte(self) -> bool:
+        """F4 and F6, even where each value is given a byte."""
+        return self.kind is Kind.FLOAT and self.exponent + self.mantissa < 7
+
     def size(self, count: int) -> int:
         """The bytes that `count` values take up."""
         return count * self.bits // 8

@@ -25,7 +25,7 @@ class Contest:
 
     def seconds(self, *entrants: Callable[[], object]) -> list[float]:
         """GPU calls are queued one behind another, as in a training step."""
-        calls, wait = (10, torch.cuda.synchronize) if self.on_gpu else (1, lambda: None)
+        calls, wait = (50, torch.cuda.synchronize) if self.on_gpu else (1, lambda: None)
 
         def repeat(work: Callable[[], object]) -> None:
             for _ in range(calls):
@@ -34,7 +34,7 @@ class Contest:
         racers = [timed(partial(repeat, entrant), wait) for entrant in entrants]
         runs = [racer() for racer in racers]
         if self.on_gpu or runs[1].seconds < 1:  # on a CPU torch takes seconds for some, which one round settles
-            runs = race(*racers)
+            runs = race(*racers, rounds=5)
         return [run.seconds / calls for run in runs]
 
     def add(self, work: str, ours: Callable[[], object], peer: Callable[[], object], least: float = 1) -> None:

@@ -8,6 +8,7 @@ MANTISSA_BITS, BIAS = 52, 1023
 MANTISSA_MASK, ONE = (1 << MANTISSA_BITS) - 1, BIAS << MANTISSA_BITS
 SQRT2, LN2 = math.sqrt(2), math.log(2)
 LN2_HIGH, LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # the first has 21 zero bits, so its multiples are exact
+NEAR_SQRT_HALF = 0x3FE6A09E << 32  # with a low word of 0, which spares a GPU half of each integer step
 ROUNDER = 1.5 * 2.0**MANTISSA_BITS  # adding it rounds to an integer, and leaves that in the low bits
 
 
@@ -47,13 +48,21 @@ def log_ratio(a: float, b: float) -> float:
 
 
 def log(x: float) -> float:
-    """Of a magnitude. Like `log_ratio(x, 1)`, with the mantissa brought near 1 by integer steps."""
-    boost = MANTISSA_BITS if x < 2.0**-1022 else 0
-    bits = bits_of(x * power_of_two(boost))
-    twos = (bits - bits_of(SQRT2 / 2)) >> MANTISSA_BITS
-    mantissa = from_bits(bits - (twos << MANTISSA_BITS))
-    result = (twos - boost) * LN2 + double_atanh(quotient(mantissa - 1, mantissa + 1))
+    """Of a magnitude."""
+    is_subnormal = x < 2.0**-1022
+    result = normal_log(x * (2.0**MANTISSA_BITS if is_subnormal else 1.0)) - (
+        MANTISSA_BITS * LN2 if is_subnormal else 0
+    )
     return -math.inf if x == 0 else result if x < math.inf else x
+
+
+def normal_log(x: float) -> float:
+    """Of a positive float64 that is finite and not subnormal. Integer steps bring its mantissa near 1."""
+    bits = bits_of(x)
+    twos = (bits - NEAR_SQRT_HALF) >> MANTISSA_BITS
+    mantissa = from_bits(bits - (twos << MANTISSA_BITS))
+    power = from_bits(bits_of(ROUNDER) + twos) - ROUNDER  # quicker than a conversion
+    return power * LN2 + double_atanh(quotient(mantissa - 1, mantissa + 1))
 
 
 def double_atanh(s: float) -> float:

@@ -4,11 +4,17 @@ import math
 from functools import cache
 
 from tensorcheck.formulas import Formula
-from tensorcheck.formulas.elementary import add, exp, log, wide
+from tensorcheck.formulas.elementary import add, exp, log, normal_log, wide
 
 
 def term(x: float, t: float) -> float:
     loss = t * (log(t) - x)
+    return 0.0 if t <= 0 else loss
+
+
+def narrow_term(x: float, t: float) -> float:
+    """For a target that is not F64. If it is NaN or Inf, so is the product, whatever the logarithm comes to."""
+    loss = t * (normal_log(wide(t)) - x)
     return 0.0 if t <= 0 else loss
 
 
@@ -31,8 +37,9 @@ def log_target_slope(t: float, dout: float, share: float) -> float:
 
 
 @cache
-def loss(log_target: bool, reduced: bool) -> Formula:
-    name, lift = ("KL of logarithms", log_target_term) if log_target else ("KL", term)
+def loss(log_target: bool, is_narrow: bool, reduced: bool) -> Formula:
+    lift = log_target_term if log_target else narrow_term if is_narrow else term
+    name = f"KL {lift.__name__}"
     return Formula(f"{name}, reduced", lift, add, finish=divide) if reduced else Formula(name, lift)
 
 

@@ -67,7 +67,7 @@ SWEEP = (int,) * 11 + (int, int, float, float)
         (Variant(pnorm.LARGEST, (F8_E4M3,), F64), 16),
         (Variant(pnorm.RELATIVE_NORM, (F64,), F64), 1),
         (Variant(pnorm.whole_gradient(3), (F16,), F16), 8),
-        (Variant(kl.loss(False, True), (BF16, F32), F64), 4),
+        (Variant(kl.loss(False, True, True), (BF16, F32), F64), 4),
         (Variant(finiteness.IS_NAN, (F32,), BOOL), 4),
     ],
     ids=repr,

@@ -21,6 +21,7 @@ REDUCTIONS = ["none", "sum", "mean", "batchmean"]
         (-INF, 0, False, 0, 0),
         (-1, -3, False, 0, 0),
         (-1, NAN, False, NAN, NAN),
+        (-1, INF, False, INF, -INF),
         (NAN, 0.5, False, NAN, -0.5),
         (-INF, 0.5, False, INF, -0.5),
         (-INF, -INF, True, 0, 0),

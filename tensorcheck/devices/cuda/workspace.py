@@ -136,5 +136,5 @@ def _is_rows(box: Box) -> bool:
 def _pack_size(variant: Variant) -> int:
     """As many values as fill the widest load or store. Eight-byte values are wide enough, and packed ones are rare."""
     moved = variant.operands if variant.formula.merge else (*variant.operands, variant.result)
-    in_words = all(8 <= dtype.bits <= 32 for dtype in moved)
+    in_words = all(dtype.bits <= 32 and not dtype.is_sub_byte for dtype in moved)
     return VECTOR_BYTES // max(dtype.size(1) for dtype in moved) if in_words else 1

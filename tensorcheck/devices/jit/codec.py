@@ -48,9 +48,7 @@ def magnitude_mask(dtype: DType) -> int:
 @cache
 def as_bytes(dtype: DType) -> DType:
     """F4 and F6 as a format with E4M3's layout and their own bias, which holds them exactly. Others as they are."""
-    if dtype.kind is Kind.FLOAT and dtype.exponent + dtype.mantissa < 7:
-        return replace(dtype, bits=8, exponent=4, mantissa=3)
-    return dtype
+    return replace(dtype, bits=8, exponent=4, mantissa=3) if dtype.is_sub_byte else dtype
 
 
 @cache
