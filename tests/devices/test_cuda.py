@@ -69,6 +69,7 @@ SWEEP = (int,) * 11 + (int, int, float, float)
         (Variant(pnorm.whole_gradient(3), (F16,), F16), 8),
         (Variant(kl.loss(False, True, True), (BF16, F32), F64), 4),
         (Variant(finiteness.IS_NAN, (F32,), BOOL), 4),
+        (Variant(pnorm.SQUARES, (BY_NUMPY_NAME["float4_e2m1fn"],), F64), 1),
     ],
     ids=repr,
 )

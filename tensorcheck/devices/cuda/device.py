@@ -17,11 +17,12 @@ from tensorcheck.devices.cuda.memory import Queue
 from tensorcheck.devices.cuda.workspace import CudaWorkspace
 from tensorcheck.devices.kernel import Kernel
 from tensorcheck.devices.tasks import SUMMARY_BYTES, Partial, Task, partials
+from tensorcheck.devices.workspace import groups
 from tensorcheck.sources import Array, LocalFile, Memory, Source
 
 STAGING_BYTES = 16 << 20
 IN_PLACE_BYTES = 8 << 30  # whose summaries take 40 MB
-MIN_WORKERS, MAX_WORKERS = 2, 8  # enough to overlap, and enough to fill the bus
+MIN_WORKERS, MAX_WORKERS = 2, 12  # enough to overlap, and enough to fill the bus
 NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
 
@@ -113,18 +114,25 @@ def _on_gpu_densely(queue: Queue, source: Source, offset: int, size: int) -> int
 
 def _summarise(queue: Queue, task: Task, addresses: list[int]) -> int:
     """Warps summarise the values, and then merge the summaries level by level until each segment has one."""
-    kernel, share = Kernel("cuda.kernels.scan:summarise_values", (task.dtype,)), warp_values(task.dtype)
     firsts, lengths = [segment.first for segment in task.segments], [segment.length for segment in task.segments]
-    while True:
-        warps = [max(-(-length // share), 1) for length in lengths]
+    levels = [[groups(length, warp_values(task.dtype)) for length in lengths]]  # the warps for each segment
+    while max(levels[-1]) > 1:
+        levels.append([groups(warps, MERGE_FAN_IN) for warps in levels[-1]])
+    # One allocation and one upload serve all levels: each costs as much time as the GPU needs for 30 MB.
+    free = queue.allocate(sum(map(sum, levels)) * SUMMARY_BYTES)
+    runs: list[Run] = []
+    outputs = []
+    for warps in levels:
         *first_warps, total = accumulate(warps, initial=0)
-        runs = queue.upload_table(table(map(Run, addresses, firsts, lengths, first_warps)))
-        summaries = queue.allocate(total * SUMMARY_BYTES)
-        queue.launch(kernel, total * WARP, runs, len(lengths), total, summaries)
-        if total == len(lengths):
-            return summaries
-        kernel, share = Kernel("cuda.kernels.scan:merge_summaries", (task.dtype,)), MERGE_FAN_IN
-        addresses, lengths = [summaries + warp * SUMMARY_BYTES for warp in first_warps], warps
+        runs += map(Run, addresses, firsts, lengths, first_warps)
+        outputs.append((total, free))
+        addresses, lengths = [free + warp * SUMMARY_BYTES for warp in first_warps], warps
+        free += total * SUMMARY_BYTES
+    rows, level_bytes = queue.upload_table(table(runs)), 8 * len(Run._fields) * len(firsts)
+    for level, (total, summaries) in enumerate(outputs):
+        kernel = Kernel(f"cuda.kernels.scan:{'merge_summaries' if level else 'summarise_values'}", (task.dtype,))
+        queue.launch(kernel, total * WARP, rows + level * level_bytes, len(firsts), total, summaries)
+    return summaries
 
 
 def _row_norms(queue: Queue, task: Task, addresses: list[int], row_count: int) -> int:

@@ -19,7 +19,7 @@ from tensorcheck.formulas import Formula
 from tensorcheck.sources import Array
 
 # Work is cut until it fills a large GPU, but within bounds. Longer sums could miss F64's accuracy.
-BUSY_WARPS, BUSY_THREADS = 1 << 14, 1 << 17
+BUSY_WARPS, BUSY_THREADS = 1 << 15, 1 << 17
 ROW_PIECE, COLUMN_PIECE = (256, 1 << 14), (16, 1024)
 
 

@@ -42,8 +42,9 @@ def rows(variant: Variant, size: int) -> Function:
 
 def columns(variant: Variant, size: int) -> Function:
     """A thread takes a pack of columns, in every `pieces`th row. So neighbouring threads read neighbouring bytes."""
-    walk, tabulate, finish = walker(variant, size), tabulated(size), terms(variant).finish
-    reduces, each_column = bool(variant.formula.merge), unrolled(size)
+    reduces, each_column, tabulate = bool(variant.formula.merge), unrolled(size), tabulated(size)
+    # A reduction has few threads, since each leaves totals behind, so each must keep more loads going.
+    walk, finish = walker(variant, size, IN_FLIGHT * (2 if reduces else 1)), terms(variant).finish
 
     @inline
     def given_for(k: int, context: Any) -> Any:
