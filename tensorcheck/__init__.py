@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from tensorcheck.errors import DeviceError, TensorcheckError
 
 if TYPE_CHECKING:
-    from tensorcheck import ops
-    from tensorcheck.records import FileReport, Finding, NotChecked, ScanReport, TensorReport
+    from tensorcheck import npu, ops
+    from tensorcheck.records import FileReport, Finding, NotChecked, NpuReport, ScanReport, TensorReport
     from tensorcheck.workflows.scan import scan
 else:
 
@@ -18,8 +18,8 @@ else:
         """Imports wait for their first use, so that the command is soon ready for Ctrl-C."""
         if name not in __all__:
             raise AttributeError(f"module 'tensorcheck' has no attribute {name!r}")
-        if name == "ops":
-            return import_module("tensorcheck.ops")
+        if name in ("npu", "ops"):
+            return import_module(f"tensorcheck.{name}")
         return getattr(import_module("tensorcheck.workflows.scan" if name == "scan" else "tensorcheck.records"), name)
 
     def __dir__():
@@ -32,10 +32,12 @@ __all__ = [
     "FileReport",
     "Finding",
     "NotChecked",
+    "NpuReport",
     "ScanReport",
     "TensorReport",
     "TensorcheckError",
     "__version__",
+    "npu",
     "ops",
     "scan",
 ]

@@ -74,3 +74,9 @@ C64 = DType("C64", "complex64", Kind.COMPLEX, 64)
 
 DTYPES = {row.name: row for row in list(globals().values()) if isinstance(row, DType)}
 ARITHMETIC = frozenset((F16, BF16, F32, F64))  # the floats to which results can be rounded
+
+
+def dtype_named(name: str) -> DType | None:
+    """By any of the ways in which people spell it: F16, fp16, float16 or torch.float16."""
+    spelled = name.lower().removeprefix("torch.").replace("fp", "f")
+    return next((row for row in DTYPES.values() if spelled in (row.name.lower(), row.numpy_name)), None)

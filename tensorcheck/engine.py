@@ -74,6 +74,7 @@ def _plan(
     for dtype, group in groupby(tensors, lambda tensor: tensor.dtype):
         capacity = task_bytes * 8 // dtype.bits // 4 * 4  # any 4 values fill whole bytes
         segments: list[Segment] = []
+        names: list[str] = []
         room = capacity
         for tensor in group:
             count, row = tensor.count, _row_length(tensor) if want_rows(tensor) else 0
@@ -81,11 +82,12 @@ def _plan(
             for first in range(0, count or 1, step):
                 length = min(step, count - first)
                 if length > room or len(segments) == MAX_SEGMENTS:
-                    yield Task(source, dtype, segments)
-                    segments, room = [], capacity
+                    yield Task(source, dtype, segments, names)
+                    segments, names, room = [], [], capacity
                 segments.append(Segment(tensor.offset + dtype.size(first), first, length, row))
+                names.append(tensor.name)
                 room -= length
-        yield Task(source, dtype, segments)
+        yield Task(source, dtype, segments, names)
 
 
 def _row_length(tensor: Tensor) -> int:

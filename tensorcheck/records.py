@@ -130,9 +130,37 @@ class Checkpoint:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class TraceEvent:
+    """One operation on an NPU's stream. Its tensors are given by dtype and shape."""
+
+    number: int
+    operation: str
+    inputs: tuple[str, ...]
+    output: str
+    label: str
+    overflowed: bool
+    set_flag: bool  # it overflowed while the register was clear
+    host_wait: bool
+    start: float  # seconds since the NPU was made
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NpuReport:
+    """What the status register said in a job. `looked_finite` are the tensors of which it alone knew."""
+
+    mode: str
+    register_set: tuple[str, ...]
+    looked_finite: tuple[str, ...]
+    left_to_cpu: tuple[str, ...]  # dtypes
+    first_set: TraceEvent | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
     findings: tuple[Finding, ...]
     not_checked: tuple[NotChecked, ...]
+    npu: NpuReport | None = None
 
     @property
     def verdict(self) -> Verdict:

@@ -74,7 +74,7 @@ def read(file: LocalFile, tile: Tile, address: int) -> Array:
             file.fill(view(place, dtype.size(length)), tile.tensor.offset + dtype.size(position))
         else:
             _unpack(file, tile.tensor, position, length, place)
-    return Array(address, dtype, (tile.length,), (dtype.size(1),), None, None)
+    return Array(address, dtype, (tile.length,), (dtype.size(1),), None, None, tile.tensor.name)
 
 
 def _loaded(dtype: DType) -> DType:

@@ -35,6 +35,10 @@ def main(folder: str) -> None:
             (torch,) = race(partial(run, [sys.executable, "-c", TORCH_SCRIPT, path]), rounds=1)
             measured = f"torch {torch.seconds:.1f} s, {torch.peak_mb:,.0f} MB"
             table.add("The same, against torch's `isfinite`", measured, torch.seconds / ours.seconds, "x as fast")
+            npu, cpu = race(partial(scan, path, "--device", "npu"), partial(scan, path), rounds=3)
+            measured = f"{npu.seconds:.2f} s; the CPU {cpu.seconds:.2f} s"
+            table.add("The same, on the virtual NPU", measured, npu.seconds / cpu.seconds, "x the CPU", 5)
+            table.add("The NPU's peak memory", "warm", npu.peak_mb, "MB", 300)
             (first,) = race(lambda: scan(path, TENSORCHECK_CACHE_DIR=tempfile.mkdtemp(dir=folder)), rounds=3)  # noqa: B023
             table.add("The same, first run ever", f"with its compile, {first.peak_mb:.0f} MB", first.seconds, "s", 5)
         path.unlink()

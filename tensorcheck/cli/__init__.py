@@ -40,7 +40,9 @@ def _run() -> int:
         received.append(number)
         raise KeyboardInterrupt  # unwinding removes any half-written output
 
-    signal.signal(signal.SIGTERM, stop)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, stop)
     try:
         return int(cli.main(prog_name="tensorcheck", standalone_mode=False) or 0)
     except (click.Abort, KeyboardInterrupt):

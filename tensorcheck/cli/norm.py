@@ -2,14 +2,14 @@
 
 import click
 
-from tensorcheck.cli import options
+from tensorcheck.cli import npu, options
 from tensorcheck.cli.output import complain, conclude, destination, show
 from tensorcheck.cli.progress import watching
 from tensorcheck.formulas.pnorm import checked_p
 from tensorcheck.reports import json, operators
 
 
-@click.command(epilog="Exit status: 0 all finite, 1 a norm is not finite or a file is damaged, 2 the job was not done.")
+@click.command(epilog="Exit status: 0 all norms are finite, 1 one is not or a file is damaged, 2 job not done.")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option(
     "-p",
@@ -25,6 +25,8 @@ from tensorcheck.reports import json, operators
 @options.include
 @options.exclude
 @options.device
+@npu.mode
+@npu.trace
 @options.threads
 @options.report_format
 @options.output
@@ -39,6 +41,8 @@ def norm(
     include: tuple[str, ...],
     exclude: tuple[str, ...],
     device: str,
+    npu_mode: str | None,
+    trace: str | None,
     threads: int | None,
     report_format: str | None,
     output: str | None,
@@ -52,12 +56,14 @@ def norm(
 
     if squared and p != 2:
         raise click.UsageError(f"--squared is for the L2 norm, and cannot go with -p {p:g}")
-    options.keep_apart(output, write, "--write")
+    options.keep_apart({"-o": output, "--trace": trace, "--write": write})
+    as_json = options.wants_json(report_format, output)
+    chosen = npu.chosen_device(device, npu_mode, trace, threads, paths, as_json and not output)
     wanted, selection = Norm(p, squared, axis, keepdim), Selection(include, exclude)
     with destination(output, paths) as deliver:
-        with norm_file(write, paths) as save, watching(quiet) as progress:
-            save(report := norm(paths, wanted, selection, devices.select(device), threads, progress))
-        if options.wants_json(report_format, output):
+        with chosen as choice, norm_file(write, paths) as save, watching(quiet) as progress:
+            save(report := norm(paths, wanted, selection, devices.select(choice), threads, progress))
+        if as_json:
             deliver(json.norm_lines(report))
         else:
             deliver(operators.norm_lines(report, quiet=quiet and not output))

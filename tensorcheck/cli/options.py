@@ -17,7 +17,7 @@ device = click.option(
     "--device",
     type=click.Choice(devices.NAMES, case_sensitive=False),
     default="auto",
-    help="Where to compute. The default, auto, is the CPU, which is the quickest for files.",
+    help="Where to compute. The default, auto, is the CPU, which is the quickest for files. npu is a model.",
 )
 threads = click.option("--threads", metavar="N", type=click.IntRange(1, 1024), help="Default: all usable cores.")
 report_format = click.option(
@@ -52,6 +52,10 @@ def checked_by(check: Callable[[float], float]) -> Callable[[object, object, flo
     return callback
 
 
-def keep_apart(output: str | None, other: str | None, name: str) -> None:
-    if output and other and os.path.realpath(output) == os.path.realpath(other):
-        raise click.UsageError(f"-o and {name} name the same file")
+def keep_apart(outputs: dict[str, str | None]) -> None:
+    seen: dict[str, str] = {}
+    for name, path in outputs.items():
+        if path and same_file(path, STANDARD_OUTPUT) and not same_file(path, os.devnull):
+            raise click.UsageError(f"{name} cannot be standard output, where the report goes")
+        if path and (other := seen.setdefault(os.path.realpath(path), name)) != name:
+            raise click.UsageError(f"{other} and {name} name the same file")

@@ -2,7 +2,7 @@
 
 import click
 
-from tensorcheck.cli import options
+from tensorcheck.cli import npu, options
 from tensorcheck.cli.output import conclude, destination, show
 from tensorcheck.cli.progress import watching
 from tensorcheck.formulas.finiteness import checked_scale
@@ -21,6 +21,8 @@ from tensorcheck.reports import json, operators
     help="The loss scale.",
 )
 @options.device
+@npu.mode
+@npu.trace
 @options.threads
 @options.report_format
 @options.output
@@ -30,6 +32,8 @@ def unscale(
     target: str,
     scale: float,
     device: str,
+    npu_mode: str | None,
+    trace: str | None,
     threads: int | None,
     report_format: str | None,
     output: str | None,
@@ -42,11 +46,13 @@ def unscale(
     from tensorcheck import devices
     from tensorcheck.workflows.unscale import unscale
 
-    options.keep_apart(output, target, "OUT")
+    options.keep_apart({"-o": output, "--trace": trace, "OUT": target})
+    as_json = options.wants_json(report_format, output)
+    chosen = npu.chosen_device(device, npu_mode, trace, threads, [source], as_json and not output)
     with destination(output, [source]) as deliver:
-        with watching(quiet) as progress:
-            report = unscale(source, target, scale, devices.select(device), threads, progress)
-        if options.wants_json(report_format, output):
+        with chosen as choice, watching(quiet) as progress:
+            report = unscale(source, target, scale, devices.select(choice), threads, progress)
+        if as_json:
             deliver(json.unscale_lines(report))
         else:
             deliver(operators.unscale_lines(report, quiet=quiet and not output))

@@ -1,21 +1,33 @@
 """The processors that run kernels. Each is imported when it is first used."""
 
+from typing import TYPE_CHECKING, TypeAlias
+
 from tensorcheck.devices.tasks import Device
 
-NAMES = ("auto", "cpu", "cuda")
+if TYPE_CHECKING:
+    from tensorcheck.devices.npu.machine import VirtualNPU
+
+NAMES = ("auto", "cpu", "cuda", "npu")
+NPU_MODES = ("inf-nan", "saturate")
+Choice: TypeAlias = "str | VirtualNPU"
 
 
-def select(name: str, gpu: int | None = None) -> Device:
-    """The named device, for data that lies on the given GPU or else on the host.
+def select(choice: Choice, gpu: int | None = None, threads: int | None = None) -> Device:
+    """The chosen device, for data that lies on the given GPU or else on the host.
 
     `auto` is where the data lies: the CPU has read a file before a GPU has started up and been sent it.
     """
-    if name not in NAMES:
-        raise ValueError(f"unknown device {name!r}; choose from {', '.join(NAMES)}")
-    if name == "cpu" or (name == "auto" and gpu is None):
+    if choice == "cpu" or (choice == "auto" and gpu is None):
         from tensorcheck.devices.cpu.device import Cpu
 
         return Cpu()
-    from tensorcheck.devices.cuda.device import open_cuda
+    if choice in ("auto", "cuda"):
+        from tensorcheck.devices.cuda.device import open_cuda
 
-    return open_cuda(gpu or 0)
+        return open_cuda(gpu or 0)
+    from tensorcheck.devices.npu.device import Npu
+    from tensorcheck.devices.npu.machine import VirtualNPU
+
+    if choice != "npu" and not isinstance(choice, VirtualNPU):
+        raise ValueError(f"unknown device {choice!r}; choose from {', '.join(NAMES)}")
+    return Npu(choice if isinstance(choice, VirtualNPU) else VirtualNPU(threads=threads))

@@ -5,9 +5,11 @@ from tensorcheck.devices.cuda import driver, loader
 from tensorcheck.errors import DeviceError
 from tensorcheck.records import DeviceInfo
 
+NPU = DeviceInfo("npu", True, "a model of an Ascend-style accelerator, not hardware; it runs on the CPU")
+
 
 def list_devices() -> list[DeviceInfo]:
-    return [_cpu(), *_gpus()]
+    return [_cpu(), *_gpus(), NPU]
 
 
 def _cpu() -> DeviceInfo:

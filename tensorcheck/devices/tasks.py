@@ -1,16 +1,20 @@
 """What the engine hands to a device, and what comes back."""
 
 import struct
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorcheck import dtypes
 from tensorcheck.devices.workspace import Workspace
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.statistics import Census, Moments, Summary, ZeroRuns
 from tensorcheck.sources import Array, Source
+
+if TYPE_CHECKING:
+    from tensorcheck.devices.npu.device import Npu
 
 MAX_ROW = 1 << 16  # values in a row whose norm is asked for
 READ_BYTES = 256 << 10  # stays in the L2 cache between the CPU's copy and its arithmetic
@@ -43,6 +47,7 @@ class Task:
     source: Source
     dtype: DType
     segments: Sequence[Segment]
+    names: Sequence[str]  # of each segment's tensor
 
 
 class Partial(NamedTuple):
@@ -52,18 +57,28 @@ class Partial(NamedTuple):
     row_norms: "array[float]"
 
 
-class Device(Protocol):
+class Device(ABC):
+    @property
+    def npu(self) -> "Npu | None":
+        """Itself, if it finds overflow by a status register."""
+        return None
+
+    @abstractmethod
     def task_bytes(self, source: Source) -> int:
         """The most that one task may hold."""
 
+    @abstractmethod
     def workers(self, source: Source, threads: int) -> int:
         """How many threads should run tasks. With 0, the caller runs them itself."""
 
+    @abstractmethod
     def adopt(self, array: Array) -> Array:
         """The array itself if this device can read it, or else a copy."""
 
+    @abstractmethod
     def workspace(self, threads: int) -> Workspace: ...
 
+    @abstractmethod
     def summarise(self, task: Task) -> list[Partial]: ...
 
 

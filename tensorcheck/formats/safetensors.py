@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorcheck.dtypes import DTYPES, DType
+from tensorcheck.dtypes import DTYPES, DType, dtype_named
 from tensorcheck.formats import impostors, strict_json
 from tensorcheck.records import Flaw, Tensor
 
@@ -145,11 +145,9 @@ def _dtype(name: Any) -> DType:
         (name,) = name
     if isinstance(name, str) and name in DTYPES:
         return DTYPES[name]
-    spelled = _brief(name).strip("'").lower().removeprefix("torch.").replace("fp", "f")
-    meant = [row.name for row in DTYPES.values() if spelled in (row.name.lower(), row.numpy_name)]
-    raise ValueError(
-        f"has the unknown dtype {_brief(name)}" + (f", which loaders know only as {meant[0]}" if meant else "")
-    )
+    meant = dtype_named(_brief(name).strip("'"))
+    hint = f", which loaders know only as {meant.name}" if meant else ""
+    raise ValueError(f"has the unknown dtype {_brief(name)}{hint}")
 
 
 def _are_sizes(value: Any) -> bool:

@@ -56,6 +56,13 @@ def log(x: float) -> float:
     return -math.inf if x == 0 else result if x < math.inf else x
 
 
+def log1p(x: float) -> float:
+    """The quotient makes up for what the sum rounded away."""
+    near = 1.0 + x
+    result = log(abs(near)) * (x / (near - 1))
+    return math.nan if near < 0 else wide(x) if (near == 1) | (x == math.inf) else result
+
+
 def normal_log(x: float) -> float:
     """Of a positive float64 that is finite and not subnormal. Integer steps bring its mantissa near 1."""
     bits = bits_of(x)

@@ -93,6 +93,9 @@ def relative_root(total: float, peak: float, p: float) -> float:
 
 RELATIVE_POWERS = Formula("relative powers", relative_power, add)
 RELATIVE_NORM = Formula("relative norm", relative_power, add, finish=relative_root)
+# Maps that finish the sums of relative powers, for a device that lacks float64.
+SCALED_ROOT = Formula("scaled root", relative_root)
+SCALED_SQUARES = Formula("scaled squares", lambda total, peak: square(peak) * total if peak < math.inf else peak)
 
 
 def signed(x: float, size: float) -> float:

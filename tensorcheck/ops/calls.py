@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorcheck import devices
-from tensorcheck.calculator import Calculator
+from tensorcheck.calculators import Calculator, calculator_for
+from tensorcheck.devices import Choice
 from tensorcheck.devices.cores import thread_count
 from tensorcheck.devices.libraries import library_of
 from tensorcheck.devices.libraries.library import Library
-from tensorcheck.dtypes import ARITHMETIC, DType
+from tensorcheck.dtypes import ARITHMETIC, DType, Kind
 from tensorcheck.sources.arrays import Array, dense_strides
 
 
@@ -59,14 +60,14 @@ class Argument:
 class Call:
     """A calculator whose work on a GPU follows that of the arguments' libraries, and comes before their later work."""
 
-    def __init__(self, device: str | None, threads: int | None, *arguments: Argument | float) -> None:
+    def __init__(self, device: "Choice | None", threads: int | None, *arguments: Argument | float) -> None:
         self.loans: set[tuple[Library, int]] = {
             (x.library, x.array.gpu) for x in arguments if isinstance(x, Argument) and x.array.gpu is not None
         }
         gpu, *others = {gpu for _, gpu in self.loans} or [None]
         if others:
             raise ValueError("the arguments lie on different GPUs")
-        self.calculator = Calculator(devices.select(device or "auto", gpu).workspace(thread_count(threads)))
+        self.calculator = calculator_for(devices.select(device or "auto", gpu, threads), thread_count(threads))
 
     def __enter__(self) -> Calculator:
         for library, gpu in self.loans:
@@ -98,6 +99,8 @@ def upstream(dout: Any, *shapes: tuple[int, ...]) -> Argument | float:
     if isinstance(dout, int | float):
         return real("dout", dout)
     argument = Argument("dout", dout)
+    if argument.array.dtype.kind is Kind.COMPLEX:
+        raise TypeError("dout must be real, not C64")
     if argument.shape not in shapes and argument.array.count != 1:
         wanted = f" or have the shape {shapes[0]}" if shapes and shapes[0] else ""
         raise ValueError(f"dout must be one number{wanted}, but has the shape {argument.shape}")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tensorcheck.devices import Choice
 from tensorcheck.dtypes import F64
 from tensorcheck.ops.calls import Argument, Call, upstream, values_of
 
@@ -14,7 +15,7 @@ def kldiv_loss(
     reduction: str = "mean",
     log_target: bool = False,
     *,
-    device: str | None = None,
+    device: "Choice | None" = None,
     threads: int | None = None,
 ) -> Any:
     """target * (ln target - x) for log-probabilities x, and 0 where target <= 0.
@@ -36,7 +37,7 @@ def kldiv_loss_grad(
     reduction: str = "mean",
     log_target: bool = False,
     *,
-    device: str | None = None,
+    device: "Choice | None" = None,
     threads: int | None = None,
 ) -> Any:
     """The gradient by x, in x's dtype: -target * dout over the reduction's divisor, and 0 where target <= 0."""

@@ -1,7 +1,9 @@
 """The p-norm and the squared L2 norm, and their gradients."""
 
-from typing import Any, SupportsIndex
+from numbers import Integral
+from typing import Any
 
+from tensorcheck.devices import Choice
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F64
 from tensorcheck.formulas.pnorm import checked_p
@@ -14,7 +16,7 @@ def p_norm(
     axis: int | None = None,
     keepdim: bool = False,
     *,
-    device: str | None = None,
+    device: "Choice | None" = None,
     threads: int | None = None,
 ) -> Any:
     """(sum |x|^p)^(1/p) in float64, of all values or along an axis.
@@ -36,7 +38,7 @@ def p_norm_grad(
     axis: int | None = None,
     keepdim: bool = False,
     *,
-    device: str | None = None,
+    device: "Choice | None" = None,
     threads: int | None = None,
 ) -> Any:
     """dout * sign(x) * (|x| / norm)^(p - 1), in x's dtype. It is 0 where x or the norm is, and for p = 0."""
@@ -54,7 +56,7 @@ def p_norm_grad(
     return x.library.finished(result)
 
 
-def squared_l2_norm(x: Any, *, device: str | None = None, threads: int | None = None) -> Any:
+def squared_l2_norm(x: Any, *, device: "Choice | None" = None, threads: int | None = None) -> Any:
     """The sum of all squares, in float64."""
     x = Argument("x", x)
     result, out = x.result(F64, ())
@@ -63,7 +65,7 @@ def squared_l2_norm(x: Any, *, device: str | None = None, threads: int | None = 
     return x.library.finished(result)
 
 
-def squared_l2_norm_grad(x: Any, dout: Any, *, device: str | None = None, threads: int | None = None) -> Any:
+def squared_l2_norm_grad(x: Any, dout: Any, *, device: "Choice | None" = None, threads: int | None = None) -> Any:
     """2 * x * dout, in x's dtype."""
     x, dout = Argument("x", x, floats_only=True), upstream(dout)
     result, out = x.twin()
@@ -75,14 +77,14 @@ def squared_l2_norm_grad(x: Any, dout: Any, *, device: str | None = None, thread
 class _Reduction:
     """Along one axis of an argument, or along all of them."""
 
-    def __init__(self, x: Argument, axis: int | None) -> None:
+    def __init__(self, x: Argument, axis: Any) -> None:
         self.x, rank = x, len(x.shape)
         if axis is None:
             self.axis, self.box = None, Box.whole(x.array)
             return
-        if not isinstance(axis, SupportsIndex) or isinstance(axis, bool):
+        if not isinstance(axis, Integral) or isinstance(axis, bool):
             raise TypeError(f"axis must be an integer or None, not {type(axis).__name__}")
-        if not -rank <= axis < rank:
+        if not -rank <= int(axis) < rank:
             raise ValueError(f"axis {axis} is out of range for the shape {x.shape}")
         self.axis = int(axis) % rank
         self.box = Box.along(x.array.shape, x.order.index(self.axis) if x.order else self.axis)

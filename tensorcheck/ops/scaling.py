@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tensorcheck.devices import Choice
 from tensorcheck.devices.libraries import library_of
 from tensorcheck.formulas.finiteness import checked_scale
 from tensorcheck.ops.calls import Argument, Call, SelectedRows, real
@@ -15,7 +16,7 @@ FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that rounds to Inf
 
 
 def check_finite_and_unscale(
-    xs: Iterable[Any], scale: float, *, device: str | None = None, threads: int | None = None
+    xs: Iterable[Any], scale: float, *, device: "Choice | None" = None, threads: int | None = None
 ) -> tuple[list[Any], bool]:
     """Each array times 1 / scale, as a new one of its dtype, and whether any input or result is not finite."""
     if hasattr(xs, "shape") or isinstance(xs, Mapping | str) or not isinstance(xs, Iterable):

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from click import style
 
-from tensorcheck.records import Finding, NotChecked
-from tensorcheck.reports.words import printable
+from tensorcheck.records import Finding, NotChecked, NpuReport
+from tensorcheck.reports.trace import culprit
+from tensorcheck.reports.words import counted, listed, printable
 
 MAX_FINDINGS, MAX_NOTES = 20, 3  # under one verdict
 COLOURS = {"PASS": "green", "SKIP": "yellow", "warning": "yellow", "note": "cyan"}
@@ -25,6 +26,21 @@ def complaint(item: NotChecked) -> str:
 def gap_lines(items: Iterable[NotChecked]) -> Iterator[str]:
     """Those that block the job go to standard error instead."""
     return (f"not checked: {complaint(item)}" for item in items if not item.blocking)
+
+
+def npu_lines(npu: NpuReport | None) -> Iterator[str]:
+    if not npu:
+        return
+    outcome = "the register stayed clear"
+    if npu.first_set:
+        outcome = (
+            f"the register was set for {counted(len(npu.register_set), 'tensor')}, first by {culprit(npu.first_set)}"
+        )
+    yield f"npu (a model, in {npu.mode} mode): {outcome}"
+    if npu.looked_finite:
+        yield f"npu: the register was set while the values look finite, in {printable(listed(npu.looked_finite))}"
+    if npu.left_to_cpu:
+        yield f"npu: the CPU took the tensors of {', '.join(npu.left_to_cpu)}, which the NPU lacks"
 
 
 def finding_lines(findings: Sequence[Finding], describe: Callable[[Finding], str]) -> Iterator[str]:

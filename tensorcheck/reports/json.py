@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
-from tensorcheck.records import DeviceInfo, NormReport, Report, ScanReport, TensorNorm, UnscaleReport
+from tensorcheck.records import DeviceInfo, NormReport, NpuReport, Report, ScanReport, TensorNorm, UnscaleReport
 
 SCHEMA = 1
 LINE_NUMBERS = 256
@@ -44,7 +44,16 @@ def _outcome(report: Report) -> dict[str, Any]:
         "verdict": report.verdict,
         "findings": _records(report.findings, FINDING_FIELDS),
         "not_checked": _records(report.not_checked, NOT_CHECKED_FIELDS),
+        **({"npu": _npu(report.npu)} if report.npu else {}),
     }
+
+
+def _npu(npu: NpuReport) -> dict[str, Any]:
+    first = npu.first_set and {
+        name: getattr(npu.first_set, name) for name in ("number", "operation", "inputs", "label")
+    }
+    members = {name: getattr(npu, name) for name in ("mode", "register_set", "looked_finite", "left_to_cpu")}
+    return members | {"first_set": first}
 
 
 def _norm(norm: TensorNorm) -> str | dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from click import style
 
 from tensorcheck.records import Finding, NormReport, Report, TensorNorm, UnscaleReport
-from tensorcheck.reports.findings import badge, finding_lines, gap_lines
+from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines
 from tensorcheck.reports.words import counted, natural, printable, table, value_count
 
 
@@ -42,6 +42,7 @@ def _verdict(report: Report, summary: str, quiet: bool) -> Iterator[str]:
     if report.findings or not quiet:
         yield f"{badge(report.verdict.upper())}  {summary}"
         yield from finding_lines(report.findings, _place)
+        yield from npu_lines(report.npu)
         yield from gap_lines(report.not_checked)
 
 

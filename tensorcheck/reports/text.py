@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from click import style
 
 from tensorcheck.records import DeviceInfo, FileReport, Finding, ScanReport
-from tensorcheck.reports.findings import badge, finding_lines, gap_lines
+from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines
 from tensorcheck.reports.words import byte_size, counted, number, printable, table, value_count
 
 STATISTICS = ("nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std", "l1", "l2")
@@ -30,6 +30,8 @@ def scan_lines(report: ScanReport, *, stats: bool = False, quiet: bool = False) 
             yield from _findings(file, findings[file.path])
             if stats:
                 yield from _statistics(file, report.values_read)
+    if report.values_read and (tally["FAIL"] or not quiet):
+        yield from npu_lines(report.npu)
     if quiet and not report.values_read:
         yield "not checked: the values: only headers were read"
     if not quiet:

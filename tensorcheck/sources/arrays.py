@@ -19,6 +19,7 @@ class Array:
     strides: tuple[int, ...]  # bytes
     gpu: int | None  # None for the host
     owner: Any = field(compare=False)
+    name: str | None = None  # of the tensor in a file from which it was read
 
     @property
     def count(self) -> int:

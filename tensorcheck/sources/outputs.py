@@ -3,12 +3,12 @@
 import contextlib
 import os
 import shutil
-import stat
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import BinaryIO
 
 from tensorcheck.errors import TensorcheckError
+from tensorcheck.sources.files import same_file
 
 Creator = Callable[[str], AbstractContextManager[BinaryIO]]
 
@@ -26,8 +26,7 @@ def write_atomically(path: str, *, may_go_unread: bool = False) -> Iterator[Bina
                 yield stream
         else:
             with _draft(path, os.unlink) as draft, _new_file(draft) as file:
-                with contextlib.suppress(FileNotFoundError):
-                    os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
+                _keep_mode(path, draft)
                 yield file
 
 
@@ -37,6 +36,8 @@ def folder_atomically(path: str) -> Iterator[Creator]:
     with _explained(path):
         if os.path.exists(path) and (not os.path.isdir(path) or os.listdir(path)):
             raise TensorcheckError(f"will not write a folder over {path}, which is not an empty folder")
+        if same_file(path, os.curdir):
+            raise TensorcheckError(f"will not replace {path}, which is the working directory; name a new folder")
         with _draft(path, shutil.rmtree) as draft:
 
             def create(name: str) -> AbstractContextManager[BinaryIO]:
@@ -44,6 +45,7 @@ def folder_atomically(path: str) -> Iterator[Creator]:
                 return _new_file(os.path.join(draft, name))
 
             os.mkdir(draft)
+            _keep_mode(path, draft)
             yield create
 
 
@@ -73,3 +75,8 @@ def _new_file(path: str) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         os.fsync(file.fileno())
+
+
+def _keep_mode(target: str, draft: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copymode(target, draft)

@@ -1,6 +1,6 @@
 """The headers of all of a job's files, for a job that must know them before it reads any value."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -64,3 +64,13 @@ class Inputs:
         tensors = [t for t in layout.tensors if selection.takes(t.name) and t.name not in layout.unreadable]
         self.members.append(Member(path, tensors, file.version))
         return dict.fromkeys(tensor.name for tensor in layout.tensors)
+
+
+def refuse_what_an_npu_lacks(tensors: Iterable[Tensor], hint: str) -> None:
+    from tensorcheck.calculators.npu import require
+
+    try:
+        for tensor in tensors:
+            require(tensor.dtype, tensor.name)
+    except TypeError as error:
+        raise TensorcheckError(f"{error}; {hint}") from None

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain
 
 from tensorcheck import devices, tiles
-from tensorcheck.calculator import Calculator
+from tensorcheck.calculators import calculator_for
 from tensorcheck.devices.buffers import as_array, thread_buffer, zeros
 from tensorcheck.devices.cores import thread_count
 from tensorcheck.devices.tasks import Device
@@ -17,11 +17,11 @@ from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F64
 from tensorcheck.engine import in_order
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.records import Finding, NormReport, Tensor, TensorNorm
-from tensorcheck.rules.operators import NON_FINITE_NORM
+from tensorcheck.records import Finding, NormReport, NotChecked, Tensor, TensorNorm
+from tensorcheck.rules.operators import HIDDEN_OVERFLOW, NON_FINITE_NORM
 from tensorcheck.sources import LocalFile
 from tensorcheck.sources.spool import Spool
-from tensorcheck.workflows.inputs import Inputs, Member
+from tensorcheck.workflows.inputs import Inputs, Member, refuse_what_an_npu_lacks
 from tensorcheck.workflows.selection import Selection
 
 MAX_WORKERS = 16  # each has a tile's buffer
@@ -64,12 +64,19 @@ def norm(
 ) -> NormReport:
     inputs = Inputs(paths, selection)
     _check(inputs, wanted)
-    job, total = _Norms(wanted, device, min(thread_count(threads), MAX_WORKERS)), inputs.size
+    if device.npu:
+        refuse_what_an_npu_lacks(
+            (t for member in inputs.members for t in member.tensors), "leave it out with --exclude"
+        )
+    job, total = _Norms(wanted, device, 0 if device.npu else min(thread_count(threads), MAX_WORKERS)), inputs.size
     for member in inputs.members:
         job.read(member, lambda done: progress(done, total) if progress else None)
     (whole,) = job.total.result() or [0.0 if job.results else None]
     if whole is not None and not math.isfinite(whole) and not job.findings:
         job.findings.append(NON_FINITE_NORM.finding("The total is beyond the range of float64", None))
+    if wanted.p <= 0:
+        reason = f"whether the values are finite: with p = {wanted.p:g}, a norm can be finite where they are not"
+        inputs.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
     return NormReport(
         p=wanted.p,
         squared=wanted.squared,
@@ -79,6 +86,7 @@ def norm(
         is_whole=inputs.is_whole,
         findings=(*inputs.findings, *job.findings),
         not_checked=tuple(inputs.not_checked),
+        npu=device.npu.report() if device.npu else None,
     )
 
 
@@ -110,7 +118,7 @@ class _Join:
     def result(self) -> "array[float]":
         if len(self.parts) > self.slots:
             parts, self.parts = self.parts, zeros("d", self.slots)
-            with Calculator(devices.select("cpu").workspace(1)) as calculator:
+            with calculator_for(devices.select("cpu")) as calculator:
                 box = Box(1, len(parts) // self.slots, self.slots)
                 calculator.norm(as_array(parts, F64), box, self.p, as_array(self.parts, F64))
         return self.parts
@@ -134,7 +142,7 @@ class _Norms:
         results = [(tile, zeros("d", tile.box.slots)) for tile in batch]
         for tile, norms in results:
             x, out = tiles.read(file, tile, thread_buffer(tiles.TILE_BYTES)), as_array(norms, F64)
-            with Calculator(self.device.workspace(1)) as calculator:
+            with calculator_for(self.device) as calculator:
                 if self.wanted.squared:
                     calculator.squares(x, tile.box, out)
                 else:
@@ -171,7 +179,12 @@ class _Norms:
         low, high = extremes or (math.nan, math.nan)
         values = partial(self.spool.read, result.offset, result.size)
         self.results.append(TensorNorm(path, tensor, result.shape, low, high, values))
-        if faults and result.count == 1:
+        npu = self.device.npu
+        if not faults and npu and npu.machine.mode == "saturate" and tensor.name in npu.flagged:
+            self.findings.append(
+                HIDDEN_OVERFLOW.finding("The register was set, yet its norm looks finite", path, tensor.name)
+            )
+        elif faults and result.count == 1:
             self.findings.append(
                 NON_FINITE_NORM.finding(f"Its norm is {'Inf' if extremes else 'NaN'}", path, tensor.name)
             )

@@ -1,6 +1,7 @@
 """Saves norms as safetensors: F64 tensors of the same names, with the total and the settings as metadata."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 from tensorcheck.dtypes import F64
@@ -23,6 +24,8 @@ def norm_file(path: str | None, inputs: Sequence[str]) -> Iterator[Callable[[Nor
         return
     if is_among(path, inputs):
         raise TensorcheckError(f"will not write norms over {path}, which is an input")
+    if os.path.realpath(path).lower().endswith(".json"):
+        raise TensorcheckError(f"will not write safetensors to {path}; for JSON, use -o")
     if is_binary(path) and not _holds_norms(path):
         raise TensorcheckError(f"will not write norms over {path}, which may be a checkpoint; delete it first")
     with contextlib.suppress(Abandoned), write_atomically(path) as file:

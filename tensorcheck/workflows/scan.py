@@ -26,7 +26,7 @@ def scan(
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
     header_only: bool = False,
-    device: str = "auto",
+    device: devices.Choice = "auto",
     threads: int | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> ScanReport:
@@ -35,7 +35,8 @@ def scan(
     A damaged file is a finding, and a path that cannot be read makes the report incomplete; neither raises.
     `progress(done, total)` is called with counts of bytes. Raises DeviceError if the device is absent or fails.
     """
-    job = _Scan(Selection(include, exclude), header_only, device, thread_count(threads), progress)
+    chosen = devices.select(device, None, threads)
+    job = _Scan(Selection(include, exclude), header_only, device, chosen, thread_count(threads), progress)
     if isinstance(target, Mapping):
         job.scan_arrays(target)
     else:
@@ -49,6 +50,7 @@ def scan(
         findings=tuple(job.findings),
         not_checked=(*job.not_checked, *job.selection.gaps()),
         values_read=not header_only,
+        npu=chosen.npu.report() if chosen.npu else None,
     )
 
 
@@ -64,7 +66,8 @@ def _paths(target: Path | Iterable[Path]) -> list[str]:
 class _Scan:
     selection: Selection
     header_only: bool
-    device: str
+    choice: devices.Choice
+    device: Device  # for data on the host
     threads: int
     progress: Callable[[int, int], None] | None
     files: list[FileReport] = field(default_factory=list)
@@ -74,7 +77,7 @@ class _Scan:
     total: int = 0
 
     def scan_paths(self, paths: list[str]) -> None:
-        device, found = devices.select(self.device), find_files(paths)
+        found = find_files(paths)
         sizes = [_size(path) if isinstance(path, str) else 0 for path in found]
         self.total = sum(sizes)
         for path, size in zip(found, sizes, strict=True):
@@ -83,17 +86,17 @@ class _Scan:
                 if isinstance(path, NotChecked):
                     self.not_checked.append(path)
                 else:
-                    self.scan_file(path, device)
+                    self.scan_file(path)
             except ReadError as error:
                 self.not_checked.append(NotChecked(path=str(path), reason=str(error), blocking=True))
             self.advance(done_after - self.done)
 
-    def scan_file(self, path: str, device: Device) -> None:
+    def scan_file(self, path: str) -> None:
         with open_file(path) as file:
             layout = read_layout(file.read, file.size)
             tensors = [tensor for tensor in layout.tensors if self.selection.takes(tensor.name)]
             readable = [tensor for tensor in tensors if tensor.name not in layout.unreadable]
-            results = self.measure(file, readable, device, path)
+            results = self.measure(file, readable, self.device, path)
         self.findings += [structure.report(flaw, path) for flaw in layout.flaws]
         self.record(path, file.size, tensors, results)
         if unread := len(tensors) - len(readable):
@@ -107,7 +110,7 @@ class _Scan:
         results: _Results = {}
         in_place: dict[int | None, list[Tensor]] = {}
         for name, array in arrays.items():
-            device = devices.select(self.device, array.gpu)
+            device = self.device_for(array.gpu)
             readable = array if self.header_only else device.adopt(array)
             if readable is array and array.is_dense:
                 in_place.setdefault(array.gpu, []).append(tensors[name])
@@ -117,9 +120,12 @@ class _Scan:
             else:
                 results |= self.measure(readable, [Tensor(name, array.dtype, array.shape, 0)], device, None)
         for gpu, group in in_place.items():  # together, so that small arrays share tasks
-            results |= self.measure(Memory(gpu, arrays), group, devices.select(self.device, gpu), None)
+            results |= self.measure(Memory(gpu, arrays), group, self.device_for(gpu), None)
         if given:
             self.record(None, self.total, list(tensors.values()), results)
+
+    def device_for(self, gpu: int | None) -> Device:
+        return self.device if gpu is None or self.device.npu else devices.select(self.choice, gpu)
 
     def measure(self, source: Source, tensors: list[Tensor], device: Device, path: str | None) -> "_Results":
         """Rules run as each tensor is finished, so that its row norms need not be kept."""

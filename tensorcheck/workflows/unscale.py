@@ -8,7 +8,7 @@ from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from tensorcheck import devices, tiles
-from tensorcheck.calculator import Calculator
+from tensorcheck.calculators import calculator_for
 from tensorcheck.devices.buffers import blank, thread_buffer
 from tensorcheck.devices.cores import thread_count
 from tensorcheck.devices.tasks import Device
@@ -16,14 +16,14 @@ from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import ARITHMETIC, BOOL
 from tensorcheck.engine import in_order
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.formats.shards import is_index_name
+from tensorcheck.formats.shards import is_index_name, split_of, stem_of
 from tensorcheck.formulas.finiteness import IS_FINITE
 from tensorcheck.records import Finding, Tensor, UnscaleReport
 from tensorcheck.rules.operators import OVERFLOW
 from tensorcheck.sources import Array, LocalFile
 from tensorcheck.sources.files import open_file, same_file
 from tensorcheck.sources.outputs import Creator, folder_atomically, write_atomically
-from tensorcheck.workflows.inputs import Inputs, Member
+from tensorcheck.workflows.inputs import Inputs, Member, refuse_what_an_npu_lacks
 from tensorcheck.workflows.selection import Selection
 
 MAX_WORKERS = 4  # each keeps a few batches ahead of the one thread that writes, which sets the pace
@@ -46,10 +46,14 @@ def unscale(
     """Writes `target` whether or not anything overflows, unless the source is damaged."""
     inputs = Inputs([source], Selection((), ()))
     tensors = [tensor for member in inputs.members for tensor in member.tensors]
-    job = _Unscale(scale, device, min(thread_count(threads), MAX_WORKERS), progress, inputs.size)
+    job = _Unscale(scale, device, 0 if device.npu else min(thread_count(threads), MAX_WORKERS), progress, inputs.size)
     findings = list(inputs.findings)
     if inputs.is_whole:
         _check(source, target, inputs, tensors)
+        if device.npu:
+            refuse_what_an_npu_lacks(
+                (tensor for tensor in tensors if not tensor.dtype.is_integer), "use another device"
+            )
         with _outputs(source, target, inputs) as create:
             for member in inputs.members:
                 with create(member.path) as out, member.reopened() as file:
@@ -65,12 +69,17 @@ def unscale(
         overflowed=tuple(str(finding.tensor) for finding in findings if finding.rule == OVERFLOW.name),
         findings=tuple(findings),
         not_checked=tuple(inputs.not_checked),
+        npu=device.npu.report() if device.npu else None,
     )
 
 
 def _check(source: str, target: str, inputs: Inputs, tensors: list[Tensor]) -> None:
     if any(same_file(target, path) for path in (source, *(member.path for member in inputs.members))):
         raise TensorcheckError(f"will not write over the input, {target}; give another name")
+    (folder, name), (source_folder, source_name) = os.path.split(target), os.path.split(source)
+    is_sibling = same_file(folder or os.curdir, source_folder or os.curdir) and stem_of(name) == stem_of(source_name)
+    if os.path.isfile(target) and (is_index_name(name) or (is_sibling and split_of(name))):
+        raise TensorcheckError(f"will not write over {target}, which is part of a sharded checkpoint")
     if os.path.isdir(source) and os.path.realpath(target).startswith(os.path.join(os.path.realpath(source), "")):
         raise TensorcheckError(f"will not write {target} inside the input, {source}")
     for tensor in tensors:
@@ -128,19 +137,22 @@ class _Unscale:
             else:
                 xs[i] = tiles.read(file, tile, free)
                 free += tile.size
-        with Calculator(self.device.workspace(1)) as calculator:
+        with calculator_for(self.device) as calculator:
             hits = calculator.unscale(list(xs.values()), [results[i] for i in xs], self.scale)
-        found = {i: _locate(xs[i], results[i], batch[i].position) for i, hit in zip(xs, hits, strict=True) if hit}
+        found = {i: _locate(xs[i], self.scale, batch[i].position) for i, hit in zip(xs, hits, strict=True) if hit}
         return [(tile, results[i], found.get(i)) for i, tile in enumerate(batch)]
 
 
-def _locate(x: Array, result: Array, position: int) -> _Overflow:
+def _locate(x: Array, scale: float, position: int) -> _Overflow:
+    """The CPU divides again, because an NPU that saturates leaves no sign in its results."""
+    with calculator_for(devices.select("cpu")) as calculator:
+        calculator.unscale([x], [result := blank(x.dtype, x.count)], scale)
     before, after = _finite(x), _finite(result)
     return _Overflow(position + after.find(0), before.count(0), after.count(0))
 
 
 def _finite(x: Array) -> bytes:
-    with Calculator(devices.select("cpu").workspace(1)) as calculator:
+    with calculator_for(devices.select("cpu")) as calculator:
         calculator.classify(IS_FINITE, x, flags := blank(BOOL, x.count))
     return bytes(flags.owner)
 

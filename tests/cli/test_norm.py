@@ -69,6 +69,11 @@ def test_a_norm_that_is_not_finite_fails(path, value, spelled):
     assert "\x1b" not in run("norm", path).stdout
 
 
+def test_a_norm_that_can_hide_an_inf_says_so(path):
+    done = run("norm", save(path, {"x": np.float32([1, np.inf])}), "-p", "-inf")
+    assert (done.returncode, "not checked: whether the values are finite" in done.stdout) == (0, True)
+
+
 def test_a_total_of_part_of_a_checkpoint_fails_and_is_not_saved(tmp_path):
     save_shards(tmp_path / "model", [{name: x} for name, x in TENSORS.items()])[1].unlink()
     done = run("norm", tmp_path / "model", "--write", tmp_path / "norms.safetensors")
@@ -92,6 +97,8 @@ def test_a_total_of_part_of_a_checkpoint_fails_and_is_not_saved(tmp_path):
         ("--write model.safetensors", ["input"]),
         ("--write other.safetensors", ["checkpoint"]),
         ("--write no/folder", ["cannot write no/folder"]),
+        ("--write model.safetensors.index.json", ["use -o"]),
+        ("--write /dev/stdout", ["standard output"]),
         ("-o norms.st", ["same file"]),
     ],
 )

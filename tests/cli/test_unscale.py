@@ -1,11 +1,26 @@
 import os
+import signal
+import subprocess
+import time
 
 import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from tests.files import assert_refused, on_a_full_disk, pack, planted, run, run_json, save, save_shards, weights
+from tests.files import (
+    COMMAND,
+    assert_refused,
+    on_a_full_disk,
+    pack,
+    planted,
+    run,
+    run_json,
+    save,
+    save_shards,
+    save_sparse,
+    weights,
+)
 from tests.ops.oracle import FLOATS
 
 
@@ -53,6 +68,30 @@ def test_shards_go_to_a_new_folder(tmp_path, source):
     assert_refused(run("unscale", source, "out", "--scale", 2, cwd=tmp_path), "not an empty folder")
 
 
+def test_one_shard_never_replaces_the_rest_of_its_checkpoint(tmp_path):
+    first, second = save_shards(tmp_path, [{"a": weights(4)}, {"b": weights(5)}])
+    for target in (second, tmp_path / "model.safetensors.index.json"):
+        assert_refused(run("unscale", first, target, "--scale", 2), "sharded checkpoint")
+
+
+def test_an_empty_folder_keeps_its_mode(tmp_path):
+    save_shards(tmp_path / "in", [{"a": weights(4)}])
+    (private := tmp_path / "private").mkdir(0o700)
+    assert_refused(run("unscale", "../in", ".", "--scale", 2, cwd=private), "working directory")
+    assert run("unscale", tmp_path / "in", private, "--scale", 2).returncode == 0
+    assert (private.stat().st_mode & 0o777, len(os.listdir(private))) == (0o700, 2)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_signal_leaves_no_part(path, out, tmp_path, number):
+    command = [*COMMAND, "unscale", save_sparse(path, "F32", 1 << 31), out, "--scale", "2"]
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as process:
+        while process.poll() is None and not any(part.stat().st_size for part in tmp_path.glob(".*.part")):
+            time.sleep(0.01)
+        process.send_signal(number)
+    assert (process.returncode, list(tmp_path.iterdir())) == (128 + number, [path])
+
+
 def test_a_damaged_input_gives_no_output(path, out):
     path.write_bytes(pack({"a": weights(4), "b": weights(4)})[:-1])
     report = run_json("unscale", path, out, "--scale", 2, status=1)
@@ -69,6 +108,7 @@ def test_a_damaged_input_gives_no_output(path, out):
         ("model.safetensors soft --scale 2", ["over the input"]),
         ("model.safetensors no/out --scale 2", ["cannot write no/out"]),
         ("model.safetensors out --scale 2 -o out", ["same file"]),
+        ("model.safetensors /dev/stdout --scale 2", ["standard output"]),
         (". out --scale 2", ["inside the input"]),
         ("absent out --scale 2", ["absent"]),
         ("fp8 out --scale 2", ["quantised", "F8_E4M3"]),

@@ -48,7 +48,7 @@ def test_the_path_for_other_platforms_gives_the_same_results(monkeypatch):
 
 def test_a_cpu_with_nothing_past_sse2_is_as_accurate():
     tests = "tests/workflows/test_statistics.py", "tests/ops/test_scaling.py"
-    chosen = "(bit_pattern and cpu-F16) or (float32_sums_fail and cpu) or (rounded_once and cpu and -F16)"
+    chosen = "(bit_pattern and cpu-F16) or (float32_sums_fail and cpu) or (rounded_once and cpu- and -F16)"
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
     command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", chosen]
     done = subprocess.run(command, cwd=cache.PACKAGE.parent, env=environment, capture_output=True, text=True)

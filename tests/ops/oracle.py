@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.files import NUMPY, weights
 
 FLOATS = ["F16", "BF16", "F32", "F64"]
+ACCURACY = {"cpu": 1e-12, "cuda": 1e-12, "npu": 1e-5}
 
 
 def wide(x):
@@ -44,19 +45,19 @@ def kl_terms(x, target, log_target):
 
 
 @np.errstate(all="ignore")
-def assert_close(result, exact, rtol=1e-12):
+def assert_close(result, exact, device="cpu"):
     """For a reduction."""
     assert (result.dtype, result.shape) == (np.float64, np.shape(exact))
-    np.testing.assert_allclose(result, np.asarray(exact).astype(np.float64), rtol=rtol, atol=5e-324)
+    np.testing.assert_allclose(result, np.asarray(exact).astype(np.float64), rtol=ACCURACY[device], atol=5e-324)
 
 
 @np.errstate(all="ignore")
-def assert_rounded(result, exact, dtype, slack=1e-12):
-    """No value of the dtype is nearer to the exact one, which itself may be off by `slack`."""
+def assert_rounded(result, exact, dtype, slack=1e-12, floor=0):
+    """No value of the dtype is nearer to the exact one, which itself may be off by `slack` of it and `floor`."""
     assert (result.dtype, result.shape) == (dtype, np.shape(exact))
     info, got, exact = ml_dtypes.finfo(dtype), wide(result), np.asarray(exact, np.longdouble)
     spacing = np.ldexp(np.longdouble(1), np.maximum(np.frexp(exact)[1] - 1, info.minexp) - info.nmant)
-    allowed = np.where(exact == 0, 0, spacing / 2 + slack * np.abs(exact))
+    allowed = np.where(exact == 0, 0, spacing / 2 + slack * np.abs(exact) + floor)
     overflows = (
         np.isinf(got)
         & (np.sign(got) == np.sign(exact))
@@ -64,6 +65,11 @@ def assert_rounded(result, exact, dtype, slack=1e-12):
     )
     right = (np.abs(got - exact) <= allowed) | overflows | (got == exact) | (np.isnan(got) & np.isnan(exact))
     assert right.all(), (got[~right][:5], exact[~right][:5])
+
+
+def assert_gradient(result, exact, dtype, device):
+    """The NPU works in float32, whose steps may underflow."""
+    assert_rounded(result, exact, dtype, ACCURACY[device], floor=2.0**-146 * (device == "npu"))
 
 
 @st.composite

@@ -42,7 +42,7 @@ def test_only_a_views_own_values_count(device):
         np.testing.assert_array_equal(ops.isnan(view, device=device), np.isnan(view), strict=True)
 
 
-@pytest.mark.parametrize("x", [np.ones((0, 3)), np.arange(5), np.ones(3, bool), weights(8, "F4")], ids=repr)
+@pytest.mark.parametrize("x", [weights((0, 3)), np.arange(5), np.ones(3, bool), weights(8, "F4")], ids=repr)
 def test_empty_and_integer_arrays_are_finite(device, x):
     assert verdicts(x, device) == (False, False, True)
     np.testing.assert_array_equal(ops.isfinite(x, device=device), np.ones(x.shape, bool), strict=True)

@@ -7,10 +7,19 @@ from hypothesis import strategies as st
 
 from tensorcheck import ops
 from tests.files import NUMPY, weights
-from tests.ops.oracle import FLOATS, arrays, assert_rounded, kl_terms, wide
+from tests.ops.oracle import ACCURACY, FLOATS, arrays, assert_gradient, assert_rounded, kl_terms, wide
 
 INF, NAN = math.inf, math.nan
 REDUCTIONS = ["none", "sum", "mean", "batchmean"]
+
+
+def assert_terms(result, x, target, log_target, device):
+    """The NPU rounds ln t to float32 before it subtracts x, and e^t may underflow there."""
+    exact = kl_terms(x, target, log_target)
+    if device != "npu":
+        return assert_rounded(result, exact, x.dtype, slack=1e-10)
+    lost = 0 if log_target else 1e-7 * np.abs(kl_terms(np.zeros_like(x), target, False))
+    return assert_rounded(result, exact, x.dtype, ACCURACY[device], floor=lost + 2.0**-142)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +51,7 @@ def test_known_terms(device, x, target, log_target, loss, gradient):
 def test_every_positive_f16_target(device):
     target = np.arange(1, 0x7C00, dtype=np.uint16).view(np.float16)
     x = np.full_like(target, -1)
-    assert_rounded(ops.kldiv_loss(x, target, "none", device=device), kl_terms(x, target, False), np.float16)
+    assert_terms(ops.kldiv_loss(x, target, "none", device=device), x, target, False, device)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -59,34 +68,35 @@ def test_the_loss_and_gradient_of_any_arrays(device, dtype, log_target, data):
     divisor = max({"mean": x.size, "batchmean": batch}.get(reduction, 1), 1)
     loss, dout = ops.kldiv_loss(x, target, reduction, log_target, device=device), np.float32(0.3)
     if reduction == "none":
-        assert_rounded(loss, terms, x.dtype, slack=1e-10)
+        assert_terms(loss, x, target, log_target, device)
         dout = weights(x.shape, dtype, seed=1)
-    elif np.abs(terms).sum() < 1e308:
+    elif np.abs(terms).sum() < (3e38 if device == "npu" else 1e308):
         assert (loss.dtype, loss.shape) == (np.float64, ())
-        assert abs(loss - terms.sum() / divisor) <= 1e-12 * np.abs(terms).sum() / divisor + x.size * 5e-324
+        floor = 2.0**-149 if device == "npu" else x.size * 5e-324
+        assert abs(loss - terms.sum() / divisor) <= ACCURACY[device] * np.abs(terms).sum() / divisor + floor
     mass = np.exp(wide(target)) if log_target else np.maximum(wide(target), 0)
     gradient = ops.kldiv_loss_grad(x, target, dout, reduction, log_target, device=device)
-    assert_rounded(gradient, -mass * wide(dout) / divisor, x.dtype)
+    assert_gradient(gradient, -mass * wide(dout) / divisor, x.dtype, device)
 
 
 def test_a_large_loss_with_a_target_of_another_dtype(device):
     x, target = -np.abs(weights((1500, 1001), "BF16")), np.abs(weights((1500, 1001), seed=1))
     exact = kl_terms(x, target, False).sum() / 1500
-    assert ops.kldiv_loss(x, target, "batchmean", device=device) == pytest.approx(exact, rel=1e-12)
+    assert ops.kldiv_loss(x, target, "batchmean", device=device) == pytest.approx(exact, rel=ACCURACY[device])
     assert ops.kldiv_loss_grad(x, target, 1, device=device).dtype == NUMPY["BF16"]
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("log_target", [False, True])
-def test_gradients_match_finite_differences(device, reduction, log_target):
+def test_gradients_match_finite_differences(hardware, reduction, log_target):
     x, target, step = weights((3, 4), "F64"), weights((3, 4), "F64", seed=1), 1e-6
     dout = weights(x.shape if reduction == "none" else (), "F64", seed=2)
 
     def loss(x):
-        return np.sum(ops.kldiv_loss(x, target, reduction, log_target, device=device) * dout)
+        return np.sum(ops.kldiv_loss(x, target, reduction, log_target, device=hardware) * dout)
 
     slopes = [(loss(x + nudge) - loss(x - nudge)) / (2 * step) for nudge in step * np.eye(12).reshape(12, 3, 4)]
-    gradient = ops.kldiv_loss_grad(x, target, dout, reduction, log_target, device=device)
+    gradient = ops.kldiv_loss_grad(x, target, dout, reduction, log_target, device=hardware)
     np.testing.assert_allclose(gradient.ravel(), slopes, atol=1e-7)
 
 

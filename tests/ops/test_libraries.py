@@ -19,6 +19,7 @@ OPERATORS = {
 }
 PLACES_AND_DEVICES = [
     ("cpu", None),
+    ("cpu", "npu"),
     *(pytest.param(*pair, marks=pytest.mark.gpu) for pair in (("cuda", None), ("cuda", "cpu"), ("cpu", "cuda"))),
 ]
 
@@ -41,19 +42,19 @@ def test_torch_tensors(place, device, dtype):
             assert_same(result, operator(view(x)))
 
 
-def test_many_torch_gradients(device):
+def test_many_torch_gradients(hardware):
     xs = [weights((i + 1, 37), FLOATS[i % 4], seed=i) for i in range(40)]
     for faulty in (False, True):
         xs[21][-1, -1] = np.inf if faulty else 1
-        outs, found = ops.check_finite_and_unscale([to_torch(x, device).clone() for x in xs], 3)
+        outs, found = ops.check_finite_and_unscale([to_torch(x, hardware).clone() for x in xs], 3)
         assert found is faulty
         for out, expected in zip(outs, ops.check_finite_and_unscale(xs, 3)[0], strict=True):
             assert_same(out, expected)
 
 
-def test_gradients_agree_with_autograd(device):
+def test_gradients_agree_with_autograd(hardware):
     torch = pytest.importorskip("torch")
-    x, target = (to_torch(weights((6, 40), "F64", seed), device) for seed in (0, 1))
+    x, target = (to_torch(weights((6, 40), "F64", seed), hardware) for seed in (0, 1))
     x.requires_grad_()
     norm, dout = torch.linalg.vector_norm(x, 3, 0), target[0]
     torch.testing.assert_close(ops.p_norm_grad(x, dout, 3, 0), *torch.autograd.grad(norm, x, dout))
@@ -67,7 +68,8 @@ def test_torch_tensors_without_plain_values_are_refused():
     torch = pytest.importorskip("torch")
     freed = torch.ones(8)[2:]
     freed.untyped_storage().resize_(0)
-    for x in (torch.eye(2).to_sparse(), torch.ones(2, device="meta"), freed, torch.ones(2, dtype=torch.cdouble)):
+    jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    for x in (torch.eye(2).to_sparse(), torch.ones(2, device="meta"), freed, jagged, torch.ones(2).cdouble()):
         with pytest.raises(TypeError, match="cannot read x"):
             ops.all_finite(x)
         with pytest.raises(TypeError, match=r"cannot read xs\[1\]"):
@@ -85,11 +87,11 @@ def test_other_libraries_get_results_through_dlpack():
     np.testing.assert_array_equal(nans, np.isnan(x), strict=True)
 
 
-def test_a_bf16_result_goes_back_through_dlpack(device):
+def test_a_bf16_result_goes_back_through_dlpack(hardware):
     torch = pytest.importorskip("torch")
-    x = to_torch(weights((30, 40), "BF16"), device).T
+    x = to_torch(weights((30, 40), "BF16"), hardware).T
     result = ops.squared_l2_norm_grad(OnlyDLPack(x), 1)
-    assert repr(result).startswith(f"<DLPackArray BF16 [40, 30] on {device}")
+    assert repr(result).startswith(f"<DLPackArray BF16 [40, 30] on {hardware}")
     assert ops.all_finite(result)
     assert torch.equal(torch.from_dlpack(result), 2 * x)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tensorcheck import ops
 from tests.files import NUMPY, planted, weights
 from tests.ops import oracle
-from tests.ops.oracle import FLOATS, arrays, assert_close, assert_rounded
+from tests.ops.oracle import ACCURACY, FLOATS, arrays, assert_close, assert_gradient
 
 INF, NAN = math.inf, math.nan
 POWERS = [0, 1, 2, 3, 4, INF, -INF, 0.5, 2.5, 7, 1000, -1, -2.5]
@@ -36,14 +36,16 @@ def f32(values):
     ],
 )
 def test_known_norms(device, values, dtype, p, expected):
-    assert ops.p_norm(np.array(values, NUMPY[dtype]), p, device=device) == pytest.approx(expected, rel=1e-7, abs=0)
+    assert ops.p_norm(np.array(values, NUMPY[dtype]), p, device=device) == pytest.approx(
+        expected, rel=max(ACCURACY[device], 1e-7), abs=0
+    )
 
 
 def test_long_sums_do_not_drift(device):
     x = np.full(2**24, 0.1, np.float32)
-    assert_close(ops.p_norm(x, device=device), 4096 * float(x[0]))
-    assert_close(ops.p_norm(x.reshape(-1, 4), axis=0, device=device), [2048 * float(x[0])] * 4)
-    assert_close(ops.squared_l2_norm(x, device=device), 2**24 * float(x[0]) ** 2)
+    assert_close(ops.p_norm(x, device=device), 4096 * float(x[0]), device)
+    assert_close(ops.p_norm(x.reshape(-1, 4), axis=0, device=device), [2048 * float(x[0])] * 4, device)
+    assert_close(ops.squared_l2_norm(x, device=device), 2**24 * float(x[0]) ** 2, device)
 
 
 @pytest.mark.parametrize("p", [p for p in POWERS if p])
@@ -84,10 +86,10 @@ def test_norms_and_gradients_of_any_array(device, dtype, powers, data):
     x, p, keepdim = data.draw(arrays(dtype)), data.draw(st.sampled_from(powers)), data.draw(st.booleans())
     axis = data.draw(st.sampled_from([None, *range(-x.ndim, x.ndim)]))
     result = ops.p_norm(x, p, axis, keepdim, device=device)
-    assert_close(result, oracle.norm(x, p, axis, keepdim))
+    assert_close(result, oracle.norm(x, p, axis, keepdim), device)
     dout = weights(result.shape, data.draw(st.sampled_from(["F32", "F64"])))
     gradient = ops.p_norm_grad(x, dout, p, axis, keepdim, device=device)
-    assert_rounded(gradient, oracle.norm_gradient(x, dout, p, axis), x.dtype)
+    assert_gradient(gradient, oracle.norm_gradient(x, dout, p, axis), x.dtype, device)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -97,9 +99,11 @@ def test_the_squared_norm_of_any_array(device, dtype, data):
     x, dout = data.draw(arrays(dtype)), data.draw(st.sampled_from([0.3, np.float32(-7), np.ones((1, 1))]))
     with np.errstate(over="ignore", under="ignore"):
         exact = np.square(oracle.wide(x)).sum().astype(np.float64)
-    np.testing.assert_allclose(ops.squared_l2_norm(x, device=device), exact, rtol=1e-12, atol=x.size * 5e-324)
+    np.testing.assert_allclose(
+        ops.squared_l2_norm(x, device=device), exact, rtol=ACCURACY[device], atol=x.size * 5e-324
+    )
     exact = 2 * oracle.wide(x) * oracle.wide(dout).reshape(())
-    assert_rounded(ops.squared_l2_norm_grad(x, dout, device=device), exact, x.dtype)
+    assert_gradient(ops.squared_l2_norm_grad(x, dout, device=device), exact, x.dtype, device)
 
 
 @pytest.mark.parametrize("shape", [(3, 70_001), (70_001, 3), (530, 4100), (5, 1030, 24), (300_000, 1)], ids=str)
@@ -108,31 +112,33 @@ def test_arrays_of_many_pieces_along_each_axis(device, shape):
     for axis in (None, *range(x.ndim)):
         norms = np.sqrt(np.square(oracle.wide(x)).sum(axis, keepdims=True))
         dout = weights(norms.shape)
-        assert_close(ops.p_norm(x, 2, axis, True, device=device), norms)
-        assert_rounded(ops.p_norm_grad(x, dout, 2, axis, True, device=device), oracle.wide(x) / norms * dout, x.dtype)
+        assert_close(ops.p_norm(x, 2, axis, True, device=device), norms, device)
+        assert_gradient(
+            ops.p_norm_grad(x, dout, 2, axis, True, device=device), oracle.wide(x) / norms * dout, x.dtype, device
+        )
 
 
 @pytest.mark.parametrize("dtype", [name for name in NUMPY if name not in FLOATS])
 def test_norms_take_every_dtype(device, dtype):
     x = weights((37, 64), dtype)
-    assert_close(ops.p_norm(x, axis=1, device=device), oracle.norm(x, 2, 1))
+    assert_close(ops.p_norm(x, axis=1, device=device), oracle.norm(x, 2, 1), device)
 
 
-def test_the_least_integer_has_a_magnitude(device):
-    assert ops.p_norm(np.array([-(2**63), 1]), INF, device=device) == 2.0**63
+def test_the_least_integer_has_a_magnitude(hardware):
+    assert ops.p_norm(np.array([-(2**63), 1]), INF, device=hardware) == 2.0**63
 
 
 @pytest.mark.parametrize("p", [p for p in POWERS if p])
 @pytest.mark.parametrize("axis", [None, 0, -1])
-def test_gradients_match_finite_differences(device, p, axis):
+def test_gradients_match_finite_differences(hardware, p, axis):
     x, step = weights((3, 4), "F64"), 1e-7
     dout = weights(x.sum(axis).shape, "F64", seed=1)
 
     def loss(x):
-        return np.sum(ops.p_norm(x, p, axis, device=device) * dout)
+        return np.sum(ops.p_norm(x, p, axis, device=hardware) * dout)
 
     slopes = [(loss(x + nudge) - loss(x - nudge)) / (2 * step) for nudge in step * np.eye(12).reshape(12, 3, 4)]
-    np.testing.assert_allclose(ops.p_norm_grad(x, dout, p, axis, device=device).ravel(), slopes, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(ops.p_norm_grad(x, dout, p, axis, device=hardware).ravel(), slopes, rtol=1e-5, atol=1e-6)
 
 
 def test_the_number_of_threads_changes_no_bit():
@@ -147,6 +153,8 @@ def test_the_number_of_threads_changes_no_bit():
         (lambda x: ops.p_norm(x, axis=2), ValueError, r"axis 2 is out of range for the shape \(2, 3\)"),
         (lambda x: ops.p_norm(x, axis=-3), ValueError, "axis -3"),
         (lambda x: ops.p_norm(x, axis=(0, 1)), TypeError, "axis must be an integer"),
+        (lambda x: ops.p_norm(x, axis=np.array(1.5)), TypeError, "axis must be an integer"),
+        (lambda x: ops.p_norm_grad(x, np.complex64(-3)), TypeError, "dout must be real"),
         (lambda x: ops.p_norm(x, NAN), ValueError, "p must"),
         (lambda x: ops.p_norm(x, "2"), TypeError, "p must"),
         (lambda x: ops.p_norm(x, 10**400), ValueError, "p is too large"),

@@ -11,11 +11,9 @@ RULE = {"incr_every": 1000, "decr_every": 2, "incr_ratio": 2, "decr_ratio": 0.8}
 
 
 @settings(max_examples=60)
-@given(
-    xs=st.lists(st.sampled_from(FLOATS).flatmap(arrays), max_size=4),
-    scale=st.sampled_from([1, 65536, 3, 1638.4, 0.001, 1e30]),
-)
-def test_unscaling_any_arrays(device, xs, scale):
+@given(data=st.data(), scale=st.sampled_from([1, 65536, 3, 1638.4, 0.001, 1e30]))
+def test_unscaling_any_arrays(device, data, scale):
+    xs = data.draw(st.lists(st.sampled_from(FLOATS[:3] if device == "npu" else FLOATS).flatmap(arrays), max_size=4))
     before = [x.copy() for x in xs]
     outs, found = ops.check_finite_and_unscale(xs, scale, device=device)
     for x, copy, out in zip(xs, before, outs, strict=True):
@@ -67,7 +65,8 @@ def test_a_fault_in_any_of_many_arrays_is_found_and_all_are_unscaled(device):
 
 
 def test_selected_rows_keep_their_rows(device):
-    (out,), _ = ops.check_finite_and_unscale([ops.SelectedRows([3], 9, np.ones((1, 2)))], np.array([4]), device=device)
+    sparse = ops.SelectedRows([3], 9, np.ones((1, 2), np.float32))
+    (out,), _ = ops.check_finite_and_unscale([sparse], np.array([4]), device=device)
     assert (out.rows, out.height, out.value.tolist()) == ([3], 9, [[0.25, 0.25]])
 
 

@@ -7,7 +7,7 @@ from tensorcheck.devices.cpu.loader import call
 from tensorcheck.devices.cpu.threads import SCRATCH_BYTES, scratch
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.kernel import Kernel
-from tensorcheck.devices.tasks import MAX_ROW, READ_BYTES, SUMMARY_BYTES, Partial, Task, partials
+from tensorcheck.devices.tasks import MAX_ROW, READ_BYTES, SUMMARY_BYTES, Device, Partial, Task, partials
 from tensorcheck.sources import Array, LocalFile, Memory, Source
 from tensorcheck.sources.files import read_error
 
@@ -17,7 +17,7 @@ GATHER_BYTES = SCRATCH_BYTES - READ_ROOM
 IN_MEMORY = -1  # in place of a file descriptor
 
 
-class Cpu:
+class Cpu(Device):
     def task_bytes(self, source: Source) -> int:
         return GATHER_BYTES if isinstance(source, Array) else TASK_BYTES
 

@@ -16,7 +16,7 @@ from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_valu
 from tensorcheck.devices.cuda.memory import Queue
 from tensorcheck.devices.cuda.workspace import CudaWorkspace
 from tensorcheck.devices.kernel import Kernel
-from tensorcheck.devices.tasks import SUMMARY_BYTES, Partial, Task, partials
+from tensorcheck.devices.tasks import SUMMARY_BYTES, Device, Partial, Task, partials
 from tensorcheck.devices.workspace import groups
 from tensorcheck.sources import Array, LocalFile, Memory, Source
 
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
     stream: int
 
 
-class Cuda:
+class Cuda(Device):
     def __init__(self, gpu: driver.Gpu) -> None:
         self.gpu = gpu
         self._idle_stages: list[Stage] = []

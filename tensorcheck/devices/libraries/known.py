@@ -31,6 +31,8 @@ class Torch(Library):
 
     def view(self, x: Any) -> Array:
         try:
+            if x.is_nested:
+                raise RuntimeError
             if x.is_neg() or x.is_conj():  # signs that torch has yet to apply
                 x = x.resolve_neg().resolve_conj()
             address, shape, dtype = x.data_ptr(), tuple(x.shape), self.dtypes.get(x.dtype)

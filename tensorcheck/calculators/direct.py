@@ -1,4 +1,4 @@
-"""Each operator as passes of formulas over arrays. Arguments have been checked, and results have been given room."""
+"""Each operator as passes of formulas over arrays, on the CPU or a GPU."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from tensorcheck.formulas import COPY, Formula, finiteness, kl, pnorm
 from tensorcheck.sources import Array
 
 
-class Calculator:
+class DirectCalculator:
     """Results are in place, or queued on their GPU, when the `with` block ends."""
 
     def __init__(self, workspace: Workspace) -> None:
