@@ -151,7 +151,7 @@ class NpuCalculator:
         """(size / norm)^(p - 1), which is left finite where the size is 0."""
         peaks, powers = self._spread(peak, size.shape), self._powers(size, peak, p)
         relative = self.run("RelativePow", self._where_zero(size, peaks, size), peaks, exponent=p - 1)
-        share = self.run("RelativePow", powers, self._constant(1), exponent=(1 - p) / p)
+        share = self.run("RelativePow", self._where_zero(powers, 1, powers), self._constant(1), exponent=(1 - p) / p)
         return self.run("Mul", relative, self._spread(share, size.shape))
 
     def _ties(self, size: NPUTensor, peak: NPUTensor) -> NPUTensor:

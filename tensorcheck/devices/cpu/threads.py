@@ -1,14 +1,19 @@
 """Each thread's scratch memory, and the threads that share out an operator's work."""
 
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import cache
+from typing import TypeVar
 
 from tensorcheck.devices.buffers import thread_buffer
 
 SCRATCH_BYTES = 2 << 20
 MAX_THREADS = 1024
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 def scratch() -> int:
@@ -37,6 +42,16 @@ def share(work: Callable[[int, int], object], edges: Sequence[int], threads: int
             if not helper.cancel():
                 helper.result()
     return hit
+
+
+@contextmanager
+def in_background(work: Callable[[Job], Result], job: Job) -> Iterator[Future[Result]]:
+    """The work is finished when the `with` block ends, so it may use what the caller then releases."""
+    future = _pool().submit(work, job)
+    try:
+        yield future
+    finally:
+        wait([future])
 
 
 @cache

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from tensorcheck.devices.cpu.device import Cpu
+from tensorcheck.devices.cpu.threads import in_background
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.npu.machine import NPUTensor, VirtualNPU, load, wait_for
 from tensorcheck.devices.npu.primitives import FLOATS
-from tensorcheck.devices.tasks import Device, Partial, Task
+from tensorcheck.devices.tasks import Device, Partial, Segment, Task
 from tensorcheck.errors import DeviceError
 from tensorcheck.formulas.finiteness import ANY_NOT_FINITE
 from tensorcheck.records import NpuReport
@@ -44,17 +45,20 @@ class Npu(Device):
         if task.dtype not in FLOATS:
             self.lacked.add(task.dtype.name)
             return self.host.summarise(task)
-        verdicts = []
-        for name, segment in zip(task.names, task.segments, strict=True):
-            with self.watching(name) as status:
-                x = load(self.machine, task.source, segment.offset, task.dtype, (segment.length,))
-                touched = self.machine.run("Muls", x, value=1)
-            verdicts.append(self.was_set(name, status, touched))
-        partials = self.host.summarise(task)
+        with in_background(self.host.summarise, task) as summarising:
+            verdicts = [self._ask(task, *pair) for pair in zip(task.names, task.segments, strict=True)]
+        partials = summarising.result()
         for name, was_set, (summary, _) in zip(task.names, verdicts, partials, strict=True):
             if was_set != (summary.moments.finite < summary.runs.length):
                 raise DeviceError(f"the NPU's register and the CPU disagree on whether {name} is finite")
         return partials
+
+    def _ask(self, task: Task, name: str, segment: Segment) -> bool:
+        """Whether multiplying the segment by 1 sets the register."""
+        with self.watching(name) as status:
+            x = load(self.machine, task.source, segment.offset, task.dtype, (segment.length,))
+            touched = self.machine.run("Muls", x, value=1)
+        return self.was_set(name, status, touched)
 
     @contextmanager
     def watching(self, name: str | None) -> Iterator[NPUTensor]:

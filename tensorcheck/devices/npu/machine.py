@@ -12,7 +12,8 @@ from tensorcheck.devices import NPU_MODES as MODES
 from tensorcheck.devices.buffers import view
 from tensorcheck.devices.cores import thread_count
 from tensorcheck.devices.cpu.device import Cpu, fill
-from tensorcheck.devices.npu.primitives import DTYPES, FLOATS, PRIMITIVES, Shape, Unit, Work, allocate
+from tensorcheck.devices.npu.memory import allocate
+from tensorcheck.devices.npu.primitives import DTYPES, FLOATS, PRIMITIVES, Shape, Unit, Work
 from tensorcheck.devices.npu.stream import Stream, describe
 from tensorcheck.devices.npu.trace import Trace
 from tensorcheck.dtypes import F32, DType

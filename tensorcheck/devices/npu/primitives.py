@@ -6,16 +6,16 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from tensorcheck.devices.buffers import blank
 from tensorcheck.devices.cpu.device import densely, fill
 from tensorcheck.devices.cpu.loader import call
 from tensorcheck.devices.cpu.threads import share
 from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.npu.memory import allocate
 from tensorcheck.devices.workspace import Variant
 from tensorcheck.dtypes import BF16, BOOL, F16, F32, DType, dtype_named
 from tensorcheck.formulas import Formula, finiteness
 from tensorcheck.formulas import primitives as formulas
-from tensorcheck.sources.arrays import Array, dense_strides
+from tensorcheck.sources.arrays import Array
 
 FLOATS = (F16, BF16, F32)
 DTYPES = (*FLOATS, BOOL)
@@ -35,10 +35,6 @@ class Work(NamedTuple):
 
     out: Array
     do: Callable[[Unit], bool]
-
-
-def allocate(dtype: DType, shape: Shape) -> Array:
-    return replace(blank(dtype, math.prod(shape)), shape=shape, strides=dense_strides(shape, dtype))
 
 
 def _map(formula: Formula, xs: Sequence[Array], dtype: DType, *attributes: float, is_arithmetic: bool = True) -> Work:
