@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-gpu lint docs bench
 
 demo: .venv/installed
 	.venv/bin/python scripts/demo.py
@@ -17,6 +17,9 @@ lint: .venv-dev/installed
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
+
+docs: .venv/installed
+	.venv/bin/tensorcheck rules --format markdown > docs/rules.md
 
 # Installed as a user would have it, which is not editable. For one part: make bench PARTS=scan
 bench: .venv-bench/installed

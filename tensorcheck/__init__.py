@@ -6,11 +6,20 @@ The names below are the public API. Every submodule that is not listed in docs/p
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tensorcheck.errors import DeviceError, TensorcheckError
+from tensorcheck.errors import DeviceError, PolicyError, TensorcheckError
 
 if TYPE_CHECKING:
     from tensorcheck import npu, ops
-    from tensorcheck.records import FileReport, Finding, NotChecked, NpuReport, ScanReport, TensorReport
+    from tensorcheck.records import (
+        CheckpointReport,
+        FileReport,
+        Finding,
+        NotChecked,
+        NpuReport,
+        ScanReport,
+        Suppressed,
+        TensorReport,
+    )
     from tensorcheck.workflows.scan import scan
 else:
 
@@ -28,12 +37,15 @@ else:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CheckpointReport",
     "DeviceError",
     "FileReport",
     "Finding",
     "NotChecked",
     "NpuReport",
+    "PolicyError",
     "ScanReport",
+    "Suppressed",
     "TensorReport",
     "TensorcheckError",
     "__version__",

@@ -1,5 +1,6 @@
 """The 22 dtypes of safetensors, one row each."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -44,6 +45,18 @@ class DType:
         """F4 and F6, even where each value is given a byte."""
         return self.kind is Kind.FLOAT and self.exponent + self.mantissa < 7
 
+    @property
+    def largest(self) -> float:
+        """Of a float format's finite values."""
+        past_finite = {Specials.IEEE: 1 << self.mantissa, Specials.ALL_ONES_NAN: 1}.get(self.specials, 0)
+        exponent, mantissa = divmod((1 << self.exponent + self.mantissa) - 1 - past_finite, 1 << self.mantissa)
+        return math.ldexp(1 + mantissa / (1 << self.mantissa), exponent - self.bias)
+
+    @property
+    def smallest(self) -> float:
+        """Of the positive values of a float format that has a zero."""
+        return math.ldexp(1, 1 - self.bias - self.mantissa)
+
     def size(self, count: int) -> int:
         """The bytes that `count` values take up."""
         return count * self.bits // 8
@@ -74,9 +87,13 @@ C64 = DType("C64", "complex64", Kind.COMPLEX, 64)
 
 DTYPES = {row.name: row for row in list(globals().values()) if isinstance(row, DType)}
 ARITHMETIC = frozenset((F16, BF16, F32, F64))  # the floats to which results can be rounded
+_NICKNAMES = {"half": "f16", "double": "f64", "e5m2": "f8_e5m2"} | dict.fromkeys(
+    ("e4m3", "e4m3fn", "f8_e4m3fn", "float8_e4m3"), "f8_e4m3"
+)
 
 
 def dtype_named(name: str) -> DType | None:
     """By any of the ways in which people spell it: F16, fp16, float16 or torch.float16."""
-    spelled = name.lower().removeprefix("torch.").replace("fp", "f")
+    spelled = name.strip().lower().removeprefix("torch.").replace("fp", "f").replace("-", "_")
+    spelled = _NICKNAMES.get(spelled, spelled)
     return next((row for row in DTYPES.values() if spelled in (row.name.lower(), row.numpy_name)), None)

@@ -14,7 +14,7 @@ from tensorcheck.devices.tasks import MAX_ROW, Device, Segment, Task
 from tensorcheck.formulas import statistics
 from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES, Summary
 from tensorcheck.records import Measurement, Tensor, TensorReport
-from tensorcheck.sources import Source
+from tensorcheck.sources import Array, Source
 
 MAX_SEGMENTS = 1024  # in a task
 MAX_ROWS = 1 << 21  # in a tensor whose row norms are kept
@@ -71,6 +71,7 @@ def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -
 def _plan(
     source: Source, tensors: Sequence[Tensor], task_bytes: int, want_rows: Callable[[Tensor], bool]
 ) -> Iterator[Task]:
+    most = 1 if isinstance(source, Array) else MAX_SEGMENTS  # a strided array is gathered into one buffer
     for dtype, group in groupby(tensors, lambda tensor: tensor.dtype):
         capacity = task_bytes * 8 // dtype.bits // 4 * 4  # any 4 values fill whole bytes
         segments: list[Segment] = []
@@ -81,7 +82,7 @@ def _plan(
             step = capacity - capacity % row if row else capacity
             for first in range(0, count or 1, step):
                 length = min(step, count - first)
-                if length > room or len(segments) == MAX_SEGMENTS:
+                if length > room or len(segments) == most:
                     yield Task(source, dtype, segments, names)
                     segments, names, room = [], [], capacity
                 segments.append(Segment(tensor.offset + dtype.size(first), first, length, row))

@@ -8,6 +8,12 @@ class TensorcheckError(Exception):
 class ReadError(TensorcheckError):
     """An input is missing or unreadable, or it changed while it was being read."""
 
+    path: str | None = None  # which the message leaves out
+
 
 class DeviceError(TensorcheckError):
     """The device that was asked for is absent, or it failed."""
+
+
+class PolicyError(TensorcheckError):
+    """A policy, or an option that stands in for a part of one, cannot be used."""

@@ -100,6 +100,56 @@ class Finding:
         return f"{self.problem}. {self.advice}"
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Threshold:
+    """A number in a rule, which a policy may change to any from `least` up."""
+
+    name: str
+    default: float
+    meaning: str
+    least: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """`finds` and `advice` are all that the command and the docs say of it."""
+
+    name: str
+    severity: Severity
+    finds: str
+    advice: str  # the likely cause, and what to do
+    thresholds: tuple[Threshold, ...] = ()
+
+    def finding(
+        self,
+        problem: str,
+        path: str | None,
+        tensor: str | None = None,
+        index: tuple[int, ...] | None = None,
+        *,
+        severity: Severity | None = None,
+        advice: str | None = None,
+    ) -> Finding:
+        return Finding(
+            rule=self.name,
+            severity=severity or self.severity,
+            path=path,
+            tensor=tensor,
+            index=index,
+            problem=problem,
+            advice=advice or self.advice,
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Suppressed:
+    """How many findings of a rule were left out for one reason."""
+
+    rule: str
+    reason: str
+    count: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NotChecked:
     """Something that the verdict does not cover. `blocking` means that it was asked for, so the job is incomplete."""
@@ -120,13 +170,20 @@ class FileReport:
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """Files that are loaded together. `path` is the index, or else the one file, or else a glob of the shards."""
+    """Files that are loaded together. `path` is their folder, or else the index, the one file or a glob of shards."""
 
     path: str
-    files: tuple[str, ...]  # that are there
-    index: str | None
-    homes: Mapping[str, str]  # the file in which the index places each tensor
-    findings: tuple[Finding, ...]  # that need no header
+    files: tuple[str, ...] = ()  # that are there
+    index: "Index | None" = None
+    findings: tuple[Finding, ...] = ()  # that need no header
+    not_checked: tuple[NotChecked, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    path: str
+    homes: Mapping[str, str]  # the file in which it places each tensor
+    total_size: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -160,13 +217,18 @@ class NpuReport:
 class Report:
     findings: tuple[Finding, ...]
     not_checked: tuple[NotChecked, ...]
+    strict: bool = False  # whether warnings fail
+    suppressed: tuple[Suppressed, ...] = ()
     npu: NpuReport | None = None
 
     @property
     def verdict(self) -> Verdict:
         if any(item.blocking for item in self.not_checked):
             return "incomplete"
-        return "fail" if any(finding.severity == "error" for finding in self.findings) else "pass"
+        return "fail" if any(map(self.fails_on, self.findings)) else "pass"
+
+    def fails_on(self, finding: Finding) -> bool:
+        return finding.severity == "error" or (self.strict and finding.severity == "warning")
 
     @property
     def passed(self) -> bool:
@@ -178,9 +240,26 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class CheckpointReport(Report):
+    """Files that are loaded together, or (with `path` None) the arrays of one call."""
+
+    path: str | None
+    files: tuple[FileReport, ...]
+
+    @property
+    def is_skipped(self) -> bool:
+        """It did not fail, but none of its tensors was looked at."""
+        return self.passed and not any(file.tensors for file in self.files)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ScanReport(Report):
+    """It holds the files, findings and gaps of all its checkpoints, and the gaps that belong to none."""
+
+    checkpoints: tuple[CheckpointReport, ...]
     files: tuple[FileReport, ...]
     values_read: bool
+    policy: str | None  # the file
 
 
 @dataclass(frozen=True, slots=True)

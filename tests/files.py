@@ -8,6 +8,8 @@ import sys
 import ml_dtypes
 import numpy as np
 
+import tensorcheck
+
 NUMPY = {
     "BOOL": np.bool_,
     **{f"U{bits}": np.dtype(f"uint{bits}").type for bits in (8, 16, 32, 64)},
@@ -127,3 +129,10 @@ def assert_refused(done, *words):
 def on_a_full_disk():
     """For `preexec_fn`: no file can grow past 64 KiB."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+
+
+def alarms(target, **options):
+    """The errors and warnings of a scan, as "severity rule"."""
+    report = tensorcheck.scan(target, **options)
+    assert report.verdict != "incomplete", report.not_checked
+    return sorted({f"{f.severity} {f.rule}" for f in report.findings if f.severity != "note"})

@@ -13,13 +13,14 @@ from tensorcheck import __version__
 from tensorcheck.cli.devices import devices
 from tensorcheck.cli.norm import norm
 from tensorcheck.cli.output import INCOMPLETE, complain, say
+from tensorcheck.cli.rules import rules
 from tensorcheck.cli.scan import scan
 from tensorcheck.cli.unscale import unscale
-from tensorcheck.errors import TensorcheckError
+from tensorcheck.errors import ReadError, TensorcheckError
 
 
 @click.group(
-    commands=[scan, norm, unscale, devices],
+    commands=[scan, norm, unscale, rules, devices],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="tensorcheck %(version)s")
@@ -49,6 +50,8 @@ def _run() -> int:
         return 128 + received[-1]
     except click.ClickException as error:
         error.show()
+    except ReadError as error:
+        complain(f"{error.path}: {error}" if error.path else str(error))
     except TensorcheckError as error:
         complain(str(error))
     except MemoryError:

@@ -10,7 +10,7 @@ from tensorcheck.reports import json, operators
 
 
 @click.command(epilog="Exit status: 0 all norms are finite, 1 one is not or a file is damaged, 2 job not done.")
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@options.paths
 @click.option(
     "-p",
     metavar="P",
@@ -21,7 +21,7 @@ from tensorcheck.reports import json, operators
 @click.option("--squared", is_flag=True, help="The sum of the squares, with no root.")
 @click.option("--axis", metavar="N", type=int, help="A norm for each slice along this axis. -1 is the last.")
 @click.option("--keepdim", is_flag=True, help="Keep the reduced axes, with a length of 1.")
-@click.option("--write", metavar="FILE", help="Save the norms as safetensors.")
+@click.option("--write", metavar="FILE", type=options.PATH, help="Save the norms as safetensors.")
 @options.include
 @options.exclude
 @options.device

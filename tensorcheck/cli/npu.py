@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import click
 
 from tensorcheck import devices
+from tensorcheck.cli.options import PATH
 from tensorcheck.cli.output import destination
 from tensorcheck.reports import trace as rendering
 
@@ -15,15 +16,18 @@ mode = click.option(
     help="For --device npu. Default: inf-nan. With saturate, Inf becomes the largest value and NaN becomes 0.",
 )
 trace = click.option(
-    "--trace", metavar="FILE", help="For --device npu. Save its trace for Perfetto, or show it as a table if FILE is -."
+    "--trace",
+    metavar="FILE",
+    type=PATH,
+    help="For --device npu. Save its trace for Perfetto, or show it as a table if FILE is -.",
 )
 
 
 @contextmanager
 def chosen_device(
-    device: str, npu_mode: str | None, trace: str | None, threads: int | None, inputs: Sequence[str], shows_json: bool
+    device: str, npu_mode: str | None, trace: str | None, threads: int | None, inputs: Sequence[str], is_parsed: bool
 ) -> Iterator[devices.Choice]:
-    """The trace is written at the end of the `with` block."""
+    """The trace is written at the end of the `with` block. `is_parsed` says that a program reads standard output."""
     if device != "npu":
         if npu_mode or trace is not None:
             raise click.UsageError(f"{'--npu-mode' if npu_mode else '--trace'} goes only with --device npu")
@@ -31,8 +35,10 @@ def chosen_device(
         return
     from tensorcheck.npu import VirtualNPU
 
-    if trace == "-" and shows_json:
-        raise click.UsageError("--trace - would mix a table into the JSON; give a file to --trace or to -o")
+    if trace == "-" and is_parsed:
+        raise click.UsageError(
+            "--trace - would mix a table into the JSON or other report; give a file to --trace or to -o"
+        )
     npu = VirtualNPU(npu_mode or "inf-nan", threads=threads)
     with destination(None if trace == "-" else trace, inputs) as write:
         yield npu

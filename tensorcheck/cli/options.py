@@ -9,8 +9,18 @@ from tensorcheck import devices
 from tensorcheck.sources.files import same_file
 
 FORMATS = ("text", "json")
+FORMATS_BY_SUFFIX = {
+    ".sarif.json": "sarif",
+    ".json": "json",
+    ".jsonl": "jsonl",
+    ".csv": "csv",
+    ".xml": "junit",
+    ".sarif": "sarif",
+}
 STANDARD_OUTPUT = 1
+PATH = click.Path(readable=False)  # for the shell's completion; the job says what is wrong with a path
 
+paths = click.argument("paths", metavar="PATH...", type=PATH, nargs=-1, required=True)
 include = click.option("--include", metavar="GLOB", multiple=True, help="Only tensors whose names match. Repeatable.")
 exclude = click.option("--exclude", metavar="GLOB", multiple=True, help="Skip tensors whose names match. Repeatable.")
 device = click.option(
@@ -30,6 +40,7 @@ output = click.option(
     "-o",
     "--output",
     metavar="FILE",
+    type=PATH,
     callback=lambda _context, _option, path: (
         None if path == "-" or (path and same_file(path, STANDARD_OUTPUT)) else path
     ),
@@ -39,7 +50,12 @@ quiet = click.option("-q", "--quiet", is_flag=True, help="Show problems and noth
 
 
 def wants_json(report_format: str | None, output: str | None) -> bool:
-    return report_format == "json" if report_format else (output or "").lower().endswith(".json")
+    return (report_format or format_of(output)) == "json"
+
+
+def format_of(output: str | None) -> str | None:
+    """The format that a file's name calls for."""
+    return next((name for suffix, name in FORMATS_BY_SUFFIX.items() if (output or "").lower().endswith(suffix)), None)
 
 
 def checked_by(check: Callable[[float], float]) -> Callable[[object, object, float], float]:

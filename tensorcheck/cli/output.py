@@ -12,10 +12,10 @@ from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats.shards import is_index_name
 from tensorcheck.records import Report
 from tensorcheck.reports.findings import complaint
-from tensorcheck.reports.words import printable
 from tensorcheck.sources.files import is_binary
 from tensorcheck.sources.folders import is_among, is_checkpoint_name
 from tensorcheck.sources.outputs import write_atomically
+from tensorcheck.words import printable
 
 PASSED, FAILED, INCOMPLETE = 0, 1, 2
 EXIT_STATUS = {"pass": PASSED, "fail": FAILED, "incomplete": INCOMPLETE}
@@ -66,6 +66,15 @@ def destination(path: str | None, inputs: Iterable[str]) -> Iterator[Writer]:
         raise TensorcheckError(f"will not write a report over {path}, which is not text and may be a checkpoint")
     with write_atomically(path, may_go_unread=True) as file:
         yield lambda lines: file.writelines(click.unstyle(text).encode() for text in _batches(lines))
+
+
+def append(path: str, lines: Iterable[str]) -> None:
+    """For a file that others write to as well."""
+    try:
+        with open(path, "a", encoding="utf-8") as file:
+            file.writelines(_batches(lines))
+    except OSError as error:
+        raise TensorcheckError(f"cannot write {path}: {str(error.strerror).lower()}") from None
 
 
 def _batches(lines: Iterable[str]) -> Iterator[str]:

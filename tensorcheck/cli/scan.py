@@ -1,32 +1,68 @@
 """`tensorcheck scan`"""
 
+import os
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import click
 
+from tensorcheck import __version__
 from tensorcheck.cli import npu, options
-from tensorcheck.cli.output import conclude, destination, show
+from tensorcheck.cli.output import append, conclude, destination, show
 from tensorcheck.cli.progress import watching
+from tensorcheck.cli.rules import complete
+from tensorcheck.records import ScanReport
 from tensorcheck.reports import json, text
+from tensorcheck.rules.catalog import SCAN_RULES
+from tensorcheck.workflows import policy_file
 from tensorcheck.workflows.scan import scan as run_scan
 
+FORMATS = ("text", "json", "jsonl", "csv", "junit", "sarif", "github")
 
-@click.command(epilog="Exit status: 0 passed, 1 an error was found, 2 not everything could be checked.")
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+
+@click.command(epilog="Exit status: 0 passed, 1 a fault was found, 2 not everything could be checked.")
+@options.paths
 @click.option("--stats", is_flag=True, help="Show each tensor's statistics. JSON always has them.")
 @options.include
 @options.exclude
 @click.option("--header-only", is_flag=True, help="Check the files' structure, and read no values.")
+@click.option("--strict/--no-strict", default=None, help="Fail on warnings too.")
+@click.option(
+    "--ignore",
+    metavar="RULE[:GLOB]",
+    multiple=True,
+    shell_complete=complete,
+    help="Suppress a rule, or only for the tensors that match. Repeatable.",
+)
+@click.option("--cast", metavar="DTYPE", help="Fail on values that this dtype, such as fp16, cannot hold.")
+@click.option(
+    "--like", metavar="REFERENCE", type=options.PATH, help="Fail unless names and shapes are those of this checkpoint."
+)
+@click.option(
+    "--config",
+    metavar="FILE",
+    type=options.PATH,
+    help="The policy. Default: tensorcheck.toml or pyproject.toml, in the working directory or above it.",
+)
+@click.option("--no-config", is_flag=True, help="Look for no policy.")
 @options.device
 @npu.mode
 @npu.trace
 @options.threads
-@options.report_format
+@click.option(
+    "--format",
+    "report_format",
+    type=click.Choice(FORMATS, case_sensitive=False),
+    help="Default: what the output file's name calls for, or else text.",
+)
 @options.output
 @options.quiet
 def scan(
     paths: tuple[str, ...],
     stats: bool,
+    config: str | None,
+    no_config: bool,
     device: str,
     npu_mode: str | None,
     trace: str | None,
@@ -36,14 +72,50 @@ def scan(
     quiet: bool,
     **settings: Any,
 ) -> int:
-    """Find NaN, Inf and damage in safetensors files and folders."""
-    options.keep_apart({"-o": output, "--trace": trace})
-    as_json = options.wants_json(report_format, output)
-    chosen = npu.chosen_device(device, npu_mode, trace, threads, paths, as_json and not output)
+    """Check safetensors files, indexes and folders: every value, and every rule."""
+    if config is not None and no_config:
+        raise click.UsageError("--config cannot go with --no-config")
+    if settings["header_only"] and settings["cast"]:
+        raise click.UsageError("--cast needs the values, so it cannot go with --header-only")
+    config = policy_file.discover() if config is None and not no_config else config
+    options.keep_apart({"-o": output, "--trace": trace, "the policy": config})
+    on_github, by_name = report_format == "github", options.format_of(output)
+    report_format = (by_name or report_format if on_github else report_format or by_name) or "text"
+    chosen = npu.chosen_device(device, npu_mode, trace, threads, paths, report_format != "text" and not output)
     with destination(output, paths) as write:
         with chosen as choice, watching(quiet) as progress:
-            report = run_scan(paths, device=choice, threads=threads, progress=progress, **settings)
-        write(json.scan_lines(report) if as_json else text.scan_lines(report, stats=stats, quiet=quiet and not output))
+            report = run_scan(paths, config=config, device=choice, threads=threads, progress=progress, **settings)
+        write(_lines(report, report_format, stats, quiet and not output))
     if output:
-        show(text.scan_lines(report, quiet=quiet))
+        show(_lines(report, "github" if on_github else "text", False, quiet))
+    if on_github and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+        from tensorcheck.reports import github
+
+        append(summary, github.summary_lines(report))
     return conclude(report)
+
+
+def _lines(report: ScanReport, report_format: str, stats: bool, quiet: bool) -> Iterable[str]:
+    """Each format's module is imported only if it is wanted."""
+    match report_format:
+        case "json":
+            return json.scan_lines(report)
+        case "jsonl":
+            return json.scan_records(report)
+        case "csv":
+            from tensorcheck.reports import csv
+
+            return csv.tensor_lines(report) if stats else csv.finding_lines(report)
+        case "junit":
+            from tensorcheck.reports import junit
+
+            return junit.scan_lines(report)
+        case "sarif":
+            from tensorcheck.reports import sarif
+
+            return sarif.scan_lines(report, SCAN_RULES.values(), __version__)
+        case "github":
+            from tensorcheck.reports import github
+
+            return chain(github.annotation_lines(report), text.scan_lines(report, stats=stats, quiet=quiet))
+    return text.scan_lines(report, stats=stats, quiet=quiet)

@@ -10,8 +10,8 @@ from tensorcheck.reports import json, operators
 
 
 @click.command(epilog="Exit status: 0 all finite, 1 a tensor overflowed or IN is damaged, 2 the job was not done.")
-@click.argument("source", metavar="IN")
-@click.argument("target", metavar="OUT")
+@click.argument("source", metavar="IN", type=options.PATH)
+@click.argument("target", metavar="OUT", type=options.PATH)
 @click.option(
     "--scale",
     metavar="S",

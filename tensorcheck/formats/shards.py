@@ -7,7 +7,7 @@ from typing import NamedTuple
 MAX_INDEX_BYTES = 200_000_000
 _SHARD = re.compile(r"(.*-)(\d{1,9})(-of-(\d{1,9})(?:\.[^.]+)?\.safetensors)", re.IGNORECASE | re.DOTALL | re.ASCII)
 _INDEX = re.compile(r"(?!\._).*\.safetensors\.index(\.[^.]+)?\.json", re.IGNORECASE | re.DOTALL)
-_DECORATION = re.compile(r"-\d+-of-\d+|\.safetensors(\.index)?|\.json\Z")
+_DECORATION = re.compile(r"-(\d+|\*)-of-\d+|\.safetensors(\.index)?|\.json\Z")
 
 
 class Split(NamedTuple):
@@ -33,8 +33,8 @@ def stem_of(name: str) -> str:
     return _DECORATION.sub("", name.lower())
 
 
-def parse_index(data: bytes | bytearray) -> dict[str, str]:
-    """The file of each tensor. Raises ValueError, with a phrase that completes "the index ..."."""
+def parse_index(data: bytes | bytearray) -> tuple[dict[str, str], int | None]:
+    """Each tensor's file, and the total size. Raises ValueError, with a phrase that completes "the index ..."."""
     if len(data) > MAX_INDEX_BYTES:
         raise ValueError(f"is larger than {MAX_INDEX_BYTES:,} bytes")
     try:
@@ -44,4 +44,5 @@ def parse_index(data: bytes | bytearray) -> dict[str, str]:
     homes = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(homes, dict) or not homes or not all(isinstance(file, str) for file in homes.values()):
         raise ValueError("has no weight_map from the names of tensors to the names of files")
-    return homes
+    size = metadata.get("total_size") if isinstance(metadata := index.get("metadata"), dict) else None
+    return homes, size if isinstance(size, int) else None

@@ -1,16 +1,18 @@
 """Verdicts and findings as text. Lines carry colour codes, which are stripped when they do not go to a terminal."""
 
+import os
+import re
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from click import style
 
-from tensorcheck.records import Finding, NotChecked, NpuReport
+from tensorcheck.records import Finding, NotChecked, NpuReport, Suppressed
 from tensorcheck.reports.trace import culprit
-from tensorcheck.reports.words import counted, listed, printable
+from tensorcheck.words import counted, listed, printable
 
-MAX_FINDINGS, MAX_NOTES = 20, 3  # under one verdict
+SHOWN = {"error": 5, "warning": 5, "note": 2}  # of one rule, under one verdict
 COLOURS = {"PASS": "green", "SKIP": "yellow", "warning": "yellow", "note": "cyan"}
 DETAIL = " " * 9
 
@@ -23,9 +25,26 @@ def complaint(item: NotChecked) -> str:
     return printable(item.reason if item.path is None else f"{item.path}: {item.reason}")
 
 
+def headline(finding: Finding) -> str:
+    return printable(": ".join(part for part in (finding.rule, finding.tensor, finding.problem) if part is not None))
+
+
 def gap_lines(items: Iterable[NotChecked]) -> Iterator[str]:
     """Those that block the job go to standard error instead."""
-    return (f"not checked: {complaint(item)}" for item in items if not item.blocking)
+    by_reason: dict[str, list[NotChecked]] = defaultdict(list)
+    for item in items:
+        if not item.blocking:
+            by_reason[item.reason].append(item)
+    for reason, group in by_reason.items():
+        if len(group) == 1:
+            yield f"not checked: {complaint(group[0])}"
+        else:
+            names = _tallied(os.path.basename(item.path or "") for item in group)
+            yield printable(f"not checked: {counted(len(group), 'file')} ({names}): {reason}")
+
+
+def suppressed_lines(items: Iterable[Suppressed]) -> Iterator[str]:
+    return (printable(f"suppressed: {item.count:,} {item.rule} ({item.reason})") for item in items)
 
 
 def npu_lines(npu: NpuReport | None) -> Iterator[str]:
@@ -45,18 +64,30 @@ def npu_lines(npu: NpuReport | None) -> Iterator[str]:
 
 def finding_lines(findings: Sequence[Finding], describe: Callable[[Finding], str]) -> Iterator[str]:
     """`describe` gives what follows the names of the rule and the tensor."""
-    serious = sorted((f for f in findings if f.severity != "note"), key=lambda f: f.severity != "error")
-    notes = [finding for finding in findings if finding.severity == "note"]
+    groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+    for finding in worst_first(findings):
+        groups[finding.severity, finding.rule].append(finding)
     advised: set[str] = set()
-    for group, limit in ((serious, MAX_FINDINGS), (notes, MAX_NOTES)):
-        for finding in group[:limit]:
-            severity = style(f"{finding.severity:5}", fg=COLOURS.get(finding.severity, "red"))
-            parts = severity, style(finding.rule, bold=True), printable(finding.tensor or ""), describe(finding)
-            yield "  " + "  ".join(filter(None, parts))
+    for (severity, rule), group in groups.items():
+        label = style(f"{severity:5}", fg=COLOURS.get(severity, "red")), style(rule, bold=True)
+        shown = SHOWN[severity] + (len(group) == SHOWN[severity] + 1)
+        for finding in group[:shown]:
+            yield "  " + "  ".join(filter(None, (*label, printable(finding.tensor or ""), describe(finding))))
             yield DETAIL + printable(finding.problem)
             if finding.advice not in advised:
                 advised.add(finding.advice)
                 yield from (DETAIL + style(line, dim=True) for line in textwrap.wrap(finding.advice, 100 - len(DETAIL)))
-        if rest := Counter(finding.rule for finding in group[limit:]):
-            rules = ", ".join(f"{count:,} {rule}" for rule, count in rest.most_common())
-            yield f"  and {rest.total():,} more ({rules}); --format json lists them all"
+        if rest := group[shown:]:
+            yield "  " + "  ".join((*label, f"and {len(rest):,} more, which --format json lists"))
+            names = (finding.tensor or os.path.basename(finding.path or "") for finding in rest)
+            yield DETAIL + printable(_tallied(re.sub(r"\d+", "*", name) for name in names))
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: list(SHOWN).index(finding.severity))
+
+
+def _tallied(names: Iterable[str]) -> str:
+    counts = Counter(names).most_common()
+    shown = [f"{count:,} {name}" if counts[0][1] > 1 else name for name, count in counts[:3]]
+    return listed(shown, len(shown) + sum(count for _, count in counts[3:]))

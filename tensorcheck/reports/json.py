@@ -6,13 +6,24 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
-from tensorcheck.records import DeviceInfo, NormReport, NpuReport, Report, ScanReport, TensorNorm, UnscaleReport
+from tensorcheck.records import (
+    CheckpointReport,
+    DeviceInfo,
+    NormReport,
+    NpuReport,
+    Report,
+    Rule,
+    ScanReport,
+    TensorNorm,
+    UnscaleReport,
+)
 
 SCHEMA = 1
 LINE_NUMBERS = 256
 TENSOR_FIELDS = "name dtype shape count nan posinf neginf zeros min max mean std l1 l2"
 FINDING_FIELDS = "rule severity path tensor index message"
 NOT_CHECKED_FIELDS = "path reason blocking"
+SUPPRESSED_FIELDS = "rule reason count"
 
 _encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
@@ -22,7 +33,44 @@ def scan_lines(report: ScanReport) -> Iterator[str]:
         {"path": file.path, "bytes": file.bytes, "tensors": _records(file.tensors, TENSOR_FIELDS)}
         for file in report.files
     )
-    return _document(**_outcome(report), values_read=report.values_read, files=files)
+    checkpoints = (_text(_verdict(one) | {"files": [file.path for file in one.files]}) for one in report.checkpoints)
+    findings = (
+        _text(finding | {"checkpoint": checkpoint.path})
+        for checkpoint in report.checkpoints
+        for finding in _members(checkpoint.findings, FINDING_FIELDS)
+    )
+    return _document(
+        **_outcome(report) | {"findings": findings}, **_terms(report), checkpoints=checkpoints, files=files
+    )
+
+
+def scan_records(report: ScanReport) -> Iterator[str]:
+    """JSON Lines: each checkpoint, and then the summary, without which the job did not end."""
+    for checkpoint in report.checkpoints:
+        files = [
+            {"path": file.path, "bytes": file.bytes, "tensors": list(_members(file.tensors, TENSOR_FIELDS))}
+            for file in checkpoint.files
+        ]
+        details = {
+            "findings": [f | {"checkpoint": checkpoint.path} for f in _members(checkpoint.findings, FINDING_FIELDS)],
+            "not_checked": list(_members(checkpoint.not_checked, NOT_CHECKED_FIELDS)),
+            "suppressed": list(_members(checkpoint.suppressed, SUPPRESSED_FIELDS)),
+        }
+        yield _text({"schema": SCHEMA, "type": "checkpoint", **_verdict(checkpoint), **details, "files": files})
+    gaps = list(_members(report.not_checked, NOT_CHECKED_FIELDS))
+    summary = {"verdict": report.verdict, "not_checked": gaps, **_terms(report)}
+    yield _text({"schema": SCHEMA, "type": "summary", **summary, **_npu(report.npu)})
+
+
+def rule_lines(rules: Iterable[Rule]) -> Iterator[str]:
+    records = (
+        _text(
+            {name: getattr(rule, name) for name in ("name", "severity", "finds", "advice")}
+            | {"thresholds": list(_members(rule.thresholds, "name default meaning"))}
+        )
+        for rule in rules
+    )
+    return _document(verdict="pass", rules=records)
 
 
 def norm_lines(report: NormReport) -> Iterator[str]:
@@ -44,16 +92,33 @@ def _outcome(report: Report) -> dict[str, Any]:
         "verdict": report.verdict,
         "findings": _records(report.findings, FINDING_FIELDS),
         "not_checked": _records(report.not_checked, NOT_CHECKED_FIELDS),
-        **({"npu": _npu(report.npu)} if report.npu else {}),
+        **_npu(report.npu),
     }
 
 
-def _npu(npu: NpuReport) -> dict[str, Any]:
+def _verdict(checkpoint: CheckpointReport) -> dict[str, Any]:
+    return {"path": checkpoint.path, "verdict": checkpoint.verdict}
+
+
+def _terms(report: ScanReport) -> dict[str, Any]:
+    """On what terms the verdict was reached."""
+    suppressed = list(_members(report.suppressed, SUPPRESSED_FIELDS))
+    return {
+        "values_read": report.values_read,
+        "strict": report.strict,
+        "policy": report.policy,
+        "suppressed": suppressed,
+    }
+
+
+def _npu(npu: NpuReport | None) -> dict[str, Any]:
+    if not npu:
+        return {}
     first = npu.first_set and {
         name: getattr(npu.first_set, name) for name in ("number", "operation", "inputs", "label")
     }
     members = {name: getattr(npu, name) for name in ("mode", "register_set", "looked_finite", "left_to_cpu")}
-    return members | {"first_set": first}
+    return {"npu": members | {"first_set": first}}
 
 
 def _norm(norm: TensorNorm) -> str | dict[str, Any]:
@@ -81,8 +146,12 @@ def _document(**members: Any) -> Iterator[str]:
 
 def _records(records: Iterable[object], fields: str) -> Iterator[str]:
     """Each record as finished JSON text."""
+    return map(_text, _members(records, fields))
+
+
+def _members(records: Iterable[object], fields: str) -> Iterator[dict[str, Any]]:
     names = fields.split()
-    return (_text({name: getattr(record, name) for name in names}) for record in records)
+    return ({name: getattr(record, name) for name in names} for record in records)
 
 
 def _lines(value: Any, indent: str, key: str, comma: str) -> Iterator[str]:

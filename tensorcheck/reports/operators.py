@@ -6,7 +6,7 @@ from click import style
 
 from tensorcheck.records import Finding, NormReport, Report, TensorNorm, UnscaleReport
 from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines
-from tensorcheck.reports.words import counted, natural, printable, table, value_count
+from tensorcheck.words import counted, natural, printable, table, value_count
 
 
 def norm_lines(report: NormReport, *, quiet: bool = False, each: bool = True) -> Iterator[str]:

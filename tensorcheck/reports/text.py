@@ -1,88 +1,100 @@
-"""Text for people: the verdict first, one line for a healthy file, and detail only where something is wrong."""
+"""Text for people: the verdict first, one line for a healthy checkpoint, and detail only where something is wrong."""
 
-from collections import Counter, defaultdict
+import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from click import style
 
-from tensorcheck.records import DeviceInfo, FileReport, Finding, ScanReport
-from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines
-from tensorcheck.reports.words import byte_size, counted, number, printable, table, value_count
+from tensorcheck.records import CheckpointReport, DeviceInfo, Finding, ScanReport, TensorReport
+from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines, suppressed_lines
+from tensorcheck.words import byte_size, counted, number, printable, table, value_count
 
 STATISTICS = ("nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std", "l1", "l2")
 
 
 def scan_lines(report: ScanReport, *, stats: bool = False, quiet: bool = False) -> Iterator[str]:
-    """`quiet` leaves out all but the files that have errors or warnings."""
-    findings: dict[str | None, list[Finding]] = defaultdict(list)
-    for finding in report.findings:
-        if not (quiet and finding.severity == "note"):
-            findings[finding.path].append(finding)
-    verdicts = [_verdict(file, findings[file.path]) for file in report.files]
-    tally = Counter(verdicts)
-    if not tally["PASS"] and not tally["FAIL"]:
+    """`quiet` leaves out all but the checkpoints that have errors or warnings."""
+    shown = [checkpoint for checkpoint in report.checkpoints if checkpoint.files or checkpoint.findings]
+    if all(checkpoint.is_skipped for checkpoint in shown):
         return
-    width = min(max(len(_name(file)) for file in report.files), 60)
-    for file, verdict in zip(report.files, verdicts, strict=True):
-        if findings[file.path] or not quiet:
-            contents = _contents(file, report.values_read) if verdict != "SKIP" else "no tensor selected"
-            yield f"{badge(verdict)}  {_name(file):{width}}   {contents}"
-            yield from _findings(file, findings[file.path])
+    width = min(max(len(name_of(checkpoint)) for checkpoint in shown), 60)
+    for checkpoint in shown:
+        findings = [finding for finding in checkpoint.findings if not (quiet and finding.severity == "note")]
+        if findings or not quiet:
+            contents = contents_of(checkpoint, report.values_read)
+            yield f"{badge(verdict_of(checkpoint))}  {name_of(checkpoint):{width}}   {contents}".rstrip()
+            yield from findings_of(checkpoint, findings)
             if stats:
-                yield from _statistics(file, report.values_read)
-    if report.values_read and (tally["FAIL"] or not quiet):
+                yield from _statistics([t for file in checkpoint.files for t in file.tensors], report.values_read)
+    if report.values_read and not (quiet and report.passed):
         yield from npu_lines(report.npu)
     if quiet and not report.values_read:
         yield "not checked: the values: only headers were read"
     if not quiet:
         yield from gap_lines(report.not_checked)
+        yield from suppressed_lines(report.suppressed)
+        if report.policy is not None:
+            yield f"policy: {printable(report.policy)}"
         if report.verdict == "incomplete":
-            yield f"{badge('INCOMPLETE')}: {_tally(tally)}, and not all could be checked"
-        elif len(report.files) > 1:
-            yield _tally(tally)
+            yield f"{badge('INCOMPLETE')}: {tally(report)}, and not all could be checked"
+        elif len(shown) > 1:
+            yield tally(report)
 
 
 def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
     return table([(d.name, "ready" if d.available else "unavailable", d.description) for d in devices], text_columns=3)
 
 
-def _verdict(file: FileReport, findings: Sequence[Finding]) -> str:
-    return "FAIL" if any(finding.severity == "error" for finding in findings) else "PASS" if file.tensors else "SKIP"
+def verdict_of(checkpoint: CheckpointReport) -> str:
+    return "SKIP" if checkpoint.is_skipped else checkpoint.verdict.upper()
 
 
-def _tally(tally: Counter[str]) -> str:
-    return f"{tally['PASS']:,} passed, {tally['FAIL']:,} failed" + (
-        f", {tally['SKIP']:,} skipped" * bool(tally["SKIP"])
-    )
+def tally(report: ScanReport) -> str:
+    counts = Counter(map(verdict_of, report.checkpoints))
+    warned = sum(c.passed and any(f.severity == "warning" for f in c.findings) for c in report.checkpoints)
+    passed = f"{counts['PASS']:,} passed" + f" ({warned:,} with warnings)" * bool(warned)
+    return f"{passed}, {counts['FAIL']:,} failed" + f", {counts['SKIP']:,} skipped" * bool(counts["SKIP"])
 
 
-def _name(file: FileReport) -> str:
-    return printable(file.path or "arrays")
+def name_of(checkpoint: CheckpointReport) -> str:
+    return printable(checkpoint.path or "arrays")
 
 
-def _contents(file: FileReport, values_read: bool) -> str:
-    if not file.tensors:
-        return byte_size(file.bytes)
+def contents_of(checkpoint: CheckpointReport, values_read: bool) -> str:
+    if checkpoint.is_skipped:
+        return "no tensor to check"
+    files, size = checkpoint.files, byte_size(sum(file.bytes for file in checkpoint.files))
     values: Counter[str] = Counter()
-    for tensor in file.tensors:
+    for tensor in (tensors := [tensor for file in files for tensor in file.tensors]):
         values[tensor.dtype] += tensor.count
+    if not tensors:
+        return size if files else ""
     dtypes = " ".join(dtype for dtype, _ in values.most_common())
-    parts = counted(len(file.tensors), "tensor"), value_count(values.total()), dtypes, byte_size(file.bytes)
-    return "  ".join(parts) + ("" if values_read else "  (header only)")
+    parts = [counted(len(tensors), "tensor"), value_count(values.total()), dtypes, size]
+    return "  ".join(parts) + f" in {len(files):,} shards" * (len(files) > 1) + "  (header only)" * (not values_read)
 
 
-def _findings(file: FileReport, findings: Sequence[Finding]) -> Iterator[str]:
-    tensors = {tensor.name: f"{tensor.dtype} {list(tensor.shape)}" for tensor in file.tensors} if findings else {}
-    return finding_lines(findings, lambda finding: "" if finding.tensor is None else tensors.get(finding.tensor, ""))
+def findings_of(checkpoint: CheckpointReport, findings: Sequence[Finding]) -> Iterator[str]:
+    tensors = {(file.path, t.name): t for file in checkpoint.files for t in file.tensors} if findings else {}
+
+    def describe(finding: Finding) -> str:
+        tensor = None if finding.tensor is None else tensors.get((finding.path, finding.tensor))
+        parts = [f"{tensor.dtype} {list(tensor.shape)}"] if tensor else []
+        if finding.path is not None and finding.path != checkpoint.path:
+            parts.append(f"in {printable(os.path.basename(finding.path))}")
+        return "  ".join(parts)
+
+    return finding_lines(findings, describe)
 
 
-def _statistics(file: FileReport, values_read: bool) -> Iterator[str]:
-    if file.tensors:
+def _statistics(tensors: Sequence[TensorReport], values_read: bool) -> Iterator[str]:
+    if tensors:
         fields = STATISTICS if values_read else ()
         rows = [("tensor", "dtype", "shape", *fields)]
         rows += [
             (printable(t.name), t.dtype, str(list(t.shape)), *(number(getattr(t, field)) for field in fields))
-            for t in file.tensors
+            for t in tensors
         ]
         heading, *lines = table(rows, text_columns=3)
         yield "  " + style(heading, bold=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorcheck.records import TraceEvent
-from tensorcheck.reports.words import counted, printable, table
+from tensorcheck.words import counted, printable, table
 
 STREAM, HOST = 1, 2  # the two tracks
 

@@ -1,59 +1,59 @@
 """Rules about NaN and Inf."""
 
-from collections.abc import Iterator
+from tensorcheck.records import Finding, Rule, TensorReport
+from tensorcheck.rules import roles
+from tensorcheck.rules.subjects import Matches, Subject, each_tensor
 
-from tensorcheck.records import Finding, Measurement
-from tensorcheck.rules import Rule, roles
+TITLE = "NaN and Inf"
 
 NAN = Rule(
     "nan",
     "error",
+    "Any NaN, however the dtype spells it.",
     "Training diverged, or a merge or conversion went wrong. Go back to an earlier checkpoint, or redo that step.",
 )
+
+
+@each_tensor
+def nan(subject: Subject) -> Finding | None:
+    if not (count := subject.found.nan):
+        return None
+    return subject.located(NAN, f"{count:,} NaN", Matches(count, subject.measured.first_nan or 0))
+
+
 INF = Rule(
     "inf",
     "error",
+    "Any +Inf or -Inf. Two uses are healthy, and give a note: -Inf in a mask, and a quantisation observer that has "
+    "seen no data, whose `min_val` is all +Inf or whose `max_val` is all -Inf.",
     "A value overflowed, in training or in a cast to a narrower dtype. Go back to an earlier checkpoint, or convert "
     "to a dtype with more range.",
 )
-INF_IN_MASK = Rule("inf", "note", "Masks and fill values hold -Inf on purpose, so there is nothing to do.")
-INF_IN_OBSERVER = Rule(
-    "inf", "note", "A quantisation observer starts this way. Calibrate it if it is meant to be used."
-)
+IN_MASK = "Masks and fill values hold -Inf on purpose, so there is nothing to do."
+IN_OBSERVER = "A quantisation observer starts this way. Calibrate it if it is meant to be used."
 
 
-def check(measured: Measurement, path: str | None) -> Iterator[Finding]:
-    tensor, found = measured.tensor, measured.statistics
-
-    def finding(rule: Rule, counts: dict[str, int | None], *firsts: int | None) -> Finding:
-        index = tensor.index(min(first for first in firsts if first is not None))
-        what = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        total = sum(count or 0 for count in counts.values())
-        if not index:
-            problem = what
-        elif total == 1:
-            problem = f"{what}, at {list(index)}"
-        else:
-            problem = f"{what} in {found.count:,} values, the first at {list(index)}"
-        return rule.finding(problem, path, tensor.name, index)
-
-    if found.nan:
-        yield finding(NAN, {"NaN": found.nan}, measured.first_nan)
-    if found.posinf or found.neginf:
-        if _is_unused_observer(measured):
-            rule = INF_IN_OBSERVER
-        elif not roles.is_mask(tensor):
-            rule = INF
-        elif found.posinf:
-            yield finding(INF, {"+Inf": found.posinf}, measured.first_posinf)
-            return
-        else:
-            rule = INF_IN_MASK
-        yield finding(rule, {"+Inf": found.posinf, "-Inf": found.neginf}, measured.first_posinf, measured.first_neginf)
+@each_tensor
+def inf(subject: Subject) -> Finding | None:
+    found, measured, excuse = subject.found, subject.measured, None
+    if not found.posinf and not found.neginf:
+        return None
+    signs = {
+        "+Inf": Matches(found.posinf or 0, measured.first_posinf or 0),
+        "-Inf": Matches(found.neginf or 0, measured.first_neginf or 0),
+    }
+    if _is_unused_observer(found):
+        excuse = IN_OBSERVER
+    elif roles.is_mask(subject.tensor):
+        excuse = None if found.posinf else IN_MASK
+        del signs["-Inf" if found.posinf else "+Inf"]
+    signs = {sign: where for sign, where in signs.items() if where.number}
+    what = " and ".join(f"{where.number:,} {sign}" for sign, where in signs.items())
+    counts, firsts = zip(*signs.values(), strict=True)
+    return subject.located(INF, what, Matches(sum(counts), min(firsts)), "", "note" if excuse else None, excuse)
 
 
-def _is_unused_observer(measured: Measurement) -> bool:
+def _is_unused_observer(found: TensorReport) -> bool:
     """torch's observers start with `min_val` at +Inf and `max_val` at -Inf."""
-    found = measured.statistics
     untouched = {"min_val": found.posinf, "max_val": found.neginf}
     return untouched.get(found.name.rpartition(".")[2]) == found.count

@@ -1,15 +1,24 @@
 """What `norm` and `unscale` find."""
 
-from tensorcheck.rules import Rule
+from tensorcheck.records import Rule
+
+TITLE = "What `norm` and `unscale` find"
 
 NON_FINITE_NORM = Rule(
     "non-finite-norm",
     "error",
+    "A norm that is NaN or Inf.",
     "A value is NaN or Inf, or the result is too large. `tensorcheck scan` says where such values lie.",
 )
-OVERFLOW = Rule("overflow", "error", "Skip this step's update, and lower the loss scale.")
+OVERFLOW = Rule(
+    "overflow",
+    "error",
+    "A gradient that is not finite, before or after it is unscaled.",
+    "Skip this step's update, and lower the loss scale.",
+)
 HIDDEN_OVERFLOW = Rule(
     "hidden-overflow",
     "error",
+    "On an NPU in `saturate` mode, a norm that looks finite although the status register was set.",
     "The tensor holds NaN or Inf, which saturation made 0 or the largest value. `tensorcheck scan` says where.",
 )

@@ -1,4 +1,4 @@
-"""What a tensor is for, as far as its name and shape tell."""
+"""What a tensor is for, as far as its name and shape tell. The names are those of libraries, and never of a model."""
 
 import re
 
@@ -7,8 +7,20 @@ from tensorcheck.records import Tensor
 
 # GPT-2's `attn.bias` is a mask, and its `c_attn.bias` is an ordinary bias.
 _MASK = re.compile(r"(mask|masked_bias|(^|[._])IGNORE|(^|\.)attn\.bias)\Z")
-_TOKEN_TABLE = re.compile(
-    r"(^|\.)(wte|shared|embed|embed_(tokens|in|out)|(word|tok|token)_embeddings?|lm_head|output)\.weight\Z"
+_HEADS = r"lm_head|lm_head\.(decoder|linear)|predictions\.decoder|vocab_projector|embed_out|output_layer|unembed"
+_EMBEDDINGS = r"wte|shared|emb|embed|embeddings?|embed_(tokens|in)|(word|tok|token)_(emb|embd|embed|embeddings?)"
+_ADAPTER_COPY = r"(\.(base_layer|modules_to_save|original_module)(\.\w+)?)?"
+_TOKEN_TABLE = re.compile(rf"((^|\.)({_EMBEDDINGS}|{_HEADS}){_ADAPTER_COPY}|^(\D*\.)?output)\.weight\Z")
+_HEAD = re.compile(rf"(^|\.)({_HEADS})\.|^(\D*\.)?(output|head|ff_out|proj_out)\.\w+\Z")
+# PEFT starts an embedding's adapter the other way round, with A at zero.
+_LORA_B = re.compile(r"(?i)(^|[._])lora([._]b|[._]up|_linear_layer\.up|_embedding_a)(\.(?!(.*\.)?bias\Z)|\Z)")
+_OPTIMIZER_STATE = re.compile(r"exp_avg|momentum|square_avg|(^|[./])(optim(izer)?|opt_state|state[./]\d+)[./]")
+_VARIANCE = re.compile(r"running_var|exp_avg_sq|moving_variance")
+_COUNTER = re.compile(r"(?i)(^|[./_])(steps?|count(er)?|tracked|updates|averaged|seen|iterations?|epoch|seed)\Z")
+_SCALE = re.compile(r"(scales?(_inv|_2)?|absmax)\Z")
+_INDICES = re.compile(r"(ids?|idx|index|indices|labels|tokens)\Z")
+_WEIGHT = re.compile(
+    r"(?i)(weight(_[gv]|_packed|_orig)?|bias|kernel|embed(dings?)?|proj|gamma|beta|lora_[ab]|_param)\Z"
 )
 
 
@@ -17,6 +29,45 @@ def is_mask(tensor: Tensor) -> bool:
     return bool(_MASK.search(tensor.name))
 
 
+def is_matrix(tensor: Tensor) -> bool:
+    return tensor.dtype.kind is Kind.FLOAT and sum(length > 1 for length in tensor.shape) > 1
+
+
 def is_token_table(tensor: Tensor) -> bool:
     """Whether it is an embedding or an output head, which has one row for each token."""
-    return len(tensor.shape) == 2 and tensor.dtype.kind is Kind.FLOAT and bool(_TOKEN_TABLE.search(tensor.name))
+    return len(tensor.shape) == 2 and tensor.dtype.kind is Kind.FLOAT and bool(_TOKEN_TABLE.search(tensor.name[-100:]))
+
+
+def is_head(tensor: Tensor) -> bool:
+    """Whether it is a part of an output head, which may be quantised."""
+    return len(tensor.shape) > 1 and bool(_HEAD.search(tensor.name))
+
+
+def is_lora_b(tensor: Tensor) -> bool:
+    """Whether it is the half of a LoRA pair that starts at zero."""
+    return "lora" in tensor.name.lower() and bool(_LORA_B.search(tensor.name)) and not is_optimizer_state(tensor)
+
+
+def is_optimizer_state(tensor: Tensor) -> bool:
+    return bool(_OPTIMIZER_STATE.search(tensor.name))
+
+
+def is_variance(tensor: Tensor) -> bool:
+    return bool(_VARIANCE.search(tensor.name))
+
+
+def is_counter(tensor: Tensor) -> bool:
+    return bool(_COUNTER.search(tensor.name))
+
+
+def is_scale(tensor: Tensor) -> bool:
+    return bool(_SCALE.search(tensor.name))
+
+
+def is_indices(tensor: Tensor) -> bool:
+    """Whether it holds flags or ids, which are padded with zeros to any length, and not packed weights."""
+    return tensor.dtype.kind is Kind.BOOL or (tensor.dtype.is_integer and bool(_INDICES.search(tensor.name)))
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return bool(_WEIGHT.search(tensor.name))

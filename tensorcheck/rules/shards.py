@@ -1,45 +1,76 @@
 """Rules about the files of one checkpoint, taken together."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
-from tensorcheck.records import Checkpoint, Finding
-from tensorcheck.rules import Rule
+from tensorcheck.records import Finding, Index, Rule, Tensor
 
+TITLE = "Folders and shards"
+
+MISSING_WEIGHTS = Rule(
+    "missing-weights",
+    "error",
+    "A folder with no weights of any format in it or below it, although it is named `checkpoint-N`, has a "
+    "`trainer_state.json` or an `adapter_config.json`, or is a model of a diffusers pipeline whose other models have "
+    "weights.",
+    "A save crashed, a download stopped, or either is still going on. Use an earlier checkpoint, or fetch it again.",
+)
 MISSING_SHARD = Rule(
-    "missing-shard", "error", "A download, copy or save stopped early. Fetch what is missing, or save again."
+    "missing-shard",
+    "error",
+    "A shard that the index or the numbering calls for is absent.",
+    "A download, copy or save stopped early. Fetch what is missing, or save again.",
 )
 STALE_INDEX = Rule(
     "stale-index",
     "error",
+    "The index describes another split than the complete one on disk.",
     "The weights were saved again beside an old index, which loaders will follow. Save into an empty folder.",
 )
 INDEX_MISMATCH = Rule(
     "index-mismatch",
     "error",
+    "An index that cannot be parsed, an entry that leads out of its folder, or a tensor that is not in the shard named "
+    "for it. A wrong `total_size`, and tensors that the index leaves out, give a note.",
     "The index is damaged, or belongs to another save than the shards. Fetch or save them again, together.",
 )
+HARMLESS = "Loaders take no notice of this, so there is nothing to do unless the index is from another save."
+UNLISTED = "A loader that goes by the index will not find them. If they are needed, save again."
 DUPLICATE_TENSOR = Rule(
     "duplicate-tensor",
     "error",
+    "One name in two shards of one checkpoint.",
     "Shards of two saves are mixed, and a loader takes whichever it reads last. Save into an empty folder.",
 )
 STRAY_SHARDS = Rule(
     "stray-shards",
     "warning",
+    "A second split of the same stem, which the index does not name.",
     "They are left from another save, and a loader that takes every file will mix them in. Delete them.",
 )
 
 
-def check_members(checkpoint: Checkpoint, names: Mapping[str, Collection[str]]) -> Iterator[Finding]:
-    """`names` holds the tensors of each file whose header could be read."""
+def check_members(index: Index | None, held: Mapping[str, Mapping[str, Tensor]], is_whole: bool) -> Iterator[Finding]:
+    """`held` has the tensors of each file whose header could be read."""
     first_seen: dict[str, str] = {}
-    for path, held in names.items():
-        for name in held:
+    for path, tensors in held.items() if index or len(held) > 1 else ():
+        for name in tensors:
             if (first := first_seen.setdefault(name, path)) != path:
                 yield DUPLICATE_TENSOR.finding(f"It is also in {os.path.basename(first)}", path, name)
-    for name, home in checkpoint.homes.items():
-        if home in names and name not in names[home]:
+    if not index:
+        return
+    for name, home in index.homes.items():
+        if home in held and name not in held[home]:
             instead = f"it is in {os.path.basename(first_seen[name])}" if name in first_seen else "no shard holds it"
-            problem = f"The index places it in {os.path.basename(home)}, but {instead}"
-            yield INDEX_MISMATCH.finding(problem, checkpoint.index, name)
+            yield INDEX_MISMATCH.finding(
+                f"The index places it in {os.path.basename(home)}, but {instead}", index.path, name
+            )
+    if not is_whole:
+        return
+    if unlisted := [name for name in first_seen if name not in index.homes]:
+        problem = f"The index leaves out {len(unlisted):,} of {len(first_seen):,} tensors, such as {unlisted[0]}"
+        yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=UNLISTED)
+    size = sum(tensor.size for tensors in held.values() for tensor in tensors.values())
+    if index.total_size not in (None, size):
+        problem = f"The index gives a total_size of {index.total_size:,} bytes, and the tensors take {size:,}"
+        yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=HARMLESS)

@@ -1,34 +1,46 @@
 """Groups files into checkpoints, by their names and their indexes."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from tensorcheck.errors import ReadError
+from tensorcheck.formats.saves import USUAL_STEM
 from tensorcheck.formats.shards import MAX_INDEX_BYTES, Split, is_index_name, parse_index, split_of, stem_of
-from tensorcheck.records import Checkpoint, Finding, NotChecked
-from tensorcheck.reports.words import counted, listed
+from tensorcheck.records import Checkpoint, Finding, Index, NotChecked
 from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_SHARD, STALE_INDEX, STRAY_SHARDS
 from tensorcheck.sources.files import open_file
-from tensorcheck.sources.folders import find_files, is_checkpoint_name
+from tensorcheck.words import counted, listed
+from tensorcheck.workflows.survey import Survey, survey
 
 
 def find_checkpoints(paths: Sequence[str]) -> tuple[list[Checkpoint], list[NotChecked]]:
     """Each path is a file, an index, or a folder to search. No file belongs to two checkpoints."""
-    found = find_files(paths, lambda name: is_checkpoint_name(name) or is_index_name(name))
     spell = _Spelling()
-    files = list(dict.fromkeys(spell(path) for path in found if isinstance(path, str)))
+    surveys = [survey(path) if os.path.isdir(path) else Survey([path]) for path in paths]
+    found = {spell(item if isinstance(item, str) else item.path): item for one in surveys for item in one.found}
+    files = [path for path, item in found.items() if isinstance(item, str)]
     weights = [path for path in files if not is_index_name(os.path.basename(path))]
-    grouping = _Grouping(weights, set(map(spell, paths)), spell)
+    grouping = _Grouping(weights, named := set(map(spell, paths)), spell)
     for path in files:
         if is_index_name(os.path.basename(path)):
             grouping.follow(path)
     for group in grouping.groups:
         grouping.take(group)
-    order = {path: place for place, path in enumerate(files)}
-    grouping.checkpoints.sort(key=lambda c: min(order.get(path or "", len(order)) for path in (c.index, *c.files)))
-    return grouping.checkpoints, [item for item in found if isinstance(item, NotChecked)] + grouping.not_checked
+    order = {path: place for place, path in enumerate(found)}
+    placed = [(order[path], item) for path, item in found.items() if isinstance(item, Checkpoint)]
+    neighbours = Counter(os.path.dirname(checkpoint.path) for checkpoint in grouping.checkpoints)
+    for checkpoint in grouping.checkpoints:
+        members, (folder, name) = (checkpoint.path, *checkpoint.files), os.path.split(checkpoint.path)
+        if neighbours[folder] == 1 and named.isdisjoint(members) and USUAL_STEM.fullmatch(stem_of(name)):
+            checkpoint = replace(checkpoint, path=folder or os.curdir)
+        placed.append((min(order.get(path, len(order)) for path in members), checkpoint))
+    placed.sort(key=lambda pair: pair[0])
+    return [checkpoint for _, checkpoint in placed], list(
+        dict.fromkeys(gap for one in surveys for gap in one.not_checked)
+    )
 
 
 class _Spelling:
@@ -77,33 +89,33 @@ class _Grouping:
         for group in self.groups:
             self.families[group.family].append(group)
         self.checkpoints: list[Checkpoint] = []
-        self.not_checked: list[NotChecked] = []
         self.taken: set[str] = set()
 
     def follow(self, index: str) -> None:
         folder, name = os.path.split(index)
         family = self.families[folder, stem_of(name)]
         try:
-            homes = _read_index(index, self.spell)
+            read = _read_index(index, self.spell)
         except ReadError as error:
-            self.not_checked.append(NotChecked(path=index, reason=str(error), blocking=True))
+            gap = NotChecked(path=index, reason=str(error), blocking=True)
+            self.add(index, family[0].files.values() if family else (), [], Index(index, {}), gap)
             return
         except ValueError as error:
             finding = INDEX_MISMATCH.finding(f"The index {error}", index)
-            self.add(index, family[0].files.values() if family else (), [finding], index)
+            self.add(index, family[0].files.values() if family else (), [finding], Index(index, {}))
             return
-        wanted = set(homes.values())
+        wanted = set(read.homes.values())
         present = {path for path in wanted if os.path.lexists(path)}
         others = [group for group in family if wanted.isdisjoint(group.files.values())]
         if present != wanted and (whole := next((group for group in others if not group.lacks()[0]), None)):
             problem = f"The index names {_names(sorted(wanted))}, but the weights are in {os.path.basename(whole.path)}"
-            self.add(index, whole.files.values(), [STALE_INDEX.finding(problem, index)], index)
+            self.add(index, whole.files.values(), [STALE_INDEX.finding(problem, index)], Index(index, {}))
         else:
             unnamed = {path for group in _groups(wanted) for path in islice(group.lacks()[1], len(wanted))}
             present |= {path for path in unnamed if os.path.lexists(path)}
             present |= {path for group in family if group not in others for path in group.files.values()}
             absent = sorted((wanted | unnamed) - present)
-            self.add(index, present, _missing(index, len(absent), absent, len(present)), index, homes)
+            self.add(index, present, _missing(index, len(absent), absent, len(present)), read)
         for group in family:
             if group.split and self.taken.isdisjoint(group.files.values()):
                 problem = f"{counted(len(group.files), 'shard')} of another split than that of {name}"
@@ -117,8 +129,7 @@ class _Grouping:
         elif group.split and self.named.issuperset(files) and (len(files) == 1 or all(map(os.path.lexists, lacking))):
             path = group.path if len(files) > 1 else files[0]
             reason = f"the other shards: this is {len(files):,} of {len(files) + count:,}"
-            self.not_checked.append(NotChecked(path=path, reason=reason, blocking=False))
-            self.add(path, files, [])
+            self.add(path, files, [], gap=NotChecked(path=path, reason=reason, blocking=False))
         else:
             self.add(group.path, files, _missing(group.path, count, group.lacks()[1], len(files)))
 
@@ -127,25 +138,25 @@ class _Grouping:
         path: str,
         files: Iterable[str],
         findings: list[Finding],
-        index: str | None = None,
-        homes: dict[str, str] | None = None,
+        index: Index | None = None,
+        gap: NotChecked | None = None,
     ) -> None:
         fresh = sorted(set(files) - self.taken)
         self.taken.update(fresh)
         if fresh or index:
-            self.checkpoints.append(Checkpoint(path, tuple(fresh), index, homes or {}, tuple(findings)))
+            self.checkpoints.append(Checkpoint(path, tuple(fresh), index, tuple(findings), (gap,) if gap else ()))
 
 
-def _read_index(path: str, spell: _Spelling) -> dict[str, str]:
+def _read_index(path: str, spell: _Spelling) -> Index:
     with open_file(path) as file:
-        homes = parse_index(file.read(0, MAX_INDEX_BYTES + 1))
+        homes, total_size = parse_index(file.read(0, MAX_INDEX_BYTES + 1))
     for name in (names := sorted(set(homes.values()))):
         if not name or not name.isprintable():
             raise ValueError(f"names {name!r}, which is not the name of a file")
         if os.path.isabs(name) or os.pardir in name.split(os.sep):
             raise ValueError(f"names {name!r}, which leads out of its folder")
     paths = {name: spell(os.path.join(os.path.dirname(path), name)) for name in names}
-    return {tensor: paths[name] for tensor, name in homes.items()}
+    return Index(path, {tensor: paths[name] for tensor, name in homes.items()}, total_size)
 
 
 def _missing(path: str, count: int, absent: Iterable[str], present: int) -> list[Finding]:

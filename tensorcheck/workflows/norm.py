@@ -21,7 +21,8 @@ from tensorcheck.records import Finding, NormReport, NotChecked, Tensor, TensorN
 from tensorcheck.rules.operators import HIDDEN_OVERFLOW, NON_FINITE_NORM
 from tensorcheck.sources import LocalFile
 from tensorcheck.sources.spool import Spool
-from tensorcheck.workflows.inputs import Inputs, Member, refuse_what_an_npu_lacks
+from tensorcheck.workflows.headers import Member
+from tensorcheck.workflows.inputs import Inputs, refuse_what_an_npu_lacks
 from tensorcheck.workflows.selection import Selection
 
 MAX_WORKERS = 16  # each has a tile's buffer

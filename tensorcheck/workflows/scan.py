@@ -1,23 +1,32 @@
 """Scans files, folders or arrays."""
 
+import json
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from tensorcheck import devices, engine
+from tensorcheck import devices
 from tensorcheck.devices.cores import thread_count
 from tensorcheck.devices.tasks import Device
 from tensorcheck.errors import ReadError
-from tensorcheck.formats.safetensors import read_layout
-from tensorcheck.records import FileReport, Finding, NotChecked, ScanReport, Tensor, TensorReport
-from tensorcheck.rules import finiteness, roles, structure
-from tensorcheck.sources import Array, Memory, Source
+from tensorcheck.formats import saves
+from tensorcheck.formats.shards import stem_of
+from tensorcheck.records import Checkpoint, CheckpointReport, NotChecked, ScanReport, Tensor
+from tensorcheck.rules.policy import Policy, add_up
+from tensorcheck.sources import Array, Memory
 from tensorcheck.sources.files import open_file
-from tensorcheck.sources.folders import find_files
+from tensorcheck.words import matches
+from tensorcheck.workflows import policy_file
+from tensorcheck.workflows.checkpoints import find_checkpoints
+from tensorcheck.workflows.headers import Headers, Member
+from tensorcheck.workflows.inspection import Inspection
+from tensorcheck.workflows.reference import Reference
 from tensorcheck.workflows.selection import Selection
 
 Path = str | os.PathLike[str]
+MAX_CONFIG_BYTES = 20_000_000
 
 
 def scan(
@@ -26,6 +35,11 @@ def scan(
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
     header_only: bool = False,
+    config: Path | None = None,
+    strict: bool | None = None,
+    ignore: str | Iterable[str] = (),
+    cast: str | None = None,
+    like: Path | None = None,
     device: devices.Choice = "auto",
     threads: int | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -33,25 +47,22 @@ def scan(
     """Reads every value of a file, a folder, several of them, or a mapping from names to arrays.
 
     A damaged file is a finding, and a path that cannot be read makes the report incomplete; neither raises.
-    `progress(done, total)` is called with counts of bytes. Raises DeviceError if the device is absent or fails.
+    `config` is a policy file, over which `strict`, `ignore`, `cast` and `like` win. `progress(done, total)` is called
+    with counts of bytes. Raises PolicyError if the policy cannot be used, and DeviceError if the device is absent or
+    fails.
     """
+    if not isinstance(cast, str | None):
+        raise TypeError(f"cast must be the name of a dtype, such as 'F16', not {cast!r}")
+    config, like = (None if path is None else os.fsdecode(path) for path in (config, like))
+    policy = policy_file.load(config, strict, [ignore] if isinstance(ignore, str) else ignore, cast, like)
+    selection = Selection(include, exclude)
+    reference = None if policy.like is None else Reference(policy.like, selection)
     chosen = devices.select(device, None, threads)
-    job = _Scan(Selection(include, exclude), header_only, device, chosen, thread_count(threads), progress)
+    job = _Scan(selection, policy, reference, header_only, device, chosen, thread_count(threads), progress)
     if isinstance(target, Mapping):
-        job.scan_arrays(target)
-    else:
-        job.scan_paths(_paths(target))
-    if not job.files and not job.not_checked:
-        job.not_checked.append(NotChecked(path=None, reason="nothing to check was given", blocking=True))
-    if header_only:
-        job.not_checked.append(NotChecked(path=None, reason="the values: only headers were read", blocking=False))
-    return ScanReport(
-        files=tuple(job.files),
-        findings=tuple(job.findings),
-        not_checked=(*job.not_checked, *job.selection.gaps()),
-        values_read=not header_only,
-        npu=chosen.npu.report() if chosen.npu else None,
-    )
+        return job.report([job.scan_arrays(target)] if target else [], [])
+    checkpoints, gaps = find_checkpoints(_paths(target))
+    return job.report(list(job.scan_checkpoints(checkpoints)), gaps)
 
 
 def _paths(target: Path | Iterable[Path]) -> list[str]:
@@ -65,92 +76,135 @@ def _paths(target: Path | Iterable[Path]) -> list[str]:
 @dataclass
 class _Scan:
     selection: Selection
+    policy: Policy
+    reference: Reference | None
     header_only: bool
     choice: devices.Choice
     device: Device  # for data on the host
     threads: int
     progress: Callable[[int, int], None] | None
-    files: list[FileReport] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    not_checked: list[NotChecked] = field(default_factory=list)
     done: int = 0
     total: int = 0
 
-    def scan_paths(self, paths: list[str]) -> None:
-        found = find_files(paths)
-        sizes = [_size(path) if isinstance(path, str) else 0 for path in found]
+    def scan_checkpoints(self, checkpoints: list[Checkpoint]) -> Iterator[CheckpointReport]:
+        sizes = [sum(map(_size, checkpoint.files)) for checkpoint in checkpoints]
         self.total = sum(sizes)
-        for path, size in zip(found, sizes, strict=True):
+        for checkpoint, size in zip(checkpoints, sizes, strict=True):
             done_after = self.done + size
-            try:
-                if isinstance(path, NotChecked):
-                    self.not_checked.append(path)
-                else:
-                    self.scan_file(path)
-            except ReadError as error:
-                self.not_checked.append(NotChecked(path=str(path), reason=str(error), blocking=True))
+            headers = Headers(checkpoint, self.selection)
+            inspection = Inspection(
+                checkpoint.path,
+                headers.tensors,
+                self.policy,
+                self.threads,
+                self.advance,
+                headers.findings,
+                headers.not_checked,
+            )
+            for member in headers.members:
+                self.scan_file(member, inspection)
+            config = _config(checkpoint, inspection) if headers.is_whole else {}
+            yield inspection.conclude(headers.homes, headers.is_whole, config, self.model_for(checkpoint, inspection))
             self.advance(done_after - self.done)
 
-    def scan_file(self, path: str) -> None:
-        with open_file(path) as file:
-            layout = read_layout(file.read, file.size)
-            tensors = [tensor for tensor in layout.tensors if self.selection.takes(tensor.name)]
-            readable = [tensor for tensor in tensors if tensor.name not in layout.unreadable]
-            results = self.measure(file, readable, self.device, path)
-        self.findings += [structure.report(flaw, path) for flaw in layout.flaws]
-        self.record(path, file.size, tensors, results)
-        if unread := len(tensors) - len(readable):
-            reason = f"the values of {unread:,} of {len(tensors):,} tensors, whose bytes are missing or misplaced"
-            self.not_checked.append(NotChecked(path=path, reason=reason, blocking=False))
+    def scan_file(self, member: Member, inspection: Inspection) -> None:
+        if not self.header_only:
+            try:
+                with member.reopened() as file:
+                    inspection.read(file, member.tensors, self.device, member.path)
+            except ReadError as error:
+                inspection.discard(NotChecked(path=member.path, reason=str(error), blocking=True))
+                return
+        inspection.record(member.path, member.size, member.selected)
+        if unread := len(member.selected) - len(member.tensors):
+            reason = (
+                f"the values of {unread:,} of {len(member.selected):,} tensors, whose bytes are missing or misplaced"
+            )
+            inspection.not_checked.append(NotChecked(path=member.path, reason=reason, blocking=False))
 
-    def scan_arrays(self, given: Mapping[str, Any]) -> None:
-        arrays = {name: _named_array(name, x) for name, x in given.items() if self.selection.takes(str(name))}
-        tensors = {name: Tensor(name, array.dtype, array.shape, array.address) for name, array in arrays.items()}
+    def scan_arrays(self, given: Mapping[str, Any]) -> CheckpointReport:
+        arrays: dict[str, Array] = {}
+        known: dict[str, Tensor] = {}
+        for name, x in given.items():
+            is_taken = self.selection.takes(str(name))
+            with suppress(*[TypeError] * (not is_taken)):  # what is left out need not be an array
+                array = _named_array(name, x)
+                known[name] = Tensor(name, array.dtype, array.shape, array.address)
+                arrays |= {name: array} if is_taken else {}
+        tensors = {name: known[name] for name in arrays}
         self.total = sum(tensor.size for tensor in tensors.values())
-        results: _Results = {}
+        inspection = Inspection(None, known, self.policy, self.threads, self.advance)
         in_place: dict[int | None, list[Tensor]] = {}
-        for name, array in arrays.items():
-            device = self.device_for(array.gpu)
-            readable = array if self.header_only else device.adopt(array)
+        for name, array in () if self.header_only else arrays.items():
+            readable = (device := self.device_for(array.gpu)).adopt(array)
             if readable is array and array.is_dense:
                 in_place.setdefault(array.gpu, []).append(tensors[name])
             elif readable.is_dense:
                 copy = Tensor(name, array.dtype, array.shape, readable.address)
-                results |= self.measure(Memory(readable.gpu, readable), [copy], device, None)
+                inspection.read(Memory(readable.gpu, readable), [copy], device, None)
             else:
-                results |= self.measure(readable, [Tensor(name, array.dtype, array.shape, 0)], device, None)
+                inspection.read(readable, [Tensor(name, array.dtype, array.shape, 0)], device, None)
         for gpu, group in in_place.items():  # together, so that small arrays share tasks
-            results |= self.measure(Memory(gpu, arrays), group, self.device_for(gpu), None)
-        if given:
-            self.record(None, self.total, list(tensors.values()), results)
+            inspection.read(Memory(gpu, arrays), group, self.device_for(gpu), None)
+        inspection.record(None, self.total, list(tensors.values()))
+        return inspection.conclude({}, True, {}, self.model_for(None, inspection))
 
     def device_for(self, gpu: int | None) -> Device:
         return self.device if gpu is None or self.device.npu else devices.select(self.choice, gpu)
 
-    def measure(self, source: Source, tensors: list[Tensor], device: Device, path: str | None) -> "_Results":
-        """Rules run as each tensor is finished, so that its row norms need not be kept."""
-        if self.header_only:
-            return {}
-        return {
-            measured.tensor.name: (measured.statistics, tuple(finiteness.check(measured, path)))
-            for measured in engine.measure(source, tensors, device, self.threads, roles.is_token_table, self.advance)
-        }
-
-    def record(self, path: str | None, size: int, tensors: list[Tensor], results: "_Results") -> None:
-        reports = []
-        for tensor in tensors:
-            report, findings = results.get(tensor.name) or (_unread(tensor), ())
-            reports.append(report)
-            self.findings += findings
-        self.files.append(FileReport(path=path, bytes=size, tensors=tuple(reports)))
+    def model_for(self, checkpoint: Checkpoint | None, inspection: Inspection) -> Mapping[str, Tensor] | None:
+        if not self.reference or not inspection.tensors:
+            return None
+        if isinstance(model := self.reference.model_for(checkpoint), NotChecked):
+            inspection.not_checked.append(model)
+            return None
+        return model
 
     def advance(self, size: int) -> None:
         self.done += size
         if self.progress:
             self.progress(self.done, self.total)
 
+    def report(self, checkpoints: list[CheckpointReport], gaps: list[NotChecked]) -> ScanReport:
+        files = tuple(file for checkpoint in checkpoints for file in checkpoint.files)
+        gaps = [*(gap for checkpoint in checkpoints for gap in checkpoint.not_checked), *gaps, *self.selection.gaps()]
+        if all(checkpoint.is_skipped for checkpoint in checkpoints) and not any(gap.blocking for gap in gaps):
+            reason = "no tensor could be checked" if checkpoints else "nothing to check was given"
+            gaps.append(NotChecked(path=None, reason=reason, blocking=True))
+        if self.header_only:
+            gaps.append(NotChecked(path=None, reason="the values: only headers were read", blocking=False))
+        for glob in (glob for scope in self.policy.scopes for glob in scope.globs):
+            if not any(matches(tensor.name, glob) for file in files for tensor in file.tensors):
+                reason = f"its settings for '{glob}', which matches no tensor"
+                gaps.append(NotChecked(path=self.policy.path, reason=reason, blocking=False))
+        return ScanReport(
+            checkpoints=tuple(checkpoints),
+            files=files,
+            findings=tuple(finding for checkpoint in checkpoints for finding in checkpoint.findings),
+            not_checked=(*gaps, *(self.reference.gaps() if self.reference else ())),
+            strict=self.policy.strict,
+            suppressed=add_up(item for checkpoint in checkpoints for item in checkpoint.suppressed),
+            values_read=not self.header_only,
+            policy=self.policy.path,
+            npu=self.device.npu.report() if self.device.npu else None,
+        )
 
-_Results = dict[str, tuple[TensorReport, tuple[Finding, ...]]]
+
+def _config(checkpoint: Checkpoint, inspection: Inspection) -> Mapping[str, Any]:
+    """The config.json beside it, unless this is an adapter or some other companion of the model."""
+    folder, name = os.path.split(checkpoint.files[0])
+    if not saves.DESCRIBED_BY_CONFIG.fullmatch(stem_of(name)) or not os.path.lexists(
+        path := os.path.join(folder, saves.CONFIG)
+    ):
+        return {}
+    try:
+        with open_file(path) as file:
+            config = json.loads(file.read(0, MAX_CONFIG_BYTES))
+    except (ReadError, ValueError, RecursionError) as error:
+        reason = str(error) if isinstance(error, ReadError) else f"it is not valid JSON: {error}"
+        inspection.not_checked.append(NotChecked(path=path, reason=reason, blocking=False))
+        return {}
+    return config if isinstance(config, dict) else {}
 
 
 def _named_array(name: str, x: Any) -> Array:
@@ -162,10 +216,6 @@ def _named_array(name: str, x: Any) -> Array:
         return as_array(x)
     except TypeError as error:
         raise TypeError(f"cannot scan {name!r}: {error}") from error
-
-
-def _unread(tensor: Tensor) -> TensorReport:
-    return TensorReport(name=tensor.name, dtype=tensor.dtype.name, shape=tensor.shape, count=tensor.count)
 
 
 def _size(path: str) -> int:

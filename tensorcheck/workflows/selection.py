@@ -1,9 +1,9 @@
 """Which tensors a job covers."""
 
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
 
 from tensorcheck.records import NotChecked
+from tensorcheck.words import matches
 
 
 class Selection:
@@ -15,10 +15,16 @@ class Selection:
         self.matched: set[str] = set()
         self.offered = self.taken = 0
 
+    def covers(self, name: str) -> bool:
+        if self.include and not any(matches(name, glob) for glob in self.include):
+            return False
+        return not self.exclude or not any(matches(name, glob) for glob in self.exclude)
+
     def takes(self, name: str) -> bool:
-        matched = [glob for glob in self.include if _matches(name, glob)]
-        taken = bool(matched or not self.include) and not any(_matches(name, glob) for glob in self.exclude)
-        self.matched.update(matched)
+        """Whether it covers a tensor of the job's input."""
+        taken = self.covers(name)
+        if self.include:
+            self.matched.update(glob for glob in self.include if matches(name, glob))
         self.offered += 1
         self.taken += taken
         return taken
@@ -36,7 +42,3 @@ class Selection:
         elif 0 < self.taken < self.offered:
             reason = f"{self.offered - self.taken:,} of {self.offered:,} tensors, left out by --include or --exclude"
             yield NotChecked(path=None, reason=reason, blocking=False)
-
-
-def _matches(name: str, glob: str) -> bool:
-    return name == glob or fnmatchcase(name, glob)  # a name with brackets can be given as it is

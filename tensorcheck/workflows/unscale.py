@@ -23,7 +23,8 @@ from tensorcheck.rules.operators import OVERFLOW
 from tensorcheck.sources import Array, LocalFile
 from tensorcheck.sources.files import open_file, same_file
 from tensorcheck.sources.outputs import Creator, folder_atomically, write_atomically
-from tensorcheck.workflows.inputs import Inputs, Member, refuse_what_an_npu_lacks
+from tensorcheck.workflows.headers import Member
+from tensorcheck.workflows.inputs import Inputs, refuse_what_an_npu_lacks
 from tensorcheck.workflows.selection import Selection
 
 MAX_WORKERS = 4  # each keeps a few batches ahead of the one thread that writes, which sets the pace
@@ -97,7 +98,7 @@ def _outputs(source: str, target: str, inputs: Inputs) -> Iterator[Creator]:
         return
     top = source if os.path.isdir(source) else os.path.dirname(source) or os.curdir
     with folder_atomically(target) as create_inside:
-        for index in filter(None, (checkpoint.index for checkpoint in inputs.checkpoints)):
+        for index in (checkpoint.index.path for checkpoint in inputs.checkpoints if checkpoint.index):
             with open_file(index) as file, create_inside(os.path.relpath(index, top)) as out:
                 out.write(file.read(0, file.size))
         yield lambda path: create_inside(os.path.relpath(path, top))

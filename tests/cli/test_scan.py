@@ -46,13 +46,15 @@ def test_json_has_the_documented_fields(path):
     done = run("scan", save(path, tensors), "--format", "json")
     report = strict_json(done.stdout)
     assert (done.returncode, report["schema"], report["verdict"], report["values_read"]) == (1, 1, "fail", True)
-    (file,), (finding,) = report["files"], report["findings"]
+    (file,), (finding, huge) = report["files"], report["findings"]
+    assert (huge["rule"], huge["tensor"]) == ("huge-value", "vast")
     assert (file["path"], file["bytes"], report["not_checked"]) == (str(path), path.stat().st_size, [])
     exact = dict(name="x", dtype="F32", shape=[2, 2], count=4, nan=1, posinf=0, neginf=0, zeros=1, min=-4, max=3, l1=7)  # noqa: C408
     rounded = {"mean": -1 / 3, "std": np.std([3, 0, -4]), "l2": 5}
     assert file["tensors"][0] == exact | {key: pytest.approx(value) for key, value in rounded.items()}
     assert file["tensors"][1]["l1"] == "Infinity"
     assert finding.pop("message").startswith("1 NaN, at [1, 0]. ")
+    assert finding.pop("checkpoint") == str(path)
     assert finding == {"rule": "nan", "severity": "error", "path": str(path), "tensor": "x", "index": [1, 0]}
 
 
@@ -87,8 +89,9 @@ def test_quiet_shows_only_problems(tmp_path):
 
 def test_many_findings_are_summed_up(path):
     output = run("scan", save(path, {f"t{i}": np.full(2, np.nan, np.float32) for i in range(1000)})).stdout
-    assert "and 980 more (980 nan)" in output
-    assert len(output.splitlines()) < 50
+    assert output.splitlines()[-2:] == ["  error  nan  and 995 more, which --format json lists", "         995 t*"]
+    assert len(output.splitlines()) < 20
+    assert len(strict_json(run("scan", path, "--format", "json").stdout)["findings"]) == 1000
 
 
 def test_names_stay_text(tmp_path):

@@ -1,12 +1,41 @@
 """Names, numbers and tables as a person reads them."""
 
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+
+# The last character of what GitHub's and Azure's runners take for a command in a job's log.
+_RUNNER_COMMAND = re.compile(r"(\A *:|##(?:vso)?)((?<=:):|(?<!:)\[)")
 
 
 def printable(text: str) -> str:
-    """Names come from files that anyone may have written, so none may move the cursor or start a line."""
+    """Names come from files that anyone may have written, so none may move the cursor, start a line or command CI."""
+    text = _RUNNER_COMMAND.sub(lambda match: f"{match[1]}\\x{ord(match[2]):x}", text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def relative(path: str) -> str:
+    """From the working directory if it lies below it, which is how CI services know a file."""
+    inside = os.path.relpath(path)
+    return os.path.abspath(path) if inside.split(os.sep)[0] == os.pardir else inside
+
+
+def matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatchcase(name, glob)  # a name with brackets can be given as it is
+
+
+def plainly(word: str) -> str:
+    """A key or a rule's name as it is spelled here, from `Huge_Value` and the like."""
+    return word.strip().lower().replace("_", "-")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a word that is not known."""
+    from difflib import get_close_matches
+
+    close = get_close_matches(word, choices := list(known), 1, 0.5)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
 
 
 def natural(name: str) -> list[tuple[int, str]]:
@@ -22,6 +51,13 @@ def listed(names: Sequence[str], count: int | None = None) -> str:
     """The first three of `count` names."""
     rest = (count or len(names)) - len(names[:3])
     return ", ".join(names[:3]) + (f" and {rest:,} more" if rest else "")
+
+
+def ranges(numbers: Sequence[int]) -> list[str]:
+    """Rising numbers, with neighbours joined: 3, 7-9."""
+    starts = [n for i, n in enumerate(numbers) if not i or numbers[i - 1] != n - 1]
+    ends = [n for i, n in enumerate(numbers, 1) if i == len(numbers) or numbers[i] != n + 1]
+    return [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
 
 
 def rounded(count: int, units: Sequence[str]) -> str:

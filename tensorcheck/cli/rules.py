@@ -1,0 +1,35 @@
+"""`tensorcheck rules`"""
+
+import click
+
+from tensorcheck.cli.output import show
+from tensorcheck.errors import TensorcheckError
+from tensorcheck.reports import json
+from tensorcheck.rules.catalog import CHAPTERS
+from tensorcheck.words import nearest, plainly
+
+RULES = {rule.name: rule for chapter in CHAPTERS.values() for rule in chapter}
+
+
+def complete(_context: object, _parameter: object, start: str) -> list[str]:
+    return [name for name in RULES if name.startswith(start)]
+
+
+@click.command()
+@click.argument("name", metavar="[RULE]", required=False, shell_complete=complete)
+@click.option(
+    "--format", "report_format", type=click.Choice(("text", "json", "markdown"), case_sensitive=False), default="text"
+)
+def rules(name: str | None, report_format: str) -> None:
+    """List the rules, or explain one."""
+    from tensorcheck.reports import rules as rendering
+
+    rule = None if name is None else RULES.get(plainly(name))
+    if name is not None and not rule:
+        raise TensorcheckError(f"unknown rule {name!r}; {nearest(plainly(name), RULES)}")
+    if report_format == "json":
+        show(json.rule_lines([rule] if rule else RULES.values()))
+    elif rule:
+        show(rendering.rule_lines(rule))
+    else:
+        show((rendering.markdown_lines if report_format == "markdown" else rendering.overview_lines)(CHAPTERS))

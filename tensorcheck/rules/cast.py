@@ -1,0 +1,68 @@
+"""The rule behind `--cast`."""
+
+import math
+from collections.abc import Iterator
+
+from tensorcheck.dtypes import DTYPES, F8_E8M0, DType, Kind, Specials
+from tensorcheck.records import Finding, Rule
+from tensorcheck.rules import roles
+from tensorcheck.rules.subjects import Subject
+from tensorcheck.words import counted, number
+
+TITLE = "Casts to another dtype"
+
+TARGETS = tuple(dtype for dtype in DTYPES.values() if dtype.kind is Kind.FLOAT and dtype is not F8_E8M0)
+CAST_OVERFLOW = Rule(
+    "cast-overflow",
+    "error",
+    "With `--cast`, float values that would round past the largest value of that dtype. In a mask they give a note. "
+    "Another note counts the values that would flush to zero. No scale is applied.",
+    "They would become Inf or NaN, or be clamped. Keep this tensor in a dtype with more range, or scale it first.",
+)
+IN_MASK = "A mask works as well with -Inf, if the dtype has one and no row of it is masked in full."
+ACTIVATIONS = "A model whose weights fit can still overflow as it runs, so try it on real inputs."
+
+
+class Cast:
+    """What rounding to the nearest value of `target` would do to one checkpoint."""
+
+    def __init__(self, target: DType) -> None:
+        self.target, self.fits = target, True
+        self.flushed = self.flushing = 0  # values, and the tensors that they are in
+        self.worst = 0.0, ""  # the largest share of a tensor that is flushed
+        # A tie goes to the even mantissa. The largest value's is odd, unless NaN has taken the pattern above it.
+        tie = target.largest + math.ldexp(0.5, math.frexp(target.largest)[1] - 1 - target.mantissa)
+        self.overflow = math.nextafter(tie, math.inf) if target.specials is Specials.ALL_ONES_NAN else tie
+
+    def check(self, subject: Subject) -> Iterator[Finding]:
+        tensor, target = subject.tensor, self.target
+        if tensor.dtype not in TARGETS or not subject.peak:
+            return
+        flushed = 0
+        if tensor.dtype.smallest < target.smallest:
+            flushed = subject.magnitudes(tensor.dtype.smallest, target.smallest / 2).number
+        if flushed:
+            self.flushed, self.flushing = self.flushed + flushed, self.flushing + 1
+            self.worst = max(self.worst, (flushed / tensor.count, tensor.name))
+        if subject.peak >= self.overflow:
+            where = subject.magnitudes(self.overflow)
+            what = f"{where.number:,} beyond {target.name}'s ±{target.largest:g}"
+            more = f"; the largest magnitude is {number(subject.peak)}" + f"; {flushed:,} would flush to zero" * bool(
+                flushed
+            )
+            if roles.is_mask(tensor) and (subject.found.max or 0) < self.overflow:
+                yield subject.located(CAST_OVERFLOW, what, where, more, "note", IN_MASK)
+            else:
+                self.fits = False
+                yield subject.located(CAST_OVERFLOW, what, where, more)
+
+    def summary(self, path: str | None, all_read: bool) -> Finding:
+        weights = "Weights" if all_read else "Of those that were read, the weights"
+        problem = f"{weights} {'fit' if self.fits else 'do not fit'} {self.target.name}; activations not checked"
+        if self.flushed:
+            share, name = self.worst
+            problem += (
+                f". {counted(self.flushed, 'value')} in {counted(self.flushing, 'tensor')} would flush to zero, at "
+                f"worst {100 * share:.3g}% of {name}"
+            )
+        return CAST_OVERFLOW.finding(problem, path, severity="note", advice=ACTIVATIONS)

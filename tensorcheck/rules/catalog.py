@@ -1,0 +1,29 @@
+"""Every rule, under the title of its module. Importing the modules registers their checks."""
+
+from types import ModuleType
+
+from tensorcheck.records import Rule
+from tensorcheck.rules import (
+    cast,
+    expectations,
+    finiteness,
+    holes,
+    magnitudes,
+    names,
+    operators,
+    shards,
+    structure,
+    untrained,
+)
+from tensorcheck.rules.subjects import CHECKPOINT_CHECKS, TENSOR_CHECKS
+
+__all__ = ["CHAPTERS", "CHECKPOINT_CHECKS", "SCAN_RULES", "TENSOR_CHECKS"]
+
+
+def _rules(module: ModuleType) -> list[Rule]:
+    return [rule for rule in vars(module).values() if isinstance(rule, Rule)]
+
+
+_OF_SCAN = structure, shards, finiteness, magnitudes, holes, untrained, names, expectations, cast
+SCAN_RULES = {rule.name: rule for module in _OF_SCAN for rule in _rules(module)}
+CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, operators)}

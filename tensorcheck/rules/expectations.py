@@ -1,0 +1,98 @@
+"""Rules that hold a checkpoint to a reference or a policy."""
+
+import math
+from collections.abc import Iterator
+
+from tensorcheck.records import Finding, Rule, Threshold
+from tensorcheck.rules.subjects import Contents, Subject, each_checkpoint, each_tensor
+from tensorcheck.words import counted, matches, number
+
+TITLE = "What you ask for"
+
+UNLIKE_REFERENCE = Rule(
+    "unlike-reference",
+    "error",
+    "With `--like`, a tensor that is missing, extra or of another shape than in the reference. Dtypes may differ.",
+    "The save dropped, renamed or resized it, or this is another architecture. Save the whole, unwrapped model, or "
+    "choose another reference.",
+)
+
+
+@each_checkpoint
+def unlike_reference(contents: Contents) -> Iterator[Finding]:
+    if (reference := contents.reference) is None:
+        return
+    for name, model in reference.items():
+        if name not in contents.tensors and contents.is_whole:
+            yield contents.finding(
+                UNLIKE_REFERENCE, f"It is missing; the reference has it as {list(model.shape)}", name
+            )
+    for tensor in contents.selected:
+        if tensor.name not in reference:
+            yield contents.finding(UNLIKE_REFERENCE, "It is extra: the reference has no such tensor", tensor.name)
+        elif tensor.shape != (shape := reference[tensor.name].shape):
+            problem = f"Its shape is {list(tensor.shape)}, but {list(shape)} in the reference"
+            yield contents.finding(UNLIKE_REFERENCE, problem, tensor.name)
+
+
+MISSING_TENSOR = Rule(
+    "missing-tensor",
+    "error",
+    "A name or glob in the policy's `required` that no tensor of the checkpoint matches.",
+    "The save left it out, or gave it another name. Save the whole model, or correct the policy.",
+)
+
+
+@each_checkpoint
+def missing_tensor(contents: Contents) -> Iterator[Finding]:
+    for glob in contents.policy.required if contents.is_whole else ():
+        if not any(matches(name, glob) for name in contents.tensors):
+            yield contents.finding(MISSING_TENSOR, "The policy requires it, and no tensor matches", glob)
+
+
+WRONG_DTYPE = Rule(
+    "wrong-dtype",
+    "error",
+    "A dtype that is not among the policy's `dtypes`.",
+    "The model was loaded or saved in another precision than intended. Convert it, or allow the dtype for this tensor.",
+)
+
+
+@each_checkpoint
+def wrong_dtype(contents: Contents) -> Iterator[Finding]:
+    for tensor in contents.selected:
+        if (allowed := contents.policy.settings(tensor.name).dtypes) and tensor.dtype not in allowed:
+            problem = f"It is {tensor.dtype.name}, and the policy allows {', '.join(dtype.name for dtype in allowed)}"
+            yield contents.finding(WRONG_DTYPE, problem, tensor.name)
+
+
+MAX_ABS = Threshold("max-abs", math.inf, "the largest magnitude that a value may have")
+MIN_NORM = Threshold("min-norm", 0, "the smallest L2 norm that a tensor may have")
+MAX_NORM = Threshold("max-norm", math.inf, "the largest L2 norm that a tensor may have")
+OUT_OF_BOUNDS = Rule(
+    "out-of-bounds",
+    "error",
+    "A tensor that breaks a bound of the policy. One that holds NaN or Inf breaks every bound.",
+    "Training has drifted or diverged, or the bound is too tight. Compare with an earlier checkpoint.",
+    (MAX_ABS, MIN_NORM, MAX_NORM),
+)
+
+
+@each_tensor
+def out_of_bounds(subject: Subject) -> Finding | None:
+    if not subject.settings.limits:
+        return None
+    found, (max_abs, least, most) = subject.found, map(subject.limit, OUT_OF_BOUNDS.thresholds)
+    if subject.peak > max_abs:
+        where = subject.beyond(max_abs)
+        what, more = (
+            f"{counted(where.number, 'magnitude')} over {max_abs:g}",
+            f"; the largest is {number(subject.peak)}",
+        )
+        return subject.located(OUT_OF_BOUNDS, what, where, more)
+    if (found.nan or found.posinf or found.neginf) and (least or min(max_abs, most) < math.inf):
+        return subject.finding(OUT_OF_BOUNDS, "It holds NaN or Inf, which is within no bound")
+    if not least <= (norm := found.l2 or 0.0) <= most:
+        bound = f"over {most:g}" if norm > most else f"under {least:g}"
+        return subject.finding(OUT_OF_BOUNDS, f"Its L2 norm is {norm:.7g}, which is {bound}")
+    return None

@@ -1,0 +1,151 @@
+"""The rule about runs of zeros, which may go on from one tensor into the next."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from tensorcheck.records import Finding, Measurement, Rule, Tensor, Threshold
+from tensorcheck.rules import roles
+from tensorcheck.rules.subjects import Subject
+from tensorcheck.words import listed
+
+TITLE = "Ranges that were never written"
+
+MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts, from 32768 up", least=32 << 10)
+MIN_POSITIONS = Threshold("min-positions", 16, "how many of the positions must be non-zero in the intact row", least=1)
+ZERO_HOLE = Rule(
+    "zero-hole",
+    "error",
+    "A long run of zeros that takes no notice of the tensors' shapes. Either it starts or ends inside a row (a slice "
+    "of the first axis that is longer than 1), where the nearest intact row is not zero, or it swallows two "
+    "neighbouring matrices that are neither LoRA B nor optimizer state. Packed integer weights count. Pruned rows, "
+    "padding, masks, ids and 1-D tensors do not.",
+    "A download or copy reserved the whole file and never wrote this range. Delete the file and fetch it again: its "
+    "size is right, so resuming will not mend it.",
+    (MIN_BYTES, MIN_POSITIONS),
+)
+MAX_ROWS_TRIED = 64  # on each side, in search of an intact one
+
+
+class Zeros(NamedTuple):
+    """The part of a run that lies in one tensor."""
+
+    subject: Subject
+    span: range
+
+    @property
+    def bytes(self) -> range:
+        tensor = self.subject.tensor
+        return range(
+            tensor.offset + tensor.dtype.size(self.span.start), tensor.offset + tensor.dtype.size(self.span.stop)
+        )
+
+
+def has_runs(measured: Measurement) -> bool:
+    return bool(measured.leading_zeros or measured.trailing_zeros or measured.longest_zeros)
+
+
+def find(subjects: Iterable[Subject]) -> Iterator[Finding]:
+    """`subjects` are those of one file that have runs. A run goes on from one tensor into the next."""
+    run: list[Zeros] = []
+    for subject in sorted(subjects, key=lambda subject: subject.tensor.offset):
+        for zeros in (Zeros(subject, span) for span in _spans(subject)):
+            if run and (subject.path is None or zeros.bytes.start != run[-1].bytes.stop):
+                yield from _judge(run)
+                run = []
+            run.append(zeros)
+    if run:
+        yield from _judge(run)
+
+
+def _spans(subject: Subject) -> Iterable[range]:
+    """The runs at a tensor's two ends, and the long ones between them."""
+    tensor, count = subject.tensor, subject.found.count
+    known = list(_joined(_runs(subject.measured, 0)))
+    least = int(min(subject.limit(MIN_BYTES) * 8 / tensor.dtype.bits, count + 1))
+    others = (subject.found.zeros or 0) - sum(map(len, known))
+    if min(others, len(subject.measured.longest_zeros)) < least or not _row_length(tensor):
+        return known
+    # Only the longest run was kept. Any other that is long enough touches the edge of one of these windows.
+    starts = range(0, count, step := least // 4 * 4)
+    windows = subject.values.measure(tensor, (range(start, min(start + step, count)) for start in starts))
+    return _joined(chain.from_iterable(map(_runs, windows, starts)))
+
+
+def _runs(measured: Measurement, first: int) -> list[range]:
+    count = measured.statistics.count
+    spans = range(measured.leading_zeros), measured.longest_zeros, range(count - measured.trailing_zeros, count)
+    return [range(first + span.start, first + span.stop) for span in spans if span]
+
+
+def _joined(spans: Iterable[range]) -> Iterator[range]:
+    run = range(0)
+    for span in spans:
+        if span.start > run.stop:
+            yield from filter(None, [run])
+            run = span
+        run = range(run.start, span.stop)
+    yield from filter(None, [run])
+
+
+def _judge(run: Sequence[Zeros]) -> Iterator[Finding]:
+    first, last = run[0], run[-1]
+    size = last.bytes.stop - first.bytes.start
+    if size < first.subject.limit(MIN_BYTES):
+        return
+    swallowed = [zeros for zeros in run if _swallows_a_matrix(zeros)]
+    cut = (zeros for zeros, at_start in ((first, True), (last, False)) if _cuts_a_row(zeros, at_start))
+    if culprit := next(cut, swallowed[0] if len(swallowed) > 1 else None):
+        tensor, path = culprit.subject.tensor, culprit.subject.path
+        problem = f"{size:,} zero bytes in a row, from {list(tensor.index(culprit.span.start))} here"
+        if path is not None:
+            problem += f": bytes {first.bytes.start:,} to {last.bytes.stop - 1:,} of the file"
+        if others := [zeros.subject.tensor.name for zeros in run if zeros is not culprit]:
+            problem += f", which also cover {listed(others)}"
+        yield ZERO_HOLE.finding(problem, path, tensor.name, tensor.index(culprit.span.start))
+
+
+def _swallows_a_matrix(zeros: Zeros) -> bool:
+    tensor = zeros.subject.tensor
+    if len(zeros.span) < tensor.count or not _row_length(tensor):
+        return False
+    is_weight = roles.is_matrix(tensor) or (roles.is_weight(tensor) and tensor.dtype.is_integer)
+    return is_weight and not roles.is_lora_b(tensor) and not roles.is_optimizer_state(tensor)
+
+
+def _cuts_a_row(zeros: Zeros, at_start: bool) -> bool:
+    subject, span = zeros
+    if not (row := _row_length(subject.tensor)):
+        return False
+    number, column = divmod(span.start if at_start else span.stop, row)
+    here = range(max(span.start, number * row), min(span.stop, (number + 1) * row))
+    if not column or len(here) < (enough := subject.limit(MIN_POSITIONS)):
+        return False
+    before, after = range(span.start // row - 1, -1, -1), range(-(-span.stop // row), subject.found.count // row)
+    for other in chain(*(islice(side, MAX_ROWS_TRIED) for side in ((before, after) if at_start else (after, before)))):
+        shift = (other - number) * row
+        whole = range(other * row, (other + 1) * row)
+        if not _touches_a_hole(subject, whole):
+            return _non_zeros(subject, range(here.start + shift, here.stop + shift)) >= enough
+    # No row is intact, so what is left of this one must do: a dense row does not stop short by itself.
+    rest = range(number * row, span.start) if at_start else range(span.stop, (number + 1) * row)
+    return _non_zeros(subject, rest) >= max(enough, 0.75 * len(rest))
+
+
+def _touches_a_hole(subject: Subject, row: range) -> bool:
+    """A row that is all zero, or in part the longest run, says nothing of what the others should hold."""
+    longest = subject.measured.longest_zeros
+    return max(row.start, longest.start) < min(row.stop, longest.stop) or not _non_zeros(subject, row)
+
+
+def _non_zeros(subject: Subject, span: range) -> int:
+    if subject.tensor.dtype.bits < 8:
+        span = range(-(-span.start // 4) * 4, span.stop // 4 * 4)  # any 4 values fill whole bytes
+    windows = subject.values.measure(subject.tensor, filter(None, [span]))
+    return sum(window.statistics.count - (window.statistics.zeros or 0) for window in windows)
+
+
+def _row_length(tensor: Tensor) -> int:
+    """0 for a tensor in which zeros may lie anywhere."""
+    axes = [length for length in tensor.shape if length > 1]
+    return 0 if len(axes) < 2 or roles.is_mask(tensor) or roles.is_indices(tensor) else tensor.count // axes[0]

@@ -1,0 +1,104 @@
+"""Rules that a tensor's extrema trip."""
+
+import math
+
+from tensorcheck.dtypes import F8_E8M0, F16, U8
+from tensorcheck.records import Finding, Rule, Threshold
+from tensorcheck.rules import roles
+from tensorcheck.rules.subjects import LARGEST, Subject, each_tensor
+from tensorcheck.words import counted, number
+
+TITLE = "Values that are finite, but cannot be right"
+
+WARNING_ABOVE = Threshold("warning-above", 1e6, "the magnitude above which it is a warning")
+ERROR_ABOVE = Threshold("error-above", 1e30, "the magnitude above which it is an error")
+HUGE_VALUE = Rule(
+    "huge-value",
+    "warning",
+    "Magnitudes that no training gives. Past the second threshold it is an error. Integers, masks, counters and E8M0 "
+    "scales are exempt, and a variance is judged by its root.",
+    "Memory was saved before it was initialised, a bit flipped, or training is diverging. Compare with an earlier "
+    "checkpoint or another copy, and check that every weight was loaded before the save.",
+    (WARNING_ABOVE, ERROR_ABOVE),
+)
+
+
+@each_tensor
+def huge_value(subject: Subject) -> Finding | None:
+    tensor, peak, fatal = subject.tensor, subject.peak, subject.limit(ERROR_ABOVE)
+    limit = min(subject.limit(WARNING_ABOVE), fatal)
+    if peak <= limit and limit >= 1:
+        return None
+    if roles.is_variance(tensor):
+        limit, fatal = limit * limit, fatal * fatal
+    exempt = tensor.dtype.is_integer or tensor.dtype is F8_E8M0 or roles.is_mask(tensor) or roles.is_counter(tensor)
+    if peak <= limit or exempt:
+        return None
+    where = subject.beyond(limit := fatal if peak > fatal else limit)
+    what, more = f"{counted(where.number, 'magnitude')} over {limit:g}", f"; the largest is {number(peak)}"
+    return subject.located(HUGE_VALUE, what, where, more, "error" if peak > fatal else "warning")
+
+
+MIN_COUNT = Threshold("min-count", 1, "how many such values it takes", least=1)
+SATURATED = Rule(
+    "saturated",
+    "warning",
+    "F16 values at ±65504, the largest that it holds, outside a mask. FP8 is scaled to reach its limit, so there it is "
+    "normal.",
+    "Larger values were clamped in a cast to F16, or by hardware that saturates. Convert from the original again, to "
+    "BF16 or F32.",
+    (MIN_COUNT,),
+)
+
+
+@each_tensor
+def saturated(subject: Subject) -> Finding | None:
+    if subject.tensor.dtype is not F16 or subject.peak < 65504 or roles.is_mask(subject.tensor):
+        return None
+    if (where := subject.magnitudes(65504)).number < subject.limit(MIN_COUNT):
+        return None
+    return subject.located(SATURATED, f"{where.number:,} pinned at ±65504", where)
+
+
+NEGATIVE_VARIANCE = Rule(
+    "negative-variance",
+    "error",
+    "A value below 0 in a `running_var`, an `exp_avg_sq` or a `moving_variance`.",
+    "Its root will be NaN. A merge that subtracts or extrapolates took it for a weight, or the bytes are damaged. Copy "
+    "it from one of the originals.",
+)
+
+
+@each_tensor
+def negative_variance(subject: Subject) -> Finding | None:
+    least = subject.found.min or 0
+    if least >= 0 or subject.tensor.dtype.is_integer or not roles.is_variance(subject.tensor):
+        return None
+    where = subject.between(-LARGEST, -math.ulp(0))
+    return subject.located(NEGATIVE_VARIANCE, f"{where.number:,} below 0", where, f"; the least is {number(least)}")
+
+
+BAD_SCALE = Rule(
+    "bad-scale",
+    "error",
+    "The byte 255, which means NaN, in MXFP4 scales that are stored as U8: `*scales` beside `*blocks`, or "
+    "`*weight_scale` beside `*weight_packed`. Also a zero in an `input_scale`, a `k_scale` or a `v_scale`, which are "
+    "divisors. Negative scales are legitimate.",
+    "The quantiser met a NaN, or its calibration data never reached this layer. Scan the original, and quantise again.",
+)
+PACKED_BY_SCALES = {"scales": "blocks", "weight_scale": "weight_packed"}
+DIVISORS = ("input_scale", "k_scale", "v_scale", "kv_scale")
+
+
+@each_tensor
+def bad_scale(subject: Subject) -> Finding | None:
+    name, found = subject.tensor.name, subject.found
+    if found.max == 255 and subject.tensor.dtype is U8:
+        packed = (name.removesuffix(end) + other for end, other in PACKED_BY_SCALES.items() if name.endswith(end))
+        if any(other in subject.siblings for other in packed):
+            where = subject.between(255, 255)
+            return subject.located(BAD_SCALE, f"{where.number:,} NaN (byte 255)", where)
+    if found.zeros and any(f".{name}".endswith((f".{end}", f"_{end}")) for end in DIVISORS):
+        where = subject.between(0, 0)
+        return subject.located(BAD_SCALE, counted(where.number, "zero"), where, "; values are divided by this scale")
+    return None

@@ -1,0 +1,58 @@
+"""Rules that need only the tensors' names."""
+
+import re
+from collections.abc import Iterator
+
+from tensorcheck.records import Finding, Rule
+from tensorcheck.rules import roles
+from tensorcheck.rules.subjects import Contents, each_checkpoint
+
+TITLE = "Which tensors a checkpoint has"
+
+WRAPPER_PREFIX = Rule(
+    "wrapper-prefix",
+    "warning",
+    "`_orig_mod.` in any name, or `module.` before all of them.",
+    "The wrapper of torch.compile or DistributedDataParallel was saved, and a loader may skip every such name. Save "
+    "the model inside it, or strip the prefix.",
+)
+
+
+@each_checkpoint
+def wrapper_prefix(contents: Contents) -> Iterator[Finding]:
+    names = contents.tensors
+    if compiled := [name for name in names if "_orig_mod." in name]:
+        problem = f"`_orig_mod.` is in {len(compiled):,} of {len(names):,} names, such as {compiled[0]}"
+        yield contents.finding(WRAPPER_PREFIX, problem)
+    elif names and all(name.startswith("module.") for name in names):
+        yield contents.finding(WRAPPER_PREFIX, f"Every name starts with `module.`, such as {next(iter(names))}")
+
+
+MISSING_HEAD = Rule(
+    "missing-head",
+    "warning",
+    "No output head, although the `config.json` beside the weights says that this is a causal language model with "
+    "`tie_word_embeddings` false.",
+    "A loader will make up a random head. Save the whole model and not its backbone, or set `tie_word_embeddings` to "
+    "true if the head is the embedding.",
+)
+_CAUSAL = re.compile(r"(ForCausalLM|LMHeadModel)\Z")
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+
+
+@each_checkpoint
+def missing_head(contents: Contents) -> Iterator[Finding]:
+    config, tensors = contents.config, contents.tensors.values()
+    if isinstance(text_config := config.get("text_config"), dict):
+        config = {**text_config, **config}
+    architectures = config.get("architectures")
+    causal = [
+        name for name in map(str, architectures if isinstance(architectures, list) else ()) if _CAUSAL.search(name)
+    ]
+    if not causal or config.get("tie_word_embeddings") is not False or not contents.is_whole:
+        return
+    # A head under a name of its own is a second table with a row for each token.
+    tables = [t for t in tensors if len(t.shape) == 2 and config.get("vocab_size") in t.shape]
+    if not any(map(roles.is_head, tensors)) and sum(not _IN_A_LAYER.search(t.name) for t in tables) < 2:
+        problem = f"config.json says {causal[0]} with untied embeddings, but no tensor such as lm_head.weight is stored"
+        yield contents.finding(MISSING_HEAD, problem)

@@ -1,0 +1,80 @@
+"""What a user has decided about the rules."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from tensorcheck.dtypes import DType
+from tensorcheck.records import Finding, Severity, Suppressed, Threshold
+from tensorcheck.words import matches
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What may differ from tensor to tensor."""
+
+    severities: Mapping[str, Severity | Literal["off"]] = field(default_factory=dict)
+    limits: Mapping[Threshold, float] = field(default_factory=dict)
+    dtypes: tuple[DType, ...] | None = None  # that are allowed
+
+    def under(self, other: "Settings") -> "Settings":
+        severities, limits = {**self.severities, **other.severities}, {**self.limits, **other.limits}
+        return Settings(severities, limits, other.dtypes or self.dtypes)
+
+
+@dataclass(frozen=True)
+class Scope:
+    globs: tuple[str, ...]
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Ignore:
+    """Its globs are for a tensor's name, or for the path of a finding that is about no tensor."""
+
+    rule: str
+    globs: tuple[str, ...]
+    reason: str
+
+    def covers(self, finding: Finding) -> bool:
+        name = finding.path or "" if finding.tensor is None else finding.tensor
+        return finding.rule == self.rule and any(matches(name, glob) for glob in self.globs)
+
+
+@dataclass(frozen=True)
+class Policy:
+    path: str | None = None
+    strict: bool = False
+    cast: DType | None = None
+    like: str | None = None
+    required: tuple[str, ...] = ()
+    everywhere: Settings = Settings()
+    scopes: tuple[Scope, ...] = ()  # a later one wins
+    ignores: tuple[Ignore, ...] = ()
+
+    def settings(self, tensor: str | None) -> Settings:
+        settings = self.everywhere
+        for scope in self.scopes:
+            if tensor is not None and any(matches(tensor, glob) for glob in scope.globs):
+                settings = settings.under(scope.settings)
+        return settings
+
+    def judge(self, findings: Iterable[Finding]) -> tuple[tuple[Finding, ...], tuple[Suppressed, ...]]:
+        """The findings that stand, and those that do not. A note is about healthy data, so it stays a note."""
+        kept, dropped = [], []
+        for finding in findings:
+            severity = self.settings(finding.tensor).severities.get(finding.rule)
+            ignore = next((ignore for ignore in self.ignores if ignore.covers(finding)), None)
+            if ignore or severity == "off":
+                dropped.append(Suppressed(rule=finding.rule, reason=ignore.reason if ignore else "turned off", count=1))
+            else:
+                kept.append(replace(finding, severity=severity) if severity and finding.severity != "note" else finding)
+        return tuple(kept), add_up(dropped)
+
+
+def add_up(items: Iterable[Suppressed]) -> tuple[Suppressed, ...]:
+    counts: Counter[tuple[str, str]] = Counter()
+    for item in items:
+        counts[item.rule, item.reason] += item.count
+    return tuple(Suppressed(rule=rule, reason=reason, count=count) for (rule, reason), count in counts.items())

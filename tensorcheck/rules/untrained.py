@@ -1,0 +1,108 @@
+"""Rules about weights that were never gathered, loaded or trained."""
+
+import math
+from collections.abc import Iterator
+
+from tensorcheck.dtypes import F8_E8M0
+from tensorcheck.records import Finding, Rule, Threshold
+from tensorcheck.rules import roles
+from tensorcheck.rules.subjects import Contents, Subject, each_checkpoint, each_tensor
+from tensorcheck.words import counted, number, ranges
+
+TITLE = "Weights that hold nothing"
+
+EMPTY_TENSOR = Rule(
+    "empty-tensor",
+    "error",
+    "A weight with no values, or a checkpoint in which no tensor has any. A marker such as `scaled_fp8` is fine.",
+    "The model was saved while ZeRO-3 or FSDP had it sharded. Gather the full state dict, and save again.",
+)
+
+
+@each_checkpoint
+def empty_tensor(contents: Contents) -> Iterator[Finding]:
+    all_empty = contents.is_whole and all(0 in tensor.shape for tensor in contents.tensors.values())
+    for tensor in contents.selected:
+        if 0 in tensor.shape and (all_empty or roles.is_weight(tensor)):
+            yield contents.finding(EMPTY_TENSOR, "It has no values", tensor.name)
+
+
+CONSTANT_MATRIX = Rule(
+    "constant-matrix",
+    "warning",
+    "A matrix whose values are all the same. Masks are exempt, and so are quantisation scales unless they are zero. A "
+    "LoRA B matrix of zeros is left to `noop-adapter`.",
+    "The layer was never loaded or trained, or its bytes were never written. Check the log of the load that came "
+    "before the save. If it is meant to start this way, ignore the rule for it.",
+)
+
+
+@each_tensor
+def constant_matrix(subject: Subject) -> Finding | None:
+    tensor, found = subject.tensor, subject.found
+    if found.min != found.max or found.nan or found.posinf or found.neginf or not found.count:
+        return None
+    is_scale = roles.is_scale(tensor) or tensor.dtype is F8_E8M0
+    if not roles.is_matrix(tensor) or roles.is_mask(tensor) or (is_scale if found.min else roles.is_lora_b(tensor)):
+        return None
+    return subject.finding(CONSTANT_MATRIX, f"All {found.count:,} values are {number(found.min)}")
+
+
+NOOP_ADAPTER = Rule(
+    "noop-adapter",
+    "error",
+    "LoRA B matrices (`lora_B`, `lora_up`) that are all zero, as they are before training. It is a warning if only "
+    "some of them are.",
+    "It was saved before training, no gradient reached it, or a fresh adapter was saved in place of the trained one. "
+    "Check that the adapter's weights are trainable and in the optimizer, and train or save again.",
+)
+
+
+@each_checkpoint
+def noop_adapter(contents: Contents) -> Iterator[Finding]:
+    halves = [tensor.name for tensor in contents.tensors.values() if roles.is_lora_b(tensor)]
+    read = (contents.statistics[name] for name in halves if name in contents.statistics)
+    idle = [found.name for found in read if found.zeros == found.count > 0]
+    if idle and len(idle) == len(halves) and contents.is_whole:
+        problem = f"The adapter changes nothing: every LoRA B matrix is all zero ({len(idle):,} of {len(idle):,})"
+        yield contents.finding(NOOP_ADAPTER, problem, idle[0] if len(idle) == 1 else None)
+    else:
+        problem = f"It is all zero, so it changes nothing ({len(idle):,} of the {len(halves):,} LoRA B matrices are)"
+        yield from (contents.finding(NOOP_ADAPTER, problem, name, "warning") for name in idle)
+
+
+RATIO = Threshold("ratio", 0.01, "the share of the median norm under which a row is dead")
+DEAD_ROWS = Rule(
+    "dead-rows",
+    "warning",
+    "Rows of a token embedding or an output head whose norm is far below the median of those that are not zero. The "
+    "message gives their ids. One such row is taken for padding, and gives a note.",
+    "These tokens were never trained, and using them in a fine-tune can give NaN gradients. Set their rows to the mean "
+    "of the others, or ignore the rule if they only pad the vocabulary.",
+    (RATIO,),
+)
+PADDING = "The row of a padding token is zero on purpose, so there is nothing to do if this is that token."
+MAX_RANGES = 12
+
+
+@each_tensor
+def dead_rows(subject: Subject) -> Finding | None:
+    if not (norms := subject.measured.row_norms):
+        return None
+    ratio = subject.limit(RATIO)
+    if not subject.found.nan and min(norms) >= ratio * max(norms):  # spares most tables the sort
+        return None
+    if not (live := sorted(norm for norm in norms if 0 < norm < math.inf)):
+        return None
+    median = (live[len(live) // 2] + live[(len(live) - 1) // 2]) / 2
+    if not (dead := [row for row, norm in enumerate(norms) if norm < ratio * median]):
+        return None
+    ids = ranges(dead)
+    problem = (
+        f"{counted(len(dead), 'row')} of {len(norms):,} under {ratio:g} of the median norm ({number(median)}): "
+        f"id{'s' * (len(dead) > 1)} {', '.join(ids[:MAX_RANGES])}{' and more' * (len(ids) > MAX_RANGES)}"
+    )
+    place = subject.path, subject.tensor.name, (dead[0], 0)
+    if len(dead) == 1:
+        return DEAD_ROWS.finding(problem, *place, severity="note", advice=PADDING)
+    return DEAD_ROWS.finding(problem, *place)

@@ -1,0 +1,219 @@
+"""Reads a policy from TOML, and from the options that stand in for parts of it."""
+
+import math
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tensorcheck.dtypes import DTYPES, DType, dtype_named
+from tensorcheck.errors import PolicyError
+from tensorcheck.records import Rule, Threshold
+from tensorcheck.rules.cast import TARGETS
+from tensorcheck.rules.catalog import SCAN_RULES
+from tensorcheck.rules.expectations import OUT_OF_BOUNDS
+from tensorcheck.rules.policy import Ignore, Policy, Scope, Settings
+from tensorcheck.words import nearest, plainly
+
+OWN_FILE, PYPROJECT = "tensorcheck.toml", "pyproject.toml"
+VERSION = 1
+MAX_BYTES = 1_000_000
+SEVERITIES = "error", "warning", "note", "off"
+SETTINGS_KEYS = "rules", "dtypes", *(bound.name for bound in OUT_OF_BOUNDS.thresholds)
+KINDS = {bool: "true or false", str: "text in quotes", dict: "a table", list: "a list", int | float: "a number"}
+
+
+def discover() -> str | None:
+    """The nearest policy, from the working directory up to the top of its repository."""
+    with suppress(FileNotFoundError):  # the working directory is gone
+        for folder in (here := Path.cwd(), *here.parents):
+            if os.path.lexists(folder / OWN_FILE):
+                return os.path.relpath(folder / OWN_FILE)
+            if os.path.isfile(folder / PYPROJECT):
+                with _inside(path := os.path.relpath(folder / PYPROJECT)):
+                    if "tensorcheck" in (text := _text(path)).lower() and _section(_parse(text)) is not None:
+                        return path
+            if os.path.lexists(folder / ".git"):
+                break
+    return None
+
+
+def load(path: str | None, strict: bool | None, ignore: Iterable[str], cast: str | None, like: str | None) -> Policy:
+    """The other arguments win over the file."""
+    policy = Policy()
+    if path is not None:
+        with _inside(path):
+            document = _parse(_text(path))
+            if (section := _section(document)) is None and os.path.basename(path) == PYPROJECT:
+                raise PolicyError("it has no [tool.tensorcheck]")
+            policy = _policy(document if section is None else section, path)
+    with _inside("--ignore"):
+        parts = (text.partition(":") for text in ignore)
+        ignores = tuple(Ignore(_rule(rule).name, (glob if colon else "*",), "--ignore") for rule, colon, glob in parts)
+    with _inside("--cast"):
+        target = policy.cast if cast is None else _dtype(cast, TARGETS)
+    return replace(
+        policy,
+        strict=policy.strict if strict is None else strict,
+        cast=target,
+        like=policy.like if like is None else like,
+        ignores=ignores + policy.ignores,
+    )
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise PolicyError(str(error.strerror).lower()) from None
+    except UnicodeDecodeError:
+        raise PolicyError("it is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > MAX_BYTES:
+        raise PolicyError(f"it is longer than {MAX_BYTES:,} characters")
+    return text
+
+
+def _parse(text: str) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"it is not valid TOML: {error}") from None
+
+
+def _section(document: dict[str, Any]) -> Any:
+    tools = next((table for key, table in document.items() if plainly(key) == "tool" and isinstance(table, dict)), {})
+    return next((table for key, table in tools.items() if plainly(key) == "tensorcheck"), None)
+
+
+def _policy(given: Any, path: str) -> Policy:
+    if isinstance(given, dict) and given.get("version", VERSION) != VERSION:
+        raise PolicyError(f"it has version {given['version']!r}, and this tensorcheck reads version {VERSION}")
+    table = _table(given, ("version", "strict", "cast", "like", "required", "tensors", "ignore", *SETTINGS_KEYS))
+    cast, like = _get(table, "cast", str), _get(table, "like", str)
+    with _inside("cast"):
+        target = None if cast is None else _dtype(cast, TARGETS)
+    return Policy(
+        path=path,
+        strict=bool(_get(table, "strict", bool)),
+        cast=target,
+        like=None if like is None else os.path.join(os.path.dirname(path), os.path.expanduser(like)),
+        required=_texts(table, "required"),
+        everywhere=_settings(table),
+        scopes=tuple(_scope(*entry) for entry in _entries(table, "tensors")),
+        ignores=tuple(_ignore(*entry) for entry in _entries(table, "ignore")),
+    )
+
+
+def _scope(place: str, given: Any) -> Scope:
+    with _inside(place):
+        table = _table(given, ("match", *SETTINGS_KEYS), needs=("match",))
+        return Scope(_texts(table, "match"), _settings(table))
+
+
+def _ignore(place: str, given: Any) -> Ignore:
+    with _inside(place):
+        if isinstance(given, str):
+            raise PolicyError(f"write a table with a reason, as in {{ rule = {given!r}, reason = '...' }}")
+        table = _table(given, ("rule", "match", "reason"), needs=("rule", "reason"))
+        globs = _texts(table, "match") if "match" in table else ("*",)
+        return Ignore(_rule(_get(table, "rule", str)).name, globs, _get(table, "reason", str))
+
+
+def _settings(table: dict[str, Any]) -> Settings:
+    severities: dict[str, Any] = {}
+    limits = _limits(table, OUT_OF_BOUNDS)
+    with _inside("rules"):
+        rules = _table(table.get("rules", {}), SCAN_RULES, noun="rule")
+    for name, given in rules.items():
+        with _inside(f"rules.{name}"):
+            keys = "severity", *(threshold.name for threshold in SCAN_RULES[name].thresholds)
+            entry = _table(given if isinstance(given, dict) else {"severity": given}, keys)
+            limits |= _limits(entry, SCAN_RULES[name])
+            if (severity := _get(entry, "severity", str)) is not None:
+                severities[name] = _choice(
+                    "warning" if plainly(severity) == "warn" else severity, SEVERITIES, "severity"
+                )
+    names = _texts(table, "dtypes")
+    with _inside("dtypes"):
+        if "dtypes" in table and not names:
+            raise PolicyError("an empty list would allow no tensor")
+        return Settings(severities, limits, tuple(_dtype(name, DTYPES.values()) for name in names) or None)
+
+
+def _limits(table: dict[str, Any], rule: Rule) -> dict[Threshold, float]:
+    limits = {}
+    for threshold in rule.thresholds:
+        if (value := _get(table, threshold.name, int | float)) is not None:
+            if not value >= threshold.least:
+                raise PolicyError(f"{threshold.name} must be {threshold.least:g} or more, not {value}")
+            limits[threshold] = float(value) if value < 1e308 else math.inf
+    return limits
+
+
+def _table(given: Any, keys: Collection[str], needs: Iterable[str] = (), noun: str = "key") -> dict[str, Any]:
+    """With each key in its own spelling."""
+    if not isinstance(given, dict):
+        raise PolicyError(f"it must be a table, not {given!r:.60}")
+    table: dict[str, Any] = {}
+    for key, value in given.items():
+        if (name := _choice(key, keys, noun)) in table:
+            raise PolicyError(f"{name} is given twice")
+        table[name] = value
+    for key in needs:
+        if not table.get(key):
+            raise PolicyError(f"it needs a {key}")
+    return table
+
+
+def _get(table: dict[str, Any], key: str, kind: Any) -> Any:
+    value = table.get(key)
+    if value is not None and (not isinstance(value, kind) or isinstance(value, bool) != (kind is bool)):
+        raise PolicyError(f"{key} must be {KINDS[kind]}, not {value!r:.60}")
+    return value
+
+
+def _texts(table: dict[str, Any], key: str) -> tuple[str, ...]:
+    """A list, or one text by itself."""
+    values = table.get(key, [])
+    return tuple(_get({key: value}, key, str) for value in (values if isinstance(values, list) else [values]))
+
+
+def _entries(table: dict[str, Any], key: str) -> Iterator[tuple[str, Any]]:
+    entries = table.get(key, [])
+    for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
+        yield f"[[{key}]] number {number}", entry
+
+
+def _choice(word: str, known: Collection[str], noun: str) -> str:
+    if (name := plainly(word)) not in known:
+        raise PolicyError(f"unknown {noun} {word!r}; {nearest(name, known)}")
+    return name
+
+
+def _rule(name: str) -> Rule:
+    return SCAN_RULES[_choice(name, SCAN_RULES, "rule")]
+
+
+def _dtype(name: str, allowed: Collection[DType]) -> DType:
+    if (dtype := dtype_named(name)) in allowed:
+        assert dtype
+        return dtype
+    names = [dtype.name for dtype in allowed]
+    if close := [known for known in names if known.startswith(name.upper().replace("FP", "F") + "_")]:
+        raise PolicyError(f"{name!r} could be any of {', '.join(close)}; name one")
+    if dtype:
+        raise PolicyError(f"{dtype.name} will not do here; choose from {', '.join(names)}")
+    raise PolicyError(f"unknown dtype {name!r}; {nearest(name.upper(), names)}")
+
+
+@contextmanager
+def _inside(place: str) -> Iterator[None]:
+    try:
+        yield
+    except PolicyError as error:
+        raise PolicyError(f"{place}: {error}") from None

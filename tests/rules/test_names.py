@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+import tensorcheck
+from tests.files import alarms, save, save_shards, weights
+
+W = weights((32, 8))
+UNTIED = {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": False, "vocab_size": 32}
+BACKBONE = {"model.embed_tokens.weight": W, "model.layers.0.mlp.output.weight": W}
+
+
+@pytest.mark.parametrize(
+    ("names", "fires"),
+    [
+        (["_orig_mod.a", "_orig_mod.b"], True),
+        (["a", "layers.0._orig_mod.b"], True),
+        (["module.a", "module.b"], True),
+        (["module.a", "n_averaged"], False),
+        (["submodule.a"], False),
+    ],
+)
+def test_a_wrappers_prefix(names, fires):
+    assert alarms(dict.fromkeys(names, W), header_only=True) == ["warning wrapper-prefix"] * fires
+
+
+@pytest.mark.parametrize(
+    ("config", "extra", "fires"),
+    [
+        (UNTIED, None, True),
+        (UNTIED | {"architectures": ["GPT2LMHeadModel"]}, None, True),
+        ({"architectures": ["XForCausalLM"], "text_config": {"tie_word_embeddings": False}}, None, True),
+        (UNTIED, "lm_head.dense.bias", True),
+        (UNTIED, "lm_head.weight", False),
+        (UNTIED, "lm_head.qweight", False),
+        (UNTIED, "embed_out.weight", False),
+        (UNTIED, "to_logits.weight", False),
+        (UNTIED | {"tie_word_embeddings": True}, None, False),
+        (UNTIED | {"architectures": ["LlamaModel"]}, None, False),
+        ({"architectures": ["LlamaForCausalLM"]}, None, False),
+        (UNTIED | {"architectures": None}, None, False),
+        ([], None, False),
+    ],
+)
+def test_a_missing_head(tmp_path, path, config, extra, fires):
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    save(path, BACKBONE | ({extra: W[0] if "bias" in extra else W} if extra else {}))
+    assert alarms(tmp_path) == alarms(path) == ["warning missing-head"] * fires
+
+
+def test_the_head_may_be_in_another_shard_and_companions_need_none(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(UNTIED))
+    first, _ = save_shards(tmp_path, [BACKBONE, {"lm_head.weight": W}])
+    save(tmp_path / "adapter_model.safetensors", {"q.lora_A.weight": W})
+    assert alarms(tmp_path) == alarms(first) == []
+
+
+def test_a_config_that_cannot_be_read_is_mentioned(tmp_path, path):
+    (tmp_path / "config.json").write_text('{"architectures": [')
+    (gap,) = tensorcheck.scan(save(path, BACKBONE)).not_checked
+    assert (gap.path, gap.reason[:20]) == (str(tmp_path / "config.json"), "it is not valid JSON")

@@ -1,0 +1,121 @@
+"""Folders as training runs and downloads leave them."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+import tensorcheck
+from tests.files import save, save_shards, weights
+
+W = {"fc.weight": weights((4, 4))}
+
+
+def verdicts(top, names):
+    for path in (top / name for name in names.split()):
+        save(path, W)
+        if path.suffix != ".safetensors":
+            path.write_text("{}")
+    report = tensorcheck.scan(top)
+    return report, {os.path.relpath(checkpoint.path, top): checkpoint.verdict for checkpoint in report.checkpoints}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "checkpoint-9/config.json",
+        "tmp-checkpoint-9/optimizer.pt tmp-checkpoint-9/training_args.bin tmp-checkpoint-9/rng_state_0.pth",
+        "b/trainer_state.json",
+        "b/adapter_config.json b/README.md",
+    ],
+)
+def test_a_save_without_weights(tmp_path, names):
+    report, _ = verdicts(tmp_path, f"a/model.safetensors {names}")
+    crashed = tmp_path / names.split("/")[0]
+    assert [(finding.rule, finding.path) for finding in report.findings] == [("missing-weights", str(crashed))]
+    assert report.verdict == tensorcheck.scan(crashed).verdict == "fail"
+
+
+def test_an_empty_save_and_one_with_only_an_optimizer(tmp_path, monkeypatch):
+    (tmp_path / "checkpoint-1").mkdir()
+    report, _ = verdicts(tmp_path, "checkpoint-2/optimizer.safetensors")
+    assert [finding.rule for finding in report.findings] == ["missing-weights"] * 2
+    monkeypatch.chdir(tmp_path / "checkpoint-1")
+    assert tensorcheck.scan(".").verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("names", "left_out"),
+    [
+        ("trainer_state.json checkpoint-1/model.safetensors", 0),
+        ("checkpoint-1/adapter_config.json checkpoint-1/default/adapter_model.safetensors", 0),
+        ("model.safetensors pytorch_model.bin optimizer.pt model.Q4.GGUF", 3),
+        ("model.safetensors original/consolidated.00.pth onnx/config.json onnx/model.onnx", 2),
+        ("checkpoint-1/model.safetensors checkpoint-1/global_step1/mp_rank_00_model_states.pt", 1),
+        ("a/model.safetensors data/train.bin stats.pt", 2),
+        ("a/model.safetensors .venv/lib/site-packages/hook.pth", 0),
+        ("snapshots/a/model.safetensors blobs/0123.incomplete", 1),
+    ],
+)
+def test_other_formats_beside_safetensors_are_only_listed(tmp_path, names, left_out):
+    report, _ = verdicts(tmp_path, names)
+    assert (report.verdict, report.findings, len(report.not_checked)) == ("pass", (), left_out)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a/model.safetensors b/pytorch_model.bin",
+        "a/model.safetensors b/llama.gguf",
+        "a/model.safetensors b/model.safetensors.part",
+        "model.safetensors b/pytorch_model.bin",
+        "model.safetensors checkpoint-2/model.pt",
+        "model.safetensors checkpoint-2/global_step2/mp_rank_00_model_states.pt",
+        "a/model.safetensors b/pytorch_model.bin b/optimizer.safetensors",
+    ],
+)
+def test_a_checkpoint_in_another_format_alone_is_incomplete(tmp_path, names):
+    report, _ = verdicts(tmp_path, names)
+    (gap,) = report.not_checked
+    assert (report.verdict, report.findings) == ("incomplete", ())
+    assert names.split()[1].split("/")[-1] in gap.reason
+
+
+def test_a_pipeline_has_a_verdict_for_each_model(tmp_path):
+    configs = "model_index.json scheduler/scheduler_config.json unet/config.json vae/config.json"
+    assert verdicts(tmp_path, configs)[0].findings == ()
+    _, found = verdicts(tmp_path, "unet/diffusion_pytorch_model.safetensors")
+    assert found == {"unet": "pass", "vae": "fail"}
+
+
+def test_checkpoints_are_named_and_ordered_as_people_know_them(tmp_path):
+    save_shards(tmp_path / "checkpoint-200", [W, {"x": np.full(2, np.nan)}])
+    save_shards(tmp_path / "z", [W, {"x": weights(2)}], index=None)
+    _, found = verdicts(tmp_path, "checkpoint-1000/model.safetensors lora/style.safetensors z/model.fp16.safetensors")
+    assert list(found.items()) == [
+        ("checkpoint-200", "fail"),
+        ("checkpoint-1000", "pass"),
+        ("lora/style.safetensors", "pass"),
+        ("z/model-*-of-00002.safetensors", "pass"),
+        ("z/model.fp16.safetensors", "pass"),
+    ]
+
+
+def test_an_unreadable_shard_makes_its_checkpoint_incomplete(tmp_path):
+    first, _ = save_shards(tmp_path, [W, {"x": weights(2)}])
+    first.unlink()
+    first.symlink_to("gone")
+    assert [checkpoint.verdict for checkpoint in tensorcheck.scan(tmp_path).checkpoints] == ["incomplete"]
+
+
+def test_an_index_that_is_only_inexact_gives_notes(tmp_path):
+    first, second = save_shards(tmp_path, [W, {"x": weights(2), "y": weights(2)}])
+    index = {"metadata": {"total_size": 80}, "weight_map": {"fc.weight": first.name, "x": second.name}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert [(f.severity, f.problem[:22]) for f in tensorcheck.scan(tmp_path).findings] == [
+        ("note", "The index leaves out 1")
+    ]
+    index["metadata"]["total_size"] = 81
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert "81 bytes, and the tensors take 80" in tensorcheck.scan(tmp_path).findings[1].problem
