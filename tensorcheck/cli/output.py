@@ -9,6 +9,7 @@ from itertools import islice
 import click
 
 from tensorcheck.errors import TensorcheckError
+from tensorcheck.formats.saves import DESCRIPTIONS
 from tensorcheck.formats.shards import is_index_name
 from tensorcheck.records import Report
 from tensorcheck.reports.findings import complaint
@@ -62,6 +63,8 @@ def destination(path: str | None, inputs: Iterable[str]) -> Iterator[Writer]:
     names = os.path.basename(path), os.path.basename(os.path.realpath(path))
     if is_among(path, inputs) or any(is_checkpoint_name(name) or is_index_name(name) for name in names):
         raise TensorcheckError(f"will not write a report to {path}, which names a checkpoint")
+    if os.path.exists(path) and names[0] in DESCRIPTIONS:
+        raise TensorcheckError(f"will not write a report over {path}, which is a part of a checkpoint")
     if is_binary(path):
         raise TensorcheckError(f"will not write a report over {path}, which is not text and may be a checkpoint")
     with write_atomically(path, may_go_unread=True) as file:

@@ -12,7 +12,8 @@ TITLE = "What you ask for"
 UNLIKE_REFERENCE = Rule(
     "unlike-reference",
     "error",
-    "With `--like`, a tensor that is missing, extra or of another shape than in the reference. Dtypes may differ.",
+    "With `--like`, a tensor that is missing, extra or of another shape than in the reference. Dtypes may differ. "
+    "Also a missing subfolder, such as a pipeline's component.",
     "The save dropped, renamed or resized it, or this is another architecture. Save the whole, unwrapped model, or "
     "choose another reference.",
 )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
+from tensorcheck.dtypes import U8
 from tensorcheck.records import Finding, Measurement, Rule, Tensor, Threshold
 from tensorcheck.rules import roles
 from tensorcheck.rules.subjects import Subject
@@ -148,4 +149,6 @@ def _non_zeros(subject: Subject, span: range) -> int:
 def _row_length(tensor: Tensor) -> int:
     """0 for a tensor in which zeros may lie anywhere."""
     axes = [length for length in tensor.shape if length > 1]
+    if tensor.dtype is U8 and tensor.shape[1:] == (1,) and roles.is_weight(tensor):
+        return tensor.count  # bitsandbytes packs a whole matrix into one column
     return 0 if len(axes) < 2 or roles.is_mask(tensor) or roles.is_indices(tensor) else tensor.count // axes[0]

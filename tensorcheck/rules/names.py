@@ -52,7 +52,10 @@ def missing_head(contents: Contents) -> Iterator[Finding]:
     if not causal or config.get("tie_word_embeddings") is not False or not contents.is_whole:
         return
     # A head under a name of its own is a second table with a row for each token.
-    tables = [t for t in tensors if len(t.shape) == 2 and config.get("vocab_size") in t.shape]
-    if not any(map(roles.is_head, tensors)) and sum(not _IN_A_LAYER.search(t.name) for t in tables) < 2:
+    tables = (t.name for t in tensors if len(t.shape) == 2 and config.get("vocab_size") in t.shape)
+    owners = {
+        name.rpartition(".")[0] or name for name in tables if not _IN_A_LAYER.search(name) and "lora_" not in name
+    }
+    if not any(map(roles.is_head, tensors)) and len(owners) < 2:
         problem = f"config.json says {causal[0]} with untied embeddings, but no tensor such as lm_head.weight is stored"
         yield contents.finding(MISSING_HEAD, problem)

@@ -7,20 +7,28 @@ from tensorcheck.records import Tensor
 
 # GPT-2's `attn.bias` is a mask, and its `c_attn.bias` is an ordinary bias.
 _MASK = re.compile(r"(mask|masked_bias|(^|[._])IGNORE|(^|\.)attn\.bias)\Z")
-_HEADS = r"lm_head|lm_head\.(decoder|linear)|predictions\.decoder|vocab_projector|embed_out|output_layer|unembed"
-_EMBEDDINGS = r"wte|shared|emb|embed|embeddings?|embed_(tokens|in)|(word|tok|token)_(emb|embd|embed|embeddings?)"
+_HEADS = (
+    r"lm_head|lm_heads\.\d+|lm_head\.(decoder|linear)|predictions\.decoder|vocab_projector|embed_out|unembed"
+    r"|output_(layer|projection)|transformer\.ff_out"
+)
+_EMBEDDINGS = (
+    r"wte|shared|emb|embed|embeddings?|embed_(tokens(\.\d+)?|in)|(word|tok|token|text)_(emb|embd|embed|embeddings?)"
+)
 _ADAPTER_COPY = r"(\.(base_layer|modules_to_save|original_module)(\.\w+)?)?"
 _TOKEN_TABLE = re.compile(rf"((^|\.)({_EMBEDDINGS}|{_HEADS}){_ADAPTER_COPY}|^(\D*\.)?output)\.weight\Z")
-_HEAD = re.compile(rf"(^|\.)({_HEADS})\.|^(\D*\.)?(output|head|ff_out|proj_out)\.\w+\Z")
+_HEAD = re.compile(rf"(^|\.)({_HEADS})\.(?!lora_)|^((?!vision|visual)[^\d.]+\.)*(output|head|ff_out|proj_out)\.\w+\Z")
 # PEFT starts an embedding's adapter the other way round, with A at zero.
 _LORA_B = re.compile(r"(?i)(^|[._])lora([._]b|[._]up|_linear_layer\.up|_embedding_a)(\.(?!(.*\.)?bias\Z)|\Z)")
-_OPTIMIZER_STATE = re.compile(r"exp_avg|momentum|square_avg|(^|[./])(optim(izer)?|opt_state|state[./]\d+)[./]")
+_OPTIMIZER_STATE = re.compile(
+    r"exp_avg|momentum(_buffer|\d*\Z)|square_avg|(^|[./])(momentum|optim(izer)?|opt_state|state[./]\d+)[./]"
+)
 _VARIANCE = re.compile(r"running_var|exp_avg_sq|moving_variance")
 _COUNTER = re.compile(r"(?i)(^|[./_])(steps?|count(er)?|tracked|updates|averaged|seen|iterations?|epoch|seed)\Z")
 _SCALE = re.compile(r"(scales?(_inv|_2)?|absmax)\Z")
 _INDICES = re.compile(r"(ids?|idx|index|indices|labels|tokens)\Z")
 _WEIGHT = re.compile(
-    r"(?i)(weight(_[gv]|_packed|_orig)?|bias|kernel|embed(dings?)?|proj|gamma|beta|lora_[ab]|_param)\Z"
+    r"(?i)(weight(_[gv]|_packed|_orig)?|bias|kernel|embed(dings?)?|proj|gamma|beta|lora_[ab]|_param"
+    r"|weight_[ih]h(_l\d+\w*)?|weight\.original\d?|_blocks|\bW_q|\bw[1-3]|\bA_log)\Z"
 )
 
 

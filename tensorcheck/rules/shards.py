@@ -12,7 +12,7 @@ MISSING_WEIGHTS = Rule(
     "error",
     "A folder with no weights of any format in it or below it, although it is named `checkpoint-N`, has a "
     "`trainer_state.json` or an `adapter_config.json`, or is a model of a diffusers pipeline whose other models have "
-    "weights.",
+    "weights. Earlier saves below an adapter do not count. A pipeline's component whose folder is absent is a warning.",
     "A save crashed, a download stopped, or either is still going on. Use an earlier checkpoint, or fetch it again.",
 )
 MISSING_SHARD = Rule(

@@ -11,9 +11,9 @@ from typing import Any
 from tensorcheck.dtypes import DTYPES, DType, dtype_named
 from tensorcheck.errors import PolicyError
 from tensorcheck.records import Rule, Threshold
-from tensorcheck.rules.cast import TARGETS
+from tensorcheck.rules.cast import CAST_OVERFLOW, TARGETS
 from tensorcheck.rules.catalog import SCAN_RULES
-from tensorcheck.rules.expectations import OUT_OF_BOUNDS
+from tensorcheck.rules.expectations import OUT_OF_BOUNDS, UNLIKE_REFERENCE
 from tensorcheck.rules.policy import Ignore, Policy, Scope, Settings
 from tensorcheck.words import nearest, plainly
 
@@ -22,6 +22,7 @@ VERSION = 1
 MAX_BYTES = 1_000_000
 SEVERITIES = "error", "warning", "note", "off"
 SETTINGS_KEYS = "rules", "dtypes", *(bound.name for bound in OUT_OF_BOUNDS.thresholds)
+KEYS = "version", "strict", "cast", "like", "required", "tensors", "ignore", *SETTINGS_KEYS
 KINDS = {bool: "true or false", str: "text in quotes", dict: "a table", list: "a list", int | float: "a number"}
 
 
@@ -48,14 +49,19 @@ def load(path: str | None, strict: bool | None, ignore: Iterable[str], cast: str
             document = _parse(_text(path))
             if (section := _section(document)) is None and os.path.basename(path) == PYPROJECT:
                 raise PolicyError("it has no [tool.tensorcheck]")
+            if section is not None and (stray := [key for key in document if plainly(key) in KEYS]):
+                raise PolicyError(f"{stray[0]} stands outside [tool.tensorcheck]; move it there")
             policy = _policy(document if section is None else section, path)
     with _inside("--ignore"):
         parts = (text.partition(":") for text in ignore)
         ignores = tuple(Ignore(_rule(rule).name, (glob if colon else "*",), "--ignore") for rule, colon, glob in parts)
     with _inside("--cast"):
         target = policy.cast if cast is None else _dtype(cast, TARGETS)
+    asked_for = {rule.name for rule, option in ((CAST_OVERFLOW, cast), (UNLIKE_REFERENCE, like)) if option is not None}
+    severities = {k: v for k, v in policy.everywhere.severities.items() if v != "off" or k not in asked_for}
     return replace(
         policy,
+        everywhere=replace(policy.everywhere, severities=severities),
         strict=policy.strict if strict is None else strict,
         cast=target,
         like=policy.like if like is None else like,
@@ -93,7 +99,7 @@ def _section(document: dict[str, Any]) -> Any:
 def _policy(given: Any, path: str) -> Policy:
     if isinstance(given, dict) and given.get("version", VERSION) != VERSION:
         raise PolicyError(f"it has version {given['version']!r}, and this tensorcheck reads version {VERSION}")
-    table = _table(given, ("version", "strict", "cast", "like", "required", "tensors", "ignore", *SETTINGS_KEYS))
+    table = _table(given, KEYS)
     cast, like = _get(table, "cast", str), _get(table, "like", str)
     with _inside("cast"):
         target = None if cast is None else _dtype(cast, TARGETS)

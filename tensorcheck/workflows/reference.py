@@ -1,12 +1,13 @@
 """The known-good checkpoint of `--like`, of which only the headers are read."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensorcheck.errors import PolicyError
-from tensorcheck.formats.saves import TRAINING_STATE
+from tensorcheck.formats.saves import SAVE_FOLDER, TRAINING_STATE
 from tensorcheck.formats.shards import stem_of
 from tensorcheck.records import Checkpoint, NotChecked, Tensor
+from tensorcheck.rules.expectations import UNLIKE_REFERENCE
 from tensorcheck.words import listed
 from tensorcheck.workflows.checkpoints import find_checkpoints
 from tensorcheck.workflows.headers import Headers
@@ -53,6 +54,19 @@ class Reference:
         return NotChecked(
             path=path, reason=f"the reference has {choices}; name the one that this is like", blocking=True
         )
+
+    def absent_parts(self, paths: Sequence[str], checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """The reference's subfolders that are missing from a folder which is otherwise laid out like it."""
+        places, absent = set(map(_place, checkpoints)), {}
+        for top in filter(os.path.isdir, paths):
+            above = os.path.abspath(top).rstrip(os.sep).split(os.sep)
+            for known in self.models if any((*above, *known) in places for known in self.models) else ():
+                folder = os.path.join(top, *known[:-1])
+                if not os.path.lexists(folder) and not any(map(SAVE_FOLDER.fullmatch, known)):
+                    finding = UNLIKE_REFERENCE.finding("It is missing; the reference has weights there", folder)
+                    absent[folder] = Checkpoint(folder, findings=(finding,))
+                    self.unused.pop(known, None)
+        return list(absent.values())
 
     def gaps(self) -> Iterator[NotChecked]:
         for path in self.unused.values():

@@ -1,6 +1,5 @@
 """Scans files, folders or arrays."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,7 +15,6 @@ from tensorcheck.formats.shards import stem_of
 from tensorcheck.records import Checkpoint, CheckpointReport, NotChecked, ScanReport, Tensor
 from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.sources import Array, Memory
-from tensorcheck.sources.files import open_file
 from tensorcheck.words import matches
 from tensorcheck.workflows import policy_file
 from tensorcheck.workflows.checkpoints import find_checkpoints
@@ -24,9 +22,9 @@ from tensorcheck.workflows.headers import Headers, Member
 from tensorcheck.workflows.inspection import Inspection
 from tensorcheck.workflows.reference import Reference
 from tensorcheck.workflows.selection import Selection
+from tensorcheck.workflows.survey import read_config
 
 Path = str | os.PathLike[str]
-MAX_CONFIG_BYTES = 20_000_000
 
 
 def scan(
@@ -61,7 +59,8 @@ def scan(
     job = _Scan(selection, policy, reference, header_only, device, chosen, thread_count(threads), progress)
     if isinstance(target, Mapping):
         return job.report([job.scan_arrays(target)] if target else [], [])
-    checkpoints, gaps = find_checkpoints(_paths(target))
+    checkpoints, gaps = find_checkpoints(paths := _paths(target))
+    checkpoints += reference.absent_parts(paths, checkpoints) if reference else ()
     return job.report(list(job.scan_checkpoints(checkpoints)), gaps)
 
 
@@ -197,14 +196,10 @@ def _config(checkpoint: Checkpoint, inspection: Inspection) -> Mapping[str, Any]
         path := os.path.join(folder, saves.CONFIG)
     ):
         return {}
-    try:
-        with open_file(path) as file:
-            config = json.loads(file.read(0, MAX_CONFIG_BYTES))
-    except (ReadError, ValueError, RecursionError) as error:
-        reason = str(error) if isinstance(error, ReadError) else f"it is not valid JSON: {error}"
-        inspection.not_checked.append(NotChecked(path=path, reason=reason, blocking=False))
+    if isinstance(config := read_config(path), NotChecked):
+        inspection.not_checked.append(config)
         return {}
-    return config if isinstance(config, dict) else {}
+    return config
 
 
 def _named_array(name: str, x: Any) -> Array:

@@ -208,3 +208,9 @@ def test_the_training_example():
         "inf-nan:  all_finite(gradient) is False, and the register says overflow",
         "saturate: all_finite(gradient) is True, and the register says overflow",
     ]
+
+
+def test_a_number_too_large_for_any_float_is_refused():
+    npu = VirtualNPU()
+    with pytest.raises(ValueError, match="too large"):
+        npu.run("Muls", npu.run("NPUAllocFloatStatus"), value=10**400)

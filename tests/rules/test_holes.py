@@ -74,6 +74,8 @@ def test_a_hole_that_starts_beside_pruned_rows(path):
     [
         (("a.weight", "b.weight"), [*HOLE, "warning constant-matrix"]),
         (("a.weight", "b.lora_B.weight"), ["warning constant-matrix", "warning noop-adapter"]),
+        (("momentum_encoder.a.weight", "momentum_encoder.b.weight"), [*HOLE, "warning constant-matrix"]),
+        (("a.momentum_buffer", "b.momentum"), ["warning constant-matrix"]),
         (("a.exp_avg", "a.exp_avg_sq"), ["warning constant-matrix"]),
         (("0.mask", "1.mask"), []),
     ],
@@ -83,6 +85,16 @@ def test_two_swallowed_matrices(path, names, expected):
     tensors = {"c.lora_B.weight": weights((4, 4)), names[0]: zeros, "bias": zeros[0], names[1]: zeros}
     assert alarms(save(path, tensors)) == expected
     assert HOLE[0] not in alarms(save(path, tensors | {"bias": weights(100)}))
+
+
+@pytest.mark.parametrize("start", [0, 5000, 200_000 - 64 * KIB])
+def test_a_hole_in_a_matrix_that_is_packed_into_one_column(path, start):
+    assert len(holes(path, {"fc.weight": weights((200_000, 1), "U8")}, (start, 64 * KIB))[1]) == 1
+
+
+@pytest.mark.parametrize("end", ["weight", "down_proj_blocks", "W_q"])
+def test_two_swallowed_matrices_of_packed_integers(end, path):
+    assert alarms(save(path, {f"{i}.{end}": np.zeros((200, 200), np.uint8) for i in range(2)})) == HOLE
 
 
 def sparse(x, share):

@@ -96,3 +96,13 @@ def test_how_small_and_how_many(rows, factor, severities):
 def test_a_nan_does_not_hide_dead_rows():
     table = planted(planted(weights((100, 16)), (0, 0), np.nan), slice(5, 9), 0)
     assert alarms({"wte.weight": table}) == ["error nan", "warning dead-rows"]
+
+
+@pytest.mark.parametrize("name", ["lm_heads.0", "decoder.embed_tokens.0", "output_projection", "transformer.ff_out"])
+def test_dead_rows_under_rarer_names(name):
+    assert alarms({f"{name}.weight": planted(weights((50, 8)), slice(40, None), 0)}) == ["warning dead-rows"]
+
+
+@pytest.mark.parametrize("name", ["weight_ih_l0", "experts.w1", "up_proj_blocks", "A_log", "weight.original1"])
+def test_empty_weights_under_rarer_names(name):
+    assert alarms({"fc.weight": weights(4), f"block.{name}": weights(0)}) == ["error empty-tensor"]

@@ -141,3 +141,14 @@ def test_a_gpu_tensor_of_more_than_one_task():
     big, small = report.files[0].tensors
     assert (big.nan, big.min, big.max, big.l1, small.l1) == (1, -2, 1, x.numel(), 101)
     assert report.findings[0].index == (2**32 + 5,)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_rules_look_again_at_an_array_on_a_gpu(is_transposed):
+    torch = pytest.importorskip("torch")
+    x = planted(weights((500, 1000)), (400, 7), 1e35)
+    x.reshape(-1)[1100:60_000] = 0
+    on_gpu = torch.from_numpy(x.T.copy()).cuda().T if is_transposed else torch.from_numpy(x).cuda()
+    found = {finding.rule: finding.index for finding in tensorcheck.scan({"w": on_gpu}).findings}
+    assert found == {"huge-value": (400, 7), "zero-hole": (1, 100)}

@@ -156,3 +156,19 @@ def test_the_command_finds_it_from_the_working_directory_only(tmp_path, policy):
     (model.parent / ".git").mkdir()
     assert scan().returncode == 0
     assert run_json("scan", model, "--strict", status=1)["strict"]
+
+
+def test_keys_beside_the_tools_table_are_not_dropped(policy):
+    with pytest.raises(tensorcheck.PolicyError, match="strict stands outside"):
+        tensorcheck.scan(BIG, config=policy("strict = true\n[tool.tensorcheck]\n"))
+
+
+def test_an_option_turns_its_rule_back_on(policy):
+    config = policy("[rules]\ncast-overflow = 'off'\nhuge-value = 'off'")
+    assert alarms(BIG, config=config, cast="F16") == ["error cast-overflow"]
+
+
+def test_a_report_never_replaces_a_models_config(path, tmp_path):
+    (config := tmp_path / "config.json").write_text("{}")
+    assert_refused(run("scan", save(path, BIG), "-o", config), "part of a checkpoint")
+    assert config.read_text() == "{}"

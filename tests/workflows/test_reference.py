@@ -46,8 +46,10 @@ def test_a_pipelines_components_are_paired(tmp_path):
         for name, tensors in zip(("unet", "vae", "text_encoder"), parts, strict=False):
             save(tmp_path / top / name / "diffusion_pytorch_model.safetensors", tensors)
     report = tensorcheck.scan(tmp_path / "new", like=tmp_path / "good")
-    assert [checkpoint.verdict for checkpoint in report.checkpoints] == ["pass", "fail"]
-    assert [gap.path for gap in report.not_checked] == [str(tmp_path / "good/text_encoder")]
+    assert [checkpoint.verdict for checkpoint in report.checkpoints] == ["pass", "fail", "fail"]
+    assert report.checkpoints[2].path == str(tmp_path / "new/text_encoder")
+    part = tensorcheck.scan(tmp_path / "new/unet", like=tmp_path / "good")
+    assert (part.verdict, len(part.not_checked)) == ("pass", 2)
     assert tensorcheck.scan(A, like=tmp_path / "good").verdict == "incomplete"
 
 

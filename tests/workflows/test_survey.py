@@ -27,6 +27,8 @@ def verdicts(top, names):
         "checkpoint-9/config.json",
         "tmp-checkpoint-9/optimizer.pt tmp-checkpoint-9/training_args.bin tmp-checkpoint-9/rng_state_0.pth",
         "b/trainer_state.json",
+        "b/adapter_config.json b/checkpoint-1/adapter_model.safetensors",
+        "checkpoint-9/optimizer-00001-of-00001.safetensors checkpoint-9/optim.safetensors",
         "b/adapter_config.json b/README.md",
     ],
 )
@@ -71,6 +73,13 @@ def test_other_formats_beside_safetensors_are_only_listed(tmp_path, names, left_
         "a/model.safetensors b/model.safetensors.part",
         "model.safetensors b/pytorch_model.bin",
         "model.safetensors checkpoint-2/model.pt",
+        "model.safetensors checkpoint-2/mm_projector.bin",
+        "checkpoint-5/ema/model.safetensors checkpoint-5/model.pt",
+        "lora/adapter_model.safetensors consolidated.00.pth config.json",
+        "model.safetensors b/weights.pt b/config.json",
+        "a/model.safetensors b/llama.q4_0.bin b/config.json",
+        "value_head.safetensors model.safetensors.part",
+        "a/model.safetensors models--b/blobs/0123.incomplete models--b/snapshots/c/config.json",
         "model.safetensors checkpoint-2/global_step2/mp_rank_00_model_states.pt",
         "a/model.safetensors b/pytorch_model.bin b/optimizer.safetensors",
     ],
@@ -87,6 +96,14 @@ def test_a_pipeline_has_a_verdict_for_each_model(tmp_path):
     assert verdicts(tmp_path, configs)[0].findings == ()
     _, found = verdicts(tmp_path, "unet/diffusion_pytorch_model.safetensors")
     assert found == {"unet": "pass", "vae": "fail"}
+
+
+def test_a_pipeline_that_lacks_a_component(tmp_path):
+    save(tmp_path / "vae/diffusion_pytorch_model.safetensors", W)
+    index = dict.fromkeys(["vae", "unet", "safety_checker"], ("diffusers", "Model")) | {"image_encoder": [None, None]}
+    (tmp_path / "model_index.json").write_text(json.dumps(index | {"_class_name": "Pipeline"}))
+    (finding,) = tensorcheck.scan(tmp_path).findings
+    assert (finding.severity, finding.rule, finding.path) == ("warning", "missing-weights", str(tmp_path / "unet"))
 
 
 def test_checkpoints_are_named_and_ordered_as_people_know_them(tmp_path):

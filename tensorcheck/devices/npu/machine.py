@@ -118,6 +118,8 @@ class VirtualNPU:
             work = primitive(*arrays, **attributes)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{operation}: {_misuse(primitive, inputs, attributes) or error}") from None
+        except OverflowError:
+            raise ValueError(f"{operation}: a number or a shape is too large") from None
         self._stream.put(operation, arrays, work, self._label)
         return NPUTensor(self, work.out)
 
