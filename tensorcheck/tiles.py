@@ -34,12 +34,17 @@ class Tile(NamedTuple):
         return self.tensor.dtype.size(self.length)
 
 
-def cut(tensor: Tensor, frame: Box) -> Iterator[Tile]:
+def room(dtype: DType, size: int) -> int:
+    """How many values can be read into a buffer."""
+    return size // _loaded(dtype).size(1)
+
+
+def cut(tensor: Tensor, frame: Box, most: int | None = None) -> Iterator[Tile]:
     """Tiles that share slots follow each other, and the slots come in row-major order."""
-    room = TILE_BYTES // _loaded(tensor.dtype).size(1)
+    most = most or room(tensor.dtype, TILE_BYTES)
     width = max(min(frame.inner, MAX_SLOTS), 1)
-    rows = max(min(frame.length, room // width), 1)
-    depth = min(room // (rows * width), MAX_SLOTS // width) if rows >= frame.length and width == frame.inner else 1
+    rows = max(min(frame.length, most // width), 1)
+    depth = min(most // (rows * width), MAX_SLOTS // width) if rows >= frame.length and width == frame.inner else 1
     for outer in range(0, frame.outer if frame.inner else 0, depth):
         for column in range(0, frame.inner, width):
             for top in range(0, frame.length or 1, rows):

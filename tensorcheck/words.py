@@ -1,5 +1,6 @@
 """Names, numbers and tables as a person reads them."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,7 +36,11 @@ def nearest(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     close = get_close_matches(word, choices := list(known), 1, 0.5)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+    return (
+        f"did you mean {close[0]!r}?"
+        if close
+        else f"choose from {', '.join(choices) if len(choices) < 50 else listed(choices)}"
+    )
 
 
 def natural(name: str) -> list[tuple[int, str]]:
@@ -76,7 +81,15 @@ def value_count(count: int) -> str:
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+    text = "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+    return text.replace("nan", "NaN").replace("inf", "Inf")
+
+
+def percent(share: float | None) -> str:
+    """A share that falls short of the whole is never rounded to it."""
+    if share is None or not math.isfinite(share):
+        return number(share)
+    return f"{share * 100:.{8 if 0.9995 <= share < 1 or 10 <= share < 1e4 else 3}g}%"
 
 
 def table(rows: Sequence[Sequence[str]], text_columns: int) -> Iterator[str]:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
-from tensorcheck.devices.workspace import Box, Given, Workspace
+from tensorcheck.devices.workspace import Box, Given, Workspace, groups
 from tensorcheck.dtypes import F64, Kind, Specials
-from tensorcheck.formulas import COPY, Formula, finiteness, kl, pnorm
+from tensorcheck.formulas import COPY, Formula, finiteness, kl, pnorm, softmax
 from tensorcheck.sources import Array
 
 
@@ -15,6 +16,7 @@ class DirectCalculator:
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, self.apply = workspace, workspace.apply
+        self.compare, self.tally = workspace.compare, workspace.tally
 
     def __enter__(self) -> Self:
         self.workspace.__enter__()
@@ -79,6 +81,20 @@ class DirectCalculator:
             self.apply(formula, [target, dout], box, out, [1 / divisor])
         else:
             self.apply(formula, [target], box, out, [self._given(dout), 1 / divisor])
+
+    def logits_kl(self, x: Array, y: Array, length: int, out: Array) -> None:
+        width = len(softmax.Divergence._fields)
+        records = self.workspace.temporary(out.count * width)
+        self.compare("logits", self._dense(x), self._dense(y), length, records, (0.0, 0.0))
+        self.apply(COPY, [replace(records, shape=(out.count,), strides=(F64.size(width),))], Box.whole(out), out)
+
+    def _dense(self, x: Array) -> Array:
+        if x.is_dense:
+            return x
+        room = self.workspace.temporary(groups(x.dtype.size(x.count), F64.size(1)))
+        copy = replace(room, dtype=x.dtype, shape=(x.count,), strides=(x.dtype.size(1),))
+        self.apply(COPY, [x], Box.whole(x), copy)
+        return copy
 
     def _reduced(self, formula: Formula, x: Array, box: Box, given: Given = ()) -> Array:
         self.apply(formula, [x], box, out := self.workspace.temporary(box.slots), given)

@@ -6,6 +6,7 @@ result overflows. Norms are taken relative to a peak, and the host scales them i
 
 import ctypes
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
@@ -14,9 +15,10 @@ from tensorcheck.devices.buffers import blank
 from tensorcheck.devices.npu.device import Npu
 from tensorcheck.devices.npu.machine import NPUTensor, constant, converted, copy_in, load, wait_for
 from tensorcheck.devices.npu.primitives import FLOATS, Shape
-from tensorcheck.devices.workspace import Box
+from tensorcheck.devices.workspace import Box, Comparison, Tolerance
 from tensorcheck.dtypes import F32, DType
 from tensorcheck.formulas import COPY, Formula, finiteness, pnorm
+from tensorcheck.formulas.histogram import Bins
 from tensorcheck.sources import Array
 
 SEARCH_VALUES = 1 << 18  # at a time
@@ -134,6 +136,19 @@ class NpuCalculator:
         mass = self.run("Exp", t) if log_target else self.run("ClipByValue", t, min=0)
         slope = self.run("Mul", mass, factor)
         self._deliver(self._where_absent(t, slope) if log_target else self._where_zero(mass, 0, slope), out)
+
+    def logits_kl(self, x: Array, y: Array, length: int, out: Array) -> None:
+        raise TypeError("the NPU cannot run logits_kl, which needs float64")
+
+    def compare(self, kind: Comparison, x: Array, y: Array, length: int, out: Array, tolerance: Tolerance) -> None:
+        """As in a scan, the register sees the values, and the CPU does the arithmetic."""
+        for side in (x, y):
+            self.npu.touch(side)
+        self.host.compare(kind, x, y, length, out, tolerance)
+
+    def tally(self, x: Array, bins: Bins) -> "array[int]":
+        """Its range came from a scan, in which the register saw the values."""
+        return self.host.tally(x, bins)
 
     def _peak(self, size: NPUTensor, p: float) -> NPUTensor:
         return self.run("ReduceMax" if p > 0 else "ReduceMin", size, **ALONG)

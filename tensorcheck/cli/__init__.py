@@ -11,16 +11,20 @@ import click
 
 from tensorcheck import __version__
 from tensorcheck.cli.devices import devices
+from tensorcheck.cli.diff import diff
+from tensorcheck.cli.kl import kl
 from tensorcheck.cli.norm import norm
 from tensorcheck.cli.output import INCOMPLETE, complain, say
 from tensorcheck.cli.rules import rules
 from tensorcheck.cli.scan import scan
+from tensorcheck.cli.show import show
+from tensorcheck.cli.timeline import timeline
 from tensorcheck.cli.unscale import unscale
 from tensorcheck.errors import ReadError, TensorcheckError
 
 
 @click.group(
-    commands=[scan, norm, unscale, rules, devices],
+    commands=[scan, show, diff, kl, timeline, norm, unscale, rules, devices],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="tensorcheck %(version)s")

@@ -2,13 +2,12 @@
 
 import click
 
-from tensorcheck.cli import options
 from tensorcheck.cli.output import show
 from tensorcheck.reports import json, text
 
 
 @click.command()
-@click.option("--format", "report_format", type=click.Choice(options.FORMATS, case_sensitive=False), default="text")
+@click.option("--format", "report_format", type=click.Choice(("text", "json"), case_sensitive=False), default="text")
 def devices(report_format: str) -> None:
     """List what --device can use on this machine."""
     from tensorcheck.devices.inventory import list_devices

@@ -2,11 +2,13 @@
 
 import click
 
-from tensorcheck.cli import npu, options
-from tensorcheck.cli.output import complain, conclude, destination, show
-from tensorcheck.cli.progress import watching
+from tensorcheck import devices
+from tensorcheck.cli import options
+from tensorcheck.cli.job import Job, as_job
+from tensorcheck.cli.output import complain, conclude
+from tensorcheck.cli.progress import Progress
 from tensorcheck.formulas.pnorm import checked_p
-from tensorcheck.reports import json, operators
+from tensorcheck.records import NormReport
 
 
 @click.command(epilog="Exit status: 0 all norms are finite, 1 one is not or a file is damaged, 2 job not done.")
@@ -24,14 +26,9 @@ from tensorcheck.reports import json, operators
 @click.option("--write", metavar="FILE", type=options.PATH, help="Save the norms as safetensors.")
 @options.include
 @options.exclude
-@options.device
-@npu.mode
-@npu.trace
-@options.threads
-@options.report_format
-@options.output
-@options.quiet
+@as_job(json="json:norm_lines")
 def norm(
+    job: Job,
     paths: tuple[str, ...],
     p: float,
     squared: bool,
@@ -40,35 +37,29 @@ def norm(
     write: str | None,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
-    device: str,
-    npu_mode: str | None,
-    trace: str | None,
-    threads: int | None,
-    report_format: str | None,
-    output: str | None,
-    quiet: bool,
 ) -> int:
     """Give each tensor's norm, and the total that gradient clipping uses."""
-    from tensorcheck import devices
+    from tensorcheck.reports.operators import norm_lines
     from tensorcheck.workflows.norm import Norm, norm
     from tensorcheck.workflows.norm_file import norm_file
     from tensorcheck.workflows.selection import Selection
 
     if squared and p != 2:
         raise click.UsageError(f"--squared is for the L2 norm, and cannot go with -p {p:g}")
-    options.keep_apart({"-o": output, "--trace": trace, "--write": write})
-    as_json = options.wants_json(report_format, output)
-    chosen = npu.chosen_device(device, npu_mode, trace, threads, paths, as_json and not output)
     wanted, selection = Norm(p, squared, axis, keepdim), Selection(include, exclude)
-    with destination(output, paths) as deliver:
-        with chosen as choice, norm_file(write, paths) as save, watching(quiet) as progress:
-            save(report := norm(paths, wanted, selection, devices.select(choice), threads, progress))
-        if as_json:
-            deliver(json.norm_lines(report))
-        else:
-            deliver(operators.norm_lines(report, quiet=quiet and not output))
-    if output:
-        show(operators.norm_lines(report, quiet=quiet, each=False))
+
+    def work(choice: devices.Choice, progress: Progress | None) -> NormReport:
+        with norm_file(write, paths) as save:
+            save(report := norm(paths, wanted, selection, devices.select(choice), job.threads, progress))
+        return report
+
+    report = job.run(
+        paths,
+        work,
+        lambda report, quiet: norm_lines(report, quiet=quiet),
+        lambda report, quiet: norm_lines(report, quiet=quiet, each=False),
+        {"--write": write},
+    )
     if write and not report.is_whole:
         complain(f"{write} was not written, because the input is damaged or incomplete")
     return conclude(report)

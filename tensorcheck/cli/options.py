@@ -1,18 +1,23 @@
 """The options that commands share."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 
 from tensorcheck import devices
 from tensorcheck.sources.files import same_file
 
-FORMATS = ("text", "json")
+Decorator = Callable[[Any], Any]
+
 FORMATS_BY_SUFFIX = {
     ".sarif.json": "sarif",
     ".json": "json",
     ".jsonl": "jsonl",
+    ".html": "html",
+    ".htm": "html",
     ".csv": "csv",
     ".xml": "junit",
     ".sarif": "sarif",
@@ -30,12 +35,6 @@ device = click.option(
     help="Where to compute. The default, auto, is the CPU, which is the quickest for files. npu is a model.",
 )
 threads = click.option("--threads", metavar="N", type=click.IntRange(1, 1024), help="Default: all usable cores.")
-report_format = click.option(
-    "--format",
-    "report_format",
-    type=click.Choice(FORMATS, case_sensitive=False),
-    help="Default: text, or json if the output file's name ends in .json.",
-)
 output = click.option(
     "-o",
     "--output",
@@ -49,8 +48,37 @@ output = click.option(
 quiet = click.option("-q", "--quiet", is_flag=True, help="Show problems and nothing else.")
 
 
-def wants_json(report_format: str | None, output: str | None) -> bool:
-    return (report_format or format_of(output)) == "json"
+def report_format(*formats: str) -> Decorator:
+    return click.option(
+        "--format",
+        "report_format",
+        type=click.Choice(formats, case_sensitive=False),
+        help="Default: what the output file's name calls for, or else text.",
+    )
+
+
+def bound(name: str, meaning: str) -> Decorator:
+    def check(_context: object, _option: object, value: float | None) -> float | None:
+        if value is not None and not 0 <= value < math.inf:
+            raise click.BadParameter(f"{value} is not a finite number from 0 up")
+        return value
+
+    return click.option(name, metavar="X", type=float, callback=check, help=meaning)
+
+
+def _split_renames(_context: object, _option: object, values: Sequence[str]) -> list[tuple[str, str]]:
+    if bad := [value for value in values if "=" not in value]:
+        raise click.BadParameter(f"{bad[0]!r} is not OLD=NEW")
+    return [value.partition("=")[::2] for value in values]
+
+
+rename = click.option(
+    "--rename",
+    metavar="OLD=NEW",
+    multiple=True,
+    callback=_split_renames,
+    help="Pair names as if those of the first side had NEW in place of OLD. Repeatable.",
+)
 
 
 def format_of(output: str | None) -> str | None:

@@ -8,17 +8,15 @@ from typing import Any
 import click
 
 from tensorcheck import __version__
-from tensorcheck.cli import npu, options
+from tensorcheck.cli import npu, options, policy
 from tensorcheck.cli.output import append, conclude, destination, show
 from tensorcheck.cli.progress import watching
-from tensorcheck.cli.rules import complete
 from tensorcheck.records import ScanReport
 from tensorcheck.reports import json, text
 from tensorcheck.rules.catalog import SCAN_RULES
-from tensorcheck.workflows import policy_file
 from tensorcheck.workflows.scan import scan as run_scan
 
-FORMATS = ("text", "json", "jsonl", "csv", "junit", "sarif", "github")
+FORMATS = ("text", "json", "jsonl", "csv", "junit", "sarif", "github", "html")
 
 
 @click.command(epilog="Exit status: 0 passed, 1 a fault was found, 2 not everything could be checked.")
@@ -27,35 +25,19 @@ FORMATS = ("text", "json", "jsonl", "csv", "junit", "sarif", "github")
 @options.include
 @options.exclude
 @click.option("--header-only", is_flag=True, help="Check the files' structure, and read no values.")
-@click.option("--strict/--no-strict", default=None, help="Fail on warnings too.")
-@click.option(
-    "--ignore",
-    metavar="RULE[:GLOB]",
-    multiple=True,
-    shell_complete=complete,
-    help="Suppress a rule, or only for the tensors that match. Repeatable.",
-)
+@policy.strict
+@policy.ignore
 @click.option("--cast", metavar="DTYPE", help="Fail on values that this dtype, such as fp16, cannot hold.")
 @click.option(
     "--like", metavar="REFERENCE", type=options.PATH, help="Fail unless names and shapes are those of this checkpoint."
 )
-@click.option(
-    "--config",
-    metavar="FILE",
-    type=options.PATH,
-    help="The policy. Default: tensorcheck.toml or pyproject.toml, in the working directory or above it.",
-)
-@click.option("--no-config", is_flag=True, help="Look for no policy.")
+@policy.config
+@policy.no_config
 @options.device
 @npu.mode
 @npu.trace
 @options.threads
-@click.option(
-    "--format",
-    "report_format",
-    type=click.Choice(FORMATS, case_sensitive=False),
-    help="Default: what the output file's name calls for, or else text.",
-)
+@options.report_format(*FORMATS)
 @options.output
 @options.quiet
 def scan(
@@ -73,11 +55,9 @@ def scan(
     **settings: Any,
 ) -> int:
     """Check safetensors files, indexes and folders: every value, and every rule."""
-    if config is not None and no_config:
-        raise click.UsageError("--config cannot go with --no-config")
     if settings["header_only"] and settings["cast"]:
         raise click.UsageError("--cast needs the values, so it cannot go with --header-only")
-    config = policy_file.discover() if config is None and not no_config else config
+    config = policy.chosen(config, no_config)
     options.keep_apart({"-o": output, "--trace": trace, "the policy": config})
     on_github, by_name = report_format == "github", options.format_of(output)
     report_format = (by_name or report_format if on_github else report_format or by_name) or "text"
@@ -114,6 +94,10 @@ def _lines(report: ScanReport, report_format: str, stats: bool, quiet: bool) -> 
             from tensorcheck.reports import sarif
 
             return sarif.scan_lines(report, SCAN_RULES.values(), __version__)
+        case "html":
+            from tensorcheck.reports import html
+
+            return html.scan_lines(report)
         case "github":
             from tensorcheck.reports import github
 

@@ -2,14 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas import Formula
+from tensorcheck.formulas.histogram import Bins
 from tensorcheck.sources import Array
 
 MAX_GIVEN = 4
+Tolerance = tuple[float, float]  # absolute and relative
 Given = Sequence[float | Array]  # an array is dense F64, with one number for each slot
 
 
@@ -44,6 +47,17 @@ class Variant(NamedTuple):
     formula: Formula
     operands: tuple[DType, ...]  # one or two
     result: DType
+
+
+Comparison = Literal["logits", "probs", "drift"]
+
+
+class Pairing(NamedTuple):
+    """What a comparing kernel is compiled for."""
+
+    kind: Comparison
+    x: DType
+    y: DType
 
 
 class Operand(NamedTuple):
@@ -105,6 +119,14 @@ class Workspace(ABC):
     @abstractmethod
     def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float) -> list[bool]:
         """Maps many arrays, and says for each whether it gave a result that is not finite. It waits only once."""
+
+    @abstractmethod
+    def compare(self, kind: Comparison, x: Array, y: Array, length: int, out: Array, tolerance: Tolerance) -> None:
+        """Writes a `Divergence` or a `Drift` for each `length` values of two dense arrays."""
+
+    @abstractmethod
+    def tally(self, x: Array, bins: Bins) -> "array[int]":
+        """The counts of a dense array's values. It waits for the device."""
 
     @abstractmethod
     def bring(self, array: Array) -> Array:

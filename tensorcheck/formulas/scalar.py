@@ -36,3 +36,18 @@ def from_bits(bits: int) -> float:
 def quotient(a: float, b: float) -> float:
     """Within two units in the last place. `b` is between 1 and 8."""
     return a / b
+
+
+def larger_known(x: Number, least: Number) -> Number:
+    """`least` if x is NaN."""
+    return x if x > least else least
+
+
+def unfused_product(a: Any, b: Any) -> Any:
+    """Of two float32. It is rounded, and never fused with a sum that follows."""
+    return a * b
+
+
+def rough_exp2(x: Any) -> Any:
+    """Of a float32 that is at most 0. It is within two units in the last place, or within 2^-100."""
+    return 2.0**x

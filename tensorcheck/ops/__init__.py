@@ -2,7 +2,7 @@
 
 from tensorcheck.ops.calls import SelectedRows
 from tensorcheck.ops.finiteness import all_finite, has_inf, has_nan, isfinite, isinf, isnan
-from tensorcheck.ops.kl import kldiv_loss, kldiv_loss_grad
+from tensorcheck.ops.kl import kldiv_loss, kldiv_loss_grad, logits_kl
 from tensorcheck.ops.norms import p_norm, p_norm_grad, squared_l2_norm, squared_l2_norm_grad
 from tensorcheck.ops.scaling import check_finite_and_unscale, update_loss_scaling
 
@@ -17,6 +17,7 @@ __all__ = [
     "isnan",
     "kldiv_loss",
     "kldiv_loss_grad",
+    "logits_kl",
     "p_norm",
     "p_norm_grad",
     "squared_l2_norm",

@@ -1,4 +1,4 @@
-"""The KL divergence loss, and its gradient."""
+"""The KL divergence loss with its gradient, and the divergence between logits."""
 
 from typing import Any
 
@@ -48,6 +48,19 @@ def kldiv_loss_grad(
     result, out = x.twin()
     with Call(device, threads, x, target, dout) as calculator:
         calculator.kl_gradient(target.arranged(x.order), bool(log_target), factors, divisor or 1, out)
+    return x.library.finished(result)
+
+
+def logits_kl(reference: Any, other: Any, *, device: "Choice | None" = None, threads: int | None = None) -> Any:
+    """KL(softmax(reference) || softmax(other)) along the last axis, in nats, as one float64 for each row."""
+    x, y = Argument("reference", reference, floats_only=True), Argument("other", other, floats_only=True)
+    if x.shape != y.shape:
+        raise ValueError(f"reference has the shape {x.shape}, but other has the shape {y.shape}")
+    if not x.shape or not x.shape[-1]:
+        raise ValueError(f"reference must have logits along its last axis, but has the shape {x.shape}")
+    result, out = x.result(F64, x.shape[:-1])
+    with Call(device, threads, x, y) as calculator:
+        calculator.logits_kl(x.arranged(None), y.arranged(None), x.shape[-1], out)
     return x.library.finished(result)
 
 

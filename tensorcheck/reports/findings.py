@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from click import style
 
-from tensorcheck.records import Finding, NotChecked, NpuReport, Suppressed
+from tensorcheck.records import Finding, NotChecked, NpuReport, Report, Suppressed
 from tensorcheck.reports.trace import culprit
-from tensorcheck.words import counted, listed, printable
+from tensorcheck.words import counted, listed, printable, table
 
 SHOWN = {"error": 5, "warning": 5, "note": 2}  # of one rule, under one verdict
 COLOURS = {"PASS": "green", "SKIP": "yellow", "warning": "yellow", "note": "cyan"}
@@ -27,6 +27,25 @@ def complaint(item: NotChecked) -> str:
 
 def headline(finding: Finding) -> str:
     return printable(": ".join(part for part in (finding.rule, finding.tensor, finding.problem) if part is not None))
+
+
+def place_of(finding: Finding) -> str:
+    return printable(("in " if finding.tensor is not None and finding.path else "") + (finding.path or ""))
+
+
+def table_lines(heading: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> Iterator[str]:
+    if rows:
+        first, *lines = table([heading, *rows], text_columns)
+        yield "  " + style(first, bold=True)
+        yield from ("  " + line for line in lines)
+
+
+def footer_lines(report: Report, quiet: bool = False) -> Iterator[str]:
+    """On what terms the verdict was reached."""
+    if not quiet:
+        yield from npu_lines(report.npu)
+        yield from gap_lines(report.not_checked)
+        yield from suppressed_lines(report.suppressed)
 
 
 def gap_lines(items: Iterable[NotChecked]) -> Iterator[str]:

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from click import style
-
-from tensorcheck.records import Finding, NormReport, Report, TensorNorm, UnscaleReport
-from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines
-from tensorcheck.words import counted, natural, printable, table, value_count
+from tensorcheck.records import NormReport, Report, TensorNorm, UnscaleReport
+from tensorcheck.reports.findings import badge, finding_lines, footer_lines, place_of, table_lines
+from tensorcheck.words import counted, natural, printable, value_count
 
 
 def norm_lines(report: NormReport, *, quiet: bool = False, each: bool = True) -> Iterator[str]:
@@ -21,12 +19,10 @@ def norm_lines(report: NormReport, *, quiet: bool = False, each: bool = True) ->
     if each and not quiet and report.tensors:
         columns = ("norm",) if report.axis is None else (f"norms along {report.axis}", "smallest", "largest")
         norms = sorted(report.tensors, key=lambda norm: natural(norm.tensor.name))
-        rows = [("tensor", "dtype", "shape", *columns), *(_row(norm, report.axis) for norm in norms)]
+        rows = [_row(norm, report.axis) for norm in norms]
         if report.total is not None:
             rows.append(("total", *[""] * (len(columns) + 1), _number(report.total)))
-        heading, *lines = table(rows, text_columns=3 + (report.axis is not None))
-        yield "  " + style(heading, bold=True)
-        yield from ("  " + line for line in lines)
+        yield from table_lines(("tensor", "dtype", "shape", *columns), rows, 3 + (report.axis is not None))
 
 
 def unscale_lines(report: UnscaleReport, *, quiet: bool = False) -> Iterator[str]:
@@ -41,13 +37,8 @@ def unscale_lines(report: UnscaleReport, *, quiet: bool = False) -> Iterator[str
 def _verdict(report: Report, summary: str, quiet: bool) -> Iterator[str]:
     if report.findings or not quiet:
         yield f"{badge(report.verdict.upper())}  {summary}"
-        yield from finding_lines(report.findings, _place)
-        yield from npu_lines(report.npu)
-        yield from gap_lines(report.not_checked)
-
-
-def _place(finding: Finding) -> str:
-    return printable(("in " if finding.tensor is not None else "") + (finding.path or ""))
+        yield from finding_lines(report.findings, place_of)
+        yield from footer_lines(report)
 
 
 def _row(norm: TensorNorm, axis: int | None) -> tuple[str, ...]:

@@ -4,10 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from click import style
-
 from tensorcheck.records import CheckpointReport, DeviceInfo, Finding, ScanReport, TensorReport
-from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines, suppressed_lines
+from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines, suppressed_lines, table_lines
 from tensorcheck.words import byte_size, counted, number, printable, table, value_count
 
 STATISTICS = ("nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std", "l1", "l2")
@@ -89,13 +87,9 @@ def findings_of(checkpoint: CheckpointReport, findings: Sequence[Finding]) -> It
 
 
 def _statistics(tensors: Sequence[TensorReport], values_read: bool) -> Iterator[str]:
-    if tensors:
-        fields = STATISTICS if values_read else ()
-        rows = [("tensor", "dtype", "shape", *fields)]
-        rows += [
-            (printable(t.name), t.dtype, str(list(t.shape)), *(number(getattr(t, field)) for field in fields))
-            for t in tensors
-        ]
-        heading, *lines = table(rows, text_columns=3)
-        yield "  " + style(heading, bold=True)
-        yield from ("  " + line for line in lines)
+    fields = STATISTICS if values_read else ()
+    rows = [
+        (printable(t.name), t.dtype, str(list(t.shape)), *(number(getattr(t, field)) for field in fields))
+        for t in tensors
+    ]
+    return table_lines(("tensor", "dtype", "shape", *fields), rows, text_columns=3)

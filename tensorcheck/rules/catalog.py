@@ -5,8 +5,10 @@ from types import ModuleType
 from tensorcheck.records import Rule
 from tensorcheck.rules import (
     cast,
+    comparisons,
     expectations,
     finiteness,
+    growth,
     holes,
     magnitudes,
     names,
@@ -17,7 +19,7 @@ from tensorcheck.rules import (
 )
 from tensorcheck.rules.subjects import CHECKPOINT_CHECKS, TENSOR_CHECKS
 
-__all__ = ["CHAPTERS", "CHECKPOINT_CHECKS", "SCAN_RULES", "TENSOR_CHECKS"]
+__all__ = ["CHAPTERS", "CHECKPOINT_CHECKS", "POLICY_RULES", "SCAN_RULES", "TENSOR_CHECKS"]
 
 
 def _rules(module: ModuleType) -> list[Rule]:
@@ -26,4 +28,5 @@ def _rules(module: ModuleType) -> list[Rule]:
 
 _OF_SCAN = structure, shards, finiteness, magnitudes, holes, untrained, names, expectations, cast
 SCAN_RULES = {rule.name: rule for module in _OF_SCAN for rule in _rules(module)}
-CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, operators)}
+POLICY_RULES = SCAN_RULES | {rule.name: rule for rule in _rules(growth)}
+CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, growth, comparisons, operators)}

@@ -18,6 +18,9 @@ class Settings:
     limits: Mapping[Threshold, float] = field(default_factory=dict)
     dtypes: tuple[DType, ...] | None = None  # that are allowed
 
+    def limit(self, threshold: Threshold) -> float:
+        return self.limits.get(threshold, threshold.default)
+
     def under(self, other: "Settings") -> "Settings":
         severities, limits = {**self.severities, **other.severities}, {**self.limits, **other.limits}
         return Settings(severities, limits, other.dtypes or self.dtypes)

@@ -12,9 +12,9 @@ CHANGED = "the file changed while it was being read; try again once it is comple
 
 
 class LocalFile:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, path: str) -> None:
         status = os.fstat(descriptor)
-        self.descriptor, self.size, self.version = descriptor, status.st_size, _version(status)
+        self.descriptor, self.path, self.size, self.version = descriptor, path, status.st_size, _version(status)
 
     def read(self, offset: int, size: int) -> bytearray:
         """Up to `size` bytes, and fewer only at the end of the file."""
@@ -27,15 +27,17 @@ class LocalFile:
             try:
                 got = os.preadv(self.descriptor, [buffer], offset)
             except OSError as error:
-                raise read_error(error.errno) from None
+                raise read_error(error.errno, self.path) from None
             if not got:
-                raise read_error(None)
+                raise read_error(None, self.path)
             buffer, offset = buffer[got:], offset + got
 
 
-def read_error(errno: int | None) -> ReadError:
+def read_error(errno: int | None, path: str | None = None) -> ReadError:
     """A failed read. Without an error number, the file ended early."""
-    return ReadError(os.strerror(errno).lower() if errno else CHANGED)
+    error = ReadError(os.strerror(errno).lower() if errno else CHANGED)
+    error.path = path
+    return error
 
 
 @contextmanager
@@ -51,7 +53,7 @@ def open_file(path: str) -> Iterator[LocalFile]:
             raise ReadError(DANGLING) from None
         raise read_error(error.errno) from None
     try:
-        yield (file := LocalFile(descriptor))
+        yield (file := LocalFile(descriptor, path))
         try:
             after = os.stat(path)  # by name: a verdict on a file that has been replaced says nothing of the new one
         except OSError as error:

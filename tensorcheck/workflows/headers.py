@@ -21,6 +21,7 @@ class Member:
     version: tuple[int, ...]
     selected: list[Tensor]
     tensors: list[Tensor]  # those of them whose bytes are there
+    metadata: dict[str, str]
 
     @contextmanager
     def reopened(self) -> Iterator[LocalFile]:
@@ -30,7 +31,7 @@ class Member:
                     raise ReadError(CHANGED)
                 yield file
         except ReadError as error:
-            error.path = self.path
+            error.path = error.path or self.path
             raise
 
 
@@ -56,5 +57,5 @@ class Headers:
         self.is_whole &= bool(layout.tensors) and all(flaw.rule != structure.BAD_HEADER.name for flaw in layout.flaws)
         selected = [tensor for tensor in layout.tensors if selection.takes(tensor.name)]
         readable = [tensor for tensor in selected if tensor.name not in layout.unreadable]
-        self.members.append(Member(path, file.size, file.version, selected, readable))
+        self.members.append(Member(path, file.size, file.version, selected, readable, layout.metadata))
         return {tensor.name: tensor for tensor in layout.tensors}

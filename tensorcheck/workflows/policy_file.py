@@ -12,7 +12,7 @@ from tensorcheck.dtypes import DTYPES, DType, dtype_named
 from tensorcheck.errors import PolicyError
 from tensorcheck.records import Rule, Threshold
 from tensorcheck.rules.cast import CAST_OVERFLOW, TARGETS
-from tensorcheck.rules.catalog import SCAN_RULES
+from tensorcheck.rules.catalog import POLICY_RULES
 from tensorcheck.rules.expectations import OUT_OF_BOUNDS, UNLIKE_REFERENCE
 from tensorcheck.rules.policy import Ignore, Policy, Scope, Settings
 from tensorcheck.words import nearest, plainly
@@ -134,12 +134,12 @@ def _settings(table: dict[str, Any]) -> Settings:
     severities: dict[str, Any] = {}
     limits = _limits(table, OUT_OF_BOUNDS)
     with _inside("rules"):
-        rules = _table(table.get("rules", {}), SCAN_RULES, noun="rule")
+        rules = _table(table.get("rules", {}), POLICY_RULES, noun="rule")
     for name, given in rules.items():
         with _inside(f"rules.{name}"):
-            keys = "severity", *(threshold.name for threshold in SCAN_RULES[name].thresholds)
+            keys = "severity", *(threshold.name for threshold in POLICY_RULES[name].thresholds)
             entry = _table(given if isinstance(given, dict) else {"severity": given}, keys)
-            limits |= _limits(entry, SCAN_RULES[name])
+            limits |= _limits(entry, POLICY_RULES[name])
             if (severity := _get(entry, "severity", str)) is not None:
                 severities[name] = _choice(
                     "warning" if plainly(severity) == "warn" else severity, SEVERITIES, "severity"
@@ -202,7 +202,7 @@ def _choice(word: str, known: Collection[str], noun: str) -> str:
 
 
 def _rule(name: str) -> Rule:
-    return SCAN_RULES[_choice(name, SCAN_RULES, "rule")]
+    return POLICY_RULES[_choice(name, POLICY_RULES, "rule")]
 
 
 def _dtype(name: str, allowed: Collection[DType]) -> DType:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from tensorcheck import devices
@@ -12,7 +11,7 @@ from tensorcheck.devices.tasks import Device
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import saves
 from tensorcheck.formats.shards import stem_of
-from tensorcheck.records import Checkpoint, CheckpointReport, NotChecked, ScanReport, Tensor
+from tensorcheck.records import Checkpoint, CheckpointReport, NotChecked, NpuReport, ScanReport, Tensor
 from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.sources import Array, Memory
 from tensorcheck.words import matches
@@ -53,14 +52,11 @@ def scan(
         raise TypeError(f"cast must be the name of a dtype, such as 'F16', not {cast!r}")
     config, like = (None if path is None else os.fsdecode(path) for path in (config, like))
     policy = policy_file.load(config, strict, [ignore] if isinstance(ignore, str) else ignore, cast, like)
-    selection = Selection(include, exclude)
-    reference = None if policy.like is None else Reference(policy.like, selection)
-    chosen = devices.select(device, None, threads)
-    job = _Scan(selection, policy, reference, header_only, device, chosen, thread_count(threads), progress)
+    job = Scanner(Selection(include, exclude), policy, header_only, device, threads, progress)
     if isinstance(target, Mapping):
         return job.report([job.scan_arrays(target)] if target else [], [])
     checkpoints, gaps = find_checkpoints(paths := _paths(target))
-    checkpoints += reference.absent_parts(paths, checkpoints) if reference else ()
+    checkpoints += job.reference.absent_parts(paths, checkpoints) if job.reference else ()
     return job.report(list(job.scan_checkpoints(checkpoints)), gaps)
 
 
@@ -72,18 +68,23 @@ def _paths(target: Path | Iterable[Path]) -> list[str]:
         raise TypeError(f"expected a path, several paths or a mapping from names to arrays, not {kind}") from None
 
 
-@dataclass
-class _Scan:
-    selection: Selection
-    policy: Policy
-    reference: Reference | None
-    header_only: bool
-    choice: devices.Choice
-    device: Device  # for data on the host
-    threads: int
-    progress: Callable[[int, int], None] | None
-    done: int = 0
-    total: int = 0
+class Scanner:
+    def __init__(
+        self,
+        selection: Selection,
+        policy: Policy,
+        header_only: bool,
+        choice: devices.Choice,
+        threads: int | None,
+        progress: Callable[[int, int], None] | None,
+    ) -> None:
+        self.selection, self.policy, self.header_only, self.progress = selection, policy, header_only, progress
+        self.reference = None if policy.like is None else Reference(policy.like, selection)
+        self.choice, self.device = choice, devices.select(choice, None, threads)  # for data on the host
+        self.threads, self.done, self.total = thread_count(threads), 0, 0
+
+    def npu_report(self) -> NpuReport | None:
+        return self.device.npu.report() if self.device.npu else None
 
     def scan_checkpoints(self, checkpoints: list[Checkpoint]) -> Iterator[CheckpointReport]:
         sizes = [sum(map(_size, checkpoint.files)) for checkpoint in checkpoints]
@@ -185,7 +186,7 @@ class _Scan:
             suppressed=add_up(item for checkpoint in checkpoints for item in checkpoint.suppressed),
             values_read=not self.header_only,
             policy=self.policy.path,
-            npu=self.device.npu.report() if self.device.npu else None,
+            npu=self.npu_report(),
         )
 
 

@@ -9,22 +9,24 @@ from tensorcheck.words import matches
 class Selection:
     """Applies `include` and `exclude` globs to tensor names, and remembers what came of them."""
 
-    def __init__(self, include: str | Iterable[str], exclude: str | Iterable[str]) -> None:
+    def __init__(self, include: str | Iterable[str], exclude: str | Iterable[str], option: str = "--include") -> None:
+        self.option = option  # by which the user gave `include`
         self.include = [include] if isinstance(include, str) else list(include)
         self.exclude = [exclude] if isinstance(exclude, str) else list(exclude)
         self.matched: set[str] = set()
         self.offered = self.taken = 0
 
-    def covers(self, name: str) -> bool:
-        if self.include and not any(matches(name, glob) for glob in self.include):
+    def covers(self, *names: str) -> bool:
+        """The names are all of one tensor."""
+        if self.include and not any(matches(name, glob) for name in names for glob in self.include):
             return False
-        return not self.exclude or not any(matches(name, glob) for glob in self.exclude)
+        return not self.exclude or not any(matches(name, glob) for name in names for glob in self.exclude)
 
-    def takes(self, name: str) -> bool:
+    def takes(self, *names: str) -> bool:
         """Whether it covers a tensor of the job's input."""
-        taken = self.covers(name)
+        taken = self.covers(*names)
         if self.include:
-            self.matched.update(glob for glob in self.include if matches(name, glob))
+            self.matched.update(glob for name in names for glob in self.include if matches(name, glob))
         self.offered += 1
         self.taken += taken
         return taken
@@ -36,9 +38,11 @@ class Selection:
         unmatched = [glob for glob in self.include if glob not in self.matched]
         for glob in unmatched:
             hint = "" if "*" in glob else f"; a glob must match the whole name, as in '*{glob}*'"
-            yield NotChecked(path=None, reason=f"--include '{glob}' matches no tensor{hint}", blocking=True)
+            yield NotChecked(path=None, reason=f"{self.option} '{glob}' matches no tensor{hint}", blocking=True)
         if not self.taken and not unmatched:
             yield NotChecked(path=None, reason="--exclude leaves no tensor to check", blocking=True)
         elif 0 < self.taken < self.offered:
-            reason = f"{self.offered - self.taken:,} of {self.offered:,} tensors, left out by --include or --exclude"
+            reason = (
+                f"{self.offered - self.taken:,} of {self.offered:,} tensors, left out by {self.option} or --exclude"
+            )
             yield NotChecked(path=None, reason=reason, blocking=False)

@@ -1,15 +1,27 @@
 """Runs operators on the CPU."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tensorcheck.devices.buffers import address_of, blank, table
+from tensorcheck.devices.buffers import address_of, blank, table, zeros
 from tensorcheck.devices.cpu.loader import call
 from tensorcheck.devices.cpu.threads import scratch, share
 from tensorcheck.devices.kernel import Kernel
-from tensorcheck.devices.workspace import Box, Operand, Variant, Watch, Workspace, groups
+from tensorcheck.devices.workspace import (
+    Box,
+    Comparison,
+    Operand,
+    Pairing,
+    Tolerance,
+    Variant,
+    Watch,
+    Workspace,
+    groups,
+)
 from tensorcheck.dtypes import F64, DType
 from tensorcheck.formulas import Formula
+from tensorcheck.formulas.histogram import Bins
 from tensorcheck.sources import Array
 
 RUN = 4096  # values that are gathered at once, and columns whose totals stay in the cache
@@ -83,6 +95,18 @@ class CpuWorkspace(Workspace):
             for i, hit in zip(owners, self._watch(Variant(formula, (dtype,), dtype), watches, number), strict=True):
                 hits[i] |= bool(hit)
         return hits
+
+    def compare(self, kind: Comparison, x: Array, y: Array, length: int, out: Array, tolerance: Tolerance) -> None:
+        x, y, rows = self.bring(x), self.bring(y), x.count // length
+        kernel = Kernel("cpu.kernels.pairs:compare", (Pairing(kind, x.dtype, y.dtype),))
+        arguments = x.address, y.address, length, self.destination(out), *tolerance
+        edges = [*range(0, rows, groups(JOB_VALUES, length)), rows]
+        share(lambda first, stop: call(kernel, first, stop, *arguments), edges, self.threads)
+
+    def tally(self, x: Array, bins: Bins) -> "array[int]":
+        x, counts = self.bring(x), zeros("q", bins.number + 1)
+        call(Kernel("cpu.kernels.pairs:tally", (x.dtype,)), x.address, x.count, address_of(counts), scratch(), *bins)
+        return counts
 
     def _watch(self, variant: Variant, watches: Sequence[Watch], number: float) -> Sequence[int]:
         kernel, rows = Kernel("cpu.kernels.operators:watch", (variant,)), table(watches)

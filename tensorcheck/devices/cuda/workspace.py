@@ -8,19 +8,31 @@ from dataclasses import replace
 from functools import cache
 from itertools import compress
 
-from tensorcheck.devices.buffers import table
+from tensorcheck.devices.buffers import table, zeros
 from tensorcheck.devices.cuda import driver
-from tensorcheck.devices.cuda.geometry import VECTOR_BYTES, WARP, WATCH_VALUES
+from tensorcheck.devices.cuda.geometry import PAIR_PIECE, VECTOR_BYTES, WARP, WATCH_VALUES
 from tensorcheck.devices.cuda.memory import Flag, Queue
 from tensorcheck.devices.kernel import Kernel
-from tensorcheck.devices.workspace import Box, Operand, Variant, Watch, Workspace, groups
+from tensorcheck.devices.workspace import (
+    Box,
+    Comparison,
+    Operand,
+    Pairing,
+    Tolerance,
+    Variant,
+    Watch,
+    Workspace,
+    groups,
+)
 from tensorcheck.dtypes import F64, DType
 from tensorcheck.formulas import Formula
+from tensorcheck.formulas.histogram import Bins
 from tensorcheck.sources import Array
 
 # Work is cut until it fills a large GPU, but within bounds. Longer sums could miss F64's accuracy.
 BUSY_WARPS, BUSY_THREADS = 1 << 15, 1 << 17
 ROW_PIECE, COLUMN_PIECE = (256, 1 << 14), (16, 1024)
+STATE_BYTES = 128  # room for the state of any comparison
 
 
 class CudaWorkspace(Workspace):
@@ -112,6 +124,22 @@ class CudaWorkspace(Workspace):
                 hits[i] = True
         return hits
 
+    def compare(self, kind: Comparison, x: Array, y: Array, length: int, out: Array, tolerance: Tolerance) -> None:
+        x, y, pairing = self.bring(x), self.bring(y), Pairing(kind, x.dtype, y.dtype)
+        rows, pieces = x.count // length, groups(length, PAIR_PIECE)
+        size = 1 if (x.address | y.address) % VECTOR_BYTES else _values_in_a_pack(x.dtype, y.dtype)
+        states = self.queue.allocate(rows * pieces * STATE_BYTES)
+        arguments = rows * pieces, x.address, y.address, length, pieces, states, *tolerance
+        self.queue.launch(Kernel("cuda.kernels.pairs:compare", (pairing, size)), rows * pieces * WARP, *arguments)
+        self.queue.launch(
+            Kernel("cuda.kernels.pairs:join", (pairing,)), rows, rows, pieces, states, self.destination(out)
+        )
+
+    def tally(self, x: Array, bins: Bins) -> "array[int]":
+        x, counts = self.bring(x), self.queue.upload_table(zeros("q", bins.number + 1))
+        self.queue.launch(Kernel("cuda.kernels.pairs:tally", (x.dtype,)), x.count, x.address, x.count, counts, *bins)
+        return self.queue.download(counts, "q", bins.number + 1)
+
     def _operand(self, array: Array) -> Operand:
         if array.is_dense:
             return Operand(array.address, 0, 0)
@@ -132,9 +160,12 @@ def _is_rows(box: Box) -> bool:
     return box.inner == 1 and (box.length >= WARP or box.outer == 1)
 
 
-@cache
 def _pack_size(variant: Variant) -> int:
-    """As many values as fill the widest load or store. Eight-byte values are wide enough, and packed ones are rare."""
-    moved = variant.operands if variant.formula.merge else (*variant.operands, variant.result)
+    return _values_in_a_pack(*variant.operands, *[variant.result] * (not variant.formula.merge))
+
+
+@cache
+def _values_in_a_pack(*moved: DType) -> int:
+    """As many as fill the widest load or store. Eight-byte values are wide enough, and packed ones are rare."""
     in_words = all(dtype.bits <= 32 and not dtype.is_sub_byte for dtype in moved)
     return VECTOR_BYTES // max(dtype.size(1) for dtype in moved) if in_words else 1

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from numba.extending import register_jitable
 
-from tensorcheck.formulas import elementary, finiteness, kl, norms, pnorm, statistics
+from tensorcheck.formulas import drift, elementary, finiteness, histogram, kl, norms, pnorm, softmax, statistics
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -22,7 +22,7 @@ def inline(function: F) -> F:
     return function
 
 
-for module in (elementary, finiteness, kl, norms, pnorm, statistics):
+for module in (drift, elementary, finiteness, histogram, kl, norms, pnorm, softmax, statistics):
     for _, formula in inspect.getmembers(module, inspect.isfunction):
         if formula.__module__ == module.__name__:
             inline(formula)

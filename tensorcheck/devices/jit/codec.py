@@ -186,7 +186,7 @@ def round_to_odd(x: float) -> Any:
 def encoder(dtype: DType) -> Function:
     """`encode(x)`: the pattern of the nearest value, with ties to even."""
 
-    def boolean(x: bool) -> Any:
+    def byte(x: int) -> Any:
         return np.uint8(x)
 
     def double(x: float) -> Any:
@@ -205,7 +205,8 @@ def encoder(dtype: DType) -> Function:
         return np.uint16(rounded) if near == near else np.uint16(0x7FC0)
 
     encoders: dict[DType, Function] = {
-        dtypes.BOOL: boolean,
+        dtypes.BOOL: byte,
+        dtypes.U8: byte,
         dtypes.F64: double,
         dtypes.F32: single,
         dtypes.F16: half,

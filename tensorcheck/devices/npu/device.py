@@ -9,7 +9,8 @@ from tensorcheck.devices.cpu.threads import in_background
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.npu.machine import NPUTensor, VirtualNPU, load, wait_for
 from tensorcheck.devices.npu.primitives import FLOATS
-from tensorcheck.devices.tasks import Device, Partial, Segment, Task
+from tensorcheck.devices.tasks import Device, Partial, Task
+from tensorcheck.dtypes import DType
 from tensorcheck.errors import DeviceError
 from tensorcheck.formulas.finiteness import ANY_NOT_FINITE
 from tensorcheck.records import NpuReport
@@ -46,17 +47,26 @@ class Npu(Device):
             self.lacked.add(task.dtype.name)
             return self.host.summarise(task)
         with in_background(self.host.summarise, task) as summarising:
-            verdicts = [self._ask(task, *pair) for pair in zip(task.names, task.segments, strict=True)]
+            verdicts = [
+                self._ask(name, task.source, segment.offset, task.dtype, segment.length)
+                for name, segment in zip(task.names, task.segments, strict=True)
+            ]
         partials = summarising.result()
         for name, was_set, (summary, _) in zip(task.names, verdicts, partials, strict=True):
             if was_set != (summary.moments.finite < summary.runs.length):
                 raise DeviceError(f"the NPU's register and the CPU disagree on whether {name} is finite")
         return partials
 
-    def _ask(self, task: Task, name: str, segment: Segment) -> bool:
-        """Whether multiplying the segment by 1 sets the register."""
+    def touch(self, x: Array) -> None:
+        if x.dtype in FLOATS:
+            self._ask(x.name, x, 0, x.dtype, x.count)
+        else:
+            self.lacked.add(x.dtype.name)
+
+    def _ask(self, name: str | None, source: Source, offset: int, dtype: DType, count: int) -> bool:
+        """Whether multiplying the values by 1 sets the register."""
         with self.watching(name) as status:
-            x = load(self.machine, task.source, segment.offset, task.dtype, (segment.length,))
+            x = load(self.machine, source, offset, dtype, (count,))
             touched = self.machine.run("Muls", x, value=1)
         return self.was_set(name, status, touched)
 

@@ -91,6 +91,30 @@ def _narrow_to_half_by_arithmetic(x: Any) -> Any:
     return np.uint16(sign | magnitude)
 
 
+@intrinsic
+def _multiply(_: Any, a: Any, b: Any) -> Definition:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fmul(*arguments, flags=["nsz"])  # Numba adds "contract" only where it finds no flag
+
+    return types.float32(types.float32, types.float32), generate
+
+
+_ONE, _LEAST, _ROUNDER = np.float32(1), np.float32(-100), np.float32(1.5 * 2**23 + 127)
+# A least-squares fit of (2^r - 1) / r, for r from -1/2 to 1/2.
+_C1, _C2, _C3, _C4, _C5, _C6 = map(
+    np.float32, (0.69314718, 0.24022648, 0.05550329, 0.009618374, 0.001339985, 0.000153707)
+)
+
+
+def _exp2(x: Any) -> Any:
+    """Adding the rounder leaves the biased exponent of the nearest power of two in the low bits."""
+    bounded = _LEAST if x < _LEAST else x
+    shifted = bounded + _ROUNDER
+    r = bounded - (shifted - _ROUNDER)
+    series = _ONE + r * (_C1 + r * (_C2 + r * (_C3 + r * (_C4 + r * (_C5 + r * _C6)))))
+    return _multiply(series, reinterpret(np.uint32(reinterpret(shifted, np.uint32) << 23), np.float32))
+
+
 def _replace(function: Function, replacement: Function) -> None:
     overload(function, target="cpu", strict=False, jit_options={"forceinline": True})(lambda *_: replacement)
 
@@ -103,3 +127,6 @@ else:
     _replace(codec.widen_half, lambda bits: _extend_half(bits))
     _replace(codec.narrow_to_half, lambda x: _truncate_to_half(x))
 _replace(scalar.quotient, lambda a, b: a / b)
+_replace(scalar.larger_known, scalar.larger_known)
+_replace(scalar.unfused_product, lambda a, b: _multiply(a, b))
+_replace(scalar.rough_exp2, _exp2)

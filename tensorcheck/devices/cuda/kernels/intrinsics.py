@@ -69,6 +69,23 @@ def load_fresh(_: Any, address: Any) -> Definition:
 
 
 @intrinsic
+def count_one(_: Any, address: Any) -> Definition:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        _ptx(builder, ir.VoidType(), "red.global.add.u64 [$0], 1;", "l", arguments, side_effect=True)
+        return context.get_dummy_value()
+
+    return types.none(types.int64), generate
+
+
+@intrinsic
+def _multiply(_: Any, a: Any, b: Any) -> Definition:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _ptx(builder, ir.FloatType(), "mul.rn.f32 $0, $1, $2;", "=f,f,f", arguments)
+
+    return types.float32(types.float32, types.float32), generate
+
+
+@intrinsic
 def exchange(_: Any, value: Any, distance: Any) -> Definition:
     """The number or record that lane `lane ^ distance` holds. The whole warp must take part."""
 
@@ -110,6 +127,7 @@ def _instruction(text: str, constraints: str, result: Any, operand: Any) -> Func
 
 _extend_half = _instruction("cvt.f32.f16", "=f,h", types.float32, types.uint16)
 _truncate_to_half = _instruction("cvt.rn.f16.f32", "=h,f", types.uint16, types.float32)
+_exp2 = _instruction("ex2.approx.ftz.f32", "=f,f", types.float32, types.float32)
 _rough_reciprocal = _instruction("rcp.approx.ftz.f64", "=d,d", types.float64, types.float64)
 
 
@@ -127,3 +145,6 @@ def _replace(function: Function, replacement: Function) -> None:
 _replace(codec.widen_half, lambda bits: _extend_half(bits))
 _replace(codec.narrow_to_half, lambda x: _truncate_to_half(x))
 _replace(scalar.quotient, _quotient)
+_replace(scalar.larger_known, lambda x, least: scalar.larger(x, least))  # a GPU's maximum passes over NaN
+_replace(scalar.unfused_product, lambda a, b: _multiply(a, b))
+_replace(scalar.rough_exp2, lambda x: _exp2(x))

@@ -1,0 +1,107 @@
+"""How far the values b are from the values a, and how the states of a tensor's parts join."""
+
+import math
+from typing import NamedTuple
+
+from tensorcheck.formulas.scalar import bits_of, from_bits, larger
+from tensorcheck.formulas.statistics import NEVER, TINY_UNIT
+
+
+class Counts(NamedTuple):
+    """`largest` is the bit pattern of a magnitude. As integers those keep their order, and NaN comes above Inf."""
+
+    changed: int
+    beyond: int  # the tolerance
+    alike: int  # NaN on both sides
+    largest: int
+
+
+class Products(NamedTuple):
+    """Sums over the pairs that are finite."""
+
+    aa: float
+    bb: float
+    ab: float
+    gaps: float  # squared
+
+
+class Units(NamedTuple):
+    a: float
+    b: float
+    gap: float
+
+
+class Change(NamedTuple):
+    counts: Counts
+    products: Products
+
+
+class Drift(NamedTuple):
+    counts: Counts
+    place: int  # of the first of the largest gaps
+    products: Products
+    units: Units  # in which the products are counted
+
+
+NO_CHANGE = Change(Counts(0, 0, 0, 0), Products(0.0, 0.0, 0.0, 0.0))
+NO_DRIFT = Drift(NO_CHANGE.counts, NEVER, NO_CHANGE.products, Units(TINY_UNIT, TINY_UNIT, TINY_UNIT))
+PLAIN_UNITS = Units(1.0, 1.0, 1.0)
+
+
+def lift_change(a: float, b: float, gap: float, tolerance: tuple[float, float], per_unit: Units) -> Change:
+    """Of a finite pair. Any other makes the products not finite."""
+    atol, rtol = tolerance
+    counts = Counts(int(gap != 0), int(abs(gap) > atol + rtol * abs(a)), 0, bits_of(abs(gap)))
+    x, y, step = a * per_unit.a, b * per_unit.b, gap * per_unit.gap
+    return Change(counts, Products(x * x, y * y, x * y, step * step))
+
+
+def lift_any_change(a: float, b: float, gap: float, tolerance: tuple[float, float], per_unit: Units) -> Change:
+    """NaN in the place of NaN is no change, nor is Inf in that of the same Inf. No tolerance covers another."""
+    if (abs(a) < math.inf) & (abs(b) < math.inf):
+        return lift_change(a, b, gap, tolerance, per_unit)
+    alike = (a != a) & (b != b)
+    changed = (a != b) & (not alike)
+    size = 0.0 if not changed else math.inf if gap == gap else math.nan
+    return Change(Counts(int(changed), int(changed), int(alike), bits_of(size)), NO_CHANGE.products)
+
+
+def add_counts(a: Counts, b: Counts) -> Counts:
+    return Counts(a.changed + b.changed, a.beyond + b.beyond, a.alike + b.alike, larger(a.largest, b.largest))
+
+
+def add_products(a: Products, b: Products) -> Products:
+    return Products(a.aa + b.aa, a.bb + b.bb, a.ab + b.ab, a.gaps + b.gaps)
+
+
+def add_changes(a: Change, b: Change) -> Change:
+    return Change(add_counts(a.counts, b.counts), add_products(a.products, b.products))
+
+
+def larger_units(a: Units, b: Units) -> Units:
+    return Units(larger(a.a, b.a), larger(a.b, b.b), larger(a.gap, b.gap))
+
+
+def converted(drift: Drift, units: Units) -> Products:
+    a, b, gap = drift.units.a / units.a, drift.units.b / units.b, drift.units.gap / units.gap
+    aa, bb, ab, gaps = drift.products
+    return Products(aa * a * a, bb * b * b, ab * a * b, gaps * gap * gap if gaps < math.inf else gaps)
+
+
+def merge_drifts(a: Drift, b: Drift) -> Drift:
+    leads = (a.counts.largest > b.counts.largest) | ((a.counts.largest == b.counts.largest) & (a.place < b.place))
+    units, place = larger_units(a.units, b.units), a.place if leads else b.place
+    return Drift(add_counts(a.counts, b.counts), place, add_products(converted(a, units), converted(b, units)), units)
+
+
+def finish_drift(drift: Drift) -> tuple[float, float, float | None]:
+    """The largest gap, |b - a| / |a|, and the cosine, which a vector of zeros does not have."""
+    (aa, bb, ab, gaps), units, largest = drift.products, drift.units, from_bits(drift.counts.largest)
+    if not largest < math.inf:
+        return largest, largest, math.nan
+    relative = math.inf if gaps else 0.0
+    if aa and gaps:
+        relative = math.sqrt(gaps) * math.sqrt(units.gap) / math.sqrt(aa) / units.a * math.sqrt(units.gap)
+    if not aa or not bb:
+        return largest, relative, None
+    return largest, relative, max(-1.0, min(ab / math.sqrt(aa) / math.sqrt(bb), 1.0)) if gaps else 1.0

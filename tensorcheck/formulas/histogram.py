@@ -1,0 +1,37 @@
+"""Bins of equal width, and the divergence between two sets of counts."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorcheck.formulas.pnorm import per_unit
+from tensorcheck.formulas.scalar import smaller
+
+PSEUDOCOUNT = 0.5  # in each bin, so that an empty one does not make the divergence infinite
+
+
+class Bins(NamedTuple):
+    """Values are first multiplied by `per_unit`, so that no range is too wide or too narrow for float64."""
+
+    low: float
+    per_unit: float
+    scale: float
+    number: int
+
+
+def bins_between(low: float, high: float, number: int) -> Bins:
+    factor = per_unit(float(max(-low, high)))
+    width = high * factor - low * factor
+    return Bins(low * factor, factor, number / width if width else 0.0, number)
+
+
+def bin_of(x: float, bins: Bins) -> int:
+    """The last bin holds its upper edge too. One more takes NaN, Inf and whatever else is out of range."""
+    place = (x * bins.per_unit - bins.low) * bins.scale
+    return int(smaller(place, bins.number - 1.0) if (place >= 0) & (place < bins.number + 0.5) else bins.number)
+
+
+def smoothed_kl(reference: Sequence[int], other: Sequence[int]) -> float:
+    p_total, q_total = (sum(counts) + PSEUDOCOUNT * len(counts) for counts in (reference, other))
+    shares = (((a + PSEUDOCOUNT) / p_total, (b + PSEUDOCOUNT) / q_total) for a, b in zip(reference, other, strict=True))
+    return max(math.fsum(p * math.log(p / q) for p, q in shares), 0.0)

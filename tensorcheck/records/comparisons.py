@@ -1,0 +1,147 @@
+"""What `diff`, `kl`, `timeline` and `show` find."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tensorcheck.records import Finding, Report, Tensor, TensorReport, Verdict
+
+KlInput = Literal["logits", "logprobs", "probs", "histogram"]
+
+
+class Prefixes(NamedTuple):
+    """How many names were paired although one side's start with `a` where the other's start with `b`."""
+
+    a: str
+    b: str
+    pairs: int
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """How far a tensor may move. Every bound that is given must hold, and with none it may not move at all."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    max_rel_l2: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TensorDiff:
+    a: Tensor
+    b: Tensor
+    changed: int
+    beyond: int  # rtol and atol
+    max_abs: float
+    index: tuple[int, ...] | None
+    rel_l2: float
+    cosine: float | None
+    allowed: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DiffReport(Report):
+    a: str
+    b: str
+    allowance: Allowance
+    tensors: tuple[TensorDiff, ...]  # the worst first
+    rel_l2: float  # of all pairs of floats as one vector
+    cosine: float | None
+    reshaped: tuple[tuple[Tensor, Tensor], ...]
+    only_in_a: tuple[str, ...]
+    only_in_b: tuple[str, ...]
+    prefixes: tuple[Prefixes, ...]
+
+
+class WorstRow(NamedTuple):
+    tensor: str
+    row: int
+    place: tuple[int, ...]
+    kl: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KlSummary:
+    """Of one tensor's rows, or (with `name` None) of all."""
+
+    name: str | None
+    rows: int
+    skipped: int
+    mean: float
+    stderr: float | None
+    max: float
+    percentiles: Mapping[str, float]
+    top1_agreement: float | None
+    top_prob_rms: float | None
+    worst: tuple[WorstRow, ...]
+
+
+class Histogram(NamedTuple):
+    edges: Sequence[float]
+    counts: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KlReport(Report):
+    reference: str
+    other: str
+    input: KlInput
+    max_mean: float | None
+    tensors: tuple[KlSummary, ...]
+    total: KlSummary | None
+    distribution: Histogram  # of the rows that are finite and not 0, on a logarithmic scale
+    prefixes: tuple[Prefixes, ...]
+    bins: int | None
+    pseudocount: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    """All that was saved at one step of a run."""
+
+    path: str
+    step: int | None
+    verdict: Verdict
+    l2: float | None
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TimelineReport(Report):
+    run: str
+    steps: tuple[Step, ...]
+    last_good: Step | None
+    first_bad: Step | None
+    went_first: Mapping[str, Sequence[float | None]]  # each such tensor's norm at every step
+    policy: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FileHeader:
+    path: str
+    bytes: int
+    metadata: Mapping[str, str]
+    tensors: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TreeReport(Report):
+    path: str
+    files: tuple[FileHeader, ...]
+
+
+class DamageMap(NamedTuple):
+    """A tensor as a matrix, in which a letter stands for a cell of `height` rows and `width` columns."""
+
+    lines: Sequence[str]
+    height: int
+    width: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CloseUp(Report):
+    path: str
+    tensor: Tensor
+    statistics: TensorReport | None
+    histogram: Histogram | None
+    damage: DamageMap | None

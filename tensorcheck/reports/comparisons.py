@@ -1,0 +1,177 @@
+"""The text of `diff`, `kl` and `timeline`."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from click import style
+
+from tensorcheck.records import Finding, Tensor
+from tensorcheck.records.comparisons import DiffReport, KlReport, KlSummary, Prefixes, Step, TensorDiff, TimelineReport
+from tensorcheck.reports.charts import sparkline
+from tensorcheck.reports.findings import badge, finding_lines, footer_lines, place_of, table_lines
+from tensorcheck.words import counted, listed, natural, number, percent, printable
+
+SHOWN = 20  # rows of a table, unless all are asked for
+Item = TypeVar("Item")
+
+
+def diff_lines(report: DiffReport, *, quiet: bool = False, every: bool = False) -> Iterator[str]:
+    if quiet and not report.findings:
+        return
+    yield f"{badge(report.verdict.upper())}  {diff_summary(report)}"
+    yield from ("  " + note for note in (printable(f"A: {report.a}"), printable(f"B: {report.b}")))
+    yield from ("  " + note for note in prefix_notes(report.prefixes, "A", "B"))
+    pairs = [pair for pair in report.tensors if every or (not pair.allowed if quiet else pair.changed)]
+    heading = "tensor", "dtype", "changed", "max abs", "at", "rel L2", "cosine"
+    yield from _capped(heading, pairs, _diff_row, 2, every)
+    reshaped = [f"{a.name}  {described(a)} in A, {described(b)} in B" for a, b in report.reshaped]
+    for title, names in (("reshaped", reshaped), ("only in A", report.only_in_a), ("only in B", report.only_in_b)):
+        yield from _capped((title,), sorted(names, key=natural), lambda name: (printable(name),), 1, every)
+    yield from finding_lines(report.findings, place_of)
+    yield from footer_lines(report, quiet)
+
+
+def diff_summary(report: DiffReport) -> str:
+    pairs, changed = counted(len(report.tensors), "pair"), sum(bool(pair.changed) for pair in report.tensors)
+    if not changed:
+        return f"{pairs}, all with equal values" if report.tensors else "no pair to compare"
+    worst = max((pair.rel_l2 for pair in report.tensors), key=lambda x: (x != x, x))
+    overall = f"relative L2 {percent(report.rel_l2)} overall, {percent(worst)} at worst"
+    return f"{pairs}, {changed:,} changed   {overall}   cosine {cosine(report.cosine)}"
+
+
+def prefix_notes(prefixes: Sequence[Prefixes], a: str, b: str) -> Iterator[str]:
+    for x, y, pairs in prefixes[:SHOWN]:
+        how = " in place of ".join(f"`{prefix}` in {side}" for prefix, side in ((y, b), (x, a)) if prefix)
+        yield printable(f"paired {counted(pairs, 'name')} despite the prefix {how}")
+
+
+def described(tensor: Tensor) -> str:
+    return f"{tensor.dtype.name} {list(tensor.shape)}"
+
+
+def dtypes_of(pair: TensorDiff) -> str:
+    return " to ".join(dict.fromkeys((pair.a.dtype.name, pair.b.dtype.name)))
+
+
+def cosine(value: float | None) -> str:
+    return f"{value:.6f}" if value is not None and value == value else number(value)
+
+
+def _diff_row(pair: TensorDiff) -> tuple[str, ...]:
+    changed = f"{pair.changed:,} of {pair.a.count:,}"
+    place = "-" if pair.index is None else str(list(pair.index))
+    figures = changed, number(pair.max_abs), place, percent(pair.rel_l2), cosine(pair.cosine)
+    return printable(pair.a.name), dtypes_of(pair), *figures
+
+
+def kl_lines(report: KlReport, *, quiet: bool = False, every: bool = False) -> Iterator[str]:
+    if (quiet or not report.total) and not report.findings:
+        return
+    yield f"{badge(report.verdict.upper())}  {kl_summary(report)}"
+    yield from ("  " + note for note in prefix_notes(report.prefixes, "the reference", "the other"))
+    if report.total and not quiet:
+        figures = kl_figures(report, report.total)
+        yield from (f"  {name:{max(map(len, figures))}}  {value}" for name, value in figures.items())
+        ranked = sorted(report.tensors, key=lambda part: (part.mean != part.mean, part.mean), reverse=True)
+        if report.input == "histogram":
+            yield from _capped(
+                ("tensor", "KL"), ranked, lambda part: (printable(part.name or ""), number(part.mean)), 1, every
+            )
+        else:
+            if len(ranked) > 1:
+                yield from _capped(("tensor", "rows", "mean", "max", "top-1"), ranked, _kl_row, 1, every)
+            worst = [(printable(w.tensor), str(list(w.place)), number(w.kl)) for w in report.total.worst if w.kl]
+            yield from table_lines(("worst rows", "at", "KL"), worst, 2)
+    yield from finding_lines(report.findings, place_of)
+    yield from footer_lines(report, quiet)
+
+
+def kl_summary(report: KlReport) -> str:
+    title = printable(f"KL({report.reference} || {report.other})")
+    if not (total := report.total):
+        return title
+    if report.input == "histogram":
+        return f"{title}   histograms of {counted(total.rows, 'tensor')}"
+    masked = f", and {total.skipped:,} masked" * bool(total.skipped)
+    return f"{title}   {counted(total.rows, 'row')} of {report.input}{masked}"
+
+
+def kl_figures(report: KlReport, total: KlSummary) -> dict[str, str]:
+    error = f" ± {total.stderr:.2g}" if total.stderr is not None and total.stderr == total.stderr else ""
+    figures = {"mean": f"{number(total.mean)}{error} nats"}
+    figures |= {"median" if key == "50" else f"{key}th percentile": number(x) for key, x in total.percentiles.items()}
+    figures["maximum"] = number(total.max)
+    if report.bins:
+        return figures | {"smoothing": f"{report.pseudocount} is added to each of {report.bins:,} shared bins"}
+    return figures | {
+        "top-1 agreement": percent(total.top1_agreement),
+        "top probability, RMS change": percent(total.top_prob_rms),
+    }
+
+
+def _kl_row(part: KlSummary) -> tuple[str, ...]:
+    return (
+        printable(part.name or ""),
+        f"{part.rows:,}",
+        number(part.mean),
+        number(part.max),
+        percent(part.top1_agreement),
+    )
+
+
+def timeline_lines(report: TimelineReport, *, quiet: bool = False) -> Iterator[str]:
+    if not report.steps or (quiet and all(finding.severity == "note" for finding in report.findings)):
+        return
+    yield f"{badge(report.verdict.upper())}  {timeline_summary(report)}   L2 {sparkline([s.l2 for s in report.steps])}"
+    rows = [
+        (step.verdict, step_name(report, step), rules_of(step.findings), number(step.step), norm_of(step))
+        for step in report.steps
+    ]
+    yield from table_lines(("verdict", "checkpoint", "findings", "step", "L2 norm"), [] if quiet else rows, 3)
+    yield from (f"{name}: {value}" for name, value in turning_points(report).items())
+    went = [(printable(name), sparkline(norms)) for name, norms in report.went_first.items()]
+    yield from _capped(("went first", "norm by step"), went, lambda row: row, 2, False, "--format json")
+    warned = next((step for step in report.steps if any(f.severity == "warning" for f in step.findings)), None)
+    if told := report.first_bad or warned:
+        yield from finding_lines([finding for finding in told.findings if finding.severity != "note"], place_of)
+    yield from footer_lines(report, quiet)
+    if report.policy is not None and not quiet:
+        yield f"policy: {printable(report.policy)}"
+
+
+def timeline_summary(report: TimelineReport) -> str:
+    bad = sum(step.verdict == "fail" for step in report.steps)
+    return f"{printable(report.run)}   {counted(len(report.steps), 'checkpoint')}, {bad:,} bad"
+
+
+def turning_points(report: TimelineReport) -> dict[str, str]:
+    steps = {"last good": report.last_good, "first bad": report.first_bad}
+    return {name: printable(step.path) if step else "none" for name, step in steps.items()}
+
+
+def step_name(report: TimelineReport, step: Step) -> str:
+    return printable(os.path.relpath(step.path, report.run)) if step.step is not None else printable(step.path)
+
+
+def norm_of(step: Step) -> str:
+    return f"{step.l2:.6g}" if step.l2 and step.l2 < 1e300 else number(step.l2)
+
+
+def rules_of(findings: Iterable[Finding]) -> str:
+    return listed(list(dict.fromkeys(finding.rule for finding in findings if finding.severity != "note")))
+
+
+def _capped(
+    heading: Sequence[str],
+    items: Sequence[Item],
+    row: Callable[[Item], Sequence[str]],
+    texts: int,
+    every: bool,
+    option: str = "--all",
+) -> Iterator[str]:
+    shown = items if every or len(items) == SHOWN + 1 else items[:SHOWN]
+    yield from table_lines(heading, list(map(row, shown)), texts)
+    if len(shown) < len(items):
+        yield "  " + style(f"and {len(items) - len(shown):,} more, which {option} lists", dim=True)

@@ -1,0 +1,122 @@
+"""The JSON of `scan`, `norm`, `unscale`, `rules` and `devices`."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from tensorcheck.records import (
+    CheckpointReport,
+    DeviceInfo,
+    NormReport,
+    Rule,
+    ScanReport,
+    TensorNorm,
+    UnscaleReport,
+)
+from tensorcheck.reports.json.writer import (
+    FINDING_FIELDS,
+    NOT_CHECKED_FIELDS,
+    SCHEMA,
+    SUPPRESSED_FIELDS,
+    TENSOR_FIELDS,
+    document,
+    fields_of,
+    npu_members,
+    outcome,
+    records_of,
+    text_of,
+)
+
+LINE_NUMBERS = 256
+
+
+def scan_lines(report: ScanReport) -> Iterator[str]:
+    files = (
+        {"path": file.path, "bytes": file.bytes, "tensors": records_of(file.tensors, TENSOR_FIELDS)}
+        for file in report.files
+    )
+    checkpoints = (text_of(_verdict(one) | {"files": [file.path for file in one.files]}) for one in report.checkpoints)
+    findings = (
+        text_of(finding | {"checkpoint": checkpoint.path})
+        for checkpoint in report.checkpoints
+        for finding in fields_of(checkpoint.findings, FINDING_FIELDS)
+    )
+    return document(**outcome(report) | {"findings": findings}, **_terms(report), checkpoints=checkpoints, files=files)
+
+
+def scan_records(report: ScanReport) -> Iterator[str]:
+    """JSON Lines: each checkpoint, and then the summary, without which the job did not end."""
+    for checkpoint in report.checkpoints:
+        files = [
+            {"path": file.path, "bytes": file.bytes, "tensors": list(fields_of(file.tensors, TENSOR_FIELDS))}
+            for file in checkpoint.files
+        ]
+        details = {
+            "findings": [f | {"checkpoint": checkpoint.path} for f in fields_of(checkpoint.findings, FINDING_FIELDS)],
+            "not_checked": list(fields_of(checkpoint.not_checked, NOT_CHECKED_FIELDS)),
+            "suppressed": list(fields_of(checkpoint.suppressed, SUPPRESSED_FIELDS)),
+        }
+        yield text_of({"schema": SCHEMA, "type": "checkpoint", **_verdict(checkpoint), **details, "files": files})
+    gaps = list(fields_of(report.not_checked, NOT_CHECKED_FIELDS))
+    summary = {"verdict": report.verdict, "not_checked": gaps, **_terms(report)}
+    yield text_of({"schema": SCHEMA, "type": "summary", **summary, **npu_members(report.npu)})
+
+
+def rule_lines(rules: Iterable[Rule]) -> Iterator[str]:
+    records = (
+        text_of(
+            {name: getattr(rule, name) for name in ("name", "severity", "finds", "advice")}
+            | {"thresholds": list(fields_of(rule.thresholds, "name default meaning"))}
+        )
+        for rule in rules
+    )
+    return document(verdict="pass", rules=records)
+
+
+def norm_lines(report: NormReport) -> Iterator[str]:
+    settings = {"p": report.p, "squared": report.squared, "axis": report.axis}
+    return document(**outcome(report), **settings, total=report.total, tensors=map(_norm, report.tensors))
+
+
+def unscale_lines(report: UnscaleReport) -> Iterator[str]:
+    members = {name: getattr(report, name) for name in ("scale", "written", "unscaled", "copied", "overflowed")}
+    return document(**outcome(report), found_inf=bool(report.overflowed), **members)
+
+
+def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
+    return document(verdict="pass", devices=records_of(devices, "name available description"))
+
+
+def _verdict(checkpoint: CheckpointReport) -> dict[str, Any]:
+    return {"path": checkpoint.path, "verdict": checkpoint.verdict}
+
+
+def _terms(report: ScanReport) -> dict[str, Any]:
+    """On what terms the verdict was reached."""
+    suppressed = list(fields_of(report.suppressed, SUPPRESSED_FIELDS))
+    return {
+        "values_read": report.values_read,
+        "strict": report.strict,
+        "policy": report.policy,
+        "suppressed": suppressed,
+    }
+
+
+def _norm(norm: TensorNorm) -> str | dict[str, Any]:
+    members = {"path": norm.path, "name": norm.tensor.name, "dtype": norm.tensor.dtype.name, "shape": norm.tensor.shape}
+    nested = _nested(chain.from_iterable(norm.values()), norm.shape)
+    return members | {"norm": nested} if isinstance(nested, Iterator) else text_of(members | {"norm": nested})
+
+
+def _nested(numbers: Iterator[float], shape: tuple[int, ...]) -> Any:
+    """The next numbers as nested lists. Many come as an iterator instead, which `_lines` streams."""
+    if not shape:
+        return next(numbers)
+    if math.prod(length or 1 for length in shape) <= LINE_NUMBERS:
+        return [_nested(numbers, shape[1:]) for _ in range(shape[0])]
+    if len(shape) > 1:
+        rows = (_nested(numbers, shape[1:]) for _ in range(shape[0]))
+        return (row if isinstance(row, Iterator) else text_of(row) for row in rows)
+    starts = range(0, shape[0], LINE_NUMBERS)
+    return (text_of(list(islice(numbers, min(LINE_NUMBERS, shape[0] - start))))[1:-1] for start in starts)

@@ -1,0 +1,49 @@
+"""What `diff` and `kl` find."""
+
+from tensorcheck.records import Rule
+
+TITLE = "What `diff` and `kl` find"
+
+VALUES_DIFFER = Rule(
+    "values-differ",
+    "error",
+    "Tensors that have moved further than `--rtol`, `--atol` and `--max-rel-l2` allow, which by default is not at all.",
+    "If some change is expected, say how much with --rtol, --atol or --max-rel-l2.",
+)
+TENSORS_DIFFER = Rule(
+    "tensors-differ",
+    "error",
+    "Tensors that only one side has, or whose shapes differ. No tolerance covers them.",
+    "Pair them with --rename OLD=NEW, or leave them out with --exclude.",
+)
+SHARED_NAN = Rule(
+    "shared-nan",
+    "warning",
+    "NaN at the same places on both sides, which is no difference.",
+    "Both checkpoints are damaged alike. `tensorcheck scan` says where.",
+)
+NO_DISTRIBUTION = Rule(
+    "no-distribution",
+    "error",
+    "A row with a NaN, a +Inf, a negative probability, or no token that is possible. For `histogram`, a NaN.",
+    "The model overflowed, or the row is padding. Leave padding out with --mask.",
+)
+NOT_NORMALISED = Rule(
+    "not-normalised",
+    "error",
+    "Under `logprobs` or `probs`, a row whose probabilities are further from a sum of 1 than its dtype explains.",
+    "Such rows were normalised before they were compared. If they are logits, use --input logits. If they hold only "
+    "the top tokens, save the whole vocabulary.",
+)
+INFINITE_KL = Rule(
+    "infinite-kl",
+    "warning",
+    "A row in which the other side rules out a token that the reference allows.",
+    "The two sides mask different tokens, or a small probability was rounded to 0. Save logits, before any sampler.",
+)
+KL_EXCEEDED = Rule(
+    "kl-exceeded",
+    "error",
+    "A tensor whose mean divergence is above `--max-mean`, or is NaN.",
+    "Look at the worst rows. If all are high, check that both sides were given the same tokens.",
+)
