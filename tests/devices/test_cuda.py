@@ -11,7 +11,7 @@ import tensorcheck
 from tensorcheck.devices.cuda import compiler, driver, loader
 from tensorcheck.devices.kernel import Kernel
 from tensorcheck.devices.libraries.library import BY_NUMPY_NAME
-from tensorcheck.devices.workspace import Variant
+from tensorcheck.devices.workspace import Pairing, Variant
 from tensorcheck.dtypes import BF16, BOOL, DTYPES, F8_E4M3, F16, F32, F64, I8, U64
 from tensorcheck.formulas import finiteness, kl, pnorm
 from tests.files import save, save_sparse, weights
@@ -28,9 +28,8 @@ def build(monkeypatch):
         monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: gpu)
         ptx = compiler.compile_ptx(Kernel(f"cuda.kernels.{name}", options), parameters, capability)
         assert compiler.assemble(ptx, capability).startswith(b"\x7fELF")
-        assert not re.search(
-            r"(?<!rcp\.approx)\.ftz|\b(atom|red)\.[\w.]*f(32|64)", ptx
-        )  # these lose subnormals, or the fixed order
+        # These lose subnormals, or the fixed order.
+        assert not re.search(r"(?<!rcp\.approx|ex2\.approx)\.ftz|\b(atom|red)\.[\w.]*f(32|64)", ptx)
         return ptx
 
     return ptx_of
@@ -83,6 +82,18 @@ def test_operator_kernels(build, name, variant, size):
 def test_the_kernels_that_watch_for_overflow(build, size):
     build("operators:search", Variant(finiteness.ANY_NOT_FINITE, (BF16,), BF16), size, parameters=(int,) * 7)
     build("operators:watch", Variant(finiteness.SCALE, (BF16,), BF16), size, parameters=(int, int, int, float))
+
+
+@pytest.mark.parametrize(
+    ("pairing", "size"),
+    [(Pairing("logits", BF16, BF16), 8), (Pairing("probs", F64, F32), 1), (Pairing("drift", F32, F16), 4)],
+    ids=repr,
+)
+def test_the_kernels_that_compare(build, pairing, size):
+    ptx = build("pairs:compare", pairing, size, parameters=(int,) * 6 + (float, float))
+    assert size == 1 or (ptx.count("ld.global.nc.v") >= 8 and ".local" not in ptx)
+    build("pairs:join", pairing)
+    build("pairs:tally", pairing.x, parameters=(int, int, int, float, float, float, int))
 
 
 def test_the_oldest_gpus(build):

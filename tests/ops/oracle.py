@@ -88,3 +88,16 @@ def arrays(draw, dtype, min_rank=0):
     x = np.asarray(np.ldexp(np.round(values) if draw(st.booleans()) else values, exponents)).astype(NUMPY[dtype])
     x = x[(*(slice(None, None, step) for step in steps), ...)]
     return x.transpose(draw(st.permutations(range(x.ndim)))) if draw(st.booleans()) else x
+
+
+def log_softmax(x):
+    x = wide(x)
+    with np.errstate(all="ignore"):
+        shifted = x - x.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def logits_kl(x, y):
+    p, q = log_softmax(x), log_softmax(y)
+    with np.errstate(all="ignore"):
+        return np.where(p == -np.inf, 0, np.exp(p) * (p - q)).sum(-1).astype(np.float64)

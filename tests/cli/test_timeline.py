@@ -1,0 +1,108 @@
+import math
+
+import numpy as np
+import pytest
+
+from tensorcheck.formats.steps import save_of
+from tests.files import assert_refused, planted, run, run_json, save, save_shards, weights
+
+W = weights((32, 32)) * 0.02
+
+
+def save_run(folder, steps):
+    for step, tensors in steps.items():
+        save(folder / f"checkpoint-{step}/model.safetensors", tensors)
+    return folder
+
+
+def turning_points(report):
+    return [path and path.rpartition("/")[2] for path in (report["last_good"], report["first_bad"])]
+
+
+def test_steps_come_in_order_and_the_first_fault_is_named(tmp_path, device):
+    good, bad = {"a.weight": W, "b.weight": W}, planted(W, (1, 2), math.nan)
+    save_run(tmp_path, {1000: good | {"b.weight": bad}, 200: good, 1100: dict.fromkeys(good, bad), 1200: good})
+    save_shards(tmp_path / "checkpoint-30", [{name: x} for name, x in good.items()])
+    report = run_json("timeline", tmp_path, "--device", device, status=1)
+    norm = pytest.approx(np.linalg.norm(W) * math.sqrt(2))
+    assert [(step["step"], step["verdict"], step["l2"]) for step in report["checkpoints"]] == [
+        (30, "pass", norm),
+        (200, "pass", norm),
+        (1000, "fail", "NaN"),
+        (1100, "fail", "NaN"),
+        (1200, "pass", norm),
+    ]
+    assert turning_points(report) == ["checkpoint-200", "checkpoint-1000"]
+    assert [tensor["name"] for tensor in report["went_first"]] == ["b.weight"]
+
+
+@pytest.mark.parametrize(
+    ("name", "scales", "rules"),
+    [
+        ("fc.weight", [1, 2.9, 8], []),
+        ("fc.weight", [1, 1, 3.1], ["error blow-up"]),
+        ("fc.lora_B.weight", [0.1, 1, 10], []),
+        ("gate.weight", [1e-3, 1, 10], []),
+        ("gate.weight", [1e-3, 1, 1000], ["warning blow-up"]),
+    ],
+)
+def test_a_finite_blow_up(tmp_path, name, scales, rules):
+    save_run(tmp_path, {step: {name: W * scale, "bias": W[0] * 10**step} for step, scale in enumerate(scales)})
+    report = run_json("timeline", tmp_path, status=int("error blow-up" in rules))
+    assert [f"{f['severity']} {f['rule']}" for f in report["findings"]] == rules
+
+
+def test_the_text_and_the_policy(tmp_path):
+    save_run(tmp_path / "run", {step: {"fc.weight": W * scale} for step, scale in ((1, 1), (2, 1), (10, 4))})
+    done = run("timeline", "run", cwd=tmp_path)
+    assert done.stdout.startswith("FAIL  run   3 checkpoints, 1 bad   L2 ▁▁█\n")
+    assert "last good: run/checkpoint-2\nfirst bad: run/checkpoint-10\n" in done.stdout
+    (tmp_path / "tensorcheck.toml").write_text("rules.blow-up.factor = 5")
+    done = run("timeline", "run", cwd=tmp_path)
+    assert (done.returncode, "last good: run/checkpoint-10\nfirst bad: none" in done.stdout) == (0, True)
+
+
+def test_a_crashed_save_is_bad_and_an_unreadable_one_is_not_good(tmp_path):
+    save_run(tmp_path, {1: {"w": W}})
+    (tmp_path / "checkpoint-3").mkdir()
+    assert turning_points(run_json("timeline", tmp_path, status=1)) == ["checkpoint-1", "checkpoint-3"]
+    (tmp_path / "checkpoint-2").mkdir()
+    (tmp_path / "checkpoint-2/pytorch_model.bin").write_bytes(b"PK")
+    assert turning_points(run_json("timeline", tmp_path, status=2)) == ["checkpoint-1", "checkpoint-3"]
+
+
+def test_the_parts_of_a_step_go_together_and_the_final_model_comes_last(tmp_path):
+    for step in (1, 2):
+        save(tmp_path / f"checkpoint-{step}/unet/model.safetensors", {"w": W * 4**step})
+        save(tmp_path / f"checkpoint-{step}/vae/model.safetensors", {"w": W})
+        save(tmp_path / f"checkpoint-{step}/optimizer.safetensors", {"m": W * 10**step})
+    save(tmp_path / "model.safetensors", {"final": W})
+    report = run_json("timeline", tmp_path, status=1)
+    assert [step["step"] for step in report["checkpoints"]] == [1, 2, None]
+    assert [tensor["name"].split("/")[-2:] for tensor in report["went_first"]] == [["unet", "w"]]
+
+
+@pytest.mark.parametrize(
+    ("path", "step"),
+    [
+        ("global_step1000", 1000),
+        ("epoch=3-step=250.safetensors", 250),
+        ("iter_0000500/model-00001-of-00002.safetensors", 500),
+        ("llama-7b-step-2k", 2000),
+        ("style-000012.safetensors", 12),
+        ("40/adapter_model.safetensors", 40),
+        ("model-00001-of-00002.safetensors", None),
+        ("llama-7b.fp16.safetensors", None),
+    ],
+)
+def test_steps_in_names(path, step):
+    assert getattr(save_of(path), "step", None) == step
+
+
+def test_refusals(tmp_path, path):
+    assert_refused(run("timeline", tmp_path), "no .safetensors")
+    assert_refused(run("timeline", save(path, {"w": W})), "is a file")
+    assert_refused(run("timeline", tmp_path), "has a step")
+    for name in "ab":
+        save_run(tmp_path / name, {1: {"w": W}})
+    assert_refused(run("timeline", tmp_path), "several runs")
