@@ -1,14 +1,20 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-gpu lint docs bench
+.PHONY: demo test browser test-gpu lint docs bench
 
 demo: .venv/installed
 	.venv/bin/python scripts/demo.py
 
-test: .venv-dev/installed
-	.venv-dev/bin/pytest -n auto -m "not gpu"
+test: .venv-dev/installed browser
+	.venv-dev/bin/pytest -n auto --dist worksteal -m "not gpu"
 
-# The tests of torch's and CuPy's arrays run if those are installed in .venv-dev.
+# The HTML reports are tested in the system's Chromium, which root installs on Debian, or else in Playwright's.
+browser: .venv-dev/installed
+	command -v chromium \
+	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
+	|| .venv-dev/bin/playwright install --only-shell chromium
+
+# The tests of CuPy's arrays run if it is installed in .venv-dev.
 test-gpu: .venv-dev/installed
 	.venv-dev/bin/pytest -n auto --maxprocesses 8 -m gpu
 

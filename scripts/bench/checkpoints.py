@@ -1,4 +1,7 @@
-"""Writes a benchmark's input: python checkpoints.py KIND PATH. KIND is a dtype, `nan`, `tiny` or `many`."""
+"""Writes a benchmark's input: python checkpoints.py KIND PATH SEED
+
+KIND is a dtype, `nan`, `logits`, `tiny` or `many`.
+"""
 
 import json
 import math
@@ -15,6 +18,8 @@ DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F8_
 def shapes(kind: str, width: int) -> dict[str, tuple[int, ...]]:
     if kind == "tiny":
         return {"fc.weight": (64, 64)}
+    if kind == "logits":
+        return {"logits": (1024, 131072)}
     if kind == "many":
         return {f"layers.{i // 100}.experts.{i % 100}.weight": (16, 16) for i in range(100_000)}
     # As a language model has them: an embedding, whose rows are measured too, then matrices and norms.
@@ -24,10 +29,10 @@ def shapes(kind: str, width: int) -> dict[str, tuple[int, ...]]:
     return model
 
 
-def write(kind: str, path: str) -> None:
+def write(kind: str, path: str, seed: str) -> None:
     dtype = kind if kind in DTYPES else "BF16"
-    spread = math.nan if kind == "nan" else 50 if dtype == "F8_E4M3" else 0.02
-    values = (np.random.default_rng(0).standard_normal(4096**2, np.float32) * spread).astype(DTYPES[dtype])
+    spread = {"nan": math.nan, "F8_E4M3": 50, "logits": 3}.get(kind, 0.02)
+    values = (np.random.default_rng(int(seed)).standard_normal(4096**2, np.float32) * spread).astype(DTYPES[dtype])
     header, size = {}, 0
     for name, shape in shapes(kind, values.itemsize).items():
         start, size = size, size + math.prod(shape) * values.itemsize

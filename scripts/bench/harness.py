@@ -55,10 +55,16 @@ def timed(work: Callable[[], object], wait: Callable[[], object] = lambda: None)
     return entrant
 
 
-def checkpoint(folder: str, kind: str) -> Path:
-    path = Path(folder, f"{kind}.safetensors")
-    run([sys.executable, HERE / "checkpoints.py", kind, path])
+def checkpoint(folder: str, kind: str, seed: int = 0) -> Path:
+    path = Path(folder, f"{kind}-{seed}.safetensors")
+    run([sys.executable, HERE / "checkpoints.py", kind, path, str(seed)])
     return path
+
+
+def dd(*paths: Path) -> Run:
+    """Reads the files one after another."""
+    runs = [run(["dd", f"if={path}", "of=/dev/null", "bs=1M", "status=none"]) for path in paths]
+    return Run(sum(one.seconds for one in runs), 0)
 
 
 class Table:

@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from harness import TENSORCHECK, Run, Table, checkpoint, race, run
+from harness import TENSORCHECK, Run, Table, checkpoint, dd, race, run
 
 TORCH_SCRIPT = """
 import sys, safetensors
@@ -25,8 +25,7 @@ def main(folder: str) -> None:
     peak = 0.0
     for kind, most in (("BF16", 2), ("F16", 2), ("F32", 2), ("F8_E4M3", 3), ("nan", 3)):
         path = checkpoint(folder, kind)
-        dd = partial(run, ["dd", f"if={path}", "of=/dev/null", "bs=1M", "status=none"])
-        ours, plain = race(partial(scan, path, status=int(kind == "nan")), dd)
+        ours, plain = race(partial(scan, path, status=int(kind == "nan")), partial(dd, path))
         work = "4 GB of BF16, all NaN" if kind == "nan" else f"4 GB of {kind}"
         limit = 0.5 if cores >= 16 and most == 2 else most
         table.add(work, f"{ours.seconds:.3f} s; dd {plain.seconds:.3f} s", ours.seconds / plain.seconds, "x dd", limit)

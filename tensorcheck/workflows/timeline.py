@@ -70,7 +70,7 @@ def _saves(run: str, checkpoints: Iterable[Checkpoint]) -> list[_Save]:
             others.append(_Save(checkpoint.path, None, [(os.path.basename(checkpoint.path), checkpoint)]))
     if len(folders) > 1:
         raise TensorcheckError(f"{run} holds several runs; name one of {listed(sorted(folders))}")
-    if others and not numbered:
+    if any(os.path.exists(save.path) for save in others) and not numbered:
         raise TensorcheckError(f"no checkpoint in {run} has a step in its name; `tensorcheck scan` checks any folder")
     return [numbered[step] for step in sorted(numbered)] + others
 
@@ -104,7 +104,7 @@ class _History:
         outcome = Report(findings=tuple(findings), not_checked=gaps, strict=self.policy.strict)
         verdict = "fail" if any(map(outcome.fails_on, findings)) else outcome.verdict
         if verdict == "fail" and self.went_first is None:
-            self.went_first = culprits
+            self.went_first = sorted(culprits, key=self.growth_of, reverse=True)
         self.gaps += gaps
         self.steps += 1
         l2 = math.hypot(*(norm or 0 for norm in norms)) if norms and None not in norms else None
@@ -120,6 +120,11 @@ class _History:
         first, before = self.ends.get(label, (now, now))
         self.ends[label] = first, now
         return growth.blow_up(tensor, path, first, before, now, self.policy.settings(tensor.name))
+
+    def growth_of(self, label: str) -> float:
+        """Of its last finite norm over the one before. Where all turn NaN at once, this tells which led the way."""
+        finite = [norm for norm in self.norms[label] if 0 < norm < math.inf]
+        return finite[-1] / finite[-2] if len(finite) > 1 else 1
 
     def norms_of(self, label: str) -> list[float | None]:
         norms = [None if norm == ABSENT else norm for norm in self.norms[label]]

@@ -123,7 +123,9 @@ def test_unpaired_and_reshaped_tensors_fail_whatever_the_tolerance(diff):
 def test_the_text_of_differently_sharded_checkpoints(tmp_path):
     a = {"fc.weight": np.float32([3, 4]), "fc.bias": np.float32([1, 0]), "head.bias": np.float32([1])}
     save_shards(tmp_path / "a", [{name: x} for name, x in a.items()])
-    save(tmp_path / "b/model.safetensors", {"module.fc.weight": np.float16([3, 5]), "module.fc.bias": np.float32([2, 0])})
+    save(
+        tmp_path / "b/model.safetensors", {"module.fc.weight": np.float16([3, 5]), "module.fc.bias": np.float32([2, 0])}
+    )
     done = run("diff", "a", "b", cwd=tmp_path)
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert done.returncode == 1

@@ -106,3 +106,9 @@ def test_refusals(tmp_path, path):
     for name in "ab":
         save_run(tmp_path / name, {1: {"w": W}})
     assert_refused(run("timeline", tmp_path), "several runs")
+
+
+def test_of_tensors_that_fail_together_the_one_that_was_growing_comes_first(tmp_path):
+    scales = {1: (1, 1), 2: (1.1, 2), 3: (math.nan, math.nan)}
+    save_run(tmp_path, {step: {"calm": W * a, "wild": W * b} for step, (a, b) in scales.items()})
+    assert [tensor["name"] for tensor in run_json("timeline", tmp_path, status=1)["went_first"]] == ["wild", "calm"]

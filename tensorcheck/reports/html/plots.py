@@ -46,9 +46,10 @@ def lines(title: str, x_title: str, y_title: str, series: Mapping[str, Sequence[
     drawn = {name: _thinned(points) for name, points in list(series.items())[:MAX_SERIES] if points}
     if not (every := [point for points in drawn.values() for point in points]):
         return ""
-    logs = [math.log10(point.y) for point in every if 0 < point.y < math.inf] or [0]
-    margin = max((max(logs) - min(logs)) / 20, 0.02)
-    low, high = min(logs) - margin, max(logs) + margin
+    logs = [math.log10(point.y) for point in every if 0 < point.y < math.inf]
+    low, high = min(logs, default=0), max(logs, default=0)
+    margin = max((high - low) / 20, 0.02)
+    low, high = low - margin, high + margin
     first, span = min(point.x for point in every), max(point.x for point in every) - min(point.x for point in every)
 
     def across(x: float) -> float:
@@ -59,7 +60,7 @@ def lines(title: str, x_title: str, y_title: str, series: Mapping[str, Sequence[
         return round(BOTTOM - (BOTTOM - TOP) * share, 1)
 
     x_ticks = [(across(x), f"{x:,.0f}") for x in _even_ticks(first, first + span, 1)]
-    marks = list(_axes(x_ticks, [(up(y), number(y)) for y in _log_ticks(low, high)], x_title, y_title))
+    marks = list(_axes(x_ticks, [(up(y), number(y)) for y in _log_ticks(low, high) if logs], x_title, y_title))
     for i, points in enumerate(drawn.values()):
         path = " ".join(f"{across(p.x)},{up(p.y)}" for p in points if math.isfinite(p.y))
         marks.append(f'<g class="s{i}"><polyline points="{path}"/>')
@@ -97,7 +98,7 @@ def distribution(title: str, x_title: str, y_title: str, histogram: Histogram, n
         marks.append(f'<rect x="{x}" y="{y}" width="{across(stop) - x - 1:.1f}" height="{BOTTOM - y:.1f}">{tip}</rect>')
     for i, (name, x) in enumerate((name, across(x)) for name, x in notes.items() if edges[0] <= x <= edges[-1]):
         marks.append(f'<path class="note" d="M{x},{TOP + 12 * i}V{BOTTOM}"/>')
-        marks.append(f'<text x="{x - 4}" y="{TOP + 12 * i + 6}" text-anchor="end">{name}</text>')
+        marks.append(f'<text x="{x + 4}" y="{TOP + 12 * i + 6}">{name}</text>')
     return _figure(title, marks, [])
 
 
