@@ -28,7 +28,7 @@ def bins_between(low: float, high: float, number: int) -> Bins:
 def bin_of(x: float, bins: Bins) -> int:
     """The last bin holds its upper edge too. One more takes NaN, Inf and whatever else is out of range."""
     place = (x * bins.per_unit - bins.low) * bins.scale
-    return int(smaller(place, bins.number - 1.0) if (place >= 0) & (place < bins.number + 0.5) else bins.number)
+    return int(smaller(place, bins.number - 1.0) if (place >= 0) & (place < bins.number + 1e-6) else bins.number)
 
 
 def smoothed_kl(reference: Sequence[int], other: Sequence[int]) -> float:

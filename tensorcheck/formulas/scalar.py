@@ -39,7 +39,7 @@ def quotient(a: float, b: float) -> float:
 
 
 def larger_known(x: Number, least: Number) -> Number:
-    """`least` if x is NaN."""
+    """x, for a running maximum that starts at `least` and is to pass over NaN."""
     return x if x > least else least
 
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from click import style
 
+from tensorcheck.dtypes import C64
 from tensorcheck.records import Finding, Tensor
 from tensorcheck.records.comparisons import DiffReport, KlReport, KlSummary, Prefixes, Step, TensorDiff, TimelineReport
 from tensorcheck.reports.charts import sparkline
@@ -60,7 +61,7 @@ def cosine(value: float | None) -> str:
 
 
 def _diff_row(pair: TensorDiff) -> tuple[str, ...]:
-    changed = f"{pair.changed:,} of {pair.a.count:,}"
+    changed = f"{pair.changed:,} of {pair.a.count * (2 if pair.a.dtype is C64 else 1):,}"
     place = "-" if pair.index is None else str(list(pair.index))
     figures = changed, number(pair.max_abs), place, percent(pair.rel_l2), cosine(pair.cosine)
     return printable(pair.a.name), dtypes_of(pair), *figures

@@ -35,6 +35,12 @@ NOT_NORMALISED = Rule(
     "Such rows were normalised before they were compared. If they are logits, use --input logits. If they hold only "
     "the top tokens, save the whole vocabulary.",
 )
+NOT_LOGITS = Rule(
+    "not-logits",
+    "warning",
+    "Logits whose worst row is between 0 and 1 and adds up to 1. Under `--max-mean` it is an error.",
+    "Taken for logits, any two rows of probabilities look alike. Use --input probs.",
+)
 INFINITE_KL = Rule(
     "infinite-kl",
     "warning",

@@ -1,11 +1,12 @@
-"""The rule that compares a checkpoint with the one before it."""
+"""The rules that compare a checkpoint with the one before it."""
 
 import math
+from collections.abc import Mapping
 
 from tensorcheck.records import Finding, Rule, Tensor, Threshold
 from tensorcheck.rules import roles
 from tensorcheck.rules.policy import Settings
-from tensorcheck.words import number
+from tensorcheck.words import counted, listed, number
 
 TITLE = "What `timeline` finds"
 
@@ -39,3 +40,18 @@ def blow_up(
         return None
     problem = f"Its norm went from {number(before)} to {number(now)}"
     return BLOW_UP.finding(problem, path, tensor.name, severity="warning" if must_grow else "error")
+
+
+TENSORS_LOST = Rule(
+    "tensors-lost",
+    "warning",
+    "Weights that the checkpoint before had, and that this one lacks or has in another shape.",
+    "Unless the model was changed on purpose, the save is partial, as when sharded weights were not gathered.",
+)
+
+
+def tensors_lost(path: str, before: Mapping[str, object], now: Mapping[str, object]) -> Finding | None:
+    """From the shapes at two steps."""
+    if not (lost := [name for name, shape in before.items() if now.get(name) != shape]):
+        return None
+    return TENSORS_LOST.finding(f"{counted(len(lost), 'tensor')} gone or reshaped: {listed(lost)}", path)

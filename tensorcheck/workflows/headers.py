@@ -22,11 +22,12 @@ class Member:
     selected: list[Tensor]
     tensors: list[Tensor]  # those of them whose bytes are there
     metadata: dict[str, str]
+    copy: str | None = None  # that is read in its place
 
     @contextmanager
     def reopened(self) -> Iterator[LocalFile]:
         try:
-            with open_file(self.path) as file:
+            with open_file(self.copy or self.path) as file:
                 if file.version != self.version:
                     raise ReadError(CHANGED)
                 yield file

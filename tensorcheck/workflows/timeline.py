@@ -2,8 +2,9 @@
 
 import math
 import os
+import re
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,7 @@ from itertools import islice
 from tensorcheck.dtypes import DTYPES
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats.saves import TRAINING_STATE
-from tensorcheck.formats.steps import save_of
+from tensorcheck.formats.steps import role_of, save_of
 from tensorcheck.records import Checkpoint, CheckpointReport, Finding, NotChecked, Report, Suppressed, Tensor
 from tensorcheck.records.comparisons import Step, TimelineReport
 from tensorcheck.rules import growth
@@ -22,6 +23,7 @@ from tensorcheck.workflows.checkpoints import find_checkpoints
 from tensorcheck.workflows.scan import Scanner
 
 ABSENT = -1.0  # in place of a norm
+_WRAPPER = re.compile(r"\A(?:module\.|_orig_mod\.)*")  # which a run may gain when it resumes
 
 
 @dataclass
@@ -37,7 +39,7 @@ def timeline(run: str, scanner: Scanner) -> TimelineReport:
     if os.path.isfile(run):
         raise TensorcheckError(f"{run} is a file; name the folder that holds a run's checkpoints")
     checkpoints, gaps = find_checkpoints([run])
-    saves, history = _saves(run, checkpoints), _History(scanner.policy)
+    history = _History(scanner.policy, saves := _saves(run, checkpoints))
     reports = scanner.scan_checkpoints([checkpoint for save in saves for _, checkpoint in save.parts])
     steps = [history.add(save, list(islice(reports, len(save.parts)))) for save in saves]
     bad = next((i for i, step in enumerate(steps) if step.verdict == "fail"), len(steps))
@@ -58,30 +60,36 @@ def timeline(run: str, scanner: Scanner) -> TimelineReport:
 
 def _saves(run: str, checkpoints: Iterable[Checkpoint]) -> list[_Save]:
     """What has no step, as the final model has not, comes last."""
-    numbered: dict[int, _Save] = {}
+    numbered: dict[tuple[int, int], _Save] = {}
     others: list[_Save] = []
     folders: set[str] = set()
     for checkpoint in checkpoints:
+        role = role_of(os.path.relpath(next(iter(checkpoint.files), checkpoint.path), run))
         if save := save_of(os.path.relpath(checkpoint.path, run)):
             path = os.path.join(run, save.path)
             folders.add(os.path.dirname(path))
-            numbered.setdefault(save.step, _Save(path, save.step)).parts.append((save.role, checkpoint))
+            known = numbered.setdefault((save.epoch, save.step), _Save(path, save.step))
+            known.path = min(known.path, path, key=len)
+            known.parts.append((role, checkpoint))
         else:
-            others.append(_Save(checkpoint.path, None, [(os.path.basename(checkpoint.path), checkpoint)]))
+            others.append(_Save(checkpoint.path, None, [(role, checkpoint)]))
     if len(folders) > 1:
         raise TensorcheckError(f"{run} holds several runs; name one of {listed(sorted(folders))}")
     if any(os.path.exists(save.path) for save in others) and not numbered:
         raise TensorcheckError(f"no checkpoint in {run} has a step in its name; `tensorcheck scan` checks any folder")
-    return [numbered[step] for step in sorted(numbered)] + others
+    by_epoch = all(epoch for epoch, _ in numbered) or len({step for _, step in numbered}) < len(numbered)
+    return [numbered[key] for key in sorted(numbered, key=lambda key: key if by_epoch else key[1:])] + others
 
 
 class _History:
     """Of each checkpoint it keeps only the findings and the norms."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, saves: Iterable[_Save]) -> None:
         self.policy, self.steps = policy, 0
+        self.has_parts = any(sum(not _is_training_state(role) for role, _ in save.parts) > 1 for save in saves)
         self.norms: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.ends: dict[str, tuple[float, float]] = {}  # the first and the latest of each tensor's finite norms
+        self.shapes: dict[str, tuple[int, ...]] = {}  # at the latest step that had no error
         self.went_first: list[str] | None = None
         self.gaps: list[NotChecked] = []
         self.suppressed: list[Suppressed] = []
@@ -90,16 +98,20 @@ class _History:
         findings: list[Finding] = []
         norms: list[float | None] = []
         culprits: list[str] = []
-        uses = Counter(found.name for report in reports for file in report.files for found in file.tensors)
+        shapes: dict[str, tuple[int, ...]] = {}
         for (role, _), report in zip(save.parts, reports, strict=True):
-            label = partial(_label, role, uses)
-            learned = [] if TRAINING_STATE.fullmatch(f"{os.path.basename(role)}.") else list(_learned(report))
+            learned = [] if _is_training_state(role) else list(_learned(report))
+            wrapper = min((_WRAPPER.findall(tensor.name)[0] for tensor, _, _ in learned), key=len, default="")
+            label = partial(_label, role * self.has_parts, wrapper)
             norms += (norm for _, _, norm in learned)
+            shapes |= {label(tensor.name): tensor.shape for tensor, _, _ in learned}
             grown = (self.follow(label(tensor.name), tensor, path, norm) for tensor, path, norm in learned)
-            kept, suppressed = self.policy.judge(filter(None, grown))
-            findings += (own := (*report.findings, *kept))
+            findings += (own := (*report.findings, *self.judge(grown)))
             culprits += (label(f.tensor) for f in own if f.tensor is not None and report.fails_on(f))
-            self.suppressed += *report.suppressed, *suppressed
+            self.suppressed += report.suppressed
+        if all(reports):
+            findings += self.judge([growth.tensors_lost(save.path, self.shapes, shapes)])
+            self.shapes = shapes
         gaps = tuple(gap for report in reports for gap in report.not_checked)
         outcome = Report(findings=tuple(findings), not_checked=gaps, strict=self.policy.strict)
         verdict = "fail" if any(map(outcome.fails_on, findings)) else outcome.verdict
@@ -109,6 +121,11 @@ class _History:
         self.steps += 1
         l2 = math.hypot(*(norm or 0 for norm in norms)) if norms and None not in norms else None
         return Step(path=save.path, step=save.step, verdict=verdict, l2=l2, findings=outcome.findings)
+
+    def judge(self, findings: Iterable[Finding | None]) -> Sequence[Finding]:
+        kept, suppressed = self.policy.judge(filter(None, findings))
+        self.suppressed += suppressed
+        return kept
 
     def follow(self, label: str, tensor: Tensor, path: str | None, now: float | None) -> Finding | None:
         if now is None:
@@ -131,8 +148,12 @@ class _History:
         return norms + [None] * (self.steps - len(norms))
 
 
-def _label(role: str, uses: Counter[str], name: str) -> str:
-    return f"{role}/{name}" if uses[name] > 1 else name
+def _label(role: str, wrapper: str, name: str) -> str:
+    return f"{role}/" * bool(role) + name.removeprefix(wrapper)
+
+
+def _is_training_state(role: str) -> bool:
+    return bool(TRAINING_STATE.fullmatch(f"{role.rpartition('/')[2]}."))
 
 
 def _learned(report: CheckpointReport) -> Iterator[tuple[Tensor, str | None, float | None]]:

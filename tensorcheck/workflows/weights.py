@@ -87,6 +87,8 @@ def load_npy(path: str, cleanup: ExitStack) -> Weights | None:
     """None if the path is no .npy file. Its one tensor is named after it."""
     if not os.path.isfile(path):
         return None
+    if path.lower().endswith((".npz", ".pt", ".pth")):
+        raise TensorcheckError(f"{path}: this format is not read; save the tensor as safetensors or .npy")
     try:
         with open_file(path) as file:
             if not (start := file.read(0, npy.MAX_HEADER_BYTES)).startswith(npy.MAGIC):
@@ -94,10 +96,13 @@ def load_npy(path: str, cleanup: ExitStack) -> Weights | None:
         tensor, is_plain = npy.read_header(start, file.size, os.path.splitext(os.path.basename(path))[0])
     except (ReadError, ValueError) as error:
         raise TensorcheckError(f"{path}: {error}") from None
+    weights, member = Weights(path), Member(path, file.size, file.version, [tensor], [tensor], {})
     if not is_plain:
-        return load_npy(_plain_copy(path, cleanup.enter_context(tempfile.TemporaryDirectory())), cleanup)
-    weights = Weights(path)
-    weights.add(Member(path, file.size, file.version, [tensor], [tensor], {}))
+        copy = _plain_copy(path, cleanup.enter_context(tempfile.TemporaryDirectory()))
+        with open_file(copy) as file:
+            tensors = [replace(tensor, offset=0)]
+            member = Member(path, file.size, file.version, tensors, tensors, {}, copy)
+    weights.add(member)
     return weights
 
 
@@ -108,9 +113,6 @@ def _plain_copy(path: str, folder: str) -> str:
         array = np.load(path, mmap_mode="r")
         kind = array.dtype.newbyteorder("<")
         with open(copy := os.path.join(folder, os.path.basename(path)), "wb") as file:
-            np.lib.format.write_array_header_2_0(
-                file, {"descr": kind.str, "fortran_order": False, "shape": array.shape}
-            )
             parts = np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], op_dtypes=kind, order="C")
             file.writelines(np.asarray(part).tobytes() for part in parts)
     except OSError as error:

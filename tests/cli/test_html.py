@@ -96,6 +96,13 @@ def test_diff(view, tmp_path):
     assert first_cells(table(page, "Not compared")) == ["old"]
 
 
+@pytest.mark.parametrize("name", ["embed.weight", "layers.0.bias"])
+def test_the_plot_of_drift_has_whatever_moved(view, tmp_path, name):
+    same = {f"layers.0.{part}": W for part in "abcdefghijkl"}
+    sides = (save(tmp_path / f"{scale}.safetensors", same | {name: W[0] * scale}) for scale in (1, 5))
+    assert f"{name}: 4" in view("diff", *sides, status=1).locator("circle title").all_text_contents()
+
+
 def test_kl_plots_every_row(view, tmp_path):
     for seed in (0, 1):
         np.save(tmp_path / f"{seed}.npy", weights((500, 8), seed=seed))

@@ -67,6 +67,13 @@ def test_rounded_rows_count_as_normalised(files):
     assert run_json("kl", *files(x, x), "--input", "logprobs")["total"]["max"] == 0
 
 
+def test_probabilities_get_less_slack_and_do_not_pass_for_logits(files):
+    x, y = (np.exp(log_softmax(side)).astype(np.float32).astype(NUMPY["BF16"]) for side in (X, -X))
+    run_json("kl", *files(x, y), "--input", "probs")
+    run_json("kl", *files(x, (x * 0.97).astype(x.dtype)), "--input", "probs", status=1)
+    assert run_json("kl", *files(x, y), "--max-mean", 0.01, status=1)["findings"][0]["rule"] == "not-logits"
+
+
 def test_many_short_rows_under_a_mask(files):
     x, y, mask = weights((70_000, 3)), weights((70_000, 3), seed=1), weights(70_000, "BOOL")
     y[~mask] = NAN
@@ -88,7 +95,11 @@ def test_shards_of_batches_beside_token_ids(tmp_path):
 @pytest.mark.parametrize("layout", [np.asarray, np.asfortranarray, lambda y: y.astype(">f4")])
 def test_npy_in_any_layout_pairs_with_a_lone_tensor(tmp_path, path, layout):
     np.save(other := tmp_path / "other.npy", layout(Y))
-    assert_summary(run_json("kl", save(path, {"logits": X}), other)["total"], X, Y)
+    assert_summary(run_json("kl", save(path, {"logits": X, "loss": X[0, 0]}), other)["total"], X, Y)
+    np.save(other, layout(planted(Y, (0, 1, 2), NAN)))
+    assert [(f["path"], f["index"]) for f in run_json("kl", path, other, status=1)["findings"]] == [
+        (str(other), [0, 1])
+    ]
 
 
 def test_a_nan_fails_and_its_row_is_named(files):
@@ -122,8 +133,9 @@ def test_the_text(files):
 
 def test_histograms_match_numpy(files, device):
     x, y = weights((1100, 1000)), weights(5000, seed=1) * 1.5
-    span = min(x.min(), y.min()).item(), max(x.max(), y.max()).item()
-    p, q = (np.histogram(side.astype(np.float64), 64, span)[0] + 0.5 for side in (x, y))
+    y[0], span = 1e9, (x.min().item(), x.max().item())
+    inside = [np.histogram(side.astype(np.float64), 64, span)[0] for side in (x, y)]
+    p, q = (np.append(counts, side.size - counts.sum()) + 0.5 for counts, side in zip(inside, (x, y), strict=True))
     p, q, flat = p / p.sum(), q / q.sum(), np.ones(9, np.float32)
     sides = files({"w": x, "same": x, "flat": flat}, {"w": y, "same": x[::-1], "flat": flat})
     report = run_json("kl", *sides, "--input", "histogram", "--bins", 64, "--device", device)
@@ -147,13 +159,14 @@ MODEL = {"fc.weight": SMALL, "fc.bias": SMALL[0]}
         (SMALL, SMALL[:, :5], "", ["[4, 6]", "[4, 5]"]),
         (MODEL, MODEL, "", ["--input histogram"]),
         ({"p": SMALL, "q": SMALL}, {"p": SMALL}, "", ["no match for q"]),
+        (SMALL[..., None], SMALL[..., None], "", ["vocabulary"]),
         (SMALL[:0], SMALL[:0], "", ["no row"]),
         (SMALL[:, :0], SMALL[:, :0], "", ["no row"]),
         (SMALL, SMALL, "--mask keep", ["no tensor 'keep'"]),
         (SMALL, SMALL, "--tensor scores", ["matches no tensor"]),
         ({"logits": SMALL, "keep": np.ones(5)}, SMALL, "--mask keep", ["[5]", "[4]"]),
         ({"logits": SMALL, "keep": np.zeros(4)}, SMALL, "--mask keep", ["no row"]),
-        (weights((4, 6), "I32"), SMALL, "--tensor logits", ["must be floats"]),
+        (weights((4, 6), "I32"), SMALL, "", ["must be floats"]),
     ],
 )
 def test_refusals(files, a, b, options, words):

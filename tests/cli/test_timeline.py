@@ -79,7 +79,7 @@ def test_the_parts_of_a_step_go_together_and_the_final_model_comes_last(tmp_path
     save(tmp_path / "model.safetensors", {"final": W})
     report = run_json("timeline", tmp_path, status=1)
     assert [step["step"] for step in report["checkpoints"]] == [1, 2, None]
-    assert [tensor["name"].split("/")[-2:] for tensor in report["went_first"]] == [["unet", "w"]]
+    assert [tensor["name"] for tensor in report["went_first"]] == ["unet/w"]
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,7 @@ def test_the_parts_of_a_step_go_together_and_the_final_model_comes_last(tmp_path
         ("epoch=3-step=250.safetensors", 250),
         ("iter_0000500/model-00001-of-00002.safetensors", 500),
         ("llama-7b-step-2k", 2000),
+        ("step-1.2k", 1200),
         ("style-000012.safetensors", 12),
         ("40/adapter_model.safetensors", 40),
         ("model-00001-of-00002.safetensors", None),
@@ -112,3 +113,26 @@ def test_of_tensors_that_fail_together_the_one_that_was_growing_comes_first(tmp_
     scales = {1: (1, 1), 2: (1.1, 2), 3: (math.nan, math.nan)}
     save_run(tmp_path, {step: {"calm": W * a, "wild": W * b} for step, (a, b) in scales.items()})
     assert [tensor["name"] for tensor in run_json("timeline", tmp_path, status=1)["went_first"]] == ["wild", "calm"]
+
+
+@pytest.mark.parametrize(
+    ("files", "first_bad"),
+    [
+        ("ckpt-1/model:1 ckpt-2/model:9 ckpt-2/ema:1", "ckpt-2"),
+        ("ckpt-1:1 ckpt-1-ema:1 ckpt-2:9 ckpt-2-ema:1", "ckpt-2.safetensors"),
+        ("epoch1-step1/model:1 epoch1-step2/model:1 epoch2-step1/model:9 epoch2-step2/model:9", "epoch2-step1"),
+        ("step-1/text_encoder/model:1 step-1/text_encoder_2/model:9 step-2/text_encoder/model:9", "step-2"),
+        ("lora-000001:1 lora:9", "lora.safetensors"),
+    ],
+)
+def test_a_matrix_is_followed_whatever_lies_beside_it(tmp_path, files, first_bad):
+    for name, scale in (file.split(":") for file in files.split()):
+        save(tmp_path / f"{name}.safetensors", {"w": W * int(scale)})
+    assert turning_points(run_json("timeline", tmp_path, status=1))[1] == first_bad
+
+
+def test_a_new_wrapper_hides_nothing_and_lost_tensors_are_told_of(tmp_path):
+    save_run(tmp_path, {1: {"a": W, "b": W, "c": W}, 2: {"module.a": W * 9, "module.b": W[:4]}})
+    messages = {f["rule"]: f["message"] for f in run_json("timeline", tmp_path, status=1)["findings"]}
+    assert "blow-up" in messages
+    assert messages["tensors-lost"].startswith("2 tensors gone or reshaped: b, c.")

@@ -30,6 +30,7 @@ class Loops(NamedTuple):
 
     hot: Callable[[Fold], Function]
     plain: Callable[[Fold], Function]  # little code, for the rare blocks that need it
+    shared: Callable[[Fold], Function]  # a hot one whose result covers the whole block, if threads divide it
 
 
 class Comparer(NamedTuple):
@@ -70,7 +71,7 @@ def lift_rough_masses(x: Any, y: Any, _offset: int, bases: Any) -> Masses:
 
 def softmax_step(pairing: Pairing, loops: Loops) -> Function:
     is_narrow = pairing.kind == "logits" and F64 not in (pairing.x, pairing.y)
-    number, quick = (np.float32, loops.hot) if is_narrow else (np.float64, loops.plain)
+    number, quick = (np.float32, loops.shared) if is_narrow else (np.float64, loops.plain)
     logit = softmax.logit_of if pairing.kind == "probs" else unchanged
     lowest, read_y, per_gap = number(-math.inf), codec.reader(pairing.y), LN2 / float(MAGNIFIER)
 

@@ -56,7 +56,7 @@ def diff_lines(report: DiffReport) -> Iterator[str]:
     facts = {"A": report.a, "B": report.b}
     facts |= {"names": "; ".join(comparisons.prefix_notes(report.prefixes, "A", "B"))} if report.prefixes else {}
     is_gated = any(pair.allowed and pair.changed for pair in report.tensors)  # or every change would stand out
-    drifts = ((p.a.name, p.a.count, p.rel_l2, is_gated and not p.allowed) for p in report.tensors)
+    drifts = ((p.a.name, p.rel_l2, p.rel_l2, is_gated and not p.allowed) for p in report.tensors)
     columns: dict[str, Kind] = {"tensor": "name", "dtype": "text", "shape": "text", "changed": "count"}
     columns |= {"max abs": "number", "at": "text", "rel L2": "percent", "cosine": "cosine"}
     pairs = (
@@ -77,7 +77,7 @@ def kl_lines(report: KlReport) -> Iterator[str]:
     counted = "tensors" if report.bins else "rows"
     figures = [plots.distribution("Distribution of KL above 0", "KL, in nats", counted, report.distribution, marks)]
     if report.bins:
-        values = [(part.name or "", 0, part.mean, part.name in faulty) for part in report.tensors]
+        values = [(part.name or "", part.mean, part.mean, part.name in faulty) for part in report.tensors]
         figures.append(plots.by_layer("KL by layer", "KL, in nats", values))
         tables = [Table("Tensors", {"tensor": "name", "KL": "number"}, ((bad, n, kl) for n, _, kl, bad in values))]
     else:

@@ -22,26 +22,29 @@ class Point(NamedTuple):
     is_bad: bool = False
 
 
-def by_layer(title: str, y_title: str, values: Iterable[tuple[str, int, float, bool]]) -> str:
-    """From each tensor's name, size, value, and whether it is bad. Of a layer's experts, the highest is drawn."""
+def by_layer(title: str, y_title: str, values: Iterable[tuple[str, float, float, bool]]) -> str:
+    """From each tensor's name, claim to be drawn, value, and whether it is bad. Of experts, the highest is drawn."""
     series: dict[str, list[Point]] = defaultdict(list)
     loose: list[Point] = []
-    weight: dict[str, tuple[bool, int]] = {}
-    for name, size, value, is_bad in values:
+    weight: dict[str, tuple[bool, float]] = {}
+    for name, claim, value, is_bad in values:
         if layer := _LAYER.search(name):
             series[family := _LAYER.sub("*", name)].append(Point(int(layer[0]), value, name, is_bad))
-            weight[family] = max(weight.get(family, (False, 0)), (is_bad, size))
+            weight[family] = max(weight.get(family, (False, 0)), (is_bad, claim if claim == claim else math.inf))
         else:
             loose.append(Point(len(loose), value, name, is_bad))
-    if len(loose) > sum(map(len, series.values())):
-        rest = (point for points in series.values() for point in points)
+    rest = [point for points in series.values() for point in points]
+    if len(loose) > len(rest) or not any(point.y for point in rest):
         points = [point._replace(x=i) for i, point in enumerate([*loose, *rest])]
         return lines(title.replace("by layer", "by tensor"), "tensor", y_title, {"tensors": points})
+    notes = [f"outside the layers: {p.label} {number(p.y)}" for p in sorted(loose, key=_badness, reverse=True)[:2]]
     ranked = sorted(series, key=weight.__getitem__, reverse=True)
-    return lines(title, "layer", y_title, {family: series[family] for family in ranked})
+    return lines(title, "layer", y_title, {family: series[family] for family in ranked}, notes)
 
 
-def lines(title: str, x_title: str, y_title: str, series: Mapping[str, Sequence[Point]]) -> str:
+def lines(
+    title: str, x_title: str, y_title: str, series: Mapping[str, Sequence[Point]], notes: Sequence[str] = ()
+) -> str:
     """A value that is not finite is a cross at the top, and 0 lies on the axis."""
     drawn = {name: _thinned(points) for name, points in list(series.items())[:MAX_SERIES] if points}
     if not (every := [point for points in drawn.values() for point in points]):
@@ -74,7 +77,7 @@ def lines(title: str, x_title: str, y_title: str, series: Mapping[str, Sequence[
         marks.append("</g>")
     legend = [f'<li class="s{i}">{text(name)}</li>' for i, name in enumerate(drawn) if len(series) > 1]
     legend += [f"<li>and {len(series) - MAX_SERIES:,} more, which are not drawn</li>"] * (len(series) > MAX_SERIES)
-    return _figure(title, marks, legend)
+    return _figure(title, marks, [*legend, *(f"<li>{text(note)}</li>" for note in notes)])
 
 
 def distribution(title: str, x_title: str, y_title: str, histogram: Histogram, notes: Mapping[str, float]) -> str:
@@ -106,10 +109,14 @@ def text(words: str) -> str:
     return escape(printable(words))
 
 
+def _badness(point: Point) -> tuple[bool, float]:
+    return point.is_bad, point.y if point.y == point.y else math.inf
+
+
 def _thinned(points: Sequence[Point]) -> list[Point]:
     """The worst of those that fall together."""
     step = (max(point.x for point in points) - min(point.x for point in points)) // MAX_POINTS + 1
-    ordered = sorted(points, key=lambda point: (point.is_bad, point.y if point.y == point.y else math.inf))
+    ordered = sorted(points, key=_badness)
     return sorted({point.x // step: point for point in ordered}.values())
 
 

@@ -1,20 +1,20 @@
 """KL(reference || other), between saved outputs or between the distributions of weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from tensorcheck.dtypes import Kind
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formulas.histogram import PSEUDOCOUNT
-from tensorcheck.records import NotChecked
-from tensorcheck.records.comparisons import KlInput, KlReport
+from tensorcheck.records import Finding, NotChecked
+from tensorcheck.records.comparisons import KlInput, KlReport, WorstRow
 from tensorcheck.rules import roles
-from tensorcheck.rules.comparisons import KL_EXCEEDED
+from tensorcheck.rules.comparisons import KL_EXCEEDED, NOT_LOGITS
 from tensorcheck.words import listed, nearest, number
 from tensorcheck.workflows import weights
 from tensorcheck.workflows.kl.histograms import compare_histograms
-from tensorcheck.workflows.kl.rows import compare_rows
+from tensorcheck.workflows.kl.rows import compare_rows, holds_probabilities
 from tensorcheck.workflows.pairs import Pairs
 from tensorcheck.workflows.reading import Reader
 from tensorcheck.workflows.selection import Selection
@@ -42,12 +42,15 @@ def kl(reference: str, other: str, question: Question, reader: Reader) -> KlRepo
         if not of_weights:
             _keep_outputs(a, selection)
             _keep_outputs(b, selection)
-        _pair_lone_tensors(a, b, selection, any(arrays) or not of_weights)
+        if any(arrays) or not of_weights:
+            _pair_lone_tensors(a, b, selection, any(arrays))
         pairs = Pairs(a, b, selection, question.rename)
         if of_weights:
             tally, findings = compare_histograms(pairs.readable, question.bins, reader)
         else:
             tally, findings = compare_rows(pairs.readable, question.input, mask, reader)
+        if question.input == "logits" and tally.summaries:
+            findings += _misread(pairs, tally.summaries[0].worst[0], question.max_mean is not None)
     for summary in tally.summaries:
         if question.max_mean is not None and not summary.mean <= question.max_mean:
             problem = f"Its mean is {number(summary.mean)}, and --max-mean is {question.max_mean:g}"
@@ -72,6 +75,13 @@ def kl(reference: str, other: str, question: Question, reader: Reader) -> KlRepo
     )
 
 
+def _misread(pairs: Pairs, row: WorstRow, is_gate: bool) -> Iterator[Finding]:
+    for side in next(pair for pair in pairs.readable if pair[0].tensor.name == row.tensor):
+        if holds_probabilities(side, row.row):
+            problem, place = f"Row {row.row} holds probabilities", (side.member.path, side.tensor.name)
+            yield NOT_LOGITS.finding(problem, *place, severity="error" if is_gate else None)
+
+
 def _take_mask(a: Weights, b: Weights, name: str | None) -> Entry | None:
     if name is None or not a.entries:
         return None
@@ -84,7 +94,7 @@ def _take_mask(a: Weights, b: Weights, name: str | None) -> Entry | None:
 
 
 def _keep_outputs(side: Weights, selection: Selection) -> None:
-    """Token ids and scalars are often saved beside the logits. What `--tensor` names is the user's own choice."""
+    """Token ids and losses are often saved beside the logits. What `--tensor` names is the user's own choice."""
     if selection.include:
         return
     tensors = [entry.tensor for entry in side.entries.values() if selection.covers(entry.tensor.name)]
@@ -93,20 +103,27 @@ def _keep_outputs(side: Weights, selection: Selection) -> None:
             f"{side.path} holds weights, such as {next(filter(roles.is_weight, tensors)).name}, and not a model's "
             "outputs; use --input histogram, or `tensorcheck diff`"
         )
-    if others := [t.name for t in tensors if t.dtype.kind is not Kind.FLOAT or not t.shape or roles.is_mask(t)]:
+    least_rank = 2 if any(t.dtype.kind is Kind.FLOAT and len(t.shape) > 1 for t in tensors) else 1
+    others = [
+        t.name for t in tensors if t.dtype.kind is not Kind.FLOAT or len(t.shape) < least_rank or roles.is_mask(t)
+    ]
+    if 0 < len(others) < len(tensors):
         side.not_checked.append(NotChecked(path=side.path, reason=f"{listed(others)}: no logits", blocking=False))
         for name in others:
             del side.entries[name]
 
 
-def _pair_lone_tensors(a: Weights, b: Weights, selection: Selection, is_wanted: bool) -> None:
+def _pair_lone_tensors(a: Weights, b: Weights, selection: Selection, has_npy: bool) -> None:
     """One tensor on each side needs no common name, and a .npy file has none to offer."""
     xs, ys = (
         list(side.entries if len(side.entries) == 1 else filter(selection.covers, side.entries)) for side in (a, b)
     )
-    if is_wanted and len(xs) == len(ys) == 1 and xs[0] not in b.entries and ys[0] not in a.entries:
+    if len(xs) == len(ys) == 1 and xs[0] not in b.entries and ys[0] not in a.entries:
         side, old, new = (b, ys[0], xs[0]) if selection.covers(xs[0]) else (a, xs[0], ys[0])
         side.entries[new] = side.entries.pop(old)
+        if not has_npy:
+            reason = f"the names: {xs[0]} was paired with {ys[0]}, since each side has no other"
+            side.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
         side.unreadable |= {new} if old in side.unreadable else set()
 
 

@@ -29,7 +29,7 @@ def compare_histograms(pairs: Sequence[tuple[Entry, Entry]], bins: int, reader: 
         counts = [reader.tally(side, named.__getitem__) for side, named in zip(sides, shared, strict=True)]
         for pair, measured in zip(some, both, strict=True):
             p, q = (counts[i].get(pair[i].tensor.name, [0] * (bins + 1)) for i in (0, 1))
-            used = bins + bool(p[-1] or q[-1])  # infinities have a bin of their own, if there are any
+            used = bins + bool(p[-1] or q[-1])  # what is out of range has a bin of its own, if there is any
             findings += (faults := list(_faults(pair, measured)))
             kl = math.nan if faults else smoothed_kl(p[:used], q[:used])
             tally.add(np.array([kl]))
@@ -38,7 +38,9 @@ def compare_histograms(pairs: Sequence[tuple[Entry, Entry]], bins: int, reader: 
 
 
 def _shared_bins(pair: Sequence[Measurement], bins: int) -> Bins:
-    ends = [end for side in pair for end in (side.statistics.min, side.statistics.max) if end is not None] or [0]
+    """Over the reference's range, so that an outlier on the other side cannot crowd all values into one bin."""
+    own, others = ({end for end in (side.statistics.min, side.statistics.max) if end is not None} for side in pair)
+    ends = own if len(own) > 1 else own | others or {0}
     return bins_between(min(ends), max(ends), bins)
 
 

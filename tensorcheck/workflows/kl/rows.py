@@ -13,9 +13,9 @@ from tensorcheck import tiles
 from tensorcheck.devices.buffers import blank
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.workspace import Box, groups
-from tensorcheck.dtypes import BOOL, DType, Kind
+from tensorcheck.dtypes import F64, Kind
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.formulas.bands import IN_BANDS
+from tensorcheck.formulas import COPY
 from tensorcheck.formulas.softmax import Divergence
 from tensorcheck.records import Finding, Rule, Tensor
 from tensorcheck.records.comparisons import KlInput, WorstRow
@@ -64,9 +64,9 @@ def _check(x: Entry, y: Entry, mask: Entry | None) -> None:
         raise TensorcheckError(f"{name} has the shape {list(shape)} in {x.member.path}, but {other} in {y.member.path}")
     if odd := next((side.tensor.dtype for side in (x, y) if side.tensor.dtype.kind is not Kind.FLOAT), None):
         raise TensorcheckError(f"{name} is {odd.name}, and logits must be floats")
-    if not shape or shape[-1] > MAX_VOCABULARY:
+    if not shape or shape[-1] == 1 or shape[-1] > MAX_VOCABULARY:
         raise TensorcheckError(
-            f"{name} has the shape {list(shape)}, whose last axis must be a vocabulary of at most {MAX_VOCABULARY:,}"
+            f"{name} has the shape {list(shape)}, whose last axis must be a vocabulary of 2 to {MAX_VOCABULARY:,}"
         )
     if mask and not _fits(mask.tensor.shape, shape[:-1]):
         raise TensorcheckError(
@@ -102,18 +102,26 @@ def _chunks(records: Iterable[bytes]) -> Iterator[NDArray[Any]]:
 
 
 def _kept(mask: Entry | None, first: int, count: int) -> Flags:
-    if not mask:
-        return np.ones(count, bool)
-    room, is_zero, box = np.empty(count), blank(BOOL, count), Box(1, count, 1)
-    with mask.member.reopened() as file:
-        values = tiles.read(file, Tile(mask.tensor, box, box, first, True), room.ctypes.data)
-    CpuWorkspace(1).apply(IN_BANDS, [values], box, is_zero, (0, 0, 0, 0))
-    return ~np.frombuffer(is_zero.owner, bool)
+    return _values(mask, first, count) != 0 if mask else np.ones(count, bool)
 
 
-def _slack(dtype: DType) -> float:
-    """How far rounding can take the logarithm of a row's sum from 0. A log-probability may be as large as 16."""
-    return max(1e-3, 2.0 ** (3 - dtype.mantissa))
+def _values(entry: Entry, first: int, count: int) -> NDArray[np.float64]:
+    room, wide, box = np.empty(count), blank(F64, count), Box(1, count, 1)
+    with entry.member.reopened() as file:
+        values = tiles.read(file, Tile(entry.tensor, box, box, first, True), room.ctypes.data)
+    CpuWorkspace(1).apply(COPY, [values], box, wide)
+    return np.frombuffer(wide.owner)
+
+
+def holds_probabilities(entry: Entry, row: int) -> bool:
+    values = _values(entry, row * (length := entry.tensor.shape[-1]), length)
+    return bool(0 <= values.min() < values.max() < 1 and abs(values.sum() - 1) <= _slack(entry.tensor, "probs"))
+
+
+def _slack(tensor: Tensor, kind: KlInput) -> float:
+    """How far rounding can take a row's sum from 1. A log-probability may be as large as 16, and a probability tiny."""
+    last_place = 2.0**-tensor.dtype.mantissa
+    return max(1e-3, last_place + tensor.shape[-1] * tensor.dtype.smallest / 2 if kind == "probs" else 8 * last_place)
 
 
 class _Rows:
@@ -142,7 +150,7 @@ class _Rows:
         for field, side in self.sides.items():
             totals, odd = records[field], "a negative value" if self.kind == "probs" else "+Inf"
             self.note(NO_DISTRIBUTION, field, numbers[~np.isfinite(totals)], f"NaN, {odd} or no possible token")
-            is_off = np.isfinite(totals) & (abs(totals) > _slack(side.tensor.dtype)) & (self.kind != "logits")
+            is_off = np.isfinite(totals) & (abs(totals) > _slack(side.tensor, self.kind)) & (self.kind != "logits")
             if is_off.any():
                 total = number(math.exp(min(totals[is_off][0], 700)))
                 self.note(NOT_NORMALISED, field, numbers[is_off], f"a sum that is not 1, such as {total}")

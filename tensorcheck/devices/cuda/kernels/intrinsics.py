@@ -145,6 +145,6 @@ def _replace(function: Function, replacement: Function) -> None:
 _replace(codec.widen_half, lambda bits: _extend_half(bits))
 _replace(codec.narrow_to_half, lambda x: _truncate_to_half(x))
 _replace(scalar.quotient, _quotient)
-_replace(scalar.larger_known, lambda x, least: scalar.larger(x, least))  # a GPU's maximum passes over NaN
+_replace(scalar.larger_known, lambda x, least: x)  # a GPU's maximum passes over NaN
 _replace(scalar.unfused_product, lambda a, b: _multiply(a, b))
 _replace(scalar.rough_exp2, lambda x: _exp2(x))

@@ -25,9 +25,9 @@ PACKS = 4  # of each array, which a lane holds in registers as one block
 def compare(pairing: Pairing, size: int) -> Function:
     """A warp leaves the state of one piece of a row. What lies before and after its whole blocks goes one by one."""
     (load_x, _), (load_y, _) = pack_loader(pairing.x, size), pack_loader(pairing.y, size)
-    in_memory, one_by_one = memory_loops(pairing, size), memory_loops(pairing, 1)
-    start, add_block, merge, _ = comparer(pairing, Loops(register_loops(pairing, size), in_memory))
-    add_values = comparer(pairing, Loops(one_by_one, one_by_one)).step
+    held = register_loops(pairing, size)
+    start, add_block, merge, _ = comparer(pairing, Loops(held, memory_loops(pairing, size), whole_warp(held)))
+    add_values = comparer(pairing, Loops(*[memory_loops(pairing, 1)] * 3)).step
     merge_lanes, load_all, span = across_warp(merge), tabulated(PACKS), PACKS * WARP * size
 
     @inline
@@ -42,15 +42,14 @@ def compare(pairing: Pairing, size: int) -> Function:
             row = warp // pieces
             first = row * length + (warp - row * pieces) * PAIR_PIECE
             stop = smaller(first + PAIR_PIECE, (row + 1) * length)
-            state, body = start, smaller(first + (-first & (size - 1)), stop)
-            for _ in range(2):
-                if first + lane < body:
-                    state = add_values(state, (x, y, first + lane, body), (a, b))
-                while body + span <= stop:
-                    position = body + lane * size
-                    block = x, y, position, position + span, load_all(load_packs, (x, y, position))
-                    state, body = add_block(state, block, (a, b)), body + span
-                first, body = body, stop
+            state = start
+            body = end = smaller(first + (-first & (size - 1)), stop)
+            while end + span <= stop:
+                block = x, y, end, end + span, load_all(load_packs, (x, y, end + lane * size))
+                state, end = add_block(state, block, (a, b)), end + span
+            for edge in ((first, body), (end, stop)):
+                if edge[0] < edge[1]:
+                    state = merge(state, add_values(start, (x, y, edge[0], edge[1]), (a, b)))
             state = merge_lanes(state)
             if lane == 0:
                 store(states, warp, state)
@@ -60,8 +59,7 @@ def compare(pairing: Pairing, size: int) -> Function:
 
 def join(pairing: Pairing) -> Function:
     """A thread merges the states of one row's pieces, and leaves its record."""
-    loops = memory_loops(pairing, 1)
-    start, _, merge, finish = comparer(pairing, Loops(loops, loops))
+    start, _, merge, finish = comparer(pairing, Loops(*[memory_loops(pairing, 1)] * 3))
 
     @cuda_jit
     def kernel(rows: int, pieces: int, states: int, out: int) -> None:
@@ -84,7 +82,7 @@ def memory_loops(pairing: Pairing, size: int) -> Function:
 
         @inline
         def run(block: Any, context: Any) -> Any:
-            state, (x, y, position, stop), offset = start, block[:4], 0
+            state, (x, y, position, stop), offset = start, block[:4], lane_number() * size
             while position + offset < stop:
                 pair = lift(read_x(x, position + offset), read_y(y, position + offset), np.int32(offset), context)
                 state, offset = merge(state, pair), offset + (1 if (offset + 1) % size else (WARP - 1) * size + 1)
@@ -106,7 +104,7 @@ def register_loops(pairing: Pairing, size: int) -> Function:
         @inline
         def value(k: int, where: Any) -> Any:
             (x, y), j, context = where
-            return lift(pick_x(x, k), pick_y(y, k), np.int32(j * WARP * size + k), context)
+            return lift(pick_x(x, k), pick_y(y, k), np.int32((j * WARP + lane_number()) * size + k), context)
 
         add_value = inline(lambda state, k, where: merge(state, value(k + 1, where)))
 
@@ -123,6 +121,16 @@ def register_loops(pairing: Pairing, size: int) -> Function:
             return merge(start, each_pack(add_pack, pack(0, held), held))
 
         return run
+
+    return loop
+
+
+def whole_warp(loops: Function) -> Function:
+    """Lanes that share their peaks meet a new one in few blocks. With their own, some lane would in nearly all."""
+
+    def loop(fold: Fold) -> Function:
+        run, merge_lanes = loops(fold), across_warp(fold.merge)
+        return inline(lambda block, context: merge_lanes(run(block, context)))
 
     return loop
 
