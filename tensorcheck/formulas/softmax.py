@@ -43,6 +43,7 @@ class Divergence(NamedTuple):
     y_total: float
 
 
+ROUNDING = 2.0**-40  # what equal sides can differ by, since a compiler may fuse the products of only one
 NO_MASSES = Masses(0.0, 0.0, 0.0)
 NO_SOFTMAXES = Softmaxes(Peaks(-math.inf, -math.inf, NEVER, NEVER, -math.inf), NO_MASSES)
 
@@ -92,7 +93,7 @@ def finish_softmaxes(state: Softmaxes) -> Divergence:
     peaks, masses = state
     x_total, y_total = peaks.x + log(masses.x), peaks.y + log(masses.y)
     kl = masses.gap / masses.x + log(masses.y / masses.x)
-    kl = math.nan if not (abs(x_total) < math.inf) & (abs(y_total) < math.inf) else 0.0 if kl < 0 else kl
+    kl = math.nan if not (abs(x_total) < math.inf) & (abs(y_total) < math.inf) else 0.0 if kl < ROUNDING else kl
     top_change = exp(peaks.y_at_x - peaks.y) / masses.y - 1 / masses.x
     agrees = 1.0 if peaks.x_place == peaks.y_place else 0.0
     return Divergence(kl, agrees, top_change, x_total, y_total)
