@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tensorcheck.errors import DeviceError, PolicyError, TensorcheckError
+from tensorcheck.version import __version__
 
 if TYPE_CHECKING:
     from tensorcheck import npu, ops
@@ -35,7 +36,6 @@ else:
         return __all__
 
 
-__version__ = "0.1.0"
 __all__ = [
     "CheckpointReport",
     "DeviceError",

@@ -36,6 +36,10 @@ class DType:
     def __repr__(self) -> str:
         return f"{self.name}/{self.bits}"
 
+    def __reduce__(self) -> str:
+        """Rows are compared by identity, so a pickle holds only the name."""
+        return self.name
+
     @property
     def is_integer(self) -> bool:
         return self.kind in (Kind.BOOL, Kind.UNSIGNED, Kind.SIGNED)

@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TypeVar
 
-from tensorcheck.devices.tasks import MAX_ROW, Device, Segment, Task
+from tensorcheck.devices.tasks import MAX_ROW, Device, Partial, Segment, Task
 from tensorcheck.formulas import statistics
 from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES, Summary
 from tensorcheck.records import Measurement, Tensor, TensorReport
@@ -32,19 +32,30 @@ def measure(
     advance: Callable[[int], None] = lambda size: None,
 ) -> Iterator[Measurement]:
     """Reads each value once. Measurements come in the order of reading, and `advance` is told of the bytes read."""
-    ordered = sorted(tensors, key=lambda tensor: (tensor.dtype.name, tensor.offset))
-    tasks = _plan(source, ordered, device.task_bytes(source), want_rows)
+    in_turn = ordered(tensors)
+    tasks = plan(source, in_turn, device.task_bytes(source), want_rows)
     with closing(in_order(device.summarise, tasks, device.workers(source, threads))) as results:
-        partials = (partial for result in results for partial in result)
-        for tensor in ordered:
-            summary, row_norms = next(partials)
-            advance(tensor.dtype.size(summary.runs.length))
-            while summary.runs.length < tensor.count:
-                more = next(partials)
-                summary = statistics.merge(summary, more.summary)
-                row_norms += more.row_norms
-                advance(tensor.dtype.size(more.summary.runs.length))
-            yield _measurement(tensor, summary, row_norms)
+        yield from merge(in_turn, chain.from_iterable(results), advance)
+
+
+def ordered(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """As they are best read, since a task holds one dtype."""
+    return sorted(tensors, key=lambda tensor: (tensor.dtype.name, tensor.offset))
+
+
+def merge(
+    tensors: Iterable[Tensor], partials: Iterator[Partial], advance: Callable[[int], None] = lambda size: None
+) -> Iterator[Measurement]:
+    """`partials` are the results of the tensors' `plan`."""
+    for tensor in tensors:
+        summary, row_norms = next(partials)
+        advance(tensor.dtype.size(summary.runs.length))
+        while summary.runs.length < tensor.count:
+            more = next(partials)
+            summary = statistics.merge(summary, more.summary)
+            row_norms += more.row_norms
+            advance(tensor.dtype.size(more.summary.runs.length))
+        yield _measurement(tensor, summary, row_norms)
 
 
 def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -> Generator[Result, None, None]:
@@ -57,7 +68,7 @@ def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -
     try:
         for job in jobs:
             pending.append(pool.submit(work, job))
-            if len(pending) > 4 * workers:
+            while pending and (len(pending) > 4 * workers or pending[0].done()):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -68,7 +79,7 @@ def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -
         pool.shutdown(wait=bool(workers), cancel_futures=True)
 
 
-def _plan(
+def plan(
     source: Source, tensors: Sequence[Tensor], task_bytes: int, want_rows: Callable[[Tensor], bool]
 ) -> Iterator[Task]:
     most = 1 if isinstance(source, Array) else MAX_SEGMENTS  # a strided array is gathered into one buffer

@@ -17,3 +17,7 @@ class DeviceError(TensorcheckError):
 
 class PolicyError(TensorcheckError):
     """A policy, or an option that stands in for a part of one, cannot be used."""
+
+
+def missing_extra(purpose: str, extra: str) -> TensorcheckError:
+    return TensorcheckError(f"{purpose} needs the {extra} extra: pip install 'tensorcheck-cli[{extra}]'")

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 # The last character of what GitHub's and Azure's runners take for a command in a job's log.
 _RUNNER_COMMAND = re.compile(r"(\A *:|##(?:vso)?)((?<=:):|(?<!:)\[)")
+_NUMBER = re.compile(r"[0-9]+")
 
 
 def printable(text: str) -> str:
@@ -18,6 +19,8 @@ def printable(text: str) -> str:
 
 def relative(path: str) -> str:
     """From the working directory if it lies below it, which is how CI services know a file."""
+    if "://" in path:
+        return path
     inside = os.path.relpath(path)
     return os.path.abspath(path) if inside.split(os.sep)[0] == os.pardir else inside
 
@@ -43,9 +46,9 @@ def nearest(word: str, known: Iterable[str]) -> str:
     )
 
 
-def natural(name: str) -> list[tuple[int, str]]:
+def natural(name: str) -> str:
     """A key by which `layers.2` sorts before `layers.10`."""
-    return [(len(part) * (i % 2), part) for i, part in enumerate(re.split(r"([0-9]+)", name))]
+    return _NUMBER.sub(lambda digits: f"\0{chr(min(len(digits[0]), 255))}{digits[0]}", name)
 
 
 def counted(count: int, noun: str) -> str:

@@ -136,3 +136,23 @@ def alarms(target, **options):
     report = tensorcheck.scan(target, **options)
     assert report.verdict != "incomplete", report.not_checked
     return sorted({f"{f.severity} {f.rule}" for f in report.findings if f.severity != "note"})
+
+
+def essence(report, top):
+    """What must not depend on how the files were reached."""
+
+    def inside(path):
+        return path.removeprefix(str(top))
+
+    files = [(inside(file.path), file.bytes, file.tensors) for file in report.files]
+    findings = [(inside(f.path), f.rule, f.severity, f.tensor, f.index, f.message) for f in report.findings]
+    return report.verdict, files, findings
+
+
+def gaps(report):
+    return [item.reason for item in report.not_checked if item.blocking]
+
+
+def run_without(module, *arguments):
+    script = f"import sys; sys.modules[{module!r}] = None; from tensorcheck.__main__ import main; main()"
+    return subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True)

@@ -15,7 +15,7 @@ from tensorcheck.records import Report
 from tensorcheck.reports.findings import complaint
 from tensorcheck.sources.files import is_binary
 from tensorcheck.sources.folders import is_among, is_checkpoint_name
-from tensorcheck.sources.outputs import write_atomically
+from tensorcheck.sources.outputs import write_atomically, write_gradually
 from tensorcheck.words import printable
 
 PASSED, FAILED, INCOMPLETE = 0, 1, 2
@@ -55,8 +55,8 @@ def show(lines: Iterable[str]) -> None:
 
 
 @contextlib.contextmanager
-def destination(path: str | None, inputs: Iterable[str]) -> Iterator[Writer]:
-    """Opened before the work, so that a bad `-o` is refused at once."""
+def destination(path: str | None, inputs: Iterable[str], is_log: bool = False) -> Iterator[Writer]:
+    """Opened before the work, so that a bad `-o` is refused at once. A log keeps what an interrupted job wrote."""
     if path is None:
         yield show
         return
@@ -67,8 +67,12 @@ def destination(path: str | None, inputs: Iterable[str]) -> Iterator[Writer]:
         raise TensorcheckError(f"will not write a report over {path}, which is a part of a checkpoint")
     if is_binary(path):
         raise TensorcheckError(f"will not write a report over {path}, which is not text and may be a checkpoint")
-    with write_atomically(path, may_go_unread=True) as file:
-        yield lambda lines: file.writelines(click.unstyle(text).encode() for text in _batches(lines))
+    if is_log:
+        with write_gradually(path) as write:
+            yield lambda lines: write("".join(_batches(lines)).encode())
+    else:
+        with write_atomically(path, may_go_unread=True) as file:
+            yield lambda lines: file.writelines(click.unstyle(text).encode() for text in _batches(lines))
 
 
 def append(path: str, lines: Iterable[str]) -> None:

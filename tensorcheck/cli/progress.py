@@ -55,7 +55,12 @@ def _bar(stack: ExitStack, done: int, total: int) -> Progress:
 
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
     display = progress.Progress(
-        "reading", *columns, progress.TimeRemainingColumn(), console=console.Console(stderr=True), transient=True
+        "reading",
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True, soft_wrap=True),
+        transient=True,
+        redirect_stdout=os.isatty(1),  # results that come early appear above the bar
     )
     task = display.add_task("", completed=done, total=total)
     stack.enter_context(display)

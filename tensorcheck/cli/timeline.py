@@ -29,7 +29,7 @@ def timeline(
     """Scan a run's checkpoints in step order, and find where it went wrong."""
     from tensorcheck.reports.comparisons import timeline_lines
     from tensorcheck.workflows import policy_file
-    from tensorcheck.workflows.scan import Scanner
+    from tensorcheck.workflows.scanner import Scanner
     from tensorcheck.workflows.selection import Selection
     from tensorcheck.workflows.timeline import timeline
 

@@ -4,7 +4,6 @@ import struct
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorcheck import dtypes
@@ -40,8 +39,7 @@ class Segment(NamedTuple):
         return self.length // self.row if self.row else 0
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     """Part of one tensor, or many small tensors."""
 
     source: Source

@@ -166,17 +166,7 @@ class FileReport:
     path: str | None
     bytes: int
     tensors: tuple[TensorReport, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Checkpoint:
-    """Files that are loaded together. `path` is their folder, or else the index, the one file or a glob of shards."""
-
-    path: str
-    files: tuple[str, ...] = ()  # that are there
-    index: "Index | None" = None
-    findings: tuple[Finding, ...] = ()  # that need no header
-    not_checked: tuple[NotChecked, ...] = ()
+    cached: bool = False  # its measurements are those of an earlier run
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,7 @@ def annotation_lines(report: ScanReport) -> Iterator[str]:
 
 def summary_lines(report: ScanReport) -> Iterator[str]:
     """It is one block of HTML with no blank line, so nothing in it is read as Markdown."""
-    yield f"### tensorcheck: {report.verdict.upper()}\n\n{text.tally(report)}\n"
+    yield f"### tensorcheck: {report.verdict.upper()}\n\n{text.Tally(report.checkpoints)}\n"
     yield "<table><tr><th>Verdict</th><th>Checkpoint</th><th>Contents</th></tr>"
     room = MAX_SUMMARY_BYTES
     for row in _rows(report):

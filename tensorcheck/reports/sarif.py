@@ -40,7 +40,7 @@ def _rule(rule: Rule) -> dict[str, Any]:
 
 def _result(finding: Finding, fails: bool) -> dict[str, Any]:
     path = relative(finding.path or os.curdir)
-    uri = "file://" * os.path.isabs(path) + quote(os.fsencode(path))
+    uri = "file://" * os.path.isabs(path) + quote(os.fsencode(path), "/:%@" if "://" in path else "/")
     # GitHub takes no result without a line, even in a file that has none.
     location: dict[str, Any] = {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}}
     text = finding.message

@@ -11,20 +11,48 @@ from tensorcheck.words import byte_size, counted, number, printable, table, valu
 STATISTICS = ("nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std", "l1", "l2")
 
 
+class Tally:
+    def __init__(self, checkpoints: Iterable[CheckpointReport] = ()) -> None:
+        self.verdicts: Counter[str] = Counter()
+        self.warned = self.shown = 0
+        for checkpoint in checkpoints:
+            self.add(checkpoint)
+
+    def add(self, checkpoint: CheckpointReport) -> None:
+        self.verdicts[verdict_of(checkpoint)] += 1
+        self.warned += checkpoint.passed and any(finding.severity == "warning" for finding in checkpoint.findings)
+        self.shown += _is_shown(checkpoint)
+
+    def __str__(self) -> str:
+        counts = self.verdicts
+        passed = f"{counts['PASS']:,} passed" + f" ({self.warned:,} with warnings)" * bool(self.warned)
+        return f"{passed}, {counts['FAIL']:,} failed" + f", {counts['SKIP']:,} skipped" * bool(counts["SKIP"])
+
+
 def scan_lines(report: ScanReport, *, stats: bool = False, quiet: bool = False) -> Iterator[str]:
     """`quiet` leaves out all but the checkpoints that have errors or warnings."""
-    shown = [checkpoint for checkpoint in report.checkpoints if checkpoint.files or checkpoint.findings]
+    shown = list(filter(_is_shown, report.checkpoints))
     if all(checkpoint.is_skipped for checkpoint in shown):
         return
     width = min(max(len(name_of(checkpoint)) for checkpoint in shown), 60)
     for checkpoint in shown:
-        findings = [finding for finding in checkpoint.findings if not (quiet and finding.severity == "note")]
-        if findings or not quiet:
-            contents = contents_of(checkpoint, report.values_read)
-            yield f"{badge(verdict_of(checkpoint))}  {name_of(checkpoint):{width}}   {contents}".rstrip()
-            yield from findings_of(checkpoint, findings)
-            if stats:
-                yield from _statistics([t for file in checkpoint.files for t in file.tensors], report.values_read)
+        yield from checkpoint_lines(checkpoint, report.values_read, stats, quiet, width)
+    yield from closing_lines(report, Tally(report.checkpoints), quiet)
+
+
+def checkpoint_lines(
+    checkpoint: CheckpointReport, values_read: bool, stats: bool, quiet: bool, width: int = 1
+) -> Iterator[str]:
+    findings = [finding for finding in checkpoint.findings if not (quiet and finding.severity == "note")]
+    if findings or (checkpoint.files and not quiet):
+        contents = contents_of(checkpoint, values_read)
+        yield f"{badge(verdict_of(checkpoint))}  {name_of(checkpoint):{width}}   {contents}".rstrip()
+        yield from findings_of(checkpoint, findings)
+        if stats:
+            yield from _statistics([tensor for file in checkpoint.files for tensor in file.tensors], values_read)
+
+
+def closing_lines(report: ScanReport, tally: Tally, quiet: bool) -> Iterator[str]:
     if report.values_read and not (quiet and report.passed):
         yield from npu_lines(report.npu)
     if quiet and not report.values_read:
@@ -35,9 +63,13 @@ def scan_lines(report: ScanReport, *, stats: bool = False, quiet: bool = False) 
         if report.policy is not None:
             yield f"policy: {printable(report.policy)}"
         if report.verdict == "incomplete":
-            yield f"{badge('INCOMPLETE')}: {tally(report)}, and not all could be checked"
-        elif len(shown) > 1:
-            yield tally(report)
+            yield f"{badge('INCOMPLETE')}: {tally}, and not all could be checked"
+        elif tally.shown > 1:
+            yield str(tally)
+
+
+def _is_shown(checkpoint: CheckpointReport) -> bool:
+    return bool(checkpoint.files or checkpoint.findings)
 
 
 def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
@@ -46,13 +78,6 @@ def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
 
 def verdict_of(checkpoint: CheckpointReport) -> str:
     return "SKIP" if checkpoint.is_skipped else checkpoint.verdict.upper()
-
-
-def tally(report: ScanReport) -> str:
-    counts = Counter(map(verdict_of, report.checkpoints))
-    warned = sum(c.passed and any(f.severity == "warning" for f in c.findings) for c in report.checkpoints)
-    passed = f"{counts['PASS']:,} passed" + f" ({warned:,} with warnings)" * bool(warned)
-    return f"{passed}, {counts['FAIL']:,} failed" + f", {counts['SKIP']:,} skipped" * bool(counts["SKIP"])
 
 
 def name_of(checkpoint: CheckpointReport) -> str:
@@ -70,7 +95,10 @@ def contents_of(checkpoint: CheckpointReport, values_read: bool) -> str:
         return size if files else ""
     dtypes = " ".join(dtype for dtype, _ in values.most_common())
     parts = [counted(len(tensors), "tensor"), value_count(values.total()), dtypes, size]
-    return "  ".join(parts) + f" in {len(files):,} shards" * (len(files) > 1) + "  (header only)" * (not values_read)
+    contents = "  ".join(parts) + f" in {len(files):,} shards" * (len(files) > 1)
+    if cached := sum(file.cached for file in files):
+        return f"{contents}  ({f'{cached:,} ' * (cached < len(files))}from the cache)"
+    return contents + "  (header only)" * (not values_read)
 
 
 def findings_of(checkpoint: CheckpointReport, findings: Sequence[Finding]) -> Iterator[str]:

@@ -1,23 +1,27 @@
-"""A local file, opened read-only. It is never mapped: a mapped file that shrinks kills the process."""
+"""Local files, opened read-only. They are never mapped: a mapped file that shrinks kills the process."""
 
 import os
 import stat
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from tensorcheck.errors import ReadError
+from tensorcheck.records import NotChecked
+from tensorcheck.sources.storage import CHANGED, Edition, File, Listing, Storage
 
 DANGLING = "a symbolic link whose target is missing"
-CHANGED = "the file changed while it was being read; try again once it is complete"
+FINE_TICK, COARSE_TICK = 0.025, 2.0  # seconds for which a file system's clock may stand still
 
 
-class LocalFile:
+class LocalFile(File):
+    edition: "LocalEdition"
+
     def __init__(self, descriptor: int, path: str) -> None:
-        status = os.fstat(descriptor)
-        self.descriptor, self.path, self.size, self.version = descriptor, path, status.st_size, _version(status)
+        self.descriptor, self.path, self.edition = descriptor, path, LocalEdition(path, os.fstat(descriptor))
+        self.size = self.edition.size
 
     def read(self, offset: int, size: int) -> bytearray:
-        """Up to `size` bytes, and fewer only at the end of the file."""
         data = bytearray(max(min(size, self.size - offset), 0))
         self.fill(memoryview(data), offset)
         return data
@@ -33,6 +37,77 @@ class LocalFile:
             buffer, offset = buffer[got:], offset + got
 
 
+class LocalEdition(Edition):
+    def __init__(self, path: str, status: os.stat_result) -> None:
+        self.path, self.status, self.size = path, status, status.st_size
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process has another working directory."""
+        return LocalEdition, (os.path.join(os.getcwd(), self.path), self.status)
+
+    @property
+    def identity(self) -> tuple[int, ...]:
+        return _identity(self.status)
+
+    @contextmanager
+    def reopened(self) -> Iterator[LocalFile]:
+        """Each machine numbers devices and inodes in its own way, so those are left to `verify`."""
+        with _opened(self.path) as file:
+            if (file.size, file.edition.status.st_mtime_ns) != (self.size, self.status.st_mtime_ns):
+                raise ReadError(CHANGED)
+            yield file
+
+    def verify(self) -> None:
+        try:
+            now = os.stat(self.path)  # by name: a verdict on a file that has been replaced says nothing of the new one
+        except OSError as error:
+            raise read_error(None if isinstance(error, FileNotFoundError) else error.errno) from None
+        if _identity(now) != self.identity:
+            raise ReadError(CHANGED)
+
+    def label(self) -> tuple[str, str] | None:
+        """No program can set a file's ctime. A write within the same tick would keep it, so the tick is waited out."""
+        changed = self.status.st_ctime_ns
+        wait = changed / 1e9 + (FINE_TICK if changed % 10**7 else COARSE_TICK) - time.time()
+        if wait > COARSE_TICK:
+            return None
+        if wait > 0:
+            time.sleep(wait)
+        return os.path.realpath(self.path), f"{self.status.st_ino} {self.size} {self.status.st_mtime_ns} {changed}"
+
+
+class Local(Storage):
+    def open(self, path: str) -> AbstractContextManager[LocalFile]:
+        return open_file(path)
+
+    def listing(self, folder: str) -> Listing:
+        try:
+            status = os.stat(folder)
+            found = Listing(status.st_dev << 64 | status.st_ino, [], [], [])
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    is_link = entry.is_symlink()
+                    is_folder = os.path.isdir(entry) if is_link else entry.is_dir()
+                    (found.folders if is_folder else found.files).append(entry.name)
+                    if is_link and not os.path.exists(entry):
+                        found.gaps.append(NotChecked(path=entry.path, reason=DANGLING, blocking=True))
+        except OSError as error:
+            raise read_error(error.errno) from None
+        return found
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def exists(self, path: str) -> bool:
+        return os.path.lexists(path)
+
+    def real(self, folder: str) -> str:
+        return os.path.realpath(folder)
+
+
+LOCAL = Local()
+
+
 def read_error(errno: int | None, path: str | None = None) -> ReadError:
     """A failed read. Without an error number, the file ended early."""
     error = ReadError(os.strerror(errno).lower() if errno else CHANGED)
@@ -43,6 +118,13 @@ def read_error(errno: int | None, path: str | None = None) -> ReadError:
 @contextmanager
 def open_file(path: str) -> Iterator[LocalFile]:
     """Raises ReadError if the file cannot be read, and on leaving if it has changed."""
+    with _opened(path) as file:
+        yield file
+        file.edition.verify()
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[LocalFile]:
     try:
         # Checked before opening, which would wait for a pipe's writer, or release one that waits for its reader.
         if not stat.S_ISREG(os.stat(path).st_mode):
@@ -53,18 +135,12 @@ def open_file(path: str) -> Iterator[LocalFile]:
             raise ReadError(DANGLING) from None
         raise read_error(error.errno) from None
     try:
-        yield (file := LocalFile(descriptor, path))
-        try:
-            after = os.stat(path)  # by name: a verdict on a file that has been replaced says nothing of the new one
-        except OSError as error:
-            raise read_error(None if isinstance(error, FileNotFoundError) else error.errno) from None
-        if file.version != _version(after):
-            raise ReadError(CHANGED)
+        yield LocalFile(descriptor, path)
     finally:
         os.close(descriptor)
 
 
-def _version(status: os.stat_result) -> tuple[int, ...]:
+def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 

@@ -1,11 +1,13 @@
 """From the paths that a user names to what lies below them."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
-from tensorcheck.sources.files import DANGLING, same_file
+from tensorcheck.sources.files import LOCAL, same_file
+from tensorcheck.sources.storage import Storage
 from tensorcheck.words import natural
 
 # The Hugging Face cache remembers which files a repository lacks as empty files in this folder.
@@ -14,6 +16,7 @@ ABSENCE_MARKERS = ".no_exist"
 
 class Folder(NamedTuple):
     path: str
+    identity: Hashable
     names: list[str]  # of its files
     depth: int  # below the folder that was named
 
@@ -29,36 +32,34 @@ def is_among(path: str, inputs: Iterable[str]) -> bool:
 
 def _checkpoints(top: str) -> Iterator[str]:
     yield top
-    for folder in walk(top) if os.path.isdir(top) else ():
+    for folder in walk(LOCAL, top, set()) if os.path.isdir(top) else ():
         if isinstance(folder, Folder):
             yield from (os.path.join(folder.path, name) for name in folder.names if is_checkpoint_name(name))
 
 
-def walk(top: str) -> Iterator[Folder | NotChecked]:
-    """Each folder before those in it, with `step-2` before `step-10`. Follows symbolic links, but never in a loop."""
-    errors: list[OSError] = []
-    seen: set[tuple[int, int]] = set()
-    depths = {top: 0}
-    for folder, subfolders, names in os.walk(top, onerror=errors.append, followlinks=True):
+def walk(
+    storage: Storage, top: str, seen: set[Hashable], skips: Callable[[str], object] = lambda name: False
+) -> Iterator[Folder | NotChecked]:
+    """Each folder before those in it, with `step-2` before `step-10`. Follows links, but to no folder in `seen`."""
+    pending = [(top, 0)]
+    while pending:
+        path, depth = pending.pop()
         try:
-            status = os.stat(folder)
-        except OSError as error:
-            errors.append(error)
+            identity, folders, names, gaps = storage.listing(path)
+        except ReadError as error:
+            yield NotChecked(path=path, reason=str(error), blocking=True)
             continue
-        if (status.st_dev, status.st_ino) in seen:
-            subfolders.clear()
+        if identity in seen:
             continue
-        seen.add((status.st_dev, status.st_ino))
-        subfolders[:] = sorted((name for name in subfolders if name != ABSENCE_MARKERS), key=natural)
-        depth = depths.pop(folder)
-        depths |= {os.path.join(folder, name): depth + 1 for name in subfolders}
+        seen.add(identity)
+        folders = sorted((name for name in folders if name != ABSENCE_MARKERS and not skips(name)), key=natural)
+        pending += ((os.path.join(path, name), depth + 1) for name in reversed(folders))
         # macOS keeps a file's attributes beside it, in `._name`, on disks that cannot hold them.
         names = sorted((name for name in names if not name.startswith("._")), key=natural)
-        yield Folder(folder, names, depth)
-        if not names and not subfolders and is_checkpoint_name(os.path.basename(folder)):
-            yield NotChecked(path=folder, reason="an empty folder in place of a file", blocking=True)
-        for path in (os.path.join(folder, name) for name in names if not is_checkpoint_name(name)):
-            if os.path.islink(path) and not os.path.exists(path):  # it may have led to a folder of checkpoints
-                yield NotChecked(path=path, reason=DANGLING, blocking=True)
-    for failure in errors:
-        yield NotChecked(path=failure.filename, reason=str(failure.strerror).lower(), blocking=True)
+        yield Folder(path, identity, names, depth)
+        if not names and not folders and is_checkpoint_name(os.path.basename(path)):
+            yield NotChecked(path=path, reason="an empty folder in place of a file", blocking=True)
+        for gap in sorted(gaps, key=lambda gap: natural(gap.path or "")):
+            name = os.path.basename(gap.path or "")
+            if not is_checkpoint_name(name) and not name.startswith("._"):  # opening a checkpoint will say the same
+                yield gap

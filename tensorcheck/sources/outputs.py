@@ -1,10 +1,11 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and logs that appear line by line."""
 
 import contextlib
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import BinaryIO
 
 from tensorcheck.errors import TensorcheckError
@@ -21,13 +22,55 @@ class Abandoned(Exception):
 def write_atomically(path: str, *, may_go_unread: bool = False) -> Iterator[BinaryIO]:
     """Writes beside the target and renames at the end. A device or a pipe, which cannot be replaced, is written to."""
     with _explained(path), contextlib.suppress(*[BrokenPipeError] * may_go_unread):
-        if path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
+        if _is_special(path):
             with open(path, "wb") as stream:
                 yield stream
         else:
             with _draft(path, os.unlink) as draft, _new_file(draft) as file:
                 _keep_mode(path, draft)
                 yield file
+
+
+@contextlib.contextmanager
+def write_gradually(path: str) -> Iterator[Callable[[bytes], None]]:
+    """What is written outlasts an interruption: in the target, or in TARGET.partial if that spares an older one."""
+    if _is_special(path):
+        with write_atomically(path, may_go_unread=True) as stream:
+            yield partial(_send, stream)
+        return
+    target = os.path.realpath(path)
+    visible, size = target + ".partial" * os.path.exists(target), 0
+    with _explained(path), _beside(target, os.unlink) as draft:
+        with open(draft, "xb", buffering=0) as file:
+            _keep_mode(path, draft)
+
+            def write(data: bytes) -> None:
+                nonlocal size
+                try:
+                    _send(file, data)
+                except BaseException:
+                    file.truncate(size)
+                    raise
+                if data and not size:
+                    os.replace(draft, visible)
+                size += len(data)
+
+            yield write
+            os.fsync(file.fileno())
+        if size and visible != target:
+            os.replace(visible, target)
+
+
+def _send(stream: BinaryIO, data: bytes) -> None:
+    rest = memoryview(data)
+    with contextlib.suppress(BrokenPipeError):
+        while rest:
+            rest = rest[stream.write(rest) :]
+        stream.flush()
+
+
+def _is_special(path: str) -> bool:
+    return path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path))
 
 
 @contextlib.contextmanager
@@ -59,11 +102,16 @@ def _explained(path: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _draft(path: str, remove: Callable[[str], None]) -> Iterator[str]:
-    target = os.path.realpath(path)
+    with _beside(target := os.path.realpath(path), remove) as draft:
+        yield draft
+        os.replace(draft, target)
+
+
+@contextlib.contextmanager
+def _beside(target: str, remove: Callable[[str], None]) -> Iterator[str]:
     draft = os.path.join(os.path.dirname(target), f".tensorcheck-{os.urandom(6).hex()}.part")
     try:
         yield draft
-        os.replace(draft, target)
     finally:
         with contextlib.suppress(OSError):
             remove(draft)

@@ -1,168 +1,93 @@
-"""Groups files into checkpoints, by their names and their indexes."""
+"""From the paths that a user names to checkpoints, one folder at a time, so that a store may be of any size."""
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from tensorcheck.errors import ReadError
+from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats.saves import USUAL_STEM
-from tensorcheck.formats.shards import MAX_INDEX_BYTES, Split, is_index_name, parse_index, split_of, stem_of
-from tensorcheck.records import Checkpoint, Finding, Index, NotChecked
-from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_SHARD, STALE_INDEX, STRAY_SHARDS
-from tensorcheck.sources.files import open_file
-from tensorcheck.words import counted, listed
-from tensorcheck.workflows.survey import Survey, survey
+from tensorcheck.formats.shards import stem_of
+from tensorcheck.records import NotChecked
+from tensorcheck.sources.folders import ABSENCE_MARKERS, Folder
+from tensorcheck.sources.storage import Storage
+from tensorcheck.sources.urls import is_url, locate, public
+from tensorcheck.workflows.grouping import gather
+from tensorcheck.workflows.survey import Checkpoint, is_ours, survey
+
+
+def discover(paths: Iterable[str], gaps: list[NotChecked]) -> Iterator[Checkpoint]:
+    """Each path is a file, an index, a folder to search, or a URL of one. What is left out is added to `gaps`."""
+    places = list(map(locate, paths))
+    by_storage: dict[Storage, list[str]] = defaultdict(list)
+    for storage, path in places:
+        by_storage[storage].append(path)
+    searches = {storage: _Search(storage, named) for storage, named in by_storage.items()}
+    for storage, path in places:
+        for item in searches[storage].at(path):
+            if isinstance(item, NotChecked):
+                gaps.append(item)
+            else:
+                yield item
 
 
 def find_checkpoints(paths: Sequence[str]) -> tuple[list[Checkpoint], list[NotChecked]]:
-    """Each path is a file, an index, or a folder to search. No file belongs to two checkpoints."""
-    spell = _Spelling()
-    surveys = [survey(path) if os.path.isdir(path) else Survey([path]) for path in paths]
-    found = {spell(item if isinstance(item, str) else item.path): item for one in surveys for item in one.found}
-    files = [path for path, item in found.items() if isinstance(item, str)]
-    weights = [path for path in files if not is_index_name(os.path.basename(path))]
-    grouping = _Grouping(weights, named := set(map(spell, paths)), spell)
-    for path in files:
-        if is_index_name(os.path.basename(path)):
-            grouping.follow(path)
-    for group in grouping.groups:
-        grouping.take(group)
-    order = {path: place for place, path in enumerate(found)}
-    placed = [(order[path], item) for path, item in found.items() if isinstance(item, Checkpoint)]
-    neighbours = Counter(os.path.dirname(checkpoint.path) for checkpoint in grouping.checkpoints)
-    for checkpoint in grouping.checkpoints:
-        members, (folder, name) = (checkpoint.path, *checkpoint.files), os.path.split(checkpoint.path)
-        if neighbours[folder] == 1 and named.isdisjoint(members) and USUAL_STEM.fullmatch(stem_of(name)):
-            checkpoint = replace(checkpoint, path=folder or os.curdir)
-        placed.append((min(order.get(path, len(order)) for path in members), checkpoint))
-    placed.sort(key=lambda pair: pair[0])
-    return [checkpoint for _, checkpoint in placed], list(
-        dict.fromkeys(gap for one in surveys for gap in one.not_checked)
-    )
+    """All at once, for the commands that read local files alone."""
+    for url in filter(is_url, paths):
+        raise TensorcheckError(f"{public(url)}: only `tensorcheck scan` reads URLs; download it first")
+    gaps: list[NotChecked] = []
+    return list(discover(paths, gaps)), gaps
 
 
-class _Spelling:
-    """Spells each folder as it was first met, so that one file has one path."""
+class _Search:
+    """Call `at` with each of the named paths, in their order."""
 
-    def __init__(self) -> None:
-        self.folders: dict[str, str] = {}
-
-    def __call__(self, path: str) -> str:
-        folder, name = os.path.split(path)
-        return os.path.join(self.folders.setdefault(os.path.realpath(folder), folder), name)
-
-
-class _Group:
-    """The shards of one split, or a file that is no shard."""
-
-    def __init__(self, folder: str, split: Split | None, files: dict[int, str]) -> None:
-        self.folder, self.split, self.files = folder, split, files
-        self.path = os.path.join(folder, f"{split.before}*{split.after}") if split else files[0]
-        self.family = folder, stem_of(os.path.basename(next(iter(files.values()))))
-
-    def lacks(self) -> tuple[int, Iterator[str]]:
-        """How many shards it lacks, and which. Some tools count from 0, and then the last number may be unused."""
-        if not (split := self.split):
-            return 0, iter(())
-        numbers = range(split.shards) if 0 in self.files else range(1, split.shards + 1)
-        digits = min(map(len, self.files.values())) - len(self.path) + len("*")
-        before = os.path.join(self.folder, split.before)
-        lacking = (f"{before}{number:0{digits}}{split.after}" for number in numbers if number not in self.files)
-        return len(numbers) - sum(n in numbers for n in self.files), lacking
-
-
-def _groups(files: Iterable[str]) -> list[_Group]:
-    members: dict[tuple[str, Split | str], dict[int, str]] = defaultdict(dict)
-    for path in files:
-        folder, name = os.path.split(path)
-        split, number = split_of(name) or (None, 0)
-        members[folder, split or name][number] = path
-    return [_Group(folder, key if isinstance(key, Split) else None, files) for (folder, key), files in members.items()]
-
-
-class _Grouping:
-    def __init__(self, files: list[str], named: set[str], spell: _Spelling) -> None:
-        self.groups, self.named, self.spell = _groups(files), named, spell
-        self.families: dict[tuple[str, str], list[_Group]] = defaultdict(list)
-        for group in self.groups:
-            self.families[group.family].append(group)
-        self.checkpoints: list[Checkpoint] = []
+    def __init__(self, storage: Storage, named: Sequence[str]) -> None:
+        self.storage = storage
+        self.seen: set[Hashable] = set()
         self.taken: set[str] = set()
+        self.reals: dict[str, str] = {}
+        self.spellings: dict[str, str] = {}
+        self.tops = {path: storage.real(path) for path in named if storage.is_folder(path)}
+        self.real_tops = set(self.tops.values())
+        files = (path for path in named if path not in self.tops and not self.is_below_a_top(path))
+        self.files = dict.fromkeys(map(self.spell, files), True)  # until they are reached
+        self.gathered = gather(storage, "", list(self.files), self.taken, self.spell)
 
-    def follow(self, index: str) -> None:
-        folder, name = os.path.split(index)
-        family = self.families[folder, stem_of(name)]
-        try:
-            read = _read_index(index, self.spell)
-        except ReadError as error:
-            gap = NotChecked(path=index, reason=str(error), blocking=True)
-            self.add(index, family[0].files.values() if family else (), [], Index(index, {}), gap)
-            return
-        except ValueError as error:
-            finding = INDEX_MISMATCH.finding(f"The index {error}", index)
-            self.add(index, family[0].files.values() if family else (), [finding], Index(index, {}))
-            return
-        wanted = set(read.homes.values())
-        present = {path for path in wanted if os.path.lexists(path)}
-        others = [group for group in family if wanted.isdisjoint(group.files.values())]
-        if present != wanted and (whole := next((group for group in others if not group.lacks()[0]), None)):
-            problem = f"The index names {_names(sorted(wanted))}, but the weights are in {os.path.basename(whole.path)}"
-            self.add(index, whole.files.values(), [STALE_INDEX.finding(problem, index)], Index(index, {}))
-        else:
-            unnamed = {path for group in _groups(wanted) for path in islice(group.lacks()[1], len(wanted))}
-            present |= {path for path in unnamed if os.path.lexists(path)}
-            present |= {path for group in family if group not in others for path in group.files.values()}
-            absent = sorted((wanted | unnamed) - present)
-            self.add(index, present, _missing(index, len(absent), absent, len(present)), read)
-        for group in family:
-            if group.split and self.taken.isdisjoint(group.files.values()):
-                problem = f"{counted(len(group.files), 'shard')} of another split than that of {name}"
-                self.add(group.path, group.files.values(), [STRAY_SHARDS.finding(problem, group.path)])
+    def at(self, path: str) -> Iterator[Checkpoint | NotChecked]:
+        if path in self.tops:
+            for item in survey(self.storage, path, self.seen):
+                yield from self.in_folder(item) if isinstance(item, Folder) else [item]
+        elif self.files.pop(self.spell(path), False) and (checkpoint := next(self.gathered)):
+            yield checkpoint
 
-    def take(self, group: _Group) -> None:
-        """Files that no index has claimed. Shards that were named one by one may be meant as a part."""
-        files, (count, lacking) = list(group.files.values()), group.lacks()
-        if not self.taken.isdisjoint(files) or not count:
-            self.add(group.path if len(files) > 1 else files[0], files, [])
-        elif group.split and self.named.issuperset(files) and (len(files) == 1 or all(map(os.path.lexists, lacking))):
-            path = group.path if len(files) > 1 else files[0]
-            reason = f"the other shards: this is {len(files):,} of {len(files) + count:,}"
-            self.add(path, files, [], gap=NotChecked(path=path, reason=reason, blocking=False))
-        else:
-            self.add(group.path, files, _missing(group.path, count, group.lacks()[1], len(files)))
+    def in_folder(self, folder: Folder) -> Iterator[Checkpoint]:
+        """A checkpoint goes by its folder's name if it is the only one there, and has a usual name."""
+        found = filter(None, gather(self.storage, folder.path, folder.names, self.taken, str))
+        first = list(islice(found, 2))
+        if len(first) == 1 and USUAL_STEM.fullmatch(stem_of(os.path.basename(first[0].path))):
+            first = [replace(first[0], path=os.path.dirname(first[0].path) or os.curdir)]
+        yield from first
+        yield from found
+        self.taken.difference_update(os.path.join(folder.path, name) for name in folder.names)
 
-    def add(
-        self,
-        path: str,
-        files: Iterable[str],
-        findings: list[Finding],
-        index: Index | None = None,
-        gap: NotChecked | None = None,
-    ) -> None:
-        fresh = sorted(set(files) - self.taken)
-        self.taken.update(fresh)
-        if fresh or index:
-            self.checkpoints.append(Checkpoint(path, tuple(fresh), index, tuple(findings), (gap,) if gap else ()))
+    def is_below_a_top(self, path: str) -> bool:
+        """Whether the search of a named folder will find this file."""
+        if not self.tops or not is_ours(os.path.basename(path)):
+            return False
+        folder, name = self.real(os.path.dirname(path)), "?"
+        while folder not in self.real_tops and name not in ("", ABSENCE_MARKERS):
+            folder, name = os.path.split(folder)
+        return name not in ("", ABSENCE_MARKERS) and self.storage.exists(path)
 
+    def spell(self, path: str) -> str:
+        """Spells each folder as it was first met, so that one file has one path."""
+        folder, name = os.path.split(path)
+        first = self.spellings.setdefault(self.real(folder), folder)
+        return path if first == folder else os.path.join(first, name)
 
-def _read_index(path: str, spell: _Spelling) -> Index:
-    with open_file(path) as file:
-        homes, total_size = parse_index(file.read(0, MAX_INDEX_BYTES + 1))
-    for name in (names := sorted(set(homes.values()))):
-        if not name or not name.isprintable():
-            raise ValueError(f"names {name!r}, which is not the name of a file")
-        if os.path.isabs(name) or os.pardir in name.split(os.sep):
-            raise ValueError(f"names {name!r}, which leads out of its folder")
-    paths = {name: spell(os.path.join(os.path.dirname(path), name)) for name in names}
-    return Index(path, {tensor: paths[name] for tensor, name in homes.items()}, total_size)
-
-
-def _missing(path: str, count: int, absent: Iterable[str], present: int) -> list[Finding]:
-    problem = f"{count:,} of {counted(count + present, 'shard')} {'is' if count == 1 else 'are'} missing"
-    return [MISSING_SHARD.finding(f"{problem}: {_names(list(islice(absent, 3)), count)}", path)] if count else []
-
-
-def _names(paths: list[str], count: int | None = None) -> str:
-    return listed([os.path.basename(path) for path in paths], count)
+    def real(self, folder: str) -> str:
+        if folder not in self.reals:
+            self.reals[folder] = self.storage.real(folder)
+        return self.reals[folder]

@@ -6,25 +6,24 @@ from typing import Any
 
 from tensorcheck import engine
 from tensorcheck.devices.tasks import Device
-from tensorcheck.records import CheckpointReport, FileReport, Finding, NotChecked, Tensor, TensorReport
+from tensorcheck.records import CheckpointReport, FileReport, Finding, Measurement, NotChecked, Tensor, TensorReport
 from tensorcheck.rules import holes, roles
 from tensorcheck.rules.cast import Cast
 from tensorcheck.rules.catalog import CHECKPOINT_CHECKS, TENSOR_CHECKS
 from tensorcheck.rules.policy import Policy
-from tensorcheck.rules.subjects import Contents, Subject
+from tensorcheck.rules.subjects import Contents, Subject, Values
 from tensorcheck.sources import Source
+from tensorcheck.workflows.batch.pools import Threads
 from tensorcheck.workflows.second_look import SecondLook
 
 
 @dataclass
 class Inspection:
-    """Call `read` for each source of values, `record` for each file, and `conclude` at the end."""
+    """Call `read` or `take` for each source of values, `record` for each file, and `conclude` at the end."""
 
     path: str | None
     tensors: Mapping[str, Tensor]
     policy: Policy
-    threads: int
-    advance: Callable[[int], None]
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[NotChecked] = field(default_factory=list)
 
@@ -36,10 +35,16 @@ class Inspection:
         self._fresh: dict[str, TensorReport] = {}  # read, and not yet recorded
         self._pending: list[Finding] = []
 
-    def read(self, source: Source, tensors: Iterable[Tensor], device: Device, path: str | None) -> None:
+    def read(
+        self, source: Source, tensors: Iterable[Tensor], device: Device, threads: int, advance: Callable[[int], None]
+    ) -> None:
+        measurements = engine.measure(source, tensors, device, threads, roles.is_token_table, advance)
+        self.take(measurements, SecondLook(source, Threads(threads)), self.path)
+
+    def take(self, measurements: Iterable[Measurement], values: Values, path: str | None) -> None:
         """Rules run as each tensor is finished, so that its row norms need not be kept."""
-        values, with_runs = SecondLook(source, self.threads), []
-        for measured in engine.measure(source, tensors, device, self.threads, roles.is_token_table, self.advance):
+        with_runs = []
+        for measured in measurements:
             tensor, found = measured.tensor, measured.statistics
             subject = Subject(tensor, found, measured, path, self.policy.settings(tensor.name), values, self.tensors)
             self._fresh[tensor.name] = found
@@ -50,10 +55,10 @@ class Inspection:
                 with_runs.append(subject)
         self._pending += holes.find(with_runs)
 
-    def record(self, path: str | None, size: int, selected: Sequence[Tensor]) -> None:
+    def record(self, path: str | None, size: int, selected: Sequence[Tensor], cached: bool = False) -> None:
         """Takes in what was read since the last call, in the order of `selected`."""
         reports = tuple(self._fresh.get(tensor.name) or _unread(tensor) for tensor in selected)
-        self.files.append(FileReport(path=path, bytes=size, tensors=reports))
+        self.files.append(FileReport(path=path, bytes=size, tensors=reports, cached=cached))
         self.selected += selected
         self.statistics |= self._fresh
         if self._pending:

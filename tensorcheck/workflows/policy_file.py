@@ -15,6 +15,7 @@ from tensorcheck.rules.cast import CAST_OVERFLOW, TARGETS
 from tensorcheck.rules.catalog import POLICY_RULES
 from tensorcheck.rules.expectations import OUT_OF_BOUNDS, UNLIKE_REFERENCE
 from tensorcheck.rules.policy import Ignore, Policy, Scope, Settings
+from tensorcheck.sources.urls import is_url
 from tensorcheck.words import nearest, plainly
 
 OWN_FILE, PYPROJECT = "tensorcheck.toml", "pyproject.toml"
@@ -107,7 +108,7 @@ def _policy(given: Any, path: str) -> Policy:
         path=path,
         strict=bool(_get(table, "strict", bool)),
         cast=target,
-        like=None if like is None else os.path.join(os.path.dirname(path), os.path.expanduser(like)),
+        like=like if like is None or is_url(like) else os.path.join(os.path.dirname(path), os.path.expanduser(like)),
         required=_texts(table, "required"),
         everywhere=_settings(table),
         scopes=tuple(_scope(*entry) for entry in _entries(table, "tensors")),

@@ -1,17 +1,19 @@
 """The known-good checkpoint of `--like`, of which only the headers are read."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tensorcheck.errors import PolicyError
 from tensorcheck.formats.saves import SAVE_FOLDER, TRAINING_STATE
 from tensorcheck.formats.shards import stem_of
-from tensorcheck.records import Checkpoint, NotChecked, Tensor
+from tensorcheck.records import NotChecked, Tensor
 from tensorcheck.rules.expectations import UNLIKE_REFERENCE
+from tensorcheck.sources.urls import locate
 from tensorcheck.words import listed
-from tensorcheck.workflows.checkpoints import find_checkpoints
+from tensorcheck.workflows.checkpoints import discover
 from tensorcheck.workflows.headers import Headers
 from tensorcheck.workflows.selection import Selection
+from tensorcheck.workflows.survey import Checkpoint
 
 
 class Reference:
@@ -20,13 +22,14 @@ class Reference:
     def __init__(self, path: str, selection: Selection) -> None:
         self.models: dict[tuple[str, ...], dict[str, Tensor]] = {}
         self.unused: dict[tuple[str, ...], str] = {}
-        checkpoints, gaps = find_checkpoints([path])
+        gaps: list[NotChecked] = []
+        checkpoints, (storage, path) = list(discover([path], gaps)), locate(path)
         problems = [gap.reason for gap in gaps if gap.blocking]
-        top = os.path.abspath(path if os.path.isdir(path) else os.path.dirname(path))
+        top = _parts(path if storage.is_folder(path) else os.path.dirname(path))
         for checkpoint in checkpoints:
             headers = Headers(checkpoint, Selection((), ()))
             if headers.is_whole:
-                place = _place(checkpoint)[len(top.rstrip(os.sep).split(os.sep)) :]
+                place = _place(checkpoint)[len(top) :]
                 self.models[place] = {name: t for name, t in headers.tensors.items() if selection.covers(name)}
                 self.unused[place] = checkpoint.path
             elif all(finding.severity == "error" for finding in checkpoint.findings):  # stray shards do no harm
@@ -55,18 +58,22 @@ class Reference:
             path=path, reason=f"the reference has {choices}; name the one that this is like", blocking=True
         )
 
-    def absent_parts(self, paths: Sequence[str], checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-        """The reference's subfolders that are missing from a folder which is otherwise laid out like it."""
-        places, absent = set(map(_place, checkpoints)), {}
-        for top in filter(os.path.isdir, paths):
-            above = os.path.abspath(top).rstrip(os.sep).split(os.sep)
-            for known in self.models if any((*above, *known) in places for known in self.models) else ():
+    def with_absent_parts(self, paths: Sequence[str], checkpoints: Iterable[Checkpoint]) -> Iterator[Checkpoint]:
+        """At the end come the reference's subfolders that are missing from a folder which is otherwise like it."""
+        parents: set[tuple[str, ...]] = set()
+        for checkpoint in checkpoints:
+            place = _place(checkpoint)
+            parents.update(place[: -len(known)] for known in self.models if place[-len(known) :] == known)
+            yield checkpoint
+        absent = {}
+        for storage, top in map(locate, paths):
+            for known in self.models if _parts(top) in parents else ():
                 folder = os.path.join(top, *known[:-1])
-                if not os.path.lexists(folder) and not any(map(SAVE_FOLDER.fullmatch, known)):
+                if not storage.exists(folder) and not any(map(SAVE_FOLDER.fullmatch, known)):
                     finding = UNLIKE_REFERENCE.finding("It is missing; the reference has weights there", folder)
-                    absent[folder] = Checkpoint(folder, findings=(finding,))
+                    absent[folder] = Checkpoint(storage, folder, findings=(finding,))
                     self.unused.pop(known, None)
-        return list(absent.values())
+        yield from absent.values()
 
     def gaps(self) -> Iterator[NotChecked]:
         for path in self.unused.values():
@@ -75,5 +82,9 @@ class Reference:
 
 def _place(checkpoint: Checkpoint) -> tuple[str, ...]:
     """The folders that lead to it, and its stem."""
-    folder, name = os.path.split(os.path.abspath(next(iter(checkpoint.files), checkpoint.path)))
-    return *folder.rstrip(os.sep).split(os.sep), stem_of(name)
+    *folders, name = _parts(next(iter(checkpoint.files), checkpoint.path))
+    return *folders, stem_of(name)
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    return tuple(os.path.abspath(path).rstrip(os.sep).split(os.sep))

@@ -45,11 +45,11 @@ def close_up(path: str, name: str, reader: Reader) -> CloseUp | TreeReport:
     if not (found := weights.load(path, model_only=False)).entries:
         return tree(path)
     member, tensor = entry = _find(found, name)
-    inspection = Inspection(member.path, {}, Policy(), thread_count(reader.threads), reader.advance)
+    inspection = Inspection(member.path, {}, Policy())
     reader.total = 2 * tensor.size
     if tensor.name not in found.unreadable:
         with member.reopened() as file:
-            inspection.read(file, [tensor], reader.device, member.path)
+            inspection.read(file, [tensor], reader.device, thread_count(reader.threads), reader.advance)
         inspection.record(member.path, member.size, [tensor])
     statistics, placed = inspection.statistics.get(tensor.name), [f for f in inspection.findings if f.index]
     return CloseUp(

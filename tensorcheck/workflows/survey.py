@@ -2,63 +2,57 @@
 
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import saves
 from tensorcheck.formats.shards import is_index_name
-from tensorcheck.records import Checkpoint, NotChecked
+from tensorcheck.records import Finding, Index, NotChecked
 from tensorcheck.rules.shards import MISSING_WEIGHTS
-from tensorcheck.sources.files import open_file
 from tensorcheck.sources.folders import Folder, is_checkpoint_name, walk
+from tensorcheck.sources.storage import Storage
 from tensorcheck.words import listed
 
 MAX_CONFIG_BYTES = 20_000_000
 
 
-@dataclass
-class Survey:
-    found: list[str | Checkpoint] = field(default_factory=list)  # files and indexes, and checkpoints that have none
-    not_checked: list[NotChecked] = field(default_factory=list)
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """Files that are loaded together. `path` is their folder, or else the index, the one file or a glob of shards."""
+
+    storage: Storage
+    path: str
+    files: tuple[str, ...] = ()  # that are there
+    index: Index | None = None
+    findings: tuple[Finding, ...] = ()  # that need no header
+    not_checked: tuple[NotChecked, ...] = ()
 
 
-def survey(top: str) -> Survey:
-    result, nodes = Survey(), []
-    trail: list[_Node] = []
-    for item in walk(top):
-        if isinstance(item, NotChecked):
-            result.not_checked.append(item)
+def survey(storage: Storage, top: str, seen: set[Hashable]) -> Iterator[Folder | Checkpoint | NotChecked]:
+    """Each folder, with the names of its safetensors files and indexes alone, and the checkpoints that have none."""
+    is_barren = True
+    for node in _nodes(storage, walk(storage, top, seen), []):
+        if isinstance(node, NotChecked):
+            found: list[Folder | Checkpoint | NotChecked] = [node]
         else:
-            trail[item.depth :] = [_Node(item, trail[: item.depth])]
-            nodes.append(trail[-1])
-    unreadable = [os.path.join(item.path or "", "") for item in result.not_checked]
-    for node in nodes:
-        result.found += (os.path.join(node.path, name) for name in node.ours)
-        if unchecked := node.only_elsewhere():
-            reason = f"its weights are not in finished safetensors files: {listed(unchecked)}"
-            gap = NotChecked(path=node.path, reason=reason, blocking=True)
-            result.found.append(Checkpoint(node.path, not_checked=(gap,)))
-            continue
-        result.not_checked += node.left_out()
-        result.found += node.absent_components()
-        if (
-            node.is_save()
-            and not node.holds_any
-            and not any(p.startswith(os.path.join(node.path, "")) for p in unreadable)
-        ):
-            rest = f"only {listed(node.names)}" if node.names else "nor any other file"
-            finding = MISSING_WEIGHTS.finding(f"The folder holds no weights, {rest}", node.path)
-            result.found.append(Checkpoint(node.path, findings=(finding,)))
-    if not result.found and not unreadable:
-        result.not_checked.append(NotChecked(path=top, reason="no .safetensors files in this folder", blocking=True))
-    return result
+            found = [*[node.folder._replace(names=node.ours)] * bool(node.ours), *node.remarks()]
+        is_barren &= all(isinstance(item, NotChecked) and not item.blocking for item in found)
+        yield from found
+    # An earlier walk may have taken what it holds.
+    if is_barren and not any(map(_is_of_note, _nodes(storage, walk(storage, top, set()), []))):
+        yield NotChecked(path=top, reason="no .safetensors files in this folder", blocking=True)
 
 
-def read_config(path: str) -> dict[str, Any] | NotChecked:
+def is_ours(name: str) -> bool:
+    return is_checkpoint_name(name) or is_index_name(name)
+
+
+def read_config(storage: Storage, path: str) -> dict[str, Any] | NotChecked:
     try:
-        with open_file(path) as file:
+        with storage.open(path) as file:
             config = json.loads(file.read(0, MAX_CONFIG_BYTES))
     except (ReadError, ValueError, RecursionError) as error:
         reason = str(error) if isinstance(error, ReadError) else f"it is not valid JSON: {error}"
@@ -66,28 +60,65 @@ def read_config(path: str) -> dict[str, Any] | NotChecked:
     return config if isinstance(config, dict) else {}
 
 
-class _Node:
-    """A folder. What it `holds` is in it or below it, and is known once the walk has ended."""
+def _nodes(
+    storage: Storage, folders: Iterator[Folder | NotChecked], ancestors: list["_Node"]
+) -> Iterator["_Node | NotChecked"]:
+    trail = list(ancestors)
+    for folder in folders:
+        if isinstance(folder, NotChecked):
+            yield folder
+        else:
+            del trail[len(ancestors) + folder.depth :]
+            trail.append(_Node(storage, folder, list(trail)))
+            yield trail[-1]
 
-    def __init__(self, folder: Folder, ancestors: list["_Node"]) -> None:
-        self.path, self.names, self.ancestors = folder.path, folder.names, ancestors
+
+def _is_of_note(node: "_Node | NotChecked") -> bool:
+    return isinstance(node, NotChecked) or bool(node.ours or node.foreign)
+
+
+class _Node:
+    """A folder. What it `holds` is in it or below it, which few folders need to know, and those look ahead."""
+
+    def __init__(self, storage: Storage, folder: Folder, ancestors: list["_Node"]) -> None:
+        self.storage, self.folder, self.ancestors = storage, folder, ancestors
+        self.path, self.names = folder.path, folder.names
         self.name = os.path.basename(os.path.abspath(folder.path))
         self.is_code: bool = bool(ancestors and (ancestors[-1].is_code or saves.FOLDER_OF_CODE.fullmatch(self.name)))
-        self.ours = [name for name in self.names if is_checkpoint_name(name) or is_index_name(name)]
+        self.ours = list(filter(is_ours, self.names))
         self.others = [] if self.is_code else [name for name in self.names if _is_in_another_format(name)]
-        self.is_marked = bool(saves.SAVE_FOLDER.fullmatch(self.name) or {*saves.DESCRIPTIONS} & {*self.names})
+        self.is_marked = bool(saves.SAVE_FOLDER.fullmatch(self.name) or {*saves.DESCRIPTIONS}.intersection(self.names))
         self.foreign = [
             name for name in filter(_may_be_weights, self.others) if self.is_marked or not saves.DATA.fullmatch(name)
         ]
         self.has_own = any(map(_may_be_weights, self.ours))
-        self.holds_own = self.holds_any = False
-        is_earlier_save = False
-        for node in (self, *reversed(ancestors)):
-            # An adapter's config is written with its weights, whereas a run's state may lie above all its saves.
-            if not (is_earlier_save and saves.ADAPTER_CONFIG in node.names):
-                node.holds_own |= self.has_own
-                node.holds_any |= self.has_own or bool(self.foreign)
-            is_earlier_save |= bool(saves.SAVE_FOLDER.fullmatch(node.name))
+
+    def within(self) -> Iterator["_Node | NotChecked"]:
+        """An adapter's config is written with its weights, whereas a run's state may lie above all its saves."""
+        skips = saves.SAVE_FOLDER.fullmatch if saves.ADAPTER_CONFIG in self.names else lambda name: None
+        folders = walk(self.storage, self.path, {node.folder.identity for node in self.ancestors}, skips)
+        return _nodes(self.storage, folders, self.ancestors)
+
+    @cached_property
+    def holds_own(self) -> bool:
+        return self.has_own or any(isinstance(node, _Node) and node.has_own for node in self.within())
+
+    @cached_property
+    def holds_any(self) -> bool:
+        return self.holds_own or any(isinstance(node, _Node) and node.foreign for node in self.within())
+
+    def remarks(self) -> Iterator[Checkpoint | NotChecked]:
+        if unchecked := self.only_elsewhere():
+            reason = f"its weights are not in finished safetensors files: {listed(unchecked)}"
+            gap = NotChecked(path=self.path, reason=reason, blocking=True)
+            yield Checkpoint(self.storage, self.path, not_checked=(gap,))
+            return
+        yield from self.left_out()
+        yield from self.absent_components()
+        if self.is_save() and not self.holds_any and not any(isinstance(node, NotChecked) for node in self.within()):
+            rest = f"only {listed(self.names)}" if self.names else "nor any other file"
+            finding = MISSING_WEIGHTS.finding(f"The folder holds no weights, {rest}", self.path)
+            yield Checkpoint(self.storage, self.path, findings=(finding,))
 
     def is_save(self) -> bool:
         """Whether it must hold weights. A pipeline that has none at all is a set of configs, and meant so."""
@@ -109,12 +140,13 @@ class _Node:
         """A caller may supply a component of a pipeline from elsewhere, so an absent one is only a warning."""
         if saves.PIPELINE_INDEX not in self.names or not self.holds_any:
             return
-        index = read_config(os.path.join(self.path, saves.PIPELINE_INDEX))
+        index = read_config(self.storage, os.path.join(self.path, saves.PIPELINE_INDEX))
         for name, kind in index.items() if isinstance(index, dict) else ():
             is_needed = isinstance(kind, list) and all(kind) and name not in saves.OPTIONAL_COMPONENTS
-            if is_needed and name.isidentifier() and not os.path.lexists(path := os.path.join(self.path, name)):
+            if is_needed and name.isidentifier() and not self.storage.exists(path := os.path.join(self.path, name)):
                 problem = f"{saves.PIPELINE_INDEX} names this component, and its folder is absent"
-                yield Checkpoint(path, findings=(MISSING_WEIGHTS.finding(problem, path, severity="warning"),))
+                finding = MISSING_WEIGHTS.finding(problem, path, severity="warning")
+                yield Checkpoint(self.storage, path, findings=(finding,))
 
     def is_covered(self) -> bool:
         """Whether its weights of other formats belong to a checkpoint that has safetensors too, as `onnx/` does."""

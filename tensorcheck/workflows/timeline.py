@@ -14,13 +14,14 @@ from tensorcheck.dtypes import DTYPES
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats.saves import TRAINING_STATE
 from tensorcheck.formats.steps import role_of, save_of
-from tensorcheck.records import Checkpoint, CheckpointReport, Finding, NotChecked, Report, Suppressed, Tensor
+from tensorcheck.records import CheckpointReport, Finding, NotChecked, Report, Suppressed, Tensor
 from tensorcheck.records.comparisons import Step, TimelineReport
 from tensorcheck.rules import growth
 from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.words import listed
 from tensorcheck.workflows.checkpoints import find_checkpoints
-from tensorcheck.workflows.scan import Scanner
+from tensorcheck.workflows.scanner import Scanner
+from tensorcheck.workflows.survey import Checkpoint
 
 ABSENT = -1.0  # in place of a norm
 _WRAPPER = re.compile(r"\A(?:module\.|_orig_mod\.)*")  # which a run may gain when it resumes
@@ -40,6 +41,7 @@ def timeline(run: str, scanner: Scanner) -> TimelineReport:
         raise TensorcheckError(f"{run} is a file; name the folder that holds a run's checkpoints")
     checkpoints, gaps = find_checkpoints([run])
     history = _History(scanner.policy, saves := _saves(run, checkpoints))
+    scanner.expect(checkpoints)
     reports = scanner.scan_checkpoints([checkpoint for save in saves for _, checkpoint in save.parts])
     steps = [history.add(save, list(islice(reports, len(save.parts)))) for save in saves]
     bad = next((i for i, step in enumerate(steps) if step.verdict == "fail"), len(steps))

@@ -9,11 +9,12 @@ from typing import NamedTuple
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats import npy, saves
 from tensorcheck.formats.shards import stem_of
-from tensorcheck.records import Checkpoint, Finding, NotChecked, Tensor
+from tensorcheck.records import Finding, NotChecked, Tensor
 from tensorcheck.sources.files import open_file
 from tensorcheck.workflows.checkpoints import find_checkpoints
 from tensorcheck.workflows.headers import Headers, Member
 from tensorcheck.workflows.selection import Selection
+from tensorcheck.workflows.survey import Checkpoint
 
 
 class Entry(NamedTuple):
@@ -96,12 +97,12 @@ def load_npy(path: str, cleanup: ExitStack) -> Weights | None:
         tensor, is_plain = npy.read_header(start, file.size, os.path.splitext(os.path.basename(path))[0])
     except (ReadError, ValueError) as error:
         raise TensorcheckError(f"{path}: {error}") from None
-    weights, member = Weights(path), Member(path, file.size, file.version, [tensor], [tensor], {})
+    weights, member = Weights(path), Member(path, file.edition, [tensor], [tensor], {})
     if not is_plain:
         copy = _plain_copy(path, cleanup.enter_context(tempfile.TemporaryDirectory()))
         with open_file(copy) as file:
             tensors = [replace(tensor, offset=0)]
-            member = Member(path, file.size, file.version, tensors, tensors, {}, copy)
+            member = Member(path, file.edition, tensors, tensors, {})
     weights.add(member)
     return weights
 

@@ -16,7 +16,7 @@ MAX_PLOTS = 4  # of checkpoints, the failed ones first
 
 def scan_lines(report: ScanReport) -> Iterator[str]:
     checkpoints = report.checkpoints
-    summary, is_many = text.tally(report), len(checkpoints) != 1
+    summary, is_many = str(text.Tally(report.checkpoints)), len(checkpoints) != 1
     facts = {} if is_many else {"holds": text.contents_of(checkpoints[0], report.values_read)}
     facts |= {} if report.policy is None else {"policy": report.policy}
     faulty = {(finding.path, finding.tensor) for finding in report.findings if finding.severity != "note"}

@@ -8,6 +8,7 @@ from typing import Any
 from tensorcheck.records import (
     CheckpointReport,
     DeviceInfo,
+    FileReport,
     NormReport,
     Rule,
     ScanReport,
@@ -32,10 +33,7 @@ LINE_NUMBERS = 256
 
 
 def scan_lines(report: ScanReport) -> Iterator[str]:
-    files = (
-        {"path": file.path, "bytes": file.bytes, "tensors": records_of(file.tensors, TENSOR_FIELDS)}
-        for file in report.files
-    )
+    files = (_file(file) | {"tensors": records_of(file.tensors, TENSOR_FIELDS)} for file in report.files)
     checkpoints = (text_of(_verdict(one) | {"files": [file.path for file in one.files]}) for one in report.checkpoints)
     findings = (
         text_of(finding | {"checkpoint": checkpoint.path})
@@ -45,22 +43,22 @@ def scan_lines(report: ScanReport) -> Iterator[str]:
     return document(**outcome(report) | {"findings": findings}, **_terms(report), checkpoints=checkpoints, files=files)
 
 
-def scan_records(report: ScanReport) -> Iterator[str]:
-    """JSON Lines: each checkpoint, and then the summary, without which the job did not end."""
-    for checkpoint in report.checkpoints:
-        files = [
-            {"path": file.path, "bytes": file.bytes, "tensors": list(fields_of(file.tensors, TENSOR_FIELDS))}
-            for file in checkpoint.files
-        ]
-        details = {
-            "findings": [f | {"checkpoint": checkpoint.path} for f in fields_of(checkpoint.findings, FINDING_FIELDS)],
-            "not_checked": list(fields_of(checkpoint.not_checked, NOT_CHECKED_FIELDS)),
-            "suppressed": list(fields_of(checkpoint.suppressed, SUPPRESSED_FIELDS)),
-        }
-        yield text_of({"schema": SCHEMA, "type": "checkpoint", **_verdict(checkpoint), **details, "files": files})
+def checkpoint_record(checkpoint: CheckpointReport) -> str:
+    """A line of JSON Lines."""
+    files = [_file(file) | {"tensors": list(fields_of(file.tensors, TENSOR_FIELDS))} for file in checkpoint.files]
+    details = {
+        "findings": [f | {"checkpoint": checkpoint.path} for f in fields_of(checkpoint.findings, FINDING_FIELDS)],
+        "not_checked": list(fields_of(checkpoint.not_checked, NOT_CHECKED_FIELDS)),
+        "suppressed": list(fields_of(checkpoint.suppressed, SUPPRESSED_FIELDS)),
+    }
+    return text_of({"schema": SCHEMA, "type": "checkpoint", **_verdict(checkpoint), **details, "files": files})
+
+
+def summary_record(report: ScanReport) -> str:
+    """The last line, without which the job did not end."""
     gaps = list(fields_of(report.not_checked, NOT_CHECKED_FIELDS))
     summary = {"verdict": report.verdict, "not_checked": gaps, **_terms(report)}
-    yield text_of({"schema": SCHEMA, "type": "summary", **summary, **npu_members(report.npu)})
+    return text_of({"schema": SCHEMA, "type": "summary", **summary, **npu_members(report.npu)})
 
 
 def rule_lines(rules: Iterable[Rule]) -> Iterator[str]:
@@ -86,6 +84,10 @@ def unscale_lines(report: UnscaleReport) -> Iterator[str]:
 
 def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
     return document(verdict="pass", devices=records_of(devices, "name available description"))
+
+
+def _file(file: FileReport) -> dict[str, Any]:
+    return {"path": file.path, "bytes": file.bytes, "cached": file.cached}
 
 
 def _verdict(checkpoint: CheckpointReport) -> dict[str, Any]:

@@ -1,0 +1,38 @@
+"""A list of paths on standard input."""
+
+import codecs
+import os
+from collections.abc import Sequence
+
+from tensorcheck.errors import TensorcheckError
+
+MAX_BYTES = 1 << 30
+SNIFF_BYTES = 4096
+
+
+def expanded(paths: Sequence[str]) -> list[str]:
+    """The list takes the place of the first `-`."""
+    if "-" not in paths:
+        return list(paths)
+    place = paths.index("-")
+    return [*paths[:place], *_read(), *(path for path in paths[place:] if path != "-")]
+
+
+def _read() -> list[str]:
+    """One path to a line, or as `find -print0` gives them."""
+    try:
+        with open(0, "rb", closefd=False) as stream:
+            start = stream.read(SNIFF_BYTES)
+            if b"\0\0\0" in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise TensorcheckError(
+                    "standard input must be a list of paths, not UTF-16 or a checkpoint; save a stream to a file first"
+                )
+            data = (start + stream.read(MAX_BYTES)).removeprefix(codecs.BOM_UTF8)
+    except OSError as error:
+        raise TensorcheckError(f"cannot read standard input: {str(error.strerror).lower()}") from None
+    if len(data) > MAX_BYTES:
+        raise TensorcheckError(f"the list on standard input is longer than {MAX_BYTES:,} bytes")
+    lines = data.split(b"\0") if b"\0" in data else data.splitlines()
+    if not (paths := [os.fsdecode(line) for line in lines if line.strip()]):
+        raise TensorcheckError("the list of paths on standard input is empty")
+    return paths

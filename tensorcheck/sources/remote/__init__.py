@@ -1,0 +1,32 @@
+"""Files at URLs, read through fsspec. This is imported only once a URL is met."""
+
+from importlib.util import find_spec
+
+from tensorcheck.errors import TensorcheckError, missing_extra
+from tensorcheck.sources.storage import Storage
+from tensorcheck.sources.urls import Access
+
+LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub", "https": "aiohttp", "http": "aiohttp"}
+
+
+def storage_for(url: str, access: Access) -> Storage:
+    scheme = url.partition(":")[0]
+    if scheme not in LIBRARIES:
+        raise TensorcheckError(f"{url}: a URL must start with one of {', '.join(f'{s}://' for s in LIBRARIES)}")
+    if not find_spec("fsspec") or not find_spec(LIBRARIES[scheme]):
+        raise missing_extra(f"reading {scheme}:// URLs", "remote")
+    if scheme.startswith("http"):
+        from tensorcheck.sources.remote.web import Web
+
+        return Web(access)
+    if any(access):
+        raise TensorcheckError(
+            f"{url}: a login or a query has no place here; {LIBRARIES[scheme]} finds the credentials"
+        )
+    if scheme == "hf":
+        from tensorcheck.sources.remote.hub import Hub
+
+        return Hub(scheme)
+    from tensorcheck.sources.remote.buckets import Buckets
+
+    return Buckets(scheme)

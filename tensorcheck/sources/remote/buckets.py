@@ -1,0 +1,51 @@
+"""S3 and Google Cloud Storage. Credentials, endpoints and retries are their libraries' own."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import fsspec
+
+from tensorcheck.errors import ReadError
+from tensorcheck.records import NotChecked
+from tensorcheck.sources.remote.objects import Remote, Version, explained
+from tensorcheck.sources.storage import Listing
+
+TAGS = {"s3": "ETag", "gs": "generation"}
+
+
+@dataclass(frozen=True)
+class Buckets(Remote):
+    scheme: str
+
+    @property
+    def system(self) -> Any:
+        """fsspec keeps one for all calls."""
+        return fsspec.filesystem(self.scheme, use_listings_cache=False)
+
+    def describe(self, url: str) -> Version:
+        info = self.system.info(url, refresh=True)
+        if info["type"] != "file":
+            raise ReadError("a folder in place of a file")
+        return Version(int(info["size"]), str(info.get(TAGS[self.scheme]) or ""), str(info.get("LastModified") or ""))
+
+    def fetch(self, url: str, version: Version, start: int, stop: int) -> bytes:
+        return bytes(self.system.cat_file(url, start=start, end=stop))
+
+    def listing(self, folder: str) -> Listing:
+        with explained():
+            entries = self.system.ls(folder, detail=True, refresh=True)
+        found = Listing((self, self.real(folder)), [], [], [])
+        for entry in entries:
+            name, is_file = entry["name"].rpartition("/")[2], entry["type"] == "file"
+            if name:
+                (found.files if is_file else found.folders).append(name)
+            elif not is_file and self.real(entry["name"]) + "/" != entry["name"]:
+                reason = "its keys have two slashes in a row; name them one by one"
+                found.gaps.append(NotChecked(path=self.real(folder) + "//", reason=reason, blocking=True))
+        return found
+
+    def is_folder(self, path: str) -> bool:
+        with suppress(ReadError), explained():
+            return bool(self.system.info(path)["type"] == "directory")
+        return False

@@ -1,0 +1,30 @@
+"""The Hugging Face Hub. Files are described by their download address, which is not rationed as the API is."""
+
+from typing import Any
+
+import fsspec
+from huggingface_hub import get_hf_file_metadata
+from huggingface_hub.errors import EntryNotFoundError
+
+from tensorcheck.errors import ReadError
+from tensorcheck.sources.remote.buckets import Buckets
+from tensorcheck.sources.remote.objects import Version
+
+
+class Hub(Buckets):
+    @property
+    def system(self) -> Any:
+        """It cannot do without its listings."""
+        return fsspec.filesystem(self.scheme)
+
+    def describe(self, url: str) -> Version:
+        try:
+            metadata = get_hf_file_metadata(self.system.url(url))
+        except EntryNotFoundError:
+            raise FileNotFoundError from None
+        if metadata.size is None:
+            raise ReadError("the Hub does not say how large it is")
+        return Version(metadata.size, metadata.etag or "", "")
+
+    def fetch(self, url: str, version: Version, start: int, stop: int) -> bytes:
+        return bytes(self.system.cat_file(url, start=start, end=stop, size=version.size, cache_type="none"))

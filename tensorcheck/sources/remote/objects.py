@@ -1,0 +1,110 @@
+"""A file that is read by range requests."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorcheck.errors import ReadError
+from tensorcheck.sources.storage import CHANGED, Edition, File, Storage
+from tensorcheck.sources.urls import public
+
+ABSENT = "no such file"
+
+
+class Version(NamedTuple):
+    size: int
+    tag: str  # which the server changes with the contents, or nothing
+    time: str  # of the last change, or nothing
+
+
+class Remote(Storage):
+    @abstractmethod
+    def describe(self, url: str) -> Version:
+        """Asks the server afresh."""
+
+    @abstractmethod
+    def fetch(self, url: str, version: Version, start: int, stop: int) -> bytes: ...
+
+    def name_of(self, url: str) -> str:
+        """What tells it from every other file, with no secret in it."""
+        return url
+
+    @contextmanager
+    def open(self, path: str) -> Iterator[File]:
+        with explained():
+            file = RemoteFile(self, path, self.describe(path))
+        yield file
+        file.verify()
+
+    def exists(self, path: str) -> bool:
+        try:
+            with explained():
+                self.describe(path)
+        except ReadError as error:
+            return str(error) != ABSENT or self.is_folder(path)
+        return True
+
+    def real(self, folder: str) -> str:
+        return folder.rstrip("/")
+
+
+@dataclass
+class RemoteFile(File, Edition):
+    storage: Remote
+    url: str
+    version: Version
+
+    def __post_init__(self) -> None:
+        self.edition, self.size = self, self.version.size
+
+    @property
+    def identity(self) -> Hashable:
+        return self.storage, self.url, self.version
+
+    @property
+    def caveat(self) -> str | None:
+        if self.version.tag or self.version.time:
+            return None
+        return "whether it was replaced while it was read, since the server sends no ETag or Last-Modified"
+
+    def read(self, offset: int, size: int) -> bytes:
+        if (size := min(size, self.size - offset)) <= 0:
+            return b""
+        try:
+            with explained():
+                data = self.storage.fetch(self.url, self.version, offset, offset + size)
+            if len(data) != size:
+                raise ReadError(f"the server sent {len(data):,} bytes when asked for {size:,}")
+        except ReadError:
+            self.verify()  # a change is the likelier cause
+            raise
+        return data
+
+    def reopened(self) -> AbstractContextManager[File]:
+        return nullcontext(self)
+
+    def verify(self) -> None:
+        with explained():
+            if self.storage.describe(self.url) != self.version:
+                raise ReadError(CHANGED)
+
+    def label(self) -> tuple[str, str] | None:
+        tag = self.version.tag
+        return (self.storage.name_of(self.url), f"{self.size} {tag}") if tag and not tag.startswith("W/") else None
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Each library has errors of its own, whose messages may quote a signed URL."""
+    try:
+        yield
+    except (ReadError, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise ReadError(ABSENT) from None
+    except Exception as error:
+        problem = re.sub(r"\w+://[^\s'\"]+", lambda url: public(url[0]), " ".join(str(error).split()))
+        raise ReadError(problem[:300] or type(error).__name__) from None

@@ -1,0 +1,92 @@
+"""Web servers. fsspec takes any reply for the range that it asked for, so each is checked before its body is read."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+import fsspec
+
+from tensorcheck.errors import ReadError
+from tensorcheck.sources.remote.objects import Remote, Version
+from tensorcheck.sources.storage import CHANGED, Listing
+from tensorcheck.sources.urls import Access
+
+PATIENCE = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)
+UNQUOTED = "%/:@!$&'()*+,;=?[]"  # a signature covers the URL as it was given
+_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+)", re.IGNORECASE)
+
+
+class _Empty(Exception):
+    """No range of an empty file can be sent."""
+
+
+@dataclass(frozen=True)
+class Web(Remote):
+    access: Access = field(repr=False)
+
+    def describe(self, url: str) -> Version:
+        """By a GET, since a signed URL allows no HEAD."""
+        versions: list[Version] = []
+        try:
+            self._get(url, 0, 1, versions.append)
+        except _Empty:
+            return Version(0, "", "empty")
+        return versions[-1]
+
+    def fetch(self, url: str, version: Version, start: int, stop: int) -> bytes:
+        def compare(sent: Version) -> None:
+            if sent != version:
+                raise ReadError(CHANGED)
+
+        return self._get(url, start, stop, compare)
+
+    def _get(self, url: str, start: int, stop: int, note: Callable[[Version], None]) -> bytes:
+        async def check(reply: Any) -> None:
+            try:
+                note(_version_of(reply, start, stop))
+            except Exception:
+                reply.close()
+                raise
+
+        login, query = self.access
+        scheme, _, place = url.partition("://")
+        whole = f"{scheme}://{f'{login}@' * bool(login)}{place}{f'?{query}' * bool(query)}"
+        system = fsspec.filesystem("http", encoded=True, client_kwargs={"trust_env": True, "timeout": PATIENCE})
+        options = {"headers": {"Accept-Encoding": "identity"}, "raise_for_status": check}
+        try:
+            return bytes(system.cat_file(quote(whole, UNQUOTED), start=start, end=stop, **options))
+        except aiohttp.ClientPayloadError:
+            raise ReadError("the server's reply broke off") from None
+        except (aiohttp.InvalidURL, ValueError):  # their message is the URL, secrets and all
+            raise ReadError("not a valid URL") from None
+
+    def name_of(self, url: str) -> str:
+        return f"{url} {hashlib.sha256(ascii(self.access).encode()).hexdigest()}"
+
+    def is_folder(self, path: str) -> bool:
+        return path.endswith("/")
+
+    def listing(self, folder: str) -> Listing:
+        raise ReadError("a web server's folders cannot be listed; name a file or an index")
+
+
+def _version_of(reply: Any, start: int, stop: int) -> Version:
+    if reply.status in (404, 410):
+        raise FileNotFoundError
+    sent = _RANGE.fullmatch(reply.headers.get("Content-Range", "").strip())
+    is_empty = reply.status == 416 or (reply.status == 200 and reply.content_length == 0)
+    if is_empty and stop == 1:
+        raise _Empty
+    if reply.status == 200:
+        raise ReadError("the server ignores range requests; download the file, and scan that")
+    if reply.status != 206:
+        raise ReadError(f"the server answered {reply.status} {reply.reason}")
+    if not sent or sent.group(1, 2) != (str(start), str(stop - 1)):
+        raise ReadError("the server sent another range than the one that was asked for")
+    if reply.headers.get("Content-Encoding", "identity") != "identity":
+        raise ReadError("the server compresses the file, so its ranges are not the file's")
+    return Version(int(sent[3]), reply.headers.get("ETag", ""), reply.headers.get("Last-Modified", ""))

@@ -1,0 +1,76 @@
+"""What a local disk and an object store have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from tensorcheck.records import NotChecked
+
+CHANGED = "the file changed while it was being read; try again once it is complete"
+
+
+class Edition(ABC):
+    """A file as it was when it was opened. It holds nothing open, and can be sent to another machine."""
+
+    size: int
+
+    @property
+    @abstractmethod
+    def identity(self) -> Hashable:
+        """The same by whatever link the file is reached."""
+
+    @property
+    def caveat(self) -> str | None:
+        """What cannot be checked of it."""
+        return None
+
+    @abstractmethod
+    def reopened(self) -> AbstractContextManager["File"]:
+        """What is read counts only once `verify` has passed."""
+
+    @abstractmethod
+    def verify(self) -> None:
+        """Raises ReadError if the path no longer leads to this edition."""
+
+    @abstractmethod
+    def label(self) -> tuple[str, str] | None:
+        """A lasting name for the file, and a stamp that any later change alters. None if there is no such stamp."""
+
+
+class File(ABC):
+    edition: Edition
+    size: int
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> bytes | bytearray:
+        """Up to `size` bytes, and fewer only at the end of the file."""
+
+
+class Listing(NamedTuple):
+    identity: Hashable  # the same by whatever link the folder is reached
+    folders: list[str]
+    files: list[str]
+    gaps: list[NotChecked]  # entries that lead nowhere
+
+
+class Storage(ABC):
+    """Every failure is a ReadError."""
+
+    @abstractmethod
+    def open(self, path: str) -> AbstractContextManager[File]:
+        """It fails on leaving if what was read was not all of one edition."""
+
+    @abstractmethod
+    def listing(self, folder: str) -> Listing: ...
+
+    @abstractmethod
+    def is_folder(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def exists(self, path: str) -> bool:
+        """Whether something may be there, though it may not open."""
+
+    @abstractmethod
+    def real(self, folder: str) -> str:
+        """One spelling for all the paths of a folder."""

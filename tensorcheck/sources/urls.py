@@ -1,0 +1,51 @@
+"""Tells URLs from local paths, and keeps their secrets apart."""
+
+import re
+from typing import NamedTuple
+
+from tensorcheck.sources.files import LOCAL
+from tensorcheck.sources.storage import Storage
+
+_URL = re.compile(
+    r"""(?P<scheme>[a-z][a-z0-9+]+)://
+    (?:(?P<login>
+        hf_\w+ | (?<!hf://)[^/?\#]*  # in hf://gpt2@main, what follows the @ is a revision
+        | [^/:?\#\[]*:(?!\d*(?:[/?\#]|\Z))[^@]*  # a password may hold a slash; digits alone are a port
+    )@)?
+    (?P<place>[^?]*)(?:\?(?P<query>.*))?""",
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
+
+
+class Access(NamedTuple):
+    """The parts of a URL that are not shown."""
+
+    login: str = ""
+    query: str = ""
+
+
+def is_url(path: str) -> bool:
+    return "://" in path and bool(_URL.fullmatch(path))
+
+
+def public(path: str) -> str:
+    """A path as reports give it: a URL loses its login and its query."""
+    return _split(path)[0] if is_url(path) else path
+
+
+def locate(path: str) -> tuple[Storage, str]:
+    """Where a path leads, and its public form. The storage keeps the rest."""
+    if not is_url(path):
+        return LOCAL, path
+    from tensorcheck.sources.remote import storage_for
+
+    url, access = _split(path)
+    return storage_for(url, access), url
+
+
+def _split(url: str) -> tuple[str, Access]:
+    parts = next(_URL.finditer(url)).groupdict("")
+    scheme, place, query = parts["scheme"].lower(), parts["place"], parts["query"]
+    if scheme.startswith("http"):
+        place, query = place.partition("#")[0], query.partition("#")[0]
+    return f"{scheme}://{place}", Access(parts["login"], query)

@@ -1,0 +1,146 @@
+"""A Dask distributed cluster as a pool. Dask places the jobs, and runs again those of a worker that dies."""
+
+import os
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import Any
+
+from tensorcheck.devices.cpu.device import TASK_BYTES
+from tensorcheck.engine import Job, Result
+from tensorcheck.errors import TensorcheckError, missing_extra
+from tensorcheck.version import __version__
+
+CONNECT_SECONDS, DESERTED_SECONDS = 5, 15
+MAX_GRAIN = 256 << 20  # the scheduler spends about a millisecond on each job
+PROBED_PATHS = 100
+
+
+class _Call:
+    """Unpickling it makes the call. So a job is plain bytes to the scheduler, which needs no tensorcheck."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self.parts = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.parts
+
+
+def run_on_worker(version: str, errand: bytes) -> bytes:
+    """Every release keeps this name and these arguments, so that a worker that joins late can refuse."""
+    try:
+        if version != __version__:
+            raise TensorcheckError(_other_version("a worker", __version__, version))
+        return pickle.dumps(pickle.loads(errand))
+    except TensorcheckError as error:
+        return pickle.dumps(error)
+
+
+def _other_version(worker: str, its: object, ours: str) -> str:
+    has = f"tensorcheck {its}" if isinstance(its, str) else "no tensorcheck"
+    return f"{worker} has {has}, and this job needs {ours}; install the same version everywhere"
+
+
+class Cluster:
+    def __init__(self, address: str, paths: Sequence[str]) -> None:
+        """Each worker must see those of the paths that can be seen from here."""
+        if not find_spec("distributed"):
+            raise missing_extra("--scheduler", "cluster")
+        import distributed
+
+        self.address, self.threads, self.counted = address, 0, 0.0
+        try:
+            self.client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False, name="tensorcheck")
+        except (OSError, ValueError, RuntimeError, TypeError) as error:
+            problem = "it does not answer" if isinstance(error, OSError) else error
+            raise TensorcheckError(f"cannot reach a Dask scheduler at {address}: {problem}") from None
+        try:
+            with self._explained():
+                self._count_threads()
+                self._probe([os.path.join(os.getcwd(), path) for path in paths[:PROBED_PATHS] if os.path.exists(path)])
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Dask then drops the jobs that are left."""
+        if self.client.status == "running":
+            self.client.close()
+        else:
+            self.client.loop.add_callback(self.client._close, fast=True)
+
+    def grain(self, dealt: int) -> int:
+        """Jobs start small, so that a short run still reaches every worker."""
+        return min(max(dealt // (2 * self.threads), TASK_BYTES), MAX_GRAIN)
+
+    def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
+        pending: deque[Any] = deque()
+        for job in jobs:
+            with self._explained():
+                pending.append(self._submit(work, job))
+            while pending and (len(pending) > 4 * self.threads or pending[0].done()):
+                yield self._result(pending.popleft())
+        while pending:
+            yield self._result(pending.popleft())
+
+    def _submit(self, work: Callable[[Job], Result], job: Job) -> Any:
+        errand = _Call(run_on_worker, __version__, pickle.dumps(_Call(work, job)))
+        return self.client.submit(pickle.loads, pickle.dumps(errand), key=f"tensorcheck-{os.urandom(16).hex()}")
+
+    def _result(self, future: Any) -> Any:
+        with self._explained():
+            while True:
+                if time.monotonic() - self.counted > 1:
+                    self._count_threads()
+                try:
+                    result = pickle.loads(future.result(1))
+                    break
+                except TimeoutError:
+                    continue
+        if isinstance(result, TensorcheckError):
+            raise result
+        return result
+
+    def _count_threads(self) -> None:
+        """Workers come and go, and Dask would wait for ever for the first."""
+        started = time.monotonic()
+        while not (threads := sum(self.client.nthreads().values())):
+            if time.monotonic() - started > DESERTED_SECONDS:
+                raise TensorcheckError(f"the scheduler at {self.address} has had no workers for {DESERTED_SECONDS} s")
+            time.sleep(0.1)
+        self.threads, self.counted = threads, time.monotonic()
+
+    def _probe(self, paths: list[str]) -> None:
+        for worker, version in self._ask_each(_Call(resolve_name, "tensorcheck:__version__")).items():
+            if version != __version__ and not isinstance(version, OSError):  # which is a worker that has just died
+                raise TensorcheckError(_other_version(f"the worker {worker}", version, __version__))
+        for worker, unseen in self._ask_each(_Call(first_unseen, paths)).items():
+            if isinstance(unseen, str):
+                raise TensorcheckError(f"the worker {worker} cannot see {unseen}; all need it at the same path")
+
+    def _ask_each(self, call: _Call) -> dict[str, object]:
+        return dict(self.client.run(pickle.loads, pickle.dumps(call), on_error="return"))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        from distributed import KilledWorker
+
+        try:
+            yield
+        except KilledWorker:
+            raise TensorcheckError("several workers died on the same piece of work; see their logs") from None
+        except ImportError as error:
+            raise TensorcheckError(f"a worker cannot run tensorcheck {__version__}: {error}") from None
+        except Exception as error:
+            if self.client.status == "running" and not isinstance(error, OSError | CancelledError):
+                raise
+            raise TensorcheckError(f"lost the scheduler at {self.address}") from None
+
+
+def first_unseen(paths: Iterable[str]) -> str | None:
+    return next((path for path in paths if not os.path.exists(path)), None)

@@ -1,0 +1,131 @@
+"""`--scheduler`, with real processes."""
+
+import os
+import socket
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+import tensorcheck
+from tensorcheck.workflows.batch import cluster as clustering
+from tests.files import assert_refused, essence, gaps, run, run_json, run_without, save, save_sparse, weights
+from tests.servers import Dask, Web, free_port
+
+
+@pytest.fixture(scope="module")
+def dask(tmp_path_factory):
+    with ExitStack() as stack:
+        cluster = Dask(stack, tmp_path_factory.mktemp("dask"))
+        for _ in range(2):
+            cluster.add_worker()
+        yield cluster
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """A scheduler that the test may harm, with no workers yet."""
+    with ExitStack() as stack:
+        yield Dask(stack, tmp_path)
+
+
+@pytest.fixture
+def huge(path):
+    return save_sparse(path, "F32", 1 << 30, [(7, 2.5), (600_000_000, np.nan), ((1 << 30) - 1, -np.inf)])
+
+
+@pytest.mark.parametrize("cast", [None, "fp16"])
+def test_the_report_equals_the_local_one(dask, store, cast):
+    assert tensorcheck.scan(store, cast=cast, scheduler=dask.address) == tensorcheck.scan(store, cast=cast)
+
+
+def test_the_command_with_a_relative_path_and_a_cache(dask, store, tmp_path):
+    arguments = "scan", "large", "--scheduler", dask.address.removeprefix("tcp://"), "--cache", tmp_path
+    first, second = (run(*arguments, cwd=store) for _ in range(2))
+    assert (first.returncode, first.stdout, first.stderr) == (1, run("scan", "large", cwd=store).stdout, "")
+    assert "from the cache" in second.stdout
+
+
+def test_the_workers_share_a_huge_file_and_this_process_reads_none_of_it(dask, huge, reads):
+    def jobs_done():
+        return dask.ask(lambda client: client.run(lambda dask_worker: dask_worker.state.executed_count))
+
+    before = jobs_done()
+    report = tensorcheck.scan(huge, scheduler=dask.address)
+    assert ([finding.index for finding in report.findings], reads) == ([(600_000_000,), ((1 << 30) - 1,)], [])
+    assert all(count > before[worker] + 2 for worker, count in jobs_done().items())
+
+
+def test_workers_read_urls(dask, store):
+    with Web() as web:
+        web.files["model.safetensors"] = (store / "large/model.safetensors").read_bytes()
+        report = tensorcheck.scan(f"{web.url}/model.safetensors", scheduler=dask.address)
+        web.shutdown()
+    assert essence(report, web.url) == essence(tensorcheck.scan(store / "large"), store / "large")
+
+
+def test_a_file_that_changes_gives_no_verdict(dask, huge):
+    report = tensorcheck.scan(huge, scheduler=dask.address, progress=lambda *_: os.utime(huge, (0, 0)))
+    assert [reason.startswith("the file changed") for reason in gaps(report)] == [True]
+
+
+def test_a_device_that_the_workers_lack(dask, store):
+    if run_json("devices")["devices"][1]["available"]:
+        pytest.skip("there is a GPU")
+    assert_refused(run("scan", store, "--scheduler", dask.address, "--device", "cuda"), "GPU")
+
+
+def test_a_worker_is_killed_mid_job(bare, huge):
+    victim, _ = bare.add_worker(), bare.add_worker()
+    report = tensorcheck.scan(huge, scheduler=bare.address, progress=lambda done, _: done > 1e8 and victim.kill())
+    assert victim.wait(5) == -9
+    assert report == tensorcheck.scan(huge)
+
+
+@pytest.mark.parametrize(("victim", "words"), [("worker", "no workers"), ("scheduler", "lost the scheduler")])
+def test_a_cluster_that_dies_mid_job(bare, huge, monkeypatch, victim, words):
+    monkeypatch.setattr(clustering, "DESERTED_SECONDS", 1)
+    doomed = {"worker": bare.add_worker(), "scheduler": bare.scheduler}[victim]
+    with pytest.raises(tensorcheck.TensorcheckError, match=words):
+        tensorcheck.scan(huge, scheduler=bare.address, progress=lambda *_: doomed.kill())
+
+
+@pytest.mark.parametrize(
+    ("source", "words"), [("__version__ = '0.0.1'", "tensorcheck 0.0.1"), ("1 / 0", "no tensorcheck")]
+)
+def test_a_worker_with_another_version(bare, store, tmp_path, source, words):
+    (tmp_path / "site/tensorcheck").mkdir(parents=True)
+    (tmp_path / "site/tensorcheck/__init__.py").write_text(source)
+    bare.add_worker(PYTHONPATH=str(tmp_path / "site"))
+    assert_refused(run("scan", store, "--scheduler", bare.address), "the worker tcp://", words, tensorcheck.__version__)
+
+
+def test_a_worker_that_joins_late_refuses_another_version(dask, store, monkeypatch):
+    monkeypatch.setattr(clustering.Cluster, "_probe", lambda *_: None)
+    monkeypatch.setattr(clustering, "__version__", "9.0")
+    with pytest.raises(tensorcheck.TensorcheckError, match=r"this job needs 9\.0"):
+        tensorcheck.scan(store, scheduler=dask.address)
+
+
+def test_a_worker_that_cannot_see_the_path(dask, tmp_path):
+    """/proc/self/cwd leads elsewhere in each process, as a local disk does on each machine."""
+    save(tmp_path / "only-here/model.safetensors", {"w": weights(4)})
+    done = run("scan", "/proc/self/cwd/only-here", "--scheduler", dask.address, cwd=tmp_path)
+    assert_refused(done, "cannot see /proc/self/cwd/only-here")
+    done = run("scan", "/proc/self/cwd", "--scheduler", dask.address, cwd=tmp_path)
+    assert_refused(done, "model.safetensors", "on a worker: no such file")
+
+
+@pytest.mark.parametrize(
+    "address", ["tcp://127.0.0.1:{closed}", "127.0.0.1:{mute}", "nonsense://x", "127.0.0.1:port", ""]
+)
+def test_a_scheduler_that_cannot_be_reached(store, address):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        done = run("scan", store, "--scheduler", address.format(closed=free_port(), mute=mute.getsockname()[1]))
+    assert_refused(done, "cannot reach a Dask scheduler")
+    assert len(done.stderr.splitlines()) == 1
+
+
+def test_the_missing_extra_is_named(store):
+    done = run_without("distributed", "scan", store, "--scheduler", "127.0.0.1:1")
+    assert_refused(done, "pip install 'tensorcheck-cli[cluster]'")

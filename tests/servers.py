@@ -1,0 +1,104 @@
+"""Servers that the tests start on loopback."""
+
+import hashlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def answers(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
+
+
+@contextmanager
+def process(module, *arguments, **options):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options) as running:
+        try:
+            yield running
+        finally:
+            running.kill()
+
+
+class Dask:
+    def __init__(self, stack, folder):
+        self.stack, self.folder, port = stack, folder, free_port()
+        self.address = f"tcp://127.0.0.1:{port}"
+        options = "--host", "127.0.0.1", "--port", port, "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
+        self.scheduler = stack.enter_context(process("dask", "scheduler", *options, cwd=folder))
+        wait_until(lambda: answers(port))
+
+    def add_worker(self, cwd=None, **environment):
+        before = len(self.ask(lambda client: client.nthreads()))
+        options = "--host", "127.0.0.1", "--nthreads", 2, "--no-nanny", "--no-dashboard"
+        options += "--dashboard-address", "127.0.0.1:0", "--local-directory", self.folder
+        started = process(
+            "dask", "worker", self.address, *options, cwd=cwd or self.folder, env=os.environ | environment
+        )
+        worker = self.stack.enter_context(started)
+        self.ask(lambda client: client.wait_for_workers(before + 1, 120))
+        return worker
+
+    def ask(self, question):
+        from distributed import Client
+
+        with Client(self.address, set_as_default=False) as client:
+            return question(client)
+
+
+class Web(ThreadingHTTPServer):
+    """Serves `files`. `meddle(reply)` may change a reply's status, headers or body before it is sent."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.files, self.replies, self.meddle = {}, [], lambda reply: None
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        """Clients hang up on replies that they refuse."""
+
+    def sent(self):
+        return sum(len(reply.body) for reply in self.replies)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.data = self.server.files.get(unquote(urlsplit(self.path).path[1:]))
+        self.start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        self.status, self.fields, self.body = 404, {}, b""
+        if self.data is not None:
+            self.body = self.data[self.start : last + 1]
+            self.status = 206 if self.body else 416
+            span = f"{self.start}-{self.start + len(self.body) - 1}" if self.body else "*"
+            tag = hashlib.sha1(self.data).hexdigest()
+            self.fields = {"Content-Range": f"bytes {span}/{len(self.data)}", "ETag": f'"{tag}"'}
+        self.server.meddle(self)
+        self.server.replies.append(self)
+        self.send_response(self.status)
+        for name, value in ({"Content-Length": len(self.body)} | self.fields).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(self.body)
+
+    def log_message(self, *_):
+        pass
