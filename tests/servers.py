@@ -1,15 +1,17 @@
 """Servers that the tests start on loopback."""
 
 import hashlib
+import json
 import os
 import socket
 import subprocess
 import sys
 import threading
 import time
+import zlib
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 
 def free_port():
@@ -102,3 +104,35 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class GoogleStorage(Web):
+    """As much of Google Cloud Storage's JSON API as reading `files` takes, in the bucket `models`."""
+
+    def __init__(self):
+        super().__init__()
+        self.RequestHandlerClass = _GoogleHandler
+
+
+class _GoogleHandler(_Handler):
+    def do_GET(self):
+        url, files = urlsplit(self.path), self.server.files
+        key = url.path.partition("/o/")[2]
+        if url.path.startswith("/download/"):
+            self.path = f"/{key}"
+            return super().do_GET()
+        if key:
+            answer = self.described(unquote(key)) if unquote(key) in files else None
+        else:
+            prefix = parse_qs(url.query).get("prefix", [""])[0]
+            rests = [name.removeprefix(prefix) for name in files if name.startswith(prefix)]
+            items = [self.described(prefix + rest) for rest in rests if "/" not in rest]
+            prefixes = sorted({f"{prefix}{rest.partition('/')[0]}/" for rest in rests if "/" in rest})
+            answer = {"kind": "storage#objects", "items": items, "prefixes": prefixes}
+        self.send_response(200 if answer else 404)
+        self.end_headers()
+        return self.wfile.write(json.dumps(answer or {"error": {"code": 404, "message": "Not Found"}}).encode())
+
+    def described(self, name):
+        data = self.server.files[name]
+        return {"bucket": "models", "name": name, "size": str(len(data)), "generation": str(zlib.crc32(data))}

@@ -8,7 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-CPU_PARTS, GPU_PARTS = ["scan", "commands", "compare", "operators"], ["scan_gpu", "compare_gpu", "operators_gpu"]
+CPU_PARTS, GPU_PARTS = (
+    ["scan", "commands", "compare", "operators", "batch", "cluster"],
+    ["scan_gpu", "compare_gpu", "operators_gpu"],
+)
 
 parts = sys.argv[1:] or CPU_PARTS + (GPU_PARTS if shutil.which("nvidia-smi") else [])
 if unknown := set(parts) - {*CPU_PARTS, *GPU_PARTS}:

@@ -1,6 +1,6 @@
 """Writes a benchmark's input: python checkpoints.py KIND PATH SEED
 
-KIND is a dtype, `nan`, `logits`, `tiny` or `many`.
+KIND is a dtype, `nan`, `logits`, `tiny`, `small` or `many`.
 """
 
 import json
@@ -18,6 +18,10 @@ DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F8_
 def shapes(kind: str, width: int) -> dict[str, tuple[int, ...]]:
     if kind == "tiny":
         return {"fc.weight": (64, 64)}
+    if kind == "small":
+        return {
+            f"layers.{i}.{name}": shape for i in range(2) for name, shape in (("weight", (64, 64)), ("bias", (64,)))
+        }
     if kind == "logits":
         return {"logits": (1024, 131072)}
     if kind == "many":

@@ -47,7 +47,7 @@ class LocalEdition(Edition):
 
     @property
     def identity(self) -> tuple[int, ...]:
-        return _identity(self.status)
+        return *_contents(self.status), self.status.st_ctime_ns
 
     @contextmanager
     def reopened(self) -> Iterator[LocalFile]:
@@ -62,7 +62,9 @@ class LocalEdition(Edition):
             now = os.stat(self.path)  # by name: a verdict on a file that has been replaced says nothing of the new one
         except OSError as error:
             raise read_error(None if isinstance(error, FileNotFoundError) else error.errno) from None
-        if _identity(now) != self.identity:
+        # The ctime shows a rewrite that keeps all else, but chmod, chown and ln move it too.
+        is_touched = now.st_ctime_ns != self.status.st_ctime_ns and _attributes(now) == _attributes(self.status)
+        if is_touched or _contents(now) != _contents(self.status):
             raise ReadError(CHANGED)
 
     def label(self) -> tuple[str, str] | None:
@@ -140,7 +142,11 @@ def _opened(path: str) -> Iterator[LocalFile]:
         os.close(descriptor)
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
+def _attributes(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
+
+
+def _contents(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 

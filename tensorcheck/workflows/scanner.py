@@ -113,7 +113,7 @@ class Scanner:
             member.edition.verify()
         except ReadError as error:
             known.failure = error.with_traceback(None)
-            reason = _workers_complaint(member, error) if self.cluster else str(error)
+            reason = _cause(member, f"it can be read here, but on a worker: {error}" if self.cluster else str(error))
             inspection.discard(NotChecked(path=member.path, reason=reason, blocking=True))
         else:
             self.knowledge.keep(known)
@@ -210,12 +210,13 @@ def _record(member: Member, inspection: Inspection, is_cached: bool) -> None:
         inspection.not_checked.append(NotChecked(path=member.path, reason=reason, blocking=False))
 
 
-def _workers_complaint(member: Member, error: ReadError) -> str:
+def _cause(member: Member, complaint: str) -> str:
+    """A file that has changed explains any failure to read it."""
     try:
         member.edition.verify()
     except ReadError as own:
         return str(own)
-    return f"it can be read here, but on a worker: {error}"
+    return complaint
 
 
 def _config(checkpoint: Checkpoint, inspection: Inspection) -> Mapping[str, Any]:

@@ -1,6 +1,7 @@
 """`--scheduler`, with real processes."""
 
 import os
+import signal
 import socket
 from contextlib import ExitStack
 
@@ -72,7 +73,7 @@ def test_a_file_that_changes_gives_no_verdict(dask, huge):
 def test_a_device_that_the_workers_lack(dask, store):
     if run_json("devices")["devices"][1]["available"]:
         pytest.skip("there is a GPU")
-    assert_refused(run("scan", store, "--scheduler", dask.address, "--device", "cuda"), "GPU")
+    assert_refused(run("scan", store, "--scheduler", dask.address, "--device", "cuda"), "CUDA is not available")
 
 
 def test_a_worker_is_killed_mid_job(bare, huge):
@@ -82,12 +83,13 @@ def test_a_worker_is_killed_mid_job(bare, huge):
     assert report == tensorcheck.scan(huge)
 
 
-@pytest.mark.parametrize(("victim", "words"), [("worker", "no workers"), ("scheduler", "lost the scheduler")])
-def test_a_cluster_that_dies_mid_job(bare, huge, monkeypatch, victim, words):
+@pytest.mark.parametrize(("victim", "words"), [("worker", "no workers"), ("scheduler", "stopped answering")])
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGTERM])
+def test_a_cluster_that_dies_mid_job(bare, huge, monkeypatch, victim, words, blow):
     monkeypatch.setattr(clustering, "DESERTED_SECONDS", 1)
     doomed = {"worker": bare.add_worker(), "scheduler": bare.scheduler}[victim]
     with pytest.raises(tensorcheck.TensorcheckError, match=words):
-        tensorcheck.scan(huge, scheduler=bare.address, progress=lambda *_: doomed.kill())
+        tensorcheck.scan(huge, scheduler=bare.address, progress=lambda *_: doomed.send_signal(blow))
 
 
 @pytest.mark.parametrize(

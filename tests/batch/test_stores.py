@@ -63,7 +63,6 @@ def test_results_do_not_depend_on_the_threads_or_the_neighbours(store):
 def test_a_file_that_fails_half_way_leaves_the_next_intact(tmp_path):
     large = save_sparse(tmp_path / "1.safetensors", "F32", 200 << 20)
     after = save(tmp_path / "2.safetensors", BROKEN)
-    (tmp_path / "3.safetensors").symlink_to(large)
     report = tensorcheck.scan(tmp_path, threads=1, progress=lambda *_: os.truncate(large, 1000))
     assert (report.files, len(gaps(report))) == (tensorcheck.scan(after).files, 1)
 

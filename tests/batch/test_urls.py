@@ -1,17 +1,19 @@
 """URLs, against a web server and an S3 server."""
 
 import base64
+import os
 import threading
 
 import boto3
 import numpy as np
 import pytest
 import s3fs
+from huggingface_hub import hf_hub_download
 
 import tensorcheck
 from tensorcheck.sources.urls import public
 from tests.files import assert_refused, essence, gaps, on_a_full_disk, pack, planted, run, run_without, save, weights
-from tests.servers import Web, answers, free_port, process, wait_until
+from tests.servers import GoogleStorage, Web, answers, free_port, process, wait_until
 
 VALUES = weights((3000, 3000))  # three requests
 HEALTHY, BROKEN = pack({"w": VALUES}), pack({"w": planted(VALUES, (0, 5), np.nan)})
@@ -63,6 +65,24 @@ def test_a_bucket_gives_the_local_report(s3, store):
     assert [f.rule for f in tensorcheck.scan(store / "healthy", like="s3://models/store/hole").findings] == [
         "unlike-reference"
     ] * 2
+
+
+def test_google_storage_gives_the_local_report(store):
+    with GoogleStorage() as server:
+        server.files = {f"store/{name}": data for name, data in (contents(store) | {"": b"", "dead/": b""}).items()}
+        settings = {"STORAGE_EMULATOR_HOST": server.url, "FSSPEC_GCS_TOKEN": "anon"}
+        settings |= {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false"}  # which needs gRPC
+        done = run("scan", "gs://models/store", "--format", "json", env=os.environ | settings)
+        server.shutdown()
+    assert (done.returncode, done.stderr) == (1, "")
+    assert done.stdout.replace("gs://models/store", str(store)) == run("scan", store, "--format", "json").stdout
+
+
+def test_the_hub_gives_the_local_report():
+    local = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    remote = tensorcheck.scan(url := "hf://timm/resnet18.a1_in1k")
+    assert essence(remote, url) == essence(tensorcheck.scan(local), os.path.dirname(local))
+    assert gaps(tensorcheck.scan(f"{url}/none.safetensors")) == ["no such file"]
 
 
 def test_what_a_bucket_lacks_or_hides_is_not_a_pass(s3):

@@ -127,16 +127,18 @@ def test_nothing_is_not_a_pass(nothing):
     assert tensorcheck.scan(nothing).verdict == "incomplete"
 
 
-@pytest.mark.parametrize("change", ["shrink", "grow", "rewrite", "replace", "remove"])
+@pytest.mark.parametrize("change", ["shrink", "grow", "rewrite", "rewrite unseen", "replace", "remove"])
 def test_a_file_that_changes_while_it_is_read_gives_no_verdict(path, device, change):
     size = save_sparse(path, "F32", 100 << 20).stat().st_size
     os.utime(path, (0, 0))
 
     def meddle(done, total):
-        if change == "rewrite":
+        if change.startswith("rewrite"):
             with path.open("r+b") as file:
                 file.seek(1000)
                 file.write(b"\xff" * 4)
+            if change == "rewrite unseen":
+                os.utime(path, (0, 0))
         elif change == "replace":
             os.utime(save_sparse(path.with_name("new"), "F32", 100 << 20, [(0, np.nan)]).replace(path), (0, 0))
         elif change == "remove":
@@ -147,6 +149,11 @@ def test_a_file_that_changes_while_it_is_read_gives_no_verdict(path, device, cha
     report = tensorcheck.scan(path, device=device, threads=1, progress=meddle)
     assert (report.verdict, report.files) == ("incomplete", ())
     assert "changed while it was being read" in reasons(report)[0]
+
+
+def test_a_backup_that_links_to_a_file_does_not_change_it(path):
+    save_sparse(path, "F32", 100 << 20)
+    assert tensorcheck.scan(path, progress=lambda done, _: os.link(path, path.with_name(os.urandom(8).hex()))).passed
 
 
 def test_progress_rises_to_the_total(tmp_path):

@@ -35,12 +35,12 @@ class Buckets(Remote):
     def listing(self, folder: str) -> Listing:
         with explained():
             entries = self.system.ls(folder, detail=True, refresh=True)
-        found = Listing((self, self.real(folder)), [], [], [])
+        found, itself = Listing((self, self.real(folder)), [], [], []), self.real(folder).partition("://")[2]
         for entry in entries:
             name, is_file = entry["name"].rpartition("/")[2], entry["type"] == "file"
-            if name:
+            if name and entry["name"] != itself:  # an empty object may mark the folder
                 (found.files if is_file else found.folders).append(name)
-            elif not is_file and self.real(entry["name"]) + "/" != entry["name"]:
+            elif not name and not is_file:
                 reason = "its keys have two slashes in a row; name them one by one"
                 found.gaps.append(NotChecked(path=self.real(folder) + "//", reason=reason, blocking=True))
         return found

@@ -4,7 +4,7 @@ from typing import Any
 
 import fsspec
 from huggingface_hub import get_hf_file_metadata
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError
 
 from tensorcheck.errors import ReadError
 from tensorcheck.sources.remote.buckets import Buckets
@@ -20,8 +20,8 @@ class Hub(Buckets):
     def describe(self, url: str) -> Version:
         try:
             metadata = get_hf_file_metadata(self.system.url(url))
-        except EntryNotFoundError:
-            raise FileNotFoundError from None
+        except HfHubHTTPError as error:
+            raise (FileNotFoundError() if error.response.status_code == 404 else error) from None
         if metadata.size is None:
             raise ReadError("the Hub does not say how large it is")
         return Version(metadata.size, metadata.etag or "", "")

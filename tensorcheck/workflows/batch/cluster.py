@@ -6,9 +6,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pkgutil import resolve_name
+from queue import Empty, SimpleQueue
+from threading import Thread
 from typing import Any
 
 from tensorcheck.devices.cpu.device import TASK_BYTES
@@ -16,7 +18,7 @@ from tensorcheck.engine import Job, Result
 from tensorcheck.errors import TensorcheckError, missing_extra
 from tensorcheck.version import __version__
 
-CONNECT_SECONDS, DESERTED_SECONDS = 5, 15
+CONNECT_SECONDS, DESERTED_SECONDS, SILENT_SECONDS = 5, 15, 60
 MAX_GRAIN = 256 << 20  # the scheduler spends about a millisecond on each job
 PROBED_PATHS = 100
 
@@ -46,19 +48,35 @@ def _other_version(worker: str, its: object, ours: str) -> str:
     return f"{worker} has {has}, and this job needs {ours}; install the same version everywhere"
 
 
+def _connect(address: str) -> Any:
+    """On a thread of its own, since Dask waits for ever for a port that accepts a connection and then says nothing."""
+    from distributed import Client
+
+    outcomes: SimpleQueue[Any] = SimpleQueue()
+
+    def attempt() -> None:
+        try:
+            outcomes.put(Client(address, timeout=CONNECT_SECONDS, set_as_default=False, name="tensorcheck"))
+        except Exception as error:
+            outcomes.put(error)
+
+    Thread(target=attempt, daemon=True).start()
+    try:
+        if isinstance(outcome := outcomes.get(timeout=2 * CONNECT_SECONDS), Exception):
+            raise outcome
+    except Exception as error:
+        problem = "it does not answer" if isinstance(error, OSError | Empty) else error
+        raise TensorcheckError(f"cannot reach a Dask scheduler at {address}: {problem}") from None
+    return outcome
+
+
 class Cluster:
     def __init__(self, address: str, paths: Sequence[str]) -> None:
         """Each worker must see those of the paths that can be seen from here."""
         if not find_spec("distributed"):
             raise missing_extra("--scheduler", "cluster")
-        import distributed
-
         self.address, self.threads, self.counted = address, 0, 0.0
-        try:
-            self.client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False, name="tensorcheck")
-        except (OSError, ValueError, RuntimeError, TypeError) as error:
-            problem = "it does not answer" if isinstance(error, OSError) else error
-            raise TensorcheckError(f"cannot reach a Dask scheduler at {address}: {problem}") from None
+        self.client = _connect(address)
         try:
             with self._explained():
                 self._count_threads()
@@ -69,10 +87,8 @@ class Cluster:
 
     def close(self) -> None:
         """Dask then drops the jobs that are left."""
-        if self.client.status == "running":
-            self.client.close()
-        else:
-            self.client.loop.add_callback(self.client._close, fast=True)
+        with suppress(OSError):
+            self.client.close(timeout=CONNECT_SECONDS)
 
     def grain(self, dealt: int) -> int:
         """Jobs start small, so that a short run still reaches every worker."""
@@ -109,7 +125,7 @@ class Cluster:
     def _count_threads(self) -> None:
         """Workers come and go, and Dask would wait for ever for the first."""
         started = time.monotonic()
-        while not (threads := sum(self.client.nthreads().values())):
+        while not (threads := sum(self.client.nthreads(callback_timeout=SILENT_SECONDS).values())):
             if time.monotonic() - started > DESERTED_SECONDS:
                 raise TensorcheckError(f"the scheduler at {self.address} has had no workers for {DESERTED_SECONDS} s")
             time.sleep(0.1)
@@ -124,7 +140,9 @@ class Cluster:
                 raise TensorcheckError(f"the worker {worker} cannot see {unseen}; all need it at the same path")
 
     def _ask_each(self, call: _Call) -> dict[str, object]:
-        return dict(self.client.run(pickle.loads, pickle.dumps(call), on_error="return"))
+        return dict(
+            self.client.run(pickle.loads, pickle.dumps(call), on_error="return", callback_timeout=SILENT_SECONDS)
+        )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -139,7 +157,7 @@ class Cluster:
         except Exception as error:
             if self.client.status == "running" and not isinstance(error, OSError | CancelledError):
                 raise
-            raise TensorcheckError(f"lost the scheduler at {self.address}") from None
+            raise TensorcheckError(f"the cluster at {self.address} has stopped answering") from None
 
 
 def first_unseen(paths: Iterable[str]) -> str | None:
