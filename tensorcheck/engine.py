@@ -58,8 +58,13 @@ def merge(
         yield _measurement(tensor, summary, row_norms)
 
 
-def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -> Generator[Result, None, None]:
-    """Like `map`, on threads that stay a bounded number of jobs ahead. With no workers, it is `map`."""
+def in_order(
+    work: Callable[[Job], Result],
+    jobs: Iterable[Job],
+    workers: int,
+    is_light: Callable[[Job], bool] = lambda job: False,
+) -> Generator[Result, None, None]:
+    """Like `map`, on threads that stay a bounded number of jobs ahead. The caller does the light jobs itself."""
     if not workers:
         yield from map(work, jobs)
         return
@@ -67,7 +72,11 @@ def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -
     pending: deque[Future[Result]] = deque()
     try:
         for job in jobs:
-            pending.append(pool.submit(work, job))
+            if is_light(job):
+                pending.append(Future())
+                pending[-1].set_result(work(job))
+            else:
+                pending.append(pool.submit(work, job))
             while pending and (len(pending) > 4 * workers or pending[0].done()):
                 yield pending.popleft().result()
         while pending:

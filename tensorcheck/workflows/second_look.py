@@ -45,7 +45,7 @@ class SecondLook:
 
     def _map(self, work: Callable[[Chunk], Result], parts: Iterable[Chunk]) -> Iterator[Result]:
         jobs = list(parts)
-        return self.pool.map(work, jobs) if len(jobs) > 1 else map(work, jobs)
+        return self.pool.map(partial(_on_its_chunk, work), ([job] for job in jobs)) if jobs[1:] else map(work, jobs)
 
     def _on_host(self, tensor: Tensor) -> tuple[Edition | Source, int]:
         """Where the CPU finds the tensor. One that lies on a GPU is copied, and kept until the next is asked for."""
@@ -59,6 +59,10 @@ class SecondLook:
             copy = Cpu().adopt(source)
             self._latest = (tensor, Memory(None, copy), copy.address) if copy.is_dense else (tensor, copy, 0)
         return self._latest[1:]
+
+
+def _on_its_chunk(work: Callable[[Chunk], Result], job: list[Chunk]) -> Result:
+    return work(*job)
 
 
 def _search(bands: tuple[float, ...], chunk: Chunk) -> list[Matches]:

@@ -1,4 +1,4 @@
-"""Where a job's pieces of work run."""
+"""Where a job's chunks are worked on."""
 
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
@@ -6,12 +6,18 @@ from typing import Protocol
 
 from tensorcheck import engine
 from tensorcheck.devices.cpu.device import TASK_BYTES
-from tensorcheck.engine import Job, Result
+from tensorcheck.engine import Result
+from tensorcheck.sources.files import LocalEdition
+from tensorcheck.workflows.batch.chunks import Chunk
+
+LIGHT_BYTES = 256 << 10  # with less to a chunk, threads lose more by passing the GIL around than they gain
+
+Work = Callable[[list[Chunk]], Result]
 
 
 class Pool(Protocol):
-    def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
-        """In order, and a bounded number of jobs ahead. The work and the jobs can be pickled."""
+    def map(self, work: Work[Result], jobs: Iterable[list[Chunk]]) -> Generator[Result, None, None]:
+        """In order, and a bounded number of jobs ahead. The work can be pickled."""
 
     def grain(self, dealt: int) -> int:
         """The bytes that one job should read, once `dealt` bytes have been handed out."""
@@ -21,8 +27,13 @@ class Pool(Protocol):
 class Threads:
     workers: int  # with 0, the caller does the work
 
-    def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
-        return engine.in_order(work, jobs, self.workers)
+    def map(self, work: Work[Result], jobs: Iterable[list[Chunk]]) -> Generator[Result, None, None]:
+        return engine.in_order(work, jobs, self.workers, _is_light)
 
     def grain(self, dealt: int) -> int:
         return TASK_BYTES if self.workers else 0
+
+
+def _is_light(job: list[Chunk]) -> bool:
+    is_local = all(isinstance(chunk.edition, LocalEdition | None) for chunk in job)
+    return is_local and sum(chunk.size for chunk in job) <= LIGHT_BYTES * len(job)
