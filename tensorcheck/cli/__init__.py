@@ -1,39 +1,43 @@
 """The `tensorcheck` command. Each command parses its arguments, calls a workflow, renders, and returns its status."""
 
-import gc
 import os
 import signal
-import traceback
+from collections.abc import Iterator, Mapping
+from importlib import import_module
 from types import FrameType
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import click
 
 from tensorcheck import __version__
-from tensorcheck.cli.devices import devices
-from tensorcheck.cli.diff import diff
-from tensorcheck.cli.kl import kl
-from tensorcheck.cli.norm import norm
 from tensorcheck.cli.output import INCOMPLETE, complain, say
-from tensorcheck.cli.rules import rules
-from tensorcheck.cli.scan import scan
-from tensorcheck.cli.show import show
-from tensorcheck.cli.timeline import timeline
-from tensorcheck.cli.unscale import unscale
 from tensorcheck.errors import ReadError, TensorcheckError
 
+COMMANDS = "devices", "diff", "kl", "norm", "rules", "scan", "show", "timeline", "unscale"
 
-@click.group(
-    commands=[scan, show, diff, kl, timeline, norm, unscale, rules, devices],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
+
+class _Commands(Mapping[str, click.Command]):
+    """Each is imported only when it is run, or listed."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        if name not in COMMANDS:
+            raise KeyError(name)
+        return cast(click.Command, getattr(import_module(f"tensorcheck.cli.{name}"), name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(COMMANDS)
+
+    def __len__(self) -> int:
+        return len(COMMANDS)
+
+
+@click.group(commands=_Commands(), context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, message="tensorcheck %(version)s")
 def cli() -> None:
     """Check model checkpoints: read every value, and say what is wrong and where."""
 
 
 def main() -> NoReturn:
-    gc.set_threshold(200_000)  # records hold no cycles, and looking for some slows a large header by a third
     # Leaving directly skips waiting for busy threads and tearing down LLVM. All output has been flushed.
     os._exit(_run())
 
@@ -61,5 +65,7 @@ def _run() -> int:
     except MemoryError:
         complain("out of memory")
     except Exception:  # a bug: Python's own status, 1, would claim that a checkpoint is bad
+        import traceback
+
         say(traceback.format_exc())
     return INCOMPLETE

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorcheck.dtypes import DTYPES, DType, dtype_named
-from tensorcheck.formats import impostors, strict_json
+from tensorcheck.formats import impostors, limits, strict_json
 from tensorcheck.records import Flaw, Tensor
 
 PREFIX_BYTES = 8
@@ -34,18 +34,22 @@ class Layout:
 
 
 def read_layout(read: Callable[[int, int], bytes | bytearray], size: int) -> Layout:
-    """`read(offset, length)` gives the bytes of a file of `size` bytes."""
+    """`read(offset, length)` gives the bytes of a file of `size` bytes. Raises ReadError past a limit."""
     start = bytes(read(0, SNIFF_BYTES))
     length = int.from_bytes(start[:PREFIX_BYTES], "little")
     if flaw := _check_frame(start, length, size):
         return Layout(flaws=[flaw])
+    limits.check_header(text := read(PREFIX_BYTES, length))
     try:
-        header = strict_json.parse(read(PREFIX_BYTES, length))
+        header = strict_json.parse(text)
         if not isinstance(header, dict):
             raise ValueError("is not a JSON object")
     except ValueError as error:
         return Layout(flaws=[Flaw("bad-header", f"The header {error}")])
 
+    del text
+    if len(header) - (METADATA in header) > limits.MAX_TENSORS:
+        raise limits.beyond(limits.MAX_TENSORS, "tensors")
     layout, data_start = Layout(), PREFIX_BYTES + length
     for name in strict_json.repeated_keys(header):
         layout.flaws.append(Flaw("bad-header", "The header has more than one entry of this name", name))
@@ -106,6 +110,8 @@ def _metadata(entry: Any) -> dict[str, str]:
 def _tensor(name: str, entry: Any, data_start: int) -> Tensor:
     dtype_name, shape, offsets = _fields(entry)
     dtype = _dtype(dtype_name)
+    if type(shape) is list and len(shape) > limits.MAX_RANK:
+        raise limits.beyond(limits.MAX_RANK, "axes in a tensor")
     if not _are_sizes(shape):
         raise ValueError(f"has the shape {_brief(shape)}, which is not a list of whole numbers from 0 up")
     if not _are_sizes(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:

@@ -4,7 +4,8 @@ import json
 import re
 from typing import NamedTuple
 
-MAX_INDEX_BYTES = 200_000_000
+from tensorcheck.formats import limits
+
 _SHARD = re.compile(r"(.*-)(\d{1,9})(-of-(\d{1,9})(?:\.[^.]+)?\.safetensors)", re.IGNORECASE | re.DOTALL | re.ASCII)
 _INDEX = re.compile(r"(?!\._).*\.safetensors\.index(\.[^.]+)?\.json", re.IGNORECASE | re.DOTALL)
 _DECORATION = re.compile(r"-(\d+|\*)-of-\d+|\.safetensors(\.index)?|\.json\Z")
@@ -35,8 +36,7 @@ def stem_of(name: str) -> str:
 
 def parse_index(data: bytes | bytearray) -> tuple[dict[str, str], int | None]:
     """Each tensor's file, and the total size. Raises ValueError, with a phrase that completes "the index ..."."""
-    if len(data) > MAX_INDEX_BYTES:
-        raise ValueError(f"is larger than {MAX_INDEX_BYTES:,} bytes")
+    limits.check_index(data)
     try:
         index = json.loads(data)
     except (ValueError, RecursionError) as error:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from tensorcheck.errors import ReadError
-from tensorcheck.formats.shards import MAX_INDEX_BYTES, Split, is_index_name, parse_index, split_of, stem_of
+from tensorcheck.formats.limits import MAX_INDEX_BYTES, beyond
+from tensorcheck.formats.shards import Split, is_index_name, parse_index, split_of, stem_of
 from tensorcheck.records import Finding, Index, NotChecked
 from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_SHARD, STALE_INDEX, STRAY_SHARDS
 from tensorcheck.sources.storage import Storage
@@ -144,7 +145,9 @@ class _Grouping:
 
 def _read_index(storage: Storage, path: str, spell: Spelling) -> Index:
     with storage.open(path) as file:
-        homes, total_size = parse_index(file.read(0, MAX_INDEX_BYTES + 1))
+        if file.size > MAX_INDEX_BYTES:
+            raise beyond(MAX_INDEX_BYTES, "bytes in an index")
+        homes, total_size = parse_index(file.read(0, file.size))
     for name in (names := sorted(set(homes.values()))):
         if not name or not name.isprintable():
             raise ValueError(f"names {name!r}, which is not the name of a file")

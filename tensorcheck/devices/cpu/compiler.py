@@ -47,7 +47,8 @@ def standalone_module(kernel: Any) -> Any:
 
 def machine() -> Any:
     name, features = target()
-    return llvm.Target.from_default_triple().create_target_machine(cpu=name, features=features, opt=3, jit=True)
+    layout = {"reloc": "static", "codemodel": "large"}  # which the linker relies on
+    return llvm.Target.from_default_triple().create_target_machine(name, features, opt=3, jit=True, **layout)
 
 
 def object_code(kernel: Any) -> bytes:

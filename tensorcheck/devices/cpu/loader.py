@@ -1,15 +1,17 @@
-"""Loads kernels: from the cache through llvmlite alone, or from Numba when they have to be compiled."""
+"""Loads kernels: from the cache without any compiler, or from Numba when they have to be compiled."""
 
 import ctypes
+import functools
 import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
-import llvmlite.binding as llvm
-
 from tensorcheck.devices import cache
+from tensorcheck.devices.cpu.linker import link
 from tensorcheck.devices.kernel import Kernel
 
 # Elsewhere the bare loader is untested, so each process compiles and calls Numba's own copy.
@@ -31,14 +33,13 @@ def call(kernel: Kernel, *arguments: float) -> int:
 
 def _load(kernel: Kernel, parameters: tuple[type, ...]) -> Callable[..., int]:
     if LOADS_OBJECTS:
-        host = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-        owner = _link(cache.fetch(repr((kernel, parameters, host)), lambda: _build(kernel, parameters)))
-        address = owner.get_function_address("kernel")
+        code = cache.fetch(repr((kernel, parameters, _processor())), lambda: _build(kernel, parameters))
+        owner, address = link(code, "kernel")
     else:
         from tensorcheck.devices.cpu.compiler import compile_kernel
 
-        owner = compile_kernel(kernel.define(), parameters)
-        address = owner.address
+        owner = compiled = compile_kernel(kernel.define(), parameters)
+        address = compiled.address
     c_types = (ctypes.c_double if kind is float else ctypes.c_int64 for kind in parameters)
     function: Any = ctypes.CFUNCTYPE(ctypes.c_int64, *c_types, use_errno=True)(address)
     function.owner = owner  # the code lives as long as this does
@@ -51,11 +52,18 @@ def _build(kernel: Kernel, parameters: tuple[type, ...]) -> bytes:
     return object_code(compile_kernel(kernel.define(), parameters))
 
 
-def _link(code: bytes) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine
+@functools.cache
+def _processor() -> str:
+    """What tells this CPU from one that must not run its code."""
+    fields = "vendor_id", "cpu family", "model", "flags"
+    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
+        lines = [line for line in takewhile(str.strip, file) if line.startswith(fields)]
+        if any(line.startswith("flags") for line in lines):
+            return "".join(lines)
+    from tensorcheck.devices.cpu.compiler import target
+
+    return repr(target())
+
+
+# A child would inherit a compile that no thread of its own finishes.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -1,0 +1,38 @@
+"""How much a header or an index may hold. A file past a limit may be sound, so it is refused and not failed."""
+
+from tensorcheck.errors import ReadError
+
+MAX_TENSORS = 1_000_000
+MAX_RANK = 128
+MAX_ITEMS = 12 * MAX_TENSORS  # in a header's objects and arrays together
+MAX_INDEX_BYTES = 200_000_000
+SLICE_BYTES = 1 << 20
+
+
+def beyond(limit: int, what: str) -> ReadError:
+    return ReadError(f"it is past tensorcheck's limit of {limit:,} {what}")
+
+
+def check_header(data: bytes | bytearray) -> None:
+    """Before parsing, which takes up to 30 times the memory."""
+    _check(data, (b"{", MAX_TENSORS + 2, MAX_TENSORS, "tensors"), (b",[", MAX_ITEMS, MAX_ITEMS, "items in a header"))
+
+
+def check_index(data: bytes | bytearray) -> None:
+    _check(data, (b",[{", MAX_TENSORS + 1000, MAX_TENSORS, "tensors"))
+
+
+def _check(data: bytes | bytearray, *bounds: tuple[bytes, int, int, str]) -> None:
+    """Each bound is some marks, how many of them may stand outside the strings, and the limit for which that stands."""
+    if len(data) <= MAX_TENSORS:
+        return
+    counts, is_inside, escape = [0] * len(bounds), False, b""
+    for start in range(0, len(data), SLICE_BYTES):
+        text = (escape + data[start : start + SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        parts, escape = text.split(b'"'), b"\\" * text.endswith(b"\\")
+        outside = b"".join(parts[is_inside::2])
+        is_inside ^= len(parts) % 2 == 0
+        for i, (marks, most, limit, what) in enumerate(bounds):
+            counts[i] += sum(map(outside.count, marks))
+            if counts[i] > most:
+                raise beyond(limit, what)

@@ -1,0 +1,114 @@
+"""Kills, full disks, races and forks: nothing is lost or wrong."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.files import COMMAND, assert_refused, planted, run, save, weights
+
+BROKEN = {f"{i}.weight": planted(weights((8, 8), seed=i), (1, 2), np.nan) for i in range(40)}
+HEALTHY = {f"{i}.weight": weights((8, 8), seed=i) for i in range(40)}
+# Python ignores the signal that comes with a write past the limit on a file's size. Without that, the write kills it.
+MORTAL = "import signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL); from tensorcheck.__main__ import main; main()"
+WRITERS = {
+    **{kind: ("scan", "bad", "-o", f"out.{kind}") for kind in ("txt", "json", "jsonl", "csv", "xml", "sarif", "html")},
+    "trace": ("scan", "good", "--device", "npu", "--trace", "out.json"),
+    "diff": ("diff", "good", "bad", "-o", "out.html"),
+    "norm": ("norm", "good", "--axis", "0", "--write", "out.safetensors"),
+    "unscale": ("unscale", "good/model.safetensors", "--scale", "2", "out.safetensors"),
+}
+
+
+def limit_files():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def killed_while_writing(*arguments, **options):
+    command = [sys.executable, "-B", "-c", MORTAL, *map(str, arguments)]
+    return subprocess.run(command, preexec_fn=limit_files, capture_output=True, **options).returncode == -signal.SIGXFSZ
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save(tmp_path / "good/model.safetensors", HEALTHY)
+    save(tmp_path / "bad/model.safetensors", BROKEN)
+    return tmp_path
+
+
+@pytest.mark.parametrize("arguments", WRITERS.values(), ids=WRITERS)
+def test_the_older_output_outlasts_a_full_disk_and_a_kill(folder, arguments):
+    status, out = run(*arguments, cwd=folder).returncode, folder / arguments[-1]
+    older = out.read_bytes()
+    assert_refused(run(*arguments, cwd=folder, preexec_fn=limit_files), "cannot write")
+    assert sorted(os.listdir(folder)) == ["bad", "good", out.name]
+    assert killed_while_writing(*arguments, cwd=folder)
+    assert out.read_bytes() == older
+    assert run(*arguments, cwd=folder).returncode == status < 2
+
+
+def test_a_folder_is_not_left_half_written(folder):
+    arguments = "unscale", "good", "out", "--scale", "2"
+    assert run("unscale", "good", "warm", "--scale", "2", cwd=folder).returncode == 0
+    assert killed_while_writing(*arguments, cwd=folder)
+    assert not (folder / "out").exists()
+    assert run(*arguments, cwd=folder).returncode == 0
+
+
+def test_the_cache_of_measurements_outlasts_a_full_disk_and_a_kill(folder):
+    expected, arguments = run("scan", "bad", cwd=folder).stdout, ("scan", "bad", "--cache", "cache")
+    assert run("scan", "good", "--cache", "cache", cwd=folder).returncode == 0
+    full = run(*arguments, cwd=folder, preexec_fn=limit_files)
+    assert (full.returncode, full.stdout, "going on without it" in full.stderr) == (1, expected, True)
+    assert killed_while_writing(*arguments, cwd=folder)
+    assert run(*arguments, cwd=folder).stdout == expected
+    assert "from the cache" in run("scan", "good", "--cache", "cache", cwd=folder).stdout
+
+
+def test_eight_first_runs_at_once_after_one_that_was_killed(folder):
+    expected, environment = run("scan", "bad", cwd=folder).stdout, os.environ | {"TENSORCHECK_CACHE_DIR": "kernels"}
+    options = {"cwd": folder, "env": environment}
+    assert killed_while_writing("scan", "bad", **options)
+    jobs = [subprocess.Popen([*COMMAND, "scan", "bad"], stdout=subprocess.PIPE, text=True, **options) for _ in range(8)]
+    assert [(job.communicate()[0], job.returncode) for job in jobs] == [(expected, 1)] * 8
+    warm = run("scan", "bad", **options)
+    assert (warm.stdout, warm.stderr) == (expected, "")
+
+
+def test_a_home_folder_that_cannot_be_written(folder):
+    """Not even root can write below a device."""
+    environment = {k: v for k, v in os.environ.items() if k not in ("TENSORCHECK_CACHE_DIR", "XDG_CACHE_HOME")}
+    done = run("scan", "bad", cwd=folder, env=environment | {"HOME": os.devnull})
+    assert (done.returncode, done.stdout) == (1, run("scan", "bad", cwd=folder).stdout)
+    assert "set TENSORCHECK_CACHE_DIR" in done.stderr
+
+
+FORKS = """
+import logging, multiprocessing, threading, numpy as np, tensorcheck
+from tensorcheck import ops
+
+def work(_=None):
+    return tensorcheck.scan("bad").findings, float(ops.p_norm(np.ones(1 << 22, np.float32), 1, threads=2))
+
+def in_children():
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        return pool.map_async(work, range(2)).get(200)
+
+compiling = threading.Event()
+logging.getLogger("tensorcheck.compile").addFilter(lambda record: compiling.set())
+logging.getLogger("tensorcheck").setLevel("INFO")
+threading.Thread(target=work).start()
+compiling.wait()
+during, own, after = in_children(), work(), in_children()
+assert during == after == [own] * 2 and len(own[0]) == 40 and own[1] == 1 << 22
+"""
+
+
+def test_a_fork_during_a_compile_and_after_threads_have_run(folder):
+    environment = os.environ | {"TENSORCHECK_CACHE_DIR": "kernels"}
+    assert subprocess.run([sys.executable, "-c", FORKS], cwd=folder, env=environment, timeout=500).returncode == 0
