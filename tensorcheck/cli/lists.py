@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 
 from tensorcheck.errors import TensorcheckError
+from tensorcheck.sources.urls import is_url
 
 MAX_BYTES = 1 << 30
 SNIFF_BYTES = 4096
@@ -35,4 +36,4 @@ def _read() -> list[str]:
     lines = data.split(b"\0") if b"\0" in data else data.splitlines()
     if not (paths := [os.fsdecode(line) for line in lines if line.strip()]):
         raise TensorcheckError("the list of paths on standard input is empty")
-    return paths
+    return [url if is_url(url := path.strip().strip("\"'")) else path for path in paths]  # or its secrets would show

@@ -47,13 +47,13 @@ class LocalEdition(Edition):
 
     @property
     def identity(self) -> tuple[int, ...]:
-        return *_contents(self.status), self.status.st_ctime_ns
+        return self.status.st_dev, self.status.st_ino, self.size, self.status.st_mtime_ns, self.status.st_ctime_ns
 
     @contextmanager
     def reopened(self) -> Iterator[LocalFile]:
         """Each machine numbers devices and inodes in its own way, so those are left to `verify`."""
         with _opened(self.path) as file:
-            if (file.size, file.edition.status.st_mtime_ns) != (self.size, self.status.st_mtime_ns):
+            if self._differs(file.edition.status):
                 raise ReadError(CHANGED)
             yield file
 
@@ -62,10 +62,14 @@ class LocalEdition(Edition):
             now = os.stat(self.path)  # by name: a verdict on a file that has been replaced says nothing of the new one
         except OSError as error:
             raise read_error(None if isinstance(error, FileNotFoundError) else error.errno) from None
-        # The ctime shows a rewrite that keeps all else, but chmod, chown and ln move it too.
-        is_touched = now.st_ctime_ns != self.status.st_ctime_ns and _attributes(now) == _attributes(self.status)
-        if is_touched or _contents(now) != _contents(self.status):
+        if self._differs(now) or not os.path.samestat(now, self.status):
             raise ReadError(CHANGED)
+
+    def _differs(self, now: os.stat_result) -> bool:
+        """The ctime shows a rewrite or a copy that keeps all else, but chmod, chown and ln move it too."""
+        then = self.status
+        is_touched = now.st_ctime_ns != then.st_ctime_ns and _attributes(now) == _attributes(then)
+        return is_touched or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
 
     def label(self) -> tuple[str, str] | None:
         """No program can set a file's ctime. A write within the same tick would keep it, so the tick is waited out."""
@@ -85,12 +89,14 @@ class Local(Storage):
     def listing(self, folder: str) -> Listing:
         try:
             status = os.stat(folder)
-            found = Listing(status.st_dev << 64 | status.st_ino, [], [], [])
+            found = Listing(status.st_dev << 64 | status.st_ino, {}, [], [])
             with os.scandir(folder) as entries:
                 for entry in entries:
                     is_link = entry.is_symlink()
-                    is_folder = os.path.isdir(entry) if is_link else entry.is_dir()
-                    (found.folders if is_folder else found.files).append(entry.name)
+                    if os.path.isdir(entry) if is_link else entry.is_dir():
+                        found.folders[entry.name] = os.path.realpath(entry) if is_link else None
+                    else:
+                        found.files.append(entry.name)
                     if is_link and not os.path.exists(entry):
                         found.gaps.append(NotChecked(path=entry.path, reason=DANGLING, blocking=True))
         except OSError as error:
@@ -144,10 +150,6 @@ def _opened(path: str) -> Iterator[LocalFile]:
 
 def _attributes(status: os.stat_result) -> tuple[int, ...]:
     return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
-
-
-def _contents(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def same_file(a: str | int, b: str | int) -> bool:

@@ -14,11 +14,15 @@ from tensorcheck.words import natural
 ABSENCE_MARKERS = ".no_exist"
 
 
+Skips = Callable[[str, str | None], object]  # by a subfolder's name and target
+
+
 class Folder(NamedTuple):
     path: str
     identity: Hashable
     names: list[str]  # of its files
     depth: int  # below the folder that was named
+    target: str | None  # the real path, if it is a link
 
 
 def is_checkpoint_name(name: str) -> bool:
@@ -38,12 +42,12 @@ def _checkpoints(top: str) -> Iterator[str]:
 
 
 def walk(
-    storage: Storage, top: str, seen: set[Hashable], skips: Callable[[str], object] = lambda name: False
+    storage: Storage, top: str, seen: set[Hashable], skips: Skips = lambda name, target: False
 ) -> Iterator[Folder | NotChecked]:
     """Each folder before those in it, with `step-2` before `step-10`. Follows links, but to no folder in `seen`."""
-    pending = [(top, 0)]
+    pending: list[tuple[str, int, str | None]] = [(top, 0, None)]
     while pending:
-        path, depth = pending.pop()
+        path, depth, target = pending.pop()
         try:
             identity, folders, names, gaps = storage.listing(path)
         except ReadError as error:
@@ -52,11 +56,12 @@ def walk(
         if identity in seen:
             continue
         seen.add(identity)
-        folders = sorted((name for name in folders if name != ABSENCE_MARKERS and not skips(name)), key=natural)
-        pending += ((os.path.join(path, name), depth + 1) for name in reversed(folders))
+        for name in sorted(folders, key=natural, reverse=True):
+            if name != ABSENCE_MARKERS and not skips(name, folders[name]):
+                pending.append((os.path.join(path, name), depth + 1, folders[name]))
         # macOS keeps a file's attributes beside it, in `._name`, on disks that cannot hold them.
         names = sorted((name for name in names if not name.startswith("._")), key=natural)
-        yield Folder(path, identity, names, depth)
+        yield Folder(path, identity, names, depth, target)
         if not names and not folders and is_checkpoint_name(os.path.basename(path)):
             yield NotChecked(path=path, reason="an empty folder in place of a file", blocking=True)
         for gap in sorted(gaps, key=lambda gap: natural(gap.path or "")):

@@ -49,7 +49,7 @@ class File(ABC):
 
 class Listing(NamedTuple):
     identity: Hashable  # the same by whatever link the folder is reached
-    folders: list[str]
+    folders: dict[str, str | None]  # each with the real path to which it leads, if it is a link
     files: list[str]
     gaps: list[NotChecked]  # entries that lead nowhere
 

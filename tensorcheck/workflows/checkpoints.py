@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.formats.saves import USUAL_STEM
+from tensorcheck.formats.saves import SAVE_FOLDER, USUAL_STEM
 from tensorcheck.formats.shards import stem_of
 from tensorcheck.records import NotChecked
 from tensorcheck.sources.folders import ABSENCE_MARKERS, Folder
@@ -51,13 +51,13 @@ class _Search:
         self.spellings: dict[str, str] = {}
         self.tops = {path: storage.real(path) for path in named if storage.is_folder(path)}
         self.real_tops = set(self.tops.values())
-        files = (path for path in named if path not in self.tops and not self.is_below_a_top(path))
+        files = (path for path in named if path not in self.tops and not self.is_found_by_a_search(path))
         self.files = dict.fromkeys(map(self.spell, files), True)  # until they are reached
         self.gathered = gather(storage, "", list(self.files), self.taken, self.spell)
 
     def at(self, path: str) -> Iterator[Checkpoint | NotChecked]:
         if path in self.tops:
-            for item in survey(self.storage, path, self.seen):
+            for item in survey(self.storage, path, self.seen, self.is_met_elsewhere):
                 yield from self.in_folder(item) if isinstance(item, Folder) else [item]
         elif self.files.pop(self.spell(path), False) and (checkpoint := next(self.gathered)):
             yield checkpoint
@@ -72,14 +72,20 @@ class _Search:
         yield from found
         self.taken.difference_update(os.path.join(folder.path, name) for name in folder.names)
 
-    def is_below_a_top(self, path: str) -> bool:
-        """Whether the search of a named folder will find this file."""
-        if not self.tops or not is_ours(os.path.basename(path)):
-            return False
-        folder, name = self.real(os.path.dirname(path)), "?"
-        while folder not in self.real_tops and name not in ("", ABSENCE_MARKERS):
-            folder, name = os.path.split(folder)
-        return name not in ("", ABSENCE_MARKERS) and self.storage.exists(path)
+    def is_met_elsewhere(self, name: str, target: str | None) -> bool:
+        """A folder is judged by its name and its place, so `best` gives way to the `checkpoint-200` behind it."""
+        return target is not None and not SAVE_FOLDER.fullmatch(name) and self.is_searched(target)
+
+    def is_found_by_a_search(self, path: str) -> bool:
+        folder, name = os.path.split(path)
+        return bool(self.tops) and is_ours(name) and self.is_searched(self.real(folder)) and self.storage.exists(path)
+
+    def is_searched(self, real: str) -> bool:
+        while real not in self.real_tops:
+            real, name = os.path.split(real)
+            if name in ("", ABSENCE_MARKERS):
+                return False
+        return True
 
     def spell(self, path: str) -> str:
         """Spells each folder as it was first met, so that one file has one path."""

@@ -135,7 +135,7 @@ class _Grouping:
         index: Index | None = None,
         gap: NotChecked | None = None,
     ) -> None:
-        fresh = sorted(set(files) - self.taken)
+        fresh = sorted(set(files) if index else set(files) - self.taken)  # two indexes may share a file
         self.taken.update(fresh)
         if fresh or index:
             self.checkpoints.append(
@@ -149,7 +149,7 @@ def _read_index(storage: Storage, path: str, spell: Spelling) -> Index:
             raise beyond(MAX_INDEX_BYTES, "bytes in an index")
         homes, total_size = parse_index(file.read(0, file.size))
     for name in (names := sorted(set(homes.values()))):
-        if not name or not name.isprintable():
+        if os.path.basename(name) in ("", os.curdir) or not name.isprintable():
             raise ValueError(f"names {name!r}, which is not the name of a file")
         if os.path.isabs(name) or os.pardir in name.split(os.sep):
             raise ValueError(f"names {name!r}, which leads out of its folder")

@@ -19,6 +19,7 @@ class Inputs:
             self.members += headers.members
             self.findings += headers.findings
             self.not_checked += headers.not_checked
+        self.members = list({member.path: member for member in self.members}.values())  # two indexes may share one
         self.not_checked += selection.gaps()
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -20,7 +21,7 @@ from tensorcheck.words import nearest, plainly
 
 OWN_FILE, PYPROJECT = "tensorcheck.toml", "pyproject.toml"
 VERSION = 1
-MAX_BYTES = 1_000_000
+MAX_BYTES, MAX_DEPTH = 1_000_000, 1000
 SEVERITIES = "error", "warning", "note", "off"
 SETTINGS_KEYS = "rules", "dtypes", *(bound.name for bound in OUT_OF_BOUNDS.thresholds)
 KEYS = "version", "strict", "cast", "like", "required", "tensors", "ignore", *SETTINGS_KEYS
@@ -86,6 +87,8 @@ def _text(path: str) -> str:
 def _parse(text: str) -> dict[str, Any]:
     import tomllib
 
+    if any(part.count(".") > MAX_DEPTH for part in re.split("[,\n]", text)):  # Python 3.11 takes quadratic time
+        raise PolicyError(f"it has a key of more than {MAX_DEPTH:,} parts")
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:

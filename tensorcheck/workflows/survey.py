@@ -12,7 +12,7 @@ from tensorcheck.formats import saves
 from tensorcheck.formats.shards import is_index_name
 from tensorcheck.records import Finding, Index, NotChecked
 from tensorcheck.rules.shards import MISSING_WEIGHTS
-from tensorcheck.sources.folders import Folder, is_checkpoint_name, walk
+from tensorcheck.sources.folders import Folder, Skips, is_checkpoint_name, walk
 from tensorcheck.sources.storage import Storage
 from tensorcheck.words import listed
 
@@ -31,10 +31,10 @@ class Checkpoint:
     not_checked: tuple[NotChecked, ...] = ()
 
 
-def survey(storage: Storage, top: str, seen: set[Hashable]) -> Iterator[Folder | Checkpoint | NotChecked]:
+def survey(storage: Storage, top: str, seen: set[Hashable], skips: Skips) -> Iterator[Folder | Checkpoint | NotChecked]:
     """Each folder, with the names of its safetensors files and indexes alone, and the checkpoints that have none."""
     is_barren = True
-    for node in _nodes(storage, walk(storage, top, seen), []):
+    for node in _nodes(storage, walk(storage, top, seen, skips), []):
         if isinstance(node, NotChecked):
             found: list[Folder | Checkpoint | NotChecked] = [node]
         else:
@@ -87,17 +87,23 @@ class _Node:
         self.is_code: bool = bool(ancestors and (ancestors[-1].is_code or saves.FOLDER_OF_CODE.fullmatch(self.name)))
         self.ours = list(filter(is_ours, self.names))
         self.others = [] if self.is_code else [name for name in self.names if _is_in_another_format(name)]
-        self.is_marked = bool(saves.SAVE_FOLDER.fullmatch(self.name) or {*saves.DESCRIPTIONS}.intersection(self.names))
+        own_names = self.name, os.path.basename(folder.target or "")
+        self.is_named_as_a_save = any(map(saves.SAVE_FOLDER.fullmatch, own_names))
+        self.is_marked = bool(self.is_named_as_a_save or {*saves.DESCRIPTIONS}.intersection(self.names))
         self.foreign = [
             name for name in filter(_may_be_weights, self.others) if self.is_marked or not saves.DATA.fullmatch(name)
         ]
         self.has_own = any(map(_may_be_weights, self.ours))
 
     def within(self) -> Iterator["_Node | NotChecked"]:
-        """An adapter's config is written with its weights, whereas a run's state may lie above all its saves."""
-        skips = saves.SAVE_FOLDER.fullmatch if saves.ADAPTER_CONFIG in self.names else lambda name: None
-        folders = walk(self.storage, self.path, {node.folder.identity for node in self.ancestors}, skips)
+        folders = walk(self.storage, self.path, {node.folder.identity for node in self.ancestors}, self.disowns)
         return _nodes(self.storage, folders, self.ancestors)
+
+    def disowns(self, name: str, target: str | None) -> bool:
+        """An adapter's config is written with its weights, whereas a run's state may lie above all its saves."""
+        if saves.ADAPTER_CONFIG in self.names:
+            return bool(target or saves.SAVE_FOLDER.fullmatch(name))
+        return self.is_named_as_a_save and bool(saves.SAVE_FOLDER.fullmatch(os.path.basename(target or "")))
 
     @cached_property
     def holds_own(self) -> bool:
@@ -124,8 +130,8 @@ class _Node:
         """Whether it must hold weights. A pipeline that has none at all is a set of configs, and meant so."""
         if self.ancestors and saves.PIPELINE_INDEX in (parent := self.ancestors[-1]).names:
             return saves.CONFIG in self.names and parent.holds_any
-        marked = saves.SAVE_FOLDER.fullmatch(self.name) or any(map(saves.SAVE_MARKER.fullmatch, self.names))
-        return bool(marked) and not self.is_code
+        marked = self.is_named_as_a_save or any(map(saves.SAVE_MARKER.fullmatch, self.names))
+        return marked and not self.is_code
 
     def only_elsewhere(self) -> list[str]:
         """Its files whose weights are in no finished safetensors file."""

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -107,6 +108,13 @@ def test_a_worker_that_joins_late_refuses_another_version(dask, store, monkeypat
     monkeypatch.setattr(clustering, "__version__", "9.0")
     with pytest.raises(tensorcheck.TensorcheckError, match=r"this job needs 9\.0"):
         tensorcheck.scan(store, scheduler=dask.address)
+
+
+def test_a_workers_own_copy_does_not_count(dask, tmp_path):
+    for folder, value in ((tmp_path, np.nan), (dask.folder, 1)):
+        os.utime(save(folder / "copy.safetensors", {"w": np.float32([value])}), (5, 5))
+        time.sleep(0.05)  # a tick of the file system's clock
+    assert_refused(run("scan", "/proc/self/cwd/copy.safetensors", "--scheduler", dask.address, cwd=tmp_path), "worker")
 
 
 def test_a_worker_that_cannot_see_the_path(dask, tmp_path):

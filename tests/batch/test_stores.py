@@ -108,6 +108,39 @@ def test_a_save_whose_weights_lie_behind_a_link_has_weights(tmp_path):
     assert tensorcheck.scan(tmp_path).passed
 
 
+@pytest.mark.parametrize(
+    ("link", "target"),
+    [("run/best", "run/checkpoint-2"), ("run/checkpoint-2/previous", "run/checkpoint-1"), ("run/a", "checkpoint-3")],
+)
+def test_a_link_does_not_hide_a_save_without_weights(tmp_path, link, target):
+    save(tmp_path / "run/checkpoint-1/model.safetensors", HEALTHY)
+    (tmp_path / (empty := target if target == "checkpoint-3" else "run/checkpoint-2")).mkdir()
+    (tmp_path / link).symlink_to(tmp_path / target)
+    found = [(f.rule, os.path.realpath(f.path)) for f in tensorcheck.scan(tmp_path / "run").findings]
+    assert found == [("missing-weights", str(tmp_path / empty))]
+
+
+def test_a_link_to_the_base_model_is_not_an_adapters_weights(tmp_path):
+    base = save(tmp_path / "base/model.safetensors", HEALTHY).parent
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "lora/adapter_config.json").write_text("{}")
+    (tmp_path / "lora/base").symlink_to(base)
+    assert [f.rule for f in tensorcheck.scan(tmp_path / "lora").findings] == ["missing-weights"]
+
+
+def test_each_of_two_indexes_is_checked_against_the_file_that_they_share(tmp_path, reads):
+    save(tmp_path / "one.safetensors", HEALTHY)
+    (tmp_path / "a.safetensors.index.json").write_text('{"weight_map": {"w": "one.safetensors"}}')
+    (tmp_path / "b.safetensors.index.json").write_text('{"weight_map": {"gone": "one.safetensors"}}')
+    assert (sorted(one.verdict for one in tensorcheck.scan(tmp_path).checkpoints), reads) == (["fail", "pass"], ["w"])
+
+
+def test_an_index_that_names_a_file_with_a_slash_after_it(tmp_path):
+    save(tmp_path / "one.safetensors", HEALTHY)
+    (tmp_path / "a.safetensors.index.json").write_text('{"weight_map": {"w": "one.safetensors/"}}')
+    assert [f.rule for f in tensorcheck.scan(tmp_path).findings] == ["index-mismatch"]
+
+
 def test_shards_in_a_subfolder_belong_to_their_index_alone(tmp_path):
     save(tmp_path / "parts/one.safetensors", HEALTHY)
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"w": "./parts/one.safetensors"}}')

@@ -92,6 +92,12 @@ def test_what_a_bucket_lacks_or_hides_is_not_a_pass(s3):
         assert tensorcheck.scan(url).verdict == "incomplete", url
 
 
+def test_an_empty_object_beside_a_folder(s3):
+    s3.put("marked", b"")
+    s3.put("marked/model.safetensors", SMALL)
+    assert [f.rule for f in tensorcheck.scan("s3://models/marked").findings] == ["nan"]
+
+
 def test_a_presigned_url(s3):
     s3.put("signed/a b.safetensors", SMALL)
     url = s3.generate_presigned_url("get_object", {"Bucket": "models", "Key": "signed/a b.safetensors"})
@@ -119,6 +125,25 @@ def test_each_byte_is_fetched_once_by_requests_side_by_side(web):
     web.meddle = lambda reply: len(reply.body) > 1e6 and together.wait()
     assert tensorcheck.scan(web.file).passed
     assert len(HEALTHY) < web.sent() < len(HEALTHY) + 10_000
+
+
+def test_small_files_are_fetched_side_by_side(web):
+    web.files, together = {str(i): SMALL for i in range(8)}, threading.Barrier(8, timeout=60)
+    web.meddle = lambda reply: reply.start > 8 and together.wait()
+    assert len(tensorcheck.scan([f"{web.url}/{name}" for name in web.files]).findings) == 8
+
+
+def test_a_redirect_and_a_login_arrive_as_they_were_written(web):
+    signed = "/m.safetensors?name=UTF-8%27%27m&policy=a%2Fb"
+    web.meddle = lambda reply: reply.path == "/x" and vars(reply).update(status=302, fields={"Location": signed})
+    assert tensorcheck.scan(web.url.replace("//", "//me:pa/ss@") + "/x", header_only=True).passed
+    assert {reply.path for reply in web.replies} == {"/x", signed}
+    assert base64.b64decode(web.replies[0].headers["Authorization"].split()[1]) == b"me:pa/ss"
+
+
+def test_a_list_with_urls_that_are_quoted_or_unusable(web):
+    done = run("scan", "-", input=f'ftp://127.0.0.1/x\n "{web.file}?SECRET"\n')
+    assert (done.returncode, done.stdout.startswith(f"PASS  {web.file} "), "SECRET" in done.stderr) == (2, True, False)
 
 
 def test_header_only_fetches_the_header_alone(web):
@@ -188,7 +213,15 @@ def test_a_file_that_is_replaced_after_its_last_byte_was_sent(web):
     assert tensorcheck.scan(web.file, threads=1).verdict == "incomplete"
 
 
-@pytest.mark.parametrize("fields", [{}, {"ETag": 'W/"1"'}, {"Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"ETag": 'W/"1"'},
+        {"ETag": f'"6592a0b0-{len(HEALTHY):x}"'},
+        {"Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"},
+    ],
+)
 def test_only_a_strong_tag_is_cached(web, tmp_path, fields):
     web.meddle = lambda reply: reply.fields.pop("ETag") and reply.fields.update(fields)
     report = tensorcheck.scan(web.file, cache=tmp_path)
@@ -219,14 +252,14 @@ def test_urls_that_differ_only_in_their_query_are_two_files(web, tmp_path):
 
 @pytest.mark.parametrize("report_format", ["text", "json", "jsonl", "csv", "junit", "sarif", "github", "html"])
 def test_secrets_reach_the_server_and_no_report(web, tmp_path, report_format):
-    web.files["m.safetensors"], secret = SMALL, "http://me:SECRET@127.0.0.1:{}/{}?key=SECRET%2F1".format
+    web.files["m.safetensors"], secret = SMALL, "http://me:SECRET@127.0.0.1:{}/{}?a=''&key=SECRET%2F1".format
     web.meddle = lambda reply: "loop" in reply.path and vars(reply).update(status=302, fields={"Location": reply.path})
     port = web.server_port
     urls = secret(port, "m.safetensors"), secret(port, "gone"), secret(port, "loop"), secret(free_port(), "x")
     done = run("scan", *urls, secret("x", "x"), "--like", urls[0], "--cache", tmp_path, "--format", report_format)
     assert (done.returncode, len(done.stderr.splitlines()), web.file in done.stdout) == (2, 4, True), done.stderr
     assert "SECRET" not in done.stdout + done.stderr + str(contents(tmp_path))
-    assert web.replies[0].path == "/m.safetensors?key=SECRET%2F1"
+    assert web.replies[0].path == "/m.safetensors?a=''&key=SECRET%2F1"
     assert web.replies[0].headers["Authorization"] == f"Basic {base64.b64encode(b'me:SECRET').decode()}"
 
 

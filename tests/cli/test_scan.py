@@ -257,8 +257,8 @@ def test_a_warm_run_imports_nothing_slow(path):
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], "scan", save(path, HEALTHY)]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     packages = {line.split("|")[-1].strip().split(".")[0] for line in imports.splitlines()}
-    assert "llvmlite" in packages
-    assert not packages & {"numba", "numpy", "rich", "torch", "safetensors"}
+    assert "click" in packages
+    assert not packages & {"numba", "llvmlite", "sqlite3", "numpy", "rich", "torch", "safetensors"}
 
 
 def test_version_and_devices(device):

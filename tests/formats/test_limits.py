@@ -52,7 +52,7 @@ def test_vast_files_in_place_of_an_index_and_a_policy(tmp_path):
 )
 def test_a_policy_that_is_nested_without_end(tmp_path, text):
     (tmp_path / "policy.toml").write_text(text)
-    assert_refused(in_a_gigabyte("scan", tmp_path, "--config", tmp_path / "policy.toml"), "policy.toml")
+    assert_refused(in_a_gigabyte("scan", tmp_path, "--config", tmp_path / "policy.toml"), "policy.toml: it ")
 
 
 def test_at_the_limit_on_axes_with_metadata_full_of_marks(path):

@@ -2,7 +2,8 @@
 
 from importlib.util import find_spec
 
-from tensorcheck.errors import TensorcheckError, missing_extra
+from tensorcheck.errors import missing_extra
+from tensorcheck.sources.remote.objects import Unusable
 from tensorcheck.sources.storage import Storage
 from tensorcheck.sources.urls import Access
 
@@ -12,7 +13,7 @@ LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub", "https": "aio
 def storage_for(url: str, access: Access) -> Storage:
     scheme = url.partition(":")[0]
     if scheme not in LIBRARIES:
-        raise TensorcheckError(f"{url}: a URL must start with one of {', '.join(f'{s}://' for s in LIBRARIES)}")
+        return Unusable(f"a URL must start with one of {', '.join(f'{s}://' for s in LIBRARIES)}")
     if not find_spec("fsspec") or not find_spec(LIBRARIES[scheme]):
         raise missing_extra(f"reading {scheme}:// URLs", "remote")
     if scheme.startswith("http"):
@@ -20,9 +21,7 @@ def storage_for(url: str, access: Access) -> Storage:
 
         return Web(access)
     if any(access):
-        raise TensorcheckError(
-            f"{url}: a login or a query has no place here; {LIBRARIES[scheme]} finds the credentials"
-        )
+        return Unusable(f"a login or a query has no place here; {LIBRARIES[scheme]} finds the credentials")
     if scheme == "hf":
         from tensorcheck.sources.remote.hub import Hub
 

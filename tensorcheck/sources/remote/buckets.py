@@ -35,17 +35,23 @@ class Buckets(Remote):
     def listing(self, folder: str) -> Listing:
         with explained():
             entries = self.system.ls(folder, detail=True, refresh=True)
-        found, itself = Listing((self, self.real(folder)), [], [], []), self.real(folder).partition("://")[2]
+        found, itself = Listing((self, self.real(folder)), {}, [], []), self.real(folder).partition("://")[2]
         for entry in entries:
             name, is_file = entry["name"].rpartition("/")[2], entry["type"] == "file"
-            if name and entry["name"] != itself:  # an empty object may mark the folder
-                (found.files if is_file else found.folders).append(name)
-            elif not name and not is_file:
+            if entry["name"] == itself or (is_file and not name):  # an empty object that marks the folder
+                continue
+            if is_file:
+                found.files.append(name)
+            elif name:
+                found.folders[name] = None
+            else:
                 reason = "its keys have two slashes in a row; name them one by one"
                 found.gaps.append(NotChecked(path=self.real(folder) + "//", reason=reason, blocking=True))
         return found
 
     def is_folder(self, path: str) -> bool:
         with suppress(ReadError), explained():
-            return bool(self.system.info(path)["type"] == "directory")
+            if (info := self.system.info(path))["type"] == "directory":
+                return True
+            return not info["size"] and any(self.listing(path)[1:])  # an empty object may stand beside a folder
         return False

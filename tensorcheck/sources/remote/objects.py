@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from tensorcheck.errors import ReadError
 from tensorcheck.sources.storage import CHANGED, Edition, File, Storage
@@ -51,6 +51,21 @@ class Remote(Storage):
         return folder.rstrip("/")
 
 
+@dataclass(frozen=True)
+class Unusable(Remote):
+    """For a URL that cannot be read, which must not stop the other paths."""
+
+    reason: str
+
+    def describe(self, *_: Any, **__: Any) -> NoReturn:
+        raise ReadError(self.reason)
+
+    fetch = listing = describe
+
+    def is_folder(self, path: str) -> bool:
+        return False
+
+
 @dataclass
 class RemoteFile(File, Edition):
     storage: Remote
@@ -92,8 +107,11 @@ class RemoteFile(File, Edition):
                 raise ReadError(CHANGED)
 
     def label(self) -> tuple[str, str] | None:
-        tag = self.version.tag
-        return (self.storage.name_of(self.url), f"{self.size} {tag}") if tag and not tag.startswith("W/") else None
+        """Web servers make a tag of the size and the time, which a rewrite may keep."""
+        tag, parts = self.version.tag, self.version.tag.strip('"').split("-")
+        if not tag or tag.startswith("W/") or (parts[1:] and {f"{self.size:x}", str(self.size)}.intersection(parts)):
+            return None
+        return self.storage.name_of(self.url), f"{self.size} {tag}"
 
 
 @contextmanager
@@ -106,5 +124,5 @@ def explained() -> Iterator[None]:
     except FileNotFoundError:
         raise ReadError(ABSENT) from None
     except Exception as error:
-        problem = re.sub(r"\w+://[^\s'\"]+", lambda url: public(url[0]), " ".join(str(error).split()))
+        problem = re.sub(r"\w+://\S+", lambda url: public(url[0]), " ".join(str(error).split()))
         raise ReadError(problem[:300] or type(error).__name__) from None

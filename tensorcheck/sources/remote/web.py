@@ -16,7 +16,9 @@ from tensorcheck.sources.storage import CHANGED, Listing
 from tensorcheck.sources.urls import Access
 
 PATIENCE = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)
+SESSION = {"trust_env": True, "timeout": PATIENCE, "requote_redirect_url": False}
 UNQUOTED = "%/:@!$&'()*+,;=?[]"  # a signature covers the URL as it was given
+IN_LOGIN = "%:"
 _RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+)", re.IGNORECASE)
 
 
@@ -54,13 +56,17 @@ class Web(Remote):
 
         login, query = self.access
         scheme, _, place = url.partition("://")
-        whole = f"{scheme}://{f'{login}@' * bool(login)}{place}{f'?{query}' * bool(query)}"
-        system = fsspec.filesystem("http", encoded=True, client_kwargs={"trust_env": True, "timeout": PATIENCE})
+        whole = f"{scheme}://{f'{quote(login, IN_LOGIN)}@' * bool(login)}{place}{f'?{query}' * bool(query)}"
+        system = fsspec.filesystem("http", encoded=True, client_kwargs=SESSION)
         options = {"headers": {"Accept-Encoding": "identity"}, "raise_for_status": check}
         try:
             return bytes(system.cat_file(quote(whole, UNQUOTED), start=start, end=stop, **options))
         except aiohttp.ClientPayloadError:
             raise ReadError("the server's reply broke off") from None
+        except aiohttp.TooManyRedirects:
+            raise ReadError("the server redirects without end") from None
+        except aiohttp.ClientResponseError:
+            raise ReadError("the server's reply is not valid HTTP") from None
         except (aiohttp.InvalidURL, ValueError):  # their message is the URL, secrets and all
             raise ReadError("not a valid URL") from None
 

@@ -11,6 +11,7 @@ from tensorcheck.devices.tasks import Device, Partial, Task
 from tensorcheck.errors import ReadError
 from tensorcheck.records import Tensor
 from tensorcheck.sources import LocalFile, Memory, Source
+from tensorcheck.sources.files import LocalEdition
 from tensorcheck.sources.storage import Edition, File
 
 MAX_GAP = 64 << 10  # bytes that are fetched for nothing, to save a request
@@ -24,6 +25,10 @@ class Chunk(NamedTuple):
     @property
     def size(self) -> int:
         return self.task.dtype.size(sum(segment.length for segment in self.task.segments))
+
+    @property
+    def is_remote(self) -> bool:
+        return not isinstance(self.edition, LocalEdition | None)
 
     @contextmanager
     def opened(self) -> Iterator[Task]:

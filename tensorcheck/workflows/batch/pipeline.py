@@ -79,8 +79,13 @@ class Pipeline:
         batch: list[Item] = []
         dealt = size = tensors = 0
         for item in items:
-            more = item.size if isinstance(item, Chunk) else 0
-            is_full = size + more > self.pool.grain(dealt) or len(batch) >= MAX_ITEMS or tensors >= MAX_TENSORS
+            # A request takes long whatever its size, so it counts as a whole task.
+            more = (TASK_BYTES if item.is_remote else item.size) if isinstance(item, Chunk) else 0
+            is_full = (
+                (size and size + max(more, 1) > self.pool.grain(dealt))
+                or len(batch) >= MAX_ITEMS
+                or tensors >= MAX_TENSORS
+            )
             if batch and is_full and item is not None:  # a file's result need not wait for the next job
                 yield batch
                 batch, dealt, size, tensors = [], dealt + size, 0, 0

@@ -7,7 +7,6 @@ from typing import Protocol
 from tensorcheck import engine
 from tensorcheck.devices.cpu.device import TASK_BYTES
 from tensorcheck.engine import Result
-from tensorcheck.sources.files import LocalEdition
 from tensorcheck.workflows.batch.chunks import Chunk
 
 LIGHT_BYTES = 256 << 10  # with less to a chunk, threads lose more by passing the GIL around than they gain
@@ -35,5 +34,4 @@ class Threads:
 
 
 def _is_light(job: list[Chunk]) -> bool:
-    is_local = all(isinstance(chunk.edition, LocalEdition | None) for chunk in job)
-    return is_local and sum(chunk.size for chunk in job) <= LIGHT_BYTES * len(job)
+    return not any(chunk.is_remote for chunk in job) and sum(chunk.size for chunk in job) <= LIGHT_BYTES * len(job)
