@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tensorcheck.devices.npu.device import Npu
 
 MAX_ROW = 1 << 16  # values in a row whose norm is asked for
-READ_BYTES = 256 << 10  # stays in the L2 cache between the CPU's copy and its arithmetic
+READ_BYTES = 512 << 10  # stays in the L2 cache between the CPU's copy and its arithmetic
 
 # A `Summary` as kernels store it. Only the type of the two extrema depends on the dtype.
 SUMMARY_FORMAT = "=7q2{}q4d5q"

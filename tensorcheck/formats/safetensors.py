@@ -157,7 +157,12 @@ def _dtype(name: Any) -> DType:
 
 
 def _are_sizes(value: Any) -> bool:
-    return type(value) is list and all(type(number) is int and 0 <= number < LIMIT for number in value)
+    if type(value) is not list:
+        return False
+    for number in value:  # noqa: SIM110  # `all` is slower
+        if type(number) is not int or not 0 <= number < LIMIT:
+            return False
+    return True
 
 
 def _check_coverage(layout: Layout, data_start: int, size: int, all_known: bool) -> None:

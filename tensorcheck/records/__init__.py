@@ -67,9 +67,9 @@ class TensorReport:
     l2: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Measurement:
-    """All that one pass learns about a tensor. Positions are row-major."""
+    """All that one pass learns about a tensor. Positions are row-major. Freezing it would slow large headers."""
 
     tensor: Tensor
     statistics: TensorReport

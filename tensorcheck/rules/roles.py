@@ -22,7 +22,6 @@ _LORA_B = re.compile(r"(?i)(^|[._])lora([._]b|[._]up|_linear_layer\.up|_embeddin
 _OPTIMIZER_STATE = re.compile(
     r"exp_avg|momentum(_buffer|\d*\Z)|square_avg|(^|[./])(momentum|optim(izer)?|opt_state|state[./]\d+)[./]"
 )
-_VARIANCE = re.compile(r"running_var|exp_avg_sq|moving_variance")
 _COUNTER = re.compile(r"(?i)(^|[./_])(steps?|count(er)?|tracked|updates|averaged|seen|iterations?|epoch|seed)\Z")
 _SCALE = re.compile(r"(scales?(_inv|_2)?|absmax)\Z")
 _INDICES = re.compile(r"(ids?|idx|index|indices|labels|tokens)\Z")
@@ -61,7 +60,7 @@ def is_optimizer_state(tensor: Tensor) -> bool:
 
 
 def is_variance(tensor: Tensor) -> bool:
-    return bool(_VARIANCE.search(tensor.name))
+    return "running_var" in tensor.name or "exp_avg_sq" in tensor.name or "moving_variance" in tensor.name
 
 
 def is_counter(tensor: Tensor) -> bool:
