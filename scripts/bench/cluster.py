@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -36,7 +37,9 @@ def main(folder: str, stack: ExitStack) -> None:
     for own in (cores[:half], cores[-half:]):
         start(stack, "worker", "--scheduler-file", contact, "--nthreads", str(half), "--no-nanny", cores=own)
     (store := Path(folder, "store")).mkdir()
-    size = sum(checkpoint(str(store), "BF16", seed).stat().st_size for seed in range(min(len(cores), 8)))
+    with ThreadPoolExecutor() as writers:
+        files = writers.map(partial(checkpoint, str(store), "BF16"), range(min(len(cores), 6)))
+    size = sum(path.stat().st_size for path in files)
     with Client(scheduler_file=str(contact)) as client:
         client.wait_for_workers(2, 60)
     spread = partial(scan, store, scheduler=json.loads(contact.read_text())["address"])
