@@ -9,8 +9,8 @@ WARP = 32
 BLOCK_THREADS = 128
 VECTOR_BYTES = 16  # in the widest load
 WATCH_VALUES = 8192  # that one warp tests or scales
-PAIR_PIECE = 1 << 15  # pairs that one warp compares
-MERGE_FAN_IN = 512  # summaries that one warp merges
+PAIR_PIECE = 1 << 16  # pairs that one warp compares
+MERGE_FAN_IN = 256  # summaries that one warp merges
 
 
 class Run(NamedTuple):

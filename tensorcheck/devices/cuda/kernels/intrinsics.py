@@ -28,12 +28,15 @@ def _vector(words: int, first: int) -> tuple[str, str]:
 
 @cache
 def word_loader(words: int) -> Function:
-    """`load(address)`: aligned words that no thread writes. Narrow loads get a quarter of the bandwidth."""
+    """`load(address)`: aligned words that no thread writes.
+
+    Narrow loads get a quarter of the bandwidth, and keeping words in L1 that are read only once costs 5% of it.
+    """
 
     @intrinsic
     def load_words(_: Any, address: Any) -> Definition:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            text = "ld.global.nc.{} {}, [${}];".format(*_vector(words, 0), words)
+            text = "ld.global.nc.L1::no_allocate.{} {}, [${}];".format(*_vector(words, 0), words)
             kind = ir.LiteralStructType([I32] * words) if words > 1 else I32
             loaded = _ptx(builder, kind, text, "=r," * words + "l", arguments, side_effect=True)
             items = [builder.extract_value(loaded, k) for k in range(words)] if words > 1 else [loaded]
