@@ -8,18 +8,18 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from itertools import islice, takewhile
 from pkgutil import resolve_name
 from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any
 
-from tensorcheck.devices.cpu.device import TASK_BYTES
 from tensorcheck.engine import Job, Result
 from tensorcheck.errors import TensorcheckError, missing_extra
 from tensorcheck.version import __version__
 
 CONNECT_SECONDS, DESERTED_SECONDS, SILENT_SECONDS = 5, 15, 60
-MAX_GRAIN = 256 << 20  # the scheduler spends about a millisecond on each job
+MIN_GRAIN, MAX_GRAIN = 64 << 20, 256 << 20  # Dask spends some milliseconds on each job
 PROBED_PATHS = 100
 
 
@@ -90,37 +90,40 @@ class Cluster:
         with suppress(OSError):
             self.client.close(timeout=CONNECT_SECONDS)
 
-    def grain(self, dealt: int) -> int:
-        """Jobs start small, so that a short run still reaches every worker."""
-        return min(max(dealt // (2 * self.threads), TASK_BYTES), MAX_GRAIN)
+    def grain(self, left: int) -> int:
+        """Jobs shrink towards the end, so that the workers finish together."""
+        return min(max(left // self.threads, MIN_GRAIN), MAX_GRAIN)
 
     def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
         pending: deque[Any] = deque()
         for job in jobs:
             with self._explained():
                 pending.append(self._submit(work, job))
-            while pending and (len(pending) > 4 * self.threads or pending[0].done()):
-                yield self._result(pending.popleft())
+            if len(pending) > 4 * self.threads or pending[0].done():
+                yield from self._results(pending)
         while pending:
-            yield self._result(pending.popleft())
+            yield from self._results(pending)
 
     def _submit(self, work: Callable[[Job], Result], job: Job) -> Any:
         errand = _Call(run_on_worker, __version__, pickle.dumps(_Call(work, job)))
         return self.client.submit(pickle.loads, pickle.dumps(errand), key=f"tensorcheck-{os.urandom(16).hex()}")
 
-    def _result(self, future: Any) -> Any:
+    def _results(self, pending: deque[Any]) -> Iterator[Any]:
+        """Of the first job, and of those behind it that are done too, since each fetch takes milliseconds."""
         with self._explained():
             while True:
                 if time.monotonic() - self.counted > 1:
                     self._count_threads()
-                try:
-                    result = pickle.loads(future.result(1))
+                with suppress(TimeoutError):
+                    pending[0].exception(1)
+                    done = [pending[0], *takewhile(lambda future: future.done(), islice(pending, 1, None))]
+                    results = self.client.sync(self.client.gather, done, callback_timeout=SILENT_SECONDS)
                     break
-                except TimeoutError:
-                    continue
-        if isinstance(result, TensorcheckError):
-            raise result
-        return result
+        for result in map(pickle.loads, results):
+            pending.popleft()
+            if isinstance(result, TensorcheckError):
+                raise result
+            yield result
 
     def _count_threads(self) -> None:
         """Workers come and go, and Dask would wait for ever for the first."""

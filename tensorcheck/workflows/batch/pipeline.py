@@ -42,6 +42,7 @@ class Pipeline:
     pool: Pool
     knowledge: Knowledge
     advance: Callable[[int], None]
+    total: Callable[[], int]  # bytes, as far as they are known
 
     def run(self, checkpoints: Iterable[Headers]) -> Generator[tuple[Headers, Iterator[Reading]], None, None]:
         """As with `itertools.groupby`, use up a checkpoint's readings before asking for the next."""
@@ -82,7 +83,7 @@ class Pipeline:
             # A request takes long whatever its size, so it counts as a whole task.
             more = (TASK_BYTES if item.is_remote else item.size) if isinstance(item, Chunk) else 0
             is_full = (
-                (size and size + max(more, 1) > self.pool.grain(dealt))
+                (size and size + max(more, 1) > self.pool.grain(self.total() - dealt))
                 or len(batch) >= MAX_ITEMS
                 or tensors >= MAX_TENSORS
             )

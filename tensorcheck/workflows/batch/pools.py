@@ -18,8 +18,8 @@ class Pool(Protocol):
     def map(self, work: Work[Result], jobs: Iterable[list[Chunk]]) -> Generator[Result, None, None]:
         """In order, and a bounded number of jobs ahead. The work can be pickled."""
 
-    def grain(self, dealt: int) -> int:
-        """The bytes that one job should read, once `dealt` bytes have been handed out."""
+    def grain(self, left: int) -> int:
+        """The bytes that one job should read, when about `left` bytes are still to be handed out."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Threads:
     def map(self, work: Work[Result], jobs: Iterable[list[Chunk]]) -> Generator[Result, None, None]:
         return engine.in_order(work, jobs, self.workers, _is_light)
 
-    def grain(self, dealt: int) -> int:
+    def grain(self, left: int) -> int:
         return TASK_BYTES if self.workers else 0
 
 
