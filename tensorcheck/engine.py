@@ -68,7 +68,7 @@ def in_order(
     if not workers:
         yield from map(work, jobs)
         return
-    pool = ThreadPoolExecutor(workers, "tensorcheck")
+    pool, waits = ThreadPoolExecutor(workers, "tensorcheck"), True
     pending: deque[Future[Result]] = deque()
     try:
         for job in jobs:
@@ -82,10 +82,10 @@ def in_order(
         while pending:
             yield pending.popleft().result()
     except KeyboardInterrupt:
-        workers = 0  # do not wait for a compile or a slow disk
+        waits = False  # for a compile or a slow disk
         raise
     finally:
-        pool.shutdown(wait=bool(workers), cancel_futures=True)
+        pool.shutdown(wait=waits, cancel_futures=True)
 
 
 def plan(

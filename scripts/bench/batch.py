@@ -8,6 +8,8 @@ from pathlib import Path
 
 from harness import TENSORCHECK, Run, Table, checkpoint, race, run
 
+from tensorcheck.devices.cores import usable_cores
+
 FILES_IN_A_FOLDER = 1000
 
 
@@ -44,7 +46,7 @@ def from_the_cache(table: Table, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    results = Table(f"Whole stores on {len(os.sched_getaffinity(0))} cores")
+    results = Table(f"Whole stores on {usable_cores()} cores")
     with tempfile.TemporaryDirectory() as scratch:
         many_files(results, scratch)
         from_the_cache(results, scratch)

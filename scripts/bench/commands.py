@@ -1,15 +1,16 @@
 """`norm` and `unscale` as whole processes, with the file in the page cache."""
 
-import os
 import tempfile
 from functools import partial
 from pathlib import Path
 
 from harness import TENSORCHECK, Table, checkpoint, race, run
 
+from tensorcheck.devices.cores import usable_cores
+
 
 def main(folder: str) -> None:
-    table = Table(f"commands on {len(os.sched_getaffinity(0))} cores")
+    table = Table(f"commands on {usable_cores()} cores")
     path, out = checkpoint(folder, "BF16"), Path(folder, "out")
     read = ["dd", f"if={path}", "of=/dev/null", "bs=1M", "status=none"]
     copy = ["dd", f"if={path}", f"of={out}.copy", "bs=4M", "conv=fsync", "status=none"]

@@ -1,12 +1,13 @@
 """`diff`, `kl` and `show` on the CPU, with the files in the page cache."""
 
-import os
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 from harness import HERE, TENSORCHECK, Table, checkpoint, dd, race, run, timed
+
+from tensorcheck.devices.cores import usable_cores
 
 
 def weights(table: Table, folder: str) -> None:
@@ -48,7 +49,7 @@ def logits_in_memory(table: Table, sides: list[Path]) -> None:
 
 
 if __name__ == "__main__":
-    results = Table(f"compare on {len(os.sched_getaffinity(0))} cores")
+    results = Table(f"compare on {usable_cores()} cores")
     with tempfile.TemporaryDirectory() as scratch:
         weights(results, scratch)
         logits_as_processes(results, logits := [checkpoint(scratch, "logits", seed) for seed in (0, 1)])

@@ -1,7 +1,6 @@
 """`tensorcheck.ops` beside torch, on the same tensors and cores."""
 
 import math
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +11,7 @@ from torch.linalg import vector_norm
 from torch.nn.functional import kl_div
 
 from tensorcheck import ops
+from tensorcheck.devices.cores import usable_cores
 
 SIDE = 16384  # 256M values
 TENSORS = 1000
@@ -111,5 +111,5 @@ def main(device: str, title: str) -> None:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(cores := len(os.sched_getaffinity(0)))
+    torch.set_num_threads(cores := usable_cores())
     main("cpu", f"{cores} cores")

@@ -1,12 +1,13 @@
 """`tensorcheck scan` on the CPU, as a whole process, with the file in the page cache."""
 
-import os
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 from harness import TENSORCHECK, Run, Table, checkpoint, dd, race, run
+
+from tensorcheck.devices.cores import usable_cores
 
 TORCH_SCRIPT = """
 import sys, safetensors
@@ -20,7 +21,7 @@ def scan(path: Path, *options: str, status: int = 0, **environment: str) -> Run:
 
 
 def main(folder: str) -> None:
-    cores = len(os.sched_getaffinity(0))
+    cores = usable_cores()
     table = Table(f"scan on {cores} cores")
     peak = 0.0
     for kind, most in (("BF16", 2), ("F16", 2), ("F32", 2), ("F8_E4M3", 3), ("nan", 3)):

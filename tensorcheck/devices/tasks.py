@@ -1,15 +1,16 @@
 """What the engine hands to a device, and what comes back."""
 
-import struct
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorcheck import dtypes
+from tensorcheck.devices.layout import Layout
 from tensorcheck.devices.workspace import Workspace
 from tensorcheck.dtypes import DType
-from tensorcheck.formulas.statistics import Census, Moments, Summary, ZeroRuns
+from tensorcheck.formulas.statistics import NO_MOMENTS, NO_RUNS, Summary, finite_census
+from tensorcheck.records import NpuReport
 from tensorcheck.sources import Array, Source
 
 if TYPE_CHECKING:
@@ -18,9 +19,10 @@ if TYPE_CHECKING:
 MAX_ROW = 1 << 16  # values in a row whose norm is asked for
 READ_BYTES = 512 << 10  # stays in the L2 cache between the CPU's copy and its arithmetic
 
-# A `Summary` as kernels store it. Only the type of the two extrema depends on the dtype.
-SUMMARY_FORMAT = "=7q2{}q4d5q"
-SUMMARY_BYTES = struct.calcsize(SUMMARY_FORMAT.format("d"))
+# By the `struct` code of the two extrema, which alone depends on the dtype.
+_EXAMPLE = Summary(finite_census(0, 0.0, 0.0), NO_MOMENTS, NO_RUNS)
+SUMMARIES = {code: Layout(_EXAMPLE, low=code, high=code) for code in "Qqd"}
+SUMMARY_BYTES = SUMMARIES["d"].size
 
 
 class Segment(NamedTuple):
@@ -61,6 +63,13 @@ class Device(ABC):
         """Itself, if it finds overflow by a status register."""
         return None
 
+    def npu_report(self) -> NpuReport | None:
+        return None
+
+    def tile_workers(self, threads: int) -> int:
+        """How many threads may hand it tiles. With 0, the caller does."""
+        return threads
+
     @abstractmethod
     def task_bytes(self, source: Source) -> int:
         """The most that one task may hold."""
@@ -83,10 +92,8 @@ class Device(ABC):
 def partials(task: Task, summaries: "array[int]", row_norms: "array[float]") -> list[Partial]:
     """Splits what a kernel stored among the task's segments."""
     extremum = "Q" if task.dtype is dtypes.U64 else "q" if task.dtype.is_integer else "d"
-    records = struct.iter_unpack(SUMMARY_FORMAT.format(extremum), summaries)
     results, rows_done = [], 0
-    for segment, fields in zip(task.segments, records, strict=True):
-        summary = Summary(Census._make(fields[:9]), Moments._make(fields[9:14]), ZeroRuns._make(fields[14:]))
+    for segment, summary in zip(task.segments, SUMMARIES[extremum].unpack(summaries), strict=True):
         results.append(Partial(summary, row_norms[rows_done : rows_done + segment.rows]))
         rows_done += segment.rows
     return results

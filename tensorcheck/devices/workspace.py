@@ -101,6 +101,7 @@ class Workspace(ABC):
         operands = [self.bring(operand) for operand in operands]
         given = [self.bring(number) if isinstance(number, Array) else number for number in given]
         numbers = [number.address if isinstance(number, Array) else float(number) for number in given]
+        assert len(numbers) >= formula.given(len(operands)), formula
         numbers += [0.0] * (MAX_GIVEN - len(numbers))
         while True:
             variant = Variant(formula, tuple(operand.dtype for operand in operands), out.dtype)

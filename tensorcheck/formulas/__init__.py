@@ -36,6 +36,11 @@ class Formula:
     def __repr__(self) -> str:
         return self.name
 
+    def given(self, operands: int) -> int:
+        """How many numbers a call must give it."""
+        steps = (self.lift, operands), (self.finish, 1)
+        return max((step.__code__.co_argcount - values for step, values in steps if step), default=0)
+
     @cached_property
     def joining(self) -> "Formula":
         """The reduction that joins this one's unfinished totals."""

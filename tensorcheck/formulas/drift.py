@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from tensorcheck.formulas.finiteness import is_finite
 from tensorcheck.formulas.scalar import bits_of, from_bits, larger
 from tensorcheck.formulas.statistics import NEVER, TINY_UNIT
 
@@ -58,7 +59,7 @@ def lift_change(a: float, b: float, gap: float, tolerance: tuple[float, float], 
 
 def lift_any_change(a: float, b: float, gap: float, tolerance: tuple[float, float], per_unit: Units) -> Change:
     """NaN in the place of NaN is no change, nor is Inf in that of the same Inf. No tolerance covers another."""
-    if (abs(a) < math.inf) & (abs(b) < math.inf):
+    if is_finite(a) & is_finite(b):
         return lift_change(a, b, gap, tolerance, per_unit)
     alike = (a != a) & (b != b)
     changed = (a != b) & (not alike)

@@ -4,7 +4,6 @@ import math
 
 from tensorcheck.formulas import COPY, Formula, finiteness, kl, pnorm
 from tensorcheck.formulas.elementary import add, exp, log, log1p, wide
-from tensorcheck.formulas.scalar import larger_or_nan, smaller_or_nan
 
 # Rounding a sum to float32 first does not change how it rounds to F16 or BF16.
 ADD = Formula("Add", lambda x, y: x + y)
@@ -28,7 +27,7 @@ GREATER_EQUAL = Formula("GreaterEqual", lambda x, y: x >= y)
 EQUAL = Formula("Equal", lambda x, y: x == y)
 
 SUM = Formula("ReduceSumD", None, add)
-MAX = Formula("ReduceMax", None, lambda a, b: larger_or_nan(a, b), -math.inf)
-MIN = Formula("ReduceMin", None, lambda a, b: smaller_or_nan(a, b), math.inf)
+MAX = Formula("ReduceMax", None, pnorm.largest, -math.inf)
+MIN = Formula("ReduceMin", None, pnorm.smallest, math.inf)
 SQUARE_SUM = pnorm.SQUARES
 KL_DIV = {log_target: kl.loss(log_target, is_narrow=True, reduced=True) for log_target in (False, True)}

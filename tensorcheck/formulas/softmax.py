@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from tensorcheck.formulas.elementary import exp, log, wide
+from tensorcheck.formulas.finiteness import is_finite
 from tensorcheck.formulas.statistics import NEVER
 
 
@@ -93,7 +94,7 @@ def finish_softmaxes(state: Softmaxes) -> Divergence:
     peaks, masses = state
     x_total, y_total = peaks.x + log(masses.x), peaks.y + log(masses.y)
     kl = masses.gap / masses.x + log(masses.y / masses.x)
-    kl = math.nan if not (abs(x_total) < math.inf) & (abs(y_total) < math.inf) else 0.0 if kl < ROUNDING else kl
+    kl = math.nan if not (is_finite(x_total) & is_finite(y_total)) else 0.0 if kl < ROUNDING else kl
     top_change = exp(peaks.y_at_x - peaks.y) / masses.y - 1 / masses.x
     agrees = 1.0 if peaks.x_place == peaks.y_place else 0.0
     return Divergence(kl, agrees, top_change, x_total, y_total)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from tensorcheck.formulas.finiteness import is_finite
 from tensorcheck.formulas.scalar import larger, smaller
 
 NEVER = 1 << 62  # the position of something that was not found
@@ -32,7 +33,7 @@ def finite_census(zeros: int, low: float, high: float) -> Census:
 
 
 def lift_census(x: float, position: int, nothing: Census) -> Census:
-    nan, posinf, neginf, finite = x != x, x == math.inf, x == -math.inf, abs(x) < math.inf
+    nan, posinf, neginf, finite = x != x, x == math.inf, x == -math.inf, is_finite(x)
     low, high = x if finite else nothing.low, x if finite else nothing.high
     return Census(
         int(nan),
@@ -81,7 +82,7 @@ def lift_sums(x: float, _position: int, frame: tuple[float, float]) -> Sums:
     centre, per_unit = frame
     scaled = x * per_unit
     distance = scaled - centre
-    return Sums(distance, distance * distance, abs(scaled)) if abs(scaled) < math.inf else NO_SUMS
+    return Sums(distance, distance * distance, abs(scaled)) if is_finite(scaled) else NO_SUMS
 
 
 def merge_sums(a: Sums, b: Sums) -> Sums:
@@ -112,6 +113,14 @@ NO_MOMENTS = Moments(0, TINY_UNIT, 0.0, 0.0, 0.0)
 
 def unit_for(peak: float) -> float:
     return HUGE_UNIT if peak > HUGE else TINY_UNIT if peak < TINY else 1.0
+
+
+def centre_of(low: float, high: float) -> float:
+    """The point of the range that is nearest to zero.
+
+    It is near enough to the mean for the deviation, and no farther from any value than zero is, for the norm.
+    """
+    return smaller(larger(low, 0.0), high)
 
 
 def moments_of(sums: Sums, finite: int, centre: float, unit: float) -> Moments:

@@ -209,7 +209,6 @@ class Report:
     not_checked: tuple[NotChecked, ...]
     strict: bool = False  # whether warnings fail
     suppressed: tuple[Suppressed, ...] = ()
-    npu: NpuReport | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -230,6 +229,11 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class JobReport(Report):
+    npu: NpuReport | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class CheckpointReport(Report):
     """Files that are loaded together, or (with `path` None) the arrays of one call."""
 
@@ -243,7 +247,7 @@ class CheckpointReport(Report):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ScanReport(Report):
+class ScanReport(JobReport):
     """It holds the files, findings and gaps of all its checkpoints, and the gaps that belong to none."""
 
     checkpoints: tuple[CheckpointReport, ...]
@@ -265,7 +269,7 @@ class TensorNorm:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class NormReport(Report):
+class NormReport(JobReport):
     p: float
     squared: bool
     axis: int | None
@@ -275,7 +279,7 @@ class NormReport(Report):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class UnscaleReport(Report):
+class UnscaleReport(JobReport):
     scale: float
     written: str | None
     unscaled: int

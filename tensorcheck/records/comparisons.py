@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tensorcheck.records import Finding, Report, Tensor, TensorReport, Verdict
+from tensorcheck.records import Finding, JobReport, Tensor, TensorReport, Verdict
 
 KlInput = Literal["logits", "logprobs", "probs", "histogram"]
 
@@ -40,7 +40,7 @@ class TensorDiff:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class DiffReport(Report):
+class DiffReport(JobReport):
     a: str
     b: str
     allowance: Allowance
@@ -82,7 +82,7 @@ class Histogram(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class KlReport(Report):
+class KlReport(JobReport):
     reference: str
     other: str
     input: KlInput
@@ -107,7 +107,7 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class TimelineReport(Report):
+class TimelineReport(JobReport):
     run: str
     steps: tuple[Step, ...]
     last_good: Step | None
@@ -125,7 +125,7 @@ class FileHeader:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class TreeReport(Report):
+class TreeReport(JobReport):
     path: str
     files: tuple[FileHeader, ...]
 
@@ -139,7 +139,7 @@ class DamageMap(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class CloseUp(Report):
+class CloseUp(JobReport):
     path: str
     tensor: Tensor
     statistics: TensorReport | None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from click import style
 
-from tensorcheck.records import Finding, NotChecked, NpuReport, Report, Suppressed
+from tensorcheck.records import Finding, JobReport, NotChecked, NpuReport, Suppressed
 from tensorcheck.reports.trace import culprit
 from tensorcheck.words import counted, listed, printable, table
 
@@ -40,7 +40,7 @@ def table_lines(heading: Sequence[str], rows: Sequence[Sequence[str]], text_colu
         yield from ("  " + line for line in lines)
 
 
-def footer_lines(report: Report, quiet: bool = False) -> Iterator[str]:
+def footer_lines(report: JobReport, quiet: bool = False) -> Iterator[str]:
     """On what terms the verdict was reached."""
     if not quiet:
         yield from npu_lines(report.npu)

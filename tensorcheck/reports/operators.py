@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tensorcheck.records import NormReport, Report, TensorNorm, UnscaleReport
+from tensorcheck.records import JobReport, NormReport, TensorNorm, UnscaleReport
 from tensorcheck.reports.findings import badge, finding_lines, footer_lines, place_of, table_lines
 from tensorcheck.words import counted, natural, printable, value_count
 
@@ -34,7 +34,7 @@ def unscale_lines(report: UnscaleReport, *, quiet: bool = False) -> Iterator[str
     return _verdict(report, ", ".join(parts), quiet)
 
 
-def _verdict(report: Report, summary: str, quiet: bool) -> Iterator[str]:
+def _verdict(report: JobReport, summary: str, quiet: bool) -> Iterator[str]:
     if report.findings or not quiet:
         yield f"{badge(report.verdict.upper())}  {summary}"
         yield from finding_lines(report.findings, place_of)

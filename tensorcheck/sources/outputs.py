@@ -21,7 +21,7 @@ class Abandoned(Exception):
 @contextlib.contextmanager
 def write_atomically(path: str, *, may_go_unread: bool = False) -> Iterator[BinaryIO]:
     """Writes beside the target and renames at the end. A device or a pipe, which cannot be replaced, is written to."""
-    with _explained(path), contextlib.suppress(*[BrokenPipeError] * may_go_unread):
+    with _explained(path), contextlib.suppress(BrokenPipeError) if may_go_unread else contextlib.nullcontext():
         if _is_special(path):
             with open(path, "wb") as stream:
                 yield stream
@@ -39,7 +39,7 @@ def write_gradually(path: str) -> Iterator[Callable[[bytes], None]]:
             yield partial(_send, stream)
         return
     target = os.path.realpath(path)
-    visible, size = target + ".partial" * os.path.exists(target), 0
+    visible, size = f"{target}.partial" if os.path.exists(target) else target, 0
     with _explained(path), _beside(target, os.unlink) as draft:
         with open(draft, "xb", buffering=0) as file:
             _keep_mode(path, draft)

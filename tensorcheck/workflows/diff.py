@@ -1,13 +1,13 @@
 """How far the tensors of one checkpoint are from those of another."""
 
 import math
-import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
+from tensorcheck.devices.layout import Layout
 from tensorcheck.dtypes import C64, F32
-from tensorcheck.formulas.drift import NO_DRIFT, Counts, Drift, Products, Units, finish_drift, merge_drifts
+from tensorcheck.formulas.drift import NO_DRIFT, Drift, finish_drift, merge_drifts
 from tensorcheck.records import Finding, Tensor
 from tensorcheck.records.comparisons import Allowance, DiffReport, TensorDiff
 from tensorcheck.rules import roles
@@ -19,7 +19,7 @@ from tensorcheck.workflows.reading import Reader, flat, size_of
 from tensorcheck.workflows.selection import Selection
 from tensorcheck.workflows.weights import Entry
 
-DRIFT = struct.Struct("=5q7d")  # as kernels store it
+DRIFT = Layout(NO_DRIFT)
 
 
 def diff(
@@ -32,8 +32,8 @@ def diff(
     drifts = {x.tensor.name: NO_DRIFT for x, _ in alike}
     compare = reader.comparer("drift", DRIFT.size, (allowance.atol or 0.0, allowance.rtol or 0.0))
     for tile, record in reader.tiles((tuple(map(_as_real, pair)) for pair in alike), flat, compare):
-        fields = DRIFT.unpack(record)
-        part = Drift(Counts(*fields[:4]), tile.position + fields[4], Products(*fields[5:9]), Units(*fields[9:]))
+        (part,) = DRIFT.unpack(record)
+        part = part._replace(place=tile.position + part.place)
         drifts[tile.tensor.name] = merge_drifts(drifts[tile.tensor.name], part)
     tensors = sorted((_result(x.tensor, y.tensor, drifts[x.tensor.name], allowance) for x, y in alike), key=_rank)
     learned = (drifts[t.a.name] for t in tensors if not t.a.dtype.is_integer and not _is_idle_mask(t))
@@ -51,7 +51,7 @@ def diff(
         prefixes=pairs.prefixes,
         findings=(*pairs.findings, *_findings(tensors, pairs, len(reshaped), drifts, allowance)),
         not_checked=tuple(pairs.not_checked),
-        npu=reader.npu_report(),
+        npu=reader.device.npu_report(),
     )
 
 

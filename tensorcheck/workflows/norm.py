@@ -69,7 +69,7 @@ def norm(
         refuse_what_an_npu_lacks(
             (t for member in inputs.members for t in member.tensors), "leave it out with --exclude"
         )
-    job, total = _Norms(wanted, device, 0 if device.npu else min(thread_count(threads), MAX_WORKERS)), inputs.size
+    job, total = _Norms(wanted, device, device.tile_workers(min(thread_count(threads), MAX_WORKERS))), inputs.size
     for member in inputs.members:
         job.read(member, lambda done: progress(done, total) if progress else None)
     (whole,) = job.total.result() or [0.0 if job.results else None]
@@ -87,7 +87,7 @@ def norm(
         is_whole=inputs.is_whole,
         findings=(*inputs.findings, *job.findings),
         not_checked=tuple(inputs.not_checked),
-        npu=device.npu.report() if device.npu else None,
+        npu=device.npu_report(),
     )
 
 

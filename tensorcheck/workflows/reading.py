@@ -16,7 +16,7 @@ from tensorcheck.devices.tasks import Device
 from tensorcheck.devices.workspace import Box, Comparison, Tolerance
 from tensorcheck.dtypes import U8
 from tensorcheck.formulas.histogram import Bins
-from tensorcheck.records import Measurement, NpuReport
+from tensorcheck.records import Measurement
 from tensorcheck.sources import Array, LocalFile
 from tensorcheck.tiles import Tile
 from tensorcheck.workflows.weights import Entry
@@ -40,9 +40,6 @@ class Reader:
         self.done += size
         if self.progress:
             self.progress(self.done, self.total)
-
-    def npu_report(self) -> NpuReport | None:
-        return self.device.npu.report() if self.device.npu else None
 
     def measure(self, entries: Iterable[Entry]) -> Iterator[Measurement]:
         for _, (first, *rest) in groupby(sorted(entries, key=_paths), _paths):
@@ -82,7 +79,7 @@ class Reader:
         side_bytes: int = SIDE_BYTES,
     ) -> Iterator[tuple[Tile, Result]]:
         """`work(tile, *values)` for each tile that `cut` makes of a group's first tensor. Those come together."""
-        workers = 0 if self.device.npu else min(thread_count(self.threads), max(ALL_BUFFERS // (2 * side_bytes), 1))
+        workers = self.device.tile_workers(min(thread_count(self.threads), max(ALL_BUFFERS // (2 * side_bytes), 1)))
 
         def run(files: Sequence[LocalFile], named: dict[str, Group], batch: list[Tile]) -> list[tuple[Tile, Result]]:
             start, results = thread_buffer(2 * side_bytes), []

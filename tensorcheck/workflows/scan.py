@@ -54,7 +54,9 @@ def scan(
     paths, selection = [] if isinstance(target, Mapping) else _paths(target), Selection(include, exclude)
     with scanning(paths, selection, policy, header_only, device, threads, progress, cache, scheduler) as scanner:
         if isinstance(target, Mapping):
-            return scanner.report([scanner.scan_arrays(target)] if target else [])
+            from tensorcheck.workflows.arrays import scan_arrays  # which imports NumPy
+
+            return scanner.report([scan_arrays(scanner, target)] if target else [])
         return scanner.report(scanner.scan_paths(paths))
 
 

@@ -1,4 +1,4 @@
-"""One job's way from paths or arrays to the reports of its checkpoints."""
+"""One job's way from paths to the reports of its checkpoints."""
 
 import os
 from collections import Counter
@@ -8,13 +8,11 @@ from typing import Any
 
 from tensorcheck import devices
 from tensorcheck.devices.cores import thread_count
-from tensorcheck.devices.tasks import Device
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import saves
 from tensorcheck.formats.shards import stem_of
-from tensorcheck.records import CheckpointReport, NotChecked, NpuReport, ScanReport, Suppressed, Tensor
+from tensorcheck.records import CheckpointReport, NotChecked, ScanReport, Suppressed, Tensor
 from tensorcheck.rules.policy import Policy, add_up
-from tensorcheck.sources import Array, Memory
 from tensorcheck.sources.files import LOCAL, LocalEdition
 from tensorcheck.sources.urls import is_url
 from tensorcheck.words import matches
@@ -51,9 +49,6 @@ class Scanner:
         self.pool = cluster or Threads(self.device.workers(UNOPENED, self.threads))
         self.gaps: list[NotChecked] = []  # that belong to no checkpoint
 
-    def npu_report(self) -> NpuReport | None:
-        return self.device.npu.report() if self.device.npu else None
-
     def scan_paths(self, paths: Sequence[str]) -> Iterator[CheckpointReport]:
         local = [path for path in paths if not is_url(path)]
         if self.progress or not self.header_only:
@@ -82,7 +77,8 @@ class Scanner:
         if self.header_only:
             yield from (self.inspect(headers, None) for headers in all_headers)
             return
-        pipeline = Pipeline(str(self.choice) if self.cluster else self.device, self.pool, self.knowledge, self.advance)
+        device = str(self.choice) if self.cluster else self.device
+        pipeline = Pipeline(device, self.pool, self.knowledge, self.advance, lambda: self.total)
         with closing(pipeline.run(all_headers)) as work:
             for headers, readings in work:
                 yield self.inspect(headers, readings)
@@ -118,38 +114,6 @@ class Scanner:
         else:
             self.knowledge.keep(known)
             _record(member, inspection, known.is_cached)
-
-    def scan_arrays(self, given: Mapping[str, Any]) -> CheckpointReport:
-        arrays: dict[str, Array] = {}
-        known: dict[str, Tensor] = {}
-        for name, x in given.items():
-            is_taken = self.selection.takes(str(name))
-            with suppress(*[TypeError] * (not is_taken)):  # what is left out need not be an array
-                array = _named_array(name, x)
-                known[name] = Tensor(name, array.dtype, array.shape, array.address)
-                arrays |= {name: array} if is_taken else {}
-        tensors = {name: known[name] for name in arrays}
-        self.total = sum(tensor.size for tensor in tensors.values())
-        inspection = Inspection(None, known, self.policy)
-        in_place: dict[int | None, list[Tensor]] = {}
-        for name, array in () if self.header_only else arrays.items():
-            readable = (device := self.device_for(array.gpu)).adopt(array)
-            if readable is array and array.is_dense:
-                in_place.setdefault(array.gpu, []).append(tensors[name])
-            elif readable.is_dense:
-                copy = Tensor(name, array.dtype, array.shape, readable.address)
-                inspection.read(Memory(readable.gpu, readable), [copy], device, self.threads, self.advance)
-            else:
-                inspection.read(
-                    readable, [Tensor(name, array.dtype, array.shape, 0)], device, self.threads, self.advance
-                )
-        for gpu, group in in_place.items():  # together, so that small arrays share tasks
-            inspection.read(Memory(gpu, arrays), group, self.device_for(gpu), self.threads, self.advance)
-        inspection.record(None, self.total, list(tensors.values()))
-        return inspection.conclude({}, True, {}, self.model_for(None, inspection))
-
-    def device_for(self, gpu: int | None) -> Device:
-        return self.device if gpu is None or self.device.npu else devices.select(self.choice, gpu)
 
     def model_for(self, checkpoint: Checkpoint | None, inspection: Inspection) -> Mapping[str, Tensor] | None:
         if not self.reference or not inspection.tensors:
@@ -195,7 +159,7 @@ class Scanner:
             suppressed=suppressed,
             values_read=not self.header_only,
             policy=self.policy.path,
-            npu=self.npu_report(),
+            npu=self.device.npu_report(),
         )
 
 
@@ -229,14 +193,3 @@ def _config(checkpoint: Checkpoint, inspection: Inspection) -> Mapping[str, Any]
         inspection.not_checked.append(config)
         return {}
     return config
-
-
-def _named_array(name: str, x: Any) -> Array:
-    from tensorcheck.devices.libraries import as_array
-
-    if not isinstance(name, str):
-        raise TypeError(f"the names of arrays must be strings, not {name!r}")
-    try:
-        return as_array(x)
-    except TypeError as error:
-        raise TypeError(f"cannot scan {name!r}: {error}") from error

@@ -60,7 +60,7 @@ def close_up(path: str, name: str, reader: Reader) -> CloseUp | TreeReport:
         damage=_damage(entry, placed, reader) if placed else None,
         findings=(*(f for f in found.findings if f.path == member.path), *inspection.findings),
         not_checked=tuple(gap for gap in found.not_checked if gap.path == member.path),
-        npu=reader.npu_report(),
+        npu=reader.device.npu_report(),
     )
 
 

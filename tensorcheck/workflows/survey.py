@@ -38,7 +38,8 @@ def survey(storage: Storage, top: str, seen: set[Hashable], skips: Skips) -> Ite
         if isinstance(node, NotChecked):
             found: list[Folder | Checkpoint | NotChecked] = [node]
         else:
-            found = [*[node.folder._replace(names=node.ours)] * bool(node.ours), *node.remarks()]
+            found = [node.folder._replace(names=node.ours)] if node.ours else []
+            found += node.remarks()
         is_barren &= all(isinstance(item, NotChecked) and not item.blocking for item in found)
         yield from found
     # An earlier walk may have taken what it holds.

@@ -56,7 +56,7 @@ def timeline(run: str, scanner: Scanner) -> TimelineReport:
         not_checked=(*history.gaps, *gaps, *scanner.selection.gaps()),
         strict=scanner.policy.strict,
         suppressed=add_up(history.suppressed),
-        npu=scanner.npu_report(),
+        npu=scanner.device.npu_report(),
     )
 
 
@@ -104,7 +104,7 @@ class _History:
         for (role, _), report in zip(save.parts, reports, strict=True):
             learned = [] if _is_training_state(role) else list(_learned(report))
             wrapper = min((_WRAPPER.findall(tensor.name)[0] for tensor, _, _ in learned), key=len, default="")
-            label = partial(_label, role * self.has_parts, wrapper)
+            label = partial(_label, role if self.has_parts else "", wrapper)
             norms += (norm for _, _, norm in learned)
             shapes |= {label(tensor.name): tensor.shape for tensor, _, _ in learned}
             grown = (self.follow(label(tensor.name), tensor, path, norm) for tensor, path, norm in learned)

@@ -47,7 +47,7 @@ def unscale(
     """Writes `target` whether or not anything overflows, unless the source is damaged."""
     inputs = Inputs([source], Selection((), ()))
     tensors = [tensor for member in inputs.members for tensor in member.tensors]
-    job = _Unscale(scale, device, 0 if device.npu else min(thread_count(threads), MAX_WORKERS), progress, inputs.size)
+    job = _Unscale(scale, device, device.tile_workers(min(thread_count(threads), MAX_WORKERS)), progress, inputs.size)
     findings = list(inputs.findings)
     if inputs.is_whole:
         _check(source, target, inputs, tensors)
@@ -70,7 +70,7 @@ def unscale(
         overflowed=tuple(str(finding.tensor) for finding in findings if finding.rule == OVERFLOW.name),
         findings=tuple(findings),
         not_checked=tuple(inputs.not_checked),
-        npu=device.npu.report() if device.npu else None,
+        npu=device.npu_report(),
     )
 
 

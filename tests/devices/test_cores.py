@@ -23,6 +23,6 @@ def test_affinity_and_quotas_bound_the_threads(tmp_path, monkeypatch, membership
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(cores, "CGROUPS", tmp_path)
     monkeypatch.setattr(cores, "MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
     monkeypatch.setattr(cores, "_quotas", cores._quotas.__wrapped__)
     assert cores.usable_cores() == expected

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,6 +45,35 @@ def test_the_path_for_other_platforms_gives_the_same_results(monkeypatch):
     monkeypatch.setattr(cache, "fetch", None)
     assert tensorcheck.scan(arrays) == expected
     assert_statistics(expected.files[0].tensors[0], arrays["x"])
+
+
+def test_another_cpu_gets_code_of_its_own(monkeypatch):
+    keys, fetch = [], cache.fetch
+    monkeypatch.setattr(cache, "fetch", lambda key, build: keys.append(key) or fetch(key, build))
+    monkeypatch.setattr(loader, "_loaded", {})
+    tensorcheck.scan({"x": weights(9)})
+    flags = re.search(r"^flags.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[0]
+    assert flags.partition(":")[2] in keys[0]
+
+
+@pytest.mark.skipif("+avx2" not in compiler.target()[1], reason="this CPU cannot run Haswell's code")
+def test_without_avx_512_the_loops_are_as_accurate_and_still_vectorised():
+    tests = "tests/workflows/test_statistics.py", "tests/devices/test_cpu.py"
+    chosen = "(bit_pattern and (cpu-F16 or cpu-BF16)) or (float32_sums_fail and cpu) or hot_loops or widest"
+    command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", chosen]
+    # Given the name alone, Numba would add the host's own features.
+    environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+f16c,+fma"}
+    done = subprocess.run(command, cwd=cache.PACKAGE.parent, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_widest_registers_are_those_of_the_named_cpu():
+    kernel = compiler.compile_kernel(Kernel("cpu.kernels.scan:kernel", (DTYPES["BF16"],)).define(), [int] * 6)
+    text = compiler.machine().emit_assembly(compiler.standalone_module(kernel))
+    if os.environ.get("NUMBA_CPU_NAME") == "haswell":
+        assert "%zmm" not in text
+        assert re.search(r"vfmadd\d+ps.*%ymm", text)
+    assert re.search(r"addps.*%[xyz]mm", text)
 
 
 def test_a_cpu_with_nothing_past_sse2_is_as_accurate():

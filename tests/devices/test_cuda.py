@@ -40,7 +40,7 @@ def test_scan_kernels(build, dtype):
     ptx = build("scan:summarise_values", dtype)
     assert "shfl.sync.bfly" in ptx
     if dtype in (BF16, F16, F32, F8_E4M3, I8):
-        assert ptx.count("ld.global.nc.v4") >= 4
+        assert ptx.count("ld.global.nc.L1::no_allocate.v4") >= 4
         assert ".local" not in ptx
     build("scan:row_norms", dtype)
 
@@ -75,7 +75,7 @@ SWEEP = (int,) * 11 + (int, int, float, float)
 def test_operator_kernels(build, name, variant, size):
     ptx = build(f"operators:{name}", variant, size, parameters=SWEEP)
     assert ".local" not in ptx
-    assert size == 1 or ptx.count("ld.global.nc.v4") >= 4
+    assert size == 1 or ptx.count("ld.global.nc.L1::no_allocate.v4") >= 4
 
 
 @pytest.mark.parametrize("size", [1, 8])
@@ -91,7 +91,7 @@ def test_the_kernels_that_watch_for_overflow(build, size):
 )
 def test_the_kernels_that_compare(build, pairing, size):
     ptx = build("pairs:compare", pairing, size, parameters=(int,) * 6 + (float, float))
-    assert size == 1 or (ptx.count("ld.global.nc.v") >= 8 and ".local" not in ptx)
+    assert size == 1 or (ptx.count("ld.global.nc.L1::no_allocate.v") >= 8 and ".local" not in ptx)
     build("pairs:join", pairing)
     build("pairs:tally", pairing.x, parameters=(int, int, int, float, float, float, int))
 

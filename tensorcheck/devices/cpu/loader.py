@@ -38,6 +38,7 @@ def _load(kernel: Kernel, parameters: tuple[type, ...]) -> Callable[..., int]:
     else:
         from tensorcheck.devices.cpu.compiler import compile_kernel
 
+        cache.log.info("compiling kernels, which cannot be kept on this platform")
         owner = compiled = compile_kernel(kernel.define(), parameters)
         address = compiled.address
     c_types = (ctypes.c_double if kind is float else ctypes.c_int64 for kind in parameters)

@@ -8,7 +8,7 @@ from tensorcheck.errors import DeviceError
 
 DEFAULT_STREAM = 1  # CU_STREAM_LEGACY
 # CUdevice_attribute, CUpointer_attribute, CUmemPool_attribute and flags, as cuda.h numbers them.
-MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
 POINTER_DEVICE_ORDINAL = 9
 POOL_RELEASE_THRESHOLD = 4
 EVENT_DISABLE_TIMING = 2
@@ -62,7 +62,6 @@ class Gpu:
         call("cuDeviceGetName", name, len(name), self._handle)
         self.name = name.value.decode()
         self.memory = get("cuDeviceTotalMem_v2", self._handle)
-        self.multiprocessors = self._attribute(MULTIPROCESSOR_COUNT)
         self.capability = self._attribute(CAPABILITY_MAJOR), self._attribute(CAPABILITY_MINOR)
 
     def _attribute(self, number: int) -> int:

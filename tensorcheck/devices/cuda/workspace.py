@@ -13,6 +13,7 @@ from tensorcheck.devices.cuda import driver
 from tensorcheck.devices.cuda.geometry import PAIR_PIECE, VECTOR_BYTES, WARP, WATCH_VALUES
 from tensorcheck.devices.cuda.memory import Flag, Queue
 from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.layout import Layout
 from tensorcheck.devices.workspace import (
     Box,
     Comparison,
@@ -26,13 +27,15 @@ from tensorcheck.devices.workspace import (
 )
 from tensorcheck.dtypes import F64, DType
 from tensorcheck.formulas import Formula
+from tensorcheck.formulas.drift import NO_DRIFT
 from tensorcheck.formulas.histogram import Bins
+from tensorcheck.formulas.softmax import NO_SOFTMAXES
 from tensorcheck.sources import Array
 
 # Work is cut until it fills a large GPU, but within bounds. Longer sums could miss F64's accuracy.
 BUSY_WARPS, BUSY_THREADS = 1 << 15, 1 << 17
 ROW_PIECE, COLUMN_PIECE = (256, 1 << 14), (16, 1024)
-STATE_BYTES = 128  # room for the state of any comparison
+STATE_BYTES = max(Layout(NO_DRIFT).size, Layout(NO_SOFTMAXES).size)  # of a comparison
 
 
 class CudaWorkspace(Workspace):
@@ -110,7 +113,7 @@ class CudaWorkspace(Workspace):
                 address, axes, rank, place = *self._operand(self.bring(x)), self.destination(out)
             kind, count = kinds[x.dtype, not (rank or (address | place) % VECTOR_BYTES)], math.prod(x.shape)
             kind.owners.append(i)
-            kind.rows += 0, address, axes, rank, place, 0, count, kind.warps  # a Watch
+            kind.rows += 0, address, axes, rank, place, 0, count, kind.warps  # a Watch, which is slow to build
             kind.warps += -(-count // WATCH_VALUES) or 1
         addresses = []
         for (dtype, in_packs), kind in kinds.items():
@@ -161,7 +164,7 @@ def _is_rows(box: Box) -> bool:
 
 
 def _pack_size(variant: Variant) -> int:
-    return _values_in_a_pack(*variant.operands, *[variant.result] * (not variant.formula.merge))
+    return _values_in_a_pack(*variant.operands, *([] if variant.formula.merge else [variant.result]))
 
 
 @cache

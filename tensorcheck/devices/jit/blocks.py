@@ -10,9 +10,9 @@ from tensorcheck import dtypes
 from tensorcheck.devices.jit import Function, inline
 from tensorcheck.devices.jit.codec import exact_type, reader
 from tensorcheck.dtypes import DType
-from tensorcheck.formulas import Fold, norms
+from tensorcheck.formulas import Fold, row_norms
 from tensorcheck.formulas.elementary import add
-from tensorcheck.formulas.scalar import larger, smaller
+from tensorcheck.formulas.scalar import larger
 from tensorcheck.formulas.statistics import (
     NO_MOMENTS,
     NO_RUNS,
@@ -21,6 +21,7 @@ from tensorcheck.formulas.statistics import (
     Summary,
     Sums,
     ZeroRuns,
+    centre_of,
     finite_census,
     is_accurate,
     lift_census,
@@ -81,9 +82,7 @@ def summariser(dtype: DType, looper: Looper, survey: Function | None) -> Functio
             low, high = np.float64(census.low), np.float64(census.high)
             centre, unit = 0.0, unit_for(larger(-low, high))
             if not is_accurate(sums, count, larger(-low, high)):
-                # The point of the range that is nearest to zero: near enough to the mean for the deviation, and no
-                # farther from any value than zero is, which keeps the norm accurate.
-                centre = smaller(larger(low, 0.0), high) / unit
+                centre = centre_of(low, high) / unit
                 sums = Sums(0.0, 0.0, abs(centre) * finite)
                 if low < high:
                     sums = take_sums(address, first, count, (centre, 1.0 / unit))
@@ -95,10 +94,13 @@ def summariser(dtype: DType, looper: Looper, survey: Function | None) -> Functio
 
 def row_norm(dtype: DType, looper: Looper) -> Function:
     """`norm(address, count)`: the L2 norm of one row."""
-    fold, root = Fold(0.0, norms.lift_square, add), norms.root
+    fold = Fold(0.0, row_norms.lift_square, add)
+    finish: Function = row_norms.root
     if dtype is dtypes.F64:
-        fold = Fold(norms.RangedSquares(0.0, 0.0, 0.0), norms.lift_ranged_square, norms.merge_ranged_squares)
-    finish: Function = norms.ranged_root if dtype is dtypes.F64 else root
+        fold = Fold(
+            row_norms.RangedSquares(0.0, 0.0, 0.0), row_norms.lift_ranged_square, row_norms.merge_ranged_squares
+        )
+        finish = row_norms.ranged_root
     take_squares = looper(dtype, fold)
 
     @inline

@@ -34,6 +34,9 @@ class Npu(Device):
         """One register cannot watch two tensors at once."""
         return 0
 
+    def tile_workers(self, threads: int) -> int:
+        return 0
+
     def adopt(self, array: Array) -> Array:
         return self.host.adopt(array)
 
@@ -86,7 +89,7 @@ class Npu(Device):
             self.flagged[name] = self.flagged.get(name, True) and not self.workspace(1).search(ANY_NOT_FINITE, values)
         return True
 
-    def report(self) -> NpuReport:
+    def npu_report(self) -> NpuReport:
         trace = self.machine.trace
         return NpuReport(
             mode=self.machine.mode,

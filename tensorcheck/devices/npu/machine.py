@@ -105,7 +105,7 @@ class VirtualNPU:
             raise TypeError("NumPy has no BF16 until ml_dtypes is imported; import it, or Cast to F32") from None
         return np.frombuffer(wait_for(tensor).owner, dtype).reshape(tensor.shape).copy()
 
-    def run(self, operation: str, *inputs: NPUTensor, **attributes: Any) -> NPUTensor:
+    def run(self, operation: str, /, *inputs: NPUTensor, **attributes: Any) -> NPUTensor:
         """Queues a primitive, and gives the tensor that will hold its result. After an error, nothing was queued."""
         if operation not in self._primitives:
             names = {name.lower(): name for name in self._primitives}

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from click import unstyle
 
-from tensorcheck.records import Finding, Report
+from tensorcheck.records import Finding, JobReport
 from tensorcheck.reports.findings import complaint, footer_lines, worst_first
 from tensorcheck.reports.html.plots import text
 from tensorcheck.reports.json.writer import text_of
@@ -29,7 +29,12 @@ class Table(NamedTuple):
 
 
 def page(
-    command: str, report: Report, summary: str, facts: Mapping[str, str], plots: Iterable[str], tables: Iterable[Table]
+    command: str,
+    report: JobReport,
+    summary: str,
+    facts: Mapping[str, str],
+    plots: Iterable[str],
+    tables: Iterable[Table],
 ) -> Iterator[str]:
     style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     allowed = f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'"

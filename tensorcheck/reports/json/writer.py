@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tensorcheck.records import NpuReport, Report
+from tensorcheck.records import JobReport, NpuReport
 
 SCHEMA = 1
 TENSOR_FIELDS = "name dtype shape count nan posinf neginf zeros min max mean std l1 l2"
@@ -70,7 +70,7 @@ def _spell_out(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def outcome(report: Report) -> dict[str, Any]:
+def outcome(report: JobReport) -> dict[str, Any]:
     return {
         "verdict": report.verdict,
         "findings": records_of(report.findings, FINDING_FIELDS),

@@ -71,7 +71,7 @@ def kl(reference: str, other: str, question: Question, reader: Reader) -> KlRepo
         pseudocount=PSEUDOCOUNT if of_weights else None,
         findings=(*pairs.findings, *findings),
         not_checked=tuple(gaps),
-        npu=reader.npu_report(),
+        npu=reader.device.npu_report(),
     )
 
 

@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
+from tensorcheck.formulas.pnorm import square
 from tensorcheck.formulas.statistics import HUGE, HUGE_UNIT, TINY, TINY_UNIT
 
 
 def lift_square(x: float, _position: int, _context: float) -> float:
     """Enough for every dtype but F64: float64 holds any sum of their squares."""
-    wide = x * 1.0
-    return wide * wide
+    return square(x)
 
 
 def root(squares: float) -> float:
@@ -27,8 +27,8 @@ class RangedSquares(NamedTuple):
 def lift_ranged_square(x: float, _position: int, _context: float) -> RangedSquares:
     is_tiny, is_huge = abs(x) < TINY, abs(x) > HUGE
     scaled = x * (HUGE_UNIT if is_tiny else TINY_UNIT if is_huge else 1.0)
-    square = scaled * scaled
-    return RangedSquares(square if is_tiny else 0.0, 0.0 if is_tiny | is_huge else square, square if is_huge else 0.0)
+    term = square(scaled)
+    return RangedSquares(term if is_tiny else 0.0, 0.0 if is_tiny | is_huge else term, term if is_huge else 0.0)
 
 
 def merge_ranged_squares(a: RangedSquares, b: RangedSquares) -> RangedSquares:

@@ -1,0 +1,30 @@
+"""The public names. Programs rely on each, so one joins them only by being written down in the docs."""
+
+import re
+from dataclasses import is_dataclass
+from pathlib import Path
+
+import pytest
+
+import tensorcheck
+from tensorcheck import npu, ops
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def words_in(page):
+    return set(re.findall(r"\w+", (DOCS / page).read_text()))
+
+
+@pytest.mark.parametrize(("module", "page"), [(tensorcheck, "python.md"), (ops, "operators.md"), (npu, "npu.md")])
+def test_each_export_is_documented(module, page):
+    assert {name for name in module.__all__ if name[0] != "_"} <= words_in(page)
+
+
+def test_each_member_of_a_record_is_documented():
+    rows = dict(re.findall(r"^\| `(\w+)` \| (.*)", (DOCS / "python.md").read_text(), re.MULTILINE))
+    records = {name: kind for name in tensorcheck.__all__ if is_dataclass(kind := getattr(tensorcheck, name))}
+    assert rows.keys() == records.keys()
+    for name, kind in records.items():
+        members = {member for member in dir(kind) if member[0] != "_"} - {"fails_on"}
+        assert members == set(re.findall(r"`(\w+)`", rows[name])), name
