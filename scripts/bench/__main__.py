@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 CPU_PARTS, GPU_PARTS = (
-    ["scan", "commands", "compare", "operators", "batch", "cluster"],
-    ["scan_gpu", "compare_gpu", "operators_gpu"],
+    ["scan", "commands", "compare", "operators", "batch", "cluster", "limits"],
+    ["bandwidth_gpu", "scan_gpu", "compare_gpu", "operators_gpu"],
 )
 
 parts = sys.argv[1:] or CPU_PARTS + (GPU_PARTS if shutil.which("nvidia-smi") else [])

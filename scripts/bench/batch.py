@@ -6,15 +6,11 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from harness import TENSORCHECK, Run, Table, checkpoint, race, run
+from harness import Table, checkpoint, race, scan
 
 from tensorcheck.devices.cores import usable_cores
 
 FILES_IN_A_FOLDER = 1000
-
-
-def scan(*arguments: str | Path) -> Run:
-    return run([*TENSORCHECK, "scan", "-q", *arguments])
 
 
 def many_files(table: Table, folder: str) -> None:

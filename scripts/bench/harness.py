@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -65,6 +66,19 @@ def dd(*paths: Path) -> Run:
     """Reads the files one after another."""
     runs = [run(["dd", f"if={path}", "of=/dev/null", "bs=1M", "status=none"]) for path in paths]
     return Run(sum(one.seconds for one in runs), 0)
+
+
+def dd_in_parts(path: Path, parts: int, *options: str) -> Run:
+    """Reads one file with several processes at once."""
+    blocks, started = -(-path.stat().st_size // (parts << 20)), time.perf_counter()
+    command = ["dd", f"if={path}", "of=/dev/null", "bs=1M", f"count={blocks}", "status=none", *options]
+    with ThreadPoolExecutor(parts) as pool:
+        list(pool.map(lambda part: run([*command, f"skip={part * blocks}"]), range(parts)))
+    return Run(time.perf_counter() - started, 0)
+
+
+def scan(*arguments: str | Path, status: int = 0, **environment: str) -> Run:
+    return run([*TENSORCHECK, "scan", "-q", *arguments], status, **environment)
 
 
 class Table:

@@ -9,10 +9,6 @@ from harness import TENSORCHECK, Table, checkpoint, race, run, timed
 from safetensors.torch import load_file
 
 import tensorcheck
-from tensorcheck import devices, engine
-from tensorcheck.devices.libraries import as_array
-from tensorcheck.records import Tensor
-from tensorcheck.sources import Memory
 
 LOAD_SCRIPT = "import sys, safetensors.torch; safetensors.torch.load_file(sys.argv[1], device='cuda')"
 on_gpu = partial(timed, wait=torch.cuda.synchronize)
@@ -33,20 +29,15 @@ def resident(table: Table, dtype: torch.dtype) -> None:
     """Each call is timed by the host's clock, from the call until its result is on the host."""
     x = torch.empty(4_000_000_000 // dtype.itemsize, dtype=dtype, device="cuda").normal_(0, 0.02)
     compiled = torch.compile(torch_statistics, dynamic=False)
-    array = as_array(x)
-    job = Memory(0, x), [Tensor("x", array.dtype, array.shape, array.address)], devices.select("cuda"), 1
-    ours, plain, peer, alone = race(
+    ours, plain, peer = race(
         on_gpu(lambda: scan({"x": x})),
         on_gpu(lambda: x.view(torch.float32).sum().item()),
         on_gpu(lambda: compiled(x).tolist()),
-        on_gpu(lambda: list(engine.measure(*job))),
         rounds=30,
     )
     rates = [f"{x.nbytes / result.seconds / 1e9:,.0f} GB/s" for result in (ours, plain, peer)]
     work = f"4 GB of {str(dtype).removeprefix('torch.')} on the GPU"
     table.add(work, f"{rates[0]}; a plain read {rates[1]}", 100 * plain.seconds / ours.seconds, "%", least=85)
-    measured = f"{x.nbytes / alone.seconds / 1e9:,.0f} GB/s"
-    table.add("Its statistics, merged, without rules", measured, 100 * plain.seconds / alone.seconds, "%", least=95)
     table.add("The same, against torch.compile", rates[2], peer.seconds / ours.seconds, "x as fast", least=1)
 
 

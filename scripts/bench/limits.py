@@ -1,0 +1,94 @@
+"""Headers, indexes and policies of ten times the usual size, and past their limits under a cap of 1 GB."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, repeat
+from pathlib import Path
+
+from harness import TENSORCHECK, Table, checkpoint, race, run, scan
+
+INDEX = "model.safetensors.index.json"
+SHARDS, TENSORS_IN_A_SHARD = 1630, 560  # ten times the shards of DeepSeek-V3, each with about as many tensors
+CAPPED = ["sh", "-c", 'ulimit -v 976562 && exec "$@" 2> /dev/null', "sh", *TENSORCHECK, "scan"]
+
+
+def write(path: Path, parts: Iterable[str]) -> Path:
+    """Piece by piece, since this process's memory counts towards its children's."""
+    with path.open("w") as file:
+        file.writelines(parts)
+    return path
+
+
+def write_header(path: Path, parts: Iterable[str], data: bytes = b"") -> Path:
+    length = write(path, chain([" " * 8], parts)).stat().st_size - 8
+    with path.open("r+b") as file:
+        file.write(length.to_bytes(8, "little"))
+        file.seek(8 + length)
+        file.write(data)
+    return path
+
+
+def members(pairs: Iterable[tuple[str, object]]) -> Iterator[str]:
+    for i, (name, value) in enumerate(pairs):
+        yield f'{"," if i else "{"}"{name}":{json.dumps(value, separators=(",", ":"))}'
+    yield "}"
+
+
+def index(places: Iterable[tuple[str, str]]) -> Iterator[str]:
+    return chain(['{"weight_map":'], members(places), ["}"])
+
+
+def entry(start: int, *shape: int) -> object:
+    return {"dtype": "U8", "shape": shape, "data_offsets": [start, start + shape[0]]}
+
+
+def name(shard: int, i: int) -> str:
+    return f"model.layers.{shard}.mlp.experts.{i}.up_proj.weight"
+
+
+def below(table: Table, folder: Path) -> None:
+    (model := folder / "sharded").mkdir()
+    files = [f"model-{shard + 1:05}-of-{SHARDS:05}.safetensors" for shard in range(SHARDS)]
+    each = range(TENSORS_IN_A_SHARD)
+    for shard, file in enumerate(files):
+        write_header(model / file, members((name(shard, i), entry(i, 1)) for i in each), b"x" * len(each))
+    write(model / INDEX, index((name(shard, i), file) for shard, file in enumerate(files) for i in each))
+    policy = write(folder / "long.toml", ["ignore = [", *(f'"nan:layers.{i}.*",' for i in range(1000)), "]"])
+    one_file = write_header(folder / "x", members((name(0, i), entry(i, 1)) for i in range(10_000)), b"x" * 10_000)
+    for work, arguments, count in (
+        ("One file", [one_file], 10_000),
+        ("The same, with 1,000 ignores in the policy", [one_file, "--config", policy], 10_000),
+        (f"An index of {SHARDS:,} shards", [model], SHARDS * TENSORS_IN_A_SHARD),
+    ):
+        (result,) = race(partial(scan, *arguments), rounds=1)
+        allowance = 200 + 0.002 * (count - 10_000)
+        table.add(work, f"{count:,} tensors in {result.seconds:.2f} s", result.peak_mb, "MB", round(allowance))
+
+
+def past(table: Table, folder: Path) -> None:
+    with (vast := folder / INDEX).open("wb") as file:
+        file.truncate(10**11)
+    names, tiny = partial(map, "{:x}".format, range(1_100_000)), checkpoint(str(folder), "tiny")
+    items = chain(['{"a":['], repeat("[]," * 1000, 33_000), ["0]}"])
+    cases = {
+        "tensors": [write_header(folder / "tensors", members(zip(names(), repeat(entry(0, 0)))))],
+        "items in a header": [write_header(folder / "items", items)],
+        "axes": [write_header(folder / "axes", members([("a", entry(0, *[1] * 129))]), b"x")],
+        "tensors in an index": [write(folder / f"long.{INDEX}", index(zip(names(), repeat("x"))))],
+        "bytes in an index": [vast],
+        "bytes in a policy": [tiny, "--config", vast],
+        "levels in a policy": [tiny, "--config", write(folder / "deep.toml", ["a." * 400_000, "a = 1"])],
+    }
+    for what, arguments in cases.items():
+        (result,) = race(partial(run, [*CAPPED, *arguments], 2), rounds=3)
+        table.add(f"Refusing too many {what}", f"{result.peak_mb:.0f} MB", result.seconds, "s", 1)
+
+
+if __name__ == "__main__":
+    results = Table("Limits")
+    with tempfile.TemporaryDirectory() as scratch:
+        below(results, Path(scratch))
+        past(results, Path(scratch))
+    results.exit()
