@@ -55,11 +55,13 @@ def below(table: Table, folder: Path) -> None:
     for shard, file in enumerate(files):
         write_header(model / file, members((name(shard, i), entry(i, 1)) for i in each), b"x" * len(each))
     write(model / INDEX, index((name(shard, i), file) for shard, file in enumerate(files) for i in each))
-    policy = write(folder / "long.toml", ["ignore = [", *(f'"nan:layers.{i}.*",' for i in range(1000)), "]"])
+    policy = write(
+        folder / "long.toml", (f'[[tensors]]\nmatch = "*.experts.{i}.*"\nmax-abs = 200\n' for i in range(200))
+    )
     one_file = write_header(folder / "x", members((name(0, i), entry(i, 1)) for i in range(10_000)), b"x" * 10_000)
     for work, arguments, count in (
         ("One file", [one_file], 10_000),
-        ("The same, with 1,000 ignores in the policy", [one_file, "--config", policy], 10_000),
+        ("The same, with 200 `[[tensors]]` in the policy", [one_file, "--config", policy], 10_000),
         (f"An index of {SHARDS:,} shards", [model], SHARDS * TENSORS_IN_A_SHARD),
     ):
         (result,) = race(partial(scan, *arguments), rounds=1)

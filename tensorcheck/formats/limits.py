@@ -7,6 +7,7 @@ MAX_RANK = 128
 MAX_ITEMS = 12 * MAX_TENSORS  # in a header's objects and arrays together
 MAX_INDEX_BYTES = 200_000_000
 SLICE_BYTES = 1 << 20
+PLAIN = bytes(set(range(256)) - set(b'",[{'))
 
 
 def beyond(limit: int, what: str) -> ReadError:
@@ -29,7 +30,8 @@ def _check(data: bytes | bytearray, *bounds: tuple[bytes, int, int, str]) -> Non
     counts, is_inside, escape = [0] * len(bounds), False, b""
     for start in range(0, len(data), SLICE_BYTES):
         text = (escape + data[start : start + SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        parts, escape = text.split(b'"'), b"\\" * text.endswith(b"\\")
+        escape = b"\\" * text.endswith(b"\\")
+        parts = text.translate(None, PLAIN).replace(b'""', b"").split(b'"')  # without the strings that hold no mark
         outside = b"".join(parts[is_inside::2])
         is_inside ^= len(parts) % 2 == 0
         for i, (marks, most, limit, what) in enumerate(bounds):

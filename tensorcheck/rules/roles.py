@@ -15,7 +15,8 @@ _EMBEDDINGS = (
     r"wte|shared|emb|embed|embeddings?|embed_(tokens(\.\d+)?|in)|(word|tok|token|text)_(emb|embd|embed|embeddings?)"
 )
 _ADAPTER_COPY = r"(\.(base_layer|modules_to_save|original_module)(\.\w+)?)?"
-_TOKEN_TABLE = re.compile(rf"((^|\.)({_EMBEDDINGS}|{_HEADS}){_ADAPTER_COPY}|^(\D*\.)?output)\.weight\Z")
+# For a name with a dot in front. A pattern that begins with one fixed character is found several times as fast.
+_TOKEN_TABLE = re.compile(rf"\.(({_EMBEDDINGS}|{_HEADS}){_ADAPTER_COPY}|(?<=^\.)(\D*\.)?output)\.weight\Z")
 _HEAD = re.compile(rf"(^|\.)({_HEADS})\.(?!lora_)|^((?!vision|visual)[^\d.]+\.)*(output|head|ff_out|proj_out)\.\w+\Z")
 # PEFT starts an embedding's adapter the other way round, with A at zero.
 _LORA_B = re.compile(r"(?i)(^|[._])lora([._]b|[._]up|_linear_layer\.up|_embedding_a)(\.(?!(.*\.)?bias\Z)|\Z)")
@@ -42,7 +43,8 @@ def is_matrix(tensor: Tensor) -> bool:
 
 def is_token_table(tensor: Tensor) -> bool:
     """Whether it is an embedding or an output head, which has one row for each token."""
-    return len(tensor.shape) == 2 and tensor.dtype.kind is Kind.FLOAT and bool(_TOKEN_TABLE.search(tensor.name[-100:]))
+    is_table = len(tensor.shape) == 2 and tensor.dtype.kind is Kind.FLOAT
+    return is_table and bool(_TOKEN_TABLE.search(f".{tensor.name[-100:]}"))
 
 
 def is_head(tensor: Tensor) -> bool:

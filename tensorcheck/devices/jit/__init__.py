@@ -11,6 +11,7 @@ from tensorcheck.formulas import drift, elementary, finiteness, histogram, kl, p
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
+INLINED = {"forceinline": True, "no_cfunc_wrapper": True}  # unused wrappers would take a sixth of a compile
 _inlined: set[Function] = set()
 
 
@@ -18,7 +19,7 @@ def inline(function: F) -> F:
     """Makes a Python function callable from any device's kernels, into which it is inlined."""
     if function not in _inlined:
         _inlined.add(function)
-        register_jitable(forceinline=True)(function)
+        register_jitable(**INLINED)(function)
     return function
 
 

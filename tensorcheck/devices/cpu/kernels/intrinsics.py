@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import overload
 
 from tensorcheck.devices.cpu.compiler import target
-from tensorcheck.devices.jit import Function, codec
+from tensorcheck.devices.jit import INLINED, Function, codec
 from tensorcheck.devices.jit.intrinsics import Definition, intrinsic, reinterpret
 from tensorcheck.formulas import scalar
 
@@ -116,7 +116,7 @@ def _exp2(x: Any) -> Any:
 
 
 def _replace(function: Function, replacement: Function) -> None:
-    overload(function, target="cpu", strict=False, jit_options={"forceinline": True})(lambda *_: replacement)
+    overload(function, target="cpu", strict=False, jit_options=INLINED)(lambda *_: replacement)
 
 
 # Without F16C, LLVM would call helpers of the compiler's runtime, which is not linked.

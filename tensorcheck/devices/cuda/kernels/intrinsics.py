@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.cuda.extending import overload
 
-from tensorcheck.devices.jit import Function, codec
+from tensorcheck.devices.jit import INLINED, Function, codec
 from tensorcheck.devices.jit.intrinsics import Definition, intrinsic
 from tensorcheck.formulas import scalar
 
@@ -142,7 +142,7 @@ def _quotient(a: float, b: float) -> Any:
 
 
 def _replace(function: Function, replacement: Function) -> None:
-    overload(function, target="cuda", strict=False, jit_options={"forceinline": True})(lambda *_: replacement)
+    overload(function, target="cuda", strict=False, jit_options=INLINED)(lambda *_: replacement)
 
 
 _replace(codec.widen_half, lambda bits: _extend_half(bits))
