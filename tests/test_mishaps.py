@@ -109,6 +109,28 @@ assert during == after == [own] * 2 and len(own[0]) == 40 and own[1] == 1 << 22
 """
 
 
-def test_a_fork_during_a_compile_and_after_threads_have_run(folder):
+FORK_BESIDE_A_GPU = """
+import multiprocessing, threading, time, numpy as np
+from unittest.mock import Mock
+from numba.core.compiler_lock import global_compiler_lock
+from tensorcheck import ops
+from tensorcheck.devices.cuda import compiler, driver, loader
+
+def compile_slowly(*_):
+    with global_compiler_lock:
+        compiling.set()
+        time.sleep(2)
+
+compiling = threading.Event()
+compiler.compile_ptx, compiler.assemble, driver.get = compile_slowly, Mock(return_value=b""), Mock(return_value=0)
+threading.Thread(target=loader.function, args=(Mock(), Mock(), ())).start()
+compiling.wait()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.apply_async(ops.all_finite, [np.ones(4)]).get(60)
+"""
+
+
+@pytest.mark.parametrize("script", [FORKS, FORK_BESIDE_A_GPU], ids=["cpu", "cuda"])
+def test_a_fork_during_a_compile_and_after_threads_have_run(folder, script):
     environment = os.environ | {"TENSORCHECK_CACHE_DIR": "kernels"}
-    assert subprocess.run([sys.executable, "-c", FORKS], cwd=folder, env=environment, timeout=500).returncode == 0
+    assert subprocess.run([sys.executable, "-c", script], cwd=folder, env=environment, timeout=500).returncode == 0

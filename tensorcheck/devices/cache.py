@@ -21,6 +21,10 @@ DIGEST_BYTES = 32
 
 log = logging.getLogger("tensorcheck.compile")
 
+# Held while any device loads a kernel. A forked child would inherit a compile that no thread of its own finishes.
+loading = threading.Lock()
+os.register_at_fork(before=loading.acquire, after_in_parent=loading.release, after_in_child=loading.release)
+
 
 def folder() -> Path:
     if chosen := os.environ.get("TENSORCHECK_CACHE_DIR"):

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import os
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
@@ -17,7 +16,6 @@ from tensorcheck.devices.kernel import Kernel
 # Elsewhere the bare loader is untested, so each process compiles and calls Numba's own copy.
 LOADS_OBJECTS = sys.platform == "linux" and os.uname().machine == "x86_64"
 
-_lock = threading.Lock()
 _loaded: dict[tuple[Kernel, tuple[type, ...]], Callable[..., int]] = {}
 
 
@@ -25,7 +23,7 @@ def call(kernel: Kernel, *arguments: float) -> int:
     """Runs a kernel without the GIL. The types of the arguments, int or float, are part of its identity."""
     key = kernel, tuple(map(type, arguments))
     if key not in _loaded:
-        with _lock:
+        with cache.loading:
             if key not in _loaded:
                 _loaded[key] = _load(*key)
     return _loaded[key](*arguments)
@@ -64,7 +62,3 @@ def _processor() -> str:
     from tensorcheck.devices.cpu.compiler import target
 
     return repr(target())
-
-
-# A child would inherit a compile that no thread of its own finishes.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -1,15 +1,12 @@
 """Loads kernels onto a GPU: from the cache, or from numba-cuda when they have to be compiled."""
 
 import importlib.util
-import threading
 from functools import cache as remember
 
 from tensorcheck.devices import cache
 from tensorcheck.devices.cuda import driver
 from tensorcheck.devices.kernel import Kernel
 from tensorcheck.errors import DeviceError
-
-_lock = threading.Lock()
 
 
 def require_compiler() -> None:
@@ -19,7 +16,7 @@ def require_compiler() -> None:
 
 def function(gpu: driver.Gpu, kernel: Kernel, parameters: tuple[type, ...]) -> int:
     """The kernel's handle. The GPU's context must be current."""
-    with _lock:
+    with cache.loading:
         return _load(gpu, kernel, parameters)
 
 
