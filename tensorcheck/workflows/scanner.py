@@ -1,7 +1,8 @@
 """One job's way from paths to the reports of its checkpoints."""
 
 import os
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any
@@ -27,6 +28,8 @@ from tensorcheck.workflows.reference import Reference
 from tensorcheck.workflows.second_look import SecondLook
 from tensorcheck.workflows.selection import Selection
 from tensorcheck.workflows.survey import Checkpoint, read_config
+
+BUCKETS = 1 << 12  # so that a search among ten million files is still quick beside reading one
 
 
 class Scanner:
@@ -60,15 +63,17 @@ class Scanner:
 
     def expect(self, checkpoints: Iterable[Checkpoint]) -> None:
         """Learns how much there is to read, and which of these local files will be reached more than once."""
-        met: set[int] = set()
+        met: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))  # 8 bytes to a file, where a set takes 80
         visits: Counter[Hashable] = Counter()
         for path in (path for checkpoint in checkpoints for path in checkpoint.files):
             with suppress(OSError, ValueError):  # opening it will say why
                 edition = LocalEdition(path, os.stat(path))
                 self.total += edition.size
-                if hash(identity := edition.identity) in met:
+                key = hash(identity := edition.identity)
+                if key in (bucket := met[key % BUCKETS]):
                     visits[identity] = visits.get(identity, 1) + 1
-                met.add(hash(identity))
+                else:
+                    bucket.append(key)
         self.knowledge.visits = visits
 
     def scan_checkpoints(self, checkpoints: Iterable[Checkpoint], requests: int = 0) -> Iterator[CheckpointReport]:
