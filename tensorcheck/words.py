@@ -3,8 +3,9 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import translate
+from functools import lru_cache
 
 # The last character of what GitHub's and Azure's runners take for a command in a job's log.
 _RUNNER_COMMAND = re.compile(r"(\A *:|##(?:vso)?)((?<=:):|(?<!:)\[)")
@@ -25,8 +26,14 @@ def relative(path: str) -> str:
     return os.path.abspath(path) if inside.split(os.sep)[0] == os.pardir else inside
 
 
-def matches(name: str, glob: str) -> bool:
-    return name == glob or fnmatchcase(name, glob)  # a name with brackets can be given as it is
+@lru_cache(1 << 15)
+def matcher(*globs: str) -> Callable[[str], object]:
+    """Tells whether a name fits any of the globs. A name with brackets can be given as it is."""
+    return re.compile("|".join(f"{translate(glob)}|{re.escape(glob)}" for glob in globs) or "(?!)").fullmatch
+
+
+def matches(name: str, *globs: str) -> bool:
+    return bool(matcher(*globs)(name))
 
 
 def plainly(word: str) -> str:

@@ -1,13 +1,14 @@
 """What a user has decided about the rules."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 from tensorcheck.dtypes import DType
 from tensorcheck.records import Finding, Severity, Suppressed, Threshold
-from tensorcheck.words import matches
+from tensorcheck.words import matcher, matches
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Scope:
     globs: tuple[str, ...]
     settings: Settings
 
+    @cached_property
+    def covers(self) -> Callable[[str], object]:
+        return matcher(*self.globs)
+
 
 @dataclass(frozen=True)
 class Ignore:
@@ -42,7 +47,7 @@ class Ignore:
 
     def covers(self, finding: Finding) -> bool:
         name = finding.path or "" if finding.tensor is None else finding.tensor
-        return finding.rule == self.rule and any(matches(name, glob) for glob in self.globs)
+        return finding.rule == self.rule and matches(name, *self.globs)
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Policy:
     def settings(self, tensor: str | None) -> Settings:
         settings = self.everywhere
         for scope in self.scopes:
-            if tensor is not None and any(matches(tensor, glob) for glob in scope.globs):
+            if tensor is not None and scope.covers(tensor):
                 settings = settings.under(scope.settings)
         return settings
 

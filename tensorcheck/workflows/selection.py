@@ -18,9 +18,9 @@ class Selection:
 
     def covers(self, *names: str) -> bool:
         """The names are all of one tensor."""
-        if self.include and not any(matches(name, glob) for name in names for glob in self.include):
+        if self.include and not any(matches(name, *self.include) for name in names):
             return False
-        return not self.exclude or not any(matches(name, glob) for name in names for glob in self.exclude)
+        return not self.exclude or not any(matches(name, *self.exclude) for name in names)
 
     def takes(self, *names: str) -> bool:
         """Whether it covers a tensor of the job's input."""
