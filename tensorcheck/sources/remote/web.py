@@ -18,7 +18,6 @@ from tensorcheck.sources.urls import Access
 PATIENCE = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)
 SESSION = {"trust_env": True, "timeout": PATIENCE, "requote_redirect_url": False}
 UNQUOTED = "%/:@!$&'()*+,;=?[]"  # a signature covers the URL as it was given
-IN_LOGIN = "%:"
 _RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+)", re.IGNORECASE)
 
 
@@ -56,7 +55,8 @@ class Web(Remote):
 
         login, query = self.access
         scheme, _, place = url.partition("://")
-        whole = f"{scheme}://{f'{quote(login, IN_LOGIN)}@' * bool(login)}{place}{f'?{query}' * bool(query)}"
+        before, after = f"{quote(login, '%:')}@" if login else "", f"?{query}" if query else ""
+        whole = f"{scheme}://{before}{place}{after}"
         system = fsspec.filesystem("http", encoded=True, client_kwargs=SESSION)
         options = {"headers": {"Accept-Encoding": "identity"}, "raise_for_status": check}
         try:
