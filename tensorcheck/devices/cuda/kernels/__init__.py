@@ -9,5 +9,8 @@ from tensorcheck.devices.cuda.geometry import BLOCK_THREADS
 from tensorcheck.devices.jit import Function
 
 cuda_jit = cast(Callable[[Function], Function], cuda.jit)
-# For kernels that memory bounds: room for 8 blocks on a multiprocessor, which caps a thread at 64 registers.
-streaming_jit = cast(Callable[[Function], Function], cuda.jit(launch_bounds=(BLOCK_THREADS, 8)))
+
+
+def bounded_jit(blocks: int) -> Callable[[Function], Function]:
+    """Leaves room for that many blocks on a multiprocessor, which caps a thread at 512 / blocks registers."""
+    return cast(Callable[[Function], Function], cuda.jit(launch_bounds=(BLOCK_THREADS, blocks)))

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from tensorcheck.devices.cuda.geometry import BLOCK_THREADS, PAIR_PIECE, WARP
-from tensorcheck.devices.cuda.kernels import cuda_jit
+from tensorcheck.devices.cuda.geometry import PAIR_PIECE, WARP
+from tensorcheck.devices.cuda.kernels import bounded_jit, cuda_jit
 from tensorcheck.devices.cuda.kernels.intrinsics import count_one
 from tensorcheck.devices.cuda.kernels.loops import across_warp, lane_number, warp_number
 from tensorcheck.devices.cuda.kernels.packs import pack_loader
@@ -35,7 +35,7 @@ def compare(pairing: Pairing, size: int) -> Function:
         x, y, position = where
         return load_x((x, 0, 0), position + j * WARP * size), load_y((y, 0, 0), position + j * WARP * size)
 
-    @cuda.jit(launch_bounds=(BLOCK_THREADS, 4))  # type: ignore[untyped-decorator]
+    @bounded_jit(blocks=4)
     def kernel(warps: int, x: int, y: int, length: int, pieces: int, states: int, a: float, b: float) -> None:
         warp, lane = warp_number(), lane_number()
         if warp < warps:
@@ -54,7 +54,7 @@ def compare(pairing: Pairing, size: int) -> Function:
             if lane == 0:
                 store(states, warp, state)
 
-    return kernel  # type: ignore[no-any-return]
+    return kernel
 
 
 def join(pairing: Pairing) -> Function:

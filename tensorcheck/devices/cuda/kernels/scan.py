@@ -4,11 +4,10 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import cuda
 
 from tensorcheck import dtypes
-from tensorcheck.devices.cuda.geometry import BLOCK_THREADS, MERGE_FAN_IN, WARP, Run, warp_values
-from tensorcheck.devices.cuda.kernels import cuda_jit, streaming_jit
+from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
+from tensorcheck.devices.cuda.kernels import bounded_jit, cuda_jit
 from tensorcheck.devices.cuda.kernels.loops import across_warp, finder, lane_number, loop, warp_number, wide_loop
 from tensorcheck.devices.jit import Function, blocks, codec, inline
 from tensorcheck.devices.jit.intrinsics import load, store
@@ -26,7 +25,7 @@ def summarise_values(dtype: DType) -> Function:
     fits_float32 = bits <= 16 or dtype is dtypes.F32
     summarise = blocks.summariser(dtype, loop, surveyor(dtype) if fits_float32 else None)
 
-    @cuda.jit(launch_bounds=(BLOCK_THREADS, 6))  # type: ignore[untyped-decorator]
+    @bounded_jit(blocks=6)
     def kernel(runs: int, run_count: int, warps: int, summaries: int) -> None:
         warp = warp_number()
         if warp < warps:
@@ -38,7 +37,7 @@ def summarise_values(dtype: DType) -> Function:
             if lane_number() == 0:
                 store(summaries, warp, summary)
 
-    return kernel  # type: ignore[no-any-return]
+    return kernel
 
 
 def merge_summaries(dtype: DType) -> Function:
@@ -65,7 +64,7 @@ def merge_summaries(dtype: DType) -> Function:
 def row_norms(dtype: DType) -> Function:
     bits, row_norm = dtype.bits, blocks.row_norm(dtype, wide_loop)
 
-    @streaming_jit
+    @bounded_jit(blocks=8)
     def kernel(address: int, rows: int, length: int, norms: int) -> None:
         row = warp_number()
         if row < rows:
