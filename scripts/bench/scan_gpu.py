@@ -41,6 +41,16 @@ def resident(table: Table, dtype: torch.dtype) -> None:
     table.add("The same, against torch.compile", rates[2], peer.seconds / ours.seconds, "x as fast", least=1)
 
 
+def by_size(table: Table) -> None:
+    """What a call costs however little it reads, and what share that leaves of a larger read."""
+    x = torch.empty(8_000_000_000, dtype=torch.bfloat16, device="cuda").normal_(0, 0.02)
+    ours, plain = race(on_gpu(lambda: scan({"x": x})), on_gpu(lambda: x.view(torch.float32).sum().item()), rounds=30)
+    measured = f"{x.nbytes / ours.seconds / 1e9:,.0f} GB/s"
+    table.add("16 GB of bfloat16 on the GPU", measured, 100 * plain.seconds / ours.seconds, "%", least=85)
+    (fixed,) = race(on_gpu(partial(scan, {"x": x[:8]})), rounds=30)
+    table.add("8 values on the GPU", "policy, plan, launch, rules and report", fixed.seconds * 1e3, "ms")
+
+
 def from_file(table: Table, folder: str) -> None:
     path = checkpoint(folder, "BF16")
     in_process = race(on_gpu(lambda: scan(path, device="cuda")), on_gpu(lambda: load_file(path, "cuda")), rounds=5)
@@ -58,6 +68,7 @@ if __name__ == "__main__":
     results = Table(f"scan on {torch.cuda.get_device_name()}")
     for kind in (torch.bfloat16, torch.float16, torch.float32):
         resident(results, kind)
+    by_size(results)
     with tempfile.TemporaryDirectory() as scratch:
         from_file(results, scratch)
     results.exit()
