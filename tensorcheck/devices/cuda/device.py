@@ -22,7 +22,7 @@ from tensorcheck.sources import Array, LocalFile, Memory, Source
 
 STAGING_BYTES = 16 << 20
 IN_PLACE_BYTES = 8 << 30  # whose summaries take 40 MB
-MIN_WORKERS, MAX_WORKERS = 2, 12  # enough to overlap, and enough to fill the bus
+MIN_WORKERS, MAX_WORKERS = 2, 8  # enough to overlap; more only slow each other down
 NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
 
