@@ -64,6 +64,7 @@ SWEEP = (int,) * 11 + (int, int, float, float)
     [
         (Variant(pnorm.whole_norm(2), (BF16,), F64), 8),
         (Variant(pnorm.LARGEST, (F8_E4M3,), F64), 16),
+        (Variant(pnorm.SMALLEST, (BF16,), F64), 8),
         (Variant(pnorm.RELATIVE_NORM, (F64,), F64), 1),
         (Variant(pnorm.whole_gradient(3), (F16,), F16), 8),
         (Variant(kl.loss(False, True, True), (BF16, F32), F64), 4),

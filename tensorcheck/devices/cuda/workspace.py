@@ -34,7 +34,7 @@ from tensorcheck.sources import Array
 
 # Work is cut until it fills a large GPU, but within bounds. Longer sums could miss F64's accuracy.
 BUSY_WARPS, BUSY_THREADS = 1 << 15, 1 << 17
-ROW_PIECE, COLUMN_PIECE = (256, 1 << 14), (16, 1024)
+ROW_PIECE, COLUMN_PIECE = (256, 1 << 14), (64, 1024)
 STATE_BYTES = max(Layout(NO_DRIFT).size, Layout(NO_SOFTMAXES).size)  # of a comparison
 
 
@@ -84,7 +84,8 @@ class CudaWorkspace(Workspace):
     def sweep(
         self, variant: Variant, operands: Sequence[Array], box: Box, pieces: int, out: int, numbers: Sequence[float]
     ) -> None:
-        x, y, size = self._operand(operands[0]), self._operand(operands[-1]), _pack_size(variant)
+        x, size = self._operand(operands[0]), _pack_size(variant)
+        y = self._operand(operands[1]) if len(operands) > 1 else x
         if x.rank or y.rank or (x.address | y.address | out) % VECTOR_BYTES:
             size = 1
         if _is_rows(box):

@@ -14,6 +14,8 @@ from tensorcheck.devices.jit import Function, inline
 from tensorcheck.devices.jit.intrinsics import load, store, tabulated, unrolled
 from tensorcheck.devices.jit.terms import WATCH, given_at, terms
 from tensorcheck.devices.workspace import Variant
+from tensorcheck.dtypes import BF16, F16, F32
+from tensorcheck.formulas.pnorm import largest, smallest
 from tensorcheck.formulas.scalar import smaller
 
 IN_FLIGHT = 4  # packs that a thread loads before it looks at the first
@@ -164,7 +166,10 @@ def walker(variant: Variant, size: int, in_flight: int = IN_FLIGHT) -> Function:
             store_pack(out, position + j * stride, values)
         return tabulate(add_value, (totals, values))
 
-    starts, is_batched = (start,) * size, in_flight > 1
+    # An extremum is exact in float32, which is far quicker. It takes the type of `start` only at the end.
+    is_narrow = variant.formula.merge in (largest, smallest) and variant.operands[0] in (BF16, F16, F32)
+    starts, is_batched = (np.float32(start) if is_narrow else start,) * size, in_flight > 1
+    widened = inline(lambda k, totals: merge(start, totals[k]))
 
     @inline
     def walk(operands: Any, out: int, position: int, stop: int, stride: int, givens: Any) -> Any:
@@ -178,6 +183,6 @@ def walker(variant: Variant, size: int, in_flight: int = IN_FLIGHT) -> Function:
             where = operands, out, position, stride, givens
             totals = add_pack(totals, 0, ((load_packs(0, where),), where))
             position += stride
-        return totals
+        return tabulate(widened, totals)
 
     return walk
