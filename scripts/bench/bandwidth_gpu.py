@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from harness import Table, race, timed
+from harness import Table, race, repeat, timed
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from tensorcheck import devices, engine, ops
@@ -12,18 +12,13 @@ from tensorcheck.devices.libraries import as_array
 from tensorcheck.records import Tensor
 from tensorcheck.sources import Memory
 
-CALLS = 20  # queued one behind another, unless a call waits for its result
-
-
-def repeat(work: Callable[[], object]) -> None:
-    for _ in range(CALLS):
-        work()
+CALLS = 20
 
 
 def busy_seconds(work: Callable[[], object]) -> float:
     """The time for which the calls' kernels and copies keep the GPU busy."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        repeat(work)
+        repeat(work, CALLS)
         torch.cuda.synchronize()
     return sum(e.time_range.elapsed_us() for e in profiler.events() if e.device_type == DeviceType.CUDA) / 1e6
 
@@ -58,7 +53,7 @@ if __name__ == "__main__":
         table.add(work, measured, 100 * plain / ours, "%", least=95)
 
     for name, (size, *pair) in entrants.items():  # first, since the profiler slows every later launch
-        runs = race(*(timed(partial(repeat, work), torch.cuda.synchronize) for work in pair))
+        runs = race(*(timed(partial(repeat, work, CALLS), torch.cuda.synchronize) for work in pair))
         add(f"{name}, by the host's clock", size, *(run.seconds for run in runs))
     for name, (size, *pair) in entrants.items():
         add(f"{name}, by the GPU's clock", size, *map(busy_seconds, pair))

@@ -56,6 +56,12 @@ def timed(work: Callable[[], object], wait: Callable[[], object] = lambda: None)
     return entrant
 
 
+def repeat(work: Callable[[], object], calls: int) -> None:
+    """On a GPU, the calls queue one behind another, unless one waits for its result."""
+    for _ in range(calls):
+        work()
+
+
 def checkpoint(folder: str, kind: str, seed: int = 0) -> Path:
     path = Path(folder, f"{kind}-{seed}.safetensors")
     run([sys.executable, HERE / "checkpoints.py", kind, path, str(seed)])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from harness import Table, race, timed
+from harness import Table, race, repeat, timed
 from torch.linalg import vector_norm
 from torch.nn.functional import kl_div
 
@@ -26,12 +26,7 @@ class Contest:
     def seconds(self, *entrants: Callable[[], object]) -> list[float]:
         """GPU calls are queued one behind another, as in a training step."""
         calls, wait = (50, torch.cuda.synchronize) if self.on_gpu else (1, lambda: None)
-
-        def repeat(work: Callable[[], object]) -> None:
-            for _ in range(calls):
-                work()
-
-        racers = [timed(partial(repeat, entrant), wait) for entrant in entrants]
+        racers = [timed(partial(repeat, entrant, calls), wait) for entrant in entrants]
         runs = [racer() for racer in racers]
         if self.on_gpu or runs[1].seconds < 1:  # on a CPU torch takes seconds for some, which one round settles
             runs = race(*racers, rounds=5)

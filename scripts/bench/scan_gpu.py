@@ -2,10 +2,11 @@
 
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 
 import torch
-from harness import TENSORCHECK, Table, checkpoint, race, run, timed
+from harness import TENSORCHECK, Run, Table, checkpoint, race, run, timed
 from safetensors.torch import load_file
 
 import tensorcheck
@@ -25,16 +26,15 @@ def scan(target: object, **options: str) -> None:
         sys.exit("the scan did not pass")
 
 
+def scan_and_plain_read(x: torch.Tensor) -> list[Callable[[], Run]]:
+    """Each is timed by the host's clock, from the call until its result is on the host."""
+    return [on_gpu(lambda: scan({"x": x})), on_gpu(lambda: x.view(torch.float32).sum().item())]
+
+
 def resident(table: Table, dtype: torch.dtype) -> None:
-    """Each call is timed by the host's clock, from the call until its result is on the host."""
     x = torch.empty(4_000_000_000 // dtype.itemsize, dtype=dtype, device="cuda").normal_(0, 0.02)
     compiled = torch.compile(torch_statistics, dynamic=False)
-    ours, plain, peer = race(
-        on_gpu(lambda: scan({"x": x})),
-        on_gpu(lambda: x.view(torch.float32).sum().item()),
-        on_gpu(lambda: compiled(x).tolist()),
-        rounds=30,
-    )
+    ours, plain, peer = race(*scan_and_plain_read(x), on_gpu(lambda: compiled(x).tolist()), rounds=30)
     rates = [f"{x.nbytes / result.seconds / 1e9:,.0f} GB/s" for result in (ours, plain, peer)]
     work = f"4 GB of {str(dtype).removeprefix('torch.')} on the GPU"
     table.add(work, f"{rates[0]}; a plain read {rates[1]}", 100 * plain.seconds / ours.seconds, "%", least=85)
@@ -44,7 +44,7 @@ def resident(table: Table, dtype: torch.dtype) -> None:
 def by_size(table: Table) -> None:
     """What a call costs however little it reads, and what share that leaves of a larger read."""
     x = torch.empty(8_000_000_000, dtype=torch.bfloat16, device="cuda").normal_(0, 0.02)
-    ours, plain = race(on_gpu(lambda: scan({"x": x})), on_gpu(lambda: x.view(torch.float32).sum().item()), rounds=30)
+    ours, plain = race(*scan_and_plain_read(x), rounds=30)
     measured = f"{x.nbytes / ours.seconds / 1e9:,.0f} GB/s"
     table.add("16 GB of bfloat16 on the GPU", measured, 100 * plain.seconds / ours.seconds, "%", least=85)
     (fixed,) = race(on_gpu(partial(scan, {"x": x[:8]})), rounds=30)
