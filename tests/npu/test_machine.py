@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +57,13 @@ def test_device_memory_is_apart_from_the_hosts(npu):
     for leak in (np.asarray, bool):
         with pytest.raises(TypeError, match="to_host"):
             leak(x)
+
+
+@pytest.mark.parametrize("dtype", ["BOOL", "F16", "F32"])
+def test_a_large_copy_is_whole_on_any_number_of_threads(dtype):
+    host = weights((1501, 1499), dtype)
+    for npu, x in product([VirtualNPU(threads=1), VirtualNPU(threads=3)], [host, host.T, host[::-1]]):
+        np.testing.assert_array_equal(npu.to_host(npu.to_device(x)), x, strict=True)
 
 
 def test_two_npus_share_nothing(npu):

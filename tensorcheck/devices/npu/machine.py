@@ -157,7 +157,11 @@ def load(npu: VirtualNPU, source: Source, offset: int, dtype: DType, shape: Shap
     if dtype not in DTYPES:
         raise TypeError(f"the NPU has no {dtype.name}; it takes F16, BF16, F32 and BOOL")
     memory = allocate(dtype, shape)
-    fill(memory.address, source, offset, dtype.size(memory.count))
+
+    def copy(first: int, stop: int) -> None:
+        fill(memory.address + dtype.size(first), source, offset + dtype.size(first), dtype.size(stop - first))
+
+    npu._stream.unit.share(copy, memory.count)
     npu._stream.put("to_device", (), Work(memory, _nothing), npu._label)
     return NPUTensor(npu, memory)
 

@@ -29,6 +29,10 @@ class Unit(NamedTuple):
     saturates: bool
     threads: int
 
+    def share(self, work: Callable[[int, int], None], count: int) -> None:
+        """Calls `work(first, stop)` on each part of `count` values, on the host's threads."""
+        share(work, [*range(0, count, JOB_VALUES), count], self.threads)
+
 
 class Work(NamedTuple):
     """`do(unit)` fills `out`, and says whether that sets the status register."""
@@ -50,8 +54,7 @@ def _map(formula: Formula, xs: Sequence[Array], dtype: DType, *attributes: float
         addresses = [inputs[min(i, len(xs) - 1)].address for i in range(3)]
         arguments = *addresses, out.address, int(unit.saturates and is_arithmetic), *(*attributes, 0.0, 0.0)[:2]
         flags: list[int] = []
-        edges = [*range(0, out.count, JOB_VALUES), out.count]
-        share(lambda first, stop: flags.append(call(kernel, first, stop, *arguments)), edges, unit.threads)
+        unit.share(lambda first, stop: flags.append(call(kernel, first, stop, *arguments)), out.count)
         return is_arithmetic and any(flags)
 
     return Work(out, do)
