@@ -14,9 +14,10 @@ def hardware(request):
     return request.param
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def is_lacked(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         return given.get("device") == "npu" and given.get("dtype") in LACKED_BY_THE_NPU
 
+    config.hook.pytest_deselected(items=list(filter(is_lacked, items)))
     items[:] = [item for item in items if not is_lacked(item)]
