@@ -30,6 +30,7 @@ def build(monkeypatch):
         assert compiler.assemble(ptx, capability).startswith(b"\x7fELF")
         # These lose subnormals, or the fixed order.
         assert not re.search(r"(?<!rcp\.approx|ex2\.approx)\.ftz|\b(atom|red)\.[\w.]*f(32|64)", ptx)
+        assert ".shared" not in ptx  # lanes exchange registers, so they have nothing to race for
         return ptx
 
     return ptx_of
