@@ -1,7 +1,7 @@
 """The safetensors format: an 8-byte little-endian length, that many bytes of JSON, and then the data.
 
-A file has no flaw here exactly when the safetensors library opens it, with two exceptions that the library lets
-through: a repeated tensor name, and a file without tensors.
+A file has no flaw here exactly when the safetensors library opens it, with three exceptions that the library lets
+through: a repeated tensor name, a file without tensors, and some numbers at the very end of float64's range.
 """
 
 import json

@@ -2,11 +2,11 @@
 
 import json
 import re
-import sys
 from collections import Counter
 from typing import Any, NoReturn
 
 MAX_DEPTH = 127
+MAX_NUMBER = 1.797693134862315e308  # whether the library overflows on the last four floats depends on their spelling
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _MINUS_ZERO = re.compile(r"-0\s*[,\]]")
 
@@ -48,7 +48,7 @@ def check(value: Any, depth: int = 1) -> None:
     """Refuses what `parse` lets through for speed. Call it on any part whose types are not otherwise checked."""
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
         raise ValueError("holds half of a UTF-16 surrogate pair")
-    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
+    if isinstance(value, int | float) and not abs(value) <= MAX_NUMBER:
         raise ValueError("holds a number that is out of range")
     if isinstance(value, list | dict):
         if depth > MAX_DEPTH:
