@@ -1,8 +1,10 @@
 """The public names. Programs rely on each, so one joins them only by being written down in the docs."""
 
+import inspect
 import re
 from dataclasses import is_dataclass
 from pathlib import Path
+from typing import get_type_hints
 
 import pytest
 
@@ -28,3 +30,11 @@ def test_each_member_of_a_record_is_documented():
     for name, kind in records.items():
         members = {member for member in dir(kind) if member[0] != "_"} - {"fails_on"}
         assert members == set(re.findall(r"`(\w+)`", rows[name])), name
+
+
+@pytest.mark.parametrize("module", [tensorcheck, ops, npu])
+def test_annotations_can_be_read_at_run_time(module):
+    exports = [export for name in module.__all__ if callable(export := getattr(module, name))]
+    methods = [method for export in exports for _, method in inspect.getmembers(export, inspect.isfunction)]
+    for function in filter(inspect.isfunction, exports + methods):
+        assert get_type_hints(function).keys() == function.__annotations__.keys()

@@ -1,15 +1,18 @@
 """The processors that run kernels. Each is imported when it is first used."""
 
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorcheck.devices.tasks import Device
 
 if TYPE_CHECKING:
     from tensorcheck.devices.npu.machine import VirtualNPU
 
+    Choice: TypeAlias = str | VirtualNPU
+else:
+    Choice = Any  # so that `typing.get_type_hints` works without the NPU's import
+
 NAMES = ("auto", "cpu", "cuda", "npu")
 NPU_MODES = ("inf-nan", "saturate")
-Choice: TypeAlias = "str | VirtualNPU"
 
 
 def select(choice: Choice, gpu: int | None = None, threads: int | None = None) -> Device:

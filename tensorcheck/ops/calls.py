@@ -60,7 +60,7 @@ class Argument:
 class Call:
     """A calculator whose work on a GPU follows that of the arguments' libraries, and comes before their later work."""
 
-    def __init__(self, device: "Choice | None", threads: int | None, *arguments: Argument | float) -> None:
+    def __init__(self, device: Choice | None, threads: int | None, *arguments: Argument | float) -> None:
         self.loans: set[tuple[Library, int]] = {
             (x.library, x.array.gpu) for x in arguments if isinstance(x, Argument) and x.array.gpu is not None
         }

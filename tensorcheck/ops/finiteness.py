@@ -8,37 +8,37 @@ from tensorcheck.formulas import Formula, finiteness
 from tensorcheck.ops.calls import Argument, Call, SelectedRows
 
 
-def isnan(x: Any, *, device: "Choice | None" = None, threads: int | None = None) -> Any:
+def isnan(x: Any, *, device: Choice | None = None, threads: int | None = None) -> Any:
     """Whether each value is NaN."""
     return _classify(finiteness.IS_NAN, x, device, threads)
 
 
-def isinf(x: Any, *, device: "Choice | None" = None, threads: int | None = None) -> Any:
+def isinf(x: Any, *, device: Choice | None = None, threads: int | None = None) -> Any:
     """Whether each value is +Inf or -Inf."""
     return _classify(finiteness.IS_INF, x, device, threads)
 
 
-def isfinite(x: Any, *, device: "Choice | None" = None, threads: int | None = None) -> Any:
+def isfinite(x: Any, *, device: Choice | None = None, threads: int | None = None) -> Any:
     """Whether each value is neither NaN nor Inf."""
     return _classify(finiteness.IS_FINITE, x, device, threads)
 
 
-def has_nan(x: Any, *, device: "Choice | None" = None, threads: int | None = None) -> bool:
+def has_nan(x: Any, *, device: Choice | None = None, threads: int | None = None) -> bool:
     """Whether any value is NaN. It stops early, and makes no temporary array."""
     return _any(finiteness.ANY_NAN, x, device, threads)
 
 
-def has_inf(x: Any, *, device: "Choice | None" = None, threads: int | None = None) -> bool:
+def has_inf(x: Any, *, device: Choice | None = None, threads: int | None = None) -> bool:
     """Whether any value is +Inf or -Inf. It stops early, and makes no temporary array."""
     return _any(finiteness.ANY_INF, x, device, threads)
 
 
-def all_finite(x: Any, *, device: "Choice | None" = None, threads: int | None = None) -> bool:
+def all_finite(x: Any, *, device: Choice | None = None, threads: int | None = None) -> bool:
     """Whether no value is NaN or Inf. It stops early, and makes no temporary array."""
     return not _any(finiteness.ANY_NOT_FINITE, x, device, threads)
 
 
-def _classify(test: Formula, x: Any, device: "Choice | None", threads: int | None) -> Any:
+def _classify(test: Formula, x: Any, device: Choice | None, threads: int | None) -> Any:
     x = _values(x)
     result, out = x.twin(BOOL)
     with Call(device, threads, x) as calculator:
@@ -46,7 +46,7 @@ def _classify(test: Formula, x: Any, device: "Choice | None", threads: int | Non
     return x.library.finished(result)
 
 
-def _any(test: Formula, x: Any, device: "Choice | None", threads: int | None) -> bool:
+def _any(test: Formula, x: Any, device: Choice | None, threads: int | None) -> bool:
     x = _values(x)
     with Call(device, threads, x) as calculator:
         return calculator.any(test, x.array)

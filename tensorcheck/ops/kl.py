@@ -15,7 +15,7 @@ def kldiv_loss(
     reduction: str = "mean",
     log_target: bool = False,
     *,
-    device: "Choice | None" = None,
+    device: Choice | None = None,
     threads: int | None = None,
 ) -> Any:
     """target * (ln target - x) for log-probabilities x, and 0 where target <= 0.
@@ -37,7 +37,7 @@ def kldiv_loss_grad(
     reduction: str = "mean",
     log_target: bool = False,
     *,
-    device: "Choice | None" = None,
+    device: Choice | None = None,
     threads: int | None = None,
 ) -> Any:
     """The gradient by x, in x's dtype: -target * dout over the reduction's divisor, and 0 where target <= 0."""
@@ -51,7 +51,7 @@ def kldiv_loss_grad(
     return x.library.finished(result)
 
 
-def logits_kl(reference: Any, other: Any, *, device: "Choice | None" = None, threads: int | None = None) -> Any:
+def logits_kl(reference: Any, other: Any, *, device: Choice | None = None, threads: int | None = None) -> Any:
     """KL(softmax(reference) || softmax(other)) along the last axis, in nats, as one float64 for each row."""
     x, y = Argument("reference", reference, floats_only=True), Argument("other", other, floats_only=True)
     if x.shape != y.shape:

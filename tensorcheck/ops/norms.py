@@ -16,7 +16,7 @@ def p_norm(
     axis: int | None = None,
     keepdim: bool = False,
     *,
-    device: "Choice | None" = None,
+    device: Choice | None = None,
     threads: int | None = None,
 ) -> Any:
     """(sum |x|^p)^(1/p) in float64, of all values or along an axis.
@@ -38,7 +38,7 @@ def p_norm_grad(
     axis: int | None = None,
     keepdim: bool = False,
     *,
-    device: "Choice | None" = None,
+    device: Choice | None = None,
     threads: int | None = None,
 ) -> Any:
     """dout * sign(x) * (|x| / norm)^(p - 1), in x's dtype. It is 0 where x or the norm is, and for p = 0."""
@@ -56,7 +56,7 @@ def p_norm_grad(
     return x.library.finished(result)
 
 
-def squared_l2_norm(x: Any, *, device: "Choice | None" = None, threads: int | None = None) -> Any:
+def squared_l2_norm(x: Any, *, device: Choice | None = None, threads: int | None = None) -> Any:
     """The sum of all squares, in float64."""
     x = Argument("x", x)
     result, out = x.result(F64, ())
@@ -65,7 +65,7 @@ def squared_l2_norm(x: Any, *, device: "Choice | None" = None, threads: int | No
     return x.library.finished(result)
 
 
-def squared_l2_norm_grad(x: Any, dout: Any, *, device: "Choice | None" = None, threads: int | None = None) -> Any:
+def squared_l2_norm_grad(x: Any, dout: Any, *, device: Choice | None = None, threads: int | None = None) -> Any:
     """2 * x * dout, in x's dtype."""
     x, dout = Argument("x", x, floats_only=True), upstream(dout)
     result, out = x.twin()

@@ -16,7 +16,7 @@ FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that rounds to Inf
 
 
 def check_finite_and_unscale(
-    xs: Iterable[Any], scale: float, *, device: "Choice | None" = None, threads: int | None = None
+    xs: Iterable[Any], scale: float, *, device: Choice | None = None, threads: int | None = None
 ) -> tuple[list[Any], bool]:
     """Each array times 1 / scale, as a new one of its dtype, and whether any input or result is not finite."""
     if hasattr(xs, "shape") or isinstance(xs, Mapping | str) or not isinstance(xs, Iterable):

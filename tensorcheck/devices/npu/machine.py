@@ -21,7 +21,9 @@ from tensorcheck.formulas.finiteness import checked_scale
 from tensorcheck.sources import Array, Memory, Source
 
 if TYPE_CHECKING:
-    import numpy as np
+    from numpy import ndarray
+else:
+    ndarray = Any  # so that `typing.get_type_hints` works without NumPy's import
 
 LANES = 8  # of a status tensor
 
@@ -94,7 +96,7 @@ class VirtualNPU:
 
         return copy_in(self, as_array(x))
 
-    def to_host(self, tensor: NPUTensor) -> "np.ndarray[Any, Any]":
+    def to_host(self, tensor: NPUTensor) -> ndarray:
         """Waits for the stream, and gives a copy."""
         import numpy as np
 
