@@ -70,6 +70,7 @@ def test_an_ignore_takes_a_path_where_there_is_no_tensor_and_never_passes_on_not
         ("min-norm = 6_000_000", ["a.weight"]),
         ("max-abs = 1\n[[tensors]]\nmatch = 'a.*'\nmax-abs = inf", ["b.weight"]),
         ("dtypes = ['fp32']", []),
+        ("[[tensors]]\nmatch = 'a.*'\ndtypes = 'bf16'", ["a.weight"]),
         ("dtypes = ['bf16', 'F16']\n[[tensors]]\nmatch = 'b.*'\ndtypes = 'float32'", ["a.weight"]),
         ("required = ['a.weight', 'b.*', 'c.*']", ["c.*"]),
     ],
