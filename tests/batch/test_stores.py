@@ -10,6 +10,7 @@ import pytest
 
 import tensorcheck
 from tensorcheck.rules.policy import Policy
+from tensorcheck.workflows.batch import chunks
 from tensorcheck.workflows.scan import scanning
 from tensorcheck.workflows.selection import Selection
 from tests.files import (
@@ -65,6 +66,16 @@ def test_a_file_that_fails_half_way_leaves_the_next_intact(tmp_path):
     after = save(tmp_path / "2.safetensors", BROKEN)
     report = tensorcheck.scan(tmp_path, threads=1, progress=lambda *_: os.truncate(large, 1000))
     assert (report.files, len(gaps(report))) == (tensorcheck.scan(after).files, 1)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_file_that_has_failed_is_read_no_further(path, monkeypatch, threads):
+    tries, summarise = [], chunks.summarise
+    monkeypatch.setattr(chunks, "summarise", lambda *arguments: tries.append(1) or summarise(*arguments))
+    save_sparse(path, "F32", 1 << 32)  # 1,024 tasks
+    report = tensorcheck.scan(path, threads=threads, progress=lambda *_: os.truncate(path, 1000))
+    assert report.verdict == "incomplete"
+    assert 1 < len(tries) < 12 * threads
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])

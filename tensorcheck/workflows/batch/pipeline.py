@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 from tensorcheck import engine
@@ -57,9 +57,7 @@ class Pipeline:
                 known, is_needed = self.knowledge.of(member)
                 yield member, known, is_needed
                 if is_needed:
-                    yield from chunks.cut(
-                        member.edition, engine.ordered(member.tensors), TASK_BYTES, roles.is_token_table
-                    )
+                    yield from _until_it_fails(member, known)
                 yield None
 
     def _results(self, items: Iterable[Item]) -> Generator[Any, None, None]:
@@ -102,13 +100,19 @@ class Pipeline:
             member, known, is_needed = next(stream)
             results = iter(stream.__next__, None)
             yield Reading(member, known, self._measure(member, known, results) if is_needed else known.recall(member))
-            deque(results, 0)  # what is left of a file that failed
+            deque(results, 0)  # what was under way when the file failed
 
     def _measure(
         self, member: Member, known: Known, results: Iterator[list[Partial] | ReadError]
     ) -> Iterator[Measurement]:
         partials = chain.from_iterable(map(_unless_failed, results))
         return known.learn(engine.merge(engine.ordered(member.tensors), partials, self.advance))
+
+
+def _until_it_fails(member: Member, known: Known) -> Iterator[Chunk]:
+    """The file's chunks. On a dead disk or server, each further one would wait for its own timeout."""
+    planned = chunks.cut(member.edition, engine.ordered(member.tensors), TASK_BYTES, roles.is_token_table)
+    return takewhile(lambda _: not known.failure, planned)
 
 
 def _unless_failed(result: list[Partial] | ReadError) -> list[Partial]:
