@@ -258,7 +258,8 @@ def test_a_warm_run_imports_nothing_slow(path):
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     packages = {line.split("|")[-1].strip().split(".")[0] for line in imports.splitlines()}
     assert "click" in packages
-    assert not packages & {"numba", "llvmlite", "sqlite3", "numpy", "rich", "torch", "safetensors"}
+    assert not packages & {"numba", "sqlite3", "numpy", "rich", "torch", "safetensors"}
+    assert "llvmlite" not in packages or os.uname().machine != "x86_64"
 
 
 def test_version_and_devices(device):

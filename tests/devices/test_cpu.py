@@ -14,10 +14,11 @@ from tensorcheck.devices import cache
 from tensorcheck.devices.cpu import compiler, loader
 from tensorcheck.devices.kernel import Kernel
 from tensorcheck.dtypes import DTYPES
-from tests.files import planted, weights
+from tests.files import planted, run, save, weights
 from tests.oracle import assert_statistics
 
 pytestmark = pytest.mark.skipif(not loader.LOADS_OBJECTS, reason="this platform does not load cached machine code")
+x86_only = pytest.mark.skipif(loader.MACHINE != "x86_64", reason="it is about x86's instructions")
 
 
 @pytest.mark.parametrize("dtype", ["BF16", "F16", "F32", "F8_E4M3"])
@@ -52,8 +53,34 @@ def test_another_cpu_gets_code_of_its_own(monkeypatch):
     monkeypatch.setattr(cache, "fetch", lambda key, build: keys.append(key) or fetch(key, build))
     monkeypatch.setattr(loader, "_loaded", {})
     tensorcheck.scan({"x": weights(9)})
-    flags = re.search(r"^flags.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[0]
+    flags = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[0]
     assert flags.partition(":")[2] in keys[0]
+
+
+def test_cpus_are_told_apart_by_their_own_architectures_fields(monkeypatch, tmp_path):
+    def key(machine, *lines):
+        (tmp_path / "cpuinfo").write_text("\n".join(lines))
+        monkeypatch.setattr(loader, "MACHINE", machine)
+        return loader._processor.__wrapped__()
+
+    monkeypatch.setattr(loader, "CPU_INFO", tmp_path / "cpuinfo")
+    neon, sve, x86 = "Features\t: fp asimd", "Features\t: fp asimd sve", "flags\t: sse2"
+    n1, v1 = "CPU part\t: 0xd0c", "CPU part\t: 0xd40"
+    assert len({key("aarch64", neon, n1), key("aarch64", sve, n1), key("aarch64", sve, v1), key("x86_64", x86)}) == 4
+    assert key("aarch64", "BogoMIPS\t: 50", neon) == key("aarch64", "BogoMIPS\t: 51", neon)
+    assert key("aarch64", x86) == key("x86_64", neon) == repr(compiler.target())  # under an emulator
+
+
+def test_llvm_links_cached_code_without_numba(path):
+    expected = run("scan", save(path, {"x": planted(weights(50_000, "BF16"), 30_000, np.nan)}), "--format", "json")
+    script = (
+        "import sys; sys.modules['numba.core'] = None; from tensorcheck.devices.cpu import linker;"
+        "linker.link = linker.link_by_llvm; from tensorcheck.__main__ import main; main()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, "scan", path, "--format", "json"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (1, expected.stdout, "")
 
 
 @pytest.mark.skipif("+avx2" not in compiler.target()[1], reason="this CPU cannot run Haswell's code")
@@ -67,6 +94,7 @@ def test_without_avx_512_the_loops_are_as_accurate_and_still_vectorised():
     assert done.returncode == 0, done.stdout
 
 
+@x86_only
 def test_the_widest_registers_are_those_of_the_named_cpu():
     kernel = compiler.compile_kernel(Kernel("cpu.kernels.scan:kernel", (DTYPES["BF16"],)).define(), [int] * 6)
     text = compiler.machine().emit_assembly(compiler.standalone_module(kernel))
@@ -76,6 +104,7 @@ def test_the_widest_registers_are_those_of_the_named_cpu():
     assert re.search(r"addps.*%[xyz]mm", text)
 
 
+@x86_only
 def test_a_cpu_with_nothing_past_sse2_is_as_accurate():
     tests = "tests/workflows/test_statistics.py", "tests/ops/test_scaling.py"
     chosen = "(bit_pattern and cpu-F16) or (float32_sums_fail and cpu) or (rounded_once and cpu- and -F16)"

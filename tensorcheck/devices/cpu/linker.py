@@ -1,6 +1,7 @@
-"""Makes an x86-64 ELF object runnable. LLVM could, but loading it takes a quarter of a warm run's start-up.
+"""Makes an ELF object runnable.
 
-The compiler's large code model leaves only one kind of relocation: a whole 64-bit address.
+Loading LLVM takes a quarter of a warm run's start-up, so x86-64 does without. There the compiler's large code model
+leaves only one kind of relocation: a whole 64-bit address.
 """
 
 import ctypes
@@ -61,3 +62,16 @@ def link(code: bytes, entry: str) -> tuple[object, int]:
     if _libc.mprotect(ctypes.c_void_p(base), ctypes.c_size_t(len(code)), mmap.PROT_READ | mmap.PROT_EXEC):
         raise DeviceError("this system does not let a process run code that it has compiled")
     return memory, addresses[names.index(entry)]
+
+
+def link_by_llvm(code: bytes, entry: str) -> tuple[object, int]:
+    """The same for Arm, whose calls need stubs and whose instruction cache needs flushing."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine, engine.get_function_address(entry)

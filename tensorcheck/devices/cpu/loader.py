@@ -10,11 +10,14 @@ from itertools import takewhile
 from typing import Any
 
 from tensorcheck.devices import cache
-from tensorcheck.devices.cpu.linker import link
+from tensorcheck.devices.cpu import linker
 from tensorcheck.devices.kernel import Kernel
 
-# Elsewhere the bare loader is untested, so each process compiles and calls Numba's own copy.
-LOADS_OBJECTS = sys.platform == "linux" and os.uname().machine == "x86_64"
+MACHINE, CPU_INFO = os.uname().machine, "/proc/cpuinfo"
+# The fields that tell one CPU from another. The first lists its instruction sets.
+CPU_FIELDS = {"x86_64": ("flags", "vendor_id", "cpu family", "model"), "aarch64": ("Features", "CPU ")}
+# Elsewhere linking is untested, so each process compiles and calls Numba's own copy.
+LOADS_OBJECTS = sys.platform == "linux" and MACHINE in CPU_FIELDS
 
 _loaded: dict[tuple[Kernel, tuple[type, ...]], Callable[..., int]] = {}
 
@@ -32,7 +35,7 @@ def call(kernel: Kernel, *arguments: float) -> int:
 def _load(kernel: Kernel, parameters: tuple[type, ...]) -> Callable[..., int]:
     if LOADS_OBJECTS:
         code = cache.fetch(repr((kernel, parameters, _processor())), lambda: _build(kernel, parameters))
-        owner, address = link(code, "kernel")
+        owner, address = (linker.link if MACHINE == "x86_64" else linker.link_by_llvm)(code, "kernel")
     else:
         from tensorcheck.devices.cpu.compiler import compile_kernel
 
@@ -53,11 +56,11 @@ def _build(kernel: Kernel, parameters: tuple[type, ...]) -> bytes:
 
 @functools.cache
 def _processor() -> str:
-    """What tells this CPU from one that must not run its code."""
-    fields = "vendor_id", "cpu family", "model", "flags"
-    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
+    """What tells this CPU from one that must not run its code. An emulator may show another machine's fields."""
+    fields = CPU_FIELDS[MACHINE]
+    with suppress(OSError), open(CPU_INFO, errors="replace") as file:
         lines = [line for line in takewhile(str.strip, file) if line.startswith(fields)]
-        if any(line.startswith("flags") for line in lines):
+        if any(line.startswith(fields[0]) for line in lines):
             return "".join(lines)
     from tensorcheck.devices.cpu.compiler import target
 
