@@ -1,6 +1,7 @@
 """Timing, and the table of results."""
 
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -32,12 +33,15 @@ def run(command: Sequence[str | Path], status: int = 0, **environment: str) -> R
     return Run(seconds, usage.ru_maxrss * 1024 / 1e6)
 
 
-def race(*entrants: Callable[[], Run], rounds: int = 7) -> list[Run]:
+def race(*entrants: Callable[[], Run], rounds: int = 7, shuffled: bool = False) -> list[Run]:
     """Each one's median time and highest peak, taking turns so that noise hits all alike, after a round to warm up."""
-    results = [[entrant() for entrant in entrants] for _ in range(rounds + 1)][1:]
+    results: list[list[Run]] = [[] for _ in entrants]
+    turns, chance = list(zip(entrants, results, strict=True)), random.Random(0)
+    for _ in range(rounds + 1):
+        for entrant, runs in chance.sample(turns, len(turns)) if shuffled else turns:
+            runs.append(entrant())
     return [
-        Run(statistics.median(run.seconds for run in runs), max(run.peak_mb for run in runs))
-        for runs in zip(*results, strict=True)
+        Run(statistics.median(run.seconds for run in runs), max(run.peak_mb for run in runs)) for _, *runs in results
     ]
 
 

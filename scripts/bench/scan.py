@@ -48,7 +48,8 @@ def from_a_cold_disk(table: Table, path: Path) -> None:
         for parts in (1, 8)
         for options in ((), ("iflag=direct",))
     }
-    ours, *plain = race(*(partial(cold, entrant) for entrant in (partial(scan, path), *readers.values())), rounds=5)
+    entrants = (partial(cold, entrant) for entrant in (partial(scan, path), *readers.values()))
+    ours, *plain = race(*entrants, rounds=21, shuffled=True)  # a cold read's time depends on what ran before it
     others = ", ".join(f"{name} {result.seconds:.2f} s" for name, result in zip(readers, plain, strict=True))
     ratio = ours.seconds / min(plain).seconds
     table.add("The same, from a cold disk", f"{ours.seconds:.2f} s; {others}", ratio, "x the best", 1.1)
