@@ -153,6 +153,6 @@ def gaps(report):
     return [item.reason for item in report.not_checked if item.blocking]
 
 
-def run_without(module, *arguments):
-    script = f"import sys; sys.modules[{module!r}] = None; from tensorcheck.__main__ import main; main()"
+def run_without(module, *arguments, setup="pass"):
+    script = f"import sys; sys.modules[{module!r}] = None; {setup}; from tensorcheck.__main__ import main; main()"
     return subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True)

@@ -14,7 +14,7 @@ from tensorcheck.devices import cache
 from tensorcheck.devices.cpu import compiler, loader
 from tensorcheck.devices.kernel import Kernel
 from tensorcheck.dtypes import DTYPES
-from tests.files import planted, run, save, weights
+from tests.files import planted, run, run_without, save, weights
 from tests.oracle import assert_statistics
 
 pytestmark = pytest.mark.skipif(not loader.LOADS_OBJECTS, reason="this platform does not load cached machine code")
@@ -73,13 +73,8 @@ def test_cpus_are_told_apart_by_their_own_architectures_fields(monkeypatch, tmp_
 
 def test_llvm_links_cached_code_without_numba(path):
     expected = run("scan", save(path, {"x": planted(weights(50_000, "BF16"), 30_000, np.nan)}), "--format", "json")
-    script = (
-        "import sys; sys.modules['numba.core'] = None; from tensorcheck.devices.cpu import linker;"
-        "linker.link = linker.link_by_llvm; from tensorcheck.__main__ import main; main()"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", script, "scan", path, "--format", "json"], capture_output=True, text=True
-    )
+    setup = "from tensorcheck.devices.cpu import linker; linker.link = linker.link_by_llvm"
+    done = run_without("numba.core", "scan", path, "--format", "json", setup=setup)
     assert (done.returncode, done.stdout, done.stderr) == (1, expected.stdout, "")
 
 
