@@ -41,6 +41,7 @@ def contests() -> dict[str, tuple[torch.Tensor, Callable[[], object]]]:
         "BF16 L2 norm": (half, partial(ops.p_norm, half, 2)),
         "F32 L2 norm": (single, partial(ops.p_norm, single, 2)),
         "BF16 logits KL": (half, partial(ops.logits_kl, *half)),
+        "F32 logits KL": (single, partial(ops.logits_kl, *single)),
     }
 
 
