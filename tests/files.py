@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import tensorcheck
+from tests.in_process import TIMEOUT_SECONDS, run_command
 
 NUMPY = {
     "BOOL": np.bool_,
@@ -102,8 +103,16 @@ def save_sparse(path, dtype, count, patches=()):
     return path
 
 
-def run(*arguments, **options):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "timeout": 120} | options
+def run(*arguments, cwd=None, env=None, input="", encoding="utf-8"):
+    """Runs the command in this process. The options and the result are those of `subprocess.run`."""
+    arguments = [str(argument) for argument in arguments]
+    status, output, errors = run_command(arguments, input.encode(encoding), cwd, env)
+    return subprocess.CompletedProcess(arguments, status, output.decode(encoding), errors.decode(encoding))
+
+
+def run_process(*arguments, **options):
+    """Runs the command in a new process, for a test of pipes, limits, imports, or settings that are read only once."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "timeout": TIMEOUT_SECONDS} | options
     return subprocess.run([*COMMAND, *map(str, arguments)], **options)
 
 

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.files import COMMAND, assert_refused, planted, run, save, weights
+from tests.files import COMMAND, assert_refused, planted, run, run_process, save, weights
 
 BROKEN = {f"{i}.weight": planted(weights((8, 8), seed=i), (1, 2), np.nan) for i in range(40)}
 HEALTHY = {f"{i}.weight": weights((8, 8), seed=i) for i in range(40)}
@@ -45,7 +45,7 @@ def folder(tmp_path):
 def test_the_older_output_outlasts_a_full_disk_and_a_kill(folder, arguments):
     status, out = run(*arguments, cwd=folder).returncode, folder / arguments[-1]
     older = out.read_bytes()
-    assert_refused(run(*arguments, cwd=folder, preexec_fn=limit_files), "cannot write")
+    assert_refused(run_process(*arguments, cwd=folder, preexec_fn=limit_files), "cannot write")
     assert sorted(os.listdir(folder)) == ["bad", "good", out.name]
     assert killed_while_writing(*arguments, cwd=folder)
     assert out.read_bytes() == older
@@ -63,7 +63,7 @@ def test_a_folder_is_not_left_half_written(folder):
 def test_the_cache_of_measurements_outlasts_a_full_disk_and_a_kill(folder):
     expected, arguments = run("scan", "bad", cwd=folder).stdout, ("scan", "bad", "--cache", "cache")
     assert run("scan", "good", "--cache", "cache", cwd=folder).returncode == 0
-    full = run(*arguments, cwd=folder, preexec_fn=limit_files)
+    full = run_process(*arguments, cwd=folder, preexec_fn=limit_files)
     assert (full.returncode, full.stdout, "going on without it" in full.stderr) == (1, expected, True)
     assert killed_while_writing(*arguments, cwd=folder)
     assert run(*arguments, cwd=folder).stdout == expected
@@ -76,14 +76,14 @@ def test_eight_first_runs_at_once_after_one_that_was_killed(folder):
     assert killed_while_writing("scan", "bad", **options)
     jobs = [subprocess.Popen([*COMMAND, "scan", "bad"], stdout=subprocess.PIPE, text=True, **options) for _ in range(8)]
     assert [(job.communicate()[0], job.returncode) for job in jobs] == [(expected, 1)] * 8
-    warm = run("scan", "bad", **options)
+    warm = run_process("scan", "bad", **options)
     assert (warm.stdout, warm.stderr) == (expected, "")
 
 
 def test_a_home_folder_that_cannot_be_written(folder):
     """Not even root can write below a device."""
     environment = {k: v for k, v in os.environ.items() if k not in ("TENSORCHECK_CACHE_DIR", "XDG_CACHE_HOME")}
-    done = run("scan", "bad", cwd=folder, env=environment | {"HOME": os.devnull})
+    done = run_process("scan", "bad", cwd=folder, env=environment | {"HOME": os.devnull})
     assert (done.returncode, done.stdout) == (1, run("scan", "bad", cwd=folder).stdout)
     assert "set TENSORCHECK_CACHE_DIR" in done.stderr
 

@@ -2,7 +2,8 @@
 
 import os
 import signal
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from types import FrameType
 from typing import NoReturn, cast
@@ -39,10 +40,10 @@ def cli() -> None:
 
 def main() -> NoReturn:
     # Leaving directly skips waiting for busy threads and tearing down LLVM. All output has been flushed.
-    os._exit(_run())
+    os._exit(_run_until_signalled())
 
 
-def _run() -> int:
+def _run_until_signalled() -> int:
     received = [signal.SIGINT.value]
 
     def stop(number: int, _: FrameType | None) -> NoReturn:
@@ -53,9 +54,17 @@ def _run() -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, stop)
     try:
-        return int(cli.main(prog_name="tensorcheck", standalone_mode=False) or 0)
-    except (click.Abort, KeyboardInterrupt):
+        return run(sys.argv[1:])
+    except KeyboardInterrupt:
         return 128 + received[-1]
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs one command and returns its exit status. Signals, and ending the process, are left to the caller."""
+    try:
+        return int(cli.main(arguments, prog_name="tensorcheck", standalone_mode=False) or 0)
+    except click.Abort:  # what click makes of an interrupt
+        raise KeyboardInterrupt from None
     except click.ClickException as error:
         error.show()
     except ReadError as error:

@@ -29,9 +29,12 @@ class _Notices(logging.Handler):
 @contextmanager
 def watching(quiet: bool) -> Iterator[Progress | None]:
     log = logging.getLogger("tensorcheck")
-    log.addHandler(_Notices())
-    log.setLevel(logging.ERROR if quiet else logging.INFO)
+    notices = _Notices()
     with ExitStack() as stack:
+        stack.callback(log.setLevel, log.level)
+        stack.callback(log.removeHandler, notices)
+        log.addHandler(notices)
+        log.setLevel(logging.ERROR if quiet else logging.INFO)
         yield None if quiet or not os.isatty(2) else _late_bar(stack)
 
 

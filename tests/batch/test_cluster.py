@@ -11,7 +11,18 @@ import pytest
 
 import tensorcheck
 from tensorcheck.workflows.batch import cluster as clustering
-from tests.files import assert_refused, essence, gaps, run, run_json, run_without, save, save_sparse, weights
+from tests.files import (
+    assert_refused,
+    essence,
+    gaps,
+    run,
+    run_json,
+    run_process,
+    run_without,
+    save,
+    save_sparse,
+    weights,
+)
 from tests.servers import Dask, Web, free_port
 
 
@@ -131,7 +142,7 @@ def test_a_worker_that_cannot_see_the_path(dask, tmp_path):
 )
 def test_a_scheduler_that_cannot_be_reached(store, address):
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        done = run("scan", store, "--scheduler", address.format(closed=free_port(), mute=mute.getsockname()[1]))
+        done = run_process("scan", store, "--scheduler", address.format(closed=free_port(), mute=mute.getsockname()[1]))
     assert_refused(done, "cannot reach a Dask scheduler")
     assert len(done.stderr.splitlines()) == 1
 

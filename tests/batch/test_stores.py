@@ -22,6 +22,7 @@ from tests.files import (
     pack,
     planted,
     run,
+    run_process,
     save,
     save_shards,
     save_sparse,
@@ -185,7 +186,7 @@ def test_a_log_keeps_no_results_in_memory(tmp_path):
 )
 def test_paths_on_standard_input(tmp_path, text):
     paths = save(tmp_path / "z é.safetensors", HEALTHY), save(tmp_path / "a/model.safetensors", BROKEN).parent
-    done = run("scan", "-", "--format", "json", input=text.format(*paths))
+    done = run_process("scan", "-", "--format", "json", input=text.format(*paths))
     found = [(one["path"], one["verdict"]) for one in strict_json(done.stdout)["checkpoints"]]
     assert (done.returncode, found) == (1, [(str(paths[0]), "pass"), (str(paths[1]), "fail")])
 
@@ -246,7 +247,7 @@ def test_a_log_on_a_full_disk_ends_with_a_whole_line(tmp_path):
         save(tmp_path / f"store/{i}.safetensors", HEALTHY)
     assert run("scan", tmp_path / "store").returncode == 0  # compiles
     assert_refused(
-        run("scan", tmp_path / "store", "-o", tmp_path / "log.jsonl", preexec_fn=on_a_full_disk), "cannot write"
+        run_process("scan", tmp_path / "store", "-o", tmp_path / "log.jsonl", preexec_fn=on_a_full_disk), "cannot write"
     )
     assert {line["type"] for line in records((tmp_path / "log.jsonl").read_text())} == {"checkpoint"}
 

@@ -12,7 +12,19 @@ from huggingface_hub import hf_hub_download
 
 import tensorcheck
 from tensorcheck.sources.urls import public
-from tests.files import assert_refused, essence, gaps, on_a_full_disk, pack, planted, run, run_without, save, weights
+from tests.files import (
+    assert_refused,
+    essence,
+    gaps,
+    on_a_full_disk,
+    pack,
+    planted,
+    run,
+    run_process,
+    run_without,
+    save,
+    weights,
+)
 from tests.servers import GoogleStorage, Web, answers, free_port, process, wait_until
 
 VALUES = weights((3000, 3000))  # three requests
@@ -72,7 +84,7 @@ def test_google_storage_gives_the_local_report(store):
         server.files = {f"store/{name}": data for name, data in (contents(store) | {"": b"", "dead/": b""}).items()}
         settings = {"STORAGE_EMULATOR_HOST": server.url, "FSSPEC_GCS_TOKEN": "anon"}
         settings |= {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false"}  # which needs gRPC
-        done = run("scan", "gs://models/store", "--format", "json", env=os.environ | settings)
+        done = run_process("scan", "gs://models/store", "--format", "json", env=os.environ | settings)
         server.shutdown()
     assert (done.returncode, done.stderr) == (1, "")
     assert done.stdout.replace("gs://models/store", str(store)) == run("scan", store, "--format", "json").stdout
@@ -256,7 +268,9 @@ def test_secrets_reach_the_server_and_no_report(web, tmp_path, report_format):
     web.meddle = lambda reply: "loop" in reply.path and vars(reply).update(status=302, fields={"Location": reply.path})
     port = web.server_port
     urls = secret(port, "m.safetensors"), secret(port, "gone"), secret(port, "loop"), secret(free_port(), "x")
-    done = run("scan", *urls, secret("x", "x"), "--like", urls[0], "--cache", tmp_path, "--format", report_format)
+    done = run_process(
+        "scan", *urls, secret("x", "x"), "--like", urls[0], "--cache", tmp_path, "--format", report_format
+    )
     assert (done.returncode, len(done.stderr.splitlines()), web.file in done.stdout) == (2, 4, True), done.stderr
     assert "SECRET" not in done.stdout + done.stderr + str(contents(tmp_path))
     assert web.replies[0].path == "/m.safetensors?a=''&key=SECRET%2F1"
@@ -296,7 +310,7 @@ def test_urls_that_cannot_be_used(arguments, words):
 
 def test_nothing_is_copied_to_disk(web, tmp_path):
     assert run("scan", save(tmp_path / "warm/x.safetensors", {"w": VALUES[:1]})).returncode == 0  # compiles
-    assert run("scan", web.file, preexec_fn=on_a_full_disk).returncode == 0
+    assert run_process("scan", web.file, preexec_fn=on_a_full_disk).returncode == 0
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-from tests.files import assert_refused, on_a_full_disk, run, run_json, save, save_shards, weights
+from tests.files import assert_refused, on_a_full_disk, run, run_json, run_process, save, save_shards, weights
 
 TENSORS = {"layers.10": np.array([[3, 4], [0, 0]], np.float32), "layers.2": np.array([[12, 0]], np.float32)}
 
@@ -111,5 +111,7 @@ def test_bad_input_is_named_and_nothing_is_written(path, tmp_path, options, word
 @pytest.mark.parametrize("rows", [20_000, 1_100_000], ids=["the output", "the spool"])
 def test_a_full_disk_leaves_no_file(path, tmp_path, rows):
     save(path, {"x": weights((rows, 1))})
-    assert_refused(run("norm", path, "--axis", 1, "--write", tmp_path / "n", preexec_fn=on_a_full_disk), "too large")
+    assert_refused(
+        run_process("norm", path, "--axis", 1, "--write", tmp_path / "n", preexec_fn=on_a_full_disk), "too large"
+    )
     assert list(tmp_path.iterdir()) == [path]

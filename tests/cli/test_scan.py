@@ -1,4 +1,4 @@
-"""The command, as a process."""
+"""The command, and how it behaves as a process."""
 
 import os
 import pty
@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tensorcheck
-from tests.files import COMMAND, planted, run, save, save_sparse, strict_json, weights
+from tests.files import COMMAND, planted, run, run_process, save, save_sparse, strict_json, weights
 
 HEALTHY = {"fc.weight": weights((64, 32)), "fc.bias": weights(64)}
 BROKEN = HEALTHY | {"fc.weight": planted(weights((64, 32)), (3, 5), np.nan)}
@@ -25,7 +25,7 @@ def _compiled():
 
 
 def test_a_healthy_file_gets_one_line(path):
-    done = run("scan", path.name, cwd=save(path, HEALTHY).parent)
+    done = run_process("scan", path.name, cwd=save(path, HEALTHY).parent)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout == "PASS  model.safetensors   2 tensors  2.1K values  F32  8.6 kB\n"
 
@@ -97,7 +97,9 @@ def test_many_findings_are_summed_up(path):
 def test_names_stay_text(tmp_path):
     name = "\x1b[2Jx\nPASS\u202e \u00e9"
     save(tmp_path / os.fsdecode(b"\xff\n.safetensors"), {name: np.full(2, np.nan, np.float32)})
-    done = run("scan", tmp_path, "--stats", env=os.environ | {"PYTHONIOENCODING": "latin-1"}, encoding="latin-1")
+    done = run_process(
+        "scan", tmp_path, "--stats", env=os.environ | {"PYTHONIOENCODING": "latin-1"}, encoding="latin-1"
+    )
     assert (done.returncode, done.stderr) == (1, "")
     assert all(line.isprintable() and not line.startswith("PASS") for line in done.stdout.splitlines())
     assert r"\x1b[2Jx\nPASS\u202e " + "\u00e9" in done.stdout
@@ -126,7 +128,10 @@ def test_a_job_that_cannot_be_done_gives_one_line_and_status_2(tmp_path, path, a
     (tmp_path / "empty").mkdir()
     os.mkfifo(tmp_path / "pipe")
     os.link(path, tmp_path / "hard-link")
-    done = run("scan", *arguments, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    if "cuda" in arguments:  # the driver reads this setting once in a process
+        done = run_process("scan", *arguments, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    else:
+        done = run("scan", *arguments, cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert complaint in done.stderr
     assert (path.read_bytes(), len(os.listdir(tmp_path))) == (content, 4)
@@ -147,19 +152,19 @@ def test_wrong_usage_is_status_2(arguments):
 
 def test_an_output_file_gets_the_report_and_the_terminal_the_summary(tmp_path, path):
     target = tmp_path / "report.json"
-    done = run("scan", save(path, BROKEN), "-o", target, umask=0o027)
+    done = run_process("scan", save(path, BROKEN), "-o", target, umask=0o027)
     assert (done.returncode, done.stdout[:4]) == (1, "FAIL")
     assert (strict_json(target.read_text())["verdict"], target.stat().st_mode & 0o777) == ("fail", 0o640)
     assert run("scan", path, "-o", target, "--format", "text").stdout == target.read_text()
 
 
 def test_an_output_that_is_a_pipe_is_written_to(path):
-    done = run("scan", save(path, HEALTHY), "-q", "--format", "json", "-o", "/dev/stderr")
+    done = run_process("scan", save(path, HEALTHY), "-q", "--format", "json", "-o", "/dev/stderr")
     assert strict_json(done.stderr)["verdict"] == "pass"
 
 
 def test_standard_output_by_name_gets_the_report_alone(path):
-    done = run("scan", save(path, HEALTHY), "--format", "json", "-o", "/dev/stdout")
+    done = run_process("scan", save(path, HEALTHY), "--format", "json", "-o", "/dev/stdout")
     assert strict_json(done.stdout)["verdict"] == "pass"
 
 
@@ -172,7 +177,7 @@ def test_a_report_never_replaces_weights_of_another_format(tmp_path, path, start
 @pytest.mark.parametrize("setting", ["NUMBA_OPT=0", "NUMBA_DISABLE_JIT=1"])
 def test_a_numba_setting_that_prevents_compiling_is_named(path, setting):
     name, value = setting.split("=")
-    done = run("scan", "-q", save(path, HEALTHY), env=os.environ | {name: value})
+    done = run_process("scan", "-q", save(path, HEALTHY), env=os.environ | {name: value})
     assert (done.returncode, done.stderr.count("\n"), name in done.stderr) == (2, 1, True)
 
 
@@ -180,14 +185,14 @@ def test_a_numba_setting_that_prevents_compiling_is_named(path, setting):
 def test_a_closed_pipe_keeps_the_verdict(path, tensors, status):
     reader, writer = os.pipe()
     os.close(reader)
-    done = run("scan", save(path, tensors), "--stats", stdout=writer)
+    done = run_process("scan", save(path, tensors), "--stats", stdout=writer)
     os.close(writer)
     assert (done.returncode, done.stderr) == (status, "")
 
 
 def test_a_full_disk_is_not_a_pass(path):
     with open("/dev/full", "w") as full:
-        done = run("scan", save(path, HEALTHY), stdout=full)
+        done = run_process("scan", save(path, HEALTHY), stdout=full)
     assert (done.returncode, done.stderr) == (
         2,
         "tensorcheck: cannot write to standard output: no space left on device\n",
@@ -227,7 +232,7 @@ def test_ctrl_c_during_the_first_compile(tmp_path, path):
 
 def test_ctrl_c_during_the_imports(tmp_path):
     (tmp_path / "click.py").write_text("raise KeyboardInterrupt")
-    done = run("--version", cwd=tmp_path)
+    done = run_process("--version", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (130, "")
 
 

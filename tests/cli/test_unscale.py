@@ -16,6 +16,7 @@ from tests.files import (
     planted,
     run,
     run_json,
+    run_process,
     save,
     save_shards,
     save_sparse,
@@ -40,7 +41,7 @@ def test_floats_are_divided_and_integers_are_copied(path, out, device):
 
 def test_metadata_is_kept_and_the_umask_holds(path, out):
     save_file({"g": np.array([65504], np.float16)}, path, {"step": "7"})
-    done = run("unscale", path, out, "--scale", "65536", umask=0o027)
+    done = run_process("unscale", path, out, "--scale", "65536", umask=0o027)
     assert (done.returncode, done.stdout) == (0, f"PASS  {out}   1 tensor divided by 65536\n")
     assert (load_file(out)["g"], safe_open(out, "np").metadata()) == (65504 / 65536, {"step": "7"})
     assert out.stat().st_mode & 0o777 == 0o640
@@ -61,7 +62,7 @@ def test_tensors_that_overflowed_are_named_and_all_are_written(path, out, device
 @pytest.mark.parametrize("source", ["in", "in/model.safetensors.index.json"])
 def test_shards_go_to_a_new_folder(tmp_path, source):
     paths = save_shards(tmp_path / "in", [{"a": weights(4)}, {"b": weights(5)}])
-    assert run("unscale", source, "out", "--scale", 2, cwd=tmp_path, umask=0o022).returncode == 0
+    assert run_process("unscale", source, "out", "--scale", 2, cwd=tmp_path, umask=0o022).returncode == 0
     assert sorted(os.listdir(tmp_path / "out")) == sorted(os.listdir(tmp_path / "in"))
     assert (tmp_path / "out").stat().st_mode & 0o777 == 0o755
     np.testing.assert_array_equal(load_file(tmp_path / "out" / paths[1].name)["b"], weights(5) / 2)
@@ -127,5 +128,7 @@ def test_a_full_disk_leaves_things_as_they_were(tmp_path, out):
     paths = save_shards(tmp_path / "in", [{"a": weights(4)}, {"b": weights(100_000)}])
     out.write_bytes(b"old")
     for source, target in ((paths[1], out), (tmp_path / "in", tmp_path / "new")):
-        assert_refused(run("unscale", source, target, "--scale", 2, preexec_fn=on_a_full_disk), f"write {target}")
+        assert_refused(
+            run_process("unscale", source, target, "--scale", 2, preexec_fn=on_a_full_disk), f"write {target}"
+        )
     assert (sorted(os.listdir(tmp_path)), out.read_bytes()) == (["in", out.name], b"old")

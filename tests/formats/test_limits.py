@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
-from tests.files import assert_refused, frame, run
+from tests.files import assert_refused, frame, run, run_process
 
 EMPTY = b'{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'
 INDEX = "model.safetensors.index.json"
 
 
 def in_a_gigabyte(*arguments):
-    return run(*arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9)))
+    return run_process(*arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9)))
 
 
 def members(count, value):
