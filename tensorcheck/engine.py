@@ -10,11 +10,11 @@ from contextlib import closing
 from itertools import chain, groupby
 from typing import TypeVar
 
-from tensorcheck.devices.tasks import MAX_ROW, Device, Partial, Segment, Task
+from tensorcheck.devices.base import MAX_ROW, Device, Partial, Segment, Task
 from tensorcheck.formulas import statistics
 from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES, Summary
 from tensorcheck.records import Measurement, Tensor, TensorReport
-from tensorcheck.sources import Array, Source
+from tensorcheck.storage import Array, Source
 
 MAX_SEGMENTS = 1024  # in a task
 MAX_ROWS = 1 << 21  # in a tensor whose row norms are kept

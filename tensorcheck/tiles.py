@@ -4,12 +4,12 @@ import ctypes
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tensorcheck.devices.buffers import blank, view
+from tensorcheck.devices.runtime.buffers import blank, view
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F16, DType
 from tensorcheck.formulas import COPY
 from tensorcheck.records import Tensor
-from tensorcheck.sources import Array, LocalFile
+from tensorcheck.storage import Array, LocalFile
 
 TILE_BYTES = 4 << 20
 MAX_SLOTS = 1 << 15  # results of one tile

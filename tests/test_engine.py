@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tensorcheck import devices, engine
 from tensorcheck.formats.safetensors import read_layout
-from tensorcheck.sources.files import open_file
+from tensorcheck.storage.files import open_file
 from tests.files import NUMPY, save, weights
 from tests.oracle import widen, zero_runs
 

@@ -114,7 +114,8 @@ import multiprocessing, threading, time, numpy as np
 from unittest.mock import Mock
 from numba.core.compiler_lock import global_compiler_lock
 from tensorcheck import ops
-from tensorcheck.devices.cuda import compiler, driver, loader
+from tensorcheck.devices.cuda import compiler, loader
+from tensorcheck.interop import driver
 
 def compile_slowly(*_):
     with global_compiler_lock:

@@ -8,9 +8,9 @@ from harness import Table, race, repeat, timed
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from tensorcheck import devices, engine, ops
-from tensorcheck.devices.libraries import as_array
+from tensorcheck.interop.arrays import as_array
 from tensorcheck.records import Tensor
-from tensorcheck.sources import Memory
+from tensorcheck.storage import Memory
 
 CALLS = 20
 

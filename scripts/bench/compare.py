@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness import HERE, TENSORCHECK, Table, checkpoint, dd, race, run, timed
 
-from tensorcheck.devices.cores import usable_cores
+from tensorcheck.devices.runtime.cores import usable_cores
 
 
 def weights(table: Table, folder: str) -> None:

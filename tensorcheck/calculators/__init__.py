@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, TypeAlias
 
 from tensorcheck.calculators.direct import DirectCalculator
-from tensorcheck.devices.tasks import Device
+from tensorcheck.devices.base import Device
 
 if TYPE_CHECKING:
     from tensorcheck.calculators.npu import NpuCalculator

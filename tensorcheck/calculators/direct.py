@@ -8,7 +8,7 @@ from typing import Self
 from tensorcheck.devices.workspace import Box, Given, Workspace, groups
 from tensorcheck.dtypes import F64, Kind, Specials
 from tensorcheck.formulas import COPY, Formula, finiteness, kl, pnorm, softmax
-from tensorcheck.sources import Array
+from tensorcheck.storage import Array
 
 
 class DirectCalculator:

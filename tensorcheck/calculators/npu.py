@@ -11,15 +11,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
-from tensorcheck.devices.buffers import blank
 from tensorcheck.devices.npu.device import Npu
 from tensorcheck.devices.npu.machine import NPUTensor, constant, converted, copy_in, load, wait_for
 from tensorcheck.devices.npu.primitives import FLOATS, Shape
+from tensorcheck.devices.runtime.buffers import blank
 from tensorcheck.devices.workspace import Box, Comparison, Tolerance
 from tensorcheck.dtypes import F32, DType
 from tensorcheck.formulas import COPY, Formula, finiteness, pnorm
 from tensorcheck.formulas.histogram import Bins
-from tensorcheck.sources import Array
+from tensorcheck.storage import Array
 
 SEARCH_VALUES = 1 << 18  # at a time
 ALONG = {"axes": 1, "keep_dims": True}  # of a box

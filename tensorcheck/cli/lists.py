@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.sources.urls import is_url
+from tensorcheck.storage.urls import is_url
 
 MAX_BYTES = 1 << 30
 SNIFF_BYTES = 4096

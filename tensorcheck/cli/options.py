@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from tensorcheck import devices
-from tensorcheck.sources.files import same_file
+from tensorcheck.storage.files import same_file
 
 Decorator = Callable[[Any], Any]
 

@@ -13,9 +13,9 @@ from tensorcheck.formats.saves import DESCRIPTIONS
 from tensorcheck.formats.shards import is_index_name
 from tensorcheck.records import Report
 from tensorcheck.reports.findings import complaint
-from tensorcheck.sources.files import is_binary
-from tensorcheck.sources.folders import is_among, is_checkpoint_name
-from tensorcheck.sources.outputs import write_atomically, write_gradually
+from tensorcheck.storage.files import is_binary
+from tensorcheck.storage.folders import is_among, is_checkpoint_name
+from tensorcheck.storage.outputs import write_atomically, write_gradually
 from tensorcheck.words import printable
 
 PASSED, FAILED, INCOMPLETE = 0, 1, 2

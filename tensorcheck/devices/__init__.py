@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tensorcheck.devices.tasks import Device
+from tensorcheck.devices.base import Device
 
 if TYPE_CHECKING:
     from tensorcheck.devices.npu.machine import VirtualNPU

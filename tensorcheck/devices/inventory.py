@@ -1,8 +1,9 @@
 """The devices of this machine."""
 
-from tensorcheck.devices.cores import usable_cores
-from tensorcheck.devices.cuda import driver, loader
+from tensorcheck.devices.cuda import loader
+from tensorcheck.devices.runtime.cores import usable_cores
 from tensorcheck.errors import DeviceError
+from tensorcheck.interop import driver
 from tensorcheck.records import DeviceInfo
 
 NPU = DeviceInfo("npu", True, "a model of an Ascend-style accelerator, not hardware; it runs on the CPU")

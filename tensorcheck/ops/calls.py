@@ -7,11 +7,11 @@ from typing import Any
 from tensorcheck import devices
 from tensorcheck.calculators import Calculator, calculator_for
 from tensorcheck.devices import Choice
-from tensorcheck.devices.cores import thread_count
-from tensorcheck.devices.libraries import library_of
-from tensorcheck.devices.libraries.library import Library
+from tensorcheck.devices.runtime.cores import thread_count
 from tensorcheck.dtypes import ARITHMETIC, DType, Kind
-from tensorcheck.sources.arrays import Array, dense_strides
+from tensorcheck.interop.arrays import library_of
+from tensorcheck.interop.library import Library
+from tensorcheck.storage.arrays import Array, dense_strides
 
 
 @dataclass(frozen=True, eq=False)

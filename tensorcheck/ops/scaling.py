@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from tensorcheck.devices import Choice
-from tensorcheck.devices.libraries import library_of
 from tensorcheck.formulas.finiteness import checked_scale
+from tensorcheck.interop.arrays import library_of
 from tensorcheck.ops.calls import Argument, Call, SelectedRows, real
 
 FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that rounds to Inf

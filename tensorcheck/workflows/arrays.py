@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorcheck import devices
-from tensorcheck.devices.libraries import as_array
-from tensorcheck.devices.tasks import Device
+from tensorcheck.devices.base import Device
+from tensorcheck.interop.arrays import as_array
 from tensorcheck.records import CheckpointReport, Tensor
-from tensorcheck.sources import Array, Memory, Source
+from tensorcheck.storage import Array, Memory, Source
 from tensorcheck.workflows.inspection import Inspection
 from tensorcheck.workflows.scanner import Scanner
 

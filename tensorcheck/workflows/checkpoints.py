@@ -10,9 +10,9 @@ from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats.saves import SAVE_FOLDER, USUAL_STEM
 from tensorcheck.formats.shards import stem_of
 from tensorcheck.records import NotChecked
-from tensorcheck.sources.folders import ABSENCE_MARKERS, Folder
-from tensorcheck.sources.storage import Storage
-from tensorcheck.sources.urls import is_url, locate, public
+from tensorcheck.storage.base import Storage
+from tensorcheck.storage.folders import ABSENCE_MARKERS, Folder
+from tensorcheck.storage.urls import is_url, locate, public
 from tensorcheck.workflows.grouping import gather
 from tensorcheck.workflows.survey import Checkpoint, is_ours, survey
 

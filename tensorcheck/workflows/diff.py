@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from tensorcheck.devices.layout import Layout
+from tensorcheck.devices.runtime.layout import Layout
 from tensorcheck.dtypes import C64, F32
 from tensorcheck.formulas.drift import NO_DRIFT, Drift, finish_drift, merge_drifts
 from tensorcheck.records import Finding, Tensor

@@ -10,7 +10,7 @@ from tensorcheck.formats.limits import MAX_INDEX_BYTES, beyond
 from tensorcheck.formats.shards import Split, is_index_name, parse_index, split_of, stem_of
 from tensorcheck.records import Finding, Index, NotChecked
 from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_SHARD, STALE_INDEX, STRAY_SHARDS
-from tensorcheck.sources.storage import Storage
+from tensorcheck.storage.base import Storage
 from tensorcheck.words import counted, listed
 from tensorcheck.workflows.survey import Checkpoint
 

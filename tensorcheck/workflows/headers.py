@@ -11,8 +11,8 @@ from tensorcheck.errors import ReadError
 from tensorcheck.formats.safetensors import Layout, read_layout
 from tensorcheck.records import NotChecked, Tensor
 from tensorcheck.rules import shards, structure
-from tensorcheck.sources.files import LocalFile
-from tensorcheck.sources.storage import Edition, Storage
+from tensorcheck.storage.base import Edition, Storage
+from tensorcheck.storage.files import LocalFile
 from tensorcheck.workflows.selection import Selection
 from tensorcheck.workflows.survey import Checkpoint
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorcheck import engine
-from tensorcheck.devices.tasks import Device
+from tensorcheck.devices.base import Device
 from tensorcheck.records import CheckpointReport, FileReport, Finding, Measurement, NotChecked, Tensor, TensorReport
 from tensorcheck.rules import holes, roles
 from tensorcheck.rules.cast import Cast
 from tensorcheck.rules.catalog import CHECKPOINT_CHECKS, TENSOR_CHECKS
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.subjects import Contents, Subject, Values
-from tensorcheck.sources import Source
+from tensorcheck.storage import Source
 from tensorcheck.workflows.batch.pools import Threads
 from tensorcheck.workflows.second_look import SecondLook
 

@@ -10,17 +10,17 @@ from itertools import chain
 
 from tensorcheck import devices, tiles
 from tensorcheck.calculators import calculator_for
-from tensorcheck.devices.buffers import as_array, thread_buffer, zeros
-from tensorcheck.devices.cores import thread_count
-from tensorcheck.devices.tasks import Device
+from tensorcheck.devices.base import Device
+from tensorcheck.devices.runtime.buffers import as_array, thread_buffer, zeros
+from tensorcheck.devices.runtime.cores import thread_count
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F64
 from tensorcheck.engine import in_order
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import Finding, NormReport, NotChecked, Tensor, TensorNorm
 from tensorcheck.rules.operators import HIDDEN_OVERFLOW, NON_FINITE_NORM
-from tensorcheck.sources import LocalFile
-from tensorcheck.sources.spool import Spool
+from tensorcheck.storage import LocalFile
+from tensorcheck.storage.spool import Spool
 from tensorcheck.workflows.headers import Member
 from tensorcheck.workflows.inputs import Inputs, refuse_what_an_npu_lacks
 from tensorcheck.workflows.selection import Selection

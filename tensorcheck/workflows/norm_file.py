@@ -8,9 +8,9 @@ from tensorcheck.dtypes import F64
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats.safetensors import encode_header, read_layout
 from tensorcheck.records import NormReport
-from tensorcheck.sources.files import is_binary, open_file
-from tensorcheck.sources.folders import is_among
-from tensorcheck.sources.outputs import Abandoned, write_atomically
+from tensorcheck.storage.files import is_binary, open_file
+from tensorcheck.storage.folders import is_among
+from tensorcheck.storage.outputs import Abandoned, write_atomically
 
 MARK = {"tensorcheck": "norm"}
 

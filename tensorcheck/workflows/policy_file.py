@@ -16,7 +16,7 @@ from tensorcheck.rules.cast import CAST_OVERFLOW, TARGETS
 from tensorcheck.rules.catalog import POLICY_RULES
 from tensorcheck.rules.expectations import OUT_OF_BOUNDS, UNLIKE_REFERENCE
 from tensorcheck.rules.policy import Ignore, Policy, Scope, Settings
-from tensorcheck.sources.urls import is_url
+from tensorcheck.storage.urls import is_url
 from tensorcheck.words import nearest, plainly
 
 OWN_FILE, PYPROJECT = "tensorcheck.toml", "pyproject.toml"

@@ -10,14 +10,14 @@ from typing import TypeVar
 
 from tensorcheck import engine, tiles
 from tensorcheck.calculators import calculator_for
-from tensorcheck.devices.buffers import blank, thread_buffer
-from tensorcheck.devices.cores import thread_count
-from tensorcheck.devices.tasks import Device
+from tensorcheck.devices.base import Device
+from tensorcheck.devices.runtime.buffers import blank, thread_buffer
+from tensorcheck.devices.runtime.cores import thread_count
 from tensorcheck.devices.workspace import Box, Comparison, Tolerance
 from tensorcheck.dtypes import U8
 from tensorcheck.formulas.histogram import Bins
 from tensorcheck.records import Measurement
-from tensorcheck.sources import Array, LocalFile
+from tensorcheck.storage import Array, LocalFile
 from tensorcheck.tiles import Tile
 from tensorcheck.workflows.weights import Entry
 

@@ -8,7 +8,7 @@ from tensorcheck.formats.saves import SAVE_FOLDER, TRAINING_STATE
 from tensorcheck.formats.shards import stem_of
 from tensorcheck.records import NotChecked, Tensor
 from tensorcheck.rules.expectations import UNLIKE_REFERENCE
-from tensorcheck.sources.urls import locate
+from tensorcheck.storage.urls import locate
 from tensorcheck.words import listed
 from tensorcheck.workflows.checkpoints import discover
 from tensorcheck.workflows.headers import Headers

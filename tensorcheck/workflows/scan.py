@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from tensorcheck import devices
-from tensorcheck.devices.cores import usable_cores
+from tensorcheck.devices.runtime.cores import usable_cores
 from tensorcheck.records import ScanReport
 from tensorcheck.rules.policy import Policy
-from tensorcheck.sources.urls import is_url
+from tensorcheck.storage.urls import is_url
 from tensorcheck.workflows import policy_file
 from tensorcheck.workflows.batch.known import Knowledge
 from tensorcheck.workflows.scanner import Scanner

@@ -8,14 +8,14 @@ from contextlib import closing, suppress
 from typing import Any
 
 from tensorcheck import devices
-from tensorcheck.devices.cores import thread_count
+from tensorcheck.devices.runtime.cores import thread_count
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import saves
 from tensorcheck.formats.shards import stem_of
 from tensorcheck.records import CheckpointReport, NotChecked, ScanReport, Suppressed, Tensor
 from tensorcheck.rules.policy import Policy, add_up
-from tensorcheck.sources.files import LOCAL, LocalEdition
-from tensorcheck.sources.urls import is_url
+from tensorcheck.storage.files import LOCAL, LocalEdition
+from tensorcheck.storage.urls import is_url
 from tensorcheck.words import matches
 from tensorcheck.workflows.batch.chunks import UNOPENED
 from tensorcheck.workflows.batch.known import Knowledge, Remembered

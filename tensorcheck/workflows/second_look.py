@@ -6,17 +6,17 @@ from functools import partial
 from itertools import chain
 
 from tensorcheck import engine
-from tensorcheck.devices.buffers import thread_buffer, view
 from tensorcheck.devices.cpu.device import GATHER_BYTES, TASK_BYTES, Cpu, fill
+from tensorcheck.devices.runtime.buffers import thread_buffer, view
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import BOOL
 from tensorcheck.engine import Result
 from tensorcheck.formulas.bands import IN_BANDS
 from tensorcheck.records import Measurement, Tensor
 from tensorcheck.rules.subjects import Matches
-from tensorcheck.sources import Array, Memory, Source
-from tensorcheck.sources.arrays import dense_strides
-from tensorcheck.sources.storage import Edition
+from tensorcheck.storage import Array, Memory, Source
+from tensorcheck.storage.arrays import dense_strides
+from tensorcheck.storage.base import Edition
 from tensorcheck.workflows.batch import chunks
 from tensorcheck.workflows.batch.chunks import Chunk
 from tensorcheck.workflows.batch.pools import Pool

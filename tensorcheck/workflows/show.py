@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from tensorcheck import tiles
-from tensorcheck.devices.buffers import blank
-from tensorcheck.devices.cores import thread_count
+from tensorcheck.devices.runtime.buffers import blank
+from tensorcheck.devices.runtime.cores import thread_count
 from tensorcheck.devices.workspace import Box, groups
 from tensorcheck.dtypes import U8
 from tensorcheck.errors import TensorcheckError
@@ -16,7 +16,7 @@ from tensorcheck.records import Finding, NotChecked, TensorReport
 from tensorcheck.records.comparisons import CloseUp, DamageMap, FileHeader, Histogram, TreeReport
 from tensorcheck.rules.magnitudes import HUGE_VALUE, SATURATED, WARNING_ABOVE
 from tensorcheck.rules.policy import Policy
-from tensorcheck.sources import Array
+from tensorcheck.storage import Array
 from tensorcheck.words import listed, matches, nearest
 from tensorcheck.workflows import weights
 from tensorcheck.workflows.inspection import Inspection

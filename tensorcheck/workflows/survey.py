@@ -12,8 +12,8 @@ from tensorcheck.formats import saves
 from tensorcheck.formats.shards import is_index_name
 from tensorcheck.records import Finding, Index, NotChecked
 from tensorcheck.rules.shards import MISSING_WEIGHTS
-from tensorcheck.sources.folders import Folder, Skips, is_checkpoint_name, walk
-from tensorcheck.sources.storage import Storage
+from tensorcheck.storage.base import Storage
+from tensorcheck.storage.folders import Folder, Skips, is_checkpoint_name, walk
 from tensorcheck.words import listed
 
 MAX_CONFIG_BYTES = 20_000_000

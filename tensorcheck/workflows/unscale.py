@@ -9,9 +9,9 @@ from typing import BinaryIO, NamedTuple
 
 from tensorcheck import devices, tiles
 from tensorcheck.calculators import calculator_for
-from tensorcheck.devices.buffers import blank, thread_buffer
-from tensorcheck.devices.cores import thread_count
-from tensorcheck.devices.tasks import Device
+from tensorcheck.devices.base import Device
+from tensorcheck.devices.runtime.buffers import blank, thread_buffer
+from tensorcheck.devices.runtime.cores import thread_count
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import ARITHMETIC, BOOL
 from tensorcheck.engine import in_order
@@ -20,9 +20,9 @@ from tensorcheck.formats.shards import is_index_name, split_of, stem_of
 from tensorcheck.formulas.finiteness import IS_FINITE
 from tensorcheck.records import Finding, Tensor, UnscaleReport
 from tensorcheck.rules.operators import OVERFLOW
-from tensorcheck.sources import Array, LocalFile
-from tensorcheck.sources.files import open_file, same_file
-from tensorcheck.sources.outputs import Creator, folder_atomically, write_atomically
+from tensorcheck.storage import Array, LocalFile
+from tensorcheck.storage.files import open_file, same_file
+from tensorcheck.storage.outputs import Creator, folder_atomically, write_atomically
 from tensorcheck.workflows.headers import Member
 from tensorcheck.workflows.inputs import Inputs, refuse_what_an_npu_lacks
 from tensorcheck.workflows.selection import Selection

@@ -10,7 +10,7 @@ from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats import npy, saves
 from tensorcheck.formats.shards import stem_of
 from tensorcheck.records import Finding, NotChecked, Tensor
-from tensorcheck.sources.files import open_file
+from tensorcheck.storage.files import open_file
 from tensorcheck.workflows.checkpoints import find_checkpoints
 from tensorcheck.workflows.headers import Headers, Member
 from tensorcheck.workflows.selection import Selection

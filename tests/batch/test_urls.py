@@ -11,7 +11,7 @@ import s3fs
 from huggingface_hub import hf_hub_download
 
 import tensorcheck
-from tensorcheck.sources.urls import public
+from tensorcheck.storage.urls import public
 from tests.files import (
     assert_refused,
     essence,

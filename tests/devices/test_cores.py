@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tensorcheck.devices import cores
+from tensorcheck.devices.runtime import cores
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import tensorcheck
-from tensorcheck.devices import cache
 from tensorcheck.devices.cpu import compiler, loader
-from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.runtime import cache
+from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.dtypes import DTYPES
 from tests.files import planted, run, run_without, save, weights
 from tests.oracle import assert_statistics

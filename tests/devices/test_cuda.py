@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 import tensorcheck
-from tensorcheck.devices.cuda import compiler, driver, loader
-from tensorcheck.devices.kernel import Kernel
-from tensorcheck.devices.libraries.library import BY_NUMPY_NAME
+from tensorcheck.devices.cuda import compiler, loader
+from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.workspace import Pairing, Variant
 from tensorcheck.dtypes import BF16, BOOL, DTYPES, F8_E4M3, F16, F32, F64, I8, U64
 from tensorcheck.formulas import finiteness, kl, pnorm
+from tensorcheck.interop import driver
+from tensorcheck.interop.library import BY_NUMPY_NAME
 from tests.files import save, save_sparse, weights
 
 HOPPER, TURING = (9, 0), (7, 5)

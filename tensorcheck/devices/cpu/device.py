@@ -2,14 +2,14 @@
 
 import ctypes
 
-from tensorcheck.devices.buffers import address_of, blank, table, view, zeros
+from tensorcheck.devices.base import MAX_ROW, READ_BYTES, SUMMARY_BYTES, Device, Partial, Task, partials
 from tensorcheck.devices.cpu.loader import call
 from tensorcheck.devices.cpu.threads import SCRATCH_BYTES, scratch
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
-from tensorcheck.devices.kernel import Kernel
-from tensorcheck.devices.tasks import MAX_ROW, READ_BYTES, SUMMARY_BYTES, Device, Partial, Task, partials
-from tensorcheck.sources import Array, LocalFile, Memory, Source
-from tensorcheck.sources.files import read_error
+from tensorcheck.devices.runtime.buffers import address_of, blank, table, view, zeros
+from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.storage import Array, LocalFile, Memory, Source
+from tensorcheck.storage.files import read_error
 
 TASK_BYTES = 16 << 20
 READ_ROOM = max(2 * READ_BYTES, 8 * MAX_ROW)  # for a read and its unpacked values, or for the longest row

@@ -9,9 +9,9 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from tensorcheck.devices import cache
 from tensorcheck.devices.cpu import linker
-from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.runtime import cache
+from tensorcheck.devices.runtime.kernel import Kernel
 
 MACHINE, CPU_INFO = os.uname().machine, "/proc/cpuinfo"
 # The fields that tell one CPU from another. The first lists its instruction sets.

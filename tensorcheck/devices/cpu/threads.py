@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
-from tensorcheck.devices.buffers import thread_buffer
+from tensorcheck.devices.runtime.buffers import thread_buffer
 
 SCRATCH_BYTES = 2 << 20
 MAX_THREADS = 1024

@@ -4,10 +4,10 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tensorcheck.devices.buffers import address_of, blank, table, zeros
 from tensorcheck.devices.cpu.loader import call
 from tensorcheck.devices.cpu.threads import scratch, share
-from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.runtime.buffers import address_of, blank, table, zeros
+from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.workspace import (
     Box,
     Comparison,
@@ -22,7 +22,7 @@ from tensorcheck.devices.workspace import (
 from tensorcheck.dtypes import F64, DType
 from tensorcheck.formulas import Formula
 from tensorcheck.formulas.histogram import Bins
-from tensorcheck.sources import Array
+from tensorcheck.storage import Array
 
 RUN = 4096  # values that are gathered at once, and columns whose totals stay in the cache
 ROW_PIECE, COLUMN_PIECE = 1 << 16, 512  # longer sums could miss F64's accuracy, and would leave threads idle

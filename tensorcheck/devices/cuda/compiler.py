@@ -9,7 +9,7 @@ import numpy as np
 from cuda.core import Program, ProgramOptions
 from numba import cuda, types
 
-from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.errors import DeviceError
 
 

@@ -10,15 +10,16 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from tensorcheck.devices.buffers import table
-from tensorcheck.devices.cuda import driver, loader
+from tensorcheck.devices.base import SUMMARY_BYTES, Device, Partial, Task, partials
+from tensorcheck.devices.cuda import loader
 from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
 from tensorcheck.devices.cuda.memory import Queue
 from tensorcheck.devices.cuda.workspace import CudaWorkspace
-from tensorcheck.devices.kernel import Kernel
-from tensorcheck.devices.tasks import SUMMARY_BYTES, Device, Partial, Task, partials
+from tensorcheck.devices.runtime.buffers import table
+from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.workspace import groups
-from tensorcheck.sources import Array, LocalFile, Memory, Source
+from tensorcheck.interop import driver
+from tensorcheck.storage import Array, LocalFile, Memory, Source
 
 STAGING_BYTES = 16 << 20
 IN_PLACE_BYTES = 8 << 30  # whose summaries take 40 MB

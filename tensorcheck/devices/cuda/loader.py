@@ -3,10 +3,10 @@
 import importlib.util
 from functools import cache as remember
 
-from tensorcheck.devices import cache
-from tensorcheck.devices.cuda import driver
-from tensorcheck.devices.kernel import Kernel
+from tensorcheck.devices.runtime import cache
+from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.errors import DeviceError
+from tensorcheck.interop import driver
 
 
 def require_compiler() -> None:

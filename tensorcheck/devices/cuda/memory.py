@@ -6,11 +6,12 @@ from array import array
 from collections import defaultdict
 from typing import Any, ClassVar, Self
 
-from tensorcheck.devices.buffers import address_of, zeros
-from tensorcheck.devices.cuda import driver, loader
+from tensorcheck.devices.cuda import loader
 from tensorcheck.devices.cuda.geometry import BLOCK_THREADS
-from tensorcheck.devices.kernel import Kernel
-from tensorcheck.sources import Array
+from tensorcheck.devices.runtime.buffers import address_of, zeros
+from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.interop import driver
+from tensorcheck.storage import Array
 
 END, BUFFER_POINTER, BUFFER_SIZE = 0, 1, 2  # CU_LAUNCH_PARAM_*
 

@@ -8,12 +8,11 @@ from dataclasses import replace
 from functools import cache
 from itertools import compress
 
-from tensorcheck.devices.buffers import table, zeros
-from tensorcheck.devices.cuda import driver
 from tensorcheck.devices.cuda.geometry import PAIR_PIECE, VECTOR_BYTES, WARP, WATCH_VALUES
 from tensorcheck.devices.cuda.memory import Flag, Queue
-from tensorcheck.devices.kernel import Kernel
-from tensorcheck.devices.layout import Layout
+from tensorcheck.devices.runtime.buffers import table, zeros
+from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.devices.runtime.layout import Layout
 from tensorcheck.devices.workspace import (
     Box,
     Comparison,
@@ -30,7 +29,8 @@ from tensorcheck.formulas import Formula
 from tensorcheck.formulas.drift import NO_DRIFT
 from tensorcheck.formulas.histogram import Bins
 from tensorcheck.formulas.softmax import NO_SOFTMAXES
-from tensorcheck.sources import Array
+from tensorcheck.interop import driver
+from tensorcheck.storage import Array
 
 # Work is cut until it fills a large GPU, but within bounds. Longer sums could miss F64's accuracy.
 BUSY_WARPS, BUSY_THREADS = 1 << 15, 1 << 17

@@ -4,17 +4,17 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from tensorcheck.devices.base import Device, Partial, Task
 from tensorcheck.devices.cpu.device import Cpu
 from tensorcheck.devices.cpu.threads import in_background
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.npu.machine import NPUTensor, VirtualNPU, load, wait_for
 from tensorcheck.devices.npu.primitives import FLOATS
-from tensorcheck.devices.tasks import Device, Partial, Task
 from tensorcheck.dtypes import DType
 from tensorcheck.errors import DeviceError
 from tensorcheck.formulas.finiteness import ANY_NOT_FINITE
 from tensorcheck.records import NpuReport
-from tensorcheck.sources import Array, Source
+from tensorcheck.storage import Array, Source
 
 
 class Npu(Device):

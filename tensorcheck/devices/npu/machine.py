@@ -9,16 +9,16 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensorcheck.devices import NPU_MODES as MODES
-from tensorcheck.devices.buffers import view
-from tensorcheck.devices.cores import thread_count
 from tensorcheck.devices.cpu.device import Cpu, fill
 from tensorcheck.devices.npu.memory import allocate
 from tensorcheck.devices.npu.primitives import DTYPES, FLOATS, PRIMITIVES, Shape, Unit, Work
 from tensorcheck.devices.npu.stream import Stream, describe
 from tensorcheck.devices.npu.trace import Trace
+from tensorcheck.devices.runtime.buffers import view
+from tensorcheck.devices.runtime.cores import thread_count
 from tensorcheck.dtypes import F32, DType
 from tensorcheck.formulas.finiteness import checked_scale
-from tensorcheck.sources import Array, Memory, Source
+from tensorcheck.storage import Array, Memory, Source
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -92,7 +92,7 @@ class VirtualNPU:
 
     def to_device(self, x: Any) -> NPUTensor:
         """A copy of an F16, BF16, F32 or bool array. No copy sets the register, whatever it holds."""
-        from tensorcheck.devices.libraries import as_array
+        from tensorcheck.interop.arrays import as_array
 
         return copy_in(self, as_array(x))
 

@@ -6,9 +6,9 @@ from array import array
 from collections import deque
 from contextlib import suppress
 
-from tensorcheck.devices.buffers import address_of, zeros
+from tensorcheck.devices.runtime.buffers import address_of, zeros
 from tensorcheck.dtypes import DType
-from tensorcheck.sources.arrays import Array, dense_strides
+from tensorcheck.storage.arrays import Array, dense_strides
 
 REUSED_SIZES = range(1 << 18, (16 << 20) + 1)
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from tensorcheck.devices.cpu.device import densely, fill
 from tensorcheck.devices.cpu.loader import call
 from tensorcheck.devices.cpu.threads import share
-from tensorcheck.devices.kernel import Kernel
 from tensorcheck.devices.npu.memory import allocate
+from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.workspace import Variant
 from tensorcheck.dtypes import BF16, BOOL, F16, F32, DType, dtype_named
 from tensorcheck.formulas import Formula, finiteness
 from tensorcheck.formulas import primitives as formulas
-from tensorcheck.sources.arrays import Array
+from tensorcheck.storage.arrays import Array
 
 FLOATS = (F16, BF16, F32)
 DTYPES = (*FLOATS, BOOL)

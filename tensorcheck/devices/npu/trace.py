@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tensorcheck.records import TraceEvent
 from tensorcheck.reports import trace as rendering
-from tensorcheck.sources.outputs import write_atomically
+from tensorcheck.storage.outputs import write_atomically
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,12 +7,12 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tensorcheck import devices, engine
-from tensorcheck.devices.tasks import Device, Partial, Task
+from tensorcheck.devices.base import Device, Partial, Task
 from tensorcheck.errors import ReadError
 from tensorcheck.records import Tensor
-from tensorcheck.sources import LocalFile, Memory, Source
-from tensorcheck.sources.files import LocalEdition
-from tensorcheck.sources.storage import Edition, File
+from tensorcheck.storage import LocalFile, Memory, Source
+from tensorcheck.storage.base import Edition, File
+from tensorcheck.storage.files import LocalEdition
 
 MAX_GAP = 64 << 10  # bytes that are fetched for nothing, to save a request
 UNOPENED = Memory(None, None)

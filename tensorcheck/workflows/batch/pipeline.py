@@ -9,8 +9,8 @@ from itertools import chain, takewhile
 from typing import Any
 
 from tensorcheck import engine
+from tensorcheck.devices.base import Device, Partial
 from tensorcheck.devices.cpu.device import TASK_BYTES
-from tensorcheck.devices.tasks import Device, Partial
 from tensorcheck.errors import ReadError
 from tensorcheck.records import Measurement
 from tensorcheck.rules import roles

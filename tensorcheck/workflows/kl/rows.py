@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorcheck import tiles
-from tensorcheck.devices.buffers import blank
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
+from tensorcheck.devices.runtime.buffers import blank
 from tensorcheck.devices.workspace import Box, groups
 from tensorcheck.dtypes import F64, Kind
 from tensorcheck.errors import TensorcheckError

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from tensorcheck import dtypes
+from tensorcheck.devices.base import READ_BYTES, Segment
 from tensorcheck.devices.cpu.kernels.intrinsics import pread
 from tensorcheck.devices.cpu.kernels.loops import LANES, in_lanes, loop
 from tensorcheck.devices.jit import Function, blocks, codec, inline
 from tensorcheck.devices.jit.intrinsics import load, reinterpret, store, unrolled
-from tensorcheck.devices.tasks import READ_BYTES, Segment
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.scalar import larger, smaller
 from tensorcheck.formulas.statistics import (

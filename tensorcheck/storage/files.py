@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
-from tensorcheck.sources.storage import CHANGED, Edition, File, Listing, Storage
+from tensorcheck.storage.base import CHANGED, Edition, File, Listing, Storage
 
 DANGLING = "a symbolic link whose target is missing"
 FINE_TICK, COARSE_TICK = 0.025, 2.0  # seconds for which a file system's clock may stand still

@@ -3,9 +3,9 @@
 from importlib.util import find_spec
 
 from tensorcheck.errors import missing_extra
-from tensorcheck.sources.remote.objects import Unusable
-from tensorcheck.sources.storage import Storage
-from tensorcheck.sources.urls import Access
+from tensorcheck.storage.base import Storage
+from tensorcheck.storage.remote.objects import Unusable
+from tensorcheck.storage.urls import Access
 
 LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub", "https": "aiohttp", "http": "aiohttp"}
 
@@ -17,15 +17,15 @@ def storage_for(url: str, access: Access) -> Storage:
     if not find_spec("fsspec") or not find_spec(LIBRARIES[scheme]):
         raise missing_extra(f"reading {scheme}:// URLs", "remote")
     if scheme.startswith("http"):
-        from tensorcheck.sources.remote.web import Web
+        from tensorcheck.storage.remote.web import Web
 
         return Web(access)
     if any(access):
         return Unusable(f"a login or a query has no place here; {LIBRARIES[scheme]} finds the credentials")
     if scheme == "hf":
-        from tensorcheck.sources.remote.hub import Hub
+        from tensorcheck.storage.remote.hub import Hub
 
         return Hub(scheme)
-    from tensorcheck.sources.remote.buckets import Buckets
+    from tensorcheck.storage.remote.buckets import Buckets
 
     return Buckets(scheme)

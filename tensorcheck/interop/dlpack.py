@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorcheck import dtypes
-from tensorcheck.sources.arrays import Array, dense_strides, unpair
+from tensorcheck.storage.arrays import Array, dense_strides, unpair
 
 CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 DEFAULT_STREAM = 1  # CUDA's legacy default stream, on which arrays are read

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorcheck.devices.libraries.foreign import Foreign
-from tensorcheck.devices.libraries.known import CuPy, NumPy, Torch
-from tensorcheck.devices.libraries.library import Library
-from tensorcheck.sources import Array
+from tensorcheck.interop.foreign import Foreign
+from tensorcheck.interop.known import CuPy, NumPy, Torch
+from tensorcheck.interop.library import Library
+from tensorcheck.storage import Array
 
 
 @cache

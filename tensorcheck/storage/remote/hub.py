@@ -7,8 +7,8 @@ from huggingface_hub import get_hf_file_metadata
 from huggingface_hub.errors import HfHubHTTPError
 
 from tensorcheck.errors import ReadError
-from tensorcheck.sources.remote.buckets import Buckets
-from tensorcheck.sources.remote.objects import Version
+from tensorcheck.storage.remote.buckets import Buckets
+from tensorcheck.storage.remote.objects import Version
 
 
 class Hub(Buckets):

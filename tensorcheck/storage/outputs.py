@@ -9,7 +9,7 @@ from functools import partial
 from typing import BinaryIO
 
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.sources.files import same_file
+from tensorcheck.storage.files import same_file
 
 Creator = Callable[[str], AbstractContextManager[BinaryIO]]
 

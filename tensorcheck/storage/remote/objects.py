@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from tensorcheck.errors import ReadError
-from tensorcheck.sources.storage import CHANGED, Edition, File, Storage
-from tensorcheck.sources.urls import public
+from tensorcheck.storage.base import CHANGED, Edition, File, Storage
+from tensorcheck.storage.urls import public
 
 ABSENT = "no such file"
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorcheck.devices.libraries.library import BY_NUMPY_NAME, Library, Twins, aligned, from_numpy_dtype
 from tensorcheck.dtypes import ARITHMETIC, U8, DType
-from tensorcheck.sources.arrays import Array, dense_strides, unpair
+from tensorcheck.interop.library import BY_NUMPY_NAME, Library, Twins, aligned, from_numpy_dtype
+from tensorcheck.storage.arrays import Array, dense_strides, unpair
 
 
 class NumPy(Library):

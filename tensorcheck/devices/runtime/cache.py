@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-PACKAGE = Path(__file__).parents[1]
+PACKAGE = Path(__file__).parents[2]
 KERNEL_SOURCES = ("dtypes.py", "formulas/*.py", "devices/**/*.py")
 DIGEST_BYTES = 32
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorcheck import dtypes
-from tensorcheck.devices.layout import Layout
+from tensorcheck.devices.runtime.layout import Layout
 from tensorcheck.devices.workspace import Workspace
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.statistics import NO_MOMENTS, NO_RUNS, Summary, finite_census
 from tensorcheck.records import NpuReport
-from tensorcheck.sources import Array, Source
+from tensorcheck.storage import Array, Source
 
 if TYPE_CHECKING:
     from tensorcheck.devices.npu.device import Npu

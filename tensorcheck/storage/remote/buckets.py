@@ -8,8 +8,8 @@ import fsspec
 
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
-from tensorcheck.sources.remote.objects import Remote, Version, explained
-from tensorcheck.sources.storage import Listing
+from tensorcheck.storage.base import Listing
+from tensorcheck.storage.remote.objects import Remote, Version, explained
 
 TAGS = {"s3": "ETag", "gs": "generation"}
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorcheck.devices.cuda import driver
-from tensorcheck.devices.libraries.library import Library, aligned, from_numpy_dtype
 from tensorcheck.dtypes import DType
-from tensorcheck.sources import dlpack
-from tensorcheck.sources.arrays import Array, dense_strides
+from tensorcheck.interop import dlpack, driver
+from tensorcheck.interop.library import Library, aligned, from_numpy_dtype
+from tensorcheck.storage.arrays import Array, dense_strides
 
 ALIGNMENT = 256  # that DLPack asks for
 

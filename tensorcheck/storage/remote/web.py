@@ -11,9 +11,9 @@ import aiohttp
 import fsspec
 
 from tensorcheck.errors import ReadError
-from tensorcheck.sources.remote.objects import Remote, Version
-from tensorcheck.sources.storage import CHANGED, Listing
-from tensorcheck.sources.urls import Access
+from tensorcheck.storage.base import CHANGED, Listing
+from tensorcheck.storage.remote.objects import Remote, Version
+from tensorcheck.storage.urls import Access
 
 PATIENCE = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)
 SESSION = {"trust_env": True, "timeout": PATIENCE, "requote_redirect_url": False}

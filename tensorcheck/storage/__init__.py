@@ -1,7 +1,7 @@
 """Where tensors' bytes come from."""
 
-from tensorcheck.sources.arrays import Array, Memory
-from tensorcheck.sources.files import LocalFile
+from tensorcheck.storage.arrays import Array, Memory
+from tensorcheck.storage.files import LocalFile
 
 # An offset counts bytes into a file, is an address in `Memory`, or counts bytes into a dense copy of an `Array`.
 Source = LocalFile | Memory | Array

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from tensorcheck.sources.files import LOCAL
-from tensorcheck.sources.storage import Storage
+from tensorcheck.storage.base import Storage
+from tensorcheck.storage.files import LOCAL
 
 _URL = re.compile(
     r"""(?P<scheme>[a-z][a-z0-9+]+)://
@@ -37,7 +37,7 @@ def locate(path: str) -> tuple[Storage, str]:
     """Where a path leads, and its public form. The storage keeps the rest."""
     if not is_url(path):
         return LOCAL, path
-    from tensorcheck.sources.remote import storage_for
+    from tensorcheck.storage.remote import storage_for
 
     url, access = _split(path)
     return storage_for(url, access), url

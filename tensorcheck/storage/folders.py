@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
-from tensorcheck.sources.files import LOCAL, same_file
-from tensorcheck.sources.storage import Storage
+from tensorcheck.storage.base import Storage
+from tensorcheck.storage.files import LOCAL, same_file
 from tensorcheck.words import natural
 
 # The Hugging Face cache remembers which files a repository lacks as empty files in this folder.
