@@ -1,4 +1,4 @@
-"""Reads every value of a safetensors checkpoint, and says what is wrong and where.
+"""Reads every value of a checkpoint, and says what is wrong and where.
 
 The names below are the public API. Every submodule that is not listed in docs/python.md is internal.
 """
@@ -11,6 +11,7 @@ from tensorcheck.version import __version__
 
 if TYPE_CHECKING:
     from tensorcheck import npu, ops
+    from tensorcheck.commands.scan import scan
     from tensorcheck.records import (
         CheckpointReport,
         FileReport,
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
         Suppressed,
         TensorReport,
     )
-    from tensorcheck.workflows.scan import scan
 else:
 
     def __getattr__(name):
@@ -30,7 +30,7 @@ else:
             raise AttributeError(f"module 'tensorcheck' has no attribute {name!r}")
         if name in ("npu", "ops"):
             return import_module(f"tensorcheck.{name}")
-        return getattr(import_module("tensorcheck.workflows.scan" if name == "scan" else "tensorcheck.records"), name)
+        return getattr(import_module("tensorcheck.commands.scan" if name == "scan" else "tensorcheck.records"), name)
 
     def __dir__():
         return __all__

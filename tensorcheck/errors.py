@@ -10,6 +10,10 @@ class ReadError(TensorcheckError):
 
     path: str | None = None  # which the message leaves out
 
+    def at(self, path: str | None) -> "ReadError":
+        self.path = path
+        return self
+
 
 class DeviceError(TensorcheckError):
     """The device that was asked for is absent, or it failed."""

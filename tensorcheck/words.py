@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import translate
 from functools import lru_cache
 
+from tensorcheck.errors import TensorcheckError
+
 # The last character of what GitHub's and Azure's runners take for a command in a job's log.
 _RUNNER_COMMAND = re.compile(r"(\A *:|##(?:vso)?)((?<=:):|(?<!:)\[)")
 _NUMBER = re.compile(r"[0-9]+")
@@ -18,11 +20,25 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def absolute(path: str) -> str:
+    """Needs the working directory, which may have been deleted, only for a relative path."""
+    try:
+        return path if os.path.isabs(path) or "://" in path else os.path.join(os.getcwd(), path)
+    except FileNotFoundError:
+        raise TensorcheckError(f"{path}: the working directory has been deleted; give an absolute path") from None
+
+
+def below(path: str, folder: str) -> str:
+    """Gives the way from a folder to a path that was found in it. Either may be a URL."""
+    return os.path.relpath(os.path.join(os.sep, path), os.path.join(os.sep, folder))
+
+
 def relative(path: str) -> str:
-    """From the working directory if it lies below it, which is how CI services know a file."""
-    if "://" in path:
+    """Gives a path from the working directory if it lies below it, which is how CI services know a file."""
+    try:
+        inside = path if "://" in path else os.path.relpath(path)
+    except FileNotFoundError:  # the working directory has been deleted
         return path
-    inside = os.path.relpath(path)
     return os.path.abspath(path) if inside.split(os.sep)[0] == os.pardir else inside
 
 
@@ -59,7 +75,11 @@ def natural(name: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {plural(noun, count)}"
+
+
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
 
 
 def listed(names: Sequence[str], count: int | None = None) -> str:
@@ -87,7 +107,7 @@ def byte_size(count: int) -> str:
 
 
 def value_count(count: int) -> str:
-    return f"{rounded(count, ('', 'K', 'M', 'B', 'T'))} value{'s' * (count != 1)}"
+    return f"{rounded(count, ('', 'K', 'M', 'B', 'T'))} {plural('value', count)}"
 
 
 def number(value: float | None) -> str:

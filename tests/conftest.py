@@ -1,21 +1,49 @@
+import fcntl
+import gc
+import hashlib
 import os
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tensorcheck.devices.runtime import cache
+
+pytest_plugins = ["tests.stores"]
 pytest.register_assert_rewrite("tests.files", "tests.oracle", "tests.ops.oracle")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
+gc.set_threshold(200_000)  # as the command does; with Numba and torch loaded, each search for cycles is slow
+
+
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory, pytestconfig):
+    """A folder that all workers of this run share."""
+    root = tmp_path_factory.getbasetemp()
+    return root.parent if hasattr(pytestconfig, "workerinput") else root
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _kernel_cache(tmp_path_factory):
-    """One cache for all workers and subprocesses of a run, and not the user's own."""
-    root = tmp_path_factory.getbasetemp()
-    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
-    os.environ.setdefault("TENSORCHECK_CACHE_DIR", str(root / "kernels"))
+def _kernel_cache(pytestconfig):
+    """One cache for all workers, subprocesses and runs, and not the user's own. An edit to a kernel is a miss."""
+    os.environ.setdefault("TENSORCHECK_CACHE_DIR", str(pytestconfig.rootpath / ".kernel_cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _each_kernel_is_compiled_once(run_folder):
+    """A worker that needs a kernel which another is compiling waits, and then finds it in the cache."""
+    locks, fetch = run_folder / "locks", cache.fetch
+    locks.mkdir(exist_ok=True)
+
+    def fetch_in_turn(identity, build):
+        with (locks / hashlib.sha256(identity.encode()).hexdigest()).open("w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            return fetch(identity, build)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache, "fetch", fetch_in_turn)
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

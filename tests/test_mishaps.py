@@ -135,3 +135,33 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 def test_a_fork_during_a_compile_and_after_threads_have_run(folder, script):
     environment = os.environ | {"TENSORCHECK_CACHE_DIR": "kernels"}
     assert subprocess.run([sys.executable, "-c", script], cwd=folder, env=environment, timeout=500).returncode == 0
+
+
+def test_kernels_compile_although_the_working_directory_is_deleted(tmp_path, path, device):
+    save(path, {"x": weights(4, "U8")})
+    (gone := tmp_path / "gone").mkdir()
+    environment = os.environ | {"TENSORCHECK_CACHE_DIR": str(tmp_path / "kernels")}
+    done = run_process("scan", path, "--device", device, cwd=gone, env=environment, preexec_fn=gone.rmdir)
+    assert (done.returncode, done.stdout[:4], "compiling" in done.stderr) == (0, "PASS", True), done.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "scan {0} --like {0}/step-1 --format sarif --cache {0}/cache",
+        "scan {0} --format github",
+        "timeline {0} -o {0}/report.html",
+        "diff {0}/step-1 {0}/step-1",
+        "show {0} x",
+        "norm {0} --write {0}/norms",
+        "unscale {0}/step-1 {0}/out --scale 2",
+    ],
+)
+def test_only_relative_paths_need_the_working_directory(tmp_path, monkeypatch, command):
+    save(tmp_path / "step-1/model.safetensors", {"x": weights(4)})
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    done = run(*command.format(tmp_path).split())
+    assert done.returncode == 0, done.stderr
+    assert_refused(run(*command.format("..").split()), "working directory")

@@ -7,10 +7,11 @@ import torch
 from harness import Table, race, repeat, timed
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from tensorcheck import devices, engine, ops
+from tensorcheck import devices, ops
+from tensorcheck.execution.measure import measure
+from tensorcheck.execution.run import Reader
 from tensorcheck.interop.arrays import as_array
-from tensorcheck.records import Tensor
-from tensorcheck.storage import Memory
+from tensorcheck.storage.arrays import Memory
 
 CALLS = 20
 
@@ -24,9 +25,7 @@ def busy_seconds(work: Callable[[], object]) -> float:
 
 
 def statistics(x: torch.Tensor) -> object:
-    array = as_array(x)
-    tensors = [Tensor("x", array.dtype, array.shape, array.address)]
-    return list(engine.measure(Memory(0, x), tensors, devices.select("cuda"), 1))
+    return list(measure(Reader(devices.select("cuda"), 0), [Memory(0, x).tensor("x", as_array(x))]))
 
 
 def contests() -> dict[str, tuple[torch.Tensor, Callable[[], object]]]:

@@ -1,11 +1,15 @@
 """`tensorcheck diff`"""
 
+from functools import partial
+
 import click
 
-from tensorcheck import devices
-from tensorcheck.cli import options
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.cli import options, renderers
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
+from tensorcheck.commands import diff as command
+from tensorcheck.records.comparisons import Allowance, DiffReport
 
 
 @click.command(epilog="Exit status: 0 equal or near enough, 1 different or damaged, 2 not everything was compared.")
@@ -18,9 +22,9 @@ from tensorcheck.cli.output import conclude
 @options.include
 @options.exclude
 @click.option("--all", "every", is_flag=True, help="List every pair, and not only the 20 that moved most.")
-@as_job(json="json.comparisons:diff_lines", html="html:diff_lines")
+@as_job(renderers.DIFF)
 def diff(
-    job: Job,
+    job: Job[DiffReport],
     a: str,
     b: str,
     rename: list[tuple[str, str]],
@@ -30,22 +34,5 @@ def diff(
     **bounds: float | None,
 ) -> int:
     """Say how far each tensor of checkpoint B is from that of A."""
-    from tensorcheck.records.comparisons import Allowance
-    from tensorcheck.reports.comparisons import diff_lines
-    from tensorcheck.workflows.diff import diff
-    from tensorcheck.workflows.reading import Reader
-    from tensorcheck.workflows.selection import Selection
-
-    report = job.run(
-        [a, b],
-        lambda choice, progress: diff(
-            a,
-            b,
-            Allowance(**bounds),
-            Selection(include, exclude),
-            rename,
-            Reader(devices.select(choice), job.threads, progress),
-        ),
-        lambda report, quiet: diff_lines(report, quiet=quiet, every=every),
-    )
-    return conclude(report)
+    allowance, selection = Allowance(**bounds), Selection(include, exclude)
+    return conclude(job.run([a, b], partial(command.diff, a, b, allowance, selection, rename), every))

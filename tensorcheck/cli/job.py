@@ -1,77 +1,91 @@
-"""What the commands that read values have in common: a device, a progress bar, and a report."""
+"""How every command that reads checkpoints runs: it gets a reader, and its report is rendered and judged."""
 
 import functools
-import pkgutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic
 
-from tensorcheck import devices
+import click
+
 from tensorcheck.cli import npu, options
-from tensorcheck.cli.output import destination, show
-from tensorcheck.cli.progress import Progress, watching
-from tensorcheck.records import Report
-
-Command = Callable[..., int]
-Result = TypeVar("Result", bound=Report)
+from tensorcheck.cli.output import Writer, destination, show
+from tensorcheck.cli.progress import watching
+from tensorcheck.cli.renderers import R, Renderer, Renderers, View
+from tensorcheck.execution.run import Reader, reading
 
 
-@dataclass(frozen=True)
-class Job:
+@dataclass
+class Job(Generic[R]):
+    renderers: Renderers[R]
     device: str
     npu_mode: str | None
     trace: str | None
     threads: int | None
-    report_format: str
+    report_format: str | None  # as it was asked for
     output: str | None
     quiet: bool
-    renderers: Mapping[str, str]
+    cache: str | None = None
+    scheduler: str | None = None
+    write: Writer = show  # to where the report goes, while the work is under way
+
+    @property
+    def written_format(self) -> str:
+        """GitHub's annotations belong in the log, so with those the output file's name decides what it gets."""
+        by_name = options.format_of(self.output)
+        if by_name in self.renderers and self.report_format in (None, "github"):
+            return str(by_name)
+        return self.report_format or "text"
 
     def run(
         self,
         inputs: Sequence[str],
-        work: Callable[[devices.Choice, Progress | None], Result],
-        text: Callable[[Result, bool], Iterable[str]],
-        summary: Callable[[Result, bool], Iterable[str]] | None = None,
+        work: Callable[[Reader], R],
+        in_full: bool = False,
         others: Mapping[str, str | None] | None = None,
-    ) -> Result:
-        """`text(report, quiet)` is the text report, and `summary` is shown if the report goes to a file.
+        summary: Renderer[R] | None = None,
+    ) -> R:
+        """`others` are further files that the command names, which no output may replace.
 
-        `others` are further files that the command names, which no output may replace.
+        If the report goes to a file, its text is shown too, or `summary` in place of that.
         """
+        if self.device == "npu" and (self.cache, self.scheduler) != (None, None):
+            raise click.UsageError(
+                "the NPU's register must see every value here, so --cache and --scheduler cannot be used"
+            )
         options.keep_apart({"-o": self.output, "--trace": self.trace, **(others or {})})
-        is_parsed = self.report_format != "text" and not self.output
+        written, is_shown = self.written_format, not self.output
+        is_parsed = is_shown and written != "text"
         chosen = npu.chosen_device(self.device, self.npu_mode, self.trace, self.threads, inputs, is_parsed)
-        with destination(self.output, inputs) as write:
-            with chosen as choice, watching(self.quiet) as progress:
-                report = work(choice, progress)
-            if renderer := self.renderers.get(self.report_format):
-                write(pkgutil.resolve_name(f"tensorcheck.reports.{renderer}")(report))
-            else:
-                write(text(report, self.quiet and not self.output))
+        with destination(self.output, inputs, is_log=written == "jsonl") as self.write:
+            with (
+                chosen as choice,
+                watching(self.quiet) as progress,
+                reading(inputs, choice, self.threads, progress, self.scheduler) as reader,
+            ):
+                report = work(reader)
+            self.write(self.renderers[written](report, View(self.quiet and is_shown, in_full)))
         if self.output:
-            show((summary or text)(report, self.quiet))
+            summary = summary or self.renderers["github" if self.report_format == "github" else "text"]
+            show(summary(report, View(self.quiet, in_full, is_summary=True)))
         return report
 
 
-def as_job(**renderers: str) -> Callable[[Command], Command]:
-    """Adds the shared options, which the command receives as `job`.
+def as_job(
+    renderers: Renderers[R], *, for_stores: bool = False
+) -> Callable[[Callable[Concatenate[Job[R], ...], int]], Callable[..., int]]:
+    """Adds the shared options, which the command receives as its first argument. `for_stores` adds two more."""
+    shared = {"device": options.device, "npu_mode": npu.mode, "trace": npu.trace, "threads": options.threads}
+    if for_stores:
+        shared |= {"cache": options.cache, "scheduler": options.scheduler}
+    shared |= {"report_format": options.report_format(*renderers), "output": options.output, "quiet": options.quiet}
 
-    Each format but text is given as "module:function" below `tensorcheck.reports`, and imported only if it is wanted.
-    """
-
-    def decorate(command: Command) -> Command:
+    def decorate(command: Callable[Concatenate[Job[R], ...], int]) -> Callable[..., int]:
         @functools.wraps(command)
         def with_job(**given: Any) -> int:
-            by_name = options.format_of(given["output"])
-            given["report_format"] = given["report_format"] or (by_name if by_name in renderers else "text")
-            job = Job(*(given.pop(field.name) for field in fields(Job)[:-1]), renderers)  # type: ignore[call-arg]
-            return command(job=job, **given)
+            return command(Job(renderers, **{name: given.pop(name) for name in shared}), **given)
 
-        decorated: Command = with_job
-        shared = options.device, npu.mode, npu.trace, options.threads, options.report_format("text", *renderers)
-        for option in reversed((*shared, options.output, options.quiet)):
-            decorated = option(decorated)
-        return decorated
+        for option in reversed(shared.values()):
+            option(with_job)
+        return with_job
 
     return decorate

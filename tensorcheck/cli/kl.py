@@ -1,13 +1,14 @@
 """`tensorcheck kl`"""
 
+from functools import partial
 from typing import Any
 
 import click
 
-from tensorcheck import devices
-from tensorcheck.cli import options
+from tensorcheck.cli import options, renderers
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
+from tensorcheck.records.comparisons import KlReport
 
 INPUTS = "logits", "logprobs", "probs", "histogram"
 
@@ -28,24 +29,17 @@ INPUTS = "logits", "logprobs", "probs", "histogram"
 @options.bound("--max-mean", "Fail if a tensor's mean is above X nats.")
 @click.option("--bins", metavar="N", type=click.IntRange(2, 65536), help="For histogram. Default: 256.")
 @click.option("--all", "every", is_flag=True, help="List every tensor, and not only the 20 worst.")
-@as_job(json="json.comparisons:kl_lines", html="html:kl_lines")
-def kl(job: Job, reference: str, other: str, bins: int | None, every: bool, **asked: Any) -> int:
+@as_job(renderers.KL)
+def kl(job: Job[KlReport], reference: str, other: str, bins: int | None, every: bool, **asked: Any) -> int:
     """Measure KL(REFERENCE || OTHER) between saved logits.
 
-    Each is safetensors or .npy, with the vocabulary on the last axis.
+    Each is safetensors, .npy or .npz, with the vocabulary on the last axis.
     """
-    from tensorcheck.reports.comparisons import kl_lines
-    from tensorcheck.workflows.kl import Question, kl
-    from tensorcheck.workflows.reading import Reader
+    from tensorcheck.commands.kl import Question, kl  # which imports NumPy
 
     if asked["input"] == "histogram" and asked["mask"] is not None:
         raise click.UsageError("--mask is for rows, and cannot go with --input histogram")
     if asked["input"] != "histogram" and bins:
         raise click.UsageError("--bins goes only with --input histogram")
     question = Question(**asked, bins=bins or 256)
-    report = job.run(
-        [reference, other],
-        lambda choice, progress: kl(reference, other, question, Reader(devices.select(choice), job.threads, progress)),
-        lambda report, quiet: kl_lines(report, quiet=quiet, every=every),
-    )
-    return conclude(report)
+    return conclude(job.run([reference, other], partial(kl, reference, other, question), every))

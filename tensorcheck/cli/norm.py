@@ -2,11 +2,13 @@
 
 import click
 
-from tensorcheck import devices
-from tensorcheck.cli import options
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.cli import options, renderers
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import complain, conclude
-from tensorcheck.cli.progress import Progress
+from tensorcheck.commands import norm as command
+from tensorcheck.commands.norm_file import norm_file
+from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.pnorm import checked_p
 from tensorcheck.records import NormReport
 
@@ -26,9 +28,9 @@ from tensorcheck.records import NormReport
 @click.option("--write", metavar="FILE", type=options.PATH, help="Save the norms as safetensors.")
 @options.include
 @options.exclude
-@as_job(json="json:norm_lines")
+@as_job(renderers.NORM)
 def norm(
-    job: Job,
+    job: Job[NormReport],
     paths: tuple[str, ...],
     p: float,
     squared: bool,
@@ -39,27 +41,16 @@ def norm(
     exclude: tuple[str, ...],
 ) -> int:
     """Give each tensor's norm, and the total that gradient clipping uses."""
-    from tensorcheck.reports.operators import norm_lines
-    from tensorcheck.workflows.norm import Norm, norm
-    from tensorcheck.workflows.norm_file import norm_file
-    from tensorcheck.workflows.selection import Selection
-
     if squared and p != 2:
         raise click.UsageError(f"--squared is for the L2 norm, and cannot go with -p {p:g}")
-    wanted, selection = Norm(p, squared, axis, keepdim), Selection(include, exclude)
+    wanted, selection = command.Norm(p, squared, axis, keepdim), Selection(include, exclude)
 
-    def work(choice: devices.Choice, progress: Progress | None) -> NormReport:
+    def work(reader: Reader) -> NormReport:
         with norm_file(write, paths) as save:
-            save(report := norm(paths, wanted, selection, devices.select(choice), job.threads, progress))
+            save(report := command.norm(paths, wanted, selection, reader))
         return report
 
-    report = job.run(
-        paths,
-        work,
-        lambda report, quiet: norm_lines(report, quiet=quiet),
-        lambda report, quiet: norm_lines(report, quiet=quiet, each=False),
-        {"--write": write},
-    )
+    report = job.run(paths, work, others={"--write": write})
     if write and not report.is_whole:
         complain(f"{write} was not written, because the input is damaged or incomplete")
     return conclude(report)

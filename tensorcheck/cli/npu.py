@@ -8,11 +8,12 @@ import click
 from tensorcheck import devices
 from tensorcheck.cli.options import PATH
 from tensorcheck.cli.output import destination
+from tensorcheck.devices.npu import MODES
 from tensorcheck.reports import trace as rendering
 
 mode = click.option(
     "--npu-mode",
-    type=click.Choice(devices.NPU_MODES, case_sensitive=False),
+    type=click.Choice(MODES, case_sensitive=False),
     help="For --device npu. Default: inf-nan. With saturate, Inf becomes the largest value and NaN becomes 0.",
 )
 trace = click.option(

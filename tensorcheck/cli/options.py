@@ -9,6 +9,7 @@ import click
 
 from tensorcheck import devices
 from tensorcheck.storage.files import same_file
+from tensorcheck.words import absolute
 
 Decorator = Callable[[Any], Any]
 
@@ -35,6 +36,10 @@ device = click.option(
     help="Where to compute. The default, auto, is the CPU, which is the quickest for files. npu is a model.",
 )
 threads = click.option("--threads", metavar="N", type=click.IntRange(1, 1024), help="Default: all usable cores.")
+cache = click.option("--cache", metavar="DIR", type=PATH, help="Keep measurements here, and read only what changed.")
+scheduler = click.option(
+    "--scheduler", metavar="ADDRESS", help="Have the workers of this Dask cluster read the values."
+)
 output = click.option(
     "-o",
     "--output",
@@ -101,5 +106,5 @@ def keep_apart(outputs: dict[str, str | None]) -> None:
     for name, path in outputs.items():
         if path and same_file(path, STANDARD_OUTPUT) and not same_file(path, os.devnull):
             raise click.UsageError(f"{name} cannot be standard output, where the report goes")
-        if path and (other := seen.setdefault(os.path.realpath(path), name)) != name:
+        if path and (other := seen.setdefault(os.path.realpath(absolute(path)), name)) != name:
             raise click.UsageError(f"{other} and {name} name the same file")

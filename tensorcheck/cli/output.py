@@ -8,13 +8,13 @@ from itertools import islice
 
 import click
 
+from tensorcheck.checkpoints.names.saves import DESCRIPTIONS
+from tensorcheck.checkpoints.names.shards import is_index_name
+from tensorcheck.checkpoints.walk import is_among, is_checkpoint_name
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.formats.saves import DESCRIPTIONS
-from tensorcheck.formats.shards import is_index_name
 from tensorcheck.records import Report
 from tensorcheck.reports.findings import complaint
 from tensorcheck.storage.files import is_binary
-from tensorcheck.storage.folders import is_among, is_checkpoint_name
 from tensorcheck.storage.outputs import write_atomically, write_gradually
 from tensorcheck.words import printable
 

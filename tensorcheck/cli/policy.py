@@ -4,7 +4,7 @@ import click
 
 from tensorcheck.cli.options import PATH
 from tensorcheck.cli.rules import complete
-from tensorcheck.workflows import policy_file
+from tensorcheck.commands import policy_file
 
 strict = click.option("--strict/--no-strict", default=None, help="Fail on warnings too.")
 ignore = click.option(

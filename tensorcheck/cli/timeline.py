@@ -1,10 +1,19 @@
 """`tensorcheck timeline`"""
 
+from contextlib import closing
+
 import click
 
-from tensorcheck.cli import options, policy
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.cli import options, policy, renderers
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
+from tensorcheck.commands import policy_file
+from tensorcheck.commands import timeline as command
+from tensorcheck.commands.scan.scanner import Scanner
+from tensorcheck.execution.cache import Cache
+from tensorcheck.execution.run import Reader
+from tensorcheck.records.comparisons import TimelineReport
 
 
 @click.command(epilog="Exit status: 0 every checkpoint is good, 1 one is bad, 2 not everything could be checked.")
@@ -15,9 +24,9 @@ from tensorcheck.cli.output import conclude
 @policy.ignore
 @policy.config
 @policy.no_config
-@as_job(json="json.comparisons:timeline_lines", html="html:timeline_lines")
+@as_job(renderers.TIMELINE, for_stores=True)
 def timeline(
-    job: Job,
+    job: Job[TimelineReport],
     run: str,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
@@ -27,19 +36,10 @@ def timeline(
     no_config: bool,
 ) -> int:
     """Scan a run's checkpoints in step order, and find where it went wrong."""
-    from tensorcheck.reports.comparisons import timeline_lines
-    from tensorcheck.workflows import policy_file
-    from tensorcheck.workflows.scanner import Scanner
-    from tensorcheck.workflows.selection import Selection
-    from tensorcheck.workflows.timeline import timeline
-
     decided = policy_file.load(policy.chosen(config, no_config), strict, ignore, None, None)
-    report = job.run(
-        [run],
-        lambda choice, progress: timeline(
-            run, Scanner(Selection(include, exclude), decided, False, choice, job.threads, progress)
-        ),
-        lambda report, quiet: timeline_lines(report, quiet=quiet),
-        others={"the policy": decided.path},
-    )
-    return conclude(report)
+
+    def work(reader: Reader) -> TimelineReport:
+        with closing(Cache(job.cache)) as cache:
+            return command.timeline(run, Scanner(reader, cache, Selection(include, exclude), decided))
+
+    return conclude(job.run([run], work, others={"the policy": decided.path}))

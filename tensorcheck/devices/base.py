@@ -1,20 +1,21 @@
-"""What the engine hands to a device, and what comes back."""
+"""What every device does, what it is handed, and what comes back."""
 
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tensorcheck import dtypes
 from tensorcheck.devices.runtime.layout import Layout
 from tensorcheck.devices.workspace import Workspace
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.statistics import NO_MOMENTS, NO_RUNS, Summary, finite_census
-from tensorcheck.records import NpuReport
-from tensorcheck.storage import Array, Source
+from tensorcheck.storage.arrays import Array, Memory
+from tensorcheck.storage.files import LocalFile
 
-if TYPE_CHECKING:
-    from tensorcheck.devices.npu.device import Npu
+# What a device reads. An offset counts bytes into a file, is an address in `Memory`, or counts bytes into a dense copy
+# of an `Array`.
+Origin = LocalFile | Memory | Array
 
 MAX_ROW = 1 << 16  # values in a row whose norm is asked for
 READ_BYTES = 512 << 10  # stays in the L2 cache between the CPU's copy and its arithmetic
@@ -44,7 +45,7 @@ class Segment(NamedTuple):
 class Task(NamedTuple):
     """Part of one tensor, or many small tensors."""
 
-    source: Source
+    source: Origin
     dtype: DType
     segments: Sequence[Segment]
     names: Sequence[str]  # of each segment's tensor
@@ -58,25 +59,15 @@ class Partial(NamedTuple):
 
 
 class Device(ABC):
-    @property
-    def npu(self) -> "Npu | None":
-        """Itself, if it finds overflow by a status register."""
-        return None
+    name: str
 
-    def npu_report(self) -> NpuReport | None:
-        return None
+    @abstractmethod
+    def task_bytes(self, array: Array | None = None) -> int:
+        """The most that one task may hold: of files, or of an array in memory. Its buffers are made to fit."""
 
-    def tile_workers(self, threads: int) -> int:
-        """How many threads may hand it tiles. With 0, the caller does."""
+    def workers(self, threads: int) -> int:
+        """How many of the threads that are offered should hand it work. With 0, the caller does."""
         return threads
-
-    @abstractmethod
-    def task_bytes(self, source: Source) -> int:
-        """The most that one task may hold."""
-
-    @abstractmethod
-    def workers(self, source: Source, threads: int) -> int:
-        """How many threads should run tasks. With 0, the caller runs them itself."""
 
     @abstractmethod
     def adopt(self, array: Array) -> Array:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas import Formula
 from tensorcheck.formulas.histogram import Bins
-from tensorcheck.storage import Array
+from tensorcheck.storage.arrays import Array
 
 MAX_GIVEN = 4
 Tolerance = tuple[float, float]  # absolute and relative

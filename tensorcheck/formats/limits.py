@@ -6,6 +6,8 @@ MAX_TENSORS = 1_000_000
 MAX_RANK = 128
 MAX_ITEMS = 12 * MAX_TENSORS  # in a header's objects and arrays together
 MAX_INDEX_BYTES = 200_000_000
+MAX_ARRAYS = 200_000  # in a NumPy file or an archive, where each has a header of its own
+MAX_DIRECTORY_BYTES = 20_000_000
 SLICE_BYTES = 1 << 20
 PLAIN = bytes(set(range(256)) - set(b'",[{'))
 
@@ -30,7 +32,7 @@ def _check(data: bytes | bytearray, *bounds: tuple[bytes, int, int, str]) -> Non
     counts, is_inside, escape = [0] * len(bounds), False, b""
     for start in range(0, len(data), SLICE_BYTES):
         text = (escape + data[start : start + SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape = b"\\" * text.endswith(b"\\")
+        escape = b"\\" if text.endswith(b"\\") else b""
         parts = text.translate(None, PLAIN).replace(b'""', b"").split(b'"')  # without the strings that hold no mark
         outside = b"".join(parts[is_inside::2])
         is_inside ^= len(parts) % 2 == 0

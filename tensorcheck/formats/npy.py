@@ -1,29 +1,93 @@
-"""NumPy's .npy format, in which logits are often saved."""
+"""NumPy's .npy format: a header that is a Python literal, and one array. `numpy.save` can append more to a file."""
 
 import io
 import math
-from tokenize import TokenError
+import os
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import BinaryIO
 
 from tensorcheck.dtypes import dtype_named
-from tensorcheck.records import Tensor
+from tensorcheck.encodings.byte_order import BigEndian
+from tensorcheck.formats import limits
+from tensorcheck.formats.base import Data, Format, Header, OpenFile
+from tensorcheck.records import Flaw
+from tensorcheck.records.tensors import Extent, Source, Tensor
+from tensorcheck.words import counted
 
 MAGIC = b"\x93NUMPY"
-MAX_HEADER_BYTES = 1 << 14
+MAX_HEADER_BYTES = 10_012  # numpy.load refuses more
+TEXT_KINDS = "SUMm"  # strings and dates
+IGNORED_TAIL = "numpy.load ignores them, but a resumed download may have appended to the file. Fetch or save it again."
+
+_filters = threading.Lock()  # those of `warnings` belong to all threads
 
 
-def read_header(start: bytes | bytearray, size: int, name: str) -> tuple[Tensor, bool]:
-    """The array, and whether its values are little-endian and in row-major order. Raises ValueError."""
+def read_file(file: OpenFile, start: bytes) -> Header:
+    header, offset = Header(), 0
+    stem = os.path.splitext(os.path.basename(file.version.path or ""))[0]
+    while offset < file.size:
+        if not (text := file.read(offset, MAX_HEADER_BYTES)).startswith(MAGIC[: len(text)]):
+            problem = f"The file goes on for {counted(file.size - offset, 'byte')} after its last array"
+            header.flaws.append(Flaw("trailing-bytes", problem, severity="warning", advice=IGNORED_TAIL))
+            break
+        if (number := len(header.tensors) + len(header.skipped)) == limits.MAX_ARRAYS:
+            raise limits.beyond(limits.MAX_ARRAYS, "arrays in a NumPy file")
+        offset = add_array(header, f"{stem}.{number}" if number else stem, text, file.version, offset, file.size)
+    return header
+
+
+def add_array(header: Header, name: str, text: bytes | bytearray, source: Source, offset: int, size: int) -> int:
+    """Adds the array that starts with `text`, at `offset` in a source of `size` bytes. Gives the offset of its end."""
     from numpy.lib import format as npy
 
-    file = io.BytesIO(start)
+    stream = io.BytesIO(text)
     try:
-        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, is_fortran, kind = read(file)
-    except (ValueError, TypeError, SyntaxError, RecursionError, TokenError) as error:
-        raise ValueError(f"its .npy header is damaged: {error}") from None
-    if not (dtype := dtype_named(kind.name)):
-        hint = "; .npy has no name for BF16 or FP8, so save those as safetensors" * (kind.kind == "V")
-        raise ValueError(f"its values are {kind.name}, and not numbers{hint}")
-    if min(shape, default=0) < 0 or size != file.tell() + dtype.size(math.prod(shape)):
-        raise ValueError(f"it has {size - file.tell():,} bytes of data, which is not {dtype.name} {list(shape)}")
-    return Tensor(name, dtype, shape, file.tell()), not is_fortran and kind.byteorder != ">"
+        if (version := npy.read_magic(stream)) not in ((1, 0), (2, 0), (3, 0)):
+            raise ValueError(f"it has the unknown version {version[0]}.{version[1]}")
+        with _filters, warnings.catch_warnings(action="ignore"):  # about files that Python 2 wrote
+            read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+            shape, is_fortran, kind = read(stream)
+        if not all(type(length) is int and 0 <= length < 1 << 63 for length in shape) or len(shape) > 64:
+            raise ValueError(f"no array has the shape {list(shape)}")
+    except Exception as error:  # NumPy lets through whatever Python's tokeniser and parser raise
+        if str(error).startswith("EOF") and offset + len(text) < size:
+            raise limits.beyond(MAX_HEADER_BYTES, "bytes in an array's header") from None
+        if str(error).startswith("EOF"):
+            header.flaws.append(Flaw("truncated", "The file ends inside an array's header", name))
+        else:
+            problem, advice = f"Its header is damaged: {str(error)[:200]}", "Fetch or save the file again."
+            header.flaws.append(Flaw("bad-header", problem, name, advice=advice))
+        header.is_whole = False
+        return size
+    first = offset + stream.tell()
+    stop = size if kind.hasobject else first + kind.itemsize * math.prod(shape)
+    if stop > size:
+        problem = f"The file lacks the last {counted(stop - size, 'byte')} of this array's {stop - first:,}"
+        header.flaws.append(Flaw("truncated", problem, name))
+    if dtype := dtype_named(kind.name):
+        is_transposed = is_fortran and 0 not in shape and sum(length > 1 for length in shape) > 1
+        strides = tuple(kind.itemsize * math.prod(shape[:axis]) for axis in range(len(shape)))
+        extent = Extent(source, first, strides if is_transposed else None)
+        encoding = BigEndian(dtype) if kind.byteorder == ">" else None
+        header.tensors.append(Tensor(name, dtype, shape, (extent,), encoding, is_readable=stop <= size))
+    else:
+        is_unnamed = kind.kind == "V" and not kind.names
+        hint = "; NumPy has no name for BF16 or FP8, so save those as safetensors" if is_unnamed else ""
+        header.skipped.append(f"{name}: its values are {kind.name}, which is not read{hint}")
+        header.is_whole &= kind.kind in TEXT_KINDS
+    return stop
+
+
+def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mapping[str, str]) -> None:
+    from numpy import dtype
+    from numpy.lib import format as npy
+
+    for tensor in tensors:
+        described = {"descr": dtype(tensor.dtype.numpy_name).str, "fortran_order": False, "shape": tensor.shape}
+        npy.write_array_header_1_0(out, described)
+        out.writelines(data(tensor))
+
+
+FORMAT = Format("a .npy file", (".npy",), lambda start: start.startswith(MAGIC), read_file, write, names_tensors=False)

@@ -5,78 +5,76 @@ through: a repeated tensor name, a file without tensors, and some numbers at the
 """
 
 import json
-import math
 import reprlib
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO
 
 from tensorcheck.dtypes import DTYPES, DType, dtype_named
 from tensorcheck.formats import impostors, limits, strict_json
-from tensorcheck.records import Flaw, Tensor
+from tensorcheck.formats.base import Data, Format, Header, OpenFile
+from tensorcheck.records import Flaw
+from tensorcheck.records.tensors import Extent, Tensor
+from tensorcheck.words import counted, listed
 
 PREFIX_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000
-SNIFF_BYTES = 4096
 METADATA = "__metadata__"
 FIELDS = ("dtype", "shape", "data_offsets")
 LIMIT = 1 << 64  # on any integer, and on a tensor's count of values and of bits
 
 
-@dataclass
-class Layout:
-    """What a header says, checked against the size of the file."""
-
-    tensors: list[Tensor] = field(default_factory=list)  # in the order of their data
-    unreadable: set[str] = field(default_factory=set)  # those whose bytes are missing, or are another's too
-    metadata: dict[str, str] = field(default_factory=dict)
-    flaws: list[Flaw] = field(default_factory=list)
-
-
-def read_layout(read: Callable[[int, int], bytes | bytearray], size: int) -> Layout:
-    """`read(offset, length)` gives the bytes of a file of `size` bytes. Raises ReadError past a limit."""
-    start = bytes(read(0, SNIFF_BYTES))
+def recognises(start: bytes) -> bool:
     length = int.from_bytes(start[:PREFIX_BYTES], "little")
-    if flaw := _check_frame(start, length, size):
-        return Layout(flaws=[flaw])
-    limits.check_header(text := read(PREFIX_BYTES, length))
+    return 0 < length <= MAX_HEADER_BYTES and start[PREFIX_BYTES:].lstrip().startswith(b"{")
+
+
+def read_file(file: OpenFile, start: bytes) -> Header:
+    length = int.from_bytes(start[:PREFIX_BYTES], "little")
+    if flaw := _check_frame(start, length, file.size):
+        return Header(flaws=[flaw])
+    limits.check_header(text := file.read(PREFIX_BYTES, length))
     try:
-        header = strict_json.parse(text)
-        if not isinstance(header, dict):
+        entries = strict_json.parse(text)
+        if not isinstance(entries, dict):
             raise ValueError("is not a JSON object")
     except ValueError as error:
-        return Layout(flaws=[Flaw("bad-header", f"The header {error}")])
+        return Header(flaws=[Flaw("bad-header", f"The header {error}")])
 
     del text
-    if len(header) - (METADATA in header) > limits.MAX_TENSORS:
+    if (count := len(entries) - (METADATA in entries)) > limits.MAX_TENSORS:
         raise limits.beyond(limits.MAX_TENSORS, "tensors")
-    layout, data_start = Layout(), PREFIX_BYTES + length
-    for name in strict_json.repeated_keys(header):
-        layout.flaws.append(Flaw("bad-header", "The header has more than one entry of this name", name))
-    for name, entry in header.items():
+    header, source, data_start = Header(), file.version, PREFIX_BYTES + length
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # layers repeat their shapes, so each is kept once
+    for name in strict_json.repeated_keys(entries):
+        header.flaws.append(Flaw("bad-header", "The header has more than one entry of this name", name))
+    for name, entry in entries.items():
         try:
             if name == METADATA:
-                layout.metadata = _metadata(entry)
+                header.metadata = _metadata(entry)
             else:
-                layout.tensors.append(_tensor(name, entry, data_start))
+                dtype, shape, offset = _described(entry)
+                extent = Extent(source, data_start + offset)
+                header.tensors.append(Tensor(name, dtype, shapes.setdefault(shape, shape), (extent,)))
         except ValueError as error:
-            layout.flaws.append(Flaw("bad-header", f"The header's entry {error}", name))
-    if not header.keys() - {METADATA}:
-        layout.flaws.append(Flaw("no-tensors", "The file is well formed, but holds no tensors"))
-    _check_coverage(layout, data_start, size, all_known=len(layout.tensors) == len(header) - (METADATA in header))
-    return layout
+            header.flaws.append(Flaw("bad-header", f"The header's entry {error}", name))
+    if not count:
+        header.flaws.append(Flaw("no-tensors", "The file is well formed, but holds no tensors"))
+    _check_coverage(header, data_start, file.size, all_known=len(header.tensors) == count)
+    return header
 
 
-def encode_header(tensors: Iterable[tuple[str, DType, tuple[int, ...]]], metadata: dict[str, str]) -> bytes:
-    """All that goes before the data of these tensors. The library cannot write data that is not all in memory."""
-    header: dict[str, object] = {METADATA: metadata}
+def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mapping[str, str]) -> None:
+    """The safetensors library cannot write data that is not all in memory."""
+    entries: dict[str, object] = {METADATA: metadata}
     end = 0
-    for name, dtype, shape in tensors:
-        start, end = end, end + dtype.size(math.prod(shape))
-        header[name] = dict(zip(FIELDS, (dtype.name, shape, (start, end)), strict=True))
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    for tensor in tensors:
+        start, end = end, end + tensor.dtype.size(tensor.count)
+        entries[tensor.name] = dict(zip(FIELDS, (tensor.dtype.name, tensor.shape, (start, end)), strict=True))
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(PREFIX_BYTES, "little") + text
+    out.write(len(text).to_bytes(PREFIX_BYTES, "little") + text)
+    for tensor in tensors:
+        out.writelines(data(tensor))
 
 
 def _check_frame(start: bytes, length: int, size: int) -> Flaw | None:
@@ -107,7 +105,8 @@ def _metadata(entry: Any) -> dict[str, str]:
     return dict(entry)
 
 
-def _tensor(name: str, entry: Any, data_start: int) -> Tensor:
+def _described(entry: Any) -> tuple[DType, tuple[int, ...], int]:
+    """Gives an entry's dtype, its shape, and its offset into the data."""
     dtype_name, shape, offsets = _fields(entry)
     dtype = _dtype(dtype_name)
     if type(shape) is list and len(shape) > limits.MAX_RANK:
@@ -128,7 +127,7 @@ def _tensor(name: str, entry: Any, data_start: int) -> Tensor:
         raise ValueError(f"has {count:,} {dtype.name} values, which do not fill whole bytes")
     if bits // 8 != size:
         raise ValueError(f"gives {_bytes(size)} to {dtype.name} {_brief(shape)}, which takes {bits // 8:,}")
-    return Tensor(name, dtype, tuple(shape), data_start + offsets[0])
+    return dtype, tuple(shape), offsets[0]
 
 
 def _fields(entry: Any) -> list[Any]:
@@ -165,36 +164,39 @@ def _are_sizes(value: Any) -> bool:
     return True
 
 
-def _check_coverage(layout: Layout, data_start: int, size: int, all_known: bool) -> None:
+def _check_coverage(header: Header, data_start: int, size: int, all_known: bool) -> None:
     """The tensors must tile the data exactly. Holes are not reported if a bad entry may account for them."""
-    layout.tensors.sort(key=lambda tensor: (tensor.offset, tensor.size))
+    spans = [(tensor.extents[0].offset, tensor.size, i) for i, tensor in enumerate(header.tensors)]
+    spans.sort()
+    header.tensors = [header.tensors[i] for _, _, i in spans]
     end, last, cut = data_start, "", []
-    for tensor in layout.tensors:
-        stop = tensor.offset + tensor.size
-        if tensor.offset < end:
-            layout.flaws.append(Flaw("bad-header", f"Its data starts inside that of {_brief(last)}", tensor.name))
-            layout.unreadable.add(tensor.name)
-        elif tensor.offset > end and all_known:
-            problem = f"Its data follows a gap of {_bytes(tensor.offset - end)} that no tensor covers"
-            layout.flaws.append(Flaw("bad-header", problem, tensor.name))
-        if stop > size:
+    for tensor, (offset, length, _) in zip(header.tensors, spans, strict=True):
+        if offset < end:
+            header.flaws.append(Flaw("bad-header", f"Its data starts inside that of {_brief(last)}", tensor.name))
+            tensor.is_readable = False
+        elif offset > end and all_known:
+            problem = f"Its data follows a gap of {_bytes(offset - end)} that no tensor covers"
+            header.flaws.append(Flaw("bad-header", problem, tensor.name))
+        if offset + length > size:
             cut.append(tensor.name)
-        if stop > end:
-            end, last = stop, tensor.name
-    layout.unreadable.update(cut)
+            tensor.is_readable = False
+        if offset + length > end:
+            end, last = offset + length, tensor.name
     if cut:
-        names = ", ".join(cut[:3]) + (f" and {len(cut) - 3:,} more" if len(cut) > 3 else "")
-        problem = f"The file lacks its last {_bytes(end - size)} (of {end:,}), which cuts off {names}"
-        layout.flaws.append(Flaw("truncated", problem, cut[0]))
+        problem = f"The file lacks its last {_bytes(end - size)} (of {end:,}), which cuts off {listed(cut)}"
+        header.flaws.append(Flaw("truncated", problem, cut[0]))
     elif end < size and all_known:
-        layout.flaws.append(Flaw("trailing-bytes", f"The file goes on for {_bytes(size - end)} after its last tensor"))
+        header.flaws.append(Flaw("trailing-bytes", f"The file goes on for {_bytes(size - end)} after its last tensor"))
 
 
 def _bytes(count: int) -> str:
-    return f"{count:,} byte{'s' * (count != 1)}"
+    return counted(count, "byte")
 
 
 def _brief(value: Any) -> str:
     shortener = reprlib.Repr()
     shortener.maxstring, shortener.maxlevel = 120, 2
     return shortener.repr(value)
+
+
+FORMAT = Format("a safetensors file", (".safetensors",), recognises, read_file, write)

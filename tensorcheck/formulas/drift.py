@@ -7,13 +7,15 @@ from tensorcheck.formulas.finiteness import is_finite
 from tensorcheck.formulas.scalar import bits_of, from_bits, larger
 from tensorcheck.formulas.statistics import NEVER, TINY_UNIT
 
+BOTH_NAN, BOTH_POSINF, BOTH_NEGINF, UNLIKE = 1, 2, 4, 8
+
 
 class Counts(NamedTuple):
     """`largest` is the bit pattern of a magnitude. As integers those keep their order, and NaN comes above Inf."""
 
     changed: int
     beyond: int  # the tolerance
-    alike: int  # NaN on both sides
+    marks: int  # the kinds of pair that are not finite, as the bits below
     largest: int
 
 
@@ -60,15 +62,21 @@ def lift_change(a: float, b: float, gap: float, tolerance: tuple[float, float], 
 def lift_any_change(a: float, b: float, gap: float, tolerance: tuple[float, float], per_unit: Units) -> Change:
     """NaN in the place of NaN is no change, nor is Inf in that of the same Inf. No tolerance covers another."""
     if is_finite(a) & is_finite(b):
-        return lift_change(a, b, gap, tolerance, per_unit)
-    alike = (a != a) & (b != b)
-    changed = (a != b) & (not alike)
+        # Where the gap overflows float64, that of the halves does not, and units of half the size make up for it.
+        part, whole = (1.0, 1.0) if is_finite(gap) else (0.5, 2.0)
+        step = gap if is_finite(gap) else b * part - a * part
+        per_part = Units(per_unit.a * whole, per_unit.b * whole, per_unit.gap * whole)
+        counts, products = lift_change(a * part, b * part, step, (tolerance[0] * part, tolerance[1]), per_part)
+        return Change(Counts(counts.changed, counts.beyond, 0, bits_of(abs(gap))), products)
+    both_nan = (a != a) & (b != b)
+    changed = (a != b) & (not both_nan)
+    mark = UNLIKE if changed else BOTH_NAN if both_nan else BOTH_POSINF if a > 0 else BOTH_NEGINF
     size = 0.0 if not changed else math.inf if gap == gap else math.nan
-    return Change(Counts(int(changed), int(changed), int(alike), bits_of(size)), NO_CHANGE.products)
+    return Change(Counts(int(changed), int(changed), mark, bits_of(size)), NO_CHANGE.products)
 
 
 def add_counts(a: Counts, b: Counts) -> Counts:
-    return Counts(a.changed + b.changed, a.beyond + b.beyond, a.alike + b.alike, larger(a.largest, b.largest))
+    return Counts(a.changed + b.changed, a.beyond + b.beyond, a.marks | b.marks, larger(a.largest, b.largest))
 
 
 def add_products(a: Products, b: Products) -> Products:
@@ -98,7 +106,7 @@ def merge_drifts(a: Drift, b: Drift) -> Drift:
 def finish_drift(drift: Drift) -> tuple[float, float, float | None]:
     """The largest gap, |b - a| / |a|, and the cosine, which a vector of zeros does not have."""
     (aa, bb, ab, gaps), units, largest = drift.products, drift.units, from_bits(drift.counts.largest)
-    if not largest < math.inf:
+    if drift.counts.marks & UNLIKE:
         return largest, largest, math.nan
     relative = math.inf if gaps else 0.0
     if aa and gaps:

@@ -9,7 +9,7 @@ import numpy as np
 from tensorcheck.interop.foreign import Foreign
 from tensorcheck.interop.known import CuPy, NumPy, Torch
 from tensorcheck.interop.library import Library
-from tensorcheck.storage import Array
+from tensorcheck.storage.arrays import Array
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tensorcheck.dtypes import DTYPES, DType
 from tensorcheck.interop import driver
-from tensorcheck.storage import Array
+from tensorcheck.storage.arrays import Array
 
 # ml_dtypes gives each F4 or F6 value a byte of its own.
 BY_NUMPY_NAME = {row.numpy_name: row if row.bits >= 8 else replace(row, bits=8) for row in DTYPES.values()}

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorcheck import devices
-from tensorcheck.calculators import Calculator, calculator_for
 from tensorcheck.devices import Choice
 from tensorcheck.devices.runtime.cores import thread_count
 from tensorcheck.dtypes import ARITHMETIC, DType, Kind
+from tensorcheck.execution.calculators import Calculator, calculator_for
 from tensorcheck.interop.arrays import library_of
 from tensorcheck.interop.library import Library
 from tensorcheck.storage.arrays import Array, dense_strides

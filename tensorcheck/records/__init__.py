@@ -1,50 +1,25 @@
 """The records that cross layers."""
 
-import math
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tensorcheck.dtypes import DType
+from tensorcheck.records.tensors import Tensor
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["pass", "fail", "incomplete"]
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
-    """A tensor whose values lie, in row-major order, at `offset` in some source."""
-
-    name: str
-    dtype: DType
-    shape: tuple[int, ...]
-    offset: int
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def size(self) -> int:
-        return self.dtype.size(self.count)
-
-    def index(self, position: int) -> tuple[int, ...]:
-        """The index, one integer for each axis, of the value at a row-major position."""
-        index = []
-        for length in reversed(self.shape):
-            position, remainder = divmod(position, length)
-            index.append(remainder)
-        return tuple(reversed(index))
-
-
-@dataclass(frozen=True, slots=True)
 class Flaw:
-    """A breach of the file format, with the name of the rule that reports it."""
+    """A breach of a file's format, with the name of the rule that reports it and what differs from that rule."""
 
     rule: str
     problem: str
     tensor: str | None = None
+    severity: Severity | None = None
+    advice: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,9 +44,11 @@ class TensorReport:
 
 @dataclass(slots=True)
 class Measurement:
-    """All that one pass learns about a tensor. Positions are row-major. Freezing it would slow large headers."""
+    """All that one pass learns about a tensor. It is not frozen, as that would slow large headers.
 
-    tensor: Tensor
+    The first NaN and Inf are row-major positions. Runs of zeros follow the bytes, and so are those of `as_stored()`.
+    """
+
     statistics: TensorReport
     first_nan: int | None
     first_posinf: int | None
@@ -260,7 +237,6 @@ class ScanReport(JobReport):
 class TensorNorm:
     """`values()` gives the norms in row-major order, a few at a time. `low` and `high` pass over NaN if they can."""
 
-    path: str
     tensor: Tensor
     shape: tuple[int, ...]
     low: float

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tensorcheck.records import Finding, JobReport, Tensor, TensorReport, Verdict
+from tensorcheck.records import Finding, JobReport, TensorReport, Verdict
+from tensorcheck.records.tensors import Tensor
 
 KlInput = Literal["logits", "logprobs", "probs", "histogram"]
 

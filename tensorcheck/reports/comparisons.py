@@ -7,8 +7,9 @@ from typing import TypeVar
 from click import style
 
 from tensorcheck.dtypes import C64
-from tensorcheck.records import Finding, Tensor
+from tensorcheck.records import Finding
 from tensorcheck.records.comparisons import DiffReport, KlReport, KlSummary, Prefixes, Step, TensorDiff, TimelineReport
+from tensorcheck.records.tensors import Tensor
 from tensorcheck.reports.charts import sparkline
 from tensorcheck.reports.findings import badge, finding_lines, footer_lines, place_of, table_lines
 from tensorcheck.words import counted, listed, natural, number, percent, printable

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from click import style
 
-from tensorcheck.records import Tensor
 from tensorcheck.records.comparisons import CloseUp, DamageMap, TreeReport
+from tensorcheck.records.tensors import Tensor
 from tensorcheck.reports.charts import bars
 from tensorcheck.reports.comparisons import described
 from tensorcheck.reports.findings import finding_lines, footer_lines, place_of, table_lines
@@ -25,6 +25,12 @@ class Node(NamedTuple):
     children: tuple[tuple[str, "Node"], ...]
     values: int
     size: int
+
+
+def show_lines(report: TreeReport | CloseUp, *, quiet: bool = False, every: bool = False) -> Iterator[str]:
+    if quiet:
+        return finding_lines(report.findings, place_of)
+    return tree_lines(report, every=every) if isinstance(report, TreeReport) else close_up_lines(report)
 
 
 def tree_lines(report: TreeReport, *, every: bool = False) -> Iterator[str]:

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from tensorcheck.dtypes import DTYPES, F8_E8M0, DType, Kind, Specials
+from tensorcheck.dtypes import DTYPES, F8_E8M0, Kind, Specials
 from tensorcheck.records import Finding, Rule
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import Subject
+from tensorcheck.rules.policy import Policy
+from tensorcheck.rules.subjects import Contents, Subject, Watcher, watchers
 from tensorcheck.words import counted, number
 
 TITLE = "Casts to another dtype"
@@ -23,18 +24,25 @@ IN_MASK = "A mask works as well with -Inf, if the dtype has one and no row of it
 ACTIVATIONS = "A model whose weights fit can still overflow as it runs, so try it on real inputs."
 
 
-class Cast:
-    """What rounding to the nearest value of `target` would do to one checkpoint."""
+@watchers
+class Cast(Watcher):
+    """What rounding to the nearest value of the policy's `cast` would do to one checkpoint."""
 
-    def __init__(self, target: DType) -> None:
-        self.target, self.fits = target, True
+    @staticmethod
+    def is_on(policy: Policy) -> bool:
+        return policy.cast is not None
+
+    def __init__(self, policy: Policy) -> None:
+        assert policy.cast
+        self.target = target = policy.cast
+        self.fits = True
         self.flushed = self.flushing = 0  # values, and the tensors that they are in
         self.worst = 0.0, ""  # the largest share of a tensor that is flushed
         # A tie goes to the even mantissa. The largest value's is odd, unless NaN has taken the pattern above it.
         tie = target.largest + math.ldexp(0.5, math.frexp(target.largest)[1] - 1 - target.mantissa)
         self.overflow = math.nextafter(tie, math.inf) if target.specials is Specials.ALL_ONES_NAN else tie
 
-    def check(self, subject: Subject) -> Iterator[Finding]:
+    def see(self, subject: Subject) -> Iterator[Finding]:
         tensor, target = subject.tensor, self.target
         if tensor.dtype not in TARGETS or not subject.peak:
             return
@@ -47,16 +55,18 @@ class Cast:
         if subject.peak >= self.overflow:
             where = subject.magnitudes(self.overflow)
             what = f"{where.number:,} beyond {target.name}'s ±{target.largest:g}"
-            more = f"; the largest magnitude is {number(subject.peak)}" + f"; {flushed:,} would flush to zero" * bool(
-                flushed
-            )
+            more = f"; the largest magnitude is {number(subject.peak)}"
+            more += f"; {flushed:,} would flush to zero" if flushed else ""
             if roles.is_mask(tensor) and (subject.found.max or 0) < self.overflow:
                 yield subject.located(CAST_OVERFLOW, what, where, more, "note", IN_MASK)
             else:
                 self.fits = False
                 yield subject.located(CAST_OVERFLOW, what, where, more)
 
-    def summary(self, path: str | None, all_read: bool) -> Finding:
+    def end_checkpoint(self, contents: Contents) -> Iterator[Finding]:
+        if not contents.statistics:
+            return
+        all_read = contents.is_whole and len(contents.statistics) == len(contents.tensors)
         weights = "Weights" if all_read else "Of those that were read, the weights"
         problem = f"{weights} {'fit' if self.fits else 'do not fit'} {self.target.name}; activations not checked"
         if self.flushed:
@@ -65,4 +75,4 @@ class Cast:
                 f". {counted(self.flushed, 'value')} in {counted(self.flushing, 'tensor')} would flush to zero, at "
                 f"worst {100 * share:.3g}% of {name}"
             )
-        return CAST_OVERFLOW.finding(problem, path, severity="note", advice=ACTIVATIONS)
+        yield CAST_OVERFLOW.finding(problem, contents.path, severity="note", advice=ACTIVATIONS)

@@ -17,9 +17,11 @@ from tensorcheck.rules import (
     structure,
     untrained,
 )
-from tensorcheck.rules.subjects import CHECKPOINT_CHECKS, TENSOR_CHECKS
+from tensorcheck.rules.subjects import each_checkpoint, each_loading, each_save, each_tensor, watchers
 
-__all__ = ["CHAPTERS", "CHECKPOINT_CHECKS", "POLICY_RULES", "SCAN_RULES", "TENSOR_CHECKS"]
+__all__ = [
+    "CHAPTERS", "POLICY_RULES", "SCAN_RULES", "each_checkpoint", "each_loading", "each_save", "each_tensor", "watchers",
+]  # fmt: skip
 
 
 def _rules(module: ModuleType) -> list[Rule]:

@@ -13,7 +13,8 @@ VALUES_DIFFER = Rule(
 TENSORS_DIFFER = Rule(
     "tensors-differ",
     "error",
-    "Tensors that only one side has, or whose shapes differ. No tolerance covers them.",
+    "Tensors that only one side has, or whose shapes differ. No tolerance covers them. For `histogram`, other shapes "
+    "are a warning, and under `--max-mean` an error.",
     "Pair them with --rename OLD=NEW, or leave them out with --exclude.",
 )
 SHARED_NAN = Rule(
@@ -22,10 +23,17 @@ SHARED_NAN = Rule(
     "NaN at the same places on both sides, which is no difference.",
     "Both checkpoints are damaged alike. `tensorcheck scan` says where.",
 )
+SHARED_INF = Rule(
+    "shared-inf",
+    "warning",
+    "The same Inf at the same places on both sides, which is no difference. -Inf in a mask is healthy.",
+    "Both checkpoints are damaged alike. `tensorcheck scan` says where.",
+)
 NO_DISTRIBUTION = Rule(
     "no-distribution",
     "error",
-    "A row with a NaN, a +Inf, a negative probability, or no token that is possible. For `histogram`, a NaN.",
+    "A row with a NaN, a +Inf, a negative probability, or no token that is possible. For `histogram`, a NaN, or an "
+    "Inf outside a mask.",
     "The model overflowed, or the row is padding. Leave padding out with --mask.",
 )
 NOT_NORMALISED = Rule(

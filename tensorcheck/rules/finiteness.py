@@ -1,6 +1,7 @@
 """Rules about NaN and Inf."""
 
 from tensorcheck.records import Finding, Rule, TensorReport
+from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.subjects import Matches, Subject, each_tensor
 
@@ -51,6 +52,12 @@ def inf(subject: Subject) -> Finding | None:
     what = " and ".join(f"{where.number:,} {sign}" for sign, where in signs.items())
     counts, firsts = zip(*signs.values(), strict=True)
     return subject.located(INF, what, Matches(sum(counts), min(firsts)), "", "note" if excuse else None, excuse)
+
+
+def may_hold_inf(tensor: Tensor, has_posinf: bool, has_neginf: bool) -> bool:
+    """Whether these infinities are of a healthy use, for a command that has not counted them."""
+    last = tensor.name.rpartition(".")[2]
+    return (not has_posinf and (roles.is_mask(tensor) or last == "max_val")) or (not has_neginf and last == "min_val")
 
 
 def _is_unused_observer(found: TensorReport) -> bool:

@@ -1,11 +1,11 @@
 """The rules that compare a checkpoint with the one before it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
 
-from tensorcheck.records import Finding, Rule, Tensor, Threshold
+from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules import roles
-from tensorcheck.rules.policy import Settings
+from tensorcheck.rules.subjects import Save, each_save
 from tensorcheck.words import counted, listed, number
 
 TITLE = "What `timeline` finds"
@@ -24,22 +24,16 @@ BLOW_UP = Rule(
 )
 
 
-def is_learned(tensor: Tensor) -> bool:
-    return not (tensor.dtype.is_integer or roles.is_mask(tensor) or roles.is_optimizer_state(tensor))
-
-
-def blow_up(
-    tensor: Tensor, path: str | None, first: float, before: float, now: float, settings: Settings
-) -> Finding | None:
-    """From its norm at the first checkpoint that had it, at the one before this, and now."""
-    if not (now > settings.limit(FACTOR) * before and roles.is_matrix(tensor)):
-        return None
-    root = math.sqrt(tensor.count)
-    must_grow = roles.is_lora_b(tensor) or min(first, before) <= settings.limit(NEAR_ZERO) * root
-    if must_grow and now <= root:
-        return None
-    problem = f"Its norm went from {number(before)} to {number(now)}"
-    return BLOW_UP.finding(problem, path, tensor.name, severity="warning" if must_grow else "error")
+@each_save
+def blow_up(save: Save) -> Iterator[Finding]:
+    for tensor, first, before, now in save.trends:
+        settings = save.policy.settings(tensor.name)
+        if now > settings.limit(FACTOR) * before and roles.is_matrix(tensor):
+            root = math.sqrt(tensor.count)
+            must_grow = roles.is_lora_b(tensor) or min(first, before) <= settings.limit(NEAR_ZERO) * root
+            if not must_grow or now > root:
+                problem = f"Its norm went from {number(before)} to {number(now)}"
+                yield BLOW_UP.finding(problem, tensor.path, tensor.name, severity="warning" if must_grow else "error")
 
 
 TENSORS_LOST = Rule(
@@ -50,8 +44,7 @@ TENSORS_LOST = Rule(
 )
 
 
-def tensors_lost(path: str, before: Mapping[str, object], now: Mapping[str, object]) -> Finding | None:
-    """From the shapes at two steps."""
-    if not (lost := [name for name, shape in before.items() if now.get(name) != shape]):
-        return None
-    return TENSORS_LOST.finding(f"{counted(len(lost), 'tensor')} gone or reshaped: {listed(lost)}", path)
+@each_save
+def tensors_lost(save: Save) -> Iterator[Finding]:
+    if lost := [name for name, shape in save.earlier_shapes.items() if save.shapes.get(name) != shape]:
+        yield TENSORS_LOST.finding(f"{counted(len(lost), 'tensor')} gone or reshaped: {listed(lost)}", save.path)

@@ -1,13 +1,15 @@
 """The rule about runs of zeros, which may go on from one tensor into the next."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import NamedTuple
 
 from tensorcheck.dtypes import U8
-from tensorcheck.records import Finding, Measurement, Rule, Tensor, Threshold
+from tensorcheck.records import Finding, Measurement, Rule, Threshold
+from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import Subject
+from tensorcheck.rules.policy import Policy
+from tensorcheck.rules.subjects import Subject, Watcher, watchers
 from tensorcheck.words import listed
 
 TITLE = "Ranges that were never written"
@@ -28,30 +30,53 @@ ZERO_HOLE = Rule(
 MAX_ROWS_TRIED = 64  # on each side, in search of an intact one
 
 
-class Zeros(NamedTuple):
-    """The part of a run that lies in one tensor."""
+@dataclass(frozen=True)
+class Zeros:
+    """The part of a run that lies in one tensor. The subject has the tensor `as_stored`, and `original` is itself."""
 
     subject: Subject
     span: range
+    original: Tensor
 
     @property
     def bytes(self) -> range:
+        tensor, offset = self.subject.tensor, self.subject.tensor.extents[0].offset
+        return range(offset + tensor.bytes_for(self.span.start), offset + tensor.bytes_for(self.span.stop))
+
+    @property
+    def is_in_a_file(self) -> bool:
+        """Whether `bytes` are those of a file, in which the run may go on into the next tensor."""
         tensor = self.subject.tensor
-        return range(
-            tensor.offset + tensor.dtype.size(self.span.start), tensor.offset + tensor.dtype.size(self.span.stop)
-        )
+        return tensor.is_dense and tensor.path is not None and not isinstance(tensor.extents[0].source, Member)
+
+    @property
+    def index(self) -> tuple[int, ...]:
+        index, axes = self.subject.tensor.index(self.span.start), self.original.stored_axes()
+        return tuple(index[axes.index(axis)] for axis in range(len(axes))) if axes else index
 
 
-def has_runs(measured: Measurement) -> bool:
-    return bool(measured.leading_zeros or measured.trailing_zeros or measured.longest_zeros)
+@watchers
+class Holes(Watcher):
+    def __init__(self, policy: Policy) -> None:
+        self.with_runs: list[Subject] = []
+
+    def see(self, subject: Subject) -> Iterable[Finding]:
+        measured = subject.measured
+        if subject.found.zeros and (measured.leading_zeros or measured.trailing_zeros or measured.longest_zeros):
+            self.with_runs.append(subject)
+        return ()
+
+    def end_file(self) -> Iterator[Finding]:
+        subjects, self.with_runs = self.with_runs, []
+        return _holes(sorted(subjects, key=lambda subject: subject.tensor.extents[0].offset))
 
 
-def find(subjects: Iterable[Subject]) -> Iterator[Finding]:
-    """`subjects` are those of one file that have runs. A run goes on from one tensor into the next."""
+def _holes(subjects: Iterable[Subject]) -> Iterator[Finding]:
     run: list[Zeros] = []
-    for subject in sorted(subjects, key=lambda subject: subject.tensor.offset):
-        for zeros in (Zeros(subject, span) for span in _spans(subject)):
-            if run and (subject.path is None or zeros.bytes.start != run[-1].bytes.stop):
+    for subject in subjects:
+        stored = subject if subject.tensor.is_dense else replace(subject, tensor=subject.tensor.as_stored())
+        for zeros in (Zeros(stored, span, subject.tensor) for span in _spans(stored)):
+            if run and not (zeros.is_in_a_file and run[-1].is_in_a_file and zeros.bytes.start == run[-1].bytes.stop):
                 yield from _judge(run)
                 run = []
             run.append(zeros)
@@ -98,12 +123,12 @@ def _judge(run: Sequence[Zeros]) -> Iterator[Finding]:
     cut = (zeros for zeros, at_start in ((first, True), (last, False)) if _cuts_a_row(zeros, at_start))
     if culprit := next(cut, swallowed[0] if len(swallowed) > 1 else None):
         tensor, path = culprit.subject.tensor, culprit.subject.path
-        problem = f"{size:,} zero bytes in a row, from {list(tensor.index(culprit.span.start))} here"
-        if path is not None:
+        problem = f"{size:,} zero bytes in a row, from {list(culprit.index)} here"
+        if culprit.is_in_a_file:
             problem += f": bytes {first.bytes.start:,} to {last.bytes.stop - 1:,} of the file"
         if others := [zeros.subject.tensor.name for zeros in run if zeros is not culprit]:
             problem += f", which also cover {listed(others)}"
-        yield ZERO_HOLE.finding(problem, path, tensor.name, tensor.index(culprit.span.start))
+        yield ZERO_HOLE.finding(problem, path, tensor.name, culprit.index)
 
 
 def _swallows_a_matrix(zeros: Zeros) -> bool:
@@ -115,7 +140,7 @@ def _swallows_a_matrix(zeros: Zeros) -> bool:
 
 
 def _cuts_a_row(zeros: Zeros, at_start: bool) -> bool:
-    subject, span = zeros
+    subject, span = zeros.subject, zeros.span
     if not (row := _row_length(subject.tensor)):
         return False
     number, column = divmod(span.start if at_start else span.stop, row)

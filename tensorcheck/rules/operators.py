@@ -16,6 +16,12 @@ OVERFLOW = Rule(
     "A gradient that is not finite, before or after it is unscaled.",
     "Skip this step's update, and lower the loss scale.",
 )
+UNDERFLOW = Rule(
+    "underflow",
+    "warning",
+    "A gradient of which most values that were not zero become zero when they are unscaled.",
+    "Its dtype is too narrow for the true gradients, which is why they were scaled. Convert IN to F32 first.",
+)
 HIDDEN_OVERFLOW = Rule(
     "hidden-overflow",
     "error",

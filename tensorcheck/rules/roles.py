@@ -3,7 +3,7 @@
 import re
 
 from tensorcheck.dtypes import Kind
-from tensorcheck.records import Tensor
+from tensorcheck.records.tensors import Tensor
 
 # GPT-2's `attn.bias` is a mask, and its `c_attn.bias` is an ordinary bias.
 _MASK = re.compile(r"(mask|masked_bias|(^|[._])IGNORE|(^|\.)attn\.bias)\Z")
@@ -59,6 +59,11 @@ def is_lora_b(tensor: Tensor) -> bool:
 
 def is_optimizer_state(tensor: Tensor) -> bool:
     return bool(_OPTIMIZER_STATE.search(tensor.name))
+
+
+def is_learned(tensor: Tensor) -> bool:
+    """Tells weights from an optimizer's state, and from bookkeeping such as masks and integers."""
+    return not (tensor.dtype.is_integer or is_mask(tensor) or is_optimizer_state(tensor))
 
 
 def is_variance(tensor: Tensor) -> bool:

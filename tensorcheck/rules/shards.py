@@ -1,9 +1,10 @@
 """Rules about the files of one checkpoint, taken together."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from tensorcheck.records import Finding, Index, Rule, Tensor
+from tensorcheck.records import Finding, Rule
+from tensorcheck.rules.subjects import Shards, each_loading
 
 TITLE = "Folders and shards"
 
@@ -50,17 +51,22 @@ STRAY_SHARDS = Rule(
 )
 
 
-def check_members(index: Index | None, held: Mapping[str, Mapping[str, Tensor]], is_whole: bool) -> Iterator[Finding]:
-    """`held` has the tensors of each file whose header could be read."""
+@each_loading
+def shards_agree(shards: Shards) -> Iterator[Finding]:
+    index, is_whole = shards.index, shards.is_whole
+    if not index and len(shards.held) < 2:
+        return
     first_seen: dict[str, str] = {}
-    for path, tensors in held.items() if index or len(held) > 1 else ():
-        for name in tensors:
-            if (first := first_seen.setdefault(name, path)) != path:
-                yield DUPLICATE_TENSOR.finding(f"It is also in {os.path.basename(first)}", path, name)
+    repeats: set[tuple[str, str]] = set()
+    for path, tensors in shards.held.items():
+        for tensor in tensors:
+            if (first := first_seen.setdefault(tensor.name, path)) != path:
+                repeats.add((tensor.name, path))
+                yield DUPLICATE_TENSOR.finding(f"It is also in {os.path.basename(first)}", path, tensor.name)
     if not index:
         return
     for name, home in index.homes.items():
-        if home in held and name not in held[home]:
+        if home in shards.held and first_seen.get(name) != home and (name, home) not in repeats:
             instead = f"it is in {os.path.basename(first_seen[name])}" if name in first_seen else "no shard holds it"
             yield INDEX_MISMATCH.finding(
                 f"The index places it in {os.path.basename(home)}, but {instead}", index.path, name
@@ -70,7 +76,7 @@ def check_members(index: Index | None, held: Mapping[str, Mapping[str, Tensor]],
     if unlisted := [name for name in first_seen if name not in index.homes]:
         problem = f"The index leaves out {len(unlisted):,} of {len(first_seen):,} tensors, such as {unlisted[0]}"
         yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=UNLISTED)
-    size = sum(tensor.size for tensors in held.values() for tensor in tensors.values())
+    size = sum(tensor.size for tensors in shards.held.values() for tensor in tensors)
     if index.total_size not in (None, size):
         problem = f"The index gives a total_size of {index.total_size:,} bytes, and the tensors take {size:,}"
         yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=HARMLESS)

@@ -1,14 +1,15 @@
 """Rules about the file itself."""
 
-from tensorcheck.records import Finding, Flaw, Rule
+from tensorcheck.records import Finding, Rule
+from tensorcheck.records.tensors import Tensor
 
 TITLE = "Files"
 
 NOT_SAFETENSORS = Rule(
     "not-safetensors",
     "error",
-    "Another kind of file. An empty or all-zero file, a Git LFS pointer, a web page, a JSON error reply, a pickle, a "
-    "zip archive, GGUF and others are named as such.",
+    "Another kind of file than its name says. An empty or all-zero file, a Git LFS pointer, a web page, a JSON error "
+    "reply, a pickle, a zip archive, GGUF and others are named as such.",
     "Download or save the checkpoint again, or convert it to safetensors.",
 )
 TRUNCATED = Rule(
@@ -21,7 +22,7 @@ TRUNCATED = Rule(
 TRAILING_BYTES = Rule(
     "trailing-bytes",
     "error",
-    "Bytes after the last tensor. The tensors are still read.",
+    "Bytes after the last tensor. The tensors are still read. In a `.npy` file, which still loads, it is a warning.",
     "Loaders refuse such a file. A resumed download may have appended to it, or it was written over a longer one. "
     "Delete it, and fetch or save it again.",
 )
@@ -29,7 +30,8 @@ BAD_HEADER = Rule(
     "bad-header",
     "error",
     "Anything else for which the safetensors library refuses a file: invalid JSON, a header over 100 MB, an unknown "
-    "dtype, a size that disagrees with the shape, gaps or overlaps. Also a repeated name, which it lets through.",
+    "dtype, a size that disagrees with the shape, gaps or overlaps. Also a repeated name, which it lets through. "
+    "In a NumPy file, a damaged header of an array, or a damaged directory of the archive.",
     "The file was damaged, or written by a faulty tool. Fetch it again, or save it with safetensors.",
 )
 NO_TENSORS = Rule(
@@ -39,8 +41,15 @@ NO_TENSORS = Rule(
     "An empty state dict was saved, often because the weights were sharded (ZeRO-3, FSDP) or an adapter's names did "
     "not match. Gather the weights and save again.",
 )
-_BY_NAME = {rule.name: rule for rule in (NOT_SAFETENSORS, TRUNCATED, TRAILING_BYTES, BAD_HEADER, NO_TENSORS)}
+CHECKSUM_MISMATCH = Rule(
+    "checksum-mismatch",
+    "error",
+    "A tensor whose bytes disagree with the CRC-32 that its archive holds for them, or cannot be inflated.",
+    "The file was damaged after it was written. Fetch or save it again.",
+)
 
 
-def report(flaw: Flaw, path: str) -> Finding:
-    return _BY_NAME[flaw.rule].finding(flaw.problem, path, flaw.tensor)
+def checksum_mismatch(tensor: Tensor) -> Finding:
+    return CHECKSUM_MISMATCH.finding(
+        "Its bytes do not have the CRC-32 that was saved with them", tensor.path, tensor.name
+    )

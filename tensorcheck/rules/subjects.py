@@ -1,12 +1,13 @@
-"""What a rule is given: one tensor, or one checkpoint."""
+"""What a rule is given, and the decorators by which it asks for that."""
 
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from tensorcheck.records import Finding, Measurement, Rule, Severity, Tensor, TensorReport, Threshold
+from tensorcheck.records import Finding, Index, Measurement, Rule, Severity, TensorReport, Threshold
+from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.policy import Policy, Settings
 
 LARGEST = sys.float_info.max
@@ -25,7 +26,7 @@ class Values(Protocol):
     def find(self, tensor: Tensor, low: float, high: float, either_sign: bool) -> Matches: ...
 
     def measure(self, tensor: Tensor, spans: Iterable[range]) -> Iterable[Measurement]:
-        """Each span of positions as a tensor of its own. They come in rising order, and start on whole bytes."""
+        """Measures each span of positions by itself. They come in rising order, and start on whole bytes."""
 
 
 @dataclass(slots=True)
@@ -84,7 +85,6 @@ class Contents:
 
     path: str | None
     tensors: Mapping[str, Tensor]
-    homes: Mapping[str, str]  # the file of each tensor
     selected: Sequence[Tensor]
     statistics: Mapping[str, TensorReport]  # of those that were read
     is_whole: bool  # whether `tensors` is all that the checkpoint has
@@ -93,24 +93,74 @@ class Contents:
     policy: Policy
 
     def finding(self, rule: Rule, problem: str, name: str | None = None, severity: Severity | None = None) -> Finding:
-        return rule.finding(
-            problem, self.path if name is None else self.homes.get(name, self.path), name, severity=severity
-        )
+        path = self.tensors[name].path if name is not None and name in self.tensors else self.path
+        return rule.finding(problem, path, name, severity=severity)
 
 
-TensorCheck = Callable[[Subject], Finding | None]
-CheckpointCheck = Callable[[Contents], Iterable[Finding]]
+@dataclass(frozen=True)
+class Shards:
+    """A checkpoint's files, as their headers describe them."""
 
-TENSOR_CHECKS: list[TensorCheck] = []
-CHECKPOINT_CHECKS: list[CheckpointCheck] = []
-
-
-def each_tensor(check: TensorCheck) -> TensorCheck:
-    """There may be 100,000 tensors, so such a check looks at a number before it looks at a name."""
-    TENSOR_CHECKS.append(check)
-    return check
+    index: Index | None
+    held: Mapping[str, Sequence[Tensor]]  # by each file that has any
+    is_whole: bool
 
 
-def each_checkpoint(check: CheckpointCheck) -> CheckpointCheck:
-    CHECKPOINT_CHECKS.append(check)
-    return check
+class Trend(NamedTuple):
+    """A weight's finite norms: at the first save that had it, at the one before this, and now."""
+
+    tensor: Tensor
+    first: float
+    before: float
+    now: float
+
+
+@dataclass(frozen=True)
+class Save:
+    """One step of a run, beside those before it."""
+
+    path: str
+    trends: Sequence[Trend]
+    shapes: Mapping[str, tuple[int, ...]]  # of its weights
+    earlier_shapes: Mapping[str, tuple[int, ...]]  # at the latest save that passed, or none if this one did not
+    policy: Policy
+
+
+class Watcher:
+    """A check that remembers the tensors that it has seen. Each checkpoint gets a new one."""
+
+    def __init__(self, policy: Policy) -> None:
+        pass
+
+    @staticmethod
+    def is_on(policy: Policy) -> bool:
+        return True
+
+    def see(self, subject: Subject) -> Iterable[Finding]:
+        return ()
+
+    def end_file(self) -> Iterable[Finding]:
+        """It is called even if the file could not be read to its end."""
+        return ()
+
+    def end_checkpoint(self, contents: Contents) -> Iterable[Finding]:
+        return ()
+
+
+Check = TypeVar("Check")
+
+
+class Checks(list[Check]):
+    """A decorator that lists the functions which it is put on."""
+
+    def __call__(self, check: Check) -> Check:
+        self.append(check)
+        return check
+
+
+# There may be 100,000 tensors, so a check of each looks at a number before it looks at a name.
+each_tensor = Checks[Callable[[Subject], Finding | None]]()
+each_checkpoint = Checks[Callable[[Contents], Iterable[Finding]]]()
+each_loading = Checks[Callable[[Shards], Iterable[Finding]]]()  # by any command
+each_save = Checks[Callable[[Save], Iterable[Finding]]]()
+watchers = Checks[type[Watcher]]()

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from tensorcheck.dtypes import F4, DType
+from tensorcheck.records.tensors import Extent, Source, Tensor
 
 
 @dataclass(slots=True)
@@ -73,11 +74,21 @@ class Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
-    """The address space of the host or of one GPU, in which many dense arrays are read in place."""
+class Memory(Source):
+    """The address space of the host or of one GPU, in which arrays are read in place while `owner` keeps them alive."""
 
+    path = None
     gpu: int | None
     owner: object
+
+    def tensor(self, name: str, array: Array) -> Tensor:
+        extent = Extent(self, array.address, None if array.is_dense else array.strides)
+        return Tensor(name, array.dtype, array.shape, (extent,))
+
+    def array(self, tensor: Tensor) -> Array:
+        _, address, strides, _ = tensor.extents[0]
+        strides = strides or dense_strides(tensor.shape, tensor.dtype)
+        return Array(address, tensor.dtype, tensor.shape, strides, self.gpu, self.owner)
 
 
 @lru_cache(1024)

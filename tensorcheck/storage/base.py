@@ -6,13 +6,15 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from tensorcheck.records import NotChecked
+from tensorcheck.records.tensors import Source
 
 CHANGED = "the file changed while it was being read; try again once it is complete"
 
 
-class Edition(ABC):
+class FileVersion(Source, ABC):
     """A file as it was when it was opened. It holds nothing open, and can be sent to another machine."""
 
+    path: str
     size: int
 
     @property
@@ -22,16 +24,16 @@ class Edition(ABC):
 
     @property
     def caveat(self) -> str | None:
-        """What cannot be checked of it."""
+        """Says what cannot be checked of it."""
         return None
 
     @abstractmethod
     def reopened(self) -> AbstractContextManager["File"]:
-        """What is read counts only once `verify` has passed."""
+        """Opens it again. What is read counts only once `verify` has passed."""
 
     @abstractmethod
     def verify(self) -> None:
-        """Raises ReadError if the path no longer leads to this edition."""
+        """Raises ReadError if the path no longer leads to this version."""
 
     @abstractmethod
     def label(self) -> tuple[str, str] | None:
@@ -39,12 +41,16 @@ class Edition(ABC):
 
 
 class File(ABC):
-    edition: Edition
+    version: FileVersion
     size: int
 
     @abstractmethod
     def read(self, offset: int, size: int) -> bytes | bytearray:
         """Up to `size` bytes, and fewer only at the end of the file."""
+
+    def fill(self, buffer: memoryview, offset: int) -> None:
+        """Fills the whole buffer, or raises ReadError."""
+        buffer[:] = self.read(offset, len(buffer))
 
 
 class Listing(NamedTuple):
@@ -59,7 +65,7 @@ class Storage(ABC):
 
     @abstractmethod
     def open(self, path: str) -> AbstractContextManager[File]:
-        """It fails on leaving if what was read was not all of one edition."""
+        """Opens a file, and fails on leaving if what was read was not all of one version."""
 
     @abstractmethod
     def listing(self, folder: str) -> Listing: ...

@@ -8,18 +8,19 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
-from tensorcheck.storage.base import CHANGED, Edition, File, Listing, Storage
+from tensorcheck.storage.base import CHANGED, File, FileVersion, Listing, Storage
+from tensorcheck.words import absolute
 
 DANGLING = "a symbolic link whose target is missing"
 FINE_TICK, COARSE_TICK = 0.025, 2.0  # seconds for which a file system's clock may stand still
 
 
 class LocalFile(File):
-    edition: "LocalEdition"
+    version: "LocalVersion"
 
     def __init__(self, descriptor: int, path: str) -> None:
-        self.descriptor, self.path, self.edition = descriptor, path, LocalEdition(path, os.fstat(descriptor))
-        self.size = self.edition.size
+        self.descriptor, self.path, self.version = descriptor, path, LocalVersion(path, os.fstat(descriptor))
+        self.size = self.version.size
 
     def read(self, offset: int, size: int) -> bytearray:
         data = bytearray(max(min(size, self.size - offset), 0))
@@ -37,13 +38,13 @@ class LocalFile(File):
             buffer, offset = buffer[got:], offset + got
 
 
-class LocalEdition(Edition):
+class LocalVersion(FileVersion):
     def __init__(self, path: str, status: os.stat_result) -> None:
         self.path, self.status, self.size = path, status, status.st_size
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process has another working directory."""
-        return LocalEdition, (os.path.join(os.getcwd(), self.path), self.status)
+        return LocalVersion, (absolute(self.path), self.status)
 
     @property
     def identity(self) -> tuple[int, ...]:
@@ -53,7 +54,7 @@ class LocalEdition(Edition):
     def reopened(self) -> Iterator[LocalFile]:
         """Each machine numbers devices and inodes in its own way, so those are left to `verify`."""
         with _opened(self.path) as file:
-            if self._differs(file.edition.status):
+            if self._differs(file.version.status):
                 raise ReadError(CHANGED)
             yield file
 
@@ -118,9 +119,7 @@ LOCAL = Local()
 
 def read_error(errno: int | None, path: str | None = None) -> ReadError:
     """A failed read. Without an error number, the file ended early."""
-    error = ReadError(os.strerror(errno).lower() if errno else CHANGED)
-    error.path = path
-    return error
+    return ReadError(os.strerror(errno).lower() if errno else CHANGED).at(path)
 
 
 @contextmanager
@@ -128,7 +127,7 @@ def open_file(path: str) -> Iterator[LocalFile]:
     """Raises ReadError if the file cannot be read, and on leaving if it has changed."""
     with _opened(path) as file:
         yield file
-        file.edition.verify()
+        file.version.verify()
 
 
 @contextmanager

@@ -3,9 +3,6 @@
 import re
 from typing import NamedTuple
 
-from tensorcheck.storage.base import Storage
-from tensorcheck.storage.files import LOCAL
-
 _URL = re.compile(
     r"""(?P<scheme>[a-z][a-z0-9+]+)://
     (?:(?P<login>
@@ -30,20 +27,11 @@ def is_url(path: str) -> bool:
 
 def public(path: str) -> str:
     """A path as reports give it: a URL loses its login and its query."""
-    return _split(path)[0] if is_url(path) else path
+    return split(path)[0] if is_url(path) else path
 
 
-def locate(path: str) -> tuple[Storage, str]:
-    """Where a path leads, and its public form. The storage keeps the rest."""
-    if not is_url(path):
-        return LOCAL, path
-    from tensorcheck.storage.remote import storage_for
-
-    url, access = _split(path)
-    return storage_for(url, access), url
-
-
-def _split(url: str) -> tuple[str, Access]:
+def split(url: str) -> tuple[str, Access]:
+    """Parts a URL's public form from its secrets."""
     parts = next(_URL.finditer(url)).groupdict("")
     scheme, place, query = parts["scheme"].lower(), parts["place"], parts["query"]
     if scheme.startswith("http"):

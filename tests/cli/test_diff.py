@@ -83,7 +83,37 @@ def test_what_is_no_difference(diff):
     x = np.float32([0, -INF, NAN, 1.5])
     report = diff({"x": x, "empty": x[:0]}, {"x": planted(x, 0, -0.0).astype(np.float16), "empty": x[:0]}, status=0)
     assert [(pair["changed"], pair["index"]) for pair in report["tensors"]] == [(0, None)] * 2
-    assert [(f["rule"], f["severity"]) for f in report["findings"]] == [("shared-nan", "warning")]
+    assert [(f["rule"], f["severity"]) for f in report["findings"]] == [
+        ("shared-nan", "warning"),
+        ("shared-inf", "warning"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "rules"),
+    [
+        ("fc.weight", INF, ["shared-inf"]),
+        ("fc.weight", -INF, ["shared-inf"]),
+        ("causal_mask", -INF, []),
+        ("causal_mask", INF, ["shared-inf"]),
+        ("observer.min_val", INF, []),
+        ("observer.min_val", -INF, ["shared-inf"]),
+    ],
+)
+def test_inf_on_both_sides_is_a_warning_unless_it_is_healthy(diff, name, value, rules):
+    side = {name: np.full(3, value, np.float32)}
+    assert [finding["rule"] for finding in diff(side, side, status=0)["findings"]] == rules
+
+
+def test_a_gap_that_overflows_float64_still_has_its_relative_size(diff):
+    a, b = np.array([1.7e308, 1e308]), np.array([-1.7e308, 1e308])
+    report = diff(a, b)
+    (pair,) = report["tensors"]
+    assert [pair["rel_l2"], report["rel_l2"]] == pytest.approx([3.4 / math.hypot(1.7, 1)] * 2, rel=1e-12)
+    assert pair["cosine"] == pytest.approx((1 - 1.7**2) / (1 + 1.7**2), rel=1e-12)
+    assert (pair["max_abs"], pair["index"], pair["changed"]) == ("Infinity", [0], 1)
+    for options, status in {"--max-rel-l2 1.7": 1, "--max-rel-l2 1.8": 0, "--rtol 1.5": 1, "--rtol 2.5": 0}.items():
+        diff(a, b, *options.split(), status=status)
 
 
 def test_complex_values_count_by_parts(diff):

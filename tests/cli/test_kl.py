@@ -149,6 +149,28 @@ def test_a_nan_has_no_bin(files):
     assert report["findings"][0]["index"] == [1, 2, 3]
 
 
+@pytest.mark.parametrize("value", [INF, -INF])
+@pytest.mark.parametrize("side", [0, 1])
+def test_an_inf_has_no_bin_on_either_side(files, value, side):
+    sides = [X, X]
+    sides[side] = planted(X, (1, 2, 3), value)
+    paths = files(*sides)
+    finding = run_json("kl", *paths, "--input", "histogram", "--max-mean", 0.1, status=1)["findings"][0]
+    assert (finding["rule"], finding["path"], finding["index"]) == ("no-distribution", str(paths[side]), [1, 2, 3])
+
+
+def test_a_mask_may_hold_minus_inf_in_a_histogram(files):
+    side = {"causal_mask": planted(X, (1, 2, 3), -INF)}
+    assert run_json("kl", *files(side, side), "--input", "histogram", "--max-mean", 0)["findings"] == []
+
+
+@pytest.mark.parametrize(("gate", "status", "severity"), [((), 0, "warning"), (("--max-mean", 1), 1, "error")])
+def test_histograms_of_unequal_shapes(files, gate, status, severity):
+    (finding,) = run_json("kl", *files(X, X[:2]), "--input", "histogram", *gate, status=status)["findings"]
+    assert (finding["rule"], finding["severity"]) == ("tensors-differ", severity)
+    assert "[2, 50, 4001], but [3, 50, 4001]" in finding["message"]
+
+
 SMALL = weights((4, 6))
 MODEL = {"fc.weight": SMALL, "fc.bias": SMALL[0]}
 
@@ -176,8 +198,8 @@ def test_refusals(files, a, b, options, words):
 def test_damaged_npy(tmp_path):
     np.save(path := tmp_path / "logits.npy", SMALL)
     whole = path.read_bytes()
-    for data, word in ((whole[:-1], "bytes of data"), (whole[:30], "damaged")):
+    for data in (whole[:-1], whole[:30]):
         path.write_bytes(data)
-        assert_refused(run("kl", path, path), word)
+        assert [finding["rule"] for finding in run_json("kl", path, path, status=1)["findings"]] == ["truncated"]
     np.save(path, SMALL.astype(NUMPY["BF16"]))
     assert_refused(run("kl", path, path), "safetensors")

@@ -104,7 +104,8 @@ def test_a_total_of_part_of_a_checkpoint_fails_and_is_not_saved(tmp_path):
 )
 def test_bad_input_is_named_and_nothing_is_written(path, tmp_path, options, words):
     before = {file: file.read_bytes() for file in (save(path, TENSORS), save(tmp_path / "other.safetensors", TENSORS))}
-    assert_refused(run("norm", "--write", "norms.st", path, *options.split(), cwd=tmp_path), *words)
+    runner = run_process if "/dev/stdout" in options else run
+    assert_refused(runner("norm", "--write", "norms.st", path, *options.split(), cwd=tmp_path), *words)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 

@@ -1,5 +1,6 @@
 """The command, and how it behaves as a process."""
 
+import logging
 import os
 import pty
 import signal
@@ -12,7 +13,18 @@ import numpy as np
 import pytest
 
 import tensorcheck
-from tests.files import COMMAND, planted, run, run_process, save, save_sparse, strict_json, weights
+from tests.files import (
+    COMMAND,
+    assert_refused,
+    planted,
+    run,
+    run_process,
+    run_without,
+    save,
+    save_sparse,
+    strict_json,
+    weights,
+)
 
 HEALTHY = {"fc.weight": weights((64, 32)), "fc.bias": weights(64)}
 BROKEN = HEALTHY | {"fc.weight": planted(weights((64, 32)), (3, 5), np.nan)}
@@ -150,6 +162,25 @@ def test_wrong_usage_is_status_2(arguments):
     assert (done.returncode, "Usage:" in done.stderr) == (2, True)
 
 
+def test_a_bug_shows_its_traceback_and_is_status_2(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("a bug")
+
+    monkeypatch.setattr("click.Group.invoke", fail)
+    done = run("devices")
+    assert (done.returncode, done.stderr.startswith("Traceback"), "a bug" in done.stderr) == (2, True, True)
+    with pytest.raises(AssertionError, match="Traceback"):
+        assert_refused(done)
+
+
+@pytest.mark.parametrize("target", ["model.safetensors", "missing"])
+def test_a_job_leaves_logging_as_it_was(path, target):
+    log = logging.getLogger("tensorcheck")
+    before = log.level, list(log.handlers)
+    run("scan", "-q", target, cwd=save(path, HEALTHY).parent)
+    assert (log.level, log.handlers) == before
+
+
 def test_an_output_file_gets_the_report_and_the_terminal_the_summary(tmp_path, path):
     target = tmp_path / "report.json"
     done = run_process("scan", save(path, BROKEN), "-o", target, umask=0o027)
@@ -265,6 +296,14 @@ def test_a_warm_run_imports_nothing_slow(path):
     assert "click" in packages
     assert not packages & {"numba", "sqlite3", "numpy", "rich", "torch", "safetensors"}
     assert "llvmlite" not in packages or os.uname().machine != "x86_64"
+
+
+@pytest.mark.parametrize("command", ["scan {0}", "diff {0} {0}", "kl {0} {0}", "norm {0}", "show {0} w"])
+def test_no_warm_command_needs_numba(tmp_path, command):
+    np.savez_compressed(path := tmp_path / "a.npz", w=np.asfortranarray(weights((8, 8))))
+    arguments = command.format(path).split()
+    expected, done = run(*arguments), run_without("numba.core", *arguments)
+    assert (done.returncode, done.stdout, done.stderr) == (0, expected.stdout, "")
 
 
 def test_version_and_devices(device):

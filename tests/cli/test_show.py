@@ -51,7 +51,7 @@ def test_the_histogram_matches_numpy(path, device):
     ],
 )
 def test_odd_ranges(path, x, counts):
-    histogram = run_json("show", save(path, {"x": x}), "x")["histogram"]
+    histogram = run_json("show", save(path, {"x": x, "y": weights(1)}), "x")["histogram"]
     assert (histogram and histogram["counts"]) == counts
 
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from tensorcheck.formats.steps import save_of
+from tensorcheck.checkpoints.names.steps import save_of
 from tests.files import assert_refused, planted, run, run_json, save, save_shards, weights
 
 W = weights((32, 32)) * 0.02

@@ -75,6 +75,27 @@ def test_one_shard_never_replaces_the_rest_of_its_checkpoint(tmp_path):
         assert_refused(run("unscale", first, target, "--scale", 2), "sharded checkpoint")
 
 
+@pytest.mark.parametrize("content", [b'{"model_type": "gpt2"}', b"PK\x03\x04" + bytes(99), b"\x93NUMPY\x01\x00"])
+@pytest.mark.parametrize("name", ["config.json", "out.safetensors"])
+def test_only_an_earlier_result_or_an_empty_file_is_replaced(path, tmp_path, name, content):
+    (target := tmp_path / name).write_bytes(content)
+    assert_refused(run("unscale", save(path, {"g": weights(4)}), target, "--scale", 2), "not a safetensors file")
+    assert target.read_bytes() == content
+    target.write_bytes(b"")
+    for scale in (2, 4):
+        assert run("unscale", path, target, "--scale", scale).returncode == 0
+        np.testing.assert_array_equal(load_file(target)["g"], weights(4) / scale)
+
+
+def test_gradients_that_mostly_flush_to_zero_give_a_warning(path, out, device):
+    small = planted(planted(np.full(3_000_000, 1e-3, np.float16), np.s_[:10], 0), np.s_[-7:], 9)
+    half, sparse = np.float16([1e-3, 1]), planted(np.zeros(100, np.float16), 5, 1)
+    save(path, {"small": small, "half": half, "sparse": sparse, "wide": small.astype(np.float32)})
+    (finding,) = run_json("unscale", path, out, "--scale", 65536, "--device", device)["findings"]
+    assert (finding["rule"], finding["severity"], finding["tensor"]) == ("underflow", "warning", "small")
+    assert finding["message"].startswith("2,999,983 of the 2,999,990 values")
+
+
 def test_an_empty_folder_keeps_its_mode(tmp_path):
     save_shards(tmp_path / "in", [{"a": weights(4)}])
     (private := tmp_path / "private").mkdir(0o700)
@@ -120,15 +141,16 @@ def test_bad_input_is_named_and_nothing_is_written(path, tmp_path, arguments, wo
     os.symlink(path, tmp_path / "soft")
     save(tmp_path / "fp8", {"quantised": weights(4, "F8_E4M3")})
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    assert_refused(run("unscale", *arguments.split(), cwd=tmp_path), *words)
+    runner = run_process if "/dev/stdout" in arguments else run
+    assert_refused(runner("unscale", *arguments.split(), cwd=tmp_path), *words)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
 def test_a_full_disk_leaves_things_as_they_were(tmp_path, out):
     paths = save_shards(tmp_path / "in", [{"a": weights(4)}, {"b": weights(100_000)}])
-    out.write_bytes(b"old")
+    out.write_bytes(old := pack({"old": weights(1)}))
     for source, target in ((paths[1], out), (tmp_path / "in", tmp_path / "new")):
         assert_refused(
             run_process("unscale", source, target, "--scale", 2, preexec_fn=on_a_full_disk), f"write {target}"
         )
-    assert (sorted(os.listdir(tmp_path)), out.read_bytes()) == (["in", out.name], b"old")
+    assert (sorted(os.listdir(tmp_path)), out.read_bytes()) == (["in", out.name], old)

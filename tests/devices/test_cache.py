@@ -64,7 +64,9 @@ def test_an_edit_or_a_numba_setting_is_a_miss(tmp_path, folder):
     shutil.copytree(cache.PACKAGE, tmp_path / "tensorcheck")
 
     def fetched(**environment):
-        script = "from tensorcheck.devices.runtime import cache; print(cache.fetch('kernel', lambda: b'rebuilt').decode())"
+        script = (
+            "from tensorcheck.devices.runtime import cache; print(cache.fetch('kernel', lambda: b'rebuilt').decode())"
+        )
         command = [sys.executable, "-c", script]
         return subprocess.check_output(command, cwd=tmp_path, env=os.environ | environment, text=True).strip()
 

@@ -1,5 +1,6 @@
 """The machine code itself."""
 
+import functools
 import os
 import re
 import subprocess
@@ -21,10 +22,14 @@ pytestmark = pytest.mark.skipif(not loader.LOADS_OBJECTS, reason="this platform 
 x86_only = pytest.mark.skipif(loader.MACHINE != "x86_64", reason="it is about x86's instructions")
 
 
+@functools.cache
+def scan_kernel(dtype):
+    return compiler.compile_kernel(Kernel("cpu.kernels.scan:kernel", (DTYPES[dtype],)).define(), [int] * 6)
+
+
 @pytest.mark.parametrize("dtype", ["BF16", "F16", "F32", "F8_E4M3"])
 def test_the_hot_loops_are_vectorised(dtype):
-    kernel = compiler.compile_kernel(Kernel("cpu.kernels.scan:kernel", (DTYPES[dtype],)).define(), [int] * 6)
-    code = str(compiler.standalone_module(kernel))
+    code = str(compiler.standalone_module(scan_kernel(dtype)))
     assert re.search(rf"call <\d+ x i{DTYPES[dtype].bits}> @llvm\.umax", code)
     assert len(re.findall(r"fadd [a-z ]*<16 x float>", code)) >= 45  # three sums of 16 values
     assert re.search(r"<\d+ x double> @llvm\.minnum", code)  # the exact census
@@ -80,7 +85,7 @@ def test_llvm_links_cached_code_without_numba(path):
 
 @pytest.mark.skipif("+avx2" not in compiler.target()[1], reason="this CPU cannot run Haswell's code")
 def test_without_avx_512_the_loops_are_as_accurate_and_still_vectorised():
-    tests = "tests/workflows/test_statistics.py", "tests/devices/test_cpu.py"
+    tests = "tests/commands/test_statistics.py", "tests/devices/test_cpu.py"
     chosen = "(bit_pattern and (cpu-F16 or cpu-BF16)) or (float32_sums_fail and cpu) or hot_loops or widest"
     command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", chosen]
     # Given the name alone, Numba would add the host's own features.
@@ -91,8 +96,7 @@ def test_without_avx_512_the_loops_are_as_accurate_and_still_vectorised():
 
 @x86_only
 def test_the_widest_registers_are_those_of_the_named_cpu():
-    kernel = compiler.compile_kernel(Kernel("cpu.kernels.scan:kernel", (DTYPES["BF16"],)).define(), [int] * 6)
-    text = compiler.machine().emit_assembly(compiler.standalone_module(kernel))
+    text = compiler.machine().emit_assembly(compiler.standalone_module(scan_kernel("BF16")))
     if os.environ.get("NUMBA_CPU_NAME") == "haswell":
         assert "%zmm" not in text
         assert re.search(r"vfmadd\d+ps.*%ymm", text)
@@ -101,7 +105,7 @@ def test_the_widest_registers_are_those_of_the_named_cpu():
 
 @x86_only
 def test_a_cpu_with_nothing_past_sse2_is_as_accurate():
-    tests = "tests/workflows/test_statistics.py", "tests/ops/test_scaling.py"
+    tests = "tests/commands/test_statistics.py", "tests/ops/test_scaling.py"
     chosen = "(bit_pattern and cpu-F16) or (float32_sums_fail and cpu) or (rounded_once and cpu- and -F16)"
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
     command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", chosen]

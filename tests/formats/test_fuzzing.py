@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorcheck
+from tensorcheck.commands.policy_file import KEYS
 from tensorcheck.reports import csv, html, junit, text
 from tensorcheck.reports import json as json_report
 from tensorcheck.rules.catalog import POLICY_RULES
-from tensorcheck.workflows.policy_file import KEYS
 from tests.files import frame, planted, save, save_shards, strict_json, weights
 
 thoroughly = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 400)))

@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import safetensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorcheck.formats.safetensors import read_layout
+from tensorcheck.formats.registry import read_header
 from tests.files import NUMPY, data_of, frame, pack, weights
 
 ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
@@ -20,7 +21,12 @@ GOOD = pack({"a": weights((4, 4)), "b": weights(8, "BF16"), "c": weights(3, "U8"
 
 
 def layout_of(content):
-    return read_layout(lambda offset, size: content[offset : offset + size], len(content))
+    file = SimpleNamespace(read=lambda offset, size: content[offset : offset + size], size=len(content), version=None)
+    return read_header(file, "model.safetensors")[1]
+
+
+def unreadable(layout):
+    return {tensor.name for tensor in layout.tensors if not tensor.is_readable}
 
 
 def library_opens(content):
@@ -36,8 +42,8 @@ def assert_agrees_with_the_library(content):
         assert {flaw.rule for flaw in layout.flaws} - {"no-tensors"}
         return
     assert all(flaw.rule == "no-tensors" or "more than one entry" in flaw.problem for flaw in layout.flaws)
-    assert not layout.unreadable
-    ours = {t.name: (t.dtype.name, list(t.shape), content[t.offset : t.offset + t.size]) for t in layout.tensors}
+    assert not unreadable(layout)
+    ours = {t.name: (t.dtype.name, list(t.shape), content[t.extents[0].offset :][: t.size]) for t in layout.tensors}
     assert ours == {name: (t["dtype"], t["shape"], bytes(t["data"])) for name, t in opened.items()}
 
 
@@ -155,13 +161,13 @@ def test_truncation_says_how_much_and_which_tensors():
     layout = layout_of(GOOD[:-5])
     assert "last 5 bytes" in layout.flaws[0].problem
     assert layout.flaws[0].problem.endswith("b, c")
-    assert layout.unreadable == {"b", "c"}
+    assert unreadable(layout) == {"b", "c"}
 
 
 def test_trailing_bytes_leave_the_tensors_readable():
     layout = layout_of(GOOD + b"x")
     assert [(flaw.rule, "1 byte " in flaw.problem) for flaw in layout.flaws] == [("trailing-bytes", True)]
-    assert (len(layout.tensors), layout.unreadable) == (3, set())
+    assert (len(layout.tensors), unreadable(layout)) == (3, set())
 
 
 @pytest.mark.parametrize("header", [{}, {"__metadata__": {"format": "pt"}}])

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tensorcheck import ops
+from tests.commands.test_arrays import VIEWS, OnlyCudaInterface, OnlyDLPack, to_torch
 from tests.files import planted, weights
 from tests.ops.oracle import FLOATS
-from tests.workflows.test_arrays import VIEWS, OnlyCudaInterface, OnlyDLPack, to_torch
 
 OPERATORS = {
     "isnan": lambda x, **options: ops.isnan(x, **options),

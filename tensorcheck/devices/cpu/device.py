@@ -2,14 +2,14 @@
 
 import ctypes
 
-from tensorcheck.devices.base import MAX_ROW, READ_BYTES, SUMMARY_BYTES, Device, Partial, Task, partials
+from tensorcheck.devices.base import MAX_ROW, READ_BYTES, SUMMARY_BYTES, Device, Origin, Partial, Task, partials
 from tensorcheck.devices.cpu.loader import call
 from tensorcheck.devices.cpu.threads import SCRATCH_BYTES, scratch
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.runtime.buffers import address_of, blank, table, view, zeros
 from tensorcheck.devices.runtime.kernel import Kernel
-from tensorcheck.storage import Array, LocalFile, Memory, Source
-from tensorcheck.storage.files import read_error
+from tensorcheck.storage.arrays import Array, Memory
+from tensorcheck.storage.files import LocalFile, read_error
 
 TASK_BYTES = 16 << 20
 READ_ROOM = max(2 * READ_BYTES, 8 * MAX_ROW)  # for a read and its unpacked values, or for the longest row
@@ -18,11 +18,10 @@ IN_MEMORY = -1  # in place of a file descriptor
 
 
 class Cpu(Device):
-    def task_bytes(self, source: Source) -> int:
-        return GATHER_BYTES if isinstance(source, Array) else TASK_BYTES
+    name = "cpu"
 
-    def workers(self, source: Source, threads: int) -> int:
-        return threads
+    def task_bytes(self, array: Array | None = None) -> int:
+        return GATHER_BYTES if array and not array.is_dense else TASK_BYTES
 
     def adopt(self, array: Array) -> Array:
         return CpuWorkspace(1).bring(array)
@@ -43,12 +42,12 @@ class Cpu(Device):
         status = call(
             kernel, descriptor, buffer, address_of(rows), len(segments), address_of(summaries), address_of(row_norms)
         )
-        if status:
-            raise read_error(ctypes.get_errno() if status < 0 else None)
+        if status and isinstance(source, LocalFile):
+            raise read_error(ctypes.get_errno() if status < 0 else None, source.path)
         return partials(task, summaries, row_norms)
 
 
-def fill(address: int, source: Source, offset: int, size: int) -> None:
+def fill(address: int, source: Origin, offset: int, size: int) -> None:
     """Copies bytes of a file or of host memory to `address`."""
     match source:
         case LocalFile():

@@ -22,7 +22,7 @@ from tensorcheck.devices.workspace import (
 from tensorcheck.dtypes import F64, DType
 from tensorcheck.formulas import Formula
 from tensorcheck.formulas.histogram import Bins
-from tensorcheck.storage import Array
+from tensorcheck.storage.arrays import Array
 
 RUN = 4096  # values that are gathered at once, and columns whose totals stay in the cache
 ROW_PIECE, COLUMN_PIECE = 1 << 16, 512  # longer sums could miss F64's accuracy, and would leave threads idle

@@ -6,11 +6,11 @@ reads, another's bytes cross the bus and a third's kernel runs.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from tensorcheck.devices.base import SUMMARY_BYTES, Device, Partial, Task, partials
+from tensorcheck.devices.base import SUMMARY_BYTES, Device, Origin, Partial, Task, partials
 from tensorcheck.devices.cuda import loader
 from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
 from tensorcheck.devices.cuda.memory import Queue
@@ -19,7 +19,8 @@ from tensorcheck.devices.runtime.buffers import table
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.workspace import groups
 from tensorcheck.interop import driver
-from tensorcheck.storage import Array, LocalFile, Memory, Source
+from tensorcheck.storage.arrays import Array
+from tensorcheck.storage.files import LocalFile
 
 STAGING_BYTES = 16 << 20
 IN_PLACE_BYTES = 8 << 30  # whose summaries take 40 MB
@@ -33,15 +34,26 @@ class Stage(NamedTuple):
 
 
 class Cuda(Device):
-    def __init__(self, gpu: driver.Gpu) -> None:
-        self.gpu = gpu
+    """The GPU is opened on first use, since the machine that plans a cluster's work may have none."""
+
+    name = "cuda"
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
         self._idle_stages: list[Stage] = []
 
-    def task_bytes(self, source: Source) -> int:
-        return IN_PLACE_BYTES if isinstance(source, Memory) and _on_gpu(source) else STAGING_BYTES
+    def __reduce__(self) -> tuple[object, ...]:
+        return open_cuda, (self.ordinal,)
 
-    def workers(self, source: Source, threads: int) -> int:
-        return 0 if _on_gpu(source) else min(max(threads, MIN_WORKERS), MAX_WORKERS)
+    @cached_property
+    def gpu(self) -> driver.Gpu:
+        return driver.gpu(self.ordinal)
+
+    def task_bytes(self, array: Array | None = None) -> int:
+        return IN_PLACE_BYTES if array and array.gpu is not None and array.is_dense else STAGING_BYTES
+
+    def workers(self, threads: int) -> int:
+        return min(max(threads, MIN_WORKERS), MAX_WORKERS) if threads else 0
 
     def adopt(self, array: Array) -> Array:
         return array
@@ -71,6 +83,7 @@ class Cuda(Device):
         from tensorcheck.devices.cpu.device import fill
 
         *starts, size = accumulate((task.dtype.size(segment.length) for segment in segments), initial=0)
+        assert size <= STAGING_BYTES, "the task is larger than `task_bytes` allows"
         with self._stage() as stage, Queue(self.gpu, stage.stream) as queue:
             for segment, start in zip(segments, starts, strict=True):
                 fill(stage.pinned + start, source, segment.offset, task.dtype.size(segment.length))
@@ -95,16 +108,16 @@ class Cuda(Device):
 
 @cache
 def open_cuda(ordinal: int) -> Cuda:
-    gpu = driver.gpu(ordinal)
+    driver.gpu(ordinal)  # raises if there is no such GPU
     loader.require_compiler()
-    return Cuda(gpu)
+    return Cuda(ordinal)
 
 
-def _on_gpu(source: Source) -> bool:
+def _on_gpu(source: Origin) -> bool:
     return not isinstance(source, LocalFile) and source.gpu is not None
 
 
-def _on_gpu_densely(queue: Queue, source: Source, offset: int, size: int) -> int:
+def _on_gpu_densely(queue: Queue, source: Origin, offset: int, size: int) -> int:
     if not isinstance(source, Array):
         return offset
     buffer, width, axes = queue.allocate(size), source.dtype.size(1), source.axes

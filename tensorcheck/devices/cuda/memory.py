@@ -11,7 +11,7 @@ from tensorcheck.devices.cuda.geometry import BLOCK_THREADS
 from tensorcheck.devices.runtime.buffers import address_of, zeros
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.interop import driver
-from tensorcheck.storage import Array
+from tensorcheck.storage.arrays import Array
 
 END, BUFFER_POINTER, BUFFER_SIZE = 0, 1, 2  # CU_LAUNCH_PARAM_*
 

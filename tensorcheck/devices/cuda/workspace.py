@@ -30,7 +30,7 @@ from tensorcheck.formulas.drift import NO_DRIFT
 from tensorcheck.formulas.histogram import Bins
 from tensorcheck.formulas.softmax import NO_SOFTMAXES
 from tensorcheck.interop import driver
-from tensorcheck.storage import Array
+from tensorcheck.storage.arrays import Array
 
 # Work is cut until it fills a large GPU, but within bounds. Longer sums could miss F64's accuracy.
 BUSY_WARPS, BUSY_THREADS = 1 << 15, 1 << 17

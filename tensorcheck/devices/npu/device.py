@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from tensorcheck.devices.base import Device, Partial, Task
+from tensorcheck.devices.base import Device, Origin, Partial, Task
 from tensorcheck.devices.cpu.device import Cpu
 from tensorcheck.devices.cpu.threads import in_background
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
@@ -14,27 +14,22 @@ from tensorcheck.dtypes import DType
 from tensorcheck.errors import DeviceError
 from tensorcheck.formulas.finiteness import ANY_NOT_FINITE
 from tensorcheck.records import NpuReport
-from tensorcheck.storage import Array, Source
+from tensorcheck.storage.arrays import Array
 
 
 class Npu(Device):
+    name = "npu"
+
     def __init__(self, machine: VirtualNPU) -> None:
         self.machine, self.host = machine, Cpu()
         self.flagged: dict[str, bool] = {}  # and whether all of the tensor's results looked finite
         self.lacked: set[str] = set()
 
-    @property
-    def npu(self) -> "Npu":
-        return self
+    def task_bytes(self, array: Array | None = None) -> int:
+        return self.host.task_bytes(array)
 
-    def task_bytes(self, source: Source) -> int:
-        return self.host.task_bytes(source)
-
-    def workers(self, source: Source, threads: int) -> int:
+    def workers(self, threads: int) -> int:
         """One register cannot watch two tensors at once."""
-        return 0
-
-    def tile_workers(self, threads: int) -> int:
         return 0
 
     def adopt(self, array: Array) -> Array:
@@ -66,7 +61,7 @@ class Npu(Device):
         else:
             self.lacked.add(x.dtype.name)
 
-    def _ask(self, name: str | None, source: Source, offset: int, dtype: DType, count: int) -> bool:
+    def _ask(self, name: str | None, source: Origin, offset: int, dtype: DType, count: int) -> bool:
         """Whether multiplying the values by 1 sets the register."""
         with self.watching(name) as status:
             x = load(self.machine, source, offset, dtype, (count,))
@@ -89,7 +84,7 @@ class Npu(Device):
             self.flagged[name] = self.flagged.get(name, True) and not self.workspace(1).search(ANY_NOT_FINITE, values)
         return True
 
-    def npu_report(self) -> NpuReport:
+    def report(self) -> NpuReport:
         trace = self.machine.trace
         return NpuReport(
             mode=self.machine.mode,

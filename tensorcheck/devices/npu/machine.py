@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tensorcheck.devices import NPU_MODES as MODES
+from tensorcheck.devices.base import Origin
 from tensorcheck.devices.cpu.device import Cpu, fill
+from tensorcheck.devices.npu import MODES
 from tensorcheck.devices.npu.memory import allocate
 from tensorcheck.devices.npu.primitives import DTYPES, FLOATS, PRIMITIVES, Shape, Unit, Work
 from tensorcheck.devices.npu.stream import Stream, describe
@@ -18,7 +19,7 @@ from tensorcheck.devices.runtime.buffers import view
 from tensorcheck.devices.runtime.cores import thread_count
 from tensorcheck.dtypes import F32, DType
 from tensorcheck.formulas.finiteness import checked_scale
-from tensorcheck.storage import Array, Memory, Source
+from tensorcheck.storage.arrays import Array, Memory
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -154,7 +155,7 @@ class VirtualNPU:
         return tensor._memory
 
 
-def load(npu: VirtualNPU, source: Source, offset: int, dtype: DType, shape: Shape) -> NPUTensor:
+def load(npu: VirtualNPU, source: Origin, offset: int, dtype: DType, shape: Shape) -> NPUTensor:
     """A copy of a source's bytes, made at once."""
     if dtype not in DTYPES:
         raise TypeError(f"the NPU has no {dtype.name}; it takes F16, BF16, F32 and BOOL")

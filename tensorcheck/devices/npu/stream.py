@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorcheck.devices.npu.primitives import Unit, Work
 from tensorcheck.devices.npu.trace import Trace
 from tensorcheck.records import TraceEvent
-from tensorcheck.storage import Array
+from tensorcheck.storage.arrays import Array
 
 MAX_QUEUED, MAX_QUEUED_BYTES = 256, 8 << 20
 

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from tensorcheck.dtypes import DType
-from tensorcheck.storage import Array
+from tensorcheck.storage.arrays import Array
 
 _thread = threading.local()
 

@@ -106,7 +106,8 @@ def _terms(report: ScanReport) -> dict[str, Any]:
 
 
 def _norm(norm: TensorNorm) -> str | dict[str, Any]:
-    members = {"path": norm.path, "name": norm.tensor.name, "dtype": norm.tensor.dtype.name, "shape": norm.tensor.shape}
+    tensor = norm.tensor
+    members = {"path": tensor.path, "name": tensor.name, "dtype": tensor.dtype.name, "shape": tensor.shape}
     nested = _nested(chain.from_iterable(norm.values()), norm.shape)
     return members | {"norm": nested} if isinstance(nested, Iterator) else text_of(members | {"norm": nested})
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from tensorcheck.records import Tensor
 from tensorcheck.records.comparisons import (
     CloseUp,
     DiffReport,
@@ -14,6 +13,7 @@ from tensorcheck.records.comparisons import (
     TimelineReport,
     TreeReport,
 )
+from tensorcheck.records.tensors import Tensor
 from tensorcheck.reports.json.writer import (
     FINDING_FIELDS,
     SUPPRESSED_FIELDS,

@@ -9,7 +9,7 @@ import fsspec
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import Listing
-from tensorcheck.storage.remote.objects import Remote, Version, explained
+from tensorcheck.storage.remote.objects import Remote, Stamp, explained
 
 TAGS = {"s3": "ETag", "gs": "generation"}
 
@@ -23,13 +23,13 @@ class Buckets(Remote):
         """fsspec keeps one for all calls."""
         return fsspec.filesystem(self.scheme, use_listings_cache=False)
 
-    def describe(self, url: str) -> Version:
+    def describe(self, url: str) -> Stamp:
         info = self.system.info(url, refresh=True)
         if info["type"] != "file":
             raise ReadError("a folder in place of a file")
-        return Version(int(info["size"]), str(info.get(TAGS[self.scheme]) or ""), str(info.get("LastModified") or ""))
+        return Stamp(int(info["size"]), str(info.get(TAGS[self.scheme]) or ""), str(info.get("LastModified") or ""))
 
-    def fetch(self, url: str, version: Version, start: int, stop: int) -> bytes:
+    def fetch(self, url: str, stamp: Stamp, start: int, stop: int) -> bytes:
         return bytes(self.system.cat_file(url, start=start, end=stop))
 
     def listing(self, folder: str) -> Listing:

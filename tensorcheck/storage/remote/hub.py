@@ -8,7 +8,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from tensorcheck.errors import ReadError
 from tensorcheck.storage.remote.buckets import Buckets
-from tensorcheck.storage.remote.objects import Version
+from tensorcheck.storage.remote.objects import Stamp
 
 
 class Hub(Buckets):
@@ -17,14 +17,14 @@ class Hub(Buckets):
         """It cannot do without its listings."""
         return fsspec.filesystem(self.scheme)
 
-    def describe(self, url: str) -> Version:
+    def describe(self, url: str) -> Stamp:
         try:
             metadata = get_hf_file_metadata(self.system.url(url))
         except HfHubHTTPError as error:
             raise (FileNotFoundError() if error.response.status_code == 404 else error) from None
         if metadata.size is None:
             raise ReadError("the Hub does not say how large it is")
-        return Version(metadata.size, metadata.etag or "", "")
+        return Stamp(metadata.size, metadata.etag or "", "")
 
-    def fetch(self, url: str, version: Version, start: int, stop: int) -> bytes:
-        return bytes(self.system.cat_file(url, start=start, end=stop, size=version.size, cache_type="none"))
+    def fetch(self, url: str, stamp: Stamp, start: int, stop: int) -> bytes:
+        return bytes(self.system.cat_file(url, start=start, end=stop, size=stamp.size, cache_type="none"))

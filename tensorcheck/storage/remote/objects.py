@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from tensorcheck.errors import ReadError
-from tensorcheck.storage.base import CHANGED, Edition, File, Storage
+from tensorcheck.storage.base import CHANGED, File, FileVersion, Storage
 from tensorcheck.storage.urls import public
 
 ABSENT = "no such file"
 
 
-class Version(NamedTuple):
+class Stamp(NamedTuple):
+    """What a server says of a file."""
+
     size: int
     tag: str  # which the server changes with the contents, or nothing
     time: str  # of the last change, or nothing
@@ -22,11 +24,11 @@ class Version(NamedTuple):
 
 class Remote(Storage):
     @abstractmethod
-    def describe(self, url: str) -> Version:
+    def describe(self, url: str) -> Stamp:
         """Asks the server afresh."""
 
     @abstractmethod
-    def fetch(self, url: str, version: Version, start: int, stop: int) -> bytes: ...
+    def fetch(self, url: str, stamp: Stamp, start: int, stop: int) -> bytes: ...
 
     def name_of(self, url: str) -> str:
         """What tells it from every other file, with no secret in it."""
@@ -66,22 +68,23 @@ class Unusable(Remote):
         return False
 
 
-@dataclass
-class RemoteFile(File, Edition):
+@dataclass(eq=False)
+class RemoteFile(File, FileVersion):
+    is_remote = True
     storage: Remote
-    url: str
-    version: Version
+    path: str
+    stamp: Stamp
 
     def __post_init__(self) -> None:
-        self.edition, self.size = self, self.version.size
+        self.version, self.size = self, self.stamp.size
 
     @property
     def identity(self) -> Hashable:
-        return self.storage, self.url, self.version
+        return self.storage, self.path, self.stamp
 
     @property
     def caveat(self) -> str | None:
-        if self.version.tag or self.version.time:
+        if self.stamp.tag or self.stamp.time:
             return None
         return "whether it was replaced while it was read, since the server sends no ETag or Last-Modified"
 
@@ -90,7 +93,7 @@ class RemoteFile(File, Edition):
             return b""
         try:
             with explained():
-                data = self.storage.fetch(self.url, self.version, offset, offset + size)
+                data = self.storage.fetch(self.path, self.stamp, offset, offset + size)
             if len(data) != size:
                 raise ReadError(f"the server sent {len(data):,} bytes when asked for {size:,}")
         except ReadError:
@@ -103,15 +106,15 @@ class RemoteFile(File, Edition):
 
     def verify(self) -> None:
         with explained():
-            if self.storage.describe(self.url) != self.version:
+            if self.storage.describe(self.path) != self.stamp:
                 raise ReadError(CHANGED)
 
     def label(self) -> tuple[str, str] | None:
         """Web servers make a tag of the size and the time, which a rewrite may keep."""
-        tag, parts = self.version.tag, self.version.tag.strip('"').split("-")
+        tag, parts = self.stamp.tag, self.stamp.tag.strip('"').split("-")
         if not tag or tag.startswith("W/") or (parts[1:] and {f"{self.size:x}", str(self.size)}.intersection(parts)):
             return None
-        return self.storage.name_of(self.url), f"{self.size} {tag}"
+        return self.storage.name_of(self.path), f"{self.size} {tag}"
 
 
 @contextmanager

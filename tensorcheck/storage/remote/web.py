@@ -12,7 +12,7 @@ import fsspec
 
 from tensorcheck.errors import ReadError
 from tensorcheck.storage.base import CHANGED, Listing
-from tensorcheck.storage.remote.objects import Remote, Version
+from tensorcheck.storage.remote.objects import Remote, Stamp
 from tensorcheck.storage.urls import Access
 
 PATIENCE = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)
@@ -29,26 +29,26 @@ class _Empty(Exception):
 class Web(Remote):
     access: Access = field(repr=False)
 
-    def describe(self, url: str) -> Version:
+    def describe(self, url: str) -> Stamp:
         """By a GET, since a signed URL allows no HEAD."""
-        versions: list[Version] = []
+        stamps: list[Stamp] = []
         try:
-            self._get(url, 0, 1, versions.append)
+            self._get(url, 0, 1, stamps.append)
         except _Empty:
-            return Version(0, "", "empty")
-        return versions[-1]
+            return Stamp(0, "", "empty")
+        return stamps[-1]
 
-    def fetch(self, url: str, version: Version, start: int, stop: int) -> bytes:
-        def compare(sent: Version) -> None:
-            if sent != version:
+    def fetch(self, url: str, stamp: Stamp, start: int, stop: int) -> bytes:
+        def compare(sent: Stamp) -> None:
+            if sent != stamp:
                 raise ReadError(CHANGED)
 
         return self._get(url, start, stop, compare)
 
-    def _get(self, url: str, start: int, stop: int, note: Callable[[Version], None]) -> bytes:
+    def _get(self, url: str, start: int, stop: int, note: Callable[[Stamp], None]) -> bytes:
         async def check(reply: Any) -> None:
             try:
-                note(_version_of(reply, start, stop))
+                note(_stamp_of(reply, start, stop))
             except Exception:
                 reply.close()
                 raise
@@ -80,7 +80,7 @@ class Web(Remote):
         raise ReadError("a web server's folders cannot be listed; name a file or an index")
 
 
-def _version_of(reply: Any, start: int, stop: int) -> Version:
+def _stamp_of(reply: Any, start: int, stop: int) -> Stamp:
     if reply.status in (404, 410):
         raise FileNotFoundError
     sent = _RANGE.fullmatch(reply.headers.get("Content-Range", "").strip())
@@ -95,4 +95,4 @@ def _version_of(reply: Any, start: int, stop: int) -> Version:
         raise ReadError("the server sent another range than the one that was asked for")
     if reply.headers.get("Content-Encoding", "identity") != "identity":
         raise ReadError("the server compresses the file, so its ranges are not the file's")
-    return Version(int(sent[3]), reply.headers.get("ETag", ""), reply.headers.get("Last-Modified", ""))
+    return Stamp(int(sent[3]), reply.headers.get("ETag", ""), reply.headers.get("Last-Modified", ""))

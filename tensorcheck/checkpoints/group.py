@@ -1,0 +1,193 @@
+"""Groups files into checkpoints, by their names and their indexes."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from tensorcheck.checkpoints.names import saves
+from tensorcheck.checkpoints.names.shards import Split, is_index_name, split_of, stem_of
+from tensorcheck.errors import ReadError
+from tensorcheck.formats.index import parse_index
+from tensorcheck.formats.limits import MAX_INDEX_BYTES, beyond
+from tensorcheck.formats.registry import format_named
+from tensorcheck.records import Finding, Index, NotChecked
+from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_SHARD, STALE_INDEX, STRAY_SHARDS
+from tensorcheck.storage.base import Storage
+from tensorcheck.words import counted, listed
+
+Spelling = Callable[[str], str]
+
+
+@dataclass(frozen=True, slots=True)
+class FileGroup:
+    """The files of a checkpoint. `path` is their folder, or else the index, the one file or a glob of shards."""
+
+    storage: Storage
+    path: str
+    files: tuple[str, ...] = ()  # that are there
+    index: Index | None = None
+    findings: tuple[Finding, ...] = ()  # that need no header
+    not_checked: tuple[NotChecked, ...] = ()
+    is_extra: bool = False  # a search found it, and it is data, or a second form of weights that are in safetensors
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """Its folder and its stem, such as `model` or `model.fp16`."""
+        folder, name = os.path.split(self.files[0] if self.files else os.path.join(self.path, "model"))
+        stem = stem_of(name)
+        return folder, os.path.splitext(stem)[0] if format_named(stem) else stem
+
+    @property
+    def is_training_state(self) -> bool:
+        return saves.is_training_state(self.place[1])
+
+
+def gather(
+    storage: Storage, folder: str, names: Sequence[str], taken: set[str], spell: Spelling
+) -> Iterator[FileGroup | None]:
+    """Gives for each name the checkpoint that it starts, if any. Without a folder, the paths were named one by one.
+
+    `taken` holds the files that belong to an earlier checkpoint, and gains those of shards and indexes.
+    """
+    indexes = [os.path.join(folder, name) for name in names if is_index_name(os.path.basename(name))]
+    stems = {stem_of(os.path.basename(index)) for index in indexes}
+    related = [os.path.join(folder, name) for name in names if _is_related(os.path.basename(name), stems)]
+    grouping = _Grouping(storage, related, set() if folder else set(related), taken, spell)
+    for index in indexes:
+        grouping.follow(index)
+    for one in grouping.splits:
+        grouping.take(one)
+    owners = {path: checkpoint for checkpoint in grouping.checkpoints for path in (checkpoint.path, *checkpoint.files)}
+    given: set[str] = set()
+    for path in (os.path.join(folder, name) for name in names):
+        if checkpoint := owners.get(path):
+            yield None if checkpoint.path in given else checkpoint
+            given.add(checkpoint.path)
+        else:
+            yield None if path in taken else FileGroup(storage, path, (path,))
+
+
+def _is_related(name: str, stems: set[str]) -> bool:
+    """Most files of a large folder stand alone, and need not be kept in mind."""
+    return bool(split_of(name)) or (bool(stems) and not is_index_name(name) and stem_of(name) in stems)
+
+
+class _Shards:
+    """The shards of one split, or a file that is no shard."""
+
+    def __init__(self, folder: str, split: Split | None, files: dict[int, str]) -> None:
+        self.folder, self.split, self.files = folder, split, files
+        self.path = os.path.join(folder, f"{split.before}*{split.after}") if split else files[0]
+        self.family = folder, stem_of(os.path.basename(next(iter(files.values()))))
+
+    def lacks(self) -> tuple[int, Iterator[str]]:
+        """Counts and names the shards that it lacks. Some tools count from 0, and leave the last number unused."""
+        if not (split := self.split):
+            return 0, iter(())
+        numbers = range(split.shards) if 0 in self.files else range(1, split.shards + 1)
+        digits = min(map(len, self.files.values())) - len(self.path) + len("*")
+        before = os.path.join(self.folder, split.before)
+        lacking = (f"{before}{number:0{digits}}{split.after}" for number in numbers if number not in self.files)
+        return len(numbers) - sum(n in numbers for n in self.files), lacking
+
+
+def _splits(files: Iterable[str]) -> list[_Shards]:
+    members: dict[tuple[str, Split | str], dict[int, str]] = defaultdict(dict)
+    for path in files:
+        folder, name = os.path.split(path)
+        split, number = split_of(name) or (None, 0)
+        members[folder, split or name][number] = path
+    return [_Shards(folder, key if isinstance(key, Split) else None, files) for (folder, key), files in members.items()]
+
+
+class _Grouping:
+    def __init__(self, storage: Storage, files: list[str], named: set[str], taken: set[str], spell: Spelling) -> None:
+        self.storage, self.splits, self.named, self.taken, self.spell = storage, _splits(files), named, taken, spell
+        self.families: dict[tuple[str, str], list[_Shards]] = defaultdict(list)
+        for group in self.splits:
+            self.families[group.family].append(group)
+        self.checkpoints: list[FileGroup] = []
+
+    def follow(self, index: str) -> None:
+        folder, name = os.path.split(index)
+        family = self.families[folder, stem_of(name)]
+        try:
+            read = _read_index(self.storage, index, self.spell)
+        except ReadError as error:
+            gap = NotChecked(path=index, reason=str(error), blocking=True)
+            self.add(index, family[0].files.values() if family else (), [], Index(index, {}), gap)
+            return
+        except ValueError as error:
+            finding = INDEX_MISMATCH.finding(f"The index {error}", index)
+            self.add(index, family[0].files.values() if family else (), [finding], Index(index, {}))
+            return
+        wanted = set(read.homes.values())
+        present = {path for path in wanted if self.storage.exists(path)}
+        others = [group for group in family if wanted.isdisjoint(group.files.values())]
+        if present != wanted and (whole := next((group for group in others if not group.lacks()[0]), None)):
+            problem = f"The index names {_names(sorted(wanted))}, but the weights are in {os.path.basename(whole.path)}"
+            self.add(index, whole.files.values(), [STALE_INDEX.finding(problem, index)], Index(index, {}))
+        else:
+            unnamed = {path for group in _splits(wanted) for path in islice(group.lacks()[1], len(wanted))}
+            present |= {path for path in unnamed if self.storage.exists(path)}
+            present |= {path for group in family if group not in others for path in group.files.values()}
+            absent = sorted((wanted | unnamed) - present)
+            self.add(index, present, _missing(index, len(absent), absent, len(present)), read)
+        for group in family:
+            if group.split and self.taken.isdisjoint(group.files.values()):
+                problem = f"{counted(len(group.files), 'shard')} of another split than that of {name}"
+                self.add(group.path, group.files.values(), [STRAY_SHARDS.finding(problem, group.path)])
+
+    def take(self, group: _Shards) -> None:
+        """Adds the files that no index has claimed. Shards that were named one by one may be meant as a part."""
+        files, (count, lacking) = list(group.files.values()), group.lacks()
+        if not self.taken.isdisjoint(files) or not count:
+            self.add(group.path if len(files) > 1 else files[0], files, [])
+        elif (
+            group.split and self.named.issuperset(files) and (len(files) == 1 or all(map(self.storage.exists, lacking)))
+        ):
+            path = group.path if len(files) > 1 else files[0]
+            reason = f"the other shards: this is {len(files):,} of {len(files) + count:,}"
+            self.add(path, files, [], gap=NotChecked(path=path, reason=reason, blocking=False))
+        else:
+            self.add(group.path, files, _missing(group.path, count, group.lacks()[1], len(files)))
+
+    def add(
+        self,
+        path: str,
+        files: Iterable[str],
+        findings: list[Finding],
+        index: Index | None = None,
+        gap: NotChecked | None = None,
+    ) -> None:
+        fresh = sorted(set(files) if index else set(files) - self.taken)  # two indexes may share a file
+        self.taken.update(fresh)
+        if fresh or index:
+            self.checkpoints.append(
+                FileGroup(self.storage, path, tuple(fresh), index, tuple(findings), (gap,) if gap else ())
+            )
+
+
+def _read_index(storage: Storage, path: str, spell: Spelling) -> Index:
+    with storage.open(path) as file:
+        if file.size > MAX_INDEX_BYTES:
+            raise beyond(MAX_INDEX_BYTES, "bytes in an index")
+        homes, total_size = parse_index(file.read(0, file.size))
+    for name in (names := sorted(set(homes.values()))):
+        if os.path.basename(name) in ("", os.curdir) or not name.isprintable():
+            raise ValueError(f"names {name!r}, which is not the name of a file")
+        if os.path.isabs(name) or os.pardir in name.split(os.sep):
+            raise ValueError(f"names {name!r}, which leads out of its folder")
+    paths = {name: spell(os.path.join(os.path.dirname(path), os.path.normpath(name))) for name in names}
+    return Index(path, {tensor: paths[name] for tensor, name in homes.items()}, total_size)
+
+
+def _missing(path: str, count: int, absent: Iterable[str], present: int) -> list[Finding]:
+    problem = f"{count:,} of {counted(count + present, 'shard')} {'is' if count == 1 else 'are'} missing"
+    return [MISSING_SHARD.finding(f"{problem}: {_names(list(islice(absent, 3)), count)}", path)] if count else []
+
+
+def _names(paths: list[str], count: int | None = None) -> str:
+    return listed([os.path.basename(path) for path in paths], count)

@@ -1,0 +1,31 @@
+"""The names of shards and of their index."""
+
+import re
+from typing import NamedTuple
+
+_SHARD = re.compile(r"(.*-)(\d{1,9})(-of-(\d{1,9})(?:\.[^.]+)?\.safetensors)", re.IGNORECASE | re.DOTALL | re.ASCII)
+_INDEX = re.compile(r"(?!\._).*\.safetensors\.index(\.[^.]+)?\.json", re.IGNORECASE | re.DOTALL)
+_DECORATION = re.compile(r"-(\d+|\*)-of-\d+|\.safetensors(\.index)?|\.json\Z")
+
+
+class Split(NamedTuple):
+    """One way in which a checkpoint was cut into files: their names, but for the number."""
+
+    before: str
+    after: str
+    shards: int
+
+
+def split_of(name: str) -> tuple[Split, int] | None:
+    """The split of which a file is a shard, and its number."""
+    match = _SHARD.fullmatch(name)
+    return (Split(match[1], match[3], int(match[4])), int(match[2])) if match else None
+
+
+def is_index_name(name: str) -> bool:
+    return bool(_INDEX.fullmatch(name))
+
+
+def stem_of(name: str) -> str:
+    """What a checkpoint's shards, its index and its unsharded file have in common: `model`, or `model.fp16`."""
+    return _DECORATION.sub("", name.lower())

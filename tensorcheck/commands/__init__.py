@@ -1,0 +1,1 @@
+"""What each command does: paths or arrays in, records out."""

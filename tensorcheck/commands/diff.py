@@ -1,0 +1,124 @@
+"""How far the tensors of one checkpoint are from those of another."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+
+from tensorcheck.checkpoints.pair import Pairs, load_side
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.devices.base import Device
+from tensorcheck.devices.runtime.layout import Layout
+from tensorcheck.devices.workspace import Tolerance
+from tensorcheck.dtypes import C64, F32
+from tensorcheck.execution import plan
+from tensorcheck.execution.compare import compare
+from tensorcheck.execution.plan import Tile
+from tensorcheck.execution.run import Reader
+from tensorcheck.formulas.drift import BOTH_NAN, BOTH_NEGINF, BOTH_POSINF, NO_DRIFT, Drift, finish_drift, merge_drifts
+from tensorcheck.records import Finding
+from tensorcheck.records.comparisons import Allowance, DiffReport, TensorDiff
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
+from tensorcheck.rules.comparisons import SHARED_INF, SHARED_NAN, TENSORS_DIFFER, VALUES_DIFFER
+from tensorcheck.rules.finiteness import may_hold_inf
+from tensorcheck.storage.arrays import Array
+from tensorcheck.storage.urls import public
+from tensorcheck.words import counted, listed
+
+DRIFT = Layout(NO_DRIFT)
+
+
+def diff(
+    a: str, b: str, allowance: Allowance, selection: Selection, renames: Sequence[tuple[str, str]], reader: Reader
+) -> DiffReport:
+    pairs = Pairs(load_side(a), load_side(b), selection, renames)
+    alike = [pair for pair in pairs.readable if _is_comparable(*pair)]
+    reshaped = tuple(pair for pair in pairs.readable if not _is_comparable(*pair))
+    reader.meter.total = sum(x.size + y.size for x, y in alike)
+    drifts = {x.name: NO_DRIFT for x, _ in alike}
+    tiles = (tile for pair in alike for tile in plan.flat(*reader.in_row_order(*pair)))
+    for tile, record in reader.map(partial(_compare, (allowance.atol or 0.0, allowance.rtol or 0.0)), tiles):
+        (part,) = DRIFT.unpack(record)
+        part = part._replace(place=tile.first * _parts(tile.tensors[0]) + part.place)
+        drifts[tile.name] = merge_drifts(drifts[tile.name], part)
+    mismatches = reader.verify(tensor for pair in alike for tensor in pair)
+    tensors = sorted((_result(x, y, drifts[x.name], allowance) for x, y in alike), key=_rank)
+    learned = (drifts[t.a.name] for t in tensors if not t.a.dtype.is_integer and not _is_idle_mask(t))
+    _, rel_l2, cosine = finish_drift(reduce(merge_drifts, learned, NO_DRIFT))
+    return DiffReport(
+        a=public(a),
+        b=public(b),
+        allowance=allowance,
+        tensors=tuple(tensors),
+        rel_l2=rel_l2,
+        cosine=cosine,
+        reshaped=reshaped,
+        only_in_a=pairs.only_in_a,
+        only_in_b=pairs.only_in_b,
+        prefixes=pairs.prefixes,
+        findings=(*pairs.findings, *mismatches, *_findings(tensors, pairs, len(reshaped), drifts, allowance)),
+        not_checked=tuple(pairs.not_checked),
+        npu=reader.npu_report(),
+    )
+
+
+def _is_comparable(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and (a.dtype is C64) == (b.dtype is C64)
+
+
+def _is_idle_mask(pair: TensorDiff) -> bool:
+    """A mask's fill values would swamp the norm of the weights."""
+    return not pair.changed and roles.is_mask(pair.a)
+
+
+def _parts(tensor: Tensor) -> int:
+    """A complex value is compared as two real ones."""
+    return 2 if tensor.dtype is C64 else 1
+
+
+def _compare(tolerance: Tolerance, device: Device, tile: Tile, *sides: Array) -> bytes:
+    if sides[0].dtype is C64:
+        sides = tuple(replace(side, dtype=F32, shape=(2 * side.count,), strides=(F32.size(1),)) for side in sides)
+    return compare(device, "drift", sides, sides[0].count, DRIFT.size, tolerance)
+
+
+def _result(a: Tensor, b: Tensor, drift: Drift, allowance: Allowance) -> TensorDiff:
+    (changed, beyond, *_), (max_abs, rel_l2, cosine) = drift.counts, finish_drift(drift)
+    bounds_values = allowance.max_rel_l2 is None or (allowance.rtol, allowance.atol) != (None, None)
+    is_near = allowance.max_rel_l2 is None or rel_l2 <= allowance.max_rel_l2
+    return TensorDiff(
+        a=a,
+        b=b,
+        changed=changed,
+        beyond=beyond,
+        max_abs=max_abs,
+        index=a.index(drift.place // _parts(a)) if changed else None,
+        rel_l2=rel_l2,
+        cosine=cosine,
+        allowed=is_near and not (bounds_values and beyond),
+    )
+
+
+def _rank(pair: TensorDiff) -> tuple[bool, bool, float, int]:
+    return pair.allowed, not math.isnan(pair.rel_l2), 0 if math.isnan(pair.rel_l2) else -pair.rel_l2, -pair.changed
+
+
+def _findings(
+    tensors: Sequence[TensorDiff], pairs: Pairs, reshaped: int, drifts: dict[str, Drift], allowance: Allowance
+) -> Iterator[Finding]:
+    if moved := sum(not pair.allowed for pair in tensors):
+        verb, how = (
+            "differs" if moved == 1 else "differ",
+            "" if allowance == Allowance() else " by more than is allowed",
+        )
+        yield VALUES_DIFFER.finding(f"{moved:,} of {counted(len(tensors), 'pair')} {verb}{how}", None)
+    counts = {"only in A": len(pairs.only_in_a), "only in B": len(pairs.only_in_b), "reshaped": reshaped}
+    if any(counts.values()):
+        yield TENSORS_DIFFER.finding(", ".join(f"{count:,} {how}" for how, count in counts.items() if count), None)
+    marked = [(x, marks) for x, _ in pairs.readable if (marks := drifts.get(x.name, NO_DRIFT).counts.marks)]
+    if names := [x.name for x, marks in marked if marks & BOTH_NAN]:
+        yield SHARED_NAN.finding(f"Both sides have NaN in {listed(names)}", None)
+    signs = ((x, bool(marks & BOTH_POSINF), bool(marks & BOTH_NEGINF)) for x, marks in marked)
+    if names := [x.name for x, *has in signs if any(has) and not may_hold_inf(x, *has)]:
+        yield SHARED_INF.finding(f"Both sides have Inf in {listed(names)}", None)

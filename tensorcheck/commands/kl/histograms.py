@@ -1,0 +1,71 @@
+"""The divergence between the value distributions of two tensors."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tensorcheck.checkpoints.pair import Pair
+from tensorcheck.commands.kl.tally import Tally
+from tensorcheck.execution.compare import histograms
+from tensorcheck.execution.measure import measure
+from tensorcheck.execution.run import Reader
+from tensorcheck.formulas.histogram import Bins, bins_between, smoothed_kl
+from tensorcheck.records import Finding, Measurement
+from tensorcheck.records.comparisons import WorstRow
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules.comparisons import NO_DISTRIBUTION, TENSORS_DIFFER
+from tensorcheck.rules.finiteness import may_hold_inf
+
+MAX_COUNTS = 1 << 17  # of a side, that are kept at once
+SEE_SCAN = "`tensorcheck scan` says what else is wrong."
+RESHAPED = "Their values may be distributed alike, but this is not the same tensor. Leave it out with --exclude."
+
+
+def compare_histograms(pairs: Sequence[Pair], bins: int, is_gate: bool, reader: Reader) -> tuple[Tally, list[Finding]]:
+    """Each tensor is read twice: for its range, and for its counts."""
+    findings = [_reshaped(x, y, is_gate) for x, y in pairs if x.shape != y.shape]
+    pairs = [(x, y) for x, y in pairs if x.count or y.count]
+    tally, step = Tally(len(pairs)), MAX_COUNTS // bins
+    reader.meter.total = 2 * sum(x.size + y.size for x, y in pairs)
+    for some in (pairs[first : first + step] for first in range(0, len(pairs), step)):
+        xs, ys = zip(*some, strict=True)
+        measured = {**dict(measure(reader, xs)), **dict(measure(reader, ys))}
+        shared = [_shared_bins((measured[x], measured[y]), bins) for x, y in some]
+        ps, qs = (histograms(reader, dict(zip(side, shared, strict=True))) for side in (xs, ys))
+        for x, y in some:
+            p, q = ps.get(x.name, [0] * (bins + 1)), qs.get(y.name, [0] * (bins + 1))
+            used = bins + bool(p[-1] or q[-1])  # what is out of range has a bin of its own, if there is any
+            faults = [*_faults(x, measured[x]), *_faults(y, measured[y])]
+            kl = math.nan if faults else smoothed_kl(p[:used], q[:used])
+            findings += faults
+            tally.add(np.array([kl]))
+            tally.close(x.name, 0, [WorstRow(x.name, 0, (), kl)], None)
+    return tally, findings
+
+
+def _reshaped(x: Tensor, y: Tensor, is_gate: bool) -> Finding:
+    problem = f"Its shape is {list(y.shape)}, but {list(x.shape)} in the reference"
+    return TENSORS_DIFFER.finding(problem, y.path, y.name, severity="error" if is_gate else "warning", advice=RESHAPED)
+
+
+def _shared_bins(pair: Sequence[Measurement], bins: int) -> Bins:
+    """They span the reference's range, so that an outlier on the other side cannot crowd all into one bin."""
+    own, others = ({end for end in (side.statistics.min, side.statistics.max) if end is not None} for side in pair)
+    ends = own if len(own) > 1 else own | others or {0}
+    return bins_between(min(ends), max(ends), bins)
+
+
+def _faults(tensor: Tensor, measured: Measurement) -> Iterator[Finding]:
+    found = measured.statistics
+    infinities = [first for first in (measured.first_posinf, measured.first_neginf) if first is not None]
+    if measured.first_nan is not None:
+        what, index = f"{found.nan:,} NaN", tensor.index(measured.first_nan)
+    elif infinities and not may_hold_inf(tensor, bool(found.posinf), bool(found.neginf)):
+        what, index = f"{(found.posinf or 0) + (found.neginf or 0):,} Inf", tensor.index(min(infinities))
+    else:
+        if not tensor.count:
+            yield NO_DISTRIBUTION.finding("It has no values", tensor.path, tensor.name, advice="Save it again.")
+        return
+    problem = f"{what}, the first at {list(index)}"
+    yield NO_DISTRIBUTION.finding(problem, tensor.path, tensor.name, index, advice=SEE_SCAN)

@@ -1,0 +1,185 @@
+"""The norms of the tensors in files."""
+
+import math
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+from tensorcheck import devices
+from tensorcheck.checkpoints.combine import Combined, load_all
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.devices.base import Device
+from tensorcheck.devices.runtime.buffers import as_array, zeros
+from tensorcheck.devices.workspace import Box
+from tensorcheck.dtypes import F64
+from tensorcheck.errors import TensorcheckError
+from tensorcheck.execution import plan
+from tensorcheck.execution.calculators import calculator_for, refuse_what_it_lacks
+from tensorcheck.execution.plan import Tile
+from tensorcheck.execution.run import Reader
+from tensorcheck.records import Finding, NormReport, NotChecked, TensorNorm
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules.operators import HIDDEN_OVERFLOW, NON_FINITE_NORM
+from tensorcheck.storage.arrays import Array
+from tensorcheck.storage.spool import Spool
+
+MAX_PARTS = 1 << 18  # numbers that wait to be joined
+MAX_EMPTY_SLOTS = 1 << 24  # a header can claim any number of them for free
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Which norm is wanted."""
+
+    p: float = 2
+    squared: bool = False  # only for p = 2
+    axis: int | None = None
+    keepdim: bool = False
+
+    def layout(self, tensor: Tensor) -> tuple[Box, tuple[int, ...]]:
+        """Gives the tensor as a box, and the shape of its result."""
+        shape, rank = tensor.shape, len(tensor.shape)
+        if self.axis is None:
+            return Box(1, tensor.count, 1), Box.reduced_shape(shape, None, self.keepdim)
+        if not -rank <= self.axis < rank:
+            raise TensorcheckError(
+                f"--axis {self.axis} is out of range for {tensor.name}, whose shape is {list(shape)}; "
+                "choose tensors with --include or --exclude"
+            )
+        box = Box.along(shape, self.axis % rank)
+        if not box.length and box.slots > MAX_EMPTY_SLOTS:
+            raise TensorcheckError(f"{tensor.name} is empty, yet --axis {self.axis} would give {box.slots:,} norms")
+        return box, Box.reduced_shape(shape, self.axis % rank, self.keepdim)
+
+
+def norm(paths: Sequence[str], wanted: Norm, selection: Selection, reader: Reader) -> NormReport:
+    inputs = load_all(paths, selection)
+    _check(inputs, wanted)
+    refuse_what_it_lacks(reader.device, inputs.readable, "leave it out with --exclude")
+    job = _Norms(wanted, reader)
+    job.read(inputs.readable)
+    mismatches = reader.verify(inputs.readable)
+    (whole,) = job.total.result() or [0.0 if job.results else None]
+    if whole is not None and not math.isfinite(whole) and not job.findings:
+        job.findings.append(NON_FINITE_NORM.finding("The total is beyond the range of float64", None))
+    if wanted.p <= 0:
+        reason = f"whether the values are finite: with p = {wanted.p:g}, a norm can be finite where they are not"
+        inputs.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
+    return NormReport(
+        p=wanted.p,
+        squared=wanted.squared,
+        axis=wanted.axis,
+        tensors=tuple(job.results),
+        total=whole,
+        is_whole=inputs.is_sound and not mismatches,
+        findings=(*inputs.findings, *mismatches, *job.findings),
+        not_checked=tuple(inputs.not_checked),
+        npu=reader.npu_report(),
+    )
+
+
+def _check(inputs: Combined, wanted: Norm) -> None:
+    """A name in two shards of one checkpoint is a finding. In two checkpoints, it is a slip in the command."""
+    owner = {file.path: part.path for _, part in inputs.parts for file in part.files}
+    seen: dict[str, str | None] = {}
+    for file in inputs.files:
+        for tensor in file.tensors:
+            wanted.layout(tensor)
+            if (first := seen.setdefault(tensor.name, owner[file.path])) != owner[file.path]:
+                raise TensorcheckError(
+                    f"{tensor.name} is in both {first} and {owner[file.path]}, so the total would count it twice; "
+                    "name one checkpoint"
+                )
+
+
+class _Join:
+    """The norm of parts is the norm of their norms. Counts and squares add up."""
+
+    def __init__(self, wanted: Norm, slots: int) -> None:
+        self.p, self.slots, self.parts = 1 if wanted.squared or wanted.p == 0 else wanted.p, slots, array("d")
+
+    def add(self, norms: "array[float]") -> None:
+        self.parts += norms
+        if len(self.parts) > MAX_PARTS:
+            self.result()
+
+    def result(self) -> "array[float]":
+        if len(self.parts) > self.slots:
+            parts, self.parts = self.parts, zeros("d", self.slots)
+            with calculator_for(devices.select("cpu")) as calculator:
+                box = Box(1, len(parts) // self.slots, self.slots)
+                calculator.norm(as_array(parts, F64), box, self.p, as_array(self.parts, F64))
+        return self.parts
+
+
+class _Norms:
+    """Computes the norms of tensors, tile by tile, and keeps their results and their findings."""
+
+    def __init__(self, wanted: Norm, reader: Reader) -> None:
+        self.wanted, self.reader = wanted, reader
+        self.spool, self.total = Spool(), _Join(wanted, 1)
+        self.results: list[TensorNorm] = []
+        self.findings: list[Finding] = []
+
+    def read(self, tensors: Sequence[Tensor]) -> None:
+        self.reader.meter.total = sum(tensor.size for tensor in tensors)
+        finished = self.joined(self.reader.map(self.compute, chain.from_iterable(map(self.cut, tensors))))
+        for tensor in tensors:
+            self.record(tensor, finished)
+
+    def cut(self, tensor: Tensor) -> Iterator[Tile]:
+        sides = (tensor.as_stored(),) if self.wanted.axis is None else self.reader.in_row_order(tensor)
+        return plan.cut(sides, self.wanted.layout(tensor)[0], plan.room(sides))
+
+    def compute(self, device: Device, tile: Tile, x: Array) -> "array[float]":
+        out = as_array(norms := zeros("d", tile.box.slots), F64)
+        with calculator_for(device) as calculator:
+            if self.wanted.squared:
+                calculator.squares(x, tile.box, out)
+            else:
+                calculator.norm(x, tile.box, self.wanted.p, out)
+        return norms
+
+    def joined(self, results: Iterator[tuple[Tile, "array[float]"]]) -> Iterator["array[float]"]:
+        join = None
+        for tile, norms in results:
+            join = join or _Join(self.wanted, len(norms))
+            join.add(norms)
+            if tile.is_last:
+                yield join.result()
+                join = None
+
+    def record(self, tensor: Tensor, finished: Iterator["array[float]"]) -> None:
+        result, offset, path = Tensor(tensor.name, F64, self.wanted.layout(tensor)[1]), self.spool.size, tensor.path
+        done = first = faults = 0
+        extremes: list[float] = []
+        while done < result.count:
+            norms = next(finished)
+            self.spool.append(norms)
+            if tensor.count:  # or its norm of 0 would be the smallest magnitude
+                self.total.add(norms)
+            if not math.isfinite(sum(norms)) and (bad := [i for i, x in enumerate(norms) if not math.isfinite(x)]):
+                first, faults = first if faults else done + bad[0], faults + len(bad)
+            known = [x for x in norms if x == x] if faults else norms
+            extremes = [min(chain(known, extremes)), max(chain(known, extremes))] if known else extremes
+            done += len(norms)
+        low, high = extremes or (math.nan, math.nan)
+        values = partial(self.spool.numbers, offset, result.size)
+        self.results.append(TensorNorm(tensor, result.shape, low, high, values))
+        npu = devices.as_npu(self.reader.device)
+        if not faults and npu and npu.machine.mode == "saturate" and tensor.name in npu.flagged:
+            self.findings.append(
+                HIDDEN_OVERFLOW.finding("The register was set, yet its norm looks finite", path, tensor.name)
+            )
+        elif faults and result.count == 1:
+            self.findings.append(
+                NON_FINITE_NORM.finding(f"Its norm is {'Inf' if extremes else 'NaN'}", path, tensor.name)
+            )
+        elif faults:
+            index = result.index(first)
+            problem = f"{faults:,} of its {result.count:,} norms {'is' if faults == 1 else 'are'} not finite"
+            self.findings.append(
+                NON_FINITE_NORM.finding(f"{problem}, first at {list(index)}", path, tensor.name, index)
+            )

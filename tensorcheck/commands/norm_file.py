@@ -1,0 +1,47 @@
+"""Saves norms as safetensors: F64 tensors of the same names, with the total and the settings as metadata."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+from tensorcheck.checkpoints.walk import is_among
+from tensorcheck.dtypes import F64
+from tensorcheck.errors import ReadError, TensorcheckError
+from tensorcheck.formats import safetensors
+from tensorcheck.formats.registry import read_header
+from tensorcheck.records import NormReport
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.storage.files import is_binary, open_file
+from tensorcheck.storage.outputs import Abandoned, write_atomically
+
+MARK = {"tensorcheck": "norm"}
+
+
+@contextlib.contextmanager
+def norm_file(path: str | None, inputs: Sequence[str]) -> Iterator[Callable[[NormReport], None]]:
+    """Opens the file before the work, so that a bad path is refused at once. Only a whole input's norms are saved."""
+    reports: list[NormReport] = []
+    if path is None:
+        yield reports.append
+        return
+    if is_among(path, inputs):
+        raise TensorcheckError(f"will not write norms over {path}, which is an input")
+    if os.path.realpath(path).lower().endswith(".json"):
+        raise TensorcheckError(f"will not write safetensors to {path}; for JSON, use -o")
+    if is_binary(path) and not _holds_norms(path):
+        raise TensorcheckError(f"will not write norms over {path}, which may be a checkpoint; delete it first")
+    with contextlib.suppress(Abandoned), write_atomically(path) as file:
+        yield reports.append
+        (report,) = reports
+        if not report.is_whole:
+            raise Abandoned
+        settings = {"p": report.p, "squared": report.squared, "axis": report.axis, "total": report.total}
+        metadata = MARK | {key: str(value).lower() for key, value in settings.items()}
+        results = {Tensor(norm.tensor.name, F64, norm.shape): norm.values for norm in report.tensors}
+        safetensors.write(file, list(results), lambda tensor: results[tensor](), metadata)
+
+
+def _holds_norms(path: str) -> bool:
+    with contextlib.suppress(ReadError), open_file(path) as file:
+        return MARK.items() <= read_header(file, path)[1].metadata.items()
+    return False

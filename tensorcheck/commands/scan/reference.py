@@ -1,0 +1,97 @@
+"""The known-good checkpoint of `--like`, of which only the headers are read."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from tensorcheck.checkpoints.discover import discover_weights
+from tensorcheck.checkpoints.group import FileGroup
+from tensorcheck.checkpoints.load import Checkpoint, load
+from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, is_training_state
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.errors import PolicyError
+from tensorcheck.records import NotChecked
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules.expectations import UNLIKE_REFERENCE
+from tensorcheck.storage.locate import locate
+from tensorcheck.words import absolute, listed
+
+Place = tuple[str, ...]  # the folders that lead to a checkpoint, and its stem
+
+
+class Reference:
+    """If it holds several checkpoints, as a pipeline does, each stands for those whose path ends like its own."""
+
+    def __init__(self, path: str, selection: Selection) -> None:
+        self.selection, self.models, self.unused = selection, dict[Place, Checkpoint](), dict[Place, str]()
+        self.extras: set[Place] = set()
+        gaps: list[NotChecked] = []
+        groups, (storage, path) = discover_weights([path], gaps), locate(path)
+        problems = [gap.reason for gap in gaps if gap.blocking]
+        top = _parts(path if storage.is_folder(path) else os.path.dirname(path))
+        for group, model in zip(groups, load(groups, Selection()), strict=True):
+            if model.is_whole:
+                place = _place(group)[len(top) :]
+                self.models[place], self.unused[place] = model, group.path
+                self.extras.update([place] if group.is_extra else [])
+            elif all(finding.severity == "error" for finding in group.findings):  # stray shards do no harm
+                problems += [g.reason if g.blocking else f"it is only a part: {g.reason}" for g in model.not_checked]
+                problems += [finding.problem for finding in model.findings]
+        if problems or not self.models:
+            raise PolicyError(f"cannot use {path} as a reference: {(problems or ['it is not whole'])[0]}")
+
+    def model_for(self, checkpoint: Checkpoint) -> Mapping[str, Tensor] | None:
+        """Gives the selected tensors that the checkpoint should have, or adds to its gaps why that cannot be told."""
+        if isinstance(model := self._choose(checkpoint), NotChecked):
+            checkpoint.not_checked.append(model)
+            return None
+        tensors = model.tensors
+        if len(tensors) == len(checkpoint.tensors) == 1 and not (model.names_tensors and checkpoint.names_tensors):
+            tensors = dict(zip(checkpoint.tensors, tensors.values(), strict=True))
+        return {name: tensor for name, tensor in tensors.items() if self.selection.covers(name)}
+
+    def _choose(self, checkpoint: Checkpoint) -> Checkpoint | NotChecked:
+        group, path = checkpoint.group, checkpoint.path
+        place = _place(group) if group else ("model",)
+        fitting = [known for known in self.models if place[-len(known) :] == known]
+        if group and group.is_extra and self.extras.isdisjoint(fitting):
+            return NotChecked(path=path, reason="its likeness: it is not the model's weights", blocking=False)
+        if not fitting and is_training_state(place[-1]):
+            reason = "its likeness: the reference has no such training state"
+            return NotChecked(path=path, reason=reason, blocking=False)
+        weights = [known for known in self.models if not is_training_state(known[-1])] or list(self.models)
+        in_folder = [known for known in weights if place[-len(known) : -1] == known[:-1]]
+        if chosen := fitting or [some[0] for some in (weights, in_folder) if len(some) == 1]:
+            self.unused.pop(best := max(chosen, key=len), None)
+            return self.models[best]
+        reason = f"the reference has {listed(['/'.join(known) for known in weights])}; name the one that this is like"
+        return NotChecked(path=path, reason=reason, blocking=True)
+
+    def with_absent_parts(self, paths: Sequence[str], groups: Iterable[FileGroup]) -> Iterator[FileGroup]:
+        """At the end come the reference's subfolders that are missing from a folder which is otherwise like it."""
+        parents: set[Place] = set()
+        for group in groups:
+            place = _place(group)
+            parents.update(place[: -len(known)] for known in self.models if place[-len(known) :] == known)
+            yield group
+        absent = {}
+        for storage, top in map(locate, paths):
+            for known in self.models if _parts(top) in parents else ():
+                folder = os.path.join(top, *known[:-1])
+                if not storage.exists(folder) and not any(map(SAVE_FOLDER.fullmatch, known)):
+                    finding = UNLIKE_REFERENCE.finding("It is missing; the reference has weights there", folder)
+                    absent[folder] = FileGroup(storage, folder, findings=(finding,))
+                    self.unused.pop(known, None)
+        yield from absent.values()
+
+    def gaps(self) -> Iterator[NotChecked]:
+        for path in self.unused.values():
+            yield NotChecked(path=path, reason="nothing was compared with this part of the reference", blocking=False)
+
+
+def _place(group: FileGroup) -> Place:
+    folder, stem = group.place
+    return *_parts(folder), stem
+
+
+def _parts(path: str) -> Place:
+    return tuple(os.path.normpath(absolute(path)).rstrip(os.sep).split(os.sep))

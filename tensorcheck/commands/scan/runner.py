@@ -1,0 +1,90 @@
+"""Applies the rules and the policy to one checkpoint."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from tensorcheck.checkpoints.load import Checkpoint
+from tensorcheck.records import CheckpointReport, FileReport, Finding, Measurement, NotChecked, TensorReport
+from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.rules.catalog import each_checkpoint, each_tensor, watchers
+from tensorcheck.rules.policy import Policy
+from tensorcheck.rules.subjects import Contents, Subject, Values
+
+
+class RuleRunner:
+    """For each file, call `take` with its measurements, and then `record` or `discard`. At the end call `conclude`."""
+
+    def __init__(self, checkpoint: Checkpoint, policy: Policy) -> None:
+        self.checkpoint, self.policy = checkpoint, policy
+        self.watchers = [watcher(policy) for watcher in watchers if watcher.is_on(policy)]
+        self.findings = list(checkpoint.findings)
+        self.files: list[FileReport] = []
+        self.selected: list[Tensor] = []
+        self.statistics: dict[str, TensorReport] = {}
+        self._fresh: dict[str, TensorReport] = {}  # read, and not yet recorded
+        self._pending: list[Finding] = []
+
+    def take(self, measurements: Iterable[tuple[Tensor, Measurement]], values: Values, path: str | None) -> None:
+        """Rules run as each tensor is finished, so that its row norms need not be kept."""
+        siblings, settings = self.checkpoint.tensors, self.policy.settings
+        try:
+            for tensor, measured in measurements:
+                subject = Subject(tensor, measured.statistics, measured, path, settings(tensor.name), values, siblings)
+                self._fresh[tensor.name] = measured.statistics
+                self._pending += [finding for check in each_tensor if (finding := check(subject))]
+                for watcher in self.watchers:
+                    self._pending += watcher.see(subject)
+        finally:
+            endings = [watcher.end_file() for watcher in self.watchers]
+        self._pending += (finding for ending in endings for finding in ending)
+
+    def reject(self, mismatches: Sequence[Finding]) -> None:
+        """Adds the findings of checksums. What a damaged stream inflates to is not the file's, so it is not judged."""
+        names = {
+            finding.tensor for finding in mismatches if _is_deflated(self.checkpoint.tensors[finding.tensor or ""])
+        }
+        self._fresh = {name: found for name, found in self._fresh.items() if name not in names}
+        self._pending = [*mismatches, *(finding for finding in self._pending if finding.tensor not in names)]
+
+    def record(self, path: str | None, size: int, selected: Sequence[Tensor], cached: bool = False) -> None:
+        """Takes in what was read since the last call, in the order of `selected`."""
+        reports = tuple(self._fresh.get(tensor.name) or _unread(tensor) for tensor in selected)
+        self.files.append(FileReport(path=path, bytes=size, tensors=reports, cached=cached))
+        self.selected += selected
+        self.statistics |= self._fresh
+        if self._pending:
+            places = {tensor.name: place for place, tensor in enumerate(selected)}
+            self.findings += sorted(self._pending, key=lambda finding: places[finding.tensor or ""])
+        self._fresh, self._pending = {}, []
+
+    def discard(self, gap: NotChecked) -> None:
+        """Forgets what was read of a file that then failed or changed."""
+        self._fresh, self._pending = {}, []
+        self.checkpoint.not_checked.append(gap)
+
+    def conclude(self, reference: Mapping[str, Tensor] | None = None) -> CheckpointReport:
+        checkpoint, policy = self.checkpoint, self.policy
+        path, tensors, is_whole = checkpoint.path, checkpoint.tensors, checkpoint.is_whole
+        config = checkpoint.config()
+        contents = Contents(path, tensors, self.selected, self.statistics, is_whole, config, reference, policy)
+        summaries = [finding for watcher in self.watchers for finding in watcher.end_checkpoint(contents)]
+        self.findings += (finding for check in each_checkpoint for finding in check(contents))
+        if tensors and not is_whole and (policy.required or reference is not None):
+            reason = "whether a tensor is missing, since only a part of the checkpoint is known"
+            checkpoint.not_checked.append(NotChecked(path=path, reason=reason, blocking=False))
+        findings, suppressed = policy.judge([*summaries, *self.findings])
+        return CheckpointReport(
+            path=path,
+            files=tuple(self.files),
+            findings=findings,
+            not_checked=tuple(checkpoint.not_checked),
+            strict=policy.strict,
+            suppressed=suppressed,
+        )
+
+
+def _is_deflated(tensor: Tensor) -> bool:
+    return any(isinstance(extent.source, Member) and extent.source.is_deflated for extent in tensor.extents)
+
+
+def _unread(tensor: Tensor) -> TensorReport:
+    return TensorReport(name=tensor.name, dtype=tensor.dtype.name, shape=tensor.shape, count=tensor.count)

@@ -1,0 +1,169 @@
+"""One job's way from paths to the reports of its checkpoints."""
+
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import chain, islice
+from typing import NamedTuple
+
+from tensorcheck.checkpoints.discover import discover
+from tensorcheck.checkpoints.group import FileGroup
+from tensorcheck.checkpoints.load import Checkpoint, CheckpointFile, load
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.commands.scan.reference import Reference
+from tensorcheck.commands.scan.runner import RuleRunner
+from tensorcheck.errors import ReadError
+from tensorcheck.execution import measure
+from tensorcheck.execution.cache import Cache, CachedValues, CacheEntry
+from tensorcheck.execution.plan import Order
+from tensorcheck.execution.reread import Rereader
+from tensorcheck.execution.run import Reader
+from tensorcheck.records import CheckpointReport, NotChecked, ScanReport, Suppressed
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
+from tensorcheck.rules.policy import Policy, add_up
+from tensorcheck.storage.files import LOCAL, LocalVersion
+from tensorcheck.storage.urls import is_url
+from tensorcheck.words import matches
+
+BUCKETS = 1 << 12  # so that a search among ten million files is still quick beside reading one
+
+
+class _Visit(NamedTuple):
+    """A file's turn. It has no tensors to measure if its entry will have them by then."""
+
+    file: CheckpointFile
+    entry: CacheEntry
+    to_measure: list[Tensor] | None
+
+
+class Scanner:
+    def __init__(
+        self, reader: Reader, cache: Cache, selection: Selection, policy: Policy, header_only: bool = False
+    ) -> None:
+        self.reader, self.cache, self.selection, self.policy = reader, cache, selection, policy
+        self.header_only, self.meter = header_only, reader.meter
+        self.reference = None if policy.like is None else Reference(policy.like, selection)
+        self.gaps: list[NotChecked] = []  # that belong to no checkpoint
+
+    def scan_paths(self, paths: Sequence[str]) -> Iterator[CheckpointReport]:
+        local = [path for path in paths if not is_url(path)]
+        if self.meter.progress or not self.header_only:
+            self.expect(discover(local, []))
+        groups = discover(paths, self.gaps)
+        if self.reference:
+            groups = self.reference.with_absent_parts(paths, groups)
+        return (report for _, report in self.scan(groups, is_remote=len(local) < len(paths)))
+
+    def expect(self, groups: Iterable[FileGroup]) -> None:
+        """Learns how much there is to read of local files, and which of them will be reached more than once."""
+        met: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))  # 8 bytes to a file, where a set takes 80
+        for path in (path for group in groups if group.storage is LOCAL for path in group.files):
+            with suppress(OSError, ValueError):  # opening it will say why
+                version = LocalVersion(path, os.stat(path))
+                self.meter.total += version.size
+                key = hash(identity := version.identity)
+                if key in (bucket := met[key % BUCKETS]):
+                    self.cache.visits[identity] = self.cache.visits.get(identity, 1) + 1
+                else:
+                    bucket.append(key)
+
+    def scan(self, groups: Iterable[FileGroup], is_remote: bool) -> Iterator[tuple[Checkpoint, CheckpointReport]]:
+        checkpoints = load(groups, self.selection, self.reader.threads if is_remote else 0)
+        size = self.reader.device.task_bytes()
+        orders = chain.from_iterable(self._orders(checkpoint, size) for checkpoint in checkpoints)
+        with closing(self.reader.stream(measure.summarise, orders, size)) as stream:
+            for checkpoint, _ in stream:
+                assert isinstance(checkpoint, Checkpoint)
+                runner = RuleRunner(checkpoint, self.policy)
+                done_after = self.meter.done + sum(file.version.size for file in checkpoint.files)
+                for visit, results in islice(stream, len(checkpoint.files)):
+                    assert isinstance(visit, _Visit)
+                    self._judge(visit, results, runner)
+                self.meter.advance(done_after - self.meter.done)
+                yield checkpoint, runner.conclude(self.model_for(checkpoint))
+
+    def _orders(self, checkpoint: Checkpoint, size: int) -> Iterator[Order[Checkpoint | _Visit]]:
+        """Gives an order that announces the checkpoint, and then one for each of its files."""
+        self.meter.total += sum(file.version.size for file in checkpoint.files if file.version.is_remote)
+        yield Order(checkpoint, ())
+        for file in checkpoint.files:
+            entry, must_read = (CacheEntry(), False) if self.header_only else self.cache.entry_for(file)
+            tensors = measure.ordered(file.tensors) if must_read else None
+            tiles = measure.tiles_of(tensors or (), size, roles.is_token_table)
+            unread = len(file.header.tensors) - len(tensors or ())
+            yield Order(_Visit(file, entry, tensors), tiles, unread)
+
+    def _judge(self, visit: _Visit, results: measure.Results, runner: RuleRunner) -> None:
+        file, entry, tensors = visit
+        if not self.header_only:
+            try:
+                if tensors is None:
+                    measurements = entry.recall(file.tensors)
+                else:
+                    measurements = entry.learn(measure.merged(self.reader, tensors, results, roles.is_token_table))
+                runner.take(measurements, CachedValues(Rereader(self.reader), entry), file.path)
+                if tensors:
+                    entry.mismatches = self.reader.verify(tensors)
+                else:
+                    file.version.verify()
+            except ReadError as error:
+                entry.failure = error.with_traceback(None)
+                runner.discard(NotChecked(path=file.path, reason=self._cause(file, error), blocking=True))
+                return
+            if entry.mismatches:
+                runner.reject([replace(finding, path=file.path) for finding in entry.mismatches])
+            self.cache.keep(entry)
+        runner.record(file.path, file.version.size, file.selected, entry.is_cached)
+
+    def _cause(self, file: CheckpointFile, error: ReadError) -> str:
+        """A file that has changed explains any failure to read it."""
+        try:
+            file.version.verify()
+        except ReadError as own:
+            return str(own)
+        return f"it can be read here, but on a worker: {error}" if self.reader.cluster else str(error)
+
+    def model_for(self, checkpoint: Checkpoint) -> Mapping[str, Tensor] | None:
+        return self.reference.model_for(checkpoint) if self.reference and checkpoint.tensors else None
+
+    def report(self, checkpoints: Iterable[CheckpointReport], is_whole: bool = True) -> ScanReport:
+        """Unless it `is_whole`, it holds only the first checkpoint that fails, so that memory does not grow."""
+        kept: list[CheckpointReport] = []
+        gaps: list[NotChecked] = []
+        suppressed: tuple[Suppressed, ...] = ()
+        unmatched = [glob for scope in self.policy.scopes for glob in scope.globs]
+        nothing: str | None = "nothing to check was given"
+        for checkpoint in checkpoints:
+            if is_whole or (not kept and any(map(checkpoint.fails_on, checkpoint.findings))):
+                kept.append(checkpoint)
+            gaps += checkpoint.not_checked
+            suppressed = add_up((*suppressed, *checkpoint.suppressed)) if checkpoint.suppressed else suppressed
+            unmatched = [glob for glob in unmatched if not _has_a_match(checkpoint, glob)]
+            nothing = "no tensor could be checked" if nothing and checkpoint.is_skipped else None
+        gaps += *dict.fromkeys(self.gaps), *self.selection.gaps()
+        if nothing and not any(gap.blocking for gap in gaps):
+            gaps.append(NotChecked(path=None, reason=nothing, blocking=True))
+        if self.header_only:
+            gaps.append(NotChecked(path=None, reason="the values: only headers were read", blocking=False))
+        for glob in unmatched:
+            reason = f"its settings for '{glob}', which matches no tensor"
+            gaps.append(NotChecked(path=self.policy.path, reason=reason, blocking=False))
+        return ScanReport(
+            checkpoints=tuple(kept),
+            files=tuple(file for checkpoint in kept for file in checkpoint.files),
+            findings=tuple(finding for checkpoint in kept for finding in checkpoint.findings),
+            not_checked=(*gaps, *(self.reference.gaps() if self.reference else ())),
+            strict=self.policy.strict,
+            suppressed=suppressed,
+            values_read=not self.header_only,
+            policy=self.policy.path,
+            npu=self.reader.npu_report(),
+        )
+
+
+def _has_a_match(checkpoint: CheckpointReport, glob: str) -> bool:
+    return any(matches(tensor.name, glob) for file in checkpoint.files for tensor in file.tensors)

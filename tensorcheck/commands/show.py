@@ -1,0 +1,147 @@
+"""What a checkpoint holds, or one tensor in depth."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorcheck.checkpoints.combine import Combined, load_model
+from tensorcheck.commands.scan.runner import RuleRunner
+from tensorcheck.devices.base import Device
+from tensorcheck.devices.runtime.buffers import blank
+from tensorcheck.devices.workspace import Box, groups
+from tensorcheck.dtypes import U8
+from tensorcheck.errors import TensorcheckError
+from tensorcheck.execution import plan
+from tensorcheck.execution.compare import histograms
+from tensorcheck.execution.measure import measure
+from tensorcheck.execution.reread import Rereader
+from tensorcheck.execution.run import Reader
+from tensorcheck.formulas.bands import GRADE
+from tensorcheck.formulas.histogram import bins_between
+from tensorcheck.records import Finding, NotChecked, TensorReport
+from tensorcheck.records.comparisons import CloseUp, DamageMap, FileHeader, Histogram, TreeReport
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules.magnitudes import HUGE_VALUE, SATURATED, WARNING_ABOVE
+from tensorcheck.rules.policy import Policy
+from tensorcheck.rules.roles import is_token_table
+from tensorcheck.storage.arrays import Array
+from tensorcheck.words import listed, matches, nearest
+
+BINS = 20
+MAP_LINES, MAP_COLUMNS = 16, 64
+LETTERS = "0.HIN"  # for each grade
+FIRST_OF_A_FINDING = "*"
+
+
+def show(path: str, name: str | None, reader: Reader) -> CloseUp | TreeReport:
+    """If the path leads to no tensor at all, the tree says why."""
+    model = load_model(path, model_only=False)
+    return _close_up(model, _find(model, name), reader) if name is not None and model.tensors else _tree(model)
+
+
+def _tree(model: Combined) -> TreeReport:
+    files = (
+        FileHeader(
+            path=file.path,
+            bytes=file.version.size,
+            metadata=file.header.metadata,
+            tensors=tuple(replace(tensor, name=place + tensor.name) if place else tensor for tensor in file.selected),
+        )
+        for place, part in model.parts
+        for file in part.files
+    )
+    gaps = *model.not_checked, NotChecked(path=None, reason="the values: only headers were read", blocking=False)
+    return TreeReport(path=model.path or "", files=tuple(files), findings=tuple(model.findings), not_checked=gaps)
+
+
+def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
+    """The rules see the tensor as a scan does: among the others of its checkpoint, and under its own name."""
+    owners = ((part, own) for _, part in model.parts for own in part.tensors.values() if own.extents is tensor.extents)
+    part, own = next(owners)
+    runner, path = RuleRunner(part, Policy()), own.path or ""
+    reader.meter.total = 2 * tensor.size
+    if own.is_readable:
+        runner.take(measure(reader, [own], is_token_table), Rereader(reader), path)
+        runner.reject(reader.verify([own]))
+    runner.record(path, own.size, [own])
+    findings = [
+        replace(finding, tensor=tensor.name) if finding.tensor == own.name else finding
+        for finding in runner.conclude().findings
+        if finding.tensor == own.name or (finding.path == path and finding in part.findings)
+    ]
+    statistics, placed = runner.statistics.get(own.name), [finding for finding in findings if finding.index]
+    histogram = _histogram(tensor, statistics, reader) if statistics else None
+    damage = _damage(tensor, placed, reader) if placed else None
+    reader.confirm(file.version for file in part.files if file.path == path)
+    return CloseUp(
+        path=path,
+        tensor=tensor,
+        statistics=statistics and replace(statistics, name=tensor.name),
+        histogram=histogram,
+        damage=damage,
+        findings=tuple(findings),
+        not_checked=tuple(gap for gap in part.not_checked if gap.path == path),
+        npu=reader.npu_report(),
+    )
+
+
+def _find(model: Combined, name: str) -> Tensor:
+    """A glob or the end of a name will do, if only one tensor fits."""
+    if name in model.tensors:
+        return model.tensors[name]
+    fitting = [known for known in model.tensors if matches(known, name) or known.endswith((f".{name}", f"/{name}"))]
+    if len(fitting) > 1:
+        raise TensorcheckError(f"{name!r} fits {listed(fitting)}; name one")
+    if not fitting:
+        raise TensorcheckError(f"{model.path} has no tensor {name!r}; {nearest(name, model.tensors)}")
+    return model.tensors[fitting[0]]
+
+
+def _histogram(tensor: Tensor, found: TensorReport, reader: Reader) -> Histogram | None:
+    if (low := found.min) is None or (high := found.max) is None:
+        return None
+    count = 1 if low == high else BINS
+    if tensor.dtype.is_integer and high < 2**52 > -low:  # each bin holds as many integers as the others
+        width = groups(int(high - low) + 1, BINS)
+        count = groups(int(high - low) + 1, width)
+        edges = [low + i * width for i in range(count + 1)]
+        bins = bins_between(low - 0.5, low - 0.5 + count * width, count)
+    else:
+        edges = [low * (1 - i / count) + high * (i / count) for i in range(count + 1)]
+        bins = bins_between(low, high, count)
+    return Histogram(edges, histograms(reader, {tensor: bins})[tensor.name][:-1])
+
+
+def _damage(tensor: Tensor, findings: Sequence[Finding], reader: Reader) -> DamageMap:
+    """Draws the tensor as a matrix of cells, each of which shows the worst of its values."""
+    import numpy as np
+
+    rules = {finding.rule for finding in findings}
+    axes = [length for length in tensor.shape if length > 1]
+    frame = Box(1, rows := axes[0] if len(axes) > 1 else 1, tensor.count // rows)
+    height, width = groups(rows, MAP_LINES), groups(frame.inner, MAP_COLUMNS)
+    limit = WARNING_ABOVE.default if HUGE_VALUE.name in rules else sys.float_info.max
+    limit = math.nextafter(tensor.dtype.largest, 0) if SATURATED.name in rules else limit
+
+    def worst(device: Device, tile: plan.Tile, x: Array) -> "tuple[int, int, np.typing.NDArray[np.uint8]]":
+        with (workspace := device.workspace(1)):
+            workspace.apply(GRADE, [x], Box.whole(x), out := blank(U8, x.count), [limit])
+        grades = np.frombuffer(out.owner, np.uint8).reshape(tile.box.length, tile.box.inner)
+        top, left = divmod(tile.first, frame.inner)
+        for axis, (start, size) in enumerate(((top, height), (left, width))):
+            grades = np.maximum.reduceat(grades, [0, *range(size - start % size, grades.shape[axis], size)], axis)
+        return top // height, left // width, grades
+
+    cells = np.zeros((groups(rows, height), groups(frame.inner, width)), np.uint8)
+    reader.meter.total += tensor.size
+    sides = reader.in_row_order(tensor)
+    for _, (top, left, grades) in reader.map(worst, plan.cut(sides, frame, plan.room(sides))):
+        part = cells[top : top + grades.shape[0], left : left + grades.shape[1]]
+        np.maximum(part, grades, out=part)
+    letters = np.array(list(LETTERS))[cells]
+    for finding in findings:
+        position = sum(i * math.prod(tensor.shape[axis + 1 :]) for axis, i in enumerate(finding.index or ()))
+        cell = position // frame.inner // height, position % frame.inner // width
+        letters[cell] = FIRST_OF_A_FINDING if letters[cell] == LETTERS[1] else letters[cell]
+    return DamageMap(["".join(line) for line in letters], height, width)

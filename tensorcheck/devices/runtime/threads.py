@@ -1,0 +1,39 @@
+"""Work on threads whose results keep their order."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def in_order(
+    work: Callable[[Job], Result],
+    jobs: Iterable[Job],
+    workers: int,
+    is_light: Callable[[Job], bool] = lambda job: False,
+) -> Generator[Result, None, None]:
+    """Like `map`, on threads that stay a bounded number of jobs ahead. The caller does the light jobs itself."""
+    if not workers:
+        yield from map(work, jobs)
+        return
+    pool, waits = ThreadPoolExecutor(workers, "tensorcheck"), True
+    pending: deque[Future[Result]] = deque()
+    try:
+        for job in jobs:
+            if is_light(job):
+                pending.append(Future())
+                pending[-1].set_result(work(job))
+            else:
+                pending.append(pool.submit(work, job))
+            while pending and (len(pending) > 4 * workers or pending[0].done()):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except KeyboardInterrupt:
+        waits = False  # for a compile or a slow disk
+        raise
+    finally:
+        pool.shutdown(wait=waits, cancel_futures=True)

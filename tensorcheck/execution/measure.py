@@ -1,0 +1,160 @@
+"""The work of a scan: it summarises tiles, and merges their summaries in order into each tensor's measurement."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+
+from tensorcheck.devices.base import MAX_ROW, Device, Partial, Segment, Task
+from tensorcheck.devices.runtime.buffers import thread_buffer
+from tensorcheck.devices.workspace import Box
+from tensorcheck.execution import plan
+from tensorcheck.execution.plan import Tile
+from tensorcheck.execution.run import Reader
+from tensorcheck.execution.values import Values
+from tensorcheck.formulas import statistics
+from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES
+from tensorcheck.records import Measurement, TensorReport
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.storage.arrays import Array, Memory
+
+MAX_ROWS = 1 << 21  # in a tensor whose row norms are kept
+
+WantsRows = Callable[[Tensor], bool]
+Results = Iterator[tuple[Tile, Partial]]
+
+
+def measure(
+    reader: Reader, tensors: Iterable[Tensor], wants_rows: WantsRows = lambda tensor: False
+) -> Iterator[tuple[Tensor, Measurement]]:
+    """Reads each value once. The tensors are all of files, or all dense arrays in one place, or one strided array."""
+    in_turn = ordered(tensors)
+    size = task_bytes(reader.device, in_turn[0]) if in_turn else 0
+    return merged(reader, in_turn, reader.run(summarise, tiles_of(in_turn, size, wants_rows), size), wants_rows)
+
+
+def ordered(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Sorts tensors as they are best read, since a device's task holds one dtype."""
+    return sorted(tensors, key=lambda tensor: tensor.dtype.name)
+
+
+def task_bytes(device: Device, tensor: Tensor) -> int:
+    source = tensor.extents[0].source
+    return device.task_bytes(source.array(tensor) if isinstance(source, Memory) else None)
+
+
+def tiles_of(tensors: Iterable[Tensor], size: int, wants_rows: WantsRows) -> Iterator[Tile]:
+    """Cuts each tensor in the order of its bytes, into tiles of at most `size` bytes."""
+    for tensor in tensors:
+        stored = tensor.as_stored()
+        yield from cut(stored, size, _frame(stored, stored is tensor and wants_rows(tensor)))
+
+
+def cut(tensor: Tensor, size: int, frame: Box, start: int = 0) -> Iterator[Tile]:
+    most = size * 8 // tensor.dtype.bits // 4 * 4  # any 4 values fill whole bytes
+    return plan.cut((tensor,), frame, most, MAX_ROWS, start)
+
+
+def _frame(tensor: Tensor, with_rows: bool) -> Box:
+    """Has a slot for each row if their norms are wanted, and the tensor is within the limits on those."""
+    count, rows = tensor.count, tensor.shape[0] if with_rows else 0
+    row = count // rows if 0 < rows <= MAX_ROWS else 0
+    return Box(rows, row, 1) if 0 < row <= MAX_ROW and row * tensor.dtype.bits % 8 == 0 else Box(1, count, 1)
+
+
+def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Partial]:
+    """Hands the device as many tiles at once as it can take. What it cannot read by itself is first put in a buffer."""
+    partials: list[Partial] = []
+    for _, alike in groupby(tiles, _way_of_reading):
+        rest = list(alike)
+        tensor = rest[0].tensors[0]
+        place, most = values.in_place(tensor), task_bytes(device, tensor)
+        origin = place[0] if place else Memory(None, None)
+        for batch in _batches(rest, 0 if isinstance(origin, Array) else most):  # a strided array is gathered
+            free, segments = 0 if place else thread_buffer(most), []
+            for (tensor,), frame, _, first, length, size in batch:
+                if place:
+                    offset = (0 if isinstance(origin, Array) else tensor.extents[0].offset) + tensor.dtype.size(first)
+                else:
+                    offset, free = free, free + size
+                    values.read(tensor, first, length, offset)
+                segments.append(Segment(offset, first, length, frame.length if frame.outer > 1 else 0))
+            partials += device.summarise(Task(origin, tensor.dtype, segments, [tile.name for tile in batch]))
+    return partials
+
+
+def _way_of_reading(tile: Tile) -> object:
+    """Plain dense tensors of one dtype and one source share a task. Any other has its own."""
+    (tensor,) = tile.tensors
+    return (tensor.dtype, tensor.extents[0].source) if tensor.is_dense and not tensor.encoding else tensor
+
+
+def _batches(tiles: list[Tile], most: int) -> Iterator[list[Tile]]:
+    start = size = 0
+    for stop, tile in enumerate(tiles):
+        if stop > start and size + tile.size > most:
+            yield tiles[start:stop]
+            start, size = stop, 0
+        size += tile.size
+    yield tiles[start:]
+
+
+def merged(
+    reader: Reader, tensors: Iterable[Tensor], results: Results, wants_rows: WantsRows
+) -> Iterator[tuple[Tensor, Measurement]]:
+    """`results` are those of the tensors' `tiles_of`."""
+    for tensor in tensors:
+        measured = join(tensor, tensor.count, results)
+        found = measured.statistics
+        if tensor.stored_axes() and (found.nan or found.posinf or found.neginf or wants_rows(tensor)):
+            measured = _with_row_major_places(reader.aside(tensor), tensor, measured, wants_rows(tensor))
+        yield tensor, measured
+
+
+def _with_row_major_places(reader: Reader, tensor: Tensor, measured: Measurement, with_rows: bool) -> Measurement:
+    """A transposed tensor was read in the order of its bytes, which shows neither its rows nor its first NaN."""
+    (rows,), size = reader.in_row_order(tensor), reader.device.task_bytes()
+    again = join(tensor, tensor.count, reader.run(summarise, cut(rows, size, _frame(tensor, with_rows)), size))
+    places = "first_nan", "first_posinf", "first_neginf", "row_norms"
+    return replace(measured, **{name: getattr(again, name) for name in places})
+
+
+def join(tensor: Tensor, count: int, results: Results) -> Measurement:
+    """Merges the next results, which cover `count` of the tensor's values."""
+    _, (summary, row_norms) = next(results)
+    while summary.runs.length < count:
+        _, more = next(results)
+        summary = statistics.merge(summary, more.summary)
+        row_norms += more.row_norms
+    census, moments, runs = summary
+    low = high = mean = std = None
+    l1 = l2 = 0.0
+    if moments.finite:
+        low, high = census.low + 0, census.high + 0  # -0.0 becomes 0.0: which zero a device meets first is chance
+        mean, std, l1, l2 = statistics.finish_moments(moments)
+    report = TensorReport(
+        name=tensor.name,
+        dtype=tensor.dtype.name,
+        shape=tensor.shape,
+        count=runs.length,
+        nan=census.nan,
+        posinf=census.posinf,
+        neginf=census.neginf,
+        zeros=census.zeros,
+        min=low,
+        max=high,
+        mean=mean,
+        std=std,
+        l1=l1,
+        l2=l2,
+    )
+    is_exact = tensor.dtype.size(runs.longest) >= MAX_BLOCK_BYTES
+    return Measurement(
+        report,
+        census.first_nan if census.nan else None,
+        census.first_posinf if census.posinf else None,
+        census.first_neginf if census.neginf else None,
+        runs.leading,
+        runs.trailing,
+        range(runs.start, runs.start + runs.longest) if is_exact else range(0),
+        row_norms,
+    )

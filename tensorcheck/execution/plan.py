@@ -1,0 +1,136 @@
+"""Cuts tensors into tiles that fit a buffer, and deals the tiles into jobs.
+
+Where a tensor is cut depends on its shape and dtype alone, so results do not depend on the number of threads.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from tensorcheck.devices.workspace import Box
+from tensorcheck.dtypes import F16, DType
+from tensorcheck.records.tensors import Tensor
+
+TILE_BYTES = 4 << 20  # of all its sides together
+MAX_SLOTS = 1 << 15  # results of one tile
+SLOT_BYTES = TILE_BYTES // MAX_SLOTS  # a job is charged this for each result, if that is more than it reads
+MAX_TASKS, MAX_TENSORS = 128, 1024  # in a job, and so in memory for each job that is under way
+
+Sides = tuple[Tensor, ...]  # that have one shape, and are read side by side
+Key = TypeVar("Key")
+
+
+class Tile(NamedTuple):
+    """The part `box` of tensors that as a whole are the box `frame`. It starts at the row-major position `first`."""
+
+    tensors: Sides
+    frame: Box
+    box: Box
+    first: int
+    length: int  # values of each side
+    size: int  # bytes of all sides
+
+    @property
+    def name(self) -> str:
+        return self.tensors[0].name
+
+    @property
+    def is_last(self) -> bool:
+        """Whether no later tile shares its slots."""
+        _, length, inner = self.frame
+        return not length or self.first // inner % length + self.box.length == length
+
+    def runs(self) -> list[range]:
+        """Gives its positions, as the fewest ranges."""
+        if self.box.inner == self.frame.inner:
+            return [range(self.first, self.first + self.length)]
+        starts = range(self.first, self.first + self.box.length * self.frame.inner, self.frame.inner)
+        return [range(start, start + self.box.inner) for start in starts]
+
+
+def loaded(dtype: DType) -> DType:
+    """A row of F4 or F6 values may start inside a byte, so they are spread out. F16 holds them exactly."""
+    return F16 if dtype.bits < 8 else dtype
+
+
+def room(tensors: Sides) -> int:
+    """Says how many values of each side fit a tile."""
+    return TILE_BYTES // len(tensors) // max(loaded(tensor.dtype).size(1) for tensor in tensors)
+
+
+def cut(tensors: Sides, frame: Box, most: int, most_slots: int = 0, start: int = 0) -> Iterator[Tile]:
+    """Gives tiles of at most `most` values, of a frame that begins at the position `start`.
+
+    Tiles that share slots follow each other, and the slots come in row-major order.
+    """
+    most_slots, bits = most_slots or MAX_SLOTS, sum([tensor.dtype.bits for tensor in tensors])
+    slots = frame.outer * frame.inner
+    if 0 < slots <= most_slots and (length := slots * frame.length) <= most:  # as most tensors are
+        yield Tile(tensors, frame, frame, start, length, length * bits // 8)
+        return
+    width = max(min(frame.inner, most_slots), 1)
+    rows = max(min(frame.length, most // width), 1)
+    depth = min(most // (rows * width), most_slots // width) if rows >= frame.length and width == frame.inner else 1
+    for outer in range(0, frame.outer if frame.inner else 0, depth):
+        for left in range(0, frame.inner, width):
+            for top in range(0, frame.length or 1, rows):
+                box = Box(
+                    min(depth, frame.outer - outer), min(rows, frame.length - top), min(width, frame.inner - left)
+                )
+                first, length = start + (outer * frame.length + top) * frame.inner + left, box.slots * box.length
+                yield Tile(tensors, frame, box, first, length, length * bits // 8)
+
+
+def flat(*tensors: Tensor) -> Iterator[Tile]:
+    """Cuts tensors into ranges of positions. An empty tensor has none."""
+    count = tensors[0].count
+    return cut(tensors, Box(1, count, 1), room(tensors)) if count else iter(())
+
+
+@dataclass
+class Order(Generic[Key]):
+    """Tiles whose results stand or fall together, as those of one file do."""
+
+    key: Key
+    tiles: Iterable[Tile]
+    tensors: int = 0  # that the key holds in memory, besides those of the tiles
+    is_cancelled: bool = False
+
+
+class Task(NamedTuple, Generic[Key]):
+    """What a job holds of one order."""
+
+    order: Order[Key]
+    tiles: list[Tile]
+    is_last: bool
+
+
+def deal(orders: Iterable[Order[Key]], job_bytes: Callable[[int], int]) -> Iterator[list[Task[Key]]]:
+    """Small orders share a job, and a large one is split among many. `job_bytes` is told how much has been dealt."""
+    job: list[Task[Key]] = []
+    dealt = size = held = 0
+    most = job_bytes(dealt)
+    for order in orders:
+        tiles: list[Tile] = []
+        for tile in order.tiles:
+            more = max(tile.size, tile.box.outer * tile.box.inner * SLOT_BYTES)
+            if held and (size + more > most or held >= MAX_TENSORS):
+                yield [*job, Task(order, tiles, False)] if tiles else job
+                job, tiles, dealt, size, held = [], [], dealt + size, 0, 0
+                most = job_bytes(dealt)
+                if order.is_cancelled:  # on a dead disk or server, each further tile would wait for its own timeout
+                    break
+            tiles.append(tile)
+            size, held = size + more, held + 1
+        job.append(Task(order, tiles, True))
+        held += order.tensors
+        # A request takes long whatever its size, so no other file waits behind it.
+        if size >= most or held >= MAX_TENSORS or len(job) == MAX_TASKS or is_remote(tiles):
+            yield job
+            job, dealt, size, held = [], dealt + size, 0, 0
+    if job:
+        yield job
+
+
+def is_remote(tiles: list[Tile]) -> bool:
+    return bool(tiles) and any(tensor.extents[0].source.is_remote for tensor in tiles[0].tensors)

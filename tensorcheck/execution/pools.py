@@ -1,0 +1,36 @@
+"""Where jobs are worked on."""
+
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from tensorcheck.devices.runtime.threads import Result, in_order
+from tensorcheck.execution.plan import Tile, is_remote
+
+LIGHT_BYTES = 256 << 10  # with less to a task, threads lose more by passing the GIL around than they gain
+
+Job = list[list[Tile]]  # the tiles of each task
+
+
+class Pool(Protocol):
+    def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
+        """Gives the results in order, and stays a bounded number of jobs ahead. The work can be pickled."""
+
+    def job_bytes(self, wanted: int, left: int) -> int:
+        """Says how much one job should read, when about `left` bytes are still to be handed out."""
+
+
+@dataclass(frozen=True)
+class Threads:
+    workers: int  # with 0, the caller does the work
+
+    def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
+        return in_order(work, jobs, self.workers, _is_light)
+
+    def job_bytes(self, wanted: int, left: int) -> int:
+        return wanted
+
+
+def _is_light(job: Job) -> bool:
+    size = sum([tile.size for tiles in job for tile in tiles])
+    return size <= LIGHT_BYTES * len(job) and not any(map(is_remote, job))

@@ -1,0 +1,207 @@
+"""The reader, which runs work over tiles on threads or on a cluster, and gives the results in order."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from tensorcheck import devices
+from tensorcheck.devices.base import Device
+from tensorcheck.devices.runtime.buffers import thread_buffer
+from tensorcheck.devices.runtime.cores import thread_count
+from tensorcheck.devices.runtime.threads import Result
+from tensorcheck.errors import ReadError
+from tensorcheck.execution import plan
+from tensorcheck.execution.plan import Key, Order, Sides, Task, Tile
+from tensorcheck.execution.pools import Job, Pool, Threads
+from tensorcheck.execution.values import Pieces, Values, is_scattered
+from tensorcheck.records import Finding, NpuReport
+from tensorcheck.records.tensors import Member, Source, Tensor
+from tensorcheck.rules.structure import checksum_mismatch
+from tensorcheck.storage.base import FileVersion
+from tensorcheck.storage.urls import is_url
+
+REQUESTS = 8  # at once, at least: a thread that reads a URL mostly waits
+ALL_BUFFERS = 48 << 20  # bytes, for the tiles of all threads
+
+Progress = Callable[[int, int], None]
+Work = Callable[[Device, Values, list[Tile]], Sequence[Result]]  # gives a result for each tile
+Outcome = tuple[Sequence[Any], Pieces] | ReadError  # of a task
+
+
+@dataclass
+class Meter:
+    """Counts the bytes that have been read, and tells `progress`."""
+
+    progress: Progress | None = None
+    done: int = 0
+    total: int = 0
+
+    def advance(self, size: int) -> None:
+        self.done += size
+        if self.progress:
+            self.progress(self.done, max(self.total, self.done))
+
+
+@dataclass
+class Reader:
+    """What it has read counts only once `verify` has passed."""
+
+    device: Device
+    threads: int  # with 0, the caller does the work
+    meter: Meter = field(default_factory=Meter)
+    cluster: Pool | None = None
+    pieces: Pieces = field(default_factory=lambda: defaultdict(list))
+
+    def stream(
+        self, work: Work[Result], orders: Iterable[Order[Key]], job_bytes: int
+    ) -> Generator[tuple[Key, Iterator[tuple[Tile, Result]]], None, None]:
+        """Gives each order's results, which raise ReadError if it fails. Workers go on across the ends of orders.
+
+        As with `itertools.groupby`, asking for the next order drops what is left of this one.
+        """
+        pool, under_way = self.cluster or Threads(self.device.workers(self.threads)), deque[Task[Key]]()
+
+        def jobs() -> Iterator[Job]:
+            for job in plan.deal(orders, lambda dealt: pool.job_bytes(job_bytes, self.meter.total - dealt)):
+                under_way.extend(job)
+                yield [task.tiles for task in job]
+
+        with closing(pool.map(partial(run_job, work, self.device), jobs())) as done:
+            finished = ((under_way.popleft(), outcome) for outcomes in done for outcome in outcomes)
+            for task, outcome in finished:
+                tasks = _up_to_the_last(task, outcome, finished)
+                yield task.order.key, self._results(tasks)
+                task.order.is_cancelled = True
+                deque(tasks, 0)
+
+    def run(self, work: Work[Result], tiles: Iterable[Tile], job_bytes: int = 0) -> Iterator[tuple[Tile, Result]]:
+        """Gives the result of each tile, or raises ReadError."""
+        with closing(self.stream(work, [Order(None, tiles)], job_bytes or plan.TILE_BYTES)) as stream:
+            for _, results in stream:
+                yield from results
+
+    def map(
+        self, work: Callable[..., Result], tiles: Iterable[Tile], tile_bytes: int = 0
+    ) -> Iterator[tuple[Tile, Result]]:
+        """Runs `work(device, tile, *sides)` on each tile, with each side as an array in the thread's buffer."""
+        tile_bytes = tile_bytes or plan.TILE_BYTES
+        reader = replace(self, threads=min(self.threads, max(ALL_BUFFERS // tile_bytes, 1)))
+        return reader.run(partial(_on_each_tile, work, tile_bytes), tiles, 2 * plan.TILE_BYTES)
+
+    def in_row_order(self, *tensors: Tensor) -> Sides:
+        """Gives the tensors in a form of which a range of rows is quick to read."""
+        if not any(map(is_scattered, tensors)):
+            return tensors
+        with Values() as values:
+            regrouped = tuple(map(values.regrouped, tensors))
+        self._keep(values.pieces)
+        return regrouped
+
+    def aside(self, tensor: Tensor) -> "Reader":
+        """Gives a reader for reading one tensor again. That is rare, so a CPU does it whatever the device."""
+        cpu = devices.select("cpu")
+        is_large = tensor.size > plan.TILE_BYTES
+        cluster = self.cluster if is_large and tensor.is_dense else None  # workers cannot see a temporary copy
+        return Reader(cpu, self.threads if is_large else 0, Meter(total=tensor.size), cluster)
+
+    def verify(self, tensors: Iterable[Tensor]) -> list[Finding]:
+        """Finds the tensors whose bytes fail a checksum, and raises ReadError if one of their files has changed."""
+        holders: dict[Source, list[Tensor]] = defaultdict(list)
+        for tensor in tensors:
+            for part in (tensor, *tensor.encoding.siblings) if tensor.encoding else (tensor,):
+                for extent in part.extents:
+                    holders[extent.source].append(tensor)
+        members = [source for source in holders if isinstance(source, Member)]
+        damaged = [tensor for member in members if not self._is_intact(member) for tensor in holders[member]]
+        self.confirm(dict.fromkeys([*holders, *(member.file for member in members)]))
+        return list(map(checksum_mismatch, dict.fromkeys(damaged)))
+
+    def confirm(self, sources: Iterable[Source]) -> None:
+        """Raises ReadError if a file among the sources has changed."""
+        for source in sources:
+            if isinstance(source, FileVersion):
+                try:
+                    source.verify()
+                except ReadError as error:
+                    raise error.at(source.path) from None
+
+    def npu_report(self) -> NpuReport | None:
+        npu = devices.as_npu(self.device)
+        return npu.report() if npu else None
+
+    def _results(self, tasks: Iterator[tuple[Task[Key], Outcome]]) -> Iterator[tuple[Tile, Any]]:
+        for task, outcome in tasks:
+            if isinstance(outcome, ReadError):
+                raise outcome
+            results, pieces = outcome
+            self._keep(pieces)
+            self.meter.advance(sum([tile.size for tile in task.tiles]))
+            yield from zip(task.tiles, results, strict=True)
+
+    def _keep(self, pieces: Pieces) -> None:
+        for member, more in pieces.items():
+            self.pieces[member] += more
+
+    def _is_intact(self, member: Member) -> bool:
+        from tensorcheck.storage.members import Piece, is_intact
+
+        def read(offset: int, size: int) -> Piece:
+            values.fill(member, memoryview(bytearray(size)), offset)
+            return values.pieces[member].pop()
+
+        with Values() as values:
+            return is_intact(member, self.pieces.pop(member, ()), read)
+
+
+@contextmanager
+def reading(
+    paths: Sequence[str],
+    choice: devices.Choice,
+    threads: int | None,
+    progress: Progress | None,
+    scheduler: str | None = None,
+) -> Iterator[Reader]:
+    """Gives a reader for these paths, with its device chosen and its cluster reached."""
+    count = max(thread_count(None), REQUESTS) if threads is None and any(map(is_url, paths)) else thread_count(threads)
+    if scheduler is None:
+        yield Reader(devices.select(choice, None, threads), count, Meter(progress))
+        return
+    from tensorcheck.execution.cluster import Cluster
+
+    with closing(Cluster(scheduler, paths)) as cluster:
+        yield Reader(devices.select_for_workers(choice), count, Meter(progress), cluster)
+
+
+def run_job(work: Work[Any], device: Device, job: Job) -> list[Outcome]:
+    """A task that fails does not stop the others."""
+    outcomes: list[Outcome] = []
+    for tiles in job:
+        try:
+            with Values(tiles) as values:
+                outcomes.append((work(device, values, tiles) if tiles else (), values.pieces))
+        except ReadError as error:
+            outcomes.append(error.with_traceback(None))
+    return outcomes
+
+
+def _on_each_tile(
+    work: Callable[..., Result], tile_bytes: int, device: Device, values: Values, tiles: list[Tile]
+) -> list[Result]:
+    buffer, results = thread_buffer(tile_bytes), []
+    for tile in tiles:
+        addresses = range(buffer, buffer + tile_bytes, tile_bytes // len(tile.tensors))
+        sides = (values.tile(tile, tensor, address) for tensor, address in zip(tile.tensors, addresses, strict=True))
+        results.append(work(device, tile, *sides))
+    return results
+
+
+def _up_to_the_last(
+    task: Task[Key], outcome: Outcome, rest: Iterator[tuple[Task[Key], Outcome]]
+) -> Iterator[tuple[Task[Key], Outcome]]:
+    yield task, outcome
+    while not task.is_last:
+        task, outcome = next(rest)
+        yield task, outcome

@@ -1,0 +1,152 @@
+"""From a tensor's storage to its plain values in row-major order. Every command's values come this way."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Self, cast
+
+from tensorcheck.devices.base import Origin
+from tensorcheck.devices.cpu.device import fill
+from tensorcheck.devices.cpu.workspace import CpuWorkspace
+from tensorcheck.devices.runtime.buffers import blank, view
+from tensorcheck.devices.workspace import Box
+from tensorcheck.dtypes import F16
+from tensorcheck.errors import ReadError
+from tensorcheck.execution.plan import Tile, loaded
+from tensorcheck.formulas import COPY
+from tensorcheck.records.tensors import Member, Source, Tensor
+from tensorcheck.storage.arrays import Array, Memory
+from tensorcheck.storage.base import File, FileVersion
+from tensorcheck.storage.files import LocalFile
+from tensorcheck.storage.prefetch import Prefetched
+
+if TYPE_CHECKING:
+    from tensorcheck.storage.members import Piece
+
+MAX_OPEN_FILES = 8
+REGROUP_BYTES = 8 << 20  # a smaller tensor is gone over only a few times, however it lies
+
+Pieces = defaultdict[Member, list["Piece"]]
+
+
+class Values:
+    """Reads for one task, whose tiles say what to fetch of a remote file. Files stay open until the `with` block ends.
+
+    What is read of an archive's member passes through its CRC, and `pieces` keeps the results for `Reader.verify`.
+    """
+
+    def __init__(self, tiles: Sequence[Tile] = ()) -> None:
+        self.tiles, self.files, self.stack = tiles, dict[Source, File](), ExitStack()
+        self.pieces: Pieces = defaultdict(list)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stack.close()
+
+    def in_place(self, tensor: Tensor) -> tuple[Origin, int] | None:
+        """Gives the place from which a device can read the tensor by itself, if there is one. That is the fast path."""
+        source, offset, strides, _ = tensor.extents[0]
+        if isinstance(source, Memory):
+            return (source, offset) if strides is None else (source.array(tensor), 0)
+        if tensor.encoding or not tensor.is_dense or source.is_remote or isinstance(source, Member):
+            return None
+        return cast(LocalFile, self._opened(source)), offset
+
+    def tile(self, tile: Tile, tensor: Tensor, address: int) -> Array:
+        """Puts one side of a tile at `address`."""
+        dtype, runs = loaded(tensor.dtype), tile.runs()
+        read = self.read if dtype is tensor.dtype else self._spread
+        for number, run in enumerate(runs):
+            read(tensor, run.start, len(run), address + dtype.size(number * len(run)))
+        return Array(address, dtype, (tile.length,), (dtype.size(1),), None, None, tensor.name)
+
+    def read(self, tensor: Tensor, first: int, count: int, address: int) -> None:
+        """Puts values at `address`, in the tensor's dtype. Those of F4 and F6 must fill whole bytes."""
+        size, encoding = tensor.dtype.size(count), tensor.encoding
+        if not count:
+            return
+        if place := self.in_place(tensor):
+            fill(address, place[0], place[1] + tensor.dtype.size(first), size)
+        elif encoding:
+            lead = first % encoding.block_values
+            whole = lead + count + -(lead + count) % encoding.block_values
+            blocks, values = (memoryview(bytearray(n)) for n in (tensor.bytes_for(whole), tensor.dtype.size(whole)))
+            self._fill_blocks(tensor, first - lead, blocks)
+            encoding.decode(blocks, values, first - lead, self.copy)
+            view(address, size)[:] = values[tensor.dtype.size(lead) :][:size]
+        else:
+            self._fill_blocks(tensor, first, view(address, size))
+
+    def copy(self, tensor: Tensor, first: int, count: int) -> memoryview:
+        values = blank(tensor.dtype, count)
+        self.read(tensor, first, count, values.address)
+        return memoryview(values.owner)
+
+    def regrouped(self, tensor: Tensor) -> Tensor:
+        """Gives the tensor, or a temporary copy if each range of its rows would be spread over all of its bytes."""
+        if not is_scattered(tensor):
+            return tensor
+        from tensorcheck.storage.extents import regroup
+
+        return regroup(self.fill, tensor)
+
+    def fill(self, source: Source, buffer: memoryview, offset: int) -> None:
+        try:
+            if isinstance(source, Member):
+                from tensorcheck.storage import members
+
+                self.pieces[source].append(members.fill(self._opened(source.file), source, buffer, offset))
+            else:
+                self._opened(source).fill(buffer, offset)
+        except ReadError as error:
+            raise error.at(source.path) from None
+
+    def _fill_blocks(self, tensor: Tensor, first: int, out: memoryview) -> None:
+        if tensor.is_dense:
+            self.fill(tensor.extents[0].source, out, tensor.extents[0].offset + tensor.bytes_for(first))
+        else:
+            from tensorcheck.storage.extents import gather
+
+            gather(self.fill, tensor, first // tensor.encoding.block_values if tensor.encoding else first, out)
+
+    def _spread(self, tensor: Tensor, first: int, count: int, address: int) -> None:
+        lead = first % 4  # any 4 values fill whole bytes
+        whole = min(lead + count + -(lead + count) % 4, tensor.count - first + lead)
+        packed, spread = blank(tensor.dtype, whole), blank(F16, whole)
+        self.read(tensor, first - lead, whole, packed.address)
+        CpuWorkspace(1).apply(COPY, [packed], Box.whole(packed), spread)
+        ctypes.memmove(address, spread.address + F16.size(lead), F16.size(count))
+
+    def _opened(self, source: Source) -> File:
+        if source not in self.files:
+            if len(self.files) == MAX_OPEN_FILES:
+                self.files.clear()
+                self.stack.close()
+            try:
+                file = self.stack.enter_context(cast(FileVersion, source).reopened())
+            except ReadError as error:
+                raise error.at(source.path) from None
+            self.files[source] = Prefetched(file, self._spans(source)) if source.is_remote else file
+        return self.files[source]
+
+    def _spans(self, file: Source) -> Iterator[range]:
+        """Gives the bytes of a file that hold the dense tensors of the tiles."""
+        for tile in self.tiles:
+            for tensor in tile.tensors:
+                source, offset, _, _ = tensor.extents[0]
+                if isinstance(source, Member) and not source.is_deflated:
+                    offset += source.offset
+                    source = source.file
+                for run in tile.runs() if source is file and tensor.is_dense and tile.length else ():
+                    yield range(offset + tensor.bytes_for(run.start), offset + tensor.bytes_for(run.stop))
+
+
+def is_scattered(tensor: Tensor) -> bool:
+    """Whether it is a large tensor of a file, whose rows lie closer together than the values in one of them."""
+    if len(tensor.extents) > 1 or not tensor.extents[0].strides or tensor.path is None or tensor.size <= REGROUP_BYTES:
+        return False
+    strides = [stride for length, stride in zip(tensor.shape, tensor.extents[0].strides, strict=True) if length > 1]
+    return any(stride > strides[0] for stride in strides)

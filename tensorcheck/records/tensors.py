@@ -1,0 +1,124 @@
+"""A tensor, and how it is stored."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tensorcheck.dtypes import DType
+
+
+class Source:
+    """Bytes that are read by offset: a version of a file, a member of an archive, or memory, which has no path."""
+
+    path: str | None
+
+    @property
+    def is_remote(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Member(Source):
+    """`size` bytes that take up `stored_size` bytes of an archive, from `offset` on."""
+
+    path: str | None
+    file: Source = field(compare=False)
+    offset: int
+    stored_size: int
+    size: int
+    is_deflated: bool
+    crc: int
+
+    @property
+    def is_remote(self) -> bool:
+        return self.file.is_remote
+
+
+class Extent(NamedTuple):
+    """Where a box of a tensor lies. If the tensor has an encoding, the last axis counts blocks and not values."""
+
+    source: Source
+    offset: int  # of the box's first value; in memory, its address
+    strides: tuple[int, ...] | None = None  # in bytes, or None for row-major order without gaps
+    box: tuple[range, ...] | None = None  # or None for the whole tensor
+
+
+class Encoding(ABC):
+    """Stores each `block_values` neighbours along a tensor's last axis as a block of `block_bytes` bytes."""
+
+    block_values: int
+    block_bytes: int
+    siblings: tuple["Tensor", ...] = ()  # that `decode` reads, such as scales
+
+    @abstractmethod
+    def decode(self, blocks: memoryview, out: memoryview, first: int, read: "ReadValues") -> None:
+        """Writes the blocks' values to `out`, in the tensor's dtype. They start at the row-major position `first`."""
+
+
+@dataclass(slots=True, eq=False)
+class Tensor:
+    """A name, a dtype and a shape, and apart from those its storage. It is not frozen, as that would slow a header."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    extents: tuple[Extent, ...] = ()  # which together cover it once
+    encoding: Encoding | None = None  # or None if the bytes are plain values of its dtype
+    is_readable: bool = True  # unless its bytes are missing, or are another tensor's too
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.bytes_for(math.prod(self.shape))
+
+    @property
+    def path(self) -> str | None:
+        return self.extents[0].source.path
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it lies in one piece, in row-major order."""
+        return len(self.extents) == 1 and self.extents[0].strides is None
+
+    def bytes_for(self, count: int) -> int:
+        """The stored bytes of so many values."""
+        if self.encoding:
+            return count // self.encoding.block_values * self.encoding.block_bytes
+        return count * self.dtype.bits // 8
+
+    def index(self, position: int) -> tuple[int, ...]:
+        """The index, one integer for each axis, of the value at a row-major position."""
+        index = []
+        for length in reversed(self.shape):
+            position, remainder = divmod(position, length)
+            index.append(remainder)
+        return tuple(reversed(index))
+
+    def stored_axes(self) -> list[int] | None:
+        """Its axes in the order of its bytes, if it is a dense tensor of a file but for being transposed."""
+        strides, encoding = self.extents[0].strides, self.encoding
+        if strides is None or len(self.extents) > 1 or self.path is None:
+            return None
+        if encoding and (encoding.block_values > 1 or encoding.siblings):
+            return None
+        axes, step = sorted(range(len(strides)), key=lambda axis: -strides[axis]), self.bytes_for(1)
+        for axis in reversed(axes):
+            if self.shape[axis] > 1 and strides[axis] != step:
+                return None
+            step *= self.shape[axis]
+        return axes
+
+    def as_stored(self) -> "Tensor":
+        """The same values in the order that is quickest to read, for work to which their order does not matter."""
+        if not (axes := self.stored_axes()):
+            return self
+        shape = tuple(self.shape[axis] for axis in axes)
+        return replace(self, shape=shape, extents=(self.extents[0]._replace(strides=None),))
+
+
+ReadValues = Callable[[Tensor, int, int], memoryview]  # a tensor's values, by their first position and their count

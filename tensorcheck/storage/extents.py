@@ -1,0 +1,95 @@
+"""Gathers the values of a tensor that is strided, or that lies in several boxes."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorcheck.records.tensors import Extent, Source, Tensor
+from tensorcheck.storage.spool import TemporaryFile
+
+MAX_READ, MAX_WASTE = 1 << 20, 16 << 10  # bytes in one read, and those of them that are cheaper than another read
+SLAB_BYTES = 16 << 20
+
+Box = tuple[range, ...]
+Fill = Callable[[Source, memoryview, int], None]  # a buffer, from an offset
+
+
+def gather(fill: Fill, tensor: Tensor, first: int, out: memoryview) -> None:
+    """Fills `out` with the tensor's blocks in row-major order, from block number `first` on."""
+    shape, block = _blocks(tensor)
+    rest = np.frombuffer(out, block)
+    for box in _boxes(shape, first, first + len(rest)):
+        count = math.prod(map(len, box))
+        for extent in tensor.extents:
+            _copy_overlap(fill, extent, shape, box, rest[:count].reshape([len(axis) for axis in box]))
+        rest = rest[count:]
+
+
+def regroup(fill: Fill, tensor: Tensor) -> Tensor:
+    """Copies a strided tensor to a temporary file, reading it once in the order of its bytes.
+
+    Each slab becomes a row-major box. So a range of rows takes one read of each slab, and not one of each column.
+    """
+    (shape, block), (extent,) = _blocks(tensor), tensor.extents
+    strides = extent.strides or ()
+    axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    stored, count, most = [shape[axis] for axis in axes], math.prod(shape), SLAB_BYTES // block.itemsize
+    row = next(size for axis in range(len(stored) + 1) if (size := math.prod(stored[axis:])) <= most)
+    file, extents = TemporaryFile(tensor.path or ""), []
+    for first in range(0, count, step := most - most % row):
+        for part in _boxes(stored, first, min(first + step, count)):
+            box = tuple(part[axes.index(axis)] for axis in range(len(shape)))
+            slab = np.empty([len(axis) for axis in box], block)
+            _copy_overlap(fill, extent, shape, box, slab)
+            extents.append(Extent(file, file.append(slab.data), None, box))
+    return replace(tensor, extents=tuple(extents))
+
+
+def _blocks(tensor: Tensor) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """Gives the tensor's shape in blocks, and a NumPy type of a block's size."""
+    values = tensor.encoding.block_values if tensor.encoding else 1
+    *outer, last = tensor.shape
+    size = tensor.bytes_for(values)
+    return (*outer, last // values), np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+
+
+def _boxes(shape: Sequence[int], first: int, stop: int) -> Iterator[Box]:
+    """Cuts a range of row-major positions into the fewest boxes, in order."""
+    row = math.prod(shape[1:])
+    while first < stop:
+        index, column = divmod(first, row)
+        if column or stop - first < row:
+            length = min(stop - first, row - column)
+            yield from ((range(index, index + 1), *rest) for rest in _boxes(shape[1:], column, column + length))
+        else:
+            length = (stop - first) // row * row
+            yield range(index, index + length // row), *map(range, shape[1:])
+        first += length
+
+
+def _copy_overlap(fill: Fill, extent: Extent, shape: Sequence[int], box: Box, out: NDArray[Any]) -> None:
+    """Copies what the extent holds of a box into its place in `out`, which has the box's shape."""
+    held = extent.box or tuple(map(range, shape))
+    common = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, box, strict=True)]
+    if all(common):
+        strides = extent.strides or [out.itemsize * math.prod(map(len, held[i + 1 :])) for i in range(len(held))]
+        skipped = sum((c.start - h.start) * stride for c, h, stride in zip(common, held, strides, strict=True))
+        place = tuple(slice(c.start - b.start, c.stop - b.start) for c, b in zip(common, box, strict=True))
+        _copy(fill, extent.source, extent.offset + skipped, strides, out[place])
+
+
+def _copy(fill: Fill, source: Source, offset: int, strides: Sequence[int], out: NDArray[Any]) -> None:
+    """Reads a strided view at once if its bytes are few and close together, and else halves its longest stride."""
+    span = out.itemsize + sum((length - 1) * stride for length, stride in zip(out.shape, strides, strict=True))
+    axis = max(range(out.ndim), key=lambda axis: strides[axis] if out.shape[axis] > 1 else -1)
+    if span <= min(MAX_READ, out.nbytes + MAX_WASTE * out.shape[axis]):
+        fill(source, data := memoryview(bytearray(span)), offset)
+        out[...] = np.ndarray(out.shape, out.dtype, data, strides=strides)
+    else:
+        low, high = np.split(out, [out.shape[axis] // 2], axis)
+        _copy(fill, source, offset, strides, low)
+        _copy(fill, source, offset + low.shape[axis] * strides[axis], strides, high)

@@ -1,1 +1,0 @@
-"""The jobs: paths or arrays in, records out."""

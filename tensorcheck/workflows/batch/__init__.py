@@ -1,1 +1,0 @@
-"""Reads any number of files as one stream of work: on threads or on a cluster, and past what is already known."""

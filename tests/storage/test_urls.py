@@ -1,0 +1,380 @@
+"""URLs, against a web server and an S3 server."""
+
+import base64
+import os
+import threading
+
+import boto3
+import numpy as np
+import pytest
+import s3fs
+from huggingface_hub import hf_hub_download
+
+import tensorcheck
+from tensorcheck.storage.urls import public
+from tests.files import (
+    assert_refused,
+    essence,
+    gaps,
+    on_a_full_disk,
+    pack,
+    planted,
+    run,
+    run_process,
+    run_without,
+    save,
+    save_shards,
+    weights,
+)
+from tests.servers import GoogleStorage, Web, answers, free_port, process, wait_until
+
+VALUES = weights((3000, 3000))  # three requests
+HEALTHY, BROKEN = pack({"w": VALUES}), pack({"w": planted(VALUES, (0, 5), np.nan)})
+SMALL = pack({"w": planted(weights((8, 8)), (1, 2), np.nan)})
+
+
+@pytest.fixture
+def web():
+    with Web() as server:
+        server.files["m.safetensors"], server.file = HEALTHY, f"{server.url}/m.safetensors"
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def s3():
+    port = free_port()
+    settings = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true"}
+    settings |= {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_DEFAULT_REGION": "us-east-1"}
+    with process("moto.server", "-H", "127.0.0.1", "-p", port), pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        wait_until(lambda: answers(port))
+        client = boto3.client("s3")
+        client.create_bucket(Bucket="models")
+        client.put = lambda key, data: client.put_object(Bucket="models", Key=key, Body=data)
+        yield client
+        s3fs.S3FileSystem.clear_instance_cache()
+
+
+def contents(top):
+    return {str(path.relative_to(top)): path.read_bytes() for path in top.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("cast", [None, "fp16"])
+def test_the_web_gives_the_local_report(web, store, cast):
+    web.files = contents(store)
+    names = sorted(name for name in web.files if "-of-" not in name and "config" not in name)
+    remote = tensorcheck.scan([f"{web.url}/{name}" for name in names], cast=cast)
+    assert essence(remote, web.url) == essence(tensorcheck.scan([store / name for name in names], cast=cast), store)
+
+
+@pytest.fixture(scope="module")
+def saves(tmp_path_factory):
+    """A run in each way of storing, of which the last two saves hold a NaN. Fortran order is past the size to copy."""
+    top, x = tmp_path_factory.mktemp("saves"), weights((1200, 2000))
+    bad = planted(x, (1100, 7), np.nan)
+    save_shards(top / "step-1", [{"w": x}, {"b": x[0]}])
+    np.savez(top / "step-2.npz", w=x, b=x[0].astype(">f4"))
+    np.savez_compressed(top / "step-3.npz", w=bad.round(1), b=x[0])
+    np.savez(top / "step-4.npz", w=np.asfortranarray(bad), b=x[0])
+    return top
+
+
+EVERY_COMMAND = [
+    "scan {}/step-2.npz {}/step-3.npz {}/step-4.npz",
+    "diff {}/step-1/model.safetensors.index.json {}/step-4.npz",
+    "kl {}/step-2.npz {}/step-3.npz --tensor w",
+    "kl {}/step-2.npz {}/step-1/model.safetensors.index.json --input histogram",
+    "norm {}/step-4.npz --axis 0",
+    "show {}/step-1/model.safetensors.index.json",
+    "show {}/step-3.npz w",
+]
+
+
+def assert_as_local(command, url, top, query=""):
+    def run_at(place, query):
+        words = (word.format(place) + query if "{}" in word else word for word in command.split())
+        return run(*words, "--format", "json")
+
+    remote, local = run_at(url, query), run_at(top, "")
+    assert (remote.returncode, remote.stdout.replace(url, str(top))) == (local.returncode, local.stdout)
+    assert local.returncode < 2
+
+
+@pytest.mark.parametrize("command", EVERY_COMMAND)
+def test_every_command_reads_the_web_and_keeps_its_secrets(web, saves, command):
+    web.files = contents(saves)
+    assert_as_local(command, web.url, saves, "?token=SECRET")
+
+
+def test_folders_in_a_bucket(s3, saves, tmp_path):
+    for name, data in contents(saves).items():
+        s3.put(f"saves/{name}", data)
+    for command in ("timeline {}", "diff {}/step-1 {}/step-2.npz", "show {}", "norm {}/step-1"):
+        assert_as_local(command, "s3://models/saves", saves)
+    assert_refused(run("timeline", "s3://models/saves/step-2.npz"), "is a file")
+    for source, target in (("s3://models/saves/step-1", "remote"), (saves / "step-1", "local")):
+        assert run("unscale", source, tmp_path / target, "--scale", 2).returncode == 0
+    assert contents(tmp_path / "remote") == contents(tmp_path / "local")
+    assert_refused(run("unscale", saves / "step-1", "s3://models/out", "--scale", 2), "local path")
+
+
+@pytest.mark.parametrize("command", ["norm {0}", "diff {0} {0}", "unscale {0} out --scale 2"])
+def test_other_commands_fetch_small_tensors_together_too(web, tmp_path, command):
+    web.files["m.safetensors"] = pack({f"{i}": weights(9) for i in range(500)})
+    assert run(*command.format(web.file).split(), cwd=tmp_path).returncode == 0
+    assert len(web.replies) < 15
+
+
+def test_a_bucket_gives_the_local_report(s3, store):
+    for name, data in (contents(store) | {"": b"", "healthy/": b""}).items():  # with the markers that consoles make
+        s3.put(f"store/{name}", data)
+    local = essence(tensorcheck.scan(store), store)
+    assert essence(tensorcheck.scan("s3://models/store"), "s3://models/store") == local
+    assert essence(tensorcheck.scan("S3://models/store/"), "s3://models/store") == local
+    assert [f.rule for f in tensorcheck.scan(store / "healthy", like="s3://models/store/hole").findings] == [
+        "unlike-reference"
+    ] * 2
+
+
+def test_google_storage_gives_the_local_report(store):
+    with GoogleStorage() as server:
+        server.files = {f"store/{name}": data for name, data in (contents(store) | {"": b"", "dead/": b""}).items()}
+        settings = {"STORAGE_EMULATOR_HOST": server.url, "FSSPEC_GCS_TOKEN": "anon"}
+        settings |= {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false"}  # which needs gRPC
+        done = run_process("scan", "gs://models/store", "--format", "json", env=os.environ | settings)
+        server.shutdown()
+    assert (done.returncode, done.stderr) == (1, "")
+    assert done.stdout.replace("gs://models/store", str(store)) == run("scan", store, "--format", "json").stdout
+
+
+def test_the_hub_gives_the_local_report():
+    local = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    remote = tensorcheck.scan(url := "hf://timm/resnet18.a1_in1k")
+    assert essence(remote, url) == essence(tensorcheck.scan(local), os.path.dirname(local))
+    assert gaps(tensorcheck.scan(f"{url}/none.safetensors")) == ["no such file"]
+
+
+def test_what_a_bucket_lacks_or_hides_is_not_a_pass(s3):
+    s3.put("odd/good.safetensors", pack({"w": weights(4)}))
+    s3.put("odd//bad.safetensors", SMALL)
+    for url in ("s3://models/odd", "s3://models/none", "s3://models/odd/none.safetensors", "s3://no-bucket/x"):
+        assert tensorcheck.scan(url).verdict == "incomplete", url
+
+
+def test_an_empty_object_beside_a_folder(s3):
+    s3.put("marked", b"")
+    s3.put("marked/model.safetensors", SMALL)
+    assert [f.rule for f in tensorcheck.scan("s3://models/marked").findings] == ["nan"]
+
+
+def test_a_presigned_url(s3):
+    s3.put("signed/a b.safetensors", SMALL)
+    url = s3.generate_presigned_url("get_object", {"Bucket": "models", "Key": "signed/a b.safetensors"})
+    assert [(f.path, f.index) for f in tensorcheck.scan(url).findings] == [(url.partition("?")[0], (1, 2))]
+
+
+def test_an_object_that_is_replaced_mid_scan(s3):
+    s3.put("changing.safetensors", HEALTHY)
+    report = tensorcheck.scan(
+        "s3://models/changing.safetensors", progress=lambda *_: s3.put("changing.safetensors", BROKEN)
+    )
+    assert ["changed" in reason for reason in gaps(report)] == [True]
+
+
+def test_objects_are_cached_by_their_tag(s3, tmp_path):
+    reports = []
+    for data in (HEALTHY, HEALTHY, BROKEN):
+        s3.put("cached/model.safetensors", data)
+        reports.append(tensorcheck.scan("s3://models/cached", cache=tmp_path))
+    assert [(r.verdict, r.files[0].cached) for r in reports] == [("pass", False), ("pass", True), ("fail", False)]
+
+
+def test_each_byte_is_fetched_once_by_requests_side_by_side(web):
+    together = threading.Barrier(3, timeout=60)
+    web.meddle = lambda reply: len(reply.body) > 1e6 and together.wait()
+    assert tensorcheck.scan(web.file).passed
+    assert len(HEALTHY) < web.sent() < len(HEALTHY) + 10_000
+
+
+def test_small_files_are_fetched_side_by_side(web):
+    web.files, together = {str(i): SMALL for i in range(8)}, threading.Barrier(8, timeout=60)
+    web.meddle = lambda reply: reply.start > 8 and together.wait()
+    assert len(tensorcheck.scan([f"{web.url}/{name}" for name in web.files]).findings) == 8
+
+
+def test_a_redirect_and_a_login_arrive_as_they_were_written(web):
+    signed = "/m.safetensors?name=UTF-8%27%27m&policy=a%2Fb"
+    web.meddle = lambda reply: reply.path == "/x" and vars(reply).update(status=302, fields={"Location": signed})
+    assert tensorcheck.scan(web.url.replace("//", "//me:pa/ss@") + "/x", header_only=True).passed
+    assert {reply.path for reply in web.replies} == {"/x", signed}
+    assert base64.b64decode(web.replies[0].headers["Authorization"].split()[1]) == b"me:pa/ss"
+
+
+def test_a_list_with_urls_that_are_quoted_or_unusable(web):
+    done = run("scan", "-", input=f'ftp://127.0.0.1/x\n "{web.file}?SECRET"\n')
+    assert (done.returncode, done.stdout.startswith(f"PASS  {web.file} "), "SECRET" in done.stderr) == (2, True, False)
+
+
+def test_header_only_fetches_the_header_alone(web):
+    assert tensorcheck.scan(web.file, header_only=True).files[0].bytes == len(HEALTHY)
+    assert web.sent() < 10_000
+
+
+def test_small_tensors_share_a_request(web):
+    web.files["m.safetensors"] = pack({f"{i}": weights(3, ["F32", "U8"][i % 2], i) for i in range(500)})
+    assert tensorcheck.scan(web.file).passed
+    assert len(web.replies) < 10
+
+
+def ignores_ranges(reply):
+    reply.status, reply.body = 200, reply.data
+
+
+def cuts_the_body(reply):
+    reply.body = reply.body[:-1]
+
+
+def breaks_off(reply):
+    reply.fields["Content-Length"], reply.body = len(reply.body), reply.body[:1000]
+
+
+def sends_another_range(reply):
+    reply.fields["Content-Range"] = f"bytes 0-{len(reply.body) - 1}/{len(reply.data)}"
+
+
+def sends_another_version(reply):
+    reply.fields["ETag"] = '"other"'
+
+
+def compresses(reply):
+    reply.fields["Content-Encoding"] = "gzip"
+
+
+def fails(reply):
+    reply.status, reply.body = 503, bytes(len(reply.body))
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (ignores_ranges, "ignores range requests"),
+        (cuts_the_body, "bytes when asked for"),
+        (breaks_off, "broke off"),
+        (sends_another_range, "another range"),
+        (sends_another_version, "changed"),
+        (compresses, "compresses"),
+        (fails, "503"),
+    ],
+)
+def test_one_wrong_reply_is_not_a_pass(web, fault, words):
+    web.meddle = lambda reply: 1e7 < reply.start < 2e7 and fault(reply)
+    report = tensorcheck.scan(web.file)
+    assert ([words in reason for reason in gaps(report)], report.files) == ([True], ())
+
+
+def test_a_server_that_never_sends_ranges(web):
+    web.meddle = ignores_ranges
+    assert_refused(run("scan", web.file), "ignores range requests")
+
+
+def test_a_file_that_is_replaced_after_its_last_byte_was_sent(web):
+    web.meddle = lambda reply: reply.start > 3e7 and web.files.update({"m.safetensors": BROKEN})
+    assert tensorcheck.scan(web.file, threads=1).verdict == "incomplete"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"ETag": 'W/"1"'},
+        {"ETag": f'"6592a0b0-{len(HEALTHY):x}"'},
+        {"Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"},
+    ],
+)
+def test_only_a_strong_tag_is_cached(web, tmp_path, fields):
+    web.meddle = lambda reply: reply.fields.pop("ETag") and reply.fields.update(fields)
+    report = tensorcheck.scan(web.file, cache=tmp_path)
+    assert (report.passed, len(report.not_checked)) == (True, 0 if fields else 1)
+    web.files["m.safetensors"] = BROKEN
+    assert tensorcheck.scan(web.file, cache=tmp_path).verdict == "fail"
+
+
+def test_a_shard_that_is_refused_is_not_called_missing(web, store):
+    web.files = contents(store / "shards")
+    web.meddle = lambda reply: "00002-of" in reply.path and setattr(reply, "status", 403)
+    report = tensorcheck.scan(f"{web.url}/model.safetensors.index.json")
+    assert (gaps(report), report.findings) == (["the server answered 403 Forbidden"], ())
+
+
+def test_urls_that_differ_only_in_their_query_are_two_files(web, tmp_path):
+    web.files["m.safetensors"] = SMALL
+
+    def by_query(reply):
+        reply.fields["ETag"] = '"same"'
+        if reply.path.endswith("good"):
+            reply.body = pack({"w": weights((8, 8))})[reply.start :][: len(reply.body)]
+
+    web.meddle = by_query
+    report = tensorcheck.scan([f"{web.file}?good", f"{web.file}?bad"], cache=tmp_path)
+    assert [checkpoint.verdict for checkpoint in report.checkpoints] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize("report_format", ["text", "json", "jsonl", "csv", "junit", "sarif", "github", "html"])
+def test_secrets_reach_the_server_and_no_report(web, tmp_path, report_format):
+    web.files["m.safetensors"], secret = SMALL, "http://me:SECRET@127.0.0.1:{}/{}?a=''&key=SECRET%2F1".format
+    web.meddle = lambda reply: "loop" in reply.path and vars(reply).update(status=302, fields={"Location": reply.path})
+    port = web.server_port
+    urls = secret(port, "m.safetensors"), secret(port, "gone"), secret(port, "loop"), secret(free_port(), "x")
+    done = run_process(
+        "scan", *urls, secret("x", "x"), "--like", urls[0], "--cache", tmp_path, "--format", report_format
+    )
+    assert (done.returncode, len(done.stderr.splitlines()), web.file in done.stdout) == (2, 4, True), done.stderr
+    assert "SECRET" not in done.stdout + done.stderr + str(contents(tmp_path))
+    assert web.replies[0].path == "/m.safetensors?a=''&key=SECRET%2F1"
+    assert web.replies[0].headers["Authorization"] == f"Basic {base64.b64encode(b'me:SECRET').decode()}"
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://token@host/a?b=c#d", "https://host/a"),
+        ("HTTPS://me:p@ss@host:8/a@b", "https://host:8/a@b"),
+        ("https://host:8/a@b?c=d@e", "https://host:8/a@b"),
+        ("s3://KEY:ab/c+d@bucket/a#1", "s3://bucket/a#1"),
+        ("hf://hf_abc123@org/model", "hf://org/model"),
+        ("hf://gpt2@main/model.safetensors", "hf://gpt2@main/model.safetensors"),
+        ("folder/me:x@y?z", "folder/me:x@y?z"),
+    ],
+)
+def test_the_public_form_of_a_url(url, shown):
+    assert public(url) == shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("scan", "ftp://me:SECRET@127.0.0.1/x"), "must start with one of s3://"),
+        (("scan", "s3://KEY:SECRET@bucket/x"), "credentials"),
+        (("scan", "http://127.0.0.1:1/models/?SECRET"), "cannot be listed"),
+        (("norm", "http://127.0.0.1:1/x?SECRET"), "http://127.0.0.1:1/x: "),
+        (("diff", "http://127.0.0.1:1/x?SECRET", "."), "http://127.0.0.1:1/x: "),
+        (("timeline", "http://127.0.0.1:1/run/?SECRET"), "cannot be listed"),
+    ],
+)
+def test_urls_that_cannot_be_used(arguments, words):
+    assert_refused(done := run(*arguments), words)
+    assert "SECRET" not in done.stderr
+
+
+def test_nothing_is_copied_to_disk(web, tmp_path):
+    assert run("scan", save(tmp_path / "warm/x.safetensors", {"w": VALUES[:1]})).returncode == 0  # compiles
+    assert run_process("scan", web.file, preexec_fn=on_a_full_disk).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("module", "url"), [("fsspec", "http://127.0.0.1:1/x"), ("s3fs", "s3://a/b"), ("gcsfs", "gs://a/b")]
+)
+def test_the_missing_extra_is_named(module, url):
+    assert_refused(run_without(module, "scan", url), "pip install 'tensorcheck-cli[remote]'")
