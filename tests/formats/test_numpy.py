@@ -1,0 +1,313 @@
+"""`.npy` and `.npz` as NumPy writes them, with `numpy.load` as the oracle."""
+
+import io
+import os
+import random
+import tracemalloc
+import warnings
+import zipfile
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import tensorcheck
+from tensorcheck.formats import limits
+from tests.files import NUMPY, alarms, assert_refused, gaps, planted, run, run_json, save, weights
+from tests.oracle import assert_statistics
+
+DTYPES = [name for name, kind in NUMPY.items() if kind.__module__ == "numpy"]
+SAVERS = {"npy": lambda path, w: np.save(path, w), "npz": np.savez, "deflated.npz": np.savez_compressed}
+LAYOUTS = {
+    "C": np.asarray,
+    "Fortran": np.asfortranarray,
+    "big-endian": lambda x: x.astype(x.dtype.newbyteorder(">")),
+    "both": lambda x: np.asfortranarray(x).astype(x.dtype.newbyteorder(">")),
+}
+X = weights((30, 20, 7))
+
+
+@pytest.fixture
+def stored(tmp_path):
+    def path_of(x, saver="npy", layout="C", stem="w"):
+        SAVERS[saver](path := tmp_path / f"{stem}.{saver}", w=LAYOUTS[layout](x))
+        return path
+
+    return path_of
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_statistics_of_each_dtype_in_each_layout(stored, device, dtype):
+    x = weights((30, 20, 7), dtype)
+    for saver in SAVERS:
+        for layout in LAYOUTS:
+            (found,) = tensorcheck.scan(stored(x, saver, layout), device=device).files[0].tensors
+            assert (found.name, found.dtype) == ("w", dtype)
+            assert_statistics(found, x)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1, 5), (5, 1, 1, 3), (1,) * 64])
+def test_odd_shapes(tmp_path, shape):
+    np.savez(tmp_path / "a.npz", w=np.array(weights(shape), ">f4", order="F"), other=X)
+    assert_statistics(tensorcheck.scan(tmp_path).files[0].tensors[0], weights(shape))
+    assert run_json("diff", tmp_path / "a.npz", save(tmp_path / "b", {"w": weights(shape), "other": X}))["rel_l2"] == 0
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Several tasks and slabs of values, whose first NaN in row-major order is not the first in Fortran's."""
+    x = planted(planted(weights((3, 1700, 900)).round(1), (0, 1600, 800), np.nan), (2, 5, 1), np.nan)
+    x[1, 3, 899], x[2, 0, 0] = 1e7, -1e7
+    return x, save(tmp_path_factory.mktemp("large") / "w.safetensors", {"w": x})
+
+
+@pytest.mark.parametrize(("saver", "layout"), [("npy", "both"), ("npz", "C"), ("deflated.npz", "Fortran")])
+def test_every_command_gives_what_it_does_for_safetensors(stored, large, tmp_path, device, saver, layout):
+    x, twin = large
+    path = stored(x, saver, layout)
+
+    def reports(*arguments, status=1):
+        return (
+            run_json(arguments[0], file, *arguments[1:], "--device", device, status=status) for file in (path, twin)
+        )
+
+    def places(report):
+        return [(finding["rule"], finding["index"], finding["message"]) for finding in report["findings"]]
+
+    ours, theirs = reports("scan", "--cast", "fp16")
+    assert places(ours) == places(theirs)
+    assert [index for rule, index, _ in places(ours) if rule in ("nan", "huge-value")] == [[0, 1600, 800], [1, 3, 899]]
+    ours, theirs = reports("show", "w")
+    assert (ours["histogram"], ours["map"]) == (theirs["histogram"], theirs["map"])
+    ours, theirs = reports("norm", "--axis", 1)
+    assert ours["tensors"][0]["norm"] == theirs["tensors"][0]["norm"]
+    ours, theirs = reports("kl", twin, "--tensor", "w")
+    assert (ours["total"], ours["total"]["rows"]) == (theirs["total"], 5100)
+    ours, theirs = reports("diff", twin, status=0)
+    assert ours["tensors"] == theirs["tensors"]
+    run_json("unscale", path, out := tmp_path / "out.safetensors", "--scale", 4, "--device", device, status=1)
+    np.testing.assert_array_equal(load_file(out)["w"], x / 4)
+
+
+def test_the_npu_reads_them(stored):
+    report = tensorcheck.scan(stored(planted(X, (1, 2, 3), np.inf), "npz", "both"), device="npu")
+    assert (report.npu.register_set, report.findings[0].index) == (("w",), (1, 2, 3))
+
+
+def test_dead_rows_in_fortran_order(stored):
+    path = stored(planted(weights((400, 64)), np.s_[5:9], 0), "npy", "Fortran", "lm_head.weight")
+    (finding,) = tensorcheck.scan(path).findings
+    assert (finding.rule, finding.problem.endswith("ids 5-8")) == ("dead-rows", True)
+
+
+def test_a_hole_is_a_run_of_the_files_bytes_in_fortran_order_too(stored):
+    path = stored(weights((300, 200)), "npy", "Fortran")
+    with path.open("r+b") as file:
+        file.seek(128 + 4 * 950)
+        file.write(bytes(100_000))
+    (finding,) = tensorcheck.scan(path).findings
+    assert (finding.rule, finding.index, np.load(path)[finding.index]) == ("zero-hole", (50, 3), 0)
+    assert "bytes 3,928 to 103,927 of the file" in finding.problem
+    pruned = planted(weights((300, 200)), np.s_[:, 20:150], 0)
+    assert alarms(stored(pruned, "npy", "Fortran")) == []
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+@pytest.mark.parametrize("target", ["out", "out.npy", "out.npz"])
+def test_unscale_keeps_the_format_unless_the_name_calls_for_another(stored, tmp_path, saver, target):
+    for _ in range(2):  # the second replaces the first
+        assert run("unscale", stored(X, saver, "both"), tmp_path / target, "--scale", 2).returncode == 0
+    is_archive = target == "out.npz" or (target == "out" and saver != "npy")
+    result = np.load(tmp_path / target)
+    np.testing.assert_array_equal(result["w"] if is_archive else result, X / 2)
+
+
+def test_unscale_drops_nothing(tmp_path):
+    np.savez(tmp_path / "two.npz", a=X, b=X)
+    np.savez(tmp_path / "text.npz", a=X, note="hello")
+    assert_refused(run("unscale", "two.npz", "out.npy", "--scale", 2, cwd=tmp_path), "as a .npy file")
+    assert_refused(run("unscale", "text.npz", "out.npz", "--scale", 2, cwd=tmp_path), "note")
+    assert sorted(os.listdir(tmp_path)) == ["text.npz", "two.npz"]
+
+
+def test_a_files_name_is_no_difference(stored, path, tmp_path):
+    a, b = stored(X, stem="step-1"), stored(10 * X, stem="step-2")
+    assert run_json("diff", a, b, status=1)["tensors"][0]["rel_l2"] == pytest.approx(9)
+    assert tensorcheck.scan(a, like=b).passed
+    assert alarms(stored(X[0], stem="cut"), like=b) == ["error unlike-reference"]
+    (tmp_path / "cut.npy").unlink()
+    assert [finding["rule"] for finding in run_json("timeline", tmp_path, status=1)["findings"]] == ["blow-up"]
+    run_json("diff", a, save(path, {"fc.weight": X}))
+
+
+def test_folders_of_arrays_pair_by_their_files(tmp_path):
+    for side, factor in (("a", 1), ("b", 2)):
+        (tmp_path / side).mkdir()
+        np.save(tmp_path / side / "fc.weight.npy", X * factor)
+        np.save(tmp_path / side / "fc.bias.npy", X[0, 0])
+    report = run_json("diff", tmp_path / "a", tmp_path / "b", status=1)
+    assert [(pair["name"], pair["changed"]) for pair in report["tensors"]] == [("fc.weight", X.size), ("fc.bias", 0)]
+
+
+def test_links_of_other_names_to_one_file(stored, tmp_path):
+    os.link(stored(planted(X, (1, 2, 3), np.nan), stem="a"), tmp_path / "b.npy")
+    assert [finding.tensor for finding in tensorcheck.scan(tmp_path).findings] == ["a", "b"]
+
+
+def test_a_file_is_known_by_its_bytes(stored, tmp_path):
+    for saver in SAVERS:
+        assert tensorcheck.scan(stored(X, saver).rename(tmp_path / "blob")).passed
+        assert alarms(stored(X, saver).rename(tmp_path / "x.safetensors")) == ["error not-safetensors"]
+    assert tensorcheck.scan(stored(X, "npz").rename(tmp_path / "W.NPY")).passed
+    assert tensorcheck.scan(save(tmp_path / "w.npz", {"w": X})).passed
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_arrays_that_were_appended_in_each_version(tmp_path, version):
+    with (path := tmp_path / "w.npy").open("wb") as file:
+        for x in (X, planted(X, (1, 2, 3), np.nan)):
+            np.lib.format.write_array(file, x, version)
+        file.write(b"rest")
+    found = [(f.rule, f.severity, f.tensor) for f in tensorcheck.scan(path).findings]
+    assert found == [("trailing-bytes", "warning", None), ("nan", "error", "w.1")]
+
+
+@pytest.mark.parametrize(
+    "x", [np.array([{"a": 1}]), X.astype(np.complex128), X.astype(NUMPY["BF16"]), np.zeros(3, "f4,i2"), np.array("a")]
+)
+def test_what_cannot_be_read_is_named_and_is_no_pass_by_itself(stored, tmp_path, x):
+    (reason,) = gaps(tensorcheck.scan([stored(X, stem="good"), stored(x)]))
+    assert reason.startswith("w: its values are")
+    assert_refused(run("diff", stored(x), stored(x)), "its values are")
+    np.savez(tmp_path / "mixed.npz", w=x, good=X)
+    report = tensorcheck.scan(tmp_path / "mixed.npz")
+    assert (report.verdict, [gap.reason for gap in report.not_checked]) == ("pass", [reason])
+
+
+def test_beside_safetensors_scan_checks_them_and_the_others_leave_them_out(stored, path, tmp_path):
+    save(path, {"w": X})
+    extra = stored(planted(X, (1, 2, 3), np.nan), "npz", stem="model")
+    np.save(tmp_path / "labels.npy", np.array([{}]))
+    report = tensorcheck.scan(tmp_path, like=tmp_path)
+    assert (report.verdict, [f.path for f in report.findings]) == ("fail", [str(extra)])
+    assert report.checkpoints[0].path == str(tmp_path)
+    for arguments in (("norm", tmp_path), ("diff", tmp_path, path), ("show", tmp_path, "w")):
+        assert run_json(*arguments)["findings"] == []
+    assert str(extra) in [gap["path"] for gap in run_json("norm", tmp_path)["not_checked"]]
+    assert len(tensorcheck.scan([tmp_path, extra]).findings) == 1
+
+
+def test_data_is_not_a_saves_weights(tmp_path):
+    for step in (1, 2):
+        (folder := tmp_path / f"checkpoint-{step}").mkdir()
+        (folder / "trainer_state.json").write_text("{}")
+        np.save(folder / "losses.npy", X)
+    save(tmp_path / "checkpoint-1/model.safetensors", {"w": X})
+    np.save(tmp_path / "predictions_900.npy", X)
+    assert alarms(tmp_path) == ["error missing-weights"]
+    report = run_json("timeline", tmp_path, status=1)
+    assert [(step["step"], step["verdict"]) for step in report["checkpoints"]] == [(1, "pass"), (2, "fail")]
+    (tmp_path / "checkpoint-2/pytorch_model.bin").write_bytes(b"weights")
+    assert tensorcheck.scan(tmp_path).verdict == "incomplete"
+
+
+def test_timeline_reads_a_saves_training_state(tmp_path):
+    for step, value in ((1, 0), (2, np.nan)):
+        folder = save(tmp_path / f"checkpoint-{step}/model.safetensors", {"w": X}).parent
+        np.savez(folder / "optimizer.npz", m=planted(X, (0, 0, 0), value))
+    assert run_json("timeline", tmp_path, status=1)["last_good"] == str(tmp_path / "checkpoint-1")
+
+
+def test_installed_packages_are_not_searched(path, tmp_path):
+    save(path, {"w": X})
+    (code := tmp_path / "venv/site-packages/scipy").mkdir(parents=True)
+    np.save(code / "special.npy", np.float32([np.nan]))
+    assert (alarms(tmp_path), alarms([tmp_path, code / "special.npy"])) == ([], ["error nan"])
+
+
+def test_a_checksum_that_fails_is_never_cached(stored, tmp_path):
+    path, cache = stored(X, "npz"), tmp_path / "cache"
+    assert [tensorcheck.scan(path, cache=cache).files[0].cached for _ in range(2)] == [False, True]
+    data = bytearray(path.read_bytes())
+    data[5000] ^= 1
+    path.write_bytes(data)
+    os.link(path, tmp_path / "twin.npz")
+    for _ in range(2):
+        findings = tensorcheck.scan([path, tmp_path / "twin.npz"], cache=cache).findings
+        assert [(f.rule, os.path.basename(f.path)) for f in findings if f.rule == "checksum-mismatch"] == [
+            ("checksum-mismatch", name) for name in ("w.npz", "twin.npz")
+        ]
+
+
+def loaded_by_numpy(data):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            loaded = np.load(io.BytesIO(data))
+            return dict(loaded) if hasattr(loaded, "files") else {"w": loaded}
+    except Exception:
+        return None
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_what_passes_after_random_damage_is_what_numpy_loads(stored, saver):
+    path, chance, verdicts = stored(X[:2, :9], saver, "Fortran"), random.Random(0), set()
+    whole = path.read_bytes()
+    for _ in range(700):
+        data, place = bytearray(whole), chance.randrange(len(whole))
+        match chance.randrange(4):
+            case 0:
+                del data[place : place + chance.choice([1, 9, 9999])]
+            case 1:
+                data[place : place + 4] = chance.choice([bytes(4), b"\xff" * 4, chance.randbytes(4)])
+            case _:
+                data[place] ^= 1 << chance.randrange(8)
+        path.write_bytes(data)
+        report, arrays = tensorcheck.scan(path, ignore=["nan", "inf", "huge-value"]), loaded_by_numpy(data)
+        verdicts.add(report.verdict)
+        if report.passed:
+            assert arrays, bytes(data)
+            for found in report.files[0].tensors:
+                assert_statistics(found, arrays[found.name].astype(NUMPY[found.dtype]))
+    assert verdicts >= {"pass", "fail"}
+
+
+def test_archives_that_other_tools_made(tmp_path):
+    np.save(array := tmp_path / "w.npy", X)
+    with zipfile.ZipFile(path := tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.mkdir("layers")
+        archive.writestr("README", "hello")
+        archive.write(array, "layers/w.npy")
+    report = tensorcheck.scan(path)
+    assert ([t.name for t in report.files[0].tensors], report.passed) == (["layers/w"], True)
+    assert [gap.reason for gap in report.not_checked] == ["README: it is not an array"]
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_LZMA) as archive:
+        archive.write(array, "w.npy")
+    assert "another method" in gaps(tensorcheck.scan(path))[0]
+    with zipfile.ZipFile(path, "w") as archive, pytest.warns(UserWarning, match="Duplicate"):
+        [archive.write(array, "w.npy") for _ in range(2)]
+    assert alarms(path) == ["error bad-header"]
+    np.savez(path)
+    assert alarms(path) == ["error no-tensors"]
+
+
+def test_past_a_limit_an_archive_is_refused(tmp_path, monkeypatch):
+    np.savez(path := tmp_path / "a.npz", **{f"{i:099}": X[0, 0] for i in range(1000)})
+    for name, limit in (("MAX_ARRAYS", 999), ("MAX_DIRECTORY_BYTES", 100_000)):
+        with monkeypatch.context() as patch:
+            patch.setattr(limits, name, limit)
+            assert f"limit of {limit:,}" in gaps(tensorcheck.scan(path))[0]
+
+
+def test_memory_does_not_grow_with_a_deflated_array_in_fortran_order(tmp_path):
+    np.savez_compressed(path := tmp_path / "a.npz", w=np.ones((8000, 5000), np.float32, order="F"))  # 160 MB
+    commands = [("diff", path, path, "--threads", 2), ("scan", path, "--ignore", "constant-matrix", "--threads", 2)]
+    np.savez(small := tmp_path / "small.npz", w=X)
+    for command in commands:
+        run_json(*(small if word is path else word for word in command))  # compiles
+    tracemalloc.start()
+    try:
+        for command in commands:
+            run_json(*command)
+        assert tracemalloc.get_traced_memory()[1] < 60e6
+    finally:
+        tracemalloc.stop()
