@@ -4,13 +4,13 @@ import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 
-from tensorcheck.checkpoints.group import FileGroup, gather
+from tensorcheck.checkpoints.group import FileGroup, Role, gather
 from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, USUAL_STEM
 from tensorcheck.checkpoints.names.shards import stem_of
 from tensorcheck.checkpoints.survey import Holdings, is_of_safetensors, survey
-from tensorcheck.checkpoints.walk import ABSENCE_MARKERS, is_safetensors_name
+from tensorcheck.checkpoints.walk import ABSENCE_MARKERS
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import Storage
 from tensorcheck.storage.locate import locate
@@ -18,32 +18,27 @@ from tensorcheck.storage.locate import locate
 
 def discover(paths: Iterable[str], gaps: list[NotChecked]) -> Iterator[FileGroup]:
     """Each path is a file, an index, a folder to search, or a URL of one. What is left out is added to `gaps`."""
-    return chain.from_iterable(_by_path(paths, gaps))
-
-
-def discover_weights(
-    paths: Iterable[str], gaps: list[NotChecked], with_training_state: bool = False
-) -> list[FileGroup]:
-    """As `discover`, but a folder that has weights in safetensors gives none of its extras."""
-    groups = []
-    for found in map(list, _by_path(paths, gaps)):
-        files = (path for group in found if not group.is_training_state for path in group.files)
-        has_safetensors = any(is_safetensors_name(os.path.basename(path)) for path in files)
-        for group in found:
-            if has_safetensors and group.is_extra and not (with_training_state and group.is_training_state):
-                gaps.append(NotChecked(path=group.path, reason="the safetensors weights were taken", blocking=False))
-            else:
-                groups.append(group)
-    return groups
-
-
-def _by_path(paths: Iterable[str], gaps: list[NotChecked]) -> Iterator[Iterator[FileGroup]]:
     places = list(map(locate, paths))
     by_storage: dict[Storage, list[str]] = defaultdict(list)
     for storage, path in places:
         by_storage[storage].append(path)
     searches = {storage: _Search(storage, named) for storage, named in by_storage.items()}
-    return (searches[storage].at(path, gaps) for storage, path in places)
+    for storage, path in places:
+        yield from searches[storage].at(path, gaps)
+
+
+def discover_weights(
+    paths: Iterable[str], gaps: list[NotChecked], with_training_state: bool = False
+) -> list[FileGroup]:
+    """As `discover`, but without the copies, data and training state that lie beside weights in other formats."""
+    wanted = (Role.WEIGHTS, Role.STATE) if with_training_state else (Role.WEIGHTS,)
+    groups = []
+    for group in discover(paths, gaps):
+        if group.role in wanted:
+            groups.append(group)
+        else:
+            gaps.append(NotChecked(path=group.path, reason="not the model's own weights", blocking=False))
+    return groups
 
 
 class _Search:
@@ -81,10 +76,10 @@ class _Search:
         yield from first
         yield from found
         self.taken.difference_update(os.path.join(folder.path, name) for name in folder.safetensors)
-        for name, is_extra in folder.others.items():
+        for name, role in folder.others.items():
             path = os.path.join(folder.path, name)
             if path not in self.taken and not (self.named and (self.real(folder.path), name) in self.named):
-                yield FileGroup(self.storage, path, (path,), is_extra=is_extra)
+                yield FileGroup(self.storage, path, (path,), role=role)
 
     def is_met_elsewhere(self, name: str, target: str | None) -> bool:
         """A folder is judged by its name and its place, so `best` gives way to the `checkpoint-200` behind it."""

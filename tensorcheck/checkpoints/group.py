@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import islice
 
 from tensorcheck.checkpoints.names import saves
@@ -20,6 +21,15 @@ from tensorcheck.words import counted, listed
 Spelling = Callable[[str], str]
 
 
+class Role(Enum):
+    """What a checkpoint is for. What was named, and all safetensors, are taken for weights."""
+
+    WEIGHTS = auto()
+    COPY = auto()  # of weights that are in safetensors too
+    STATE = auto()  # of training
+    DATA = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class FileGroup:
     """The files of a checkpoint. `path` is their folder, or else the index, the one file or a glob of shards."""
@@ -30,7 +40,7 @@ class FileGroup:
     index: Index | None = None
     findings: tuple[Finding, ...] = ()  # that need no header
     not_checked: tuple[NotChecked, ...] = ()
-    is_extra: bool = False  # a search found it, and it is data, or a second form of weights that are in safetensors
+    role: Role = Role.WEIGHTS
 
     @property
     def place(self) -> tuple[str, str]:

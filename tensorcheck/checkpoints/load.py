@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice, tee
 from typing import Any
 
-from tensorcheck.checkpoints.group import FileGroup
+from tensorcheck.checkpoints.group import FileGroup, Role
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.checkpoints.survey import read_config
@@ -50,6 +50,10 @@ class Checkpoint:
     is_whole: bool = True  # whether every tensor that it has is known
 
     @property
+    def role(self) -> Role:
+        return self.group.role if self.group else Role.WEIGHTS
+
+    @property
     def names_tensors(self) -> bool:
         """Whether its tensors have names of their own, and not their files'."""
         return all(file.format.names_tensors for file in self.files)
@@ -58,8 +62,7 @@ class Checkpoint:
     def is_sound(self) -> bool:
         """Whether all that was asked for is there to be read."""
         is_blocked = any(gap.blocking for gap in self.not_checked)
-        is_known = all(file.header.is_whole for file in self.files)
-        return is_known and not is_blocked and all(finding.severity != "error" for finding in self.findings)
+        return not is_blocked and all(finding.severity != "error" for finding in self.findings)
 
     def config(self) -> Mapping[str, Any]:
         """Reads the config.json beside it, unless this is an adapter or some other companion of the model."""
@@ -103,7 +106,7 @@ def _checkpoint(group: FileGroup, files: Iterable[Opened], selection: Selection)
         else:
             selected = selection.of(opened[2].tensors)
             readable = [tensor for tensor in selected if tensor.is_readable]
-            _add(checkpoint, CheckpointFile(path, *opened, selected, readable), group.is_extra)
+            _add(checkpoint, CheckpointFile(path, *opened, selected, readable), group.role)
     held = {file.path: file.header.tensors for file in checkpoint.files if file.header.tensors}
     shards = Shards(group.index, held, checkpoint.is_whole)
     checkpoint.findings += (finding for check in each_loading for finding in check(shards))
@@ -111,17 +114,18 @@ def _checkpoint(group: FileGroup, files: Iterable[Opened], selection: Selection)
     return checkpoint
 
 
-def _add(checkpoint: Checkpoint, file: CheckpointFile, is_extra: bool) -> None:
+def _add(checkpoint: Checkpoint, file: CheckpointFile, role: Role) -> None:
     header, notes = file.header, [file.version.caveat] if file.version.caveat else []
     if lost := len(file.selected) - len(file.tensors):
         notes.append(f"the values of {lost:,} of {len(file.selected):,} tensors, whose bytes are missing or misplaced")
-    is_needed = not header.tensors and not header.flaws and not is_extra  # so that what it skips fails the job
     checkpoint.files.append(file)
     checkpoint.not_checked += (NotChecked(path=file.path, reason=note, blocking=False) for note in notes)
-    checkpoint.not_checked += (NotChecked(path=file.path, reason=why, blocking=is_needed) for why in header.skipped)
+    for reason, has_numbers in header.skipped:
+        is_missed = role is not Role.DATA and (has_numbers or not (header.tensors or header.flaws))
+        checkpoint.not_checked.append(NotChecked(path=file.path, reason=reason, blocking=is_missed))
     checkpoint.findings += (
         SCAN_RULES[flaw.rule].finding(flaw.problem, file.path, flaw.tensor, severity=flaw.severity, advice=flaw.advice)
         for flaw in header.flaws
     )
     is_parsed = all(flaw.rule != BAD_HEADER.name for flaw in header.flaws)
-    checkpoint.is_whole &= header.is_whole and is_parsed and bool(header.tensors)
+    checkpoint.is_whole &= is_parsed and bool(header.tensors) and not any(has for _, has in header.skipped)

@@ -6,12 +6,11 @@ from collections.abc import Hashable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tensorcheck.checkpoints.group import FileGroup
+from tensorcheck.checkpoints.group import FileGroup, Role
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.shards import is_index_name
 from tensorcheck.checkpoints.walk import Folder, Skips, is_checkpoint_name, is_safetensors_name, walk
 from tensorcheck.errors import ReadError
-from tensorcheck.formats.registry import FORMATS, SAFETENSORS
 from tensorcheck.records import NotChecked
 from tensorcheck.rules.shards import MISSING_WEIGHTS
 from tensorcheck.storage.base import Storage
@@ -25,7 +24,7 @@ class Holdings(NamedTuple):
 
     path: str
     safetensors: list[str]  # and their indexes
-    others: dict[str, bool]  # each with whether it is an extra
+    others: dict[str, Role]
 
 
 def survey(
@@ -34,15 +33,15 @@ def survey(
     """Gives what each folder holds, and the checkpoints that have no file to read."""
     is_barren = True
     for node in _nodes(storage, walk(storage, top, seen, skips), []):
-        found = [node] if isinstance(node, NotChecked) else [*node.holdings(), *node.remarks()]
-        is_barren &= all(isinstance(item, NotChecked) and not item.blocking for item in found)
-        yield from found
+        remarks = [node] if isinstance(node, NotChecked) else list(node.remarks())
+        is_barren &= not _is_of_note(node) and all(isinstance(gap, NotChecked) and not gap.blocking for gap in remarks)
+        if isinstance(node, _Node):
+            yield from node.holdings()
+        yield from remarks
     # An earlier walk may have taken what it holds.
     if is_barren and not any(map(_is_of_note, _nodes(storage, walk(storage, top, set()), []))):
-        suffixes = ", ".join(
-            sorted(suffix for known in FORMATS for suffix in known.suffixes if known is not SAFETENSORS)
-        )
-        yield NotChecked(path=top, reason=f"no .safetensors files in this folder, nor any of {suffixes}", blocking=True)
+        reason = "no .safetensors files in this folder, and no weights in another format that is read"
+        yield NotChecked(path=top, reason=reason, blocking=True)
 
 
 def is_of_safetensors(name: str) -> bool:
@@ -73,7 +72,7 @@ def _nodes(
 
 
 def _is_of_note(node: "_Node | NotChecked") -> bool:
-    return isinstance(node, NotChecked) or bool(node.safetensors or node.readable or node.foreign)
+    return isinstance(node, NotChecked) or bool(node.safetensors or node.foreign or node.has_readable_weights)
 
 
 class _Node:
@@ -92,18 +91,35 @@ class _Node:
         self.is_named_as_a_save = any(map(saves.SAVE_FOLDER.fullmatch, own_names))
         self.is_described = not set(saves.DESCRIPTIONS).isdisjoint(self.names)
         self.is_marked = self.is_named_as_a_save or self.is_described
-        self.foreign = list(filter(self.is_weights, self.others))
+        self.foreign = [
+            name for name in filter(_may_be_weights, self.others) if self.is_marked or not saves.DATA.fullmatch(name)
+        ]
         self.has_own = any(map(_may_be_weights, self.safetensors))
-
-    def is_weights(self, name: str) -> bool:
-        """Judges a file that is not safetensors. No library that describes its saves keeps the weights as `.npy`."""
-        is_expected = self.is_marked and not (self.is_described and name.lower().endswith(".npy"))
-        return _may_be_weights(name) and (is_expected or not saves.DATA.fullmatch(name))
 
     def holdings(self) -> Iterator[Holdings]:
         if self.safetensors or self.readable:
-            extras = {name: self.has_own or not self.is_weights(name) or self.is_covered for name in self.readable}
-            yield Holdings(self.path, self.safetensors, extras)
+            yield Holdings(self.path, self.safetensors, {name: self.role_of(name) for name in self.readable})
+
+    def role_of(self, name: str) -> Role:
+        """Judges a file that can be read, and is not safetensors."""
+        if not _may_be_weights(name):
+            return Role.STATE
+        if saves.DATA.fullmatch(name) and not self.is_of_plain_arrays:
+            return Role.DATA
+        return Role.COPY if self.has_own or self.is_covered else Role.WEIGHTS
+
+    @cached_property
+    def is_of_plain_arrays(self) -> bool:
+        """Whether nothing here or nearby has a better claim to be the weights than arrays of any name."""
+        archives = [name for name in self.readable if not name.lower().endswith(".npy") and _may_be_weights(name)]
+        if self.is_described or self.safetensors or self.others or not all(map(saves.DATA.fullmatch, archives)):
+            return False
+        surroundings = self.ancestors[-1:] if self.is_named_as_a_save else self.ancestors[:1]
+        return not any(node.holds_own for node in (self, *surroundings))
+
+    @property
+    def has_readable_weights(self) -> bool:
+        return any(self.role_of(name) is Role.WEIGHTS for name in self.readable)
 
     def within(self) -> Iterator["_Node | NotChecked"]:
         folders = walk(self.storage, self.path, {node.folder.identity for node in self.ancestors}, self.disowns)
@@ -122,7 +138,7 @@ class _Node:
     @cached_property
     def holds_any(self) -> bool:
         nodes = (node for node in self.within() if isinstance(node, _Node))
-        return self.holds_own or any(node.foreign or any(map(node.is_weights, node.readable)) for node in nodes)
+        return self.holds_own or any(node.foreign or node.has_readable_weights for node in nodes)
 
     def remarks(self) -> Iterator[FileGroup | NotChecked]:
         if unchecked := self.only_elsewhere():

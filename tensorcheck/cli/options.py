@@ -9,6 +9,7 @@ import click
 
 from tensorcheck import devices
 from tensorcheck.storage.files import same_file
+from tensorcheck.storage.urls import is_url, public
 from tensorcheck.words import absolute
 
 Decorator = Callable[[Any], Any]
@@ -104,6 +105,8 @@ def checked_by(check: Callable[[float], float]) -> Callable[[object, object, flo
 def keep_apart(outputs: dict[str, str | None]) -> None:
     seen: dict[str, str] = {}
     for name, path in outputs.items():
+        if path and is_url(path):
+            raise click.UsageError(f"{name} must be a local path, and not {public(path)}")
         if path and same_file(path, STANDARD_OUTPUT) and not same_file(path, os.devnull):
             raise click.UsageError(f"{name} cannot be standard output, where the report goes")
         if path and (other := seen.setdefault(os.path.realpath(absolute(path)), name)) != name:

@@ -87,7 +87,8 @@ def _check(inputs: Combined, wanted: Norm) -> None:
     for file in inputs.files:
         for tensor in file.tensors:
             wanted.layout(tensor)
-            if (first := seen.setdefault(tensor.name, owner[file.path])) != owner[file.path]:
+            first = seen.setdefault(tensor.name, owner[file.path])
+            if first != owner[file.path] and file.format.names_tensors:
                 raise TensorcheckError(
                     f"{tensor.name} is in both {first} and {owner[file.path]}, so the total would count it twice; "
                     "name one checkpoint"

@@ -82,7 +82,7 @@ def unscale(source: str, target: str, scale: float, reader: Reader) -> UnscaleRe
 def _refuse_what_is_skipped(inputs: Combined) -> None:
     for file in inputs.files:
         if file.header.skipped:
-            raise TensorcheckError(f"cannot unscale all of {file.path}: {file.header.skipped[0]}")
+            raise TensorcheckError(f"cannot unscale all of {file.path}: {file.header.skipped[0].reason}")
 
 
 def _check(tensors: list[Tensor], device: Device) -> None:
@@ -97,7 +97,7 @@ def _check(tensors: list[Tensor], device: Device) -> None:
 
 def _rewrite(file: CheckpointFile, written: Format, out: BinaryIO, scale: float, reader: Reader) -> list[Finding]:
     tiles = (tile for tensor in file.tensors for tile in plan.flat(*reader.in_row_order(tensor)))
-    results, findings = reader.run(partial(_compute, scale), tiles), list[Finding]()
+    results, findings = reader.run(partial(_compute, scale), tiles, plan.TILE_BYTES), list[Finding]()
 
     def data(tensor: Tensor) -> Iterator["array[int]"]:
         overflows, done, before, after = [], 0, 0, 0
@@ -112,7 +112,7 @@ def _rewrite(file: CheckpointFile, written: Format, out: BinaryIO, scale: float,
             problem = f"{before - after:,} of the {before:,} values that were not zero are too small for"
             findings.append(UNDERFLOW.finding(f"{problem} {tensor.dtype.name} once divided", file.path, tensor.name))
 
-    if file.format is SAFETENSORS:  # the header stays as it is, byte for byte
+    if written is file.format is SAFETENSORS:  # the header stays as it is, byte for byte
         with Values() as values:
             values.fill(file.version, header := memoryview(bytearray(file.tensors[0].extents[0].offset)), 0)
         out.write(header)

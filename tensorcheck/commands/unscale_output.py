@@ -9,11 +9,10 @@ from tensorcheck.checkpoints.load import CheckpointFile
 from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats.base import Format
-from tensorcheck.formats.registry import SAFETENSORS, SNIFF_BYTES, format_named, format_of
+from tensorcheck.formats.registry import SNIFF_BYTES, format_named, format_of
 from tensorcheck.storage.files import open_file, same_file
 from tensorcheck.storage.locate import locate
 from tensorcheck.storage.outputs import Creator, folder_atomically, write_atomically
-from tensorcheck.storage.urls import is_url, public
 from tensorcheck.words import below
 
 
@@ -28,10 +27,8 @@ class Output:
         self._check()
 
     def format_for(self, file: CheckpointFile) -> Format:
-        """Safetensors stays what it is. Another format does too, unless OUT is a file whose name calls for a third."""
-        if file.format is SAFETENSORS or self.is_folder:
-            return file.format
-        return format_named(self.target) or file.format
+        """A file keeps its format, unless OUT's name calls for another."""
+        return file.format if self.is_folder else format_named(self.target) or file.format
 
     @contextmanager
     def opened(self) -> Iterator[Creator]:
@@ -47,8 +44,6 @@ class Output:
 
     def _check(self) -> None:
         source, target = self.source, self.target
-        if is_url(target):
-            raise TensorcheckError(f"cannot write to {public(target)}; name a local path")
         if any(same_file(target, path) for path in (source, *(file.path for file in self.inputs.files))):
             raise TensorcheckError(f"will not write over the input, {target}; give another name")
         (folder, name), (source_folder, source_name) = os.path.split(target), os.path.split(source)

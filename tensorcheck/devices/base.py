@@ -85,6 +85,6 @@ def partials(task: Task, summaries: "array[int]", row_norms: "array[float]") -> 
     extremum = "Q" if task.dtype is dtypes.U64 else "q" if task.dtype.is_integer else "d"
     results, rows_done = [], 0
     for segment, summary in zip(task.segments, SUMMARIES[extremum].unpack(summaries), strict=True):
-        results.append(Partial(summary, row_norms[rows_done : rows_done + segment.rows]))
-        rows_done += segment.rows
+        start, rows_done = rows_done, rows_done + segment.rows
+        results.append(Partial(summary, row_norms[start:rows_done]))
     return results

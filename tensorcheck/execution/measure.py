@@ -45,8 +45,12 @@ def task_bytes(device: Device, tensor: Tensor) -> int:
 def tiles_of(tensors: Iterable[Tensor], size: int, wants_rows: WantsRows) -> Iterator[Tile]:
     """Cuts each tensor in the order of its bytes, into tiles of at most `size` bytes."""
     for tensor in tensors:
-        stored = tensor.as_stored()
-        yield from cut(stored, size, _frame(stored, stored is tensor and wants_rows(tensor)))
+        stored, count = tensor.as_stored() if tensor.extents[0].strides else tensor, tensor.count
+        frame = _rows(tensor) if stored is tensor and wants_rows(tensor) else Box(1, count, 1)
+        if (needed := tensor.dtype.size(count)) < size:  # as most are, of which there may be 100,000
+            yield Tile((stored,), frame, frame, 0, count, needed)
+        else:
+            yield from cut(stored, size, frame)
 
 
 def cut(tensor: Tensor, size: int, frame: Box, start: int = 0) -> Iterator[Tile]:
@@ -54,9 +58,9 @@ def cut(tensor: Tensor, size: int, frame: Box, start: int = 0) -> Iterator[Tile]
     return plan.cut((tensor,), frame, most, MAX_ROWS, start)
 
 
-def _frame(tensor: Tensor, with_rows: bool) -> Box:
-    """Has a slot for each row if their norms are wanted, and the tensor is within the limits on those."""
-    count, rows = tensor.count, tensor.shape[0] if with_rows else 0
+def _rows(tensor: Tensor) -> Box:
+    """Gives a frame with a slot for each row, or with one slot if the tensor is past the limits on row norms."""
+    count, rows = tensor.count, tensor.shape[0] if tensor.shape else 0
     row = count // rows if 0 < rows <= MAX_ROWS else 0
     return Box(rows, row, 1) if 0 < row <= MAX_ROW and row * tensor.dtype.bits % 8 == 0 else Box(1, count, 1)
 
@@ -69,16 +73,18 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Partial
         tensor = rest[0].tensors[0]
         place, most = values.in_place(tensor), task_bytes(device, tensor)
         origin = place[0] if place else Memory(None, None)
-        for batch in _batches(rest, 0 if isinstance(origin, Array) else most):  # a strided array is gathered
-            free, segments = 0 if place else thread_buffer(most), []
-            for (tensor,), frame, _, first, length, size in batch:
+        dtype, is_gathered = tensor.dtype, isinstance(origin, Array)
+        for batch in _batches(rest, 0 if is_gathered else most):  # a strided array is gathered into one buffer
+            free, segments, names = 0 if place else thread_buffer(most), [], []
+            for (tensor,), (rows, row, _), _, first, length, size in batch:
                 if place:
-                    offset = (0 if isinstance(origin, Array) else tensor.extents[0].offset) + tensor.dtype.size(first)
+                    offset = (0 if is_gathered else tensor.extents[0].offset) + first * dtype.bits // 8
                 else:
                     offset, free = free, free + size
                     values.read(tensor, first, length, offset)
-                segments.append(Segment(offset, first, length, frame.length if frame.outer > 1 else 0))
-            partials += device.summarise(Task(origin, tensor.dtype, segments, [tile.name for tile in batch]))
+                segments.append(Segment(offset, first, length, row if rows > 1 else 0))
+                names.append(tensor.name)
+            partials += device.summarise(Task(origin, dtype, segments, names))
     return partials
 
 
@@ -105,7 +111,8 @@ def merged(
     for tensor in tensors:
         measured = join(tensor, tensor.count, results)
         found = measured.statistics
-        if tensor.stored_axes() and (found.nan or found.posinf or found.neginf or wants_rows(tensor)):
+        is_transposed = tensor.extents[0].strides and tensor.stored_axes()
+        if is_transposed and (found.nan or found.posinf or found.neginf or wants_rows(tensor)):
             measured = _with_row_major_places(reader.aside(tensor), tensor, measured, wants_rows(tensor))
         yield tensor, measured
 
@@ -113,7 +120,8 @@ def merged(
 def _with_row_major_places(reader: Reader, tensor: Tensor, measured: Measurement, with_rows: bool) -> Measurement:
     """A transposed tensor was read in the order of its bytes, which shows neither its rows nor its first NaN."""
     (rows,), size = reader.in_row_order(tensor), reader.device.task_bytes()
-    again = join(tensor, tensor.count, reader.run(summarise, cut(rows, size, _frame(tensor, with_rows)), size))
+    frame = _rows(tensor) if with_rows else Box(1, tensor.count, 1)
+    again = join(tensor, tensor.count, reader.run(summarise, cut(rows, size, frame), size))
     places = "first_nan", "first_posinf", "first_neginf", "row_norms"
     return replace(measured, **{name: getattr(again, name) for name in places})
 

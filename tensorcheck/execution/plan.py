@@ -13,7 +13,8 @@ from tensorcheck.records.tensors import Tensor
 
 TILE_BYTES = 4 << 20  # of all its sides together
 MAX_SLOTS = 1 << 15  # results of one tile
-SLOT_BYTES = TILE_BYTES // MAX_SLOTS  # a job is charged this for each result, if that is more than it reads
+JOB_BYTES = 16 << 20  # of tiles, for which it pays to open their files
+SLOT_BYTES = JOB_BYTES // MAX_SLOTS  # a job is charged this for each result, if that is more than it reads
 MAX_TASKS, MAX_TENSORS = 128, 1024  # in a job, and so in memory for each job that is under way
 
 Sides = tuple[Tensor, ...]  # that have one shape, and are read side by side

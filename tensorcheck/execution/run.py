@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorcheck import devices
 from tensorcheck.devices.base import Device
+from tensorcheck.devices.cpu.device import Cpu
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.runtime.cores import thread_count
 from tensorcheck.devices.runtime.threads import Result
@@ -77,9 +78,14 @@ class Reader:
                 task.order.is_cancelled = True
                 deque(tasks, 0)
 
-    def run(self, work: Work[Result], tiles: Iterable[Tile], job_bytes: int = 0) -> Iterator[tuple[Tile, Result]]:
+    def run(self, work: Work[Result], tiles: Iterable[Tile], job_bytes: int) -> Iterator[tuple[Tile, Result]]:
         """Gives the result of each tile, or raises ReadError."""
-        with closing(self.stream(work, [Order(None, tiles)], job_bytes or plan.TILE_BYTES)) as stream:
+        if not self.threads and not self.cluster:  # a plain loop starts sooner, which counts in a small job
+            for (task,) in plan.deal([Order(None, tiles)], lambda _: job_bytes):
+                (outcome,) = run_job(work, self.device, [task.tiles])
+                yield from self._results([(task, outcome)])
+            return
+        with closing(self.stream(work, [Order(None, tiles)], job_bytes)) as stream:
             for _, results in stream:
                 yield from results
 
@@ -88,8 +94,9 @@ class Reader:
     ) -> Iterator[tuple[Tile, Result]]:
         """Runs `work(device, tile, *sides)` on each tile, with each side as an array in the thread's buffer."""
         tile_bytes = tile_bytes or plan.TILE_BYTES
-        reader = replace(self, threads=min(self.threads, max(ALL_BUFFERS // tile_bytes, 1)))
-        return reader.run(partial(_on_each_tile, work, tile_bytes), tiles, 2 * plan.TILE_BYTES)
+        most = max(ALL_BUFFERS // tile_bytes, 1)
+        reader = self if self.threads <= most else replace(self, threads=most)
+        return reader.run(partial(_on_each_tile, work, tile_bytes), tiles, plan.JOB_BYTES)
 
     def in_row_order(self, *tensors: Tensor) -> Sides:
         """Gives the tensors in a form of which a range of rows is quick to read."""
@@ -102,22 +109,20 @@ class Reader:
 
     def aside(self, tensor: Tensor) -> "Reader":
         """Gives a reader for reading one tensor again. That is rare, so a CPU does it whatever the device."""
-        cpu = devices.select("cpu")
         is_large = tensor.size > plan.TILE_BYTES
         cluster = self.cluster if is_large and tensor.is_dense else None  # workers cannot see a temporary copy
-        return Reader(cpu, self.threads if is_large else 0, Meter(total=tensor.size), cluster)
+        return Reader(Cpu(), self.threads if is_large else 0, Meter(total=tensor.size), cluster)
 
     def verify(self, tensors: Iterable[Tensor]) -> list[Finding]:
         """Finds the tensors whose bytes fail a checksum, and raises ReadError if one of their files has changed."""
-        holders: dict[Source, list[Tensor]] = defaultdict(list)
-        for tensor in tensors:
-            for part in (tensor, *tensor.encoding.siblings) if tensor.encoding else (tensor,):
-                for extent in part.extents:
-                    holders[extent.source].append(tensor)
-        members = [source for source in holders if isinstance(source, Member)]
-        damaged = [tensor for member in members if not self._is_intact(member) for tensor in holders[member]]
-        self.confirm(dict.fromkeys([*holders, *(member.file for member in members)]))
-        return list(map(checksum_mismatch, dict.fromkeys(damaged)))
+        tensors = list(tensors)
+        parts = [*tensors, *(sibling for tensor in tensors if tensor.encoding for sibling in tensor.encoding.siblings)]
+        sources = dict.fromkeys([extent.source for part in parts for extent in part.extents])
+        members = [source for source in sources if isinstance(source, Member)]
+        damaged = {member for member in members if not self._is_intact(member)}
+        self.confirm(dict.fromkeys([*sources, *(member.file for member in members)]) if members else sources)
+        spoiled = (part for part in parts if any(extent.source in damaged for extent in part.extents))
+        return list(dict.fromkeys(map(checksum_mismatch, spoiled))) if damaged else []
 
     def confirm(self, sources: Iterable[Source]) -> None:
         """Raises ReadError if a file among the sources has changed."""
@@ -132,7 +137,7 @@ class Reader:
         npu = devices.as_npu(self.device)
         return npu.report() if npu else None
 
-    def _results(self, tasks: Iterator[tuple[Task[Key], Outcome]]) -> Iterator[tuple[Tile, Any]]:
+    def _results(self, tasks: Iterable[tuple[Task[Key], Outcome]]) -> Iterator[tuple[Tile, Any]]:
         for task, outcome in tasks:
             if isinstance(outcome, ReadError):
                 raise outcome

@@ -3,7 +3,6 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self, cast
 
 from tensorcheck.devices.base import Origin
@@ -37,14 +36,16 @@ class Values:
     """
 
     def __init__(self, tiles: Sequence[Tile] = ()) -> None:
-        self.tiles, self.files, self.stack = tiles, dict[Source, File](), ExitStack()
+        self.tiles = tiles
+        self.files: dict[Source, File] = {}
         self.pieces: Pieces = defaultdict(list)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stack.close()
+        while self.files:
+            self.files.popitem()[1].close()
 
     def in_place(self, tensor: Tensor) -> tuple[Origin, int] | None:
         """Gives the place from which a device can read the tensor by itself, if there is one. That is the fast path."""
@@ -123,10 +124,9 @@ class Values:
     def _opened(self, source: Source) -> File:
         if source not in self.files:
             if len(self.files) == MAX_OPEN_FILES:
-                self.files.clear()
-                self.stack.close()
+                self.files.popitem()[1].close()
             try:
-                file = self.stack.enter_context(cast(FileVersion, source).reopened())
+                file = cast(FileVersion, source).reopen()
             except ReadError as error:
                 raise error.at(source.path) from None
             self.files[source] = Prefetched(file, self._spans(source)) if source.is_remote else file

@@ -16,6 +16,8 @@ from tensorcheck.records.tensors import Member
 LOCAL_HEADER = struct.Struct("<26x2H")  # ends with the lengths of the name and the extra field, which follow it
 BUFFER_BYTES = 64 << 10
 MAX_RATIO = 1032  # no deflated byte stands for more
+MAX_DESCRIPTOR = 24  # bytes that may follow a member
+HEAD_BYTES = 256
 ENCRYPTED = 1  # of a member's flags
 
 
@@ -47,6 +49,8 @@ def members(file: OpenFile, header: Header, peek: int) -> Iterator[tuple[str, Me
         end = member.offset + member.stored_size
         if not entry.is_dir():
             yield entry.filename, member, start
+    if not header.flaws and (unlisted := archive.start_dir - end) > MAX_DESCRIPTOR:  # `zipfile` takes no notice
+        header.flaws.append(damage(f"The archive's directory leaves out its last {unlisted:,} bytes of members"))
 
 
 def damage(problem: str, tensor: str | None = None) -> Flaw:
@@ -65,8 +69,8 @@ def _member(
     start = stream.read(min(stored_size, 2 * peek))
     if is_deflated:
         start = zlib.decompressobj(-zlib.MAX_WBITS).decompress(start, peek)
-    member = Member(file.version.path, file.version, offset, stored_size, size, is_deflated, entry.CRC)
-    return member, start[: min(size, peek)]
+    start, source = start[: min(size, peek)], file.version
+    return Member(source.path, source, offset, stored_size, size, is_deflated, entry.CRC, start[:HEAD_BYTES]), start
 
 
 class _Stream(io.RawIOBase):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, BinaryIO, Protocol
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol
 
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Source, Tensor
@@ -23,6 +23,13 @@ class OpenFile(Protocol):
     def read(self, offset: int, size: int) -> bytes | bytearray: ...
 
 
+class Skipped(NamedTuple):
+    """Something that a file holds, and that is not read."""
+
+    reason: str  # which names it
+    has_numbers: bool = False  # for certain, so that a verdict without them is incomplete
+
+
 @dataclass
 class Header:
     """What a file says that it holds, checked against its size."""
@@ -30,8 +37,7 @@ class Header:
     tensors: list[Tensor] = field(default_factory=list)  # in the order of their data
     metadata: dict[str, str] = field(default_factory=dict)
     flaws: list[Flaw] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # what it holds besides tensors, and why that is not read
-    is_whole: bool = True  # unless what was skipped may hold numbers
+    skipped: list[Skipped] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

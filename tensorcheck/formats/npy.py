@@ -8,17 +8,18 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import BinaryIO
 
-from tensorcheck.dtypes import dtype_named
+from tensorcheck.dtypes import BF16, dtype_named
 from tensorcheck.encodings.byte_order import BigEndian
+from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Data, Format, Header, OpenFile
+from tensorcheck.formats.base import Data, Format, Header, OpenFile, Skipped
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Source, Tensor
 from tensorcheck.words import counted
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 10_012  # numpy.load refuses more
-TEXT_KINDS = "SUMm"  # strings and dates
+OTHER_KINDS = "SUMmO"  # than numbers: strings, dates and objects
 IGNORED_TAIL = "numpy.load ignores them, but a resumed download may have appended to the file. Fetch or save it again."
 
 _filters = threading.Lock()  # those of `warnings` belong to all threads
@@ -59,7 +60,6 @@ def add_array(header: Header, name: str, text: bytes | bytearray, source: Source
         else:
             problem, advice = f"Its header is damaged: {str(error)[:200]}", "Fetch or save the file again."
             header.flaws.append(Flaw("bad-header", problem, name, advice=advice))
-        header.is_whole = False
         return size
     first = offset + stream.tell()
     stop = size if kind.hasobject else first + kind.itemsize * math.prod(shape)
@@ -75,8 +75,8 @@ def add_array(header: Header, name: str, text: bytes | bytearray, source: Source
     else:
         is_unnamed = kind.kind == "V" and not kind.names
         hint = "; NumPy has no name for BF16 or FP8, so save those as safetensors" if is_unnamed else ""
-        header.skipped.append(f"{name}: its values are {kind.name}, which is not read{hint}")
-        header.is_whole &= kind.kind in TEXT_KINDS
+        reason = f"{name}: its values are {kind.name}, which is not read{hint}"
+        header.skipped.append(Skipped(reason, kind.kind not in OTHER_KINDS))
     return stop
 
 
@@ -85,6 +85,10 @@ def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mappin
     from numpy.lib import format as npy
 
     for tensor in tensors:
+        if tensor.dtype is BF16:
+            raise TensorcheckError(
+                f"NumPy's formats cannot hold {tensor.name}, which is BF16; name a .safetensors file"
+            )
         described = {"descr": dtype(tensor.dtype.numpy_name).str, "fortran_order": False, "shape": tensor.shape}
         npy.write_array_header_1_0(out, described)
         out.writelines(data(tensor))

@@ -1,10 +1,11 @@
 """NumPy's .npz format: a zip archive of .npy files, each plain or deflated."""
 
+from binascii import crc32
 from collections.abc import Mapping, Sequence
 from typing import BinaryIO, cast
 
 from tensorcheck.formats import npy
-from tensorcheck.formats.base import Data, Format, Header, OpenFile
+from tensorcheck.formats.base import Data, Format, Header, OpenFile, Skipped
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Tensor
 
@@ -21,12 +22,15 @@ def read_file(file: OpenFile, start: bytes) -> Header:
 
     header = Header()
     for name, member, text in archives.members(file, header, npy.MAX_HEADER_BYTES):
+        tensors = len(header.tensors)
         if text.startswith(npy.MAGIC):
             npy.add_array(header, name.removesuffix(".npy"), text, member, 0, member.size)
         elif name.endswith(".npy"):
             header.flaws.append(archives.damage("It does not begin as an array does", name.removesuffix(".npy")))
         else:
-            header.skipped.append(f"{name}: it is not an array")
+            header.skipped.append(Skipped(f"{name}: it is not an array"))
+        if len(header.tensors) == tensors and len(text) == member.size and crc32(text) != member.crc:
+            header.flaws.append(Flaw("checksum-mismatch", f"{name} does not have the CRC-32 that was saved with it"))
     if not (header.tensors or header.flaws or header.skipped):
         header.flaws.append(Flaw("no-tensors", "The archive is well formed, but holds no arrays"))
     return header

@@ -30,6 +30,7 @@ class Member(Source):
     size: int
     is_deflated: bool
     crc: int
+    head: bytes = field(default=b"", compare=False)  # its first bytes, which the CRC needs and no tensor may hold
 
     @property
     def is_remote(self) -> bool:

@@ -19,9 +19,7 @@ from tensorcheck.rules import (
 )
 from tensorcheck.rules.subjects import each_checkpoint, each_loading, each_save, each_tensor, watchers
 
-__all__ = [
-    "CHAPTERS", "POLICY_RULES", "SCAN_RULES", "each_checkpoint", "each_loading", "each_save", "each_tensor", "watchers",
-]  # fmt: skip
+__all__ = ["each_checkpoint", "each_loading", "each_save", "each_tensor", "watchers"]  # once all have been listed
 
 
 def _rules(module: ModuleType) -> list[Rule]:
@@ -30,5 +28,6 @@ def _rules(module: ModuleType) -> list[Rule]:
 
 _OF_SCAN = structure, shards, finiteness, magnitudes, holes, untrained, names, expectations, cast
 SCAN_RULES = {rule.name: rule for module in _OF_SCAN for rule in _rules(module)}
+DATA_RULES = {rule.name for module in (structure, finiteness) for rule in _rules(module)}  # the rest are for weights
 POLICY_RULES = SCAN_RULES | {rule.name: rule for rule in _rules(growth)}
 CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, growth, comparisons, operators)}

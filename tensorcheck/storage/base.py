@@ -28,8 +28,8 @@ class FileVersion(Source, ABC):
         return None
 
     @abstractmethod
-    def reopened(self) -> AbstractContextManager["File"]:
-        """Opens it again. What is read counts only once `verify` has passed."""
+    def reopen(self) -> "File":
+        """Opens it again, for the caller to close. What is read counts only once `verify` has passed."""
 
     @abstractmethod
     def verify(self) -> None:
@@ -51,6 +51,9 @@ class File(ABC):
     def fill(self, buffer: memoryview, offset: int) -> None:
         """Fills the whole buffer, or raises ReadError."""
         buffer[:] = self.read(offset, len(buffer))
+
+    def close(self) -> None:  # noqa: B027
+        pass
 
 
 class Listing(NamedTuple):

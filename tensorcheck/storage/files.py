@@ -4,7 +4,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
@@ -37,6 +37,9 @@ class LocalFile(File):
                 raise read_error(None, self.path)
             buffer, offset = buffer[got:], offset + got
 
+    def close(self) -> None:
+        os.close(self.descriptor)
+
 
 class LocalVersion(FileVersion):
     def __init__(self, path: str, status: os.stat_result) -> None:
@@ -50,13 +53,13 @@ class LocalVersion(FileVersion):
     def identity(self) -> tuple[int, ...]:
         return self.status.st_dev, self.status.st_ino, self.size, self.status.st_mtime_ns, self.status.st_ctime_ns
 
-    @contextmanager
-    def reopened(self) -> Iterator[LocalFile]:
+    def reopen(self) -> LocalFile:
         """Each machine numbers devices and inodes in its own way, so those are left to `verify`."""
-        with _opened(self.path) as file:
-            if self._differs(file.version.status):
-                raise ReadError(CHANGED)
-            yield file
+        file = _open(self.path)
+        if self._differs(file.version.status):
+            file.close()
+            raise ReadError(CHANGED)
+        return file
 
     def verify(self) -> None:
         try:
@@ -125,13 +128,12 @@ def read_error(errno: int | None, path: str | None = None) -> ReadError:
 @contextmanager
 def open_file(path: str) -> Iterator[LocalFile]:
     """Raises ReadError if the file cannot be read, and on leaving if it has changed."""
-    with _opened(path) as file:
+    with closing(_open(path)) as file:
         yield file
         file.version.verify()
 
 
-@contextmanager
-def _opened(path: str) -> Iterator[LocalFile]:
+def _open(path: str) -> LocalFile:
     try:
         # Checked before opening, which would wait for a pipe's writer, or release one that waits for its reader.
         if not stat.S_ISREG(os.stat(path).st_mode):
@@ -141,10 +143,7 @@ def _opened(path: str) -> Iterator[LocalFile]:
         if isinstance(error, FileNotFoundError) and os.path.islink(path):
             raise ReadError(DANGLING) from None
         raise read_error(error.errno) from None
-    try:
-        yield LocalFile(descriptor, path)
-    finally:
-        os.close(descriptor)
+    return LocalFile(descriptor, path)
 
 
 def _attributes(status: os.stat_result) -> tuple[int, ...]:

@@ -30,7 +30,9 @@ class Piece(NamedTuple):
 
 def fill(file: File, member: Member, buffer: memoryview, offset: int) -> Piece:
     """Fills the buffer. Past a break in a deflated member it gives zeros, and the member is then not intact."""
-    if not member.is_deflated:
+    if offset + len(buffer) <= len(member.head):
+        buffer[:] = member.head[offset : offset + len(buffer)]
+    elif not member.is_deflated:
         file.fill(buffer, member.offset + offset)
     elif not _inflater(file.version.identity, member).fill(file, buffer, offset):
         return Piece(offset, len(buffer), None)

@@ -1,10 +1,11 @@
 """Temporary files, for what may outgrow memory."""
 
+import os
 import tempfile
 import weakref
 from array import array
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.storage.base import FileVersion
@@ -46,8 +47,8 @@ class TemporaryFile(Spool, FileVersion):
         with _explained():
             self._file.rollover()
 
-    def reopened(self) -> AbstractContextManager[LocalFile]:
-        return nullcontext(LocalFile(self._file.fileno(), self.path))
+    def reopen(self) -> LocalFile:
+        return LocalFile(os.dup(self._file.fileno()), self.path)
 
     def verify(self) -> None:
         """No other program can change it."""

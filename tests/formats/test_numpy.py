@@ -127,7 +127,9 @@ def test_unscale_drops_nothing(tmp_path):
     np.savez(tmp_path / "text.npz", a=X, note="hello")
     assert_refused(run("unscale", "two.npz", "out.npy", "--scale", 2, cwd=tmp_path), "as a .npy file")
     assert_refused(run("unscale", "text.npz", "out.npz", "--scale", 2, cwd=tmp_path), "note")
-    assert sorted(os.listdir(tmp_path)) == ["text.npz", "two.npz"]
+    save(tmp_path / "bf16", {"g": weights(4, "BF16")})
+    assert_refused(run("unscale", "bf16", "out.npz", "--scale", 2, cwd=tmp_path), "BF16")
+    assert sorted(os.listdir(tmp_path)) == ["bf16", "text.npz", "two.npz"]
 
 
 def test_a_files_name_is_no_difference(stored, path, tmp_path):
@@ -147,6 +149,10 @@ def test_folders_of_arrays_pair_by_their_files(tmp_path):
         np.save(tmp_path / side / "fc.bias.npy", X[0, 0])
     report = run_json("diff", tmp_path / "a", tmp_path / "b", status=1)
     assert [(pair["name"], pair["changed"]) for pair in report["tensors"]] == [("fc.weight", X.size), ("fc.bias", 0)]
+    assert tensorcheck.scan(tmp_path / "b", like=tmp_path / "a").passed
+    assert len(run_json("norm", tmp_path)["tensors"]) == 4
+    (tmp_path / "b/fc.bias.npy").unlink()
+    assert alarms(tmp_path / "b", like=tmp_path / "a") == ["error unlike-reference"]
 
 
 def test_links_of_other_names_to_one_file(stored, tmp_path):
@@ -173,15 +179,58 @@ def test_arrays_that_were_appended_in_each_version(tmp_path, version):
 
 
 @pytest.mark.parametrize(
-    "x", [np.array([{"a": 1}]), X.astype(np.complex128), X.astype(NUMPY["BF16"]), np.zeros(3, "f4,i2"), np.array("a")]
+    ("x", "verdict"),
+    [
+        (np.array([{"a": 1}]), "pass"),
+        (np.array("text"), "pass"),
+        (X.astype(np.complex128), "incomplete"),
+        (X.astype(NUMPY["BF16"]), "incomplete"),
+        (np.zeros(3, "f4,i2"), "incomplete"),
+    ],
 )
-def test_what_cannot_be_read_is_named_and_is_no_pass_by_itself(stored, tmp_path, x):
+def test_what_cannot_be_read_is_named_and_unread_numbers_are_no_pass(stored, tmp_path, x, verdict):
     (reason,) = gaps(tensorcheck.scan([stored(X, stem="good"), stored(x)]))
     assert reason.startswith("w: its values are")
     assert_refused(run("diff", stored(x), stored(x)), "its values are")
-    np.savez(tmp_path / "mixed.npz", w=x, good=X)
-    report = tensorcheck.scan(tmp_path / "mixed.npz")
-    assert (report.verdict, [gap.reason for gap in report.not_checked]) == ("pass", [reason])
+    np.savez(mixed := tmp_path / "mixed.npz", w=x, good=X)
+    report = tensorcheck.scan(mixed)
+    assert (report.verdict, [gap.reason for gap in report.not_checked]) == (verdict, [reason])
+    for command in (("diff", mixed, mixed), ("kl", mixed, mixed, "--max-mean", 1), ("norm", mixed)):
+        assert run(*command).returncode == (0 if verdict == "pass" else 2)
+
+
+def test_damage_that_touches_no_tensor(tmp_path):
+    np.savez(path := tmp_path / "a.npz", a=X, note="some text", b=X)
+    whole = path.read_bytes()
+    text, comment_length = whole.index("text".encode("utf-32-le")), whole.index(b"PK\1\2") + 33
+    for place, rule in ((text, "checksum-mismatch"), (comment_length, "bad-header")):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        assert alarms(path) == [f"error {rule}"]
+
+
+def test_data_beside_a_model_is_read_and_is_not_held_to_the_rules_for_weights(path, tmp_path):
+    save(path, {"w": X})
+    np.save(tmp_path / "stats.npy", np.full((9, 9), 1e31))
+    (policy := tmp_path / "policy.toml").write_text("required = ['w']\ndtypes = ['F32']\ncast = 'fp16'")
+    assert alarms(tmp_path, config=policy) == []
+    np.save(tmp_path / "stats.npy", np.float32([np.nan]))
+    assert alarms(tmp_path, config=policy) == ["error nan"]
+
+
+@pytest.mark.parametrize("array", ["predictions.npy", "predictions.npz", "optimizer.npz"])
+@pytest.mark.parametrize("other", ["trainer_state.json", "optimizer.pt", "../checkpoint-1/model.safetensors"])
+def test_arrays_do_not_stand_in_for_lost_weights(tmp_path, array, other):
+    (folder := tmp_path / "checkpoint-2").mkdir()
+    SAVERS[array[-3:]](folder / array, w=X)
+    save(folder / other, {"w": X})
+    assert alarms(tmp_path) == ["error missing-weights"]
+    assert run_json("timeline", tmp_path, status=1)["first_bad"] == str(folder)
+
+
+def test_a_config_with_only_data_beside_it_is_no_pass(stored, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    stored(X, stem="stats")
+    assert "no weights" in gaps(tensorcheck.scan(tmp_path))[0]
 
 
 def test_beside_safetensors_scan_checks_them_and_the_others_leave_them_out(stored, path, tmp_path):
@@ -266,6 +315,7 @@ def test_what_passes_after_random_damage_is_what_numpy_loads(stored, saver):
         verdicts.add(report.verdict)
         if report.passed:
             assert arrays, bytes(data)
+            assert len(report.files[0].tensors) == 1
             for found in report.files[0].tensors:
                 assert_statistics(found, arrays[found.name].astype(NUMPY[found.dtype]))
     assert verdicts >= {"pass", "fail"}

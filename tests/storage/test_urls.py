@@ -1,6 +1,7 @@
 """URLs, against a web server and an S3 server."""
 
 import base64
+import io
 import os
 import threading
 
@@ -125,6 +126,13 @@ def test_other_commands_fetch_small_tensors_together_too(web, tmp_path, command)
     web.files["m.safetensors"] = pack({f"{i}": weights(9) for i in range(500)})
     assert run(*command.format(web.file).split(), cwd=tmp_path).returncode == 0
     assert len(web.replies) < 15
+
+
+def test_an_archive_costs_one_request_for_each_header(web):
+    np.savez(archive := io.BytesIO(), **{f"{i}": weights(50_000) for i in range(30)})
+    web.files["m.npz"] = archive.getvalue()
+    assert tensorcheck.scan(f"{web.url}/m.npz").passed
+    assert len(web.replies) < 45
 
 
 def test_a_bucket_gives_the_local_report(s3, store):

@@ -18,7 +18,7 @@ TRAINING_STATE = _pattern(
     r"|.*optim_states\.pt"
 )
 # Outside the folder of a model or a save, these are more often data than weights.
-DATA = _pattern(r"(?!.*(model|weight|adapter|lora|checkpoint|ckpt|ggml)).*\.(bin|npy|npz|incomplete)")
+DATA = _pattern(r"(?!.*(model|weight|adapter|lora|checkpoint|ckpt|ggml|params\.np)).*\.(bin|npy|npz|incomplete)")
 LOADED_AS_A_MODEL = _pattern(r"((diffusion_)?pytorch|adapter|tf|flax)_model.*")  # by Hugging Face's libraries
 SAVE_MARKER = _pattern(r"trainer_state\.json|adapter_config\.json")
 

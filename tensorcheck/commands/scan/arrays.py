@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from tensorcheck import devices
@@ -48,7 +47,7 @@ def _read(reader: Reader, choice: devices.Choice, runner: RuleRunner, arrays: Ma
 
     def read(tensors: list[Tensor], gpu: int | None, is_on_gpu: bool) -> None:
         threads = 0 if is_on_gpu else reader.threads  # there is nothing for the host to feed
-        there = replace(reader, device=chosen.get(gpu, reader.device), threads=threads)
+        there = Reader(chosen.get(gpu, reader.device), threads, reader.meter)
         runner.take(measure(there, tensors, is_token_table), Rereader(reader), None)
 
     in_place: dict[int | None, list[Tensor]] = defaultdict(list)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tensorcheck.checkpoints.discover import discover_weights
-from tensorcheck.checkpoints.group import FileGroup
+from tensorcheck.checkpoints.group import FileGroup, Role
 from tensorcheck.checkpoints.load import Checkpoint, load
 from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, is_training_state
 from tensorcheck.checkpoints.select import Selection
@@ -23,7 +23,6 @@ class Reference:
 
     def __init__(self, path: str, selection: Selection) -> None:
         self.selection, self.models, self.unused = selection, dict[Place, Checkpoint](), dict[Place, str]()
-        self.extras: set[Place] = set()
         gaps: list[NotChecked] = []
         groups, (storage, path) = discover_weights([path], gaps), locate(path)
         problems = [gap.reason for gap in gaps if gap.blocking]
@@ -32,7 +31,6 @@ class Reference:
             if model.is_whole:
                 place = _place(group)[len(top) :]
                 self.models[place], self.unused[place] = model, group.path
-                self.extras.update([place] if group.is_extra else [])
             elif all(finding.severity == "error" for finding in group.findings):  # stray shards do no harm
                 problems += [g.reason if g.blocking else f"it is only a part: {g.reason}" for g in model.not_checked]
                 problems += [finding.problem for finding in model.findings]
@@ -53,8 +51,8 @@ class Reference:
         group, path = checkpoint.group, checkpoint.path
         place = _place(group) if group else ("model",)
         fitting = [known for known in self.models if place[-len(known) :] == known]
-        if group and group.is_extra and self.extras.isdisjoint(fitting):
-            return NotChecked(path=path, reason="its likeness: it is not the model's weights", blocking=False)
+        if checkpoint.role is not Role.WEIGHTS:
+            return NotChecked(path=path, reason="its likeness: it is not the model's own weights", blocking=False)
         if not fitting and is_training_state(place[-1]):
             reason = "its likeness: the reference has no such training state"
             return NotChecked(path=path, reason=reason, blocking=False)
@@ -76,7 +74,9 @@ class Reference:
         absent = {}
         for storage, top in map(locate, paths):
             for known in self.models if _parts(top) in parents else ():
-                folder = os.path.join(top, *known[:-1])
+                folder, model = os.path.join(top, *known[:-1]), self.models[known]
+                if not model.names_tensors and known in self.unused and storage.exists(folder):
+                    folder = os.path.join(folder, os.path.basename(self.unused[known]))  # a tensor that is a file
                 if not storage.exists(folder) and not any(map(SAVE_FOLDER.fullmatch, known)):
                     finding = UNLIKE_REFERENCE.finding("It is missing; the reference has weights there", folder)
                     absent[folder] = FileGroup(storage, folder, findings=(finding,))

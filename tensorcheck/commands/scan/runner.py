@@ -1,11 +1,13 @@
 """Applies the rules and the policy to one checkpoint."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
+from tensorcheck.checkpoints.group import Role
 from tensorcheck.checkpoints.load import Checkpoint
 from tensorcheck.records import CheckpointReport, FileReport, Finding, Measurement, NotChecked, TensorReport
 from tensorcheck.records.tensors import Member, Tensor
-from tensorcheck.rules.catalog import each_checkpoint, each_tensor, watchers
+from tensorcheck.rules.catalog import DATA_RULES, each_checkpoint, each_tensor, watchers
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.subjects import Contents, Subject, Values
 
@@ -14,7 +16,8 @@ class RuleRunner:
     """For each file, call `take` with its measurements, and then `record` or `discard`. At the end call `conclude`."""
 
     def __init__(self, checkpoint: Checkpoint, policy: Policy) -> None:
-        self.checkpoint, self.policy = checkpoint, policy
+        self.checkpoint = checkpoint
+        self.policy = policy if checkpoint.role is Role.WEIGHTS else replace(policy, required=())
         self.watchers = [watcher(policy) for watcher in watchers if watcher.is_on(policy)]
         self.findings = list(checkpoint.findings)
         self.files: list[FileReport] = []
@@ -71,7 +74,10 @@ class RuleRunner:
         if tensors and not is_whole and (policy.required or reference is not None):
             reason = "whether a tensor is missing, since only a part of the checkpoint is known"
             checkpoint.not_checked.append(NotChecked(path=path, reason=reason, blocking=False))
-        findings, suppressed = policy.judge([*summaries, *self.findings])
+        found = [*summaries, *self.findings]
+        findings, suppressed = policy.judge(
+            f for f in found if checkpoint.role is not Role.DATA or f.rule in DATA_RULES
+        )
         return CheckpointReport(
             path=path,
             files=tuple(self.files),

@@ -37,7 +37,7 @@ class _Visit(NamedTuple):
 
     file: CheckpointFile
     entry: CacheEntry
-    to_measure: list[Tensor] | None
+    tensors: list[Tensor] | None
 
 
 class Scanner:

@@ -36,7 +36,7 @@ class Cpu(Device):
             fill(buffer + READ_ROOM, source, segment.offset, task.dtype.size(segment.length))
             segments = [segment._replace(offset=buffer + READ_ROOM)]
         rows, summaries = table(segments), zeros("B", len(segments) * SUMMARY_BYTES)
-        row_norms = zeros("d", sum(segment.rows for segment in segments))
+        row_norms = zeros("d", sum([segment.rows for segment in segments if segment.row]))
         descriptor = source.descriptor if isinstance(source, LocalFile) else IN_MEMORY
         kernel = Kernel("cpu.kernels.scan:kernel", (task.dtype,))
         status = call(

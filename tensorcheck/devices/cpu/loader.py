@@ -37,10 +37,11 @@ def _load(kernel: Kernel, parameters: tuple[type, ...]) -> Callable[..., int]:
         code = cache.fetch(repr((kernel, parameters, _processor())), lambda: _build(kernel, parameters))
         owner, address = (linker.link if MACHINE == "x86_64" else linker.link_by_llvm)(code, "kernel")
     else:
-        from tensorcheck.devices.cpu.compiler import compile_kernel
-
         cache.log.info("compiling kernels, which cannot be kept on this platform")
-        owner = compiled = compile_kernel(kernel.define(), parameters)
+        with cache.working_directory():
+            from tensorcheck.devices.cpu.compiler import compile_kernel
+
+            owner = compiled = compile_kernel(kernel.define(), parameters)
         address = compiled.address
     c_types = (ctypes.c_double if kind is float else ctypes.c_int64 for kind in parameters)
     function: Any = ctypes.CFUNCTYPE(ctypes.c_int64, *c_types, use_errno=True)(address)

@@ -8,13 +8,9 @@ import click
 import numpy as np
 from cuda.core import Program, ProgramOptions
 from numba import cuda, types
-from numba.cuda.core.ir import Loc
 
-from tensorcheck.devices.jit import do_without_working_directory
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.errors import DeviceError
-
-do_without_working_directory(Loc)
 
 
 def compile_ptx(kernel: Kernel, parameters: Sequence[type], capability: tuple[int, int]) -> str:

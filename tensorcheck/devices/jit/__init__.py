@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from numba.core.ir import Loc
 from numba.extending import register_jitable
 
 from tensorcheck.formulas import drift, elementary, finiteness, histogram, kl, pnorm, row_norms, softmax, statistics
@@ -23,21 +22,6 @@ def inline(function: F) -> F:
         register_jitable(**INLINED)(function)
     return function
 
-
-def do_without_working_directory(location: Any) -> None:
-    """Numba asks for the working directory to word errors, even those that it catches itself. It may be deleted."""
-    relative_path = location._get_path
-
-    def path(self: Any) -> Any:
-        try:
-            return relative_path(self)
-        except FileNotFoundError:
-            return self.filename
-
-    location._get_path = path
-
-
-do_without_working_directory(Loc)
 
 # A formula can call another only if that one's module is listed here.
 for module in (drift, elementary, finiteness, histogram, kl, pnorm, row_norms, softmax, statistics):

@@ -11,7 +11,7 @@ import logging
 import os
 import stat
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -39,12 +39,28 @@ def fetch(identity: str, build: Callable[[], bytes]) -> bytes:
     code = _read(path, key)
     if code is None:
         log.info("compiling kernels for this machine; later runs will reuse them")
-        code = build()
+        with working_directory():
+            code = build()
         try:
             _write(path, hashlib.sha256(key + code).digest() + code)
         except OSError as error:
             log.warning("cannot keep kernels in %s (%s); set TENSORCHECK_CACHE_DIR", path.parent, error.strerror)
     return code
+
+
+@contextlib.contextmanager
+def working_directory() -> Iterator[None]:
+    """Numba and what it imports need a working directory. If ours has been deleted, an empty one stands in."""
+    import tempfile
+
+    with contextlib.ExitStack() as stack:
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            stack.callback(os.close, deleted := os.open(os.curdir, os.O_RDONLY))
+            os.chdir(stack.enter_context(tempfile.TemporaryDirectory()))
+            stack.callback(os.fchdir, deleted)
+        yield
 
 
 def version_stamp(package: str, file: str) -> bytes:

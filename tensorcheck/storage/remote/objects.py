@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -101,8 +101,8 @@ class RemoteFile(File, FileVersion):
             raise
         return data
 
-    def reopened(self) -> AbstractContextManager[File]:
-        return nullcontext(self)
+    def reopen(self) -> File:
+        return self
 
     def verify(self) -> None:
         with explained():
