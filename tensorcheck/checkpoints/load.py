@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice, tee
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorcheck.checkpoints.group import FileGroup, Role
 from tensorcheck.checkpoints.names import saves
@@ -17,16 +17,14 @@ from tensorcheck.formats.base import Format, Header
 from tensorcheck.formats.registry import read_header
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.catalog import SCAN_RULES, each_loading
-from tensorcheck.rules.structure import BAD_HEADER
-from tensorcheck.rules.subjects import Shards
+from tensorcheck.rules.structure import BAD_HEADER, finding_for
+from tensorcheck.rules.subjects import Shards, each_loading
 from tensorcheck.storage.base import FileVersion, Storage
 
 Opened = tuple[FileVersion, Format, Header] | ReadError
 
 
-@dataclass(frozen=True)
-class CheckpointFile:
+class CheckpointFile(NamedTuple):
     """One file, with its tensors in the order of their data."""
 
     path: str
@@ -123,9 +121,6 @@ def _add(checkpoint: Checkpoint, file: CheckpointFile, role: Role) -> None:
     for reason, has_numbers in header.skipped:
         is_missed = role is not Role.DATA and (has_numbers or not (header.tensors or header.flaws))
         checkpoint.not_checked.append(NotChecked(path=file.path, reason=reason, blocking=is_missed))
-    checkpoint.findings += (
-        SCAN_RULES[flaw.rule].finding(flaw.problem, file.path, flaw.tensor, severity=flaw.severity, advice=flaw.advice)
-        for flaw in header.flaws
-    )
+    checkpoint.findings += [finding_for(flaw, file.path) for flaw in header.flaws]
     is_parsed = all(flaw.rule != BAD_HEADER.name for flaw in header.flaws)
     checkpoint.is_whole &= is_parsed and bool(header.tensors) and not any(has for _, has in header.skipped)

@@ -10,7 +10,7 @@ from tensorcheck.commands import norm as command
 from tensorcheck.commands.norm_file import norm_file
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.pnorm import checked_p
-from tensorcheck.records import NormReport
+from tensorcheck.records.operators import NormReport
 
 
 @click.command(epilog="Exit status: 0 all norms are finite, 1 one is not or a file is damaged, 2 job not done.")

@@ -5,8 +5,7 @@ from importlib import import_module
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from tensorcheck.records import NormReport, Report, ScanReport, UnscaleReport
-from tensorcheck.rules.catalog import SCAN_RULES
+from tensorcheck.records import Report, ScanReport
 from tensorcheck.version import __version__
 
 
@@ -15,17 +14,21 @@ class _Lazy:
         self.module = module
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(import_module(f"tensorcheck.reports.{self.module}"), name)
+        return getattr(import_module(f"tensorcheck.{self.module}"), name)
 
 
 if TYPE_CHECKING:
     from tensorcheck.records.comparisons import CloseUp, DiffReport, KlReport, TimelineReport, TreeReport
+    from tensorcheck.records.operators import NormReport, UnscaleReport
     from tensorcheck.reports import comparisons, csv, github, html, json, junit, operators, sarif, text, tree
     from tensorcheck.reports.json import comparisons as json_comparisons
+    from tensorcheck.rules import catalog
 else:
-    comparisons, csv, github, html, json = map(_Lazy, ("comparisons", "csv", "github", "html", "json"))
-    junit, operators, sarif, text, tree = map(_Lazy, ("junit", "operators", "sarif", "text", "tree"))
-    json_comparisons = _Lazy("json.comparisons")
+    comparisons, csv, github, html, json, junit, operators, sarif, text, tree = (
+        _Lazy(f"reports.{name}")
+        for name in ("comparisons", "csv", "github", "html", "json", "junit", "operators", "sarif", "text", "tree")
+    )
+    json_comparisons, catalog = _Lazy("reports.json.comparisons"), _Lazy("rules.catalog")
 
 
 class View(NamedTuple):
@@ -51,7 +54,7 @@ SCAN: Renderers[ScanReport] = {
     "jsonl": lambda report, _: [json.summary_record(report)],
     "csv": lambda report, view: csv.tensor_lines(report) if view.in_full else csv.finding_lines(report),
     "junit": lambda report, _: junit.scan_lines(report),
-    "sarif": lambda report, _: sarif.scan_lines(report, SCAN_RULES.values(), __version__),
+    "sarif": lambda report, _: sarif.scan_lines(report, catalog.SCAN_RULES.values(), __version__),
     "github": lambda report, view: chain(github.annotation_lines(report), _scan_text(report, view)),
     "html": lambda report, _: html.scan_lines(report),
 }
@@ -74,11 +77,11 @@ SHOW: "Renderers[TreeReport | CloseUp]" = {
     "text": lambda report, view: tree.show_lines(report, quiet=view.quiet, every=view.in_full),
     "json": lambda report, _: json_comparisons.show_lines(report),
 }
-NORM: Renderers[NormReport] = {
+NORM: "Renderers[NormReport]" = {
     "text": lambda report, view: operators.norm_lines(report, quiet=view.quiet, each=not view.is_summary),
     "json": lambda report, _: json.norm_lines(report),
 }
-UNSCALE: Renderers[UnscaleReport] = {
+UNSCALE: "Renderers[UnscaleReport]" = {
     "text": lambda report, view: operators.unscale_lines(report, quiet=view.quiet),
     "json": lambda report, _: json.unscale_lines(report),
 }

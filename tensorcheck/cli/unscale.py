@@ -9,7 +9,7 @@ from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import unscale as command
 from tensorcheck.formulas.finiteness import checked_scale
-from tensorcheck.records import UnscaleReport
+from tensorcheck.records.operators import UnscaleReport
 
 
 @click.command(epilog="Exit status: 0 all finite, 1 a tensor overflowed or IN is damaged, 2 the job was not done.")

@@ -19,7 +19,8 @@ from tensorcheck.execution import plan
 from tensorcheck.execution.calculators import calculator_for, refuse_what_it_lacks
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
-from tensorcheck.records import Finding, NormReport, NotChecked, TensorNorm
+from tensorcheck.records import Finding, NotChecked
+from tensorcheck.records.operators import NormReport, TensorNorm
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.operators import HIDDEN_OVERFLOW, NON_FINITE_NORM
 from tensorcheck.storage.arrays import Array

@@ -9,7 +9,7 @@ from tensorcheck.dtypes import F64
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats import safetensors
 from tensorcheck.formats.registry import read_header
-from tensorcheck.records import NormReport
+from tensorcheck.records.operators import NormReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.files import is_binary, open_file
 from tensorcheck.storage.outputs import Abandoned, write_atomically

@@ -15,7 +15,7 @@ from tensorcheck.commands.unscale_output import Output
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import as_array, blank, thread_buffer, zeros
 from tensorcheck.devices.workspace import Box
-from tensorcheck.dtypes import ARITHMETIC, BOOL, F64
+from tensorcheck.dtypes import ARITHMETIC, BOOL, F16, F64
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution import plan
 from tensorcheck.execution.calculators import calculator_for, refuse_what_it_lacks
@@ -25,7 +25,8 @@ from tensorcheck.execution.values import Values
 from tensorcheck.formats.base import Format
 from tensorcheck.formats.registry import SAFETENSORS
 from tensorcheck.formulas.finiteness import IS_FINITE
-from tensorcheck.records import Finding, UnscaleReport
+from tensorcheck.records import Finding
+from tensorcheck.records.operators import UnscaleReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.operators import OVERFLOW, UNDERFLOW
 from tensorcheck.storage.arrays import Array
@@ -41,7 +42,7 @@ class _Overflow(NamedTuple):
 
 
 class _Unscaled(NamedTuple):
-    """A tile's result, with the counts of the values that were not zero before and after."""
+    """A tile's result, with the counts of the F16 values that were not zero before and after."""
 
     values: Array
     overflow: _Overflow | None = None
@@ -135,8 +136,8 @@ def _compute(scale: float, device: Device, values: Values, tiles: list[Tile]) ->
         hits = calculator.unscale(list(xs.values()), [results[i] for i in xs], scale)
     unscaled = list(map(_Unscaled, results))
     for (i, x), hit in zip(xs.items(), hits, strict=True):
-        after = _non_zeros(results[i])
-        before = _non_zeros(x) if after < x.count else after
+        # The other dtypes reach down to 1e-40 or further, and a smaller gradient is no loss.
+        before, after = map(_non_zeros, (x, results[i])) if x.dtype is F16 else (0, 0)
         unscaled[i] = _Unscaled(results[i], _locate(x, scale, tiles[i].first) if hit else None, before, after)
     return unscaled
 

@@ -1,8 +1,7 @@
 """Where jobs are worked on."""
 
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tensorcheck.devices.runtime.threads import Result, in_order
 from tensorcheck.execution.plan import Tile, is_remote
@@ -20,8 +19,7 @@ class Pool(Protocol):
         """Says how much one job should read, when about `left` bytes are still to be handed out."""
 
 
-@dataclass(frozen=True)
-class Threads:
+class Threads(NamedTuple):
     workers: int  # with 0, the caller does the work
 
     def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:

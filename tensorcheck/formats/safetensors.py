@@ -6,7 +6,8 @@ through: a repeated tensor name, a file without tensors, and some numbers at the
 
 import json
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, BinaryIO
 
 from tensorcheck.dtypes import DTYPES, DType, dtype_named
@@ -20,6 +21,7 @@ PREFIX_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000
 METADATA = "__metadata__"
 FIELDS = ("dtype", "shape", "data_offsets")
+_FIELDS_OF: Callable[[Any], Sequence[Any]] = itemgetter(*FIELDS)
 LIMIT = 1 << 64  # on any integer, and on a tensor's count of values and of bits
 
 
@@ -130,7 +132,7 @@ def _described(entry: Any) -> tuple[DType, tuple[int, ...], int]:
     return dtype, tuple(shape), offsets[0]
 
 
-def _fields(entry: Any) -> list[Any]:
+def _fields(entry: Any) -> Sequence[Any]:
     if isinstance(entry, list) and len(entry) == len(FIELDS):
         return entry
     if not isinstance(entry, dict):
@@ -140,7 +142,7 @@ def _fields(entry: Any) -> list[Any]:
         if repeated := [key for key in strict_json.repeated_keys(entry) if key in FIELDS]:
             raise ValueError(f"has more than one {repeated[0]}")
     try:
-        return [entry[key] for key in FIELDS]
+        return _FIELDS_OF(entry)
     except KeyError as error:
         raise ValueError(f"has no {error.args[0]}") from None
 

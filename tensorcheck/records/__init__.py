@@ -1,18 +1,14 @@
 """The records that cross layers."""
 
-from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
-
-from tensorcheck.records.tensors import Tensor
+from typing import Literal, NamedTuple
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["pass", "fail", "incomplete"]
 
 
-@dataclass(frozen=True, slots=True)
-class Flaw:
+class Flaw(NamedTuple):
     """A breach of a file's format, with the name of the rule that reports it and what differs from that rule."""
 
     rule: str
@@ -87,8 +83,7 @@ class Threshold:
     least: float = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
+class Rule(NamedTuple):
     """`finds` and `advice` are all that the command and the docs say of it."""
 
     name: str
@@ -146,8 +141,7 @@ class FileReport:
     cached: bool = False  # its measurements are those of an earlier run
 
 
-@dataclass(frozen=True, slots=True)
-class Index:
+class Index(NamedTuple):
     path: str
     homes: Mapping[str, str]  # the file in which it places each tensor
     total_size: int | None = None
@@ -233,38 +227,7 @@ class ScanReport(JobReport):
     policy: str | None  # the file
 
 
-@dataclass(frozen=True, slots=True)
-class TensorNorm:
-    """`values()` gives the norms in row-major order, a few at a time. `low` and `high` pass over NaN if they can."""
-
-    tensor: Tensor
-    shape: tuple[int, ...]
-    low: float
-    high: float
-    values: Callable[[], Iterator["array[float]"]]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class NormReport(JobReport):
-    p: float
-    squared: bool
-    axis: int | None
-    tensors: tuple[TensorNorm, ...]
-    total: float | None
-    is_whole: bool  # whether every tensor that was asked for could be read
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class UnscaleReport(JobReport):
-    scale: float
-    written: str | None
-    unscaled: int
-    copied: int
-    overflowed: tuple[str, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class DeviceInfo:
+class DeviceInfo(NamedTuple):
     name: str
     available: bool
     description: str  # or why it is not available

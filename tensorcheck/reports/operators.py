@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from tensorcheck.records import JobReport, NormReport, TensorNorm, UnscaleReport
+from tensorcheck.records import JobReport
+from tensorcheck.records.operators import NormReport, TensorNorm, UnscaleReport
 from tensorcheck.reports.findings import badge, finding_lines, footer_lines, place_of, table_lines
 from tensorcheck.words import counted, natural, printable, value_count
 

@@ -17,9 +17,9 @@ from tensorcheck.rules import (
     structure,
     untrained,
 )
-from tensorcheck.rules.subjects import each_checkpoint, each_loading, each_save, each_tensor, watchers
+from tensorcheck.rules.subjects import each_checkpoint, each_save, each_tensor, watchers
 
-__all__ = ["each_checkpoint", "each_loading", "each_save", "each_tensor", "watchers"]  # once all have been listed
+__all__ = ["each_checkpoint", "each_save", "each_tensor", "watchers"]  # once all have been listed
 
 
 def _rules(module: ModuleType) -> list[Rule]:

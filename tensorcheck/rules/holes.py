@@ -1,8 +1,9 @@
 """The rule about runs of zeros, which may go on from one tensor into the next."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, islice
+from typing import NamedTuple
 
 from tensorcheck.dtypes import U8
 from tensorcheck.records import Finding, Measurement, Rule, Threshold
@@ -30,8 +31,7 @@ ZERO_HOLE = Rule(
 MAX_ROWS_TRIED = 64  # on each side, in search of an intact one
 
 
-@dataclass(frozen=True)
-class Zeros:
+class Zeros(NamedTuple):
     """The part of a run that lies in one tensor. The subject has the tensor `as_stored`, and `original` is itself."""
 
     subject: Subject
@@ -50,7 +50,8 @@ class Zeros:
         return tensor.is_dense and tensor.path is not None and not isinstance(tensor.extents[0].source, Member)
 
     @property
-    def index(self) -> tuple[int, ...]:
+    def first(self) -> tuple[int, ...]:
+        """The index in the original of the first zero."""
         index, axes = self.subject.tensor.index(self.span.start), self.original.stored_axes()
         return tuple(index[axes.index(axis)] for axis in range(len(axes))) if axes else index
 
@@ -123,12 +124,12 @@ def _judge(run: Sequence[Zeros]) -> Iterator[Finding]:
     cut = (zeros for zeros, at_start in ((first, True), (last, False)) if _cuts_a_row(zeros, at_start))
     if culprit := next(cut, swallowed[0] if len(swallowed) > 1 else None):
         tensor, path = culprit.subject.tensor, culprit.subject.path
-        problem = f"{size:,} zero bytes in a row, from {list(culprit.index)} here"
+        problem = f"{size:,} zero bytes in a row, from {list(culprit.first)} here"
         if culprit.is_in_a_file:
             problem += f": bytes {first.bytes.start:,} to {last.bytes.stop - 1:,} of the file"
         if others := [zeros.subject.tensor.name for zeros in run if zeros is not culprit]:
             problem += f", which also cover {listed(others)}"
-        yield ZERO_HOLE.finding(problem, path, tensor.name, culprit.index)
+        yield ZERO_HOLE.finding(problem, path, tensor.name, culprit.first)
 
 
 def _swallows_a_matrix(zeros: Zeros) -> bool:

@@ -19,8 +19,8 @@ OVERFLOW = Rule(
 UNDERFLOW = Rule(
     "underflow",
     "warning",
-    "A gradient of which most values that were not zero become zero when they are unscaled.",
-    "Its dtype is too narrow for the true gradients, which is why they were scaled. Convert IN to F32 first.",
+    "An F16 gradient of which most values that were not zero become zero when they are unscaled.",
+    "F16 is too narrow for the true gradients, which is why they were scaled. Convert IN to F32 first.",
 )
 HIDDEN_OVERFLOW = Rule(
     "hidden-overflow",

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tensorcheck.dtypes import DType
 from tensorcheck.records import Finding, Severity, Suppressed, Threshold
@@ -37,8 +37,7 @@ class Scope:
         return matcher(*self.globs)
 
 
-@dataclass(frozen=True)
-class Ignore:
+class Ignore(NamedTuple):
     """Its globs are for a tensor's name, or for the path of a finding that is about no tensor."""
 
     rule: str
@@ -78,7 +77,7 @@ class Policy:
                 dropped.append(Suppressed(rule=finding.rule, reason=ignore.reason if ignore else "turned off", count=1))
             else:
                 kept.append(replace(finding, severity=severity) if severity and finding.severity != "note" else finding)
-        return tuple(kept), add_up(dropped)
+        return tuple(kept), add_up(dropped) if dropped else ()
 
 
 def add_up(items: Iterable[Suppressed]) -> tuple[Suppressed, ...]:

@@ -53,7 +53,7 @@ STRAY_SHARDS = Rule(
 
 @each_loading
 def shards_agree(shards: Shards) -> Iterator[Finding]:
-    index, is_whole = shards.index, shards.is_whole
+    index, is_whole = shards.listed_in, shards.is_whole
     if not index and len(shards.held) < 2:
         return
     first_seen: dict[str, str] = {}

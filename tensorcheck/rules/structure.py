@@ -1,6 +1,6 @@
 """Rules about the file itself."""
 
-from tensorcheck.records import Finding, Rule
+from tensorcheck.records import Finding, Flaw, Rule
 from tensorcheck.records.tensors import Tensor
 
 TITLE = "Files"
@@ -47,6 +47,11 @@ CHECKSUM_MISMATCH = Rule(
     "A tensor whose bytes disagree with the CRC-32 that its archive holds for them, or cannot be inflated.",
     "The file was damaged after it was written. Fetch or save it again.",
 )
+
+
+def finding_for(flaw: Flaw, path: str) -> Finding:
+    rule = next(rule for rule in globals().values() if isinstance(rule, Rule) and rule.name == flaw.rule)
+    return rule.finding(flaw.problem, path, flaw.tensor, severity=flaw.severity, advice=flaw.advice)
 
 
 def checksum_mismatch(tensor: Tensor) -> Finding:

@@ -4,11 +4,13 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from tensorcheck.records import Finding, Index, Measurement, Rule, Severity, TensorReport, Threshold
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.policy import Policy, Settings
+
+if TYPE_CHECKING:  # commands that apply no policy start sooner without it
+    from tensorcheck.rules.policy import Policy, Settings
 
 LARGEST = sys.float_info.max
 
@@ -37,7 +39,7 @@ class Subject:
     found: TensorReport
     measured: Measurement
     path: str | None
-    settings: Settings
+    settings: "Settings"
     values: Values
     siblings: Mapping[str, Tensor]  # all of the checkpoint's tensors
 
@@ -79,8 +81,7 @@ class Subject:
         return rule.finding(what + more, self.path, self.tensor.name, index, severity=severity, advice=advice)
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     """A checkpoint, after its values have been read."""
 
     path: str | None
@@ -90,18 +91,17 @@ class Contents:
     is_whole: bool  # whether `tensors` is all that the checkpoint has
     config: Mapping[str, Any]  # the config.json that describes it
     reference: Mapping[str, Tensor] | None  # the selected tensors of what it should be like
-    policy: Policy
+    policy: "Policy"
 
     def finding(self, rule: Rule, problem: str, name: str | None = None, severity: Severity | None = None) -> Finding:
         path = self.tensors[name].path if name is not None and name in self.tensors else self.path
         return rule.finding(problem, path, name, severity=severity)
 
 
-@dataclass(frozen=True)
-class Shards:
+class Shards(NamedTuple):
     """A checkpoint's files, as their headers describe them."""
 
-    index: Index | None
+    listed_in: Index | None
     held: Mapping[str, Sequence[Tensor]]  # by each file that has any
     is_whole: bool
 
@@ -115,25 +115,24 @@ class Trend(NamedTuple):
     now: float
 
 
-@dataclass(frozen=True)
-class Save:
+class Save(NamedTuple):
     """One step of a run, beside those before it."""
 
     path: str
     trends: Sequence[Trend]
     shapes: Mapping[str, tuple[int, ...]]  # of its weights
     earlier_shapes: Mapping[str, tuple[int, ...]]  # at the latest save that passed, or none if this one did not
-    policy: Policy
+    policy: "Policy"
 
 
 class Watcher:
     """A check that remembers the tensors that it has seen. Each checkpoint gets a new one."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: "Policy") -> None:
         pass
 
     @staticmethod
-    def is_on(policy: Policy) -> bool:
+    def is_on(policy: "Policy") -> bool:
         return True
 
     def see(self, subject: Subject) -> Iterable[Finding]:
@@ -161,6 +160,8 @@ class Checks(list[Check]):
 # There may be 100,000 tensors, so a check of each looks at a number before it looks at a name.
 each_tensor = Checks[Callable[[Subject], Finding | None]]()
 each_checkpoint = Checks[Callable[[Contents], Iterable[Finding]]]()
-each_loading = Checks[Callable[[Shards], Iterable[Finding]]]()  # by any command
+each_loading = Checks[
+    Callable[[Shards], Iterable[Finding]]
+]()  # by any command, so these stand in `shards`, which all import
 each_save = Checks[Callable[[Save], Iterable[Finding]]]()
 watchers = Checks[type[Watcher]]()

@@ -3,14 +3,13 @@
 import re
 from typing import NamedTuple
 
-_URL = re.compile(
-    r"""(?P<scheme>[a-z][a-z0-9+]+)://
+_URL = (  # compiled on first use
+    r"""(?isx)(?P<scheme>[a-z][a-z0-9+]+)://
     (?:(?P<login>
         hf_\w+ | (?<!hf://)[^/?\#]*  # in hf://gpt2@main, what follows the @ is a revision
         | [^/:?\#\[]*:(?!\d*(?:[/?\#]|\Z))[^@]*  # a password may hold a slash; digits alone are a port
     )@)?
-    (?P<place>[^?]*)(?:\?(?P<query>.*))?""",
-    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+    (?P<place>[^?]*)(?:\?(?P<query>.*))?"""
 )
 
 
@@ -22,7 +21,7 @@ class Access(NamedTuple):
 
 
 def is_url(path: str) -> bool:
-    return "://" in path and bool(_URL.fullmatch(path))
+    return "://" in path and bool(re.fullmatch(_URL, path))
 
 
 def public(path: str) -> str:
@@ -32,7 +31,7 @@ def public(path: str) -> str:
 
 def split(url: str) -> tuple[str, Access]:
     """Parts a URL's public form from its secrets."""
-    parts = next(_URL.finditer(url)).groupdict("")
+    parts = next(re.finditer(_URL, url)).groupdict("")
     scheme, place, query = parts["scheme"].lower(), parts["place"], parts["query"]
     if scheme.startswith("http"):
         place, query = place.partition("#")[0], query.partition("#")[0]

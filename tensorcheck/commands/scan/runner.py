@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from tensorcheck.checkpoints.group import Role
 from tensorcheck.checkpoints.load import Checkpoint
@@ -33,12 +34,14 @@ class RuleRunner:
             for tensor, measured in measurements:
                 subject = Subject(tensor, measured.statistics, measured, path, settings(tensor.name), values, siblings)
                 self._fresh[tensor.name] = measured.statistics
-                self._pending += [finding for check in each_tensor if (finding := check(subject))]
+                for check in each_tensor:
+                    if finding := check(subject):
+                        self._pending.append(finding)
                 for watcher in self.watchers:
                     self._pending += watcher.see(subject)
         finally:
             endings = [watcher.end_file() for watcher in self.watchers]
-        self._pending += (finding for ending in endings for finding in ending)
+        self._pending += chain.from_iterable(endings)
 
     def reject(self, mismatches: Sequence[Finding]) -> None:
         """Adds the findings of checksums. What a damaged stream inflates to is not the file's, so it is not judged."""

@@ -5,16 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from tensorcheck.records import (
-    CheckpointReport,
-    DeviceInfo,
-    FileReport,
-    NormReport,
-    Rule,
-    ScanReport,
-    TensorNorm,
-    UnscaleReport,
-)
+from tensorcheck.records import CheckpointReport, DeviceInfo, FileReport, Rule, ScanReport
+from tensorcheck.records.operators import NormReport, TensorNorm, UnscaleReport
 from tensorcheck.reports.json.writer import (
     FINDING_FIELDS,
     NOT_CHECKED_FIELDS,
