@@ -1,7 +1,8 @@
 - id: tensorcheck
   name: tensorcheck
-  description: Read every value of the safetensors checkpoints that a commit changes.
+  description: Read every value of the checkpoints that a commit changes.
   entry: tensorcheck scan
   language: python
-  files: (?i)\.safetensors(\.index(\.[^./]+)?\.json)?$
+  # Other programs use `.bin` too, so it counts only under the names that training libraries give.
+  files: (?i)(\.(safetensors|sft|pt|pth|ckpt|distcp|onnx|pdparams|pdopt|pdiparams|npy|npz)|(pytorch|adapter)_[^/]*\.bin|(^|/)\.metadata)(\.index(\.[^./]+)?\.json)?$
   require_serial: true # so that shards are seen together

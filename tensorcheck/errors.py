@@ -15,6 +15,10 @@ class ReadError(TensorcheckError):
         return self
 
 
+class OtherFormatError(ReadError):
+    """A file may well be sound, but its format is not read."""
+
+
 class DeviceError(TensorcheckError):
     """The device that was asked for is absent, or it failed."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorcheck.checkpoints.discover import discover_weights
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.load import Checkpoint, load
+from tensorcheck.checkpoints.load import Checkpoint, load, unless_read
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.records import NotChecked
@@ -73,6 +73,7 @@ def _add(combined: Combined, parts: Iterable[tuple[str, Checkpoint]]) -> None:
         for name, tensor in part.tensors.items():
             combined.tensors[place + name] = replace(tensor, name=place + name) if place else tensor
     combined.files = list({file.path: file for file in combined.files}.values())  # two indexes may share one
+    combined.not_checked = unless_read(combined.not_checked, {version.path for version in combined.companions})
     if not combined.tensors and not combined.findings and not any(gap.blocking for gap in combined.not_checked):
         combined.not_checked.append(NotChecked(path=combined.path, reason="no tensor could be read", blocking=True))
 

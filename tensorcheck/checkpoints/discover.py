@@ -2,50 +2,71 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from tensorcheck.checkpoints.group import FileGroup, Role, gather
+from tensorcheck.checkpoints.holdings import is_of_safetensors
+from tensorcheck.checkpoints.names.ranks import SERVED
 from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, USUAL_STEM
-from tensorcheck.checkpoints.names.shards import stem_of
-from tensorcheck.checkpoints.survey import Holdings, is_of_safetensors, survey
+from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
+from tensorcheck.checkpoints.survey import SKIPPED, Holdings, Scope, survey
 from tensorcheck.checkpoints.walk import ABSENCE_MARKERS
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import Storage
 from tensorcheck.storage.locate import locate
+from tensorcheck.words import matcher
+
+MAX_COMPARED = 100  # checkpoints of a folder, in search of the one to which its training state belongs
 
 
-def discover(paths: Iterable[str], gaps: list[NotChecked]) -> Iterator[FileGroup]:
+def discover(paths: Iterable[str], gaps: list[NotChecked], skip_files: Sequence[str] = ()) -> Iterator[FileGroup]:
     """Each path is a file, an index, a folder to search, or a URL of one. What is left out is added to `gaps`."""
-    places = list(map(locate, paths))
+    places, fits = list(map(locate, paths)), matcher(*skip_files) if skip_files else None
+
+    def leaves_out(path: str) -> bool:
+        """A glob may fit the whole path, or its end from any folder on."""
+        return fits is not None and any(fits(path.split(os.sep, n)[-1]) for n in range(path.count(os.sep) + 1))
+
     by_storage: dict[Storage, list[str]] = defaultdict(list)
     for storage, path in places:
         by_storage[storage].append(path)
-    searches = {storage: _Search(storage, named) for storage, named in by_storage.items()}
+    searches = {storage: _Search(Scope(storage, leaves_out), named) for storage, named in by_storage.items()}
     for storage, path in places:
-        yield from searches[storage].at(path, gaps)
+        for group in searches[storage].at(path, gaps):
+            yield from _without(group, leaves_out, gaps) if skip_files else [group]
 
 
-def discover_weights(
-    paths: Iterable[str], gaps: list[NotChecked], with_training_state: bool = False
-) -> list[FileGroup]:
+def discover_weights(paths: Iterable[str], gaps: list[NotChecked]) -> list[FileGroup]:
     """As `discover`, but without the copies, data and training state that lie beside weights in other formats."""
-    wanted = (Role.WEIGHTS, Role.STATE) if with_training_state else (Role.WEIGHTS,)
     groups = []
     for group in discover(paths, gaps):
-        if group.role in wanted:
-            groups.append(group)
-        else:
-            gaps.append(NotChecked(path=group.path, reason="not the model's own weights", blocking=False))
+        is_wanted = group.role is Role.WEIGHTS
+        groups += [replace(group, state=())] if is_wanted else []
+        gaps += map(not_weights, group.state if is_wanted else (group, *group.state))
     return groups
+
+
+def not_weights(group: FileGroup) -> NotChecked:
+    return NotChecked(path=group.path, reason="not the model's own weights", blocking=False)
+
+
+def _without(group: FileGroup, leaves_out: Callable[[str], bool], gaps: list[NotChecked]) -> list[FileGroup]:
+    state = tuple(kept for part in group.state for kept in _without(part, leaves_out, gaps))
+    files = tuple(path for path in group.files if not leaves_out(path))
+    skipped = [NotChecked(path=path, reason=SKIPPED, blocking=False) for path in group.files if path not in files]
+    if skipped and not files and not group.findings:
+        gaps += skipped
+        return list(state)
+    return [replace(group, files=files, state=state, not_checked=(*group.not_checked, *skipped))]
 
 
 class _Search:
     """Call `at` with each of the named paths, in their order."""
 
-    def __init__(self, storage: Storage, named: Sequence[str]) -> None:
-        self.storage = storage
+    def __init__(self, scope: Scope, named: Sequence[str]) -> None:
+        self.scope, self.storage, storage = scope, scope.storage, scope.storage
         self.seen: set[Hashable] = set()
         self.taken: set[str] = set()
         self.reals: dict[str, str] = {}
@@ -59,27 +80,50 @@ class _Search:
 
     def at(self, path: str, gaps: list[NotChecked]) -> Iterator[FileGroup]:
         if path in self.tops:
-            for item in survey(self.storage, path, self.seen, self.is_met_elsewhere):
+            for item in survey(self.scope, path, self.seen, self.is_met_elsewhere):
                 if isinstance(item, NotChecked):
                     gaps.append(item)
                 else:
-                    yield from self.in_folder(item) if isinstance(item, Holdings) else [item]
+                    yield from self.in_folder(item, gaps) if isinstance(item, Holdings) else [item]
         elif self.files.pop(self.spell(path), False) and (group := next(self.gathered)):
             yield group
 
-    def in_folder(self, folder: Holdings) -> Iterator[FileGroup]:
-        """A checkpoint goes by its folder's name if it is the only one in safetensors there, and has a usual name."""
-        found = filter(None, gather(self.storage, folder.path, folder.safetensors, self.taken, str))
-        first = list(islice(found, 2))
-        if len(first) == 1 and USUAL_STEM.fullmatch(stem_of(os.path.basename(first[0].path))):
-            first = [replace(first[0], path=os.path.dirname(first[0].path) or os.curdir)]
-        yield from first
-        yield from found
-        self.taken.difference_update(os.path.join(folder.path, name) for name in folder.safetensors)
-        for name, role in folder.others.items():
-            path = os.path.join(folder.path, name)
-            if path not in self.taken and not (self.named and (self.real(folder.path), name) in self.named):
-                yield FileGroup(self.storage, path, (path,), role=role)
+    def in_folder(self, folder: Holdings, gaps: list[NotChecked]) -> Iterator[FileGroup]:
+        """The only weights here, or the only ones with a usual name, take the training state that lies beside them.
+
+        They go by the folder's name if they are alone, and have a usual name.
+        """
+        others = list(self.others_in(folder))
+        found = chain(self.safetensors_in(folder, gaps), (group for group in others if group.role is Role.WEIGHTS))
+        weights = list(islice(found, MAX_COMPARED))
+        rest = [group for group in others if group.role is not Role.WEIGHTS]
+        usual = [group for group in weights if USUAL_STEM.fullmatch(_stem(group))]
+        if len(weights) == 1 and usual and os.path.normpath(weights[0].path) != os.path.normpath(folder.path):
+            weights = usual = [replace(weights[0], path=os.path.dirname(weights[0].path) or os.curdir)]
+        if len(owners := usual or weights) == 1:
+            state = tuple(group for group in rest if group.role is Role.STATE)
+            weights = [replace(group, state=state) if group is owners[0] else group for group in weights]
+            rest = [group for group in rest if group.role is not Role.STATE]
+        yield from chain(weights, found, rest)
+        self.taken.difference_update(os.path.join(folder.path, name) for name in (*folder.safetensors, *folder.others))
+
+    def safetensors_in(self, folder: Holdings, gaps: list[NotChecked]) -> Iterator[FileGroup]:
+        names = folder.safetensors
+        if any(map(SERVED.fullmatch, names)) and not any(map(split_of, names)):
+            reason = "an index that was copied beside the files of ranks, and does not describe them"
+            indexes = (os.path.join(folder.path, name) for name in names if is_index_name(name))
+            gaps += (NotChecked(path=path, reason=reason, blocking=False) for path in indexes)
+            names = [name for name in names if not is_index_name(name)]
+        for group in filter(None, gather(self.storage, folder.path, names, self.taken, str)):
+            yield replace(group, was_found=True) if group.is_of_one_rank else group
+
+    def others_in(self, folder: Holdings) -> Iterator[FileGroup]:
+        names = [name for name in folder.others if not (self.named and (self.real(folder.path), name) in self.named)]
+        for name, group in zip(names, gather(self.storage, folder.path, names, self.taken, str), strict=True):
+            if group and group.index and folder.others[name] is Role.COPY and not group.files:
+                continue  # the index of weights that were not downloaded, since they are there in another format
+            if group:
+                yield replace(group, role=folder.others[name], was_found=True)
 
     def is_met_elsewhere(self, name: str, target: str | None) -> bool:
         """A folder is judged by its name and its place, so `best` gives way to the `checkpoint-200` behind it."""
@@ -107,3 +151,8 @@ class _Search:
         if folder not in self.reals:
             self.reals[folder] = self.storage.real(folder)
         return self.reals[folder]
+
+
+def _stem(group: FileGroup) -> str:
+    """A distributed checkpoint goes by its folder's name already."""
+    return "model" if group.is_joined else stem_of(os.path.basename(group.path))

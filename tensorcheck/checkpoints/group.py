@@ -1,13 +1,15 @@
 """Groups files into checkpoints, by their names and their indexes."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import islice
+from itertools import chain, islice
 
 from tensorcheck.checkpoints.names import saves
+from tensorcheck.checkpoints.names.ranks import PIECES, is_rank_name
 from tensorcheck.checkpoints.names.shards import Split, is_index_name, split_of, stem_of
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.index import parse_index
@@ -20,12 +22,15 @@ from tensorcheck.words import counted, listed
 
 Spelling = Callable[[str], str]
 
+_DISTRIBUTED = re.compile("|".join(names.pattern for names in (PIECES, saves.METADATA, saves.RANK_DATA)))
+NO_METADATA = "The save has no .metadata, which is written last and without which it cannot be loaded"
+
 
 class Role(Enum):
     """What a checkpoint is for. What was named, and all safetensors, are taken for weights."""
 
     WEIGHTS = auto()
-    COPY = auto()  # of weights that are in safetensors too
+    COPY = auto()  # of weights that are there in a format with a better claim
     STATE = auto()  # of training
     DATA = auto()
 
@@ -41,12 +46,23 @@ class FileGroup:
     findings: tuple[Finding, ...] = ()  # that need no header
     not_checked: tuple[NotChecked, ...] = ()
     role: Role = Role.WEIGHTS
+    state: tuple["FileGroup", ...] = ()  # the optimizer's and the like, which was saved with it
+    was_found: bool = False  # by a search, so that it cannot be meant as a part
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether its files hold pieces of the same tensors."""
+        return bool(self.files and PIECES.fullmatch(os.path.basename(self.files[0]))) and self.path != self.files[0]
+
+    @property
+    def is_of_one_rank(self) -> bool:
+        return len(self.files) == 1 and is_rank_name(self.files[0]) and not self.is_joined
 
     @property
     def place(self) -> tuple[str, str]:
         """Its folder and its stem, such as `model` or `model.fp16`."""
         folder, name = os.path.split(self.files[0] if self.files else os.path.join(self.path, "model"))
-        stem = stem_of(name)
+        stem = "model" if self.is_joined or saves.METADATA.fullmatch(name) else stem_of(name)
         return folder, os.path.splitext(stem)[0] if format_named(stem) else stem
 
     @property
@@ -64,12 +80,15 @@ def gather(
     indexes = [os.path.join(folder, name) for name in names if is_index_name(os.path.basename(name))]
     stems = {stem_of(os.path.basename(index)) for index in indexes}
     related = [os.path.join(folder, name) for name in names if _is_related(os.path.basename(name), stems)]
-    grouping = _Grouping(storage, related, set() if folder else set(related), taken, spell)
+    grouping = _Grouping(storage, related, set() if folder else set(names), taken, spell)
     for index in indexes:
         grouping.follow(index)
     for one in grouping.splits:
         grouping.take(one)
+    for home, files in _distributed(os.path.join(folder, name) for name in names).items():
+        grouping.take_distributed(home, files)
     owners = {path: checkpoint for checkpoint in grouping.checkpoints for path in (checkpoint.path, *checkpoint.files)}
+    owners |= grouping.owners
     given: set[str] = set()
     for path in (os.path.join(folder, name) for name in names):
         if checkpoint := owners.get(path):
@@ -77,6 +96,16 @@ def gather(
             given.add(checkpoint.path)
         else:
             yield None if path in taken else FileGroup(storage, path, (path,))
+
+
+def _distributed(paths: Iterable[str]) -> dict[tuple[str, bool], list[str]]:
+    """Sorts the files of `torch.distributed.checkpoint` by their folder, and by whether they are safetensors."""
+    saved = defaultdict(list)
+    for path in paths:
+        folder, name = os.path.split(path)
+        if _DISTRIBUTED.fullmatch(name):
+            saved[folder, name.endswith(".safetensors")].append(path)
+    return saved
 
 
 def _is_related(name: str, stems: set[str]) -> bool:
@@ -119,6 +148,7 @@ class _Grouping:
         for group in self.splits:
             self.families[group.family].append(group)
         self.checkpoints: list[FileGroup] = []
+        self.owners: dict[str, FileGroup] = {}  # of files that are read by way of another
 
     def follow(self, index: str) -> None:
         folder, name = os.path.split(index)
@@ -163,6 +193,21 @@ class _Grouping:
             self.add(path, files, [], gap=NotChecked(path=path, reason=reason, blocking=False))
         else:
             self.add(group.path, files, _missing(group.path, count, group.lacks()[1], len(files)))
+
+    def take_distributed(self, home: tuple[str, bool], files: list[str]) -> None:
+        folder, is_safetensors = home
+        if is_safetensors:
+            is_alone = len(files) == 1 and files[0] in self.named
+            self.add(files[0] if is_alone else os.path.join(folder, "shard-*.safetensors"), files, [])
+            return
+        own = [path for path in files if saves.METADATA.fullmatch(os.path.basename(path))]
+        usual = (os.path.join(folder, name) for name in (".metadata", "__0.metadata"))
+        metadata = next(filter(self.storage.exists, chain(usual, own)), None)
+        path = folder or os.curdir
+        findings = () if metadata else (MISSING_SHARD.finding(NO_METADATA, path),)
+        self.owners |= dict.fromkeys(
+            files, FileGroup(self.storage, path, (metadata,) if metadata else (), None, findings)
+        )
 
     def add(
         self,

@@ -1,25 +1,27 @@
 """From a checkpoint's files to its tensors. Every command loads checkpoints this way, before it reads any value."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice, tee
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tensorcheck.checkpoints.group import FileGroup, Role
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.checkpoints.survey import read_config
 from tensorcheck.devices.runtime.threads import in_order
-from tensorcheck.errors import ReadError
+from tensorcheck.errors import OtherFormatError, ReadError
 from tensorcheck.formats.base import Format, Header
 from tensorcheck.formats.registry import read_header
-from tensorcheck.records import Finding, NotChecked
+from tensorcheck.records import Finding, Flaw, NotChecked
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.structure import BAD_HEADER, finding_for
+from tensorcheck.rules import roles
+from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, UNSAFE_PICKLE, finding_for
 from tensorcheck.rules.subjects import Shards, each_loading
 from tensorcheck.storage.base import FileVersion, Storage
+from tensorcheck.storage.neighbours import Neighbours
 
 Opened = tuple[FileVersion, Format, Header] | ReadError
 
@@ -33,6 +35,11 @@ class CheckpointFile(NamedTuple):
     header: Header
     selected: list[Tensor]
     tensors: list[Tensor]  # those of them that can be read
+
+    @property
+    def versions(self) -> list[FileVersion]:
+        """Itself, and the files that hold its tensors' values."""
+        return [self.version, *cast(list[FileVersion], self.header.companions)]
 
 
 @dataclass
@@ -54,13 +61,25 @@ class Checkpoint:
     @property
     def names_tensors(self) -> bool:
         """Whether its tensors have names of their own, and not their files'."""
-        return all(file.format.names_tensors for file in self.files)
+        return all(file.header.names_tensors for file in self.files)
+
+    @property
+    def companions(self) -> list[FileVersion]:
+        """The files that are read only by way of its own."""
+        own = {file.path for file in self.files}
+        return [version for file in self.files for version in file.versions[1:] if version.path not in own]
 
     @property
     def is_sound(self) -> bool:
         """Whether all that was asked for is there to be read."""
         is_blocked = any(gap.blocking for gap in self.not_checked)
         return not is_blocked and all(finding.severity != "error" for finding in self.findings)
+
+    def spare_state(self, others: Iterable[Tensor]) -> set[str]:
+        """Names the training state that is pickled among its weights, unless the other model has some too."""
+        if not any(file.format.is_pickled for file in self.files) or any(map(roles.is_training_state, others)):
+            return set()
+        return {name for name, tensor in self.tensors.items() if roles.is_training_state(tensor)}
 
     def config(self) -> Mapping[str, Any]:
         """Reads the config.json beside it, unless this is an adapter or some other companion of the model."""
@@ -85,11 +104,16 @@ def load(groups: Iterable[FileGroup], selection: Selection, requests: int = 0) -
             yield _checkpoint(group, islice(opened, len(group.files)), selection)
 
 
+def unless_read(gaps: Iterable[NotChecked], companions: Container[str | None]) -> list[NotChecked]:
+    """A search cannot tell that a file will be read by way of another, as an ONNX model's external data is."""
+    return [gap for gap in gaps if gap.blocking or gap.path not in companions]
+
+
 def _open(place: tuple[Storage, str]) -> Opened:
     storage, path = place
     try:
         with storage.open(path) as file:
-            return file.version, *read_header(file, path)
+            return file.version, *read_header(file, path, Neighbours(storage, path))
     except ReadError as error:
         return error.with_traceback(None)
 
@@ -97,14 +121,20 @@ def _open(place: tuple[Storage, str]) -> Opened:
 def _checkpoint(group: FileGroup, files: Iterable[Opened], selection: Selection) -> Checkpoint:
     checkpoint = Checkpoint(group.path, group, findings=list(group.findings), not_checked=list(group.not_checked))
     checkpoint.is_whole = not group.findings and not group.not_checked
-    for path, opened in zip(group.files, files, strict=True):
-        if isinstance(opened, ReadError):
-            checkpoint.not_checked.append(NotChecked(path=path, reason=str(opened), blocking=True))
+    opened: dict[str, tuple[FileVersion, Format, Header]] = {}
+    for path, file in zip(group.files, files, strict=True):
+        if isinstance(file, ReadError):
+            is_missed = group.role is Role.WEIGHTS or not isinstance(file, OtherFormatError)
+            checkpoint.not_checked.append(NotChecked(path=path, reason=str(file), blocking=is_missed))
             checkpoint.is_whole = False
         else:
-            selected = selection.of(opened[2].tensors)
-            readable = [tensor for tensor in selected if tensor.is_readable]
-            _add(checkpoint, CheckpointFile(path, *opened, selected, readable), group.role)
+            opened[path] = file
+    if opened and (group.is_joined or group.is_of_one_rank):
+        _check_ranks(checkpoint, group, [(version, header) for version, _, header in opened.values()])
+    for path, (version, format_, header) in opened.items():
+        selected = selection.of(header.tensors)
+        readable = [tensor for tensor in selected if tensor.is_readable]
+        _add(checkpoint, CheckpointFile(path, version, format_, header, selected, readable), group)
     held = {file.path: file.header.tensors for file in checkpoint.files if file.header.tensors}
     shards = Shards(group.index, held, checkpoint.is_whole)
     checkpoint.findings += (finding for check in each_loading for finding in check(shards))
@@ -112,15 +142,47 @@ def _checkpoint(group: FileGroup, files: Iterable[Opened], selection: Selection)
     return checkpoint
 
 
-def _add(checkpoint: Checkpoint, file: CheckpointFile, role: Role) -> None:
+def _check_ranks(checkpoint: Checkpoint, group: FileGroup, files: list[tuple[FileVersion, Header]]) -> None:
+    from tensorcheck.checkpoints import ranks
+
+    if group.is_joined:
+        try:
+            ranks.join_pieces(files, checkpoint.is_whole)
+        except ReadError as error:
+            checkpoint.not_checked.append(NotChecked(path=group.path, reason=str(error), blocking=True))
+    elif group.was_found:
+        checkpoint.findings += ranks.lost_neighbours(group.storage, group.files[0], files[0][1].world_sizes)
+
+
+def _add(checkpoint: Checkpoint, file: CheckpointFile, group: FileGroup) -> None:
     header, notes = file.header, [file.version.caveat] if file.version.caveat else []
     if lost := len(file.selected) - len(file.tensors):
         notes.append(f"the values of {lost:,} of {len(file.selected):,} tensors, whose bytes are missing or misplaced")
     checkpoint.files.append(file)
     checkpoint.not_checked += (NotChecked(path=file.path, reason=note, blocking=False) for note in notes)
+    flaws = [flaw for flaw in header.flaws if _matters(flaw, file, group)]
+    checkpoint.findings += [finding_for(flaw, file.path) for flaw in flaws]
+    is_blank = not header.tensors and not group.is_joined and all(flaw.severity for flaw in flaws)
     for reason, has_numbers in header.skipped:
-        is_missed = role is not Role.DATA and (has_numbers or not (header.tensors or header.flaws))
+        is_missed = group.role is not Role.DATA and (has_numbers or (is_blank and _must_hold_tensors(file, group)))
         checkpoint.not_checked.append(NotChecked(path=file.path, reason=reason, blocking=is_missed))
-    checkpoint.findings += [finding_for(flaw, file.path) for flaw in header.flaws]
-    is_parsed = all(flaw.rule != BAD_HEADER.name for flaw in header.flaws)
-    checkpoint.is_whole &= is_parsed and bool(header.tensors) and not any(has for _, has in header.skipped)
+    if is_blank and not header.skipped and _must_hold_tensors(file, group):
+        checkpoint.findings.append(NO_TENSORS.finding("The file is well formed, but holds no tensors", file.path))
+    is_parsed = all(flaw.rule != BAD_HEADER.name for flaw in flaws)
+    has_tensors = bool(header.tensors) or (group.is_joined and not flaws)
+    checkpoint.is_whole &= is_parsed and has_tensors and not any(has for _, has in header.skipped)
+
+
+def _matters(flaw: Flaw, file: CheckpointFile, group: FileGroup) -> bool:
+    if flaw.rule == UNSAFE_PICKLE.name and flaw.severity == "note":
+        return not (group.was_found and saves.LOADED_BY_TRAINERS.fullmatch(os.path.basename(file.path)))
+    is_state = group.role is Role.STATE or group.is_training_state or group.is_of_one_rank
+    return flaw.rule != NO_TENSORS.name or not (is_state and file.format.is_pickled)
+
+
+def _must_hold_tensors(file: CheckpointFile, group: FileGroup) -> bool:
+    """A pickle may well hold only settings or a vocabulary, and a model in ONNX only operators."""
+    if file.format.write:
+        return True
+    is_state = group.role is Role.STATE or group.is_training_state or group.is_of_one_rank
+    return not is_state and file.format.is_pickled and bool(saves.SURELY_WEIGHTS.fullmatch(os.path.basename(file.path)))

@@ -8,7 +8,7 @@ from tensorcheck.checkpoints.select import Selection
 from tensorcheck.encodings.schemes import fold
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.words import listed
+from tensorcheck.words import counted, listed
 
 Pair = tuple[Tensor, Tensor]
 
@@ -26,7 +26,10 @@ class Pairs:
     def __init__(self, a: Combined, b: Combined, selection: Selection, renames: Sequence[tuple[str, str]]) -> None:
         if not renames and not (a.names_tensors and b.names_tensors) and len(a.parts) == len(b.parts) == 1:
             pair_lone_tensors(a, b, selection)
-        matching = match(a.tensors, b.tensors, renames)
+        spare_a, spare_b = a.spare_state(b.tensors.values()), b.spare_state(a.tensors.values())
+        matching = match(
+            [x for x in a.tensors if x not in spare_a], [y for y in b.tensors if y not in spare_b], renames
+        )
         self.findings = list(dict.fromkeys((*a.findings, *b.findings)))
         self.not_checked = list(dict.fromkeys((*a.not_checked, *b.not_checked)))
         self.prefixes = matching.prefixes
@@ -36,6 +39,10 @@ class Pairs:
         self.only_in_a = tuple(name for name in matching.only_in_a if has_both and selection.takes(name))
         self.only_in_b = tuple(name for name in matching.only_in_b if has_both and selection.takes(name))
         self.not_checked += selection.gaps()
+        for side, spare in (a, spare_a), (b, spare_b):
+            if spare:
+                reason = f"{counted(len(spare), 'tensor')} of training state, of which the other side has none"
+                self.not_checked.append(NotChecked(path=side.path, reason=reason, blocking=False))
         if unsure := list(filter(selection.covers, matching.ambiguous)):
             reason = f"{listed(unsure)}: more than one prefix would pair such names; choose with --rename"
             self.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))

@@ -11,8 +11,13 @@ class Selection:
     """Applies `include` and `exclude` globs to tensor names, and remembers what came of them."""
 
     def __init__(
-        self, include: str | Iterable[str] = (), exclude: str | Iterable[str] = (), option: str = "--include"
+        self,
+        include: str | Iterable[str] = (),
+        exclude: str | Iterable[str] = (),
+        option: str = "--include",
+        skip_files: str | Iterable[str] = (),
     ) -> None:
+        self.skip_files = [skip_files] if isinstance(skip_files, str) else list(skip_files)  # globs, for a search
         self.option = option  # by which the user gave `include`
         self.include = [include] if isinstance(include, str) else list(include)
         self.exclude = [exclude] if isinstance(exclude, str) else list(exclude)

@@ -2,21 +2,22 @@
 
 import json
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tensorcheck.checkpoints.group import FileGroup, Role
+from tensorcheck.checkpoints.holdings import Tier, sort
 from tensorcheck.checkpoints.names import saves
-from tensorcheck.checkpoints.names.shards import is_index_name
-from tensorcheck.checkpoints.walk import Folder, Skips, is_checkpoint_name, is_safetensors_name, walk
+from tensorcheck.checkpoints.walk import Folder, Skips, is_checkpoint_name, walk
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
 from tensorcheck.rules.shards import MISSING_WEIGHTS
 from tensorcheck.storage.base import Storage
-from tensorcheck.words import absolute, listed
+from tensorcheck.words import absolute, listed, natural
 
 MAX_CONFIG_BYTES = 20_000_000
+SKIPPED = "left out by --skip-files"
 
 
 class Holdings(NamedTuple):
@@ -27,25 +28,24 @@ class Holdings(NamedTuple):
     others: dict[str, Role]
 
 
-def survey(
-    storage: Storage, top: str, seen: set[Hashable], skips: Skips
-) -> Iterator[Holdings | FileGroup | NotChecked]:
+class Scope(NamedTuple):
+    storage: Storage
+    leaves_out: Callable[[str], bool]  # a file, by its path
+
+
+def survey(scope: Scope, top: str, seen: set[Hashable], skips: Skips) -> Iterator[Holdings | FileGroup | NotChecked]:
     """Gives what each folder holds, and the checkpoints that have no file to read."""
     is_barren = True
-    for node in _nodes(storage, walk(storage, top, seen, skips), []):
+    for node in _nodes(scope, walk(scope.storage, top, seen, skips), []):
         remarks = [node] if isinstance(node, NotChecked) else list(node.remarks())
         is_barren &= not _is_of_note(node) and all(isinstance(gap, NotChecked) and not gap.blocking for gap in remarks)
         if isinstance(node, _Node):
             yield from node.holdings()
         yield from remarks
     # An earlier walk may have taken what it holds.
-    if is_barren and not any(map(_is_of_note, _nodes(storage, walk(storage, top, set()), []))):
+    if is_barren and not any(map(_is_of_note, _nodes(scope, walk(scope.storage, top, set()), []))):
         reason = "no .safetensors files in this folder, and no weights in another format that is read"
         yield NotChecked(path=top, reason=reason, blocking=True)
-
-
-def is_of_safetensors(name: str) -> bool:
-    return is_safetensors_name(name) or is_index_name(name)
 
 
 def read_config(storage: Storage, path: str) -> dict[str, Any] | NotChecked:
@@ -59,7 +59,7 @@ def read_config(storage: Storage, path: str) -> dict[str, Any] | NotChecked:
 
 
 def _nodes(
-    storage: Storage, folders: Iterator[Folder | NotChecked], ancestors: list["_Node"]
+    scope: Scope, folders: Iterator[Folder | NotChecked], ancestors: list["_Node"]
 ) -> Iterator["_Node | NotChecked"]:
     trail = list(ancestors)
     for folder in folders:
@@ -67,7 +67,7 @@ def _nodes(
             yield folder
         else:
             del trail[len(ancestors) + folder.depth :]
-            trail.append(_Node(storage, folder, list(trail)))
+            trail.append(_Node(scope, folder, list(trail)))
             yield trail[-1]
 
 
@@ -76,46 +76,54 @@ def _is_of_note(node: "_Node | NotChecked") -> bool:
 
 
 class _Node:
-    """A folder, whose own weights are those in safetensors. What it `holds` is in it or below it, and is looked up."""
+    """A folder. What it `has` is in it. What it `holds` is in it or below it, and is looked up."""
 
-    def __init__(self, storage: Storage, folder: Folder, ancestors: list["_Node"]) -> None:
-        self.storage, self.folder, self.ancestors = storage, folder, ancestors
+    def __init__(self, scope: Scope, folder: Folder, ancestors: list["_Node"]) -> None:
+        self.scope, self.storage, self.folder, self.ancestors = scope, scope.storage, folder, ancestors
         self.path, self.names = folder.path, folder.names
         self.name = os.path.basename(os.path.normpath(absolute(folder.path)))
         self.is_code: bool = bool(ancestors and (ancestors[-1].is_code or saves.FOLDER_OF_CODE.fullmatch(self.name)))
-        self.safetensors = list(filter(is_of_safetensors, self.names))
-        rest = [] if self.is_code else [name for name in self.names if not is_safetensors_name(name)]
-        self.readable = list(filter(is_checkpoint_name, rest))
-        self.others = list(filter(_is_in_another_format, rest))
+        files = sort(self.storage, self.path, self.names, self.is_code)
+        self.safetensors, self.readable, self.unread = files.safetensors, files.readable, files.unread
         own_names = self.name, os.path.basename(folder.target or "")
         self.is_named_as_a_save = any(map(saves.SAVE_FOLDER.fullmatch, own_names))
         self.is_described = not set(saves.DESCRIPTIONS).isdisjoint(self.names)
         self.is_marked = self.is_named_as_a_save or self.is_described
         self.foreign = [
-            name for name in filter(_may_be_weights, self.others) if self.is_marked or not saves.DATA.fullmatch(name)
+            name for name in filter(_may_be_weights, self.unread) if self.is_marked or not saves.DATA.fullmatch(name)
         ]
-        self.has_own = any(map(_may_be_weights, self.safetensors))
+        sure = (tier for name, tier in self.readable.items() if self.is_sure_of(name))
+        self.best = Tier.SAFETENSORS if any(map(_may_be_weights, self.safetensors)) else min(sure, default=Tier.UNREAD)
+        self.covered: dict[Tier, bool] = {}
 
     def holdings(self) -> Iterator[Holdings]:
         if self.safetensors or self.readable:
             yield Holdings(self.path, self.safetensors, {name: self.role_of(name) for name in self.readable})
 
+    def is_state(self, name: str) -> bool:
+        """The files of a distributed checkpoint go by their folder's name."""
+        is_distributed = saves.METADATA.fullmatch(name) or saves.RANK_DATA.fullmatch(name)
+        return saves.is_training_state(self.name) if is_distributed else not _may_be_weights(name)
+
+    def is_sure_of(self, name: str) -> bool:
+        return bool(saves.SURELY_WEIGHTS.fullmatch(name)) and not self.is_state(name)
+
     def role_of(self, name: str) -> Role:
         """Judges a file that can be read, and is not safetensors."""
-        if not _may_be_weights(name):
+        if self.is_state(name):
             return Role.STATE
-        if saves.DATA.fullmatch(name) and not self.is_of_plain_arrays:
+        if saves.DATA.fullmatch(name) and self.readable[name] is not Tier.PYTORCH and not self.is_of_plain_arrays:
             return Role.DATA
-        return Role.COPY if self.has_own or self.is_covered else Role.WEIGHTS
+        return Role.COPY if self.is_covered(self.readable[name]) else Role.WEIGHTS
 
     @cached_property
     def is_of_plain_arrays(self) -> bool:
         """Whether nothing here or nearby has a better claim to be the weights than arrays of any name."""
         archives = [name for name in self.readable if not name.lower().endswith(".npy") and _may_be_weights(name)]
-        if self.is_described or self.safetensors or self.others or not all(map(saves.DATA.fullmatch, archives)):
+        if self.is_described or self.safetensors or self.unread or not all(map(saves.DATA.fullmatch, archives)):
             return False
         surroundings = self.ancestors[-1:] if self.is_named_as_a_save else self.ancestors[:1]
-        return not any(node.holds_own for node in (self, *surroundings))
+        return all(node.best_held >= Tier.EXPORT for node in (self, *surroundings))
 
     @property
     def has_readable_weights(self) -> bool:
@@ -123,7 +131,7 @@ class _Node:
 
     def within(self) -> Iterator["_Node | NotChecked"]:
         folders = walk(self.storage, self.path, {node.folder.identity for node in self.ancestors}, self.disowns)
-        return _nodes(self.storage, folders, self.ancestors)
+        return _nodes(self.scope, folders, self.ancestors)
 
     def disowns(self, name: str, target: str | None) -> bool:
         """An adapter's config is written with its weights, whereas a run's state may lie above all its saves."""
@@ -132,21 +140,30 @@ class _Node:
         return self.is_named_as_a_save and bool(saves.SAVE_FOLDER.fullmatch(os.path.basename(target or "")))
 
     @cached_property
-    def holds_own(self) -> bool:
-        return self.has_own or any(isinstance(node, _Node) and node.has_own for node in self.within())
+    def best_held(self) -> Tier:
+        best = self.best
+        for node in self.within() if best else ():
+            if not (best := min(best, node.best) if isinstance(node, _Node) else best):
+                break
+        return best
 
     @cached_property
     def holds_any(self) -> bool:
         nodes = (node for node in self.within() if isinstance(node, _Node))
-        return self.holds_own or any(node.foreign or node.has_readable_weights for node in nodes)
+        return self.best_held < Tier.UNREAD or any(node.foreign or node.has_readable_weights for node in nodes)
 
     def remarks(self) -> Iterator[FileGroup | NotChecked]:
-        if unchecked := self.only_elsewhere():
-            reason = f"its weights are not in finished safetensors files: {listed(unchecked)}"
+        skipped = {name for name in self.unread if self.scope.leaves_out(os.path.join(self.path, name))}
+        unchecked = [name for name in self.only_elsewhere() if name not in skipped]
+        for name in sorted(self.unread.keys() - unchecked[:3], key=natural):  # those three are named below
+            reason = SKIPPED if name in skipped else f"it is {self.unread[name]}, which is not read"
+            yield NotChecked(path=os.path.join(self.path, name), reason=reason, blocking=False)
+        if unchecked:
+            described = [f"{name} ({self.unread[name]})" for name in unchecked]
+            reason = f"its weights are only in files that are not read: {listed(described)}"
             gap = NotChecked(path=self.path, reason=reason, blocking=True)
             yield FileGroup(self.storage, self.path, not_checked=(gap,))
             return
-        yield from self.left_out()
         yield from self.absent_components()
         if self.is_save() and not self.holds_any and not any(isinstance(node, NotChecked) for node in self.within()):
             rest = f"only {listed(self.names)}" if self.names else "nor any other file"
@@ -161,13 +178,13 @@ class _Node:
         return marked and not self.is_code
 
     def only_elsewhere(self) -> list[str]:
-        """Lists its files whose weights are in no finished safetensors file, and cannot be read."""
+        """Lists its files that cannot be read, and whose weights are in none that can."""
         if self.ancestors and (model := self.ancestors[-1]).name.startswith(saves.HUB_MODEL) and not model.holds_any:
-            return self.others
-        if self.foreign and not self.has_own and not self.is_covered:
+            return list(self.unread)
+        if self.foreign and not self.is_covered(Tier.UNREAD):
             return self.foreign
-        downloads = (name for name in self.foreign if is_safetensors_name(os.path.splitext(name)[0]))
-        return [name for name in downloads if os.path.splitext(name)[0] not in self.names]
+        finished = {name: os.path.splitext(name)[0] for name in self.foreign if saves.UNFINISHED.fullmatch(name)}
+        return [name for name, twin in finished.items() if is_checkpoint_name(twin) and twin not in self.names]
 
     def absent_components(self) -> Iterator[FileGroup]:
         """A caller may supply a component of a pipeline from elsewhere, so an absent one is only a warning."""
@@ -181,30 +198,23 @@ class _Node:
                 finding = MISSING_WEIGHTS.finding(problem, path, severity="warning")
                 yield FileGroup(self.storage, path, findings=(finding,))
 
-    @cached_property
-    def is_covered(self) -> bool:
-        """Whether its weights of other formats belong to a checkpoint that has safetensors too, as `onnx/` does."""
-        if any(map(saves.LOADED_AS_A_MODEL.fullmatch, self.foreign)):
-            return False
-        if (
-            self.is_marked
-            and saves.PIPELINE_INDEX not in self.names
-            and not saves.FOLDER_OF_EXPORTS.fullmatch(self.name)
-        ):
-            return False
-        if self.holds_own:
-            return True
-        nearest = next((node for node in (self, *reversed(self.ancestors)) if node.has_own or node.is_save()), None)
-        return nearest is not None and nearest.holds_own
+    def is_covered(self, tier: Tier) -> bool:
+        """Whether its files of this tier belong to a checkpoint that has weights of an earlier one, as `onnx/` does."""
+        if tier not in self.covered:
+            self.covered[tier] = self.best < tier or (not self.stands_alone and self.best_around() < tier)
+        return self.covered[tier]
 
-    def left_out(self) -> Iterator[NotChecked]:
-        for name in self.others:
-            reason = "an unfinished download" if saves.UNFINISHED.fullmatch(name) else "not in the safetensors format"
-            yield NotChecked(path=os.path.join(self.path, name), reason=reason, blocking=False)
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it is the folder of a model or a save, whose weights are its own."""
+        is_a_part = saves.PIPELINE_INDEX in self.names or saves.FOLDER_OF_EXPORTS.fullmatch(self.name)
+        is_loaded = any(map(saves.LOADED_AS_A_MODEL.fullmatch, (*self.foreign, *self.readable)))
+        return is_loaded or (self.is_marked and not is_a_part)
 
-
-def _is_in_another_format(name: str) -> bool:
-    return not is_checkpoint_name(name) and bool(saves.OTHER_FORMAT.fullmatch(name) or saves.UNFINISHED.fullmatch(name))
+    def best_around(self) -> Tier:
+        """Gives the best tier below it, or in the nearest folder above it that is a checkpoint."""
+        around = (node for node in reversed(self.ancestors) if node.best < Tier.UNREAD or node.is_save())
+        return min(self.best_held, self.best_held if self.is_save() else next(around, self).best_held)
 
 
 def _may_be_weights(name: str) -> bool:

@@ -30,6 +30,9 @@ PATH = click.Path(readable=False)  # for the shell's completion; the job says wh
 paths = click.argument("paths", metavar="PATH...", type=PATH, nargs=-1, required=True)
 include = click.option("--include", metavar="GLOB", multiple=True, help="Only tensors whose names match. Repeatable.")
 exclude = click.option("--exclude", metavar="GLOB", multiple=True, help="Skip tensors whose names match. Repeatable.")
+skip_files = click.option(
+    "--skip-files", metavar="GLOB", multiple=True, help="Leave out files whose names or paths match. Repeatable."
+)
 device = click.option(
     "--device",
     type=click.Choice(devices.NAMES, case_sensitive=False),

@@ -25,6 +25,7 @@ from tensorcheck.reports import text
 @click.option("--stats", is_flag=True, help="Show each tensor's statistics. JSON always has them.")
 @options.include
 @options.exclude
+@options.skip_files
 @click.option("--header-only", is_flag=True, help="Check the files' structure, and read no values.")
 @policy.strict
 @policy.ignore
@@ -41,12 +42,13 @@ def scan(
     stats: bool,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
+    skip_files: tuple[str, ...],
     header_only: bool,
     config: str | None,
     no_config: bool,
     **settings: Any,
 ) -> int:
-    """Check safetensors and NumPy files, indexes, folders and URLs: every value, and every rule.
+    """Check weights files, indexes, folders and URLs: every value, and every rule.
 
     A PATH of - stands for a list of paths on standard input.
     """
@@ -68,7 +70,7 @@ def scan(
 
     def work(reader: Reader) -> ScanReport:
         with closing(Cache(job.cache)) as cache:
-            scanner = Scanner(reader, cache, Selection(include, exclude), decided, header_only)
+            scanner = Scanner(reader, cache, Selection(include, exclude, skip_files=skip_files), decided, header_only)
             checkpoints = scanner.scan_paths(inputs)
             return scanner.report(logged(checkpoints) if is_log else checkpoints, is_whole=on_github or not is_log)
 

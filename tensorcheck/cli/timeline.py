@@ -20,6 +20,7 @@ from tensorcheck.records.comparisons import TimelineReport
 @click.argument("run", type=options.PATH)
 @options.include
 @options.exclude
+@options.skip_files
 @policy.strict
 @policy.ignore
 @policy.config
@@ -30,6 +31,7 @@ def timeline(
     run: str,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
+    skip_files: tuple[str, ...],
     strict: bool | None,
     ignore: tuple[str, ...],
     config: str | None,
@@ -40,6 +42,8 @@ def timeline(
 
     def work(reader: Reader) -> TimelineReport:
         with closing(Cache(job.cache)) as cache:
-            return command.timeline(run, Scanner(reader, cache, Selection(include, exclude), decided))
+            return command.timeline(
+                run, Scanner(reader, cache, Selection(include, exclude, skip_files=skip_files), decided)
+            )
 
     return conclude(job.run([run], work, others={"the policy": decided.path}))

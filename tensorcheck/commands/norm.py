@@ -89,7 +89,7 @@ def _check(inputs: Combined, wanted: Norm) -> None:
         for tensor in file.tensors:
             wanted.layout(tensor)
             first = seen.setdefault(tensor.name, owner[file.path])
-            if first != owner[file.path] and file.format.names_tensors:
+            if first != owner[file.path] and file.header.names_tensors:
                 raise TensorcheckError(
                     f"{tensor.name} is in both {first} and {owner[file.path]}, so the total would count it twice; "
                     "name one checkpoint"

@@ -11,7 +11,8 @@ from tensorcheck.formats import safetensors
 from tensorcheck.formats.registry import read_header
 from tensorcheck.records.operators import NormReport
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.storage.files import is_binary, open_file
+from tensorcheck.storage.files import LOCAL, is_binary, open_file
+from tensorcheck.storage.neighbours import Neighbours
 from tensorcheck.storage.outputs import Abandoned, write_atomically
 
 MARK = {"tensorcheck": "norm"}
@@ -43,5 +44,5 @@ def norm_file(path: str | None, inputs: Sequence[str]) -> Iterator[Callable[[Nor
 
 def _holds_norms(path: str) -> bool:
     with contextlib.suppress(ReadError), open_file(path) as file:
-        return MARK.items() <= read_header(file, path)[1].metadata.items()
+        return MARK.items() <= read_header(file, path, Neighbours(LOCAL, path))[1].metadata.items()
     return False

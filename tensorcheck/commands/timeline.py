@@ -6,13 +6,13 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
-from tensorcheck.checkpoints.discover import discover_weights
-from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.load import Checkpoint
+from tensorcheck.checkpoints.discover import discover, not_weights
+from tensorcheck.checkpoints.group import FileGroup, Role
+from tensorcheck.checkpoints.load import Checkpoint, unless_read
 from tensorcheck.checkpoints.names.saves import is_training_state
 from tensorcheck.checkpoints.names.steps import role_of, save_of
 from tensorcheck.commands.scan.scanner import Scanner
@@ -40,7 +40,7 @@ class _Part(NamedTuple):
 
     @property
     def is_training_state(self) -> bool:
-        return is_training_state(self.role.rpartition("/")[2])
+        return self.group.role is not Role.WEIGHTS or is_training_state(self.role.rpartition("/")[2])
 
 
 @dataclass
@@ -54,7 +54,7 @@ def timeline(run: str, scanner: Scanner) -> TimelineReport:
     (storage, folder), gaps = locate(run), list[NotChecked]()
     if os.path.isfile(run) or (is_url(run) and not storage.is_folder(folder) and storage.exists(folder)):
         raise TensorcheckError(f"{folder} is a file; name the folder that holds a run's checkpoints")
-    groups = discover_weights([run], gaps, with_training_state=True)
+    groups = list(_of_the_run(discover([run], gaps, scanner.selection.skip_files), folder, gaps))
     history = _History(scanner.policy, saves := _saves(folder, groups))
     scanner.expect(groups)
     scanned = scanner.scan([part.group for save in saves for part in save.parts], is_url(run))
@@ -68,11 +68,21 @@ def timeline(run: str, scanner: Scanner) -> TimelineReport:
         went_first={label: history.norms_of(label) for label in history.went_first or ()},
         policy=scanner.policy.path,
         findings=tuple(finding for step in steps for finding in step.findings),
-        not_checked=(*history.gaps, *gaps, *scanner.selection.gaps()),
+        not_checked=(*history.gaps, *unless_read(gaps, scanner.companions), *scanner.selection.gaps()),
         strict=scanner.policy.strict,
         suppressed=add_up(history.suppressed),
         npu=scanner.reader.npu_report(),
     )
+
+
+def _of_the_run(groups: Iterable[FileGroup], run: str, gaps: list[NotChecked]) -> Iterator[FileGroup]:
+    """A copy counts if it lies in a save, as DeepSpeed's does, or is one, like `step-100.pt` by a final model."""
+    for group in groups:
+        is_in_a_save = group.role is Role.COPY and save_of(below(group.path, run))
+        if group.role in (Role.WEIGHTS, Role.STATE) or is_in_a_save:
+            yield group
+        else:
+            gaps.append(not_weights(group))
 
 
 def _saves(run: str, groups: Iterable[FileGroup]) -> list[_Save]:
@@ -90,12 +100,28 @@ def _saves(run: str, groups: Iterable[FileGroup]) -> list[_Save]:
             known.parts.append(part)
         else:
             others.append(_Save(group.path, None, [part]))
+    for whole in numbered.values():
+        if all(part.group.role is not Role.WEIGHTS for part in whole.parts):
+            whole.parts = [_as_weights(part) for part in whole.parts]
     if len(folders) > 1:
         raise TensorcheckError(f"{run} holds several runs; name one of {listed(sorted(folders))}")
     if not numbered and any(group.storage.exists(group.path) for save in others for _, group in save.parts):
         raise TensorcheckError(f"no checkpoint in {run} has a step in its name; `tensorcheck scan` checks any folder")
     by_epoch = all(epoch for epoch, _ in numbered) or len({step for _, step in numbered}) < len(numbered)
+    for other in [save for save in others if save.parts[0].group.role is Role.STATE]:
+        if owner := next((save for save in others if _is_beside(save, other)), None):
+            owner.parts += other.parts
+            others.remove(other)
     return [numbered[key] for key in sorted(numbered, key=lambda key: key if by_epoch else key[1:])] + others
+
+
+def _is_beside(weights: _Save, state: _Save) -> bool:
+    group = weights.parts[0].group
+    return group.role is Role.WEIGHTS and group.place[0] == state.parts[0].group.place[0]
+
+
+def _as_weights(part: _Part) -> _Part:
+    return part._replace(group=replace(part.group, role=Role.WEIGHTS)) if part.group.role is Role.COPY else part
 
 
 class _History:
@@ -172,8 +198,8 @@ class _History:
 
 def _learned(checkpoint: Checkpoint, report: CheckpointReport) -> Iterator[tuple[Tensor, float | None]]:
     """Gives each weight that the report has, with its norm."""
-    selected = {file.path: file.selected for file in checkpoint.files}
-    for file in report.files:
-        for tensor, found in zip(selected[file.path or ""], file.tensors, strict=True):
+    reports = {file.path: file.tensors for file in report.files}
+    for file in checkpoint.files:
+        for tensor, found in zip(file.selected, reports.get(file.path, ()), strict=False):
             if roles.is_learned(tensor):
                 yield tensor, math.nan if found.nan else math.inf if found.posinf or found.neginf else found.l2

@@ -8,6 +8,7 @@ from tensorcheck.checkpoints.combine import Combined
 from tensorcheck.checkpoints.load import CheckpointFile
 from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
 from tensorcheck.errors import TensorcheckError
+from tensorcheck.formats import npy
 from tensorcheck.formats.base import Format
 from tensorcheck.formats.registry import SNIFF_BYTES, format_named, format_of
 from tensorcheck.storage.files import open_file, same_file
@@ -44,7 +45,9 @@ class Output:
 
     def _check(self) -> None:
         source, target = self.source, self.target
-        if any(same_file(target, path) for path in (source, *(file.path for file in self.inputs.files))):
+        if any(
+            same_file(target, path) for path in (source, *(v.path for file in self.inputs.files for v in file.versions))
+        ):
             raise TensorcheckError(f"will not write over the input, {target}; give another name")
         (folder, name), (source_folder, source_name) = os.path.split(target), os.path.split(source)
         is_beside = same_file(folder or os.curdir, source_folder or os.curdir)
@@ -55,10 +58,9 @@ class Output:
             raise TensorcheckError(f"will not write {target} inside the input, {source}")
         for file in self.inputs.files:
             written = self.format_for(file)
-            if not written.write or (
-                written is not file.format and not written.names_tensors and len(file.tensors) > 1
-            ):
-                raise TensorcheckError(f"cannot write {file.path} as {written.name}; name a .safetensors file")
+            if not written.write or (written is npy.FORMAT and written is not file.format and len(file.tensors) > 1):
+                advice = "name it alone, and a .safetensors file" if self.is_folder else "name a .safetensors file"
+                raise TensorcheckError(f"cannot write {file.path} as {written.name}; {advice}")
             if not self.is_folder and os.path.isfile(target) and os.path.getsize(target):
                 with open_file(target) as existing:
                     if format_of(bytes(existing.read(0, SNIFF_BYTES))) is not written:

@@ -131,7 +131,8 @@ class Cache:
         identity = file.version.identity
         entry, places = self.shared.pop(identity, (None, None))
         must_read = False
-        if not entry or places != list(map(_place, file.tensors)):  # a tensor may go by its file's name
+        # A tensor may go by its file's name, and a link in another folder has other companions.
+        if not entry or places != list(map(_place, file.tensors)) or file.header.companions:
             entry = self._load(file)
             must_read = not entry.is_cached
         if (visits := self.visits.pop(identity, 0) - 1) > 0:
@@ -146,12 +147,21 @@ class Cache:
             entry.has_news = False
 
     def _load(self, file: CheckpointFile) -> CacheEntry:
-        if not (self.database and file.tensors and (label := file.version.label())):
+        if not (self.database and file.tensors and (label := _label(file))):
             return CacheEntry()
         stored = self.database.load(label)
         entry = CacheEntry.decode(*stored) if stored else CacheEntry()
         entry.is_wanted, entry.label, entry.is_cached = True, label, entry.covers(file.tensors)
         return entry
+
+
+def _label(file: CheckpointFile) -> tuple[str, str] | None:
+    """A change of any file that holds its values alters the stamp."""
+    labels = [label for version in file.versions if (label := version.label())]
+    if len(labels) < len(file.versions):
+        return None
+    (name, stamp), *others = labels
+    return name, "; ".join([stamp, *(" ".join(label) for label in others)])
 
 
 def _place(tensor: Tensor) -> Place:

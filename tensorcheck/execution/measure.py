@@ -15,12 +15,15 @@ from tensorcheck.formulas import statistics
 from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES
 from tensorcheck.records import Measurement, TensorReport
 from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
 from tensorcheck.storage.arrays import Array, Memory
 
 MAX_ROWS = 1 << 21  # in a tensor whose row norms are kept
 
 WantsRows = Callable[[Tensor], bool]
 Results = Iterator[tuple[Tile, Partial]]
+Measured = Iterator[tuple[Tensor, Measurement]]
+Aliases = dict[Tensor, list[Tensor]]
 
 
 def measure(
@@ -35,6 +38,24 @@ def measure(
 def ordered(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Sorts tensors as they are best read, since a device's task holds one dtype."""
     return sorted(tensors, key=lambda tensor: tensor.dtype.name)
+
+
+def distinct(tensors: Iterable[Tensor]) -> tuple[list[Tensor], Aliases]:
+    """Tied weights are the same view under several names. Gives the first of each, and the others by their first."""
+    firsts: dict[object, Tensor] = {}
+    aliases: Aliases = {}
+    for tensor in tensors:
+        view = tensor.dtype, tensor.shape, tensor.extents, roles.is_token_table(tensor)
+        if (first := firsts.setdefault(view, tensor)) is not tensor:
+            aliases.setdefault(first, []).append(tensor)
+    return list(firsts.values()), aliases
+
+
+def with_aliases(measured: Measured, aliases: Aliases) -> Measured:
+    for tensor, found in measured:
+        yield tensor, found
+        for alias in aliases.get(tensor, ()):
+            yield alias, replace(found, statistics=replace(found.statistics, name=alias.name))
 
 
 def task_bytes(device: Device, tensor: Tensor) -> int:

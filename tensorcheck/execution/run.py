@@ -121,8 +121,9 @@ class Reader:
         members = [source for source in sources if isinstance(source, Member)]
         damaged = {member for member in members if not self._is_intact(member)}
         self.confirm(dict.fromkeys([*sources, *(member.file for member in members)]) if members else sources)
-        spoiled = (part for part in parts if any(extent.source in damaged for extent in part.extents))
-        return list(dict.fromkeys(map(checksum_mismatch, spoiled))) if damaged else []
+        spoiled = ((part, extent.source) for part in parts for extent in part.extents if extent.source in damaged)
+        findings = (checksum_mismatch(part, source) for part, source in spoiled)
+        return list(dict.fromkeys(findings)) if damaged else []
 
     def confirm(self, sources: Iterable[Source]) -> None:
         """Raises ReadError if a file among the sources has changed."""

@@ -137,7 +137,7 @@ class Values:
         for tile in self.tiles:
             for tensor in tile.tensors:
                 source, offset, _, _ = tensor.extents[0]
-                if isinstance(source, Member) and not source.is_deflated:
+                if isinstance(source, Member) and not source.packing and len(source.head) < source.size:
                     offset += source.offset
                     source = source.file
                 for run in tile.runs() if source is file and tensor.is_dense and tile.length else ():

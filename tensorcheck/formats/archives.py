@@ -1,99 +1,175 @@
 """Zip archives, in which several formats keep their data. `zipfile` reads the directory, and we read the members."""
 
-import io
 import struct
 import zipfile
-import zlib
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from zlib_ng import zlib_ng
 
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Header, OpenFile
+from tensorcheck.formats.base import Header, damage
+from tensorcheck.formats.parts import Part
+from tensorcheck.packings import unpacker
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Member
 
-LOCAL_HEADER = struct.Struct("<26x2H")  # ends with the lengths of the name and the extra field, which follow it
-BUFFER_BYTES = 64 << 10
+MAGIC, DESCRIPTOR = b"PK\x03\x04", b"PK\x07\x08"  # begin a member's own header, and what follows its bytes
+LOCAL_HEADER = struct.Struct("<4s2x2H4x3L2H")
 MAX_RATIO = 1032  # no deflated byte stands for more
 MAX_DESCRIPTOR = 24  # bytes that may follow a member
-HEAD_BYTES = 256
-ENCRYPTED = 1  # of a member's flags
+SEARCH_BYTES = 4096  # for the descriptor after a small member
+STEP = 1 << 20
+ENCRYPTED, SIZE_FOLLOWS, UTF_8 = 1, 8, 0x800  # a member's flags
 
 
-def members(file: OpenFile, header: Header, peek: int) -> Iterator[tuple[str, Member, bytes]]:
-    """Gives each sound member's name, its place and its first `peek` bytes. The others become flaws of the header."""
-    stream = io.BufferedReader(_Stream(file), BUFFER_BYTES)
+class LocalHeader(NamedTuple):
+    """What comes before a member's name, its extra field and its bytes."""
+
+    magic: bytes
+    flags: int
+    method: int
+    crc: int
+    stored_size: int
+    size: int
+    name_length: int
+    extra_length: int
+
+    @classmethod
+    def of(cls, data: bytes | bytearray) -> "LocalHeader | None":
+        is_one = data.startswith(MAGIC) and len(data) >= LOCAL_HEADER.size
+        return cls._make(LOCAL_HEADER.unpack_from(data)) if is_one else None
+
+    @property
+    def length(self) -> int:
+        return LOCAL_HEADER.size + self.name_length + self.extra_length
+
+    def name_in(self, data: bytes | bytearray) -> str:
+        name = data[LOCAL_HEADER.size : LOCAL_HEADER.size + self.name_length]
+        return name.decode("utf-8" if self.flags & UTF_8 else "cp437", "replace")
+
+
+class Entry(NamedTuple):
+    """A member, of which `stored` is the form in the archive."""
+
+    name: str
+    stored: Part
+    size: int
+    is_deflated: bool
+    crc: int | None
+
+    def member(self, head: bytes = b"") -> Member:
+        return self.stored.member(self.size, "deflate" if self.is_deflated else None, self.crc, head)
+
+    def contents(self) -> Part | None:
+        """Gives its own bytes, or None if they cannot be inflated."""
+        return self.stored.unpacked("deflate") if self.is_deflated else self.stored
+
+    def start(self, size: int) -> bytes:
+        """Gives its first bytes, or fewer if they cannot be inflated."""
+        size = min(size, self.size)
+        if not self.is_deflated or not size:
+            return bytes(self.stored.read(0, size))
+        return unpacker("deflate").unpack(memoryview(self.stored.read(0, 2 * size + 1024)), size)[0]
+
+    def check(self) -> Iterator[Flaw]:
+        """Checks a member that holds no tensor. The others are checked as their values are read."""
+        if self.crc is None:
+            return
+        contents = self.contents()
+        if not contents or (contents.size, _crc(contents)) != (self.size, self.crc):
+            yield Flaw("checksum-mismatch", f"{self.name} does not have the CRC-32 that was saved with it")
+
+
+def entries(part: Part, header: Header) -> list[Entry] | None:
+    """Gives the sound members in their order, and the header a flaw for each other. None if the directory is lost."""
+    stream = part.stream()
     try:
         archive = zipfile.ZipFile(stream)
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
-        if zipfile.is_zipfile(stream):
-            header.flaws.append(damage(f"The archive's directory is damaged: {str(error)[:200]}"))
-        else:
-            problem = f"The file ends after {file.size:,} bytes, without the directory that closes a zip archive"
-            header.flaws.append(Flaw("truncated", problem))
-        return
-    if len(entries := archive.infolist()) > limits.MAX_ARRAYS:
+        if not _has_an_end(part):
+            return None
+        header.flaws.append(damage(f"The archive's directory is damaged: {str(error)[:200]}"))
+        return []
+    if len(listed := sorted(archive.infolist(), key=lambda info: info.header_offset)) > limits.MAX_ARRAYS:
         raise limits.beyond(limits.MAX_ARRAYS, "members of an archive")
-    end = 0
-    for entry in sorted(entries, key=lambda entry: entry.header_offset):
-        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or entry.flag_bits & ENCRYPTED:
-            raise ReadError(f"{entry.filename} is encrypted, or compressed by another method than deflate")
+    starts = (min(max(info.header_offset, 0), part.size) for info in listed)
+    spans = [
+        range(at, at + LOCAL_HEADER.size + 3 * len(info.orig_filename)) for at, info in zip(starts, listed, strict=True)
+    ]
+    found, end = [], 0
+    for info, data in zip(listed, part.read_each(spans), strict=True):
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & ENCRYPTED:
+            raise ReadError(f"{info.filename} is encrypted, or compressed by another method than deflate")
         try:
-            if entry.header_offset < end or archive.getinfo(entry.filename) is not entry:
+            if info.header_offset < end or archive.getinfo(info.filename) is not info:
                 raise ValueError("another member has the same name or the same bytes")
-            member, start = _member(file, stream, archive, entry, peek)
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, zlib.error) as error:
-            header.flaws.append(damage(f"The archive's member {entry.filename} is damaged: {str(error)[:200]}"))
+            entry = _entry(part, info, data)
+        except ValueError as error:
+            header.flaws.append(damage(f"The archive's member {info.filename} is damaged: {error}"))
             continue
-        end = member.offset + member.stored_size
-        if not entry.is_dir():
-            yield entry.filename, member, start
+        end = entry.stored.offset - part.offset + entry.stored.size
+        if not entry.name.endswith("/"):
+            found.append(entry)
     if not header.flaws and (unlisted := archive.start_dir - end) > MAX_DESCRIPTOR:  # `zipfile` takes no notice
         header.flaws.append(damage(f"The archive's directory leaves out its last {unlisted:,} bytes of members"))
+    return found
 
 
-def damage(problem: str, tensor: str | None = None) -> Flaw:
-    return Flaw("bad-header", problem, tensor, advice="The file was damaged. Fetch or save it again.")
+def cut_short(part: Part) -> Flaw:
+    return Flaw(
+        "truncated", f"The file ends after {part.size:,} bytes, without the directory that closes a zip archive"
+    )
 
 
-def _member(
-    file: OpenFile, stream: BinaryIO, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, peek: int
-) -> tuple[Member, bytes]:
-    archive.open(entry).close()  # which compares the member's own header with the directory
-    stream.seek(entry.header_offset)
-    offset = stream.seek(sum(LOCAL_HEADER.unpack(stream.read(LOCAL_HEADER.size))), io.SEEK_CUR)
-    size, stored_size, is_deflated = entry.file_size, entry.compress_size, entry.compress_type == zipfile.ZIP_DEFLATED
-    if offset + stored_size > file.size or size > stored_size * (MAX_RATIO if is_deflated else 1):
-        raise ValueError(f"the archive has no room for its {size:,} bytes")
-    start = stream.read(min(stored_size, 2 * peek))
-    if is_deflated:
-        start = zlib.decompressobj(-zlib.MAX_WBITS).decompress(start, peek)
-    start, source = start[: min(size, peek)], file.version
-    return Member(source.path, source, offset, stored_size, size, is_deflated, entry.CRC, start[:HEAD_BYTES]), start
+def salvage(part: Part, size_of: Callable[[str, Part], int | None]) -> Iterator[Entry]:
+    """Gives the whole members at the start of an archive that has no directory.
+
+    Their own headers need not give their sizes. So `size_of` is asked, with a name and all that follows it.
+    """
+    offset = 0
+    for _ in range(limits.MAX_ARRAYS):
+        data = part.read(offset, SEARCH_BYTES)
+        if not (own := LocalHeader.of(data)) or own.method != zipfile.ZIP_STORED:
+            return
+        name, rest = own.name_in(data), part.part(offset + own.length, part.size)
+        size, crc, descriptor = size_of(name, rest), own.crc, 0
+        if not own.flags & SIZE_FOLLOWS:
+            size = own.size if size is None else size
+        elif size is None:
+            size = rest.read(0, SEARCH_BYTES).find(DESCRIPTOR)
+        if not 0 <= size <= rest.size:
+            return
+        if own.flags & SIZE_FOLLOWS:
+            after = rest.read(size, MAX_DESCRIPTOR)
+            if not after.startswith(DESCRIPTOR) or len(after) < 8:
+                return
+            crc, descriptor = int.from_bytes(after[4:8], "little"), 16 if after.startswith(MAGIC, 16) else 24
+        yield Entry(name, rest.part(0, size), size, False, crc)
+        offset += own.length + size + descriptor
 
 
-class _Stream(io.RawIOBase):
-    """A file as `zipfile` reads it."""
+def _crc(part: Part) -> int:
+    crc = 0
+    for offset in range(0, part.size, STEP):
+        crc = zlib_ng.crc32(part.read(offset, STEP), crc)
+    return crc
 
-    def __init__(self, file: OpenFile) -> None:
-        self.file, self.position = file, 0
 
-    def readable(self) -> bool:
+def _has_an_end(part: Part) -> bool:
+    try:
+        return zipfile.is_zipfile(part.stream())
+    except zipfile.BadZipFile:  # about what the end says
         return True
 
-    def seekable(self) -> bool:
-        return True
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self.position, self.file.size)[whence]) < 0:
-            raise OSError("an offset lies before the start of the file")
-        self.position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        if len(buffer) > limits.MAX_DIRECTORY_BYTES:  # nothing else is read in such a piece
-            raise limits.beyond(limits.MAX_DIRECTORY_BYTES, "bytes in an archive's directory")
-        data = self.file.read(self.position, len(buffer))
-        buffer[: len(data)], self.position = data, self.position + len(data)
-        return len(data)
+def _entry(part: Part, info: zipfile.ZipInfo, data: bytes | bytearray) -> Entry:
+    own = LocalHeader.of(data)
+    if not own or own.name_in(data) != info.orig_filename:
+        raise ValueError("its own header disagrees with the directory")
+    stored = part.part(info.header_offset + own.length, info.compress_size)
+    is_deflated = info.compress_type == zipfile.ZIP_DEFLATED
+    if stored.size < info.compress_size or info.file_size > stored.size * (MAX_RATIO if is_deflated else 1):
+        raise ValueError(f"the archive has no room for its {info.file_size:,} bytes")
+    return Entry(info.filename, stored, info.file_size, is_deflated, info.CRC)

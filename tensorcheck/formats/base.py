@@ -1,6 +1,8 @@
 """What a format is given, and what it gives."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol
 
@@ -14,7 +16,8 @@ Data = Callable[[Tensor], Iterable["ReadableBuffer"]]  # gives a tensor's values
 
 
 class OpenFile(Protocol):
-    size: int
+    @property
+    def size(self) -> int: ...
 
     @property
     def version(self) -> Source:
@@ -23,11 +26,30 @@ class OpenFile(Protocol):
     def read(self, offset: int, size: int) -> bytes | bytearray: ...
 
 
+class Folder(Protocol):
+    """Where a file lies, for a format that keeps its values in other files. Names are relative to it."""
+
+    def has(self, name: str) -> bool: ...
+
+    def names(self) -> list[str]:
+        """Lists its files, or none if it cannot be listed."""
+
+    def open(self, name: str) -> AbstractContextManager[OpenFile]:
+        """Raises ReadError if the file cannot be read, or is a link that leads out of the folder."""
+
+
 class Skipped(NamedTuple):
     """Something that a file holds, and that is not read."""
 
     reason: str  # which names it
     has_numbers: bool = False  # for certain, so that a verdict without them is incomplete
+
+
+class Parameter(NamedTuple):
+    """A weight for which a file holds an optimizer's state."""
+
+    prefix: str  # of the names of that state, such as `state.3`
+    name: str | None  # if the optimizer was told it
 
 
 @dataclass
@@ -38,12 +60,50 @@ class Header:
     metadata: dict[str, str] = field(default_factory=dict)
     flaws: list[Flaw] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    companions: list[Source] = field(default_factory=list)  # other files that hold its tensors' values or names
+    optimised: list[list[Parameter]] = field(default_factory=list)  # each group of an optimizer, in its order
+    world_sizes: dict[str, int] = field(default_factory=dict)  # how many ranks there are along each axis
+    names_tensors: bool = True  # or else a tensor takes its file's name
 
 
 class Format(NamedTuple):
     name: str
     suffixes: tuple[str, ...]
     recognises: Callable[[bytes], bool]  # by a file's first bytes
-    read: Callable[[OpenFile, bytes], Header]  # which is given those too, and raises ReadError past a limit
+    read: Callable[[OpenFile, bytes, Folder], Header]  # which is given those too, and raises ReadError past a limit
     write: Callable[[BinaryIO, Sequence[Tensor], Data, Mapping[str, str]], None] | None = None  # with metadata
-    names_tensors: bool = True  # or else a tensor takes its file's name
+    is_pickled: bool = False  # so that tensors may share their bytes, and training state may lie among the weights
+
+
+def stem_of(file: OpenFile) -> str:
+    """Gives the name of a tensor that has none of its own."""
+    return os.path.splitext(os.path.basename(file.version.path or ""))[0]
+
+
+def damage(problem: str, tensor: str | None = None) -> Flaw:
+    return Flaw("bad-header", problem, tensor, advice="The file was damaged. Fetch or save it again.")
+
+
+def first_member(start: bytes) -> bytes:
+    """Gives the name of the member with which a file begins, if it is a zip archive."""
+    return start[30 : 30 + int.from_bytes(start[26:28], "little")] if start.startswith(b"PK\x03\x04") else b""
+
+
+class Names:
+    """Tells apart tensors that a file gives one name."""
+
+    def __init__(self) -> None:
+        self.uses: dict[str, int] = {}
+
+    def unique(self, name: str) -> str:
+        while name in self.uses:
+            self.uses[name] += 1
+            name = f"{name}#{self.uses[name]}"
+        self.uses[name] = 1
+        return name
+
+
+def leads_out(name: str) -> bool:
+    """Whether a path that a file gives is anything but that of a file in its folder or below, on any system."""
+    steps = name.replace("\\", "/").split("/")
+    return not name.isprintable() or ":" in steps[0] or ".." in steps or not steps[0] or steps[-1] in ("", ".")

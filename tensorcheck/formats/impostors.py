@@ -1,9 +1,10 @@
 """Names the files that turn up in place of a checkpoint."""
 
 import re
+from collections.abc import Sequence
 
 # The first bytes, what such a file is, and how it usually came to be there.
-SIGNATURES = (
+NOT_WEIGHTS = (
     (rb"\Z", "an empty file", "a save or a download stopped before its first byte"),
     (rb"\0+\Z", "a file that begins with nothing but zero bytes", "its space was reserved and never written"),
     (rb"version https://git-lfs", "a Git LFS pointer", "`git lfs pull` fetches the weights"),
@@ -14,6 +15,8 @@ SIGNATURES = (
     ),
     (rb"\s*<(\?xml|Error)", "an XML document", "a storage service's error reply was saved"),
     (rb'\s*(\{\s*["}]|\[\s*["{\]])', "JSON text", "a server's error reply was saved, or this is a config or index"),
+)
+OTHER_FORMATS = (
     (rb"PK\x03\x04", "a zip archive", "torch.save and numpy.savez write these"),
     (rb"\x80[\x02-\x05]", "a pickle", "older versions of torch.save write these"),
     (rb"GGUF", "a GGUF file", "llama.cpp reads these"),
@@ -23,7 +26,7 @@ SIGNATURES = (
 )
 
 
-def identify(start: bytes) -> str | None:
+def identify(start: bytes, signatures: Sequence[tuple[bytes, str, str]] = NOT_WEIGHTS + OTHER_FORMATS) -> str | None:
     """What a file that begins with these bytes is, if it is a known kind."""
     start = start.removeprefix(b"\xef\xbb\xbf") or start
-    return next((f"{kind} ({cause})" for pattern, kind, cause in SIGNATURES if re.match(pattern, start)), None)
+    return next((f"{kind} ({cause})" for pattern, kind, cause in signatures if re.match(pattern, start)), None)

@@ -1,6 +1,9 @@
 """How much a header or an index may hold. A file past a limit may be sound, so it is refused and not failed."""
 
+from collections.abc import Iterable
+
 from tensorcheck.errors import ReadError
+from tensorcheck.records.tensors import Tensor
 
 MAX_TENSORS = 1_000_000
 MAX_RANK = 128
@@ -8,12 +11,28 @@ MAX_ITEMS = 12 * MAX_TENSORS  # in a header's objects and arrays together
 MAX_INDEX_BYTES = 200_000_000
 MAX_ARRAYS = 200_000  # in a NumPy file or an archive, where each has a header of its own
 MAX_DIRECTORY_BYTES = 20_000_000
+MAX_UNPACKED_BYTES = 32_000_000  # of a pickle that is deflated, or that lies in another as text
+MAX_PICKLE_BYTES = 64_000_000  # but for its large strings and arrays
+MAX_STEPS = 2_500_000  # opcodes of a pickle
+MAX_METADATA_SCALE = 10  # a distributed save may have both limits once for each rank, up to this
+MAX_FIELDS = 1_000_000  # of a protobuf
+MAX_NESTING = 200
+MAX_REVISITS = 250_000  # of a pickle's objects, through shared references
+MAX_NAME_CHARACTERS = 64_000_000  # in all the names that are made up for a pickle's objects
+MAX_VIEWED_BYTES, MAX_VIEWS = 1_000_000_000, 100  # of values, beyond so many times the size of their files
 SLICE_BYTES = 1 << 20
 PLAIN = bytes(set(range(256)) - set(b'",[{'))
 
 
 def beyond(limit: int, what: str) -> ReadError:
     return ReadError(f"it is past tensorcheck's limit of {limit:,} {what}")
+
+
+def check_views(tensors: Iterable[Tensor], stored: int) -> None:
+    """Views that overlap, or have a stride of 0, let a small file stand for any number of values."""
+    limit = MAX_VIEWED_BYTES + MAX_VIEWS * stored
+    if sum(tensor.size for tensor in tensors if tensor.is_readable) > limit:
+        raise beyond(limit, f"bytes of values in {stored:,} bytes of files")
 
 
 def check_header(data: bytes | bytearray) -> None:

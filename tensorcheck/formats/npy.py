@@ -2,7 +2,6 @@
 
 import io
 import math
-import os
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ from tensorcheck.dtypes import BF16, dtype_named
 from tensorcheck.encodings.byte_order import BigEndian
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Data, Format, Header, OpenFile, Skipped
+from tensorcheck.formats.base import Data, Folder, Format, Header, OpenFile, Skipped, stem_of
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Source, Tensor
 from tensorcheck.words import counted
@@ -25,9 +24,9 @@ IGNORED_TAIL = "numpy.load ignores them, but a resumed download may have appende
 _filters = threading.Lock()  # those of `warnings` belong to all threads
 
 
-def read_file(file: OpenFile, start: bytes) -> Header:
-    header, offset = Header(), 0
-    stem = os.path.splitext(os.path.basename(file.version.path or ""))[0]
+def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
+    header, offset = Header(names_tensors=False), 0
+    stem = stem_of(file)
     while offset < file.size:
         if not (text := file.read(offset, MAX_HEADER_BYTES)).startswith(MAGIC[: len(text)]):
             problem = f"The file goes on for {counted(file.size - offset, 'byte')} after its last array"
@@ -94,4 +93,4 @@ def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mappin
         out.writelines(data(tensor))
 
 
-FORMAT = Format("a .npy file", (".npy",), lambda start: start.startswith(MAGIC), read_file, write, names_tensors=False)
+FORMAT = Format("a .npy file", (".npy",), lambda start: start.startswith(MAGIC), read_file, write)

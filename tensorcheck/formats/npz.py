@@ -1,36 +1,38 @@
 """NumPy's .npz format: a zip archive of .npy files, each plain or deflated."""
 
-from binascii import crc32
 from collections.abc import Mapping, Sequence
 from typing import BinaryIO, cast
 
 from tensorcheck.formats import npy
-from tensorcheck.formats.base import Data, Format, Header, OpenFile, Skipped
+from tensorcheck.formats.base import Data, Folder, Format, Header, OpenFile, Skipped, damage, first_member
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Tensor
 
-NAME_LENGTH, NAME = slice(26, 28), 30  # in the header of an archive's first member
+HEAD_BYTES = 256  # of a member, which hold the header of most arrays
 
 
 def recognises(start: bytes) -> bool:
-    name = start[NAME : NAME + int.from_bytes(start[NAME_LENGTH], "little")]
-    return start.startswith(b"PK\x03\x04") and name.endswith(b".npy")
+    return first_member(start).endswith(b".npy")
 
 
-def read_file(file: OpenFile, start: bytes) -> Header:
+def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     from tensorcheck.formats import archives
+    from tensorcheck.formats.parts import Part, for_each
 
-    header = Header()
-    for name, member, text in archives.members(file, header, npy.MAX_HEADER_BYTES):
-        tensors = len(header.tensors)
+    header, whole = Header(), Part.whole(file)
+    if (entries := archives.entries(whole, header)) is None:
+        return Header(flaws=[archives.cut_short(whole)])
+    texts = for_each(file, lambda entry: entry.start(npy.MAX_HEADER_BYTES), entries)
+    for entry, text in zip(entries, texts, strict=True):
+        tensors, name = len(header.tensors), entry.name.removesuffix(".npy")
         if text.startswith(npy.MAGIC):
-            npy.add_array(header, name.removesuffix(".npy"), text, member, 0, member.size)
-        elif name.endswith(".npy"):
-            header.flaws.append(archives.damage("It does not begin as an array does", name.removesuffix(".npy")))
+            npy.add_array(header, name, text, entry.member(text[:HEAD_BYTES]), 0, entry.size)
+        elif name != entry.name:
+            header.flaws.append(damage("It does not begin as an array does", name))
         else:
             header.skipped.append(Skipped(f"{name}: it is not an array"))
-        if len(header.tensors) == tensors and len(text) == member.size and crc32(text) != member.crc:
-            header.flaws.append(Flaw("checksum-mismatch", f"{name} does not have the CRC-32 that was saved with it"))
+        if len(header.tensors) == tensors and len(text) == entry.size:
+            header.flaws += entry.check()
     if not (header.tensors or header.flaws or header.skipped):
         header.flaws.append(Flaw("no-tensors", "The archive is well formed, but holds no arrays"))
     return header

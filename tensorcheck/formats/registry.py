@@ -1,31 +1,100 @@
 """Every format, and how a file's own is told."""
 
-from tensorcheck.formats import impostors, npy, npz, safetensors
-from tensorcheck.formats.base import Format, Header, OpenFile
+import os
+import re
+from collections.abc import Callable
+from importlib import import_module
+
+from tensorcheck.formats import foreign, impostors, npy, npz, safetensors
+from tensorcheck.formats.base import Folder, Format, Header, OpenFile, first_member
 from tensorcheck.records import Flaw
 
-SAFETENSORS = safetensors.FORMAT
-FORMATS = [npy.FORMAT, npz.FORMAT, SAFETENSORS]
 SNIFF_BYTES = 4096
+# Other programs use these suffixes too, so only the names that libraries give say what such a file must be.
+VAGUE_NAME = re.compile(
+    r"(?is)(?!(\w*pytorch_|adapter_(model|weights)|optimizer|scheduler|training_args)).*\.(bin|ckpt)"
+)
+TEXT_NAME = re.compile(r"(?s).*(\.zarray|_METADATA)")
+
+
+def _reader(module: str) -> Callable[[OpenFile, bytes, Folder], Header]:
+    """Imports it on first use, which keeps the start quick."""
+    return lambda *arguments: import_module(f"tensorcheck.formats.{module}").read_file(*arguments)
+
+
+def _begins(pattern: bytes) -> Callable[[bytes], bool]:
+    return lambda start: bool(re.match(pattern, start, re.DOTALL))
+
+
+_is_older_pytorch = _begins(
+    rb"(\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19|L119547037146038801333356L)"
+)
+
+SAFETENSORS = safetensors.FORMAT
+PYTORCH = Format(
+    "a PyTorch file",
+    (".pt", ".pth", ".bin", ".ckpt"),
+    lambda start: first_member(start).endswith(b"data.pkl") or _is_older_pytorch(start),
+    _reader("pytorch"),
+    is_pickled=True,
+)
+DISTRIBUTED = Format(
+    "the metadata of a distributed checkpoint",
+    (),
+    _begins(rb"\x80.{2,12}torch\.distributed\.checkpoint\.metadata.{1,4}Metadata"),
+    _reader("distributed"),
+    is_pickled=True,
+)
+PICKLE = Format(
+    "a pickle",
+    (".pdparams", ".pdopt", ".pdema"),
+    _begins(
+        rb"\x80[\x02\x03][c}\](X]|\x80[\x04\x05][\x95\x8c}\](]|[(}\]]*c[\w.]+\n[\w.]+\n|\([dl]p\d+\n|[}\]]q[\0\1][(XU]"
+    ),
+    _reader("plain_pickles"),
+    is_pickled=True,
+)
+ONNX = Format("an ONNX model", (".onnx",), _begins(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"), _reader("onnx"))
+PADDLE = Format("a .pdiparams file", (".pdiparams",), _begins(rb"\0{16}[\x02-\xff]\0\0\0\x08"), _reader("paddle"))
+FORMATS = [npy.FORMAT, npz.FORMAT, SAFETENSORS, PYTORCH, DISTRIBUTED, PICKLE, ONNX, PADDLE]
 
 
 def format_named(path: str) -> Format | None:
     """Gives the format that a file's suffix claims."""
-    return next((known for known in FORMATS if path.lower().endswith(known.suffixes)), None)
+    lower = path.lower()
+    return next((known for known in FORMATS if lower.endswith(known.suffixes)), None)
 
 
 def format_of(start: bytes) -> Format | None:
     return next((known for known in FORMATS if known.recognises(start)), None)
 
 
-def read_header(file: OpenFile, path: str) -> tuple[Format, Header]:
+def read_header(file: OpenFile, path: str, folder: Folder) -> tuple[Format, Header]:
     """A file is known by its first bytes, unless it is named as safetensors, whose loader goes by the suffix."""
     start, claimed = bytes(file.read(0, SNIFF_BYTES)), format_named(path)
-    found = SAFETENSORS if claimed is SAFETENSORS else format_of(start)
-    if found or not claimed:
-        return found or SAFETENSORS, (found or SAFETENSORS).read(file, start)
-    if claimed is npz.FORMAT and start.startswith(b"PK"):  # its first member need not be an array
-        return claimed, claimed.read(file, start)
+    if re.fullmatch(r"(__\d+)?\.metadata", os.path.basename(path)):
+        claimed = DISTRIBUTED
+    if found := SAFETENSORS if claimed is SAFETENSORS else format_of(start):
+        return found, found.read(file, start, folder)
+    if start.startswith(b"PK") and claimed in (npz.FORMAT, PYTORCH, None):  # its first member need not tell
+        return claimed or PYTORCH, (claimed or PYTORCH).read(file, start, folder)
+    if kind := other_kind(start, path):
+        raise foreign.refusal(kind)
+    if not claimed:
+        return SAFETENSORS, SAFETENSORS.read(file, start, folder)
     kind = impostors.identify(start)
     problem = f"This is {kind}" if kind else f"The file does not begin as {claimed.name} does, but with {start[:40]!r}"
     return claimed, Header(flaws=[Flaw("not-safetensors", problem, advice="Download or save the file again.")])
+
+
+def other_kind(start: bytes, path: str) -> str | None:
+    """Says what a file of a format that is not read is. A pointer or an error reply in its place is none."""
+    name = os.path.basename(path)
+    is_vague, is_blank = VAGUE_NAME.fullmatch(name), not start.strip(b"\0")
+    if TEXT_NAME.fullmatch(name):
+        return foreign.kind_named(path)
+    # Bare values may well begin with zeros, or as JSON does.
+    is_bare = is_vague and name.lower().endswith(".bin") and (is_blank or not start.isascii() or b"\0" in start)
+    if not is_bare and impostors.identify(start, impostors.NOT_WEIGHTS):
+        return None
+    return foreign.kind_of(start, path) or ("a file of an unknown format" if is_vague else None)

@@ -4,9 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tensorcheck.dtypes import DType
+
+# Old pickles hold bytes as the UTF-8 of their Latin-1 text. Protobuf's varints stand for integers of so many bytes.
+Packing = Literal["deflate", "text", "varint1", "varint2", "varint4", "varint8"]
 
 
 class Source:
@@ -21,16 +24,16 @@ class Source:
 
 @dataclass(frozen=True)
 class Member(Source):
-    """`size` bytes that take up `stored_size` bytes of an archive, from `offset` on."""
+    """`size` bytes that take up `stored_size` bytes of a file, from `offset` on, and are packed or have a checksum."""
 
     path: str | None
     file: Source = field(compare=False)
     offset: int
     stored_size: int
     size: int
-    is_deflated: bool
-    crc: int
-    head: bytes = field(default=b"", compare=False)  # its first bytes, which the CRC needs and no tensor may hold
+    packing: Packing | None
+    crc: int | None
+    head: bytes = b""  # as many of its first bytes as came with the header, and need not be read again
 
     @property
     def is_remote(self) -> bool:
@@ -68,6 +71,7 @@ class Tensor:
     extents: tuple[Extent, ...] = ()  # which together cover it once
     encoding: Encoding | None = None  # or None if the bytes are plain values of its dtype
     is_readable: bool = True  # unless its bytes are missing, or are another tensor's too
+    is_constant: bool = False  # if its file shows that it belongs to the model's code, and was not learned
 
     @property
     def count(self) -> int:

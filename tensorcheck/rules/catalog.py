@@ -28,6 +28,9 @@ def _rules(module: ModuleType) -> list[Rule]:
 
 _OF_SCAN = structure, shards, finiteness, magnitudes, holes, untrained, names, expectations, cast
 SCAN_RULES = {rule.name: rule for module in _OF_SCAN for rule in _rules(module)}
-DATA_RULES = {rule.name for module in (structure, finiteness) for rule in _rules(module)}  # the rest are for weights
+# The rules for what is not the model itself.
+DATA_RULES = {rule.name for module in (structure, shards, finiteness) for rule in _rules(module)}
+STATE_RULES = DATA_RULES | {rule.name for rule in _rules(magnitudes)}
+COPY_RULES = SCAN_RULES.keys() - {rule.name for module in (expectations, cast) for rule in _rules(module)}
 POLICY_RULES = SCAN_RULES | {rule.name: rule for rule in _rules(growth)}
 CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, growth, comparisons, operators)}

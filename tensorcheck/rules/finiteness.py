@@ -25,12 +25,16 @@ def nan(subject: Subject) -> Finding | None:
 INF = Rule(
     "inf",
     "error",
-    "Any +Inf or -Inf. Two uses are healthy, and give a note: -Inf in a mask, and a quantisation observer that has "
-    "seen no data, whose `min_val` is all +Inf or whose `max_val` is all -Inf.",
+    "Any +Inf or -Inf. These uses are healthy, and give a note: -Inf in a mask; a constant of a graph or a module that "
+    "fills or masks; one number of bookkeeping, such as a best score or a loss; a bound for clipping, such as "
+    "`input_min`; and a quantisation observer that has seen no data, whose `min_val` is all +Inf or whose `max_val` is "
+    "all -Inf.",
     "A value overflowed, in training or in a cast to a narrower dtype. Go back to an earlier checkpoint, or convert "
     "to a dtype with more range.",
 )
 IN_MASK = "Masks and fill values hold -Inf on purpose, so there is nothing to do."
+IN_BOOKKEEPING = "A score starts this way, and no weight depends on it."
+IN_BOUND = "It means that nothing is clipped on this side, so there is nothing to do."
 IN_OBSERVER = "A quantisation observer starts this way. Calibrate it if it is meant to be used."
 
 
@@ -45,6 +49,12 @@ def inf(subject: Subject) -> Finding | None:
     }
     if _is_unused_observer(found):
         excuse = IN_OBSERVER
+    elif roles.is_bookkeeping(subject.tensor):
+        excuse = IN_BOOKKEEPING
+    elif roles.is_bound(subject.tensor):
+        excuse = IN_BOUND
+    elif subject.is_fill and (found.count == 1 or not found.posinf):
+        excuse = IN_MASK
     elif roles.is_mask(subject.tensor):
         excuse = None if found.posinf else IN_MASK
         del signs["-Inf" if found.posinf else "+Inf"]
@@ -57,7 +67,10 @@ def inf(subject: Subject) -> Finding | None:
 def may_hold_inf(tensor: Tensor, has_posinf: bool, has_neginf: bool) -> bool:
     """Whether these infinities are of a healthy use, for a command that has not counted them."""
     last = tensor.name.rpartition(".")[2]
-    return (not has_posinf and (roles.is_mask(tensor) or last == "max_val")) or (not has_neginf and last == "min_val")
+    if roles.is_bookkeeping(tensor) or roles.is_bound(tensor) or (tensor.is_constant and tensor.count == 1):
+        return True
+    is_mask = roles.is_mask(tensor) or tensor.is_constant
+    return (not has_posinf and (is_mask or last == "max_val")) or (not has_neginf and last == "min_val")
 
 
 def _is_unused_observer(found: TensorReport) -> bool:

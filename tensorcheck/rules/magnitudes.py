@@ -15,8 +15,8 @@ ERROR_ABOVE = Threshold("error-above", 1e30, "the magnitude above which it is an
 HUGE_VALUE = Rule(
     "huge-value",
     "warning",
-    "Magnitudes that no training gives. Past the second threshold it is an error. Integers, masks, counters and E8M0 "
-    "scales are exempt, and a variance is judged by its root.",
+    "Magnitudes that no training gives. Past the second threshold it is an error. Integers, masks, fill values, "
+    "counters, bookkeeping and E8M0 scales are exempt, and a variance is judged by its root.",
     "Memory was saved before it was initialised, a bit flipped, or training is diverging. Compare with an earlier "
     "checkpoint or another copy, and check that every weight was loaded before the save.",
     (WARNING_ABOVE, ERROR_ABOVE),
@@ -32,7 +32,7 @@ def huge_value(subject: Subject) -> Finding | None:
     if roles.is_variance(tensor):
         limit, fatal = limit * limit, fatal * fatal
     exempt = tensor.dtype.is_integer or tensor.dtype is F8_E8M0 or roles.is_mask(tensor) or roles.is_counter(tensor)
-    if peak <= limit or exempt:
+    if peak <= limit or exempt or subject.is_fill or roles.is_bookkeeping(tensor) or roles.is_bound(tensor):
         return None
     where = subject.beyond(limit := fatal if peak > fatal else limit)
     what, more = f"{counted(where.number, 'magnitude')} over {limit:g}", f"; the largest is {number(peak)}"
@@ -53,7 +53,7 @@ SATURATED = Rule(
 
 @each_tensor
 def saturated(subject: Subject) -> Finding | None:
-    if subject.tensor.dtype is not F16 or subject.peak < 65504 or roles.is_mask(subject.tensor):
+    if subject.tensor.dtype is not F16 or subject.peak < 65504 or roles.is_mask(subject.tensor) or subject.is_fill:
         return None
     if (where := subject.magnitudes(65504)).number < subject.limit(MIN_COUNT):
         return None

@@ -20,7 +20,7 @@ WRAPPER_PREFIX = Rule(
 
 @each_checkpoint
 def wrapper_prefix(contents: Contents) -> Iterator[Finding]:
-    names = contents.tensors
+    names = () if contents.is_of_one_rank else contents.tensors
     if compiled := [name for name in names if "_orig_mod." in name]:
         problem = f"`_orig_mod.` is in {len(compiled):,} of {len(names):,} names, such as {compiled[0]}"
         yield contents.finding(WRAPPER_PREFIX, problem)

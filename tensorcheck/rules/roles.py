@@ -23,6 +23,12 @@ _LORA_B = re.compile(r"(?i)(^|[._])lora([._]b|[._]up|_linear_layer\.up|_embeddin
 _OPTIMIZER_STATE = re.compile(
     r"exp_avg|momentum(_buffer|\d*\Z)|square_avg|(^|[./])(momentum|optim(izer)?|opt_state|state[./]\d+)[./]"
 )
+_BOOKKEEPING = re.compile(r"(?i)(^|[./_])(best|worst)([./_]|\Z)|(^|[./_])(loss|kth_value)\Z")
+_BOUND = re.compile(r"(input|output|clip|clamp)_(min|max)\Z")
+_TRAINING_STATE = re.compile(
+    r"(?i)(^|\.)(\w*optim(izer)?s?(_?\d|_[gd]|_states?(_dict)?)?|(lr_)?schedulers?(_state_dict)?|(grad_|amp_|loss_)?scaler"
+    r"|callbacks|loops|\w*(rng|random)_states?)(\.|\Z)"
+)
 _COUNTER = re.compile(r"(?i)(^|[./_])(steps?|count(er)?|tracked|updates|averaged|seen|iterations?|epoch|seed)\Z")
 _SCALE = re.compile(r"(scales?(_inv|_2)?|absmax)\Z")
 _INDICES = re.compile(r"(ids?|idx|index|indices|labels|tokens)\Z")
@@ -61,13 +67,35 @@ def is_optimizer_state(tensor: Tensor) -> bool:
     return bool(_OPTIMIZER_STATE.search(tensor.name))
 
 
+def is_training_state(tensor: Tensor) -> bool:
+    """Whether a trainer keeps it beside the model: an optimizer's, a scheduler's, a callback's or a generator's."""
+    return bool(_TRAINING_STATE.search(tensor.name)) or is_optimizer_state(tensor) or is_bookkeeping(tensor)
+
+
+def is_bookkeeping(tensor: Tensor) -> bool:
+    """Whether it is one number such as the best score so far, which starts at Inf."""
+    name = tensor.name
+    return tensor.count == 1 and bool(_BOOKKEEPING.search(name) or name.startswith(("callbacks.", "lr_schedulers.")))
+
+
+def is_bound(tensor: Tensor) -> bool:
+    """Whether it is a bound for clipping, where Inf means that there is none."""
+    return tensor.count == 1 and bool(_BOUND.search(tensor.name))
+
+
 def is_learned(tensor: Tensor) -> bool:
-    """Tells weights from an optimizer's state, and from bookkeeping such as masks and integers."""
-    return not (tensor.dtype.is_integer or is_mask(tensor) or is_optimizer_state(tensor))
+    """Tells weights from the state of training, and from masks, constants and integers."""
+    is_fixed = tensor.dtype.is_integer or tensor.is_constant or is_mask(tensor) or is_bound(tensor)
+    return not (is_fixed or is_training_state(tensor))
 
 
 def is_variance(tensor: Tensor) -> bool:
     return "running_var" in tensor.name or "exp_avg_sq" in tensor.name or "moving_variance" in tensor.name
+
+
+def is_statistic(tensor: Tensor) -> bool:
+    """Whether it is a running mean or variance, which no optimizer trains."""
+    return tensor.name.endswith(("running_mean", "running_var"))
 
 
 def is_counter(tensor: Tensor) -> bool:

@@ -19,7 +19,8 @@ MISSING_WEIGHTS = Rule(
 MISSING_SHARD = Rule(
     "missing-shard",
     "error",
-    "A shard that the index or the numbering calls for is absent.",
+    "A shard that the index or the numbering calls for is absent, or a rank's file, the `.metadata` of a distributed "
+    "save, or the external data of an ONNX model.",
     "A download, copy or save stopped early. Fetch what is missing, or save again.",
 )
 STALE_INDEX = Rule(

@@ -1,15 +1,16 @@
 """Rules about the file itself."""
 
 from tensorcheck.records import Finding, Flaw, Rule
-from tensorcheck.records.tensors import Tensor
+from tensorcheck.records.tensors import Member, Tensor
 
 TITLE = "Files"
 
 NOT_SAFETENSORS = Rule(
     "not-safetensors",
     "error",
-    "Another kind of file than its name says. An empty or all-zero file, a Git LFS pointer, a web page, a JSON error "
-    "reply, a pickle, a zip archive, GGUF and others are named as such.",
+    "A `*.safetensors` that holds anything else, or any weights file that holds no weights at all. An empty or "
+    "all-zero file, a Git LFS pointer, a web page, a JSON error reply, a pickle, a zip archive, GGUF and others are "
+    "named as such.",
     "Download or save the checkpoint again, or convert it to safetensors.",
 )
 TRUNCATED = Rule(
@@ -22,7 +23,8 @@ TRUNCATED = Rule(
 TRAILING_BYTES = Rule(
     "trailing-bytes",
     "error",
-    "Bytes after the last tensor. The tensors are still read. In a `.npy` file, which still loads, it is a warning.",
+    "Bytes after the last tensor. The tensors are still read. In a `.npy` file or a pickle, which still "
+    "loads, it is a warning.",
     "Loaders refuse such a file. A resumed download may have appended to it, or it was written over a longer one. "
     "Delete it, and fetch or save it again.",
 )
@@ -31,7 +33,8 @@ BAD_HEADER = Rule(
     "error",
     "Anything else for which the safetensors library refuses a file: invalid JSON, a header over 100 MB, an unknown "
     "dtype, a size that disagrees with the shape, gaps or overlaps. Also a repeated name, which it lets through. "
-    "In a NumPy file, a damaged header of an array, or a damaged directory of the archive.",
+    "In other formats, a damaged archive, pickle, protobuf or description of a tensor, or a path to a tensor's values "
+    "that leads out of the folder.",
     "The file was damaged, or written by a faulty tool. Fetch it again, or save it with safetensors.",
 )
 NO_TENSORS = Rule(
@@ -44,17 +47,29 @@ NO_TENSORS = Rule(
 CHECKSUM_MISMATCH = Rule(
     "checksum-mismatch",
     "error",
-    "A tensor whose bytes disagree with the CRC-32 that its archive holds for them, or cannot be inflated.",
+    "A tensor or a pickle whose bytes disagree with the CRC-32 that its archive holds for them, or cannot be inflated.",
     "The file was damaged after it was written. Fetch or save it again.",
+)
+UNSAFE_PICKLE = Rule(
+    "unsafe-pickle",
+    "error",
+    "A pickle that would run a program, evaluate code, or open a file or a socket when it is loaded. Other classes "
+    "that `torch.load(weights_only=True)` refuses give a note, by name. This is no malware scanner: it knows the "
+    "usual ways of doing harm, and a pass does not make a stranger's pickle safe to load.",
+    "Do not load it unless you know why it does that. Ask its source for safetensors.",
 )
 
 
 def finding_for(flaw: Flaw, path: str) -> Finding:
-    rule = next(rule for rule in globals().values() if isinstance(rule, Rule) and rule.name == flaw.rule)
+    from tensorcheck.rules.catalog import SCAN_RULES
+
+    rule = SCAN_RULES[flaw.rule]
     return rule.finding(flaw.problem, path, flaw.tensor, severity=flaw.severity, advice=flaw.advice)
 
 
-def checksum_mismatch(tensor: Tensor) -> Finding:
-    return CHECKSUM_MISMATCH.finding(
-        "Its bytes do not have the CRC-32 that was saved with them", tensor.path, tensor.name
-    )
+def checksum_mismatch(tensor: Tensor, member: Member) -> Finding:
+    if member.crc is None:
+        problem, advice = "Its bytes do not unpack to the values that its shape takes", CHECKSUM_MISMATCH.advice
+        return BAD_HEADER.finding(problem, member.path, tensor.name, advice=advice)
+    problem = "Its bytes do not have the CRC-32 that was saved with them"
+    return CHECKSUM_MISMATCH.finding(problem, member.path, tensor.name)

@@ -48,6 +48,12 @@ class Subject:
         """The largest finite magnitude."""
         return max(-(self.found.min or 0), self.found.max or 0)
 
+    @property
+    def is_fill(self) -> bool:
+        """Whether it is a constant of a model's code that fills or masks, as one value or with 0 or 1 beside it."""
+        found = self.found
+        return self.tensor.is_constant and (found.min == found.max or found.max in (0, 1))
+
     def limit(self, threshold: Threshold) -> float:
         return self.settings.limits.get(threshold, threshold.default)
 
@@ -92,6 +98,7 @@ class Contents(NamedTuple):
     config: Mapping[str, Any]  # the config.json that describes it
     reference: Mapping[str, Tensor] | None  # the selected tensors of what it should be like
     policy: "Policy"
+    is_of_one_rank: bool = False  # so that its tensors are pieces, under the names of a wrapper
 
     def finding(self, rule: Rule, problem: str, name: str | None = None, severity: Severity | None = None) -> Finding:
         path = self.tensors[name].path if name is not None and name in self.tensors else self.path

@@ -14,24 +14,27 @@ TITLE = "Weights that hold nothing"
 EMPTY_TENSOR = Rule(
     "empty-tensor",
     "error",
-    "A weight with no values, or a checkpoint in which no tensor has any. A marker such as `scaled_fp8` is fine.",
+    "A weight with no values, or a checkpoint in which no tensor has any. A marker such as `scaled_fp8` is fine, "
+    "and so is one rank's empty piece. A tensor that was saved from the meta device is a warning.",
     "The model was saved while ZeRO-3 or FSDP had it sharded. Gather the full state dict, and save again.",
 )
 
 
 @each_checkpoint
 def empty_tensor(contents: Contents) -> Iterator[Finding]:
+    if contents.is_of_one_rank:
+        return
     all_empty = contents.is_whole and all(0 in tensor.shape for tensor in contents.tensors.values())
     for tensor in contents.selected:
-        if 0 in tensor.shape and (all_empty or roles.is_weight(tensor)):
+        if 0 in tensor.shape and not tensor.is_constant and (all_empty or roles.is_weight(tensor)):
             yield contents.finding(EMPTY_TENSOR, "It has no values", tensor.name)
 
 
 CONSTANT_MATRIX = Rule(
     "constant-matrix",
     "warning",
-    "A matrix whose values are all the same. Masks are exempt, and so are quantisation scales unless they are zero. A "
-    "LoRA B matrix of zeros is left to `noop-adapter`.",
+    "A matrix whose values are all the same. Masks, a graph's constants and the state of training are exempt, and "
+    "so are quantisation scales unless they are zero. A LoRA B matrix of zeros is left to `noop-adapter`.",
     "The layer was never loaded or trained, or its bytes were never written. Check the log of the load that came "
     "before the save. If it is meant to start this way, ignore the rule for it.",
 )
@@ -41,6 +44,8 @@ CONSTANT_MATRIX = Rule(
 def constant_matrix(subject: Subject) -> Finding | None:
     tensor, found = subject.tensor, subject.found
     if found.min != found.max or found.nan or found.posinf or found.neginf or not found.count:
+        return None
+    if tensor.is_constant or roles.is_training_state(tensor):
         return None
     is_scale = roles.is_scale(tensor) or tensor.dtype is F8_E8M0
     if not roles.is_matrix(tensor) or roles.is_mask(tensor) or (is_scale if found.min else roles.is_lora_b(tensor)):
@@ -88,6 +93,8 @@ MAX_RANGES = 12
 @each_tensor
 def dead_rows(subject: Subject) -> Finding | None:
     if not (norms := subject.measured.row_norms):
+        return None
+    if roles.is_training_state(subject.tensor):
         return None
     ratio = subject.limit(RATIO)
     if not subject.found.nan and min(norms) >= ratio * max(norms):  # spares most tables the sort

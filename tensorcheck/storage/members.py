@@ -1,27 +1,27 @@
-"""Reads the members of zip archives, and checks their CRC-32 from the pieces that were read."""
+"""Reads the members of files, and checks their CRC-32 from the pieces that were read."""
 
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
+from tensorcheck.packings import MAX_VARINT_BYTES, Unpacker, unpacker
 from tensorcheck.records.tensors import Member
 from tensorcheck.storage.base import File
 
-STEP = 1 << 20  # bytes that are inflated at once
-REMOTE_STEP = 8 << 20  # of the compressed bytes, in one request
+STEP = 1 << 20  # bytes that are unpacked at once
+REMOTE_STEP = 8 << 20  # of the packed bytes, in one request
 FEED_BYTES = 64 << 10  # at once, since the decompressor keeps a copy of those that it has not used
 MAX_BOOKMARKS = 16  # of each kind in a member; one takes about 100 kB
 
 
 class Piece(NamedTuple):
-    """Bytes of a member that have been read. They have no CRC if they could not be inflated."""
+    """Bytes of a member that have been read. They have no CRC if they could not be unpacked."""
 
     offset: int
     size: int
@@ -29,18 +29,20 @@ class Piece(NamedTuple):
 
 
 def fill(file: File, member: Member, buffer: memoryview, offset: int) -> Piece:
-    """Fills the buffer. Past a break in a deflated member it gives zeros, and the member is then not intact."""
+    """Fills the buffer. Past a break in a packed member it gives zeros, and the member is then not intact."""
     if offset + len(buffer) <= len(member.head):
         buffer[:] = member.head[offset : offset + len(buffer)]
-    elif not member.is_deflated:
+    elif not member.packing:
         file.fill(buffer, member.offset + offset)
-    elif not _inflater(file.version.identity, member).fill(file, buffer, offset):
+    elif not _unpacking(file.version.identity, member).fill(file, buffer, offset):
         return Piece(offset, len(buffer), None)
     return Piece(offset, len(buffer), zlib_ng.crc32(buffer))
 
 
 def is_intact(member: Member, pieces: Iterable[Piece], read: Callable[[int, int], Piece]) -> bool:
     """Whether the member has its CRC. `read(offset, size)` supplies what the pieces leave out."""
+    if member.crc is None:
+        return all(piece.crc is not None for piece in pieces)
     ahead = sorted(pieces, key=lambda piece: (piece.offset, piece.size), reverse=True)
     crc = done = 0
     while done < member.size:
@@ -56,57 +58,60 @@ def is_intact(member: Member, pieces: Iterable[Piece], read: Callable[[int, int]
 
 @dataclass
 class _Cursor:
-    """The state of a decompressor that has taken and given so many bytes."""
+    """The state of an unpacker that has taken and given so many bytes."""
 
-    decompressor: Any
+    unpacker: Unpacker
     taken: int = 0
     given: int = 0
 
     def copy(self) -> "_Cursor":
-        return replace(self, decompressor=self.decompressor.copy())
+        return replace(self, unpacker=self.unpacker.copy())
 
 
-class _Inflater:
-    """A deflated member can only be read in order. So each read goes on from the nearest place where one has been."""
+class _Unpacking:
+    """A packed member can only be read in order. So each read goes on from the nearest place where one has been."""
 
     def __init__(self, member: Member) -> None:
+        assert member.packing
         self.member, self.lock, self.broken_at = member, threading.Lock(), member.size
-        self.bookmarks = [_Cursor(zlib_ng.decompressobj(-zlib_ng.MAX_WBITS))]  # spread over the member
+        self.bookmarks = [_Cursor(unpacker(member.packing))]  # spread over the member
         self.ends: deque[_Cursor] = deque(maxlen=MAX_BOOKMARKS)  # of the latest reads, since threads overtake
 
     def fill(self, file: File, buffer: memoryview, offset: int) -> bool:
-        """Says whether all of the bytes could be inflated."""
-        stop, compressed = offset + len(buffer), memoryview(b"")
+        """Says whether all of the bytes could be unpacked."""
+        stop, packed = offset + len(buffer), memoryview(b"")
         with self.lock:
             behind = (cursor for cursor in (*self.bookmarks, *self.ends) if cursor.given <= offset)
             cursor = max(behind, key=lambda cursor: cursor.given).copy()
             while (start := cursor.given) < min(stop, self.broken_at):
-                compressed = compressed or self._compressed(file, cursor.taken, stop - start)
+                if len(packed) < MAX_VARINT_BYTES:  # what is left may be a part of a value
+                    packed = self._packed(file, cursor.taken, stop - start)
                 most = min((offset if start < offset else stop) - start, STEP)
-                data, taken = self._inflate(cursor, compressed[:FEED_BYTES], most)
-                compressed = compressed[taken:]
+                data, taken = self._unpack(cursor, packed[:FEED_BYTES], most)
+                packed = packed[taken:]
                 if start >= offset:
                     buffer[start - offset : cursor.given - offset] = data
             if cursor.given >= stop:
                 self.ends.append(cursor)
-                return True
+                return not self._has_surplus(cursor)
         rest = buffer[max(cursor.given - offset, 0) :]
         rest[:] = bytes(len(rest))
         return False
 
-    def _compressed(self, file: File, taken: int, wanted: int) -> memoryview:
-        """Reads about as many compressed bytes as give the wanted ones."""
+    def _has_surplus(self, cursor: _Cursor) -> bool:
+        """Whether it holds more values than it should. A deflated stream goes on with its own ending."""
+        member = self.member
+        return member.packing != "deflate" and cursor.given == member.size and cursor.taken < member.stored_size
+
+    def _packed(self, file: File, taken: int, wanted: int) -> memoryview:
+        """Reads about as many packed bytes as give the wanted ones."""
         member = self.member
         size = min(wanted * member.stored_size // member.size + 4096, REMOTE_STEP if file.version.is_remote else STEP)
         return memoryview(file.read(member.offset + taken, min(size, member.stored_size - taken)))
 
-    def _inflate(self, cursor: _Cursor, compressed: memoryview, most: int) -> tuple[bytes, int]:
+    def _unpack(self, cursor: _Cursor, packed: memoryview, most: int) -> tuple[bytes, int]:
         """Moves the cursor on, and gives the bytes that came out and the number that went in."""
-        data, taken, decompressor = b"", 0, cursor.decompressor
-        with suppress(zlib_ng.error):  # type: ignore[arg-type]  # its stub has it as an instance
-            if not decompressor.eof:
-                data = decompressor.decompress(compressed, most)
-                taken = len(compressed) - len(decompressor.unconsumed_tail)
+        data, taken = cursor.unpacker.unpack(packed, most)
         cursor.taken, cursor.given = cursor.taken + taken, cursor.given + len(data)
         if not data and not taken:
             self.broken_at = cursor.given
@@ -116,9 +121,9 @@ class _Inflater:
 
 
 @lru_cache(8)
-def _inflater(file: Hashable, member: Member) -> _Inflater:
+def _unpacking(file: Hashable, member: Member) -> _Unpacking:
     """The tasks of one process share it, though each has its own copy of the member's record."""
-    return _Inflater(member)
+    return _Unpacking(member)
 
 
-os.register_at_fork(after_in_child=_inflater.cache_clear)  # another thread may hold a lock
+os.register_at_fork(after_in_child=_unpacking.cache_clear)  # another thread may hold a lock

@@ -86,7 +86,7 @@ def test_a_tensor_in_boxes_of_either_order(version_of, data, shape):
 def test_a_deflated_member_in_any_order_has_its_bytes_and_its_crc(version_of, deflated, spans):
     plain, packed, crc = deflated
     version = version_of(packed)
-    member = Member(version.path, version, 0, len(packed), len(plain), True, crc)
+    member = Member(version.path, version, 0, len(packed), len(plain), "deflate", crc)
     tensor = Tensor("x", U8, (len(plain),), (Extent(member, 0),))
     with Values() as values:
         for first, count in spans:
@@ -99,7 +99,7 @@ def test_a_deflated_member_in_any_order_has_its_bytes_and_its_crc(version_of, de
 
         assert members.is_intact(member, pieces, read)
         assert not members.is_intact(
-            Member(version.path, version, 0, len(packed), len(plain), True, ~crc), pieces, read
+            Member(version.path, version, 0, len(packed), len(plain), "deflate", ~crc), pieces, read
         )
 
 

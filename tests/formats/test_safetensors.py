@@ -22,7 +22,7 @@ GOOD = pack({"a": weights((4, 4)), "b": weights(8, "BF16"), "c": weights(3, "U8"
 
 def layout_of(content):
     file = SimpleNamespace(read=lambda offset, size: content[offset : offset + size], size=len(content), version=None)
-    return read_header(file, "model.safetensors")[1]
+    return read_header(file, "model.safetensors", None)[1]
 
 
 def unreadable(layout):

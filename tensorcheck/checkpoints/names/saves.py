@@ -2,23 +2,30 @@
 
 import re
 
+from tensorcheck.formats import foreign
+
 
 def _pattern(text: str) -> re.Pattern[str]:
     return re.compile(text, re.IGNORECASE | re.DOTALL)
 
 
 # Each is matched against the whole name of a file.
-OTHER_FORMAT = _pattern(
-    r".*\.(pt|pth|bin|ckpt|gguf|ggml|h5|keras|msgpack|onnx|tflite|nemo|pdparams|distcp|ocdbt|data-\d+-of-\d+)"
-    r"|.*model.*\.pkl|.*\.(pt|pth|ckpt)\.tar"
-)
-UNFINISHED = _pattern(r".*\.safetensors\.(part|partial|tmp|crdownload|download|aria2)|.*\.incomplete")
+OTHER_FORMAT = _pattern(rf".*({foreign.ENDINGS}|(model|random_states).*\.pkl)")  # as far as the name tells
+_WEIGHTS = r"\.(safetensors|sft|pt|pth|bin|ckpt|onnx|gguf|pdparams|npz|distcp|metadata)"
+UNFINISHED = _pattern(rf".*{_WEIGHTS}\.(part|partial|filepart|tmp|temp|crdownload|download|aria2)|.*\.incomplete")
+LEFTOVER = _pattern(rf".*{_WEIGHTS}(~|[._-]?part[._-]?\w+|\.(\d+|gz|zst|xz|bz2|lz4|zip|7z|bak|backup|old|orig|enc))")
 TRAINING_STATE = _pattern(
-    r"(optim(izer)?|scheduler|scaler|sampler|rng_state|random_states|training_args|ema_state)[._-].*"
-    r"|.*optim_states\.pt"
+    r"(optim(izer)?|(lr_)?scheduler|scaler|sampler|rng_state|random_states|ema_state|(training_)?args|hparams)[._-].*"
+    r"|.*optim_states\.pt|distrib_optim\.pt|common\.pt|extra_state_.*\.pt|.*\.pdopt"
 )
 # Outside the folder of a model or a save, these are more often data than weights.
-DATA = _pattern(r"(?!.*(model|weight|adapter|lora|checkpoint|ckpt|ggml|params\.np)).*\.(bin|npy|npz|incomplete)")
+_SAYS_WEIGHTS = r".*(model|weight|adapter|lora|checkpoint|ckpt|ggml|consolidated|params\.np)"
+DATA = _pattern(rf"(?!{_SAYS_WEIGHTS}).*\.(bin|npy|npz|incomplete|hdf5|joblib|zarray|plan)(\.\w+)?")
+SURELY_WEIGHTS = _pattern(rf"{_SAYS_WEIGHTS}.*|.*\.(onnx|pdi?params|metadata)|(best|last|final)\..*")
+# Their trainers load these with the classes that they need, so what `torch.load` would refuse is of no interest.
+LOADED_BY_TRAINERS = _pattern(r"(rng_state|random_states|training_args)[._].*|.*_states\.pt")
+METADATA = _pattern(r"(__\d+)?\.metadata")  # of a distributed checkpoint
+RANK_DATA = _pattern(r".*\.distcp")
 LOADED_AS_A_MODEL = _pattern(r"((diffusion_)?pytorch|adapter|tf|flax)_model.*")  # by Hugging Face's libraries
 SAVE_MARKER = _pattern(r"trainer_state\.json|adapter_config\.json")
 

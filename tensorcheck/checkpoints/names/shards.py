@@ -3,9 +3,12 @@
 import re
 from typing import NamedTuple
 
-_SHARD = re.compile(r"(.*-)(\d{1,9})(-of-(\d{1,9})(?:\.[^.]+)?\.safetensors)", re.IGNORECASE | re.DOTALL | re.ASCII)
-_INDEX = re.compile(r"(?!\._).*\.safetensors\.index(\.[^.]+)?\.json", re.IGNORECASE | re.DOTALL)
-_DECORATION = re.compile(r"-(\d+|\*)-of-\d+|\.safetensors(\.index)?|\.json\Z")
+from tensorcheck.checkpoints.names.ranks import is_rank_name
+
+_SUFFIX = r"\.(?:safetensors|sft|bin|pth?)"
+_SHARD = re.compile(rf"(.*-)(\d{{1,9}})(-of-(\d{{1,9}})(?:\.[^.]+)?{_SUFFIX})", re.IGNORECASE | re.DOTALL | re.ASCII)
+_INDEX = re.compile(rf"(?!\._).*{_SUFFIX}\.index(\.[^.]+)?\.json", re.IGNORECASE | re.DOTALL)
+_DECORATION = re.compile(rf"-(\d+|\*)-of-\d+|\.safetensors(\.index)?|{_SUFFIX}(\.index|\Z)|\.json\Z")
 
 
 class Split(NamedTuple):
@@ -19,7 +22,7 @@ class Split(NamedTuple):
 def split_of(name: str) -> tuple[Split, int] | None:
     """The split of which a file is a shard, and its number."""
     match = _SHARD.fullmatch(name)
-    return (Split(match[1], match[3], int(match[4])), int(match[2])) if match else None
+    return (Split(match[1], match[3], int(match[4])), int(match[2])) if match and not is_rank_name(name) else None
 
 
 def is_index_name(name: str) -> bool:

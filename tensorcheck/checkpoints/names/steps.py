@@ -4,6 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
+from tensorcheck.checkpoints.names.saves import SAVE_FOLDER
 from tensorcheck.formats.registry import FORMATS
 
 _NUMBER = r"(?:(\d{1,9}(?:\.\d{1,3})?)k(?![a-z])|(\d{1,18}))(?!\d)"
@@ -18,7 +19,8 @@ _PATTERNS = [  # the surest first
 _EPOCH = re.compile(r"epoch[-_=. ]?(\d{1,18})", re.IGNORECASE | re.ASCII)
 _SUFFIXES = "".join(rf"|{re.escape(suffix)}\Z" for known in FORMATS for suffix in known.suffixes)
 _DECORATION = re.compile(
-    r"-(\d+|\*)-of-\d+|[._-](bf|fp?)(8|16|32)\b|\.safetensors.*" + _SUFFIXES, re.IGNORECASE | re.DOTALL
+    r"-(\d+|\*)-of-\d+|[._-](bf|fp?)(8|16|32)\b|\.safetensors.*|\.bin\.index.*|(__\d+)?\.metadata\Z" + _SUFFIXES,
+    re.IGNORECASE | re.DOTALL,
 )
 _FILLER = re.compile(
     r"checkpoint|ckpt|epoch|steps?|iter(ation)?s?|updates?|global|final|last|best|tmp|model|pytorch|diffusion|.",
@@ -37,6 +39,8 @@ class Save(NamedTuple):
 def save_of(path: str) -> Save | None:
     """`path` leads from the run's folder to a checkpoint."""
     names = path.split(os.sep)
+    saves = (depth for depth, name in enumerate(names) if SAVE_FOLDER.fullmatch(name))
+    names = names[: next(saves, len(names)) + 1]  # DeepSpeed's `global_step100` lies in a Trainer's save
     for pattern in _PATTERNS:
         for depth, name in enumerate(names):
             if match := pattern.search(_DECORATION.sub("", name)):

@@ -1,6 +1,5 @@
 """KL(reference || other), between saved outputs or between the distributions of weights."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -36,9 +35,6 @@ class Question:
 
 def kl(reference: str, other: str, question: Question, reader: Reader) -> KlReport:
     of_weights = question.input == "histogram"
-    for path in filter(os.path.isfile, (reference, other)):
-        if path.lower().endswith((".pt", ".pth")):
-            raise TensorcheckError(f"{path}: this format is not read; save the tensor as safetensors or .npy")
     a, b, is_gate = load_side(reference), load_side(other), question.max_mean is not None
     reference, other = public(reference), public(other)
     mask = _take_mask(a, b, question.mask)

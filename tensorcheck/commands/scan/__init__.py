@@ -21,6 +21,7 @@ def scan(
     *,
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
+    skip_files: str | Iterable[str] = (),
     header_only: bool = False,
     config: Path | None = None,
     strict: bool | None = None,
@@ -36,10 +37,11 @@ def scan(
     """Reads every value of a file, a folder, a URL, several of them, or a mapping from names to arrays.
 
     A damaged file is a finding, and a path that cannot be read makes the report incomplete; neither raises.
-    `config` is a policy file, over which `strict`, `ignore`, `cast` and `like` win. `cache` is a folder that keeps
-    measurements for later scans, and `scheduler` is the address of a Dask cluster. `progress(done, total)` is called
-    with counts of bytes. Raises PolicyError if the policy cannot be used, DeviceError if the device is absent or
-    fails, and TensorcheckError if the cache, the cluster or a kind of URL cannot be used.
+    `include` and `exclude` are globs of tensors, and `skip_files` of files. `config` is a policy file, over which
+    `strict`, `ignore`, `cast` and `like` win. `cache` is a folder that keeps measurements for later scans, and
+    `scheduler` is the address of a Dask cluster. `progress(done, total)` is called with counts of bytes. Raises
+    PolicyError if the policy cannot be used, DeviceError if the device is absent or fails, and TensorcheckError if the
+    cache, the cluster or a kind of URL cannot be used.
     """
     if not isinstance(cast, str | None):
         raise TypeError(f"cast must be the name of a dtype, such as 'F16', not {cast!r}")
@@ -51,7 +53,7 @@ def scan(
         raise ValueError("cache and scheduler go with the devices auto, cpu and cuda")
     paths = [] if isinstance(target, Mapping) else _paths(target)
     with closing(Cache(cache)) as entries, reading(paths, device, threads, progress, scheduler) as reader:
-        scanner = Scanner(reader, entries, Selection(include, exclude), policy, header_only)
+        scanner = Scanner(reader, entries, Selection(include, exclude, skip_files=skip_files), policy, header_only)
         if isinstance(target, Mapping):
             from tensorcheck.commands.scan.arrays import scan_arrays  # which imports NumPy
 

@@ -45,7 +45,8 @@ class Reference:
         tensors = model.tensors
         if len(tensors) == len(checkpoint.tensors) == 1 and not (model.names_tensors and checkpoint.names_tensors):
             tensors = dict(zip(checkpoint.tensors, tensors.values(), strict=True))
-        return {name: tensor for name, tensor in tensors.items() if self.selection.covers(name)}
+        spare = model.spare_state(checkpoint.tensors.values())
+        return {name: tensor for name, tensor in tensors.items() if self.selection.covers(name) and name not in spare}
 
     def _choose(self, checkpoint: Checkpoint) -> Checkpoint | NotChecked:
         group, path = checkpoint.group, checkpoint.path

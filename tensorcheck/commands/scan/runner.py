@@ -8,9 +8,11 @@ from tensorcheck.checkpoints.group import Role
 from tensorcheck.checkpoints.load import Checkpoint
 from tensorcheck.records import CheckpointReport, FileReport, Finding, Measurement, NotChecked, TensorReport
 from tensorcheck.records.tensors import Member, Tensor
-from tensorcheck.rules.catalog import DATA_RULES, each_checkpoint, each_tensor, watchers
+from tensorcheck.rules.catalog import COPY_RULES, DATA_RULES, STATE_RULES, each_checkpoint, each_tensor, watchers
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.subjects import Contents, Subject, Values
+
+RULES = {Role.COPY: COPY_RULES, Role.STATE: STATE_RULES, Role.DATA: DATA_RULES}  # weights have them all
 
 
 class RuleRunner:
@@ -44,10 +46,8 @@ class RuleRunner:
         self._pending += chain.from_iterable(endings)
 
     def reject(self, mismatches: Sequence[Finding]) -> None:
-        """Adds the findings of checksums. What a damaged stream inflates to is not the file's, so it is not judged."""
-        names = {
-            finding.tensor for finding in mismatches if _is_deflated(self.checkpoint.tensors[finding.tensor or ""])
-        }
+        """Adds the findings of checksums. What a damaged stream unpacks to is not the file's, so it is not judged."""
+        names = {finding.tensor for finding in mismatches if _is_packed(self.checkpoint.tensors[finding.tensor or ""])}
         self._fresh = {name: found for name, found in self._fresh.items() if name not in names}
         self._pending = [*mismatches, *(finding for finding in self._pending if finding.tensor not in names)]
 
@@ -67,20 +67,27 @@ class RuleRunner:
         self._fresh, self._pending = {}, []
         self.checkpoint.not_checked.append(gap)
 
-    def conclude(self, reference: Mapping[str, Tensor] | None = None) -> CheckpointReport:
+    def conclude(
+        self, reference: Mapping[str, Tensor] | None = None, model: Checkpoint | None = None
+    ) -> CheckpointReport:
+        """`model` is that of which this is the training state."""
         checkpoint, policy = self.checkpoint, self.policy
         path, tensors, is_whole = checkpoint.path, checkpoint.tensors, checkpoint.is_whole
         config = checkpoint.config()
-        contents = Contents(path, tensors, self.selected, self.statistics, is_whole, config, reference, policy)
+        selected, is_of_one_rank = self.selected, bool(checkpoint.group and checkpoint.group.is_of_one_rank)
+        if reference is not None and (spare := checkpoint.spare_state(reference.values())):
+            selected = [tensor for tensor in selected if tensor.name not in spare]
+        contents = Contents(
+            path, tensors, selected, self.statistics, is_whole, config, reference, policy, is_of_one_rank
+        )
         summaries = [finding for watcher in self.watchers for finding in watcher.end_checkpoint(contents)]
         self.findings += (finding for check in each_checkpoint for finding in check(contents))
         if tensors and not is_whole and (policy.required or reference is not None):
             reason = "whether a tensor is missing, since only a part of the checkpoint is known"
             checkpoint.not_checked.append(NotChecked(path=path, reason=reason, blocking=False))
-        found = [*summaries, *self.findings]
-        findings, suppressed = policy.judge(
-            f for f in found if checkpoint.role is not Role.DATA or f.rule in DATA_RULES
-        )
+        rules = RULES.get(checkpoint.role)
+        found = [finding for finding in (*summaries, *self.findings) if not rules or finding.rule in rules]
+        findings, suppressed = policy.judge(_with_parameters(found, checkpoint, model or checkpoint))
         return CheckpointReport(
             path=path,
             files=tuple(self.files),
@@ -91,8 +98,21 @@ class RuleRunner:
         )
 
 
-def _is_deflated(tensor: Tensor) -> bool:
-    return any(isinstance(extent.source, Member) and extent.source.is_deflated for extent in tensor.extents)
+def _with_parameters(findings: list[Finding], state: Checkpoint, model: Checkpoint) -> Iterable[Finding]:
+    if not any(finding.tensor for finding in findings) or not any(file.header.optimised for file in state.files):
+        return findings
+    from tensorcheck.checkpoints.parameters import Parameters
+
+    parameters = Parameters(state, model)
+    owners = (" or ".join(parameters.of(finding.tensor or "")) for finding in findings)
+    return (
+        replace(finding, problem=f"{finding.problem}; it is the optimizer's state for {owner}") if owner else finding
+        for finding, owner in zip(findings, owners, strict=True)
+    )
+
+
+def _is_packed(tensor: Tensor) -> bool:
+    return any(isinstance(extent.source, Member) and extent.source.packing for extent in tensor.extents)
 
 
 def _unread(tensor: Tensor) -> TensorReport:

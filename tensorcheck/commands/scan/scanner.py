@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorcheck.checkpoints.discover import discover
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.load import Checkpoint, CheckpointFile, load
+from tensorcheck.checkpoints.load import Checkpoint, CheckpointFile, load, unless_read
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.reference import Reference
 from tensorcheck.commands.scan.runner import RuleRunner
@@ -38,6 +38,7 @@ class _Visit(NamedTuple):
     file: CheckpointFile
     entry: CacheEntry
     tensors: list[Tensor] | None
+    aliases: measure.Aliases
 
 
 class Scanner:
@@ -48,12 +49,13 @@ class Scanner:
         self.header_only, self.meter = header_only, reader.meter
         self.reference = None if policy.like is None else Reference(policy.like, selection)
         self.gaps: list[NotChecked] = []  # that belong to no checkpoint
+        self.companions: set[str | None] = set()  # files that were read by way of another
 
     def scan_paths(self, paths: Sequence[str]) -> Iterator[CheckpointReport]:
         local = [path for path in paths if not is_url(path)]
         if self.meter.progress or not self.header_only:
-            self.expect(discover(local, []))
-        groups = discover(paths, self.gaps)
+            self.expect(discover(local, [], self.selection.skip_files))
+        groups = discover(paths, self.gaps, self.selection.skip_files)
         if self.reference:
             groups = self.reference.with_absent_parts(paths, groups)
         return (report for _, report in self.scan(groups, is_remote=len(local) < len(paths)))
@@ -61,7 +63,7 @@ class Scanner:
     def expect(self, groups: Iterable[FileGroup]) -> None:
         """Learns how much there is to read of local files, and which of them will be reached more than once."""
         met: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))  # 8 bytes to a file, where a set takes 80
-        for path in (path for group in groups if group.storage is LOCAL for path in group.files):
+        for path in (path for group in _with_state(groups) if group.storage is LOCAL for path in group.files):
             with suppress(OSError, ValueError):  # opening it will say why
                 version = LocalVersion(path, os.stat(path))
                 self.meter.total += version.size
@@ -72,50 +74,66 @@ class Scanner:
                     bucket.append(key)
 
     def scan(self, groups: Iterable[FileGroup], is_remote: bool) -> Iterator[tuple[Checkpoint, CheckpointReport]]:
-        checkpoints = load(groups, self.selection, self.reader.threads if is_remote else 0)
+        """The report of a checkpoint covers the training state that was saved with it."""
+        checkpoints = load(_with_state(groups), self.selection, self.reader.threads if is_remote else 0)
         size = self.reader.device.task_bytes()
         orders = chain.from_iterable(self._orders(checkpoint, size) for checkpoint in checkpoints)
         with closing(self.reader.stream(measure.summarise, orders, size)) as stream:
-            for checkpoint, _ in stream:
-                assert isinstance(checkpoint, Checkpoint)
-                runner = RuleRunner(checkpoint, self.policy)
-                done_after = self.meter.done + sum(file.version.size for file in checkpoint.files)
-                for visit, results in islice(stream, len(checkpoint.files)):
-                    assert isinstance(visit, _Visit)
-                    self._judge(visit, results, runner)
-                self.meter.advance(done_after - self.meter.done)
-                yield checkpoint, runner.conclude(self.model_for(checkpoint))
+            for model, _ in stream:
+                assert isinstance(model, Checkpoint)
+                report = self._run(model, stream).conclude(self.model_for(model))
+                for state, _ in islice(stream, len(model.group.state) if model.group else 0):
+                    assert isinstance(state, Checkpoint)
+                    report = _joined(report, self._run(state, stream).conclude(None, model))
+                yield model, report
+
+    def _run(self, checkpoint: Checkpoint, stream: Iterator[tuple[Checkpoint | _Visit, measure.Results]]) -> RuleRunner:
+        runner, companions = RuleRunner(checkpoint, self.policy), checkpoint.companions
+        versions = *(file.version for file in checkpoint.files), *companions
+        done_after = self.meter.done + sum(version.size for version in versions)
+        for visit, results in islice(stream, len(checkpoint.files)):
+            assert isinstance(visit, _Visit)
+            self._judge(visit, results, runner)
+        for version in companions:
+            runner.record(version.path, version.size, (), any(file.cached for file in runner.files[:1]))
+            self.companions.add(version.path)
+        self.meter.advance(done_after - self.meter.done)
+        return runner
 
     def _orders(self, checkpoint: Checkpoint, size: int) -> Iterator[Order[Checkpoint | _Visit]]:
         """Gives an order that announces the checkpoint, and then one for each of its files."""
         self.meter.total += sum(file.version.size for file in checkpoint.files if file.version.is_remote)
+        self.meter.total += sum(version.size for version in checkpoint.companions)
         yield Order(checkpoint, ())
         for file in checkpoint.files:
             entry, must_read = (CacheEntry(), False) if self.header_only else self.cache.entry_for(file)
-            tensors = measure.ordered(file.tensors) if must_read else None
-            tiles = measure.tiles_of(tensors or (), size, roles.is_token_table)
-            unread = len(file.header.tensors) - len(tensors or ())
-            yield Order(_Visit(file, entry, tensors), tiles, unread)
+            tensors, aliases = measure.distinct(file.tensors) if file.format.is_pickled else (file.tensors, {})
+            in_turn = measure.ordered(tensors) if must_read else None
+            tiles = measure.tiles_of(in_turn or (), size, roles.is_token_table)
+            unread = len(file.header.tensors) - len(in_turn or ())
+            yield Order(_Visit(file, entry, in_turn, aliases), tiles, unread)
 
     def _judge(self, visit: _Visit, results: measure.Results, runner: RuleRunner) -> None:
-        file, entry, tensors = visit
+        file, entry, tensors, aliases = visit
         if not self.header_only:
             try:
                 if tensors is None:
                     measurements = entry.recall(file.tensors)
                 else:
-                    measurements = entry.learn(measure.merged(self.reader, tensors, results, roles.is_token_table))
+                    measured = measure.merged(self.reader, tensors, results, roles.is_token_table)
+                    measurements = entry.learn(measure.with_aliases(measured, aliases) if aliases else measured)
                 runner.take(measurements, CachedValues(Rereader(self.reader), entry), file.path)
                 if tensors:
-                    entry.mismatches = self.reader.verify(tensors)
-                else:
-                    file.version.verify()
+                    entry.mismatches = self.reader.verify(file.tensors)
+                self.reader.confirm(file.versions if file.header.companions or not tensors else ())
             except ReadError as error:
                 entry.failure = error.with_traceback(None)
                 runner.discard(NotChecked(path=file.path, reason=self._cause(file, error), blocking=True))
                 return
             if entry.mismatches:
-                runner.reject([replace(finding, path=file.path) for finding in entry.mismatches])
+                runner.reject(
+                    [replace(f, path=f.path if file.header.companions else file.path) for f in entry.mismatches]
+                )
             self.cache.keep(entry)
         runner.record(file.path, file.version.size, file.selected, entry.is_cached)
 
@@ -125,6 +143,8 @@ class Scanner:
             file.version.verify()
         except ReadError as own:
             return str(own)
+        if error.path not in (None, file.path) and file.header.companions and not self.reader.cluster:
+            return f"{os.path.basename(error.path or '')}: {error}"
         return f"it can be read here, but on a worker: {error}" if self.reader.cluster else str(error)
 
     def model_for(self, checkpoint: Checkpoint) -> Mapping[str, Tensor] | None:
@@ -144,7 +164,7 @@ class Scanner:
             suppressed = add_up((*suppressed, *checkpoint.suppressed)) if checkpoint.suppressed else suppressed
             unmatched = [glob for glob in unmatched if not _has_a_match(checkpoint, glob)]
             nothing = "no tensor could be checked" if nothing and checkpoint.is_skipped else None
-        gaps += *dict.fromkeys(self.gaps), *self.selection.gaps()
+        gaps += *unless_read(dict.fromkeys(self.gaps), self.companions), *self.selection.gaps()
         if nothing and not any(gap.blocking for gap in gaps):
             gaps.append(NotChecked(path=None, reason=nothing, blocking=True))
         if self.header_only:
@@ -163,6 +183,20 @@ class Scanner:
             policy=self.policy.path,
             npu=self.reader.npu_report(),
         )
+
+
+def _with_state(groups: Iterable[FileGroup]) -> Iterator[FileGroup]:
+    return (part for group in groups for part in (group, *group.state))
+
+
+def _joined(report: CheckpointReport, state: CheckpointReport) -> CheckpointReport:
+    return replace(
+        report,
+        files=report.files + state.files,
+        findings=report.findings + state.findings,
+        not_checked=report.not_checked + state.not_checked,
+        suppressed=add_up(report.suppressed + state.suppressed),
+    )
 
 
 def _has_a_match(checkpoint: CheckpointReport, glob: str) -> bool:

@@ -1,0 +1,57 @@
+"""The names of files of which each rank of a distributed job writes its own."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# Each group is a rank's number along an axis. `of` says how many there are along the axis `model`.
+_PATTERNS = [
+    re.compile(pattern, re.ASCII)
+    for pattern in (
+        r"(zero_pp_rank_(?P<data>\d{1,6})_)?mp_rank_(?P<model>\d{1,6})_\w+_states\.pt\Z",  # DeepSpeed
+        r"mp_rank_(?P<model>\d\d)(_(?P<pipeline>\d{3}))?(_\d{3})?/model_(optim_)?rng\.pt\Z",  # Megatron
+        r"tp(-rank)?-(?P<model>\d{1,6})-of-(?P<of>\d{1,6})[^/]*\Z",  # nanotron
+        r"pp-rank-\d+-of-\d+[^/]*\Z",
+        r"-rank-(?P<model>\d{1,6})-part-(?P<part>\d{1,6})\.safetensors\Z",  # vLLM
+        r"world_size_(?P<of>\d{1,6})_rank_(?P<model>\d{1,6})\.pt\Z",  # verl
+        r"(\A|/)consolidated\.(?P<model>\d\d)\.pth\Z",
+    )
+]
+_PADDED = _PATTERNS[0], _PATTERNS[1], _PATTERNS[-1]  # which write their numbers with zeros in front
+# `HuggingFaceStorageWriter`, whose pieces join into whole tensors. Its ranks count from 1.
+PIECES = re.compile(r"shard-(\d{1,6})-model-\d+-of-\d+\.safetensors", re.ASCII)
+SERVED = re.compile(r".*-rank-\d+-part-\d+\.safetensors", re.ASCII | re.DOTALL)  # vLLM copies the old index beside them
+
+
+class Axis(NamedTuple):
+    """A rank's place along one axis, and its path on both sides of that number."""
+
+    name: str
+    number: int
+    size: int | None
+    before: str
+    digits: int
+    after: str
+
+    def path_of(self, number: int) -> str:
+        return f"{self.before}{number:0{self.digits}}{self.after}"
+
+
+def is_rank_name(path: str) -> bool:
+    return _match(path) is not None or bool(PIECES.fullmatch(path.rpartition("/")[2]))
+
+
+def axes_of(path: str) -> Iterator[Axis]:
+    found = _match(path)
+    numbers = found.groupdict() if found else {}
+    size = int(numbers.pop("of")) if "of" in numbers else None
+    for name, number in numbers.items():
+        if found and number is not None:
+            digits = len(number) if found.re in _PADDED and name != "data" else 1
+            yield Axis(name, int(number), size, path[: found.start(name)], digits, path[found.end(name) :])
+
+
+def _match(path: str) -> re.Match[str] | None:
+    if "rank" not in path and "tp-" not in path and "consolidated" not in path:  # as most have not
+        return None
+    return next(filter(None, (pattern.search(path) for pattern in _PATTERNS)), None)

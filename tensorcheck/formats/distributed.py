@@ -1,0 +1,218 @@
+"""`torch.distributed.checkpoint`: `.metadata` says in which rank's file each chunk of each tensor lies.
+
+A chunk is a small PyTorch file of its own. So is each object that is no tensor.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from tensorcheck.dtypes import U8, dtype_named
+from tensorcheck.errors import ReadError
+from tensorcheck.formats import limits, pieces, pytorch, safetensors
+from tensorcheck.formats.base import Folder, Header, Names, OpenFile, Skipped, damage, leads_out
+from tensorcheck.formats.parts import Part, for_each
+from tensorcheck.formats.pickles import dangers
+from tensorcheck.formats.pickles.standins import Key, StandIn, fields
+from tensorcheck.formats.pickles.unpickler import Budget, unpickle
+from tensorcheck.formats.pickles.views import sizes
+from tensorcheck.records import Flaw
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.words import counted, listed, natural
+
+OWN_METADATA = re.compile(r"__\d+\.metadata")  # each rank writes one if the save used no collectives
+LAST_RANK = "whether the last rank is lost, where its chunks were not needed: no file says how many there were"
+
+
+class Chunk(NamedTuple):
+    """`shape` is None for an object that is no tensor."""
+
+    name: str
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...] | None
+    start: int
+    size: int
+
+
+def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
+    names = folder.names()
+    reader = _Reader(folder, file, ranks=sum(name.endswith(".distcp") for name in names))
+    reader.describe(file)
+    if OWN_METADATA.fullmatch(own := (file.version.path or "").rpartition("/")[2]):
+        reader.describe_other_ranks(own, names)
+    if all(flaw.severity for flaw in reader.header.flaws if flaw.rule != "missing-shard"):
+        reader.read_chunks()
+        reader.join()
+    limits.check_views(reader.header.tensors, reader.stored)
+    return reader.header
+
+
+class _Reader:
+    def __init__(self, folder: Folder, file: OpenFile, ranks: int) -> None:
+        self.folder, self.header, self.stored, self.names = folder, Header(), 0, Names()
+        self.nowhere = Part.whole(file).extent()
+        scale = min(max(ranks, 1), limits.MAX_METADATA_SCALE)
+        self.budget = Budget(scale * limits.MAX_STEPS, scale * limits.MAX_PICKLE_BYTES)
+        self.wholes: dict[str, Tensor] = {}  # as the metadata describes them
+        self.chunks: dict[str, list[Chunk]] = defaultdict(list)  # by their files
+        self.pieces: dict[str, dict[tuple[int, ...], pieces.Piece]] = defaultdict(dict)  # by names and offsets
+        self.spoiled: set[str] = set()  # tensors of which a flaw has been noted
+        self.is_by_rank = False
+
+    def describe(self, file: OpenFile) -> None:
+        pickle = unpickle(Part.whole(file), 0, self.budget)
+        self.header.flaws += dangers.harms(pickle.names)
+        if pickle.error:
+            self.header.flaws.append(pickle.flaw(file.size))
+            return
+        try:
+            self._note(fields(pickle.root))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            self.header.flaws.append(damage("The metadata does not describe tensors and their chunks"))
+
+    def describe_other_ranks(self, own: str, names: list[str]) -> None:
+        self.is_by_rank = True
+        others = [name for name in names if OWN_METADATA.fullmatch(name) and name != own]
+        for name in sorted(others, key=natural):
+            with self.folder.open(name) as file:
+                self.describe(file)
+                self.header.companions.append(file.version)
+        ranks = {int(found[1]) for name in (own, *names) if (found := re.match(r"__(\d{1,6})[._]", name))}
+        if lost := [
+            name for rank in range(max(ranks, default=0) + 1) if (name := f"__{rank}.metadata") not in (own, *others)
+        ]:
+            self.header.flaws.append(Flaw("missing-shard", f"The save lacks {listed(lost)}"))
+        self.header.skipped.append(Skipped(LAST_RANK))
+
+    def _note(self, metadata: dict[Any, Any]) -> None:
+        shapes: dict[tuple[str, tuple[int, ...]], tuple[int, ...] | None] = {}  # of the chunks that are called for
+        for name, entry in metadata["state_dict_metadata"].items():
+            if type(name) is not str:
+                raise TypeError
+            if "size" not in (described := fields(entry)):
+                shapes[name, ()] = None
+                continue
+            properties = described["properties"]
+            kind = properties.state[0] if type(properties.state) is tuple else fields(properties)["dtype"]
+            dtype, shape = dtype_named(kind.maker) or U8, _size(described["size"])
+            self.wholes.setdefault(name, Tensor(name, dtype, shape, (self.nowhere,), is_readable=False))
+            self.budget.spend(len(described["chunks"]), 0)  # since lists may be shared
+            for chunk in map(fields, described["chunks"]):
+                shapes[name, offsets := _size(chunk["offsets"])] = _size(chunk["sizes"])
+                if not len(offsets) == len(shapes[name, offsets] or ()) == len(self.wholes[name].shape):
+                    raise ValueError
+        for key, entry in metadata["storage_data"].items():
+            index, place = fields(key.value if type(key) is Key else None), fields(entry)
+            name, offsets = index["fqn"], () if index.get("offset") is None else _size(index["offset"])
+            if type(name) is not str or type(place["relative_path"]) is not str:
+                raise TypeError
+            if place.get("transform_descriptors"):
+                raise ReadError("its chunks are compressed or encrypted, which tensorcheck does not undo")
+            start, size = sizes([place["offset"], place["length"]])
+            self.chunks[place["relative_path"]].append(Chunk(name, offsets, shapes.pop((name, offsets)), start, size))
+        if any(shape is None or 0 not in shape for shape in shapes.values()):
+            raise ValueError
+
+    def read_chunks(self) -> None:
+        header, absent = self.header, []
+        for name in sorted(self.chunks, key=natural):
+            chunks = sorted(self.chunks[name], key=lambda chunk: chunk.start)
+            if leads_out(name):
+                header.flaws.append(damage(f"The metadata names {name!r}, which is not a file in its folder"))
+            elif not self.folder.has(name):
+                absent.append(name)
+            else:
+                try:
+                    with self.folder.open(name) as file:
+                        self._read_rank(name, file, chunks)
+                    continue
+                except ReadError as error:
+                    header.skipped.append(Skipped(f"{name}: {error}", has_numbers=True))
+            self.spoiled.update(chunk.name for chunk in chunks)
+        if absent:
+            problem = f"{len(absent):,} of the {counted(len(self.chunks), 'file')} that it names"
+            problem += f" {'is' if len(absent) == 1 else 'are'} missing: {listed(absent)}"
+            header.flaws.append(Flaw("missing-shard", problem))
+
+    def _read_rank(self, name: str, file: OpenFile, chunks: list[Chunk]) -> None:
+        whole, last, self.stored = Part.whole(file), chunks[-1], self.stored + file.size
+        self.header.companions.append(file.version)
+        if last.shape is not None and safetensors.recognises(start := bytes(file.read(last.start, 16))):
+            self._read_safetensors(name, whole.part(last.start, file.size), start, chunks)
+            chunks = [chunk for chunk in chunks if chunk.start < last.start]
+        if any(a.start + a.size > b.start for a, b in pairwise(chunks)):
+            self.header.flaws.append(damage(f"The metadata gives the same bytes of {name} to two chunks"))
+            self.spoiled.update(chunk.name for chunk in chunks)
+            return
+        there = [chunk for chunk in chunks if chunk.start + chunk.size <= file.size]
+        if cut := list(dict.fromkeys(chunk.name for chunk in chunks[len(there) :])):
+            end = last.start + last.size
+            problem = (
+                f"{name} lacks its last {counted(end - file.size, 'byte')} (of {end:,}), which cuts off {listed(cut)}"
+            )
+            self.header.flaws.append(Flaw("truncated", problem, cut[0]))
+            self.spoiled.update(cut)
+        headers = for_each(
+            file, lambda chunk: pytorch.read_part(whole.part(chunk.start, chunk.size), chunk.name), there
+        )
+        for chunk, (inner, _) in zip(there, headers, strict=True):
+            self._take(name, chunk, inner)
+
+    def _read_safetensors(self, name: str, part: Part, start: bytes, chunks: list[Chunk]) -> None:
+        """With `SerializationFormat.SAFETENSORS`, one such file follows the other objects and holds all the tensors."""
+        inner = safetensors.read_file(part, start, self.folder)
+        self.header.flaws += (flaw._replace(problem=f"In {name}: {flaw.problem}") for flaw in inner.flaws)
+        for tensor in inner.tensors:
+            tensor.extents = (tensor.extents[0]._replace(offset=part.offset + tensor.extents[0].offset),)
+        tensors = {tensor.name: [tensor] for tensor in inner.tensors}
+        for chunk in chunks:
+            if chunk.start == part.offset and (chunk.name in tensors or not inner.flaws):
+                self._take(name, chunk, Header(tensors.get(chunk.name, [])))
+            elif chunk.start == part.offset:
+                self.spoiled.add(chunk.name)
+
+    def _take(self, file: str, chunk: Chunk, inner: Header) -> None:
+        header = self.header
+        header.flaws += (
+            f._replace(problem=f"In {file}: {f.problem}", tensor=f.tensor or chunk.name) for f in inner.flaws
+        )
+        header.skipped += inner.skipped
+        tensors = inner.tensors
+        if chunk.shape is None:
+            header.tensors += (replace(tensor, name=self.names.unique(tensor.name)) for tensor in tensors)
+        elif len(tensors) != 1 or not _fits(tensors[0], chunk.shape):
+            if not inner.flaws and not inner.skipped:
+                header.flaws.append(damage(f"Its chunk in {file} is not what the metadata describes", chunk.name))
+            self.spoiled.add(chunk.name)
+        elif (known := self.pieces[chunk.name].get(chunk.offsets)) and known.tensor.count:  # each rank saved its own
+            header.tensors.append(replace(tensors[0], name=self.names.unique(f"{chunk.name}#{file}")))
+        else:
+            self.pieces[chunk.name][chunk.offsets] = pieces.Piece(chunk.offsets, replace(tensors[0], shape=chunk.shape))
+
+    def join(self) -> None:
+        joined, gapped = [], []
+        for name, whole in self.wholes.items():
+            parts = list(self.pieces[name].values())
+            joined.append(pieces.join(name, whole.shape, parts) if parts and name not in self.spoiled else whole)
+            if name not in self.spoiled and whole.count and not joined[-1].is_readable:
+                gapped.append(name)
+        self.header.tensors[:0] = joined
+        if gapped and not self.header.flaws:
+            problem = f"The chunks do not cover {listed(gapped)}"
+            flaw = Flaw("missing-shard", f"{problem}, so a rank is lost", gapped[0])
+            self.header.flaws.append(flaw if self.is_by_rank else damage(problem, gapped[0]))
+        elif not self.wholes and not self.chunks:
+            self.header.flaws.append(Flaw("no-tensors", "The save is well formed, but holds nothing"))
+
+
+def _size(node: Any) -> tuple[int, ...]:
+    """Gives the numbers of a `torch.Size`."""
+    return sizes(node.arguments[0] if isinstance(node, StandIn) and node.arguments else node)
+
+
+def _fits(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    """Megatron describes a layer's tensor as a slice of all layers, with one more axis than it has."""
+    has_same_axes = [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]
+    return tensor.shape == shape or (has_same_axes and tensor.is_dense)

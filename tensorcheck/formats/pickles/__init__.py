@@ -1,0 +1,1 @@
+"""Pickles, which are read without importing or calling anything that they name."""

@@ -1,0 +1,82 @@
+"""NumPy's arrays, whose bytes lie inside the pickle."""
+
+import math
+import re
+from typing import Any
+
+from tensorcheck.dtypes import DType, dtype_named
+from tensorcheck.formats.parts import Part
+from tensorcheck.formats.pickles.standins import Payload, StandIn
+from tensorcheck.formats.pickles.views import UnreadableError, big_endian, row_major, sizes, view
+from tensorcheck.records.tensors import Extent, Tensor
+
+MAKERS = frozenset(
+    f"numpy.{core}.{function}"
+    for core in ("core", "_core")
+    for function in ("multiarray._reconstruct", "numeric._frombuffer")
+)
+KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
+NOT_NUMBERS = "SUMmO"  # strings, dates and objects
+
+
+def is_array(node: StandIn) -> bool:
+    """An array of objects is a container."""
+    holds_objects = type(node.state) is tuple and len(node.state) > 0 and type(node.state[-1]) is list
+    return node.maker in MAKERS and node.arguments is not None and not holds_objects
+
+
+def tensor_of(name: str, node: StandIn, file: Part) -> Tensor | None:
+    """Gives None for an array that holds no numbers. Raises ValueError if it is damaged."""
+    match node.arguments, node.state:
+        case _, ((_, shape, kind, is_fortran, data) | (shape, kind, is_fortran, data)):
+            axes = None
+        case (data, kind, shape, order, *rest), None:
+            is_fortran, axes = order == "F", rest[0] if rest else None
+        case _:
+            raise ValueError("is not described as NumPy describes an array")
+    if not (dtype := _dtype(kind)):
+        return None
+    shape = sizes(shape)
+    steps = row_major(shape[::-1])[::-1] if is_fortran else row_major(shape)
+    if axes is not None:
+        if sorted(axes := sizes(axes)) != list(range(len(shape))):
+            raise ValueError("has an order of axes that is no permutation")
+        shape, steps = tuple(shape[axis] for axis in axes), [steps[axis] for axis in axes]
+    size = dtype.size(math.prod(shape))
+    tensor = view(name, dtype, _place(data if size else b"", size, file), size, 0, shape, steps)
+    return big_endian(tensor) if type(kind.state) is tuple and kind.state[1:2] == (">",) else tensor
+
+
+def _dtype(kind: Any) -> DType | None:
+    match kind:
+        case StandIn(arguments=(str() as code, *_)) if code[:1] in NOT_NUMBERS:
+            return None
+        case StandIn(arguments=(str() as code, *_)):
+            number = re.fullmatch(r"([fiuc])(\d\d?)", code)
+            name = "bool" if code == "b1" else f"{KINDS[number[1]]}{8 * int(number[2])}" if number else "compound"
+        case StandIn(arguments=(StandIn(maker=maker), *_)):  # one of ml_dtypes
+            name = maker.rpartition(".")[2]
+        case _:
+            raise UnreadableError("values of an unknown dtype")
+    if not (dtype := dtype_named(name)) or dtype.is_sub_byte:
+        raise UnreadableError(f"{name} values")
+    return dtype
+
+
+def _place(data: Any, size: int, file: Part) -> Extent:
+    match data:
+        case Payload(part, "bytes as text") if not part.held and size <= part.size <= 2 * size:
+            return Extent(part.member(size, "text"), 0)
+        case Payload(part, "bytes as text") if part.held:
+            found = part.unpacked("text")
+        case Payload(part, "bytes"):
+            found = part
+        case bytes():
+            found = file.holding(data)
+        case str():  # as Python 2 wrote it
+            found = file.holding(data.encode("latin-1"))
+        case _:
+            found = None
+    if not found or found.size != size:
+        raise ValueError(f"does not have the {size:,} bytes that its shape takes")
+    return found.extent()

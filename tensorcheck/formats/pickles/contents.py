@@ -1,0 +1,171 @@
+"""From the objects in a pickle to a header."""
+
+import struct
+from collections import defaultdict
+from typing import Any
+
+from tensorcheck.dtypes import F4, F64, DType, dtype_named
+from tensorcheck.formats.base import Header, Names, Skipped, damage, stem_of
+from tensorcheck.formats.parts import Part
+from tensorcheck.formats.pickles import arrays, dangers, training
+from tensorcheck.formats.pickles.standins import PERSISTENT, Payload, StandIn, fields
+from tensorcheck.formats.pickles.storages import Saved, Storage, read_pickles, storage_in
+from tensorcheck.formats.pickles.unpickler import FROM_BYTES, Budget
+from tensorcheck.formats.pickles.views import UnreadableError, big_endian, sizes, view
+from tensorcheck.formats.pickles.walk import leaves
+from tensorcheck.records import Flaw
+from tensorcheck.records.tensors import Extent, Tensor
+from tensorcheck.words import counted, listed
+
+REBUILD = "torch._utils._rebuild_"
+KINDS = "tensor", "tensor_v2", "tensor_v3", "qtensor", "sparse_tensor", "sparse_csr_tensor", "meta_tensor_no_storage"
+MAKERS = frozenset((PERSISTENT, FROM_BYTES, *(REBUILD + kind for kind in KINDS)))
+MIN_BYTES, MIN_FLOATS = 256, 64  # in a string or a list that is listed, since it may hold values
+META = "The model was made on the meta device, and this weight was never loaded. Load it, and save again."
+
+
+def describe(saved: Saved, file: Part, budget: Budget, root_name: str = "") -> Header:
+    """Every name starts with `root_name`, if there is one."""
+    contents = _Contents(saved, file, budget)
+    header, pickle = contents.header, saved.pickle
+    header.flaws += *dangers.harms(pickle.names), *saved.flaws
+    if not pickle.error:
+        found, optimizers = leaves(pickle.root, _is_leaf)
+        for place in found:
+            name = ".".join(filter(None, (root_name, place.name)))
+            header.names_tensors &= bool(name)
+            contents.add(name or stem_of(file), place.node, place.is_constant)
+        header.skipped += (Skipped(f"{listed(names)}: {what}") for what, names in contents.unread.items())
+        header.metadata = training.metadata(pickle.root)
+        header.world_sizes = training.world_sizes(pickle.root)
+        header.optimised = [group for place in optimizers for group in training.parameter_groups(place)]
+    if saved.missing_bytes:
+        header.flaws.append(_cut_short(header.tensors, file.size, saved.missing_bytes))
+    return header
+
+
+def is_empty(root: Any) -> bool:
+    """Whether it is a state dict without entries, alone or under a key."""
+    return _is_dict(root) and all(_is_dict(value) and not _entries(value) for value in _entries(root).values())
+
+
+class _Contents:
+    def __init__(self, saved: Saved, file: Part, budget: Budget) -> None:
+        self.saved, self.file, self.header, self.names = saved, file, Header(), Names()
+        self.storages = saved.storages()
+        self.unread: dict[str, list[str]] = defaultdict(list)  # names, by what they hold
+        self.nested: dict[StandIn, tuple[Storage, Extent]] = {}
+        for node in saved.pickle.nested:
+            self._open_nested(node, budget)
+
+    def _open_nested(self, node: StandIn, budget: Budget) -> None:
+        """`pickle.dump` writes a storage as a whole PyTorch file, which is loaded with no safeguard."""
+        match node.arguments:
+            case (bytes() as data,):
+                part: Part | None = self.file.holding(data)
+            case (Payload(stored, holds),):
+                part = stored if holds == "bytes" else stored.unpacked("text")
+            case _:
+                part = None
+        inner, names = read_pickles(part, budget) if part else None, self.saved.pickle.names
+        names |= inner.pickle.names if inner else {}
+        if not inner or inner.pickle.nested:
+            names["torch.load"] = len("torch")  # of bytes that cannot be seen
+        elif (storage := storage_in(inner.pickle.root)) and storage.key in inner.places:
+            self.nested[node] = storage, inner.places[storage.key]
+
+    def add(self, name: str, node: Any, is_constant: bool) -> None:
+        try:
+            for tensor in self._tensors(name, node):
+                tensor.name, tensor.is_constant = self.names.unique(tensor.name), is_constant
+                self.header.tensors.append(tensor)
+        except UnreadableError as what:
+            self.unread[f"{what}, which are not read"].append(name)
+        except ValueError as error:
+            self.header.flaws.append(damage(f"It {error}", name))
+
+    def _tensors(self, name: str, node: Any) -> list[Tensor]:
+        if not isinstance(node, StandIn):
+            raise UnreadableError("Python floats" if type(node) is list else "bytes that may be values")
+        if node.maker in arrays.MAKERS:
+            return list(filter(None, [arrays.tensor_of(name, node, self.file)]))
+        match node.maker.removeprefix(REBUILD), node.arguments:
+            case "sparse_tensor" | "sparse_csr_tensor", (_, tuple() as data):
+                return self._sparse(name, data)
+            case "qtensor", (storage, first, shape, steps, (_, scale, *rest), *_):
+                codes = self._view(name, storage, first, shape, steps)
+                if type(scale) is float:
+                    held = self.file.holding(struct.pack("<d", scale)).extent()
+                    return [codes, Tensor(f"{name}.scale", F64, (), (held,))]
+                return [codes, self._plain(f"{name}.scale", scale), self._plain(f"{name}.zero_point", rest and rest[0])]
+            case "meta_tensor_no_storage", _:
+                problem = "It has a shape and no values, as it was on the meta device"
+                self.header.flaws.append(Flaw("empty-tensor", problem, name, "warning", META))
+                raise UnreadableError("tensors without values")
+        return [self._plain(name, node)]
+
+    def _sparse(self, name: str, data: tuple[Any, ...]) -> list[Tensor]:
+        """The stored values take the tensor's name."""
+        is_compressed = len(data) > 2 and isinstance(data[2], StandIn) and data[2].maker.startswith(REBUILD)
+        ends = (".compressed_indices", ".plain_indices", "") if is_compressed else (".indices", "")
+        if len(data) < len(ends):
+            raise ValueError("is a sparse tensor without values")
+        return [self._plain(name + end, part) for end, part in zip(ends, data, strict=False)]
+
+    def _plain(self, name: str, node: Any) -> Tensor:
+        if isinstance(node, StandIn) and node.maker in (PERSISTENT, FROM_BYTES):
+            storage, _ = self._storage(node)
+            return self._view(name, node, 0, [(storage.size - storage.offset) // storage.width], [1])
+        match (node.maker.removeprefix(REBUILD), node.arguments) if isinstance(node, StandIn) else None:
+            case "tensor_v3", (data, first, shape, steps, _, _, StandIn(maker=kind), *flags):
+                spelled = kind.removeprefix("torch.")
+                if not (dtype := F4 if spelled == "float4_e2m1fn_x2" else dtype_named(spelled)):
+                    raise UnreadableError(f"{spelled} values")
+            case "tensor" | "tensor_v2", (data, first, shape, steps, *rest):
+                dtype, flags = None, rest[2:]
+            case _:
+                raise ValueError("is not described as PyTorch describes a tensor")
+        if flags and fields(flags[0]).get("neg"):  # the statistics of a complex number are those of its conjugate
+            raise UnreadableError("values that are negated as they are loaded")
+        return self._view(name, data, first, shape, steps, dtype)
+
+    def _view(self, name: str, data: Any, first: Any, shape: Any, steps: Any, dtype: DType | None = None) -> Tensor:
+        storage, place = self._storage(data)
+        if not (dtype := dtype or storage.dtype):
+            raise UnreadableError(f"{storage.dtype_name} values")
+        start = place._replace(offset=place.offset + storage.offset) if place else self.file.extent()
+        tensor = view(name, dtype, start, storage.size - storage.offset, sizes([first])[0], sizes(shape), sizes(steps))
+        tensor.is_readable = place is not None
+        return big_endian(tensor) if self.saved.is_big_endian else tensor
+
+    def _storage(self, node: Any) -> tuple[Storage, Extent | None]:
+        if isinstance(node, StandIn) and node in self.nested:
+            return self.nested[node]
+        if not (storage := storage_in(node)):
+            raise ValueError("has a storage that is damaged, or of an unknown kind")
+        return storage._replace(size=self.storages[storage.key].size), self.saved.places.get(storage.key)
+
+
+def _is_leaf(node: Any) -> bool:
+    if isinstance(node, StandIn):
+        return (node.maker in MAKERS and node.arguments is not None) or arrays.is_array(node)
+    if isinstance(node, Payload):
+        return node.holds != "text"
+    if type(node) is list:
+        return len(node) >= MIN_FLOATS and all(type(item) is float for item in node)
+    return type(node) is bytes and len(node) >= MIN_BYTES
+
+
+def _is_dict(node: Any) -> bool:
+    return type(node) is dict or (isinstance(node, StandIn) and node.maker == "collections.OrderedDict")
+
+
+def _entries(node: Any) -> dict[Any, Any]:
+    return node if type(node) is dict else node.entries or dict.fromkeys(range(len(node.arguments or ())))
+
+
+def _cut_short(tensors: list[Tensor], size: int, missing: int) -> Flaw:
+    cut = [tensor.name for tensor in tensors if not tensor.is_readable]
+    left = f"{len(tensors) - len(cut):,} of {counted(len(tensors), 'tensor')} are whole"
+    problem = f"The file has {size:,} of at least {size + missing:,} bytes, and {left}"
+    return Flaw("truncated", f"{problem}; it cuts off {listed(cut)}" if cut else problem, cut[0] if cut else None)

@@ -1,0 +1,124 @@
+"""The storages of PyTorch's tensors, and its older format, in which they follow five pickles."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorcheck.dtypes import DType, dtype_named
+from tensorcheck.formats.base import damage
+from tensorcheck.formats.parts import Part
+from tensorcheck.formats.pickles.standins import PERSISTENT, StandIn
+from tensorcheck.formats.pickles.unpickler import Budget, Pickle, unpickle
+from tensorcheck.records import Flaw
+from tensorcheck.records.tensors import Extent
+from tensorcheck.words import counted
+
+MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+COUNT_BYTES = 8  # before each storage
+KINDS = {  # of storage, each with its dtype and the bytes of one value
+    "Double": ("float64", 8),
+    "Float": ("float32", 4),
+    "Half": ("float16", 2),
+    "BFloat16": ("bfloat16", 2),
+    "Long": ("int64", 8),
+    "Int": ("int32", 4),
+    "Short": ("int16", 2),
+    "Char": ("int8", 1),
+    "Byte": ("uint8", 1),
+    "Untyped": ("uint8", 1),
+    "Bool": ("bool", 1),
+    "ComplexFloat": ("complex64", 8),
+    "ComplexDouble": ("complex128", 16),
+    "QInt8": ("int8", 1),
+    "QUInt8": ("uint8", 1),
+    "QInt32": ("int32", 4),
+    "QUInt4x2": ("quint4x2", 1),
+    "QUInt2x4": ("quint2x4", 1),
+}
+DTYPES = {name: dtype_named(name) for name, _ in KINDS.values()}
+
+
+class Storage(NamedTuple):
+    """What a pickle says of one. The oldest files have views of storages, which start `offset` bytes into another."""
+
+    key: str
+    dtype_name: str
+    width: int
+    size: int
+    offset: int
+
+    @property
+    def dtype(self) -> DType | None:
+        return DTYPES[self.dtype_name]
+
+
+@dataclass
+class Saved:
+    """A pickle, and the places of those of its storages that are whole."""
+
+    pickle: Pickle
+    places: dict[str, Extent] = field(default_factory=dict)
+    flaws: list[Flaw] = field(default_factory=list)
+    missing_bytes: int = 0  # at least
+    is_big_endian: bool = False
+
+    def storages(self) -> dict[str, Storage]:
+        """As in `torch.load`, what is said first of a key counts."""
+        said = filter(None, map(storage_in, reversed(self.pickle.persistent)))
+        return {storage.key: storage for storage in said}
+
+
+def storage_in(node: object) -> Storage | None:
+    if not isinstance(node, StandIn) or node.maker != PERSISTENT:
+        return None
+    match node.arguments:
+        case ("storage", StandIn(maker=maker), str() | int() as key, _, int() as count, *view) if 0 <= count < 1 << 63:
+            if kind := KINDS.get(maker.rpartition(".")[2].removesuffix("Storage")):
+                name, width = kind
+                match view:
+                    case [(_, int() as first, _)] if 0 <= first <= count:
+                        return Storage(str(key), name, width, count * width, first * width)
+                return Storage(str(key), name, width, count * width, 0)
+    return None
+
+
+def read_pickles(part: Part, budget: Budget) -> Saved:
+    """Reads a file in the older format, or one that is a plain pickle."""
+    pickles = [unpickle(part, 0, budget)]
+    is_plain = type(pickles[0].root) is not int or pickles[0].root != MAGIC_NUMBER
+    # The magic number is followed by a version, facts about the machine, the object, and the keys of its storages.
+    while not is_plain and len(pickles) < 5 and not pickles[-1].error:
+        pickles.append(unpickle(part, pickles[-1].end, budget))
+    last, saved = pickles[-1], Saved(pickles[min(3, len(pickles) - 1)])
+    for other in pickles:
+        saved.pickle.names |= other.names
+    if last.error:
+        saved.flaws.append(last.flaw(part.size))
+    else:
+        saved.flaws += _place_storages(saved, [] if is_plain else last.root, part, last.end)
+    return saved
+
+
+def _place_storages(saved: Saved, keys: object, part: Part, end: int) -> Iterator[Flaw]:
+    storages = saved.storages()
+    if type(keys) is not list or not all(type(key) is str for key in keys) or sorted(keys) != sorted(storages):
+        yield damage("Its list of storages is not that of its tensors")
+        return
+    counts = []
+    for key in keys:
+        counts.append(range(end, end + COUNT_BYTES))
+        end += COUNT_BYTES + storages[key].size
+        if end > part.size:
+            counts.pop()
+    for key, span, count in zip(keys, counts, part.read_each(counts), strict=False):
+        storage = storages[key]
+        if int.from_bytes(count, "little") * storage.width == storage.size:
+            saved.places[key] = part.part(span.stop, storage.size).extent()
+        else:
+            yield damage(f"The storage at byte {span.start:,} has another size than its pickle says")
+            return
+    saved.missing_bytes = max(end - part.size, 0)
+    if end < part.size:
+        problem = f"The file goes on for {counted(part.size - end, 'byte')} after its end"
+        advice = "Loaders ignore them, but a resumed download may have appended to the file. Fetch or save it again."
+        yield Flaw("trailing-bytes", problem, severity="warning", advice=advice)

@@ -1,0 +1,131 @@
+"""What `torch.save` writes: a zip archive of a pickle and its storages, or in older files one after the other."""
+
+from tensorcheck.formats import archives, foreign, limits
+from tensorcheck.formats.base import Folder, Header, OpenFile, Skipped, damage
+from tensorcheck.formats.parts import Part
+from tensorcheck.formats.pickles import dangers
+from tensorcheck.formats.pickles.contents import describe, is_empty
+from tensorcheck.formats.pickles.storages import Saved, read_pickles
+from tensorcheck.formats.pickles.unpickler import Budget, Pickle, unpickle
+from tensorcheck.records import Flaw
+from tensorcheck.records.tensors import Extent
+from tensorcheck.words import counted, listed
+
+PICKLE, CONSTANTS = "data", "constants"  # each is NAME.pkl, with its storages in NAME/; only TorchScript has constants
+MIN_UNKNOWN_BYTES = 4096  # of a member that is listed, since it may hold values
+DIRECTORY_BYTES = 98  # at least, at the end of an archive
+
+
+def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
+    header, pickle = read_part(Part.whole(file))
+    if not any(flaw.rule == "unsafe-pickle" for flaw in header.flaws) and not _is_script(pickle):
+        header.flaws += dangers.refusals(pickle.names)
+    if is_empty(pickle.root) and not header.tensors:
+        header.flaws.append(Flaw("no-tensors", "The file is well formed, but its state dict is empty"))
+    limits.check_views(header.tensors, file.size)
+    return header
+
+
+def read_part(part: Part, root_name: str = "") -> tuple[Header, Pickle]:
+    budget = Budget()
+    if part.read(0, len(archives.MAGIC)) != archives.MAGIC:
+        saved = read_pickles(part, budget)
+        return describe(saved, part, budget, root_name), saved.pickle
+    faults = Header()
+    if (entries := archives.entries(part, faults)) is None:
+        saved = _salvage(part, budget)
+        return describe(saved, part, budget, root_name), saved.pickle
+    archive = _Archive(entries)
+    if f"{PICKLE}.pkl" not in archive.members:
+        if faults.flaws or any(name.startswith(f"{PICKLE}/") for name in archive.members):
+            return Header(flaws=faults.flaws or [damage(f"The archive has no {PICKLE}.pkl")]), Pickle()
+        raise foreign.refusal(foreign.kind_named(part.version.path or "") or "a zip archive of other files")
+    saved = archive.load(PICKLE, budget)
+    header = describe(saved, part, budget, root_name)
+    if f"{CONSTANTS}.pkl" in archive.members:
+        constants = describe(archive.load(CONSTANTS, budget), part, budget, "CONSTANTS")
+        for tensor in constants.tensors:
+            tensor.is_constant = True
+        header.tensors += constants.tensors
+        header.flaws += constants.flaws
+        header.skipped += constants.skipped
+    header.flaws[:0] = faults.flaws
+    archive.check_the_rest(header)
+    return header, saved.pickle
+
+
+class _Archive:
+    """All members lie in one folder, of any name. Each is taken out of `members` as it is accounted for."""
+
+    def __init__(self, entries: list[archives.Entry]) -> None:
+        pickles = (entry.name for entry in entries if f"/{entry.name}".endswith(f"/{PICKLE}.pkl"))
+        top = min(pickles, key=len, default=f"{entries[0].name.partition('/')[0]}/" if entries else "")
+        self.members = {entry.name.removeprefix(top.removesuffix(f"{PICKLE}.pkl")): entry for entry in entries}
+        if not any(entry.crc for entry in entries):  # `set_crc32_options(False)`
+            self.members = {name: entry._replace(crc=None) for name, entry in self.members.items()}
+        order = self.members.get("byteorder")
+        self.is_big_endian = order is not None and order.start(8) == b"big"
+
+    def load(self, name: str, budget: Budget) -> Saved:
+        entry = self.members.pop(f"{name}.pkl")
+        if mismatches := list(entry.check()):
+            # `torch.load` takes no notice of the CRC, so what the pickle names still matters.
+            contents = entry.contents()
+            names = unpickle(contents, 0, budget).names if contents else {}
+            return Saved(Pickle(names=names, error="it is damaged"), flaws=mismatches)
+        contents = entry.contents()
+        assert contents
+        saved = Saved(unpickle(contents, 0, budget), is_big_endian=self.is_big_endian)
+        if saved.pickle.error:
+            saved.flaws.append(damage(f"{entry.name} is damaged ({saved.pickle.error})"))
+        self.place(name, saved)
+        if lost := [f"{name}/{key}" for key in saved.storages() if key not in saved.places]:
+            saved.flaws.append(damage(f"The archive lacks {listed(sorted(lost))}, or holds another number of bytes"))
+        return saved
+
+    def place(self, name: str, saved: Saved) -> None:
+        for key, storage in saved.storages().items():
+            if (entry := self.members.pop(f"{name}/{key}", None)) and entry.size >= storage.size:
+                is_plain = entry.crc is None and not entry.is_deflated
+                saved.places[key] = entry.stored.extent() if is_plain else Extent(entry.member(), 0)
+
+    def check_the_rest(self, header: Header) -> None:
+        if any(flaw.rule in ("checksum-mismatch", "bad-header") for flaw in header.flaws):
+            return  # they may be storages that no tensor claims
+        for name, entry in self.members.items():
+            header.flaws += entry.check()
+            if entry.size >= MIN_UNKNOWN_BYTES and not name.startswith("code/"):
+                header.skipped.append(Skipped(f"{name}: {counted(entry.size, 'byte')} that no tensor holds"))
+
+
+def _salvage(part: Part, budget: Budget) -> Saved:
+    """Finds the whole storages of an archive without a directory. The pickle comes first, and gives their sizes."""
+    saved, sizes = Saved(Pickle(error="it is lost")), dict[str, int]()
+
+    def size_of(name: str, rest: Part) -> int | None:
+        if name.partition("/")[2] != f"{PICKLE}.pkl" or not saved.pickle.error:
+            return sizes.get(name.partition("/")[2])
+        saved.pickle = unpickle(rest, 0, budget)
+        sizes.update({f"{PICKLE}/{key}": storage.size for key, storage in saved.storages().items()})
+        return saved.pickle.end
+
+    entries = list(archives.salvage(part, size_of))
+    if saved.pickle.error or not entries or any(entries[0].check() if entries[0].crc else ()):
+        saved.pickle.error = saved.pickle.error or "it is damaged"
+        saved.flaws.append(archives.cut_short(part))
+        return saved
+    archive = _Archive(entries)
+    archive.place(PICKLE, saved)
+    saved.is_big_endian = archive.is_big_endian
+    end = entries[-1].stored.offset - part.offset + entries[-1].size
+    lost = sum(storage.size for key, storage in saved.storages().items() if key not in saved.places)
+    saved.missing_bytes = end + lost + DIRECTORY_BYTES - part.size
+    if saved.missing_bytes <= 0:
+        saved.missing_bytes, whole = 0, f"{len(saved.places):,} of its {counted(len(sizes), 'storage')} are whole"
+        saved.flaws.append(Flaw("truncated", f"{archives.cut_short(part).problem}; {whole}"))
+    return saved
+
+
+def _is_script(pickle: Pickle) -> bool:
+    """`torch.jit.load` has an unpickler of its own."""
+    return any(name.startswith("__torch__.") for name in pickle.names)
