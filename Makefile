@@ -35,7 +35,7 @@ bench: .venv-bench/installed
 
 .venv/installed: PACKAGES = -e .
 .venv-dev/installed: PACKAGES = -e ".[cuda,dev]"
-.venv-bench/installed: PACKAGES = "$(if $(shell command -v nvidia-smi),.[cuda$(COMMA)cluster],.[cluster])" ml_dtypes torch==2.13.0
+.venv-bench/installed: PACKAGES = "$(if $(shell command -v nvidia-smi),.[cuda$(COMMA)cluster],.[cluster])" ml_dtypes onnx torch==2.13.0
 
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*

@@ -49,6 +49,7 @@ class Task(NamedTuple):
     dtype: DType
     segments: Sequence[Segment]
     names: Sequence[str]  # of each segment's tensor
+    wants_crcs: bool = False  # of the segments' bytes in a file, from a device that `gives_crcs`
 
 
 class Partial(NamedTuple):
@@ -56,6 +57,7 @@ class Partial(NamedTuple):
 
     summary: Summary
     row_norms: "array[float]"
+    crc: int = 0
 
 
 class Device(ABC):
@@ -69,6 +71,10 @@ class Device(ABC):
         """How many of the threads that are offered should hand it work. With 0, the caller does."""
         return threads
 
+    def gives_crcs(self) -> bool:
+        """Whether it can take the CRC-32 of what it reads from a file."""
+        return False
+
     @abstractmethod
     def adopt(self, array: Array) -> Array:
         """The array itself if this device can read it, or else a copy."""
@@ -80,11 +86,11 @@ class Device(ABC):
     def summarise(self, task: Task) -> list[Partial]: ...
 
 
-def partials(task: Task, summaries: "array[int]", row_norms: "array[float]") -> list[Partial]:
+def partials(task: Task, summaries: "array[int]", row_norms: "array[float]", crcs: Sequence[int]) -> list[Partial]:
     """Splits what a kernel stored among the task's segments."""
     extremum = "Q" if task.dtype is dtypes.U64 else "q" if task.dtype.is_integer else "d"
     results, rows_done = [], 0
-    for segment, summary in zip(task.segments, SUMMARIES[extremum].unpack(summaries), strict=True):
+    for segment, summary, crc in zip(task.segments, SUMMARIES[extremum].unpack(summaries), crcs, strict=True):
         start, rows_done = rows_done, rows_done + segment.rows
-        results.append(Partial(summary, row_norms[start:rows_done]))
+        results.append(Partial(summary, row_norms[start:rows_done], crc))
     return results

@@ -10,11 +10,11 @@ from tensorcheck.devices.workspace import Box
 from tensorcheck.execution import plan
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
-from tensorcheck.execution.values import Values
+from tensorcheck.execution.values import Values, start_of
 from tensorcheck.formulas import statistics
 from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES
 from tensorcheck.records import Measurement, TensorReport
-from tensorcheck.records.tensors import Tensor
+from tensorcheck.records.tensors import Extent, Member, Tensor
 from tensorcheck.rules import roles
 from tensorcheck.storage.arrays import Array, Memory
 
@@ -68,7 +68,11 @@ def tiles_of(tensors: Iterable[Tensor], size: int, wants_rows: WantsRows) -> Ite
     for tensor in tensors:
         stored, count = tensor.as_stored() if tensor.extents[0].strides else tensor, tensor.count
         frame = _rows(tensor) if stored is tensor and wants_rows(tensor) else Box(1, count, 1)
-        if (needed := tensor.dtype.size(count)) < size:  # as most are, of which there may be 100,000
+        if len(tensor.extents) > 1 and (runs := _runs(tensor, frame)):
+            yield from (
+                tile._replace(frame=frame) for piece, box, start in runs for tile in cut(piece, size, box, start)
+            )
+        elif (needed := tensor.dtype.size(count)) < size:  # as most are, of which there may be 100,000
             yield Tile((stored,), frame, frame, 0, count, needed)
         else:
             yield from cut(stored, size, frame)
@@ -77,6 +81,21 @@ def tiles_of(tensors: Iterable[Tensor], size: int, wants_rows: WantsRows) -> Ite
 def cut(tensor: Tensor, size: int, frame: Box, start: int = 0) -> Iterator[Tile]:
     most = size * 8 // tensor.dtype.bits // 4 * 4  # any 4 values fill whole bytes
     return plan.cut((tensor,), frame, most, MAX_ROWS, start)
+
+
+def _runs(tensor: Tensor, frame: Box) -> list[tuple[Tensor, Box, int]]:
+    """Extents that each hold a range of positions, as the rows of a rank do, are read as dense tensors.
+
+    Gives for each a tensor that is right only within that range, the range's part of the frame, and its start.
+    """
+    runs = []
+    for extent in tensor.extents:
+        if not (run := tensor.positions_in(extent)) or (frame.outer > 1 and len(run) % frame.length):
+            return []
+        dense = Extent(extent.source, extent.offset - tensor.bytes_for(run.start))
+        box = Box(len(run) // frame.length, frame.length, 1) if frame.outer > 1 else Box(1, len(run), 1)
+        runs.append((replace(tensor, extents=(dense,)), box, run.start))
+    return sorted(runs, key=lambda run: run[2])
 
 
 def _rows(tensor: Tensor) -> Box:
@@ -92,27 +111,35 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Partial
     for _, alike in groupby(tiles, _way_of_reading):
         rest = list(alike)
         tensor = rest[0].tensors[0]
-        place, most = values.in_place(tensor), task_bytes(device, tensor)
-        origin = place[0] if place else Memory(None, None)
+        wants_crcs = isinstance(tensor.extents[0].source, Member) and device.gives_crcs()
+        origin, most = values.origin(tensor, wants_crcs), task_bytes(device, tensor)
         dtype, is_gathered = tensor.dtype, isinstance(origin, Array)
         for batch in _batches(rest, 0 if is_gathered else most):  # a strided array is gathered into one buffer
-            free, segments, names = 0 if place else thread_buffer(most), [], []
+            free, segments, names = 0 if origin else thread_buffer(most), [], []
             for (tensor,), (rows, row, _), _, first, length, size in batch:
-                if place:
-                    offset = (0 if is_gathered else tensor.extents[0].offset) + first * dtype.bits // 8
+                if origin:
+                    offset = start_of(tensor) + first * dtype.bits // 8
                 else:
                     offset, free = free, free + size
                     values.read(tensor, first, length, offset)
                 segments.append(Segment(offset, first, length, row if rows > 1 else 0))
                 names.append(tensor.name)
-            partials += device.summarise(Task(origin, dtype, segments, names))
+            task = Task(origin or Memory(None, None), dtype, segments, names, wants_crcs and bool(origin))
+            partials += (found := device.summarise(task))
+            if task.wants_crcs:
+                values.note_crcs(batch, [partial.crc for partial in found])
     return partials
 
 
 def _way_of_reading(tile: Tile) -> object:
-    """Plain dense tensors of one dtype and one source share a task. Any other has its own."""
+    """Plain dense tensors of one dtype and one source share a task, as do the members of one file."""
     (tensor,) = tile.tensors
-    return (tensor.dtype, tensor.extents[0].source) if tensor.is_dense and not tensor.encoding else tensor
+    if not tensor.is_dense or tensor.encoding:
+        return tensor
+    source = tensor.extents[0].source
+    if isinstance(source, Member):
+        return tensor.dtype, source.file, source.is_plain
+    return tensor.dtype, source
 
 
 def _batches(tiles: list[Tile], most: int) -> Iterator[list[Tile]]:
@@ -149,7 +176,7 @@ def _with_row_major_places(reader: Reader, tensor: Tensor, measured: Measurement
 
 def join(tensor: Tensor, count: int, results: Results) -> Measurement:
     """Merges the next results, which cover `count` of the tensor's values."""
-    _, (summary, row_norms) = next(results)
+    _, (summary, row_norms, _) = next(results)
     while summary.runs.length < count:
         _, more = next(results)
         summary = statistics.merge(summary, more.summary)

@@ -19,7 +19,7 @@ from tensorcheck.execution.plan import Key, Order, Sides, Task, Tile
 from tensorcheck.execution.pools import Job, Pool, Threads
 from tensorcheck.execution.values import Pieces, Values, is_scattered
 from tensorcheck.records import Finding, NpuReport
-from tensorcheck.records.tensors import Member, Source, Tensor
+from tensorcheck.records.tensors import CrcPiece, Member, Source, Tensor
 from tensorcheck.rules.structure import checksum_mismatch
 from tensorcheck.storage.base import FileVersion
 from tensorcheck.storage.urls import is_url
@@ -152,9 +152,9 @@ class Reader:
             self.pieces[member] += more
 
     def _is_intact(self, member: Member) -> bool:
-        from tensorcheck.storage.members import Piece, is_intact
+        from tensorcheck.storage.members import is_intact
 
-        def read(offset: int, size: int) -> Piece:
+        def read(offset: int, size: int) -> CrcPiece:
             values.fill(member, memoryview(bytearray(size)), offset)
             return values.pieces[member].pop()
 

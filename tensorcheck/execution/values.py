@@ -3,7 +3,7 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Self, cast
+from typing import Self, cast
 
 from tensorcheck.devices.base import Origin
 from tensorcheck.devices.cpu.device import fill
@@ -14,19 +14,16 @@ from tensorcheck.dtypes import F16
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.plan import Tile, loaded
 from tensorcheck.formulas import COPY
-from tensorcheck.records.tensors import Member, Source, Tensor
+from tensorcheck.records.tensors import CrcPiece, Member, Source, Tensor
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.base import File, FileVersion
 from tensorcheck.storage.files import LocalFile
 from tensorcheck.storage.prefetch import Prefetched
 
-if TYPE_CHECKING:
-    from tensorcheck.storage.members import Piece
-
 MAX_OPEN_FILES = 8
 REGROUP_BYTES = 8 << 20  # a smaller tensor is gone over only a few times, however it lies
 
-Pieces = defaultdict[Member, list["Piece"]]
+Pieces = defaultdict[Member, list[CrcPiece]]
 
 
 class Values:
@@ -47,14 +44,24 @@ class Values:
         while self.files:
             self.files.popitem()[1].close()
 
-    def in_place(self, tensor: Tensor) -> tuple[Origin, int] | None:
-        """Gives the place from which a device can read the tensor by itself, if there is one. That is the fast path."""
-        source, offset, strides, _ = tensor.extents[0]
+    def origin(self, tensor: Tensor, gives_crcs: bool = False) -> Origin | None:
+        """Gives that from which a device can read the tensor by itself, at `start_of`. This is the fast path.
+
+        A device that reads a member must take its CRCs, for `note_crcs`.
+        """
+        source, _, strides, _ = tensor.extents[0]
         if isinstance(source, Memory):
-            return (source, offset) if strides is None else (source.array(tensor), 0)
-        if tensor.encoding or not tensor.is_dense or source.is_remote or isinstance(source, Member):
+            return source if strides is None else source.array(tensor)
+        if tensor.encoding or not tensor.is_dense or source.is_remote:
             return None
-        return cast(LocalFile, self._opened(source)), offset
+        if isinstance(source, Member):
+            return cast(LocalFile, self._opened(source.file)) if gives_crcs and source.is_plain else None
+        return cast(LocalFile, self._opened(source))
+
+    def note_crcs(self, tiles: Sequence[Tile], crcs: Sequence[int]) -> None:
+        for tile, crc in zip(tiles, crcs, strict=True):
+            member, offset, _, _ = (tensor := tile.tensors[0]).extents[0]
+            self.pieces[cast(Member, member)].append(CrcPiece(offset + tensor.bytes_for(tile.first), tile.size, crc))
 
     def tile(self, tile: Tile, tensor: Tensor, address: int) -> Array:
         """Puts one side of a tile at `address`."""
@@ -69,8 +76,8 @@ class Values:
         size, encoding = tensor.dtype.size(count), tensor.encoding
         if not count:
             return
-        if place := self.in_place(tensor):
-            fill(address, place[0], place[1] + tensor.dtype.size(first), size)
+        if origin := self.origin(tensor):
+            fill(address, origin, start_of(tensor) + tensor.dtype.size(first), size)
         elif encoding:
             lead = first % encoding.block_values
             whole = lead + count + -(lead + count) % encoding.block_values
@@ -137,11 +144,19 @@ class Values:
         for tile in self.tiles:
             for tensor in tile.tensors:
                 source, offset, _, _ = tensor.extents[0]
-                if isinstance(source, Member) and not source.packing and len(source.head) < source.size:
+                if isinstance(source, Member) and source.is_plain:
                     offset += source.offset
                     source = source.file
                 for run in tile.runs() if source is file and tensor.is_dense and tile.length else ():
                     yield range(offset + tensor.bytes_for(run.start), offset + tensor.bytes_for(run.stop))
+
+
+def start_of(tensor: Tensor) -> int:
+    """Gives the offset of a tensor's first value in its `origin`."""
+    source, offset, strides, _ = tensor.extents[0]
+    if isinstance(source, Member):
+        return source.offset + offset
+    return offset if strides is None else 0
 
 
 def is_scattered(tensor: Tensor) -> bool:

@@ -39,6 +39,19 @@ class Member(Source):
     def is_remote(self) -> bool:
         return self.file.is_remote
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its bytes are read from its file just as they are."""
+        return not self.packing and len(self.head) < self.size
+
+
+class CrcPiece(NamedTuple):
+    """Bytes of a member that have been read. They have no CRC if they could not be unpacked."""
+
+    offset: int
+    size: int
+    crc: int | None
+
 
 class Extent(NamedTuple):
     """Where a box of a tensor lies. If the tensor has an encoding, the last axis counts blocks and not values."""
@@ -103,6 +116,15 @@ class Tensor:
             position, remainder = divmod(position, length)
             index.append(remainder)
         return tuple(reversed(index))
+
+    def positions_in(self, extent: Extent) -> range | None:
+        """Gives the row-major positions that an extent holds, if they are a range of plain values in their order."""
+        box = extent.box or tuple(map(range, self.shape))
+        first = last = 0
+        for length, axis in zip(self.shape, box, strict=True):
+            first, last = first * length + axis.start, last * length + axis.stop - 1
+        is_a_range = last + 1 - first == math.prod(map(len, box))
+        return range(first, last + 1) if is_a_range and extent.strides is None and not self.encoding else None
 
     def stored_axes(self) -> list[int] | None:
         """Its axes in the order of its bytes, if it is a dense tensor of a file but for being transposed."""

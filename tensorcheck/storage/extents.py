@@ -86,7 +86,11 @@ def _copy(fill: Fill, source: Source, offset: int, strides: Sequence[int], out: 
     """Reads a strided view at once if its bytes are few and close together, and else halves its longest stride."""
     span = out.itemsize + sum((length - 1) * stride for length, stride in zip(out.shape, strides, strict=True))
     axis = max(range(out.ndim), key=lambda axis: strides[axis] if out.shape[axis] > 1 else -1)
-    if span <= min(MAX_READ, out.nbytes + MAX_WASTE * out.shape[axis]):
+    if out.flags.c_contiguous and all(
+        n == 1 or a == b for n, a, b in zip(out.shape, strides, out.strides, strict=True)
+    ):
+        fill(source, out.reshape(-1).view(np.uint8).data, offset)
+    elif span <= min(MAX_READ, out.nbytes + MAX_WASTE * out.shape[axis]):
         fill(source, data := memoryview(bytearray(span)), offset)
         out[...] = np.ndarray(out.shape, out.dtype, data, strides=strides)
     else:

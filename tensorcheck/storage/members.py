@@ -6,12 +6,11 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
 from tensorcheck.packings import MAX_VARINT_BYTES, Unpacker, unpacker
-from tensorcheck.records.tensors import Member
+from tensorcheck.records.tensors import CrcPiece, Member
 from tensorcheck.storage.base import File
 
 STEP = 1 << 20  # bytes that are unpacked at once
@@ -20,26 +19,18 @@ FEED_BYTES = 64 << 10  # at once, since the decompressor keeps a copy of those t
 MAX_BOOKMARKS = 16  # of each kind in a member; one takes about 100 kB
 
 
-class Piece(NamedTuple):
-    """Bytes of a member that have been read. They have no CRC if they could not be unpacked."""
-
-    offset: int
-    size: int
-    crc: int | None
-
-
-def fill(file: File, member: Member, buffer: memoryview, offset: int) -> Piece:
+def fill(file: File, member: Member, buffer: memoryview, offset: int) -> CrcPiece:
     """Fills the buffer. Past a break in a packed member it gives zeros, and the member is then not intact."""
     if offset + len(buffer) <= len(member.head):
         buffer[:] = member.head[offset : offset + len(buffer)]
     elif not member.packing:
         file.fill(buffer, member.offset + offset)
     elif not _unpacking(file.version.identity, member).fill(file, buffer, offset):
-        return Piece(offset, len(buffer), None)
-    return Piece(offset, len(buffer), zlib_ng.crc32(buffer))
+        return CrcPiece(offset, len(buffer), None)
+    return CrcPiece(offset, len(buffer), zlib_ng.crc32(buffer))
 
 
-def is_intact(member: Member, pieces: Iterable[Piece], read: Callable[[int, int], Piece]) -> bool:
+def is_intact(member: Member, pieces: Iterable[CrcPiece], read: Callable[[int, int], CrcPiece]) -> bool:
     """Whether the member has its CRC. `read(offset, size)` supplies what the pieces leave out."""
     if member.crc is None:
         return all(piece.crc is not None for piece in pieces)

@@ -1,6 +1,7 @@
 """Runs tasks on the CPU."""
 
 import ctypes
+from functools import cache
 
 from tensorcheck.devices.base import MAX_ROW, READ_BYTES, SUMMARY_BYTES, Device, Origin, Partial, Task, partials
 from tensorcheck.devices.cpu.loader import call
@@ -23,6 +24,9 @@ class Cpu(Device):
     def task_bytes(self, array: Array | None = None) -> int:
         return GATHER_BYTES if array and not array.is_dense else TASK_BYTES
 
+    def gives_crcs(self) -> bool:
+        return bool(_crc_function())
+
     def adopt(self, array: Array) -> Array:
         return CpuWorkspace(1).bring(array)
 
@@ -38,13 +42,22 @@ class Cpu(Device):
         rows, summaries = table(segments), zeros("B", len(segments) * SUMMARY_BYTES)
         row_norms = zeros("d", sum([segment.rows for segment in segments if segment.row]))
         descriptor = source.descriptor if isinstance(source, LocalFile) else IN_MEMORY
-        kernel = Kernel("cpu.kernels.scan:kernel", (task.dtype,))
-        status = call(
-            kernel, descriptor, buffer, address_of(rows), len(segments), address_of(summaries), address_of(row_norms)
-        )
+        crc_function, crcs = _crc_function() if task.wants_crcs else 0, zeros("q", len(segments))
+        inputs = descriptor, buffer, address_of(rows), len(segments), crc_function
+        outputs = address_of(summaries), address_of(row_norms), address_of(crcs)
+        status = call(Kernel("cpu.kernels.scan:kernel", (task.dtype,)), *inputs, *outputs)
         if status and isinstance(source, LocalFile):
             raise read_error(ctypes.get_errno() if status < 0 else None, source.path)
-        return partials(task, summaries, row_norms)
+        return partials(task, summaries, row_norms, crcs)
+
+
+@cache
+def _crc_function() -> int:
+    """Gives the address of zlib-ng's CRC-32 for a kernel to call, or 0 if this build of the library hides it."""
+    from zlib_ng import zlib_ng
+
+    function = getattr(ctypes.CDLL(zlib_ng.__file__), "zng_crc32_z", 0)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def fill(address: int, source: Origin, offset: int, size: int) -> None:

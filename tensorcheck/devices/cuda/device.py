@@ -7,7 +7,7 @@ reads, another's bytes cross the bus and a third's kernel runs.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tensorcheck.devices.base import SUMMARY_BYTES, Device, Origin, Partial, Task, partials
@@ -15,7 +15,7 @@ from tensorcheck.devices.cuda import loader
 from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
 from tensorcheck.devices.cuda.memory import Queue
 from tensorcheck.devices.cuda.workspace import CudaWorkspace
-from tensorcheck.devices.runtime.buffers import table
+from tensorcheck.devices.runtime.buffers import table, view
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.workspace import groups
 from tensorcheck.interop import driver
@@ -55,6 +55,9 @@ class Cuda(Device):
     def workers(self, threads: int) -> int:
         return min(max(threads, MIN_WORKERS), MAX_WORKERS) if threads else 0
 
+    def gives_crcs(self) -> bool:
+        return True
+
     def adopt(self, array: Array) -> Array:
         return array
 
@@ -62,7 +65,7 @@ class Cuda(Device):
         return CudaWorkspace(self.gpu)
 
     def summarise(self, task: Task) -> list[Partial]:
-        with self._delivered(task) as (queue, addresses):
+        with self._delivered(task) as (queue, addresses, crcs):
             summaries = _summarise(queue, task, addresses)
             row_count = sum(segment.rows for segment in task.segments)
             row_norms = _row_norms(queue, task, addresses, row_count) if row_count else 0
@@ -70,15 +73,17 @@ class Cuda(Device):
                 task,
                 queue.download(summaries, "B", len(task.segments) * SUMMARY_BYTES),
                 queue.download(row_norms, "d", row_count),
+                crcs,
             )
 
     @contextmanager
-    def _delivered(self, task: Task) -> Iterator[tuple[Queue, list[int]]]:
-        """A queue, and the address on the GPU at which each segment lies for the work that is put on it."""
-        source, segments = task.source, task.segments
+    def _delivered(self, task: Task) -> Iterator[tuple[Queue, list[int], list[int]]]:
+        """Gives a queue, the address on the GPU at which each segment lies for the work on that queue, and its CRC."""
+        source, segments, crcs = task.source, task.segments, [0] * len(task.segments)
         if _on_gpu(source):
             with Queue(self.gpu) as queue:
-                yield queue, [_on_gpu_densely(queue, source, s.offset, task.dtype.size(s.length)) for s in segments]
+                addresses = [_on_gpu_densely(queue, source, s.offset, task.dtype.size(s.length)) for s in segments]
+                yield queue, addresses, crcs
             return
         from tensorcheck.devices.cpu.device import fill
 
@@ -88,7 +93,11 @@ class Cuda(Device):
             for segment, start in zip(segments, starts, strict=True):
                 fill(stage.pinned + start, source, segment.offset, task.dtype.size(segment.length))
             address = queue.upload(stage.pinned, size)
-            yield queue, [address + start for start in starts]
+            if task.wants_crcs:  # while the bytes cross the bus
+                from zlib_ng.zlib_ng import crc32
+
+                crcs = [crc32(view(stage.pinned + start, stop - start)) for start, stop in pairwise((*starts, size))]
+            yield queue, [address + start for start in starts], crcs
 
     @contextmanager
     def _stage(self) -> Iterator[Stage]:

@@ -32,6 +32,9 @@ class Npu(Device):
         """One register cannot watch two tensors at once."""
         return 0
 
+    def gives_crcs(self) -> bool:
+        return self.host.gives_crcs()
+
     def adopt(self, array: Array) -> Array:
         return self.host.adopt(array)
 
@@ -50,7 +53,7 @@ class Npu(Device):
                 for name, segment in zip(task.names, task.segments, strict=True)
             ]
         partials = summarising.result()
-        for name, was_set, (summary, _) in zip(task.names, verdicts, partials, strict=True):
+        for name, was_set, (summary, _, _) in zip(task.names, verdicts, partials, strict=True):
             if was_set != (summary.moments.finite < summary.runs.length):
                 raise DeviceError(f"the NPU's register and the CPU disagree on whether {name} is finite")
         return partials

@@ -61,6 +61,18 @@ def prefetch(_: Any, address: Any) -> Definition:
 
 
 @intrinsic
+def call_crc(_: Any, function: Any, crc: Any, address: Any, size: Any) -> Definition:
+    """Calls the C function at an address, which takes a 32-bit checksum and some bytes, and gives the next checksum."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word, long = ir.IntType(32), ir.IntType(64)
+        callee = builder.inttoptr(arguments[0], ir.FunctionType(word, [word, long, long]).as_pointer())
+        return builder.zext(builder.call(callee, (builder.trunc(arguments[1], word), *arguments[2:])), long)
+
+    return types.int64(types.int64, types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
 def _extend_half(_: Any, bits: Any) -> Definition:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorcheck import dtypes
 from tensorcheck.devices.base import READ_BYTES, Segment
-from tensorcheck.devices.cpu.kernels.intrinsics import pread
+from tensorcheck.devices.cpu.kernels.intrinsics import call_crc, pread
 from tensorcheck.devices.cpu.kernels.loops import LANES, in_lanes, loop
 from tensorcheck.devices.jit import Function, blocks, codec, inline
 from tensorcheck.devices.jit.intrinsics import load, reinterpret, store, unrolled
@@ -31,19 +31,31 @@ NO_ROUGH_SUMS = Sums._make([np.float32(-0.0)] * 3)  # adding -0.0 changes nothin
 
 
 def kernel(dtype: DType) -> Function:
-    """Returns 0, or what `read_fully` failed with. Without a descriptor, the segments' offsets are addresses."""
+    """Returns 0, or what `read_fully` failed with. Without a descriptor, the segments' offsets are addresses.
+
+    Unless `crc_function` is 0, each read passes through it while it is still in the cache.
+    """
     whole = codec.as_bytes(dtype)
     bits, width, empty, unpack = dtype.bits, whole.size(1), blocks.empty_summary(dtype), unpacker(dtype)
     block, read_values = BLOCK_BYTES // width, READ_BYTES // width
     summarise = blocks.summariser(whole, loop, surveyor(whole) if width <= 4 else None)
     row_norm = blocks.row_norm(whole, loop)
 
-    def scan(descriptor: int, buffer: int, segments: int, segment_count: int, summaries: int, row_norms: int) -> int:
+    def scan(
+        descriptor: int,
+        buffer: int,
+        segments: int,
+        segment_count: int,
+        crc_function: int,
+        summaries: int,
+        row_norms: int,
+        crcs: int,
+    ) -> int:
         rows_done = 0
         for i in range(segment_count):
             segment = load(segments, i, SEGMENT)
             step = larger(read_values // segment.row, 1) * segment.row if segment.row else read_values
-            summary, done = empty, 0
+            summary, done, crc = empty, 0, 0
             while done < segment.length:  # a range with a variable step can raise, which needs Numba's runtime
                 count, address = smaller(step, segment.length - done), segment.offset + (done * bits >> 3)
                 if descriptor >= 0:
@@ -51,6 +63,8 @@ def kernel(dtype: DType) -> Function:
                     if status:
                         return status
                     address = buffer
+                if crc_function:
+                    crc = call_crc(crc_function, crc, address, count * bits >> 3)
                 address = unpack(address, count, buffer + READ_BYTES)
                 for start in range(0, count, block):
                     first, length = segment.first + done + start, smaller(block, count - start)
@@ -60,6 +74,7 @@ def kernel(dtype: DType) -> Function:
                     rows_done += 1
                 done += count
             store(summaries, i, summary)
+            store(crcs, i, crc)
         return 0
 
     return scan
