@@ -1,7 +1,8 @@
-"""Headers, indexes and policies of ten times the usual size, and past their limits under a cap of 1 GB."""
+"""Headers, indexes and policies of ten times the usual size, and all files past their limits under a cap of 1 GB."""
 
 import json
 import tempfile
+import zipfile
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, repeat
@@ -44,6 +45,38 @@ def entry(start: int, *shape: int) -> object:
     return {"dtype": "U8", "shape": shape, "data_offsets": [start, start + shape[0]]}
 
 
+def write_bytes(path: Path, parts: Iterable[bytes]) -> Path:
+    with path.open("wb") as file:
+        file.writelines(parts)
+    return path
+
+
+def write_pickle(path: Path, parts: Iterable[bytes], method: int = zipfile.ZIP_STORED) -> Path:
+    """Writes a PyTorch archive whose pickle has these opcodes."""
+    with zipfile.ZipFile(path, "w", method) as archive, archive.open("archive/data.pkl", "w") as file:
+        file.writelines(chain([b"\x80\x02"], parts, [b"."]))
+    return path
+
+
+def other_formats(folder: Path) -> dict[str, list[Path]]:
+    array = b"B\0\1\0\0" + bytes(256)
+    doubling = b"2\x86"  # a pair of the same object
+    call = b"h\0)R0"  # of the class that is first in the memo
+    text = b"X\0\x10\0\0" + b"a" * 4096
+    pickles = {
+        "opcodes in a pickle": chain([b"]"], repeat(b"]a" * 1000, 2000)),
+        "calls in a pickle": chain([b"ca\nb\nq\0"], repeat(call * 1000, 1000)),
+        "bytes in a pickle": chain([b"]"], repeat(text + b"a", 20_000)),
+        "levels in a pickle": [b"]", b"\x85" * 100_000],
+        "shared references in a pickle": [array, doubling * 100],
+    }
+    cases = {what: [write_pickle(folder / f"{what}.pt", parts)] for what, parts in pickles.items()}
+    cases["inflated bytes"] = [write_pickle(folder / "bomb.pt", repeat(b"N0" * 500_000, 2000), zipfile.ZIP_DEFLATED)]
+    cases["fields in a protobuf"] = [write_bytes(folder / "fields.onnx", [b"\x08\x09", b"\x12\0" * 2_000_000])]
+    nodes = [b"\x08\x09\x3a\x80\x80\x80\x02", b"\x0a\x06\x0a\x01x\x22\x01A" * (1 << 19)]  # a graph of 4 MiB
+    return cases | {"nodes in a graph": [write_bytes(folder / "nodes.onnx", nodes)]}
+
+
 def name(shard: int, i: int) -> str:
     return f"model.layers.{shard}.mlp.experts.{i}.up_proj.weight"
 
@@ -83,7 +116,7 @@ def past(table: Table, folder: Path) -> None:
         "bytes in a policy": [tiny, "--config", vast],
         "levels in a policy": [tiny, "--config", write(folder / "deep.toml", ["a." * 400_000, "a = 1"])],
     }
-    for what, arguments in cases.items():
+    for what, arguments in (cases | other_formats(folder)).items():
         (result,) = race(partial(run, [*CAPPED, *arguments], 2), rounds=3)
         table.add(f"Refusing too many {what}", f"{result.peak_mb:.0f} MB", result.seconds, "s", 1)
 

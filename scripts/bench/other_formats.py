@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from harness import HERE, Table, dd, race, run, scan
+from harness import HERE, Table, checkpoint, dd, race, run, scan
 
 from tensorcheck.devices.runtime.cores import usable_cores
 
@@ -22,13 +22,12 @@ KINDS = {  # each with its target, in times dd's time on 2 cores
 }
 
 
-def measure(table: Table, kind: str, folder: Path) -> None:
+def measure(table: Table, kind: str, folder: Path, safetensors: Path) -> None:
     run([sys.executable, HERE / "saves.py", kind, folder])
     (work, target), files = KINDS[kind], sorted(folder.iterdir())
-    ours, read = race(partial(scan, folder), partial(dd, *files))
-    measured = (
-        f"{sum(file.stat().st_size for file in files) / 1e9:.2f} GB in {ours.seconds:.3f} s; dd {read.seconds:.3f} s"
-    )
+    ours, read, plain = race(partial(scan, folder), partial(dd, *files), partial(scan, safetensors))
+    measured = f"{sum(file.stat().st_size for file in files) / 1e9:.2f} GB in {ours.seconds:.2f} s"
+    measured += f"; dd {read.seconds:.2f} s; 4 GB of safetensors {plain.seconds:.2f} s"
     table.add(work, measured, ours.seconds / read.seconds, "x dd", target)
     table.add("Its peak memory", "warm", ours.peak_mb, "MB", 200)
     if kind == "pt":
@@ -39,8 +38,9 @@ def measure(table: Table, kind: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     results = Table(f"The other formats on {usable_cores()} cores")
-    for name in KINDS:
-        with tempfile.TemporaryDirectory() as scratch:
-            (place := Path(scratch, name)).mkdir()
-            measure(results, name, place)
+    with tempfile.TemporaryDirectory() as scratch:
+        beside = checkpoint(scratch, "BF16")
+        for name in KINDS:
+            with tempfile.TemporaryDirectory() as place:
+                measure(results, name, Path(place), beside)
     results.exit()

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from tensorcheck.dtypes import U8, dtype_named
 from tensorcheck.errors import ReadError
-from tensorcheck.formats import limits, pieces, pytorch, safetensors
+from tensorcheck.formats import limits, pieces, safetensors
 from tensorcheck.formats.base import Folder, Header, Names, OpenFile, Skipped, damage, leads_out
+from tensorcheck.formats.chunks import ChunkReader
 from tensorcheck.formats.parts import Part, for_each
 from tensorcheck.formats.pickles import dangers
 from tensorcheck.formats.pickles.standins import Key, StandIn, fields
@@ -59,7 +60,7 @@ class _Reader:
         self.chunks: dict[str, list[Chunk]] = defaultdict(list)  # by their files
         self.pieces: dict[str, dict[tuple[int, ...], pieces.Piece]] = defaultdict(dict)  # by names and offsets
         self.spoiled: set[str] = set()  # tensors of which a flaw has been noted
-        self.is_by_rank = False
+        self.is_by_rank, self.reader = False, ChunkReader()
 
     def describe(self, file: OpenFile) -> None:
         pickle = unpickle(Part.whole(file), 0, self.budget)
@@ -154,10 +155,8 @@ class _Reader:
             )
             self.header.flaws.append(Flaw("truncated", problem, cut[0]))
             self.spoiled.update(cut)
-        headers = for_each(
-            file, lambda chunk: pytorch.read_part(whole.part(chunk.start, chunk.size), chunk.name), there
-        )
-        for chunk, (inner, _) in zip(there, headers, strict=True):
+        headers = for_each(file, lambda c: self.reader.read(whole.part(c.start, c.size), c.name, c.shape), there)
+        for chunk, inner in zip(there, headers, strict=True):
             self._take(name, chunk, inner)
 
     def _read_safetensors(self, name: str, part: Part, start: bytes, chunks: list[Chunk]) -> None:

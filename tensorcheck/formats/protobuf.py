@@ -8,6 +8,7 @@ from tensorcheck.formats import limits
 from tensorcheck.formats.parts import LOCAL_BUFFER, REMOTE_BUFFER, Part
 
 VARINT, FIXED_64, SIZED, FIXED_32 = 0, 1, 2, 5  # the kinds of field
+SHORT_TAGS = frozenset(range(8 | SIZED, 0x80, 8))  # of sized fields, in one byte
 MAX_VARINT_BYTES = 10
 MAX_TEXT_BYTES = 1 << 16
 
@@ -21,6 +22,7 @@ class Field(NamedTuple):
 
 
 Message = defaultdict[int, list[Field]]  # by their numbers
+_new = tuple.__new__  # which is twice as quick as a NamedTuple's own
 
 
 class Wire:
@@ -47,6 +49,12 @@ class Wire:
             self.steps += 1
             if self.steps > limits.MAX_FIELDS:
                 raise limits.beyond(limits.MAX_FIELDS, "fields in a protobuf")
+            if 0 <= (index := position - self.start) < len(self.buffer) - 1:
+                tag, length = self.buffer[index], self.buffer[index + 1]
+                if tag in SHORT_TAGS and length < 0x80 and position + 2 + length <= end:  # as most fields are
+                    start, position = position + 2, position + 2 + length
+                    yield tag >> 3, _new(Field, (SIZED, start, position))
+                    continue
             tag, start = self._varint(position)
             if (kind := tag & 7) == SIZED:
                 length, start = self._varint(start)

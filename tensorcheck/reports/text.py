@@ -1,6 +1,7 @@
 """Text for people: the verdict first, one line for a healthy checkpoint, and detail only where something is wrong."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -95,7 +96,10 @@ def contents_of(checkpoint: CheckpointReport, values_read: bool) -> str:
         return size if files else ""
     dtypes = " ".join(dtype for dtype, _ in values.most_common())
     parts = [counted(len(tensors), "tensor"), value_count(values.total()), dtypes, size]
-    contents = "  ".join(parts) + f" in {len(files):,} shards" * (len(files) > 1)
+    contents = "  ".join(parts)
+    if len(files) > 1:
+        are_shards = all(re.search(r"-of-\d+\b|\.safetensors\Z", file.path or "") for file in files)
+        contents += f" in {len(files):,} {'shards' if are_shards else 'files'}"
     if cached := sum(file.cached for file in files):
         return f"{contents}  ({f'{cached:,} ' * (cached < len(files))}from the cache)"
     return contents + "  (header only)" * (not values_read)

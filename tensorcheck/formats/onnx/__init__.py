@@ -69,13 +69,14 @@ class _Reader:
     def model(self) -> bool:
         """Says whether it has all that a model must have. A file may end between two fields."""
         wire, metadata, version, seen = self.wire, self.tensors.header.metadata, 0, set()
+        producer: list[Field] = []
         for number, field in wire.fields(wire.whole):
             seen.add(number)
             match number:
                 case Model.IR_VERSION:
                     version = wire.integer([field])
                 case Model.PRODUCER:
-                    metadata["producer"] = wire.text([field])
+                    producer = [field]
                 case Model.GRAPH:
                     self.graph(field, 0)
                 case Model.METADATA:
@@ -91,6 +92,8 @@ class _Reader:
                         self.node(node, 0)
                     for default in function[Function.DEFAULTS]:
                         self.attribute(default, "default", False, 0)
+        if producer:
+            metadata["producer"] = wire.text(producer)
         return Model.GRAPH in seen and (Model.OPSETS in seen or version < 3)
 
     def graph(self, graph: Field, depth: int) -> None:
