@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import yaml
 
+from tensorcheck.formats.registry import FORMATS
 from tests.files import alarms, save, weights
 
 ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
@@ -44,8 +45,10 @@ def test_the_actions_scan_step(tmp_path, monkeypatch, inputs, status, verdict):
 
 def test_the_hook_takes_weights_and_indexes():
     (hook,) = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
-    names = ["a/m.safetensors", "m.safetensors.index.json", "m.safetensors.index.fp16.json", "config.json", "m.pt"]
-    assert [name for name in names if re.search(hook["files"], name)] == names[:3]
+    taken = ["a/m.safetensors", "m.safetensors.index.fp16.json", "m.pt", "pytorch_model.bin.index.json", "a/.metadata"]
+    taken += [f"pytorch_model{suffix}" for known in FORMATS for suffix in known.suffixes]
+    others = ["config.json", "firmware.bin", "m.pt.txt"]
+    assert [name for name in taken + others if re.search(hook["files"], name)] == taken
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """From a checkpoint's files to its tensors. Every command loads checkpoints this way, before it reads any value."""
 
 import os
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice, tee
@@ -18,7 +18,8 @@ from tensorcheck.formats.registry import read_header
 from tensorcheck.records import Finding, Flaw, NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, UNSAFE_PICKLE, finding_for
+from tensorcheck.rules.catalog import finding_for
+from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, UNSAFE_PICKLE
 from tensorcheck.rules.subjects import Shards, each_loading
 from tensorcheck.storage.base import FileVersion, Storage
 from tensorcheck.storage.neighbours import Neighbours
@@ -75,11 +76,12 @@ class Checkpoint:
         is_blocked = any(gap.blocking for gap in self.not_checked)
         return not is_blocked and all(finding.severity != "error" for finding in self.findings)
 
-    def spare_state(self, others: Iterable[Tensor]) -> set[str]:
-        """Names the training state that is pickled among its weights, unless the other model has some too."""
-        if not any(file.format.is_pickled for file in self.files) or any(map(roles.is_training_state, others)):
+    def spare_state(self, others: Collection[Tensor]) -> set[str]:
+        """Names the training state and the ranks' copies among its weights, unless the other model has some too."""
+        if not any(file.format.is_pickled for file in self.files):
             return set()
-        return {name for name, tensor in self.tensors.items() if roles.is_training_state(tensor)}
+        kinds = [kind for kind in (roles.is_training_state, roles.is_copy_of_a_rank) if not any(map(kind, others))]
+        return {name for name, tensor in self.tensors.items() if any(kind(tensor) for kind in kinds)}
 
     def config(self) -> Mapping[str, Any]:
         """Reads the config.json beside it, unless this is an adapter or some other companion of the model."""

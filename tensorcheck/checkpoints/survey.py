@@ -120,7 +120,8 @@ class _Node:
     def is_of_plain_arrays(self) -> bool:
         """Whether nothing here or nearby has a better claim to be the weights than arrays of any name."""
         archives = [name for name in self.readable if not name.lower().endswith(".npy") and _may_be_weights(name)]
-        if self.is_described or self.safetensors or self.unread or not all(map(saves.DATA.fullmatch, archives)):
+        has_others = self.safetensors or self.unread or Tier.PYTORCH in self.readable.values()
+        if self.is_described or has_others or not all(map(saves.DATA.fullmatch, archives)):
             return False
         surroundings = self.ancestors[-1:] if self.is_named_as_a_save else self.ancestors[:1]
         return all(node.best_held >= Tier.EXPORT for node in (self, *surroundings))

@@ -18,13 +18,14 @@ from tensorcheck.words import below
 
 
 class Output:
-    """A file for a file, and a new folder for a folder or an index."""
+    """A file for a file, and a new folder for a folder or an index, unless that leads to one file of another format."""
 
     def __init__(self, source: str, target: str, inputs: Combined) -> None:
         self.storage, self.source = locate(source)
         self.target, self.inputs = target, inputs
         self.top = self.source if self.storage.is_folder(self.source) else os.path.dirname(self.source)
-        self.is_folder = self.top == self.source or is_index_name(os.path.basename(self.source))
+        is_converted = len(inputs.files) == 1 and not inputs.files[0].format.write
+        self.is_folder = not is_converted and (self.top == self.source or is_index_name(os.path.basename(self.source)))
         self._check()
 
     def format_for(self, file: CheckpointFile) -> Format:

@@ -1,6 +1,6 @@
 """Cuts tensors into tiles that fit a buffer, and deals the tiles into jobs.
 
-Where a tensor is cut depends on its shape and dtype alone, so results do not depend on the number of threads.
+Where a tensor is cut depends on that tensor alone, so results do not depend on the number of threads.
 """
 
 from collections.abc import Callable, Iterable, Iterator

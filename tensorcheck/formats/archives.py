@@ -20,6 +20,7 @@ LOCAL_HEADER = struct.Struct("<4s2x2H4x3L2H")
 MAX_RATIO = 1032  # no deflated byte stands for more
 MAX_DESCRIPTOR = 24  # bytes that may follow a member
 SEARCH_BYTES = 4096  # for the descriptor after a small member
+FETCHED_BYTES = 1600  # with a remote member's header, which spares a request for its start
 STEP = 1 << 20
 ENCRYPTED, SIZE_FOLLOWS, UTF_8 = 1, 8, 0x800  # a member's flags
 
@@ -58,6 +59,7 @@ class Entry(NamedTuple):
     size: int
     is_deflated: bool
     crc: int | None
+    fetched: bytes = b""  # the first of its stored bytes, which came from a server with its header
 
     def member(self, head: bytes = b"") -> Member:
         return self.stored.member(self.size, "deflate" if self.is_deflated else None, self.crc, head)
@@ -70,8 +72,15 @@ class Entry(NamedTuple):
         """Gives its first bytes, or fewer if they cannot be inflated."""
         size = min(size, self.size)
         if not self.is_deflated or not size:
-            return bytes(self.stored.read(0, size))
-        return unpacker("deflate").unpack(memoryview(self.stored.read(0, 2 * size + 1024)), size)[0]
+            return self._stored(size)
+        return unpacker("deflate").unpack(memoryview(self._stored(2 * size + 1024)), size)[0]
+
+    def _stored(self, size: int) -> bytes:
+        return (
+            self.fetched[:size]
+            if min(size, self.stored.size) <= len(self.fetched)
+            else bytes(self.stored.read(0, size))
+        )
 
     def check(self) -> Iterator[Flaw]:
         """Checks a member that holds no tensor. The others are checked as their values are read."""
@@ -82,8 +91,13 @@ class Entry(NamedTuple):
             yield Flaw("checksum-mismatch", f"{self.name} does not have the CRC-32 that was saved with it")
 
 
-def entries(part: Part, header: Header) -> list[Entry] | None:
-    """Gives the sound members in their order, and the header a flaw for each other. None if the directory is lost."""
+def entries(
+    part: Part, header: Header, fault: Callable[[Part, zipfile.ZipFile], str | None] = lambda *_: None
+) -> list[Entry] | None:
+    """Gives the sound members in their order, and the header a flaw for each other. None if the directory is lost.
+
+    `fault` says for what else the format's loader would refuse the directory.
+    """
     stream = part.stream()
     try:
         archive = zipfile.ZipFile(stream)
@@ -95,9 +109,8 @@ def entries(part: Part, header: Header) -> list[Entry] | None:
     if len(listed := sorted(archive.infolist(), key=lambda info: info.header_offset)) > limits.MAX_ARRAYS:
         raise limits.beyond(limits.MAX_ARRAYS, "members of an archive")
     starts = (min(max(info.header_offset, 0), part.size) for info in listed)
-    spans = [
-        range(at, at + LOCAL_HEADER.size + 3 * len(info.orig_filename)) for at, info in zip(starts, listed, strict=True)
-    ]
+    least = LOCAL_HEADER.size + (FETCHED_BYTES if part.version.is_remote else 0)
+    spans = [range(at, at + least + 3 * len(info.orig_filename)) for at, info in zip(starts, listed, strict=True)]
     found, end = [], 0
     for info, data in zip(listed, part.read_each(spans), strict=True):
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & ENCRYPTED:
@@ -114,6 +127,8 @@ def entries(part: Part, header: Header) -> list[Entry] | None:
             found.append(entry)
     if not header.flaws and (unlisted := archive.start_dir - end) > MAX_DESCRIPTOR:  # `zipfile` takes no notice
         header.flaws.append(damage(f"The archive's directory leaves out its last {unlisted:,} bytes of members"))
+    if not header.flaws and (problem := fault(part, archive)):
+        header.flaws.append(damage(f"The archive's directory is damaged: {problem}"))
     return found
 
 
@@ -172,4 +187,4 @@ def _entry(part: Part, info: zipfile.ZipInfo, data: bytes | bytearray) -> Entry:
     is_deflated = info.compress_type == zipfile.ZIP_DEFLATED
     if stored.size < info.compress_size or info.file_size > stored.size * (MAX_RATIO if is_deflated else 1):
         raise ValueError(f"the archive has no room for its {info.file_size:,} bytes")
-    return Entry(info.filename, stored, info.file_size, is_deflated, info.CRC)
+    return Entry(info.filename, stored, info.file_size, is_deflated, info.CRC, bytes(data[own.length :][: stored.size]))

@@ -1,6 +1,6 @@
 """NumPy's .npz format: a zip archive of .npy files, each plain or deflated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import BinaryIO, cast
 
 from tensorcheck.formats import npy
@@ -22,7 +22,7 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     header, whole = Header(), Part.whole(file)
     if (entries := archives.entries(whole, header)) is None:
         return Header(flaws=[archives.cut_short(whole)])
-    texts = for_each(file, lambda entry: entry.start(npy.MAX_HEADER_BYTES), entries)
+    texts = for_each(file, lambda entry: _with_the_header(entry.start), entries)
     for entry, text in zip(entries, texts, strict=True):
         tensors, name = len(header.tensors), entry.name.removesuffix(".npy")
         if text.startswith(npy.MAGIC):
@@ -31,11 +31,18 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
             header.flaws.append(damage("It does not begin as an array does", name))
         else:
             header.skipped.append(Skipped(f"{name}: it is not an array"))
-        if len(header.tensors) == tensors and len(text) == entry.size:
+        if len(header.tensors) == tensors and entry.size <= npy.MAX_HEADER_BYTES:
             header.flaws += entry.check()
     if not (header.tensors or header.flaws or header.skipped):
         header.flaws.append(Flaw("no-tensors", "The archive is well formed, but holds no arrays"))
     return header
+
+
+def _with_the_header(first_bytes: Callable[[int], bytes]) -> bytes:
+    """Version 1 gives its header's length in two bytes, after the magic and the version."""
+    head = first_bytes(HEAD_BYTES)
+    is_enough = head.startswith(npy.MAGIC + b"\1") and 10 + int.from_bytes(head[8:10], "little") <= len(head)
+    return head if is_enough else first_bytes(npy.MAX_HEADER_BYTES)
 
 
 def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mapping[str, str]) -> None:

@@ -1,6 +1,8 @@
 """What `torch.save` writes: a zip archive of a pickle and its storages, or in older files one after the other."""
 
-from tensorcheck.formats import archives, foreign, limits
+import re
+
+from tensorcheck.formats import archives, foreign, limits, miniz
 from tensorcheck.formats.base import Folder, Header, OpenFile, Skipped, damage
 from tensorcheck.formats.parts import Part
 from tensorcheck.formats.pickles import dangers
@@ -13,6 +15,7 @@ from tensorcheck.words import counted, listed
 
 PICKLE, CONSTANTS = "data", "constants"  # each is NAME.pkl, with its storages in NAME/; only TorchScript has constants
 MIN_UNKNOWN_BYTES = 4096  # of a member that is listed, since it may hold values
+SETTINGS = "version", ".format_version", ".storage_alignment", ".data/serialization_id", "byteorder"
 DIRECTORY_BYTES = 98  # at least, at the end of an archive
 
 
@@ -32,7 +35,7 @@ def read_part(part: Part, root_name: str = "") -> tuple[Header, Pickle]:
         saved = read_pickles(part, budget)
         return describe(saved, part, budget, root_name), saved.pickle
     faults = Header()
-    if (entries := archives.entries(part, faults)) is None:
+    if (entries := archives.entries(part, faults, miniz.fault)) is None:
         saved = _salvage(part, budget)
         return describe(saved, part, budget, root_name), saved.pickle
     archive = _Archive(entries)
@@ -94,6 +97,8 @@ class _Archive:
             return  # they may be storages that no tensor claims
         for name, entry in self.members.items():
             header.flaws += entry.check()
+            if entry.crc is None and name in SETTINGS and not re.fullmatch(rb"\d+\n?|little|big", entry.start(64)):
+                header.flaws.append(damage(f"{entry.name} is damaged"))
             if entry.size >= MIN_UNKNOWN_BYTES and not name.startswith("code/"):
                 header.skipped.append(Skipped(f"{name}: {counted(entry.size, 'byte')} that no tensor holds"))
 

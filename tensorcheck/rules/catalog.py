@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from tensorcheck.records import Rule
+from tensorcheck.records import Finding, Flaw, Rule
 from tensorcheck.rules import (
     cast,
     comparisons,
@@ -34,3 +34,7 @@ STATE_RULES = DATA_RULES | {rule.name for rule in _rules(magnitudes)}
 COPY_RULES = SCAN_RULES.keys() - {rule.name for module in (expectations, cast) for rule in _rules(module)}
 POLICY_RULES = SCAN_RULES | {rule.name: rule for rule in _rules(growth)}
 CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, growth, comparisons, operators)}
+
+
+def finding_for(flaw: Flaw, path: str) -> Finding:
+    return SCAN_RULES[flaw.rule].finding(flaw.problem, path, flaw.tensor, severity=flaw.severity, advice=flaw.advice)

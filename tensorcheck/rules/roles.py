@@ -72,6 +72,11 @@ def is_training_state(tensor: Tensor) -> bool:
     return bool(_TRAINING_STATE.search(tensor.name)) or is_optimizer_state(tensor) or is_bookkeeping(tensor)
 
 
+def is_copy_of_a_rank(tensor: Tensor) -> bool:
+    """Ranks that save without collectives each keep what they all have. A copy is named after its file."""
+    return tensor.name.endswith(".distcp")
+
+
 def is_bookkeeping(tensor: Tensor) -> bool:
     """Whether it is one number such as the best score so far, which starts at Inf."""
     name = tensor.name

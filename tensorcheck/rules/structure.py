@@ -1,6 +1,6 @@
 """Rules about the file itself."""
 
-from tensorcheck.records import Finding, Flaw, Rule
+from tensorcheck.records import Finding, Rule
 from tensorcheck.records.tensors import Member, Tensor
 
 TITLE = "Files"
@@ -58,13 +58,6 @@ UNSAFE_PICKLE = Rule(
     "usual ways of doing harm, and a pass does not make a stranger's pickle safe to load.",
     "Do not load it unless you know why it does that. Ask its source for safetensors.",
 )
-
-
-def finding_for(flaw: Flaw, path: str) -> Finding:
-    from tensorcheck.rules.catalog import SCAN_RULES
-
-    rule = SCAN_RULES[flaw.rule]
-    return rule.finding(flaw.problem, path, flaw.tensor, severity=flaw.severity, advice=flaw.advice)
 
 
 def checksum_mismatch(tensor: Tensor, member: Member) -> Finding:

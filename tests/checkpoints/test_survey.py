@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 
 import tensorcheck
 from tests.files import save, save_shards, weights
@@ -15,7 +16,11 @@ W = {"fc.weight": weights((4, 4))}
 def verdicts(top, names):
     for path in (top / name for name in names.split()):
         save(path, W)
-        if path.suffix != ".safetensors":
+        if path.suffix in (".pt", ".pth", ".bin") and not path.name.startswith(("train.", "llama.")):
+            torch.save({"fc.weight": torch.from_numpy(W["fc.weight"])}, path)
+        elif path.suffix in (".h5", ".bin", ".msgpack", ".tflite"):
+            path.write_bytes(weights(100).tobytes())
+        elif path.suffix != ".safetensors":
             path.write_text("{}")
     report = tensorcheck.scan(top)
     return report, {os.path.relpath(checkpoint.path, top): checkpoint.verdict for checkpoint in report.checkpoints}
@@ -52,15 +57,16 @@ def test_an_empty_save_and_one_with_only_an_optimizer(tmp_path, monkeypatch):
     [
         ("trainer_state.json checkpoint-1/model.safetensors", 0),
         ("checkpoint-1/adapter_config.json checkpoint-1/default/adapter_model.safetensors", 0),
-        ("model.safetensors pytorch_model.bin optimizer.pt model.Q4.GGUF", 3),
-        ("model.safetensors original/consolidated.00.pth onnx/config.json onnx/model.onnx", 2),
-        ("checkpoint-1/model.safetensors checkpoint-1/global_step1/mp_rank_00_model_states.pt", 1),
-        ("a/model.safetensors data/train.bin stats.pt", 2),
+        ("model.safetensors pytorch_model.bin optimizer.pt tf_model.h5 flax_model.msgpack", 2),
+        ("model.safetensors original/consolidated.00.pth tflite/config.json tflite/model.tflite", 1),
+        ("checkpoint-1/model.safetensors checkpoint-1/global_step1/mp_rank_00_model_states.pt", 0),
+        ("pytorch_model.bin tf_model.h5", 1),
+        ("a/model.safetensors data/train.bin stats.pt", 1),
         ("a/model.safetensors .venv/lib/site-packages/hook.pth", 0),
         ("snapshots/a/model.safetensors blobs/0123.incomplete", 1),
     ],
 )
-def test_other_formats_beside_safetensors_are_only_listed(tmp_path, names, left_out):
+def test_unread_formats_beside_weights_are_only_listed(tmp_path, names, left_out):
     report, _ = verdicts(tmp_path, names)
     assert (report.verdict, report.findings, len(report.not_checked)) == ("pass", (), left_out)
 
@@ -68,20 +74,17 @@ def test_other_formats_beside_safetensors_are_only_listed(tmp_path, names, left_
 @pytest.mark.parametrize(
     "names",
     [
-        "a/model.safetensors b/pytorch_model.bin",
-        "a/model.safetensors b/llama.gguf",
+        "a/model.safetensors b/tf_model.h5",
         "a/model.safetensors b/model.safetensors.part",
-        "model.safetensors b/pytorch_model.bin",
-        "model.safetensors checkpoint-2/model.pt",
-        "model.safetensors checkpoint-2/mm_projector.bin",
-        "checkpoint-5/ema/model.safetensors checkpoint-5/model.pt",
-        "lora/adapter_model.safetensors consolidated.00.pth config.json",
-        "model.safetensors b/weights.pt b/config.json",
+        "model.safetensors b/flax_model.msgpack",
+        "model.safetensors checkpoint-2/model.h5",
+        "checkpoint-5/ema/model.safetensors checkpoint-5/model.h5",
+        "lora/adapter_model.safetensors weights.h5 config.json",
+        "model.safetensors b/weights.h5 b/config.json",
         "a/model.safetensors b/llama.q4_0.bin b/config.json",
         "value_head.safetensors model.safetensors.part",
         "a/model.safetensors models--b/blobs/0123.incomplete models--b/snapshots/c/config.json",
-        "model.safetensors checkpoint-2/global_step2/mp_rank_00_model_states.pt",
-        "a/model.safetensors b/pytorch_model.bin b/optimizer.safetensors",
+        "a/model.safetensors b/tf_model.h5 b/optimizer.safetensors b/optimizer.pt",
     ],
 )
 def test_a_checkpoint_in_another_format_alone_is_incomplete(tmp_path, names):

@@ -67,7 +67,7 @@ def test_a_crashed_save_is_bad_and_an_unreadable_one_is_not_good(tmp_path):
     (tmp_path / "checkpoint-3").mkdir()
     assert turning_points(run_json("timeline", tmp_path, status=1)) == ["checkpoint-1", "checkpoint-3"]
     (tmp_path / "checkpoint-2").mkdir()
-    (tmp_path / "checkpoint-2/pytorch_model.bin").write_bytes(b"PK")
+    (tmp_path / "checkpoint-2/tf_model.h5").write_bytes(b"\x89HDF")
     assert turning_points(run_json("timeline", tmp_path, status=2)) == ["checkpoint-1", "checkpoint-3"]
 
 

@@ -109,7 +109,7 @@ def deflated():
     return plain, zlib.compress(plain, 1, -zlib.MAX_WBITS), zlib.crc32(plain)
 
 
-def read_halves(file, start):
+def read_halves(file, start, folder):
     """After the magic and a line of JSON come the right half of one matrix's columns, and then the left."""
     line = start[4:].partition(b"\n")[0]
     (rows, columns), offset = json.loads(line), 5 + len(line)

@@ -223,6 +223,8 @@ def test_arrays_do_not_stand_in_for_lost_weights(tmp_path, array, other):
     (folder := tmp_path / "checkpoint-2").mkdir()
     SAVERS[array[-3:]](folder / array, w=X)
     save(folder / other, {"w": X})
+    if other.endswith(".json"):
+        (folder / other).write_text("{}")
     assert alarms(tmp_path) == ["error missing-weights"]
     assert run_json("timeline", tmp_path, status=1)["first_bad"] == str(folder)
 
@@ -256,7 +258,7 @@ def test_data_is_not_a_saves_weights(tmp_path):
     assert alarms(tmp_path) == ["error missing-weights"]
     report = run_json("timeline", tmp_path, status=1)
     assert [(step["step"], step["verdict"]) for step in report["checkpoints"]] == [(1, "pass"), (2, "fail")]
-    (tmp_path / "checkpoint-2/pytorch_model.bin").write_bytes(b"weights")
+    (tmp_path / "checkpoint-2/tf_model.h5").write_bytes(b"\x89HDF")
     assert tensorcheck.scan(tmp_path).verdict == "incomplete"
 
 

@@ -75,8 +75,8 @@ def test_a_hole_that_starts_beside_pruned_rows(path):
         (("a.weight", "b.weight"), [*HOLE, "warning constant-matrix"]),
         (("a.weight", "b.lora_B.weight"), ["warning constant-matrix", "warning noop-adapter"]),
         (("momentum_encoder.a.weight", "momentum_encoder.b.weight"), [*HOLE, "warning constant-matrix"]),
-        (("a.momentum_buffer", "b.momentum"), ["warning constant-matrix"]),
-        (("a.exp_avg", "a.exp_avg_sq"), ["warning constant-matrix"]),
+        (("a.momentum_buffer", "b.momentum"), []),
+        (("a.exp_avg", "a.exp_avg_sq"), []),
         (("0.mask", "1.mask"), []),
     ],
 )

@@ -79,6 +79,8 @@ class _Reader:
                     producer = [field]
                 case Model.GRAPH:
                     self.graph(field, 0)
+                case Model.OPSETS:
+                    wire.message(field)  # which raises if it is damaged
                 case Model.METADATA:
                     pair = wire.message(field)
                     metadata[wire.text(pair[1])] = wire.text(pair[2])

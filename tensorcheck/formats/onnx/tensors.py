@@ -14,19 +14,8 @@ from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Packing, Tensor
 from tensorcheck.words import counted, listed
 
-SHAPE, TYPE, FLOATS, INT32S, INT64S, NAME, RAW, DOUBLES, UINT64S, EXTERNAL, LOCATION = (
-    1,
-    2,
-    4,
-    5,
-    7,
-    8,
-    9,
-    10,
-    11,
-    13,
-    14,
-)
+SHAPE, TYPE, NAME, RAW, EXTERNAL, LOCATION = 1, 2, 8, 9, 13, 14
+FLOATS, INT32S, STRINGS, INT64S, DOUBLES, UINT64S = 4, 5, 6, 7, 10, 11
 SPARSE_VALUES, SPARSE_INDICES = 1, 2
 STRING = 8
 DTYPES = {
@@ -80,9 +69,11 @@ class Tensors:
                 self.cut.append(name)
             elif problem := self._place(tensor, message):
                 self.header.flaws.append(damage(problem, name))
-        elif (dtype or not code or code in PACKED_BITS) and not is_cut:
-            self.header.flaws.append(damage(f"It has the shape {list(shape)} and the type {code}", name))
-        elif code != STRING and not is_cut:
+        elif is_cut or (code == STRING and len(message[STRINGS]) == math.prod(shape)):
+            return
+        elif dtype or code in (0, STRING, *PACKED_BITS):
+            self.header.flaws.append(damage(f"Its shape {list(shape)} and its type {code} do not fit its values", name))
+        else:
             self.header.skipped.append(
                 Skipped(f"{name}: its values are of ONNX's type {code}, which is not read", True)
             )

@@ -121,8 +121,11 @@ class _Contents:
                 spelled = kind.removeprefix("torch.")
                 if not (dtype := F4 if spelled == "float4_e2m1fn_x2" else dtype_named(spelled)):
                     raise UnreadableError(f"{spelled} values")
-            case "tensor" | "tensor_v2", (data, first, shape, steps, *rest):
-                dtype, flags = None, rest[2:]
+            case ("tensor_v2", (data, first, shape, steps, _, _, *flags)) | (
+                "tensor",
+                (data, first, shape, steps, *flags),
+            ):
+                dtype = None
             case _:
                 raise ValueError("is not described as PyTorch describes a tensor")
         if flags and fields(flags[0]).get("neg"):  # the statistics of a complex number are those of its conjugate
@@ -143,7 +146,7 @@ class _Contents:
             return self.nested[node]
         if not (storage := storage_in(node)):
             raise ValueError("has a storage that is damaged, or of an unknown kind")
-        return storage._replace(size=self.storages[storage.key].size), self.saved.places.get(storage.key)
+        return self.storages[storage.key]._replace(offset=storage.offset), self.saved.places.get(storage.key)
 
 
 def _is_leaf(node: Any) -> bool:

@@ -31,7 +31,9 @@ HARMLESS = r"(os|posix|nt)\.(stat_result|terminal_size|PathLike|fspath|path\.\w+
 WEIGHTS_ONLY = (  # what `torch.load(weights_only=True)` accepts, after `import torch` alone
     r"collections\.(OrderedDict|Counter)|_codecs\.encode|builtins\.(bytearray|set|complex)"
     r"|torch\.(nn\.parameter\.Parameter|serialization\._get_layout|Size|device|_tensor\._rebuild_from_type_v2)"
-    r"|torch\.((cuda\.)?(sparse\.)?|storage\.)\w*(Tensor|Storage)|torch\._utils\._rebuild_\w+"
+    r"|torch\.((cuda\.)?(sparse\.)?|storage\.)\w*(Tensor|Storage)"
+    r"|torch\._utils\._rebuild_(tensor(_v[23])?|parameter(_with_state)?|(q|sparse_|nested_)tensor|wrapper_subclass"
+    r"|meta_tensor_no_storage|device_tensor_from_(numpy|cpu_tensor))"
     r"|torch\.(q?u?int|b?float|complex|bool|bits|per_(tensor|channel)_)\w*"
 )
 MAX_SHOWN = 20

@@ -1,5 +1,6 @@
 """The storages of PyTorch's tensors, and its older format, in which they follow five pickles."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent
 from tensorcheck.words import counted
 
-MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+MAGIC_NUMBER, VERSION = 0x1950A86A20F9469CFC6C, 1001
+DEVICE = re.compile(r"[a-z][a-z_0-9]*(:\d+)?")
 COUNT_BYTES = 8  # before each storage
 KINDS = {  # of storage, each with its dtype and the bytes of one value
     "Double": ("float64", 8),
@@ -72,8 +74,9 @@ def storage_in(node: object) -> Storage | None:
     if not isinstance(node, StandIn) or node.maker != PERSISTENT:
         return None
     match node.arguments:
-        case ("storage", StandIn(maker=maker), str() | int() as key, _, int() as count, *view) if 0 <= count < 1 << 63:
-            if kind := KINDS.get(maker.rpartition(".")[2].removesuffix("Storage")):
+        case ("storage", StandIn(maker=maker), str() | int() as key, str() as device, int() as count, *view):
+            kind = KINDS.get(maker.rpartition(".")[2].removesuffix("Storage"))
+            if kind and 0 <= count < 1 << 63 and DEVICE.fullmatch(device):
                 name, width = kind
                 match view:
                     case [(_, int() as first, _)] if 0 <= first <= count:
@@ -94,6 +97,8 @@ def read_pickles(part: Part, budget: Budget) -> Saved:
         saved.pickle.names |= other.names
     if last.error:
         saved.flaws.append(last.flaw(part.size))
+    elif not is_plain and (type(pickles[1].root) is not int or pickles[1].root != VERSION):
+        saved.flaws.append(damage(f"It does not have the version {VERSION} after its magic number"))
     else:
         saved.flaws += _place_storages(saved, [] if is_plain else last.root, part, last.end)
     return saved

@@ -1,0 +1,70 @@
+"""Files that Paddle wrote, beside the values that it loaded from them. scripts/fixtures/paddle_files.py makes both."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorcheck
+from tests.files import NUMPY, alarms, run_json
+from tests.oracle import assert_statistics
+from tests.saves import ABOUT_VALUES, damaged, tensors_of
+
+FIXTURES = Path(__file__).parent / "fixtures/paddle"
+EXPECTED = dict(np.load(FIXTURES / "expected.npz"))
+FILES = sorted({key.partition("/")[0] for key in EXPECTED})
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FIXTURES, tmp_path / "paddle")
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_the_statistics_are_those_of_what_paddle_loads(file, device):
+    report = tensorcheck.scan(FIXTURES / file, device=device, strict=True)
+    expected = {key.partition("/")[2]: x for key, x in EXPECTED.items() if key.startswith(f"{file}/")}
+    assert (report.passed, report.findings, tensors_of(report).keys()) == (True, (), expected.keys())
+    for name, found in tensors_of(report).items():
+        assert_statistics(found, expected[name].astype(NUMPY[found.dtype]))
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_a_file_that_ends_anywhere_is_an_error(folder, file):
+    whole = (path := folder / file).read_bytes()
+    for size in *range(30, len(whole), 23), len(whole) - 1:
+        path.write_bytes(whole[:size])
+        assert alarms(path) == ["error truncated"], size
+
+
+def test_without_its_program_the_tensors_are_numbered(folder):
+    (folder / "inference.json").unlink()
+    report = tensorcheck.scan(folder / "inference.pdiparams")
+    assert (report.passed, list(tensors_of(report))[:2]) == (True, ["0", "1"])
+    assert "the tensors' names" in report.not_checked[0].reason
+
+
+def test_diff_of_two_protocols():
+    assert run_json("diff", FIXTURES / "protocol2.pdparams", FIXTURES / "protocol3.pdparams")["rel_l2"] == 0
+
+
+@pytest.mark.parametrize("file", ["protocol2.pdparams", "model.pdopt", "legacy.pdiparams", "legacy.pdmodel"])
+def test_random_damage_gives_a_verdict(folder, file):
+    path, verdicts = folder / file, set()
+    scanned = folder / file.replace("pdmodel", "pdiparams")
+    for data in damaged(path.read_bytes(), 400):
+        path.write_bytes(data)
+        verdicts.add(tensorcheck.scan(scanned, ignore=ABOUT_VALUES).verdict)
+    assert verdicts >= {"pass", "fail"}
+
+
+def test_a_nan_in_the_optimizer_fails_the_save(tmp_path):
+    shutil.copy(FIXTURES / "model.pdparams", tmp_path)
+    state = pickle.loads((FIXTURES / "model.pdopt").read_bytes())
+    name = next(name for name in state if "moment1" in name)
+    state[name] = np.full_like(state[name], np.nan)
+    (tmp_path / "model.pdopt").write_bytes(pickle.dumps(state, 4))
+    (checkpoint,) = tensorcheck.scan(tmp_path).checkpoints
+    assert [(finding.rule, finding.tensor) for finding in checkpoint.findings] == [("nan", name)]
