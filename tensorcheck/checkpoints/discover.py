@@ -11,24 +11,19 @@ from tensorcheck.checkpoints.holdings import is_of_safetensors
 from tensorcheck.checkpoints.names.ranks import SERVED
 from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, USUAL_STEM
 from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
-from tensorcheck.checkpoints.survey import SKIPPED, Holdings, Scope, survey
+from tensorcheck.checkpoints.select import SKIPPED, path_matcher
+from tensorcheck.checkpoints.survey import Holdings, Scope, survey
 from tensorcheck.checkpoints.walk import ABSENCE_MARKERS
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import Storage
 from tensorcheck.storage.locate import locate
-from tensorcheck.words import matcher
 
 MAX_COMPARED = 100  # checkpoints of a folder, in search of the one to which its training state belongs
 
 
 def discover(paths: Iterable[str], gaps: list[NotChecked], skip_files: Sequence[str] = ()) -> Iterator[FileGroup]:
     """Each path is a file, an index, a folder to search, or a URL of one. What is left out is added to `gaps`."""
-    places, fits = list(map(locate, paths)), matcher(*skip_files) if skip_files else None
-
-    def leaves_out(path: str) -> bool:
-        """A glob may fit the whole path, or its end from any folder on."""
-        return fits is not None and any(fits(path.split(os.sep, n)[-1]) for n in range(path.count(os.sep) + 1))
-
+    places, leaves_out = list(map(locate, paths)), path_matcher(skip_files)
     by_storage: dict[Storage, list[str]] = defaultdict(list)
     for storage, path in places:
         by_storage[storage].append(path)

@@ -56,6 +56,8 @@ def _sorted(storage: Storage, folder: str, name: str) -> Tier | str | None:
         return Tier.PYTORCH if claimed is registry.PYTORCH else Tier.EXPORT
     if claimed or saves.OTHER_FORMAT.fullmatch(name):
         return _sniffed(storage, os.path.join(folder, name))
+    if saves.PICKLE.fullmatch(name):
+        return "a pickle that is not named as weights"
     return "a leftover or a packed copy" if saves.LEFTOVER.fullmatch(name) else None
 
 
@@ -64,9 +66,11 @@ def _sniffed(storage: Storage, path: str) -> Tier | str:
     try:
         with storage.open(path) as file:
             start = bytes(file.read(0, registry.SNIFF_BYTES))
+            found = registry.format_of(start)
+            if not found and registry.format_named(path) is registry.PYTORCH and registry.ends_as_pytorch(file):
+                return Tier.PYTORCH
     except ReadError:
         return Tier.EXPORT
-    found = registry.format_of(start)
     if found and found is not registry.PICKLE:
         return Tier.PYTORCH if found is registry.PYTORCH else Tier.EXPORT
     if kind := foreign.kind_named(path) if found or start.startswith(b"PK") else registry.other_kind(start, path):

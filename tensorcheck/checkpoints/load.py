@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from tensorcheck.checkpoints.group import FileGroup, Role
 from tensorcheck.checkpoints.names import saves
-from tensorcheck.checkpoints.select import Selection
+from tensorcheck.checkpoints.select import SKIPPED, Selection, path_matcher
 from tensorcheck.checkpoints.survey import read_config
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import OtherFormatError, ReadError
@@ -77,11 +77,12 @@ class Checkpoint:
         return not is_blocked and all(finding.severity != "error" for finding in self.findings)
 
     def spare_state(self, others: Collection[Tensor]) -> set[str]:
-        """Names the training state and the ranks' copies among its weights, unless the other model has some too."""
+        """Names what is pickled among its weights and is none of them, unless the other model has that kind too."""
         if not any(file.format.is_pickled for file in self.files):
             return set()
         kinds = [kind for kind in (roles.is_training_state, roles.is_copy_of_a_rank) if not any(map(kind, others))]
-        return {name for name, tensor in self.tensors.items() if any(kind(tensor) for kind in kinds)}
+        spare = {name for name, tensor in self.tensors.items() if any(kind(tensor) for kind in kinds)}
+        return spare | {name for name, t in self.tensors.items() if t.is_constant} - {t.name for t in others}
 
     def config(self) -> Mapping[str, Any]:
         """Reads the config.json beside it, unless this is an adapter or some other companion of the model."""
@@ -135,6 +136,8 @@ def _checkpoint(group: FileGroup, files: Iterable[Opened], selection: Selection)
         _check_ranks(checkpoint, group, [(version, header) for version, _, header in opened.values()])
     for path, (version, format_, header) in opened.items():
         selected = selection.of(header.tensors)
+        if selection.skip_files and header.companions:
+            selected = _outside_skipped_files(checkpoint, header, selected, selection)
         readable = [tensor for tensor in selected if tensor.is_readable]
         _add(checkpoint, CheckpointFile(path, version, format_, header, selected, readable), group)
     held = {file.path: file.header.tensors for file in checkpoint.files if file.header.tensors}
@@ -142,6 +145,14 @@ def _checkpoint(group: FileGroup, files: Iterable[Opened], selection: Selection)
     checkpoint.findings += (finding for check in each_loading for finding in check(shards))
     checkpoint.tensors = {tensor.name: tensor for tensors in held.values() for tensor in tensors}
     return checkpoint
+
+
+def _outside_skipped_files(
+    checkpoint: Checkpoint, header: Header, tensors: list[Tensor], selection: Selection
+) -> list[Tensor]:
+    skipped = list(filter(path_matcher(selection.skip_files), (source.path or "" for source in header.companions)))
+    checkpoint.not_checked += (NotChecked(path=path, reason=SKIPPED, blocking=False) for path in skipped)
+    return [tensor for tensor in tensors if not any(extent.source.path in skipped for extent in tensor.extents)]
 
 
 def _check_ranks(checkpoint: Checkpoint, group: FileGroup, files: list[tuple[FileVersion, Header]]) -> None:
@@ -187,4 +198,6 @@ def _must_hold_tensors(file: CheckpointFile, group: FileGroup) -> bool:
     if file.format.write:
         return True
     is_state = group.role is Role.STATE or group.is_training_state or group.is_of_one_rank
-    return not is_state and file.format.is_pickled and bool(saves.SURELY_WEIGHTS.fullmatch(os.path.basename(file.path)))
+    was_trained = any(os.path.basename(state.path).lower().startswith("optim") for state in group.state)
+    is_named_so = bool(saves.SURELY_WEIGHTS.fullmatch(os.path.basename(file.path)))
+    return not is_state and file.format.is_pickled and (is_named_so or was_trained)

@@ -41,7 +41,7 @@ class Pairs:
         self.not_checked += selection.gaps()
         for side, spare in (a, spare_a), (b, spare_b):
             if spare:
-                reason = f"{counted(len(spare), 'tensor')} of training state, of which the other side has none"
+                reason = f"{counted(len(spare), 'tensor')} of training state or constants, which the other side lacks"
                 self.not_checked.append(NotChecked(path=side.path, reason=reason, blocking=False))
         if unsure := list(filter(selection.covers, matching.ambiguous)):
             reason = f"{listed(unsure)}: more than one prefix would pair such names; choose with --rename"

@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 
 
 class Parameters:
-    """Optimizers are given a model's weights in its order. So among those of one shape, the places agree."""
+    """Optimizers are usually given a model's weights in its order. So among those of one shape, the places agree."""
 
     def __init__(self, state: Checkpoint, model: Checkpoint) -> None:
         self.groups = [group for file in state.files for group in file.header.optimised]
@@ -33,22 +33,24 @@ class Parameters:
             if roles.is_learned(tensor) and not roles.is_statistic(tensor):
                 self.weights[tensor.shape].append(tensor.name)
 
-    def of(self, name: str) -> list[str]:
-        """Gives the weight, or the few that it may be, or none."""
+    def of(self, name: str) -> str:
+        """Says which weight it belongs to, or which few it may belong to. It is empty if that cannot be told."""
         if not (place := self.places.get(name.rpartition(".")[0])):
-            return []
+            return ""
         parameter, group = place
         if parameter.name:
-            return [parameter.name]
+            return parameter.name
         if (shape := self.shapes.get(parameter.prefix)) is None:
-            return []
+            return ""
         names, alike = self.weights[shape], self._alike(group, shape)
         if len(names) < sum(len(self._alike(other, shape)) for other in self.groups):
-            return []  # these are not the weights that it was given
-        if len(names) == len(alike):
+            return ""  # these are not the weights that it was given
+        proviso = ""
+        if len(names) == len(alike) > 1:
             number = alike.index(parameter)
             names = [names[number]] if self.is_in_order else _in_the_layer(names, number)
-        return names if len(names) <= MAX_CANDIDATES else []
+            proviso = ", if it was given the weights in the model's order"
+        return " or ".join(names) + proviso if len(names) <= MAX_CANDIDATES else ""
 
     def _alike(self, group: Sequence[Parameter], shape: Shape) -> list[Parameter]:
         return [parameter for parameter in group if self.shapes.get(parameter.prefix) == shape]

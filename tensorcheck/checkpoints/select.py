@@ -1,10 +1,21 @@
 """Which tensors a job covers."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.words import matches
+from tensorcheck.words import matcher, matches
+
+SKIPPED = "left out by --skip-files"
+
+
+def path_matcher(globs: Sequence[str]) -> Callable[[str], bool]:
+    """A glob may fit the whole path, or its end from any folder on."""
+    if not globs:
+        return lambda path: False
+    fits = matcher(*globs)
+    return lambda path: any(fits(path.split(os.sep, n)[-1]) for n in range(path.count(os.sep) + 1))
 
 
 class Selection:

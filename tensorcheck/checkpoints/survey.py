@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tensorcheck.checkpoints.group import FileGroup, Role
 from tensorcheck.checkpoints.holdings import Tier, sort
 from tensorcheck.checkpoints.names import saves
+from tensorcheck.checkpoints.select import SKIPPED
 from tensorcheck.checkpoints.walk import Folder, Skips, is_checkpoint_name, walk
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
@@ -17,7 +18,6 @@ from tensorcheck.storage.base import Storage
 from tensorcheck.words import absolute, listed, natural
 
 MAX_CONFIG_BYTES = 20_000_000
-SKIPPED = "left out by --skip-files"
 
 
 class Holdings(NamedTuple):

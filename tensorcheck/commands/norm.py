@@ -25,6 +25,7 @@ from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.operators import HIDDEN_OVERFLOW, NON_FINITE_NORM
 from tensorcheck.storage.arrays import Array
 from tensorcheck.storage.spool import Spool
+from tensorcheck.words import counted
 
 MAX_PARTS = 1 << 18  # numbers that wait to be joined
 MAX_EMPTY_SLOTS = 1 << 24  # a header can claim any number of them for free
@@ -57,11 +58,12 @@ class Norm:
 
 def norm(paths: Sequence[str], wanted: Norm, selection: Selection, reader: Reader) -> NormReport:
     inputs = load_all(paths, selection)
-    _check(inputs, wanted)
-    refuse_what_it_lacks(reader.device, inputs.readable, "leave it out with --exclude")
+    tensors = inputs.readable if selection.include else _without_training_state(inputs)
+    _check(inputs, wanted, tensors)
+    refuse_what_it_lacks(reader.device, tensors, "leave it out with --exclude")
     job = _Norms(wanted, reader)
-    job.read(inputs.readable)
-    mismatches = reader.verify(inputs.readable)
+    job.read(tensors)
+    mismatches = reader.verify(tensors)
     (whole,) = job.total.result() or [0.0 if job.results else None]
     if whole is not None and not math.isfinite(whole) and not job.findings:
         job.findings.append(NON_FINITE_NORM.finding("The total is beyond the range of float64", None))
@@ -81,13 +83,24 @@ def norm(paths: Sequence[str], wanted: Norm, selection: Selection, reader: Reade
     )
 
 
-def _check(inputs: Combined, wanted: Norm) -> None:
+def _without_training_state(inputs: Combined) -> list[Tensor]:
+    """What a trainer pickles beside the weights is no part of their norm."""
+    spare = inputs.spare_state(())
+    if not spare or len(spare) == len(inputs.tensors):
+        return inputs.readable
+    reason = f"{counted(len(spare), 'tensor')} of training state or constants, which --include can take"
+    inputs.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
+    return [tensor for tensor in inputs.readable if tensor.name not in spare]
+
+
+def _check(inputs: Combined, wanted: Norm, tensors: Sequence[Tensor]) -> None:
     """A name in two shards of one checkpoint is a finding. In two checkpoints, it is a slip in the command."""
     owner = {file.path: part.path for _, part in inputs.parts for file in part.files}
     seen: dict[str, str | None] = {}
+    for tensor in tensors:
+        wanted.layout(tensor)
     for file in inputs.files:
         for tensor in file.tensors:
-            wanted.layout(tensor)
             first = seen.setdefault(tensor.name, owner[file.path])
             if first != owner[file.path] and file.header.names_tensors:
                 raise TensorcheckError(

@@ -51,8 +51,11 @@ def _tree(model: Combined) -> TreeReport:
         for place, part in model.parts
         for file in part.files
     )
+    companions = (FileHeader(path=v.path, bytes=v.size, metadata={}, tensors=()) for v in model.companions)
     gaps = *model.not_checked, NotChecked(path=None, reason="the values: only headers were read", blocking=False)
-    return TreeReport(path=model.path or "", files=tuple(files), findings=tuple(model.findings), not_checked=gaps)
+    return TreeReport(
+        path=model.path or "", files=(*files, *companions), findings=tuple(model.findings), not_checked=gaps
+    )
 
 
 def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:

@@ -23,6 +23,7 @@ from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.catalog import each_save
 from tensorcheck.rules.policy import Policy, add_up
+from tensorcheck.rules.shards import MISSING_WEIGHTS
 from tensorcheck.rules.subjects import Save, Trend
 from tensorcheck.storage.locate import locate
 from tensorcheck.storage.urls import is_url
@@ -127,8 +128,9 @@ def _as_weights(part: _Part) -> _Part:
 class _History:
     """Follows a run from save to save. Of each it keeps only the findings and the norms."""
 
-    def __init__(self, policy: Policy, saves: Iterable[_Save]) -> None:
+    def __init__(self, policy: Policy, saves: Sequence[_Save]) -> None:
         self.policy, self.steps = policy, 0
+        self.has_weights = any(not part.is_training_state for save in saves for part in save.parts)
         self.has_parts = any(sum(not part.is_training_state for part in save.parts) > 1 for save in saves)
         self.norms: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.ends: dict[str, tuple[float, float]] = {}  # the first and the latest of each tensor's finite norms
@@ -150,7 +152,10 @@ class _History:
         trends = [trend for weight in weights if (trend := self.follow(*weight))]
         shapes = {label: tensor.shape for label, tensor, _ in weights}
         subject = Save(save.path, trends, shapes, self.shapes if all(reports) else {}, self.policy)
-        own, suppressed = self.policy.judge(finding for check in each_save for finding in check(subject))
+        found = [finding for check in each_save for finding in check(subject)]
+        if self.has_weights and all(reports) and all(part.is_training_state for part in save.parts):
+            found = [MISSING_WEIGHTS.finding("This save has the state of its training, and no weights", save.path)]
+        own, suppressed = self.policy.judge(found)
         gaps = tuple(gap for report in reports for gap in report.not_checked)
         findings = *(finding for report in reports for finding in report.findings), *own
         outcome = Report(findings=findings, not_checked=gaps, strict=self.policy.strict)

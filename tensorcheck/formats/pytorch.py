@@ -6,7 +6,7 @@ from tensorcheck.formats import archives, foreign, limits, miniz
 from tensorcheck.formats.base import Folder, Header, OpenFile, Skipped, damage
 from tensorcheck.formats.parts import Part
 from tensorcheck.formats.pickles import dangers
-from tensorcheck.formats.pickles.contents import describe, is_empty
+from tensorcheck.formats.pickles.contents import describe, has_lost_its_model, is_empty
 from tensorcheck.formats.pickles.storages import Saved, read_pickles
 from tensorcheck.formats.pickles.unpickler import Budget, Pickle, unpickle
 from tensorcheck.records import Flaw
@@ -23,7 +23,7 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     header, pickle = read_part(Part.whole(file))
     if not any(flaw.rule == "unsafe-pickle" for flaw in header.flaws) and not _is_script(pickle):
         header.flaws += dangers.refusals(pickle.names)
-    if is_empty(pickle.root) and not header.tensors:
+    if (is_empty(pickle.root) and not header.tensors) or has_lost_its_model(pickle.root, header.tensors):
         header.flaws.append(Flaw("no-tensors", "The file is well formed, but its state dict is empty"))
     limits.check_views(header.tensors, file.size)
     return header

@@ -78,13 +78,19 @@ def read_header(file: OpenFile, path: str, folder: Folder) -> tuple[Format, Head
         return found, found.read(file, start, folder)
     if start.startswith(b"PK") and claimed in (npz.FORMAT, PYTORCH, None):  # its first member need not tell
         return claimed or PYTORCH, (claimed or PYTORCH).read(file, start, folder)
-    if kind := other_kind(start, path):
+    if not (claimed is PYTORCH and ends_as_pytorch(file)) and (kind := other_kind(start, path)):
         raise foreign.refusal(kind)
     if not claimed:
         return SAFETENSORS, SAFETENSORS.read(file, start, folder)
     kind = impostors.identify(start)
     problem = f"This is {kind}" if kind else f"The file does not begin as {claimed.name} does, but with {start[:40]!r}"
     return claimed, Header(flaws=[Flaw("not-safetensors", problem, advice="Download or save the file again.")])
+
+
+def ends_as_pytorch(file: OpenFile) -> bool:
+    """A PyTorch archive whose start is damaged can still be told by the last names in its directory."""
+    end = file.read(max(file.size - SNIFF_BYTES, 0), SNIFF_BYTES)
+    return bool(re.search(rb"/(version|data/\d+)PK.*PK\x05\x06.{18}\Z|/versionPK\x05\x06.{18}\Z", end, re.DOTALL))
 
 
 def other_kind(start: bytes, path: str) -> str | None:

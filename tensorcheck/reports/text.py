@@ -108,8 +108,11 @@ def contents_of(checkpoint: CheckpointReport, values_read: bool) -> str:
 def findings_of(checkpoint: CheckpointReport, findings: Sequence[Finding]) -> Iterator[str]:
     tensors = {(file.path, t.name): t for file in checkpoint.files for t in file.tensors} if findings else {}
 
+    by_name = {name: tensor for (_, name), tensor in tensors.items()}  # for values that lie apart from their header
+
     def describe(finding: Finding) -> str:
-        tensor = None if finding.tensor is None else tensors.get((finding.path, finding.tensor))
+        name = finding.tensor
+        tensor = None if name is None else tensors.get((finding.path, name)) or by_name.get(name)
         parts = [f"{tensor.dtype} {list(tensor.shape)}"] if tensor else []
         if finding.path is not None and finding.path != checkpoint.path:
             parts.append(f"in {printable(os.path.basename(finding.path))}")

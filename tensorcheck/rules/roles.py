@@ -23,7 +23,9 @@ _LORA_B = re.compile(r"(?i)(^|[._])lora([._]b|[._]up|_linear_layer\.up|_embeddin
 _OPTIMIZER_STATE = re.compile(
     r"exp_avg|momentum(_buffer|\d*\Z)|square_avg|(^|[./])(momentum|optim(izer)?|opt_state|state[./]\d+)[./]"
 )
-_BOOKKEEPING = re.compile(r"(?i)(^|[./_])(best|worst)([./_]|\Z)|(^|[./_])(loss|kth_value)\Z")
+_BOOKKEEPING = re.compile(
+    r"(?i)(^|[./_])(best|worst)(?![._](model|state|weight|net|ema|param)\w*\.)([./_]|\Z)|(^|[./_])(loss|kth_value)\Z"
+)
 _BOUND = re.compile(r"(input|output|clip|clamp)_(min|max)\Z")
 _TRAINING_STATE = re.compile(
     r"(?i)(^|\.)(\w*optim(izer)?s?(_?\d|_[gd]|_states?(_dict)?)?|(lr_)?schedulers?(_state_dict)?|(grad_|amp_|loss_)?scaler"

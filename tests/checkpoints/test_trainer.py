@@ -51,7 +51,7 @@ def test_a_nan_in_the_optimizer_names_its_parameter_and_is_not_the_last_good_sav
     name = spoil_the_optimizer(copy / "checkpoint-6", (32, 48))
     (finding,) = tensorcheck.scan(copy).findings
     assert (finding.rule, finding.tensor, finding.index) == ("nan", name, (3, 4))
-    assert finding.problem.endswith("the optimizer's state for model.layers.1.mlp.down_proj.weight")
+    assert "the optimizer's state for model.layers.1.mlp.down_proj.weight, if it was" in finding.problem
     report = run_json("timeline", copy, status=1)
     assert (report["last_good"], report["first_bad"]) == (str(copy / "checkpoint-4"), str(copy / "checkpoint-6"))
 
@@ -84,3 +84,10 @@ def test_skipped_files_are_listed(copy, command, glob):
 def test_the_other_commands_take_the_weights_alone(trained):
     report = run_json("diff", trained / "checkpoint-2", trained / "checkpoint-4", "--atol", 1)
     assert (len(report["tensors"]), report["findings"]) == (21, [])
+
+
+def test_a_step_with_only_an_optimizer_is_not_good(trained, tmp_path):
+    for step in 50, 100, 200:
+        shutil.copy(trained / "checkpoint-2/optimizer.pt", tmp_path / f"optimizer_{step}.pt")
+        torch.save({"w": torch.ones(2)}, tmp_path / f"model_{min(step, 100)}.pt")
+    assert run_json("timeline", tmp_path, status=1)["last_good"] == str(tmp_path / "model_100.pt")

@@ -171,3 +171,15 @@ def test_metadata_that_passes_after_random_damage_describes_the_same_values(copy
         if report.passed:
             assert sorted((tensor.count, tensor.max) for tensor in tensors_of(report).values()) == expected
     assert failures > 300
+
+
+def test_a_finding_names_the_rank_that_holds_its_value(saves):
+    findings = tensorcheck.scan(saves / "large1").findings
+    assert [(f.index, os.path.basename(f.path)) for f in findings if f.rule == "nan"] == [((7, 1700), "__1_0.distcp")]
+    assert sum(file["bytes"] for file in run_json("show", saves / "large1")["files"]) > large_values().nbytes
+
+
+def test_a_rank_that_is_skipped(saves):
+    report = tensorcheck.scan(saves / "native", skip_files=["__1_*"])
+    assert [os.path.basename(gap.path) for gap in report.not_checked] == ["__1_0.distcp"]
+    assert "lm_head.weight" not in tensors_of(report)

@@ -285,3 +285,60 @@ def test_what_passes_after_random_damage_is_what_torch_loads(path, saver):
     assert verdicts["fail"] > 400
     # Where no CRC covers the pickle, some damage to it shows only when it is run.
     assert verdicts["missed"] <= (0 if saver.startswith("zip") else 10)
+
+
+@pytest.mark.parametrize("name", ["epoch=2.ckpt", "part_2.bin"])
+@pytest.mark.parametrize("start", [bytes(512), bytes(range(200, 256))])
+def test_a_damaged_start_does_not_make_it_another_format(tmp_path, name, start):
+    for file in "epoch=1.ckpt", name:
+        torch.save({"w": random(99, 99)}, tmp_path / file)
+    (tmp_path / name).write_bytes(start + (tmp_path / name).read_bytes()[len(start) :])
+    assert alarms(tmp_path) == ["error not-safetensors"]
+
+
+@pytest.mark.parametrize("weights", [{"state_dict": {}}, {"model": None, "ema": None}])
+def test_an_optimizer_does_not_stand_in_for_the_weights(path, weights):
+    torch.save(weights | {"optimizer": {"state": {0: {"exp_avg": random(3)}}}}, path)
+    assert alarms(path) == ["error no-tensors"]
+    torch.save(weights | {"ema": {"w": random(3)}}, path)
+    assert alarms(path) == []
+
+
+@pytest.mark.parametrize("stray", ["dataloader.pt", "notes.pt"])
+def test_a_file_without_tensors_does_not_stand_in_for_the_weights(tmp_path, stray):
+    (folder := tmp_path / "checkpoint-2").mkdir()
+    torch.save({"state": {0: {"exp_avg": random(3)}}}, folder / "optimizer.pt")
+    torch.save({"i": 5}, folder / stray)
+    assert tensorcheck.scan(tmp_path).verdict == "fail"
+
+
+@pytest.mark.parametrize("name", ["checkpoint.tar", "checkpoint_100.pkl", "300.state"])
+def test_other_names_that_trainers_give(tmp_path, name):
+    torch.save({"w": torch.tensor([torch.nan])}, tmp_path / name)
+    torch.save({"w": random(3)}, tmp_path / "model.pt")
+    (tmp_path / "R-50.pkl").write_bytes(pickle.dumps({}))
+    report = tensorcheck.scan(tmp_path)
+    assert ([f.rule for f in report.findings], [gap.path[-8:] for gap in report.not_checked]) == (["nan"], ["R-50.pkl"])
+
+
+def test_the_best_model_is_no_bookkeeping(path):
+    torch.save({"best_model": {"logit_scale": torch.tensor(torch.inf)}}, path)
+    assert alarms(path) == ["error inf"]
+
+
+def test_a_trainers_file_is_compared_by_its_weights(path, tmp_path):
+    state, best = {"fc.weight": random(4, 4)}, {"kth_value": torch.tensor(torch.inf)}
+    torch.save({"state_dict": state, "optimizer_states": [{"exp_avg": random(4, 4)}], "callbacks": best}, path)
+    twin = save(tmp_path / "twin", flattened(state))
+    assert alarms(path, like=twin) == alarms(twin, like=path) == []
+    assert run_json("norm", path)["total"] == run_json("norm", twin)["total"]
+    assert run_json("diff", path, twin)["rel_l2"] == 0
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_buffers_that_are_not_persistent_are_no_weights(path, tmp_path, protocol):
+    module = torch.nn.Linear(3, 3)
+    module.register_buffer("causal", torch.full((9, 9), -torch.inf).triu(1), persistent=False)
+    torch.save(module, path, pickle_protocol=protocol)
+    assert alarms(path) == []
+    assert run_json("diff", path, save(tmp_path / "twin", flattened(module.state_dict())))["rel_l2"] == 0

@@ -10,17 +10,20 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 # Each is matched against the whole name of a file.
-OTHER_FORMAT = _pattern(rf".*({foreign.ENDINGS}|(model|random_states).*\.pkl)")  # as far as the name tells
+_SNAPSHOT = "(checkpoint|ckpt|snapshot|weights)"
+OTHER_FORMAT = _pattern(rf".*({foreign.ENDINGS}|(model|random_states|{_SNAPSHOT}).*\.pkl|{_SNAPSHOT}.*\.tar|\d\.state)")
+PICKLE = _pattern(r".*\.(pkl|pickle)")
 _WEIGHTS = r"\.(safetensors|sft|pt|pth|bin|ckpt|onnx|gguf|pdparams|npz|distcp|metadata)"
 UNFINISHED = _pattern(rf".*{_WEIGHTS}\.(part|partial|filepart|tmp|temp|crdownload|download|aria2)|.*\.incomplete")
 LEFTOVER = _pattern(rf".*{_WEIGHTS}(~|[._-]?part[._-]?\w+|\.(\d+|gz|zst|xz|bz2|lz4|zip|7z|bak|backup|old|orig|enc))")
 TRAINING_STATE = _pattern(
     r"(optim(izer)?|(lr_)?scheduler|scaler|sampler|rng_state|random_states|ema_state|(training_)?args|hparams)[._-].*"
+    r"|(data_?loader|dl_state_dict|custom_checkpoint)[._-].*|opt[\d._-].*|\d+\.state"
     r"|.*optim_states\.pt|distrib_optim\.pt|common\.pt|extra_state_.*\.pt|.*\.pdopt"
 )
 # Outside the folder of a model or a save, these are more often data than weights.
-_SAYS_WEIGHTS = r".*(model|weight|adapter|lora|checkpoint|ckpt|ggml|consolidated|params\.np)"
-DATA = _pattern(rf"(?!{_SAYS_WEIGHTS}).*\.(bin|npy|npz|incomplete|hdf5|joblib|zarray|plan)(\.\w+)?")
+_SAYS_WEIGHTS = r".*(model|weight|adapter|lora|checkpoint|ckpt|snapshot|ggml|consolidated|params\.np)"
+DATA = _pattern(rf"(?!{_SAYS_WEIGHTS}).*\.(bin|npy|npz|incomplete|hdf5|joblib|zarray|plan|pkl|pickle)(\.\w+)?")
 SURELY_WEIGHTS = _pattern(rf"{_SAYS_WEIGHTS}.*|.*\.(onnx|pdi?params|metadata)|(best|last|final)\..*")
 # Their trainers load these with the classes that they need, so what `torch.load` would refuse is of no interest.
 LOADED_BY_TRAINERS = _pattern(r"(rng_state|random_states|training_args)[._].*|.*_states\.pt")

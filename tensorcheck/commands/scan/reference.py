@@ -1,7 +1,7 @@
 """The known-good checkpoint of `--like`, of which only the headers are read."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from tensorcheck.checkpoints.discover import discover_weights
 from tensorcheck.checkpoints.group import FileGroup, Role
@@ -15,6 +15,7 @@ from tensorcheck.rules.expectations import UNLIKE_REFERENCE
 from tensorcheck.storage.locate import locate
 from tensorcheck.words import absolute, listed
 
+CONTAINERS = "state_dict.", "model_state_dict.", "app.model.", "model.", "net."
 Place = tuple[str, ...]  # the folders that lead to a checkpoint, and its stem
 
 
@@ -46,7 +47,12 @@ class Reference:
         if len(tensors) == len(checkpoint.tensors) == 1 and not (model.names_tensors and checkpoint.names_tensors):
             tensors = dict(zip(checkpoint.tensors, tensors.values(), strict=True))
         spare = model.spare_state(checkpoint.tensors.values())
-        return {name: tensor for name, tensor in tensors.items() if self.selection.covers(name) and name not in spare}
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in spare}
+        own = checkpoint.tensors.keys() - checkpoint.spare_state(model.tensors.values())
+        if own.isdisjoint(tensors):
+            old, new = _container(model, tensors), _container(checkpoint, own)
+            tensors = {new + name.removeprefix(old): tensor for name, tensor in tensors.items()}
+        return {name: tensor for name, tensor in tensors.items() if self.selection.covers(name)}
 
     def _choose(self, checkpoint: Checkpoint) -> Checkpoint | NotChecked:
         group, path = checkpoint.group, checkpoint.path
@@ -87,6 +93,12 @@ class Reference:
     def gaps(self) -> Iterator[NotChecked]:
         for path in self.unused.values():
             yield NotChecked(path=path, reason="nothing was compared with this part of the reference", blocking=False)
+
+
+def _container(checkpoint: Checkpoint, names: Collection[str]) -> str:
+    """Gives the key under which a trainer keeps all the weights beside its own state, if it does."""
+    is_pickled = any(file.format.is_pickled for file in checkpoint.files)
+    return next((key for key in CONTAINERS if is_pickled and all(name.startswith(key) for name in names)), "")
 
 
 def _place(group: FileGroup) -> Place:

@@ -59,7 +59,8 @@ class RuleRunner:
         self.statistics |= self._fresh
         if self._pending:
             places = {tensor.name: place for place, tensor in enumerate(selected)}
-            self.findings += sorted(self._pending, key=lambda finding: places[finding.tensor or ""])
+            in_order = sorted(self._pending, key=lambda finding: places[finding.tensor or ""])
+            self.findings += (_in_its_file(finding, selected[places[finding.tensor or ""]]) for finding in in_order)
         self._fresh, self._pending = {}, []
 
     def discard(self, gap: NotChecked) -> None:
@@ -104,11 +105,22 @@ def _with_parameters(findings: list[Finding], state: Checkpoint, model: Checkpoi
     from tensorcheck.checkpoints.parameters import Parameters
 
     parameters = Parameters(state, model)
-    owners = (" or ".join(parameters.of(finding.tensor or "")) for finding in findings)
+    owners = (parameters.of(finding.tensor or "") for finding in findings)
     return (
         replace(finding, problem=f"{finding.problem}; it is the optimizer's state for {owner}") if owner else finding
         for finding, owner in zip(findings, owners, strict=True)
     )
+
+
+def _in_its_file(finding: Finding, tensor: Tensor) -> Finding:
+    """Values may lie in another file than their header, or in several."""
+    paths = [extent.source.path for extent in tensor.extents]
+    if finding.path in paths and (len(paths) == 1 or not finding.index):
+        return finding
+    for extent in tensor.extents:
+        if not extent.box or not finding.index or all(map(range.__contains__, extent.box, finding.index)):
+            return replace(finding, path=extent.source.path)
+    return finding
 
 
 def _is_packed(tensor: Tensor) -> bool:

@@ -157,6 +157,7 @@ class Scanner:
         suppressed: tuple[Suppressed, ...] = ()
         unmatched = [glob for scope in self.policy.scopes for glob in scope.globs]
         nothing: str | None = "nothing to check was given"
+        nothing = "--skip-files leaves nothing to check" if self.selection.skip_files else nothing
         for checkpoint in checkpoints:
             if is_whole or (not kept and any(map(checkpoint.fails_on, checkpoint.findings))):
                 kept.append(checkpoint)

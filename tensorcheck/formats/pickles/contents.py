@@ -1,5 +1,6 @@
 """From the objects in a pickle to a header."""
 
+import re
 import struct
 from collections import defaultdict
 from typing import Any
@@ -21,6 +22,8 @@ REBUILD = "torch._utils._rebuild_"
 KINDS = "tensor", "tensor_v2", "tensor_v3", "qtensor", "sparse_tensor", "sparse_csr_tensor", "meta_tensor_no_storage"
 MAKERS = frozenset((PERSISTENT, FROM_BYTES, *(REBUILD + kind for kind in KINDS)))
 MIN_BYTES, MIN_FLOATS = 256, 64  # in a string or a list that is listed, since it may hold values
+MODEL_KEYS = "state_dict", "model", "model_state_dict", "model_state", "net", "module"
+TRAINING_KEY = re.compile(r"(?i)[^.]*(opt|sched|callback|loop|rng|random|scaler|loss|best_(score|fitness))")
 META = "The model was made on the meta device, and this weight was never loaded. Load it, and save again."
 
 
@@ -47,6 +50,13 @@ def describe(saved: Saved, file: Part, budget: Budget, root_name: str = "") -> H
 def is_empty(root: Any) -> bool:
     """Whether it is a state dict without entries, alone or under a key."""
     return _is_dict(root) and all(_is_dict(value) and not _entries(value) for value in _entries(root).values())
+
+
+def has_lost_its_model(root: Any, tensors: list[Tensor]) -> bool:
+    """Whether a trainer's save has an empty place for the weights, and tensors only in the state of its training."""
+    places = (value for key, value in fields(root).items() if key in MODEL_KEYS)
+    has_an_empty_place = any(value is None or (_is_dict(value) and not _entries(value)) for value in places)
+    return has_an_empty_place and all(TRAINING_KEY.match(tensor.name) for tensor in tensors)
 
 
 class _Contents:

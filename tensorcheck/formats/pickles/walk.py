@@ -86,14 +86,24 @@ def _is_module(node: Any) -> bool:
     return isinstance(node, StandIn) and isinstance(node.state, dict) and "_parameters" in node.state
 
 
+def _unsaved_buffers(module: StandIn) -> dict[str, Any]:
+    """Gives the buffers that `state_dict` leaves out. Older protocols make a set from a list."""
+    names, buffers = module.state.get("_non_persistent_buffers_set"), fields(module.state.get("_buffers"))
+    names = names.arguments[0] if isinstance(names, StandIn) and names.arguments else names
+    known = names[: len(buffers)] if type(names) is list else ()
+    return {name: buffers[name] for name in known if type(name) is str and name in buffers}
+
+
 def _members(node: Any) -> Iterator[tuple[Any, Any]]:
     if type(node) is dict:
         yield from node.items()
     elif type(node) in (list, tuple):
         yield from enumerate(node)
     elif isinstance(node, StandIn):
-        for registry in REGISTRIES if _is_module(node) else ():
-            yield from fields(node.state.get(registry)).items()
+        if _is_module(node):
+            unsaved = _unsaved_buffers(node)
+            for registry in REGISTRIES:
+                yield from (item for item in fields(node.state.get(registry)).items() if item[0] not in unsaved)
         yield from (node.entries or {}).items()
         yield from enumerate(node.items or ())
         match node.maker, node.arguments:
@@ -107,6 +117,7 @@ def _others(node: StandIn) -> Iterator[tuple[Any, Any]]:
     """Gives an object's attributes, and the arguments from which it is made."""
     if _is_module(node):
         yield from ((key, value) for key, value in node.state.items() if key not in REGISTRIES)
+        yield from _unsaved_buffers(node).items()
     elif named := attributes(node):
         yield from named.items()
     else:
