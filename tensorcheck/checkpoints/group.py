@@ -23,6 +23,7 @@ from tensorcheck.words import counted, listed
 Spelling = Callable[[str], str]
 
 _DISTRIBUTED = re.compile("|".join(names.pattern for names in (PIECES, saves.METADATA, saves.RANK_DATA)))
+MAX_SPLITS = 1000
 NO_METADATA = "The save has no .metadata, which is written last and without which it cannot be loaded"
 
 
@@ -121,6 +122,9 @@ class _Shards:
         self.path = os.path.join(folder, f"{split.before}*{split.after}") if split else files[0]
         self.family = folder, stem_of(os.path.basename(next(iter(files.values()))))
 
+    def find_the_others(self, storage: Storage) -> None:
+        self.files |= {n: path for n, path in enumerate(islice(self.lacks()[1], MAX_SPLITS), 2) if storage.exists(path)}
+
     def lacks(self) -> tuple[int, Iterator[str]]:
         """Counts and names the shards that it lacks. Some tools count from 0, and leave the last number unused."""
         if not (split := self.split):
@@ -182,6 +186,9 @@ class _Grouping:
 
     def take(self, group: _Shards) -> None:
         """Adds the files that no index has claimed. Shards that were named one by one may be meant as a part."""
+        if list(group.files) == [1] and group.files[1] in self.named and group.path.lower().endswith(".gguf"):
+            group.find_the_others(self.storage)  # llama.cpp is given the first split, and means them all
+            self.named.discard(group.files[1])
         files, (count, lacking) = list(group.files.values()), group.lacks()
         if not self.taken.isdisjoint(files) or not count:
             self.add(group.path if len(files) > 1 else files[0], files, [])

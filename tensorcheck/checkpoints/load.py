@@ -1,7 +1,8 @@
 """From a checkpoint's files to its tensors. Every command loads checkpoints this way, before it reads any value."""
 
 import os
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice, tee
@@ -12,18 +13,22 @@ from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import SKIPPED, Selection, path_matcher
 from tensorcheck.checkpoints.survey import read_config
 from tensorcheck.devices.runtime.threads import in_order
+from tensorcheck.encodings.folding import Folding, matrix_of, may_be_codes
 from tensorcheck.errors import OtherFormatError, ReadError
 from tensorcheck.formats.base import Format, Header
-from tensorcheck.formats.registry import read_header
+from tensorcheck.formats.registry import GGUF, read_header
 from tensorcheck.records import Finding, Flaw, NotChecked
-from tensorcheck.records.tensors import Tensor
+from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.catalog import finding_for
+from tensorcheck.rules.shards import MISSING_SHARD
 from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, UNSAFE_PICKLE
 from tensorcheck.rules.subjects import Shards, each_loading
 from tensorcheck.storage.base import FileVersion, Storage
 from tensorcheck.storage.neighbours import Neighbours
+from tensorcheck.words import counted
 
+SPLIT_TENSORS = "split.tensors.count"
 Opened = tuple[FileVersion, Format, Header] | ReadError
 
 
@@ -36,6 +41,27 @@ class CheckpointFile(NamedTuple):
     header: Header
     selected: list[Tensor]
     tensors: list[Tensor]  # those of them that can be read
+    weights: Sequence[Tensor] = ()  # that are quantised, and whose codes are among those
+
+    @property
+    def to_measure(self) -> list[Tensor]:
+        """A weight takes the place of its codes, since one pass measures both."""
+        if not self.weights:
+            return self.tensors
+        weights = {matrix_of(weight).stored["codes"].name: weight for weight in self.weights}
+        return [weights.get(tensor.name, tensor) for tensor in self.tensors]
+
+    @property
+    def measured(self) -> list[Tensor]:
+        codes = [matrix_of(weight).stored["codes"] for weight in self.weights]
+        return [*self.to_measure, *codes] if codes else self.tensors
+
+    @property
+    def sibling_versions(self) -> list[FileVersion]:
+        """The other files on which its weights depend."""
+        sources = (e.source for weight in self.weights for t in matrix_of(weight).siblings for e in t.extents)
+        files = dict.fromkeys(source.file if isinstance(source, Member) else source for source in sources)
+        return [cast(FileVersion, file) for file in files if file not in self.versions]
 
     @property
     def versions(self) -> list[FileVersion]:
@@ -54,6 +80,7 @@ class Checkpoint:
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[NotChecked] = field(default_factory=list)
     is_whole: bool = True  # whether every tensor that it has is known
+    folding: Folding = field(default_factory=Folding)
 
     @property
     def role(self) -> Role:
@@ -144,7 +171,50 @@ def _checkpoint(group: FileGroup, files: Iterable[Opened], selection: Selection)
     shards = Shards(group.index, held, checkpoint.is_whole)
     checkpoint.findings += (finding for check in each_loading for finding in check(shards))
     checkpoint.tensors = {tensor.name: tensor for tensors in held.values() for tensor in tensors}
+    checkpoint.findings += _lost_splits(checkpoint)
+    if any(map(may_be_codes, checkpoint.tensors.values())):
+        _fold(checkpoint, group, selection)
     return checkpoint
+
+
+def _lost_splits(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Each split of a GGUF model says how many tensors all have, whatever the files were renamed to."""
+    counts = {file.header.metadata.get(SPLIT_TENSORS) for file in checkpoint.files if file.format is GGUF} - {None}
+    if checkpoint.is_whole and (wrong := counts - {str(len(checkpoint.tensors))}):
+        problem = f"It is split, with {wrong.pop()} tensors in all, and {len(checkpoint.tensors):,} are here"
+        yield MISSING_SHARD.finding(problem, checkpoint.path)
+
+
+def _fold(checkpoint: Checkpoint, group: FileGroup, selection: Selection) -> None:
+    """Gives each file its quantised weights, which a selection takes by their own names or by those of their codes."""
+    from tensorcheck.checkpoints import quantisation
+
+    tensors = checkpoint.tensors
+    try:
+        checkpoint.folding = folding = quantisation.fold(group, tensors, checkpoint.is_whole)
+    except ReadError as error:
+        checkpoint.not_checked.append(NotChecked(path=group.path, reason=str(error), blocking=True))
+        return
+    checkpoint.findings += (
+        finding_for(flaw, (flaw.tensor and tensors[flaw.tensor].path) or group.path) for flaw in folding.flaws
+    )
+    for cause, count in Counter(filter(None, folding.undecoded.values())).items():
+        reason = f"{counted(count, 'quantised weight')} not decoded, and taken as stored: {cause}"
+        checkpoint.not_checked.append(NotChecked(path=group.path, reason=reason, blocking=False))
+    disguised = {
+        name for name in folding.undecoded if not tensors[name].dtype.is_integer and tensors[name].dtype.bits > 8
+    }
+    for i, file in enumerate(checkpoint.files if folding.weights or disguised else ()):
+        chosen = {tensor.name for tensor in file.selected}
+        weights = {t.name: folding.weights[t.name] for t in file.header.tensors if t.name in folding.weights}
+        chosen |= {codes for codes, weight in weights.items() if selection.takes_too(weight.name, codes)}
+        selected = [tensor for tensor in file.header.tensors if tensor.name in chosen]
+        whole = [weight for codes, weight in weights.items() if codes in chosen and weight.is_readable]
+        unread = disguised | {
+            c for c, w in weights.items() if not w.is_readable and folding.uses[c].dtype is not tensors[c].dtype
+        }
+        readable = [tensor for tensor in selected if tensor.is_readable and tensor.name not in unread]
+        checkpoint.files[i] = file._replace(selected=selected, tensors=readable, weights=whole)
 
 
 def _outside_skipped_files(
@@ -182,7 +252,7 @@ def _add(checkpoint: Checkpoint, file: CheckpointFile, group: FileGroup) -> None
     if is_blank and not header.skipped and _must_hold_tensors(file, group):
         checkpoint.findings.append(NO_TENSORS.finding("The file is well formed, but holds no tensors", file.path))
     is_parsed = all(flaw.rule != BAD_HEADER.name for flaw in flaws)
-    has_tensors = bool(header.tensors) or (group.is_joined and not flaws)
+    has_tensors = bool(header.tensors) or ((group.is_joined or SPLIT_TENSORS in header.metadata) and not flaws)
     checkpoint.is_whole &= is_parsed and has_tensors and not any(has for _, has in header.skipped)
 
 
@@ -195,7 +265,7 @@ def _matters(flaw: Flaw, file: CheckpointFile, group: FileGroup) -> bool:
 
 def _must_hold_tensors(file: CheckpointFile, group: FileGroup) -> bool:
     """A pickle may well hold only settings or a vocabulary, and a model in ONNX only operators."""
-    if file.format.write:
+    if file.format.write or (file.format is GGUF and SPLIT_TENSORS not in file.header.metadata):
         return True
     is_state = group.role is Role.STATE or group.is_training_state or group.is_of_one_rank
     was_trained = any(os.path.basename(state.path).lower().startswith("optim") for state in group.state)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from tensorcheck.checkpoints.combine import Combined, load_model
 from tensorcheck.checkpoints.match import match
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.encodings.schemes import fold
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.words import counted, listed
@@ -16,7 +15,7 @@ Pair = tuple[Tensor, Tensor]
 def load_side(path: str) -> Combined:
     """Loads a model for comparing, with each quantised weight as one tensor."""
     side = load_model(path)
-    side.tensors = fold(side.tensors)
+    side.tensors = side.parts[0][1].folding.applied_to(side.tensors)
     return side
 
 

@@ -50,6 +50,13 @@ class Selection:
         self.taken += taken
         return taken
 
+    def takes_too(self, name: str, stored: str) -> bool:
+        """Whether it takes a quantised weight by its own name, where it has left out the stored codes."""
+        if not self.include or self.covers(stored) or not self.covers(name, stored):
+            return False
+        self.offered -= 1
+        return self.takes(name)
+
     def of(self, tensors: list[Tensor]) -> list[Tensor]:
         """Gives those that it takes."""
         if self.include or self.exclude:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorcheck import dtypes
 from tensorcheck.devices.runtime.layout import Layout
-from tensorcheck.devices.workspace import Workspace
+from tensorcheck.devices.workspace import Coded, Workspace
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.statistics import NO_MOMENTS, NO_RUNS, Summary, finite_census
 from tensorcheck.storage.arrays import Array, Memory
@@ -45,7 +45,7 @@ class Segment(NamedTuple):
 class Task(NamedTuple):
     """Part of one tensor, or many small tensors."""
 
-    source: Origin
+    source: Origin | Coded  # the latter with one segment, of F32
     dtype: DType
     segments: Sequence[Segment]
     names: Sequence[str]  # of each segment's tensor
@@ -58,6 +58,7 @@ class Partial(NamedTuple):
     summary: Summary
     row_norms: "array[float]"
     crc: int = 0
+    codes: Summary | None = None  # of the stored tensor from which the values were decoded
 
 
 class Device(ABC):

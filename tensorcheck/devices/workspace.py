@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from tensorcheck.dtypes import DType
+from tensorcheck.encodings.quantised import Decoder
 from tensorcheck.formulas import Formula
 from tensorcheck.formulas.histogram import Bins
 from tensorcheck.storage.arrays import Array
@@ -58,6 +59,15 @@ class Pairing(NamedTuple):
     kind: Comparison
     x: DType
     y: DType
+
+
+class Coded(NamedTuple):
+    """Host memory with all that a kernel needs to decode some of a tensor's values. It may be moved as a whole."""
+
+    decoder: Decoder
+    address: int
+    size: int
+    positions: range
 
 
 class Operand(NamedTuple):
@@ -128,6 +138,10 @@ class Workspace(ABC):
     @abstractmethod
     def tally(self, x: Array, bins: Bins) -> "array[int]":
         """The counts of a dense array's values. It waits for the device."""
+
+    @abstractmethod
+    def decode(self, coded: Coded, out: Array) -> Array:
+        """Gives the values as F32: in `out`, which is on the host, or in its own memory until the end of the call."""
 
     @abstractmethod
     def bring(self, array: Array) -> Array:

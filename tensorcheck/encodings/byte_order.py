@@ -1,15 +1,17 @@
 """Big-endian values."""
 
 from tensorcheck.dtypes import DType, Kind
-from tensorcheck.records.tensors import Encoding, ReadValues
+from tensorcheck.records.tensors import Encoding
 
 
 class BigEndian(Encoding):
+    name = ""
+
     def __init__(self, dtype: DType) -> None:
         self.block_values, self.block_bytes = 1, dtype.size(1)
         self.word = self.block_bytes // 2 if dtype.kind is Kind.COMPLEX else self.block_bytes
 
-    def decode(self, blocks: memoryview, out: memoryview, first: int, read: ReadValues) -> None:
+    def decode(self, blocks: memoryview, out: memoryview) -> None:
         import numpy as np
 
         np.frombuffer(out, f"<u{self.word}")[:] = np.frombuffer(blocks, f">u{self.word}")

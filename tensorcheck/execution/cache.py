@@ -1,5 +1,6 @@
 """What has been measured already: under another name of the same file, or by an earlier run."""
 
+import hashlib
 import json
 import math
 import struct
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from tensorcheck.checkpoints.load import CheckpointFile
+from tensorcheck.encodings.folding import matrix_of
 from tensorcheck.errors import ReadError
 from tensorcheck.records import Finding, Measurement, TensorReport
 from tensorcheck.records.tensors import Tensor
@@ -132,12 +134,12 @@ class Cache:
         entry, places = self.shared.pop(identity, (None, None))
         must_read = False
         # A tensor may go by its file's name, and a link in another folder has other companions.
-        if not entry or places != list(map(_place, file.tensors)) or file.header.companions:
+        if not entry or places != list(map(_place, file.measured)) or file.header.companions or file.weights:
             entry = self._load(file)
             must_read = not entry.is_cached
         if (visits := self.visits.pop(identity, 0) - 1) > 0:
             self.visits[identity], entry.is_wanted = visits, True
-            self.shared[identity] = entry, list(map(_place, file.tensors))
+            self.shared[identity] = entry, list(map(_place, file.measured))
         return entry, must_read
 
     def keep(self, entry: CacheEntry) -> None:
@@ -147,22 +149,24 @@ class Cache:
             entry.has_news = False
 
     def _load(self, file: CheckpointFile) -> CacheEntry:
-        if not (self.database and file.tensors and (label := _label(file))):
+        if not (self.database and file.measured and (label := _label(file))):
             return CacheEntry()
         stored = self.database.load(label)
         entry = CacheEntry.decode(*stored) if stored else CacheEntry()
-        entry.is_wanted, entry.label, entry.is_cached = True, label, entry.covers(file.tensors)
+        entry.is_wanted, entry.label, entry.is_cached = True, label, entry.covers(file.measured)
         return entry
 
 
 def _label(file: CheckpointFile) -> tuple[str, str] | None:
-    """A change of any file that holds its values alters the stamp."""
-    labels = [label for version in file.versions if (label := version.label())]
-    if len(labels) < len(file.versions):
+    """A change of any file that holds its values alters the stamp, as does a config that changes how they decode."""
+    versions = [*file.versions, *file.sibling_versions]
+    if len(labels := [label for version in versions if (label := version.label())]) < len(versions):
         return None
     (name, stamp), *others = labels
-    return name, "; ".join([stamp, *(" ".join(label) for label in others)])
+    ways = [(matrix_of(weight).decoder, matrix_of(weight).numbers(weight)) for weight in file.weights]
+    digests = [hashlib.sha256(repr(ways).encode()).hexdigest()] if ways else []
+    return name, "; ".join([stamp, *(" ".join(label) for label in others), *digests])
 
 
 def _place(tensor: Tensor) -> Place:
-    return tensor.name, tensor.dtype.name, tensor.shape, tensor.extents[0].offset
+    return tensor.name, tensor.type_name, tensor.shape, tensor.extents[0].offset

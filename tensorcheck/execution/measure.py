@@ -1,5 +1,6 @@
 """The work of a scan: it summarises tiles, and merges their summaries in order into each tensor's measurement."""
 
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -7,6 +8,9 @@ from itertools import groupby
 from tensorcheck.devices.base import MAX_ROW, Device, Partial, Segment, Task
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.workspace import Box
+from tensorcheck.dtypes import F32
+from tensorcheck.encodings.matrix import Matrix
+from tensorcheck.encodings.quantised import Quantised
 from tensorcheck.execution import plan
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
@@ -19,6 +23,7 @@ from tensorcheck.rules import roles
 from tensorcheck.storage.arrays import Array, Memory
 
 MAX_ROWS = 1 << 21  # in a tensor whose row norms are kept
+CODE_BYTES = 2 << 20  # in a tile of a quantised tensor
 
 WantsRows = Callable[[Tensor], bool]
 Results = Iterator[tuple[Tile, Partial]]
@@ -45,7 +50,13 @@ def distinct(tensors: Iterable[Tensor]) -> tuple[list[Tensor], Aliases]:
     firsts: dict[object, Tensor] = {}
     aliases: Aliases = {}
     for tensor in tensors:
-        view = tensor.dtype, tensor.shape, tensor.extents, roles.is_token_table(tensor)
+        view = (
+            tensor.dtype,
+            tensor.shape,
+            tensor.extents,
+            tensor.encoding if tensor.type_name != tensor.dtype.name else None,
+            roles.is_token_table(tensor),
+        )
         if (first := firsts.setdefault(view, tensor)) is not tensor:
             aliases.setdefault(first, []).append(tensor)
     return list(firsts.values()), aliases
@@ -66,13 +77,12 @@ def task_bytes(device: Device, tensor: Tensor) -> int:
 def tiles_of(tensors: Iterable[Tensor], size: int, wants_rows: WantsRows) -> Iterator[Tile]:
     """Cuts each tensor in the order of its bytes, into tiles of at most `size` bytes."""
     for tensor in tensors:
-        stored, count = tensor.as_stored() if tensor.extents[0].strides else tensor, tensor.count
+        stored, count = tensor.as_stored() if tensor.extents[0].strides or tensor.encoding else tensor, tensor.count
         frame = _rows(tensor) if stored is tensor and wants_rows(tensor) else Box(1, count, 1)
         if len(tensor.extents) > 1 and (runs := _runs(tensor, frame)):
-            yield from (
-                tile._replace(frame=frame) for piece, box, start in runs for tile in cut(piece, size, box, start)
-            )
-        elif (needed := tensor.dtype.size(count)) < size:  # as most are, of which there may be 100,000
+            for piece, box, start in runs:
+                yield from (tile._replace(frame=frame) for tile in cut(piece, size, box, start))
+        elif (needed := tensor.dtype.size(count)) < size and not tensor.encoding:  # as most of 100,000 tensors are
             yield Tile((stored,), frame, frame, 0, count, needed)
         else:
             yield from cut(stored, size, frame)
@@ -80,6 +90,8 @@ def tiles_of(tensors: Iterable[Tensor], size: int, wants_rows: WantsRows) -> Ite
 
 def cut(tensor: Tensor, size: int, frame: Box, start: int = 0) -> Iterator[Tile]:
     most = size * 8 // tensor.dtype.bits // 4 * 4  # any 4 values fill whole bytes
+    if isinstance(tensor.encoding, Quantised):
+        most = tensor.encoding.tile_values(min(size, CODE_BYTES))
     return plan.cut((tensor,), frame, most, MAX_ROWS, start)
 
 
@@ -111,6 +123,9 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Partial
     for _, alike in groupby(tiles, _way_of_reading):
         rest = list(alike)
         tensor = rest[0].tensors[0]
+        if isinstance(tensor.encoding, Quantised) and tensor.count:
+            partials += (_decoded(device, values, tile) for tile in rest)
+            continue
         wants_crcs = isinstance(tensor.extents[0].source, Member) and device.gives_crcs()
         origin, most = values.origin(tensor, wants_crcs), task_bytes(device, tensor)
         dtype, is_gathered = tensor.dtype, isinstance(origin, Array)
@@ -129,6 +144,21 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Partial
             if task.wants_crcs:
                 values.note_crcs(batch, [partial.crc for partial in found])
     return partials
+
+
+def _decoded(device: Device, values: Values, tile: Tile) -> Partial:
+    """Codes that are a stored tensor have statistics of their own, which are taken while they are at hand."""
+    (tensor,), (rows, row, _), _, first, length, _ = tile
+    coded, codes_address = values.coded(tensor, range(first, first + length))
+    segment = Segment(coded.address, first, length, row if rows > 1 else 0)
+    (partial,) = device.summarise(Task(coded, F32, [segment], [tensor.name]))
+    if not isinstance(matrix := tensor.encoding, Matrix) or matrix.is_transposed:
+        return partial
+    codes, start, stop = matrix.parts["codes"].tensor, matrix.code_at(first), matrix.code_at(first + length)
+    stop = codes.count if first + length == tensor.count else stop
+    segment = Segment(codes_address + codes.dtype.size(start), start, stop - start, 0)
+    (of_codes,) = device.summarise(Task(Memory(None, None), codes.dtype, [segment], [codes.name]))
+    return partial._replace(codes=of_codes.summary)
 
 
 def _way_of_reading(tile: Tile) -> object:
@@ -155,14 +185,18 @@ def _batches(tiles: list[Tile], most: int) -> Iterator[list[Tile]]:
 def merged(
     reader: Reader, tensors: Iterable[Tensor], results: Results, wants_rows: WantsRows
 ) -> Iterator[tuple[Tensor, Measurement]]:
-    """`results` are those of the tensors' `tiles_of`."""
+    """`results` are those of the tensors' `tiles_of`. A weight that is made of siblings is followed by its codes."""
     for tensor in tensors:
-        measured = join(tensor, tensor.count, results)
+        total = _total(tensor.count, results)
+        measured = _measurement(tensor, total)
         found = measured.statistics
-        is_transposed = tensor.extents[0].strides and tensor.stored_axes()
+        is_transposed = (tensor.extents[0].strides or tensor.encoding) and tensor.stored_axes()
         if is_transposed and (found.nan or found.posinf or found.neginf or wants_rows(tensor)):
             measured = _with_row_major_places(reader.aside(tensor), tensor, measured, wants_rows(tensor))
         yield tensor, measured
+        if total.codes and isinstance(tensor.encoding, Matrix):
+            codes = tensor.encoding.stored["codes"]
+            yield codes, _measurement(codes, Partial(total.codes, array("d")))
 
 
 def _with_row_major_places(reader: Reader, tensor: Tensor, measured: Measurement, with_rows: bool) -> Measurement:
@@ -176,12 +210,21 @@ def _with_row_major_places(reader: Reader, tensor: Tensor, measured: Measurement
 
 def join(tensor: Tensor, count: int, results: Results) -> Measurement:
     """Merges the next results, which cover `count` of the tensor's values."""
-    _, (summary, row_norms, _) = next(results)
-    while summary.runs.length < count:
+    return _measurement(tensor, _total(count, results))
+
+
+def _total(count: int, results: Results) -> Partial:
+    _, total = next(results)
+    while total.summary.runs.length < count:
         _, more = next(results)
-        summary = statistics.merge(summary, more.summary)
-        row_norms += more.row_norms
-    census, moments, runs = summary
+        total.row_norms.extend(more.row_norms)
+        codes = total.codes and more.codes and statistics.merge(total.codes, more.codes)
+        total = Partial(statistics.merge(total.summary, more.summary), total.row_norms, 0, codes)
+    return total
+
+
+def _measurement(tensor: Tensor, total: Partial) -> Measurement:
+    (census, moments, runs), row_norms = total.summary, total.row_norms
     low = high = mean = std = None
     l1 = l2 = 0.0
     if moments.finite:
@@ -189,7 +232,7 @@ def join(tensor: Tensor, count: int, results: Results) -> Measurement:
         mean, std, l1, l2 = statistics.finish_moments(moments)
     report = TensorReport(
         name=tensor.name,
-        dtype=tensor.dtype.name,
+        dtype=tensor.type_name,
         shape=tensor.shape,
         count=runs.length,
         nan=census.nan,

@@ -29,7 +29,7 @@ class Tile(NamedTuple):
     box: Box
     first: int
     length: int  # values of each side
-    size: int  # bytes of all sides
+    size: int  # stored bytes of all sides
 
     @property
     def name(self) -> str:
@@ -64,10 +64,10 @@ def cut(tensors: Sides, frame: Box, most: int, most_slots: int = 0, start: int =
 
     Tiles that share slots follow each other, and the slots come in row-major order.
     """
-    most_slots, bits = most_slots or MAX_SLOTS, sum([tensor.dtype.bits for tensor in tensors])
+    most_slots, per_256 = most_slots or MAX_SLOTS, sum([tensor.bytes_for(256) for tensor in tensors])
     slots = frame.outer * frame.inner
     if 0 < slots <= most_slots and (length := slots * frame.length) <= most:  # as most tensors are
-        yield Tile(tensors, frame, frame, start, length, length * bits // 8)
+        yield Tile(tensors, frame, frame, start, length, length * per_256 // 256)
         return
     width = max(min(frame.inner, most_slots), 1)
     rows = max(min(frame.length, most // width), 1)
@@ -79,7 +79,7 @@ def cut(tensors: Sides, frame: Box, most: int, most_slots: int = 0, start: int =
                     min(depth, frame.outer - outer), min(rows, frame.length - top), min(width, frame.inner - left)
                 )
                 first, length = start + (outer * frame.length + top) * frame.inner + left, box.slots * box.length
-                yield Tile(tensors, frame, box, first, length, length * bits // 8)
+                yield Tile(tensors, frame, box, first, length, length * per_256 // 256)
 
 
 def flat(*tensors: Tensor) -> Iterator[Tile]:

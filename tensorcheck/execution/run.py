@@ -199,8 +199,9 @@ def _on_each_tile(
     buffer, results = thread_buffer(tile_bytes), []
     for tile in tiles:
         addresses = range(buffer, buffer + tile_bytes, tile_bytes // len(tile.tensors))
-        sides = (values.tile(tile, tensor, address) for tensor, address in zip(tile.tensors, addresses, strict=True))
-        results.append(work(device, tile, *sides))
+        places = list(zip(tile.tensors, addresses, strict=True))
+        with (decoder := device.workspace(1)):
+            results.append(work(device, tile, *[values.tile(tile, *place, decoder) for place in places]))
     return results
 
 

@@ -1,16 +1,21 @@
 """From a tensor's storage to its plain values in row-major order. Every command's values come this way."""
 
 import ctypes
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
 from typing import Self, cast
 
 from tensorcheck.devices.base import Origin
 from tensorcheck.devices.cpu.device import fill
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
-from tensorcheck.devices.runtime.buffers import blank, view
-from tensorcheck.devices.workspace import Box
-from tensorcheck.dtypes import F16
+from tensorcheck.devices.runtime.buffers import blank, thread_buffer, view
+from tensorcheck.devices.workspace import Box, Coded, Workspace
+from tensorcheck.dtypes import F16, F32
+from tensorcheck.encodings.matrix import Matrix
+from tensorcheck.encodings.quantised import SLACK_BYTES, Quantised
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.plan import Tile, loaded
 from tensorcheck.formulas import COPY
@@ -21,6 +26,7 @@ from tensorcheck.storage.files import LocalFile
 from tensorcheck.storage.prefetch import Prefetched
 
 MAX_OPEN_FILES = 8
+LINE_BYTES, MIN_CODED_BYTES = 64, 16 << 20
 REGROUP_BYTES = 8 << 20  # a smaller tensor is gone over only a few times, however it lies
 
 Pieces = defaultdict[Member, list[CrcPiece]]
@@ -63,13 +69,16 @@ class Values:
             member, offset, _, _ = (tensor := tile.tensors[0]).extents[0]
             self.pieces[cast(Member, member)].append(CrcPiece(offset + tensor.bytes_for(tile.first), tile.size, crc))
 
-    def tile(self, tile: Tile, tensor: Tensor, address: int) -> Array:
-        """Puts one side of a tile at `address`."""
+    def tile(self, tile: Tile, tensor: Tensor, address: int, decoder: Workspace | None = None) -> Array:
+        """Puts one side of a tile at `address`, unless it is quantised and `decoder` keeps it in its own memory."""
         dtype, runs = loaded(tensor.dtype), tile.runs()
+        out = Array(address, dtype, (tile.length,), (dtype.size(1),), None, None, tensor.name)
+        if decoder and isinstance(tensor.encoding, Quantised) and len(runs) == 1 and tile.length:
+            return decoder.decode(self.coded(tensor, runs[0])[0], out)
         read = self.read if dtype is tensor.dtype else self._spread
         for number, run in enumerate(runs):
             read(tensor, run.start, len(run), address + dtype.size(number * len(run)))
-        return Array(address, dtype, (tile.length,), (dtype.size(1),), None, None, tensor.name)
+        return out
 
     def read(self, tensor: Tensor, first: int, count: int, address: int) -> None:
         """Puts values at `address`, in the tensor's dtype. Those of F4 and F6 must fill whole bytes."""
@@ -78,15 +87,31 @@ class Values:
             return
         if origin := self.origin(tensor):
             fill(address, origin, start_of(tensor) + tensor.dtype.size(first), size)
+        elif isinstance(encoding, Quantised):
+            out = Array(address, F32, (count,), (F32.size(1),), None, None)
+            CpuWorkspace(1).decode(self.coded(tensor, range(first, first + count))[0], out)
         elif encoding:
-            lead = first % encoding.block_values
-            whole = lead + count + -(lead + count) % encoding.block_values
-            blocks, values = (memoryview(bytearray(n)) for n in (tensor.bytes_for(whole), tensor.dtype.size(whole)))
-            self._fill_blocks(tensor, first - lead, blocks)
-            encoding.decode(blocks, values, first - lead, self.copy)
-            view(address, size)[:] = values[tensor.dtype.size(lead) :][:size]
+            self._fill_blocks(tensor, first, blocks := memoryview(bytearray(tensor.bytes_for(count))))
+            encoding.decode(blocks, view(address, size))
         else:
             self._fill_blocks(tensor, first, view(address, size))
+
+    def coded(self, tensor: Tensor, positions: range) -> tuple[Coded, int]:
+        """Reads all that decodes these values into the thread's buffer, after a table of numbers and offsets.
+
+        It also gives the address that the first of the tensor's codes would have.
+        """
+        encoding = cast(Quantised, tensor.encoding)
+        numbers, spans = encoding.numbers(tensor), encoding.spans(tensor, positions)
+        sizes = [8 * (len(numbers) + len(spans)), *(part.dtype.size(len(span)) for part, span in spans)]
+        *starts, size = accumulate((size + SLACK_BYTES + -size % LINE_BYTES for size in sizes), initial=0)
+        is_outer = any(isinstance(part.encoding, Quantised) for part, _ in spans)  # scales may be quantised themselves
+        buffer = thread_buffer(max(1 << size.bit_length(), MIN_CODED_BYTES), "outer codes" if is_outer else "codes")
+        for (part, span), start in zip(spans, starts[1:], strict=True):
+            self.read(part, span.start, len(span), buffer + start)
+            numbers.append(start - part.dtype.size(span.start))
+        view(buffer, sizes[0])[:] = array("q", numbers).tobytes()
+        return Coded(encoding.decoder, buffer, size, positions), buffer + numbers[-len(spans)]
 
     def copy(self, tensor: Tensor, first: int, count: int) -> memoryview:
         values = blank(tensor.dtype, count)
@@ -99,6 +124,8 @@ class Values:
             return tensor
         from tensorcheck.storage.extents import regroup
 
+        if isinstance(matrix := tensor.encoding, Matrix):
+            return replace(tensor, encoding=matrix.with_codes(self.regrouped(matrix.parts["codes"].tensor)))
         return regroup(self.fill, tensor)
 
     def fill(self, source: Source, buffer: memoryview, offset: int) -> None:
@@ -118,7 +145,7 @@ class Values:
         else:
             from tensorcheck.storage.extents import gather
 
-            gather(self.fill, tensor, first // tensor.encoding.block_values if tensor.encoding else first, out)
+            gather(self.fill, tensor, first, out)
 
     def _spread(self, tensor: Tensor, first: int, count: int, address: int) -> None:
         lead = first % 4  # any 4 values fill whole bytes
@@ -140,15 +167,17 @@ class Values:
         return self.files[source]
 
     def _spans(self, file: Source) -> Iterator[range]:
-        """Gives the bytes of a file that hold the dense tensors of the tiles."""
-        for tile in self.tiles:
-            for tensor in tile.tensors:
-                source, offset, _, _ = tensor.extents[0]
-                if isinstance(source, Member) and source.is_plain:
-                    offset += source.offset
-                    source = source.file
-                for run in tile.runs() if source is file and tensor.is_dense and tile.length else ():
-                    yield range(offset + tensor.bytes_for(run.start), offset + tensor.bytes_for(run.stop))
+        """Gives the bytes of a file that hold the dense tensors of the tiles, or their codes."""
+        wanted = ((tensor, run) for tile in self.tiles if tile.length for tensor in tile.tensors for run in tile.runs())
+        for tensor, run in wanted:
+            if isinstance(tensor.encoding, Quantised):
+                tensor, run = tensor.encoding.spans(tensor, run)[0]
+            source, offset, _, _ = tensor.extents[0]
+            if isinstance(source, Member) and source.is_plain:
+                offset += source.offset
+                source = source.file
+            if source is file and tensor.is_dense:
+                yield range(offset + tensor.bytes_for(run.start), offset + tensor.bytes_for(run.stop))
 
 
 def start_of(tensor: Tensor) -> int:
@@ -161,6 +190,8 @@ def start_of(tensor: Tensor) -> int:
 
 def is_scattered(tensor: Tensor) -> bool:
     """Whether it is a large tensor of a file, whose rows lie closer together than the values in one of them."""
+    if isinstance(tensor.encoding, Matrix):
+        return is_scattered(tensor.encoding.parts["codes"].tensor)
     if len(tensor.extents) > 1 or not tensor.extents[0].strides or tensor.path is None or tensor.size <= REGROUP_BYTES:
         return False
     strides = [stride for length, stride in zip(tensor.shape, tensor.extents[0].strides, strict=True) if length > 1]

@@ -16,7 +16,6 @@ KINDS = (
     Kind("a Keras archive", r"\.keras"),
     Kind("a NeMo archive", r"\.nemo"),
     Kind("a torch.export archive", r"\.pt2"),
-    Kind("a GGUF file", r"\.gguf", rb"GGUF"),
     Kind("a GGML file", r"\.ggml", rb"lmgg|fmgg|tjgg"),
     Kind("an HDF5 file", r"\.(h5|hdf5)", rb"\x89HDF"),
     Kind("a Flax msgpack file", r"\.msgpack"),

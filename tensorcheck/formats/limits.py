@@ -16,6 +16,7 @@ MAX_PICKLE_BYTES = 64_000_000  # but for its large strings and arrays
 MAX_STEPS = 2_500_000  # opcodes of a pickle
 MAX_METADATA_SCALE = 10  # a distributed save may have both limits once for each rank, up to this
 MAX_FIELDS = 1_000_000  # of a protobuf
+MAX_GGUF_ITEMS, MAX_GGUF_BYTES = 3_000_000, 100_000_000
 MAX_NESTING = 200
 MAX_REVISITS = 200_000  # of a pickle's objects, through shared references
 MAX_NAME_CHARACTERS = 64_000_000  # in all the names that are made up for a pickle's objects

@@ -56,7 +56,8 @@ PICKLE = Format(
 )
 ONNX = Format("an ONNX model", (".onnx",), _begins(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"), _reader("onnx"))
 PADDLE = Format("a .pdiparams file", (".pdiparams",), _begins(rb"\0{16}[\x02-\xff]\0\0\0\x08"), _reader("paddle"))
-FORMATS = [npy.FORMAT, npz.FORMAT, SAFETENSORS, PYTORCH, DISTRIBUTED, PICKLE, ONNX, PADDLE]
+GGUF = Format("a GGUF file", (".gguf",), _begins(rb"GGUF"), _reader("gguf"))
+FORMATS = [npy.FORMAT, npz.FORMAT, SAFETENSORS, PYTORCH, DISTRIBUTED, PICKLE, ONNX, PADDLE, GGUF]
 
 
 def format_named(path: str) -> Format | None:

@@ -139,6 +139,7 @@ class FileReport:
     bytes: int
     tensors: tuple[TensorReport, ...]
     cached: bool = False  # its measurements are those of an earlier run
+    decoded: tuple[TensorReport, ...] = ()  # the quantised weights whose codes it holds
 
 
 class Index(NamedTuple):

@@ -1,15 +1,15 @@
 """A tensor, and how it is stored."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from tensorcheck.dtypes import DType
 
 # Old pickles hold bytes as the UTF-8 of their Latin-1 text. Protobuf's varints stand for integers of so many bytes.
 Packing = Literal["deflate", "text", "varint1", "varint2", "varint4", "varint8"]
+
+Item = TypeVar("Item")
 
 
 class Source:
@@ -62,16 +62,28 @@ class Extent(NamedTuple):
     box: tuple[range, ...] | None = None  # or None for the whole tensor
 
 
-class Encoding(ABC):
-    """Stores each `block_values` neighbours along a tensor's last axis as a block of `block_bytes` bytes."""
+class Encoding:
+    """Stores each `block_values` neighbours along a tensor's last axis in `block_bytes` bytes.
 
+    Either `decode` makes the values on the host, or it is `Quantised`, and a kernel makes them.
+    """
+
+    name: str  # which reports give in place of the dtype, unless it is empty
     block_values: int
     block_bytes: int
-    siblings: tuple["Tensor", ...] = ()  # that `decode` reads, such as scales
+    is_transposed = False  # if it has a `transposed` form whose bytes lie in order
 
-    @abstractmethod
-    def decode(self, blocks: memoryview, out: memoryview, first: int, read: "ReadValues") -> None:
-        """Writes the blocks' values to `out`, in the tensor's dtype. They start at the row-major position `first`."""
+    @property
+    def siblings(self) -> tuple["Tensor", ...]:
+        """The other tensors that it is made from, such as scales."""
+        return ()
+
+    def decode(self, blocks: memoryview, out: memoryview) -> None:
+        """Writes the blocks' values to `out`, in the tensor's dtype."""
+        raise NotImplementedError
+
+    def transposed(self) -> "Encoding":
+        return self
 
 
 @dataclass(slots=True, eq=False)
@@ -95,6 +107,16 @@ class Tensor:
         return self.bytes_for(math.prod(self.shape))
 
     @property
+    def type_name(self) -> str:
+        return (self.encoding and self.encoding.name) or self.dtype.name
+
+    @property
+    def bits(self) -> float:
+        """That each value takes up, with its share of any siblings."""
+        shared = sum(sibling.size for sibling in self.encoding.siblings) if self.encoding else 0
+        return 8 * (self.size + shared) / self.count if self.count else self.dtype.bits
+
+    @property
     def path(self) -> str | None:
         return self.extents[0].source.path
 
@@ -106,7 +128,7 @@ class Tensor:
     def bytes_for(self, count: int) -> int:
         """The stored bytes of so many values."""
         if self.encoding:
-            return count // self.encoding.block_values * self.encoding.block_bytes
+            return count * self.encoding.block_bytes // self.encoding.block_values
         return count * self.dtype.bits // 8
 
     def index(self, position: int) -> tuple[int, ...]:
@@ -126,12 +148,31 @@ class Tensor:
         is_a_range = last + 1 - first == math.prod(map(len, box))
         return range(first, last + 1) if is_a_range and extent.strides is None and not self.encoding else None
 
+    def transposed(self) -> "Tensor":
+        """The same with its last two axes exchanged. Its encoding must have single values, or a transposed form."""
+
+        def exchanged(items: tuple[Item, ...]) -> tuple[Item, ...]:
+            return *items[:-2], items[-1], items[-2]
+
+        def turned(extent: Extent) -> Extent:
+            shape = tuple(map(len, extent.box)) if extent.box else self.shape
+            dense = tuple(self.bytes_for(math.prod(shape[axis + 1 :])) for axis in range(len(shape)))
+            strides = exchanged(extent.strides or dense)
+            turned_shape = exchanged(shape)
+            steps = (self.bytes_for(math.prod(turned_shape[axis + 1 :])) for axis in range(len(shape)))
+            is_dense = all(n == 1 or a == b for n, a, b in zip(turned_shape, strides, steps, strict=True))
+            return extent._replace(strides=None if is_dense else strides, box=extent.box and exchanged(extent.box))
+
+        if self.encoding and self.encoding.siblings:  # whose extents only say where its codes are
+            return replace(self, shape=exchanged(self.shape), encoding=self.encoding.transposed())
+        return replace(self, shape=exchanged(self.shape), extents=tuple(map(turned, self.extents)))
+
     def stored_axes(self) -> list[int] | None:
         """Its axes in the order of its bytes, if it is a dense tensor of a file but for being transposed."""
-        strides, encoding = self.extents[0].strides, self.encoding
+        strides, encoding, rank = self.extents[0].strides, self.encoding, len(self.shape)
+        if encoding and encoding.block_values > 1:
+            return [*range(rank - 2), rank - 1, rank - 2] if encoding.is_transposed else None
         if strides is None or len(self.extents) > 1 or self.path is None:
-            return None
-        if encoding and (encoding.block_values > 1 or encoding.siblings):
             return None
         axes, step = sorted(range(len(strides)), key=lambda axis: -strides[axis]), self.bytes_for(1)
         for axis in reversed(axes):
@@ -144,8 +185,7 @@ class Tensor:
         """The same values in the order that is quickest to read, for work to which their order does not matter."""
         if not (axes := self.stored_axes()):
             return self
+        if self.encoding and self.encoding.is_transposed:
+            return self.transposed()
         shape = tuple(self.shape[axis] for axis in axes)
         return replace(self, shape=shape, extents=(self.extents[0]._replace(strides=None),))
-
-
-ReadValues = Callable[[Tensor, int, int], memoryview]  # a tensor's values, by their first position and their count

@@ -50,11 +50,11 @@ def prefix_notes(prefixes: Sequence[Prefixes], a: str, b: str) -> Iterator[str]:
 
 
 def described(tensor: Tensor) -> str:
-    return f"{tensor.dtype.name} {list(tensor.shape)}"
+    return f"{tensor.type_name} {list(tensor.shape)}"
 
 
 def dtypes_of(pair: TensorDiff) -> str:
-    return " to ".join(dict.fromkeys((pair.a.dtype.name, pair.b.dtype.name)))
+    return " to ".join(dict.fromkeys((pair.a.type_name, pair.b.type_name)))
 
 
 def cosine(value: float | None) -> str:

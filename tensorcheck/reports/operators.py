@@ -43,7 +43,7 @@ def _verdict(report: JobReport, summary: str, quiet: bool) -> Iterator[str]:
 
 
 def _row(norm: TensorNorm, axis: int | None) -> tuple[str, ...]:
-    tensor = printable(norm.tensor.name), norm.tensor.dtype.name, str(list(norm.tensor.shape))
+    tensor = printable(norm.tensor.name), norm.tensor.type_name, str(list(norm.tensor.shape))
     if axis is None:
         return *tensor, _number(norm.high)
     return *tensor, str(list(norm.shape)), *("-" if 0 in norm.shape else _number(x) for x in (norm.low, norm.high))

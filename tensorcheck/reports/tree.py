@@ -38,7 +38,7 @@ def tree_lines(report: TreeReport, *, every: bool = False) -> Iterator[str]:
     if tensors := [tensor for file in report.files for tensor in file.tensors]:
         values: Counter[str] = Counter()
         for tensor in tensors:
-            values[tensor.dtype.name] += tensor.count
+            values[tensor.type_name] += tensor.count
         dtypes, size = " ".join(name for name, _ in values.most_common()), sum(file.bytes for file in report.files)
         parts = counted(len(tensors), "tensor"), value_count(values.total()), dtypes, byte_size(size)
         files = f" in {len(report.files):,} files" * (len(report.files) > 1)

@@ -44,7 +44,7 @@ class Cast(Watcher):
 
     def see(self, subject: Subject) -> Iterator[Finding]:
         tensor, target = subject.tensor, self.target
-        if tensor.dtype not in TARGETS or not subject.peak:
+        if tensor.dtype not in TARGETS or not subject.peak or subject.is_codes:
             return
         flushed = 0
         if tensor.dtype.smallest < target.smallest:

@@ -13,6 +13,7 @@ from tensorcheck.rules import (
     magnitudes,
     names,
     operators,
+    quantisation,
     shards,
     structure,
     untrained,
@@ -26,7 +27,7 @@ def _rules(module: ModuleType) -> list[Rule]:
     return [rule for rule in vars(module).values() if isinstance(rule, Rule)]
 
 
-_OF_SCAN = structure, shards, finiteness, magnitudes, holes, untrained, names, expectations, cast
+_OF_SCAN = structure, shards, finiteness, magnitudes, quantisation, holes, untrained, names, expectations, cast
 SCAN_RULES = {rule.name: rule for module in _OF_SCAN for rule in _rules(module)}
 # The rules for what is not the model itself.
 DATA_RULES = {rule.name for module in (structure, shards, finiteness) for rule in _rules(module)}

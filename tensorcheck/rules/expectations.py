@@ -65,8 +65,8 @@ def wrong_dtype(contents: Contents) -> Iterator[Finding]:
     if not policy.everywhere.dtypes and not any(scope.settings.dtypes for scope in policy.scopes):
         return  # spares a long policy a second match of each name
     for tensor in contents.selected:
-        if (allowed := policy.settings(tensor.name).dtypes) and tensor.dtype not in allowed:
-            problem = f"It is {tensor.dtype.name}, and the policy allows {', '.join(dtype.name for dtype in allowed)}"
+        if (allowed := policy.settings(tensor.name).dtypes) and tensor.type_name not in (d.name for d in allowed):
+            problem = f"It is {tensor.type_name}, and the policy allows {', '.join(dtype.name for dtype in allowed)}"
             yield contents.finding(WRONG_DTYPE, problem, tensor.name)
 
 

@@ -62,8 +62,9 @@ class Holes(Watcher):
         self.with_runs: list[Subject] = []
 
     def see(self, subject: Subject) -> Iterable[Finding]:
-        measured = subject.measured
-        if subject.found.zeros and (measured.leading_zeros or measured.trailing_zeros or measured.longest_zeros):
+        measured, encoding = subject.measured, subject.tensor.encoding
+        has_runs = subject.found.zeros and (measured.leading_zeros or measured.trailing_zeros or measured.longest_zeros)
+        if has_runs and not (encoding and encoding.siblings):  # whose stored tensors show the holes
             self.with_runs.append(subject)
         return ()
 
@@ -89,7 +90,7 @@ def _spans(subject: Subject) -> Iterable[range]:
     """The runs at a tensor's two ends, and the long ones between them."""
     tensor, count = subject.tensor, subject.found.count
     known = list(_joined(_runs(subject.measured, 0)))
-    least = int(min(subject.limit(MIN_BYTES) * 8 / tensor.dtype.bits, count + 1))
+    least = int(min(subject.limit(MIN_BYTES) * 8 / tensor.bits, count + 1))
     others = (subject.found.zeros or 0) - sum(map(len, known))
     if min(others, len(subject.measured.longest_zeros)) < least or not _row_length(tensor):
         return known

@@ -2,7 +2,7 @@
 
 import math
 
-from tensorcheck.dtypes import F8_E8M0, F16, U8
+from tensorcheck.dtypes import F8_E8M0, F16
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules import roles
 from tensorcheck.rules.subjects import LARGEST, Subject, each_tensor
@@ -32,6 +32,7 @@ def huge_value(subject: Subject) -> Finding | None:
     if roles.is_variance(tensor):
         limit, fatal = limit * limit, fatal * fatal
     exempt = tensor.dtype.is_integer or tensor.dtype is F8_E8M0 or roles.is_mask(tensor) or roles.is_counter(tensor)
+    exempt = exempt or (subject.use is not None and subject.use.role == "factor")  # which may be an inverse
     if peak <= limit or exempt or subject.is_fill or roles.is_bookkeeping(tensor) or roles.is_bound(tensor):
         return None
     where = subject.beyond(limit := fatal if peak > fatal else limit)
@@ -76,29 +77,3 @@ def negative_variance(subject: Subject) -> Finding | None:
         return None
     where = subject.between(-LARGEST, -math.ulp(0))
     return subject.located(NEGATIVE_VARIANCE, f"{where.number:,} below 0", where, f"; the least is {number(least)}")
-
-
-BAD_SCALE = Rule(
-    "bad-scale",
-    "error",
-    "The byte 255, which means NaN, in MXFP4 scales that are stored as U8: `*scales` beside `*blocks`, or "
-    "`*weight_scale` beside `*weight_packed`. Also a zero in an `input_scale`, a `k_scale` or a `v_scale`, which are "
-    "divisors. Negative scales are legitimate.",
-    "The quantiser met a NaN, or its calibration data never reached this layer. Scan the original, and quantise again.",
-)
-PACKED_BY_SCALES = {"scales": "blocks", "weight_scale": "weight_packed"}
-DIVISORS = ("input_scale", "k_scale", "v_scale", "kv_scale")
-
-
-@each_tensor
-def bad_scale(subject: Subject) -> Finding | None:
-    name, found = subject.tensor.name, subject.found
-    if found.max == 255 and subject.tensor.dtype is U8:
-        packed = (name.removesuffix(end) + other for end, other in PACKED_BY_SCALES.items() if name.endswith(end))
-        if any(other in subject.siblings for other in packed):
-            where = subject.between(255, 255)
-            return subject.located(BAD_SCALE, f"{where.number:,} NaN (byte 255)", where)
-    if found.zeros and any(f".{name}".endswith((f".{end}", f"_{end}")) for end in DIVISORS):
-        where = subject.between(0, 0)
-        return subject.located(BAD_SCALE, counted(where.number, "zero"), where, "; values are divided by this scale")
-    return None

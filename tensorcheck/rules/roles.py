@@ -6,7 +6,7 @@ from tensorcheck.dtypes import Kind
 from tensorcheck.records.tensors import Tensor
 
 # GPT-2's `attn.bias` is a mask, and its `c_attn.bias` is an ordinary bias.
-_MASK = re.compile(r"(mask|masked_bias|(^|[._])IGNORE|(^|\.)attn\.bias)\Z")
+_MASK = re.compile(r"(mask|masked_bias|rope_freqs\.weight|(^|[._])IGNORE|(^|\.)attn\.bias)\Z")
 _HEADS = (
     r"lm_head|lm_heads\.\d+|lm_head\.(decoder|linear)|predictions\.decoder|vocab_projector|embed_out|unembed"
     r"|output_(layer|projection)|transformer\.ff_out"
@@ -31,7 +31,7 @@ _TRAINING_STATE = re.compile(
     r"(?i)(^|\.)(\w*optim(izer)?s?(_?\d|_[gd]|_states?(_dict)?)?|(lr_)?schedulers?(_state_dict)?|(grad_|amp_|loss_)?scaler"
     r"|callbacks|loops|\w*(rng|random)_states?)(\.|\Z)"
 )
-_COUNTER = re.compile(r"(?i)(^|[./_])(steps?|count(er)?|tracked|updates|averaged|seen|iterations?|epoch|seed)\Z")
+_COUNTER = re.compile(r"(?i)(^|[./_])(steps?|count(er|s)?|tracked|updates|averaged|seen|iterations?|epoch|seed)\Z")
 _SCALE = re.compile(r"(scales?(_inv|_2)?|absmax)\Z")
 _INDICES = re.compile(r"(ids?|idx|index|indices|labels|tokens)\Z")
 _WEIGHT = re.compile(
@@ -97,7 +97,7 @@ def is_learned(tensor: Tensor) -> bool:
 
 
 def is_variance(tensor: Tensor) -> bool:
-    return "running_var" in tensor.name or "exp_avg_sq" in tensor.name or "moving_variance" in tensor.name
+    return any(word in tensor.name for word in ("running_var", "exp_avg_sq", "moving_variance", ".in_sum2"))
 
 
 def is_statistic(tensor: Tensor) -> bool:

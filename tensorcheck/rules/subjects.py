@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+from tensorcheck.encodings.folding import Use
 from tensorcheck.records import Finding, Index, Measurement, Rule, Severity, TensorReport, Threshold
 from tensorcheck.records.tensors import Tensor
 
@@ -42,6 +43,12 @@ class Subject:
     settings: "Settings"
     values: Values
     siblings: Mapping[str, Tensor]  # all of the checkpoint's tensors
+    use: Use | None = None  # if it is a part of a quantised weight
+
+    @property
+    def is_codes(self) -> bool:
+        """Whether its numbers mean nothing until they are decoded."""
+        return self.use is not None and self.use.role == "codes"
 
     @property
     def peak(self) -> float:

@@ -45,7 +45,7 @@ def constant_matrix(subject: Subject) -> Finding | None:
     tensor, found = subject.tensor, subject.found
     if found.min != found.max or found.nan or found.posinf or found.neginf or not found.count:
         return None
-    if tensor.is_constant or roles.is_training_state(tensor):
+    if tensor.is_constant or subject.use or roles.is_training_state(tensor):
         return None
     is_scale = roles.is_scale(tensor) or tensor.dtype is F8_E8M0
     if not roles.is_matrix(tensor) or roles.is_mask(tensor) or (is_scale if found.min else roles.is_lora_b(tensor)):

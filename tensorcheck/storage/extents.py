@@ -19,9 +19,9 @@ Fill = Callable[[Source, memoryview, int], None]  # a buffer, from an offset
 
 
 def gather(fill: Fill, tensor: Tensor, first: int, out: memoryview) -> None:
-    """Fills `out` with the tensor's blocks in row-major order, from block number `first` on."""
-    shape, block = _blocks(tensor)
-    rest = np.frombuffer(out, block)
+    """Fills `out` with the tensor's stored values in row-major order, from the position `first` on."""
+    shape, word = tensor.shape, np.dtype(f"u{tensor.bytes_for(1)}")
+    rest = np.frombuffer(out, word)
     for box in _boxes(shape, first, first + len(rest)):
         count = math.prod(map(len, box))
         for extent in tensor.extents:
@@ -34,27 +34,19 @@ def regroup(fill: Fill, tensor: Tensor) -> Tensor:
 
     Each slab becomes a row-major box. So a range of rows takes one read of each slab, and not one of each column.
     """
-    (shape, block), (extent,) = _blocks(tensor), tensor.extents
+    shape, word, (extent,) = tensor.shape, np.dtype(f"u{tensor.bytes_for(1)}"), tensor.extents
     strides = extent.strides or ()
     axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-    stored, count, most = [shape[axis] for axis in axes], math.prod(shape), SLAB_BYTES // block.itemsize
+    stored, count, most = [shape[axis] for axis in axes], math.prod(shape), SLAB_BYTES // word.itemsize
     row = next(size for axis in range(len(stored) + 1) if (size := math.prod(stored[axis:])) <= most)
     file, extents = TemporaryFile(tensor.path or ""), []
     for first in range(0, count, step := most - most % row):
         for part in _boxes(stored, first, min(first + step, count)):
             box = tuple(part[axes.index(axis)] for axis in range(len(shape)))
-            slab = np.empty([len(axis) for axis in box], block)
+            slab = np.empty([len(axis) for axis in box], word)
             _copy_overlap(fill, extent, shape, box, slab)
             extents.append(Extent(file, file.append(slab.data), None, box))
     return replace(tensor, extents=tuple(extents))
-
-
-def _blocks(tensor: Tensor) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """Gives the tensor's shape in blocks, and a NumPy type of a block's size."""
-    values = tensor.encoding.block_values if tensor.encoding else 1
-    *outer, last = tensor.shape
-    size = tensor.bytes_for(values)
-    return (*outer, last // values), np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
 
 
 def _boxes(shape: Sequence[int], first: int, stop: int) -> Iterator[Box]:

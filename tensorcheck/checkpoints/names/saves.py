@@ -24,7 +24,7 @@ TRAINING_STATE = _pattern(
 # Outside the folder of a model or a save, these are more often data than weights.
 _SAYS_WEIGHTS = r".*(model|weight|adapter|lora|checkpoint|ckpt|snapshot|ggml|consolidated|params\.np)"
 DATA = _pattern(rf"(?!{_SAYS_WEIGHTS}).*\.(bin|npy|npz|incomplete|hdf5|joblib|zarray|plan|pkl|pickle)(\.\w+)?")
-SURELY_WEIGHTS = _pattern(rf"{_SAYS_WEIGHTS}.*|.*\.(onnx|pdi?params|metadata)|(best|last|final)\..*")
+SURELY_WEIGHTS = _pattern(rf"{_SAYS_WEIGHTS}.*|.*\.(onnx|gguf|pdi?params|metadata)|(best|last|final)\..*")
 # Their trainers load these with the classes that they need, so what `torch.load` would refuse is of no interest.
 LOADED_BY_TRAINERS = _pattern(r"(rng_state|random_states|training_args)[._].*|.*_states\.pt")
 METADATA = _pattern(r"(__\d+)?\.metadata")  # of a distributed checkpoint
@@ -37,6 +37,7 @@ SAVE_FOLDER = _pattern(r"(tmp-)?checkpoint-\d+")
 FOLDER_OF_EXPORTS = _pattern(r"original|onnx.*|openvino.*|coreml|gguf|tflite")
 FOLDER_OF_CODE = _pattern(r"site-packages|dist-packages|node_modules|\.git")
 USUAL_STEM = _pattern(r"(adapter_|(diffusion_)?pytorch_)?model")
+MODEL_OF_A_FOLDER = _pattern(r"((diffusion_)?pytorch_|gptq_)?model.*|consolidated.*|weights.*")
 DESCRIBED_BY_CONFIG = _pattern(r"((pytorch_)?model|consolidated)(\.[^.]+)?")
 
 CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX = "config.json", "adapter_config.json", "model_index.json"

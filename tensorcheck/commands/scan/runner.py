@@ -6,6 +6,8 @@ from itertools import chain
 
 from tensorcheck.checkpoints.group import Role
 from tensorcheck.checkpoints.load import Checkpoint
+from tensorcheck.encodings.folding import Use
+from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.records import CheckpointReport, FileReport, Finding, Measurement, NotChecked, TensorReport
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.rules.catalog import COPY_RULES, DATA_RULES, STATE_RULES, each_checkpoint, each_tensor, watchers
@@ -13,6 +15,7 @@ from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.subjects import Contents, Subject, Values
 
 RULES = {Role.COPY: COPY_RULES, Role.STATE: STATE_RULES, Role.DATA: DATA_RULES}  # weights have them all
+CONSEQUENCES = "nan", "inf", "huge-value", "constant-matrix", "dead-rows"
 
 
 class RuleRunner:
@@ -27,16 +30,19 @@ class RuleRunner:
         self.selected: list[Tensor] = []
         self.statistics: dict[str, TensorReport] = {}
         self._fresh: dict[str, TensorReport] = {}  # read, and not yet recorded
+        self._decoded: dict[str, TensorReport] = {}  # the same, of the weights that are made of siblings
         self._pending: list[Finding] = []
 
     def take(self, measurements: Iterable[tuple[Tensor, Measurement]], values: Values, path: str | None) -> None:
         """Rules run as each tensor is finished, so that its row norms need not be kept."""
-        siblings, settings = self.checkpoint.tensors, self.policy.settings
+        siblings, settings, uses = self.checkpoint.tensors, self.policy.settings, self.checkpoint.folding.uses
         try:
             for tensor, measured in measurements:
-                subject = Subject(tensor, measured.statistics, measured, path, settings(tensor.name), values, siblings)
-                self._fresh[tensor.name] = measured.statistics
-                for check in each_tensor:
+                is_folded = isinstance(tensor.encoding, Matrix)
+                use, found = None if is_folded else uses.get(tensor.name), measured.statistics
+                subject = Subject(tensor, found, measured, path, settings(tensor.name), values, siblings, use)
+                (self._decoded if is_folded else self._fresh)[tensor.name] = found
+                for check in () if subject.is_codes else each_tensor:
                     if finding := check(subject):
                         self._pending.append(finding)
                 for watcher in self.watchers:
@@ -47,25 +53,31 @@ class RuleRunner:
 
     def reject(self, mismatches: Sequence[Finding]) -> None:
         """Adds the findings of checksums. What a damaged stream unpacks to is not the file's, so it is not judged."""
-        names = {finding.tensor for finding in mismatches if _is_packed(self.checkpoint.tensors[finding.tensor or ""])}
+        names = {
+            finding.tensor for finding in mismatches if _is_packed(self.checkpoint.tensors.get(finding.tensor or ""))
+        }
         self._fresh = {name: found for name, found in self._fresh.items() if name not in names}
         self._pending = [*mismatches, *(finding for finding in self._pending if finding.tensor not in names)]
 
     def record(self, path: str | None, size: int, selected: Sequence[Tensor], cached: bool = False) -> None:
         """Takes in what was read since the last call, in the order of `selected`."""
-        reports = tuple(self._fresh.get(tensor.name) or _unread(tensor) for tensor in selected)
-        self.files.append(FileReport(path=path, bytes=size, tensors=reports, cached=cached))
+        weights = self.checkpoint.folding.weights
+        reports = tuple(_as_stored(tensor, self._fresh.get(tensor.name)) for tensor in selected)
+        folded = [weights[tensor.name] for tensor in selected if tensor.name in weights] if weights else []
+        decoded = tuple(_as_stored(weight, self._decoded.get(weight.name)) for weight in folded)
+        self.files.append(FileReport(path=path, bytes=size, tensors=reports, cached=cached, decoded=decoded))
         self.selected += selected
         self.statistics |= self._fresh
         if self._pending:
-            places = {tensor.name: place for place, tensor in enumerate(selected)}
+            places = {weights[t.name].name: place for place, t in enumerate(selected) if t.name in weights}
+            places |= {tensor.name: place for place, tensor in enumerate(selected)}
             in_order = sorted(self._pending, key=lambda finding: places[finding.tensor or ""])
             self.findings += (_in_its_file(finding, selected[places[finding.tensor or ""]]) for finding in in_order)
-        self._fresh, self._pending = {}, []
+        self._fresh, self._decoded, self._pending = {}, {}, []
 
     def discard(self, gap: NotChecked) -> None:
         """Forgets what was read of a file that then failed or changed."""
-        self._fresh, self._pending = {}, []
+        self._fresh, self._decoded, self._pending = {}, {}, []
         self.checkpoint.not_checked.append(gap)
 
     def conclude(
@@ -89,6 +101,7 @@ class RuleRunner:
         rules = RULES.get(checkpoint.role)
         found = [finding for finding in (*summaries, *self.findings) if not rules or finding.rule in rules]
         findings, suppressed = policy.judge(_with_parameters(found, checkpoint, model or checkpoint))
+        findings = _without_consequences(findings, checkpoint.folding.uses)
         return CheckpointReport(
             path=path,
             files=tuple(self.files),
@@ -112,6 +125,13 @@ def _with_parameters(findings: list[Finding], state: Checkpoint, model: Checkpoi
     )
 
 
+def _without_consequences(findings: tuple[Finding, ...], uses: Mapping[str, Use]) -> tuple[Finding, ...]:
+    """An error in a scale is reported once, and not again for the weight that it spoils."""
+    faulty = (uses[f.tensor] for f in findings if f.tensor and f.tensor in uses and f.severity == "error")
+    spoiled = {use.weight.name for use in faulty if use.role != "codes"}
+    return tuple(f for f in findings if f.tensor not in spoiled or f.rule not in CONSEQUENCES) if spoiled else findings
+
+
 def _in_its_file(finding: Finding, tensor: Tensor) -> Finding:
     """Values may lie in another file than their header, or in several."""
     paths = [extent.source.path for extent in tensor.extents]
@@ -123,9 +143,14 @@ def _in_its_file(finding: Finding, tensor: Tensor) -> Finding:
     return finding
 
 
-def _is_packed(tensor: Tensor) -> bool:
-    return any(isinstance(extent.source, Member) and extent.source.packing for extent in tensor.extents)
+def _is_packed(tensor: Tensor | None) -> bool:
+    return tensor is not None and any(
+        isinstance(extent.source, Member) and extent.source.packing for extent in tensor.extents
+    )
 
 
-def _unread(tensor: Tensor) -> TensorReport:
-    return TensorReport(name=tensor.name, dtype=tensor.dtype.name, shape=tensor.shape, count=tensor.count)
+def _as_stored(tensor: Tensor, found: TensorReport | None) -> TensorReport:
+    """Codes that are disguised as floats were measured as bytes, which are no statistics of theirs."""
+    if found and found.dtype == tensor.type_name:
+        return found
+    return TensorReport(name=tensor.name, dtype=tensor.type_name, shape=tensor.shape, count=tensor.count)

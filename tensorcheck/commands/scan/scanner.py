@@ -107,7 +107,7 @@ class Scanner:
         yield Order(checkpoint, ())
         for file in checkpoint.files:
             entry, must_read = (CacheEntry(), False) if self.header_only else self.cache.entry_for(file)
-            tensors, aliases = measure.distinct(file.tensors) if file.format.is_pickled else (file.tensors, {})
+            tensors, aliases = measure.distinct(file.to_measure) if file.format.is_pickled else (file.to_measure, {})
             in_turn = measure.ordered(tensors) if must_read else None
             tiles = measure.tiles_of(in_turn or (), size, roles.is_token_table)
             unread = len(file.header.tensors) - len(in_turn or ())
@@ -118,7 +118,7 @@ class Scanner:
         if not self.header_only:
             try:
                 if tensors is None:
-                    measurements = entry.recall(file.tensors)
+                    measurements = entry.recall(file.measured)
                 else:
                     measured = measure.merged(self.reader, tensors, results, roles.is_token_table)
                     measurements = entry.learn(measure.with_aliases(measured, aliases) if aliases else measured)
@@ -126,6 +126,7 @@ class Scanner:
                 if tensors:
                     entry.mismatches = self.reader.verify(file.tensors)
                 self.reader.confirm(file.versions if file.header.companions or not tensors else ())
+                self.reader.confirm(file.sibling_versions)
             except ReadError as error:
                 entry.failure = error.with_traceback(None)
                 runner.discard(NotChecked(path=file.path, reason=self._cause(file, error), blocking=True))

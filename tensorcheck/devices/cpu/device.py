@@ -4,11 +4,12 @@ import ctypes
 from functools import cache
 
 from tensorcheck.devices.base import MAX_ROW, READ_BYTES, SUMMARY_BYTES, Device, Origin, Partial, Task, partials
-from tensorcheck.devices.cpu.loader import call
+from tensorcheck.devices.cpu.loader import address_of_kernel, call
 from tensorcheck.devices.cpu.threads import SCRATCH_BYTES, scratch
-from tensorcheck.devices.cpu.workspace import CpuWorkspace
+from tensorcheck.devices.cpu.workspace import CpuWorkspace, decoding_kernel
 from tensorcheck.devices.runtime.buffers import address_of, blank, table, view, zeros
 from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.devices.workspace import Coded
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile, read_error
 
@@ -43,7 +44,8 @@ class Cpu(Device):
         row_norms = zeros("d", sum([segment.rows for segment in segments if segment.row]))
         descriptor = source.descriptor if isinstance(source, LocalFile) else IN_MEMORY
         crc_function, crcs = _crc_function() if task.wants_crcs else 0, zeros("q", len(segments))
-        inputs = descriptor, buffer, address_of(rows), len(segments), crc_function
+        decode_function = address_of_kernel(decoding_kernel(source), (int,) * 4) if isinstance(source, Coded) else 0
+        inputs = descriptor, buffer, address_of(rows), len(segments), crc_function, decode_function
         outputs = address_of(summaries), address_of(row_norms), address_of(crcs)
         status = call(Kernel("cpu.kernels.scan:kernel", (task.dtype,)), *inputs, *outputs)
         if status and isinstance(source, LocalFile):

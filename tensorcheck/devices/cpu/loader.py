@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 from tensorcheck.devices.cpu import linker
 from tensorcheck.devices.runtime import cache
@@ -24,12 +24,20 @@ _loaded: dict[tuple[Kernel, tuple[type, ...]], Callable[..., int]] = {}
 
 def call(kernel: Kernel, *arguments: float) -> int:
     """Runs a kernel without the GIL. The types of the arguments, int or float, are part of its identity."""
-    key = kernel, tuple(map(type, arguments))
-    if key not in _loaded:
+    return _function(kernel, tuple(map(type, arguments)))(*arguments)
+
+
+def address_of_kernel(kernel: Kernel, parameters: tuple[type, ...]) -> int:
+    """For another kernel to call."""
+    return ctypes.cast(cast(Any, _function(kernel, parameters)), ctypes.c_void_p).value or 0
+
+
+def _function(kernel: Kernel, parameters: tuple[type, ...]) -> Callable[..., int]:
+    if (key := (kernel, parameters)) not in _loaded:
         with cache.loading:
             if key not in _loaded:
                 _loaded[key] = _load(*key)
-    return _loaded[key](*arguments)
+    return _loaded[key]
 
 
 def _load(kernel: Kernel, parameters: tuple[type, ...]) -> Callable[..., int]:

@@ -10,6 +10,7 @@ from tensorcheck.devices.runtime.buffers import address_of, blank, table, zeros
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.workspace import (
     Box,
+    Coded,
     Comparison,
     Operand,
     Pairing,
@@ -108,6 +109,10 @@ class CpuWorkspace(Workspace):
         call(Kernel("cpu.kernels.pairs:tally", (x.dtype,)), x.address, x.count, address_of(counts), scratch(), *bins)
         return counts
 
+    def decode(self, coded: Coded, out: Array) -> Array:
+        call(decoding_kernel(coded), coded.address, coded.positions.start, len(coded.positions), out.address)
+        return out
+
     def _watch(self, variant: Variant, watches: Sequence[Watch], number: float) -> Sequence[int]:
         kernel, rows = Kernel("cpu.kernels.operators:watch", (variant,)), table(watches)
         edges, held = [0], 0
@@ -125,3 +130,7 @@ class CpuWorkspace(Workspace):
             return Operand(array.address, 0, 0)
         self._tables.append(axes := table(array.axes))
         return Operand(array.address, address_of(axes), len(axes) // 2)
+
+
+def decoding_kernel(coded: Coded) -> Kernel:
+    return Kernel("cpu.kernels.decode:kernel", (coded.decoder,))

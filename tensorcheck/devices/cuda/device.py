@@ -14,10 +14,10 @@ from tensorcheck.devices.base import SUMMARY_BYTES, Device, Origin, Partial, Tas
 from tensorcheck.devices.cuda import loader
 from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
 from tensorcheck.devices.cuda.memory import Queue
-from tensorcheck.devices.cuda.workspace import CudaWorkspace
+from tensorcheck.devices.cuda.workspace import CudaWorkspace, decode
 from tensorcheck.devices.runtime.buffers import table, view
 from tensorcheck.devices.runtime.kernel import Kernel
-from tensorcheck.devices.workspace import groups
+from tensorcheck.devices.workspace import Coded, groups
 from tensorcheck.interop import driver
 from tensorcheck.storage.arrays import Array
 from tensorcheck.storage.files import LocalFile
@@ -80,6 +80,10 @@ class Cuda(Device):
     def _delivered(self, task: Task) -> Iterator[tuple[Queue, list[int], list[int]]]:
         """Gives a queue, the address on the GPU at which each segment lies for the work on that queue, and its CRC."""
         source, segments, crcs = task.source, task.segments, [0] * len(task.segments)
+        if isinstance(source, Coded):
+            with self._stage() as stage, Queue(self.gpu, stage.stream) as queue:
+                yield queue, [decode(queue, source)], crcs
+            return
         if _on_gpu(source):
             with Queue(self.gpu) as queue:
                 addresses = [_on_gpu_densely(queue, source, s.offset, task.dtype.size(s.length)) for s in segments]

@@ -10,6 +10,7 @@ BLOCK_THREADS = 128
 VECTOR_BYTES = 16  # in the widest load
 WATCH_VALUES = 8192  # that one warp tests or scales
 PAIR_PIECE = 1 << 16  # pairs that one warp compares
+DECODED_VALUES = 256  # that one thread decodes, which is a whole number of any decoder's units
 MERGE_FAN_IN = 256  # summaries that one warp merges
 
 

@@ -8,13 +8,14 @@ from dataclasses import replace
 from functools import cache
 from itertools import compress
 
-from tensorcheck.devices.cuda.geometry import PAIR_PIECE, VECTOR_BYTES, WARP, WATCH_VALUES
+from tensorcheck.devices.cuda.geometry import DECODED_VALUES, PAIR_PIECE, VECTOR_BYTES, WARP, WATCH_VALUES
 from tensorcheck.devices.cuda.memory import Flag, Queue
 from tensorcheck.devices.runtime.buffers import table, zeros
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.runtime.layout import Layout
 from tensorcheck.devices.workspace import (
     Box,
+    Coded,
     Comparison,
     Operand,
     Pairing,
@@ -144,10 +145,21 @@ class CudaWorkspace(Workspace):
         self.queue.launch(Kernel("cuda.kernels.pairs:tally", (x.dtype,)), x.count, x.address, x.count, counts, *bins)
         return self.queue.download(counts, "q", bins.number + 1)
 
+    def decode(self, coded: Coded, out: Array) -> Array:
+        return replace(out, address=decode(self.queue, coded), gpu=self.ordinal)
+
     def _operand(self, array: Array) -> Operand:
         if array.is_dense:
             return Operand(array.address, 0, 0)
         return Operand(array.address, self.queue.upload_table(table(array.axes)), len(array.axes))
+
+
+def decode(queue: Queue, coded: Coded) -> int:
+    """Gives the address of the values on the GPU."""
+    count, kernel = len(coded.positions), Kernel("cuda.kernels.decode:kernel", (coded.decoder,))
+    inputs, out = queue.upload(coded.address, coded.size), queue.allocate(4 * count)
+    queue.launch(kernel, groups(count, DECODED_VALUES), inputs, coded.positions.start, count, out)
+    return out
 
 
 class _Table:

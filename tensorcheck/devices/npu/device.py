@@ -10,6 +10,7 @@ from tensorcheck.devices.cpu.threads import in_background
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.npu.machine import NPUTensor, VirtualNPU, load, wait_for
 from tensorcheck.devices.npu.primitives import FLOATS
+from tensorcheck.devices.workspace import Coded
 from tensorcheck.dtypes import DType
 from tensorcheck.errors import DeviceError
 from tensorcheck.formulas.finiteness import ANY_NOT_FINITE
@@ -44,8 +45,8 @@ class Npu(Device):
 
     def summarise(self, task: Task) -> list[Partial]:
         """The register says whether each segment is finite. The CPU supplies the statistics, and the place."""
-        if task.dtype not in FLOATS:
-            self.lacked.add(task.dtype.name)
+        if task.dtype not in FLOATS or isinstance(task.source, Coded):
+            self.lacked.add("quantised weights" if isinstance(task.source, Coded) else task.dtype.name)
             return self.host.summarise(task)
         with in_background(self.host.summarise, task) as summarising:
             verdicts = [
@@ -53,7 +54,7 @@ class Npu(Device):
                 for name, segment in zip(task.names, task.segments, strict=True)
             ]
         partials = summarising.result()
-        for name, was_set, (summary, _, _) in zip(task.names, verdicts, partials, strict=True):
+        for name, was_set, (summary, *_) in zip(task.names, verdicts, partials, strict=True):
             if was_set != (summary.moments.finite < summary.runs.length):
                 raise DeviceError(f"the NPU's register and the CPU disagree on whether {name} is finite")
         return partials

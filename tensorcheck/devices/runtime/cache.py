@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2]
-KERNEL_SOURCES = ("dtypes.py", "formulas/*.py", "devices/**/*.py")
+KERNEL_SOURCES = ("dtypes.py", "encodings/*.py", "formulas/*.py", "devices/**/*.py")
 DIGEST_BYTES = 32
 
 log = logging.getLogger("tensorcheck.compile")

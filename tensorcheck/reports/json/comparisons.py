@@ -40,7 +40,7 @@ def diff_lines(report: DiffReport) -> Iterator[str]:
 
 
 def _pair(a: Tensor, b: Tensor) -> dict[str, Any]:
-    return _header(a) | {"name_in_b": b.name, "dtype_in_b": b.dtype.name}
+    return _header(a) | {"name_in_b": b.name, "dtype_in_b": b.type_name}
 
 
 def _difference(pair: TensorDiff) -> str:
@@ -97,7 +97,7 @@ def show_lines(report: TreeReport | CloseUp) -> Iterator[str]:
 
 
 def _header(tensor: Tensor) -> dict[str, Any]:
-    return {"name": tensor.name, "dtype": tensor.dtype.name, "shape": tensor.shape, "count": tensor.count}
+    return {"name": tensor.name, "dtype": tensor.type_name, "shape": tensor.shape, "count": tensor.count}
 
 
 def _picked(record: object, fields: str) -> dict[str, Any]:

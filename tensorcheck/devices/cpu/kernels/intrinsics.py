@@ -61,15 +61,14 @@ def prefetch(_: Any, address: Any) -> Definition:
 
 
 @intrinsic
-def call_crc(_: Any, function: Any, crc: Any, address: Any, size: Any) -> Definition:
-    """Calls the C function at an address, which takes a 32-bit checksum and some bytes, and gives the next checksum."""
+def call_at(_: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Definition:
+    """Calls the C function at an address, which takes up to four integers and gives one. All travel in registers."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word, long = ir.IntType(32), ir.IntType(64)
-        callee = builder.inttoptr(arguments[0], ir.FunctionType(word, [word, long, long]).as_pointer())
-        return builder.zext(builder.call(callee, (builder.trunc(arguments[1], word), *arguments[2:])), long)
+        kind = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * 4)
+        return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
 
-    return types.int64(types.int64, types.int64, types.int64, types.int64), generate
+    return types.int64(*[types.int64] * 5), generate
 
 
 @intrinsic
@@ -132,7 +131,8 @@ def _replace(function: Function, replacement: Function) -> None:
 
 
 # Without F16C, LLVM would call helpers of the compiler's runtime, which is not linked.
-if binding.get_process_triple().startswith("x86") and "+f16c" not in target()[1]:
+HAS_HALVES = not binding.get_process_triple().startswith("x86") or "+f16c" in target()[1]
+if not HAS_HALVES:
     _replace(codec.widen_half, _widen_half_by_arithmetic)
     _replace(codec.narrow_to_half, _narrow_to_half_by_arithmetic)
 else:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorcheck import dtypes
 from tensorcheck.devices.base import READ_BYTES, Segment
-from tensorcheck.devices.cpu.kernels.intrinsics import call_crc, pread
+from tensorcheck.devices.cpu.kernels.intrinsics import call_at, pread
 from tensorcheck.devices.cpu.kernels.loops import LANES, in_lanes, loop
 from tensorcheck.devices.jit import Function, blocks, codec, inline
 from tensorcheck.devices.jit.intrinsics import load, reinterpret, store, unrolled
@@ -33,7 +33,8 @@ NO_ROUGH_SUMS = Sums._make([np.float32(-0.0)] * 3)  # adding -0.0 changes nothin
 def kernel(dtype: DType) -> Function:
     """Returns 0, or what `read_fully` failed with. Without a descriptor, the segments' offsets are addresses.
 
-    Unless `crc_function` is 0, each read passes through it while it is still in the cache.
+    Unless `crc_function` is 0, each read passes through it while it is still in the cache. Unless
+    `decode_function` is 0, an offset is the address of its inputs, and it makes the values, a block at a time.
     """
     whole = codec.as_bytes(dtype)
     bits, width, empty, unpack = dtype.bits, whole.size(1), blocks.empty_summary(dtype), unpacker(dtype)
@@ -47,6 +48,7 @@ def kernel(dtype: DType) -> Function:
         segments: int,
         segment_count: int,
         crc_function: int,
+        decode_function: int,
         summaries: int,
         row_norms: int,
         crcs: int,
@@ -54,7 +56,8 @@ def kernel(dtype: DType) -> Function:
         rows_done = 0
         for i in range(segment_count):
             segment = load(segments, i, SEGMENT)
-            step = larger(read_values // segment.row, 1) * segment.row if segment.row else read_values
+            most = block if decode_function else read_values
+            step = larger(most // segment.row, 1) * segment.row if segment.row else most
             summary, done, crc = empty, 0, 0
             while done < segment.length:  # a range with a variable step can raise, which needs Numba's runtime
                 count, address = smaller(step, segment.length - done), segment.offset + (done * bits >> 3)
@@ -64,7 +67,10 @@ def kernel(dtype: DType) -> Function:
                         return status
                     address = buffer
                 if crc_function:
-                    crc = call_crc(crc_function, crc, address, count * bits >> 3)
+                    crc = call_at(crc_function, crc, address, count * bits >> 3, 0) & 0xFFFFFFFF
+                if decode_function:
+                    call_at(decode_function, segment.offset, segment.first + done, count, buffer)
+                    address = buffer
                 address = unpack(address, count, buffer + READ_BYTES)
                 for start in range(0, count, block):
                     first, length = segment.first + done + start, smaller(block, count - start)

@@ -1,0 +1,104 @@
+"""Loads words, and fields of bits, into lanes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from tensorcheck import dtypes
+from tensorcheck.devices.jit.lanes import I8, I32, I64, WIDTH, Builder, Lanes, joined
+from tensorcheck.dtypes import DType, Specials
+
+
+@dataclass
+class Bytes:
+    """Memory from an address on, which need not be aligned."""
+
+    address: Lanes
+
+    @classmethod
+    def constant(cls, builder: Builder, name: str, data: bytes) -> "Bytes":
+        """Puts a table into the kernel's code."""
+        if name not in builder.module.globals:
+            kind = ir.ArrayType(I8, len(data))
+            table = ir.GlobalVariable(builder.module, kind, name, addrspace=int(builder.is_gpu))
+            table.initializer, table.global_constant, table.linkage = kind(bytearray(data)), True, "internal"
+        table = builder.module.globals[name]
+        pointer = builder.addrspacecast(table, table.value_type.as_pointer()) if builder.is_gpu else table
+        return cls(Lanes.of(builder, [builder.ptrtoint(pointer, I64)]))
+
+    def at(self, offset: "Lanes | int") -> "Bytes":
+        return Bytes(self.address + offset)
+
+    def number(self, index: int) -> Lanes:
+        """Gives an entry of a table of 64-bit integers."""
+        return Lanes(self.address.builder, [self._load(8 * index, I64, 1)])
+
+    def words(self, offset: int, count: int, size: int = 1) -> Lanes:
+        """Gives unsigned integers of `size` bytes each."""
+        starts = range(0, count, WIDTH)
+        vectors = [self._load(offset + size * i, ir.IntType(8 * size), min(WIDTH, count - i)) for i in starts]
+        return Lanes(self.address.builder, vectors).converted("zext", I32)
+
+    def half(self, offset: int) -> Lanes:
+        return self.words(offset, 1, 2).as_halves()
+
+    def rows(self, indices: Lanes, count: int, size: int = 1) -> Lanes:
+        """Gives `count` words for each index, from a table whose rows have that many."""
+        builder = self.address.builder
+        offsets = (Lanes.of(builder, [builder.zext(index, I64)]) * (count * size) for index in indices.scalars())
+        rows = (Lanes(builder, [self.at(offset)._load(0, ir.IntType(8 * size), count)]) for offset in offsets)
+        return joined(rows).converted("zext", I32)
+
+    def fields(self, starts: Sequence[int], bits: int) -> Lanes:
+        """Gives the fields that start at these bits, where bit 0 is the lowest of the first byte."""
+        return joined(self._vector_of(starts[i : i + WIDTH], bits) for i in range(0, len(starts), WIDTH))
+
+    def planes(self, offset: int, count: int, bits: int, run: int = 1) -> Lanes:
+        """Gives fields of which `run` lie at one place in neighbouring bytes, and the next ones above them."""
+        each = 8 // bits
+        places = ((i // (run * each) * run + i % run, i // run % each) for i in range(count))
+        return self.fields([8 * (offset + byte) + bits * place for byte, place in places], bits)
+
+    def _vector_of(self, starts: Sequence[int], bits: int) -> Lanes:
+        first, last = min(starts) // 8, (max(starts) + bits - 1) // 8
+        starts = [start - 8 * first for start in starts]
+        if all(start % 32 + bits <= 32 for start in starts) and last - first < len(starts) - 1:
+            # Words that are shuffled take one instruction, and bytes two.
+            return fields_of(self.words(first, 1 << ((last - first) // 4).bit_length(), 4), starts, bits)
+        data = self.words(first, 1 << (last - first).bit_length())
+        fields = data.take(start // 8 for start in starts)
+        if any(start % 8 + bits > 8 for start in starts):
+            fields |= data.take((start + bits - 1) // 8 for start in starts) << 8
+        return fields >> [start % 8 for start in starts] & (1 << bits) - 1
+
+    def _load(self, offset: int, kind: Any, count: int) -> Any:
+        builder = self.address.builder
+        pointer = builder.inttoptr(
+            builder.add(self.address.scalar, I64(offset)), ir.VectorType(kind, count).as_pointer()
+        )
+        return builder.load(pointer, align=1)
+
+
+def fields_of(words: Lanes, starts: Sequence[int], bits: int) -> Lanes:
+    """Gives fields that each lie within one word of 32 bits."""
+    return words.take(start // 32 for start in starts) >> [start % 32 for start in starts] & (1 << bits) - 1
+
+
+def numbers_in(words: Lanes, dtype: DType) -> Lanes:
+    """Gives the numbers of which these are the bit patterns. Integers stay integers."""
+    match dtype:
+        case dtypes.F32 | dtypes.BF16:
+            return (words << 32 - dtype.bits).as_singles()
+        case dtypes.F16 | dtypes.F8_E5M2:
+            return (words << 16 - dtype.bits).as_halves()
+        case dtypes.F8_E8M0:
+            return words.choose("==", 255, math.nan, words.choose("==", 0, 1 << 22, words << 23).as_singles())
+        case DType(exponent=4, mantissa=3):
+            # Shifting the signed byte copies the sign into F16's top exponent bit, which the mask clears.
+            finite = (words.signed_bytes() << 7 & 0xBFFF).as_halves() * 2.0 ** (15 - dtype.bias)
+            mask, nan = (0x7F, 0x7F) if dtype.specials is Specials.ALL_ONES_NAN else (0xFF, 0x80)
+            return (words & mask).choose("==", nan, math.nan, finite)
+    return words.signed_bytes() if dtype is dtypes.I8 else words

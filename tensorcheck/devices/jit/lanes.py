@@ -1,0 +1,170 @@
+"""Arithmetic on a short, fixed row of numbers, as in NumPy, that emits vector instructions as it goes.
+
+Decoders shuffle bits between lanes, for which LLVM's loop vectoriser finds no good code. A GPU's compiler turns the
+same vectors into plain instructions.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+WIDTH = 16  # lanes in a vector
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+Operand: TypeAlias = "Lanes | float | Sequence[float]"
+
+
+class Builder(ir.IRBuilder):  # type: ignore[misc]
+    has_halves: bool  # whether the device has an instruction that widens F16
+    is_gpu: bool
+
+
+@dataclass
+class Lanes:
+    """Integers of 32 bits, floats, or one address. A single number combines with any number of lanes."""
+
+    builder: Builder
+    vectors: list[Any]
+
+    def __len__(self) -> int:
+        return sum(vector.type.count for vector in self.vectors)
+
+    @property
+    def kind(self) -> Any:
+        return self.vectors[0].type.element
+
+    @property
+    def scalar(self) -> Any:
+        return self.builder.extract_element(self.vectors[0], I32(0))
+
+    @classmethod
+    def of(cls, builder: Builder, scalars: Sequence[Any]) -> "Lanes":
+        vectors = []
+        for some in _in_vectors(scalars):
+            vector = ir.VectorType(some[0].type, len(some))(ir.Undefined)
+            for lane, scalar in enumerate(some):
+                vector = builder.insert_element(vector, scalar, I32(lane))
+            vectors.append(vector)
+        return cls(builder, vectors)
+
+    def constants(self, numbers: Sequence[float], kind: Any) -> "Lanes":
+        cast = float if kind == F32 else int
+        vectors = (ir.VectorType(kind, len(some))([cast(x) for x in some]) for some in _in_vectors(numbers))
+        return Lanes(self.builder, list(vectors))
+
+    def take(self, indices: Iterable[int]) -> "Lanes":
+        """Each `WIDTH` of the indices must draw on at most two of its vectors, of one length."""
+        vectors = []
+        for some in _in_vectors(list(indices)):
+            low, high = min(some) // WIDTH, max(some) // WIDTH
+            places = [i - low * WIDTH if i // WIDTH == low else i - high * WIDTH + WIDTH for i in some]
+            mask = ir.VectorType(I32, len(some))(places)
+            vectors.append(self.builder.shuffle_vector(self.vectors[low], self.vectors[high], mask))
+        return Lanes(self.builder, vectors)
+
+    def repeat(self, times: int) -> "Lanes":
+        return self if times == 1 else self.take(i // times for i in range(len(self) * times))
+
+    def scalars(self) -> list[Any]:
+        extract = self.builder.extract_element
+        return [extract(vector, I32(lane)) for vector in self.vectors for lane in range(vector.type.count)]
+
+    def pick(self, indices: "Lanes") -> "Lanes":
+        """Takes it as a table of `WIDTH` entries, which stays in a register."""
+        return Lanes.of(self.builder, [self.builder.extract_element(self.vectors[0], i) for i in indices.scalars()])
+
+    def converted(self, instruction: str, kind: Any) -> "Lanes":
+        convert = getattr(self.builder, instruction)
+        return Lanes(self.builder, [convert(v, ir.VectorType(kind, v.type.count)) for v in self.vectors])
+
+    def floats(self) -> "Lanes":
+        return self if self.kind == F32 else self.converted("sitofp", F32)
+
+    def signed_bytes(self) -> "Lanes":
+        return self.converted("trunc", I8).converted("sext", I32)
+
+    def as_singles(self) -> "Lanes":
+        return self.converted("bitcast", F32)
+
+    def as_halves(self) -> "Lanes":
+        """Takes the low 16 bits for an F16."""
+        if self.builder.has_halves:
+            return self.converted("trunc", I16).converted("bitcast", ir.HalfType()).converted("fpext", F32)
+        top_exponent = (self & 0x7C00).choose("==", 0x7C00, 0x7F800000, 0)
+        return ((self & 0x8000) << 16 | top_exponent | (self & 0x7FFF) << 13).as_singles() * 2.0 ** (127 - 15)
+
+    def choose(self, comparison: str, other: Operand, then: Operand, otherwise: Operand) -> "Lanes":
+        """Compares integers as unsigned."""
+        tests = self._combined(other, lambda a, b: self.builder.icmp_unsigned(comparison, a, b), None)
+        a, b = self._alike(then, otherwise, len(tests))
+        return Lanes(self.builder, list(map(self.builder.select, tests.vectors, a.vectors, b.vectors)))
+
+    def _alike(self, a: Operand, b: Operand, least: int = 1) -> tuple["Lanes", "Lanes"]:
+        """Gives both one kind and one length."""
+        kinds = [x.kind if isinstance(x, Lanes) else F32 if isinstance(x, float) else None for x in (a, b)]
+        kind = F32 if F32 in kinds else kinds[0] or kinds[1] or I32
+        count = max(least, *(len(x) for x in (a, b) if not isinstance(x, int | float)), 1)
+
+        def fitted(x: Operand) -> Lanes:
+            if not isinstance(x, Lanes):
+                return self.constants([x] * count if isinstance(x, int | float) else x, kind)
+            x = x.floats() if kind == F32 else x
+            return x if len(x) == count else x.take([0] * count)
+
+        return fitted(a), fitted(b)
+
+    def _combined(self, other: Operand, of_integers: Callable[..., Any], of_floats: str | None) -> "Lanes":
+        a, b = self._alike(self, other)
+        pairs = zip(a.vectors, b.vectors, strict=True)
+        if a.kind == F32:
+            return Lanes(self.builder, [getattr(self.builder, of_floats or "")(*pair) for pair in pairs])
+        return Lanes(self.builder, [of_integers(*pair) for pair in pairs])
+
+    def __add__(self, other: Operand) -> "Lanes":
+        return self._combined(other, self.builder.add, "fadd")
+
+    def __sub__(self, other: Operand) -> "Lanes":
+        return self._combined(other, self.builder.sub, "fsub")
+
+    def __mul__(self, other: Operand) -> "Lanes":
+        return self._combined(other, self.builder.mul, "fmul")
+
+    def __truediv__(self, other: Operand) -> "Lanes":
+        return self.floats()._combined(other, self.builder.udiv, "fdiv")
+
+    def __floordiv__(self, other: Operand) -> "Lanes":
+        return self._combined(other, self.builder.udiv, None)
+
+    def __mod__(self, other: Operand) -> "Lanes":
+        return self._combined(other, self.builder.urem, None)
+
+    def __and__(self, other: Operand) -> "Lanes":
+        return self._combined(other, self.builder.and_, None)
+
+    def __or__(self, other: Operand) -> "Lanes":
+        return self._combined(other, self.builder.or_, None)
+
+    def __xor__(self, other: Operand) -> "Lanes":
+        return self._combined(other, self.builder.xor, None)
+
+    def __lshift__(self, other: Operand) -> "Lanes":
+        return self._combined(other, self.builder.shl, None)
+
+    def __rshift__(self, other: Operand) -> "Lanes":
+        return self._combined(other, self.builder.lshr, None)
+
+
+def joined(parts: Iterable[Lanes]) -> Lanes:
+    """Puts parts of one length end to end."""
+    first, *rest = parts
+    vectors = [vector for part in (first, *rest) for vector in part.vectors]
+    while len(vectors) > 1 and (count := vectors[0].type.count) < WIDTH:
+        both = ir.VectorType(I32, 2 * count)(list(range(2 * count)))
+        vectors = [first.builder.shuffle_vector(a, b, both) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return Lanes(first.builder, vectors)
+
+
+def _in_vectors(items: Sequence[Any]) -> list[Sequence[Any]]:
+    return [items[start : start + WIDTH] for start in range(0, len(items), WIDTH)]

@@ -1,0 +1,118 @@
+"""The decoder of a weight that lies in sibling tensors, which `encodings/matrix.py` describes."""
+
+import math
+from collections.abc import Callable
+
+from tensorcheck.devices.jit.fields import Bytes, fields_of, numbers_in
+from tensorcheck.devices.jit.lanes import F32, I32, I64, WIDTH, Lanes
+from tensorcheck.dtypes import DType
+from tensorcheck.encodings.matrix import ALL, Formula, Layout
+from tensorcheck.encodings.quantised import UNIT
+
+
+def unit_values(formula: Formula) -> int:
+    return UNIT
+
+
+def row_decoder(formula: Formula, inputs: Bytes, row: Lanes) -> Callable[[Lanes], Lanes]:
+    """The inputs start with the matrix's `numbers`, and the offset of each part."""
+    rows, group_count, layouts = inputs.number(1), inputs.number(2).converted("trunc", I32), dict(formula.layouts)
+
+    def locate(role: str, group: Lanes | None = None) -> _Row:
+        place = list(layouts).index(role)
+        pitch, height, stack_rows = (inputs.number(3 + 3 * place + i) for i in range(3))
+        start = inputs.at(inputs.number(3 + 3 * len(layouts) + place) + row // rows * stack_rows * pitch)
+        return _Row(
+            layouts[role], start, pitch, row % rows // height if group is None else group.converted("zext", I64)
+        )
+
+    def within(groups: Lanes) -> Lanes:
+        return groups.choose("<", group_count, groups, 0)
+
+    parts = {role: locate(role) for role in layouts}
+    grouped = [role for role in ("scales", "zeros") if role in parts]
+    row_group = parts["groups"].numbers(row * 0) if formula.group_axis == 0 else None
+    if row_group:
+        parts |= {role: locate(role, within(row_group)) for role in grouped}
+    factor = parts["factor"].numbers(row * 0) if "factor" in parts else None
+
+    def decode_unit(unit: Lanes) -> Lanes:
+        column_groups = parts["groups"].numbers(unit) if formula.group_axis == 1 else None
+
+        def numbers(role: str) -> Lanes:
+            return parts[role].gathered(within(column_groups)) if column_groups else parts[role].numbers(unit)
+
+        values, scales = parts["codes"].numbers(unit), numbers("scales")
+        if isinstance(formula.levels, DType):
+            values = numbers_in(values, formula.levels)
+        elif formula.levels:
+            values = values.constants(formula.levels, F32).pick(values)
+        elif "levels" in parts:
+            values = parts["levels"].looked_up(values, layouts["codes"].bits)
+        if "zeros" in parts:
+            zeros = numbers("zeros") + formula.offset
+            values -= _spread(zeros & (1 << bits) - 1 if (bits := layouts["zeros"].bits) else zeros)
+        elif formula.offset:
+            values -= formula.offset
+        if formula.gain != 1:
+            scales *= formula.gain
+        if factor:
+            scales = scales / factor if formula.divides else scales * factor
+        if groups := column_groups or row_group:
+            scales = groups.repeat(len(scales) // len(groups)).choose("<", group_count, scales, math.nan)
+        values = values.floats() * _spread(scales)
+        return values + _spread(numbers("biases")) if "biases" in parts else values
+
+    return decode_unit
+
+
+def _spread(numbers: Lanes) -> Lanes:
+    return numbers.repeat(UNIT // len(numbers))
+
+
+class _Row:
+    """The numbers of a part that serve one row of the matrix."""
+
+    def __init__(self, layout: Layout, start: Bytes, pitch: Lanes, row: Lanes) -> None:
+        self.layout, self.size = layout, layout.dtype.size(1)
+        if not layout.is_down:
+            self.memory = start.at(row * pitch)
+            return
+        word, order = layout.dtype.bits, layout.order
+        if order:  # as a table of nibbles in one number
+            table = row.constants([sum(place << 4 * i for i, place in enumerate(order))], I64)
+            row = row - row % len(order) + (table >> row % len(order) * 4 & 15)
+        bit = row * layout.bits
+        self.memory, self.shift = start.at(bit // word * pitch), (bit % word).converted("trunc", I32)
+        self.next = start.at((bit + layout.bits - 1) // word * pitch)  # where a field may end
+
+    def numbers(self, unit: Lanes) -> Lanes:
+        """Gives those that serve a unit of columns. Each serves as many as the others."""
+        _, bits, is_down, order, width, addend = self.layout
+        if bits and not is_down:
+            starts = [bits * (i - i % len(order) + order[i % len(order)] if order else i) for i in range(UNIT)]
+            memory = self.memory.at(unit * (UNIT * bits // 8))
+            if 32 % bits:
+                return memory.fields(starts, bits)
+            return fields_of(memory.words(0, UNIT * bits // 32, 4) + addend, starts, bits)
+        if width != ALL and UNIT % width and width % UNIT:
+            return self.gathered(((unit * UNIT).converted("trunc", I32) + list(range(UNIT))) // width)
+        first, count = (unit * UNIT // width, max(UNIT // width, 1)) if width != ALL else (unit * 0, 1)
+        return self._unpacked(lambda memory: memory.at(first * self.size).words(0, count, self.size))
+
+    def gathered(self, columns: Lanes) -> Lanes:
+        return self._unpacked(lambda memory: memory.rows(columns, 1, self.size))
+
+    def looked_up(self, codes: Lanes, bits: int) -> Lanes:
+        if 1 << bits != WIDTH:
+            return self.gathered(codes)
+        return numbers_in(self.memory.words(0, WIDTH, self.size), self.layout.dtype).pick(codes)
+
+    def _unpacked(self, load: Callable[[Bytes], Lanes]) -> Lanes:
+        dtype, bits, is_down, _, _, addend = self.layout
+        if not is_down:
+            return numbers_in(load(self.memory), dtype)
+        fields = load(self.memory) + addend >> self.shift
+        if dtype.bits % bits:  # in two steps, since a shift by 32 is undefined
+            fields |= load(self.next) << 1 << (self.shift ^ dtype.bits - 1)
+        return fields & (1 << bits) - 1

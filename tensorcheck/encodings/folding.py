@@ -1,0 +1,53 @@
+"""What the schemes make of a checkpoint's tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+from tensorcheck.dtypes import BOOL, DType
+from tensorcheck.encodings.matrix import Matrix
+from tensorcheck.records import Flaw
+from tensorcheck.records.tensors import Tensor
+
+
+class Use(NamedTuple):
+    """What a stored tensor is to a quantised weight."""
+
+    weight: Tensor
+    role: str
+    dtype: DType  # as which the decoder takes it
+
+
+@dataclass
+class Folding:
+    weights: dict[str, Tensor] = field(default_factory=dict)  # by the names of their codes
+    uses: dict[str, Use] = field(default_factory=dict)  # of all that those are made of
+    undecoded: dict[str, str | None] = field(default_factory=dict)  # codes, with the cause unless a flaw gives it
+    of_activations: set[str] = field(default_factory=set)  # scales, which are no part of a weight
+    flaws: list[Flaw] = field(default_factory=list)
+
+    def add(self, weight: Tensor) -> None:
+        matrix = matrix_of(weight)
+        self.weights[matrix.stored["codes"].name] = weight
+        for role, tensor in matrix.stored.items():
+            dtype = matrix.parts[role].tensor.dtype if role in matrix.parts else tensor.dtype
+            self.uses[tensor.name] = Use(weight, role, dtype)
+
+    def applied_to(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Gives the tensors by name, with each weight in the place of its codes and its siblings."""
+        kept = (
+            self.weights.get(name, t) for name, t in stored.items() if name in self.weights or name not in self.uses
+        )
+        return {tensor.name: tensor for tensor in kept}
+
+
+def matrix_of(weight: Tensor) -> Matrix:
+    return cast(Matrix, weight.encoding)
+
+
+def may_be_codes(tensor: Tensor) -> bool:
+    """Whether it is a matrix of small numbers or packed words, or a column, as bitsandbytes disguises its bytes."""
+    shape, dtype = tensor.shape, tensor.dtype
+    if len(shape) < 2 or dtype is BOOL:
+        return False
+    return dtype.bits <= 8 or (dtype.is_integer and dtype.bits <= 32) or (len(shape) == 2 and shape[1] == 1)

@@ -1,0 +1,54 @@
+"""MLX: codes packed in U32. Integers of 2 to 8 bits have scales and biases, and floats have scales that are bytes."""
+
+from dataclasses import replace
+
+from tensorcheck.dtypes import F8_E4M3, F32, U8, U32
+from tensorcheck.encodings.matrix import E2M1, Matrix, Part
+from tensorcheck.encodings.schemes.layer import (
+    SCALE_DTYPES,
+    Layer,
+    MisfitError,
+    Scheme,
+    UnknownError,
+    as_exponents,
+    expect,
+    rank_at_least_2,
+)
+from tensorcheck.records.tensors import Tensor
+
+NV_RANGE = 448 * 6  # the largest scale times the largest code, in which MLX counts a global scale
+
+
+def fold(layer: Layer) -> Tensor | None:
+    codes, settings = layer.get("weight"), layer.config.settings
+    if codes.dtype is not U32 if codes else layer.config.method != "mlx":
+        return None
+    codes, scales = layer.take("codes", "weight"), layer.take("scales", "scales", U8, *SCALE_DTYPES)
+    *outer, rows, words = rank_at_least_2(codes)
+    own = settings.get(layer.stem.removesuffix("."))
+    bits, size = ((own if type(own) is dict else settings).get(key) for key in ("bits", "group_size"))
+    if type(bits) is not int or type(size) is not int or bits not in range(1, 9) or size < 1:
+        raise UnknownError("MLX codes without a config that gives their bits")
+    if words * 32 % (bits * size):
+        raise MisfitError(codes, f"Its rows of {words:,} words do not hold whole groups of {size:,} times {bits} bits")
+    shape = *outer, rows, words * 32 // bits
+    expect(scales, (*outer, rows, shape[-1] // size))
+    matrix = Matrix(f"MLX{bits}", rows, shape[-1], parts := {"codes": Part(codes, bits=bits)})
+    if scales.dtype is not U8:
+        biases = expect(layer.take("biases", "biases", *SCALE_DTYPES), scales.shape)
+        parts |= {"scales": Part(scales, width=size), "biases": Part(biases, width=size)}
+    elif (bits, size) == (4, 16):
+        parts["scales"], matrix.name, matrix.levels = Part(replace(scales, dtype=F8_E4M3), width=size), "NVFP4", E2M1
+        if layer.get("global_scale"):
+            factor = layer.take("factor", "global_scale", F32)
+            parts["factor"] = layer.grid(factor if factor.count == 1 else expect(factor, tuple(outer)), shape)
+            matrix.gain = 1 / NV_RANGE
+    elif bits in (4, 8):
+        parts["scales"] = Part(as_exponents(scales), width=size)
+        matrix.name, matrix.levels = f"MXFP{bits}", E2M1 if bits == 4 else F8_E4M3
+    else:
+        raise UnknownError(f"MLX floats of {bits} bits")
+    return layer.weight("weight", shape, matrix)
+
+
+SCHEME = Scheme(("mlx",), ("scales", "biases"), fold)

@@ -1,0 +1,68 @@
+"""Rules about the scales and other siblings of quantised weights."""
+
+from tensorcheck.dtypes import F8_E4M3, F8_E8M0, U8
+from tensorcheck.encodings.folding import Use, matrix_of
+from tensorcheck.records import Finding, Rule
+from tensorcheck.rules.subjects import Matches, Subject, each_tensor
+from tensorcheck.words import counted
+
+TITLE = "Quantised weights"
+
+MISSING_SIBLING = Rule(
+    "missing-sibling",
+    "error",
+    "A quantised weight without its scale, its zero point or its codes. FP8 is a plain dtype, unless the config or the "
+    "other layers' scales say otherwise.",
+    "A conversion or a merge dropped it, or it lies in a shard of another save. Quantise or fetch the model again.",
+)
+BAD_SCALE = Rule(
+    "bad-scale",
+    "error",
+    "A scale that is NaN, also where a byte such as 255 means that; a zero in a scale by which values are divided, "
+    "such as a global scale, an `input_scale`, a `k_scale` or a `v_scale`; scales that are all zero, and so wipe out "
+    "their weight; a scale or zero point whose shape does not fit its weight; and a `g_idx` that is out of range. "
+    "Negative scales are legitimate. A GGUF block's scale is inside its tensor, where it gives `nan` or `inf`.",
+    "The quantiser met a NaN, or its calibration data never reached this layer. Scan the original, and quantise again.",
+)
+NAN_BYTES = {F8_E8M0: (255,), F8_E4M3: (127, 255)}  # of scales that are stored as U8
+PACKED_BY_SCALES = {"scales": "blocks", "weight_scale": "weight_packed"}
+DIVISORS = ("input_scale", "input_global_scale", "k_scale", "v_scale", "kv_scale")
+
+
+@each_tensor
+def bad_scale(subject: Subject) -> Finding | None:
+    name, found = subject.tensor.name, subject.found
+    if subject.use and subject.use.role in ("scales", "factor", "scales of scales"):
+        return _of_a_weight(subject, subject.use)
+    if found.max == 255 and subject.tensor.dtype is U8:  # in memory, or in a layout that is not decoded
+        packed = (name.removesuffix(end) + other for end, other in PACKED_BY_SCALES.items() if name.endswith(end))
+        if any(other in subject.siblings for other in packed):
+            return _nan_bytes(subject, 255)
+    if found.zeros and any(f".{name}".endswith((f".{end}", f"_{end}")) for end in DIVISORS):
+        return _zeros(subject, "values are divided by this scale")
+    return None
+
+
+def _of_a_weight(subject: Subject, use: Use) -> Finding | None:
+    found, weight = subject.found, use.weight.name
+    if found.nan:
+        where = Matches(found.nan, subject.measured.first_nan or 0)
+        return subject.located(BAD_SCALE, f"{found.nan:,} NaN", where, f"; it spoils {weight}")
+    for byte in NAN_BYTES.get(use.dtype, ()) if subject.tensor.dtype is U8 else ():
+        if byte <= (found.max or 0) and (finding := _nan_bytes(subject, byte)):
+            return finding
+    if found.zeros and use.role == "factor":
+        return _zeros(subject, f"{weight} is {'divided' if matrix_of(use.weight).divides else 'multiplied'} by it")
+    if found.zeros == found.count and use.role == "scales":
+        return subject.finding(BAD_SCALE, f"Every scale is zero ({found.count:,} of them), which wipes out {weight}")
+    return None
+
+
+def _nan_bytes(subject: Subject, byte: int) -> Finding | None:
+    where = subject.between(byte, byte)
+    return subject.located(BAD_SCALE, f"{where.number:,} NaN (byte {byte})", where) if where.number else None
+
+
+def _zeros(subject: Subject, effect: str) -> Finding:
+    where = subject.between(0, 0)
+    return subject.located(BAD_SCALE, counted(where.number, "zero"), where, f"; {effect}")
