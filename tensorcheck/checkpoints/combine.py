@@ -70,6 +70,7 @@ def _add(combined: Combined, parts: Iterable[tuple[str, Checkpoint]]) -> None:
         combined.files += part.files
         combined.findings += part.findings
         combined.not_checked += part.not_checked
+        combined.folding.take_in(part.folding, place)
         for name, tensor in part.tensors.items():
             combined.tensors[place + name] = replace(tensor, name=place + name) if place else tensor
     combined.files = list({file.path: file for file in combined.files}.values())  # two indexes may share one

@@ -1,10 +1,13 @@
 """The tensors of two checkpoints, side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tensorcheck.checkpoints.combine import Combined, load_model
 from tensorcheck.checkpoints.match import match
 from tensorcheck.checkpoints.select import Selection
+from tensorcheck.encodings.matrix import Matrix
+from tensorcheck.formats.registry import GGUF
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.words import counted, listed
@@ -15,36 +18,95 @@ Pair = tuple[Tensor, Tensor]
 def load_side(path: str) -> Combined:
     """Loads a model for comparing, with each quantised weight as one tensor."""
     side = load_model(path)
-    side.tensors = side.parts[0][1].folding.applied_to(side.tensors)
+    side.tensors = side.folding.applied_to(side.tensors)
     return side
 
 
 class Pairs:
-    """A selection takes a pair by either of its names. `readable` are the pairs whose bytes are all there."""
+    """A selection takes a pair by either of its names. `readable` are the pairs whose bytes are all there.
+
+    Weights that both sides store alike are there as their stored tensors, and in `decoded` as themselves.
+    """
 
     def __init__(self, a: Combined, b: Combined, selection: Selection, renames: Sequence[tuple[str, str]]) -> None:
         if not renames and not (a.names_tensors and b.names_tensors) and len(a.parts) == len(b.parts) == 1:
             pair_lone_tensors(a, b, selection)
-        spare_a, spare_b = a.spare_state(b.tensors.values()), b.spare_state(a.tensors.values())
+        for side, other in (a, b), (b, a):
+            _unfold_what_the_other_stores(side, other)
+            if _is_gguf(side) and other.tensors and not _is_gguf(other):
+                from tensorcheck.checkpoints.conversion import undo
+
+                undo(side, other)
+        spare_a, spare_b = _spare(a, b), _spare(b, a)
         matching = match(
             [x for x in a.tensors if x not in spare_a], [y for y in b.tensors if y not in spare_b], renames
         )
         self.findings = list(dict.fromkeys((*a.findings, *b.findings)))
         self.not_checked = list(dict.fromkeys((*a.not_checked, *b.not_checked)))
         self.prefixes = matching.prefixes
-        taken = ((a.tensors[x], b.tensors[y]) for x, y in matching.pairs.items() if selection.takes(x, y))
-        self.readable: list[Pair] = [(x, y) for x, y in taken if x.is_readable and y.is_readable]
+        self.readable: list[Pair] = []
+        self.decoded: list[Pair] = []
         has_both = bool(a.tensors and b.tensors)  # or else the findings say why not
         self.only_in_a = tuple(name for name in matching.only_in_a if has_both and selection.takes(name))
         self.only_in_b = tuple(name for name in matching.only_in_b if has_both and selection.takes(name))
+        self.skipped = [name for name in self.only_in_a if name in a.folding.undecoded]
+        self.skipped += (name for name in self.only_in_b if name in b.folding.undecoded)
+        for x, y in matching.pairs.items():
+            if (x in a.folding.undecoded or y in b.folding.undecoded) and a.tensors[x].type_name != b.tensors[
+                y
+            ].type_name:
+                self.skipped += [x] if selection.takes(x, y) else []
+            else:
+                self._add(a.tensors[x], b.tensors[y], selection)
         self.not_checked += selection.gaps()
         for side, spare in (a, spare_a), (b, spare_b):
             if spare:
-                reason = f"{counted(len(spare), 'tensor')} of training state or constants, which the other side lacks"
+                reason = f"{counted(len(spare), 'tensor')} that the other side lacks, and that are no weights"
+                reason += f", such as {min(spare)}"
                 self.not_checked.append(NotChecked(path=side.path, reason=reason, blocking=False))
         if unsure := list(filter(selection.covers, matching.ambiguous)):
             reason = f"{listed(unsure)}: more than one prefix would pair such names; choose with --rename"
             self.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
+        if self.skipped:
+            reason = f"{listed(self.skipped)}: codes that are not decoded cannot be compared with weights"
+            self.not_checked.append(NotChecked(path=None, reason=reason, blocking=True))
+
+    def _add(self, x: Tensor, y: Tensor, selection: Selection) -> None:
+        pairs = [(x, y)]
+        if _are_stored_alike(x, y):
+            pairs = list(zip(_stored(x), _stored(y), strict=True))
+            self.decoded += [(x, y)] if x.is_readable and y.is_readable and selection.covers(x.name, y.name) else []
+        taken = (pair for pair in pairs if selection.takes(pair[0].name, pair[1].name))
+        self.readable += (pair for pair in taken if pair[0].is_readable and pair[1].is_readable)
+
+
+def _is_gguf(side: Combined) -> bool:
+    return len(side.parts) == 1 and any(file.format is GGUF for file in side.files)
+
+
+def _spare(side: Combined, other: Combined) -> set[str]:
+    is_calibrated = bool(side.folding.weights) and not other.folding.of_activations
+    return side.spare_state(other.tensors.values()) | (side.folding.of_activations if is_calibrated else set())
+
+
+def _stored(weight: Tensor) -> Iterator[Tensor]:
+    """Gives the tensors that a weight is made of, under the place that its own name has."""
+    place = weight.name[: weight.name.rfind("/") + 1]
+    for tensor in weight.encoding.stored.values() if isinstance(weight.encoding, Matrix) else ():
+        yield tensor if tensor.name.startswith(place) else replace(tensor, name=place + tensor.name)
+
+
+def _are_stored_alike(x: Tensor, y: Tensor) -> bool:
+    a, b = x.encoding, y.encoding
+    return isinstance(a, Matrix) and isinstance(b, Matrix) and a.storage == b.storage
+
+
+def _unfold_what_the_other_stores(side: Combined, other: Combined) -> None:
+    """The other may hold the same codes and be unable to decode them, as for want of a config."""
+    for name, weight in side.folding.weights.items():
+        if name in other.folding.undecoded and weight.name in side.tensors:
+            del side.tensors[weight.name]
+            side.tensors |= {tensor.name: tensor for tensor in _stored(weight)}
 
 
 def pair_lone_tensors(a: Combined, b: Combined, selection: Selection) -> None:

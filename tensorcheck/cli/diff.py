@@ -18,6 +18,7 @@ from tensorcheck.records.comparisons import Allowance, DiffReport
 @options.bound("--rtol", "Allow each value to move by X times its magnitude in A, on top of --atol.")
 @options.bound("--atol", "Allow each value to move by X.")
 @options.bound("--max-rel-l2", "Allow each tensor a relative L2 distance of X, such as 0.01.")
+@click.option("--adapter", metavar="ADAPTER", type=options.PATH, help="Check that B is A with this LoRA merged in.")
 @options.rename
 @options.include
 @options.exclude
@@ -27,6 +28,7 @@ def diff(
     job: Job[DiffReport],
     a: str,
     b: str,
+    adapter: str | None,
     rename: list[tuple[str, str]],
     include: tuple[str, ...],
     exclude: tuple[str, ...],
@@ -35,4 +37,10 @@ def diff(
 ) -> int:
     """Say how far each tensor of checkpoint B is from that of A."""
     allowance, selection = Allowance(**bounds), Selection(include, exclude)
+    if adapter is not None:
+        from tensorcheck.commands.diff.merge import check_merge
+
+        return conclude(
+            job.run([a, b, adapter], partial(check_merge, a, b, adapter, allowance, selection, rename), every)
+        )
     return conclude(job.run([a, b], partial(command.diff, a, b, allowance, selection, rename), every))

@@ -26,6 +26,7 @@ from tensorcheck.records.operators import NormReport
 @click.option("--axis", metavar="N", type=int, help="A norm for each slice along this axis. -1 is the last.")
 @click.option("--keepdim", is_flag=True, help="Keep the reduced axes, with a length of 1.")
 @click.option("--write", metavar="FILE", type=options.PATH, help="Save the norms as safetensors.")
+@options.decoded
 @options.include
 @options.exclude
 @as_job(renderers.NORM)
@@ -36,6 +37,7 @@ def norm(
     squared: bool,
     axis: int | None,
     keepdim: bool,
+    decoded: bool,
     write: str | None,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
@@ -43,7 +45,7 @@ def norm(
     """Give each tensor's norm, and the total that gradient clipping uses."""
     if squared and p != 2:
         raise click.UsageError(f"--squared is for the L2 norm, and cannot go with -p {p:g}")
-    wanted, selection = command.Norm(p, squared, axis, keepdim), Selection(include, exclude)
+    wanted, selection = command.Norm(p, squared, axis, keepdim, decoded), Selection(include, exclude)
 
     def work(reader: Reader) -> NormReport:
         with norm_file(write, paths) as save:

@@ -28,6 +28,7 @@ STANDARD_OUTPUT = 1
 PATH = click.Path(readable=False)  # for the shell's completion; the job says what is wrong with a path
 
 paths = click.argument("paths", metavar="PATH...", type=PATH, nargs=-1, required=True)
+decoded = click.option("--decoded", is_flag=True, help="Take each quantised weight in place of its codes and scales.")
 include = click.option("--include", metavar="GLOB", multiple=True, help="Only tensors whose names match. Repeatable.")
 exclude = click.option("--exclude", metavar="GLOB", multiple=True, help="Skip tensors whose names match. Repeatable.")
 skip_files = click.option(

@@ -15,7 +15,8 @@ from tensorcheck.records.comparisons import CloseUp, TreeReport
 @click.argument("path", type=options.PATH)
 @click.argument("tensor", required=False)
 @click.option("--all", "every", is_flag=True, help="Unfold repeated layers, and show metadata in full.")
+@options.decoded
 @as_job(renderers.SHOW)
-def show(job: Job[TreeReport | CloseUp], path: str, tensor: str | None, every: bool) -> int:
+def show(job: Job[TreeReport | CloseUp], path: str, tensor: str | None, every: bool, decoded: bool) -> int:
     """Show a checkpoint's tree of tensors, or one tensor in depth."""
-    return conclude(job.run([path], partial(command.show, path, tensor), every))
+    return conclude(job.run([path], partial(command.show, path, tensor, decoded), every))

@@ -39,6 +39,7 @@ class Norm:
     squared: bool = False  # only for p = 2
     axis: int | None = None
     keepdim: bool = False
+    is_decoded: bool = False  # whether of quantised weights, or of the tensors that store them
 
     def layout(self, tensor: Tensor) -> tuple[Box, tuple[int, ...]]:
         """Gives the tensor as a box, and the shape of its result."""
@@ -59,6 +60,12 @@ class Norm:
 def norm(paths: Sequence[str], wanted: Norm, selection: Selection, reader: Reader) -> NormReport:
     inputs = load_all(paths, selection)
     tensors = inputs.readable if selection.include else _without_training_state(inputs)
+    if wanted.is_decoded:
+        weights = [weight for file in inputs.files for weight in file.weights]
+        tensors = [tensor for tensor in tensors if tensor.name not in inputs.folding.uses] + weights
+    elif inputs.folding.weights:
+        reason = f"the values of {counted(len(inputs.folding.weights), 'quantised weight')}, which --decoded takes"
+        inputs.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
     _check(inputs, wanted, tensors)
     refuse_what_it_lacks(reader.device, tensors, "leave it out with --exclude")
     job = _Norms(wanted, reader)

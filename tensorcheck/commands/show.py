@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorcheck.checkpoints.combine import Combined, load_model
@@ -11,6 +11,8 @@ from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import blank
 from tensorcheck.devices.workspace import Box, groups
 from tensorcheck.dtypes import U8
+from tensorcheck.encodings.folding import Folding
+from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution import plan
 from tensorcheck.execution.compare import histograms
@@ -34,19 +36,30 @@ LETTERS = "0.HIN"  # for each grade
 FIRST_OF_A_FINDING = "*"
 
 
-def show(path: str, name: str | None, reader: Reader) -> CloseUp | TreeReport:
+def show(path: str, name: str | None, is_decoded: bool, reader: Reader) -> CloseUp | TreeReport:
     """If the path leads to no tensor at all, the tree says why."""
     model = load_model(path, model_only=False)
-    return _close_up(model, _find(model, name), reader) if name is not None and model.tensors else _tree(model)
+    if name is None or not model.tensors:
+        return _tree(model, is_decoded)
+    weights = {weight.name: weight for weight in model.folding.weights.values()}
+    tensor = _find(model, model.tensors | weights if is_decoded else weights | model.tensors, name)
+    use = model.folding.uses.get(tensor.name)
+    is_disguised = use is not None and use.role == "codes" and use.dtype is not tensor.dtype
+    return _close_up(model, use.weight if use and is_disguised else tensor, reader)
 
 
-def _tree(model: Combined) -> TreeReport:
+def _tree(model: Combined, is_decoded: bool) -> TreeReport:
+    def listed_of(tensors: Sequence[Tensor], folding: Folding) -> Iterable[Tensor]:
+        return folding.applied_to({tensor.name: tensor for tensor in tensors}).values() if is_decoded else tensors
+
     files = (
         FileHeader(
             path=file.path,
             bytes=file.version.size,
             metadata=file.header.metadata,
-            tensors=tuple(replace(tensor, name=place + tensor.name) if place else tensor for tensor in file.selected),
+            tensors=tuple(
+                replace(t, name=place + t.name) if place else t for t in listed_of(file.selected, part.folding)
+            ),
         )
         for place, part in model.parts
         for file in part.files
@@ -60,20 +73,25 @@ def _tree(model: Combined) -> TreeReport:
 
 def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
     """The rules see the tensor as a scan does: among the others of its checkpoint, and under its own name."""
-    owners = ((part, own) for _, part in model.parts for own in part.tensors.values() if own.extents is tensor.extents)
-    part, own = next(owners)
-    runner, path = RuleRunner(part, Policy()), own.path or ""
+    known = ((part, own) for _, part in model.parts for own in (*part.tensors.values(), *part.folding.weights.values()))
+    part, own = next(
+        (part, own) for part, own in known if own.extents is tensor.extents and own.encoding is tensor.encoding
+    )
+    stored = own.encoding.stored["codes"] if isinstance(own.encoding, Matrix) else own
+    is_codes = own is stored and own.name in part.folding.weights  # which are then judged as plain numbers
+    runner, path = RuleRunner(replace(part, folding=Folding()) if is_codes else part, Policy()), own.path or ""
     reader.meter.total = 2 * tensor.size
     if own.is_readable:
         runner.take(measure(reader, [own], is_token_table), Rereader(reader), path)
         runner.reject(reader.verify([own]))
-    runner.record(path, own.size, [own])
+    runner.record(path, own.size, [stored])
     findings = [
         replace(finding, tensor=tensor.name) if finding.tensor == own.name else finding
         for finding in runner.conclude().findings
         if finding.tensor == own.name or (finding.path == path and finding in part.findings)
     ]
-    statistics, placed = runner.statistics.get(own.name), [finding for finding in findings if finding.index]
+    (found,) = runner.files[0].tensors if own is stored else runner.files[0].decoded
+    statistics, placed = None if found.nan is None else found, [finding for finding in findings if finding.index]
     histogram = _histogram(tensor, statistics, reader) if statistics else None
     damage = _damage(tensor, placed, reader) if placed else None
     reader.confirm(file.version for file in part.files if file.path == path)
@@ -89,16 +107,17 @@ def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
     )
 
 
-def _find(model: Combined, name: str) -> Tensor:
+def _find(model: Combined, tensors: Mapping[str, Tensor], name: str) -> Tensor:
     """A glob or the end of a name will do, if only one tensor fits."""
-    if name in model.tensors:
-        return model.tensors[name]
-    fitting = [known for known in model.tensors if matches(known, name) or known.endswith((f".{name}", f"/{name}"))]
+    if name in tensors:
+        return tensors[name]
+    fitting = [known for known in tensors if matches(known, name) or known.endswith((f".{name}", f"/{name}"))]
+    fitting = [known for known in fitting if known in model.tensors] or fitting
     if len(fitting) > 1:
         raise TensorcheckError(f"{name!r} fits {listed(fitting)}; name one")
     if not fitting:
-        raise TensorcheckError(f"{model.path} has no tensor {name!r}; {nearest(name, model.tensors)}")
-    return model.tensors[fitting[0]]
+        raise TensorcheckError(f"{model.path} has no tensor {name!r}; {nearest(name, tensors)}")
+    return tensors[fitting[0]]
 
 
 def _histogram(tensor: Tensor, found: TensorReport, reader: Reader) -> Histogram | None:

@@ -82,6 +82,8 @@ def unscale(source: str, target: str, scale: float, reader: Reader) -> UnscaleRe
 
 def _refuse_what_is_skipped(inputs: Combined) -> None:
     for file in inputs.files:
+        if inputs.is_sound and len(file.tensors) < len(file.selected):
+            raise TensorcheckError(f"cannot unscale {file.path}, which holds quantised codes")
         if file.header.skipped:
             raise TensorcheckError(f"cannot unscale all of {file.path}: {file.header.skipped[0].reason}")
 
@@ -89,9 +91,9 @@ def _refuse_what_is_skipped(inputs: Combined) -> None:
 def _check(tensors: list[Tensor], device: Device) -> None:
     floats = [tensor for tensor in tensors if not tensor.dtype.is_integer]
     for tensor in floats:
-        if tensor.dtype not in ARITHMETIC:
+        if tensor.dtype not in ARITHMETIC or tensor.type_name != tensor.dtype.name:
             raise TensorcheckError(
-                f"cannot unscale {tensor.name}: it is {tensor.dtype.name}, and not F16, BF16, F32, F64 or an integer"
+                f"cannot unscale {tensor.name}: it is {tensor.type_name}, and not F16, BF16, F32, F64 or an integer"
             )
     refuse_what_it_lacks(device, floats, "use another device")
 

@@ -1,7 +1,7 @@
 """What the schemes make of a checkpoint's tensors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
 from tensorcheck.dtypes import BOOL, DType
@@ -32,6 +32,14 @@ class Folding:
         for role, tensor in matrix.stored.items():
             dtype = matrix.parts[role].tensor.dtype if role in matrix.parts else tensor.dtype
             self.uses[tensor.name] = Use(weight, role, dtype)
+
+    def take_in(self, other: "Folding", place: str) -> None:
+        """Adds another's, with `place` in front of each name."""
+        weights = {weight: replace(weight, name=place + weight.name) for weight in other.weights.values()}
+        self.weights |= {place + name: weights[weight] for name, weight in other.weights.items()}
+        self.uses |= {place + name: use._replace(weight=weights[use.weight]) for name, use in other.uses.items()}
+        self.undecoded |= {place + name: cause for name, cause in other.undecoded.items()}
+        self.of_activations |= {place + name for name in other.of_activations}
 
     def applied_to(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Gives the tensors by name, with each weight in the place of its codes and its siblings."""

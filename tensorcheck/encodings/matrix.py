@@ -5,6 +5,7 @@
 where a block of the matrix shares a zero, a scale and a bias. Schemes differ in how they lay those out.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -105,6 +106,13 @@ class Matrix(Quantised):
     @property
     def siblings(self) -> tuple[Tensor, ...]:
         return tuple(self.stored.values())[1:]
+
+    @property
+    def storage(self) -> Hashable:
+        """Is the same for two weights if equal stored tensors would give them equal values."""
+        shapes = tuple((role, tensor.shape) for role, tensor in self.stored.items())
+        addends = sum(part.addend for part in self.parts.values())
+        return self.name, shapes, self.offset, addends, self.gain, self.divides
 
     @cached_property
     def decoder(self) -> Decoder:

@@ -1,5 +1,6 @@
 """What `diff`, `kl`, `timeline` and `show` find."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -39,6 +40,41 @@ class TensorDiff:
     cosine: float | None
     allowed: bool
 
+    @property
+    def is_quantised(self) -> bool:
+        return any(side.type_name != side.dtype.name for side in (self.a, self.b))
+
+    @property
+    def snr_db(self) -> float:
+        return decibels(self.rel_l2)
+
+
+class Loss(NamedTuple):
+    """Of several quantised weights as one vector: those of a layer, or those of a kind."""
+
+    name: str
+    tensors: int
+    rel_l2: float
+    bits_per_weight: float
+
+    @property
+    def snr_db(self) -> float:
+        return decibels(self.rel_l2)
+
+
+class Merge(NamedTuple):
+    """What became of an adapter's change to one weight."""
+
+    name: str
+    outcome: Literal["merged", "not merged", "merged twice", "wrong"]
+    factor: float  # how many times the change the weight has moved along it
+    lost: float  # the distance from an exact merge, as a share of the change
+
+
+def decibels(rel_l2: float) -> float:
+    """The ratio of signal to noise."""
+    return -20 * math.log10(rel_l2) if rel_l2 else math.inf
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DiffReport(JobReport):
@@ -52,6 +88,13 @@ class DiffReport(JobReport):
     only_in_a: tuple[str, ...]
     only_in_b: tuple[str, ...]
     prefixes: tuple[Prefixes, ...]
+    skipped: tuple[str, ...] = ()  # codes that are not decoded
+    decoded: tuple[TensorDiff, ...] = ()  # weights whose stored tensors are among `tensors`
+    by_layer: tuple[Loss, ...] = ()  # the worst first
+    by_kind: tuple[Loss, ...] = ()
+    adapter: str | None = None  # with one, `tensors` compares B with an exact merge
+    merges: tuple[Merge, ...] = ()
+    lost: float | None = None  # of all merges as one vector
 
 
 class WorstRow(NamedTuple):

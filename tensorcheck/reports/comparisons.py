@@ -1,5 +1,6 @@
 """The text of `diff`, `kl` and `timeline`."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -8,7 +9,17 @@ from click import style
 
 from tensorcheck.dtypes import C64
 from tensorcheck.records import Finding
-from tensorcheck.records.comparisons import DiffReport, KlReport, KlSummary, Prefixes, Step, TensorDiff, TimelineReport
+from tensorcheck.records.comparisons import (
+    DiffReport,
+    KlReport,
+    KlSummary,
+    Loss,
+    Merge,
+    Prefixes,
+    Step,
+    TensorDiff,
+    TimelineReport,
+)
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.reports.charts import sparkline
 from tensorcheck.reports.findings import badge, finding_lines, footer_lines, place_of, table_lines
@@ -24,9 +35,21 @@ def diff_lines(report: DiffReport, *, quiet: bool = False, every: bool = False) 
     yield f"{badge(report.verdict.upper())}  {diff_summary(report)}"
     yield from ("  " + note for note in (printable(f"A: {report.a}"), printable(f"B: {report.b}")))
     yield from ("  " + note for note in prefix_notes(report.prefixes, "A", "B"))
-    pairs = [pair for pair in report.tensors if every or (not pair.allowed if quiet else pair.changed)]
+    if report.adapter is not None:
+        yield "  " + printable(f"adapter: {report.adapter}")
+        merges = [merge for merge in report.merges if not quiet or merge.outcome != "merged"]
+        yield from _capped(("target", "outcome", "moved by", "lost"), merges, _merge_row, 2, every)
+    targets = {merge.name for merge in report.merges}
+    pairs = [pair for pair in report.tensors if every or (not pair.allowed if quiet or targets else pair.changed)]
     heading = "tensor", "dtype", "changed", "max abs", "at", "rel L2", "cosine"
-    yield from _capped(heading, pairs, _diff_row, 2, every)
+    yield from _capped(
+        heading, [p for p in pairs if not p.is_quantised and p.a.name not in targets], _diff_row, 2, every
+    )
+    pairs = [pair for pair in pairs if pair.is_quantised and pair.a.name not in targets]
+    pairs += (pair for pair in report.decoded if every or (pair.changed and not quiet))
+    yield from _capped(("weight", "dtype", "rel L2", "SNR dB", "bits", "max abs"), pairs, _weight_row, 2, every)
+    for title, groups in (("layer", report.by_layer), ("kind", report.by_kind)) if pairs and not quiet else ():
+        yield from _capped((title, "weights", "rel L2", "SNR dB", "bits"), groups, _loss_row, 1, every)
     reshaped = [f"{a.name}  {described(a)} in A, {described(b)} in B" for a, b in report.reshaped]
     for title, names in (("reshaped", reshaped), ("only in A", report.only_in_a), ("only in B", report.only_in_b)):
         yield from _capped((title,), sorted(names, key=natural), lambda name: (printable(name),), 1, every)
@@ -36,11 +59,22 @@ def diff_lines(report: DiffReport, *, quiet: bool = False, every: bool = False) 
 
 def diff_summary(report: DiffReport) -> str:
     pairs, changed = counted(len(report.tensors), "pair"), sum(bool(pair.changed) for pair in report.tensors)
+    unpaired = len({*report.only_in_a, *report.only_in_b, *report.skipped}) + len(report.reshaped)
+    rest = f"   {counted(unpaired, 'tensor')} not compared" if unpaired else ""
+    if report.adapter is not None:
+        right = sum(merge.outcome == "merged" for merge in report.merges)
+        lost = f"   rounding lost {percent(report.lost)} of the change" if 0 < right == len(report.merges) else ""
+        return f"{right:,} of {counted(len(report.merges), 'target')} merged rightly{lost}{rest}"
     if not changed:
-        return f"{pairs}, all with equal values" if report.tensors else "no pair to compare"
+        is_all = not unpaired and report.verdict != "incomplete"
+        return (
+            f"{pairs}, {'all with equal values' if is_all else 'none changed'}{rest}"
+            if report.tensors
+            else "no pair to compare"
+        )
     worst = max((pair.rel_l2 for pair in report.tensors), key=lambda x: (x != x, x))
     overall = f"relative L2 {percent(report.rel_l2)} overall, {percent(worst)} at worst"
-    return f"{pairs}, {changed:,} changed   {overall}   cosine {cosine(report.cosine)}"
+    return f"{pairs}, {changed:,} changed   {overall}   cosine {cosine(report.cosine)}{rest}"
 
 
 def prefix_notes(prefixes: Sequence[Prefixes], a: str, b: str) -> Iterator[str]:
@@ -66,6 +100,24 @@ def _diff_row(pair: TensorDiff) -> tuple[str, ...]:
     place = "-" if pair.index is None else str(list(pair.index))
     figures = changed, number(pair.max_abs), place, percent(pair.rel_l2), cosine(pair.cosine)
     return printable(pair.a.name), dtypes_of(pair), *figures
+
+
+def _weight_row(pair: TensorDiff) -> tuple[str, ...]:
+    figures = percent(pair.rel_l2), _decibels(pair.snr_db), f"{pair.b.bits:.2f}", number(pair.max_abs)
+    return printable(pair.a.name), dtypes_of(pair), *figures
+
+
+def _loss_row(loss: Loss) -> tuple[str, ...]:
+    figures = f"{loss.tensors:,}", percent(loss.rel_l2), _decibels(loss.snr_db), f"{loss.bits_per_weight:.2f}"
+    return printable(loss.name), *figures
+
+
+def _merge_row(merge: Merge) -> tuple[str, ...]:
+    return printable(merge.name), merge.outcome, f"{merge.factor:.3f} x", percent(merge.lost)
+
+
+def _decibels(value: float) -> str:
+    return f"{value:.1f}" if math.isfinite(value) else number(value)
 
 
 def kl_lines(report: KlReport, *, quiet: bool = False, every: bool = False) -> Iterator[str]:

@@ -50,7 +50,9 @@ def checkpoint_lines(
         yield f"{badge(verdict_of(checkpoint))}  {name_of(checkpoint):{width}}   {contents}".rstrip()
         yield from findings_of(checkpoint, findings)
         if stats:
-            yield from _statistics([tensor for file in checkpoint.files for tensor in file.tensors], values_read)
+            yield from _statistics(
+                [t for file in checkpoint.files for t in (*file.tensors, *file.decoded)], values_read
+            )
 
 
 def closing_lines(report: ScanReport, tally: Tally, quiet: bool) -> Iterator[str]:
@@ -100,13 +102,20 @@ def contents_of(checkpoint: CheckpointReport, values_read: bool) -> str:
     if len(files) > 1:
         are_shards = all(re.search(r"-of-\d+\b|\.safetensors\Z", file.path or "") for file in files)
         contents += f" in {len(files):,} {'shards' if are_shards else 'files'}"
+    if decoded := [weight for file in files for weight in file.decoded]:
+        schemes = " ".join(dict.fromkeys(weight.dtype for weight in decoded))
+        contents += f"  ({counted(len(decoded), f'{schemes} weight')} of {value_count(sum(w.count for w in decoded))})"
     if cached := sum(file.cached for file in files):
         return f"{contents}  ({f'{cached:,} ' * (cached < len(files))}from the cache)"
     return contents + "  (header only)" * (not values_read)
 
 
 def findings_of(checkpoint: CheckpointReport, findings: Sequence[Finding]) -> Iterator[str]:
-    tensors = {(file.path, t.name): t for file in checkpoint.files for t in file.tensors} if findings else {}
+    tensors = (
+        {(file.path, t.name): t for file in checkpoint.files for t in (*file.tensors, *file.decoded)}
+        if findings
+        else {}
+    )
 
     by_name = {name: tensor for (_, name), tensor in tensors.items()}  # for values that lie apart from their header
 

@@ -65,7 +65,7 @@ def _node(members: Iterable[tuple[list[str], Tensor]]) -> Node:
             own = tensor
     children = tuple((name, _node(below[name])) for name in sorted(below, key=natural))
     values = sum(child.values for _, child in children) + (own.count if own else 0)
-    size = sum(child.size for _, child in children) + (own.size if own else 0)
+    size = sum(child.size for _, child in children) + (round(own.bits * own.count / 8) if own else 0)
     return Node(described(own) if own else None, children, values, size)
 
 

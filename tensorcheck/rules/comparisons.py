@@ -17,6 +17,18 @@ TENSORS_DIFFER = Rule(
     "are a warning, and under `--max-mean` an error.",
     "Pair them with --rename OLD=NEW, or leave them out with --exclude.",
 )
+WRONG_MERGE = Rule(
+    "wrong-merge",
+    "error",
+    "With `--adapter`, a weight that is further from the base plus the adapter's change than rounding explains.",
+    "The adapter was merged twice, not at all, with another scale, or into another base. Merge it again.",
+)
+MERGE_LOST = Rule(
+    "merge-lost",
+    "warning",
+    "With `--adapter`, a right merge whose rounding error is over half the size of the adapter's change.",
+    "The change is too small for this dtype. Merge into F32 weights and keep them so, or keep the adapter apart.",
+)
 SHARED_NAN = Rule(
     "shared-nan",
     "warning",

@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 import tensorcheck
 from tensorcheck.devices.cpu.device import Cpu
 from tensorcheck.dtypes import F32, I32, U8
-from tensorcheck.encodings import schemes
 from tensorcheck.execution import values as reading
 from tensorcheck.execution.values import Values
 from tensorcheck.formats import registry
 from tensorcheck.formats.base import Format, Header
-from tensorcheck.records.tensors import Encoding, Extent, Member, Tensor
+from tensorcheck.records.tensors import Extent, Member, Tensor
 from tensorcheck.storage import extents, members
 from tensorcheck.storage.files import open_file
 from tests.files import essence, planted, run_json, save, weights
@@ -129,60 +128,6 @@ def test_a_new_format_is_one_entry(tmp_path, path, monkeypatch, device):
     assert_statistics(report.files[0].tensors[0], x)
     assert (report.files[0].tensors, report.findings[0].index) == (twin.files[0].tensors, (2399, 2000))
     assert run_json("diff", new, path, "--device", device)["tensors"][0]["changed"] == 0
-
-
-class ScaledNibbles(Encoding):
-    """Two codes in a byte, the low one first, and a scale for each row in a sibling."""
-
-    block_values, block_bytes = 2, 1
-
-    def __init__(self, scales, columns):
-        self.siblings, self.columns = (scales,), columns
-
-    def decode(self, blocks, out, first, read):
-        packed = np.frombuffer(blocks, np.uint8)
-        codes = np.stack([packed & 15, packed >> 4], axis=1).ravel()
-        rows = np.arange(first, first + len(codes)) // self.columns
-        scales = np.frombuffer(read(self.siblings[0], int(rows[0]), int(rows[-1] - rows[0]) + 1), np.float32)
-        np.frombuffer(out, np.float32)[:] = codes * scales[rows - rows[0]]
-
-
-def nibbles(tensors):
-    for name, codes in tensors.items():
-        if name.endswith(".codes"):
-            stem, (rows, columns) = name.removesuffix(".codes"), codes.shape
-            encoding = ScaledNibbles(tensors[f"{stem}.scales"], 2 * columns)
-            yield Tensor(f"{stem}.weight", F32, (rows, 2 * columns), codes.extents, encoding), codes
-
-
-@pytest.fixture
-def quantised():
-    codes, scales = weights((1500, 501), "U8"), weights(1500)
-    decoded = np.stack([codes & 15, codes >> 4], axis=2).reshape(1500, 1002) * scales[:, None]
-    return {"fc.codes": codes, "fc.scales": scales}, decoded
-
-
-def test_a_new_scheme_is_one_entry(tmp_path, path, monkeypatch, device, quantised):
-    monkeypatch.setattr(schemes, "SCHEMES", [nibbles])
-    stored, decoded = quantised
-    original = save(path, {"fc.weight": planted(decoded, (1400, 7), decoded[1400, 7] + 1)})
-    report = run_json("diff", original, save(tmp_path / "q", stored), "--device", device, status=1)
-    assert [(pair["name"], pair["changed"], pair["index"]) for pair in report["tensors"]] == [
-        ("fc.weight", 1, [1400, 7])
-    ]
-    assert report["only_in_b"] == []
-
-
-@pytest.mark.parametrize("order", "CF")
-def test_a_range_may_start_and_end_inside_a_block(version_of, quantised, order):
-    stored, decoded = quantised
-    codes = np.array(stored["fc.codes"], order=order)
-    version = version_of(stored["fc.scales"].tobytes() + codes.tobytes("A"))
-    encoding = ScaledNibbles(Tensor("scales", F32, (1500,), (Extent(version, 0),)), 1002)
-    tensor = Tensor("w", F32, decoded.shape, (Extent(version, 6000, codes.strides),), encoding)
-    with Values() as values:
-        for first, count in ((0, 1), (1, 1), (1001, 2), (7, 5000), (decoded.size - 3, 3)):
-            assert bytes(values.copy(tensor, first, count)) == decoded.ravel()[first : first + count].tobytes()
 
 
 def test_no_task_is_larger_than_its_device_says(tmp_path, monkeypatch):

@@ -21,7 +21,8 @@ NV_RANGE = 448 * 6  # the largest scale times the largest code, in which MLX cou
 
 def fold(layer: Layer) -> Tensor | None:
     codes, settings = layer.get("weight"), layer.config.settings
-    if codes.dtype is not U32 if codes else layer.config.method != "mlx":
+    has_lost_its_codes = not codes and layer.config.method == "mlx" and layer.get("scales") and layer.get("biases")
+    if not has_lost_its_codes and not (codes and codes.dtype is U32):
         return None
     codes, scales = layer.take("codes", "weight"), layer.take("scales", "scales", U8, *SCALE_DTYPES)
     *outer, rows, words = rank_at_least_2(codes)

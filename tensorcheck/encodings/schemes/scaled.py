@@ -12,6 +12,8 @@ SCALES = "_scale_inv", "_scale"  # despite its name, the first multiplies too
 def fold(layer: Layer) -> Tensor | None:
     if not (codes := layer.get("")) or codes.dtype not in (F8_E4M3, F8_E4M3FNUZ, F8_E5M2, I8):
         return None
+    if not layer.config.method and not layer.stem.endswith("weight"):  # optimizers and caches have their own layouts
+        return None
     *_, rows, columns = rank_at_least_2(layer.take("codes", ""))
     scales = layer.take("scales", next(filter(layer.get, SCALES)), U8, *SCALE_DTYPES)
     if codes.dtype is I8 and layer.config.method == "fp8":

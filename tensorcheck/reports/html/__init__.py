@@ -59,14 +59,26 @@ def diff_lines(report: DiffReport) -> Iterator[str]:
     drifts = ((p.a.name, p.rel_l2, p.rel_l2, is_gated and not p.allowed) for p in report.tensors)
     columns: dict[str, Kind] = {"tensor": "name", "dtype": "text", "shape": "text", "changed": "count"}
     columns |= {"max abs": "number", "at": "text", "rel L2": "percent", "cosine": "cosine"}
-    pairs = (
-        (not p.allowed, p.a.name, dtypes_of(p), p.a.shape, p.changed, p.max_abs, p.index, p.rel_l2, p.cosine)
-        for p in report.tensors
-    )
+    columns |= {"SNR dB": "number", "bits": "number"} if report.by_layer else {}
+    figures_of = (((p.changed, p.max_abs, p.index, p.rel_l2, p.cosine, p.snr_db, p.b.bits), p) for p in report.tensors)
+    pairs = ((not p.allowed, p.a.name, dtypes_of(p), p.a.shape, *own[: len(columns) - 3]) for own, p in figures_of)
     unpaired = [(True, a.name, f"{described(a)} in A, {described(b)} in B") for a, b in report.reshaped]
     for side, names in (("A", report.only_in_a), ("B", report.only_in_b)):
         unpaired += ((True, name, f"only in {side}") for name in names)
-    tables = Table("Pairs", columns, pairs), Table("Not compared", {"tensor": "name", "why": "name"}, unpaired)
+    unpaired += ((True, name, "not decoded") for name in report.skipped)
+    tables = [Table("Pairs", columns, pairs), Table("Not compared", {"tensor": "name", "why": "name"}, unpaired)]
+    for title, groups in ("layer", report.by_layer), ("kind", report.by_kind):
+        kinds: dict[str, Kind] = {
+            title: "name",
+            "weights": "count",
+            "rel L2": "percent",
+            "SNR dB": "number",
+            "bits": "number",
+        }
+        rows = [(False, g.name, g.tensors, g.rel_l2, g.snr_db, g.bits_per_weight) for g in groups]
+        tables += [Table(f"By {title}", kinds, rows)] if rows else []
+    kinds = {"target": "name", "outcome": "text", "moved by": "number", "lost": "percent"}
+    tables += [Table("Merges", kinds, [(m.outcome != "merged", *m) for m in report.merges])] if report.merges else []
     figures = [plots.by_layer("Drift by layer", "relative L2", drifts)]
     return page("diff", report, comparisons.diff_summary(report), facts, figures, tables)
 

@@ -1,11 +1,11 @@
 """The JSON of `scan`, `norm`, `unscale`, `rules` and `devices`."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from tensorcheck.records import CheckpointReport, DeviceInfo, FileReport, Rule, ScanReport
+from tensorcheck.records import CheckpointReport, DeviceInfo, FileReport, Rule, ScanReport, TensorReport
 from tensorcheck.records.operators import NormReport, TensorNorm, UnscaleReport
 from tensorcheck.reports.json.writer import (
     FINDING_FIELDS,
@@ -25,7 +25,7 @@ LINE_NUMBERS = 256
 
 
 def scan_lines(report: ScanReport) -> Iterator[str]:
-    files = (_file(file) | {"tensors": records_of(file.tensors, TENSOR_FIELDS)} for file in report.files)
+    files = (_file(file, lambda tensors: records_of(tensors, TENSOR_FIELDS)) for file in report.files)
     checkpoints = (text_of(_verdict(one) | {"files": [file.path for file in one.files]}) for one in report.checkpoints)
     findings = (
         text_of(finding | {"checkpoint": checkpoint.path})
@@ -37,7 +37,7 @@ def scan_lines(report: ScanReport) -> Iterator[str]:
 
 def checkpoint_record(checkpoint: CheckpointReport) -> str:
     """A line of JSON Lines."""
-    files = [_file(file) | {"tensors": list(fields_of(file.tensors, TENSOR_FIELDS))} for file in checkpoint.files]
+    files = [_file(file, lambda tensors: list(fields_of(tensors, TENSOR_FIELDS))) for file in checkpoint.files]
     details = {
         "findings": [f | {"checkpoint": checkpoint.path} for f in fields_of(checkpoint.findings, FINDING_FIELDS)],
         "not_checked": list(fields_of(checkpoint.not_checked, NOT_CHECKED_FIELDS)),
@@ -78,8 +78,9 @@ def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
     return document(verdict="pass", devices=records_of(devices, "name available description"))
 
 
-def _file(file: FileReport) -> dict[str, Any]:
-    return {"path": file.path, "bytes": file.bytes, "cached": file.cached}
+def _file(file: FileReport, listing: Callable[[Iterable[TensorReport]], object]) -> dict[str, Any]:
+    members = {"path": file.path, "bytes": file.bytes, "cached": file.cached, "tensors": listing(file.tensors)}
+    return members | ({"decoded": listing(file.decoded)} if file.decoded else {})
 
 
 def _verdict(checkpoint: CheckpointReport) -> dict[str, Any]:

@@ -25,6 +25,8 @@ from tensorcheck.reports.json.writer import (
     text_of,
 )
 
+LOSS_FIELDS = "name tensors rel_l2 snr_db bits_per_weight"
+
 
 def diff_lines(report: DiffReport) -> Iterator[str]:
     return document(
@@ -35,6 +37,12 @@ def diff_lines(report: DiffReport) -> Iterator[str]:
         only_in_a=map(text_of, report.only_in_a),
         only_in_b=map(text_of, report.only_in_b),
         reshaped=(text_of(_pair(a, b) | {"shape_in_b": b.shape}) for a, b in report.reshaped),
+        skipped=map(text_of, report.skipped),
+        by_layer=records_of(report.by_layer, LOSS_FIELDS),
+        by_kind=records_of(report.by_kind, LOSS_FIELDS),
+        **_picked(report, "adapter lost"),
+        merges=records_of(report.merges, "name outcome factor lost"),
+        decoded=map(_difference, report.decoded),
         tensors=map(_difference, report.tensors),
     )
 
@@ -44,7 +52,10 @@ def _pair(a: Tensor, b: Tensor) -> dict[str, Any]:
 
 
 def _difference(pair: TensorDiff) -> str:
-    return text_of(_pair(pair.a, pair.b) | _picked(pair, "changed beyond max_abs index rel_l2 cosine allowed"))
+    figures = _picked(pair, "changed beyond max_abs index rel_l2 cosine allowed snr_db")
+    return text_of(
+        _pair(pair.a, pair.b) | figures | {"bits_per_weight": pair.b.bits, "bits_per_weight_in_a": pair.a.bits}
+    )
 
 
 def kl_lines(report: KlReport) -> Iterator[str]:

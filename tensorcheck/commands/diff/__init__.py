@@ -1,51 +1,62 @@
 """How far the tensors of one checkpoint are from those of another."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from functools import partial, reduce
 
-from tensorcheck.checkpoints.pair import Pairs, load_side
+from tensorcheck.checkpoints.pair import Pair, Pairs, load_side
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.devices.base import Device
-from tensorcheck.devices.runtime.layout import Layout
-from tensorcheck.devices.workspace import Tolerance
-from tensorcheck.dtypes import C64, F32
-from tensorcheck.execution import plan
-from tensorcheck.execution.compare import compare
-from tensorcheck.execution.plan import Tile
+from tensorcheck.commands.diff.drifts import drifts_of, kind_of, layer_of, losses, reals_in, total
+from tensorcheck.dtypes import C64
 from tensorcheck.execution.run import Reader
-from tensorcheck.formulas.drift import BOTH_NAN, BOTH_NEGINF, BOTH_POSINF, NO_DRIFT, Drift, finish_drift, merge_drifts
+from tensorcheck.formulas.drift import BOTH_NAN, BOTH_NEGINF, BOTH_POSINF, NO_DRIFT, Drift, finish_drift
 from tensorcheck.records import Finding
 from tensorcheck.records.comparisons import Allowance, DiffReport, TensorDiff
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.comparisons import SHARED_INF, SHARED_NAN, TENSORS_DIFFER, VALUES_DIFFER
 from tensorcheck.rules.finiteness import may_hold_inf
-from tensorcheck.storage.arrays import Array
 from tensorcheck.storage.urls import public
 from tensorcheck.words import counted, listed
-
-DRIFT = Layout(NO_DRIFT)
 
 
 def diff(
     a: str, b: str, allowance: Allowance, selection: Selection, renames: Sequence[tuple[str, str]], reader: Reader
 ) -> DiffReport:
-    pairs = Pairs(load_side(a), load_side(b), selection, renames)
-    alike = [pair for pair in pairs.readable if _is_comparable(*pair)]
-    reshaped = tuple(pair for pair in pairs.readable if not _is_comparable(*pair))
-    reader.meter.total = sum(x.size + y.size for x, y in alike)
-    drifts = {x.name: NO_DRIFT for x, _ in alike}
-    tiles = (tile for pair in alike for tile in plan.flat(*reader.in_row_order(*pair)))
-    for tile, record in reader.map(partial(_compare, (allowance.atol or 0.0, allowance.rtol or 0.0)), tiles):
-        (part,) = DRIFT.unpack(record)
-        part = part._replace(place=tile.first * _parts(tile.tensors[0]) + part.place)
-        drifts[tile.name] = merge_drifts(drifts[tile.name], part)
+    pairs, tolerance = (
+        Pairs(load_side(a), load_side(b), selection, renames),
+        (allowance.atol or 0.0, allowance.rtol or 0.0),
+    )
+    reader.meter.total = sum(x.size + y.size for x, y in (*comparable(pairs), *pairs.decoded))
+    drifts = drifts_of(comparable(pairs), lambda *_: tolerance, reader)
+    of_decoded = drifts_of(pairs.decoded, lambda *_: tolerance, reader)
+    report = report_of(a, b, pairs, drifts, allowance, reader)
+    decoded = sorted((_result(x, y, of_decoded[x.name], allowance) for x, y in pairs.decoded), key=_rank)
+    quantised, drifts = [*report.tensors, *decoded], drifts | of_decoded
+    by_layer, by_kind = (losses(quantised, drifts, key) for key in (layer_of, kind_of))
+    return replace(report, decoded=tuple(decoded), by_layer=by_layer, by_kind=by_kind)
+
+
+def comparable(pairs: Pairs) -> list[Pair]:
+    return [pair for pair in pairs.readable if _is_comparable(*pair)]
+
+
+def report_of(
+    a: str,
+    b: str,
+    pairs: Pairs,
+    drifts: dict[str, Drift],
+    allowance: Allowance,
+    reader: Reader,
+    judged_apart: Container[str] = (),
+) -> DiffReport:
+    alike, reshaped = comparable(pairs), tuple(pair for pair in pairs.readable if not _is_comparable(*pair))
     mismatches = reader.verify(tensor for pair in alike for tensor in pair)
-    tensors = sorted((_result(x, y, drifts[x.name], allowance) for x, y in alike), key=_rank)
+    results = (_result(x, y, drifts[x.name], Allowance() if x.name in judged_apart else allowance) for x, y in alike)
+    tensors = sorted(results, key=_rank)
     learned = (drifts[t.a.name] for t in tensors if not t.a.dtype.is_integer and not _is_idle_mask(t))
-    _, rel_l2, cosine = finish_drift(reduce(merge_drifts, learned, NO_DRIFT))
+    _, rel_l2, cosine = finish_drift(total(learned))
+    plain = [pair for pair in tensors if pair.a.name not in judged_apart]
     return DiffReport(
         a=public(a),
         b=public(b),
@@ -57,7 +68,8 @@ def diff(
         only_in_a=pairs.only_in_a,
         only_in_b=pairs.only_in_b,
         prefixes=pairs.prefixes,
-        findings=(*pairs.findings, *mismatches, *_findings(tensors, pairs, len(reshaped), drifts, allowance)),
+        skipped=tuple(pairs.skipped),
+        findings=(*pairs.findings, *mismatches, *_findings(plain, pairs, len(reshaped), drifts, allowance)),
         not_checked=tuple(pairs.not_checked),
         npu=reader.npu_report(),
     )
@@ -72,17 +84,6 @@ def _is_idle_mask(pair: TensorDiff) -> bool:
     return not pair.changed and roles.is_mask(pair.a)
 
 
-def _parts(tensor: Tensor) -> int:
-    """A complex value is compared as two real ones."""
-    return 2 if tensor.dtype is C64 else 1
-
-
-def _compare(tolerance: Tolerance, device: Device, tile: Tile, *sides: Array) -> bytes:
-    if sides[0].dtype is C64:
-        sides = tuple(replace(side, dtype=F32, shape=(2 * side.count,), strides=(F32.size(1),)) for side in sides)
-    return compare(device, "drift", sides, sides[0].count, DRIFT.size, tolerance)
-
-
 def _result(a: Tensor, b: Tensor, drift: Drift, allowance: Allowance) -> TensorDiff:
     (changed, beyond, *_), (max_abs, rel_l2, cosine) = drift.counts, finish_drift(drift)
     bounds_values = allowance.max_rel_l2 is None or (allowance.rtol, allowance.atol) != (None, None)
@@ -93,7 +94,7 @@ def _result(a: Tensor, b: Tensor, drift: Drift, allowance: Allowance) -> TensorD
         changed=changed,
         beyond=beyond,
         max_abs=max_abs,
-        index=a.index(drift.place // _parts(a)) if changed else None,
+        index=a.index(drift.place // reals_in(a)) if changed else None,
         rel_l2=rel_l2,
         cosine=cosine,
         allowed=is_near and not (bounds_values and beyond),

@@ -1,0 +1,76 @@
+"""The drift of each pair of tensors, and of groups of quantised ones."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from tensorcheck.checkpoints.pair import Pair
+from tensorcheck.devices.base import Device
+from tensorcheck.devices.runtime.layout import Layout
+from tensorcheck.devices.workspace import Tolerance
+from tensorcheck.dtypes import C64, F32
+from tensorcheck.execution import plan
+from tensorcheck.execution.compare import compare
+from tensorcheck.execution.plan import Tile
+from tensorcheck.execution.run import Reader
+from tensorcheck.formulas.drift import NO_DRIFT, Drift, finish_drift, merge_drifts
+from tensorcheck.records.comparisons import Loss, TensorDiff
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.storage.arrays import Array
+
+DRIFT = Layout(NO_DRIFT)
+LAYER = re.compile(r"(.*?(?:\A|\.)\d+)\.(.*)", re.DOTALL)  # and the rest of the name
+
+
+def drifts_of(
+    pairs: Sequence[Pair], tolerance: Callable[[Tensor, Tensor], Tolerance], reader: Reader
+) -> dict[str, Drift]:
+    """Gives them by the names in A."""
+
+    def work(device: Device, tile: Tile, *sides: Array) -> Drift:
+        return drift_of(device, tile, sides, tolerance(*tile.tensors))
+
+    drifts = {x.name: NO_DRIFT for x, _ in pairs}
+    for tile, drift in reader.map(work, (tile for pair in pairs for tile in plan.flat(*reader.in_row_order(*pair)))):
+        drifts[tile.name] = merge_drifts(drifts[tile.name], drift)
+    return drifts
+
+
+def drift_of(device: Device, tile: Tile, sides: Sequence[Array], tolerance: Tolerance) -> Drift:
+    if sides[0].dtype is C64:
+        sides = [replace(side, dtype=F32, shape=(2 * side.count,), strides=(F32.size(1),)) for side in sides]
+    (drift,) = DRIFT.unpack(compare(device, "drift", sides, sides[0].count, DRIFT.size, tolerance))
+    return drift._replace(place=tile.first * reals_in(tile.tensors[0]) + drift.place)
+
+
+def reals_in(tensor: Tensor) -> int:
+    """A complex value is compared as two real ones."""
+    return 2 if tensor.dtype is C64 else 1
+
+
+def total(drifts: Iterable[Drift]) -> Drift:
+    return reduce(merge_drifts, drifts, NO_DRIFT)
+
+
+def losses(pairs: Iterable[TensorDiff], drifts: Mapping[str, Drift], key: Callable[[str], str]) -> tuple[Loss, ...]:
+    groups = defaultdict(list)
+    for pair in pairs:
+        if pair.is_quantised and pair.a.count:
+            groups[key(pair.a.name)].append(pair)
+    found = []
+    for name, members in groups.items():
+        bits = sum(pair.b.bits * pair.b.count for pair in members) / sum(pair.b.count for pair in members)
+        found.append(Loss(name, len(members), finish_drift(total(drifts[pair.a.name] for pair in members))[1], bits))
+    return tuple(sorted(found, key=lambda loss: (loss.rel_l2 != loss.rel_l2, loss.rel_l2), reverse=True))
+
+
+def layer_of(name: str) -> str:
+    """What is in no layer, as an embedding is, stands for itself."""
+    return found[1] if (found := LAYER.fullmatch(name)) else name.removesuffix(".weight")
+
+
+def kind_of(name: str) -> str:
+    rest = found[2] if (found := LAYER.fullmatch(name)) else name
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", re.sub(r"(\.weight)?(\[\d+\])?\Z", "", rest))
