@@ -9,7 +9,18 @@ import sys
 from pathlib import Path
 
 CPU_PARTS, GPU_PARTS = (
-    ["scan", "commands", "compare", "numpy_files", "other_formats", "operators", "batch", "cluster", "limits"],
+    [
+        "scan",
+        "commands",
+        "compare",
+        "numpy_files",
+        "other_formats",
+        "quantised",
+        "operators",
+        "batch",
+        "cluster",
+        "limits",
+    ],
     ["bandwidth_gpu", "scan_gpu", "compare_gpu", "operators_gpu"],
 )
 

@@ -13,7 +13,7 @@ from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import SKIPPED, Selection, path_matcher
 from tensorcheck.checkpoints.survey import read_config
 from tensorcheck.devices.runtime.threads import in_order
-from tensorcheck.encodings.folding import Folding, matrix_of, may_be_codes
+from tensorcheck.encodings.folding import Folding, matrix_of, may_be_a_part
 from tensorcheck.errors import OtherFormatError, ReadError
 from tensorcheck.formats.base import Format, Header
 from tensorcheck.formats.registry import GGUF, read_header
@@ -172,7 +172,7 @@ def _checkpoint(group: FileGroup, files: Iterable[Opened], selection: Selection)
     checkpoint.findings += (finding for check in each_loading for finding in check(shards))
     checkpoint.tensors = {tensor.name: tensor for tensors in held.values() for tensor in tensors}
     checkpoint.findings += _lost_splits(checkpoint)
-    if any(map(may_be_codes, checkpoint.tensors.values())):
+    if any(map(may_be_a_part, checkpoint.tensors.values())):
         _fold(checkpoint, group, selection)
     return checkpoint
 

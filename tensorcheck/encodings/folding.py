@@ -59,3 +59,8 @@ def may_be_codes(tensor: Tensor) -> bool:
     if len(shape) < 2 or dtype is BOOL:
         return False
     return dtype.bits <= 8 or (dtype.is_integer and dtype.bits <= 32) or (len(shape) == 2 and shape[1] == 1)
+
+
+def may_be_a_part(tensor: Tensor) -> bool:
+    """A checkpoint without such a tensor is spared the schemes."""
+    return may_be_codes(tensor) or tensor.name.endswith(("weight_scale", ".scales"))

@@ -8,13 +8,16 @@ from types import SimpleNamespace
 import pytest
 
 import tensorcheck
+from tensorcheck.checkpoints.pair import load_side
 from tensorcheck.devices.cuda import compiler, loader
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.workspace import Pairing, Variant
 from tensorcheck.dtypes import BF16, BOOL, DTYPES, F8_E4M3, F16, F32, F64, I8, U64
+from tensorcheck.encodings.ggml import TYPES
 from tensorcheck.formulas import finiteness, kl, pnorm
 from tensorcheck.interop import driver
 from tensorcheck.interop.library import BY_NUMPY_NAME
+from tests.encodings.test_schemes import FIXTURES
 from tests.files import save, save_sparse, weights
 
 HOPPER, TURING = (9, 0), (7, 5)
@@ -136,3 +139,17 @@ def test_gpu_memory_stays_bounded(path):
         assert tensorcheck.scan(save_sparse(path, "F32", 1 << 30), device="cuda").passed
         driver.call("cuMemPoolGetAttribute", gpu.pool, reserved_high, ctypes.byref(peak))
     assert 0 < peak.value <= 512 << 20
+
+
+@pytest.mark.parametrize("number", [12, 16, 23, 39])
+def test_decoders_of_blocks(build, number):
+    build("decode:kernel", TYPES[number].decoder)
+
+
+@pytest.mark.parametrize(
+    "case", ["gptq-3bit-g32-sym", "gptq-4bit-g32-actorder", "awq-4bit-g32", "bnb-nf4-b64", "ct-nvfp4"]
+)
+def test_decoders_of_siblings(build, case):
+    (weight,) = load_side(str(FIXTURES / case)).folding.weights.values()
+    for form in {weight.encoding.decoder, weight.as_stored().encoding.decoder}:
+        build("decode:kernel", form)

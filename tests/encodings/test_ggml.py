@@ -1,13 +1,20 @@
 """Each block type of GGUF, with the gguf package as the oracle."""
 
+import os
+import platform
+
 import gguf
 import numpy as np
 import pytest
 
+import tensorcheck
 from tensorcheck.checkpoints.pair import load_side
 from tensorcheck.encodings.ggml import TYPES
+from tensorcheck.execution import measure
 from tensorcheck.execution.values import Values
+from tests.files import run_json, run_process, run_without, save
 from tests.gguf_files import random_blocks, write_gguf
+from tests.oracle import assert_statistics
 
 NAMES = [blocks.name for blocks in TYPES.values()]
 
@@ -29,3 +36,32 @@ def test_random_bytes_decode_to_the_same_values(tmp_path, name):
         for first, count in (0, x.size), (1, 1), (31, 2), (300, 1000), (x.size - 3, 3):
             ours = np.frombuffer(values.copy(tensor, first, count), np.float32)
             np.testing.assert_array_equal(ours, x.ravel()[first : first + count])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_statistics_and_diff_on_each_device(tmp_path, path, monkeypatch, device, name):
+    monkeypatch.setattr(measure, "CODE_BYTES", 50_000)
+    blocks, x = random_blocks(name, (301, 768))
+    model = write_gguf(tmp_path / "m.gguf", {"token_embd.weight": blocks})
+    (found,) = tensorcheck.scan(model, device=device).files[0].tensors
+    assert found.dtype == name
+    assert_statistics(found, x)
+    assert (
+        run_json("diff", save(path, {"token_embd.weight": x}), model, "--device", device)["tensors"][0]["changed"] == 0
+    )
+
+
+def test_a_warm_scan_does_not_import_the_package(tmp_path):
+    model = write_gguf(tmp_path / "m.gguf", {"w": random_blocks("IQ2_XS", (4, 256))[0]})
+    assert tensorcheck.scan(model).passed
+    assert run_without("gguf", "scan", model).returncode == 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it is about x86's instructions")
+@pytest.mark.parametrize(("name", "features"), [("haswell", "+avx2,+f16c,+fma"), ("x86-64", "")])
+def test_older_processors(tmp_path, path, name, features):
+    made = {kind: random_blocks(kind, (4, 512)) for kind in ("Q4_K", "IQ4_XS", "NVFP4")}
+    model = write_gguf(tmp_path / "m.gguf", {kind: blocks for kind, (blocks, _) in made.items()})
+    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    done = run_process("diff", save(path, {kind: x for kind, (_, x) in made.items()}), model, env=environment)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,67 @@
+"""Quantised models as whole processes, with every value decoded and the files in the page cache."""
+
+import shutil
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from harness import HERE, TENSORCHECK, Run, Table, dd, race, run, scan
+
+from tensorcheck.devices.runtime.cores import usable_cores
+
+TARGETS = dict.fromkeys(("Q4_K", "Q6_K", "Q4_0", "GPTQ", "AWQ", "NF4", "NVFP4"), 3.5) | {"Q8_0": 2.5, "FP8": 2.5}
+LAYERS = 10  # of 4 GB in BF16
+PACKAGE_SCRIPT = """
+import sys, gguf, numpy as np
+tensors = gguf.GGUFReader(sys.argv[1]).tensors
+sys.exit(not all([np.isfinite(gguf.quants.dequantize(t.data, t.tensor_type)).all() for t in tensors]))
+"""
+
+
+def write(kind: str, parent: str, layers: int = 0) -> Path:
+    (folder := Path(parent, kind)).mkdir()
+    run([sys.executable, HERE / "quantised_models.py", kind, folder, str(layers)])
+    return next(folder.glob("model.*"))
+
+
+def beside_others(table: Table, path: Path, ours: Run) -> None:
+    peers = {"the gguf package": [sys.executable, "-c", PACKAGE_SCRIPT, path]}
+    if llama := shutil.which("llama-tokenize"):
+        llama = Path(llama).with_name("llama-completion")
+        peers["llama.cpp's `--check-tensors`, which looks only at scales"] = [llama, "-m", path, "--check-tensors"]
+    for name, command in peers.items():
+        peer = run(command)
+        table.add(
+            f"The same, against {name}",
+            f"{peer.seconds:.1f} s, {peer.peak_mb:,.0f} MB",
+            peer.seconds / ours.seconds,
+            "x as fast",
+        )
+
+
+def main(kinds: list[str]) -> None:
+    table = Table(f"Quantised weights on {usable_cores()} cores")
+    for kind in kinds:
+        with tempfile.TemporaryDirectory() as scratch:
+            path = write(kind, scratch)
+            ours, read = race(partial(scan, path), partial(dd, path), rounds=5)
+            measured = f"{path.stat().st_size / 1e9:.2f} GB in {ours.seconds:.2f} s; dd {read.seconds:.2f} s"
+            table.add(f"`scan` of {kind}", measured, ours.seconds / read.seconds, "x dd", TARGETS[kind])
+            table.add("Its peak memory", "warm", ours.peak_mb, "MB", 200)
+            if kind == "Q4_K":
+                beside_others(table, path, ours)
+    with tempfile.TemporaryDirectory() as scratch:
+        original = write("BF16", scratch, LAYERS)
+        for kind in "Q4_K", "GPTQ", "NF4":
+            path = write(kind, scratch, LAYERS)
+            diff = partial(run, [*TENSORCHECK, "diff", "-q", "--max-rel-l2", "1000", original, path])
+            ours, read = race(diff, partial(dd, original, path), rounds=3)
+            measured = f"{ours.seconds:.2f} s; dd {read.seconds:.2f} s"
+            table.add(f"`diff` of 4 GB of BF16 and its {kind}", measured, ours.seconds / read.seconds, "x dd", 3)
+            table.add("Its peak memory", "warm", ours.peak_mb, "MB", 200)
+    table.exit()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(TARGETS))
