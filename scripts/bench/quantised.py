@@ -27,9 +27,9 @@ def write(kind: str, parent: str, layers: int = 0) -> Path:
 
 def beside_others(table: Table, path: Path, ours: Run) -> None:
     peers = {"the gguf package": [sys.executable, "-c", PACKAGE_SCRIPT, path]}
-    if llama := shutil.which("llama-tokenize"):
-        llama = Path(llama).with_name("llama-completion")
-        peers["llama.cpp's `--check-tensors`, which looks only at scales"] = [llama, "-m", path, "--check-tensors"]
+    if llama := shutil.which("llama-batched-bench"):  # the only one of its programs that needs no tokenizer
+        options = "--check-tensors", "--no-repack", "--log-disable", "-c", "64", "-npp", "999", "-ntg", "1", "-npl", "1"
+        peers["llama.cpp's `--check-tensors`, which looks only at scales"] = [llama, "-m", path, *options]
     for name, command in peers.items():
         peer = run(command)
         table.add(

@@ -1,6 +1,7 @@
 """The block types of GGUF. Each block carries its own scales."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from tensorcheck.dtypes import U8
 from tensorcheck.encodings.quantised import UNIT, Decoder, Quantised, Span
@@ -23,17 +24,19 @@ class Blocks(Quantised):
     def spans(self, tensor: Tensor, positions: range) -> list[Span]:
         start = positions.start - positions.start % max(UNIT, self.block_values)
         stop = positions.stop + -positions.stop % self.block_values
-        return [Span(self._bytes_of(tensor), range(tensor.bytes_for(start), tensor.bytes_for(stop)))]
+        return [Span(_bytes_of(tensor), range(tensor.bytes_for(start), tensor.bytes_for(stop)))]
 
-    def _bytes_of(self, tensor: Tensor) -> Tensor:
-        def in_bytes(extent: Extent) -> Extent:
-            """A box holds whole rows."""
-            strides, box = extent.strides, extent.box
-            return extent._replace(strides=strides and (*strides[:-1], 1), box=box and (*box[:-1], range(row)))
 
-        row = tensor.bytes_for(tensor.shape[-1])
-        extents = tuple(map(in_bytes, tensor.extents))
-        return replace(tensor, dtype=U8, shape=(*tensor.shape[:-1], row), extents=extents, encoding=None)
+@lru_cache(16)
+def _bytes_of(tensor: Tensor) -> Tensor:
+    def in_bytes(extent: Extent) -> Extent:
+        """A box holds whole rows."""
+        strides, box = extent.strides, extent.box
+        return extent._replace(strides=strides and (*strides[:-1], 1), box=box and (*box[:-1], range(row)))
+
+    row = tensor.bytes_for(tensor.shape[-1])
+    extents = tuple(map(in_bytes, tensor.extents))
+    return replace(tensor, dtype=U8, shape=(*tensor.shape[:-1], row), extents=extents, encoding=None)
 
 
 TYPES = {  # by their numbers in a file

@@ -124,9 +124,6 @@ class Matrix(Quantised):
         parts = {role: part.transposed() for role, part in self.parts.items()}
         return replace(self, rows=self.columns, columns=self.rows, parts=parts, is_transposed=not self.is_transposed)
 
-    def with_codes(self, codes: Tensor) -> "Matrix":
-        return replace(self, parts=self.parts | {"codes": replace(self.parts["codes"], tensor=codes)})
-
     def tile_values(self, most_bytes: int) -> int:
         values, step = super().tile_values(most_bytes), ALIGNED * (self.columns if self.parts["codes"].is_down else 1)
         return max(values // step, 1) * step

@@ -23,7 +23,7 @@ from tensorcheck.rules import roles
 from tensorcheck.storage.arrays import Array, Memory
 
 MAX_ROWS = 1 << 21  # in a tensor whose row norms are kept
-CODE_BYTES = 2 << 20  # in a tile of a quantised tensor
+CODE_BYTES = 4 << 20  # in a tile of a quantised tensor
 
 WantsRows = Callable[[Tensor], bool]
 Results = Iterator[tuple[Tile, Partial]]

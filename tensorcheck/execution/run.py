@@ -110,7 +110,8 @@ class Reader:
     def aside(self, tensor: Tensor) -> "Reader":
         """Gives a reader for reading one tensor again. That is rare, so a CPU does it whatever the device."""
         is_large = tensor.size > plan.TILE_BYTES
-        cluster = self.cluster if is_large and tensor.is_dense else None  # workers cannot see a temporary copy
+        is_direct = tensor.is_dense and not (tensor.encoding and tensor.encoding.siblings)
+        cluster = self.cluster if is_large and is_direct else None  # workers cannot see a temporary copy
         return Reader(Cpu(), self.threads if is_large else 0, Meter(total=tensor.size), cluster)
 
     def verify(self, tensors: Iterable[Tensor]) -> list[Finding]:

@@ -14,7 +14,7 @@ from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.runtime.buffers import blank, thread_buffer, view
 from tensorcheck.devices.workspace import Box, Coded, Workspace
 from tensorcheck.dtypes import F16, F32
-from tensorcheck.encodings.matrix import Matrix
+from tensorcheck.encodings.matrix import Matrix, Part
 from tensorcheck.encodings.quantised import SLACK_BYTES, Quantised
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.plan import Tile, loaded
@@ -28,6 +28,7 @@ from tensorcheck.storage.prefetch import Prefetched
 MAX_OPEN_FILES = 8
 LINE_BYTES, MIN_CODED_BYTES = 64, 16 << 20
 REGROUP_BYTES = 8 << 20  # a smaller tensor is gone over only a few times, however it lies
+REGROUP_PART_BYTES = 32 << 10  # the same for the parts of a quantised weight, whose tiles hold few bytes
 
 Pieces = defaultdict[Member, list[CrcPiece]]
 
@@ -120,13 +121,16 @@ class Values:
 
     def regrouped(self, tensor: Tensor) -> Tensor:
         """Gives the tensor, or a temporary copy if each range of its rows would be spread over all of its bytes."""
-        if not is_scattered(tensor):
-            return tensor
         from tensorcheck.storage.extents import regroup
 
+        def in_order(part: Part) -> Part:
+            is_slow = is_scattered(part.tensor, REGROUP_PART_BYTES)
+            return replace(part, tensor=regroup(self.fill, part.tensor)) if is_slow else part
+
         if isinstance(matrix := tensor.encoding, Matrix):
-            return replace(tensor, encoding=matrix.with_codes(self.regrouped(matrix.parts["codes"].tensor)))
-        return regroup(self.fill, tensor)
+            parts = {role: in_order(part) for role, part in matrix.parts.items()}
+            return replace(tensor, encoding=replace(matrix, parts=parts))
+        return regroup(self.fill, tensor) if is_scattered(tensor) else tensor
 
     def fill(self, source: Source, buffer: memoryview, offset: int) -> None:
         try:
@@ -188,11 +192,11 @@ def start_of(tensor: Tensor) -> int:
     return offset if strides is None else 0
 
 
-def is_scattered(tensor: Tensor) -> bool:
+def is_scattered(tensor: Tensor, least_bytes: int = REGROUP_BYTES) -> bool:
     """Whether it is a large tensor of a file, whose rows lie closer together than the values in one of them."""
     if isinstance(tensor.encoding, Matrix):
-        return is_scattered(tensor.encoding.parts["codes"].tensor)
-    if len(tensor.extents) > 1 or not tensor.extents[0].strides or tensor.path is None or tensor.size <= REGROUP_BYTES:
+        return any(is_scattered(part.tensor, REGROUP_PART_BYTES) for part in tensor.encoding.parts.values())
+    if len(tensor.extents) > 1 or not tensor.extents[0].strides or tensor.path is None or tensor.size <= least_bytes:
         return False
     strides = [stride for length, stride in zip(tensor.shape, tensor.extents[0].strides, strict=True) if length > 1]
     return any(stride > strides[0] for stride in strides)

@@ -13,6 +13,7 @@ from tensorcheck.storage.spool import TemporaryFile
 
 MAX_READ, MAX_WASTE = 1 << 20, 16 << 10  # bytes in one read, and those of them that are cheaper than another read
 SLAB_BYTES = 16 << 20
+LINE_BYTES, CONFLICT_BYTES = 64, 1024
 
 Box = tuple[range, ...]
 Fill = Callable[[Source, memoryview, int], None]  # a buffer, from an offset
@@ -24,7 +25,8 @@ def gather(fill: Fill, tensor: Tensor, first: int, out: memoryview) -> None:
     rest = np.frombuffer(out, word)
     for box in _boxes(shape, first, first + len(rest)):
         count = math.prod(map(len, box))
-        for extent in tensor.extents:
+        top, bottom = box[0].start, box[0].stop
+        for extent in (e for e in tensor.extents if not e.box or (e.box[0].start < bottom and top < e.box[0].stop)):
             _copy_overlap(fill, extent, shape, box, rest[:count].reshape([len(axis) for axis in box]))
         rest = rest[count:]
 
@@ -45,7 +47,7 @@ def regroup(fill: Fill, tensor: Tensor) -> Tensor:
             box = tuple(part[axes.index(axis)] for axis in range(len(shape)))
             slab = np.empty([len(axis) for axis in box], word)
             _copy_overlap(fill, extent, shape, box, slab)
-            extents.append(Extent(file, file.append(slab.data), None, box))
+            extents.append(Extent(file, file.append(slab.data), None, box if slab.size < count else None))
     return replace(tensor, extents=tuple(extents))
 
 
@@ -84,8 +86,17 @@ def _copy(fill: Fill, source: Source, offset: int, strides: Sequence[int], out: 
         fill(source, out.reshape(-1).view(np.uint8).data, offset)
     elif span <= min(MAX_READ, out.nbytes + MAX_WASTE * out.shape[axis]):
         fill(source, data := memoryview(bytearray(span)), offset)
-        out[...] = np.ndarray(out.shape, out.dtype, data, strides=strides)
+        _assign(out, np.ndarray(out.shape, out.dtype, data, strides=strides))
     else:
         low, high = np.split(out, [out.shape[axis] // 2], axis)
         _copy(fill, source, offset, strides, low)
         _copy(fill, source, offset + low.shape[axis] * strides[axis], strides, high)
+
+
+def _assign(out: NDArray[Any], view: NDArray[Any]) -> None:
+    """Values that lie a power of two apart fall into one set of the cache, so they first go to rows that do not."""
+    if view.ndim == 2 and view.strides[0] == view.itemsize and view.strides[1] % CONFLICT_BYTES == 0:
+        padded = np.empty((view.shape[1], view.shape[0] + LINE_BYTES // view.itemsize), view.dtype)[:, : view.shape[0]]
+        padded[...] = view.T
+        view = padded.T
+    out[...] = view
