@@ -26,18 +26,14 @@ def write(kind: str, parent: str, layers: int = 0) -> Path:
 
 
 def beside_others(table: Table, path: Path, ours: Run) -> None:
-    peers = {"the gguf package": [sys.executable, "-c", PACKAGE_SCRIPT, path]}
-    if llama := shutil.which("llama-batched-bench"):  # the only one of its programs that needs no tokenizer
-        options = "--check-tensors", "--no-repack", "--log-disable", "-c", "64", "-npp", "999", "-ntg", "1", "-npl", "1"
-        peers["llama.cpp's `--check-tensors`, which looks only at scales"] = [llama, "-m", path, *options]
-    for name, command in peers.items():
-        peer = run(command)
-        table.add(
-            f"The same, against {name}",
-            f"{peer.seconds:.1f} s, {peer.peak_mb:,.0f} MB",
-            peer.seconds / ours.seconds,
-            "x as fast",
-        )
+    peer = run([sys.executable, "-c", PACKAGE_SCRIPT, path])
+    measured = f"{peer.seconds:.1f} s, {peer.peak_mb:,.0f} MB"
+    table.add("The same, against the gguf package", measured, peer.seconds / ours.seconds, "x as fast")
+    if llama := shutil.which("llama-batched-bench"):  # which needs no tokenizer, and skips a prompt this long
+        load = [llama, "-m", path, "--no-repack", "--log-disable", "-b", "1", "-c", "64", "-npp", "99999"]
+        checked, plain = race(partial(run, [*load, "--check-tensors"]), partial(run, load), rounds=1)
+        measured = f"{checked.seconds:.1f} s with it, and {plain.seconds:.1f} s without"
+        table.add("What `--check-tensors` adds to llama.cpp's start", measured, checked.seconds - plain.seconds, "s")
 
 
 def main(kinds: list[str]) -> None:
