@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.discover import discover_weights
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.load import Checkpoint, load, unless_read
+from tensorcheck.checkpoints.load import load, unless_read
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.records import NotChecked

@@ -77,6 +77,8 @@ class _Converted:
         kinds = ["gate", "up"] if kind == "gate_up_proj" and number is None else [EXPERT_KINDS.get(kind, "")]
         names = [f"blk.{layer}.ffn_{one}_exps.weight" for one in kinds]
         stacks = [self.tensors[name] for name in names if name in self.tensors]
+        if self.architecture == "gpt-oss":  # whose experts are transposed and interleaved too
+            return None
         if len(stacks) < len(names) or len(stacks[0].shape) != 3 or not stacks[0].count:
             return None
         if number is not None:

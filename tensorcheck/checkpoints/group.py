@@ -3,27 +3,39 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain, islice
+from typing import Any
 
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.ranks import PIECES, is_rank_name
 from tensorcheck.checkpoints.names.shards import Split, is_index_name, split_of, stem_of
 from tensorcheck.errors import ReadError
+from tensorcheck.formats.documents import odd_encoding
 from tensorcheck.formats.index import parse_index
 from tensorcheck.formats.limits import MAX_INDEX_BYTES, beyond
 from tensorcheck.formats.registry import format_named
 from tensorcheck.records import Finding, Index, NotChecked
-from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_SHARD, STALE_INDEX, STRAY_SHARDS
+from tensorcheck.rules.shards import (
+    INDEX_MISMATCH,
+    MISSING_INDEX,
+    MISSING_SHARD,
+    SHADOWED_WEIGHTS,
+    STALE_INDEX,
+    STRAY_SHARDS,
+)
 from tensorcheck.storage.base import Storage
 from tensorcheck.words import counted, listed
 
 Spelling = Callable[[str], str]
 
 _DISTRIBUTED = re.compile("|".join(names.pattern for names in (PIECES, saves.METADATA, saves.RANK_DATA)))
-MAX_SPLITS = 1000
+MAX_SPLITS, MAX_TRIED = 1000, 32  # files that are looked for beside one that was named
+ONLY_NUMBERED = (
+    "Only the numbering calls for them. If this is meant to be a whole model, check that it has all its layers."
+)
 NO_METADATA = "The save has no .metadata, which is written last and without which it cannot be loaded"
 
 
@@ -79,7 +91,8 @@ def gather(
     `taken` holds the files that belong to an earlier checkpoint, and gains those of shards and indexes.
     """
     indexes = [os.path.join(folder, name) for name in names if is_index_name(os.path.basename(name))]
-    stems = {stem_of(os.path.basename(index)) for index in indexes}
+    firsts = (name for name in map(os.path.basename, names) if "1-of-" in name and split_of(name))
+    stems = {stem_of(name) for name in chain(map(os.path.basename, indexes), firsts)}
     related = [os.path.join(folder, name) for name in names if _is_related(os.path.basename(name), stems)]
     grouping = _Grouping(storage, related, set() if folder else set(names), taken, spell)
     for index in indexes:
@@ -178,7 +191,8 @@ class _Grouping:
             present |= {path for path in unnamed if self.storage.exists(path)}
             present |= {path for group in family if group not in others for path in group.files.values()}
             absent = sorted((wanted | unnamed) - present)
-            self.add(index, present, _missing(index, len(absent), absent, len(present)), read)
+            findings = _missing(index, len(absent), absent, len(present), is_needed=not wanted <= present)
+            self.add(index, present, findings + _shadows(index, family, present), read)
         for group in family:
             if group.split and self.taken.isdisjoint(group.files.values()):
                 problem = f"{counted(len(group.files), 'shard')} of another split than that of {name}"
@@ -191,15 +205,37 @@ class _Grouping:
             self.named.discard(group.files[1])
         files, (count, lacking) = list(group.files.values()), group.lacks()
         if not self.taken.isdisjoint(files) or not count:
-            self.add(group.path if len(files) > 1 else files[0], files, [])
+            path = group.path if len(files) > 1 else files[0]
+            self.add(path, files, self.without_an_index(group, path) if group.split else [])
         elif (
             group.split and self.named.issuperset(files) and (len(files) == 1 or all(map(self.storage.exists, lacking)))
         ):
             path = group.path if len(files) > 1 else files[0]
             reason = f"the other shards: this is {len(files):,} of {len(files) + count:,}"
-            self.add(path, files, [], gap=NotChecked(path=path, reason=reason, blocking=False))
+            absent = [other for other in islice(group.lacks()[1], MAX_TRIED) if not self.storage.exists(other)]
+            findings = _missing(path, len(absent), absent, group.split.shards - len(absent), is_needed=False)
+            self.add(
+                path,
+                files,
+                findings if count <= MAX_TRIED else [],
+                gap=NotChecked(path=path, reason=reason, blocking=False),
+            )
         else:
             self.add(group.path, files, _missing(group.path, count, group.lacks()[1], len(files)))
+
+    def without_an_index(self, group: _Shards, path: str) -> list[Finding]:
+        """Judges a whole set of shards. Their index may be there, and not have been named."""
+        folder, stem = group.family
+        name, suffix = os.path.splitext(stem)[0], os.path.splitext(group.path)[1].lower()
+        variant = stem.removeprefix(name)
+        indexes = f"{stem}{suffix}.index.json", f"{name}{suffix}.index{variant}.json"
+        findings = _shadows(path, self.families[group.family], group.files.values())
+        is_loaded = saves.USUAL_STEM.fullmatch(name) and suffix in (".safetensors", ".bin")
+        if is_loaded and not any(self.storage.exists(os.path.join(folder, index)) for index in indexes):
+            is_needed = not findings and self.storage.exists(os.path.join(folder, saves.CONFIG))
+            problem = f"There is no {indexes[-1]} for {counted(len(group.files), 'shard')}"
+            findings.append(MISSING_INDEX.finding(problem, path, severity=None if is_needed else "note"))
+        return findings
 
     def take_distributed(self, home: tuple[str, bool], files: list[str]) -> None:
         folder, is_safetensors = home
@@ -236,19 +272,28 @@ def _read_index(storage: Storage, path: str, spell: Spelling) -> Index:
     with storage.open(path) as file:
         if file.size > MAX_INDEX_BYTES:
             raise beyond(MAX_INDEX_BYTES, "bytes in an index")
-        homes, total_size = parse_index(file.read(0, file.size))
+        homes, total_size = parse_index(data := file.read(0, file.size))
     for name in (names := sorted(set(homes.values()))):
         if os.path.basename(name) in ("", os.curdir) or not name.isprintable():
             raise ValueError(f"names {name!r}, which is not the name of a file")
         if os.path.isabs(name) or os.pardir in name.split(os.sep):
             raise ValueError(f"names {name!r}, which leads out of its folder")
     paths = {name: spell(os.path.join(os.path.dirname(path), os.path.normpath(name))) for name in names}
-    return Index(path, {tensor: paths[name] for tensor, name in homes.items()}, total_size)
+    return Index(path, {tensor: paths[name] for tensor, name in homes.items()}, total_size, odd_encoding(data))
 
 
-def _missing(path: str, count: int, absent: Iterable[str], present: int) -> list[Finding]:
+def _missing(path: str, count: int, absent: Iterable[str], present: int, is_needed: bool = True) -> list[Finding]:
     problem = f"{count:,} of {counted(count + present, 'shard')} {'is' if count == 1 else 'are'} missing"
-    return [MISSING_SHARD.finding(f"{problem}: {_names(list(islice(absent, 3)), count)}", path)] if count else []
+    problem += f": {_names(list(islice(absent, 3)), count)}"
+    options: dict[str, Any] = {} if is_needed else {"severity": "note", "advice": ONLY_NUMBERED}
+    return [MISSING_SHARD.finding(problem, path, **options)] if count else []
+
+
+def _shadows(path: str, family: Iterable[_Shards], shards: Collection[str]) -> list[Finding]:
+    suffixes = {os.path.splitext(shard)[1] for shard in shards if split_of(os.path.basename(shard))} - {".gguf"}
+    singles = (group.path for group in family if not group.split and group.path not in shards)
+    names = (os.path.basename(single) for single in singles if os.path.splitext(single)[1] in suffixes)
+    return [SHADOWED_WEIGHTS.finding(f"{name} lies beside these shards, and hides them", path) for name in names]
 
 
 def _names(paths: list[str], count: int | None = None) -> str:

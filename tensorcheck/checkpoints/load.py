@@ -1,128 +1,30 @@
 """From a checkpoint's files to its tensors. Every command loads checkpoints this way, before it reads any value."""
 
 import os
-from collections import Counter
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
 from itertools import islice, tee
-from typing import Any, NamedTuple, cast
 
+from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
 from tensorcheck.checkpoints.group import FileGroup, Role
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import SKIPPED, Selection, path_matcher
-from tensorcheck.checkpoints.survey import read_config
 from tensorcheck.devices.runtime.threads import in_order
-from tensorcheck.encodings.folding import Folding, matrix_of, may_be_a_part
+from tensorcheck.encodings.folding import may_be_a_part
 from tensorcheck.errors import OtherFormatError, ReadError
 from tensorcheck.formats.base import Format, Header
 from tensorcheck.formats.registry import GGUF, read_header
 from tensorcheck.records import Finding, Flaw, NotChecked
-from tensorcheck.records.tensors import Member, Tensor
-from tensorcheck.rules import roles
+from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.catalog import finding_for
 from tensorcheck.rules.shards import MISSING_SHARD
 from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, UNSAFE_PICKLE
 from tensorcheck.rules.subjects import Shards, each_loading
 from tensorcheck.storage.base import FileVersion, Storage
 from tensorcheck.storage.neighbours import Neighbours
-from tensorcheck.words import counted
 
 SPLIT_TENSORS = "split.tensors.count"
 Opened = tuple[FileVersion, Format, Header] | ReadError
-
-
-class CheckpointFile(NamedTuple):
-    """One file, with its tensors in the order of their data."""
-
-    path: str
-    version: FileVersion
-    format: Format
-    header: Header
-    selected: list[Tensor]
-    tensors: list[Tensor]  # those of them that can be read
-    weights: Sequence[Tensor] = ()  # that are quantised, and whose codes are among those
-
-    @property
-    def to_measure(self) -> list[Tensor]:
-        """A weight takes the place of its codes, since one pass measures both."""
-        if not self.weights:
-            return self.tensors
-        weights = {matrix_of(weight).stored["codes"].name: weight for weight in self.weights}
-        return [weights.get(tensor.name, tensor) for tensor in self.tensors]
-
-    @property
-    def measured(self) -> list[Tensor]:
-        codes = [matrix_of(weight).stored["codes"] for weight in self.weights]
-        return [*self.to_measure, *codes] if codes else self.tensors
-
-    @property
-    def sibling_versions(self) -> list[FileVersion]:
-        """The other files on which its weights depend."""
-        sources = (e.source for weight in self.weights for t in matrix_of(weight).siblings for e in t.extents)
-        files = dict.fromkeys(source.file if isinstance(source, Member) else source for source in sources)
-        return [cast(FileVersion, file) for file in files if file not in self.versions]
-
-    @property
-    def versions(self) -> list[FileVersion]:
-        """Itself, and the files that hold its tensors' values."""
-        return [self.version, *cast(list[FileVersion], self.header.companions)]
-
-
-@dataclass
-class Checkpoint:
-    """Tensors that are loaded together. Arrays in memory have no path, group or files."""
-
-    path: str | None
-    group: FileGroup | None = None
-    files: list[CheckpointFile] = field(default_factory=list)
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # selected or not
-    findings: list[Finding] = field(default_factory=list)
-    not_checked: list[NotChecked] = field(default_factory=list)
-    is_whole: bool = True  # whether every tensor that it has is known
-    folding: Folding = field(default_factory=Folding)
-
-    @property
-    def role(self) -> Role:
-        return self.group.role if self.group else Role.WEIGHTS
-
-    @property
-    def names_tensors(self) -> bool:
-        """Whether its tensors have names of their own, and not their files'."""
-        return all(file.header.names_tensors for file in self.files)
-
-    @property
-    def companions(self) -> list[FileVersion]:
-        """The files that are read only by way of its own."""
-        own = {file.path for file in self.files}
-        return [version for file in self.files for version in file.versions[1:] if version.path not in own]
-
-    @property
-    def is_sound(self) -> bool:
-        """Whether all that was asked for is there to be read."""
-        is_blocked = any(gap.blocking for gap in self.not_checked)
-        return not is_blocked and all(finding.severity != "error" for finding in self.findings)
-
-    def spare_state(self, others: Collection[Tensor]) -> set[str]:
-        """Names what is pickled among its weights and is none of them, unless the other model has that kind too."""
-        if not any(file.format.is_pickled for file in self.files):
-            return set()
-        kinds = [kind for kind in (roles.is_training_state, roles.is_copy_of_a_rank) if not any(map(kind, others))]
-        spare = {name for name, tensor in self.tensors.items() if any(kind(tensor) for kind in kinds)}
-        return spare | {name for name, t in self.tensors.items() if t.is_constant} - {t.name for t in others}
-
-    def config(self) -> Mapping[str, Any]:
-        """Reads the config.json beside it, unless this is an adapter or some other companion of the model."""
-        if not self.group or not self.is_whole:
-            return {}
-        folder, stem = self.group.place
-        path = os.path.join(folder, saves.CONFIG)
-        if not saves.DESCRIBED_BY_CONFIG.fullmatch(stem) or not self.group.storage.exists(path):
-            return {}
-        if isinstance(config := read_config(self.group.storage, path), NotChecked):
-            self.not_checked.append(config)
-            return {}
-        return config
 
 
 def load(groups: Iterable[FileGroup], selection: Selection, requests: int = 0) -> Iterator[Checkpoint]:
@@ -173,7 +75,9 @@ def _checkpoint(group: FileGroup, files: Iterable[Opened], selection: Selection)
     checkpoint.tensors = {tensor.name: tensor for tensors in held.values() for tensor in tensors}
     checkpoint.findings += _lost_splits(checkpoint)
     if any(map(may_be_a_part, checkpoint.tensors.values())):
-        _fold(checkpoint, group, selection)
+        from tensorcheck.checkpoints import quantisation
+
+        quantisation.fold(checkpoint, group, selection)
     return checkpoint
 
 
@@ -183,38 +87,6 @@ def _lost_splits(checkpoint: Checkpoint) -> Iterator[Finding]:
     if checkpoint.is_whole and (wrong := counts - {str(len(checkpoint.tensors))}):
         problem = f"It is split, with {wrong.pop()} tensors in all, and {len(checkpoint.tensors):,} are here"
         yield MISSING_SHARD.finding(problem, checkpoint.path)
-
-
-def _fold(checkpoint: Checkpoint, group: FileGroup, selection: Selection) -> None:
-    """Gives each file its quantised weights, which a selection takes by their own names or by those of their codes."""
-    from tensorcheck.checkpoints import quantisation
-
-    tensors = checkpoint.tensors
-    try:
-        checkpoint.folding = folding = quantisation.fold(group, tensors, checkpoint.is_whole)
-    except ReadError as error:
-        checkpoint.not_checked.append(NotChecked(path=group.path, reason=str(error), blocking=True))
-        return
-    checkpoint.findings += (
-        finding_for(flaw, (flaw.tensor and tensors[flaw.tensor].path) or group.path) for flaw in folding.flaws
-    )
-    for cause, count in Counter(filter(None, folding.undecoded.values())).items():
-        reason = f"{counted(count, 'quantised weight')} not decoded, and taken as stored: {cause}"
-        checkpoint.not_checked.append(NotChecked(path=group.path, reason=reason, blocking=False))
-    disguised = {
-        name for name in folding.undecoded if not tensors[name].dtype.is_integer and tensors[name].dtype.bits > 8
-    }
-    for i, file in enumerate(checkpoint.files if folding.weights or disguised else ()):
-        chosen = {tensor.name for tensor in file.selected}
-        weights = {t.name: folding.weights[t.name] for t in file.header.tensors if t.name in folding.weights}
-        chosen |= {codes for codes, weight in weights.items() if selection.takes_too(weight.name, codes)}
-        selected = [tensor for tensor in file.header.tensors if tensor.name in chosen]
-        whole = [weight for codes, weight in weights.items() if codes in chosen and weight.is_readable]
-        unread = disguised | {
-            c for c, w in weights.items() if not w.is_readable and folding.uses[c].dtype is not tensors[c].dtype
-        }
-        readable = [tensor for tensor in selected if tensor.is_readable and tensor.name not in unread]
-        checkpoint.files[i] = file._replace(selected=selected, tensors=readable, weights=whole)
 
 
 def _outside_skipped_files(
@@ -265,7 +137,8 @@ def _matters(flaw: Flaw, file: CheckpointFile, group: FileGroup) -> bool:
 
 def _must_hold_tensors(file: CheckpointFile, group: FileGroup) -> bool:
     """A pickle may well hold only settings or a vocabulary, and a model in ONNX only operators."""
-    if file.format.write or (file.format is GGUF and SPLIT_TENSORS not in file.header.metadata):
+    is_partial = SPLIT_TENSORS in file.header.metadata or "vocab" in os.path.basename(file.path)
+    if file.format.write or (file.format is GGUF and not is_partial):
         return True
     is_state = group.role is Role.STATE or group.is_training_state or group.is_of_one_rank
     was_trained = any(os.path.basename(state.path).lower().startswith("optim") for state in group.state)

@@ -25,10 +25,18 @@ def load_side(path: str) -> Combined:
 class Pairs:
     """A selection takes a pair by either of its names. `readable` are the pairs whose bytes are all there.
 
-    Weights that both sides store alike are there as their stored tensors, and in `decoded` as themselves.
+    If it `keeps_stored`, weights that both sides store alike are there as their stored tensors, and in `decoded`.
     """
 
-    def __init__(self, a: Combined, b: Combined, selection: Selection, renames: Sequence[tuple[str, str]]) -> None:
+    def __init__(
+        self,
+        a: Combined,
+        b: Combined,
+        selection: Selection,
+        renames: Sequence[tuple[str, str]],
+        keeps_stored: bool = False,
+    ) -> None:
+        self.keeps_stored = keeps_stored
         if not renames and not (a.names_tensors and b.names_tensors) and len(a.parts) == len(b.parts) == 1:
             pair_lone_tensors(a, b, selection)
         for side, other in (a, b), (b, a):
@@ -72,12 +80,12 @@ class Pairs:
             self.not_checked.append(NotChecked(path=None, reason=reason, blocking=True))
 
     def _add(self, x: Tensor, y: Tensor, selection: Selection) -> None:
-        pairs = [(x, y)]
-        if _are_stored_alike(x, y):
-            pairs = list(zip(_stored(x), _stored(y), strict=True))
-            self.decoded += [(x, y)] if x.is_readable and y.is_readable and selection.covers(x.name, y.name) else []
-        taken = (pair for pair in pairs if selection.takes(pair[0].name, pair[1].name))
-        self.readable += (pair for pair in taken if pair[0].is_readable and pair[1].is_readable)
+        is_alike = self.keeps_stored and _are_stored_alike(x, y)
+        pairs = list(zip(_stored(x), _stored(y), strict=True)) if is_alike else [(x, y)]
+        taken = [(a, b) for a, b in pairs if selection.takes(a.name, b.name, x.name, y.name)]
+        self.readable += ((a, b) for a, b in taken if a.is_readable and b.is_readable)
+        if is_alike and taken == pairs and x.is_readable and y.is_readable:
+            self.decoded.append((x, y))
 
 
 def _is_gguf(side: Combined) -> bool:

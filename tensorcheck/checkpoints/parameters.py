@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from tensorcheck.checkpoints.load import Checkpoint
+from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.formats.base import Parameter
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles

@@ -1,26 +1,66 @@
 """Finds a checkpoint's declaration of its scheme, and has the schemes fold its tensors."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any, cast
 
+from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
+from tensorcheck.checkpoints.documents import read_config
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.names import saves
-from tensorcheck.checkpoints.survey import read_config
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.dtypes import ARITHMETIC
 from tensorcheck.encodings import schemes
 from tensorcheck.encodings.folding import Folding
 from tensorcheck.encodings.schemes.layer import Config
+from tensorcheck.errors import ReadError
+from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.rules.catalog import finding_for
 from tensorcheck.storage.base import FileVersion
+from tensorcheck.words import counted
 
-OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
-
-def fold(group: FileGroup, tensors: Mapping[str, Tensor], is_whole: bool) -> Folding:
-    """Raises ReadError if a small tensor that describes a weight cannot be read."""
+def fold(checkpoint: Checkpoint, group: FileGroup, selection: Selection) -> None:
+    """Gives the checkpoint its folding, and each file its quantised weights."""
     config = {"quant_method": "of one rank"} if group.is_of_one_rank else _declaration(group)  # whose layout is its own
-    return schemes.fold(tensors, Config(config), _read, is_whole)
+    tensors = checkpoint.tensors
+    try:
+        checkpoint.folding = folding = schemes.fold(tensors, Config(config), _read, checkpoint.is_whole)
+    except ReadError as error:
+        checkpoint.not_checked.append(NotChecked(path=group.path, reason=str(error), blocking=True))
+        return
+    paths = (tensors[flaw.tensor].path if flaw.tensor else None for flaw in folding.flaws)
+    checkpoint.findings += (
+        finding_for(flaw, path or group.path) for flaw, path in zip(folding.flaws, paths, strict=True)
+    )
+    for cause, count in Counter(filter(None, folding.undecoded.values())).items():
+        reason = f"{counted(count, 'quantised weight')} not decoded, and taken as stored: {cause}"
+        checkpoint.not_checked.append(NotChecked(path=group.path, reason=reason, blocking=False))
+    if folding.weights or folding.undecoded:
+        checkpoint.files[:] = (_with_weights(file, folding, selection) for file in checkpoint.files)
+
+
+def _with_weights(file: CheckpointFile, folding: Folding, selection: Selection) -> CheckpointFile:
+    """A selection that takes a weight by its own name takes all that it is made of."""
+
+    def is_chosen(tensor: Tensor) -> bool:
+        use = folding.uses.get(tensor.name)
+        return tensor.name in chosen or (use is not None and selection.takes_too(use.weight.name, tensor.name))
+
+    def is_plain_or_decoded(tensor: Tensor) -> bool:
+        """Codes that are disguised as floats must not be read as such."""
+        use = folding.uses.get(tensor.name)
+        is_stranded = tensor.name in folding.undecoded or (use and use.role == "codes" and not use.weight.is_readable)
+        return not (is_stranded and tensor.dtype in ARITHMETIC)
+
+    chosen = {tensor.name for tensor in file.selected}
+    selected = list(filter(is_chosen, file.header.tensors))
+    weights = (folding.weights[tensor.name] for tensor in selected if tensor.name in folding.weights)
+    readable = [tensor for tensor in selected if tensor.is_readable and is_plain_or_decoded(tensor)]
+    return file._replace(selected=selected, tensors=readable, weights=[w for w in weights if w.is_readable])
 
 
 def _declaration(group: FileGroup) -> Mapping[str, Any]:
@@ -28,7 +68,7 @@ def _declaration(group: FileGroup) -> Mapping[str, Any]:
 
     def read(name: str) -> dict[str, Any]:
         path = os.path.join(folder, name)
-        config = read_config(group.storage, path) if group.storage.exists(path) else None
+        config = read_config(group.storage, path)
         return config if isinstance(config, dict) else {}
 
     config = read(saves.CONFIG) if saves.MODEL_OF_A_FOLDER.fullmatch(stem) else {}
@@ -36,7 +76,7 @@ def _declaration(group: FileGroup) -> Mapping[str, Any]:
         for key in "quantization", "quantization_config":  # MLX has both, and may keep another scheme's in the second
             if isinstance(owner, dict) and isinstance(owner.get(key), dict):
                 return cast(dict[str, Any], owner[key])
-    for name, method in OWN_FILES.items() if "adapter" not in stem else ():
+    for name, method in saves.QUANTISATION.items() if "adapter" not in stem else ():
         if settings := read(name):
             return {"quant_method": method} | settings
     return {}

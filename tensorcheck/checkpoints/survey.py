@@ -1,23 +1,20 @@
 """What a folder holds: files to read, saves without weights, and weights that cannot be checked."""
 
-import json
 import os
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tensorcheck.checkpoints.documents import of_a_pipeline, read_config
 from tensorcheck.checkpoints.group import FileGroup, Role
 from tensorcheck.checkpoints.holdings import Tier, sort
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import SKIPPED
 from tensorcheck.checkpoints.walk import Folder, Skips, is_checkpoint_name, walk
-from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
 from tensorcheck.rules.shards import MISSING_WEIGHTS
 from tensorcheck.storage.base import Storage
 from tensorcheck.words import absolute, listed, natural
-
-MAX_CONFIG_BYTES = 20_000_000
 
 
 class Holdings(NamedTuple):
@@ -46,16 +43,6 @@ def survey(scope: Scope, top: str, seen: set[Hashable], skips: Skips) -> Iterato
     if is_barren and not any(map(_is_of_note, _nodes(scope, walk(scope.storage, top, set()), []))):
         reason = "no .safetensors files in this folder, and no weights in another format that is read"
         yield NotChecked(path=top, reason=reason, blocking=True)
-
-
-def read_config(storage: Storage, path: str) -> dict[str, Any] | NotChecked:
-    try:
-        with storage.open(path) as file:
-            config = json.loads(file.read(0, MAX_CONFIG_BYTES))
-    except (ReadError, ValueError, RecursionError) as error:
-        reason = str(error) if isinstance(error, ReadError) else f"it is not valid JSON: {error}"
-        return NotChecked(path=path, reason=reason, blocking=False)
-    return config if isinstance(config, dict) else {}
 
 
 def _nodes(
@@ -166,6 +153,7 @@ class _Node:
             yield FileGroup(self.storage, self.path, not_checked=(gap,))
             return
         yield from self.absent_components()
+        yield from self.broken_documents()
         if self.is_save() and not self.holds_any and not any(isinstance(node, NotChecked) for node in self.within()):
             rest = f"only {listed(self.names)}" if self.names else "nor any other file"
             finding = MISSING_WEIGHTS.finding(f"The folder holds no weights, {rest}", self.path)
@@ -187,13 +175,22 @@ class _Node:
         finished = {name: os.path.splitext(name)[0] for name in self.foreign if saves.UNFINISHED.fullmatch(name)}
         return [name for name, twin in finished.items() if is_checkpoint_name(twin) and twin not in self.names]
 
+    def broken_documents(self) -> Iterator[FileGroup]:
+        """Those beside weights are read with them."""
+        is_of_a_pipeline = any(saves.PIPELINE_INDEX in node.names for node in (self, *self.ancestors[-1:]))
+        if is_of_a_pipeline and (saves.PIPELINE_INDEX in self.names or not (self.safetensors or self.readable)):
+            shelf = of_a_pipeline(self.storage, self.path)
+            if shelf.findings or shelf.gaps:
+                yield FileGroup(self.storage, self.path, findings=tuple(shelf.findings), not_checked=tuple(shelf.gaps))
+
     def absent_components(self) -> Iterator[FileGroup]:
         """A caller may supply a component of a pipeline from elsewhere, so an absent one is only a warning."""
         if saves.PIPELINE_INDEX not in self.names or not self.holds_any:
             return
         index = read_config(self.storage, os.path.join(self.path, saves.PIPELINE_INDEX))
         for name, kind in index.items() if isinstance(index, dict) else ():
-            is_needed = isinstance(kind, list) and all(kind) and name not in saves.OPTIONAL_COMPONENTS
+            is_needed = isinstance(kind, list) and list(map(type, kind)) == [str, str]
+            is_needed = is_needed and name not in saves.OPTIONAL_COMPONENTS
             if is_needed and name.isidentifier() and not self.storage.exists(path := os.path.join(self.path, name)):
                 problem = f"{saves.PIPELINE_INDEX} names this component, and its folder is absent"
                 finding = MISSING_WEIGHTS.finding(problem, path, severity="warning")

@@ -33,6 +33,7 @@ from tensorcheck.reports import text
 @click.option(
     "--like", metavar="REFERENCE", type=options.PATH, help="Fail unless names and shapes are those of this checkpoint."
 )
+@click.option("--base", metavar="MODEL", type=options.PATH, help="Fail unless each adapter fits this model.")
 @policy.config
 @policy.no_config
 @as_job(renderers.SCAN, for_stores=True)

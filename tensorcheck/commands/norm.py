@@ -13,7 +13,7 @@ from tensorcheck.checkpoints.select import Selection
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import as_array, zeros
 from tensorcheck.devices.workspace import Box
-from tensorcheck.dtypes import F64
+from tensorcheck.dtypes import ARITHMETIC, F64
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution import plan
 from tensorcheck.execution.calculators import calculator_for, refuse_what_it_lacks
@@ -60,7 +60,8 @@ class Norm:
 def norm(paths: Sequence[str], wanted: Norm, selection: Selection, reader: Reader) -> NormReport:
     inputs = load_all(paths, selection)
     tensors = inputs.readable if selection.include else _without_training_state(inputs)
-    if wanted.is_decoded:
+    is_disguised = any(inputs.tensors[name].dtype in ARITHMETIC for name in inputs.folding.weights)  # codes, as floats
+    if wanted.is_decoded or is_disguised:
         weights = [weight for file in inputs.files for weight in file.weights]
         tensors = [tensor for tensor in tensors if tensor.name not in inputs.folding.uses] + weights
     elif inputs.folding.weights:

@@ -43,7 +43,14 @@ def discover() -> str | None:
     return None
 
 
-def load(path: str | None, strict: bool | None, ignore: Iterable[str], cast: str | None, like: str | None) -> Policy:
+def load(
+    path: str | None,
+    strict: bool | None,
+    ignore: Iterable[str],
+    cast: str | None,
+    like: str | None,
+    base: str | None = None,
+) -> Policy:
     """The other arguments win over the file."""
     policy = Policy()
     if path is not None:
@@ -67,6 +74,7 @@ def load(path: str | None, strict: bool | None, ignore: Iterable[str], cast: str
         strict=policy.strict if strict is None else strict,
         cast=target,
         like=policy.like if like is None else like,
+        base=base,
         ignores=ignores + policy.ignores,
     )
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
+from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.discover import discover, not_weights
 from tensorcheck.checkpoints.group import FileGroup, Role
-from tensorcheck.checkpoints.load import Checkpoint, unless_read
+from tensorcheck.checkpoints.load import unless_read
 from tensorcheck.checkpoints.names.saves import is_training_state
 from tensorcheck.checkpoints.names.steps import role_of, save_of
 from tensorcheck.commands.scan.scanner import Scanner

@@ -8,8 +8,8 @@ from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from tensorcheck import devices
+from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.checkpoints.combine import Combined, load_all
-from tensorcheck.checkpoints.load import CheckpointFile
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.unscale_output import Output
 from tensorcheck.devices.base import Device
@@ -82,7 +82,8 @@ def unscale(source: str, target: str, scale: float, reader: Reader) -> UnscaleRe
 
 def _refuse_what_is_skipped(inputs: Combined) -> None:
     for file in inputs.files:
-        if inputs.is_sound and len(file.tensors) < len(file.selected):
+        is_disguised = any(t.dtype in ARITHMETIC and t.name in inputs.folding.weights for t in file.tensors)
+        if is_disguised or (inputs.is_sound and len(file.tensors) < len(file.selected)):
             raise TensorcheckError(f"cannot unscale {file.path}, which holds quantised codes")
         if file.header.skipped:
             raise TensorcheckError(f"cannot unscale all of {file.path}: {file.header.skipped[0].reason}")

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.checkpoints.combine import Combined
-from tensorcheck.checkpoints.load import CheckpointFile
 from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats import npy

@@ -21,7 +21,7 @@ MAX_ROW = 1 << 16  # values in a row whose norm is asked for
 READ_BYTES = 512 << 10  # stays in the L2 cache between the CPU's copy and its arithmetic
 
 # By the `struct` code of the two extrema, which alone depends on the dtype.
-_EXAMPLE = Summary(finite_census(0, 0.0, 0.0), NO_MOMENTS, NO_RUNS)
+_EXAMPLE = Summary(finite_census(0, 0.0, 0.0), NO_MOMENTS, NO_RUNS, 0)
 SUMMARIES = {code: Layout(_EXAMPLE, low=code, high=code) for code in "Qqd"}
 SUMMARY_BYTES = SUMMARIES["d"].size
 

@@ -63,4 +63,4 @@ def may_be_codes(tensor: Tensor) -> bool:
 
 def may_be_a_part(tensor: Tensor) -> bool:
     """A checkpoint without such a tensor is spared the schemes."""
-    return may_be_codes(tensor) or tensor.name.endswith(("weight_scale", ".scales"))
+    return may_be_codes(tensor) or tensor.name.endswith(("weight_scale", "weight_scale_inv", ".scales"))

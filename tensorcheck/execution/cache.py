@@ -9,13 +9,13 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from tensorcheck.checkpoints.load import CheckpointFile
+from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.encodings.folding import matrix_of
 from tensorcheck.errors import ReadError
 from tensorcheck.records import Finding, Measurement, TensorReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import Matches, Values
+from tensorcheck.rules.subjects import Matches, Question, Values
 
 # Raise it when a fix changes what is measured of some file, so that older entries become misses.
 MEASUREMENTS_VERSION = 1
@@ -23,7 +23,7 @@ STATISTICS = "nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std", "l
 POSITIONS = "first_nan", "first_posinf", "first_neginf", "leading_zeros", "trailing_zeros"
 
 Place = tuple[str, str, tuple[int, ...], int]  # a tensor's name, dtype, shape and offset
-Question = tuple[Place, float, float, bool]  # the arguments of `Values.find`
+Search = tuple[Place, float, float, bool]  # the arguments of `Values.find`
 Measured = Iterator[tuple[Tensor, Measurement]]
 
 
@@ -35,7 +35,8 @@ class CacheEntry:
     label: tuple[str, str] | None = None
     measurements: dict[Place, Measurement] = field(default_factory=dict)
     with_rows: set[Place] = field(default_factory=set)  # whose row norms were asked for
-    matches: dict[Question, Matches] = field(default_factory=dict)
+    matches: dict[Search, Matches] = field(default_factory=dict)
+    answers: dict[tuple[Place, str], Sequence[float]] = field(default_factory=dict)
     is_cached: bool = False
     has_news: bool = False
     failure: ReadError | None = None
@@ -73,6 +74,8 @@ class CacheEntry:
         ]
         matches = [[place, bands, found] for (place, *bands), found in self.matches.items()]
         members = {"version": MEASUREMENTS_VERSION, "tensors": tensors, "matches": matches}
+        members["flat"] = [found.flat for found in self.measurements.values()]
+        members["answers"] = [[place, question, answer] for (place, question), answer in self.answers.items()]
         record = json.dumps(members, separators=(",", ":"))
         rows = (found.row_norms for found in self.measurements.values() if found.row_norms)
         return record.encode(), b"".join(struct.pack(f"<{len(norms)}d", *norms) for norms in rows)
@@ -92,6 +95,10 @@ class CacheEntry:
                 entry.with_rows.add((name, dtype, shape, offset))
         for (name, dtype, lengths, offset), (low, high, either_sign), found in members["matches"]:
             entry.matches[(name, dtype, tuple(lengths), offset), low, high, either_sign] = Matches(*found)
+        for measured, flat in zip(entry.measurements.values(), members.get("flat", ()), strict=False):
+            measured.flat = flat
+        for (name, dtype, lengths, offset), question, answer in members.get("answers", ()):
+            entry.answers[(name, dtype, tuple(lengths), offset), question] = answer
         return entry
 
 
@@ -110,6 +117,11 @@ class CachedValues:
 
     def measure(self, tensor: Tensor, spans: Iterable[range]) -> Iterable[Measurement]:
         return self.values.measure(tensor, spans)
+
+    def ask(self, tensor: Tensor, question: Question) -> Sequence[float]:
+        if (key := (_place(tensor), question)) not in self.entry.answers:
+            self.entry.answers[key], self.entry.has_news = self.values.ask(tensor, question), True
+        return self.entry.answers[key]
 
 
 class Cache:

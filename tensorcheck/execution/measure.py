@@ -224,7 +224,7 @@ def _total(count: int, results: Results) -> Partial:
 
 
 def _measurement(tensor: Tensor, total: Partial) -> Measurement:
-    (census, moments, runs), row_norms = total.summary, total.row_norms
+    (census, moments, runs, flat), row_norms = total.summary, total.row_norms
     low = high = mean = std = None
     l1 = l2 = 0.0
     if moments.finite:
@@ -256,4 +256,5 @@ def _measurement(tensor: Tensor, total: Partial) -> Measurement:
         runs.trailing,
         range(runs.start, runs.start + runs.longest) if is_exact else range(0),
         row_norms,
+        flat,
     )

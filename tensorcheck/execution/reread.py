@@ -1,23 +1,27 @@
 """Reads a tensor again for a rule that it has tripped."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tensorcheck.devices.base import Device
-from tensorcheck.devices.runtime.buffers import thread_buffer, view
+from tensorcheck.devices.runtime.buffers import as_array, thread_buffer, view, zeros
+from tensorcheck.devices.runtime.threads import Result
 from tensorcheck.devices.workspace import Box
-from tensorcheck.dtypes import BOOL
+from tensorcheck.dtypes import BOOL, F64
 from tensorcheck.execution import measure, plan
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
+from tensorcheck.formulas import COPY
 from tensorcheck.formulas.bands import IN_BANDS
 from tensorcheck.records import Measurement
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.subjects import Matches
+from tensorcheck.rules.subjects import Matches, Question
 from tensorcheck.storage.arrays import Array, Memory
 
 PIECE = 1 << 18  # values
+SAMPLES, SAMPLE_VALUES = 32, 8192
 
 
 @dataclass
@@ -26,9 +30,8 @@ class Rereader:
     _latest: tuple[Tensor, Tensor] | None = None
 
     def find(self, tensor: Tensor, low: float, high: float, either_sign: bool) -> Matches:
-        reader, bands = self.reader.aside(tensor), (low, high, *((-high, -low) if either_sign else (low, high)))
-        tiles = plan.cut((self._readable(reader, tensor),), Box(1, tensor.count, 1), PIECE)
-        found = [matches for _, matches in reader.map(partial(_search, bands), tiles, 8 * PIECE) if matches.number]
+        bands = low, high, *((-high, -low) if either_sign else (low, high))
+        found = [matches for matches in self._in_pieces(tensor, partial(_search, bands)) if matches.number]
         return Matches(sum(matches.number for matches in found), found[0].first if found else tensor.count)
 
     def measure(self, tensor: Tensor, spans: Iterable[range]) -> Iterator[Measurement]:
@@ -38,6 +41,44 @@ class Rereader:
         tiles = (tile for span in spans for tile in measure.cut(readable, size, Box(1, len(span), 1), span.start))
         results = reader.run(measure.summarise, tiles, size)
         return (measure.join(tensor, len(span), results) for span in spans)
+
+    def ask(self, tensor: Tensor, question: Question) -> Sequence[float]:
+        return {"typical": self._typical, "fill": self._fill, "fractions": self._fractions}[question](tensor)
+
+    def _typical(self, tensor: Tensor) -> Sequence[float]:
+        """Takes the upper quartile of blocks that are spread over it, since half a matrix may be dead channels."""
+        size = min(max(tensor.count // SAMPLES // 4 * 4, 4), SAMPLE_VALUES)
+        starts = range(0, tensor.count - size + 1, max(tensor.count // SAMPLES // 4 * 4, size))
+        blocks = (
+            found.statistics for found in self.measure(tensor.as_stored(), (range(at, at + size) for at in starts))
+        )
+        sizes = sorted(block.l2 / math.sqrt(size - (block.zeros or 0)) for block in blocks if block.l2)
+        return sizes[(len(sizes) - 1) * 3 // 4 :][:1]
+
+    def _fill(self, tensor: Tensor) -> Sequence[float]:
+        """A pass of the kernel rules it out far sooner than a search of the bytes would."""
+        stored = tensor.as_stored()
+        if not all(whole.flat for whole in self.measure(stored, [range(tensor.count)])):
+            return ()
+        longest, last = (0, 0, 0), (0, 0, 0)
+        for runs in self._in_pieces(stored, _runs_of_one_byte):
+            for start, length, byte in runs:
+                last = (
+                    (last[0], last[1] + length, byte)
+                    if (last[0] + last[1], last[2]) == (start, byte)
+                    else (start, length, byte)
+                )
+                longest = last if byte and last[1] > longest[1] else longest
+        return longest
+
+    def _fractions(self, tensor: Tensor) -> Sequence[float]:
+        places = [place for piece in self._in_pieces(tensor, _fractional_places) for place in piece]
+        return (len(places), places[0]) if places else ()
+
+    def _in_pieces(self, tensor: Tensor, work: Callable[[Device, Tile, Array], Result]) -> Iterator[Result]:
+        reader = self.reader.aside(tensor)
+        tiles = plan.cut((self._readable(reader, tensor),), Box(1, tensor.count, 1), PIECE)
+        return (result for _, result in reader.map(work, tiles, 8 * PIECE))
 
     def _readable(self, reader: Reader, tensor: Tensor) -> Tensor:
         """Copies a tensor that lies on a GPU or in a slow order, and keeps the copy until another is asked for."""
@@ -57,3 +98,19 @@ def _search(bands: tuple[float, ...], device: Device, tile: Tile, values: Array)
     text = bytes(view(marks.address, tile.length))
     place = text.find(1)
     return Matches(text.count(1, place), tile.first + place) if place >= 0 else Matches(0, 0)
+
+
+def _runs_of_one_byte(device: Device, tile: Tile, values: Array) -> list[tuple[int, int, int]]:
+    """Gives the start, the length and the byte of its first, its longest and its last run, counted in bytes."""
+    import numpy as np
+
+    data = np.frombuffer(view(values.address, values.dtype.size(tile.length)), np.uint8)
+    edges = np.concatenate([[0], np.flatnonzero(data[1:] != data[:-1]) + 1, [len(data)]])
+    lengths, offset = np.diff(edges), values.dtype.size(tile.first)
+    runs = sorted({0, int(np.argmax(lengths * (data[edges[:-1]] != 0))), len(lengths) - 1})
+    return [(offset + int(edges[run]), int(lengths[run]), int(data[edges[run]])) for run in runs]
+
+
+def _fractional_places(device: Device, tile: Tile, values: Array) -> list[int]:
+    device.workspace(1).apply(COPY, [values], Box.whole(values), as_array(numbers := zeros("d", tile.length), F64))
+    return [tile.first + i for i, x in enumerate(numbers) if math.isfinite(x) and not x.is_integer()]

@@ -9,6 +9,7 @@ MAX_TENSORS = 1_000_000
 MAX_RANK = 128
 MAX_ITEMS = 12 * MAX_TENSORS  # in a header's objects and arrays together
 MAX_INDEX_BYTES = 200_000_000
+MAX_CONFIG_BYTES, MAX_CONFIG_ITEMS, MAX_TOKENIZER_BYTES = 20_000_000, 1_000_000, 100_000_000
 MAX_ARRAYS = 200_000  # in a NumPy file or an archive, where each has a header of its own
 MAX_DIRECTORY_BYTES = 20_000_000
 MAX_UNPACKED_BYTES = 32_000_000  # of a pickle that is deflated, or that lies in another as text
@@ -43,6 +44,10 @@ def check_header(data: bytes | bytearray) -> None:
 
 def check_index(data: bytes | bytearray) -> None:
     _check(data, (b",[{", MAX_TENSORS + 1000, MAX_TENSORS, "tensors"))
+
+
+def check_document(data: bytes | bytearray) -> None:
+    _check(data, (b",[{", MAX_CONFIG_ITEMS, MAX_CONFIG_ITEMS, "items in a config"))
 
 
 def _check(data: bytes | bytearray, *bounds: tuple[bytes, int, int, str]) -> None:

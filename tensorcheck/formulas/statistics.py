@@ -173,8 +173,10 @@ class Summary(NamedTuple):
     census: Census
     moments: Moments
     runs: ZeroRuns
+    flat: int  # values in blocks that hold one number other than 0
 
 
 def merge(a: Summary, b: Summary) -> Summary:
     """Joins blocks, threads and chunks alike. `b`'s values directly follow `a`'s."""
-    return Summary(merge_census(a.census, b.census), merge_moments(a.moments, b.moments), merge_runs(a.runs, b.runs))
+    census, moments = merge_census(a.census, b.census), merge_moments(a.moments, b.moments)
+    return Summary(census, moments, merge_runs(a.runs, b.runs), a.flat + b.flat)

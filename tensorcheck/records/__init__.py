@@ -53,6 +53,7 @@ class Measurement:
     trailing_zeros: int
     longest_zeros: range  # empty unless the run takes up 32 KiB or more
     row_norms: Sequence[float]  # empty unless they were asked for
+    flat: int | None = None  # values in blocks that hold one number other than 0; older cache entries do not know
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -146,6 +147,7 @@ class Index(NamedTuple):
     path: str
     homes: Mapping[str, str]  # the file in which it places each tensor
     total_size: int | None = None
+    oddity: str | None = None  # of its encoding
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -211,6 +213,7 @@ class CheckpointReport(Report):
 
     path: str | None
     files: tuple[FileReport, ...]
+    compared: tuple[str, ...] = ()  # with its config, its tokenizer or its base
 
     @property
     def is_skipped(self) -> bool:

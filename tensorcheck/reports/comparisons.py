@@ -46,7 +46,7 @@ def diff_lines(report: DiffReport, *, quiet: bool = False, every: bool = False) 
         heading, [p for p in pairs if not p.is_quantised and p.a.name not in targets], _diff_row, 2, every
     )
     pairs = [pair for pair in pairs if pair.is_quantised and pair.a.name not in targets]
-    pairs += (pair for pair in report.decoded if every or (pair.changed and not quiet))
+    pairs += (pair for pair in report.decoded if every or (not pair.allowed if quiet else pair.changed))
     yield from _capped(("weight", "dtype", "rel L2", "SNR dB", "bits", "max abs"), pairs, _weight_row, 2, every)
     for title, groups in (("layer", report.by_layer), ("kind", report.by_kind)) if pairs and not quiet else ():
         yield from _capped((title, "weights", "rel L2", "SNR dB", "bits"), groups, _loss_row, 1, every)
@@ -72,7 +72,7 @@ def diff_summary(report: DiffReport) -> str:
             if report.tensors
             else "no pair to compare"
         )
-    worst = max((pair.rel_l2 for pair in report.tensors), key=lambda x: (x != x, x))
+    worst = max((pair.rel_l2 for pair in (*report.tensors, *report.decoded)), key=lambda x: (x != x, x))
     overall = f"relative L2 {percent(report.rel_l2)} overall, {percent(worst)} at worst"
     return f"{pairs}, {changed:,} changed   {overall}   cosine {cosine(report.cosine)}{rest}"
 

@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from click import style
+
 from tensorcheck.records import CheckpointReport, DeviceInfo, Finding, ScanReport, TensorReport
 from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines, suppressed_lines, table_lines
 from tensorcheck.words import byte_size, counted, number, printable, table, value_count
@@ -48,6 +50,8 @@ def checkpoint_lines(
     if findings or (checkpoint.files and not quiet):
         contents = contents_of(checkpoint, values_read)
         yield f"{badge(verdict_of(checkpoint))}  {name_of(checkpoint):{width}}   {contents}".rstrip()
+        if checkpoint.compared and not quiet:
+            yield "  " + style(printable(f"compared {'; '.join(checkpoint.compared)}"), dim=True)
         yield from findings_of(checkpoint, findings)
         if stats:
             yield from _statistics(

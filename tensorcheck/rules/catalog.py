@@ -4,12 +4,17 @@ from types import ModuleType
 
 from tensorcheck.records import Finding, Flaw, Rule
 from tensorcheck.rules import (
+    adapters,
     cast,
     comparisons,
+    configs,
+    documents,
     expectations,
     finiteness,
+    garbage,
     growth,
     holes,
+    layers,  # noqa: F401
     magnitudes,
     names,
     operators,
@@ -18,16 +23,31 @@ from tensorcheck.rules import (
     structure,
     untrained,
 )
-from tensorcheck.rules.subjects import each_checkpoint, each_save, each_tensor, watchers
+from tensorcheck.rules.subjects import each_checkpoint, each_codes, each_save, each_tensor, watchers
 
-__all__ = ["each_checkpoint", "each_save", "each_tensor", "watchers"]  # once all have been listed
+__all__ = ["each_checkpoint", "each_codes", "each_save", "each_tensor", "watchers"]  # once all have been listed
 
 
 def _rules(module: ModuleType) -> list[Rule]:
     return [rule for rule in vars(module).values() if isinstance(rule, Rule)]
 
 
-_OF_SCAN = structure, shards, finiteness, magnitudes, quantisation, holes, untrained, names, expectations, cast
+_OF_SCAN = (
+    structure,
+    shards,
+    documents,
+    configs,
+    finiteness,
+    magnitudes,
+    garbage,
+    quantisation,
+    holes,
+    untrained,
+    names,
+    adapters,
+    expectations,
+    cast,
+)
 SCAN_RULES = {rule.name: rule for module in _OF_SCAN for rule in _rules(module)}
 # The rules for what is not the model itself.
 DATA_RULES = {rule.name for module in (structure, shards, finiteness) for rule in _rules(module)}

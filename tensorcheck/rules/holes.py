@@ -22,8 +22,8 @@ ZERO_HOLE = Rule(
     "error",
     "A long run of zeros that takes no notice of the tensors' shapes. Either it starts or ends inside a row (a slice "
     "of the first axis that is longer than 1), where the nearest intact row is not zero, or it swallows two "
-    "neighbouring matrices that are neither LoRA B nor optimizer state. Packed integer weights count. Pruned rows, "
-    "padding, masks, ids and 1-D tensors do not.",
+    "neighbouring matrices that are neither LoRA B nor optimizer state, or all of a file's weights. Packed integer "
+    "weights count. Pruned rows, padding, also along the last axis of a 3-D tensor, masks, ids and 1-D tensors do not.",
     "A download or copy reserved the whole file and never wrote this range. Delete the file and fetch it again: its "
     "size is right, so resuming will not mend it.",
     (MIN_BYTES, MIN_POSITIONS),
@@ -60,9 +60,11 @@ class Zeros(NamedTuple):
 class Holes(Watcher):
     def __init__(self, policy: Policy) -> None:
         self.with_runs: list[Subject] = []
+        self.has_values = False  # whether any tensor of this file is not all zero
 
     def see(self, subject: Subject) -> Iterable[Finding]:
         measured, encoding = subject.measured, subject.tensor.encoding
+        self.has_values |= subject.found.zeros != subject.found.count and not (encoding and encoding.siblings)
         has_runs = subject.found.zeros and (measured.leading_zeros or measured.trailing_zeros or measured.longest_zeros)
         if has_runs and not (encoding and encoding.siblings):  # whose stored tensors show the holes
             self.with_runs.append(subject)
@@ -70,7 +72,24 @@ class Holes(Watcher):
 
     def end_file(self) -> Iterator[Finding]:
         subjects, self.with_runs = self.with_runs, []
-        return _holes(sorted(subjects, key=lambda subject: subject.tensor.extents[0].offset))
+        has_values, self.has_values = self.has_values, False
+        subjects.sort(key=lambda subject: subject.tensor.extents[0].offset)
+        return iter(list(_holes(subjects)) or ([] if has_values else _blank_file(subjects)))
+
+
+def _blank_file(subjects: Sequence[Subject]) -> list[Finding]:
+    """Finds a file that holds nothing but zeros, though it has a matrix of weights."""
+    weights = (s for s in subjects if _swallows_a_matrix(Zeros(s, range(s.tensor.count), s.tensor)))
+    subject, size = next(weights, None), sum(subject.tensor.size for subject in subjects)
+    if not subject or not subject.path or size < subject.limit(MIN_BYTES) or not roles.is_weight(subject.tensor):
+        return []
+    is_all = sum(
+        tensor.path == subject.tensor.path and tensor.count > 0 for tensor in subject.siblings.values()
+    ) == len(subjects)
+    if not is_all or roles.is_gradient_or_activation(subject.tensor, subject.path):
+        return []
+    problem = f"All {size:,} bytes of the file's data are zero"
+    return [ZERO_HOLE.finding(problem, subject.path, subject.tensor.name, (0,) * len(subject.tensor.shape))]
 
 
 def _holes(subjects: Iterable[Subject]) -> Iterator[Finding]:
@@ -147,7 +166,9 @@ def _cuts_a_row(zeros: Zeros, at_start: bool) -> bool:
         return False
     number, column = divmod(span.start if at_start else span.stop, row)
     here = range(max(span.start, number * row), min(span.stop, (number + 1) * row))
-    if not column or len(here) < (enough := subject.limit(MIN_POSITIONS)):
+    axes = [length for length in subject.tensor.shape if length > 1]
+    is_padding = len(axes) == 3 and axes[-1] >= MIN_POSITIONS.default and column % axes[-1] == 0
+    if not column or is_padding or len(here) < (enough := subject.limit(MIN_POSITIONS)):
         return False
     before, after = range(span.start // row - 1, -1, -1), range(-(-span.stop // row), subject.found.count // row)
     for other in chain(*(islice(side, MAX_ROWS_TRIED) for side in ((before, after) if at_start else (after, before)))):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from tensorcheck.records import Finding, Rule
 from tensorcheck.rules import roles
+from tensorcheck.rules.documents import text_settings
 from tensorcheck.rules.subjects import Contents, each_checkpoint
 
 TITLE = "Which tensors a checkpoint has"
@@ -31,20 +32,18 @@ def wrapper_prefix(contents: Contents) -> Iterator[Finding]:
 MISSING_HEAD = Rule(
     "missing-head",
     "warning",
-    "No output head, although the `config.json` beside the weights says that this is a causal language model with "
+    "No output head, although the `config.json` beside the weights says that this is a model that generates text, with "
     "`tie_word_embeddings` false.",
     "A loader will make up a random head. Save the whole model and not its backbone, or set `tie_word_embeddings` to "
     "true if the head is the embedding.",
 )
-_CAUSAL = re.compile(r"(ForCausalLM|LMHeadModel)\Z")
-_IN_A_LAYER = re.compile(r"\.\d+\.")
+_CAUSAL = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)\Z")
+_IN_A_LAYER = re.compile(r"\.\d+\.|visual|vision")
 
 
 @each_checkpoint
 def missing_head(contents: Contents) -> Iterator[Finding]:
-    config, tensors = contents.config, contents.tensors.values()
-    if isinstance(text_config := config.get("text_config"), dict):
-        config = {**text_config, **config}
+    config, tensors = text_settings(contents.documents.config), contents.weights.values()
     architectures = config.get("architectures")
     causal = [
         name for name in map(str, architectures if isinstance(architectures, list) else ()) if _CAUSAL.search(name)
@@ -56,6 +55,7 @@ def missing_head(contents: Contents) -> Iterator[Finding]:
     owners = {
         name.rpartition(".")[0] or name for name in tables if not _IN_A_LAYER.search(name) and "lora_" not in name
     }
-    if not any(map(roles.is_head, tensors)) and len(owners) < 2:
+    has_a_head = any(roles.is_head(t) or (t.name.endswith("_lm_head.weight")) for t in tensors)
+    if not has_a_head and len(owners) < 2:
         problem = f"config.json says {causal[0]} with untied embeddings, but no tensor such as lm_head.weight is stored"
         yield contents.finding(MISSING_HEAD, problem)

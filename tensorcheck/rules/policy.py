@@ -55,6 +55,7 @@ class Policy:
     strict: bool = False
     cast: DType | None = None
     like: str | None = None
+    base: str | None = None
     required: tuple[str, ...] = ()
     everywhere: Settings = Settings()
     scopes: tuple[Scope, ...] = ()  # a later one wins

@@ -11,8 +11,9 @@ TITLE = "Quantised weights"
 MISSING_SIBLING = Rule(
     "missing-sibling",
     "error",
-    "A quantised weight without its scale, its zero point or its codes. FP8 is a plain dtype, unless the config or the "
-    "other layers' scales say otherwise.",
+    "A quantised weight without its scale, its zero point or its codes. FP8 is a plain dtype, unless the config or "
+    "the other layers' scales say otherwise. Also an expert or a layer that lacks a tensor which the others of its "
+    "kind have. Hybrid stacks and dense first layers are fine.",
     "A conversion or a merge dropped it, or it lies in a shard of another save. Quantise or fetch the model again.",
 )
 BAD_SCALE = Rule(
@@ -53,7 +54,7 @@ def _of_a_weight(subject: Subject, use: Use) -> Finding | None:
             return finding
     if found.zeros and use.role == "factor":
         return _zeros(subject, f"{weight} is {'divided' if matrix_of(use.weight).divides else 'multiplied'} by it")
-    if found.zeros == found.count and use.role == "scales":
+    if found.zeros == found.count and (use.role == "scales" or found.count > 1):
         return subject.finding(BAD_SCALE, f"Every scale is zero ({found.count:,} of them), which wipes out {weight}")
     return None
 

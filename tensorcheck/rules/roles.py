@@ -1,5 +1,6 @@
 """What a tensor is for, as far as its name and shape tell. The names are those of libraries, and never of a model."""
 
+import os
 import re
 
 from tensorcheck.dtypes import Kind
@@ -31,6 +32,10 @@ _TRAINING_STATE = re.compile(
     r"(?i)(^|\.)(\w*optim(izer)?s?(_?\d|_[gd]|_states?(_dict)?)?|(lr_)?schedulers?(_state_dict)?|(grad_|amp_|loss_)?scaler"
     r"|callbacks|loops|\w*(rng|random)_states?)(\.|\Z)"
 )
+_NOT_WEIGHTS = re.compile(
+    r"(?i)(^|[./_-])(grads?|gradients?|activations?|hidden_states?|logits|latents?|embeds|features|outputs)([./_-]|\Z)"
+)
+_LORA = re.compile(r"(?i)(^|[._])lora([._](a|b|down|up)|_linear_layer\.(down|up)|_embedding_[ab])(\.|\Z)")
 _COUNTER = re.compile(r"(?i)(^|[./_])(steps?|count(er|s)?|tracked|updates|averaged|seen|iterations?|epoch|seed)\Z")
 _SCALE = re.compile(r"(scales?(_inv|_2)?|absmax)\Z")
 _INDICES = re.compile(r"(ids?|idx|index|indices|labels|tokens)\Z")
@@ -57,7 +62,7 @@ def is_token_table(tensor: Tensor) -> bool:
 
 def is_head(tensor: Tensor) -> bool:
     """Whether it is a part of an output head, which may be quantised."""
-    return len(tensor.shape) > 1 and bool(_HEAD.search(tensor.name))
+    return (len(tensor.shape) > 1 or not tensor.count) and bool(_HEAD.search(tensor.name))
 
 
 def is_lora_b(tensor: Tensor) -> bool:
@@ -94,6 +99,22 @@ def is_learned(tensor: Tensor) -> bool:
     """Tells weights from the state of training, and from masks, constants and integers."""
     is_fixed = tensor.dtype.is_integer or tensor.is_constant or is_mask(tensor) or is_bound(tensor)
     return not (is_fixed or is_training_state(tensor))
+
+
+def is_gradient_or_activation(tensor: Tensor, path: str | None) -> bool:
+    """Gradients have the names of their weights, so their file's name may be all that tells."""
+    is_named_so = _NOT_WEIGHTS.search(tensor.name.rpartition(".")[2]) or tensor.name.startswith(("grad.", "grads."))
+    return bool(is_named_so or _NOT_WEIGHTS.search(os.path.basename(path or "")))
+
+
+def is_trained(tensor: Tensor, path: str | None) -> bool:
+    """Whether it is surely a weight of a model."""
+    is_named_so = is_weight(tensor) or (path or "").endswith(".onnx")
+    return is_named_so and is_learned(tensor) and not is_gradient_or_activation(tensor, path)
+
+
+def is_lora(tensor: Tensor) -> bool:
+    return "lora" in tensor.name.lower() and bool(_LORA.search(tensor.name)) and not is_optimizer_state(tensor)
 
 
 def is_variance(tensor: Tensor) -> bool:

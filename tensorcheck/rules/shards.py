@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from tensorcheck.records import Finding, Rule
+from tensorcheck.rules import documents
 from tensorcheck.rules.subjects import Shards, each_loading
 
 TITLE = "Folders and shards"
@@ -20,8 +21,21 @@ MISSING_SHARD = Rule(
     "missing-shard",
     "error",
     "A shard that the index or the numbering calls for is absent, or a rank's file, the `.metadata` of a distributed "
-    "save, or the external data of an ONNX model.",
+    "save, or the external data of an ONNX model. It is a note if an index is satisfied and only the numbering "
+    "promises more, or if a shard is named alone.",
     "A download, copy or save stopped early. Fetch what is missing, or save again.",
+)
+MISSING_INDEX = Rule(
+    "missing-index",
+    "error",
+    "Numbered shards beside a `config.json`, with no index. Without a config it is a note.",
+    "transformers finds shards only by their index. Fetch it, or save the model again.",
+)
+SHADOWED_WEIGHTS = Rule(
+    "shadowed-weights",
+    "warning",
+    "A single file beside shards of the same stem.",
+    "transformers loads the single file, which is usually the older. Delete the one that you do not want.",
 )
 STALE_INDEX = Rule(
     "stale-index",
@@ -66,6 +80,9 @@ def shards_agree(shards: Shards) -> Iterator[Finding]:
                 yield DUPLICATE_TENSOR.finding(f"It is also in {os.path.basename(first)}", path, tensor.name)
     if not index:
         return
+    if index.oddity:
+        problem = f"The index {index.oddity}, for which transformers refuses it"
+        yield documents.BAD_CONFIG.finding(problem, index.path, severity="warning", advice=documents.RESAVE)
     for name, home in index.homes.items():
         if home in shards.held and first_seen.get(name) != home and (name, home) not in repeats:
             instead = f"it is in {os.path.basename(first_seen[name])}" if name in first_seen else "no shard holds it"

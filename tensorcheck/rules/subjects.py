@@ -4,16 +4,22 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
-from tensorcheck.encodings.folding import Use
-from tensorcheck.records import Finding, Index, Measurement, Rule, Severity, TensorReport, Threshold
+from tensorcheck.encodings.folding import Folding, Use
+from tensorcheck.records import Finding, Index, Measurement, NotChecked, Rule, Severity, TensorReport, Threshold
+from tensorcheck.records.documents import Compared, Documents
 from tensorcheck.records.tensors import Tensor
 
 if TYPE_CHECKING:  # commands that apply no policy start sooner without it
     from tensorcheck.rules.policy import Policy, Settings
 
 LARGEST = sys.float_info.max
+
+
+# "typical": the RMS of a typical block. "fill": the offset, the length and the byte of the longest run of one byte
+# other than 0. "fractions": how many values are not whole, and the position of the first.
+Question = Literal["typical", "fill", "fractions"]
 
 
 class Matches(NamedTuple):
@@ -30,6 +36,8 @@ class Values(Protocol):
 
     def measure(self, tensor: Tensor, spans: Iterable[range]) -> Iterable[Measurement]:
         """Measures each span of positions by itself. They come in rising order, and start on whole bytes."""
+
+    def ask(self, tensor: Tensor, question: Question) -> Sequence[float]: ...
 
 
 @dataclass(slots=True)
@@ -102,10 +110,17 @@ class Contents(NamedTuple):
     selected: Sequence[Tensor]
     statistics: Mapping[str, TensorReport]  # of those that were read
     is_whole: bool  # whether `tensors` is all that the checkpoint has
-    config: Mapping[str, Any]  # the config.json that describes it
+    documents: Documents
     reference: Mapping[str, Tensor] | None  # the selected tensors of what it should be like
     policy: "Policy"
     is_of_one_rank: bool = False  # so that its tensors are pieces, under the names of a wrapper
+    folding: Folding = Folding()  # which is never changed
+    base: Mapping[str, Tensor] | None = None  # the model for which it should be an adapter
+
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        """Its tensors, with each quantised weight as one."""
+        return self.folding.applied_to(self.tensors) if self.folding.weights else self.tensors
 
     def finding(self, rule: Rule, problem: str, name: str | None = None, severity: Severity | None = None) -> Finding:
         path = self.tensors[name].path if name is not None and name in self.tensors else self.path
@@ -173,7 +188,8 @@ class Checks(list[Check]):
 
 # There may be 100,000 tensors, so a check of each looks at a number before it looks at a name.
 each_tensor = Checks[Callable[[Subject], Finding | None]]()
-each_checkpoint = Checks[Callable[[Contents], Iterable[Finding]]]()
+each_codes = Checks[Callable[[Subject], Finding | None]]()  # in place of those, for the codes of a quantised weight
+each_checkpoint = Checks[Callable[[Contents], Iterable[Finding | Compared | NotChecked]]]()
 each_loading = Checks[
     Callable[[Shards], Iterable[Finding]]
 ]()  # by any command, so these stand in `shards`, which all import

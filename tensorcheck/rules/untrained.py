@@ -1,12 +1,14 @@
 """Rules about weights that were never gathered, loaded or trained."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 
 from tensorcheck.dtypes import F8_E8M0
 from tensorcheck.records import Finding, Rule, Threshold
+from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import Contents, Subject, each_checkpoint, each_tensor
+from tensorcheck.rules.subjects import Contents, Subject, each_checkpoint, each_codes, each_tensor
 from tensorcheck.words import counted, number, ranges
 
 TITLE = "Weights that hold nothing"
@@ -14,8 +16,9 @@ TITLE = "Weights that hold nothing"
 EMPTY_TENSOR = Rule(
     "empty-tensor",
     "error",
-    "A weight with no values, or a checkpoint in which no tensor has any. A marker such as `scaled_fp8` is fine, "
-    "and so is one rank's empty piece. A tensor that was saved from the meta device is a warning.",
+    "A weight with no values, or a checkpoint in which no tensor has any. A marker such as `scaled_fp8` is fine, and "
+    "so are one rank's empty piece and a layer that AdaLoRA has pruned to the rank 0. A tensor that was saved from "
+    "the meta device is a warning.",
     "The model was saved while ZeRO-3 or FSDP had it sharded. Gather the full state dict, and save again.",
 )
 
@@ -27,14 +30,23 @@ def empty_tensor(contents: Contents) -> Iterator[Finding]:
     all_empty = contents.is_whole and all(0 in tensor.shape for tensor in contents.tensors.values())
     for tensor in contents.selected:
         if 0 in tensor.shape and not tensor.is_constant and (all_empty or roles.is_weight(tensor)):
+            if not all_empty and _is_pruned(tensor, contents.tensors):
+                continue
             yield contents.finding(EMPTY_TENSOR, "It has no values", tensor.name)
+
+
+def _is_pruned(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
+    """AdaLoRA may leave a layer the rank 0, and then all three of its tensors are empty."""
+    values = tensors.get(re.sub(r"lora_[AB]\b", "lora_E", tensor.name))
+    return values is not None and "lora_E" in values.name and not values.count
 
 
 CONSTANT_MATRIX = Rule(
     "constant-matrix",
     "warning",
-    "A matrix whose values are all the same. Masks, a graph's constants and the state of training are exempt, and "
-    "so are quantisation scales unless they are zero. A LoRA B matrix of zeros is left to `noop-adapter`.",
+    "A matrix whose values are all the same. Masks, a graph's constants, gradients, activations and the state of "
+    "training are exempt, and so are quantisation scales unless they are zero. A LoRA B matrix of zeros is left to "
+    "`noop-adapter`.",
     "The layer was never loaded or trained, or its bytes were never written. Check the log of the load that came "
     "before the save. If it is meant to start this way, ignore the rule for it.",
 )
@@ -47,17 +59,27 @@ def constant_matrix(subject: Subject) -> Finding | None:
         return None
     if tensor.is_constant or subject.use or roles.is_training_state(tensor):
         return None
+    if roles.is_gradient_or_activation(tensor, subject.path):
+        return None
     is_scale = roles.is_scale(tensor) or tensor.dtype is F8_E8M0
     if not roles.is_matrix(tensor) or roles.is_mask(tensor) or (is_scale if found.min else roles.is_lora_b(tensor)):
         return None
     return subject.finding(CONSTANT_MATRIX, f"All {found.count:,} values are {number(found.min)}")
 
 
+@each_codes
+def wiped_codes(subject: Subject) -> Finding | None:
+    found = subject.found
+    if found.zeros != found.count or not subject.tensor.dtype.is_integer:
+        return None
+    return subject.finding(CONSTANT_MATRIX, f"All {counted(subject.tensor.size, 'byte')} of its codes are zero")
+
+
 NOOP_ADAPTER = Rule(
     "noop-adapter",
     "error",
-    "LoRA B matrices (`lora_B`, `lora_up`) that are all zero, as they are before training. It is a warning if only "
-    "some of them are.",
+    "LoRA B matrices (`lora_B`, `lora_up`) that are all zero, as they are before training. In AdaLoRA that is "
+    "`lora_E`. It is a warning if only some of them are.",
     "It was saved before training, no gradient reached it, or a fresh adapter was saved in place of the trained one. "
     "Check that the adapter's weights are trainable and in the optimizer, and train or save again.",
 )
@@ -65,7 +87,8 @@ NOOP_ADAPTER = Rule(
 
 @each_checkpoint
 def noop_adapter(contents: Contents) -> Iterator[Finding]:
-    halves = [tensor.name for tensor in contents.tensors.values() if roles.is_lora_b(tensor)]
+    halves = [tensor.name for tensor in contents.tensors.values() if roles.is_lora_b(tensor) and tensor.count]
+    halves = [own if (own := name.replace("lora_B", "lora_E")) in contents.tensors else name for name in halves]
     read = (contents.statistics[name] for name in halves if name in contents.statistics)
     idle = [found.name for found in read if found.zeros == found.count > 0]
     if idle and len(idle) == len(halves) and contents.is_whole:
@@ -94,7 +117,7 @@ MAX_RANGES = 12
 def dead_rows(subject: Subject) -> Finding | None:
     if not (norms := subject.measured.row_norms):
         return None
-    if roles.is_training_state(subject.tensor):
+    if roles.is_training_state(subject.tensor) or roles.is_gradient_or_activation(subject.tensor, subject.path):
         return None
     ratio = subject.limit(RATIO)
     if not subject.found.nan and min(norms) >= ratio * max(norms):  # spares most tables the sort

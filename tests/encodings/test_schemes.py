@@ -311,3 +311,35 @@ def test_siblings_of_random_shapes_and_configs_give_a_verdict(edited, case):
             config["quantization_config"][chance.choice(keys)] = value
             (folder / "config.json").write_text(json.dumps({"quantization_config": config["quantization_config"]}))
         assert tensorcheck.scan(folder).verdict in ("pass", "fail")
+
+
+@pytest.mark.parametrize("case", ["fp8-block", "ct-int8-channel", "modelopt-nvfp4", "gptq-4bit-g32-asym"])
+def test_codes_that_are_lost_or_were_cast(edited, case):
+    codes = f"{LAYER}.qweight" if case.startswith("gptq") else WEIGHT
+    assert alarms(edited(case, lambda tensors: tensors.pop(codes))) == ["error missing-sibling"]
+    assert "error bad-scale" in alarms(edited(case, lambda tensors: tensors.update({codes: tensors[codes].bfloat16()})))
+
+
+def test_codes_that_are_all_zero(edited):
+    assert alarms(edited("awq-4bit-g32", lambda t: t[f"{LAYER}.qweight"].zero_())) == ["warning constant-matrix"]
+
+
+def test_a_weight_that_is_selected_brings_its_scales(edited):
+    folder = edited(case := "gptq-4bit-g32-asym", lambda tensors: tensors[f"{LAYER}.scales"].zero_())
+    assert alarms(folder, include="*.weight") == ["error bad-scale"]
+    assert run("diff", FIXTURES / case, folder, "--include", "*.weight").returncode == 1
+
+
+def test_a_bound_holds_for_the_decoded_weight_too(edited):
+    folder = edited(case := "gptq-4bit-g32-asym", lambda tensors: tensors[f"{LAYER}.qweight"].bitwise_xor_(0xFFFF))
+    report = run_json("diff", FIXTURES / case, folder, "--max-rel-l2", 0.01, status=1)
+    assert all(pair["allowed"] for pair in report["tensors"])
+    assert [part["name"] for part in run_json("kl", FIXTURES / case, folder, "--input", "histogram")["tensors"]] == [
+        WEIGHT
+    ]
+
+
+def test_norm_never_reads_codes_as_floats():
+    assert [t["dtype"] for t in run_json("norm", FIXTURES / "bnb-nf4-bf16-storage/model.safetensors")["tensors"]] == [
+        "NF4"
+    ]

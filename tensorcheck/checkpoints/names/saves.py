@@ -38,10 +38,12 @@ FOLDER_OF_EXPORTS = _pattern(r"original|onnx.*|openvino.*|coreml|gguf|tflite")
 FOLDER_OF_CODE = _pattern(r"site-packages|dist-packages|node_modules|\.git")
 USUAL_STEM = _pattern(r"(adapter_|(diffusion_)?pytorch_)?model")
 MODEL_OF_A_FOLDER = _pattern(r"((diffusion_)?pytorch_|gptq_)?model.*|consolidated.*|weights.*")
-DESCRIBED_BY_CONFIG = _pattern(r"((pytorch_)?model|consolidated)(\.[^.]+)?")
+DESCRIBED_AS_AN_ADAPTER = _pattern(r"adapter_model|adapters")
+DESCRIBED_BY_CONFIG = _pattern(r"(((diffusion_)?pytorch_)?model|consolidated)(\.[^.]+)?")
 
 CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX = "config.json", "adapter_config.json", "model_index.json"
 DESCRIPTIONS = CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "trainer_state.json"
+QUANTISATION = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 OPTIONAL_COMPONENTS = "safety_checker", "feature_extractor"  # of a pipeline
 HUB_MODEL = "models--"  # begins the name of a model's folder in the Hugging Face cache
 

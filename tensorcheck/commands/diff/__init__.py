@@ -24,7 +24,7 @@ def diff(
     a: str, b: str, allowance: Allowance, selection: Selection, renames: Sequence[tuple[str, str]], reader: Reader
 ) -> DiffReport:
     pairs, tolerance = (
-        Pairs(load_side(a), load_side(b), selection, renames),
+        Pairs(load_side(a), load_side(b), selection, renames, keeps_stored=True),
         (allowance.atol or 0.0, allowance.rtol or 0.0),
     )
     reader.meter.total = sum(x.size + y.size for x, y in (*comparable(pairs), *pairs.decoded))
@@ -34,7 +34,13 @@ def diff(
     decoded = sorted((_result(x, y, of_decoded[x.name], allowance) for x, y in pairs.decoded), key=_rank)
     quantised, drifts = [*report.tensors, *decoded], drifts | of_decoded
     by_layer, by_kind = (losses(quantised, drifts, key) for key in (layer_of, kind_of))
-    return replace(report, decoded=tuple(decoded), by_layer=by_layer, by_kind=by_kind)
+    findings = report.findings
+    if (moved := [pair.a.name for pair in decoded if not pair.allowed]) and all(
+        pair.allowed for pair in report.tensors
+    ):
+        problem = f"The stored tensors are within the bounds, but once decoded {listed(moved)} moved further"
+        findings += (VALUES_DIFFER.finding(problem, None),)
+    return replace(report, findings=findings, decoded=tuple(decoded), by_layer=by_layer, by_kind=by_kind)
 
 
 def comparable(pairs: Pairs) -> list[Pair]:

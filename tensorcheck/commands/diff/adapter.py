@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tensorcheck.checkpoints.combine import load_model
-from tensorcheck.checkpoints.match import match
+from tensorcheck.checkpoints.documents import read_config
 from tensorcheck.checkpoints.names.saves import ADAPTER_CONFIG
-from tensorcheck.checkpoints.survey import read_config
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules.adapters import Targets
 from tensorcheck.words import listed
 
 WRAPPER = "base_model.model."
@@ -49,11 +49,14 @@ class Adapter:
             raise TensorcheckError(f"cannot use {self.side.path} as an adapter: {cause[0]}")
         if not parts:
             raise TensorcheckError(f"{self.side.path} has no lora_A or lora_B, so it is not a LoRA adapter of PEFT's")
-        names = match(list(dict.fromkeys([*parts, *whole])), base).pairs
-        if lacking := [name for name in (*parts, *whole) if name not in names]:
-            raise TensorcheckError(f"the base has nothing for the adapter's {listed(lacking)}; is it the right base?")
+        targets = Targets(base.values())
+        names = {name: weights[0].name for name in (*parts, *whole) if len(weights := targets.of(name)) == 1}
+        if lacking := [name for name in parts if name not in names]:
+            problem = f"the base has no weight for the adapter's {listed(lacking)}; is it the right base?"
+            raise TensorcheckError(f"{problem} Merges into tied heads and fused experts cannot be checked")
         self.config = self._read_config()
-        self.replacements = {names[name]: tensor for name, tensor in whole.items()}
+        self.replacements = {names[name]: tensor for name, tensor in whole.items() if name in names}
+        self.additions = {name: tensor for name, tensor in whole.items() if name not in names}  # such as a new head
         for name, own in parts.items():
             self.changes[names[name]] = self._change(name, own, self.replacements.get(names[name], base[names[name]]))
 

@@ -58,10 +58,14 @@ def check_merge(
 ) -> DiffReport:
     a = load_side(base)
     adapter = Adapter(adapter_path, a.tensors)
-    a.tensors |= {name: replace(tensor, name=name) for name, tensor in adapter.replacements.items()}
-    pairs = Pairs(a, load_side(merged), selection, renames)
+    b = load_side(merged)
+    saved_whole = adapter.replacements | {
+        name: tensor for name, tensor in adapter.additions.items() if name in b.tensors
+    }
+    a.tensors |= {name: replace(tensor, name=name) for name, tensor in saved_whole.items()}
+    pairs = Pairs(a, b, selection, renames)
     targets = [pair for pair in comparable(pairs) if pair[0].name in adapter.changes]
-    if coded := [y.name for _, y in (*targets, *pairs.decoded) if y.type_name not in (d.name for d in ARITHMETIC)]:
+    if coded := [y.name for _, y in targets if y.type_name not in (d.name for d in ARITHMETIC)]:
         raise TensorcheckError(f"cannot check a merge that was then quantised, as {listed(coded)} was")
 
     def tolerance(x: Tensor, y: Tensor) -> Tolerance:

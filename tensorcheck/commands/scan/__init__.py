@@ -28,6 +28,7 @@ def scan(
     ignore: str | Iterable[str] = (),
     cast: str | None = None,
     like: Path | None = None,
+    base: Path | None = None,
     device: devices.Choice = "auto",
     threads: int | None = None,
     cache: Path | None = None,
@@ -38,7 +39,8 @@ def scan(
 
     A damaged file is a finding, and a path that cannot be read makes the report incomplete; neither raises.
     `include` and `exclude` are globs of tensors, and `skip_files` of files. `config` is a policy file, over which
-    `strict`, `ignore`, `cast` and `like` win. `cache` is a folder that keeps measurements for later scans, and
+    `strict`, `ignore`, `cast` and `like` win. `base` is the model that adapters must fit.
+    `cache` is a folder that keeps measurements for later scans, and
     `scheduler` is the address of a Dask cluster. `progress(done, total)` is called with counts of bytes. Raises
     PolicyError if the policy cannot be used, DeviceError if the device is absent or fails, and TensorcheckError if the
     cache, the cluster or a kind of URL cannot be used.
@@ -47,8 +49,8 @@ def scan(
         raise TypeError(f"cast must be the name of a dtype, such as 'F16', not {cast!r}")
     if isinstance(target, Mapping) and (cache, scheduler) != (None, None):
         raise ValueError("cache and scheduler are for files, not for arrays")
-    config, like, cache = (None if path is None else os.fsdecode(path) for path in (config, like, cache))
-    policy = policy_file.load(config, strict, [ignore] if isinstance(ignore, str) else ignore, cast, like)
+    config, like, base, cache = (None if path is None else os.fsdecode(path) for path in (config, like, base, cache))
+    policy = policy_file.load(config, strict, [ignore] if isinstance(ignore, str) else ignore, cast, like, base)
     if (cache, scheduler) != (None, None) and device not in ("auto", "cpu", "cuda"):
         raise ValueError("cache and scheduler go with the devices auto, cpu and cuda")
     paths = [] if isinstance(target, Mapping) else _paths(target)

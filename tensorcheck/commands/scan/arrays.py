@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorcheck import devices
-from tensorcheck.checkpoints.load import Checkpoint
+from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.commands.scan.runner import RuleRunner
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.execution.measure import measure
@@ -38,7 +38,7 @@ def scan_arrays(scanner: Scanner, given: Mapping[str, Any], choice: devices.Choi
     if not scanner.header_only:
         _read(scanner.reader, choice, runner, arrays)
     runner.record(None, size, selected)
-    return runner.conclude(scanner.model_for(checkpoint))
+    return runner.conclude(scanner.model_for(checkpoint), None, scanner.base_for(checkpoint))
 
 
 def _read(reader: Reader, choice: devices.Choice, runner: RuleRunner, arrays: Mapping[str, Array]) -> None:

@@ -1,11 +1,12 @@
-"""The known-good checkpoint of `--like`, of which only the headers are read."""
+"""The known-good checkpoint of `--like` and the model of `--base`, of which only the headers are read."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.discover import discover_weights
 from tensorcheck.checkpoints.group import FileGroup, Role
-from tensorcheck.checkpoints.load import Checkpoint, load
+from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, is_training_state
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.errors import PolicyError
@@ -93,6 +94,19 @@ class Reference:
     def gaps(self) -> Iterator[NotChecked]:
         for path in self.unused.values():
             yield NotChecked(path=path, reason="nothing was compared with this part of the reference", blocking=False)
+
+
+def load_base(path: str) -> Mapping[str, Tensor]:
+    from tensorcheck.checkpoints.combine import load_model
+
+    base = load_model(path)
+    if not base.tensors or not all(part.is_whole for _, part in base.parts):
+        causes = [*(finding.problem for finding in base.findings), *(gap.reason for gap in base.not_checked)]
+        raise PolicyError(f"cannot use {base.path} as a base: {(causes or ['it is not whole'])[0]}")
+    tensors, undecoded = base.folding.applied_to(base.tensors), base.folding.undecoded
+    if undecoded:
+        raise PolicyError(f"cannot use {base.path} as a base: the shapes of its quantised weights are not known")
+    return tensors
 
 
 def _container(checkpoint: Checkpoint, names: Collection[str]) -> str:

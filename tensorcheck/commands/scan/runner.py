@@ -4,13 +4,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
+from tensorcheck.checkpoints.checkpoint import Checkpoint
+from tensorcheck.checkpoints.description import describe
 from tensorcheck.checkpoints.group import Role
-from tensorcheck.checkpoints.load import Checkpoint
 from tensorcheck.encodings.folding import Use
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.records import CheckpointReport, FileReport, Finding, Measurement, NotChecked, TensorReport
+from tensorcheck.records.documents import Compared
 from tensorcheck.records.tensors import Member, Tensor
-from tensorcheck.rules.catalog import COPY_RULES, DATA_RULES, STATE_RULES, each_checkpoint, each_tensor, watchers
+from tensorcheck.rules.catalog import (
+    COPY_RULES,
+    DATA_RULES,
+    STATE_RULES,
+    each_checkpoint,
+    each_codes,
+    each_tensor,
+    watchers,
+)
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.subjects import Contents, Subject, Values
 
@@ -42,7 +52,7 @@ class RuleRunner:
                 use, found = None if is_folded else uses.get(tensor.name), measured.statistics
                 subject = Subject(tensor, found, measured, path, settings(tensor.name), values, siblings, use)
                 (self._decoded if is_folded else self._fresh)[tensor.name] = found
-                for check in () if subject.is_codes else each_tensor:
+                for check in each_codes if subject.is_codes else each_tensor:
                     if finding := check(subject):
                         self._pending.append(finding)
                 for watcher in self.watchers:
@@ -81,20 +91,24 @@ class RuleRunner:
         self.checkpoint.not_checked.append(gap)
 
     def conclude(
-        self, reference: Mapping[str, Tensor] | None = None, model: Checkpoint | None = None
+        self,
+        reference: Mapping[str, Tensor] | None = None,
+        model: Checkpoint | None = None,
+        base: Mapping[str, Tensor] | None = None,
     ) -> CheckpointReport:
         """`model` is that of which this is the training state."""
         checkpoint, policy = self.checkpoint, self.policy
         path, tensors, is_whole = checkpoint.path, checkpoint.tensors, checkpoint.is_whole
-        config = checkpoint.config()
-        selected, is_of_one_rank = self.selected, bool(checkpoint.group and checkpoint.group.is_of_one_rank)
+        (documents, faults), selected = describe(checkpoint), self.selected
+        is_of_one_rank = bool(checkpoint.group and checkpoint.group.is_of_one_rank)
         if reference is not None and (spare := checkpoint.spare_state(reference.values())):
             selected = [tensor for tensor in selected if tensor.name not in spare]
-        contents = Contents(
-            path, tensors, selected, self.statistics, is_whole, config, reference, policy, is_of_one_rank
-        )
+        known = self.statistics, is_whole, documents, reference, policy, is_of_one_rank, checkpoint.folding, base
+        contents = Contents(path, tensors, selected, *known)
         summaries = [finding for watcher in self.watchers for finding in watcher.end_checkpoint(contents)]
-        self.findings += (finding for check in each_checkpoint for finding in check(contents))
+        results = [result for check in each_checkpoint for result in check(contents)]
+        self.findings += *faults, *(result for result in results if isinstance(result, Finding))
+        checkpoint.not_checked += (result for result in results if isinstance(result, NotChecked))
         if tensors and not is_whole and (policy.required or reference is not None):
             reason = "whether a tensor is missing, since only a part of the checkpoint is known"
             checkpoint.not_checked.append(NotChecked(path=path, reason=reason, blocking=False))
@@ -109,6 +123,7 @@ class RuleRunner:
             not_checked=tuple(checkpoint.not_checked),
             strict=policy.strict,
             suppressed=suppressed,
+            compared=tuple(result.what for result in results if isinstance(result, Compared)),
         )
 
 

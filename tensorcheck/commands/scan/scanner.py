@@ -9,11 +9,12 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
+from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
 from tensorcheck.checkpoints.discover import discover
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.load import Checkpoint, CheckpointFile, load, unless_read
+from tensorcheck.checkpoints.load import load, unless_read
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.commands.scan.reference import Reference
+from tensorcheck.commands.scan.reference import Reference, load_base
 from tensorcheck.commands.scan.runner import RuleRunner
 from tensorcheck.errors import ReadError
 from tensorcheck.execution import measure
@@ -48,6 +49,7 @@ class Scanner:
         self.reader, self.cache, self.selection, self.policy = reader, cache, selection, policy
         self.header_only, self.meter = header_only, reader.meter
         self.reference = None if policy.like is None else Reference(policy.like, selection)
+        self.base, self.has_met_an_adapter = None if policy.base is None else load_base(policy.base), False
         self.gaps: list[NotChecked] = []  # that belong to no checkpoint
         self.companions: set[str | None] = set()  # files that were read by way of another
 
@@ -81,7 +83,7 @@ class Scanner:
         with closing(self.reader.stream(measure.summarise, orders, size)) as stream:
             for model, _ in stream:
                 assert isinstance(model, Checkpoint)
-                report = self._run(model, stream).conclude(self.model_for(model))
+                report = self._run(model, stream).conclude(self.model_for(model), None, self.base_for(model))
                 for state, _ in islice(stream, len(model.group.state) if model.group else 0):
                     assert isinstance(state, Checkpoint)
                     report = _joined(report, self._run(state, stream).conclude(None, model))
@@ -151,6 +153,10 @@ class Scanner:
     def model_for(self, checkpoint: Checkpoint) -> Mapping[str, Tensor] | None:
         return self.reference.model_for(checkpoint) if self.reference and checkpoint.tensors else None
 
+    def base_for(self, checkpoint: Checkpoint) -> Mapping[str, Tensor] | None:
+        self.has_met_an_adapter |= self.base is not None and any(map(roles.is_lora, checkpoint.tensors.values()))
+        return self.base
+
     def report(self, checkpoints: Iterable[CheckpointReport], is_whole: bool = True) -> ScanReport:
         """Unless it `is_whole`, it holds only the first checkpoint that fails, so that memory does not grow."""
         kept: list[CheckpointReport] = []
@@ -169,6 +175,8 @@ class Scanner:
         gaps += *unless_read(dict.fromkeys(self.gaps), self.companions), *self.selection.gaps()
         if nothing and not any(gap.blocking for gap in gaps):
             gaps.append(NotChecked(path=None, reason=nothing, blocking=True))
+        if self.base is not None and not self.has_met_an_adapter:
+            gaps.append(NotChecked(path=None, reason="--base was given, and no LoRA adapter was found", blocking=True))
         if self.header_only:
             gaps.append(NotChecked(path=None, reason="the values: only headers were read", blocking=False))
         for glob in unmatched:

@@ -41,7 +41,7 @@ UNKNOWN_SUMS = Sums(math.nan, math.nan, math.nan)
 def empty_summary(dtype: DType) -> Summary:
     exact = exact_type(dtype)
     low, high = (np.iinfo(exact).max, np.iinfo(exact).min) if dtype.is_integer else (math.inf, -math.inf)
-    return Summary(finite_census(0, exact(low), exact(high)), NO_MOMENTS, NO_RUNS)
+    return Summary(finite_census(0, exact(low), exact(high)), NO_MOMENTS, NO_RUNS, 0)
 
 
 def summariser(dtype: DType, looper: Looper, survey: Function | None) -> Function:
@@ -87,7 +87,8 @@ def summariser(dtype: DType, looper: Looper, survey: Function | None) -> Functio
                 if low < high:
                     sums = take_sums(address, first, count, (centre, 1.0 / unit))
             moments = moments_of(sums, finite, centre, unit)
-        return Summary(census, moments, zero_runs(address, count, census.zeros))
+        is_flat = (census.low == census.high) & (census.zeros == 0)
+        return Summary(census, moments, zero_runs(address, count, census.zeros), count * is_flat)
 
     return summarise
 

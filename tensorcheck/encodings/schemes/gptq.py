@@ -20,7 +20,8 @@ FORMAT_KEYS = "checkpoint_format", "packing_format", "format"
 
 
 def fold(layer: Layer) -> Tensor | None:
-    if is_awq(layer):
+    is_gptq = layer.config.method == "gptq" and layer.stem.endswith(".") and not layer.get("weight")
+    if is_awq(layer) or not (is_gptq or layer.get("qweight") or layer.get("qzeros")):
         return None
     codes, zeros = layer.take("codes", "qweight", I32), layer.take("zeros", "qzeros", I32)
     scales, settings = layer.take("scales", "scales", *SCALE_DTYPES), layer.config.settings
@@ -62,4 +63,4 @@ def is_awq(layer: Layer) -> bool:
     return bool(codes and zeros and codes.shape[-1:] == zeros.shape[-1:])
 
 
-SCHEME = Scheme(("gptq", "auto-round"), ("qweight", "qzeros"), fold)
+SCHEME = Scheme(("gptq", "auto-round"), ("qweight", "qzeros", "scales"), fold)

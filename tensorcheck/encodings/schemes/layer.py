@@ -79,6 +79,10 @@ class Layer:
         if not (tensor := self.get(ending)):
             raise LacksError(self.stem + ending)
         self.taken[role] = tensor
+        if role == "codes" and dtypes and tensor.dtype in d.ARITHMETIC and self.config.method:
+            raise MisfitError(
+                tensor, f"It has scales, yet it is {tensor.dtype.name}: its codes were cast, or its scales are stale"
+            )
         if dtypes and tensor.dtype not in dtypes:
             raise UnknownError(f"{ending.lstrip('._')} in {tensor.dtype.name}")
         return tensor

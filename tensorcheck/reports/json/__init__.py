@@ -84,7 +84,7 @@ def _file(file: FileReport, listing: Callable[[Iterable[TensorReport]], object])
 
 
 def _verdict(checkpoint: CheckpointReport) -> dict[str, Any]:
-    return {"path": checkpoint.path, "verdict": checkpoint.verdict}
+    return {"path": checkpoint.path, "verdict": checkpoint.verdict, "compared": checkpoint.compared}
 
 
 def _terms(report: ScanReport) -> dict[str, Any]:

@@ -1,0 +1,93 @@
+"""A checkpoint whose headers have been read, and its files."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+from tensorcheck.checkpoints.group import FileGroup, Role
+from tensorcheck.encodings.folding import Folding, matrix_of
+from tensorcheck.formats.base import Format, Header
+from tensorcheck.records import Finding, NotChecked
+from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.rules import roles
+from tensorcheck.storage.base import FileVersion
+
+
+class CheckpointFile(NamedTuple):
+    """One file, with its tensors in the order of their data."""
+
+    path: str
+    version: FileVersion
+    format: Format
+    header: Header
+    selected: list[Tensor]
+    tensors: list[Tensor]  # those of them that can be read
+    weights: Sequence[Tensor] = ()  # that are quantised, and whose codes are among those
+
+    @property
+    def to_measure(self) -> list[Tensor]:
+        """A weight takes the place of its codes, since one pass measures both."""
+        if not self.weights:
+            return self.tensors
+        weights = {matrix_of(weight).stored["codes"].name: weight for weight in self.weights}
+        return [weights.get(tensor.name, tensor) for tensor in self.tensors]
+
+    @property
+    def measured(self) -> list[Tensor]:
+        codes = [matrix_of(weight).stored["codes"] for weight in self.weights]
+        return [*self.to_measure, *codes] if codes else self.tensors
+
+    @property
+    def sibling_versions(self) -> list[FileVersion]:
+        """The other files on which its weights depend."""
+        sources = (e.source for weight in self.weights for t in matrix_of(weight).siblings for e in t.extents)
+        files = dict.fromkeys(source.file if isinstance(source, Member) else source for source in sources)
+        return [cast(FileVersion, file) for file in files if file not in self.versions]
+
+    @property
+    def versions(self) -> list[FileVersion]:
+        """Itself, and the files that hold its tensors' values."""
+        return [self.version, *cast(list[FileVersion], self.header.companions)]
+
+
+@dataclass
+class Checkpoint:
+    """Tensors that are loaded together. Arrays in memory have no path, group or files."""
+
+    path: str | None
+    group: FileGroup | None = None
+    files: list[CheckpointFile] = field(default_factory=list)
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # selected or not
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: list[NotChecked] = field(default_factory=list)
+    is_whole: bool = True  # whether every tensor that it has is known
+    folding: Folding = field(default_factory=Folding)
+
+    @property
+    def role(self) -> Role:
+        return self.group.role if self.group else Role.WEIGHTS
+
+    @property
+    def names_tensors(self) -> bool:
+        """Whether its tensors have names of their own, and not their files'."""
+        return all(file.header.names_tensors for file in self.files)
+
+    @property
+    def companions(self) -> list[FileVersion]:
+        """The files that are read only by way of its own."""
+        own = {file.path for file in self.files}
+        return [version for file in self.files for version in file.versions[1:] if version.path not in own]
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether all that was asked for is there to be read."""
+        is_blocked = any(gap.blocking for gap in self.not_checked)
+        return not is_blocked and all(finding.severity != "error" for finding in self.findings)
+
+    def spare_state(self, others: Collection[Tensor]) -> set[str]:
+        """Names what is pickled among its weights and is none of them, unless the other model has that kind too."""
+        if not any(file.format.is_pickled for file in self.files):
+            return set()
+        kinds = [kind for kind in (roles.is_training_state, roles.is_copy_of_a_rank) if not any(map(kind, others))]
+        spare = {name for name, tensor in self.tensors.items() if any(kind(tensor) for kind in kinds)}
+        return spare | {name for name, t in self.tensors.items() if t.is_constant} - {t.name for t in others}

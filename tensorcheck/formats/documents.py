@@ -1,0 +1,33 @@
+"""Configs and tokenizers, parsed as strictly as their loaders parse them. Each raises ValueError with a phrase."""
+
+import json
+from typing import Any
+
+from tensorcheck.formats import impostors, limits
+
+
+def parse_json(data: bytes | bytearray) -> dict[str, Any]:
+    """Python's `NaN` and `Infinity` are fine."""
+    check_present(data)
+    limits.check_document(data)
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise ValueError("is not a JSON object")
+    return document
+
+
+def check_present(data: bytes | bytearray) -> None:
+    start = bytes(data[:4096])
+    if kind := impostors.identify(start, impostors.NOT_WEIGHTS[:-1]):  # the last of which is JSON
+        raise ValueError(f"is {kind}".replace("fetches the weights", "fetches it"))
+
+
+def odd_encoding(data: bytes | bytearray) -> str | None:
+    """Says what keeps a loader, which opens it as plain UTF-8, from reading it."""
+    encoding = json.detect_encoding(bytes(data[:4]))
+    return (
+        None if encoding == "utf-8" else "begins with a BOM" if encoding == "utf-8-sig" else f"is in {encoding.upper()}"
+    )

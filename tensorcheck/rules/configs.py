@@ -1,0 +1,304 @@
+"""The rule that holds the weights to their config. It knows the keys that configs use, and no model by name."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tensorcheck.records import Finding, NotChecked, Rule
+from tensorcheck.records.documents import Compared
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
+from tensorcheck.rules.sections import Claim, Section, Size, claims_of, sections_of
+from tensorcheck.rules.stacks import NUMBERED, Stack, stacks_in, stacks_within
+from tensorcheck.rules.subjects import Contents, each_checkpoint
+
+TITLE = "Weights and their config"
+
+CONFIG_MISMATCH = Rule(
+    "config-mismatch",
+    "error",
+    "Layers or experts that the config calls for are absent; the embedding is absent, or has another vocabulary or "
+    "width; projections disagree with the heads and sizes; or the weights are quantised and nothing declares it, or "
+    "the reverse. More layers than it calls for are a warning, unless it explains them, as with multi-token "
+    "prediction. Only sizes that the config states are compared. A GGUF file's metadata is its config.",
+    "A loader will crash, or make up random weights for what is absent. The config is of another model, or the weights "
+    "were pruned, resized or saved in part. Save both again together.",
+)
+IGNORED = "A loader leaves the further layers out. If the model was meant to be cut short, there is nothing to do."
+
+EXTRA_LAYERS = (
+    "num_nextn_predict_layers",
+    "mtp_num_layers",
+    "num_mtp_layers",
+    "num_mtp_modules",
+    "mtp_num_hidden_layers",
+)
+WIDTHS = "hidden_size", "d_model", "n_embd", "dim", "embed_dim", "emb_dim"
+EMBEDDING_WIDTHS = "embedding_size", "word_embed_proj_dim", "d_embed", "embedding_dim", "input_embedding_size"
+EXPERTS = "num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts"
+OF_LAYERS = re.compile(r"(?i)(^|[._])(layers?|h|blocks?|blk|resblocks|stages|encoders?|decoders?)\.\Z")
+IS_TRANSFORMER = re.compile(r"(?i)attn|attention|mixer|mamba|mlp|ffn|feed_forward|intermediate")
+OF_STAGES = re.compile(r"(\w+\.)?(blocks|layers|albert_layers|resnets)\.\d")
+QUERIES, KEYS = (rf"(self_attn\.{x}_proj|attn_{x})\.weight" for x in "qk")
+UP = r"(mlp\.up_proj|intermediate\.dense|ffn_up)\.weight"
+GAIN = re.compile(r"(?i)norm|ln")
+OF_IMAGES = re.compile(r"quantize|vq|audio|codebook")  # which are tables of other tokens
+TAKES_TOKENS = re.compile(r"(ForCausalLM|LMHeadModel|ForMaskedLM)\Z")
+MAX_SECTIONS = 40
+QUANTISERS = "gptq", "awq", "bitsandbytes", "fp8", "modelopt", "mxfp4"
+
+
+@each_checkpoint
+def config_mismatch(contents: Contents) -> Iterator[Finding | Compared | NotChecked]:
+    documents = contents.documents
+    if not documents.config or contents.is_of_one_rank:
+        return
+    comparison = _Comparison(contents)
+    findings = [*comparison.layers(), *comparison.experts(), *comparison.quantisation()]
+    findings += [*comparison.vocabularies(), *comparison.widths()] or comparison.projections()
+    if comparison.compared:
+        yield Compared(f"{documents.config_name}: {', '.join(comparison.compared)}")
+    else:
+        reason = f"whether it fits {documents.config_name}, in which no key is known to give a size of these weights"
+        yield NotChecked(path=contents.path, reason=reason, blocking=False)
+    yield from dict.fromkeys(findings)
+
+
+class _Comparison:
+    """Call `layers` first. It finds which stacks each section describes."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.contents, self.config = contents, contents.documents.config
+        self.sections = list(sections_of(self.config, "", 0))[:MAX_SECTIONS]
+        self.tensors = {name: tensor for name, tensor in contents.weights.items() if not roles.is_lora(tensor)}
+        self.stacks = stacks_in(self.tensors.items())
+        self.has_shapes = not contents.folding.undecoded and all(tensor.count for tensor in self.tensors.values())
+        self.compared: dict[str, None] = {}
+
+    def mismatch(self, size: Size, rest: str, tensor: Tensor | None = None, is_harmless: bool = False) -> Finding:
+        problem = f"{self.contents.documents.config_name} has {size.key} {size.number:,}, but {rest}"
+        options: dict[str, Any] = {"severity": "warning", "advice": IGNORED} if is_harmless else {}
+        return CONFIG_MISMATCH.finding(
+            problem, tensor.path if tensor else self.contents.path, tensor.name if tensor else None, **options
+        )
+
+    def layers(self) -> Iterator[Finding]:
+        free = sorted((stack for stack in self.stacks if OF_LAYERS.search(stack.name)), key=lambda stack: -stack.values)
+        stacks, open_claims = list(free), []
+        for claim in (claim for section in self.sections for claim in claims_of(section)):
+            lengths = range(claim.size.number, claim.size.number + claim.section.number(*EXTRA_LAYERS) + 1)
+            fitting = [stack for stack in free if claim.may_be_of(stack) and stack.length in lengths]
+            if stack := max(fitting, key=lambda stack: self.has_width(claim.section, stack), default=None):
+                free.remove(stack)
+                yield from self.judge_layers(claim, stack)
+            else:
+                open_claims.append(claim)
+        for claim in open_claims:
+            likely = (stack for stack in free if claim.may_be_of(stack) and self.has_width(claim.section, stack))
+            is_of_stages = claim.size.key.endswith(("depths of length", "block_types of length"))
+            if (
+                stack := next(
+                    (
+                        stack
+                        for stack in likely
+                        if _has_stages(stack) == is_of_stages and (is_of_stages or _is_plain(stack))
+                    ),
+                    None,
+                )
+            ) and not _is_explained(claim, stack, stacks):
+                free.remove(stack)
+                yield from self.judge_layers(claim, stack)
+            elif not self.stacks and claim.section is self.sections[0] and self.takes_tokens():
+                yield self.mismatch(claim.size, "the weights have no numbered layers")
+
+    def has_width(self, section: Section, stack: Stack) -> bool:
+        return not self.has_shapes or not (width := section.number(*WIDTHS)) or width in stack.sizes
+
+    def judge_layers(self, claim: Claim, stack: Stack) -> Iterator[Finding]:
+        claim.section.stacks.append(stack)
+        self.compared["layers"], wanted = None, claim.size.number
+        is_short = sum(number < wanted for number in stack.members) < wanted
+        if is_short or stack.length > wanted + claim.section.number(*EXTRA_LAYERS):
+            rest = f"the weights have {stack.numbers('layer')} in {stack.name.rstrip('.')}"
+            yield self.mismatch(claim.size, rest, is_harmless=not is_short)
+
+    def experts(self) -> Iterator[Finding]:
+        for section in self.sections:
+            if not (size := section.size(*EXPERTS)) or size.number < 2:
+                continue
+            inner = (inner for stack in section.stacks for inner in stacks_within(stack))
+            for stack in (stack for stack in inner if stack.name.endswith(".experts.")):
+                self.compared["experts"] = None
+                if stack.length != size.number or len(stack.members) != size.number:
+                    yield self.mismatch(size, f"the weights have {stack.numbers('expert')} in {stack.name.rstrip('.')}")
+                    break
+            for name, tensor in self.within(section) if self.has_shapes else ():
+                if len(tensor.shape) == 3 and re.search(r"(^|\.)(experts|switch_mlp)\.\D|_exps\.", name):
+                    self.compared["experts"] = None
+                    if tensor.shape[0] != size.number:
+                        yield self.mismatch(size, f"its shape is {list(tensor.shape)}", tensor)
+                        break
+
+    def within(self, section: Section) -> Iterator[tuple[str, Tensor]]:
+        return (item for stack in section.stacks for member in stack.members.values() for item in member.items())
+
+    def takes_tokens(self) -> bool:
+        names = self.config.get("architectures")
+        is_gguf = "token_embd.weight" in self.tensors or "output_norm.weight" in self.tensors
+        return is_gguf or (isinstance(names, list) and any(TAKES_TOKENS.search(str(name)) for name in names))
+
+    def vocabularies(self) -> Iterator[Finding]:
+        outside = [t for name, t in self.tensors.items() if len(t.shape) == 2 and not _is_in_a_layer(name)]
+        stated = {section.path: (section, size) for section in self.sections if (size := section.size("vocab_size"))}
+        if "text_config." in stated:
+            stated.pop("", None)  # which older versions left at its default
+        others = (item for section in self.sections for item in section.settings.items() if item[0] != "vocab_size")
+        known = {value for key, value in others if "vocab" in key and type(value) is int}
+        known |= {size.number for _, size in stated.values()}
+        for section, size in stated.values() if self.has_shapes else ():
+            yield from self.vocabulary(section, size, outside, known, is_the_only=len(stated) == 1)
+
+    def vocabulary(
+        self, section: Section, size: Size, outside: list[Tensor], known: set[int], is_the_only: bool
+    ) -> Iterator[Finding]:
+        """`outside` are the matrices that are in no layer, and `known` the sizes of all vocabularies."""
+        tables, widths = (
+            list(filter(_is_a_table, outside)),
+            {section.number(key) for key in (*WIDTHS, *EMBEDDING_WIDTHS)},
+        )
+        if any(size.number in tensor.shape for tensor in outside):
+            self.compared["vocabulary"] = None
+            tables = [table for table in tables if is_the_only and not NUMBERED.search(table.name)]
+            is_absent = bool(tables) and not _has_an_embedding(outside, size)
+        else:
+            is_absent = not tables
+            tables = [t for t in tables if section.may_own(t.name) and (is_the_only or t.shape[1] in widths)]
+        if is_absent and is_the_only and self.takes_tokens():
+            yield self.mismatch(size, "the weights have no embedding")
+        elif odd := [table for table in tables if table.shape[0] not in known and not _is_padded(table, section, size)]:
+            self.compared["vocabulary"] = None
+            yield self.mismatch(size, f"it has {odd[0].shape[0]:,} rows", odd[0])
+
+    def widths(self) -> Iterator[Finding]:
+        for section in self.sections if self.has_shapes else ():
+            if not (size := section.size(*WIDTHS)) or not section.stacks:
+                continue
+            self.compared["width"] = None
+            stated = {section.number(key) for key in WIDTHS}
+            members = [tensor for _, tensor in self.within(section)]
+            gains = [t for name, t in self.within(section) if len(t.shape) == 1 and GAIN.search(name)]
+            # Fused projections have other sizes too, so a stated width must be among their inputs.
+            sizes = {tensor.shape[0] for tensor in gains} | {
+                n for t in members if len(t.shape) > 1 for n in t.shape[1:]
+            }
+            tables = [t for t in self.tensors.values() if _is_a_table(t) and t.shape[0] == section.number("vocab_size")]
+            agreed = {tensor.shape[-1] for tensor in (*gains, *tables)}
+            if tables and gains and len(agreed) == 1:
+                sizes = agreed
+            if sizes and sizes.isdisjoint(stated):
+                example = next(iter(gains), members[0])
+                yield self.mismatch(size, f"its shape is {list(example.shape)}", example)
+
+    def projections(self) -> Iterator[Finding]:
+        for section in self.sections if self.has_shapes else ():
+            queries = (t.shape[0] for name, t in self.within(section) if t.shape and re.fullmatch(QUERIES, name))
+            for pattern, size, rows, what in _projections(section, next(queries, 0)):
+                found = [t for name, t in self.within(section) if len(t.shape) == 2 and re.fullmatch(pattern, name)]
+                self.compared |= {what: None} if found else {}
+                if found and not any(tensor.shape[0] in rows for tensor in found):
+                    problem = f"its shape is {list(found[0].shape)}, where that calls for {rows[0]:,} rows"
+                    yield self.mismatch(size, problem, found[0])
+                    break
+
+    def quantisation(self) -> Iterator[Finding]:
+        documents, folding = self.contents.documents, self.contents.folding
+        owners = (section.settings for section in self.sections if section.path in ("", "text_config."))
+        declared = [
+            own
+            for settings in owners
+            for key in ("quantization_config", "quantization")
+            if isinstance(own := settings.get(key), dict) and own
+        ]
+        if folding.weights and not declared and not documents.declares_quantisation and "model_type" in self.config:
+            weight = next(iter(folding.weights.values()))
+            problem = (
+                f"config.json has no quantization_config, but {len(folding.weights):,} weights are {weight.type_name}"
+            )
+            yield self.contents.finding(CONFIG_MISMATCH, problem)
+        for own in declared[:1] if not (folding.weights or folding.undecoded or folding.flaws) else ():
+            method = own.get("quant_method", "MLX" if "group_size" in own else None)
+            is_compressed = own.get("quantization_status") == "compressed" and own.get("format") not in (
+                "dense",
+                "sparse-24-bitmask",
+            )
+            if method in (*QUANTISERS, "MLX") or (is_compressed and own.get("config_groups")):
+                yield self.contents.finding(
+                    CONFIG_MISMATCH, f"config.json declares {method} quantisation, but no weight is quantised"
+                )
+
+
+def _is_plain(stack: Stack) -> bool:
+    return any(IS_TRANSFORMER.search(name) for member in stack.members.values() for name in member)
+
+
+def _has_stages(stack: Stack) -> bool:
+    """Whether each of its members has layers of its own."""
+    return any(OF_STAGES.match(name) for member in stack.members.values() for name in member)
+
+
+def _is_explained(claim: Claim, stack: Stack, stacks: list[Stack]) -> bool:
+    """Another key may count this stack, or the layers that the claim counts may be spread over several."""
+    settings = claim.section.settings
+    others = (
+        value for key, value in settings.items() if type(value) is int and re.search(r"layers|depth|blocks|groups", key)
+    )
+    is_shared = any(
+        other is not stack and claim.may_be_of(other) and other.length + stack.length == claim.size.number
+        for other in stacks
+    )
+    return (stack.length in others and stack.length != claim.size.number - 1) or (
+        is_shared and stack.length != claim.size.number - 1
+    )
+
+
+def _is_in_a_layer(name: str) -> bool:
+    return bool((found := NUMBERED.search(name)) and OF_LAYERS.search(name[: found.start()]))
+
+
+def _is_a_table(tensor: Tensor) -> bool:
+    return roles.is_token_table(tensor) and not OF_IMAGES.search(tensor.name)
+
+
+def _has_an_embedding(tensors: list[Tensor], size: Size) -> bool:
+    return any(
+        not roles.is_head(tensor) and (size.number in tensor.shape or "emb" in tensor.name) for tensor in tensors
+    )
+
+
+def _is_padded(table: Tensor, section: Section, size: Size) -> bool:
+    """A few models add rows: for images, for the codes of sounds, or to fill a multiple that the config gives."""
+    spare, settings = table.shape[0] - size.number, section.settings
+    multiples = (value for key, value in settings.items() if re.search(r"pad_vocab|vocab.*divisible", key))
+    has_more_tokens = not settings.keys().isdisjoint(("cross_attention_layers", "num_codebooks", "num_channels"))
+    return spare > 0 and (has_more_tokens or any(type(multiple) is int and spare < multiple for multiple in multiples))
+
+
+def _projections(section: Section, queries: int) -> Iterator[tuple[str, Size, tuple[int, ...], str]]:
+    """Gives the names of matrices, the size that decides their rows, and the numbers of rows that fit it.
+
+    `queries` are the rows of a q matrix, which may hold a gate too. A config may leave out the size of a head.
+    """
+    heads, shared = section.size("num_attention_heads"), section.size("num_key_value_heads")
+    if heads and queries and not section.size("kv_lora_rank", "qk_rope_head_dim"):
+        stated, own = section.number("head_dim"), max(queries // heads.number, 1)
+        yield QUERIES, heads, tuple((stated or own) * heads.number * gates for gates in (1, 2)), "heads"
+        if shared:
+            yield (
+                KEYS,
+                shared,
+                tuple(each * shared.number for each in ([stated] if stated else [own, own // 2])),
+                "heads",
+            )
+    if inner := section.size("intermediate_size"):
+        rows = inner.number, 2 * inner.number, section.number("out_hidden_size")
+        yield UP, inner, rows, "inner width"

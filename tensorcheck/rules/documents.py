@@ -1,0 +1,95 @@
+"""Rules about the configs and tokenizers beside a model's weights."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tensorcheck.records import Finding, Rule, TensorReport
+from tensorcheck.records.documents import Compared
+from tensorcheck.rules import roles
+from tensorcheck.rules.subjects import Contents, each_checkpoint
+from tensorcheck.words import counted, listed, number
+
+TITLE = "Configs and tokenizers"
+
+BAD_CONFIG = Rule(
+    "bad-config",
+    "error",
+    "A config, a tokenizer, an adapter's config or a trainer's state that its loader cannot parse: cut short, empty, "
+    "or a Git LFS pointer. One with a BOM or in UTF-16, which tensorcheck reads and transformers does not, is a "
+    "warning.",
+    "The model will not load. Fetch or save this file again.",
+)
+RESAVE = "Save it as UTF-8 without a BOM."
+
+TOKENIZER_MISMATCH = Rule(
+    "tokenizer-mismatch",
+    "warning",
+    "A token whose id lies past the embedding's last row. A padded embedding is fine. If the only such tokens are a "
+    "mask or stand for images or sounds, which a text model is never given, it is a note.",
+    "Tokens were added without `resize_token_embeddings`, or this is another model's tokenizer. Using one of them "
+    "crashes.",
+)
+PLACEHOLDER = re.compile(r"(?i)<.*(mask|image|audio|video|soft_token).*>|\[mask\]")
+NEVER_GIVEN = "Published models have such tokens too. There is nothing to do unless you give them to this model."
+
+
+@each_checkpoint
+def tokenizer_mismatch(contents: Contents) -> Iterator[Finding | Compared]:
+    if not (tokens := contents.documents.tokens) or contents.is_of_one_rank:
+        return
+    tables = [t for t in contents.weights.values() if roles.is_token_table(t) and not roles.is_head(t) and t.count]
+    if not (table := max(tables, key=lambda table: table.shape[0], default=None)):
+        return
+    rows, name = table.shape[0], os.path.basename(tokens.path)
+    beyond = [token for number, token in sorted(tokens.added.items()) if number >= rows]
+    yield Compared(f"{name}: the highest id")
+    if beyond or tokens.plain > rows:
+        highest = max(tokens.plain - 1, *tokens.added, 0)
+        problem = f"{name} has ids up to {highest:,}, but {table.name} has {counted(rows, 'row')}"
+        if tokens.plain <= rows + len(beyond):
+            problem += f", and so none for {listed(beyond)}"
+        is_harmless = beyond and tokens.plain <= rows + len(beyond) and all(map(PLACEHOLDER.fullmatch, beyond))
+        options: dict[str, Any] = {"severity": "note", "advice": NEVER_GIVEN} if is_harmless else {}
+        yield TOKENIZER_MISMATCH.finding(problem, tokens.path, **options)
+
+
+UNTIED_HEAD = Rule(
+    "untied-head",
+    "warning",
+    "The config ties the output head to the embedding, and the two stored tensors have different statistics.",
+    "A loader that ties them throws the trained head away. Set `tie_word_embeddings` to false, if both were trained.",
+)
+
+
+@each_checkpoint
+def untied_head(contents: Contents) -> Iterator[Finding]:
+    if text_settings(contents.documents.config).get("tie_word_embeddings") is not True:
+        return
+    stored = (
+        t for t in contents.tensors.values() if t.name not in contents.folding.uses and t.name in contents.statistics
+    )
+    tables = [table for table in stored if roles.is_token_table(table) and table.count]
+    heads = [table for table in tables if roles.is_head(table)]
+    for head in heads if len(heads) == 1 else ():
+        embeddings = [contents.statistics[t.name] for t in tables if t is not head and t.shape == head.shape]
+        found = contents.statistics[head.name]
+        if embeddings and not any(_are_alike(found, embedding) for embedding in embeddings):
+            problem = f"config.json ties it to {embeddings[0].name}, but they differ"
+            norms = f"their norms are {number(found.l2)} and {number(embeddings[0].l2)}"
+            yield contents.finding(UNTIED_HEAD, f"{problem}: {norms}", head.name)
+
+
+def _are_alike(a: TensorReport, b: TensorReport) -> bool:
+    """Allows for the accuracy of the statistics, and for a cast of one of the two."""
+    tolerance, scale = 2e-6 if a.dtype == b.dtype else 1e-2, (a.l1 or 0) / a.count
+    pairs = (a.l1, b.l1), (a.l2, b.l2), (a.min, b.min), (a.max, b.max)
+    has_same_mean = abs((a.mean or 0) - (b.mean or 0)) <= tolerance * scale
+    return has_same_mean and all(math.isclose(x or 0, y or 0, rel_tol=tolerance) for x, y in pairs)
+
+
+def text_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A model that also sees or hears keeps those of its language model apart."""
+    return {**nested, **config} if isinstance(nested := config.get("text_config"), dict) else config

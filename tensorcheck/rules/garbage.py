@@ -1,0 +1,98 @@
+"""Rules about values that are of a possible size, and yet are not those of their tensor."""
+
+import math
+
+from tensorcheck.dtypes import F16, Kind
+from tensorcheck.records import Finding, Rule, Threshold
+from tensorcheck.rules import roles
+from tensorcheck.rules.magnitudes import WARNING_ABOVE
+from tensorcheck.rules.subjects import Matches, Subject, each_codes, each_tensor
+from tensorcheck.words import counted, number
+
+TITLE = "Values that do not belong"
+
+RATIO = Threshold("ratio", 2000, "how many times the typical block's RMS a value may be", least=10)
+OUTLIER = Rule(
+    "outlier",
+    "warning",
+    "A value in a matrix of weights that is thousands of times the RMS of a typical block of it, and is 2 or more. "
+    "Gradients, optimizer state and activations are exempt.",
+    "A bit flipped, or other bytes were written here. In F16 that stays finite. Compare with another copy.",
+    (RATIO,),
+)
+LEAST = 2.0  # that flipping the top bit of an exponent can make of a value
+HEAVY_TAIL = 2.5  # the RMS over the mean magnitude, which is 1.25 for a normal distribution
+
+
+@each_tensor
+def outlier(subject: Subject) -> Finding | None:
+    tensor, found, peak = subject.tensor, subject.found, subject.peak
+    if peak < LEAST or not found.l1:
+        return None
+    mean, rms, ratio = found.l1 / found.count, (found.l2 or 0) / math.sqrt(found.count), subject.limit(RATIO)
+    # A few outliers stand far above the mean. Many lift the mean, but lift the RMS more.
+    if peak < ratio / 4 * mean and rms < HEAVY_TAIL * mean and peak < ratio / 2:
+        return None
+    is_reported = peak > subject.limit(WARNING_ABOVE) or (tensor.dtype is F16 and peak == F16.largest)
+    if is_reported or subject.use or not roles.is_matrix(tensor) or not roles.is_trained(tensor, subject.path):
+        return None
+    typical = subject.values.ask(tensor, "typical")
+    if not typical or peak <= (limit := ratio * typical[0]):
+        return None
+    where = subject.magnitudes(max(math.nextafter(limit, math.inf), LEAST))
+    what = f"{counted(where.number, 'magnitude')} over {ratio:,g} times its typical {number(typical[0])}"
+    return subject.located(OUTLIER, what, where, f"; the largest is {number(peak)}")
+
+
+MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts, from 65536 up", least=64 << 10)
+FILLED_HOLE = Rule(
+    "filled-hole",
+    "error",
+    "A long run of one repeated byte other than 0 in a float tensor. Masks, constants and scales are exempt.",
+    "This range was never written, and holds what the disk or the allocator filled it with. Fetch or save the file "
+    "again.",
+    (MIN_BYTES,),
+)
+
+
+@each_codes
+@each_tensor
+def filled_hole(subject: Subject) -> Finding | None:
+    tensor = subject.tensor
+    if subject.measured.flat == 0 or tensor.size < (least := subject.limit(MIN_BYTES)):
+        return None
+    is_plain_float = (
+        tensor.dtype.kind is Kind.FLOAT and not tensor.dtype.is_sub_byte and tensor.type_name == tensor.dtype.name
+    )
+    if not is_plain_float or tensor.is_constant or roles.is_mask(tensor) or roles.is_scale(tensor):
+        return None
+    if not (run := subject.values.ask(tensor, "fill")) or run[1] < least:
+        return None
+    start, length, byte = map(int, run)
+    index, axes = tensor.as_stored().index(start // tensor.dtype.size(1)), tensor.stored_axes()
+    index = tuple(index[axes.index(axis)] for axis in range(len(axes))) if axes else index
+    problem = f"{length:,} bytes in a row are 0x{byte:02X}, from {list(index)}"
+    return FILLED_HOLE.finding(problem, subject.path, tensor.name, index)
+
+
+FRACTIONAL_IDS = Rule(
+    "fractional-ids",
+    "error",
+    "`position_ids` that are stored as floats, and are not whole.",
+    "A merge averaged them like weights, and a loader rounds 40.99999 down to 40. Copy them from one of the originals.",
+)
+MAX_IDS = 1 << 20
+
+
+@each_tensor
+def fractional_ids(subject: Subject) -> Finding | None:
+    tensor = subject.tensor
+    if (
+        not tensor.name.endswith("position_ids")
+        or tensor.dtype.kind is not Kind.FLOAT
+        or not 0 < tensor.count <= MAX_IDS
+    ):
+        return None
+    if not (found := subject.values.ask(tensor, "fractions")):
+        return None
+    return subject.located(FRACTIONAL_IDS, f"{int(found[0]):,} not whole", Matches(int(found[0]), int(found[1])))

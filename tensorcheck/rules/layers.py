@@ -1,0 +1,75 @@
+"""The part of `missing-sibling` that compares a layer or an expert with the others of its kind."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from tensorcheck.records import Finding
+from tensorcheck.rules import roles
+from tensorcheck.rules.quantisation import MISSING_SIBLING
+from tensorcheck.rules.stacks import Stack, stacks_in, stacks_within
+from tensorcheck.rules.subjects import Contents, each_checkpoint
+from tensorcheck.words import counted, listed
+
+OF_A_KIND = re.compile(r"(^|[._])(layers?|h|blocks?|blk|experts)\.\Z")
+# No design leaves these out of a first or a last layer and keeps the rest of it.
+CORE = re.compile(
+    r"(^|[._])((q|o|out|gate|up|down)_proj|query|c_attn|c_proj|c_fc|fc[12]|w[123]|qkv|attn_(q|output)|ffn_(gate|up|down)"
+    r"|intermediate\.dense|output\.dense)\.weight\Z|(input|post_attention)_layernorm\.weight\Z"
+)
+OF_EXPERTS = re.compile(r"(^|\.)experts\.\d+\.")
+ADVICE = "A loader will crash, or make it up at random. A conversion or a merge dropped it, so do that again."
+
+
+@each_checkpoint
+def uneven_layers(contents: Contents) -> Iterator[Finding]:
+    folding = contents.folding
+    if not contents.is_whole or contents.is_of_one_rank or not contents.path or len(contents.tensors) < 5:
+        return
+    if folding.undecoded or folding.flaws or contents.path.endswith(".onnx"):
+        return
+    named = (
+        item for item in contents.weights.items() if item[0] not in folding.of_activations and not item[1].is_constant
+    )
+    stacks = [stack for stack in stacks_in(named) if OF_A_KIND.search(stack.name)]
+    experts = (
+        inner
+        for stack in stacks
+        if _has_experts(stack)
+        for inner in stacks_within(stack)
+        if inner.name.endswith("experts.")
+    )
+    lost = [lack for stack in (*stacks, *experts) for lack in _lacks(stack)]
+    if lost and not any(map(roles.is_lora, contents.tensors.values())):
+        names, others = [name for names, _ in lost for name in names], lost[0][1]
+        problem = f"It is missing, though {others} have theirs"
+        problem += f"; so {'is' if len(names) == 2 else 'are'} {listed(names[1:])}" if names[1:] else ""
+        yield MISSING_SIBLING.finding(problem, contents.path, names[0], advice=ADVICE)
+
+
+def _has_experts(stack: Stack) -> bool:
+    return any("experts." in name for member in stack.members.values() for name in member)
+
+
+def _lacks(stack: Stack) -> Iterator[tuple[list[str], str]]:
+    """A member is short if no other is like it, and others have all that it has and more."""
+    is_of_experts = stack.name.endswith("experts.")
+    kinds = {
+        n: frozenset(name for name in member if "experts." not in name or not OF_EXPERTS.search(name))
+        for n, member in stack.members.items()
+    }
+    counts = Counter(kinds.values())
+    common = counts.most_common(8)
+    for number, kind in kinds.items():
+        fuller = (
+            [(other, count) for other, count in common if kind < other] if counts[kind] == 1 or is_of_experts else []
+        )
+        if fuller:
+            other, count = min(fuller, key=lambda item: len(item[0]))
+            is_inner = count > 1 and 0 < number < stack.length - 1
+            lost = sorted(other - kind)
+            if is_of_experts or (is_inner and len(lost) <= 4) or (len(lost) <= 2 and any(map(CORE.search, lost))):
+                yield (
+                    [f"{stack.name}{number}.{name}" for name in lost],
+                    counted(count, "other expert" if is_of_experts else "other layer"),
+                )

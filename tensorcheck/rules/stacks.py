@@ -1,0 +1,53 @@
+"""A model's numbered layers and experts, as its tensors' names show them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.words import ranges
+
+NUMBERED = re.compile(r"(?:\A|(?<=\.))(0|[1-9][0-9]{0,5})\.", re.ASCII)
+
+
+@dataclass(eq=False)
+class Stack:
+    """`name` comes before the number, as `model.layers.` does. A member has tensors by the rest of their names."""
+
+    name: str
+    members: dict[int, dict[str, Tensor]] = field(default_factory=lambda: defaultdict(dict))
+
+    @cached_property
+    def length(self) -> int:
+        return max(self.members) + 1
+
+    @cached_property
+    def values(self) -> int:
+        return sum(tensor.count for member in self.members.values() for tensor in member.values())
+
+    @cached_property
+    def sizes(self) -> set[int]:
+        """The lengths of its tensors' axes."""
+        return {size for member in self.members.values() for tensor in member.values() for size in tensor.shape}
+
+    def numbers(self, noun: str) -> str:
+        spans = ", ".join(span.replace("-", " to ") for span in ranges(sorted(self.members))[:6])
+        return f"{noun}{'s' if len(self.members) > 1 else ''} {spans}"
+
+
+def stacks_in(tensors: Iterable[tuple[str, Tensor]], before: str = "") -> list[Stack]:
+    """Goes by the first number in each name."""
+    stacks: dict[str, Stack] = {}
+    for name, tensor in tensors:
+        if found := NUMBERED.search(name):
+            if (start := name[: found.start()]) not in stacks:
+                stacks[start] = Stack(before + start)
+            stacks[start].members[int(found[1])][name[found.end() :]] = tensor
+    return list(stacks.values())
+
+
+def stacks_within(stack: Stack) -> list[Stack]:
+    members = stack.members.items()
+    return [inner for number, member in members for inner in stacks_in(member.items(), f"{stack.name}{number}.")]
