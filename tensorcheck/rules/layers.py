@@ -14,9 +14,10 @@ from tensorcheck.words import counted, listed
 OF_A_KIND = re.compile(r"(^|[._])(layers?|h|blocks?|blk|experts)\.\Z")
 # No design leaves these out of a first or a last layer and keeps the rest of it.
 CORE = re.compile(
-    r"(^|[._])((q|o|out|gate|up|down)_proj|query|c_attn|c_proj|c_fc|fc[12]|w[123]|qkv|attn_(q|output)|ffn_(gate|up|down)"
+    r"(^|[._])((q|o|out|gate|up|down)_proj|query|key|value|c_attn|c_proj|c_fc|fc[12]|w[123]|qkv|attn_(q|output)|ffn_(gate|up|down)"
     r"|intermediate\.dense|output\.dense)\.weight\Z|(input|post_attention)_layernorm\.weight\Z"
 )
+KEYS_OR_VALUES = re.compile(r"([kv]_proj|attn_[kv])\.weight\Z")  # which a layer may share with another, but only both
 OF_EXPERTS = re.compile(r"(^|\.)experts\.\d+\.")
 ADVICE = "A loader will crash, or make it up at random. A conversion or a merge dropped it, so do that again."
 
@@ -68,7 +69,9 @@ def _lacks(stack: Stack) -> Iterator[tuple[list[str], str]]:
             other, count = min(fuller, key=lambda item: len(item[0]))
             is_inner = count > 1 and 0 < number < stack.length - 1
             lost = sorted(other - kind)
-            if is_of_experts or (is_inner and len(lost) <= 4) or (len(lost) <= 2 and any(map(CORE.search, lost))):
+            is_core = len(lost) <= 2 and any(map(CORE.search, lost))
+            is_half = count > 1 and len(lost) == 1 and KEYS_OR_VALUES.search(lost[0])
+            if is_of_experts or (is_inner and len(lost) <= 4) or is_core or is_half:
                 yield (
                     [f"{stack.name}{number}.{name}" for name in lost],
                     counted(count, "other expert" if is_of_experts else "other layer"),

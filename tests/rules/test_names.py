@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-import tensorcheck
 from tests.files import alarms, save, save_shards, weights
 
 W = weights((32, 8))
@@ -43,11 +42,11 @@ def test_a_wrappers_prefix(names, fires):
         (UNTIED | {"architectures": ["LlamaModel"]}, None, False),
         ({"architectures": ["LlamaForCausalLM"]}, None, False),
         (UNTIED | {"architectures": None}, None, False),
-        ([], None, False),
+        (UNTIED | {"architectures": ["XForConditionalGeneration"]}, None, True),
     ],
 )
 def test_a_missing_head(tmp_path, path, config, extra, fires):
-    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    (tmp_path / "config.json").write_text(json.dumps(config))
     save(path, BACKBONE | ({extra: W[0] if "bias" in extra else W} if extra else {}))
     assert alarms(tmp_path) == alarms(path) == ["warning missing-head"] * fires
 
@@ -59,7 +58,6 @@ def test_the_head_may_be_in_another_shard_and_companions_need_none(tmp_path):
     assert alarms(tmp_path) == alarms(first) == []
 
 
-def test_a_config_that_cannot_be_read_is_mentioned(tmp_path, path):
-    (tmp_path / "config.json").write_text('{"architectures": [')
-    (gap,) = tensorcheck.scan(save(path, BACKBONE)).not_checked
-    assert (gap.path, gap.reason[:20]) == (str(tmp_path / "config.json"), "it is not valid JSON")
+def test_an_empty_head_is_not_called_absent(tmp_path, path):
+    (tmp_path / "config.json").write_text(json.dumps(UNTIED))
+    assert alarms(save(path, BACKBONE | {"lm_head.weight": W[0, :0]})) == ["error empty-tensor"]

@@ -1,0 +1,178 @@
+"""Weights against their config, on folders that transformers saves."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import tensorcheck
+from scripts import architectures
+from tests.encodings.test_schemes import FIXTURES
+from tests.files import alarms, gaps, run, weights
+from tests.gguf_files import write_gguf
+from tests.servers import Web
+
+SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4}
+KINDS = "llama gpt2 bert t5 bart whisper mixtral deepseek_v3 gemma3 qwen2_vl clip vit mamba2 jamba modernbert wav2vec2"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    top = tmp_path_factory.mktemp("models")
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(num_key_value_heads=2, **SIZES)).save_pretrained(
+        top / "llama"
+    )
+    config = transformers.MixtralConfig(num_key_value_heads=2, num_local_experts=4, **SIZES)
+    transformers.MixtralForCausalLM(config).save_pretrained(top / "mixtral")
+    return top
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    def copy_of(kind="llama", drop=None, **changes):
+        shutil.rmtree(tmp_path / kind, ignore_errors=True)
+        copy = shutil.copytree(saved / kind, tmp_path / kind)
+        config = json.loads((copy / "config.json").read_text()) | changes
+        (copy / "config.json").write_text(
+            json.dumps({key: value for key, value in config.items() if value is not None})
+        )
+        tensors = load_file(saved / kind / "model.safetensors")
+        save_file({name: x for name, x in tensors.items() if not drop or drop not in name}, copy / "model.safetensors")
+        return copy
+
+    return copy_of
+
+
+def problems(target, **options):
+    return [(f.severity, f.rule, f.problem) for f in tensorcheck.scan(target, header_only=True, **options).findings]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", KINDS.split())
+def test_an_architecture_passes_whole_and_fails_damaged(kind):
+    model = architectures.build(kind)
+    assert architectures.alarms(model) == []
+    for damage in architectures.DAMAGES.values():
+        if broken := damage(model):
+            assert [(f.severity, f.rule) for f in architectures.alarms(broken)] == [("error", "config-mismatch")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"num_hidden_layers": 6}, "num_hidden_layers 6, but the weights have layers 0 to 3 in model.layers"),
+        ({"drop": ".layers.2."}, "num_hidden_layers 4, but the weights have layers 0 to 1, 3 in model.layers"),
+        ({"drop": ".layers."}, "num_hidden_layers 4, but the weights have no numbered layers"),
+        ({"vocab_size": 100}, "vocab_size 100, but it has 96 rows"),
+        ({"drop": "embed_tokens"}, "vocab_size 96, but the weights have no embedding"),
+        ({"hidden_size": 64}, "hidden_size 64, but its shape is [32]"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads 4, but its shape is [16, 32], where that calls for 32 rows"),
+        ({"head_dim": 6}, "num_attention_heads 4, but its shape is [32, 32], where that calls for 24 rows"),
+        ({"intermediate_size": 64}, "intermediate_size 64, but its shape is [48, 32], where that calls for 64 rows"),
+        ({"kind": "mixtral", "num_local_experts": 8}, "num_local_experts 8, but the weights have experts 0 to 3"),
+        (
+            {"kind": "mixtral", "drop": "1.block_sparse_moe.experts.2"},
+            "num_local_experts 4, but the weights have experts 0 to 1, 3",
+        ),
+    ],
+)
+def test_what_transformers_cannot_load_is_one_error_that_gives_both_sides(folder, changes, problem):
+    ((severity, rule, said),) = problems(model := folder(**changes))
+    assert (severity, rule, said.startswith(f"config.json has {problem}")) == ("error", "config-mismatch", True), said
+    try:
+        _, loaded = transformers.AutoModelForCausalLM.from_pretrained(model, output_loading_info=True)
+    except RuntimeError:
+        return
+    assert loaded["missing_keys"]
+
+
+def test_more_layers_are_a_warning_unless_the_config_explains_them(folder):
+    assert alarms(folder(num_hidden_layers=3)) == ["warning config-mismatch"]
+    assert alarms(folder(num_hidden_layers=3, num_nextn_predict_layers=1)) == []
+
+
+def test_only_stated_sizes_are_compared(folder):
+    assert alarms(folder(drop="embed_tokens", vocab_size=None)) == []
+    assert alarms(folder(head_dim=None, num_attention_heads=8, num_key_value_heads=4)) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "lost"),
+    [
+        ("llama", "model.layers.0.mlp.down_proj.weight"),
+        ("llama", "model.layers.2.self_attn.k_proj.weight"),
+        ("llama", "model.layers.3.self_attn.v_proj.weight"),
+        ("llama", "model.layers.3.input_layernorm.weight"),
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.3.w2.weight"),
+    ],
+)
+def test_a_layer_or_an_expert_that_lacks_a_tensor(folder, kind, lost):
+    assert [(f.rule, f.tensor) for f in tensorcheck.scan(folder(kind, lost)).findings] == [("missing-sibling", lost)]
+
+
+def test_the_report_says_what_was_compared(folder):
+    assert (
+        "compared config.json: layers, vocabulary, width, heads, inner width" in run("scan", model := folder()).stdout
+    )
+    (model / "config.json").write_text('{"blocks_in_all": 9}')
+    report = tensorcheck.scan(model)
+    assert (report.passed, report.checkpoints[0].compared, "no key is known" in report.not_checked[0].reason) == (
+        True,
+        (),
+        True,
+    )
+
+
+def test_a_selection_raises_no_alarm_about_the_rest(folder):
+    assert alarms(folder(), include="*.layers.1.*") == []
+
+
+def test_a_tied_head_that_differs(folder):
+    assert alarms(model := folder(tie_word_embeddings=True)) == ["warning untied-head"]
+    tensors = {name: x.clone() for name, x in load_file(model / "model.safetensors").items()}
+    for dtype in torch.float32, torch.bfloat16:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].to(dtype, copy=True)
+        save_file(tensors, model / "model.safetensors")
+        assert alarms(model) == []
+
+
+def test_quantisation_that_only_one_side_knows_of(folder, tmp_path):
+    assert "declares gptq" in problems(folder(quantization_config={"quant_method": "gptq", "bits": 4}))[0][2]
+    shutil.copy(FIXTURES / "awq-4bit-g32/model.safetensors", tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert "no quantization_config" in problems(tmp_path / "model.safetensors")[0][2]
+
+
+def test_other_formats(folder, tmp_path):
+    model = folder(num_hidden_layers=5)
+    torch.save(load_file(model / "model.safetensors"), model / "pytorch_model.bin")
+    assert alarms(model / "pytorch_model.bin") == ["error config-mismatch"]
+    tensors = {f"blk.{i}.attn_q.weight": weights((8, 8)) for i in range(2)} | {"token_embd.weight": weights((5, 8))}
+    for layers, words, expected in (2, 5, []), (3, 5, ["error config-mismatch"]), (2, 6, ["error config-mismatch"]):
+        metadata = {"llama.block_count": layers, "llama.embedding_length": 8, "tokenizer.ggml.tokens": ["a"] * words}
+        assert alarms(write_gguf(tmp_path / "m.gguf", tensors, metadata=metadata)) == expected
+
+
+@pytest.mark.parametrize(("status", "verdict"), [(None, "fail"), (503, "incomplete"), (403, "pass"), (404, "pass")])
+def test_a_config_that_cannot_be_fetched(folder, status, verdict):
+    def meddle(reply):
+        if status and reply.path.endswith("/config.json"):
+            reply.status = status
+
+    with Web() as web:
+        web.files, web.meddle = {file.name: file.read_bytes() for file in folder(vocab_size=9).iterdir()}, meddle
+        report = tensorcheck.scan(f"{web.url}/model.safetensors", header_only=True)
+        web.shutdown()
+    assert (report.verdict, len(gaps(report))) == (verdict, int(status == 503))
+
+
+@pytest.mark.parametrize("value", [None, "x", [], {}, -1, 0, True, 10**30, 1.5, [[]], {"a": []}])
+def test_any_value_of_any_key_gives_a_verdict(folder, value):
+    model = folder("mixtral")
+    config = json.loads((model / "config.json").read_text())
+    for key in *config, "text_config", "quantization_config", "depths", "decoder_layers":
+        (model / "config.json").write_text(json.dumps(config | {key: value}))
+        assert tensorcheck.scan(model, header_only=True).verdict in ("pass", "fail")
