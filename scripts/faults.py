@@ -154,7 +154,8 @@ def trial(path: Path, tensors: Sequence[Tensor], fault: Fault) -> Outcome:
     located = any(points_at(finding, fault, hit) for finding in report.findings if finding.severity != "note")
     place = f"{len(fault.span):,} bytes at {fault.span.start:,} of {path.name} ({', '.join(t.name for t in hit)})"
     said = ", ".join(f"{finding.severity} {finding.rule}" for finding in report.findings) or "no finding"
-    return Outcome(fault.kind, verdict, located, f"{place}{fault.detail}: {said}")
+    what = f"{fault.detail} of {path.name}" if fault.kind == LABEL else place + fault.detail
+    return Outcome(fault.kind, verdict, located, f"{what}: {said}")
 
 
 def require_clean(path: Path) -> None:

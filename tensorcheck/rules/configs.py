@@ -219,6 +219,8 @@ class _Comparison:
             for key in ("quantization_config", "quantization")
             if isinstance(own := settings.get(key), dict) and own
         ]
+        if (declared or documents.declares_quantisation) and (folding.weights or folding.undecoded):
+            self.compared["quantisation"] = None
         if folding.weights and not declared and not documents.declares_quantisation and "model_type" in self.config:
             weight = next(iter(folding.weights.values()))
             problem = (

@@ -114,16 +114,12 @@ def test_a_layer_or_an_expert_that_lacks_a_tensor(folder, kind, lost):
 
 
 def test_the_report_says_what_was_compared(folder):
-    assert (
-        "compared config.json: layers, vocabulary, width, heads, inner width" in run("scan", model := folder()).stdout
-    )
+    model = folder()
+    assert "compared config.json: layers, vocabulary, width, heads, inner width" in run("scan", model).stdout
     (model / "config.json").write_text('{"blocks_in_all": 9}')
     report = tensorcheck.scan(model)
-    assert (report.passed, report.checkpoints[0].compared, "no key is known" in report.not_checked[0].reason) == (
-        True,
-        (),
-        True,
-    )
+    assert (report.passed, report.checkpoints[0].compared) == (True, ())
+    assert "no key is known" in report.not_checked[0].reason
 
 
 def test_a_selection_raises_no_alarm_about_the_rest(folder):
@@ -131,7 +127,8 @@ def test_a_selection_raises_no_alarm_about_the_rest(folder):
 
 
 def test_a_tied_head_that_differs(folder):
-    assert alarms(model := folder(tie_word_embeddings=True)) == ["warning untied-head"]
+    model = folder(tie_word_embeddings=True)
+    assert alarms(model) == ["warning untied-head"]
     tensors = {name: x.clone() for name, x in load_file(model / "model.safetensors").items()}
     for dtype in torch.float32, torch.bfloat16:
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].to(dtype, copy=True)

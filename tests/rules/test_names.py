@@ -48,13 +48,14 @@ def test_a_wrappers_prefix(names, fires):
 def test_a_missing_head(tmp_path, path, config, extra, fires):
     (tmp_path / "config.json").write_text(json.dumps(config))
     save(path, BACKBONE | ({extra: W[0] if "bias" in extra else W} if extra else {}))
-    assert alarms(tmp_path) == alarms(path) == ["warning missing-head"] * fires
+    others = ["config-mismatch", "broken-adapter"]  # which another vocabulary and half a LoRA pair rightly trip
+    assert alarms(tmp_path, ignore=others) == alarms(path, ignore=others) == ["warning missing-head"] * fires
 
 
 def test_the_head_may_be_in_another_shard_and_companions_need_none(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(UNTIED))
     first, _ = save_shards(tmp_path, [BACKBONE, {"lm_head.weight": W}])
-    save(tmp_path / "adapter_model.safetensors", {"q.lora_A.weight": W})
+    save(tmp_path / "adapter_model.safetensors", {"q.lora_A.weight": W.T.copy(), "q.lora_B.weight": W})
     assert alarms(tmp_path) == alarms(first) == []
 
 
