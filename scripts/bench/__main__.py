@@ -13,6 +13,7 @@ CPU_PARTS, GPU_PARTS = (
         "scan",
         "commands",
         "compare",
+        "tokenizer",
         "numpy_files",
         "other_formats",
         "quantised",
