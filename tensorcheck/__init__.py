@@ -6,12 +6,14 @@ The names below are the public API. Every submodule that is not listed in docs/p
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tensorcheck.errors import DeviceError, PolicyError, TensorcheckError
+from tensorcheck.errors import CheckFailedError, DeviceError, PolicyError, TensorcheckError
 from tensorcheck.version import __version__
 
 if TYPE_CHECKING:
     from tensorcheck import npu, ops
-    from tensorcheck.commands.scan import scan
+    from tensorcheck.api.guard import Guard, GuardResult
+    from tensorcheck.api.measuring import diff, kl, norm
+    from tensorcheck.api.scanning import scan, timeline
     from tensorcheck.records import (
         CheckpointReport,
         FileReport,
@@ -22,7 +24,16 @@ if TYPE_CHECKING:
         Suppressed,
         TensorReport,
     )
+    from tensorcheck.records.comparisons import DiffReport, KlReport, KlSummary, Step, TensorDiff, TimelineReport
+    from tensorcheck.records.operators import NormReport, TensorNorm
 else:
+    _HOMES = {  # of the names that are not in `records`
+        "api.guard": ("Guard", "GuardResult"),
+        "api.measuring": ("diff", "kl", "norm"),
+        "api.scanning": ("scan", "timeline"),
+        "records.comparisons": ("DiffReport", "KlReport", "KlSummary", "Step", "TensorDiff", "TimelineReport"),
+        "records.operators": ("NormReport", "TensorNorm"),
+    }
 
     def __getattr__(name):
         """Imports wait for their first use, so that the command is soon ready for Ctrl-C."""
@@ -30,26 +41,42 @@ else:
             raise AttributeError(f"module 'tensorcheck' has no attribute {name!r}")
         if name in ("npu", "ops"):
             return import_module(f"tensorcheck.{name}")
-        return getattr(import_module("tensorcheck.commands.scan" if name == "scan" else "tensorcheck.records"), name)
+        home = next((module for module, names in _HOMES.items() if name in names), "records")
+        return getattr(import_module(f"tensorcheck.{home}"), name)
 
     def __dir__():
         return __all__
 
 
 __all__ = [
+    "CheckFailedError",
     "CheckpointReport",
     "DeviceError",
+    "DiffReport",
     "FileReport",
     "Finding",
+    "Guard",
+    "GuardResult",
+    "KlReport",
+    "KlSummary",
+    "NormReport",
     "NotChecked",
     "NpuReport",
     "PolicyError",
     "ScanReport",
+    "Step",
     "Suppressed",
+    "TensorDiff",
+    "TensorNorm",
     "TensorReport",
     "TensorcheckError",
+    "TimelineReport",
     "__version__",
+    "diff",
+    "kl",
+    "norm",
     "npu",
     "ops",
     "scan",
+    "timeline",
 ]

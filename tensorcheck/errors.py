@@ -1,4 +1,4 @@
-"""Reasons why a job cannot be done. A damaged checkpoint is not one of them: that is a finding."""
+"""Reasons why a job cannot be done. A damaged checkpoint is a finding, and raises only if its report is asked to."""
 
 
 class TensorcheckError(Exception):
@@ -25,6 +25,14 @@ class DeviceError(TensorcheckError):
 
 class PolicyError(TensorcheckError):
     """A policy, or an option that stands in for a part of one, cannot be used."""
+
+
+class CheckFailedError(TensorcheckError):
+    """A report that did not pass was asked to raise. The message is its text, which may have many lines."""
+
+    def __init__(self, message: str, report: object = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 def missing_extra(purpose: str, extra: str) -> TensorcheckError:

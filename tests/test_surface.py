@@ -10,6 +10,7 @@ import pytest
 
 import tensorcheck
 from tensorcheck import npu, ops
+from tensorcheck.records import Report
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -18,17 +19,22 @@ def words_in(page):
     return set(re.findall(r"\w+", (DOCS / page).read_text()))
 
 
+def members_of(kind):
+    return {member for member in dir(kind) if member[0] != "_"}
+
+
 @pytest.mark.parametrize(("module", "page"), [(tensorcheck, "python.md"), (ops, "operators.md"), (npu, "npu.md")])
 def test_each_export_is_documented(module, page):
     assert {name for name in module.__all__ if name[0] != "_"} <= words_in(page)
 
 
 def test_each_member_of_a_record_is_documented():
-    rows = dict(re.findall(r"^\| `(\w+)` \| (.*)", (DOCS / "python.md").read_text(), re.MULTILINE))
+    rows = dict(re.findall(r"^\| `([A-Z]\w+)` \| (.*)", (DOCS / "python.md").read_text(), re.MULTILINE))
     records = {name: kind for name in tensorcheck.__all__ if is_dataclass(kind := getattr(tensorcheck, name))}
     assert rows.keys() == records.keys()
+    assert members_of(Report) | members_of(tensorcheck.GuardResult) <= words_in("python.md")
     for name, kind in records.items():
-        members = {member for member in dir(kind) if member[0] != "_"} - {"fails_on"}
+        members = members_of(kind) - (members_of(Report) if issubclass(kind, Report) else set())
         assert members == set(re.findall(r"`(\w+)`", rows[name])), name
 
 

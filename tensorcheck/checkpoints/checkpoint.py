@@ -1,5 +1,6 @@
 """A checkpoint whose headers have been read, and its files."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
@@ -62,15 +63,23 @@ class Checkpoint:
     not_checked: list[NotChecked] = field(default_factory=list)
     is_whole: bool = True  # whether every tensor that it has is known
     folding: Folding = field(default_factory=Folding)
+    # These are for arrays in memory.
+    is_nameless: bool = False  # it is one array, which was given by itself
+    is_a_piece: bool = False  # other ranks hold the rest
+    tied: Sequence[Sequence[str]] = ()  # the names that share one array
 
     @property
     def role(self) -> Role:
         return self.group.role if self.group else Role.WEIGHTS
 
     @property
+    def is_of_one_rank(self) -> bool:
+        return self.group.is_of_one_rank if self.group else self.is_a_piece
+
+    @property
     def names_tensors(self) -> bool:
         """Whether its tensors have names of their own, and not their files'."""
-        return all(file.header.names_tensors for file in self.files)
+        return not self.is_nameless and all(file.header.names_tensors for file in self.files)
 
     @property
     def companions(self) -> list[FileVersion]:
@@ -87,7 +96,17 @@ class Checkpoint:
     def spare_state(self, others: Collection[Tensor]) -> set[str]:
         """Names what is pickled among its weights and is none of them, unless the other model has that kind too."""
         if not any(file.format.is_pickled for file in self.files):
-            return set()
+            return self._saved_once({tensor.name for tensor in others}) if self.tied else set()
         kinds = [kind for kind in (roles.is_training_state, roles.is_copy_of_a_rank) if not any(map(kind, others))]
         spare = {name for name, tensor in self.tensors.items() if any(kind(tensor) for kind in kinds)}
         return spare | {name for name, t in self.tensors.items() if t.is_constant} - {t.name for t in others}
+
+    def _saved_once(self, others: set[str]) -> set[str]:
+        """A file has only one of the names of a tied weight."""
+        others = set(map(_bare, others))
+        known = {name: _bare(name) in others for names in self.tied for name in names}
+        return {name for names in self.tied if any(map(known.get, names)) for name in names if not known[name]}
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"\A(module\.|_orig_mod\.)+", "", name)

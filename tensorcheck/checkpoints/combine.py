@@ -22,11 +22,12 @@ REQUESTS = 8  # for headers, at once
 @dataclass
 class Combined(Checkpoint):
     parts: list[tuple[str, Checkpoint]] = field(default_factory=list)  # each with what its names gain in front
+    arrays: list[Tensor] = field(default_factory=list)  # those that are selected of a live object
 
     @property
     def readable(self) -> list[Tensor]:
         """The selected tensors whose bytes are there, in the order of their data and under their files' own names."""
-        return [tensor for file in self.files for tensor in file.tensors]
+        return self.arrays + [tensor for file in self.files for tensor in file.tensors]
 
 
 def load_all(paths: Sequence[str], selection: Selection) -> Combined:

@@ -10,14 +10,20 @@ from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.formats.registry import GGUF
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
+from tensorcheck.storage.urls import public
 from tensorcheck.words import counted, listed
 
 Pair = tuple[Tensor, Tensor]
+Side = str | Combined  # a path, or a live object
 
 
-def load_side(path: str) -> Combined:
+def name_of(side: Side) -> str:
+    return public(side) if isinstance(side, str) else str(side.path)
+
+
+def load_side(given: Side) -> Combined:
     """Loads a model for comparing, with each quantised weight as one tensor."""
-    side = load_model(path)
+    side = load_model(given) if isinstance(given, str) else given
     side.tensors = side.folding.applied_to(side.tensors)
     return side
 

@@ -35,11 +35,11 @@ def kl(job: Job[KlReport], reference: str, other: str, bins: int | None, every: 
 
     Each is safetensors, .npy or .npz, with the vocabulary on the last axis.
     """
-    from tensorcheck.commands.kl import Question, kl  # which imports NumPy
+    from tensorcheck.commands.kl import BINS, Question, kl  # which imports NumPy
 
     if asked["input"] == "histogram" and asked["mask"] is not None:
         raise click.UsageError("--mask is for rows, and cannot go with --input histogram")
     if asked["input"] != "histogram" and bins:
         raise click.UsageError("--bins goes only with --input histogram")
-    question = Question(**asked, bins=bins or 256)
+    question = Question(**asked, bins=bins or BINS)
     return conclude(job.run([reference, other], partial(kl, reference, other, question), every))

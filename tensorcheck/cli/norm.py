@@ -2,6 +2,7 @@
 
 import click
 
+from tensorcheck.checkpoints.combine import load_all
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.cli import options, renderers
 from tensorcheck.cli.job import Job, as_job
@@ -49,7 +50,7 @@ def norm(
 
     def work(reader: Reader) -> NormReport:
         with norm_file(write, paths) as save:
-            save(report := command.norm(paths, wanted, selection, reader))
+            save(report := command.norm(load_all(paths, selection), wanted, selection, reader))
         return report
 
     report = job.run(paths, work, others={"--write": write})

@@ -1,4 +1,4 @@
-"""The norms of the tensors in files."""
+"""The norms of the tensors in files, or in a live object."""
 
 import math
 from array import array
@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 
 from tensorcheck import devices
-from tensorcheck.checkpoints.combine import Combined, load_all
+from tensorcheck.checkpoints.combine import Combined
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import as_array, zeros
@@ -57,8 +57,7 @@ class Norm:
         return box, Box.reduced_shape(shape, self.axis % rank, self.keepdim)
 
 
-def norm(paths: Sequence[str], wanted: Norm, selection: Selection, reader: Reader) -> NormReport:
-    inputs = load_all(paths, selection)
+def norm(inputs: Combined, wanted: Norm, selection: Selection, reader: Reader) -> NormReport:
     tensors = inputs.readable if selection.include else _without_training_state(inputs)
     is_disguised = any(inputs.tensors[name].dtype in ARITHMETIC for name in inputs.folding.weights)  # codes, as floats
     if wanted.is_decoded or is_disguised:

@@ -38,7 +38,7 @@ def norm_file(path: str | None, inputs: Sequence[str]) -> Iterator[Callable[[Nor
             raise Abandoned
         settings = {"p": report.p, "squared": report.squared, "axis": report.axis, "total": report.total}
         metadata = MARK | {key: str(value).lower() for key, value in settings.items()}
-        results = {Tensor(norm.tensor.name, F64, norm.shape): norm.values for norm in report.tensors}
+        results = {Tensor(norm.tensor.name, F64, norm.shape): norm.pieces for norm in report.tensors}
         safetensors.write(file, list(results), lambda tensor: results[tensor](), metadata)
 
 

@@ -3,9 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+from tensorcheck.devices.batch import Batch
 from tensorcheck.dtypes import DType
 from tensorcheck.encodings.quantised import Decoder
 from tensorcheck.formulas import Formula
@@ -98,6 +99,8 @@ class Workspace(ABC):
     cut into pieces does not depend on the number of threads, so neither do the results.
     """
 
+    gpu: int | None = None  # whose memory its kernels read, or None for the host's
+
     def __enter__(self) -> None:  # noqa: B027
         pass
 
@@ -130,6 +133,14 @@ class Workspace(ABC):
     @abstractmethod
     def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float) -> list[bool]:
         """Maps many arrays, and says for each whether it gave a result that is not finite. It waits only once."""
+
+    @abstractmethod
+    def reduce_each(self, formula: Formula, batch: Batch, out: int, given: float = 0.0) -> None:
+        """Writes a float64 for each array to its own memory. `given` is a number, or the address of one for each."""
+
+    @abstractmethod
+    def deliver(self, temporary: Array) -> Callable[[], "array[float]"]:
+        """Sends results to the host without waiting. The function that it returns waits for them, and for no more."""
 
     @abstractmethod
     def compare(self, kind: Comparison, x: Array, y: Array, length: int, out: Array, tolerance: Tolerance) -> None:

@@ -170,11 +170,12 @@ def reading(
     threads: int | None,
     progress: Progress | None,
     scheduler: str | None = None,
+    gpu: int | None = None,
 ) -> Iterator[Reader]:
-    """Gives a reader for these paths, with its device chosen and its cluster reached."""
+    """Gives a reader for these paths, and for arrays on `gpu`, with its device chosen and its cluster reached."""
     count = max(thread_count(None), REQUESTS) if threads is None and any(map(is_url, paths)) else thread_count(threads)
     if scheduler is None:
-        yield Reader(devices.select(choice, None, threads), count, Meter(progress))
+        yield Reader(devices.select(choice, gpu, threads), count, Meter(progress))
         return
     from tensorcheck.execution.cluster import Cluster
 

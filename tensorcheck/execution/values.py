@@ -71,11 +71,15 @@ class Values:
             self.pieces[cast(Member, member)].append(CrcPiece(offset + tensor.bytes_for(tile.first), tile.size, crc))
 
     def tile(self, tile: Tile, tensor: Tensor, address: int, decoder: Workspace | None = None) -> Array:
-        """Puts one side of a tile at `address`, unless it is quantised and `decoder` keeps it in its own memory."""
+        """Puts one side of a tile at `address`, unless `decoder` has it in its own memory, or decodes it to there."""
         dtype, runs = loaded(tensor.dtype), tile.runs()
         out = Array(address, dtype, (tile.length,), (dtype.size(1),), None, None, tensor.name)
         if decoder and isinstance(tensor.encoding, Quantised) and len(runs) == 1 and tile.length:
             return decoder.decode(self.coded(tensor, runs[0])[0], out)
+        source = tensor.extents[0].source
+        is_whole_run = tensor.is_dense and dtype is tensor.dtype and len(runs) == 1
+        if decoder and isinstance(source, Memory) and source.gpu == decoder.gpu and is_whole_run:
+            return replace(out, address=start_of(tensor) + dtype.size(tile.first), gpu=source.gpu)
         read = self.read if dtype is tensor.dtype else self._spread
         for number, run in enumerate(runs):
             read(tensor, run.start, len(run), address + dtype.size(number * len(run)))
@@ -87,7 +91,7 @@ class Values:
         if not count:
             return
         if origin := self.origin(tensor):
-            fill(address, origin, start_of(tensor) + tensor.dtype.size(first), size)
+            _copy(address, origin, start_of(tensor) + tensor.dtype.size(first), size)
         elif isinstance(encoding, Quantised):
             out = Array(address, F32, (count,), (F32.size(1),), None, None)
             CpuWorkspace(1).decode(self.coded(tensor, range(first, first + count))[0], out)
@@ -182,6 +186,15 @@ class Values:
                 source = source.file
             if source is file and tensor.is_dense:
                 yield range(offset + tensor.bytes_for(run.start), offset + tensor.bytes_for(run.stop))
+
+
+def _copy(address: int, origin: Origin, offset: int, size: int) -> None:
+    if isinstance(origin, LocalFile) or origin.gpu is None:
+        fill(address, origin, offset, size)
+    else:
+        from tensorcheck.devices.cuda.device import fetch
+
+        fetch(address, origin, offset, size)
 
 
 def start_of(tensor: Tensor) -> int:

@@ -1,6 +1,7 @@
 """Array libraries: reading their arrays in place, and making results of the same kind. None is imported from here."""
 
 import sys
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from tensorcheck.interop.foreign import Foreign
 from tensorcheck.interop.known import CuPy, NumPy, Torch
-from tensorcheck.interop.library import Library
+from tensorcheck.interop.library import Library, Places
 from tensorcheck.storage.arrays import Array
 
 
@@ -29,3 +30,25 @@ def as_array(x: Any) -> Array:
     if array.gpu is not None:
         library.lend(array.gpu)
     return array
+
+
+def is_array(x: Any) -> bool:
+    kind = type(x)
+    is_foreign = hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__")
+    return not isinstance(x, type) and (is_foreign or not isinstance(library_of(kind), Foreign))  # type: ignore[arg-type]
+
+
+def parts_of(x: Any) -> dict[str, Any]:
+    """Gives the plain arrays in which x holds its values here, by what their names add to its own."""
+    return library_of(type(x)).parts(x)  # type: ignore[arg-type]
+
+
+def is_a_piece(x: Any) -> bool:
+    """Whether other ranks hold the rest of it."""
+    return library_of(type(x)).is_a_piece(x)  # type: ignore[arg-type]
+
+
+def places_of(xs: Sequence[Any]) -> Places | None:
+    """Gives None if they must be looked at one by one."""
+    libraries = list(map(library_of, set(map(type, xs))))
+    return libraries[0].places(xs) if len(set(map(type, libraries))) == 1 else None

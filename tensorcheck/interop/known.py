@@ -1,12 +1,14 @@
 """NumPy, torch and CuPy, through their own attributes. DLPack costs as much time as a GPU needs for 100 MB."""
 
-from itertools import repeat
+from collections.abc import Sequence
+from itertools import compress, repeat
+from operator import attrgetter, not_
 from typing import Any
 
 import numpy as np
 
 from tensorcheck.dtypes import ARITHMETIC, U8, DType
-from tensorcheck.interop.library import BY_NUMPY_NAME, Library, Twins, aligned, from_numpy_dtype
+from tensorcheck.interop.library import BY_NUMPY_NAME, Library, Places, Twins, aligned, from_numpy_dtype
 from tensorcheck.storage.arrays import Array, dense_strides, unpair
 
 
@@ -18,6 +20,10 @@ class NumPy(Library):
     def new(self, like: Array, dtype: DType, shape: tuple[int, ...]) -> tuple[Any, int]:
         result = np.empty(shape, dtype.numpy_name)
         return result, result.ctypes.data
+
+    def places(self, xs: Sequence[Any]) -> Places | None:
+        layouts = list(map(attrgetter("dtype", "shape", "strides"), xs))
+        return Places([x.ctypes.data for x in xs], layouts) if set(map(type, xs)) == {np.ndarray} else None
 
     def finished(self, result: Any) -> Any:
         return result if result.ndim else result[()]
@@ -79,6 +85,36 @@ class Torch(Library):
         outs = map(Array, map(tensor.data_ptr, results), *layout, results)
         return Twins(list(map(Array, addresses, *layout, xs)), results, list(outs))
 
+    def places(self, xs: Sequence[Any]) -> Places | None:
+        tensor = self.torch.Tensor
+        if not set(map(type, xs)) <= {tensor, self.torch.nn.Parameter}:
+            xs = [x._local_tensor if self.is_a_piece(x) else x for x in xs]
+        try:
+            addresses, counts = list(map(tensor.data_ptr, xs)), list(map(tensor.numel, xs))
+            is_dense = list(map(tensor.is_contiguous, xs))
+        except RuntimeError:
+            return None
+        # The address of a tensor whose memory was freed is its offset in bytes.
+        if min(compress(addresses, counts), default=1) <= 8 * max(map(tensor.storage_offset, xs)):
+            return None
+        strided = [] if all(is_dense) else [(x.shape, x.stride()) for x in compress(xs, map(not_, is_dense))]
+        kinds = list(map(attrgetter("dtype"), xs)), list(map(tensor.get_device, xs))
+        return Places(addresses, (counts, is_dense, strided, kinds))
+
+    def parts(self, x: Any) -> dict[str, Any]:
+        torch, x = self.torch, x._local_tensor if self.is_a_piece(x) else x
+        if x.layout is torch.sparse_coo:
+            x = x.detach().coalesce()
+            return {".indices": x.indices(), "": x.values()}
+        if x.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return {".compressed_indices": x.crow_indices(), ".plain_indices": x.col_indices(), "": x.values()}
+        if x.layout in (torch.sparse_csc, torch.sparse_bsc):
+            return {".compressed_indices": x.ccol_indices(), ".plain_indices": x.row_indices(), "": x.values()}
+        return {"": x}
+
+    def is_a_piece(self, x: Any) -> bool:
+        return hasattr(x, "_local_tensor")  # of a DTensor; `to_local` would go through autograd
+
     def transposed(self, result: Any, axes: list[int]) -> Any:
         return result.permute(axes)
 
@@ -97,6 +133,10 @@ class CuPy(Library):
         with like.owner.device:
             result = self.cupy.empty(shape, dtype.numpy_name)
         return result, result.data.ptr
+
+    def places(self, xs: Sequence[Any]) -> Places | None:
+        layouts = list(map(attrgetter("dtype", "shape", "strides", "data.device_id"), xs))
+        return Places(list(map(attrgetter("data.ptr"), xs)), layouts)
 
     def stream(self, gpu: int) -> int:
         return int(self.cupy.cuda.get_current_stream(gpu).ptr)

@@ -1,6 +1,7 @@
 """What tensorcheck needs of an array library."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -21,6 +22,13 @@ class Twins(NamedTuple):
     outs: list[Array]
 
 
+class Places(NamedTuple):
+    """Where arrays now lie. If `layouts` equal those of an earlier time, nothing but the addresses has changed."""
+
+    addresses: list[int]
+    layouts: object
+
+
 class Library(ABC):
     @abstractmethod
     def view(self, x: Any) -> Array:
@@ -33,6 +41,17 @@ class Library(ABC):
     def flat_twins(self, xs: list[Any]) -> Twins | None:
         """A quicker `view` and `new` for many dense floats in one place, or None if they are not all such."""
         return None
+
+    def places(self, xs: Sequence[Any]) -> Places | None:
+        """Far quicker than `view`, for many arrays that are looked at again and again."""
+        return None
+
+    def parts(self, x: Any) -> dict[str, Any]:
+        """Its values are the part that has no name."""
+        return {"": x}
+
+    def is_a_piece(self, x: Any) -> bool:
+        return False
 
     def transposed(self, result: Any, axes: list[int]) -> Any:
         return result.transpose(axes)

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from importlib import import_module
+from typing import Any, Literal, NamedTuple, Self
+
+from tensorcheck.errors import CheckFailedError
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["pass", "fail", "incomplete"]
@@ -200,6 +203,26 @@ class Report:
     def __bool__(self) -> bool:
         """So that `assert scan(path)` can fail."""
         return self.passed
+
+    def raise_on_failure(self) -> Self:
+        """Raises CheckFailedError if it failed or is incomplete."""
+        if not self.passed:
+            raise CheckFailedError(str(self), self)
+        return self
+
+    def __str__(self) -> str:
+        return str(_display().plain(self))
+
+    def _repr_pretty_(self, printer: Any, _is_a_cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return str(_display().coloured(self))
+
+
+def _display() -> Any:
+    """It imports the records, so they can only reach it once they are in use."""
+    return import_module("tensorcheck.reports.display")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -41,6 +41,10 @@ class TensorDiff:
     allowed: bool
 
     @property
+    def name(self) -> str:
+        return self.a.name
+
+    @property
     def is_quantised(self) -> bool:
         return any(side.type_name != side.dtype.name for side in (self.a, self.b))
 

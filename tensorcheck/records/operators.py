@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tensorcheck.records import JobReport
 from tensorcheck.records.tensors import Tensor
@@ -10,13 +11,24 @@ from tensorcheck.records.tensors import Tensor
 
 @dataclass(frozen=True, slots=True)
 class TensorNorm:
-    """`values()` gives the norms in row-major order, a few at a time. `low` and `high` pass over NaN if they can."""
+    """`pieces()` gives the norms in row-major order, a few at a time. `low` and `high` pass over NaN if they can."""
 
     tensor: Tensor
     shape: tuple[int, ...]
     low: float
     high: float
-    values: Callable[[], Iterator["array[float]"]]
+    pieces: Callable[[], Iterator[array]]  # type: ignore[type-arg]  # Python 3.11 cannot subscript it
+
+    @property
+    def name(self) -> str:
+        return self.tensor.name
+
+    @property
+    def norm(self) -> Any:
+        """A float, or a NumPy array if it has a shape."""
+        import numpy as np
+
+        return np.concatenate([np.empty(0), *self.pieces()]).reshape(self.shape) if self.shape else self.high
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,6 +39,10 @@ class NormReport(JobReport):
     tensors: tuple[TensorNorm, ...]
     total: float | None
     is_whole: bool  # whether every tensor that was asked for could be read
+
+    @property
+    def norms(self) -> dict[str, Any]:
+        return {tensor.name: tensor.norm for tensor in self.tensors}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from tensorcheck.checkpoints.combine import load_all
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands import norm as command
 from tensorcheck.commands.norm import Norm
@@ -25,11 +26,11 @@ def small_tiles(monkeypatch):
 
 def norms(path, device="cpu", threads=None, progress=None, **wanted):
     with reading([], device, threads, progress) as reader:
-        return command.norm([str(path)], Norm(**wanted), Selection(), reader)
+        return command.norm(load_all([str(path)], Selection()), Norm(**wanted), Selection(), reader)
 
 
 def values(norm):
-    return np.concatenate([[], *norm.values()]).reshape(norm.shape)
+    return np.asarray(norm.norm)
 
 
 def assert_right(report, tensors, p, axis):

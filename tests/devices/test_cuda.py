@@ -84,6 +84,15 @@ def test_operator_kernels(build, name, variant, size):
     assert size == 1 or ptx.count("ld.global.nc.L1::no_allocate.v4") >= 4
 
 
+@pytest.mark.parametrize(("dtype", "size"), [(BF16, 8), (F32, 1), (F64, 1)], ids=repr)
+def test_the_kernels_of_a_batch(build, dtype, size):
+    formula, given = (pnorm.relative_whole_norm(2), int) if dtype is F64 else (pnorm.whole_norm(2), float)
+    ptx = build("batch:pieces", Variant(formula, (dtype,), F64), size, parameters=(int,) * 4 + (given,))
+    assert ".local" not in ptx
+    assert size == 1 or ptx.count("ld.global.nc.L1::no_allocate.v4") >= 4
+    build("batch:join", Variant(formula.joining, (F64,), F64), parameters=(int,) * 4 + (given,))
+
+
 @pytest.mark.parametrize("size", [1, 8])
 def test_the_kernels_that_watch_for_overflow(build, size):
     build("operators:search", Variant(finiteness.ANY_NOT_FINITE, (BF16,), BF16), size, parameters=(int,) * 7)

@@ -113,7 +113,7 @@ def describe_export(export):
         facts["frozen"] = export.__dataclass_params__.frozen
         facts["fields"] = [field.name for field in dataclasses.fields(export) if not field.name.startswith("_")]
         names |= {*facts["fields"], "__bool__"}  # A report's truth value is its verdict.
-    methods = {name for name in names if inspect.isroutine(getattr(export, name, None))}
+    methods = {name for name in names if inspect.isfunction(getattr(export, name, None))}
     facts["attributes"] = sorted(names - methods - {"__bool__"})
     return facts | {name: signature_of(getattr(export, name)) for name in sorted(methods)}
 

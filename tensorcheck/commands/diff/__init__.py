@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
-from tensorcheck.checkpoints.pair import Pair, Pairs, load_side
+from tensorcheck.checkpoints.pair import Pair, Pairs, Side, load_side, name_of
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.diff.drifts import drifts_of, kind_of, layer_of, losses, reals_in, total
 from tensorcheck.dtypes import C64
@@ -16,12 +16,11 @@ from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.comparisons import SHARED_INF, SHARED_NAN, TENSORS_DIFFER, VALUES_DIFFER
 from tensorcheck.rules.finiteness import may_hold_inf
-from tensorcheck.storage.urls import public
 from tensorcheck.words import counted, listed
 
 
 def diff(
-    a: str, b: str, allowance: Allowance, selection: Selection, renames: Sequence[tuple[str, str]], reader: Reader
+    a: Side, b: Side, allowance: Allowance, selection: Selection, renames: Sequence[tuple[str, str]], reader: Reader
 ) -> DiffReport:
     pairs, tolerance = (
         Pairs(load_side(a), load_side(b), selection, renames, keeps_stored=True),
@@ -48,8 +47,8 @@ def comparable(pairs: Pairs) -> list[Pair]:
 
 
 def report_of(
-    a: str,
-    b: str,
+    a: Side,
+    b: Side,
     pairs: Pairs,
     drifts: dict[str, Drift],
     allowance: Allowance,
@@ -64,8 +63,8 @@ def report_of(
     _, rel_l2, cosine = finish_drift(total(learned))
     plain = [pair for pair in tensors if pair.a.name not in judged_apart]
     return DiffReport(
-        a=public(a),
-        b=public(b),
+        a=name_of(a),
+        b=name_of(b),
         allowance=allowance,
         tensors=tuple(tensors),
         rel_l2=rel_l2,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorcheck.checkpoints.pair import Pairs, load_side
+from tensorcheck.checkpoints.pair import Pairs, Side, load_side
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.diff import comparable, report_of
 from tensorcheck.commands.diff.adapter import Adapter, Change
@@ -48,8 +48,8 @@ class _Sums(NamedTuple):
 
 
 def check_merge(
-    base: str,
-    merged: str,
+    base: Side,
+    merged: Side,
     adapter_path: str,
     allowance: Allowance,
     selection: Selection,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from tensorcheck.checkpoints.combine import Combined
-from tensorcheck.checkpoints.pair import Pairs, load_side, pair_lone_tensors
+from tensorcheck.checkpoints.pair import Pairs, Side, load_side, name_of, pair_lone_tensors
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.kl.histograms import compare_histograms
 from tensorcheck.commands.kl.rows import compare_rows, holds_probabilities
@@ -18,8 +18,9 @@ from tensorcheck.records.comparisons import KlInput, KlReport, WorstRow
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.comparisons import KL_EXCEEDED, NOT_LOGITS
-from tensorcheck.storage.urls import public
 from tensorcheck.words import listed, nearest, number
+
+BINS, MAX_BINS = 256, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,10 @@ class Question:
     bins: int
 
 
-def kl(reference: str, other: str, question: Question, reader: Reader) -> KlReport:
+def kl(reference: Side, other: Side, question: Question, reader: Reader) -> KlReport:
     of_weights = question.input == "histogram"
     a, b, is_gate = load_side(reference), load_side(other), question.max_mean is not None
-    reference, other = public(reference), public(other)
+    reference, other = name_of(reference), name_of(other)
     mask = _take_mask(a, b, question.mask)
     selection = Selection(question.tensors, question.exclude, "--tensor")
     if not of_weights:

@@ -71,8 +71,8 @@ def _rows(tensor: Tensor) -> Tensor:
 def _check(x: Tensor, y: Tensor, mask: Tensor | None) -> None:
     name, shape = x.name, x.shape
     if shape != y.shape:
-        other = list(y.shape)
-        raise TensorcheckError(f"{name} has the shape {list(shape)} in {x.path}, but {other} in {y.path}")
+        here, there = x.path or "the reference", y.path or "the other"
+        raise TensorcheckError(f"{name} has the shape {list(shape)} in {here}, but {list(y.shape)} in {there}")
     if odd := next((side.dtype for side in (x, y) if side.dtype.kind is not Kind.FLOAT), None):
         raise TensorcheckError(f"{name} is {odd.name}, and logits must be floats")
     if not shape or shape[-1] == 1 or shape[-1] > MAX_VOCABULARY:

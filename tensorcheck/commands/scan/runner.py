@@ -100,11 +100,10 @@ class RuleRunner:
         checkpoint, policy = self.checkpoint, self.policy
         path, tensors, is_whole = checkpoint.path, checkpoint.tensors, checkpoint.is_whole
         (documents, faults), selected = describe(checkpoint), self.selected
-        is_of_one_rank = bool(checkpoint.group and checkpoint.group.is_of_one_rank)
         if reference is not None and (spare := checkpoint.spare_state(reference.values())):
             selected = [tensor for tensor in selected if tensor.name not in spare]
-        known = self.statistics, is_whole, documents, reference, policy, is_of_one_rank, checkpoint.folding, base
-        contents = Contents(path, tensors, selected, *known)
+        known = self.statistics, is_whole, documents, reference, policy, checkpoint.is_of_one_rank, checkpoint.folding
+        contents = Contents(path, tensors, selected, *known, base)
         summaries = [finding for watcher in self.watchers for finding in watcher.end_checkpoint(contents)]
         results = [result for check in each_checkpoint for result in check(contents)]
         self.findings += *faults, *(result for result in results if isinstance(result, Finding))

@@ -2,8 +2,9 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from tensorcheck.devices.batch import PIECE, Batch
 from tensorcheck.devices.cpu.loader import call
 from tensorcheck.devices.cpu.threads import scratch, share
 from tensorcheck.devices.runtime.buffers import address_of, blank, table, zeros
@@ -96,6 +97,21 @@ class CpuWorkspace(Workspace):
             for i, hit in zip(owners, self._watch(Variant(formula, (dtype,), dtype), watches, number), strict=True):
                 hits[i] |= bool(hit)
         return hits
+
+    def reduce_each(self, formula: Formula, batch: Batch, out: int, given: float = 0.0) -> None:
+        if batch.axes:
+            batch.point_at_axes(address_of(axes := batch.axes_table()))
+            self._tables.append(axes)
+        kernel = Kernel("cpu.kernels.batch:pieces", (Variant(formula, (batch.dtype,), F64),))
+        totals = self.temporary(batch.pieces)
+        arguments = address_of(batch.table), batch.rows, totals.address
+        edges = [*range(0, batch.pieces, JOB_VALUES // PIECE), batch.pieces]
+        share(lambda first, stop: call(kernel, first, stop, scratch(), *arguments, given), edges, self.threads)
+        join = Kernel("cpu.kernels.batch:join", (Variant(formula.joining, (F64,), F64),))
+        call(join, scratch(), *arguments, out, given)
+
+    def deliver(self, temporary: Array) -> Callable[[], "array[float]"]:
+        return lambda: array("d", bytes(temporary.owner))
 
     def compare(self, kind: Comparison, x: Array, y: Array, length: int, out: Array, tolerance: Tolerance) -> None:
         x, y, rows = self.bring(x), self.bring(y), x.count // length

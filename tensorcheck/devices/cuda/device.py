@@ -19,7 +19,7 @@ from tensorcheck.devices.runtime.buffers import table, view
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.workspace import Coded, groups
 from tensorcheck.interop import driver
-from tensorcheck.storage.arrays import Array
+from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile
 
 STAGING_BYTES = 16 << 20
@@ -124,6 +124,12 @@ def open_cuda(ordinal: int) -> Cuda:
     driver.gpu(ordinal)  # raises if there is no such GPU
     loader.require_compiler()
     return Cuda(ordinal)
+
+
+def fetch(address: int, source: Memory | Array, offset: int, size: int) -> None:
+    """Copies bytes of a GPU's memory to `address` on the host."""
+    with Queue(driver.gpu(source.gpu or 0)) as queue:
+        queue.download_into(address, _on_gpu_densely(queue, source, offset, size), size)
 
 
 def _on_gpu(source: Origin) -> bool:

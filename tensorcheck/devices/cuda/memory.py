@@ -2,18 +2,20 @@
 
 import ctypes
 import struct
+import weakref
 from array import array
 from collections import defaultdict
 from typing import Any, ClassVar, Self
 
 from tensorcheck.devices.cuda import loader
 from tensorcheck.devices.cuda.geometry import BLOCK_THREADS
-from tensorcheck.devices.runtime.buffers import address_of, zeros
+from tensorcheck.devices.runtime.buffers import address_of, view, zeros
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.interop import driver
 from tensorcheck.storage.arrays import Array
 
 END, BUFFER_POINTER, BUFFER_SIZE = 0, 1, 2  # CU_LAUNCH_PARAM_*
+SMALL_COPY_BYTES = 64 << 10  # CUDA promises that a copy of so little to a GPU does not make the host wait
 
 
 class Queue:
@@ -45,7 +47,12 @@ class Queue:
         return address
 
     def upload_table(self, table: "array[Any]") -> int:
-        return self.upload(address_of(table), len(table) * table.itemsize)
+        """The host does not wait for the stream."""
+        host, size = address_of(table), len(table) * table.itemsize
+        address = self.allocate(size)
+        for at in range(0, size, SMALL_COPY_BYTES):
+            driver.call("cuMemcpyHtoDAsync_v2", address + at, host + at, min(size - at, SMALL_COPY_BYTES), self.stream)
+        return address
 
     def download(self, address: int, typecode: str, count: int) -> "array[Any]":
         values = zeros(typecode, count)
@@ -104,6 +111,32 @@ class Flag:
         was_set = self.word.value == self.use
         self._idle[self.gpu].append(self)
         return was_set
+
+
+class Delivery:
+    """Float64 values on their way to pinned memory, and the event that marks their arrival.
+
+    Pinning is slow, so both are used again once it is dropped. All use the default stream, so the later copy wins.
+    """
+
+    _idle: ClassVar[dict[tuple[driver.Gpu, int], list[tuple[int, int]]]] = defaultdict(list)
+
+    def __init__(self, queue: Queue, address: int, size: int) -> None:
+        self.gpu, self.size = queue.gpu, size
+        idle = self._idle[queue.gpu, room := 1 << size.bit_length()]
+        try:
+            self.pinned, self.event = idle.pop()
+        except IndexError:
+            self.pinned = driver.get("cuMemAllocHost_v2", room)
+            self.event = driver.get("cuEventCreate", driver.EVENT_DISABLE_TIMING)
+        weakref.finalize(self, idle.append, (self.pinned, self.event))
+        driver.call("cuMemcpyDtoHAsync_v2", self.pinned, address, size, driver.DEFAULT_STREAM)
+        driver.call("cuEventRecord", self.event, driver.DEFAULT_STREAM)
+
+    def numbers(self) -> "array[float]":
+        with self.gpu:
+            driver.call("cuEventSynchronize", self.event)
+        return array("d", bytes(view(self.pinned, self.size)))
 
 
 def download(source: Array) -> Array:

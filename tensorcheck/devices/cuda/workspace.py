@@ -3,13 +3,14 @@
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import compress
 
+from tensorcheck.devices.batch import Batch
 from tensorcheck.devices.cuda.geometry import DECODED_VALUES, PAIR_PIECE, VECTOR_BYTES, WARP, WATCH_VALUES
-from tensorcheck.devices.cuda.memory import Flag, Queue
+from tensorcheck.devices.cuda.memory import Delivery, Flag, Queue
 from tensorcheck.devices.runtime.buffers import table, zeros
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.runtime.layout import Layout
@@ -41,7 +42,7 @@ STATE_BYTES = max(Layout(NO_DRIFT).size, Layout(NO_SOFTMAXES).size)  # of a comp
 
 class CudaWorkspace(Workspace):
     def __init__(self, gpu: driver.Gpu) -> None:
-        self.queue, self.ordinal = Queue(gpu), gpu.ordinal
+        self.queue, self.gpu = Queue(gpu), gpu.ordinal
         self._deliveries: list[tuple[int, Array]] = []
 
     def __enter__(self) -> None:
@@ -64,7 +65,7 @@ class CudaWorkspace(Workspace):
         before, size = array.span
         address = self.queue.upload(array.address - before, size)
         self.queue.wait()  # pinned memory is read only when the stream gets there
-        return replace(array, address=address + before, gpu=self.ordinal)
+        return replace(array, address=address + before, gpu=self.gpu)
 
     def destination(self, out: Array) -> int:
         if out.gpu is not None:
@@ -73,7 +74,7 @@ class CudaWorkspace(Workspace):
         return address
 
     def temporary(self, count: int) -> Array:
-        return Array(self.queue.allocate(8 * count), F64, (count,), (8,), self.ordinal, None)
+        return Array(self.queue.allocate(8 * count), F64, (count,), (8,), self.gpu, None)
 
     def pieces(self, variant: Variant, box: Box) -> int:
         if _is_rows(box):
@@ -129,6 +130,19 @@ class CudaWorkspace(Workspace):
                 hits[i] = True
         return hits
 
+    def reduce_each(self, formula: Formula, batch: Batch, out: int, given: float = 0.0) -> None:
+        if batch.axes:
+            batch.point_at_axes(self.queue.upload_table(batch.axes_table()))
+        variant = Variant(formula, (batch.dtype,), F64)
+        kernel = Kernel("cuda.kernels.batch:pieces", (variant, 1 if batch.axes else _pack_size(variant)))
+        arguments = self.queue.upload_table(batch.table), batch.rows, self.queue.allocate(8 * batch.pieces)
+        self.queue.launch(kernel, batch.pieces * WARP, batch.pieces, *arguments, given)
+        join = Kernel("cuda.kernels.batch:join", (Variant(formula.joining, (F64,), F64),))
+        self.queue.launch(join, batch.rows * WARP, *arguments, out, given)
+
+    def deliver(self, temporary: Array) -> Callable[[], "array[float]"]:
+        return Delivery(self.queue, temporary.address, 8 * temporary.count).numbers
+
     def compare(self, kind: Comparison, x: Array, y: Array, length: int, out: Array, tolerance: Tolerance) -> None:
         x, y, pairing = self.bring(x), self.bring(y), Pairing(kind, x.dtype, y.dtype)
         rows, pieces = x.count // length, groups(length, PAIR_PIECE)
@@ -146,7 +160,7 @@ class CudaWorkspace(Workspace):
         return self.queue.download(counts, "q", bins.number + 1)
 
     def decode(self, coded: Coded, out: Array) -> Array:
-        return replace(out, address=decode(self.queue, coded), gpu=self.ordinal)
+        return replace(out, address=decode(self.queue, coded), gpu=self.gpu)
 
     def _operand(self, array: Array) -> Operand:
         if array.is_dense:

@@ -101,7 +101,7 @@ def _terms(report: ScanReport) -> dict[str, Any]:
 def _norm(norm: TensorNorm) -> str | dict[str, Any]:
     tensor = norm.tensor
     members = {"path": tensor.path, "name": tensor.name, "dtype": tensor.type_name, "shape": tensor.shape}
-    nested = _nested(chain.from_iterable(norm.values()), norm.shape)
+    nested = _nested(chain.from_iterable(norm.pieces()), norm.shape)
     return members | {"norm": nested} if isinstance(nested, Iterator) else text_of(members | {"norm": nested})
 
 

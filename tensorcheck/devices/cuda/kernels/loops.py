@@ -7,7 +7,7 @@ from numba import cuda
 from tensorcheck.devices.cuda.geometry import VECTOR_BYTES, WARP
 from tensorcheck.devices.cuda.kernels.intrinsics import exchange, load16
 from tensorcheck.devices.jit import Function, codec, inline
-from tensorcheck.devices.jit.intrinsics import load, unrolled
+from tensorcheck.devices.jit.intrinsics import unrolled
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas import Fold
 from tensorcheck.formulas.scalar import smaller
@@ -21,20 +21,6 @@ def lane_number() -> Any:
 @inline
 def warp_number() -> Any:
     return cuda.grid(1) >> 5
-
-
-def finder(record: Any) -> Function:
-    """`find(warp, table, rows)` bisects a table of such records for the last that starts at or before this warp."""
-
-    @inline
-    def find(warp: int, table: int, rows: int) -> int:
-        low, high = 0, rows
-        while high - low > 1:
-            middle = (low + high) >> 1
-            low, high = (middle, high) if load(table, middle, record).first_warp <= warp else (low, middle)
-        return low
-
-    return find
 
 
 def across_warp(merge: Function) -> Function:

@@ -8,10 +8,11 @@ from numba import cuda
 from tensorcheck.devices.cuda.geometry import WARP, WATCH_VALUES
 from tensorcheck.devices.cuda.kernels import cuda_jit
 from tensorcheck.devices.cuda.kernels.intrinsics import load_fresh
-from tensorcheck.devices.cuda.kernels.loops import across_warp, finder, lane_number, warp_number
+from tensorcheck.devices.cuda.kernels.loops import across_warp, lane_number, warp_number
 from tensorcheck.devices.cuda.kernels.packs import pack_loader, pack_storer
 from tensorcheck.devices.jit import Function, inline
 from tensorcheck.devices.jit.intrinsics import load, store, tabulated, unrolled
+from tensorcheck.devices.jit.tables import finder
 from tensorcheck.devices.jit.terms import WATCH, given_at, terms
 from tensorcheck.devices.workspace import Variant
 from tensorcheck.dtypes import BF16, F16, F32

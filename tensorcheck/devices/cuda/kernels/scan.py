@@ -8,9 +8,10 @@ import numpy as np
 from tensorcheck import dtypes
 from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
 from tensorcheck.devices.cuda.kernels import bounded_jit, cuda_jit
-from tensorcheck.devices.cuda.kernels.loops import across_warp, finder, lane_number, loop, warp_number, wide_loop
+from tensorcheck.devices.cuda.kernels.loops import across_warp, lane_number, loop, warp_number, wide_loop
 from tensorcheck.devices.jit import Function, blocks, codec, inline
 from tensorcheck.devices.jit.intrinsics import load, store
+from tensorcheck.devices.jit.tables import finder
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas import Fold
 from tensorcheck.formulas.scalar import larger, smaller

@@ -1,0 +1,190 @@
+"""Checks thousands of live tensors at every step of a run."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress, repeat
+from operator import attrgetter, is_not
+from typing import Any, Self
+
+from tensorcheck.api.arguments import Globs, sorted_out
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.devices.runtime.cores import thread_count
+from tensorcheck.errors import CheckFailedError
+from tensorcheck.execution.norms import NormPlan, Norms
+from tensorcheck.interop.arrays import library_of, parts_of, places_of
+from tensorcheck.interop.library import Library
+from tensorcheck.interop.objects import Found, Parameters
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
+from tensorcheck.storage.arrays import Array
+from tensorcheck.words import counted, listed, number, printable
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """For the floats among some tensors. Integers are always finite, and have no part in a norm."""
+
+    norms: NormPlan
+    is_taken: list[bool]  # for each of the tensors; the other lists are of those that are taken
+    names: list[str]
+    in_total: list[bool]  # unless it is a mask, or is tied to an earlier one
+    may_be_infinite: list[bool]
+    loans: set[tuple[Library, int]]
+
+
+class GuardResult:
+    """What one check found. The host waits for a GPU when the first of these attributes is read."""
+
+    def __init__(self, plan: _Plan, finish: Callable[[], Norms]) -> None:
+        self._plan, self._finish = plan, finish
+
+    @cached_property
+    def _found(self) -> Norms:
+        return self._finish()
+
+    @property
+    def finite(self) -> bool:
+        """Whether no tensor holds a NaN or an Inf."""
+        return not self.bad
+
+    @cached_property
+    def bad(self) -> list[str]:
+        """The names of those that do. A mask or a bound may hold Inf."""
+        if all(self._found.is_finite):
+            return []
+        rows = zip(self._plan.names, self._plan.may_be_infinite, *self._found, strict=True)
+        return [name for name, may, norm, is_finite in rows if not is_finite and (math.isnan(norm) or not may)]
+
+    @cached_property
+    def norm(self) -> float:
+        """The L2 norm of all as one vector, which is what clipping needs. A tied tensor counts once."""
+        norms = list(compress(self._found.norms, self._plan.in_total))
+        return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
+
+    @cached_property
+    def norms(self) -> Mapping[str, float]:
+        """The L2 norm of each, by name."""
+        return dict(zip(self._plan.names, self._found.norms, strict=True))
+
+    @property
+    def passed(self) -> bool:
+        return self.finite
+
+    def __bool__(self) -> bool:
+        return self.finite
+
+    def raise_on_failure(self) -> Self:
+        """Raises CheckFailedError unless all is finite."""
+        if not self.finite:
+            raise CheckFailedError(str(self), self)
+        return self
+
+    def __repr__(self) -> str:
+        tensors = counted(len(self._plan.names), "tensor")
+        if self.finite:
+            return f"PASS  {tensors}  total L2 norm {number(self.norm)}"
+        return f"FAIL  NaN or Inf in {len(self.bad):,} of {tensors}: {printable(listed(self.bad))}"
+
+
+class Guard:
+    """Checks the finiteness and the L2 norms of a live object's tensors, where they lie, as often as it is asked.
+
+    It plans once, and again only if the object has come to hold tensors of other names or layouts.
+    """
+
+    _follows_gradients = False
+    _plan: _Plan
+
+    def __init__(self, tensors: Any, *, include: Globs = (), exclude: Globs = (), threads: int | None = None) -> None:
+        paths, self._target = sorted_out(tensors)
+        if paths is not None:
+            raise TypeError("a Guard is for tensors in memory; `scan` reads files" if paths else "no tensor was given")
+        self._selection, self._threads = Selection(include, exclude), thread_count(threads)
+        self._search()
+        if problem := next((gap.reason for gap in self._selection.gaps() if gap.blocking), None):
+            raise ValueError(problem.replace("--", "", 1))
+        self._planned_for: object = None
+        self._addresses: list[int] = []
+
+    @staticmethod
+    def gradients(model: Any, *, include: Globs = (), exclude: Globs = (), threads: int | None = None) -> "Guard":
+        """Follows the gradients of a module's or an optimizer's parameters, or of any that are given.
+
+        They may be allocated anew at each step. A parameter that has none is left out of that check.
+        """
+        return _GradientGuard(model, include=include, exclude=exclude, threads=threads)
+
+    def check(self) -> GuardResult:
+        """Queues the work behind that of the tensors' library, and returns without waiting for a GPU."""
+        names, tensors = self._current()
+        places = places_of(tensors)
+        if places and (names, places.layouts) == self._planned_for:
+            if places.addresses != self._addresses:
+                self._plan.norms.move(list(compress(places.addresses, self._plan.is_taken)))
+            arrays = []
+        else:
+            arrays = list(_views(names, tensors))  # which keep any copies alive until the work is queued
+            self._plan = _plan(names, tensors, arrays)
+            is_in_place = places and places.addresses == [array.address for array in arrays]
+            self._planned_for = (names, places.layouts) if places and is_in_place else None
+        self._addresses = places.addresses if places else []
+        if not self._plan.names:
+            warnings.warn(f"there are no {'gradients' if self._follows_gradients else 'floats'} to check", stacklevel=2)
+        for library, gpu in self._plan.loans:
+            library.lend(gpu)
+        finish = self._plan.norms.start(self._threads)
+        for library, gpu in self._plan.loans:
+            library.take_back(gpu)
+        return GuardResult(self._plan, finish)
+
+    def _search(self) -> None:
+        self._found = (Parameters if self._follows_gradients else Found)(self._target)
+        self._names = [name for name in self._found.arrays if self._selection.takes(name)]
+        self._tensors = [self._found.arrays[name] for name in self._names]
+
+    def _current(self) -> tuple[list[str], list[Any]]:
+        if not self._found.is_current:
+            self._search()
+        return self._names, self._tensors
+
+
+class _GradientGuard(Guard):
+    _follows_gradients = True
+
+    def _current(self) -> tuple[list[str], list[Any]]:
+        names, parameters = super()._current()
+        try:
+            gradients = list(map(attrgetter("grad"), parameters))
+        except AttributeError as error:
+            raise TypeError(f"expected parameters that have gradients: {error}") from None
+        has_one = list(map(is_not, gradients, repeat(None)))
+        return list(compress(names, has_one)), list(compress(gradients, has_one))
+
+
+def _views(names: Sequence[str], tensors: Sequence[Any]) -> Iterator[Array]:
+    for name, x in zip(names, tensors, strict=True):
+        try:
+            yield library_of(type(x)).view(parts_of(x)[""])  # type: ignore[arg-type]
+        except TypeError as error:
+            raise TypeError(f"cannot check {name!r}: {error}") from error
+
+
+def _plan(names: Sequence[str], tensors: Sequence[Any], arrays: Sequence[Array]) -> _Plan:
+    is_taken = [not array.dtype.is_integer for array in arrays]
+    floats = list(compress(arrays, is_taken))
+    described = [Tensor(name, x.dtype, x.shape) for name, x in zip(compress(names, is_taken), floats, strict=True)]
+    is_fixed = [roles.is_mask(tensor) or roles.is_bound(tensor) for tensor in described]
+    firsts = {(x.address, x.dtype, x.shape, x.strides): number for number, x in reversed(list(enumerate(floats)))}
+    counted_once = set(firsts.values())
+    places: set[tuple[type, int | None]] = {(type(x), array.gpu) for x, array in zip(tensors, arrays, strict=True)}
+    return _Plan(
+        norms=NormPlan(floats),
+        is_taken=is_taken,
+        names=[tensor.name for tensor in described],
+        in_total=[number in counted_once and not fixed for number, fixed in enumerate(is_fixed)],
+        may_be_infinite=is_fixed,
+        loans={(library_of(kind), gpu) for kind, gpu in places if gpu is not None},
+    )

@@ -1,0 +1,153 @@
+"""`diff`, `kl` and `norm`, which measure tensors."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, cast, get_args
+
+from tensorcheck import devices
+from tensorcheck.api.arguments import Globs, Path, Progress, bound, sorted_out
+from tensorcheck.checkpoints.combine import Combined, load_all
+from tensorcheck.checkpoints.live import load_live
+from tensorcheck.checkpoints.pair import Side
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.commands import diff as diff_command
+from tensorcheck.commands import kl as kl_command
+from tensorcheck.commands import norm as norm_command
+from tensorcheck.commands.diff.merge import check_merge
+from tensorcheck.execution.run import Reader, reading
+from tensorcheck.formulas.pnorm import checked_p
+from tensorcheck.records import NotChecked
+from tensorcheck.records.comparisons import Allowance, DiffReport, KlInput, KlReport
+from tensorcheck.records.operators import NormReport
+from tensorcheck.storage.arrays import Memory
+from tensorcheck.words import listed
+
+
+def diff(
+    a: Any,
+    b: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_rel_l2: float | None = None,
+    adapter: Path | None = None,
+    rename: Mapping[str, str] | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    device: devices.Choice = "auto",
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> DiffReport:
+    """Says how far each tensor of `b` is from that of `a`. Each is a path, a URL or a live object.
+
+    With no bound, it passes only if all values are equal. `adapter` checks that `b` is `a` with that LoRA merged in.
+    `rename` pairs names as if those of `a` had each value in place of its key.
+    """
+    allowance = Allowance(bound("rtol", rtol), bound("atol", atol), bound("max_rel_l2", max_rel_l2))
+    selection, renames = Selection(include, exclude), list((rename or {}).items())
+    sides = _side(a, selection), _side(b, selection)
+    with _reading(sides, device, threads, progress) as reader:
+        if adapter is not None:
+            return check_merge(*sides, os.fsdecode(adapter), allowance, selection, renames, reader)
+        return diff_command.diff(*sides, allowance, selection, renames, reader)
+
+
+def kl(
+    reference: Any,
+    other: Any,
+    *,
+    input: KlInput = "logits",
+    max_mean: float | None = None,
+    mask: str | None = None,
+    bins: int | None = None,
+    rename: Mapping[str, str] | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    device: devices.Choice = "auto",
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> KlReport:
+    """Measures KL(reference || other) for each row of logits. Each is a path, a URL or a live object.
+
+    `mask` names a tensor of the reference whose zeros mark the rows to skip. With `input="histogram"` it compares the
+    distributions of two models' weights, in so many `bins`.
+    """
+    if input not in get_args(KlInput):
+        raise ValueError(f"input must be one of {', '.join(get_args(KlInput))}, not {input!r}")
+    if not isinstance(mask, str | None):
+        raise TypeError('mask must be the name of a tensor of the reference, as in {"logits": x, "mask": m}')
+    if input == "histogram" and mask is not None:
+        raise ValueError("mask is for rows, and cannot go with input='histogram'")
+    if bins is not None and (input != "histogram" or not 2 <= bins <= kl_command.MAX_BINS):
+        raise ValueError(f"bins goes only with input='histogram', and is from 2 to {kl_command.MAX_BINS:,}")
+    selection, renames = Selection(include, exclude), list((rename or {}).items())
+    question = kl_command.Question(
+        input, selection.include, selection.exclude, renames, mask, bound("max_mean", max_mean), bins or kl_command.BINS
+    )
+    sides = _side(reference, selection), _side(other, selection)
+    with _reading(sides, device, threads, progress) as reader:
+        return kl_command.kl(*sides, question, reader)
+
+
+def norm(
+    target: Any,
+    p: float = 2,
+    *,
+    squared: bool = False,
+    axis: int | None = None,
+    keepdim: bool = False,
+    decoded: bool = False,
+    include: Globs = (),
+    exclude: Globs = (),
+    device: devices.Choice = "auto",
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> NormReport:
+    """Gives each tensor's p-norm, and the norm of all as one vector. `target` is what `scan` takes."""
+    if squared and p != 2:
+        raise ValueError(f"squared is for the L2 norm, and cannot go with p = {p:g}")
+    wanted, selection = (
+        norm_command.Norm(checked_p(float(p)), squared, axis, keepdim, decoded),
+        Selection(include, exclude),
+    )
+    paths, target = sorted_out(target)
+    inputs = _selected(_live(target, selection, True), selection) if paths is None else load_all(paths, selection)
+    with _reading(paths or [inputs], device, threads, progress) as reader:
+        return norm_command.norm(inputs, wanted, selection, reader)
+
+
+def _side(given: Any, selection: Selection) -> Side:
+    """An optimizer's state keeps its numbers, under which a file has it too."""
+    paths, target = sorted_out(given)
+    if paths is not None and len(paths) != 1:
+        raise ValueError(f"each side is one path or one object, and not {len(paths)} paths")
+    return paths[0] if paths else _live(target, selection, names_parameters=False)
+
+
+def _live(target: Any, selection: Selection, names_parameters: bool) -> Combined:
+    live = replace(load_live(target, selection, names_parameters), path=f"{type(target).__name__} in memory")
+    if not live.tensors:
+        live.not_checked.append(NotChecked(path=live.path, reason="it holds no array", blocking=True))
+    return live
+
+
+def _selected(live: Combined, selection: Selection) -> Combined:
+    """A tied weight counts once in the total, as it does in clipping."""
+    tensors = selection.of(list(live.tensors.values()))
+    again = [name for names in live.tied for name in list(filter(selection.covers, names))[1:]]
+    if again:
+        live.not_checked.append(NotChecked(path=None, reason=f"{listed(again)}: tied to another", blocking=False))
+    live.not_checked += selection.gaps()
+    return replace(live, arrays=[tensor for tensor in tensors if tensor.name not in again])
+
+
+def _reading(
+    sides: Sequence[Side], device: devices.Choice, threads: int | None, progress: Progress | None
+) -> AbstractContextManager[Reader]:
+    """`auto` works on the first GPU that holds an array. What lies elsewhere is copied there, tile by tile."""
+    tensors = (tensor for side in sides if isinstance(side, Combined) for tensor in side.tensors.values())
+    gpus = {cast(Memory, tensor.extents[0].source).gpu for tensor in tensors if tensor.path is None}
+    gpu = min((gpu for gpu in gpus if gpu is not None), default=None)
+    return reading([side for side in sides if isinstance(side, str)], device, threads, progress, gpu=gpu)

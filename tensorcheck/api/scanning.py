@@ -1,0 +1,111 @@
+"""`scan` and `timeline`, which apply the rules."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from tensorcheck import devices
+from tensorcheck.api.arguments import Globs, Path, Progress, globs, optional_path, sorted_out
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.commands import policy_file
+from tensorcheck.commands.scan.scanner import Scanner
+from tensorcheck.execution.cache import Cache
+from tensorcheck.execution.run import Reader, reading
+from tensorcheck.records import ScanReport
+from tensorcheck.records.comparisons import TimelineReport
+
+
+def scan(
+    target: Any,
+    *,
+    include: Globs = (),
+    exclude: Globs = (),
+    skip_files: Globs = (),
+    header_only: bool = False,
+    config: Path | None = None,
+    strict: bool | None = None,
+    ignore: Globs = (),
+    cast: str | None = None,
+    like: Path | None = None,
+    base: Path | None = None,
+    device: devices.Choice = "auto",
+    threads: int | None = None,
+    cache: Path | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> ScanReport:
+    """Reads every value of a file, a folder, a URL, several of them, or a live object such as a module.
+
+    A damaged file is a finding, and a path that cannot be read makes the report incomplete; neither raises.
+    `include` and `exclude` are globs of tensors, and `skip_files` of files. `config` is a policy file, over which
+    `strict`, `ignore`, `cast` and `like` win. `base` is the model that adapters must fit.
+    `cache` is a folder that keeps measurements for later scans, and
+    `scheduler` is the address of a Dask cluster. `progress(done, total)` is called with counts of bytes. Raises
+    PolicyError if the policy cannot be used, DeviceError if the device is absent or fails, and TensorcheckError if the
+    cache, the cluster or a kind of URL cannot be used.
+    """
+    if not isinstance(cast, str | None):
+        raise TypeError(f"cast must be the name of a dtype, such as 'F16', not {cast!r}")
+    paths, target = sorted_out(target)
+    config, like, base = map(optional_path, (config, like, base))
+    policy = policy_file.load(config, strict, globs(ignore), cast, like, base)
+    selection = Selection(include, exclude, skip_files=skip_files)
+    with _opened(paths, device, threads, cache, scheduler, progress) as (reader, entries):
+        scanner = Scanner(reader, entries, selection, policy, header_only)
+        if paths is not None:
+            return scanner.report(scanner.scan_paths(paths))
+        from tensorcheck.checkpoints.live import load_live  # which imports NumPy
+        from tensorcheck.commands.scan.arrays import scan_arrays
+
+        live = load_live(target, selection)
+        return scanner.report([scan_arrays(scanner, live, device)] if live.tensors else [])
+
+
+def timeline(
+    run: Any,
+    *,
+    include: Globs = (),
+    exclude: Globs = (),
+    skip_files: Globs = (),
+    config: Path | None = None,
+    strict: bool | None = None,
+    ignore: Globs = (),
+    device: devices.Choice = "auto",
+    threads: int | None = None,
+    cache: Path | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> TimelineReport:
+    """Scans a run's saves in the order of their steps, and finds the last one that is safe to resume from.
+
+    `run` is the folder or URL that holds them, or a mapping from steps to live objects. The options are `scan`'s.
+    """
+    from tensorcheck.commands import timeline as command
+
+    policy = policy_file.load(optional_path(config), strict, globs(ignore), None, None)
+    paths = [os.fsdecode(run)]
+    with _opened(paths, device, threads, cache, scheduler, progress) as (reader, entries):
+        scanner = Scanner(reader, entries, Selection(include, exclude, skip_files=skip_files), policy)
+        return command.timeline(paths[0], scanner)
+
+
+@contextmanager
+def _opened(
+    paths: Sequence[str] | None,
+    device: devices.Choice,
+    threads: int | None,
+    cache: Path | None,
+    scheduler: str | None,
+    progress: Progress | None,
+) -> Iterator[tuple[Reader, Cache]]:
+    if (cache, scheduler) != (None, None):
+        if paths is None:
+            raise ValueError("cache and scheduler are for files, not for arrays")
+        if device not in ("auto", "cpu", "cuda"):
+            raise ValueError("cache and scheduler go with the devices auto, cpu and cuda")
+    with (
+        closing(Cache(optional_path(cache))) as entries,
+        reading(paths or (), device, threads, progress, scheduler) as reader,
+    ):
+        yield reader, entries

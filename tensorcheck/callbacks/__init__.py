@@ -1,0 +1,1 @@
+"""Callbacks that guard a training run. Each module imports the library that it plugs into."""
