@@ -1,6 +1,7 @@
 """Reads a tensor again for a rule that it has tripped."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ from tensorcheck.storage.arrays import Array, Memory
 
 PIECE = 1 << 18  # values
 SAMPLES, SAMPLE_VALUES = 32, 8192
+PROBE_BYTES = 64 << 10  # the shortest run that `filled-hole` may be asked for
 
 
 @dataclass
@@ -101,14 +103,16 @@ def _search(bands: tuple[float, ...], device: Device, tile: Tile, values: Array)
 
 
 def _runs_of_one_byte(device: Device, tile: Tile, values: Array) -> list[tuple[int, int, int]]:
-    """Gives the start, the length and the byte of its first, its longest and its last run, counted in bytes."""
-    import numpy as np
-
-    data = np.frombuffer(view(values.address, values.dtype.size(tile.length)), np.uint8)
-    edges = np.concatenate([[0], np.flatnonzero(data[1:] != data[:-1]) + 1, [len(data)]])
-    lengths, offset = np.diff(edges), values.dtype.size(tile.first)
-    runs = sorted({0, int(np.argmax(lengths * (data[edges[:-1]] != 0))), len(lengths) - 1})
-    return [(offset + int(edges[run]), int(lengths[run]), int(data[edges[run]])) for run in runs]
+    """Gives the start, the length and the byte of each run that meets a probe, as all long ones do, or an end."""
+    data, offset = view(values.address, values.dtype.size(tile.length)), values.dtype.size(tile.first)
+    runs, stop = [], 0
+    for probe in *range(0, len(data), PROBE_BYTES), len(data) - 1:
+        if probe >= stop:
+            byte = bytes(data[probe : probe + 1])
+            start = stop + len(bytes(data[stop:probe]).rstrip(byte))
+            stop = next(re.compile(re.escape(byte) + b"+").finditer(data, probe)).end()
+            runs.append((offset + start, stop - start, byte[0]))
+    return runs
 
 
 def _fractional_places(device: Device, tile: Tile, values: Array) -> list[int]:
