@@ -30,7 +30,7 @@ def discover(paths: Iterable[str], gaps: list[NotChecked], skip_files: Sequence[
     searches = {storage: _Search(Scope(storage, leaves_out), named) for storage, named in by_storage.items()}
     for storage, path in places:
         for group in searches[storage].at(path, gaps):
-            yield from _without(group, leaves_out, gaps) if skip_files else [group]
+            yield from without_skipped(group, leaves_out, gaps) if skip_files else [group]
 
 
 def discover_weights(paths: Iterable[str], gaps: list[NotChecked]) -> list[FileGroup]:
@@ -47,8 +47,8 @@ def not_weights(group: FileGroup) -> NotChecked:
     return NotChecked(path=group.path, reason="not the model's own weights", blocking=False)
 
 
-def _without(group: FileGroup, leaves_out: Callable[[str], bool], gaps: list[NotChecked]) -> list[FileGroup]:
-    state = tuple(kept for part in group.state for kept in _without(part, leaves_out, gaps))
+def without_skipped(group: FileGroup, leaves_out: Callable[[str], bool], gaps: list[NotChecked]) -> list[FileGroup]:
+    state = tuple(kept for part in group.state for kept in without_skipped(part, leaves_out, gaps))
     files = tuple(path for path in group.files if not leaves_out(path))
     skipped = [NotChecked(path=path, reason=SKIPPED, blocking=False) for path in group.files if path not in files]
     if skipped and not files and not group.findings:

@@ -20,7 +20,7 @@ class _Lazy:
 if TYPE_CHECKING:
     from tensorcheck.records.comparisons import CloseUp, DiffReport, KlReport, TimelineReport, TreeReport
     from tensorcheck.records.operators import NormReport, UnscaleReport
-    from tensorcheck.reports import comparisons, csv, github, html, json, junit, operators, sarif, text, tree
+    from tensorcheck.reports import comparisons, csv, github, html, json, junit, operators, sarif, text, timeline, tree
     from tensorcheck.reports.json import comparisons as json_comparisons
     from tensorcheck.rules import catalog
 else:
@@ -28,6 +28,7 @@ else:
         _Lazy(f"reports.{name}")
         for name in ("comparisons", "csv", "github", "html", "json", "junit", "operators", "sarif", "text", "tree")
     )
+    timeline = _Lazy("reports.timeline")
     json_comparisons, catalog = _Lazy("reports.json.comparisons"), _Lazy("rules.catalog")
 
 
@@ -69,7 +70,7 @@ KL: "Renderers[KlReport]" = {
     "html": lambda report, _: html.kl_lines(report),
 }
 TIMELINE: "Renderers[TimelineReport]" = {
-    "text": lambda report, view: comparisons.timeline_lines(report, quiet=view.quiet),
+    "text": lambda report, view: timeline.timeline_lines(report, quiet=view.quiet),
     "json": lambda report, _: json_comparisons.timeline_lines(report),
     "html": lambda report, _: html.timeline_lines(report),
 }

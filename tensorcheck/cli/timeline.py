@@ -1,5 +1,8 @@
 """`tensorcheck timeline`"""
 
+import os
+import time
+from collections.abc import Iterable
 from contextlib import closing
 
 import click
@@ -7,17 +10,25 @@ import click
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.cli import options, policy, renderers
 from tensorcheck.cli.job import Job, as_job
-from tensorcheck.cli.output import conclude
+from tensorcheck.cli.output import FAILED, PASSED, complain, conclude, say, show
 from tensorcheck.commands import policy_file
 from tensorcheck.commands import timeline as command
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
 from tensorcheck.records.comparisons import TimelineReport
+from tensorcheck.reports import timeline as text
+from tensorcheck.words import printable
+
+PAUSE = 0.5  # seconds between looks at a live run, and ten times as long as a look takes if that is more
 
 
 @click.command(epilog="Exit status: 0 every checkpoint is good, 1 one is bad, 2 not everything could be checked.")
 @click.argument("run", type=options.PATH)
+@click.option(
+    "--last-good", is_flag=True, help="Print only the path of the save to resume from, and exit 0 if there is one."
+)
+@click.option("--watch", is_flag=True, help="Follow a live run, and exit 1 at its first bad save.")
 @options.include
 @options.exclude
 @options.skip_files
@@ -29,6 +40,8 @@ from tensorcheck.records.comparisons import TimelineReport
 def timeline(
     job: Job[TimelineReport],
     run: str,
+    last_good: bool,
+    watch: bool,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
     skip_files: tuple[str, ...],
@@ -37,13 +50,73 @@ def timeline(
     config: str | None,
     no_config: bool,
 ) -> int:
-    """Scan a run's checkpoints in step order, and find where it went wrong."""
+    """Scan a run's checkpoints in step order: where it went wrong, and which is safe to resume from."""
+    if last_good and not job.output and job.written_format != "text":
+        raise click.UsageError("--last-good prints only a path; add -o FILE to get the report too")
     decided = policy_file.load(policy.chosen(config, no_config), strict, ignore, None, None)
+    watcher = _Watcher(command.Follower(run, decided), job, last_good) if watch else None
 
     def work(reader: Reader) -> TimelineReport:
         with closing(Cache(job.cache)) as cache:
-            return command.timeline(
-                run, Scanner(reader, cache, Selection(include, exclude, skip_files=skip_files), decided)
-            )
+            scanner = Scanner(reader, cache, Selection(include, exclude, skip_files=skip_files), decided)
+            return watcher.follow(scanner) if watcher else command.timeline(run, scanner)
 
-    return conclude(job.run([run], work, others={"the policy": decided.path}))
+    if last_good and not job.output:
+        job.renderers = {"text": _nothing}
+    report = job.run([run], work, others={"the policy": decided.path}, summary=_nothing if last_good else None)
+    status = conclude(report)
+    if watcher and watcher.was_interrupted:
+        raise KeyboardInterrupt
+    if last_good:
+        _name_the_last_good(report, job.quiet)
+        return PASSED if report.last_good else max(status, FAILED)
+    return FAILED if watch else status
+
+
+def _nothing(report: TimelineReport, view: renderers.View) -> Iterable[str]:
+    return ()
+
+
+def _name_the_last_good(report: TimelineReport, quiet: bool) -> None:
+    if not report.last_good:
+        complain(f"no save in {report.run} is safe to resume from; run without --last-good to see why")
+        return
+    if not quiet and (skipped := text.passed_over(report)):
+        complain(skipped)
+    path = report.last_good.path
+    if os.isatty(1):
+        show([printable(path)])
+    else:
+        click.echo(os.fsencode(path))  # a shell needs its very bytes
+
+
+class _Watcher:
+    """Tells of each save as it is judged. That goes to standard error if a program will read the output."""
+
+    def __init__(self, follower: command.Follower, job: Job[TimelineReport], last_good: bool) -> None:
+        self.follower, self.quiet, self.was_interrupted = follower, job.quiet, False
+        self.is_parsed = last_good or (job.written_format != "text" and not job.output)
+
+    def follow(self, scanner: Scanner) -> TimelineReport:
+        follower, scanner.meter.progress = self.follower, None
+        self.tell([text.watching(follower.run, os.path.isdir(follower.run))])
+        report = None
+        try:
+            while not (report and report.first_bad):
+                started = time.monotonic()
+                report = follower.update(scanner)
+                self.tell(text.news_line(report, step) for step in follower.news)
+                if not report.first_bad:
+                    time.sleep(PAUSE if follower.news else min(max(PAUSE, 10 * (time.monotonic() - started)), 30))
+        except KeyboardInterrupt:
+            if report is None or not report.steps:
+                raise
+            self.was_interrupted = True
+        return report
+
+    def tell(self, lines: Iterable[str]) -> None:
+        for line in () if self.quiet else lines:
+            if self.is_parsed:
+                say(line)
+            else:
+                show([line])

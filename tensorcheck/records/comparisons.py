@@ -152,13 +152,21 @@ class Step:
     verdict: Verdict
     l2: float | None
     findings: tuple[Finding, ...]
+    loss: float | None = None  # this and the next two are the latest that were logged up to its step
+    grad_norm: float | None = None
+    learning_rate: float | None = None
+    caveat: str | None = None  # why it is not safe to resume from, although it passed
+
+    @property
+    def resumable(self) -> bool:
+        return self.verdict == "pass" and self.caveat is None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TimelineReport(JobReport):
     run: str
     steps: tuple[Step, ...]
-    last_good: Step | None
+    last_good: Step | None  # the latest that is safe to resume from
     first_bad: Step | None
     went_first: Mapping[str, Sequence[float | None]]  # each such tensor's norm at every step
     policy: str | None

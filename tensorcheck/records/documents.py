@@ -22,6 +22,15 @@ class Documents:
     declares_quantisation: bool = False  # in a file of its own
 
 
+class Logged(NamedTuple):
+    """An entry of a run's log. Its loss is that of the steps since the entry before."""
+
+    step: int
+    loss: float
+    grad_norm: float | None = None
+    learning_rate: float | None = None
+
+
 class Compared(NamedTuple):
     """Says in a few words what a rule has compared."""
 

@@ -1,14 +1,9 @@
-"""The text of `diff`, `kl` and `timeline`."""
+"""The text of `diff` and `kl`."""
 
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
-
-from click import style
+from collections.abc import Iterator, Sequence
 
 from tensorcheck.dtypes import C64
-from tensorcheck.records import Finding
 from tensorcheck.records.comparisons import (
     DiffReport,
     KlReport,
@@ -16,17 +11,11 @@ from tensorcheck.records.comparisons import (
     Loss,
     Merge,
     Prefixes,
-    Step,
     TensorDiff,
-    TimelineReport,
 )
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.reports.charts import sparkline
-from tensorcheck.reports.findings import badge, finding_lines, footer_lines, place_of, table_lines
-from tensorcheck.words import counted, listed, natural, number, percent, printable
-
-SHOWN = 20  # rows of a table, unless all are asked for
-Item = TypeVar("Item")
+from tensorcheck.reports.findings import ROWS, badge, capped_lines, finding_lines, footer_lines, place_of, table_lines
+from tensorcheck.words import counted, natural, number, percent, printable
 
 
 def diff_lines(report: DiffReport, *, quiet: bool = False, every: bool = False) -> Iterator[str]:
@@ -38,21 +27,21 @@ def diff_lines(report: DiffReport, *, quiet: bool = False, every: bool = False) 
     if report.adapter is not None:
         yield "  " + printable(f"adapter: {report.adapter}")
         merges = [merge for merge in report.merges if not quiet or merge.outcome != "merged"]
-        yield from _capped(("target", "outcome", "moved by", "lost"), merges, _merge_row, 2, every)
+        yield from capped_lines(("target", "outcome", "moved by", "lost"), merges, _merge_row, 2, every)
     targets = {merge.name for merge in report.merges}
     pairs = [pair for pair in report.tensors if every or (not pair.allowed if quiet or targets else pair.changed)]
     heading = "tensor", "dtype", "changed", "max abs", "at", "rel L2", "cosine"
-    yield from _capped(
+    yield from capped_lines(
         heading, [p for p in pairs if not p.is_quantised and p.a.name not in targets], _diff_row, 2, every
     )
     pairs = [pair for pair in pairs if pair.is_quantised and pair.a.name not in targets]
     pairs += (pair for pair in report.decoded if every or (not pair.allowed if quiet else pair.changed))
-    yield from _capped(("weight", "dtype", "rel L2", "SNR dB", "bits", "max abs"), pairs, _weight_row, 2, every)
+    yield from capped_lines(("weight", "dtype", "rel L2", "SNR dB", "bits", "max abs"), pairs, _weight_row, 2, every)
     for title, groups in (("layer", report.by_layer), ("kind", report.by_kind)) if pairs and not quiet else ():
-        yield from _capped((title, "weights", "rel L2", "SNR dB", "bits"), groups, _loss_row, 1, every)
+        yield from capped_lines((title, "weights", "rel L2", "SNR dB", "bits"), groups, _loss_row, 1, every)
     reshaped = [f"{a.name}  {described(a)} in A, {described(b)} in B" for a, b in report.reshaped]
     for title, names in (("reshaped", reshaped), ("only in A", report.only_in_a), ("only in B", report.only_in_b)):
-        yield from _capped((title,), sorted(names, key=natural), lambda name: (printable(name),), 1, every)
+        yield from capped_lines((title,), sorted(names, key=natural), lambda name: (printable(name),), 1, every)
     yield from finding_lines(report.findings, place_of)
     yield from footer_lines(report, quiet)
 
@@ -78,7 +67,7 @@ def diff_summary(report: DiffReport) -> str:
 
 
 def prefix_notes(prefixes: Sequence[Prefixes], a: str, b: str) -> Iterator[str]:
-    for x, y, pairs in prefixes[:SHOWN]:
+    for x, y, pairs in prefixes[:ROWS]:
         how = " in place of ".join(f"`{prefix}` in {side}" for prefix, side in ((y, b), (x, a)) if prefix)
         yield printable(f"paired {counted(pairs, 'name')} despite the prefix {how}")
 
@@ -130,12 +119,12 @@ def kl_lines(report: KlReport, *, quiet: bool = False, every: bool = False) -> I
         yield from (f"  {name:{max(map(len, figures))}}  {value}" for name, value in figures.items())
         ranked = sorted(report.tensors, key=lambda part: (part.mean != part.mean, part.mean), reverse=True)
         if report.input == "histogram":
-            yield from _capped(
+            yield from capped_lines(
                 ("tensor", "KL"), ranked, lambda part: (printable(part.name or ""), number(part.mean)), 1, every
             )
         else:
             if len(ranked) > 1:
-                yield from _capped(("tensor", "rows", "mean", "max", "top-1"), ranked, _kl_row, 1, every)
+                yield from capped_lines(("tensor", "rows", "mean", "max", "top-1"), ranked, _kl_row, 1, every)
             worst = [(printable(w.tensor), str(list(w.place)), number(w.kl)) for w in report.total.worst if w.kl]
             yield from table_lines(("worst rows", "at", "KL"), worst, 2)
     yield from finding_lines(report.findings, place_of)
@@ -173,59 +162,3 @@ def _kl_row(part: KlSummary) -> tuple[str, ...]:
         number(part.max),
         percent(part.top1_agreement),
     )
-
-
-def timeline_lines(report: TimelineReport, *, quiet: bool = False) -> Iterator[str]:
-    if not report.steps or (quiet and all(finding.severity == "note" for finding in report.findings)):
-        return
-    yield f"{badge(report.verdict.upper())}  {timeline_summary(report)}   L2 {sparkline([s.l2 for s in report.steps])}"
-    rows = [
-        (step.verdict, step_name(report, step), rules_of(step.findings), number(step.step), norm_of(step))
-        for step in report.steps
-    ]
-    yield from table_lines(("verdict", "checkpoint", "findings", "step", "L2 norm"), [] if quiet else rows, 3)
-    yield from (f"{name}: {value}" for name, value in turning_points(report).items())
-    went = [(printable(name), sparkline(norms)) for name, norms in report.went_first.items()]
-    yield from _capped(("went first", "norm by step"), went, lambda row: row, 2, False, "--format json")
-    warned = next((step for step in report.steps if any(f.severity == "warning" for f in step.findings)), None)
-    if told := report.first_bad or warned:
-        yield from finding_lines([finding for finding in told.findings if finding.severity != "note"], place_of)
-    yield from footer_lines(report, quiet)
-    if report.policy is not None and not quiet:
-        yield f"policy: {printable(report.policy)}"
-
-
-def timeline_summary(report: TimelineReport) -> str:
-    bad = sum(step.verdict == "fail" for step in report.steps)
-    return f"{printable(report.run)}   {counted(len(report.steps), 'checkpoint')}, {bad:,} bad"
-
-
-def turning_points(report: TimelineReport) -> dict[str, str]:
-    steps = {"last good": report.last_good, "first bad": report.first_bad}
-    return {name: printable(step.path) if step else "none" for name, step in steps.items()}
-
-
-def step_name(report: TimelineReport, step: Step) -> str:
-    return printable(os.path.relpath(step.path, report.run)) if step.step is not None else printable(step.path)
-
-
-def norm_of(step: Step) -> str:
-    return f"{step.l2:.6g}" if step.l2 and step.l2 < 1e300 else number(step.l2)
-
-
-def rules_of(findings: Iterable[Finding]) -> str:
-    return listed(list(dict.fromkeys(finding.rule for finding in findings if finding.severity != "note")))
-
-
-def _capped(
-    heading: Sequence[str],
-    items: Sequence[Item],
-    row: Callable[[Item], Sequence[str]],
-    texts: int,
-    every: bool,
-    option: str = "--all",
-) -> Iterator[str]:
-    shown = items if every or len(items) == SHOWN + 1 else items[:SHOWN]
-    yield from table_lines(heading, list(map(row, shown)), texts)
-    if len(shown) < len(items):
-        yield "  " + style(f"and {len(items) - len(shown):,} more, which {option} lists", dim=True)

@@ -8,7 +8,7 @@ from click import unstyle
 from tensorcheck.records import CheckpointReport, Report, ScanReport
 from tensorcheck.records.comparisons import DiffReport, KlReport, TimelineReport
 from tensorcheck.records.operators import NormReport
-from tensorcheck.reports import comparisons, operators, text
+from tensorcheck.reports import comparisons, operators, text, timeline
 from tensorcheck.reports.findings import badge, complaint, gap_lines
 
 PAGE = '<pre style="white-space: pre; overflow-x: auto">{code}</pre>'
@@ -45,7 +45,7 @@ def _lines(report: Report) -> Iterable[str]:
         case KlReport():
             return comparisons.kl_lines(report)
         case TimelineReport():
-            return comparisons.timeline_lines(report)
+            return timeline.timeline_lines(report)
         case NormReport():
             return operators.norm_lines(report)
     return ()

@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from click import style
 
@@ -15,6 +16,8 @@ from tensorcheck.words import counted, listed, printable, table
 SHOWN = {"error": 5, "warning": 5, "note": 2}  # of one rule, under one verdict
 COLOURS = {"PASS": "green", "SKIP": "yellow", "warning": "yellow", "note": "cyan"}
 DETAIL = " " * 9
+ROWS = 20  # of a table, unless all are asked for
+Item = TypeVar("Item")
 
 
 def badge(verdict: str) -> str:
@@ -38,6 +41,20 @@ def table_lines(heading: Sequence[str], rows: Sequence[Sequence[str]], text_colu
         first, *lines = table([heading, *rows], text_columns)
         yield "  " + style(first, bold=True)
         yield from ("  " + line for line in lines)
+
+
+def capped_lines(
+    heading: Sequence[str],
+    items: Sequence[Item],
+    row: Callable[[Item], Sequence[str]],
+    texts: int,
+    every: bool,
+    option: str = "--all",
+) -> Iterator[str]:
+    shown = items if every or len(items) == ROWS + 1 else items[:ROWS]
+    yield from table_lines(heading, list(map(row, shown)), texts)
+    if len(shown) < len(items):
+        yield "  " + style(f"and {len(items) - len(shown):,} more, which {option} lists", dim=True)
 
 
 def footer_lines(report: JobReport, quiet: bool = False) -> Iterator[str]:

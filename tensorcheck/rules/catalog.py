@@ -15,10 +15,13 @@ from tensorcheck.rules import (
     growth,
     holes,
     layers,  # noqa: F401
+    losses,
     magnitudes,
+    moments,
     names,
     operators,
     quantisation,
+    resuming,
     shards,
     structure,
     untrained,
@@ -39,6 +42,7 @@ _OF_SCAN = (
     configs,
     finiteness,
     magnitudes,
+    moments,
     garbage,
     quantisation,
     holes,
@@ -51,10 +55,14 @@ _OF_SCAN = (
 SCAN_RULES = {rule.name: rule for module in _OF_SCAN for rule in _rules(module)}
 # The rules for what is not the model itself.
 DATA_RULES = {rule.name for module in (structure, shards, finiteness) for rule in _rules(module)}
-STATE_RULES = DATA_RULES | {rule.name for rule in _rules(magnitudes)}
+STATE_RULES = DATA_RULES | {rule.name for module in (magnitudes, moments) for rule in _rules(module)}
 COPY_RULES = SCAN_RULES.keys() - {rule.name for module in (expectations, cast) for rule in _rules(module)}
-POLICY_RULES = SCAN_RULES | {rule.name: rule for rule in _rules(growth)}
-CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, growth, comparisons, operators)}
+_OF_TIMELINE = growth, losses, resuming
+POLICY_RULES = SCAN_RULES | {rule.name: rule for module in _OF_TIMELINE for rule in _rules(module)}
+CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, *_OF_TIMELINE, comparisons, operators)}
+# What these find went wrong in writing or copying a save, and says nothing of the training that went on.
+DAMAGE_RULES = {rule.name for module in (structure, shards, documents, configs, resuming) for rule in _rules(module)}
+HOLE_RULES = {rule.name for rule in _rules(holes)}
 
 
 def finding_for(flaw: Flaw, path: str) -> Finding:

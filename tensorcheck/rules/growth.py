@@ -8,16 +8,16 @@ from tensorcheck.rules import roles
 from tensorcheck.rules.subjects import Save, each_save
 from tensorcheck.words import counted, listed, number
 
-TITLE = "What `timeline` finds"
+TITLE = "The weights of a run"
 
 FACTOR = Threshold("factor", 3, "the growth from one checkpoint to the next that is too much", least=1)
 NEAR_ZERO = Threshold("near-zero", 0.001, "the root mean square under which a matrix starts near zero")
 BLOW_UP = Rule(
     "blow-up",
     "error",
-    "A matrix whose norm more than triples from one checkpoint to the next. LoRA B, and any other matrix that starts "
-    "near zero, must grow; for those it is a warning, and only once their root mean square is above 1. Masks and "
-    "optimizer state are exempt.",
+    "A matrix whose norm more than triples from one checkpoint to the next. Later checkpoints fail too, until the norm "
+    "is back. LoRA B, and any other matrix that starts near zero, must grow; for those it is a warning, and only once "
+    "their root mean square is above 1. Masks and optimizer state are exempt.",
     "Training is diverging, though the values are still finite. Go back to the last good checkpoint, and look at the "
     "learning rate and the data of the steps after it.",
     (FACTOR, NEAR_ZERO),
@@ -26,14 +26,14 @@ BLOW_UP = Rule(
 
 @each_save
 def blow_up(save: Save) -> Iterator[Finding]:
-    for tensor, first, before, now in save.trends:
+    for tensor, path, first, before, now in save.trends:
         settings = save.policy.settings(tensor.name)
         if now > settings.limit(FACTOR) * before and roles.is_matrix(tensor):
             root = math.sqrt(tensor.count)
             must_grow = roles.is_lora_b(tensor) or min(first, before) <= settings.limit(NEAR_ZERO) * root
             if not must_grow or now > root:
                 problem = f"Its norm went from {number(before)} to {number(now)}"
-                yield BLOW_UP.finding(problem, tensor.path, tensor.name, severity="warning" if must_grow else "error")
+                yield BLOW_UP.finding(problem, path, tensor.name, severity="warning" if must_grow else "error")
 
 
 TENSORS_LOST = Rule(

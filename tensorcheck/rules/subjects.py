@@ -136,9 +136,10 @@ class Shards(NamedTuple):
 
 
 class Trend(NamedTuple):
-    """A weight's finite norms: at the first save that had it, at the one before this, and now."""
+    """A weight's finite norms: at the first save that had it, at the latest where it had not blown up, and now."""
 
     tensor: Tensor
+    path: str | None
     first: float
     before: float
     now: float

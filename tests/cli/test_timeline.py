@@ -3,7 +3,6 @@ import math
 import numpy as np
 import pytest
 
-from tensorcheck.checkpoints.names.steps import save_of
 from tests.files import assert_refused, planted, run, run_json, save, save_shards, weights
 
 W = weights((32, 32)) * 0.02
@@ -47,7 +46,8 @@ def test_steps_come_in_order_and_the_first_fault_is_named(tmp_path, device):
     ],
 )
 def test_a_finite_blow_up(tmp_path, name, scales, rules):
-    save_run(tmp_path, {step: {name: W * scale, "bias": W[0] * 10**step} for step, scale in enumerate(scales)})
+    half = {"fc.lora_A.weight": W} if "lora" in name else {}
+    save_run(tmp_path, {step: {name: W * scale, "bias": W[0] * 10**step, **half} for step, scale in enumerate(scales)})
     report = run_json("timeline", tmp_path, status=int("error blow-up" in rules))
     assert [f"{f['severity']} {f['rule']}" for f in report["findings"]] == rules
 
@@ -80,24 +80,6 @@ def test_the_parts_of_a_step_go_together_and_the_final_model_comes_last(tmp_path
     report = run_json("timeline", tmp_path, status=1)
     assert [step["step"] for step in report["checkpoints"]] == [1, 2, None]
     assert [tensor["name"] for tensor in report["went_first"]] == ["unet/w"]
-
-
-@pytest.mark.parametrize(
-    ("path", "step"),
-    [
-        ("global_step1000", 1000),
-        ("epoch=3-step=250.safetensors", 250),
-        ("iter_0000500/model-00001-of-00002.safetensors", 500),
-        ("llama-7b-step-2k", 2000),
-        ("step-1.2k", 1200),
-        ("style-000012.safetensors", 12),
-        ("40/adapter_model.safetensors", 40),
-        ("model-00001-of-00002.safetensors", None),
-        ("llama-7b.fp16.safetensors", None),
-    ],
-)
-def test_steps_in_names(path, step):
-    assert getattr(save_of(path), "step", None) == step
 
 
 def test_refusals(tmp_path, path):

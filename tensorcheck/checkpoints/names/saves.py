@@ -34,6 +34,7 @@ SAVE_MARKER = _pattern(r"trainer_state\.json|adapter_config\.json")
 
 # Against the name of a folder, and against the stem of a checkpoint.
 SAVE_FOLDER = _pattern(r"(tmp-)?checkpoint-\d+")
+UNFINISHED_FOLDER = _pattern(r"tmp-checkpoint-\d+|.*\d[._-](tmp|temp|partial|incomplete)")  # renamed once it is whole
 FOLDER_OF_EXPORTS = _pattern(r"original|onnx.*|openvino.*|coreml|gguf|tflite")
 FOLDER_OF_CODE = _pattern(r"site-packages|dist-packages|node_modules|\.git")
 USUAL_STEM = _pattern(r"(adapter_|(diffusion_)?pytorch_)?model")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tensorcheck.records import CheckpointReport, ScanReport
 from tensorcheck.records.comparisons import DiffReport, KlReport, TimelineReport
-from tensorcheck.reports import comparisons, text
+from tensorcheck.reports import comparisons, text, timeline
 from tensorcheck.reports.comparisons import described, dtypes_of
 from tensorcheck.reports.html import plots
 from tensorcheck.reports.html.page import Kind, Table, page
@@ -111,7 +111,7 @@ def kl_lines(report: KlReport) -> Iterator[str]:
 def timeline_lines(report: TimelineReport) -> Iterator[str]:
     def points(norms: list[float | None], marks_verdicts: bool) -> list[Point]:
         return [
-            Point(step.step, norm, comparisons.step_name(report, step), marks_verdicts and step.verdict == "fail")
+            Point(step.step, norm, timeline.step_name(report, step), marks_verdicts and step.verdict == "fail")
             for step, norm in zip(report.steps, norms, strict=True)
             if step.step is not None and norm is not None
         ]
@@ -126,20 +126,20 @@ def timeline_lines(report: TimelineReport) -> Iterator[str]:
         "step": "count",
         "verdict": "text",
         "L2 norm": "number",
+        **dict.fromkeys(logged := timeline.logged_columns(report), "number"),
         "findings": "name",
     }
     rows = (
         (
             s.verdict != "pass",
-            comparisons.step_name(report, s),
+            timeline.step_name(report, s),
             s.step,
             s.verdict,
             s.l2,
-            comparisons.rules_of(s.findings),
+            *(getattr(s, field) for field in logged.values()),
+            timeline.remarks_on(s),
         )
         for s in report.steps
     )
-    facts = comparisons.turning_points(report)
-    return page(
-        "timeline", report, comparisons.timeline_summary(report), facts, figures, [Table("Checkpoints", columns, rows)]
-    )
+    facts = timeline.turning_points(report)
+    return page("timeline", report, timeline.summary(report), facts, figures, [Table("Checkpoints", columns, rows)])

@@ -87,7 +87,7 @@ def timeline_lines(report: TimelineReport) -> Iterator[str]:
         last_good=report.last_good and report.last_good.path,
         first_bad=report.first_bad and report.first_bad.path,
         went_first=(text_of({"name": name, "l2": norms}) for name, norms in report.went_first.items()),
-        checkpoints=records_of(report.steps, "path step verdict l2"),
+        checkpoints=records_of(report.steps, "path step verdict l2 loss grad_norm learning_rate resumable caveat"),
     )
 
 

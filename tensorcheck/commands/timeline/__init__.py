@@ -1,0 +1,40 @@
+"""A run's checkpoints in the order of their steps, where it went wrong, and which to resume from."""
+
+import os
+from collections.abc import Sequence
+
+from tensorcheck.checkpoints.load import load
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.commands.scan.scanner import Scanner
+from tensorcheck.commands.timeline.follower import Follower
+from tensorcheck.commands.timeline.judge import Judge
+from tensorcheck.commands.timeline.reading import recorded_by
+from tensorcheck.commands.timeline.saves import SaveFiles, find_saves
+from tensorcheck.errors import TensorcheckError
+from tensorcheck.records import NotChecked
+from tensorcheck.records.comparisons import TimelineReport
+from tensorcheck.rules.resuming import CLOSING_FILE
+from tensorcheck.storage.locate import locate
+from tensorcheck.storage.urls import is_url
+
+__all__ = ["Follower", "timeline"]
+
+
+def timeline(run: str, scanner: Scanner) -> TimelineReport:
+    (storage, folder), gaps = locate(run), list[NotChecked]()
+    if os.path.isfile(run) or (is_url(run) and not storage.is_folder(folder) and storage.exists(folder)):
+        raise TensorcheckError(f"{folder} is a file; name the folder that holds a run's checkpoints")
+    saves = find_saves(run, gaps)
+    if not _has_steps(saves) and any(storage.exists(save.path) for save in saves):
+        raise TensorcheckError(
+            f"no checkpoint in {folder} has a step in its name; `tensorcheck scan` checks any folder"
+        )
+    judge = Judge(folder, scanner.policy)
+    judge.readings += judge.read(saves, scanner)
+    return judge.report(scanner, gaps)
+
+
+def _has_steps(saves: Sequence[SaveFiles]) -> bool:
+    if any(save.place or CLOSING_FILE in save.state for save in saves):
+        return True
+    return any(map(recorded_by, load((part.group for save in saves for part in save.parts), Selection())))

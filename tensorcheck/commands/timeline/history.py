@@ -1,0 +1,130 @@
+"""Follows the weights of a run from save to save."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensorcheck.commands.timeline.order import Placed
+from tensorcheck.commands.timeline.reading import UNREAD, Model, Weight
+from tensorcheck.records import Finding, Report, Suppressed
+from tensorcheck.rules.catalog import each_save
+from tensorcheck.rules.losses import Curve
+from tensorcheck.rules.policy import Policy
+from tensorcheck.rules.subjects import Save, Trend
+
+
+class Track:
+    """One of the models that each save holds, such as `unet` or `ema`."""
+
+    def __init__(self, role: str) -> None:
+        self.role = role
+        self.shapes: dict[str, tuple[int, ...]] = {}  # at the latest save that had no error
+        self.ends: dict[tuple[str, bool], tuple[float, float]] = {}  # the first and the latest of each weight's norms
+
+    def likeness(self, model: Model) -> float:
+        """The share of its weights that a model has."""
+        return sum(weight.name in self.shapes for weight in model.weights) / max(len(self.shapes), 1)
+
+
+class Entry(NamedTuple):
+    """A save beside those before it."""
+
+    placed: Placed
+    tracks: Sequence[Track]  # one for each of its models
+    findings: Sequence[Finding]
+    suppressed: Sequence[Suppressed]
+    culprits: Sequence[tuple[Track, str]]
+
+    @property
+    def models(self) -> Iterator[tuple[Track, Model]]:
+        return zip(self.tracks, self.placed.reading.models, strict=True)
+
+
+class History:
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.fails_on = policy, Report(findings=(), not_checked=(), strict=policy.strict).fails_on
+        self.entries: list[Entry] = []
+        self.tracks: dict[str, Track] = {}  # by each role that they have had
+        self.curve = Curve(policy.everywhere)
+
+    def add(self, placed: Placed, compares: bool) -> None:
+        """Unless it `compares`, the order is in doubt, and each save stands by itself."""
+        reading, tracks = placed.reading, self.tracks_for(placed)
+        found: list[Finding] = []
+        suppressed: list[Suppressed] = []
+        culprits: list[tuple[Track, str]] = []
+        for track, model in zip(tracks, reading.models, strict=True):
+            trends = dict(_trends(track, model))
+            shapes = {weight.name: weight.tensor.shape for weight in model.weights}
+            earlier = track.shapes if reading.is_clean else {}
+            subject = Save(reading.save.path, list(trends.values()), shapes, earlier, self.policy)
+            findings, dropped = self.policy.judge(f for check in each_save if compares for f in check(subject))
+            failed = {finding.tensor for finding in findings if self.fails_on(finding)}
+            for key, trend in trends.items():
+                if trend.tensor.name not in failed and (placed.key is not None or key not in track.ends):
+                    track.ends[key] = trend.first, trend.now
+            if reading.is_clean and (placed.key is not None or not track.shapes):
+                track.shapes = shapes
+            culprits += ((track, name) for name in model.culprits)
+            culprits += ((track, weight.name) for weight in model.weights if weight.tensor.name in failed)
+            found += findings
+            suppressed += dropped
+        for entry in reading.log:
+            if not self.curve.log or entry.step > self.curve.log[-1].step:
+                self.curve.add(entry)
+        self.entries.append(Entry(placed, tracks, found, suppressed, culprits))
+
+    def tracks_for(self, placed: Placed) -> list[Track]:
+        """A model in a role that is new takes over the track that has its weights, unless another has that."""
+        models = placed.reading.models
+        taken = {self.tracks[model.role] for model in models if model.role in self.tracks}
+        if placed.is_numbered:  # the models of one step lie side by side
+            peers = (
+                entry for entry in self.entries[-8:] if entry.placed.is_numbered and entry.placed.key == placed.key
+            )
+            taken |= {track for entry in peers for track in entry.tracks}
+        for model in models:
+            if model.role not in self.tracks:
+                free = [track for track in dict.fromkeys(self.tracks.values()) if track not in taken]
+                track = max(free, key=lambda track: track.likeness(model), default=None)
+                is_the_only_one = len(free) == len(models) == 1 and not taken and placed.is_numbered
+                if not track or not (is_the_only_one or track.likeness(model) > 0.5):
+                    track = Track(model.role)
+                taken.add(self.tracks.setdefault(model.role, track))
+        return [self.tracks[model.role] for model in models]
+
+    def went_first(self, at: int) -> dict[str, list[float | None]]:
+        """Gives the norms of the tensors that failed in a save, with the one that had grown fastest on top."""
+        bad = self.entries[at]
+        norms: dict[tuple[Track, str], list[float | None]] = {key: [None] * len(self.entries) for key in bad.culprits}
+        for place, entry in enumerate(self.entries if norms else ()):
+            for track, model in entry.models:
+                for weight, norm in zip(model.weights, model.norms, strict=True):
+                    if (track, weight.name) in norms and norm != UNREAD:
+                        norms[track, weight.name][place] = norm
+        has_parts = any(len(entry.tracks) > 1 for entry in self.entries)
+        labelled = {_label(track, name, has_parts): some for (track, name), some in norms.items()}
+        labelled |= {name: [None] * len(self.entries) for name in bad.placed.reading.culprits}
+        return dict(sorted(labelled.items(), key=lambda item: _growth(item[1][: at + 1]), reverse=True))
+
+
+def _trends(track: Track, model: Model) -> Iterator[tuple[tuple[str, bool], Trend]]:
+    for weight, path, now in zip(model.weights, model.paths, model.norms, strict=True):
+        if now != UNREAD and math.isfinite(now):
+            first, before = track.ends.get(key := (weight.name, _may_be_scaled(weight)), (now, now))
+            yield key, Trend(weight.tensor, path, first, before, now)
+
+
+def _may_be_scaled(weight: Weight) -> bool:
+    """FP8 whose scale was not found can be compared only with its like."""
+    return weight.tensor.dtype.bits <= 8
+
+
+def _label(track: Track, name: str, has_parts: bool) -> str:
+    return "/".join(filter(None, (track.role if has_parts or not name else "", name))) or "array"
+
+
+def _growth(norms: Sequence[float | None]) -> float:
+    """Divides the last finite norm by the one before. Where all turn NaN at once, this tells which led the way."""
+    finite = [norm for norm in norms if norm and norm < math.inf]
+    return finite[-1] / finite[-2] if len(finite) > 1 else 1

@@ -1,0 +1,84 @@
+"""Puts saves in order: by the steps that they record, and else by their names."""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from tensorcheck.checkpoints.names.series import Place, Position, places_of
+from tensorcheck.checkpoints.names.steps import Unit, moment_of
+from tensorcheck.commands.timeline.reading import Reading
+
+# Of saves that have no step, `best` was made at some time, and a final model at the end.
+_MOMENTS = {"best": 0, "last": 1, "latest": 1}
+
+Key = tuple[float, ...]
+
+
+class Placed(NamedTuple):
+    reading: Reading
+    step: int | None
+    key: Key | None  # which is equal for saves of one step, and None if nothing tells when it was made
+    is_numbered: bool  # its name has a step
+    counts_steps: bool  # `step` counts them from the start of the run, as a log does
+    is_sure: bool = True
+
+
+def in_order(readings: Sequence[Reading]) -> list[Placed]:
+    """Of the saves of one step, the one that is named after it comes first. Those without any step come last."""
+    by_name = places_of(part.name for reading in readings for part in reading.save.parts)
+    places = {r: by_name.get(r.save.parts[0].name, r.save.place) for r in readings if r.save.place}
+    records = _records(readings, places)
+    both = sorted((place.position, records[reading]) for reading, place in places.items() if reading in records)
+    agree = all(len(key) == 1 and not position.epochs and abs(position.step - key[0]) <= 1 for position, key in both)
+
+    def placed(reading: Reading) -> Placed:
+        place = places.get(reading)
+        if reading.recorded and reading in records:
+            return Placed(reading, reading.recorded.step, records[reading], bool(place), len(records[reading]) == 1)
+        if not place:
+            return Placed(reading, None, None, False, False)
+        counts_steps = agree and place.unit is not Unit.EPOCH and not place.position.epochs
+        key = _flat(place.position) if agree else _between(place.position, both)
+        step = int(place.position.step) if agree else None
+        return Placed(reading, step, key, True, counts_steps, place.is_sure)
+
+    def rank(save: Placed) -> tuple[object, ...]:
+        moment = _MOMENTS.get(moment_of(save.reading.save.name), len(_MOMENTS))
+        return save.key or (math.inf,), not save.is_numbered, 0 if save.is_numbered else moment
+
+    return sorted(map(placed, readings), key=rank)
+
+
+def _records(readings: Iterable[Reading], places: Mapping[Reading, Place]) -> dict[Reading, Key]:
+    """Gives the records that can be trusted. One that saves of different steps share was copied from elsewhere."""
+    recorded = {reading: reading.recorded for reading in readings if reading.recorded}
+    positions = defaultdict(set)
+    for reading, record in recorded.items():
+        positions[record].update([places[reading].position] if reading in places else [])
+    recorded = {reading: record for reading, record in recorded.items() if len(positions[record]) < 2}
+    in_epochs = sorted({(record.epoch, record.step) for record in recorded.values() if record.epoch is not None})
+    restarts = any(later < earlier for (_, earlier), (_, later) in pairwise(in_epochs))
+    keys: dict[Reading, Key] = {
+        reading: (record.epoch or 0, record.step) if restarts else (record.step,)
+        for reading, record in recorded.items()
+        if record.epoch is not None or not restarts
+    }
+    by_epochs = [
+        r for r, place in places.items() if place.is_sure and (place.unit is Unit.EPOCH or place.position.epochs)
+    ]
+    named = sorted((places[reading].position, keys[reading]) for reading in by_epochs if reading in keys)
+    goes_back = any(later < earlier for (_, earlier), (_, later) in pairwise(named))  # so steps start afresh
+    return {} if goes_back or (by_epochs and not named) else keys
+
+
+def _flat(position: Position) -> Key:
+    return *position.epochs, position.step, *position.rest
+
+
+def _between(position: Position, known: Sequence[tuple[Position, Key]]) -> Key:
+    """Places a save whose name counts something else than the records do, just after the save of the name before it."""
+    place = bisect_right(known, position, key=lambda pair: pair[0])
+    return *(known[place - 1][1] if place else (-1,)), math.inf, *_flat(position)

@@ -1,0 +1,245 @@
+"""Sorts the checkpoints in a run's folder into saves, by their names."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from tensorcheck.checkpoints.discover import discover, not_weights
+from tensorcheck.checkpoints.group import FileGroup, Role
+from tensorcheck.checkpoints.names import saves as names
+from tensorcheck.checkpoints.names.series import Place, places_of
+from tensorcheck.checkpoints.names.steps import moment_of, parse, role_of
+from tensorcheck.errors import ReadError, TensorcheckError
+from tensorcheck.records import NotChecked
+from tensorcheck.rules.resuming import CLOSING_FILE
+from tensorcheck.rules.shards import MISSING_WEIGHTS
+from tensorcheck.storage.base import Storage
+from tensorcheck.storage.locate import locate
+from tensorcheck.words import below, listed, natural
+
+# A change of precision ends the scaler's file, and one of the number of GPUs changes how many generators there are.
+_OPTIONAL, _OF_ANY_NUMBER = re.compile(r"(.*/)?scaler"), re.compile(r"(.*/)?(rng_state|random_states)")
+_LOADED_BY_NAME = names.CONFIG, names.ADAPTER_CONFIG
+
+
+class Part(NamedTuple):
+    """A checkpoint of a save. Its role, such as `unet`, tells its tensors from those of the same name in another."""
+
+    role: str
+    group: FileGroup
+    name: str  # the way to it from the run's folder
+
+    @property
+    def is_state(self) -> bool:
+        """Whether it is training state, which for DeepSpeed includes each rank's copy of the weights."""
+        is_of_a_rank = self.group.role is Role.COPY and self.group.is_of_one_rank
+        return self.group.role is Role.STATE or is_of_a_rank or names.is_training_state(self.role.rpartition("/")[2])
+
+    @property
+    def is_model(self) -> bool:
+        return self.group.role is Role.WEIGHTS and not self.is_state
+
+
+@dataclass
+class SaveFiles:
+    """All that was saved at one time. It has no place if its name holds no step."""
+
+    storage: Storage
+    path: str
+    place: Place | None
+    parts: list[Part] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @cached_property
+    def folder(self) -> str | None:
+        """Its own folder, unless it is files among those of other saves."""
+        inside = os.path.join(self.path, "")
+        holds = any(part.group.path == self.path and self.path not in part.group.files for part in self.parts)
+        is_a_folder = holds or any(part.group.path.startswith(inside) for part in self.parts)
+        return self.path if is_a_folder and self.storage.is_folder(self.path) else None
+
+    @property
+    def is_temporary(self) -> bool:
+        return bool(self.folder and names.UNFINISHED_FOLDER.fullmatch(self.name))
+
+    @cached_property
+    def documents(self) -> list[str]:
+        """The paths of the configs and the trainer's state, without which it does not load."""
+        if not self.folder:
+            return []
+        folders = dict.fromkeys(part.group.place[0] for part in self.parts if part.is_model and part.group.files)
+        configs = (os.path.join(folder, name) for folder in folders for name in _LOADED_BY_NAME)
+        return list(filter(self.storage.exists, (*configs, os.path.join(self.folder, CLOSING_FILE))))
+
+    @cached_property
+    def state(self) -> dict[str, list[str]]:
+        """The names of its training state and its documents, by a kind that leaves out steps and ranks."""
+        kinds = defaultdict(list)
+        for part in self.parts:
+            kind = re.sub(r"_?\d+", "", part.role)
+            if (
+                part.is_state
+                and not _OPTIONAL.fullmatch(kind)
+                and not (kind in kinds and _OF_ANY_NUMBER.fullmatch(kind))
+            ):
+                kinds[kind].append(self.name_of(part.group.path))
+        return dict(kinds) | {name: [name] for name in map(self.name_of, self.documents)}
+
+    @property
+    def is_a_trainers(self) -> bool:
+        return bool(names.SAVE_FOLDER.fullmatch(self.name)) and "training_args" in self.state
+
+    def name_of(self, path: str) -> str:
+        is_inside = self.folder and path.startswith(os.path.join(self.folder, ""))
+        return below(path, self.path) if is_inside else os.path.basename(path)
+
+
+def find_saves(run: str, gaps: list[NotChecked], earlier: Collection[str] = ()) -> list[SaveFiles]:
+    """Gives them in the order of their names. `earlier` names parts that may be gone, but show what a step is."""
+    storage, top = locate(run)
+    groups = [replace(part, state=()) for group in discover([run], gaps) for part in (group, *group.state)]
+    gaps += (not_weights(group) for group in groups if group.role is Role.DATA)
+    named = [(_name(group, top), group) for group in groups if group.role is not Role.DATA]
+    places = places_of([*earlier, *(name for name, _ in named)])
+    numbered = _numbered(storage, top, ((places[name], name, group) for name, group in named if name in places))
+    _refuse_several_runs(top, numbered)
+    others = list(_of_the_run([(name, group) for name, group in named if name not in places], numbered, gaps))
+    if empty := list(_empty_folders(storage, top, numbered, (name for name, _ in named))):
+        named += ((_name(group, top), group) for group in empty)
+        places = places_of([*earlier, *(name for name, _ in named)])
+        numbered = _numbered(storage, top, ((places[name], name, group) for name, group in named if name in places))
+    saves = [*_without_leftovers(numbered, gaps), *_unnumbered(storage, top, others, numbered)]
+    for save in saves:
+        if not any(part.is_model for part in save.parts):
+            save.parts = [_as_weights(part) for part in save.parts]
+    return saves
+
+
+def _name(group: FileGroup, top: str) -> str:
+    if group.files or group.index:
+        return below(next(iter(group.files), group.path), top)
+    return os.path.join(below(group.path, top), "")
+
+
+def _numbered(storage: Storage, top: str, placed: Iterable[tuple[Place, str, FileGroup]]) -> list[SaveFiles]:
+    """What has one step is one save, but for a second of one tag and for folders beside one without a tag."""
+    entries: dict[Place, list[Part]] = defaultdict(list)
+    for place, name, group in placed:
+        entries[place].append(Part(_role(place.tag, name[len(place.path) :]), group, name))
+    steps: dict[object, list[tuple[SaveFiles, set[str]]]] = defaultdict(list)
+    for place in sorted(entries, key=lambda place: (place.position, len(place.tag), len(place.path), place.path)):
+        new = SaveFiles(storage, os.path.join(top, place.path), place, entries[place])
+        peers = steps[place.position, place.is_sure]
+        if home := next((peer for peer in peers if _belongs_to(new, *peer)), None):
+            home[0].parts += new.parts
+            home[1].add(place.tag)
+        else:
+            peers.append((new, {place.tag}))
+    return [save for peers in steps.values() for save, _ in peers]
+
+
+def _belongs_to(new: SaveFiles, save: SaveFiles, tags: set[str]) -> bool:
+    assert new.place
+    assert save.place
+    if new.place.tag in tags:
+        return all(part.is_state for part in new.parts) and not new.is_temporary
+    is_whole_by_itself = save.place.path != save.parts[0].name and not save.place.tag
+    return not is_whole_by_itself or all(part.is_state for part in new.parts)
+
+
+def _role(tag: str, inside: str) -> str:
+    return "/".join(filter(None, (tag, *map(role_of, inside.split(os.sep)))))
+
+
+def _refuse_several_runs(top: str, saves: Iterable[SaveFiles]) -> None:
+    """Folders of epochs belong to one run."""
+
+    def home(save: SaveFiles) -> str:
+        return re.sub(r"(?i)/(epoch|stage|phase)[-_=]?\d+(?=/|\Z)", "", os.path.dirname(save.path))
+
+    if len(folders := set(map(home, saves))) > 1:
+        raise TensorcheckError(f"{top} holds several runs; name one of {listed(sorted(folders, key=natural))}")
+
+
+def _empty_folders(storage: Storage, top: str, saves: Sequence[SaveFiles], known: Iterable[str]) -> Iterator[FileGroup]:
+    """Gives the folders that are named as the saves are, and in which no checkpoint was found."""
+    patterns = {parse(save.name, True).pattern for save in saves if save.folder}
+    found = {os.sep.join(name.split(os.sep)[:depth]) for name in known for depth in range(1, name.count(os.sep) + 1)}
+    for home in {os.path.dirname(save.path) for save in saves if save.folder}:
+        with suppress(ReadError):  # which the search has reported
+            for name, target in storage.listing(home).folders.items():
+                path = os.path.join(home, name)
+                if not target and parse(name, True).pattern in patterns and below(path, top) not in found:
+                    finding = MISSING_WEIGHTS.finding("The folder is named as a save, and holds no weights", path)
+                    yield FileGroup(storage, path, findings=(finding,))
+
+
+def _without_leftovers(saves: Sequence[SaveFiles], gaps: list[NotChecked]) -> Iterator[SaveFiles]:
+    finished = {save.place.position for save in saves if save.place and not save.is_temporary}
+    for save in saves:
+        if save.place and save.is_temporary and save.place.position in finished:
+            reason = "it was left by an interrupted save, which was then made again"
+            gaps.append(NotChecked(path=save.path, reason=reason, blocking=False))
+        else:
+            yield save
+
+
+def _of_the_run(
+    named: Iterable[tuple[str, FileGroup]], numbered: Sequence[SaveFiles], gaps: list[NotChecked]
+) -> Iterator[tuple[str, FileGroup]]:
+    """What looks like a copy of an export is a save if it is named as one, as `last.ckpt` is."""
+    suffixes = {".ckpt"} | {os.path.splitext(save.name)[1] for save in numbered if not save.folder}
+    for name, group in named:
+        is_a_save = os.path.splitext(name)[1] in suffixes or moment_of(name)
+        if group.role is not Role.COPY or is_a_save:
+            yield name, group
+        else:
+            gaps.append(not_weights(group))
+
+
+def _unnumbered(
+    storage: Storage, top: str, named: Sequence[tuple[str, FileGroup]], numbered: Sequence[SaveFiles]
+) -> list[SaveFiles]:
+    """What lies as the parts of a numbered save do is one save, such as the final model with its `2_Dense/`."""
+    insides = {
+        part.name[len(save.place.path) :] for save in numbered if save.place and save.folder for part in save.parts
+    }
+    folders: dict[str, SaveFiles] = {}
+    saves: list[SaveFiles] = []
+    for name, group in sorted(named, key=lambda pair: pair[1].role is Role.STATE):
+        inside = max((known for known in insides if f"{os.sep}{name}".endswith(known)), key=len, default="")
+        home, part = name[: max(len(name) - len(inside), 0)], Part(_role("", inside or name), group, name)
+        if inside.strip(os.sep):
+            path = os.path.join(top, home) if home else top
+            if path not in folders:
+                saves.append(folders.setdefault(path, SaveFiles(storage, path, None)))
+            folders[path].parts.append(part)
+        elif owner := _owner(part, saves):
+            owner.parts.append(part._replace(role=role_of(os.path.basename(name))))
+        else:
+            saves.append(SaveFiles(storage, group.path, None, [part]))
+    for save in folders.values():
+        if len(save.parts) == 1 and save.path == top:
+            save.path = save.parts[0].group.path
+    return saves
+
+
+def _owner(part: Part, saves: Sequence[SaveFiles]) -> SaveFiles | None:
+    """Finds the weights with which training state was saved: `model_last.pt` for `optimizer_last.pt`."""
+    if not part.is_state and not part.group.is_training_state:
+        return None
+    beside = [save for save in saves if save.parts[0].group.place[0] == part.group.place[0]]
+    moment = moment_of(os.path.basename(part.name))
+    return max(beside, key=lambda save: moment_of(os.path.basename(save.parts[0].name)) == moment, default=None)
+
+
+def _as_weights(part: Part) -> Part:
+    return part._replace(group=replace(part.group, role=Role.WEIGHTS)) if part.group.role is Role.COPY else part

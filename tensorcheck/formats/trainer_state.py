@@ -1,0 +1,76 @@
+"""What a save records of its training: its step, and the log in a `trainer_state.json`."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from tensorcheck.formats.documents import check_present
+from tensorcheck.records.documents import Logged
+
+# In a file's metadata, the surest first. The `ss_` keys are kohya's, and `num_updates` is fairseq's.
+STEP_KEYS = "global_step", "global_steps", "ss_steps", "num_updates", "iteration", "iter_num", "step", "iter"
+EPOCH_KEYS = "epoch", "ss_epoch"
+_WHOLE = re.compile(r"([0-9]{1,18})(\.0*)?")
+
+
+class Recorded(NamedTuple):
+    """When a save says that it was made."""
+
+    step: int
+    epoch: int | None = None
+
+
+class TrainerState(NamedTuple):
+    recorded: Recorded | None
+    log: list[Logged]  # in the order of its steps
+    unusable: int  # entries whose step or loss is no number
+
+
+def recorded_in(metadata: Mapping[str, str]) -> Recorded | None:
+    def first(keys: tuple[str, ...]) -> int | None:
+        return next((int(match[1]) for key in keys if (match := _WHOLE.fullmatch(metadata.get(key, "")))), None)
+
+    return None if (step := first(STEP_KEYS)) is None else Recorded(step, first(EPOCH_KEYS))
+
+
+def parse_trainer_state(data: bytes | bytearray) -> TrainerState:
+    """Raises ValueError with a phrase. Entries of evaluations, and the summary at the end, have no `loss`."""
+    check_present(data)
+    try:
+        state = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"is not valid JSON: {error}") from None
+    if not isinstance(state, dict):
+        raise ValueError("is not a JSON object")
+    step, history = state.get("global_step"), state.get("log_history") or []
+    if step is not None and _step(step) is None:
+        raise ValueError("has a global_step that is no whole number")
+    if not isinstance(history, list):
+        raise ValueError("has a log_history that is no list")
+    entries = [_entry(entry) for entry in history if not isinstance(entry, dict) or "loss" in entry]
+    log = {entry.step: entry for entry in entries if entry}
+    return TrainerState(None if step is None else Recorded(int(step)), sorted(log.values()), entries.count(None))
+
+
+def _entry(entry: Any) -> Logged | None:
+    """A writer of strict JSON puts null in place of a NaN."""
+    if not isinstance(entry, dict):
+        return None
+    step, loss = _step(entry.get("step")), math.nan if entry["loss"] is None else _number(entry["loss"])
+    if step is None or loss is None:
+        return None
+    return Logged(step, loss, _number(entry.get("grad_norm")), _number(entry.get("learning_rate")))
+
+
+def _step(value: Any) -> int | None:
+    return int(value) if type(value) in (int, float) and 0 <= value < 1e18 and value == int(value) else None
+
+
+def _number(value: Any) -> float | None:
+    """Some loggers write their numbers as strings."""
+    with suppress(ValueError, OverflowError):
+        return float(value) if type(value) in (float, int, str) else None
+    return None

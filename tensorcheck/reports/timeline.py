@@ -1,0 +1,103 @@
+"""The text of `timeline`."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from tensorcheck.records import Finding
+from tensorcheck.records.comparisons import Step, TimelineReport
+from tensorcheck.reports.charts import sparkline
+from tensorcheck.reports.findings import badge, capped_lines, finding_lines, footer_lines, place_of, table_lines
+from tensorcheck.words import counted, listed, number, printable
+
+LOGGED = {"loss": "loss", "grad norm": "grad_norm", "learning rate": "learning_rate"}  # the field of each column
+TOLD_NOTES = ("loss-diverged",)  # the others are about each save alike, and `scan` shows them
+
+
+def timeline_lines(report: TimelineReport, *, quiet: bool = False) -> Iterator[str]:
+    if not report.steps or (quiet and all(finding.severity == "note" for finding in report.findings)):
+        return
+    charts = f"L2 {sparkline([step.l2 for step in report.steps])}"
+    if "loss" in (columns := logged_columns(report)):
+        losses = [step.loss for step in report.steps]
+        charts += f"   loss {sparkline(losses)}" if not any(loss and loss < 0 for loss in losses) else ""
+    yield f"{badge(report.verdict.upper())}  {summary(report)}   {charts}"
+    rows = [
+        (
+            *(step.verdict, step_name(report, step), remarks_on(step), number(step.step), norm_of(step)),
+            *(number(getattr(step, field)) for field in columns.values()),
+        )
+        for step in report.steps
+    ]
+    heading = "verdict", "checkpoint", "findings", "step", "L2 norm", *columns
+    yield from table_lines(heading, [] if quiet else rows, 3)
+    yield from (f"{name}: {value}" for name, value in turning_points(report).items())
+    went = [(printable(name), sparkline(norms)) for name, norms in report.went_first.items()]
+    yield from capped_lines(("went first", "norm by step"), went, lambda row: row, 2, False, "--format json")
+    yield from finding_lines(_told(report, quiet), place_of)
+    yield from footer_lines(report, quiet)
+    if report.policy is not None and not quiet:
+        yield f"policy: {printable(report.policy)}"
+
+
+def _told(report: TimelineReport, quiet: bool) -> list[Finding]:
+    """Gives each rule's findings at the first save that has any."""
+    told: list[Finding] = []
+    for step in report.steps:
+        known = {(finding.rule, finding.severity) for finding in told}
+        fresh = (finding for finding in step.findings if (finding.rule, finding.severity) not in known)
+        told += (f for f in fresh if f.severity != "note" or (f.rule in TOLD_NOTES and not quiet))
+    return told
+
+
+def summary(report: TimelineReport) -> str:
+    bad = sum(step.verdict == "fail" for step in report.steps)
+    return f"{printable(report.run)}   {counted(len(report.steps), 'checkpoint')}, {bad:,} bad"
+
+
+def logged_columns(report: TimelineReport) -> dict[str, str]:
+    return {name: field for name, field in LOGGED.items() if any(getattr(s, field) is not None for s in report.steps)}
+
+
+def turning_points(report: TimelineReport) -> dict[str, str]:
+    steps = {"last good": report.last_good, "first bad": report.first_bad}
+    return {name: printable(step.path) if step else "none" for name, step in steps.items()}
+
+
+def step_name(report: TimelineReport, step: Step) -> str:
+    inside = os.path.relpath(step.path, report.run)
+    return printable(step.path if inside == os.curdir else inside)
+
+
+def norm_of(step: Step) -> str:
+    return f"{step.l2:.6g}" if step.l2 and step.l2 < 1e300 else number(step.l2)
+
+
+def remarks_on(step: Step) -> str:
+    caveat = f"not for resuming: {printable(step.caveat)}" if step.caveat else ""
+    return "; ".join(filter(None, (_rules_of(step.findings), caveat)))
+
+
+def _rules_of(findings: Iterable[Finding]) -> str:
+    return listed(list(dict.fromkeys(finding.rule for finding in findings if finding.severity != "note")))
+
+
+def passed_over(report: TimelineReport) -> str | None:
+    """Says which bad saves are newer than the last good one."""
+    later = report.steps[report.steps.index(report.last_good) + 1 :] if report.last_good else ()
+    bad = [
+        f"{step_name(report, step)} ({_rules_of(step.findings) or step.verdict})"
+        for step in later
+        if step.verdict != "pass"
+    ]
+    return f"passed over {listed(bad)}" if bad else None
+
+
+def watching(run: str, exists: bool) -> str:
+    return f"watching {printable(run)}{'' if exists else ', which does not exist yet'}; Ctrl-C ends it"
+
+
+def news_line(report: TimelineReport, step: Step) -> str:
+    figures = {"step": step.step, **{name: getattr(step, field) for name, field in LOGGED.items()}}
+    known = [f"{name} {number(value)}" for name, value in figures.items() if value is not None]
+    parts = step_name(report, step), *known, f"L2 {norm_of(step)}", remarks_on(step)
+    return f"{badge(step.verdict.upper())}  {'   '.join(filter(None, parts))}"

@@ -1,0 +1,64 @@
+"""The rule about the moments that Adam keeps."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+
+from tensorcheck.records import Finding, Rule, TensorReport, Threshold
+from tensorcheck.rules.subjects import Contents, each_checkpoint
+from tensorcheck.words import counted, percent
+
+TITLE = "Optimizer state"
+
+SHARE = Threshold("share", 0.5, "the share of a tensor's first moments that may lack their second")
+FLUSHED_MOMENTS = Rule(
+    "flushed-moments",
+    "warning",
+    "Adam's second moments are mostly zero where the first are not. Moments that are both zero, as for a token that "
+    "was never seen, are fine.",
+    "They were cast to F16, which holds nothing under 6e-8. Adam divides by their root, so the first steps after "
+    "resuming will be far too large. Save them as F32 or BF16.",
+    (SHARE,),
+)
+
+# The first moment's name for each name of the second: in PyTorch, optax, Paddle and MLX.
+FIRST_OF = {"exp_avg_sq": "exp_avg", "nu": "mu", "moment2": "moment1", "v": "m"}
+_SECOND = re.compile(r"exp_avg_sq|(?<![^./])nu(?![^./])|moment2|(?<=\.)v\Z")
+MIN_VALUES = 64
+NEGLIGIBLE = 1e-15  # a first moment that moves no weight, even when it is divided by epsilon alone
+
+
+@each_checkpoint
+def flushed_moments(contents: Contents) -> Iterator[Finding]:
+    flushed = []
+    for first, second in _pairs_with_zeros(contents.statistics):
+        moving, kept = (moments.count - (moments.zeros or 0) for moments in (first, second))
+        limit = contents.policy.settings(second.name).limit(SHARE)
+        if moving >= MIN_VALUES and moving - kept > limit * moving and _matters(first, second, kept):
+            flushed.append((moving - kept, moving, second))
+    if flushed:
+        lost, moving, second = max(flushed, key=lambda pair: pair[0])
+        problem = (
+            f"At least {percent(lost / moving)} of these {second.dtype} values are zero where the first moment is not"
+        )
+        others = f", and {counted(len(flushed) - 1, 'more tensor')} fared alike" if len(flushed) > 1 else ""
+        yield contents.finding(FLUSHED_MOMENTS, problem + others, second.name)
+
+
+def _pairs_with_zeros(statistics: Mapping[str, TensorReport]) -> Iterator[tuple[TensorReport, TensorReport]]:
+    for name, second in statistics.items():
+        if second.zeros and second.dtype[0] not in "IU" and (matches := list(_SECOND.finditer(name))):
+            match = matches[-1]
+            first = statistics.get(name[: match.start()] + FIRST_OF[match[0]] + name[match.end() :])
+            if first and first.shape == second.shape and first.l2:
+                yield first, second
+
+
+def _matters(first: TensorReport, second: TensorReport, kept: int) -> bool:
+    """The square of a gradient under 1e-22 is zero in F32 too, and no harm comes of that.
+
+    (L1 / L2)² is about the number of values that are not tiny beside the others.
+    """
+    l1, l2 = first.l1 or 0, first.l2 or 1
+    has_the_range = second.dtype in ("F32", "BF16", "F64")
+    return not has_the_range or (l2 / math.sqrt(first.count) > NEGLIGIBLE and (l1 / l2) ** 2 > kept)

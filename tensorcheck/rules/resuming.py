@@ -1,0 +1,82 @@
+"""The rule that a save must hold what the saves before it hold."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tensorcheck.records import Finding, Rule
+from tensorcheck.words import listed
+
+TITLE = "The saves of a run"
+
+INCOMPLETE_SAVE = Rule(
+    "incomplete-save",
+    "error",
+    "A save that lacks a file which the saves before it have, has one that is cut short, or still has a temporary "
+    "name such as `tmp-checkpoint-200`. Weights, training state and configs count. Older saves that were thinned out, "
+    "exports, and runs that save only the model are fine.",
+    "The run was killed, or its disk filled up, while it was saving. Resume from the last good checkpoint, and delete "
+    "this one, since a trainer takes the newest.",
+)
+CLOSING_FILE = "trainer_state.json"  # which Trainer writes last
+
+Files = Mapping[str, Sequence[str]]  # names, by their kind; each rank may have one of a kind
+
+
+class Inventory(NamedTuple):
+    """What a save holds."""
+
+    path: str
+    moment: object  # which is equal for the saves of one step, and None for one that is not named after a step
+    models: Files
+    state: Files  # with the configs
+    cut: Sequence[str] = ()
+    is_temporary: bool = False
+    is_a_trainers: bool = False  # so that it must have the closing file
+
+
+def lacking(have: Files, want: Files) -> list[str]:
+    short = (kind for kind, names in want.items() if len(have.get(kind, ())) < len(names))
+    return [name for kind in short for name in want[kind] if name not in have.get(kind, ())]
+
+
+def incomplete_saves(saves: Sequence[Inventory]) -> Iterator[Finding | None]:
+    """Gives a result for each save. One that is not named after a step may be an export, and need not hold it all."""
+    numbered = [save for save in saves if save.moment is not None]
+    models: Files | None = None  # that all whole saves so far have
+    state: Files = {}  # of the latest whole one
+    passed = 0
+    for save in saves:
+        problem = _flaw(save)
+        if save.moment is not None:
+            passed += 1
+            lost = _lost(save, models or {}, state, numbered[passed:])
+            if models is None and save.is_a_trainers and save is numbered[-1] and CLOSING_FILE not in save.state:
+                problem = problem or f"It lacks {CLOSING_FILE}, which Trainer writes last"
+            elif lost and not any(_is_whole_twin(save, other, state) for other in numbered):
+                problem = problem or f"It lacks {listed(lost)}, which the saves before it have"
+            elif not problem and not lost and save.models:
+                models = {kind: names for kind, names in save.models.items() if models is None or kind in models}
+                state = state if lacking(save.state, state) else save.state
+        yield INCOMPLETE_SAVE.finding(problem, save.path) if problem else None
+
+
+def _flaw(save: Inventory) -> str | None:
+    if save.is_temporary:
+        return "It still has the temporary name that it was written under"
+    return f"{listed(save.cut)} {'is' if len(save.cut) == 1 else 'are'} cut short" if save.cut else None
+
+
+def _lost(save: Inventory, models: Files, state: Files, later: Sequence[Inventory]) -> list[str]:
+    """Training state that a later save has again was thinned out. A model that no later save has was given up."""
+    lost_models, lost_state = lacking(save.models, models) if save.models else [], lacking(save.state, state)
+    if lost_models and later and all(lacking(other.models, models) for other in later):
+        lost_models = []
+    if lost_state and CLOSING_FILE not in lost_state and any(not lacking(other.state, state) for other in later):
+        lost_state = []
+    return lost_models + lost_state
+
+
+def _is_whole_twin(save: Inventory, other: Inventory, state: Files) -> bool:
+    """Beside the whole save of its step, it is an export."""
+    is_whole = not lacking(other.state, state) and len(other.models) >= len(save.models) and not other.is_temporary
+    return other is not save and other.moment == save.moment and is_whole
