@@ -6,7 +6,7 @@ The names below are the public API. Every submodule that is not listed in docs/p
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tensorcheck.errors import CheckFailedError, DeviceError, PolicyError, TensorcheckError
+from tensorcheck.errors import CheckFailedError, DeviceError, PolicyError, RunStoppedError, TensorcheckError
 from tensorcheck.version import __version__
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ __all__ = [
     "NotChecked",
     "NpuReport",
     "PolicyError",
+    "RunStoppedError",
     "ScanReport",
     "Step",
     "Suppressed",

@@ -35,5 +35,13 @@ class CheckFailedError(TensorcheckError):
         self.report = report
 
 
+class RunStoppedError(CheckFailedError):
+    """A callback has stopped a training run. `last_good` is the path of the save to resume from, if there is one."""
+
+    def __init__(self, message: str, last_good: str | None = None) -> None:
+        super().__init__(message)
+        self.last_good = last_good
+
+
 def missing_extra(purpose: str, extra: str) -> TensorcheckError:
     return TensorcheckError(f"{purpose} needs the {extra} extra: pip install 'tensorcheck-cli[{extra}]'")

@@ -61,12 +61,13 @@ def die_in(path):
     raise Killed
 
 
-def train(folder, faults=HEALTHY, resume=None, callbacks=(), **arguments):
+def train(folder, faults=HEALTHY, resume=None, callbacks=(), evaluated=None, **arguments):
     """Runs a Trainer, which saves to `checkpoint-5` and so on, and returns it. `arguments` are its settings."""
 
     class Trainer(transformers.Trainer):
         def compute_loss(self, *given, **named):
-            return faults.spoil(super().compute_loss(*given, **named), self.state.global_step + 1)
+            loss = super().compute_loss(*given, **named)
+            return faults.spoil(loss, self.state.global_step + 1) if self.model.training else loss
 
     def save(value, path, *given, real=torch.save, **named):
         real(value, path, *given, **named)
@@ -75,7 +76,14 @@ def train(folder, faults=HEALTHY, resume=None, callbacks=(), **arguments):
 
     usual = {"max_steps": STEPS, "save_steps": SAVE_EVERY, "logging_steps": 1, "report_to": [], "use_cpu": True}
     model, settings = tiny_llama(), transformers.TrainingArguments(folder, disable_tqdm=True, **usual | arguments)
-    trainer = Trainer(model, settings, train_dataset=counting(), optimizers=adam(model, faults), callbacks=[*callbacks])
+    trainer = Trainer(
+        model,
+        settings,
+        train_dataset=counting(),
+        eval_dataset=evaluated,
+        optimizers=adam(model, faults),
+        callbacks=[*callbacks],
+    )
     trainer.remove_callback(transformers.PrinterCallback)
     with mock.patch("torch.save", save), contextlib.suppress(Killed):
         trainer.train(resume and str(resume))

@@ -97,7 +97,11 @@ def watching(run: str, exists: bool) -> str:
 
 
 def news_line(report: TimelineReport, step: Step) -> str:
+    return save_line(step_name(report, step), step)
+
+
+def save_line(name: str, step: Step) -> str:
     figures = {"step": step.step, **{name: getattr(step, field) for name, field in LOGGED.items()}}
     known = [f"{name} {number(value)}" for name, value in figures.items() if value is not None]
-    parts = step_name(report, step), *known, f"L2 {norm_of(step)}", remarks_on(step)
+    parts = name, *known, f"L2 {norm_of(step)}", remarks_on(step)
     return f"{badge(step.verdict.upper())}  {'   '.join(filter(None, parts))}"

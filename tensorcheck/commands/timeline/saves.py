@@ -12,8 +12,8 @@ from typing import NamedTuple
 from tensorcheck.checkpoints.discover import discover, not_weights
 from tensorcheck.checkpoints.group import FileGroup, Role
 from tensorcheck.checkpoints.names import saves as names
-from tensorcheck.checkpoints.names.series import Place, places_of
-from tensorcheck.checkpoints.names.steps import moment_of, parse, role_of
+from tensorcheck.checkpoints.names.series import Place, Position, places_of
+from tensorcheck.checkpoints.names.steps import Unit, moment_of, parse, role_of
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.rules.resuming import CLOSING_FILE
@@ -105,7 +105,7 @@ class SaveFiles:
 def find_saves(run: str, gaps: list[NotChecked], earlier: Collection[str] = ()) -> list[SaveFiles]:
     """Gives them in the order of their names. `earlier` names parts that may be gone, but show what a step is."""
     storage, top = locate(run)
-    groups = [replace(part, state=()) for group in discover([run], gaps) for part in (group, *group.state)]
+    groups = _groups(run, gaps)
     gaps += (not_weights(group) for group in groups if group.role is Role.DATA)
     named = [(_name(group, top), group) for group in groups if group.role is not Role.DATA]
     places = places_of([*earlier, *(name for name, _ in named)])
@@ -121,6 +121,25 @@ def find_saves(run: str, gaps: list[NotChecked], earlier: Collection[str] = ()) 
         if not any(part.is_model for part in save.parts):
             save.parts = [_as_weights(part) for part in save.parts]
     return saves
+
+
+def save_at(path: str, step: int, gaps: list[NotChecked]) -> SaveFiles:
+    """Takes a file, or all that a folder holds, as the save of a step that the caller knows."""
+    storage, top = locate(path)
+    label = f"step-{step}"
+    save = SaveFiles(storage, path, Place(label, Position((), step), Unit.STEP, ""))
+    for group in _groups(path, gaps):
+        inside = "" if top in group.files else _name(group, top)
+        if group.role is not Role.DATA:
+            save.parts.append(Part(_role("", inside), group, os.path.join(label, inside) if inside else label))
+    if not any(part.is_model for part in save.parts):
+        save.parts = [_as_weights(part) for part in save.parts]
+    return save
+
+
+def _groups(path: str, gaps: list[NotChecked]) -> list[FileGroup]:
+    """Training state stands by itself among them."""
+    return [replace(part, state=()) for group in discover([path], gaps) for part in (group, *group.state)]
 
 
 def _name(group: FileGroup, top: str) -> str:

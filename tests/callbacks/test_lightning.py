@@ -1,0 +1,114 @@
+"""The callback in real runs of Lightning."""
+
+import math
+import os
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
+
+import tensorcheck
+from tensorcheck import RunStoppedError
+from tensorcheck.callbacks.lightning import TensorcheckCallback
+from tests.runs import HEALTHY, STEPS, Faults, fit
+
+NEWEST = {"save_top_k": 1}
+ONLY_LAST = {"save_top_k": 0, "save_last": True}
+ONE_NAME = {"save_top_k": 1, "filename": "model"}
+SAVINGS = NEWEST, ONLY_LAST, ONE_NAME, NEWEST | {"save_last": True}, {"save_top_k": 2, "monitor": "loss"}
+
+
+def run(folder, faults=HEALTHY, saving=NEWEST, options=None, callbacks=(), **arguments):
+    callbacks = [*callbacks, TensorcheckCallback(**options or {})]
+    return fit(folder, faults, callbacks=callbacks, saving=saving | {"dirpath": folder / "saves"}, **arguments)
+
+
+def stop_of(*arguments, **named):
+    with pytest.raises(RunStoppedError) as caught:
+        run(*arguments, **named)
+    return caught.value
+
+
+def step_of(path):
+    return torch.load(path)["global_step"]
+
+
+@pytest.mark.parametrize("saving", SAVINGS, ids=str)
+def test_a_healthy_run_leaves_what_it_would_without_the_callback(tmp_path, saving):
+    plain = fit(tmp_path, saving=saving | {"dirpath": tmp_path / "plain"})
+    watched = run(tmp_path, saving=saving, options={"gradients": True})
+    assert sorted(os.listdir(tmp_path / "saves")) == sorted(os.listdir(tmp_path / "plain"))
+    assert tensorcheck.diff(plain.model, watched.model, atol=0).passed
+    assert "save_checkpoint" not in vars(watched)
+
+
+@pytest.mark.parametrize("saving", SAVINGS[:4], ids=str)
+@pytest.mark.parametrize(("faults", "good"), [(Faults(diverges=13), 10), (Faults(forgets=16), 10)])
+def test_a_run_that_goes_wrong_stops_and_resumes_from_the_save_that_is_named(tmp_path, saving, faults, good):
+    stop = stop_of(tmp_path, faults, saving)
+    assert step_of(stop.last_good) == good
+    assert run(tmp_path, saving=saving, resume=stop.last_good).global_step == STEPS
+
+
+class SpoilSave(lightning.Callback):
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        if trainer.global_step == 15:
+            checkpoint["state_dict"]["model.lm_head.weight"] = torch.full((32, 32), math.nan)
+
+
+@pytest.mark.parametrize("saving", SAVINGS[:4], ids=str)
+def test_a_bad_save_neither_deletes_nor_overwrites_the_good_one(tmp_path, saving):
+    stop = stop_of(tmp_path, saving=saving | {"save_on_exception": True}, callbacks=[SpoilSave()])
+    assert "at step 15" in str(stop)
+    assert "model.lm_head.weight" in str(stop)
+    assert step_of(stop.last_good) == 10
+
+
+def test_a_save_on_exception_does_not_overwrite_the_good_one(tmp_path):
+    stop = stop_of(tmp_path, Faults(nan=13), ONLY_LAST | {"save_on_exception": True}, {"gradients": True})
+    assert "at step 13: the gradients of model.model.embed_tokens.weight" in str(stop)
+    assert (os.path.basename(stop.last_good), step_of(stop.last_good)) == ("last.ckpt", 10)
+
+
+@pytest.mark.parametrize("saving", [NEWEST, ONLY_LAST], ids=str)
+def test_a_run_that_is_killed_while_saving_leaves_the_good_save(tmp_path, saving):
+    run(tmp_path, Faults(killed=15), saving)
+    good = tensorcheck.timeline(tmp_path / "saves").last_good
+    assert step_of(good.path) == 10
+    assert run(tmp_path, saving=saving, resume=good.path).global_step == STEPS
+
+
+def test_weights_alone_are_not_named_for_resuming(tmp_path):
+    export = lightning.pytorch.callbacks.ModelCheckpoint(
+        tmp_path / "export", every_n_train_steps=4, save_weights_only=True
+    )
+    assert step_of(stop_of(tmp_path, Faults(nan=14), callbacks=[export]).last_good) == 10
+
+
+def test_a_loss_scaler_may_skip_steps_but_not_all(tmp_path):
+    def scaled(**named):
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
+        return {"plugins": [MixedPrecision("16-mixed", "cpu", scaler)], "options": {"gradients": True} | named}
+
+    trainer = run(tmp_path / "a", Faults(nan=22), **scaled())
+    assert (trainer.global_step, trainer.precision_plugin.scaler.get_scale() < 2.0**22) == (STEPS, True)
+    assert "as they have for 3 steps" in str(stop_of(tmp_path / "b", **scaled(patience=3)))
+
+
+def test_saves_in_the_background_are_refused(tmp_path):
+    with pytest.raises(tensorcheck.TensorcheckError, match="in the background"):
+        run(tmp_path, plugins=[AsyncCheckpointIO()])
+
+
+def test_the_package_under_its_other_name(tmp_path):
+    import pytorch_lightning
+    from pytorch_lightning.demos.boring_classes import BoringModel
+
+    from tensorcheck.callbacks.pytorch_lightning import TensorcheckCallback
+
+    model, callback = BoringModel(), TensorcheckCallback(gradients=True)
+    model.layer.bias.data[0] = math.nan
+    trainer = pytorch_lightning.Trainer(default_root_dir=tmp_path, accelerator="cpu", max_steps=2, callbacks=callback)
+    with pytest.raises(RunStoppedError, match="at step 1: the gradients of layer"):
+        trainer.fit(model)
