@@ -95,6 +95,17 @@ def ranges(numbers: Sequence[int]) -> list[str]:
     return [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
 
 
+def joined(spans: Iterable[range]) -> list[range]:
+    """The fewest spans that cover the same, in order."""
+    result: list[range] = []
+    for span in sorted(filter(None, spans), key=lambda span: span.start):
+        if result and span.start <= result[-1].stop:
+            result[-1] = range(result[-1].start, max(result[-1].stop, span.stop))
+        else:
+            result.append(span)
+    return result
+
+
 def rounded(count: int, units: Sequence[str]) -> str:
     """A count in the largest unit, of a series that goes up by thousands, that leaves it 1 or more."""
     step = next((step for step in range(len(units)) if count < 999.5 * 1000**step), len(units) - 1)

@@ -23,6 +23,7 @@ def scan(
     exclude: Globs = (),
     skip_files: Globs = (),
     header_only: bool = False,
+    verify: bool = False,
     config: Path | None = None,
     strict: bool | None = None,
     ignore: Globs = (),
@@ -40,6 +41,7 @@ def scan(
     A damaged file is a finding, and a path that cannot be read makes the report incomplete; neither raises.
     `include` and `exclude` are globs of tensors, and `skip_files` of files. `config` is a policy file, over which
     `strict`, `ignore`, `cast` and `like` win. `base` is the model that adapters must fit.
+    A seal is always verified. `verify` checks other tools' SHA-256 sums too, and requires a checksum of each file.
     `cache` is a folder that keeps measurements for later scans, and
     `scheduler` is the address of a Dask cluster. `progress(done, total)` is called with counts of bytes. Raises
     PolicyError if the policy cannot be used, DeviceError if the device is absent or fails, and TensorcheckError if the
@@ -48,11 +50,13 @@ def scan(
     if not isinstance(cast, str | None):
         raise TypeError(f"cast must be the name of a dtype, such as 'F16', not {cast!r}")
     paths, target = sorted_out(target)
+    if verify and (header_only or paths is None):
+        raise ValueError("verify needs every byte of files, so it goes neither with header_only nor with arrays")
     config, like, base = map(optional_path, (config, like, base))
     policy = policy_file.load(config, strict, globs(ignore), cast, like, base)
     selection = Selection(include, exclude, skip_files=skip_files)
-    with _opened(paths, device, threads, cache, scheduler, progress) as (reader, entries):
-        scanner = Scanner(reader, entries, selection, policy, header_only)
+    with _opened(paths, device, threads, cache, scheduler, progress, verify) as (reader, entries):
+        scanner = Scanner(reader, entries, selection, policy, header_only, verify)
         if paths is not None:
             return scanner.report(scanner.scan_paths(paths))
         from tensorcheck.checkpoints.live import load_live  # which imports NumPy
@@ -98,6 +102,7 @@ def _opened(
     cache: Path | None,
     scheduler: str | None,
     progress: Progress | None,
+    verify: bool = False,
 ) -> Iterator[tuple[Reader, Cache]]:
     if (cache, scheduler) != (None, None):
         if paths is None:
@@ -105,7 +110,7 @@ def _opened(
         if device not in ("auto", "cpu", "cuda"):
             raise ValueError("cache and scheduler go with the devices auto, cpu and cuda")
     with (
-        closing(Cache(optional_path(cache))) as entries,
+        closing(Cache(optional_path(cache), answers=not verify)) as entries,
         reading(paths or (), device, threads, progress, scheduler) as reader,
     ):
         yield reader, entries

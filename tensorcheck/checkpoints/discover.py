@@ -13,7 +13,7 @@ from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, USUAL_STEM
 from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
 from tensorcheck.checkpoints.select import SKIPPED, path_matcher
 from tensorcheck.checkpoints.survey import Holdings, Scope, survey
-from tensorcheck.checkpoints.walk import ABSENCE_MARKERS
+from tensorcheck.checkpoints.walk import ABSENCE_MARKERS, Folder
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import Storage
 from tensorcheck.storage.locate import locate
@@ -21,13 +21,21 @@ from tensorcheck.storage.locate import locate
 MAX_COMPARED = 100  # checkpoints of a folder, in search of the one to which its training state belongs
 
 
-def discover(paths: Iterable[str], gaps: list[NotChecked], skip_files: Sequence[str] = ()) -> Iterator[FileGroup]:
-    """Each path is a file, an index, a folder to search, or a URL of one. What is left out is added to `gaps`."""
+def discover(
+    paths: Iterable[str],
+    gaps: list[NotChecked],
+    skip_files: Sequence[str] = (),
+    see: Callable[[Storage, Folder], None] | None = None,
+) -> Iterator[FileGroup]:
+    """Each path is a file, an index, a folder to search, or a URL of one. What is left out is added to `gaps`.
+
+    `see` is told of each folder that is searched.
+    """
     places, leaves_out = list(map(locate, paths)), path_matcher(skip_files)
     by_storage: dict[Storage, list[str]] = defaultdict(list)
     for storage, path in places:
         by_storage[storage].append(path)
-    searches = {storage: _Search(Scope(storage, leaves_out), named) for storage, named in by_storage.items()}
+    searches = {storage: _Search(Scope(storage, leaves_out, see), named) for storage, named in by_storage.items()}
     for storage, path in places:
         for group in searches[storage].at(path, gaps):
             yield from without_skipped(group, leaves_out, gaps) if skip_files else [group]
@@ -81,7 +89,7 @@ class _Search:
                 else:
                     yield from self.in_folder(item, gaps) if isinstance(item, Holdings) else [item]
         elif self.files.pop(self.spell(path), False) and (group := next(self.gathered)):
-            yield group
+            yield replace(group, was_named=True)
 
     def in_folder(self, folder: Holdings, gaps: list[NotChecked]) -> Iterator[FileGroup]:
         """The only weights here, or the only ones with a usual name, take the training state that lies beside them.

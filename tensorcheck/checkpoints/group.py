@@ -61,6 +61,7 @@ class FileGroup:
     role: Role = Role.WEIGHTS
     state: tuple["FileGroup", ...] = ()  # the optimizer's and the like, which was saved with it
     was_found: bool = False  # by a search, so that it cannot be meant as a part
+    was_named: bool = False  # by one of its files, so that no search has looked at its folder
 
     @property
     def is_joined(self) -> bool:

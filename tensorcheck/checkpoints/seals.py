@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tensorcheck.checkpoints.names import saves
-from tensorcheck.checkpoints.names.seals import SEAL, is_seal_name, seal_of_file, seals_above
+from tensorcheck.checkpoints.names.seals import SEAL, is_hidden_folder, is_sealable, seal_of_file, seals_above
 from tensorcheck.checkpoints.walk import walk
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
@@ -72,11 +71,9 @@ def files_to_seal(storage: Storage, top: str) -> Iterator[str]:
     inside = os.path.join(storage.real(top), "")
 
     def skips(name: str, target: str | None) -> bool:
-        return name.startswith(".") or name == "__pycache__" or (target or "").startswith(inside)
+        return is_hidden_folder(name) or (target or "").startswith(inside)
 
     for folder in walk(storage, top, set(), skips):
         if isinstance(folder, NotChecked):
             raise ReadError(folder.reason).at(folder.path)
-        for name in folder.names:
-            if not is_seal_name(name) and (not name.startswith(".") or saves.METADATA.fullmatch(name)):
-                yield os.path.join(folder.path, name)
+        yield from (os.path.join(folder.path, name) for name in folder.names if is_sealable(name))

@@ -28,12 +28,15 @@ class Holdings(NamedTuple):
 class Scope(NamedTuple):
     storage: Storage
     leaves_out: Callable[[str], bool]  # a file, by its path
+    see: Callable[[Storage, Folder], None] | None = None  # which is told of each folder before what it holds
 
 
 def survey(scope: Scope, top: str, seen: set[Hashable], skips: Skips) -> Iterator[Holdings | FileGroup | NotChecked]:
     """Gives what each folder holds, and the checkpoints that have no file to read."""
     is_barren = True
     for node in _nodes(scope, walk(scope.storage, top, seen, skips), []):
+        if scope.see and isinstance(node, _Node):
+            scope.see(scope.storage, node.folder)
         remarks = [node] if isinstance(node, NotChecked) else list(node.remarks())
         is_barren &= not _is_of_note(node) and all(isinstance(gap, NotChecked) and not gap.blocking for gap in remarks)
         if isinstance(node, _Node):

@@ -9,6 +9,7 @@ from itertools import islice
 import click
 
 from tensorcheck.checkpoints.names.saves import DESCRIPTIONS
+from tensorcheck.checkpoints.names.seals import is_seal_name
 from tensorcheck.checkpoints.names.shards import is_index_name
 from tensorcheck.checkpoints.walk import is_among, is_checkpoint_name
 from tensorcheck.errors import TensorcheckError
@@ -65,6 +66,8 @@ def destination(path: str | None, inputs: Iterable[str], is_log: bool = False) -
         raise TensorcheckError(f"will not write a report to {path}, which names a checkpoint")
     if os.path.exists(path) and names[0] in DESCRIPTIONS:
         raise TensorcheckError(f"will not write a report over {path}, which is a part of a checkpoint")
+    if any(map(is_seal_name, names)):
+        raise TensorcheckError(f"will not write a report to {path}, which names a seal")
     if is_binary(path):
         raise TensorcheckError(f"will not write a report over {path}, which is not text and may be a checkpoint")
     if is_log:

@@ -20,6 +20,7 @@ class _Lazy:
 if TYPE_CHECKING:
     from tensorcheck.records.comparisons import CloseUp, DiffReport, KlReport, TimelineReport, TreeReport
     from tensorcheck.records.operators import NormReport, UnscaleReport
+    from tensorcheck.records.seals import SealReport
     from tensorcheck.reports import comparisons, csv, github, html, json, junit, operators, sarif, text, timeline, tree
     from tensorcheck.reports.json import comparisons as json_comparisons
     from tensorcheck.rules import catalog
@@ -58,6 +59,10 @@ SCAN: Renderers[ScanReport] = {
     "sarif": lambda report, _: sarif.scan_lines(report, catalog.SCAN_RULES.values(), __version__),
     "github": lambda report, view: chain(github.annotation_lines(report), _scan_text(report, view)),
     "html": lambda report, _: html.scan_lines(report),
+}
+SEAL: "Renderers[SealReport]" = {
+    "text": lambda report, view: chain(_scan_text(report, view), text.seal_lines(report, quiet=view.quiet)),
+    "json": lambda report, _: json.scan_lines(report, written=report.written, sealed=report.sealed),
 }
 DIFF: "Renderers[DiffReport]" = {
     "text": lambda report, view: comparisons.diff_lines(report, quiet=view.quiet, every=view.in_full),

@@ -27,6 +27,9 @@ from tensorcheck.reports import text
 @options.exclude
 @options.skip_files
 @click.option("--header-only", is_flag=True, help="Check the files' structure, and read no values.")
+@click.option(
+    "--verify", is_flag=True, help="Check the SHA-256 sums that are there, and require a checksum of each file."
+)
 @policy.strict
 @policy.ignore
 @click.option("--cast", metavar="DTYPE", help="Fail on values that this dtype, such as fp16, cannot hold.")
@@ -45,6 +48,7 @@ def scan(
     exclude: tuple[str, ...],
     skip_files: tuple[str, ...],
     header_only: bool,
+    verify: bool,
     config: str | None,
     no_config: bool,
     **settings: Any,
@@ -55,6 +59,8 @@ def scan(
     """
     if header_only and settings["cast"]:
         raise click.UsageError("--cast needs the values, so it cannot go with --header-only")
+    if header_only and verify:
+        raise click.UsageError("--verify needs every byte, so it cannot go with --header-only")
     decided, inputs = policy_file.load(policy.chosen(config, no_config), **settings), expanded(paths)
     on_github, is_log = job.report_format == "github", job.written_format == "jsonl"
     tally, is_tallied = text.Tally(), is_log and bool(job.output) and not on_github  # then the summary grows too
@@ -70,8 +76,9 @@ def scan(
             yield checkpoint
 
     def work(reader: Reader) -> ScanReport:
-        with closing(Cache(job.cache)) as cache:
-            scanner = Scanner(reader, cache, Selection(include, exclude, skip_files=skip_files), decided, header_only)
+        with closing(Cache(job.cache, answers=not verify)) as cache:
+            selection = Selection(include, exclude, skip_files=skip_files)
+            scanner = Scanner(reader, cache, selection, decided, header_only, verify)
             checkpoints = scanner.scan_paths(inputs)
             return scanner.report(logged(checkpoints) if is_log else checkpoints, is_whole=on_github or not is_log)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tensorcheck import dtypes
@@ -16,6 +16,8 @@ from tensorcheck.storage.files import LocalFile
 # What a device reads. An offset counts bytes into a file, is an address in `Memory`, or counts bytes into a dense copy
 # of an `Array`.
 Origin = LocalFile | Memory | Array
+
+Onlooker = Callable[[int, memoryview], None]  # of the bytes at an offset of a file
 
 MAX_ROW = 1 << 16  # values in a row whose norm is asked for
 READ_BYTES = 512 << 10  # stays in the L2 cache between the CPU's copy and its arithmetic
@@ -50,6 +52,7 @@ class Task(NamedTuple):
     segments: Sequence[Segment]
     names: Sequence[str]  # of each segment's tensor
     wants_crcs: bool = False  # of the segments' bytes in a file, from a device that `gives_crcs`
+    onlooker: Onlooker | None = None  # of each read of the file, for a device that `shows_reads`
 
 
 class Partial(NamedTuple):
@@ -74,6 +77,10 @@ class Device(ABC):
 
     def gives_crcs(self) -> bool:
         """Whether it can take the CRC-32 of what it reads from a file."""
+        return False
+
+    def shows_reads(self) -> bool:
+        """Whether it can, on this thread, show an onlooker what it reads from a file."""
         return False
 
     @abstractmethod

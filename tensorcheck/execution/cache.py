@@ -127,7 +127,9 @@ class CachedValues:
 class Cache:
     """Shares entries between the names of one file, and with a folder also between runs."""
 
-    def __init__(self, folder: str | None) -> None:
+    def __init__(self, folder: str | None, answers: bool = True) -> None:
+        """Unless it `answers`, every file is read, and the folder only learns."""
+        self.answers = answers
         self.visits: Counter[Hashable] = Counter()  # still to come, to files that have several names
         self.shared: dict[Hashable, tuple[CacheEntry, list[Place]]] = {}
         self.database = None
@@ -160,10 +162,16 @@ class Cache:
             self.database.store(entry.label, *entry.encode())
             entry.has_news = False
 
+    def forget(self, entry: CacheEntry) -> None:
+        """For a file that has failed a checksum. Bytes can rot and leave its stamp as it was."""
+        if self.database and entry.label:
+            self.database.store(entry.label, *CacheEntry().encode())
+            entry.label = None
+
     def _load(self, file: CheckpointFile) -> CacheEntry:
         if not (self.database and file.measured and (label := _label(file))):
             return CacheEntry()
-        stored = self.database.load(label)
+        stored = self.database.load(label) if self.answers else None
         entry = CacheEntry.decode(*stored) if stored else CacheEntry()
         entry.is_wanted, entry.label, entry.is_cached = True, label, entry.covers(file.measured)
         return entry

@@ -45,6 +45,11 @@ def ordered(tensors: Iterable[Tensor]) -> list[Tensor]:
     return sorted(tensors, key=lambda tensor: tensor.dtype.name)
 
 
+def in_file_order(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Sorts the tensors of one file for a hash that must see its bytes in turn."""
+    return sorted(tensors, key=lambda tensor: tensor.bytes_in(tensor.extents[0])[1].start)
+
+
 def distinct(tensors: Iterable[Tensor]) -> tuple[list[Tensor], Aliases]:
     """Tied weights are the same view under several names. Gives the first of each, and the others by their first."""
     firsts: dict[object, Tensor] = {}
@@ -127,7 +132,8 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Partial
             partials += (_decoded(device, values, tile) for tile in rest)
             continue
         wants_crcs = isinstance(tensor.extents[0].source, Member) and device.gives_crcs()
-        origin, most = values.origin(tensor, wants_crcs), task_bytes(device, tensor)
+        origin, most = values.origin(tensor, wants_crcs, device.shows_reads()), task_bytes(device, tensor)
+        onlooker = values.onlooker(origin)
         dtype, is_gathered = tensor.dtype, isinstance(origin, Array)
         for batch in _batches(rest, 0 if is_gathered else most):  # a strided array is gathered into one buffer
             free, segments, names = 0 if origin else thread_buffer(most), [], []
@@ -139,7 +145,7 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Partial
                     values.read(tensor, first, length, offset)
                 segments.append(Segment(offset, first, length, row if rows > 1 else 0))
                 names.append(tensor.name)
-            task = Task(origin or Memory(None, None), dtype, segments, names, wants_crcs and bool(origin))
+            task = Task(origin or Memory(None, None), dtype, segments, names, wants_crcs and bool(origin), onlooker)
             partials += (found := device.summarise(task))
             if task.wants_crcs:
                 values.note_crcs(batch, [partial.crc for partial in found])

@@ -3,13 +3,13 @@
 Where a tensor is cut depends on that tensor alone, so results do not depend on the number of threads.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F16, DType
-from tensorcheck.records.tensors import Tensor
+from tensorcheck.records.tensors import Hashing, Source, Tensor
 
 TILE_BYTES = 4 << 20  # of all its sides together
 MAX_SLOTS = 1 << 15  # results of one tile
@@ -18,6 +18,7 @@ SLOT_BYTES = JOB_BYTES // MAX_SLOTS  # a job is charged this for each result, if
 MAX_TASKS, MAX_TENSORS = 128, 1024  # in a job, and so in memory for each job that is under way
 
 Sides = tuple[Tensor, ...]  # that have one shape, and are read side by side
+Hashings = Mapping[Source, Sequence[Hashing]]  # through which the reads of each file are to pass
 Key = TypeVar("Key")
 
 
@@ -95,7 +96,15 @@ class Order(Generic[Key]):
     key: Key
     tiles: Iterable[Tile]
     tensors: int = 0  # that the key holds in memory, besides those of the tiles
+    hashings: Hashings = field(default_factory=dict)
     is_cancelled: bool = False
+
+
+class Errand(NamedTuple):
+    """What a worker is told of a task."""
+
+    tiles: list[Tile]
+    hashings: Hashings
 
 
 class Task(NamedTuple, Generic[Key]):
@@ -105,6 +114,10 @@ class Task(NamedTuple, Generic[Key]):
     tiles: list[Tile]
     is_last: bool
 
+    @property
+    def errand(self) -> Errand:
+        return Errand(self.tiles, self.order.hashings)
+
 
 def deal(orders: Iterable[Order[Key]], job_bytes: Callable[[int], int]) -> Iterator[list[Task[Key]]]:
     """Small orders share a job, and a large one is split among many. `job_bytes` is told how much has been dealt."""
@@ -113,9 +126,10 @@ def deal(orders: Iterable[Order[Key]], job_bytes: Callable[[int], int]) -> Itera
     most = job_bytes(dealt)
     for order in orders:
         tiles: list[Tile] = []
+        may_split = not is_sequential(order.hashings)
         for tile in order.tiles:
             more = max(tile.size, tile.box.outer * tile.box.inner * SLOT_BYTES)
-            if held and (size + more > most or held >= MAX_TENSORS):
+            if held and (size + more > most or held >= MAX_TENSORS) and may_split:
                 yield [*job, Task(order, tiles, False)] if tiles else job
                 job, tiles, dealt, size, held = [], [], dealt + size, 0, 0
                 most = job_bytes(dealt)
@@ -131,6 +145,11 @@ def deal(orders: Iterable[Order[Key]], job_bytes: Callable[[int], int]) -> Itera
             job, dealt, size, held = [], dealt + size, 0, 0
     if job:
         yield job
+
+
+def is_sequential(hashings: Hashings) -> bool:
+    """Whether one job must read the whole file, from its start to its end."""
+    return bool(hashings) and any(hashing.is_sequential for own in hashings.values() for hashing in own)
 
 
 def is_remote(tiles: list[Tile]) -> bool:

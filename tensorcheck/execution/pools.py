@@ -4,11 +4,11 @@ from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple, Protocol
 
 from tensorcheck.devices.runtime.threads import Result, in_order
-from tensorcheck.execution.plan import Tile, is_remote
+from tensorcheck.execution.plan import Errand, is_remote
 
 LIGHT_BYTES = 256 << 10  # with less to a task, threads lose more by passing the GIL around than they gain
 
-Job = list[list[Tile]]  # the tiles of each task
+Job = list[Errand]
 
 
 class Pool(Protocol):
@@ -30,5 +30,5 @@ class Threads(NamedTuple):
 
 
 def _is_light(job: Job) -> bool:
-    size = sum([tile.size for tiles in job for tile in tiles])
-    return size <= LIGHT_BYTES * len(job) and not any(map(is_remote, job))
+    size = sum([tile.size for tiles, _ in job for tile in tiles])
+    return size <= LIGHT_BYTES * len(job) and not any(is_remote(tiles) for tiles, _ in job)

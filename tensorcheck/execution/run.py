@@ -19,7 +19,7 @@ from tensorcheck.execution.plan import Key, Order, Sides, Task, Tile
 from tensorcheck.execution.pools import Job, Pool, Threads
 from tensorcheck.execution.values import Pieces, Values, is_scattered
 from tensorcheck.records import Finding, NpuReport
-from tensorcheck.records.tensors import CrcPiece, Member, Source, Tensor
+from tensorcheck.records.tensors import CrcPiece, Hashes, Member, Source, Tensor
 from tensorcheck.rules.structure import checksum_mismatch
 from tensorcheck.storage.base import FileVersion
 from tensorcheck.storage.urls import is_url
@@ -29,7 +29,7 @@ ALL_BUFFERS = 48 << 20  # bytes, for the tiles of all threads
 
 Progress = Callable[[int, int], None]
 Work = Callable[[Device, Values, list[Tile]], Sequence[Result]]  # gives a result for each tile
-Outcome = tuple[Sequence[Any], Pieces] | ReadError  # of a task
+Outcome = tuple[Sequence[Any], Pieces, Hashes] | ReadError  # of a task
 
 
 @dataclass
@@ -55,6 +55,7 @@ class Reader:
     meter: Meter = field(default_factory=Meter)
     cluster: Pool | None = None
     pieces: Pieces = field(default_factory=lambda: defaultdict(list))
+    hashes: Hashes = field(default_factory=lambda: defaultdict(dict))  # for whoever ordered them to take out
 
     def stream(
         self, work: Work[Result], orders: Iterable[Order[Key]], job_bytes: int
@@ -68,7 +69,7 @@ class Reader:
         def jobs() -> Iterator[Job]:
             for job in plan.deal(orders, lambda dealt: pool.job_bytes(job_bytes, self.meter.total - dealt)):
                 under_way.extend(job)
-                yield [task.tiles for task in job]
+                yield [task.errand for task in job]
 
         with closing(pool.map(partial(run_job, work, self.device), jobs())) as done:
             finished = ((under_way.popleft(), outcome) for outcomes in done for outcome in outcomes)
@@ -82,7 +83,7 @@ class Reader:
         """Gives the result of each tile, or raises ReadError."""
         if not self.threads and not self.cluster:  # a plain loop starts sooner, which counts in a small job
             for (task,) in plan.deal([Order(None, tiles)], lambda _: job_bytes):
-                (outcome,) = run_job(work, self.device, [task.tiles])
+                (outcome,) = run_job(work, self.device, [task.errand])
                 yield from self._results([(task, outcome)])
             return
         with closing(self.stream(work, [Order(None, tiles)], job_bytes)) as stream:
@@ -143,8 +144,10 @@ class Reader:
         for task, outcome in tasks:
             if isinstance(outcome, ReadError):
                 raise outcome
-            results, pieces = outcome
+            results, pieces, hashes = outcome
             self._keep(pieces)
+            for hashing, more in hashes.items():
+                self.hashes[hashing] |= more
             self.meter.advance(sum([tile.size for tile in task.tiles]))
             yield from zip(task.tiles, results, strict=True)
 
@@ -186,10 +189,10 @@ def reading(
 def run_job(work: Work[Any], device: Device, job: Job) -> list[Outcome]:
     """A task that fails does not stop the others."""
     outcomes: list[Outcome] = []
-    for tiles in job:
+    for tiles, hashings in job:
         try:
-            with Values(tiles) as values:
-                outcomes.append((work(device, values, tiles) if tiles else (), values.pieces))
+            with Values(tiles, hashings) as values:
+                outcomes.append((work(device, values, tiles) if tiles else (), values.pieces, values.finish_hashes()))
         except ReadError as error:
             outcomes.append(error.with_traceback(None))
     return outcomes

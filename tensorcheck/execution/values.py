@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Self, cast
+from typing import TYPE_CHECKING, Self, cast
 
-from tensorcheck.devices.base import Origin
+from tensorcheck.devices.base import Onlooker, Origin
 from tensorcheck.devices.cpu.device import fill
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.runtime.buffers import blank, thread_buffer, view
@@ -17,13 +17,16 @@ from tensorcheck.dtypes import F16, F32
 from tensorcheck.encodings.matrix import Matrix, Part
 from tensorcheck.encodings.quantised import SLACK_BYTES, Quantised
 from tensorcheck.errors import ReadError
-from tensorcheck.execution.plan import Tile, loaded
+from tensorcheck.execution.plan import Hashings, Tile, loaded
 from tensorcheck.formulas import COPY
-from tensorcheck.records.tensors import CrcPiece, Member, Source, Tensor
+from tensorcheck.records.tensors import CrcPiece, Hashes, Member, Source, Tensor
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.base import File, FileVersion
 from tensorcheck.storage.files import LocalFile
 from tensorcheck.storage.prefetch import Prefetched
+
+if TYPE_CHECKING:
+    from tensorcheck.storage.hashing import Hashed
 
 MAX_OPEN_FILES = 8
 LINE_BYTES, MIN_CODED_BYTES = 64, 16 << 20
@@ -37,11 +40,14 @@ class Values:
     """Reads for one task, whose tiles say what to fetch of a remote file. Files stay open until the `with` block ends.
 
     What is read of an archive's member passes through its CRC, and `pieces` keeps the results for `Reader.verify`.
+    What is read of a file passes through its `hashings`.
     """
 
-    def __init__(self, tiles: Sequence[Tile] = ()) -> None:
-        self.tiles = tiles
+    def __init__(self, tiles: Sequence[Tile] = (), hashings: Hashings | None = None) -> None:
+        self.tiles, self.hashings = tiles, hashings or {}
         self.files: dict[Source, File] = {}
+        self.hashed: dict[Source, Hashed] = {}  # of those files, the ones that have hashings
+        self.hashes: Hashes = {}
         self.pieces: Pieces = defaultdict(list)
 
     def __enter__(self) -> Self:
@@ -51,10 +57,15 @@ class Values:
         while self.files:
             self.files.popitem()[1].close()
 
-    def origin(self, tensor: Tensor, gives_crcs: bool = False) -> Origin | None:
+    def finish_hashes(self) -> Hashes:
+        while self.hashed:
+            self._finish(next(iter(self.hashed)))
+        return self.hashes
+
+    def origin(self, tensor: Tensor, gives_crcs: bool = False, shows_reads: bool = False) -> Origin | None:
         """Gives that from which a device can read the tensor by itself, at `start_of`. This is the fast path.
 
-        A device that reads a member must take its CRCs, for `note_crcs`.
+        A device that reads a member must take its CRCs, for `note_crcs`, and must show its reads to any `onlooker`.
         """
         source, _, strides, _ = tensor.extents[0]
         if isinstance(source, Memory):
@@ -62,8 +73,16 @@ class Values:
         if tensor.encoding or not tensor.is_dense or source.is_remote:
             return None
         if isinstance(source, Member):
-            return cast(LocalFile, self._opened(source.file)) if gives_crcs and source.is_plain else None
-        return cast(LocalFile, self._opened(source))
+            if not (gives_crcs and source.is_plain):
+                return None
+            source = source.file
+        file = self._opened(source)
+        if hashed := self.hashed.get(source):
+            return cast(LocalFile, hashed.file) if shows_reads else None
+        return cast(LocalFile, file)
+
+    def onlooker(self, origin: Origin | None) -> Onlooker | None:
+        return next((hashed.see for hashed in self.hashed.values() if hashed.file is origin), None)
 
     def note_crcs(self, tiles: Sequence[Tile], crcs: Sequence[int]) -> None:
         for tile, crc in zip(tiles, crcs, strict=True):
@@ -166,13 +185,35 @@ class Values:
     def _opened(self, source: Source) -> File:
         if source not in self.files:
             if len(self.files) == MAX_OPEN_FILES:
+                self._finish(next(reversed(self.files)))
                 self.files.popitem()[1].close()
             try:
                 file = cast(FileVersion, source).reopen()
             except ReadError as error:
                 raise error.at(source.path) from None
-            self.files[source] = Prefetched(file, self._spans(source)) if source.is_remote else file
+            if source in self.hashings:
+                self.files[source] = self._with_hashings(source, file)
+            else:
+                self.files[source] = Prefetched(file, self._spans(source)) if source.is_remote else file
         return self.files[source]
+
+    def _with_hashings(self, source: Source, file: File) -> File:
+        from tensorcheck.storage.ahead import ReadAhead
+        from tensorcheck.storage.hashing import Hashed
+
+        hashings = self.hashings[source]
+        is_streamed = source.is_remote and any(hashing.is_sequential for hashing in hashings)
+        hashed = self.hashed[source] = Hashed(ReadAhead(file) if is_streamed else file, hashings)
+        return (
+            Prefetched(hashed, self._spans(source), hashed.widened) if source.is_remote and not is_streamed else hashed
+        )
+
+    def _finish(self, source: Source) -> None:
+        try:
+            for hashing, hashes in (self.hashed.pop(source).finish() if source in self.hashed else {}).items():
+                self.hashes.setdefault(hashing, {}).update(hashes)
+        except ReadError as error:
+            raise error.at(source.path) from None
 
     def _spans(self, file: Source) -> Iterator[range]:
         """Gives the bytes of a file that hold the dense tensors of the tiles, or their codes."""

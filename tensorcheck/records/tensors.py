@@ -9,6 +9,8 @@ from tensorcheck.dtypes import DType
 # Old pickles hold bytes as the UTF-8 of their Latin-1 text. Protobuf's varints stand for integers of so many bytes.
 Packing = Literal["deflate", "text", "varint1", "varint2", "varint4", "varint8"]
 
+Algorithm = Literal["XXH3-128", "SHA-256", "Git SHA-1"]
+
 Item = TypeVar("Item")
 
 
@@ -51,6 +53,30 @@ class CrcPiece(NamedTuple):
     offset: int
     size: int
     crc: int | None
+
+
+class Hashing(NamedTuple):
+    """A way to hash the first `size` bytes of a file, with a hash for each block."""
+
+    path: str
+    algorithm: Algorithm
+    size: int
+    block_bytes: int
+
+    @property
+    def blocks(self) -> range:
+        return range(-(-self.size // self.block_bytes))
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether its one block is the whole file, so that threads cannot share the work."""
+        return self.algorithm != "XXH3-128"
+
+    def span(self, block: int) -> range:
+        return range(block * self.block_bytes, min((block + 1) * self.block_bytes, self.size))
+
+
+Hashes = dict[Hashing, dict[int, bytes]]  # by the numbers of the blocks
 
 
 class Extent(NamedTuple):
@@ -147,6 +173,18 @@ class Tensor:
             first, last = first * length + axis.start, last * length + axis.stop - 1
         is_a_range = last + 1 - first == math.prod(map(len, box))
         return range(first, last + 1) if is_a_range and extent.strides is None and not self.encoding else None
+
+    def bytes_in(self, extent: Extent) -> tuple[Source, range]:
+        """Gives the file that holds an extent, and its bytes there from the first to the last."""
+        source, offset, strides, box = extent
+        shape = tuple(map(len, box)) if box else self.shape
+        size = self.bytes_for(math.prod(shape))
+        if strides and size:
+            size = self.bytes_for(1) + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        if isinstance(source, Member):
+            offset, size = (source.offset, source.stored_size) if source.packing else (source.offset + offset, size)
+            source = source.file
+        return source, range(offset, offset + size)
 
     def transposed(self) -> "Tensor":
         """The same with its last two axes exchanged. Its encoding must have single values, or a transposed form."""

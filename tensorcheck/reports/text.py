@@ -4,12 +4,16 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from click import style
 
 from tensorcheck.records import CheckpointReport, DeviceInfo, Finding, ScanReport, TensorReport
 from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines, suppressed_lines, table_lines
 from tensorcheck.words import byte_size, counted, number, printable, table, value_count
+
+if TYPE_CHECKING:
+    from tensorcheck.records.seals import SealReport
 
 STATISTICS = ("nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std", "l1", "l2")
 
@@ -73,6 +77,15 @@ def closing_lines(report: ScanReport, tally: Tally, quiet: bool) -> Iterator[str
             yield f"{badge('INCOMPLETE')}: {tally}, and not all could be checked"
         elif tally.shown > 1:
             yield str(tally)
+
+
+def seal_lines(report: "SealReport", *, quiet: bool = False) -> Iterator[str]:
+    """They follow those of the scan."""
+    if report.written is None:
+        yield "not sealed" + ("; --force would seal it as it is" if report.can_be_forced else "")
+    elif not (quiet and report.passed):
+        what = f"{counted(len(report.sealed), 'file')}, {byte_size(report.sealed_bytes)}"
+        yield f"sealed{'' if report.passed else ' all the same'}: {what}, in {printable(report.written)}"
 
 
 def _is_shown(checkpoint: CheckpointReport) -> bool:

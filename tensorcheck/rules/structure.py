@@ -47,8 +47,15 @@ NO_TENSORS = Rule(
 CHECKSUM_MISMATCH = Rule(
     "checksum-mismatch",
     "error",
-    "A tensor or a pickle whose bytes disagree with the CRC-32 that its archive holds for them, or cannot be inflated.",
+    "Bytes that disagree with their seal, with the CRC-32 in their archive, or under `--verify` with a SHA-256, and "
+    "bytes that cannot be inflated. Also a sealed file that is gone or has another size.",
     "The file was damaged after it was written. Fetch or save it again.",
+)
+UNSEALED_FILE = Rule(
+    "unsealed-file",
+    "warning",
+    "A file in a sealed folder that the seal does not list.",
+    "It was added after the folder was sealed. Remove it, or seal the folder anew with `tensorcheck seal --force`.",
 )
 UNSAFE_PICKLE = Rule(
     "unsafe-pickle",

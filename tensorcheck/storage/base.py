@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Source
 
+ABSENT = "no such file"  # at a URL
 CHANGED = "the file changed while it was being read; try again once it is complete"
 
 
@@ -26,6 +27,11 @@ class FileVersion(Source, ABC):
     def caveat(self) -> str | None:
         """Says what cannot be checked of it."""
         return None
+
+    @property
+    def tag(self) -> str:
+        """By which a server knows this version."""
+        return ""
 
     @abstractmethod
     def reopen(self) -> "File":
@@ -65,6 +71,8 @@ class Listing(NamedTuple):
 
 class Storage(ABC):
     """Every failure is a ReadError."""
+
+    tags_are_hashes = False  # of the files' bytes
 
     @abstractmethod
     def open(self, path: str) -> AbstractContextManager[File]:

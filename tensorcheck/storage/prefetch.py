@@ -1,7 +1,7 @@
 """Joins the reads of a remote file into few requests."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tensorcheck.storage.base import File
 
@@ -10,9 +10,12 @@ MAX_REQUEST = 16 << 20
 
 
 class Prefetched(File):
-    """A file of which the given spans are about to be read. It holds one reply at a time."""
+    """A file of which the given spans are about to be read. It holds one reply at a time.
 
-    def __init__(self, file: File, spans: Iterable[range]) -> None:
+    `widen` may add to the end of each request.
+    """
+
+    def __init__(self, file: File, spans: Iterable[range], widen: Callable[[range], range] | None = None) -> None:
         self.file, self.version, self.size = file, file.version, file.size
         self.requests = [range(0)]
         for span in sorted(spans, key=lambda span: span.start):
@@ -21,6 +24,8 @@ class Prefetched(File):
                 self.requests[-1] = range(last.start, max(last.stop, span.stop))
             else:
                 self.requests.append(span)
+        if widen:
+            self.requests[1:] = map(widen, self.requests[1:])
         self.fetched, self.reply = range(0), memoryview(b"")
 
     def read(self, offset: int, size: int) -> bytes | bytearray:

@@ -1,11 +1,15 @@
-"""Where seals lie."""
+"""Where seals and lists of checksums lie, and which files a seal covers."""
 
 import os
+import re
 
+from tensorcheck.checkpoints.names.saves import METADATA
 from tensorcheck.storage.urls import is_url
 from tensorcheck.words import absolute
 
 SEAL = "tensorcheck.seal"  # of the folder in which it lies
+SUMS = "SHA256SUMS"
+SUMS_NAME = r"(?is)(?!\._)(?:(?P<stem>.*)[._-])?sha-?256(?:sums?)?(?:\.txt)?"  # compiled on first use
 
 
 def seal_of_file(path: str) -> str:
@@ -13,13 +17,45 @@ def seal_of_file(path: str) -> str:
 
 
 def is_seal_name(name: str) -> bool:
-    return name == SEAL or name.endswith(f".{SEAL}")
+    return name.endswith(SEAL) and (name == SEAL or name.endswith(f".{SEAL}"))
+
+
+def is_list_of_sums(name: str) -> bool:
+    return bool(re.fullmatch(SUMS_NAME, name))
+
+
+def is_sealable(name: str) -> bool:
+    return not is_seal_name(name) and (not name.startswith(".") or bool(METADATA.fullmatch(name)))
+
+
+def is_hidden_folder(name: str) -> bool:
+    return name.startswith(".") or name == "__pycache__"
+
+
+def is_document(name: str) -> bool:
+    """Whether it may be a config or a part of a tokenizer."""
+    return name.endswith((".json", ".txt", ".model", ".tiktoken", ".jinja"))
+
+
+def folders_above(path: str) -> list[str]:
+    """Lists the folders around a local path, the nearest first, by link and in fact."""
+    folders = []
+    for place in () if is_url(path) else _spellings(path):
+        while place != (place := os.path.dirname(place)):
+            folders.append(place)
+    return list(dict.fromkeys(folders))
 
 
 def seals_above(folder: str) -> list[str]:
-    """Lists where the seals of the folders around a local one would lie, the nearest first, by link and in fact."""
-    places = []
-    for path in () if is_url(folder) else (os.path.normpath(absolute(folder)), os.path.realpath(folder)):
-        while path != (path := os.path.dirname(path)):
-            places.append(os.path.join(path, SEAL))
-    return list(dict.fromkeys(places))
+    """Lists where the seals of the folders around a local one would lie, the nearest first."""
+    return [os.path.join(above, SEAL) for above in folders_above(folder)]
+
+
+def reaches(above: str, folder: str) -> bool:
+    """Whether the way down from one folder to another passes no hidden one. The step `..` counts as hidden."""
+    ways = (os.path.relpath(place, above).split(os.sep) for place in _spellings(folder))
+    return any(not any(map(is_hidden_folder, way)) for way in ways)
+
+
+def _spellings(path: str) -> dict[str, None]:
+    return dict.fromkeys((os.path.normpath(absolute(path)), os.path.realpath(path)))

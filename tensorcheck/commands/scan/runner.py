@@ -36,6 +36,7 @@ class RuleRunner:
         self.policy = policy if checkpoint.role is Role.WEIGHTS else replace(policy, required=())
         self.watchers = [watcher(policy) for watcher in watchers if watcher.is_on(policy)]
         self.findings = list(checkpoint.findings)
+        self.compared: list[str] = []  # by others than the rules
         self.files: list[FileReport] = []
         self.selected: list[Tensor] = []
         self.statistics: dict[str, TensorReport] = {}
@@ -122,7 +123,7 @@ class RuleRunner:
             not_checked=tuple(checkpoint.not_checked),
             strict=policy.strict,
             suppressed=suppressed,
-            compared=tuple(result.what for result in results if isinstance(result, Compared)),
+            compared=(*(result.what for result in results if isinstance(result, Compared)), *self.compared),
         )
 
 

@@ -6,20 +6,22 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
 from tensorcheck.checkpoints.discover import discover
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.load import load, unless_read
+from tensorcheck.checkpoints.scout import Scout
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.reference import Reference, load_base
 from tensorcheck.commands.scan.runner import RuleRunner
 from tensorcheck.errors import ReadError
 from tensorcheck.execution import measure
 from tensorcheck.execution.cache import Cache, CachedValues, CacheEntry
-from tensorcheck.execution.plan import Order
+from tensorcheck.execution.plan import Order, is_sequential
 from tensorcheck.execution.reread import Rereader
 from tensorcheck.execution.run import Reader
 from tensorcheck.records import CheckpointReport, NotChecked, ScanReport, Suppressed
@@ -29,6 +31,10 @@ from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.storage.files import LOCAL, LocalVersion
 from tensorcheck.storage.urls import is_url
 from tensorcheck.words import matches
+
+if TYPE_CHECKING:
+    from tensorcheck.commands.scan.audit import Auditor
+    from tensorcheck.commands.scan.claims import Claim
 
 BUCKETS = 1 << 12  # so that a search among ten million files is still quick beside reading one
 
@@ -40,11 +46,18 @@ class _Visit(NamedTuple):
     entry: CacheEntry
     tensors: list[Tensor] | None
     aliases: measure.Aliases
+    claims: "Sequence[Claim]"  # of seals and checksums
 
 
 class Scanner:
     def __init__(
-        self, reader: Reader, cache: Cache, selection: Selection, policy: Policy, header_only: bool = False
+        self,
+        reader: Reader,
+        cache: Cache,
+        selection: Selection,
+        policy: Policy,
+        header_only: bool = False,
+        verify: bool = False,
     ) -> None:
         self.reader, self.cache, self.selection, self.policy = reader, cache, selection, policy
         self.header_only, self.meter = header_only, reader.meter
@@ -52,15 +65,38 @@ class Scanner:
         self.base, self.has_met_an_adapter = None if policy.base is None else load_base(policy.base), False
         self.gaps: list[NotChecked] = []  # that belong to no checkpoint
         self.companions: set[str | None] = set()  # files that were read by way of another
+        self.verify, self.scout = verify, Scout(with_checksums=verify)
+
+    @cached_property
+    def auditor(self) -> "Auditor":
+        """A scan that meets no seal does without."""
+        from tensorcheck.commands.scan.audit import Auditor
+
+        return Auditor(self.reader, self.scout.ledger, self.selection, self.header_only, self.verify)
+
+    @property
+    def has_claims(self) -> bool:
+        return self.verify or bool(self.scout.ledger.pages)
 
     def scan_paths(self, paths: Sequence[str]) -> Iterator[CheckpointReport]:
         local = [path for path in paths if not is_url(path)]
         if self.meter.progress or not self.header_only:
             self.expect(discover(local, [], self.selection.skip_files))
-        groups = discover(paths, self.gaps, self.selection.skip_files)
+        groups = discover(paths, self.gaps, self.selection.skip_files, self.scout.see)
         if self.reference:
             groups = self.reference.with_absent_parts(paths, groups)
-        return (report for _, report in self.scan(groups, is_remote=len(local) < len(paths)))
+        reports = (report for _, report in self.scan(groups, is_remote=len(local) < len(paths)))
+        return chain(reports, self.audit_the_rest())
+
+    def audit_the_rest(self) -> Iterator[CheckpointReport]:
+        """Judges the files that seals and checksums speak of, and that belong to no checkpoint."""
+        self.gaps += self.scout.gaps
+        for path, outcome in self.auditor.audit_the_rest() if self.has_claims else ():
+            self.gaps += outcome.gaps
+            if outcome.findings:
+                findings, suppressed = self.policy.judge(outcome.findings)
+                report = CheckpointReport(path=path, files=(), findings=findings, not_checked=())
+                yield replace(report, strict=self.policy.strict, suppressed=suppressed)
 
     def expect(self, groups: Iterable[FileGroup]) -> None:
         """Learns how much there is to read of local files, and which of them will be reached more than once."""
@@ -77,7 +113,8 @@ class Scanner:
 
     def scan(self, groups: Iterable[FileGroup], is_remote: bool) -> Iterator[tuple[Checkpoint, CheckpointReport]]:
         """The report of a checkpoint covers the training state that was saved with it."""
-        checkpoints = load(_with_state(groups), self.selection, self.reader.threads if is_remote else 0)
+        requests = self.reader.threads if is_remote else 0
+        checkpoints = self.scout.follow(load(_with_state(groups), self.selection, requests), requests)
         size = self.reader.device.task_bytes()
         orders = chain.from_iterable(self._orders(checkpoint, size) for checkpoint in checkpoints)
         with closing(self.reader.stream(measure.summarise, orders, size)) as stream:
@@ -93,14 +130,30 @@ class Scanner:
         runner, companions = RuleRunner(checkpoint, self.policy), checkpoint.companions
         versions = *(file.version for file in checkpoint.files), *companions
         done_after = self.meter.done + sum(version.size for version in versions)
+        claimed = []
         for visit, results in islice(stream, len(checkpoint.files)):
             assert isinstance(visit, _Visit)
             self._judge(visit, results, runner)
+            claimed += [visit] if visit.claims else []
         for version in companions:
             runner.record(version.path, version.size, (), any(file.cached for file in runner.files[:1]))
             self.companions.add(version.path)
         self.meter.advance(done_after - self.meter.done)
+        if claimed or self.has_claims:
+            self._audit(claimed, runner)
         return runner
+
+    def _audit(self, visits: Sequence[_Visit], runner: RuleRunner) -> None:
+        self.auditor.drop(claim for visit in visits if visit.entry.failure for claim in visit.claims)
+        claims = [claim for visit in visits if not visit.entry.failure for claim in visit.claims]
+        outcome = self.auditor.audit(runner.checkpoint, claims)
+        runner.findings += outcome.findings
+        runner.compared += outcome.compared
+        runner.checkpoint.not_checked += dict.fromkeys(outcome.gaps)
+        damaged = {finding.path for finding in outcome.findings if finding.severity == "error"}
+        for visit in visits:
+            if any(claim.entry.path in damaged for claim in visit.claims):
+                self.cache.forget(visit.entry)
 
     def _orders(self, checkpoint: Checkpoint, size: int) -> Iterator[Order[Checkpoint | _Visit]]:
         """Gives an order that announces the checkpoint, and then one for each of its files."""
@@ -110,13 +163,16 @@ class Scanner:
         for file in checkpoint.files:
             entry, must_read = (CacheEntry(), False) if self.header_only else self.cache.entry_for(file)
             tensors, aliases = measure.distinct(file.to_measure) if file.format.is_pickled else (file.to_measure, {})
-            in_turn = measure.ordered(tensors) if must_read else None
+            claims = self.auditor.claims(checkpoint, file, entry.is_cached) if self.has_claims else ()
+            hashings = self.auditor.hashings(claims) if claims else {}
+            in_order = measure.in_file_order if is_sequential(hashings) else measure.ordered
+            in_turn = in_order(tensors) if must_read else None
             tiles = measure.tiles_of(in_turn or (), size, roles.is_token_table)
             unread = len(file.header.tensors) - len(in_turn or ())
-            yield Order(_Visit(file, entry, in_turn, aliases), tiles, unread)
+            yield Order(_Visit(file, entry, in_turn, aliases, claims), tiles, unread, hashings)
 
     def _judge(self, visit: _Visit, results: measure.Results, runner: RuleRunner) -> None:
-        file, entry, tensors, aliases = visit
+        file, entry, tensors, aliases, _ = visit
         if not self.header_only:
             try:
                 if tensors is None:
@@ -186,7 +242,7 @@ class Scanner:
             checkpoints=tuple(kept),
             files=tuple(file for checkpoint in kept for file in checkpoint.files),
             findings=tuple(finding for checkpoint in kept for finding in checkpoint.findings),
-            not_checked=(*gaps, *(self.reference.gaps() if self.reference else ())),
+            not_checked=(*dict.fromkeys(gaps), *(self.reference.gaps() if self.reference else ())),
             strict=self.policy.strict,
             suppressed=suppressed,
             values_read=not self.header_only,

@@ -1,9 +1,21 @@
 """Runs tasks on the CPU."""
 
 import ctypes
+import threading
 from functools import cache
+from typing import Any
 
-from tensorcheck.devices.base import MAX_ROW, READ_BYTES, SUMMARY_BYTES, Device, Origin, Partial, Task, partials
+from tensorcheck.devices.base import (
+    MAX_ROW,
+    READ_BYTES,
+    SUMMARY_BYTES,
+    Device,
+    Onlooker,
+    Origin,
+    Partial,
+    Task,
+    partials,
+)
 from tensorcheck.devices.cpu.loader import address_of_kernel, call
 from tensorcheck.devices.cpu.threads import SCRATCH_BYTES, scratch
 from tensorcheck.devices.cpu.workspace import CpuWorkspace, decoding_kernel
@@ -17,6 +29,7 @@ TASK_BYTES = 16 << 20
 READ_ROOM = max(2 * READ_BYTES, 8 * MAX_ROW)  # for a read and its unpacked values, or for the longest row
 GATHER_BYTES = SCRATCH_BYTES - READ_ROOM
 IN_MEMORY = -1  # in place of a file descriptor
+SEE_READ = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
 
 
 class Cpu(Device):
@@ -27,6 +40,10 @@ class Cpu(Device):
 
     def gives_crcs(self) -> bool:
         return bool(_crc_function())
+
+    def shows_reads(self) -> bool:
+        """The main thread would meet Ctrl-C in the call from the kernel, which no exception can leave."""
+        return threading.current_thread() is not threading.main_thread()
 
     def adopt(self, array: Array) -> Array:
         return CpuWorkspace(1).bring(array)
@@ -45,12 +62,36 @@ class Cpu(Device):
         descriptor = source.descriptor if isinstance(source, LocalFile) else IN_MEMORY
         crc_function, crcs = _crc_function() if task.wants_crcs else 0, zeros("q", len(segments))
         decode_function = address_of_kernel(decoding_kernel(source), (int,) * 4) if isinstance(source, Coded) else 0
-        inputs = descriptor, buffer, address_of(rows), len(segments), crc_function, decode_function
+        callback = _Callback(task.onlooker, view(buffer, READ_ROOM)) if task.onlooker else None
+        see_function = SEE_READ(callback) if callback else None
+        functions = crc_function, _address(see_function), decode_function
+        inputs = descriptor, buffer, address_of(rows), len(segments), *functions
         outputs = address_of(summaries), address_of(row_norms), address_of(crcs)
         status = call(Kernel("cpu.kernels.scan:kernel", (task.dtype,)), *inputs, *outputs)
+        if callback and callback.error:
+            raise callback.error
         if status and isinstance(source, LocalFile):
             raise read_error(ctypes.get_errno() if status < 0 else None, source.path)
         return partials(task, summaries, row_norms, crcs)
+
+
+class _Callback:
+    """What the kernel calls after each read into its buffer. An error stops the kernel, and is kept for its caller."""
+
+    def __init__(self, onlooker: Onlooker, buffer: memoryview) -> None:
+        self.onlooker, self.buffer = onlooker, buffer
+        self.error: Exception | None = None
+
+    def __call__(self, offset: int, size: int) -> int:
+        try:
+            self.onlooker(offset, self.buffer[:size])
+        except Exception as error:
+            self.error = error
+        return self.error is not None
+
+
+def _address(function: Any) -> int:
+    return (ctypes.cast(function, ctypes.c_void_p).value or 0) if function else 0
 
 
 @cache
@@ -58,8 +99,7 @@ def _crc_function() -> int:
     """Gives the address of zlib-ng's CRC-32 for a kernel to call, or 0 if this build of the library hides it."""
     from zlib_ng import zlib_ng
 
-    function = getattr(ctypes.CDLL(zlib_ng.__file__), "zng_crc32_z", 0)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return _address(getattr(ctypes.CDLL(zlib_ng.__file__), "zng_crc32_z", None))
 
 
 def fill(address: int, source: Origin, offset: int, size: int) -> None:

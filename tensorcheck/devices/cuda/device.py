@@ -58,6 +58,9 @@ class Cuda(Device):
     def gives_crcs(self) -> bool:
         return True
 
+    def shows_reads(self) -> bool:
+        return True
+
     def adopt(self, array: Array) -> Array:
         return array
 
@@ -101,6 +104,9 @@ class Cuda(Device):
                 from zlib_ng.zlib_ng import crc32
 
                 crcs = [crc32(view(stage.pinned + start, stop - start)) for start, stop in pairwise((*starts, size))]
+            if task.onlooker:
+                for segment, (start, stop) in zip(segments, pairwise((*starts, size)), strict=True):
+                    task.onlooker(segment.offset, view(stage.pinned + start, stop - start))
             yield queue, [address + start for start in starts], crcs
 
     @contextmanager

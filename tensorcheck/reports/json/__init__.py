@@ -24,7 +24,8 @@ from tensorcheck.reports.json.writer import (
 LINE_NUMBERS = 256
 
 
-def scan_lines(report: ScanReport) -> Iterator[str]:
+def scan_lines(report: ScanReport, **more: object) -> Iterator[str]:
+    """`more` are the members that a command adds to its scan."""
     files = (_file(file, lambda tensors: records_of(tensors, TENSOR_FIELDS)) for file in report.files)
     checkpoints = (text_of(_verdict(one) | {"files": [file.path for file in one.files]}) for one in report.checkpoints)
     findings = (
@@ -32,7 +33,9 @@ def scan_lines(report: ScanReport) -> Iterator[str]:
         for checkpoint in report.checkpoints
         for finding in fields_of(checkpoint.findings, FINDING_FIELDS)
     )
-    return document(**outcome(report) | {"findings": findings}, **_terms(report), checkpoints=checkpoints, files=files)
+    return document(
+        **outcome(report) | {"findings": findings}, **more, **_terms(report), checkpoints=checkpoints, files=files
+    )
 
 
 def checkpoint_record(checkpoint: CheckpointReport) -> str:

@@ -12,6 +12,8 @@ from tensorcheck.storage.remote.objects import Stamp
 
 
 class Hub(Buckets):
+    tags_are_hashes = True
+
     @property
     def system(self) -> Any:
         """It cannot do without its listings."""

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from tensorcheck.errors import ReadError
-from tensorcheck.storage.base import CHANGED, File, FileVersion, Storage
+from tensorcheck.storage.base import ABSENT, CHANGED, File, FileVersion, Storage
 from tensorcheck.storage.urls import public
-
-ABSENT = "no such file"
 
 
 class Stamp(NamedTuple):
@@ -87,6 +85,10 @@ class RemoteFile(File, FileVersion):
         if self.stamp.tag or self.stamp.time:
             return None
         return "whether it was replaced while it was read, since the server sends no ETag or Last-Modified"
+
+    @property
+    def tag(self) -> str:
+        return self.stamp.tag
 
     def read(self, offset: int, size: int) -> bytes:
         if (size := min(size, self.size - offset)) <= 0:

@@ -31,9 +31,9 @@ NO_ROUGH_SUMS = Sums._make([np.float32(-0.0)] * 3)  # adding -0.0 changes nothin
 
 
 def kernel(dtype: DType) -> Function:
-    """Returns 0, or what `read_fully` failed with. Without a descriptor, the segments' offsets are addresses.
+    """Returns 0, or what a read or the onlooker failed with. Without a descriptor, the segments' offsets are addresses.
 
-    Unless `crc_function` is 0, each read passes through it while it is still in the cache. Unless
+    Unless they are 0, each read passes through `crc_function` and `onlooker` while it is still in the cache. Unless
     `decode_function` is 0, an offset is the address of its inputs, and it makes the values, a block at a time.
     """
     whole = codec.as_bytes(dtype)
@@ -48,6 +48,7 @@ def kernel(dtype: DType) -> Function:
         segments: int,
         segment_count: int,
         crc_function: int,
+        onlooker: int,
         decode_function: int,
         summaries: int,
         row_norms: int,
@@ -63,6 +64,8 @@ def kernel(dtype: DType) -> Function:
                 count, address = smaller(step, segment.length - done), segment.offset + (done * bits >> 3)
                 if descriptor >= 0:
                     status = read_fully(descriptor, buffer, count * bits >> 3, address)
+                    if onlooker and not status:
+                        status = call_at(onlooker, address, count * bits >> 3, 0, 0)
                     if status:
                         return status
                     address = buffer

@@ -1,0 +1,77 @@
+"""Scans a checkpoint, and writes the hashes of its files beside it."""
+
+import os
+from dataclasses import fields, replace
+
+from tensorcheck.checkpoints.discover import discover
+from tensorcheck.checkpoints.load import load
+from tensorcheck.checkpoints.names.seals import SEAL, is_seal_name, seal_of_file
+from tensorcheck.checkpoints.seals import Seal, files_to_seal, write_seal
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.commands.scan.scanner import Scanner
+from tensorcheck.errors import ReadError, TensorcheckError
+from tensorcheck.execution.cache import Cache
+from tensorcheck.execution.run import Reader
+from tensorcheck.formats.seal import SealedFile, block_bytes_for
+from tensorcheck.records import ScanReport
+from tensorcheck.records.seals import SealReport
+from tensorcheck.rules.policy import Policy
+from tensorcheck.storage.files import LOCAL
+from tensorcheck.storage.urls import is_url, public
+from tensorcheck.words import below
+
+
+def place_for(path: str, force: bool) -> str:
+    """Gives the path of the seal, or refuses before anything is read."""
+    if is_url(path):
+        raise TensorcheckError(f"cannot seal {public(path)}: seal a local copy, and upload the seal with it")
+    if is_seal_name(os.path.basename(path)):
+        raise TensorcheckError(f"{path} is a seal; name the file or the folder that it is for")
+    if not os.path.isdir(path):
+        _size_of(path)
+    place = os.path.join(path, SEAL) if os.path.isdir(path) else seal_of_file(path)
+    if os.path.lexists(place) and not force:
+        raise TensorcheckError(f"{place} exists; `tensorcheck scan` verifies it, and `seal --force` replaces it")
+    if os.path.lexists(place) and not (os.path.isfile(place) or os.path.islink(place)):
+        raise TensorcheckError(f"will not write a seal over {place}, which is not a regular file")
+    if not os.access(os.path.dirname(place) or os.curdir, os.W_OK):
+        raise TensorcheckError(f"cannot write {place}: the folder is read-only")
+    return place
+
+
+def seal(path: str, place: str, policy: Policy, force: bool, reader: Reader) -> SealReport:
+    """The files are hashed in the pass that scans them, so the bytes that passed are the bytes that are sealed."""
+    scanner, paths = Scanner(reader, Cache(None), Selection(), policy), _files_of(path)
+    scanner.scout.pass_over(place)
+    sizes = list(map(_size_of, paths))
+    total, entries = sum(sizes), [scanner.scout.ledger.entry(LOCAL, file) for file in paths]
+    for entry, file, size in zip(entries, paths, sizes, strict=True):
+        entry.draft = SealedFile(below(file, os.path.dirname(place)), size, block_bytes_for(size, total), b"")
+    scan = scanner.report(scanner.scan_paths([path]))
+    report = SealReport(**{field.name: getattr(scan, field.name) for field in fields(ScanReport)})
+    versions = scanner.auditor.drafted
+    if not (scan.passed or force) or not entries or len(versions) < len(entries):
+        return replace(report, can_be_forced=len(versions) == len(entries) > 0)
+    reader.confirm(versions.values())
+    if os.path.isdir(path) and _files_of(path) != paths:
+        raise TensorcheckError(f"{path}: files came or went while it was being read; try again once it is complete")
+    files = [entry.draft for entry in entries if entry.draft]
+    write_seal(Seal(place, files))
+    return replace(report, written=place, sealed=tuple(file.name for file in files), sealed_bytes=total)
+
+
+def _files_of(path: str) -> list[str]:
+    """A file comes first, and then those that are loaded by way of it: shards, or external data."""
+    if os.path.isdir(path):
+        return list(files_to_seal(LOCAL, path))
+    checkpoints = load(discover([path], []), Selection())
+    parts = (version.path for checkpoint in checkpoints for file in checkpoint.files for version in file.versions)
+    return list(dict.fromkeys([path, *parts]))
+
+
+def _size_of(path: str) -> int:
+    try:
+        with LOCAL.open(path) as file:
+            return file.size
+    except ReadError as error:
+        raise error.at(path) from None

@@ -1,0 +1,119 @@
+"""Hashes the blocks of a file from the reads that other work makes of it."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorcheck.records.tensors import Hashes, Hashing
+from tensorcheck.storage.base import File
+
+STEP, REMOTE_STEP = 512 << 10, 8 << 20  # bytes that are read at once, of those that the work leaves out
+
+
+class Hashed(File):
+    """A file whose reads pass through hashes.
+
+    The hashes of two pieces cannot be joined. So whoever reads the first byte of a block hashes all of that block, and
+    reads for this what its work leaves out. Reads may thus come in any order, and overlap.
+    """
+
+    def __init__(self, file: File, hashings: Sequence[Hashing]) -> None:
+        self.file, self.version, self.size = file, file.version, file.size
+        self.hashers = [_Hasher(file, hashing) for hashing in hashings]
+
+    def read(self, offset: int, size: int) -> bytes | bytearray:
+        self._approach(offset)
+        self.see(offset, memoryview(data := self.file.read(offset, size)))
+        return data
+
+    def fill(self, buffer: memoryview, offset: int) -> None:
+        self._approach(offset)
+        self.file.fill(buffer, offset)
+        self.see(offset, buffer)
+
+    def close(self) -> None:
+        self.file.close()
+
+    def see(self, offset: int, data: memoryview) -> None:
+        """Takes in bytes that were read from the file in another way."""
+        for hasher in self.hashers:
+            hasher.see(offset, data)
+
+    def widened(self, span: range) -> range:
+        """Adds the rest of a block that begins in the span, which would otherwise take a request of its own."""
+        stop = span.stop
+        for hashing in (hasher.hashing for hasher in self.hashers if not hasher.hashing.is_sequential):
+            last = hashing.span((span.stop - 1) // hashing.block_bytes)
+            stop = max(stop, last.stop) if last.start in span else stop
+        return range(span.start, stop)
+
+    def finish(self) -> Hashes:
+        """Completes each block that was begun."""
+        return {hasher.hashing: hasher.finish() for hasher in self.hashers}
+
+    def _approach(self, offset: int) -> None:
+        """Reads what is skipped before what follows it, so that a remote file is fetched in order."""
+        for hasher in self.hashers:
+            hasher.catch_up(offset // hasher.hashing.block_bytes, offset)
+
+
+@dataclass(slots=True)
+class _Block:
+    state: Any  # as hashlib has them
+    done: int  # the offset of the next byte that it needs
+    stop: int
+
+
+class _Hasher:
+    def __init__(self, file: File, hashing: Hashing) -> None:
+        self.file, self.hashing = file, hashing
+        self.hashes: dict[int, bytes] = {}
+        self.begun: dict[int, _Block] = {}
+        self.spare = bytearray()
+        if hashing.is_sequential:
+            self._begin(0)
+
+    def see(self, offset: int, data: memoryview) -> None:
+        size, end = self.hashing.block_bytes, min(offset + len(data), self.hashing.size)
+        self.catch_up(offset // size, offset)
+        for number in range(offset // size, -(-end // size)):
+            if number * size >= offset and number not in self.begun and number not in self.hashes:
+                self._begin(number)
+            if (block := self.begun.get(number)) and block.done < end:
+                self._add(number, data[block.done - offset : block.stop - offset])
+
+    def catch_up(self, number: int, offset: int) -> None:
+        """If the block has been begun, reads it up to the offset."""
+        step = REMOTE_STEP if self.file.version.is_remote else STEP
+        while (block := self.begun.get(number)) and (size := min(min(offset, block.stop) - block.done, step)) > 0:
+            if len(self.spare) < size:
+                self.spare = bytearray(size)
+            self.file.fill(data := memoryview(self.spare)[:size], block.done)
+            self._add(number, data)
+
+    def finish(self) -> dict[int, bytes]:
+        for number in list(self.begun):
+            self.catch_up(number, self.hashing.size)
+        return self.hashes
+
+    def _begin(self, number: int) -> None:
+        span = self.hashing.span(number)
+        self.begun[number] = _Block(start_hash(self.hashing), span.start, span.stop)
+
+    def _add(self, number: int, data: memoryview) -> None:
+        block = self.begun[number]
+        block.state.update(data)
+        block.done += len(data)
+        if block.done == block.stop:
+            self.hashes[number] = self.begun.pop(number).state.digest()
+
+
+def start_hash(hashing: Hashing) -> Any:
+    if hashing.algorithm == "SHA-256":
+        return hashlib.sha256()
+    if hashing.algorithm == "Git SHA-1":
+        return hashlib.sha1(b"blob %d\0" % hashing.size, usedforsecurity=False)
+    from xxhash import xxh3_128
+
+    return xxh3_128()
