@@ -6,9 +6,10 @@ from contextlib import closing, suppress
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.documents import FORBIDDEN
+from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.ledger import Ledger, Place
 from tensorcheck.checkpoints.names import seals as names
-from tensorcheck.checkpoints.walk import Folder
+from tensorcheck.checkpoints.walk import Folder, walk
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
@@ -50,6 +51,16 @@ class Scout:
             self._read_lists(storage, folder.path, folder.names)
             self._enter_downloads(storage, folder)
         self.ledger.note_search(storage, folder.path, folder.names)
+
+    def visit(self, groups: Iterable[FileGroup]) -> Iterator[FileGroup]:
+        """Sees the folder of each group, for groups that were found by a search of which it was not told."""
+        seen: set[Place] = set()
+        for group in groups:
+            if (place := (group.storage, group.place[0] or os.curdir)) not in seen:
+                seen.add(place)
+                if isinstance(folder := next(walk(*place, set())), Folder):
+                    self.see(group.storage, folder)
+            yield group
 
     def follow(self, checkpoints: Iterable[Checkpoint], requests: int) -> Iterator[Checkpoint]:
         """Looks beside the files that were named. `requests` says for how many checkpoints at once."""

@@ -216,7 +216,7 @@ def test_a_redirect_and_a_login_arrive_as_they_were_written(web):
     signed = "/m.safetensors?name=UTF-8%27%27m&policy=a%2Fb"
     web.meddle = lambda reply: reply.path == "/x" and vars(reply).update(status=302, fields={"Location": signed})
     assert tensorcheck.scan(web.url.replace("//", "//me:pa/ss@") + "/x", header_only=True).passed
-    assert {reply.path for reply in web.replies} == {"/x", signed}
+    assert {reply.path for reply in web.replies} == {"/x", signed, "/x.tensorcheck.seal", "/tensorcheck.seal"}
     assert base64.b64decode(web.replies[0].headers["Authorization"].split()[1]) == b"me:pa/ss"
 
 
@@ -302,7 +302,7 @@ def test_a_file_that_is_replaced_after_its_last_byte_was_sent(web):
     ],
 )
 def test_only_a_strong_tag_is_cached(web, tmp_path, fields):
-    web.meddle = lambda reply: reply.fields.pop("ETag") and reply.fields.update(fields)
+    web.meddle = lambda reply: reply.fields.pop("ETag", None) and reply.fields.update(fields)
     report = tensorcheck.scan(web.file, cache=tmp_path)
     assert (report.passed, len(report.not_checked)) == (True, 0 if fields else 1)
     web.files["m.safetensors"] = BROKEN

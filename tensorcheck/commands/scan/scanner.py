@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cached_property
 from itertools import chain, islice
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -66,13 +65,16 @@ class Scanner:
         self.gaps: list[NotChecked] = []  # that belong to no checkpoint
         self.companions: set[str | None] = set()  # files that were read by way of another
         self.verify, self.scout = verify, Scout(with_checksums=verify)
+        self._auditor: Auditor | None = None
 
-    @cached_property
+    @property
     def auditor(self) -> "Auditor":
         """A scan that meets no seal does without."""
-        from tensorcheck.commands.scan.audit import Auditor
+        if not self._auditor:
+            from tensorcheck.commands.scan.audit import Auditor
 
-        return Auditor(self.reader, self.scout.ledger, self.selection, self.header_only, self.verify)
+            self._auditor = Auditor(self.reader, self.scout.ledger, self.selection, self.header_only, self.verify)
+        return self._auditor
 
     @property
     def has_claims(self) -> bool:
@@ -85,10 +87,10 @@ class Scanner:
         groups = discover(paths, self.gaps, self.selection.skip_files, self.scout.see)
         if self.reference:
             groups = self.reference.with_absent_parts(paths, groups)
-        reports = (report for _, report in self.scan(groups, is_remote=len(local) < len(paths)))
-        return chain(reports, self.audit_the_rest())
+        reports = (report for _, report in self._scan(groups, is_remote=len(local) < len(paths)))
+        return chain(reports, self._audit_the_rest())
 
-    def audit_the_rest(self) -> Iterator[CheckpointReport]:
+    def _audit_the_rest(self) -> Iterator[CheckpointReport]:
         """Judges the files that seals and checksums speak of, and that belong to no checkpoint."""
         self.gaps += self.scout.gaps
         for path, outcome in self.auditor.audit_the_rest() if self.has_claims else ():
@@ -112,6 +114,11 @@ class Scanner:
                     bucket.append(key)
 
     def scan(self, groups: Iterable[FileGroup], is_remote: bool) -> Iterator[tuple[Checkpoint, CheckpointReport]]:
+        """For groups that the caller has found. Each call looks anew for the seals of their folders."""
+        self.scout, self._auditor = Scout(), None
+        return self._scan(self.scout.visit(groups), is_remote)
+
+    def _scan(self, groups: Iterable[FileGroup], is_remote: bool) -> Iterator[tuple[Checkpoint, CheckpointReport]]:
         """The report of a checkpoint covers the training state that was saved with it."""
         requests = self.reader.threads if is_remote else 0
         checkpoints = self.scout.follow(load(_with_state(groups), self.selection, requests), requests)
