@@ -28,13 +28,15 @@ class Faults:
     diverges: float = math.inf  # from which the learning rate is a hundred times too large
     forgets: float = math.inf  # from which the loss is far too high, while the weights stay calm
     nan: float = math.inf  # whose loss and gradients are NaN
+    unlabelled: float = math.inf  # whose loss is NaN while its gradients are sound, as for a batch without labels
     killed: float = math.inf  # during whose save the run dies, half-way through the optimizer's state
 
     def rate_factor(self, steps_done):
         return 100 if steps_done + 1 >= self.diverges else 1
 
     def spoil(self, loss, step):
-        return loss * (math.nan if step == self.nan else 1) + (50 if step >= self.forgets else 0)
+        offset = math.nan if step == self.unlabelled else 50 if step >= self.forgets else 0
+        return loss * (math.nan if step == self.nan else 1) + offset
 
 
 HEALTHY = Faults()

@@ -1,7 +1,7 @@
 """`scan` and `timeline`, which apply the rules."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -88,10 +88,16 @@ def timeline(
     from tensorcheck.commands import timeline as command
 
     policy = policy_file.load(optional_path(config), strict, globs(ignore), None, None)
-    paths = [os.fsdecode(run)]
+    if not isinstance(run, str | bytes | os.PathLike | Mapping):
+        raise TypeError(f"expected a run's folder, or a mapping from steps to live objects, not {type(run).__name__}")
+    paths = None if isinstance(run, Mapping) else [os.fsdecode(run)]
     with _opened(paths, device, threads, cache, scheduler, progress) as (reader, entries):
         scanner = Scanner(reader, entries, Selection(include, exclude, skip_files=skip_files), policy)
-        return command.timeline(paths[0], scanner)
+        if not isinstance(run, Mapping):
+            return command.timeline(os.fsdecode(run), scanner)
+        from tensorcheck.commands.timeline.live import timeline_of_objects  # which imports NumPy
+
+        return timeline_of_objects(run, scanner, device)
 
 
 @contextmanager

@@ -102,7 +102,7 @@ class _Watcher:
         self.tell([text.watching(follower.run, os.path.isdir(follower.run))])
         report = None
         try:
-            while not (report and report.first_bad):
+            while report is None or not report.first_bad:
                 started = time.monotonic()
                 report = follower.update(scanner)
                 self.tell(text.news_line(report, step) for step in follower.news)

@@ -64,8 +64,7 @@ def turning_points(report: TimelineReport) -> dict[str, str]:
 
 
 def step_name(report: TimelineReport, step: Step) -> str:
-    inside = os.path.relpath(step.path, report.run)
-    return printable(step.path if inside == os.curdir else inside)
+    return printable(step.path.removeprefix(os.path.join(report.run, "")) or step.path)
 
 
 def norm_of(step: Step) -> str:

@@ -2,13 +2,11 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections import deque
-from dataclasses import dataclass
-from statistics import median_high
 
 from tensorcheck.records import Finding, Rule, Severity, Threshold
 from tensorcheck.records.documents import Logged
 from tensorcheck.rules.policy import Settings
+from tensorcheck.rules.spells import IN_A_ROW, SEVERAL, Spell, SpellFinder
 from tensorcheck.words import number
 
 TITLE = "The loss of a run"
@@ -16,8 +14,9 @@ TITLE = "The loss of a run"
 FACTOR = Threshold("factor", 2, "how many times its best a loss must be to be far above it", least=1)
 MARGIN = Threshold("margin", 0.5, "the least rise that counts, for losses near zero")
 PATIENCE = Threshold(
-    "patience", 50, "the steps for which it must stay there, or a twentieth of the run if that is less"
+    "patience", 50, "the steps for which it must stay there, or a twentieth of a short run, but ten at least"
 )
+EXTREME = Threshold("extreme", 10, "how many times too large a rise must be to need no patience", least=1)
 LOSS_DIVERGED = Rule(
     "loss-diverged",
     "error",
@@ -26,156 +25,104 @@ LOSS_DIVERGED = Rule(
     "warning, or a note if it is one batch.",
     "Training diverged, though the weights may look calm. Go back to the last good checkpoint, and look at the "
     "learning rate and the data of the steps after it.",
-    (FACTOR, MARGIN, PATIENCE),
+    (FACTOR, MARGIN, PATIENCE, EXTREME),
 )
 RECOVERED = "Training went on from it, so there is nothing to do unless spikes become frequent."
 TOO_EARLY = "It may yet be a spike. Until the log shows that, resume from an earlier checkpoint."
 
-IN_A_ROW = 3  # entries that show where the loss stays
-AVERAGED = 10  # steps in an entry, from which on it is more than one odd batch
-YOUNG, WINDOW, MEMORY = 12, 25, 50  # entries: before a median is trusted; in a median; that show the noise
-SURELY = 10  # times its best
-
-
-@dataclass
-class Spell:
-    """A stretch of the log in which the loss was far above its best, or not finite."""
-
-    best: float
-    first: Logged  # with which the rise began
-    tainted: int  # the earliest step whose weights may have caused it
-    last: Logged
-    peak: float = -math.inf
-    entries: int = 0  # that were too high
-    is_broken: bool = False  # the latest of those was not finite
-    end: int | None = None  # the step at which it had recovered
-
-    def covers(self, step: float) -> bool:
-        return self.tainted <= step and (self.end is None or step < self.end)
+BLOCK, KEPT = 10, 8  # entries in a block, and the lowest of them that make its mean, so that a spike does not
 
 
 class Curve:
-    """Follows a log entry by entry, and finds its spells."""
+    """A run's log. It is searched entry by entry, and in the means of blocks, which show a rise that noise hides."""
 
     def __init__(self, settings: Settings) -> None:
-        self.factor, self.margin, self.patience = map(settings.limit, (FACTOR, MARGIN, PATIENCE))
-        self.clear()
+        self.factor, self.margin, self.patience, self.extreme = map(settings.limit, (FACTOR, MARGIN, PATIENCE, EXTREME))
+        self._clear()
 
-    def clear(self) -> None:
-        self.log: list[Logged] = []
-        self.spells: list[Spell] = []
-        self.usual: deque[float] = deque(maxlen=WINDOW)  # the latest losses outside spells
-        self.zigzags: deque[float] = deque(maxlen=MEMORY)  # by how much each stood out from both its neighbours
-        self.count = self.calm = 0  # usual entries in all, and those in a row since the last high one
-        self.best, self.level = math.inf, math.inf
-        self.nears_zero = False
+    def _clear(self) -> None:
+        self.entries, self.means = SpellFinder(self.factor, self.margin), SpellFinder(self.factor, self.margin)
+        self.block: list[float] = []
+
+    @property
+    def log(self) -> list[Logged]:
+        return self.entries.log
 
     def add(self, entry: Logged) -> None:
         """An entry for a step that was logged before means that the run went back to it."""
         if self.log and entry.step <= self.log[-1].step:
             earlier = self.log[: bisect_left(self.log, entry.step, key=_step)]
-            self.clear()
+            self._clear()
             for kept in earlier:
                 self.add(kept)
-        spell, is_broken = self.open_spell, self.is_broken(entry)
-        if is_broken or entry.loss > self.level:
-            spell, self.calm = spell or self.begin(entry, is_broken), 0
-            spell.last, spell.is_broken, spell.entries = entry, is_broken, spell.entries + 1
-            spell.peak = math.nan if is_broken else max(spell.peak, entry.loss)
-        elif spell and entry.loss > self.halfway and self.calm + 1 < IN_A_ROW and not spell.is_broken:
-            self.calm += 1
-        else:
-            if spell:
-                spell.end = entry.step
-                if spell.entries < IN_A_ROW and math.isfinite(spell.peak):  # so that it counts as noise
-                    self.learn(self.level)
-            self.learn(entry.loss)
-        self.log.append(entry)
-
-    @property
-    def open_spell(self) -> Spell | None:
-        return self.spells[-1] if self.spells and self.spells[-1].end is None else None
-
-    @property
-    def halfway(self) -> float:
-        return (self.best + self.level) / 2
-
-    def is_broken(self, entry: Logged) -> bool:
-        """Trainer logs 0 for losses that are not finite. With loss scaling, a gradient's overflow alone is harmless."""
-        if entry.loss or self.nears_zero:
-            return not math.isfinite(entry.loss)
-        return self.margin < self.best < math.inf if entry.grad_norm is None else not math.isfinite(entry.grad_norm)
-
-    def begin(self, entry: Logged, is_broken: bool) -> Spell:
-        """Looks back for the start. Trainer puts an average in place of the first losses that are not finite."""
-        start, ended = len(self.log), (self.spells and self.spells[-1].end) or -1
-        while start and (earlier := self.log[start - 1]).step > ended:
-            if earlier.loss <= self.halfway and not (is_broken and not math.isfinite(earlier.grad_norm or 0)):
-                break
-            start -= 1
-        first = self.log[start] if start < len(self.log) else entry
-        before = self.log[start - 1].step if start else 0
-        tainted = min(before + 1, first.step - 1)  # a step's loss comes of the weights of the step before
-        self.spells.append(Spell(self.best, first, tainted, entry))
-        return self.spells[-1]
-
-    def learn(self, loss: float) -> None:
-        """Takes in a usual loss, and sets the level above which the next is too high."""
-        if len(self.usual) > 1:
-            into, out = self.usual[-1] - self.usual[-2], loss - self.usual[-1]
-            self.zigzags.append(min(abs(into), abs(out)) if into * out < 0 else 0)
-        self.usual.append(loss)
-        self.count += 1
-        self.nears_zero |= loss < 1e-3
-        latest, zigzags = list(self.usual), sorted(self.zigzags)
-        if is_young := self.count <= YOUNG:
-            self.best = max(latest[-(self.count // 2 + 2) :])
-        else:
-            self.best = min(self.best, median_high(latest[-(self.count // 2) :]))
-        noise = zigzags[-1 if is_young else -2] if zigzags else 0
-        rise = max((self.factor - 1) * abs(self.best), self.margin, 2 * noise)
-        knows_little = self.count < IN_A_ROW or (is_young and self.nears_zero)
-        self.level = self.best + (2 * rise if knows_little else rise)
+        if math.isfinite(entry.loss) and not self.entries.is_blank(entry):
+            self.block.append(entry.loss)
+        self.entries.add(entry)
+        if len(self.block) == BLOCK:
+            mean = sum(loss / KEPT for loss in sorted(self.block)[:KEPT])
+            self.means.add(Logged(entry.step, mean, grad_norm=0.0))
+            self.block = []
 
     def at(self, step: float) -> Logged | None:
         """Gives the latest entry up to a step."""
-        return self.log[place - 1] if (place := bisect_right(self.log, step, key=_step)) else None
+        place = bisect_right(self.log, step, key=_step)
+        return self.log[place - 1] if place else None
 
-    def spell_at(self, step: float) -> Spell | None:
-        place = bisect_right(self.spells, step, key=lambda spell: spell.tainted)
-        return self.spells[place - 1] if place and self.spells[place - 1].covers(step) else None
+    def was_high_at(self, step: float) -> bool:
+        """Whether the weights of a step may have to do with a spell, even one from which the run recovered."""
+        if (lasting := self._lasting_in_the_means()) and step >= lasting.tainted:
+            return True
+        place = bisect_right(self.entries.spells, step, key=lambda spell: spell.tainted)
+        if not place:
+            return False
+        spell = self.entries.spells[place - 1]
+        return spell.end is None or (step < spell.end and not spell.is_one_batch)
 
     def judge(self, before: float, step: float, path: str) -> Finding | None:
         """Judges the save of a step. `before` is the step of the save before it."""
-        if (spell := self.open_spell) and step >= spell.first.step:
-            severity = self.severity_of(spell)
+        spell, lasting = self.entries.ongoing, self._lasting_in_the_means()
+        severity = self._severity_of(spell) if spell and step >= spell.first.step else None
+        if severity != "error" and lasting and step >= lasting.first.step:
+            spell, severity = lasting, "error"
+        if spell and severity:
             advice = None if severity == "error" else TOO_EARLY
             return LOSS_DIVERGED.finding(_told(spell), path, severity=severity, advice=advice)
-        low, high = (bisect_right(self.spells, end, key=lambda spell: spell.first.step) for end in (before, step))
-        if spikes := [spell for spell in self.spells[low:high] if self.was_a_spike(spell)]:
-            worst = max(spikes, key=lambda spell: math.inf if math.isnan(spell.peak) else spell.peak)
-            problem = (
-                f"The loss spiked to {number(worst.peak)} at step {worst.first.step:,}, and was back by {worst.end:,}"
-            )
+        if spike := self._worst_spike(before, step):
+            problem = f"The loss spiked to {number(spike.peak)} at step {spike.first.step:,}"
+            problem += f", and was back by {spike.end:,}"
             return LOSS_DIVERGED.finding(problem, path, severity="note", advice=RECOVERED)
         return None
 
-    def was_a_spike(self, spell: Spell) -> bool:
-        """One high batch is only noise."""
-        return spell.end is not None and (math.isnan(spell.peak) or self.severity_of(spell) != "note")
+    def _lasting_in_the_means(self) -> Spell | None:
+        """The means lag, so they do not count once the latest entry is back."""
+        spell = self.means.ongoing
+        if not spell or not self._stays(spell):
+            return None
+        return spell if max(entry.loss for entry in self.log[-IN_A_ROW:]) > self.means.usual.halfway else None
 
-    def severity_of(self, spell: Spell) -> Severity:
-        steps = spell.last.step - spell.tainted + 1
-        is_more_than_a_batch = spell.entries > 1 or steps >= AVERAGED
-        is_guessed = spell.last.loss == 0 and spell.last.grad_norm is None
-        stays = spell.entries >= IN_A_ROW and steps >= min(self.patience, spell.last.step / 20)
-        is_extreme = spell.best > self.margin and spell.last.loss > SURELY * spell.best
-        is_early = (
-            steps < self.patience and self.patience > PATIENCE.default
-        )  # a user who asks for more patience has it
-        if (spell.is_broken and not is_guessed) or stays or (is_extreme and is_more_than_a_batch and not is_early):
+    def _worst_spike(self, before: float, step: float) -> Spell | None:
+        spells = self.entries.spells
+        low, high = (bisect_right(spells, end, key=lambda spell: spell.first.step) for end in (before, step))
+        spikes = filter(self._is_worth_a_note, spells[low:high])
+        return max(spikes, key=lambda spell: math.inf if math.isnan(spell.peak) else spell.peak, default=None)
+
+    def _is_worth_a_note(self, spell: Spell) -> bool:
+        return not spell.is_one_batch or not math.isfinite(spell.last.loss) or self._is_extreme(spell)
+
+    def _severity_of(self, spell: Spell) -> Severity:
+        if self._stays(spell) or not math.isfinite(spell.last.loss):
             return "error"
-        return "warning" if is_more_than_a_batch else "note"
+        if spell.is_one_batch:
+            return "note"
+        return "error" if self._is_extreme(spell) else "warning"
+
+    def _stays(self, spell: Spell) -> bool:
+        return spell.entries >= IN_A_ROW and spell.steps >= min(self.patience, max(spell.last.step / 20, SEVERAL))
+
+    def _is_extreme(self, spell: Spell) -> bool:
+        if spell.is_nan:  # a 0 surely stands for NaN if the gradients agree, and the loss had been far from it
+            return spell.last.grad_norm is not None and self.margin < spell.best < math.inf
+        return spell.last.loss - spell.best > self.extreme * spell.rise
 
 
 def _step(entry: Logged) -> int:
@@ -184,8 +131,9 @@ def _step(entry: Logged) -> int:
 
 def _told(spell: Spell) -> str:
     first, last = spell.first, spell.last
-    if spell.is_broken:
+    if spell.is_nan:
+        since = "" if last is first else f" went wrong at step {first.step:,}, and"
         hidden = "" if last.loss else ", for which the trainer logs 0"
-        return f"The loss went wrong at step {first.step:,}, and at step {last.step:,} it is not finite{hidden}"
+        return f"The loss{since} is not finite at step {last.step:,}{hidden}"
     rise = f"The loss rose from {number(spell.best)} to {number(first.loss)} at step {first.step:,}"
     return rise if last is first else f"{rise}, and is {number(last.loss)} at step {last.step:,}"

@@ -32,18 +32,27 @@ class Follower:
             raise TensorcheckError(f"{run} is a file; name the folder that holds a run's checkpoints")
         self.run, self.judge, self.arrivals = run, Judge(run, policy), Arrivals()
         self.seen: dict[str, tuple[Stamps, Reading]] = {}  # the latest at each path
+        self.logged: list[Logged] = []  # since the last update
         self.news: tuple[Step, ...] = ()
         self.waiting: tuple[str, ...] = ()
 
     def log(self, step: int, loss: float, grad_norm: float | None = None, learning_rate: float | None = None) -> None:
-        """Supplies the loss of the batch that brought the run to `step`, for saves that hold no log."""
-        self.judge.curve.add(Logged(step, loss, grad_norm, learning_rate))
+        """Supplies the loss of the batch that brought the run to `step`, for saves that hold no log.
+
+        It replaces whatever was supplied for that step or a later one.
+        """
+        while self.logged and self.logged[-1].step >= step:
+            self.logged.pop()
+        self.logged.append(Logged(step, loss, grad_norm, learning_rate))
 
     def update(self, scanner: Scanner, finished: bool = False, until: int | None = None) -> TimelineReport:
         """Judges the saves that are new. With `finished`, the caller knows that none is in progress.
 
         `until` is the step that the run is at. Saves of later steps are left from before it resumed, and do not count.
         """
+        for logged in self.logged:
+            self.judge.curve.add(logged)
+        self.logged.clear()
         gaps: list[NotChecked] = []
         earlier = [part.name for reading in self.judge.readings for part in reading.save.parts]
         found = find_saves(self.run, gaps, earlier) if os.path.isdir(self.run) else []

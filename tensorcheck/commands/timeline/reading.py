@@ -65,6 +65,18 @@ class Reading:
     has_moments: bool = False  # or other tensors of an optimizer
     is_clean: bool = True  # whether every scan passed
 
+    def include(self, report: CheckpointReport) -> None:
+        self.findings += report.findings
+        self.gaps += report.not_checked
+        self.suppressed += report.suppressed
+        self.is_clean &= report.passed
+
+
+class _Learned(NamedTuple):
+    tensor: Tensor
+    path: str
+    found: TensorReport
+
 
 class SaveReader:
     def __init__(self) -> None:
@@ -78,7 +90,7 @@ class SaveReader:
         scanned = scanner.scan(groups, any(group.storage is not LOCAL for group in groups))
         for reading, some in zip(readings, parts, strict=True):
             for part, (checkpoint, report) in zip(some, islice(scanned, len(some)), strict=True):
-                self.take(reading, part, checkpoint, report)
+                self._take(reading, part, checkpoint, report)
             if state := _trainer_state(reading, scanner):
                 reading.recorded = state.recorded or reading.recorded
                 end = state.log[-1].step if state.log else 0
@@ -87,53 +99,65 @@ class SaveReader:
                 logged.append(end)
             yield reading
 
-    def take(self, reading: Reading, part: Part, checkpoint: Checkpoint, report: CheckpointReport) -> None:
-        reading.findings += report.findings
-        reading.gaps += report.not_checked
-        reading.suppressed += report.suppressed
-        reading.is_clean &= report.passed
-        culprits = [f.tensor for f in report.findings if f.tensor is not None and report.fails_on(f)]
-        files = [file for file in report.files if file.path not in part.group.files or not part.is_model]
-        is_an_optimizer = any(file.header.optimised for file in checkpoint.files)
-        reading.has_moments |= any(
-            file.tensors and "opt" in os.path.basename(file.path or "").lower() for file in files
-        )
-        reading.has_moments |= any(map(roles.is_optimizer_state, checkpoint.tensors.values()))
+    def read_live(self, step: int, live: Checkpoint, report: CheckpointReport) -> Reading:
+        path = f"step {step}"
+        reading = Reading(SaveFiles(LOCAL, path, None), Recorded(step))
+        reading.include(replace(report, findings=tuple(replace(finding, path=path) for finding in report.findings)))
+        reading.has_optimizer = reading.has_moments = any(map(roles.is_optimizer_state, live.tensors.values()))
+        measured = ((live.tensors[found.name], found) for file in report.files for found in file.tensors)
+        learned = [_Learned(tensor, path, found) for tensor, found in measured if roles.is_learned(tensor)]
+        reading.models.append(self._model("", path, learned, _culprits(report), is_named=True))
+        return reading
+
+    def _take(self, reading: Reading, part: Part, checkpoint: Checkpoint, report: CheckpointReport) -> None:
+        save = reading.save
+        reading.include(report)
+        reading.has_moments |= _has_moments(part, checkpoint, report)
         reading.has_optimizer |= (
-            is_an_optimizer or reading.has_moments or any("opt" in kind for kind in reading.save.state)
+            reading.has_moments
+            or any(file.header.optimised for file in checkpoint.files)
+            or any("opt" in kind for kind in save.state)
         )
         if part.is_model or part.group.role is Role.COPY:
             reading.recorded = reading.recorded or recorded_by(checkpoint)
         if part.is_model:
-            reading.models.append(self.model(reading.save, part, checkpoint, report, culprits))
+            file = save.name_of(next(iter(part.group.files), part.group.path))
+            is_named = checkpoint.names_tensors or bool(save.folder)  # or else after its file, and so after the step
+            learned = list(_learned(checkpoint, report))
+            reading.models.append(self._model(part.role, file, learned, _culprits(report), is_named))
         else:
-            reading.culprits += culprits
+            reading.culprits += _culprits(report)
 
-    def model(
-        self, save: SaveFiles, part: Part, checkpoint: Checkpoint, report: CheckpointReport, culprits: list[str]
-    ) -> Model:
-        learned = list(_learned(checkpoint, report))
-        wrapper = min((_WRAPPER.findall(tensor.name)[0] for tensor, _, _ in learned), key=len, default="")
-        goes_by_its_file = not checkpoint.names_tensors and not save.folder  # whose name changes with the step
+    def _model(self, role: str, file: str, learned: Sequence[_Learned], culprits: list[str], is_named: bool) -> Model:
+        wrapper = min((_WRAPPER.findall(one.tensor.name)[0] for one in learned), key=len, default="")
 
         def followed(name: str) -> str:
-            return "" if goes_by_its_file else name.removeprefix(wrapper)
-
-        def weight(tensor: Tensor) -> Weight:
-            if (
-                key := (name := followed(tensor.name), tensor.name, tensor.dtype.name, tensor.shape)
-            ) not in self.weights:
-                self.weights[key] = Weight(name, Tensor(tensor.name, tensor.dtype, tensor.shape))
-            return self.weights[key]
+            return name.removeprefix(wrapper) if is_named else ""
 
         return Model(
-            role=part.role,
-            file=save.name_of(next(iter(part.group.files), part.group.path)),
-            weights=[weight(tensor) for tensor, _, _ in learned],
-            paths=[path for _, path, _ in learned],
-            norms=array("d", (_norm(found) for _, _, found in learned)),
+            role=role,
+            file=file,
+            weights=[self._weight(followed(one.tensor.name), one.tensor) for one in learned],
+            paths=[one.path for one in learned],
+            norms=array("d", (_norm(one.found) for one in learned)),
             culprits=list(map(followed, culprits)),
         )
+
+    def _weight(self, name: str, tensor: Tensor) -> Weight:
+        key = name, tensor.name, tensor.dtype.name, tensor.shape
+        if key not in self.weights:
+            self.weights[key] = Weight(name, Tensor(tensor.name, tensor.dtype, tensor.shape))
+        return self.weights[key]
+
+
+def _culprits(report: CheckpointReport) -> list[str]:
+    return [finding.tensor for finding in report.findings if finding.tensor is not None and report.fails_on(finding)]
+
+
+def _has_moments(part: Part, checkpoint: Checkpoint, report: CheckpointReport) -> bool:
+    beside = (file for file in report.files if file.path not in part.group.files or not part.is_model)
+    has_a_file = any(file.tensors and "opt" in os.path.basename(file.path or "").lower() for file in beside)
+    return has_a_file or any(map(roles.is_optimizer_state, checkpoint.tensors.values()))
 
 
 def recorded_by(checkpoint: Checkpoint) -> Recorded | None:
@@ -153,7 +177,7 @@ def _to_scan(reading: Reading, skip_files: Sequence[str]) -> list[Part]:
     return [owner if part is models[0] else part for part in parts if part.group.role is not Role.STATE]
 
 
-def _learned(checkpoint: Checkpoint, report: CheckpointReport) -> Iterator[tuple[Tensor, str, TensorReport]]:
+def _learned(checkpoint: Checkpoint, report: CheckpointReport) -> Iterator[_Learned]:
     """Gives each weight that the report has. A quantised one takes the place of its codes and scales."""
     reports, folding = {file.path: file for file in report.files}, checkpoint.folding
     for file in checkpoint.files:
@@ -161,9 +185,9 @@ def _learned(checkpoint: Checkpoint, report: CheckpointReport) -> Iterator[tuple
             decoded = {weight.name: weight for weight in found.decoded}
             for tensor, statistics in zip(file.selected, found.tensors, strict=False):
                 if (weight := folding.weights.get(tensor.name)) and weight.name in decoded:
-                    yield weight, file.path, decoded[weight.name]
+                    yield _Learned(weight, file.path, decoded[weight.name])
                 elif tensor.name not in folding.uses and roles.is_learned(tensor):
-                    yield tensor, tensor.path or file.path, statistics
+                    yield _Learned(tensor, tensor.path or file.path, statistics)
 
 
 def _norm(found: TensorReport) -> float:
@@ -173,7 +197,7 @@ def _norm(found: TensorReport) -> float:
 
 
 def _trainer_state(reading: Reading, scanner: Scanner) -> TrainerState | None:
-    """Takes the place of what the scan has said of this file, since it looks further into it."""
+    """Reads the log. What it finds wrong with that file replaces what the scan said, which looked less far."""
     save = reading.save
     if not save.folder or (path := os.path.join(save.folder, CLOSING_FILE)) not in save.documents:
         return None

@@ -87,7 +87,7 @@ class Verdicts:
 
     def _weightless(self, reading: Reading) -> Finding | None:
         """Training state that lies by itself without a step may be shared by all saves."""
-        is_state = all(part.is_state for part in reading.save.parts)
+        is_state = not reading.models and all(part.is_state for part in reading.save.parts)
         if self.has_models and is_state and reading.is_clean and (reading.save.place or reading.has_optimizer):
             return MISSING_WEIGHTS.finding("This save has the state of its training, and no weights", reading.save.path)
         return None
@@ -101,7 +101,7 @@ class Verdicts:
         if self.doubtful:
             yield "the order is ambiguous"
         yield from (UNSOUND[finding.rule] for finding in findings if finding.rule in UNSOUND)
-        if step is not None and self.curve.spell_at(step) and self._minds_the_loss(reading):
+        if step is not None and self.curve.was_high_at(step) and self._minds_the_loss(reading):
             yield "the loss was high"
         has_scheduler = any("scheduler" in kind for kind in reading.save.state)
         if _fullness(reading)[:2] < _fullness(fullest)[:2] or (has_scheduler and not reading.has_optimizer):

@@ -101,8 +101,24 @@ def test_a_trainer_that_saves_only_models_or_rotates_is_healthy(tmp_path):
     assert verdicts(run_json("timeline", tmp_path, "--strict")) == {25: "pass", 30: "pass"}
 
 
+@pytest.mark.parametrize("step", [1, 18, STEPS])
+def test_a_loss_that_trainer_filtered_out_is_no_alarm(tmp_path, step):
+    trainer = train(tmp_path, Faults(unlabelled=step))
+    assert trainer.state.log_history[step - 1]["loss"] == 0
+    report = run_json("timeline", tmp_path, "--strict")
+    assert (report["findings"], report["last_good"]) == ([], str(tmp_path / "checkpoint-30"))
+
+
 def saves_of(folder):
     return folder / "lightning_logs/version_0/checkpoints"
+
+
+def test_a_lightning_run_that_keeps_only_its_best_and_its_last(tmp_path):
+    fit(tmp_path, saving={"save_last": True, "save_top_k": 1, "monitor": "loss", "mode": "max", "filename": "best"})
+    report = run_json("timeline", saves_of(tmp_path), "--strict")
+    recorded = [torch.load(saves_of(tmp_path) / name)["global_step"] for name in ("best.ckpt", "last.ckpt")]
+    assert [save["step"] for save in report["checkpoints"]] == recorded
+    assert torch.load(last_good(tmp_path))["global_step"] == max(recorded)
 
 
 def test_a_healthy_lightning_run_with_a_metric_in_its_names(tmp_path):
