@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from tensorcheck.devices.runtime import cache
 
 pytest_plugins = ["tests.stores"]
-pytest.register_assert_rewrite("tests.files", "tests.saves", "tests.oracle", "tests.ops.oracle")
+pytest.register_assert_rewrite("tests.files", "tests.saves", "tests.repairs", "tests.oracle", "tests.ops.oracle")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children

@@ -103,10 +103,11 @@ class Checkpoint:
 
     def _saved_once(self, others: set[str]) -> set[str]:
         """A file has only one of the names of a tied weight."""
-        others = set(map(_bare, others))
-        known = {name: _bare(name) in others for names in self.tied for name in names}
+        others = set(map(bare, others))
+        known = {name: bare(name) in others for names in self.tied for name in names}
         return {name for names in self.tied if any(map(known.get, names)) for name in names if not known[name]}
 
 
-def _bare(name: str) -> str:
+def bare(name: str) -> str:
+    """Gives a tensor's name without the wrappers that it was saved in."""
     return re.sub(r"\A(module\.|_orig_mod\.)+", "", name)

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.ranks import PIECES, is_rank_name
-from tensorcheck.checkpoints.names.shards import Split, is_index_name, split_of, stem_of
+from tensorcheck.checkpoints.names.shards import Split, index_names, is_index_name, split_of, stem_of
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.documents import odd_encoding
 from tensorcheck.formats.index import parse_index
@@ -228,8 +228,7 @@ class _Grouping:
         """Judges a whole set of shards. Their index may be there, and not have been named."""
         folder, stem = group.family
         name, suffix = os.path.splitext(stem)[0], os.path.splitext(group.path)[1].lower()
-        variant = stem.removeprefix(name)
-        indexes = f"{stem}{suffix}.index.json", f"{name}{suffix}.index{variant}.json"
+        indexes = index_names(stem, suffix)
         findings = _shadows(path, self.families[group.family], group.files.values())
         is_loaded = saves.USUAL_STEM.fullmatch(name) and suffix in (".safetensors", ".bin")
         if is_loaded and not any(self.storage.exists(os.path.join(folder, index)) for index in indexes):

@@ -14,7 +14,7 @@ from tensorcheck import __version__
 from tensorcheck.cli.output import INCOMPLETE, complain, say
 from tensorcheck.errors import ReadError, TensorcheckError
 
-COMMANDS = "devices", "diff", "kl", "norm", "rules", "scan", "seal", "show", "timeline", "unscale"
+COMMANDS = "devices", "diff", "kl", "norm", "repair", "rules", "scan", "seal", "show", "timeline", "unscale"
 
 
 class _Commands(Mapping[str, click.Command]):

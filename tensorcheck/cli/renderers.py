@@ -21,7 +21,21 @@ if TYPE_CHECKING:
     from tensorcheck.records.comparisons import CloseUp, DiffReport, KlReport, TimelineReport, TreeReport
     from tensorcheck.records.operators import NormReport, UnscaleReport
     from tensorcheck.records.seals import SealReport
-    from tensorcheck.reports import comparisons, csv, github, html, json, junit, operators, sarif, text, timeline, tree
+    from tensorcheck.records.repairs import RepairReport
+    from tensorcheck.reports import (
+        comparisons,
+        csv,
+        github,
+        html,
+        json,
+        junit,
+        operators,
+        repairs,
+        sarif,
+        text,
+        timeline,
+        tree,
+    )
     from tensorcheck.reports.json import comparisons as json_comparisons
     from tensorcheck.rules import catalog
 else:
@@ -31,6 +45,7 @@ else:
     )
     timeline = _Lazy("reports.timeline")
     json_comparisons, catalog = _Lazy("reports.json.comparisons"), _Lazy("rules.catalog")
+    repairs = _Lazy("reports.repairs")
 
 
 class View(NamedTuple):
@@ -86,6 +101,10 @@ SHOW: "Renderers[TreeReport | CloseUp]" = {
 NORM: "Renderers[NormReport]" = {
     "text": lambda report, view: operators.norm_lines(report, quiet=view.quiet, each=not view.is_summary),
     "json": lambda report, _: json.norm_lines(report),
+}
+REPAIR: "Renderers[RepairReport]" = {
+    "text": lambda report, view: repairs.repair_lines(report, quiet=view.quiet),
+    "json": lambda report, _: json.repair_lines(report),
 }
 UNSCALE: "Renderers[UnscaleReport]" = {
     "text": lambda report, view: operators.unscale_lines(report, quiet=view.quiet),

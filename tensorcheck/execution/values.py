@@ -115,10 +115,10 @@ class Values:
             out = Array(address, F32, (count,), (F32.size(1),), None, None)
             CpuWorkspace(1).decode(self.coded(tensor, range(first, first + count))[0], out)
         elif encoding:
-            self._fill_blocks(tensor, first, blocks := memoryview(bytearray(tensor.bytes_for(count))))
+            self.fill_blocks(tensor, first, blocks := memoryview(bytearray(tensor.bytes_for(count))))
             encoding.decode(blocks, view(address, size))
         else:
-            self._fill_blocks(tensor, first, view(address, size))
+            self.fill_blocks(tensor, first, view(address, size))
 
     def coded(self, tensor: Tensor, positions: range) -> tuple[Coded, int]:
         """Reads all that decodes these values into the thread's buffer, after a table of numbers and offsets.
@@ -166,7 +166,8 @@ class Values:
         except ReadError as error:
             raise error.at(source.path) from None
 
-    def _fill_blocks(self, tensor: Tensor, first: int, out: memoryview) -> None:
+    def fill_blocks(self, tensor: Tensor, first: int, out: memoryview) -> None:
+        """Fills `out` with values as they are stored, in row-major order."""
         if tensor.is_dense:
             self.fill(tensor.extents[0].source, out, tensor.extents[0].offset + tensor.bytes_for(first))
         else:

@@ -87,7 +87,7 @@ class Entry(NamedTuple):
         if self.crc is None:
             return
         contents = self.contents()
-        if not contents or (contents.size, _crc(contents)) != (self.size, self.crc):
+        if not contents or (contents.size, crc_of(contents)) != (self.size, self.crc):
             yield Flaw("checksum-mismatch", f"{self.name} does not have the CRC-32 that was saved with it")
 
 
@@ -165,7 +165,7 @@ def salvage(part: Part, size_of: Callable[[str, Part], int | None]) -> Iterator[
         offset += own.length + size + descriptor
 
 
-def _crc(part: Part) -> int:
+def crc_of(part: Part) -> int:
     crc = 0
     for offset in range(0, part.size, STEP):
         crc = zlib_ng.crc32(part.read(offset, STEP), crc)

@@ -63,6 +63,7 @@ class Header:
     companions: list[Source] = field(default_factory=list)  # other files that hold its tensors' values or names
     optimised: list[list[Parameter]] = field(default_factory=list)  # each group of an optimizer, in its order
     world_sizes: dict[str, int] = field(default_factory=dict)  # how many ranks there are along each axis
+    surplus: int = 0  # bytes at the end of the file that no loader reads
     names_tensors: bool = True  # or else a tensor takes its file's name
 
 

@@ -15,7 +15,7 @@ from tensorcheck.words import counted, listed
 PLAIN_TYPES = {0: d.F32, 1: d.F16, 24: d.I8, 25: d.I16, 26: d.I32, 27: d.I64, 28: d.F64, 30: d.BF16}
 NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # `struct` codes of metadata
 U32, STRING, ARRAY = 4, 8, 9
-DEFAULT_ALIGNMENT = 32
+ALIGNMENT, DEFAULT_ALIGNMENT = "general.alignment", 32
 READ_BYTES = 1 << 20
 MAX_LISTED = 256  # numbers of an array that are kept in the metadata
 LENGTH = struct.Struct("<Q")
@@ -58,7 +58,7 @@ class _Reader:
         if key in metadata:
             raise ValueError(f"it has the key {key} twice")
         metadata[key] = self.value(kind, 0)
-        if key == "general.alignment":
+        if key == ALIGNMENT:
             self.alignment = int(metadata[key]) if kind == U32 else 0
             if self.alignment.bit_count() != 1:
                 raise ValueError(f"the alignment {metadata[key]} is not a power of 2")
@@ -132,6 +132,7 @@ class _Reader:
             problem = f"The file goes on for {counted(size - end, 'byte')} after its last tensor"
             advice = "llama.cpp ignores them, but a resumed download may have appended to the file. Fetch it again."
             header.flaws.append(Flaw("trailing-bytes", problem, severity="warning", advice=advice))
+            header.surplus = size - end - -end % self.alignment  # the last tensor keeps its padding
 
     def count(self, least_bytes: int, items: int) -> None:
         """Checks a count that the header claims, before any work is done for it."""

@@ -1,6 +1,8 @@
 """The index of a sharded checkpoint."""
 
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 
 from tensorcheck.formats import limits
 
@@ -17,3 +19,12 @@ def parse_index(data: bytes | bytearray) -> tuple[dict[str, str], int | None]:
         raise ValueError("has no weight_map from the names of tensors to the names of files")
     size = metadata.get("total_size") if isinstance(metadata := index.get("metadata"), dict) else None
     return homes, size if isinstance(size, int) else None
+
+
+def encode_index(homes: Mapping[str, str], total_size: int, older: bytes | bytearray) -> bytes:
+    """Spells it as transformers does, and keeps the other metadata of an older index that can still be read."""
+    metadata = {}
+    with suppress(ValueError, RecursionError, LookupError, TypeError):
+        metadata = {**json.loads(older)["metadata"]}
+    index = {"metadata": metadata | {"total_size": total_size}, "weight_map": homes}
+    return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()

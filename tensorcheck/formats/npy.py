@@ -31,6 +31,7 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
         if not (text := file.read(offset, MAX_HEADER_BYTES)).startswith(MAGIC[: len(text)]):
             problem = f"The file goes on for {counted(file.size - offset, 'byte')} after its last array"
             header.flaws.append(Flaw("trailing-bytes", problem, severity="warning", advice=IGNORED_TAIL))
+            header.surplus = file.size - offset
             break
         if (number := len(header.tensors) + len(header.skipped)) == limits.MAX_ARRAYS:
             raise limits.beyond(limits.MAX_ARRAYS, "arrays in a NumPy file")

@@ -103,8 +103,8 @@ class _Archive:
                 header.skipped.append(Skipped(f"{name}: {counted(entry.size, 'byte')} that no tensor holds"))
 
 
-def _salvage(part: Part, budget: Budget) -> Saved:
-    """Finds the whole storages of an archive without a directory. The pickle comes first, and gives their sizes."""
+def whole_members(part: Part, budget: Budget) -> tuple[Saved, list[archives.Entry]]:
+    """Finds those of an archive without a directory. The pickle comes first, and gives the sizes of the storages."""
     saved, sizes = Saved(Pickle(error="it is lost")), dict[str, int]()
 
     def size_of(name: str, rest: Part) -> int | None:
@@ -117,6 +117,12 @@ def _salvage(part: Part, budget: Budget) -> Saved:
     entries = list(archives.salvage(part, size_of))
     if saved.pickle.error or not entries or any(entries[0].check() if entries[0].crc else ()):
         saved.pickle.error = saved.pickle.error or "it is damaged"
+    return saved, entries
+
+
+def _salvage(part: Part, budget: Budget) -> Saved:
+    saved, entries = whole_members(part, budget)
+    if saved.pickle.error:
         saved.flaws.append(archives.cut_short(part))
         return saved
     archive = _Archive(entries)
@@ -126,7 +132,8 @@ def _salvage(part: Part, budget: Budget) -> Saved:
     lost = sum(storage.size for key, storage in saved.storages().items() if key not in saved.places)
     saved.missing_bytes = end + lost + DIRECTORY_BYTES - part.size
     if saved.missing_bytes <= 0:
-        saved.missing_bytes, whole = 0, f"{len(saved.places):,} of its {counted(len(sizes), 'storage')} are whole"
+        saved.missing_bytes = 0
+        whole = f"{len(saved.places):,} of its {counted(len(saved.storages()), 'storage')} are whole"
         saved.flaws.append(Flaw("truncated", f"{archives.cut_short(part).problem}; {whole}"))
     return saved
 

@@ -188,6 +188,7 @@ def _check_coverage(header: Header, data_start: int, size: int, all_known: bool)
         problem = f"The file lacks its last {_bytes(end - size)} (of {end:,}), which cuts off {listed(cut)}"
         header.flaws.append(Flaw("truncated", problem, cut[0]))
     elif end < size and all_known:
+        header.surplus = size - end
         header.flaws.append(Flaw("trailing-bytes", f"The file goes on for {_bytes(size - end)} after its last tensor"))
 
 

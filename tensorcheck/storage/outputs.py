@@ -21,7 +21,7 @@ class Abandoned(Exception):
 @contextlib.contextmanager
 def write_atomically(path: str, *, may_go_unread: bool = False) -> Iterator[BinaryIO]:
     """Writes beside the target and renames at the end. A device or a pipe, which cannot be replaced, is written to."""
-    with _explained(path), contextlib.suppress(BrokenPipeError) if may_go_unread else contextlib.nullcontext():
+    with explained(path), contextlib.suppress(BrokenPipeError) if may_go_unread else contextlib.nullcontext():
         if _is_special(path):
             with open(path, "wb") as stream:
                 yield stream
@@ -40,7 +40,7 @@ def write_gradually(path: str) -> Iterator[Callable[[bytes], None]]:
         return
     target = os.path.realpath(path)
     visible, size = f"{target}.partial" if os.path.exists(target) else target, 0
-    with _explained(path), _beside(target, os.unlink) as draft:
+    with explained(path), _beside(target, os.unlink) as draft:
         with open(draft, "xb", buffering=0) as file:
             _keep_mode(path, draft)
 
@@ -76,7 +76,7 @@ def _is_special(path: str) -> bool:
 @contextlib.contextmanager
 def folder_atomically(path: str) -> Iterator[Creator]:
     """`create(name)` opens a file in the new folder. Only an empty folder is replaced."""
-    with _explained(path):
+    with explained(path):
         if os.path.exists(path) and (not os.path.isdir(path) or os.listdir(path)):
             raise TensorcheckError(f"will not write a folder over {path}, which is not an empty folder")
         if same_file(path, os.curdir):
@@ -93,7 +93,7 @@ def folder_atomically(path: str) -> Iterator[Creator]:
 
 
 @contextlib.contextmanager
-def _explained(path: str) -> Iterator[None]:
+def explained(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,5 +1,6 @@
 """The names of shards and of their index."""
 
+import os
 import re
 from typing import NamedTuple
 
@@ -27,6 +28,12 @@ def split_of(name: str) -> tuple[Split, int] | None:
 
 def is_index_name(name: str) -> bool:
     return bool(_INDEX.fullmatch(name))
+
+
+def index_names(stem: str, suffix: str) -> tuple[str, str]:
+    """The names that the index of such shards may have. Loaders write the second, where a variant comes late."""
+    name, variant = os.path.splitext(stem)
+    return f"{stem}{suffix}.index.json", f"{name}{suffix}.index{variant}.json"
 
 
 def stem_of(name: str) -> str:

@@ -32,6 +32,7 @@ def describe(saved: Saved, file: Part, budget: Budget, root_name: str = "") -> H
     contents = _Contents(saved, file, budget)
     header, pickle = contents.header, saved.pickle
     header.flaws += *dangers.harms(pickle.names), *saved.flaws
+    header.surplus = saved.surplus
     if not pickle.error:
         found, optimizers = leaves(pickle.root, _is_leaf)
         for place in found:

@@ -62,6 +62,7 @@ class Saved:
     places: dict[str, Extent] = field(default_factory=dict)
     flaws: list[Flaw] = field(default_factory=list)
     missing_bytes: int = 0  # at least
+    surplus: int = 0  # bytes after its last storage
     is_big_endian: bool = False
 
     def storages(self) -> dict[str, Storage]:
@@ -124,6 +125,7 @@ def _place_storages(saved: Saved, keys: object, part: Part, end: int) -> Iterato
             return
     saved.missing_bytes = max(end - part.size, 0)
     if end < part.size:
+        saved.surplus = part.size - end if keys else 0  # a plain pickle may be followed by another
         problem = f"The file goes on for {counted(part.size - end, 'byte')} after its end"
         advice = "Loaders ignore them, but a resumed download may have appended to the file. Fetch or save it again."
         yield Flaw("trailing-bytes", problem, severity="warning", advice=advice)

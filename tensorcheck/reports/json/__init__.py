@@ -1,4 +1,4 @@
-"""The JSON of `scan`, `norm`, `unscale`, `rules` and `devices`."""
+"""The JSON of `scan`, `norm`, `unscale`, `repair`, `rules` and `devices`."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorcheck.records import CheckpointReport, DeviceInfo, FileReport, Rule, ScanReport, TensorReport
 from tensorcheck.records.operators import NormReport, TensorNorm, UnscaleReport
+from tensorcheck.records.repairs import RepairReport
 from tensorcheck.reports.json.writer import (
     FINDING_FIELDS,
     NOT_CHECKED_FIELDS,
@@ -75,6 +76,17 @@ def norm_lines(report: NormReport) -> Iterator[str]:
 def unscale_lines(report: UnscaleReport) -> Iterator[str]:
     members = {name: getattr(report, name) for name in ("scale", "written", "unscaled", "copied", "overflowed")}
     return document(**outcome(report), found_inf=bool(report.overflowed), **members)
+
+
+def repair_lines(report: RepairReport) -> Iterator[str]:
+    return document(
+        **outcome(report),
+        suppressed=list(fields_of(report.suppressed, SUPPRESSED_FIELDS)),
+        written=report.written,
+        changes=records_of(report.changes, "action path tensor count description indices"),
+        unmended=records_of(report.unmended, "path tensor reason"),
+        opened=report.opened,
+    )
 
 
 def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:

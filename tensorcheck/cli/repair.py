@@ -1,0 +1,59 @@
+"""`tensorcheck repair`"""
+
+import os
+from functools import partial
+
+import click
+
+from tensorcheck.cli import options, policy, renderers
+from tensorcheck.cli.job import Job, as_job
+from tensorcheck.cli.output import conclude
+from tensorcheck.commands import policy_file
+from tensorcheck.commands import repair as command
+from tensorcheck.commands.repair.places import check_report, tree_at
+from tensorcheck.records.repairs import RepairReport
+
+
+@click.command(
+    epilog="Exit status: 0 OUT passes a scan, 1 it was written and still has a fault, 2 the job was not done."
+)
+@click.argument("given", metavar="IN", type=options.PATH)
+@click.argument("target", metavar="OUT", type=options.PATH)
+@click.option(
+    "--from",
+    "source",
+    metavar="SOURCE",
+    type=options.PATH,
+    help="Take what is damaged from this file, folder or URL: another copy, or an earlier save.",
+)
+@click.option("--fill", type=click.Choice(["zero"], case_sensitive=False), help="Set NaN and Inf to 0.")
+@click.option("--force", is_flag=True, help="Replace OUT if it exists, and fill a tensor of which over 1% is bad.")
+@policy.strict
+@policy.ignore
+@policy.config
+@policy.no_config
+@as_job(renderers.REPAIR)
+def repair(
+    job: Job[RepairReport],
+    given: str,
+    target: str,
+    source: str | None,
+    fill: str | None,
+    force: bool,
+    strict: bool | None,
+    ignore: tuple[str, ...],
+    config: str | None,
+    no_config: bool,
+) -> int:
+    """Write a mended copy of a file or a folder, list each change, and scan the copy.
+
+    With no options it drops trailing bytes, rebuilds an index and strips a wrapper's prefix. IN is never written to.
+    """
+    decided = policy_file.load(policy.chosen(config, no_config), strict, ignore, None, None)
+    tree = tree_at(given)
+    target = target.rstrip(os.sep) if tree.is_folder or os.path.isdir(target) else target
+    for report in filter(None, (job.output, job.trace)):
+        check_report(tree, target, report)
+    work = partial(command.repair, tree, target, command.Options(source, fill is not None, force, decided))
+    inputs = [given] if source is None else [given, source]
+    return conclude(job.run(inputs, work, others={"OUT": target, "the policy": decided.path}))

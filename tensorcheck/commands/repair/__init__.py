@@ -1,0 +1,126 @@
+"""Writes a mended copy of a checkpoint. It is copied out of sight, mended there, put in its place, and scanned."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+from tensorcheck.checkpoints.names.seals import seal_of_file
+from tensorcheck.checkpoints.walk import is_checkpoint_name, is_safetensors_name
+from tensorcheck.commands.repair import finiteness, losses, lossless
+from tensorcheck.commands.repair.archives import Crcs
+from tensorcheck.commands.repair.copies import Copy
+from tensorcheck.commands.repair.diagnosis import Diagnosis, scan
+from tensorcheck.commands.repair.mender import Mender
+from tensorcheck.commands.repair.places import Tree, check_target
+from tensorcheck.commands.repair.sealed import Seals
+from tensorcheck.commands.repair.source import Source
+from tensorcheck.errors import ReadError
+from tensorcheck.execution.run import Reader
+from tensorcheck.records import Finding, ScanReport
+from tensorcheck.records.repairs import RepairReport
+from tensorcheck.rules.finiteness import INF, NAN
+from tensorcheck.rules.garbage import FILLED_HOLE
+from tensorcheck.rules.holes import ZERO_HOLE
+from tensorcheck.rules.policy import Policy, add_up
+from tensorcheck.rules.structure import (
+    BAD_HEADER,
+    CHECKSUM_MISMATCH,
+    NO_TENSORS,
+    NOT_SAFETENSORS,
+    TRAILING_BYTES,
+    TRUNCATED,
+)
+from tensorcheck.storage.drafts import draft_for
+from tensorcheck.storage.outputs import explained
+
+REFUSALS = {rule.name for rule in (BAD_HEADER, NO_TENSORS, NOT_SAFETENSORS, TRAILING_BYTES, TRUNCATED)}
+
+
+@dataclass(frozen=True)
+class Options:
+    source: str | None
+    fills: bool
+    force: bool
+    policy: Policy
+
+
+def repair(tree: Tree, target: str, options: Options, reader: Reader) -> RepairReport:
+    check_target(tree, options.source, target, options.force)
+    source = None if options.source is None else Source(options.source, tree)
+    with explained(target), draft_for(target) as draft:
+        copy = Copy(tree, draft, target)
+        copy.fill(reader.meter)
+        _mend(copy, source, options, reader)
+        gaps = copy.gaps()
+        check_target(tree, options.source, target, options.force)  # which may have appeared meanwhile
+        _put(copy)
+    scanned = scan(target, reader, options.policy)
+    opened = dict(_opened(scanned))
+    own, suppressed = options.policy.judge([*copy.findings, *filter(None, opened.values())])
+    return RepairReport(
+        written=target,
+        changes=tuple(copy.changes),
+        unmended=tuple(dict.fromkeys(copy.unmended)),
+        opened=tuple(path for path, refusal in opened.items() if not refusal),
+        scan=scanned,
+        findings=(*scanned.findings, *own),
+        not_checked=(*scanned.not_checked, *gaps),
+        strict=scanned.strict,
+        suppressed=add_up((*scanned.suppressed, *suppressed)),
+        npu=scanned.npu,
+    )
+
+
+def _mend(copy: Copy, source: Source | None, options: Options, reader: Reader) -> None:
+    """Exact bytes come first, then values from another save, and zeros last."""
+    seals = Seals(copy, source, reader.threads)
+    seals.restore()
+    if not os.path.exists(copy.path):
+        raise ReadError("the file is gone, and only --from with a copy of it can bring it back").at(copy.tree.path)
+    mender, exact = Mender(copy, source, reader, Crcs(copy)), seals.restored
+    weights = (copy.path_of(name) for name in copy.tree.files if is_checkpoint_name(name) or not copy.tree.is_folder)
+    wants_values = options.fills or (source is not None and not exact.issuperset(weights))
+    diagnose = partial(Diagnosis, copy.path, reader, options.policy, not wants_values)
+    found = diagnose()
+    spared = exact | seals.damaged.keys()
+    if lost := list(losses.make_room(mender, found.faults(TRUNCATED, BAD_HEADER, but=spared))):
+        found = diagnose()
+    if source:
+        losses.restore_storages(mender, found.faults(CHECKSUM_MISMATCH, but=spared))
+        before = len(copy.changes)
+        for loss in chain(lost, losses.holes(mender, found.faults(ZERO_HOLE, FILLED_HOLE, but=spared))):
+            losses.take(mender, found.owners[loss.path][1], loss)
+        found = diagnose() if len(copy.changes) > before else found
+    if source or options.fills:
+        finiteness.mend(mender, found.faults(NAN, INF), exact, options.fills, options.force)
+    lossless.mend(copy, mender.crcs, found, spared)
+    mender.crcs.renew()
+    seals.renew()
+
+
+def _put(copy: Copy) -> None:
+    """A file's seal goes first. So the copy is never seen without it, nor with that of the file that it replaces."""
+    if not copy.tree.is_folder:
+        if os.path.exists(seal := seal_of_file(copy.path)):
+            copy.draft.put(seal, copy.final(seal))
+        else:
+            with suppress(FileNotFoundError):
+                os.unlink(copy.final(seal))
+    copy.draft.put(copy.path, copy.target)
+
+
+def _opened(scanned: ScanReport) -> Iterator[tuple[str, Finding | None]]:
+    """Opens with the library each safetensors file that the scan expects it to open, and gives any refusal."""
+    from safetensors import SafetensorError, safe_open
+
+    refused = {finding.path for finding in scanned.findings if finding.rule in REFUSALS}
+    for file in scanned.files:
+        if file.path and is_safetensors_name(os.path.basename(file.path)) and file.path not in refused:
+            try:
+                with safe_open(file.path, "numpy"):
+                    yield file.path, None
+            except (SafetensorError, OSError) as error:
+                yield file.path, BAD_HEADER.finding(f"The safetensors library refuses it: {error}", file.path)

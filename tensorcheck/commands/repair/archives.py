@@ -1,0 +1,107 @@
+"""Keeps a PyTorch archive whole: the CRCs of its members, their own headers, and its directory."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tensorcheck.commands.repair.copies import Copy, read_at, whole
+from tensorcheck.commands.repair.runs import overlaps, run_at
+from tensorcheck.formats import pytorch_layout as layout
+from tensorcheck.formats.archives import MAGIC, MAX_DESCRIPTOR, crc_of
+from tensorcheck.formats.pytorch_layout import Checksum, Frame
+from tensorcheck.words import counted, listed
+
+MIN_UNWRITTEN = 512  # zero bytes at the end of a file, which are then not taken for values
+
+
+class Crcs:
+    """Call `before` for the bytes that are about to be edited, and `renew` when all edits are made."""
+
+    def __init__(self, copy: Copy) -> None:
+        self.copy = copy
+        self.listed: dict[str, list[Checksum]] = {}
+        self.before_edits: dict[str, dict[Checksum, int]] = {}  # the CRC that each member really had
+
+    def before(self, path: str, span: range) -> None:
+        with whole(path) as part:
+            if path not in self.listed:
+                self.listed[path] = layout.checksums(part)
+            known = self.before_edits.setdefault(path, {})
+            for member in self.listed[path]:
+                if overlaps(member.data, span) and member not in known:
+                    known[member] = _crc(path, member.data)
+
+    def renew(self) -> None:
+        """A member that is as it was keeps its CRC, so one that has failed and was not mended goes on failing."""
+        for path, known in self.before_edits.items():
+            now = {member: _crc(path, member.data) for member in known}
+            renewed = [member for member in known if now[member] not in (member.crc, known[member])]
+            for member in renewed:
+                for place in member.places:
+                    self.copy.write(path, place, now[member].to_bytes(4, "little"))
+            if renewed:
+                self.copy.note("renewed", path, f"the CRC-32 of {listed([member.name for member in renewed])}")
+            if unproven := [member.name for member in renewed if known[member] != member.crc]:
+                self.copy.doubt(path, f"The CRC-32 of {listed(unproven)} had failed, and now is a new one")
+
+
+class Ending(NamedTuple):
+    """What an archive without a directory needs. Its bytes from `lost_from` on are gone."""
+
+    remains: layout.Remains
+    lost_from: int
+
+
+def ending_of(path: str) -> Ending:
+    """Raises ValueError, with the reason, if it cannot be rebuilt."""
+    with whole(path) as part:
+        remains = layout.remains(part)
+    unwritten = run_at(path, part.size, 0)
+    lost_from = unwritten.start if len(unwritten) >= MIN_UNWRITTEN else part.size
+    if remains.lost and lost_from > remains.lost[0].data.stop + MAX_DESCRIPTOR:
+        raise ValueError("it is damaged before its end too")
+    return Ending(remains, lost_from)
+
+
+def rebuild(copy: Copy, path: str, ending: Ending) -> None:
+    """Writes all that is missing but the values, in whose place it leaves zeros."""
+    kept, lost, version = ending.remains
+    last, crc = next(reversed(kept.items()))
+    copy.resize(path, lost[-1].end if lost else last.end)
+    copy.write(path, last.data.stop, last.descriptor(crc))
+    if version:
+        copy.write(path, version.data.start, layout.VERSION)
+    frames = dict(kept)
+    for frame in filter(None, (*lost, version)):
+        frames[frame] = _crc(path, frame.data) if any(kept.values()) else 0
+        _write_frame(copy, path, frame, frames[frame])
+    copy.write(path, os.path.getsize(path), layout.directory(list(frames.items())))
+    copy.note("rebuilt", path, f"the archive's directory of {counted(len(frames), 'member')}")
+
+
+def reframe(copy: Copy, path: str) -> Iterator[range]:
+    """Writes again the members' headers that lie in holes, and gives those holes. Raises as `ending_of` does."""
+    with whole(path) as part:
+        frames = layout.listed_frames(part)
+    starts = {frame.offset: read_at(path, range(frame.offset, frame.data.start)) for frame in frames}
+    holes = set()
+    for frame in frames:
+        if (found := starts[frame.offset]) != frame.header:
+            edge = frame.data.start - 1 if found.startswith(MAGIC) and found[-1] != frame.header[-1] else frame.offset
+            holes.add(run_at(path, edge, found[edge - frame.offset]))
+    covered = [frame for frame in frames if any(overlaps(hole, range(frame.offset, frame.end)) for hole in holes)]
+    for frame in covered:
+        _write_frame(copy, path, frame, frames[frame])
+    if covered:
+        copy.note("rebuilt", path, f"the headers of {listed([frame.name for frame in covered])}")
+    yield from sorted((hole for hole in holes if len(hole) >= MIN_UNWRITTEN), key=lambda hole: hole.start)
+
+
+def _write_frame(copy: Copy, path: str, frame: Frame, crc: int) -> None:
+    copy.write(path, frame.offset, frame.header)
+    copy.write(path, frame.data.stop, frame.descriptor(crc))
+
+
+def _crc(path: str, span: range) -> int:
+    with whole(path) as part:
+        return crc_of(part.part(span.start, len(span)))

@@ -1,0 +1,139 @@
+"""The copy that is being mended, and the record of what has been done to it."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tensorcheck.commands.repair.places import Tree
+from tensorcheck.errors import ReadError
+from tensorcheck.execution.run import Meter
+from tensorcheck.formats.parts import Part
+from tensorcheck.formats.seal import MIN_BLOCK_BYTES
+from tensorcheck.records import Finding, NotChecked
+from tensorcheck.records.repairs import Action, Change, Unmended
+from tensorcheck.rules.structure import CHECKSUM_MISMATCH
+from tensorcheck.storage.drafts import Draft
+from tensorcheck.storage.files import DANGLING, LOCAL, open_file
+
+PAGE = MIN_BLOCK_BYTES  # by which edits are noted, so that each block of a seal is known to be edited or not
+UNPROVEN = "Other damage there would no longer show. If you can, repair it from an exact copy instead."
+
+
+class Copy:
+    """Its methods take the paths of the draft. What they record has the paths that the files will have."""
+
+    def __init__(self, tree: Tree, draft: Draft, target: str) -> None:
+        self.tree, self.draft, self.target = tree, draft, target
+        self.path = draft.folder if tree.is_folder else self.path_of(tree.files[0])
+        self.changes: list[Change] = []
+        self.unmended: list[Unmended] = []
+        self.findings: list[Finding] = []
+        self.edits: defaultdict[str, bytearray] = defaultdict(bytearray)  # a flag for each page of a file
+        self.rewritten: set[str] = set()  # files of which no byte is the input's
+
+    def fill(self, meter: Meter) -> None:
+        """Each link to a file becomes a file, so that no edit can reach what it leads to."""
+        tree = self.tree
+        if tree.storage is LOCAL:
+            meter.total += sum(os.path.getsize(path) for path in map(tree.path_of, tree.files) if os.path.isfile(path))
+        for name in tree.folders:
+            os.makedirs(self.path_of(name), exist_ok=True)
+            if tree.storage is LOCAL:
+                os.chmod(self.path_of(name), os.stat(tree.path_of(name)).st_mode & 0o7777 | 0o700)
+        for name, target in tree.links.items():
+            os.symlink(os.path.relpath(self.path_of(target), os.path.dirname(self.path_of(name))), self.path_of(name))
+        for name in filter(self._is_there, tree.files):
+            try:
+                with tree.storage.open(tree.path_of(name)) as file:
+                    self.draft.copy(file, self.path_of(name), meter.advance)
+            except ReadError as error:
+                raise error.at(tree.path_of(name)) from None
+
+    def _is_there(self, name: str) -> bool:
+        """A seal may bring back what is not."""
+        return self.tree.storage is not LOCAL or os.path.exists(self.tree.path_of(name))
+
+    def gaps(self) -> list[NotChecked]:
+        """Lists the input's files that the copy lacks."""
+        absent = (name for name in self.tree.files if not os.path.exists(self.path_of(name)))
+        reason = f"{DANGLING}, which the copy leaves out"
+        return [NotChecked(path=self.tree.path_of(name), reason=reason, blocking=True) for name in absent]
+
+    def path_of(self, name: str) -> str:
+        return os.path.join(self.draft.folder, name)
+
+    def name_of(self, path: str) -> str:
+        return os.path.relpath(path, self.draft.folder)
+
+    def original(self, path: str) -> str:
+        return self.tree.path_of(self.name_of(path))
+
+    def final(self, path: str) -> str:
+        if self.tree.is_folder:
+            return os.path.join(self.target, self.name_of(path))
+        return self.target + self.name_of(path).removeprefix(self.name_of(self.path))  # its seal's name has more
+
+    def write(self, path: str, offset: int, data: bytes | bytearray | memoryview) -> None:
+        write_at(path, offset, data)
+        self._note_edit(path, range(offset, offset + len(data)))
+
+    def resize(self, path: str, size: int) -> None:
+        before = os.path.getsize(path)
+        os.truncate(path, size)
+        self._note_edit(path, range(min(before, size), max(before, size)))
+
+    def replace(self, path: str, data: bytes) -> None:
+        self.write(path, 0, data)
+        self.resize(path, len(data))
+        self.rewritten.add(path)
+
+    def _note_edit(self, path: str, span: range) -> None:
+        flags, pages = self.edits[path], _pages(span)
+        flags.extend(bytes(max(pages.stop - len(flags), 0)))
+        flags[pages.start : pages.stop] = b"\1" * len(pages)
+
+    def is_edited(self, path: str, span: range) -> bool:
+        pages = _pages(span)
+        return path in self.edits and 1 in self.edits[path][pages.start : pages.stop]
+
+    def note(self, action: Action, path: str, description: str, **details: Any) -> None:
+        self.changes.append(Change(action=action, path=self.final(path), description=description, **details))
+
+    def leave(self, path: str, reason: str, tensor: str | None = None) -> None:
+        self.unmended.append(Unmended(path=self.final(path), tensor=tensor, reason=reason))
+
+    def doubt(self, path: str, problem: str) -> None:
+        """Warns that a checksum which had failed now vouches for more bytes than were mended."""
+        self.findings.append(CHECKSUM_MISMATCH.finding(problem, self.final(path), severity="warning", advice=UNPROVEN))
+
+
+def write_at(path: str, offset: int, data: bytes | bytearray | memoryview) -> None:
+    with open(path, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as file:
+        file.seek(offset)
+        file.write(data)
+
+
+def read_at(path: str, span: range) -> bytearray:
+    with open(path, "rb") as file:
+        file.seek(span.start)
+        return bytearray(file.read(len(span)))
+
+
+def contents(path: str) -> bytes:
+    """Gives a small file's bytes, or none if it is absent."""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return file.read()
+    return b""
+
+
+@contextmanager
+def whole(path: str) -> Iterator[Part]:
+    """Opens a file for a format to read. It must not be edited meanwhile."""
+    with open_file(path) as file:
+        yield Part.whole(file)
+
+
+def _pages(span: range) -> range:
+    return range(span.start // PAGE, -(-span.stop // PAGE)) if span else range(0)

@@ -1,0 +1,47 @@
+"""What a scan finds wrong with the copy as it now is, beside the headers that say where to mend it."""
+
+from collections.abc import Container, Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
+from tensorcheck.checkpoints.discover import discover
+from tensorcheck.checkpoints.load import load
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.commands.scan.scanner import Scanner
+from tensorcheck.execution.cache import Cache
+from tensorcheck.execution.run import Reader
+from tensorcheck.records import Finding, Rule, ScanReport
+from tensorcheck.rules.policy import Policy
+
+
+class Fault(NamedTuple):
+    finding: Finding
+    checkpoint: Checkpoint
+    file: CheckpointFile  # whose header describes the place
+
+
+def scan(path: str, reader: Reader, policy: Policy, header_only: bool = False) -> ScanReport:
+    with closing(Cache(None)) as cache:
+        scanner = Scanner(reader, cache, Selection(), policy, header_only)
+        return scanner.report(scanner.scan_paths([path]))
+
+
+class Diagnosis:
+    """What the policy suppresses is not found, and so is not mended."""
+
+    def __init__(self, path: str, reader: Reader, policy: Policy, header_only: bool) -> None:
+        self.findings = scan(path, reader, replace(policy, like=None), header_only).findings
+        groups = (part for group in discover([path], []) for part in (group, *group.state))
+        self.checkpoints = list(load(groups, Selection())) if self.findings else []
+        files = ((checkpoint, file) for checkpoint in self.checkpoints for file in checkpoint.files)
+        self.owners = {version.path: (checkpoint, file) for checkpoint, file in files for version in file.versions}
+
+    def faults(self, *rules: Rule, but: Container[str] = ()) -> Iterator[Fault]:
+        """Gives the errors and warnings of these rules that lie in a file, but for some files."""
+        names = {rule.name for rule in rules}
+        for finding in self.findings:
+            is_wanted = finding.rule in names and finding.severity != "note"
+            if is_wanted and finding.path in self.owners and finding.path not in but:
+                yield Fault(finding, *self.owners[finding.path])

@@ -1,0 +1,128 @@
+"""Replaces the values that are not finite, with SOURCE's or with zeros."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorcheck.commands.repair.diagnosis import Fault
+from tensorcheck.commands.repair.mender import Mender, lies_in_its_file
+from tensorcheck.commands.repair.patches import PIECE, Numbers, Patch
+from tensorcheck.commands.repair.source import Unavailable
+from tensorcheck.devices.base import Device
+from tensorcheck.devices.runtime.buffers import blank
+from tensorcheck.devices.workspace import Box
+from tensorcheck.dtypes import BOOL, F8_E8M0
+from tensorcheck.errors import TensorcheckError
+from tensorcheck.execution import plan
+from tensorcheck.execution.plan import Tile
+from tensorcheck.formulas.bands import IN_BANDS
+from tensorcheck.formulas.finiteness import IS_INF, IS_NAN
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
+from tensorcheck.rules.finiteness import NAN
+from tensorcheck.storage.arrays import Array
+from tensorcheck.words import percent
+
+MAX_FILLED = 0.01  # of a tensor's values, unless the fill is forced
+
+
+class BadValues:
+    """Those of one tensor. Only the kinds that a rule found fault with count, and a mask keeps its -Inf."""
+
+    def __init__(self, mender: Mender, tensor: Tensor, rules: set[str]) -> None:
+        self.mender, self.patch = mender, Patch(mender.copy, tensor)
+        infinite = (IN_BANDS, [math.inf] * 4) if roles.is_mask(tensor) else (IS_INF, [])
+        self.tests = [(IS_NAN, []) if rule == NAN.name else infinite for rule in rules]
+        self.tiles = list(plan.cut((self.patch.tensor,), Box(1, tensor.count, 1), PIECE))
+        self.reader = mender.reader.aside(tensor)
+        self.count = self._look_again()
+
+    def _look_again(self) -> int:
+        """Counts them, and keeps only the tiles that have any."""
+        counts = [(tile, len(units)) for tile, units in self._units(self.tiles)]
+        self.tiles = [tile for tile, _ in counts]
+        return sum(count for _, count in counts) * self.patch.unit_values
+
+    def _units(self, tiles: list[Tile]) -> Iterator[tuple[Tile, Numbers]]:
+        reader = self.reader if len(tiles) > 1 else replace(self.reader, threads=0)
+        for tile, marks in reader.map(self._marks, tiles, 8 * PIECE):
+            if marks is not None:
+                yield tile, np.flatnonzero(marks) + tile.first // self.patch.unit_values
+
+    def _marks(self, device: Device, tile: Tile, values: Array) -> NDArray[np.bool_] | None:
+        marks = np.zeros(tile.length, bool)
+        for formula, given in self.tests:
+            device.workspace(1).apply(formula, [values], Box.whole(values), found := blank(BOOL, tile.length), given)
+            marks |= np.frombuffer(found.owner, bool)
+        if (size := self.patch.unit_values) > 1:
+            marks = np.logical_or.reduce(marks.reshape(-1, size), axis=1)
+        return marks if marks.any() else None
+
+    def take(self) -> str | None:
+        """Takes them from SOURCE. If any are left, it says why."""
+        try:
+            donor = self.mender.donor_for(self.patch)
+        except Unavailable as reason:
+            return str(reason)
+        tally = self.mender.begin(self.patch)
+        for tile, units in self._units(self.tiles):
+            old = self.patch.swap(units, donor.rows(units))
+            for _, still in self._units([tile]):
+                self.patch.swap(still, old[np.isin(units, still)])
+                units = np.setdiff1d(units, still, assume_unique=True)
+            tally.add(units)
+        tally.note("taken", "not finite", donor.tensor.path)
+        self.count = self._look_again()
+        return "they are not finite in SOURCE either" if self.count else None
+
+    def refuse_if_diverged(self) -> None:
+        tensor = self.patch.original
+        if self.count > MAX_FILLED * tensor.count:
+            raise TensorcheckError(
+                f"{self.mender.copy.original(self.patch.path)}: {self.count:,} of the {tensor.count:,} values of "
+                f"{tensor.name} ({percent(self.count / tensor.count)}) are not finite. Over {percent(MAX_FILLED)} "
+                "means that the model has diverged; go back to an earlier save, or give --force to fill them anyway"
+            )
+
+    def fill(self) -> None:
+        """Bytes of 0 are the number 0 in every dtype that has it, and make a GGUF block of zeros."""
+        if self.patch.tensor.dtype is F8_E8M0:
+            self.mender.copy.leave(self.patch.path, f"{F8_E8M0.name} has no zero", self.patch.original.name)
+            return
+        tally = self.mender.begin(self.patch)
+        for _, units in self._units(self.tiles):
+            self.patch.swap(units, np.zeros((len(units), self.patch.unit_bytes), np.uint8))
+            tally.add(units)
+        tally.note("zeroed", "not finite")
+
+
+def mend(mender: Mender, faults: Iterable[Fault], exact: set[str], fills: bool, force: bool) -> None:
+    """The files in `exact` take nothing from SOURCE. Tensors may overlap, so all are judged before any is filled."""
+    rules: defaultdict[Tensor, set[str]] = defaultdict(set)
+    for finding, checkpoint, file in faults:
+        if not fills and file.path in exact:
+            continue
+        mender.require_mendable(file)
+        codes = {weight.name: name for name, weight in checkpoint.folding.weights.items()}
+        name = codes.get(finding.tensor or "", finding.tensor or "")
+        tensor, use = next(t for t in file.header.tensors if t.name == name), checkpoint.folding.uses.get(name)
+        if lies_in_its_file(tensor) and not tensor.dtype.is_integer and (not use or use.dtype is tensor.dtype):
+            rules[tensor].add(finding.rule)
+        else:
+            mender.copy.leave(file.path, "its values are not stored as plain numbers", finding.tensor)
+    to_fill = []
+    for tensor, its_rules in rules.items():
+        bad = BadValues(mender, tensor, its_rules)
+        reason = bad.take() if bad.count and mender.source and tensor.path not in exact else None
+        if fills and bad.count:
+            to_fill.append(bad)
+            if not force:
+                bad.refuse_if_diverged()
+        elif reason:
+            mender.copy.leave(bad.patch.path, f"{bad.count:,} not finite: {reason}", tensor.name)
+    for bad in to_fill:
+        bad.fill()

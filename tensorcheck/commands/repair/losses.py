@@ -1,0 +1,144 @@
+"""Takes from SOURCE the values that are cut off, lie in a hole, or fail a CRC."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tensorcheck.checkpoints.checkpoint import CheckpointFile
+from tensorcheck.commands.repair import archives
+from tensorcheck.commands.repair.copies import read_at
+from tensorcheck.commands.repair.diagnosis import Fault
+from tensorcheck.commands.repair.mender import Mender, lies_in_its_file, unmendable_kind
+from tensorcheck.commands.repair.patches import MAX_WRITE, Patch
+from tensorcheck.commands.repair.runs import long_runs, overlaps
+from tensorcheck.commands.repair.source import Unavailable
+from tensorcheck.execution.measure import distinct
+from tensorcheck.execution.values import Values
+from tensorcheck.formats.gguf import ALIGNMENT, DEFAULT_ALIGNMENT
+from tensorcheck.formats.registry import GGUF, PYTORCH
+from tensorcheck.records.tensors import Member
+from tensorcheck.rules import garbage
+from tensorcheck.rules.structure import TRUNCATED
+from tensorcheck.words import counted
+
+NEAR = 4096  # bytes after a hole's first zero value, within which its zero bytes begin
+CUT_OFF, IN_A_HOLE = "past the cut", "in a hole"
+
+
+class Loss(NamedTuple):
+    path: str
+    span: range
+    what: str
+
+
+def make_room(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
+    """Gives a cut file its full length, and an archive its headers, but only if SOURCE has all that is lost.
+
+    Otherwise the file would load, with zeros in place of those values.
+    """
+    rules: dict[str, tuple[CheckpointFile, set[str]]] = {}
+    for finding, _, file in faults:
+        rules.setdefault(file.path, (file, set()))[1].add(finding.rule)
+    for file, found in rules.values():
+        is_cut = found == {TRUNCATED.name}
+        if is_cut and mender.source:
+            mender.require_mendable(file)
+        try:
+            if file.format is PYTORCH and not unmendable_kind(file) and (is_cut or mender.source):
+                yield from _in_an_archive(mender, file, is_cut)
+            elif is_cut and mender.source:
+                _require_donors(mender, file)
+                yield _lengthened(mender, file)
+        except (Unavailable, ValueError) as reason:
+            mender.copy.leave(file.path, f"it was not made whole, since {reason}")
+
+
+def _in_an_archive(mender: Mender, file: CheckpointFile, is_cut: bool) -> Iterator[Loss]:
+    if not mender.source and not (file.header.tensors and all(t.is_readable for t in file.header.tensors)):
+        return
+    _require_donors(mender, file)
+    if is_cut:
+        archives.rebuild(mender.copy, file.path, ending := archives.ending_of(file.path))
+        lost = ending.remains.lost
+        yield Loss(file.path, range(ending.lost_from, lost[-1].end) if lost else range(0), CUT_OFF)
+    else:
+        yield from (Loss(file.path, hole, IN_A_HOLE) for hole in archives.reframe(mender.copy, file.path))
+
+
+def _require_donors(mender: Mender, file: CheckpointFile) -> None:
+    if not file.header.tensors:
+        raise Unavailable("its header is lost, which only a seal can bring back")
+    if file.header.skipped:
+        raise Unavailable(f"not all that it holds is known: {file.header.skipped[0].reason}")
+    for tensor in file.header.tensors:
+        if not tensor.is_readable and tensor.count:
+            try:
+                mender.donor_for(Patch(mender.copy, tensor))
+            except Unavailable as reason:
+                raise Unavailable(f"{tensor.name} is lost, and {reason}") from None
+
+
+def _lengthened(mender: Mender, file: CheckpointFile) -> Loss:
+    end = max(tensor.extents[0].offset + tensor.size for tensor in file.header.tensors)
+    padding = -end % int(file.header.metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT)) if file.format is GGUF else 0
+    mender.copy.resize(file.path, end + padding)
+    return Loss(file.path, range(file.version.size, end), CUT_OFF)
+
+
+def holes(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
+    """Each is looked for only once those before it have been mended, since one hole may have several findings."""
+    for finding, _, file in faults:
+        mender.require_mendable(file)
+        tensor = next(tensor for tensor in file.header.tensors if tensor.name == finding.tensor)
+        patch = Patch(mender.copy, tensor)
+        if finding.rule == garbage.FILLED_HOLE.name:
+            runs = [run for run, byte in long_runs(file.path, patch.span, int(garbage.MIN_BYTES.least)) if byte]
+        else:
+            first = patch.offset_of(finding.index or ())
+            runs = [run for run, byte in long_runs(file.path, range(first, first + NEAR), NEAR) if not byte]
+        yield from (Loss(file.path, run, IN_A_HOLE) for run in runs)
+
+
+def take(mender: Mender, file: CheckpointFile, loss: Loss) -> None:
+    """Takes each value that has a byte in the loss."""
+    tensors, _ = distinct(tensor for tensor in file.tensors if lies_in_its_file(tensor))
+    for tensor in tensors:
+        if not overlaps((patch := Patch(mender.copy, tensor)).span, loss.span):
+            continue
+        try:
+            donor = mender.donor_for(patch)
+        except Unavailable as reason:
+            mender.copy.leave(file.path, f"its values {loss.what}: {reason}", tensor.name)
+            continue
+        tally, is_changed = mender.begin(patch), False
+        for units in patch.units_in(loss.span):
+            rows = donor.rows(units)
+            is_changed |= bool((patch.swap(units, rows) != rows).any())
+            tally.add(units)
+        if is_changed or loss.what == CUT_OFF:
+            tally.note("taken", loss.what, donor.tensor.path)
+
+
+def restore_storages(mender: Mender, faults: Iterable[Fault]) -> None:
+    """A storage that fails its CRC comes back exactly, if SOURCE has one of that CRC."""
+    done: set[Member] = set()
+    for finding, _, file in faults:
+        tensor = next((tensor for tensor in file.tensors if tensor.name == finding.tensor), None)
+        member = tensor and tensor.extents[0].source
+        if tensor and file.format is PYTORCH and isinstance(member, Member) and member.is_plain and member not in done:
+            with suppress(Unavailable):
+                donor = mender.donor_for(Patch(mender.copy, tensor))
+                twin = donor.tensor.extents[0].source
+                if isinstance(twin, Member) and (twin.size, twin.crc) == (member.size, member.crc):
+                    _copy_member(mender, twin, member, file.path)
+                    description = f"its storage of {counted(twin.size, 'byte')}, from {twin.path}"
+                    mender.copy.note("restored", file.path, description, tensor=tensor.name, count=tensor.count)
+                    done.add(member)
+
+
+def _copy_member(mender: Mender, twin: Member, member: Member, path: str) -> None:
+    with Values() as values:
+        for start in range(0, member.size, MAX_WRITE):
+            values.fill(twin, memoryview(data := bytearray(min(MAX_WRITE, member.size - start))), start)
+            if data != read_at(path, range(offset := member.offset + start, offset + len(data))):
+                mender.copy.write(path, offset, data)

@@ -1,0 +1,85 @@
+"""What every mend of values needs: a format that allows it, SOURCE's tensor, and a count of what was changed."""
+
+from dataclasses import dataclass, field
+
+from tensorcheck.checkpoints.checkpoint import CheckpointFile
+from tensorcheck.commands.repair.archives import Crcs
+from tensorcheck.commands.repair.copies import Copy, whole
+from tensorcheck.commands.repair.patches import Donor, Numbers, Patch
+from tensorcheck.commands.repair.source import Source, Unavailable
+from tensorcheck.errors import TensorcheckError
+from tensorcheck.execution.run import Reader
+from tensorcheck.formats.pytorch_layout import is_archive
+from tensorcheck.formats.registry import GGUF, PYTORCH, SAFETENSORS
+from tensorcheck.records.repairs import MAX_INDICES, Action
+from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.words import counted
+
+
+@dataclass
+class Mender:
+    copy: Copy
+    source: Source | None
+    reader: Reader
+    crcs: Crcs
+    is_intact: dict[Tensor, bool] = field(default_factory=dict)  # of SOURCE's tensors, by their CRCs
+
+    def require_mendable(self, file: CheckpointFile) -> None:
+        if kind := unmendable_kind(file):
+            raise TensorcheckError(
+                f"cannot mend values in {self.copy.original(file.path)}, which is {kind}; "
+                "they can be mended in safetensors, PyTorch zip and GGUF files"
+            )
+
+    def donor_for(self, patch: Patch) -> Donor:
+        """Raises Unavailable."""
+        assert self.source
+        found = self.source.tensor_like(self.copy.name_of(patch.path), patch.original)
+        donor = Donor(patch, found)
+        if found not in self.is_intact:
+            self.is_intact[found] = not self.reader.aside(found).verify([found])
+        if not self.is_intact[found]:
+            raise Unavailable("SOURCE's tensor fails its own CRC-32")
+        return donor
+
+    def begin(self, patch: Patch) -> "Tally":
+        """Call this before a tensor is written to."""
+        self.crcs.before(patch.path, patch.span)
+        return Tally(patch)
+
+
+def unmendable_kind(file: CheckpointFile) -> str | None:
+    """Says what a file is, unless its values can be written in place."""
+    if file.format is not PYTORCH:
+        return None if file.format in (SAFETENSORS, GGUF) else file.format.name
+    sources = (extent.source for tensor in file.header.tensors for extent in tensor.extents)
+    if any(isinstance(source, Member) and source.packing == "deflate" for source in sources):
+        return "a PyTorch file that has been compressed"
+    with whole(file.path) as part:
+        return None if is_archive(part) or not file.header.tensors else "a PyTorch file in the format before 1.6"
+
+
+def lies_in_its_file(tensor: Tensor) -> bool:
+    """A pickle's own small arrays are held in memory or packed, and have no bytes to write to."""
+    source = tensor.extents[0].source
+    return tensor.count > 0 and (not isinstance(source, Member) or source.is_plain)
+
+
+@dataclass
+class Tally:
+    patch: Patch
+    values: int = 0
+    indices: list[tuple[int, ...]] = field(default_factory=list)
+
+    def add(self, units: Numbers) -> None:
+        self.values += len(units) * self.patch.unit_values
+        self.indices += map(self.patch.index_of, units[: MAX_INDICES - len(self.indices)].tolist())
+
+    def note(self, action: Action, what: str, origin: str | None = None) -> None:
+        if not self.values:
+            return
+        indices = sorted(self.indices)
+        place = f", {'at' if self.values == 1 else 'among them'} {list(indices[0])}" if indices[0] else ""
+        description = f"{counted(self.values, 'value')} {what}{place}" + (f", from {origin}" if origin else "")
+        details = {"tensor": self.patch.original.name, "count": self.values, "indices": tuple(indices)}
+        self.patch.copy.note(action, self.patch.path, description, **details)

@@ -1,0 +1,142 @@
+"""What `repair` copies, and where it refuses to write."""
+
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from tensorcheck.checkpoints.names.shards import is_index_name
+from tensorcheck.checkpoints.seals import find_sealed
+from tensorcheck.errors import ReadError, TensorcheckError
+from tensorcheck.formats.registry import format_named
+from tensorcheck.storage.base import Storage
+from tensorcheck.storage.files import LOCAL, same_file
+from tensorcheck.storage.locate import locate
+from tensorcheck.words import below, listed
+
+
+class Tree(NamedTuple):
+    """A file, or a folder with all below it. Names are the ways from `folder`."""
+
+    storage: Storage
+    path: str
+    is_folder: bool
+    folders: list[str]
+    files: list[str]  # among them the links to files, and those that lead nowhere
+    links: dict[str, str]  # to folders of the tree, each with that folder's name
+
+    @property
+    def folder(self) -> str:
+        return self.path if self.is_folder else os.path.dirname(self.path)
+
+    def path_of(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+
+def tree_at(given: str) -> Tree:
+    storage, path = locate(given)
+    if not storage.is_folder(path):
+        if not storage.exists(path) and not (storage is LOCAL and find_sealed(storage, path)):
+            raise ReadError("no such file or folder").at(path)
+        if is_index_name(os.path.basename(path)):
+            raise TensorcheckError(f"{path} is an index; name its folder, so that the shards are copied too")
+        return Tree(storage, path, False, [], [os.path.basename(path)], {})
+    tree, pending = Tree(storage, path, True, [], [], {}), [""]
+    top, met = storage.real(path), dict[Hashable, str]()
+    while pending:
+        name = pending.pop()
+        try:
+            listing = storage.listing(tree.path_of(name) if name else path)
+        except ReadError as error:
+            raise error.at(tree.path_of(name)) from None
+        if met.setdefault(listing.identity, name) != name:
+            tree.links[name] = met[listing.identity]
+            continue
+        tree.folders.append(name)
+        tree.files.extend(os.path.join(name, file) for file in sorted(listing.files))
+        for child, target in listing.folders.items():
+            if target and _is_within(target, top):
+                tree.links[os.path.join(name, child)] = below(target, top)
+            else:
+                pending.append(os.path.join(name, child))
+    return tree
+
+
+def check_target(tree: Tree, source: str | None, target: str, force: bool) -> None:
+    """Raises unless the target can be written without touching the input, the source or unrelated work."""
+    if not os.path.basename(target) or os.path.basename(target) in (os.curdir, os.pardir):
+        raise TensorcheckError(f"will not replace {target}; give the name of the copy")
+    _check_outside(tree, target)
+    exists = os.path.lexists(target)
+    if source is not None and locate(source)[0] is LOCAL and exists:
+        is_a_part = os.path.isdir(source) and _is_within(_place(target), os.path.realpath(source))
+        if is_a_part or same_file(source, target) or _leads_through(source, _place(target)):
+            raise TensorcheckError(f"will not write {target}, as that would change SOURCE")
+    named, own = format_named(target), format_named(tree.path)
+    if not tree.is_folder and named and own and named is not own:
+        raise TensorcheckError(f"{target} is named as {named.name}, but the copy stays {own.name}")
+    if exists:
+        _check_replaceable(tree, target, force)
+
+
+def check_report(tree: Tree, target: str, report: str) -> None:
+    _check_outside(tree, report)
+    if _is_within(os.path.realpath(report), os.path.realpath(target)) and tree.is_folder:
+        raise TensorcheckError(f"will not write the report inside {target}, which is to appear in one step")
+
+
+def _check_outside(tree: Tree, target: str) -> None:
+    """Raises if writing the target would change the tree, by whatever link."""
+    if tree.storage is not LOCAL:
+        return
+    places = _place(target), os.path.realpath(target)
+    paths = [tree.path, *map(tree.path_of, (*tree.folders, *tree.files))]
+    exists = os.path.lexists(target)
+    if exists and any(same_file(path, target) or _leads_through(path, places[0]) for path in paths):
+        raise TensorcheckError(f"will not write over the input, {target}; give another name")
+    tops = {os.path.realpath(tree.path_of(name)) for name in tree.folders}
+    if any(_is_within(place, top) for place in places for top in tops):
+        raise TensorcheckError(f"will not write {target} inside the input, {tree.path}")
+
+
+def _check_replaceable(tree: Tree, target: str, force: bool) -> None:
+    is_folder = os.path.isdir(target)
+    if is_folder and not tree.is_folder:
+        raise TensorcheckError(f"{target} is a folder; the copy of a file needs the name of a file")
+    if not force:
+        raise TensorcheckError(f"{target} exists; give another name, or --force to replace it")
+    if os.path.islink(target):
+        return
+    if not is_folder and (tree.is_folder or not os.path.isfile(target)):
+        raise TensorcheckError(f"will not write a {'folder' if tree.is_folder else 'file'} over {target}")
+    if is_folder and _leads_through(os.curdir, _place(target)):
+        raise TensorcheckError(f"will not replace {target}, which holds the working directory")
+    if is_folder and (others := _other_folders(target, [*tree.folders, *tree.links])):
+        raise TensorcheckError(f"will not replace {target}, which has folders that the input lacks: {listed(others)}")
+
+
+def _other_folders(folder: str, known: Sequence[str]) -> list[str]:
+    return sorted(name for name in LOCAL.listing(folder).folders if name not in known and not name.startswith("."))
+
+
+def _place(path: str) -> str:
+    """Gives the real path of a name itself, which may be a link."""
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _leads_through(path: str, place: str) -> bool:
+    """Whether the path would lead elsewhere if what lies at a real place were replaced."""
+    return any(_is_within(step, place) for step in (os.path.realpath(path), *_links_on(path, set())))
+
+
+def _links_on(path: str, met: set[str]) -> Iterator[str]:
+    while os.path.dirname(path) != path:
+        if os.path.islink(path) and (link := _place(path)) not in met:
+            met.add(link)
+            yield link
+            yield from _links_on(os.path.join(os.path.dirname(link), os.readlink(link)), met)
+        path = os.path.dirname(path)
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return os.path.join(path, "").startswith(os.path.join(folder, ""))

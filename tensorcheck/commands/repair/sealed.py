@@ -1,0 +1,194 @@
+"""Brings back the bytes that a seal describes, and keeps the seal true to a copy that has been edited."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from tensorcheck.checkpoints.names.seals import SEAL, is_seal_name, seal_of_file, seals_above
+from tensorcheck.checkpoints.seals import Seal, find_sealed, read_seal, write_seal
+from tensorcheck.commands.repair.copies import Copy, contents, read_at, write_at
+from tensorcheck.commands.repair.source import Source
+from tensorcheck.devices.runtime.buffers import thread_buffer, view
+from tensorcheck.devices.runtime.threads import in_order
+from tensorcheck.errors import ReadError
+from tensorcheck.formats.seal import SealedFile, block_bytes_for, encode, hash_block
+from tensorcheck.storage.base import File
+from tensorcheck.storage.files import LOCAL, open_file
+from tensorcheck.words import below, counted, listed
+
+REQUEST_BYTES, JOB_BYTES = 4 << 20, 32 << 20
+MAX_REQUESTS = 8  # at once
+
+
+class Seals:
+    """The seals of the copy. One that covers the input from outside it gives the copy a seal of its own."""
+
+    def __init__(self, copy: Copy, source: Source | None, threads: int) -> None:
+        self.copy, self.source, self.threads = copy, source, threads
+        self.damaged: dict[str, set[int]] = {}  # the blocks of each file that are still wrong
+        self.restored: set[str] = set()  # the files of each seal that SOURCE was needed for, which must stay exact
+        self.seals = list(self._own() if copy.tree.is_folder else ())
+        if not os.path.exists(copy.path_of(SEAL)) and (inherited := self._inherited()):
+            write_seal(inherited)
+            self.seals.append(inherited)
+
+    def _own(self) -> Iterator[Seal]:
+        for name in self.copy.tree.files:
+            if is_seal_name(os.path.basename(name)):
+                try:
+                    yield read_seal(LOCAL, self.copy.path_of(name))
+                except ReadError as error:
+                    yield from self._restore_seal(name, str(error))
+
+    def _restore_seal(self, name: str, problem: str) -> Iterator[Seal]:
+        """SOURCE may be another save with a seal of its own. What is left of ours must show that they are the same."""
+        path, twin = self.copy.path_of(name), self.source and self.source.copy_of(name)
+        if self.source and twin:
+            with suppress(ReadError):
+                text, remains = encode(read_seal(self.source.storage, twin).files), contents(path)
+                head, _, body = text.partition(b"\n")
+                if head in remains or body in remains:
+                    write_seal(Seal(path, read_seal(self.source.storage, twin).files))
+                    self.copy.note("restored", path, f"the seal, from {twin}", count=len(text))
+                    yield read_seal(LOCAL, path)
+                    return
+        self.copy.leave(path, f"{problem}, so it was not used")
+
+    def _inherited(self) -> Seal | None:
+        tree = self.copy.tree
+        if not tree.is_folder:
+            found = find_sealed(tree.storage, tree.path)
+            return found and Seal(seal_of_file(self.copy.path), [found[1]._replace(name=tree.files[0])])
+        for place in filter(tree.storage.exists, seals_above(tree.path)):
+            seal, top = read_seal(tree.storage, place), tree.storage.real(tree.path)
+            ways = {file: below(os.path.join(tree.storage.real(seal.folder), file.name), top) for file in seal.files}
+            if files := [file._replace(name=way) for file, way in ways.items() if not way.startswith(f"{os.pardir}/")]:
+                return Seal(self.copy.path_of(SEAL), files)
+        return None
+
+    def restore(self) -> None:
+        """Finds the blocks that are wrong, and takes from SOURCE those that it has right."""
+        for seal in self.seals:
+            needed = [self._restore(seal.path_of(file), file) for file in seal.files]
+            if self.source and any(needed):
+                self.restored.update(map(seal.path_of, seal.files))
+
+    def _restore(self, path: str, sealed: SealedFile) -> bool:
+        """Says whether the file differed from its seal."""
+        if os.path.isdir(path):
+            self.copy.leave(path, "the seal has a file of this name, and this is a folder")
+            return True
+        size = os.path.getsize(path) if os.path.exists(path) else None
+        wrong = self._wrong_blocks(path, sealed) if size is not None else list(range(sealed.blocks))
+        twin = self.source.copy_of(self.copy.name_of(path), sealed.size) if self.source and wrong else None
+        if size is None and (twin or not sealed.size):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            write_at(path, 0, b"")
+        healed = self._fetch(twin, path, sealed, wrong) if twin else []
+        if healed or (size is None and not wrong):
+            count, origin = sum(len(sealed.span(block)) for block in healed), f", from {twin}" if twin else ""
+            what = "the missing file" if size is None and healed == wrong else _places(sealed, healed)
+            self.copy.note("restored", path, what + origin, count=count)
+        if left := sorted(set(wrong).difference(healed)):
+            self.damaged[path] = set(left)
+            why = f"{twin} does not have them as they were sealed" if twin else "SOURCE has no such file"
+            self.copy.leave(path, f"{_places(sealed, left)}: {why if self.source else 'only --from can restore them'}")
+        if size and size > sealed.size and not left:  # or else they may be bytes that have shifted
+            os.truncate(path, sealed.size)
+            surplus = size - sealed.size
+            self.copy.note("dropped", path, f"{counted(surplus, 'byte')} after the sealed ones", count=surplus)
+        return bool(wrong) or size != sealed.size
+
+    def _wrong_blocks(self, path: str, sealed: SealedFile) -> list[int]:
+        def wrong_among(blocks: range) -> list[int]:
+            buffer, wrong = view(thread_buffer(sealed.block_bytes, "block"), sealed.block_bytes), []
+            for block in blocks:
+                span = sealed.span(block)
+                if is_there := span.stop <= file.size:
+                    file.fill(buffer[: len(span)], span.start)
+                if not is_there or not sealed.holds(block, buffer[: len(span)]):
+                    wrong.append(block)
+            return wrong
+
+        with open_file(path) as file:
+            jobs = list(_runs(range(sealed.blocks), JOB_BYTES // sealed.block_bytes))
+            return [block for wrong in in_order(wrong_among, jobs, self._workers(jobs)) for block in wrong]
+
+    def _fetch(self, twin: str, path: str, sealed: SealedFile, blocks: list[int]) -> list[int]:
+        """Gives those of the blocks that it has healed."""
+        assert self.source
+        requests = list(_runs(blocks, REQUEST_BYTES // sealed.block_bytes))
+        try:
+            with self.source.storage.open(twin) as file:
+                workers = min(self._workers(requests), MAX_REQUESTS)
+                replies = in_order(partial(_heal, file, path, sealed), requests, workers)
+                return [block for healed in replies for block in healed]
+        except ReadError as error:
+            raise error.at(twin) from None
+
+    def _workers(self, jobs: Sequence[range]) -> int:
+        return self.threads if len(jobs) > 1 else 0
+
+    def renew(self) -> None:
+        """Hashes again the blocks that were edited, and no others, so that damage elsewhere still shows."""
+        for seal in self.seals:
+            files = [self._renewed(seal.path_of(file), file) for file in seal.files]
+            files += (self._renewed(path, _unsealed(path, seal)) for path in self._new_files(seal))
+            if names := [file.name for file in files if file not in seal.files]:
+                write_seal(Seal(seal.path, files))
+                self.copy.note("renewed", seal.path, f"the hashes of what was changed in {listed(names)}")
+
+    def _new_files(self, seal: Seal) -> list[str]:
+        known = {*map(self.copy.path_of, self.copy.tree.files), *map(seal.path_of, seal.files)}
+        inside = (path for path in self.copy.edits if path.startswith(os.path.join(seal.folder, "")))
+        return [path for path in inside if path not in known] if seal.is_of_a_folder else []
+
+    def _renewed(self, path: str, sealed: SealedFile) -> SealedFile:
+        if path not in self.copy.edits:
+            return sealed
+        damaged = self.damaged.get(path, set())
+        edited = {block for block in damaged if self.copy.is_edited(path, sealed.span(block))}
+        resized = sealed if damaged - edited else sealed._replace(size=os.path.getsize(path))
+        hashes = [
+            hash_block(read_at(path, span)) if self.copy.is_edited(path, span) else sealed.hash_of(block)
+            for block, span in enumerate(map(resized.span, range(resized.blocks)))
+        ]
+        unproven = [
+            block for block in sorted(edited) if block < resized.blocks and hashes[block] != sealed.hash_of(block)
+        ]
+        if unproven and path not in self.copy.rewritten:
+            self.copy.doubt(path, f"The seal had failed for {_places(sealed, unproven)}, and now has new hashes there")
+        return resized._replace(hashes=b"".join(hashes))
+
+
+def _unsealed(path: str, seal: Seal) -> SealedFile:
+    size = os.path.getsize(path)
+    return SealedFile(below(path, seal.folder), 0, block_bytes_for(size, size), b"")
+
+
+def _heal(twin: File, path: str, sealed: SealedFile, blocks: range) -> list[int]:
+    start = sealed.span(blocks[0]).start
+    data, healed = memoryview(twin.read(start, sealed.span(blocks[-1]).stop - start)), []
+    for block in blocks:
+        span = sealed.span(block)
+        if sealed.holds(block, own := data[span.start - start : span.stop - start]):
+            write_at(path, span.start, own)
+            healed.append(block)
+    return healed
+
+
+def _runs(blocks: Sequence[int], most: int) -> Iterator[range]:
+    """Joins rising numbers into ranges of at most so many."""
+    run = range(0)
+    for block in blocks:
+        if run and (block != run.stop or len(run) >= most):
+            yield run
+            run = range(0)
+        run = range(run.start if run else block, block + 1)
+    yield from filter(None, [run])
+
+
+def _places(sealed: SealedFile, blocks: Sequence[int]) -> str:
+    runs = _runs(blocks, len(blocks))
+    return "bytes " + listed([f"{sealed.span(run[0]).start:,} to {sealed.span(run[-1]).stop - 1:,}" for run in runs])
