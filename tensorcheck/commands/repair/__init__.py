@@ -91,7 +91,7 @@ def _mend(copy: Copy, source: Source | None, options: Options, reader: Reader) -
     if source:
         losses.restore_storages(mender, found.faults(CHECKSUM_MISMATCH, but=spared))
         before = len(copy.changes)
-        for loss in chain(lost, losses.holes(mender, found.faults(ZERO_HOLE, FILLED_HOLE, but=spared))):
+        for loss in chain(lost, losses.holes(mender, found.faults(ZERO_HOLE, FILLED_HOLE, NAN, but=spared))):
             losses.take(mender, found.owners[loss.path][1], loss)
         found = diagnose() if len(copy.changes) > before else found
     if source or options.fills:

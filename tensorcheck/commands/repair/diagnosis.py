@@ -13,6 +13,7 @@ from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
 from tensorcheck.records import Finding, Rule, ScanReport
+from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.policy import Policy
 
 
@@ -20,6 +21,13 @@ class Fault(NamedTuple):
     finding: Finding
     checkpoint: Checkpoint
     file: CheckpointFile  # whose header describes the place
+
+    @property
+    def tensor(self) -> Tensor:
+        """The stored tensor that the finding names. A quantised weight's is its codes."""
+        codes = {weight.name: name for name, weight in self.checkpoint.folding.weights.items()}
+        name = self.finding.tensor or ""
+        return next(tensor for tensor in self.file.header.tensors if tensor.name == codes.get(name, name))
 
 
 def scan(path: str, reader: Reader, policy: Policy, header_only: bool = False) -> ScanReport:
@@ -34,7 +42,7 @@ class Diagnosis:
     def __init__(self, path: str, reader: Reader, policy: Policy, header_only: bool) -> None:
         self.findings = scan(path, reader, replace(policy, like=None), header_only).findings
         groups = (part for group in discover([path], []) for part in (group, *group.state))
-        self.checkpoints = list(load(groups, Selection())) if self.findings else []
+        self.checkpoints = list(load(groups, Selection()))
         files = ((checkpoint, file) for checkpoint in self.checkpoints for file in checkpoint.files)
         self.owners = {version.path: (checkpoint, file) for checkpoint, file in files for version in file.versions}
 

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +24,7 @@ from tensorcheck.formulas.bands import IN_BANDS
 from tensorcheck.formulas.finiteness import IS_INF, IS_NAN
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.finiteness import NAN
+from tensorcheck.rules.finiteness import INF, NAN
 from tensorcheck.storage.arrays import Array
 from tensorcheck.words import percent
 
@@ -34,28 +35,28 @@ class BadValues:
     """Those of one tensor. Only the kinds that a rule found fault with count, and a mask keeps its -Inf."""
 
     def __init__(self, mender: Mender, tensor: Tensor, rules: set[str]) -> None:
-        self.mender, self.patch = mender, Patch(mender.copy, tensor)
+        self.mender, self.patch, self.rules = mender, Patch(mender.copy, tensor), rules
         infinite = (IN_BANDS, [math.inf] * 4) if roles.is_mask(tensor) else (IS_INF, [])
-        self.tests = [(IS_NAN, []) if rule == NAN.name else infinite for rule in rules]
+        self.tests = {NAN.name: (IS_NAN, []), INF.name: infinite}
         self.tiles = list(plan.cut((self.patch.tensor,), Box(1, tensor.count, 1), PIECE))
         self.reader = mender.reader.aside(tensor)
         self.count = self._look_again()
 
     def _look_again(self) -> int:
         """Counts them, and keeps only the tiles that have any."""
-        counts = [(tile, len(units)) for tile, units in self._units(self.tiles)]
+        counts = [(tile, len(units)) for tile, units in self._units(self.tiles, self.rules)]
         self.tiles = [tile for tile, _ in counts]
         return sum(count for _, count in counts) * self.patch.unit_values
 
-    def _units(self, tiles: list[Tile]) -> Iterator[tuple[Tile, Numbers]]:
+    def _units(self, tiles: list[Tile], rules: Collection[str]) -> Iterator[tuple[Tile, Numbers]]:
         reader = self.reader if len(tiles) > 1 else replace(self.reader, threads=0)
-        for tile, marks in reader.map(self._marks, tiles, 8 * PIECE):
+        for tile, marks in reader.map(partial(self._marks, rules), tiles, 8 * PIECE):
             if marks is not None:
                 yield tile, np.flatnonzero(marks) + tile.first // self.patch.unit_values
 
-    def _marks(self, device: Device, tile: Tile, values: Array) -> NDArray[np.bool_] | None:
+    def _marks(self, rules: Collection[str], device: Device, tile: Tile, values: Array) -> NDArray[np.bool_] | None:
         marks = np.zeros(tile.length, bool)
-        for formula, given in self.tests:
+        for formula, given in (self.tests[rule] for rule in rules):
             device.workspace(1).apply(formula, [values], Box.whole(values), found := blank(BOOL, tile.length), given)
             marks |= np.frombuffer(found.owner, bool)
         if (size := self.patch.unit_values) > 1:
@@ -69,15 +70,16 @@ class BadValues:
         except Unavailable as reason:
             return str(reason)
         tally = self.mender.begin(self.patch)
-        for tile, units in self._units(self.tiles):
+        for tile, units in self._units(self.tiles, self.rules):
             old = self.patch.swap(units, donor.rows(units))
-            for _, still in self._units([tile]):
-                self.patch.swap(still, old[np.isin(units, still)])
-                units = np.setdiff1d(units, still, assume_unique=True)
+            for _, bad in self._units([tile], self.tests):  # what is no better in SOURCE is put back
+                if (is_still_bad := np.isin(units, bad)).any():
+                    self.patch.swap(units[is_still_bad], old[is_still_bad])
+                    units = units[~is_still_bad]
             tally.add(units)
         tally.note("taken", "not finite", donor.tensor.path)
         self.count = self._look_again()
-        return "they are not finite in SOURCE either" if self.count else None
+        return "SOURCE has no finite value there either" if self.count else None
 
     def refuse_if_diverged(self) -> None:
         tensor = self.patch.original
@@ -94,7 +96,7 @@ class BadValues:
             self.mender.copy.leave(self.patch.path, f"{F8_E8M0.name} has no zero", self.patch.original.name)
             return
         tally = self.mender.begin(self.patch)
-        for _, units in self._units(self.tiles):
+        for _, units in self._units(self.tiles, self.rules):
             self.patch.swap(units, np.zeros((len(units), self.patch.unit_bytes), np.uint8))
             tally.add(units)
         tally.note("zeroed", "not finite")
@@ -103,13 +105,12 @@ class BadValues:
 def mend(mender: Mender, faults: Iterable[Fault], exact: set[str], fills: bool, force: bool) -> None:
     """The files in `exact` take nothing from SOURCE. Tensors may overlap, so all are judged before any is filled."""
     rules: defaultdict[Tensor, set[str]] = defaultdict(set)
-    for finding, checkpoint, file in faults:
+    for fault in faults:
+        finding, checkpoint, file = fault
         if not fills and file.path in exact:
             continue
         mender.require_mendable(file)
-        codes = {weight.name: name for name, weight in checkpoint.folding.weights.items()}
-        name = codes.get(finding.tensor or "", finding.tensor or "")
-        tensor, use = next(t for t in file.header.tensors if t.name == name), checkpoint.folding.uses.get(name)
+        use = checkpoint.folding.uses.get((tensor := fault.tensor).name)
         if lies_in_its_file(tensor) and not tensor.dtype.is_integer and (not use or use.dtype is tensor.dtype):
             rules[tensor].add(finding.rule)
         else:

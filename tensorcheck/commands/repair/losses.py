@@ -18,6 +18,7 @@ from tensorcheck.formats.gguf import ALIGNMENT, DEFAULT_ALIGNMENT
 from tensorcheck.formats.registry import GGUF, PYTORCH
 from tensorcheck.records.tensors import Member
 from tensorcheck.rules import garbage
+from tensorcheck.rules.holes import ZERO_HOLE
 from tensorcheck.rules.structure import TRUNCATED
 from tensorcheck.words import counted
 
@@ -87,15 +88,15 @@ def _lengthened(mender: Mender, file: CheckpointFile) -> Loss:
 
 def holes(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
     """Each is looked for only once those before it have been mended, since one hole may have several findings."""
-    for finding, _, file in faults:
+    for fault in faults:
+        finding, _, file = fault
         mender.require_mendable(file)
-        tensor = next(tensor for tensor in file.header.tensors if tensor.name == finding.tensor)
-        patch = Patch(mender.copy, tensor)
-        if finding.rule == garbage.FILLED_HOLE.name:
-            runs = [run for run, byte in long_runs(file.path, patch.span, int(garbage.MIN_BYTES.least)) if byte]
-        else:
+        patch = Patch(mender.copy, fault.tensor)
+        if finding.rule == ZERO_HOLE.name:
             first = patch.offset_of(finding.index or ())
             runs = [run for run, byte in long_runs(file.path, range(first, first + NEAR), NEAR) if not byte]
+        else:  # a hole of 0xFF is found as NaN
+            runs = [run for run, byte in long_runs(file.path, patch.span, int(garbage.MIN_BYTES.least)) if byte]
         yield from (Loss(file.path, run, IN_A_HOLE) for run in runs)
 
 

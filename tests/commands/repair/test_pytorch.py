@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 import torch
+from torch.utils.serialization import config
 
 from tests.files import assert_refused, run
 from tests.repairs import actions, alarms, append, differing, flip, overwrite, reasons, repair
@@ -86,7 +87,7 @@ def test_tied_weights_stay_tied_and_are_mended_once(tmp_path, out):
 
 
 def test_an_archive_without_crcs_gets_none(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(torch.utils.serialization.config.save, "compute_crc32", False)
+    monkeypatch.setattr(config.save, "compute_crc32", False)
     x = noise(64, 64)
     x[1, 2] = torch.nan
     given = saved(tmp_path / "in", {"w": x})

@@ -107,7 +107,7 @@ def test_what_the_source_cannot_supply_is_left_or_filled(tmp_path, path, out):
     wide = planted(x.astype(np.float32), (0, 0), 1e9)
     source = save(tmp_path / "s.safetensors", {"both": planted(x, (0, 0), np.nan), "reshaped": x.T, "too_large": wide})
     report = repair(path, out, "--from", source, status=1)
-    for words in ("not finite in SOURCE either", "no such tensor", "has the shape [512, 96]"):
+    for words in ("no finite value there either", "no such tensor", "has the shape [512, 96]"):
         assert words in reasons(report)
     assert all(np.array_equal(load_file(out)[name], planted(x, (0, 0), np.inf)) for name in ("both", "too_large"))
     repair(path, out, "--from", source, "--fill", "zero", "--force")
