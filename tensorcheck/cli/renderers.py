@@ -20,8 +20,8 @@ class _Lazy:
 if TYPE_CHECKING:
     from tensorcheck.records.comparisons import CloseUp, DiffReport, KlReport, TimelineReport, TreeReport
     from tensorcheck.records.operators import NormReport, UnscaleReport
-    from tensorcheck.records.seals import SealReport
     from tensorcheck.records.repairs import RepairReport
+    from tensorcheck.records.seals import SealReport
     from tensorcheck.reports import (
         comparisons,
         csv,

@@ -14,7 +14,9 @@ from tensorcheck.records.comparisons import CloseUp, TreeReport
 @click.command(epilog="Exit status: 0 shown, 1 what is shown has a fault, 2 it could not be shown in full.")
 @click.argument("path", type=options.PATH)
 @click.argument("tensor", required=False)
-@click.option("--all", "every", is_flag=True, help="Unfold repeated layers, and show metadata in full.")
+@click.option(
+    "--all", "every", is_flag=True, help="Unfold repeated layers, show metadata in full, list 10,000 bad values."
+)
 @options.decoded
 @as_job(renderers.SHOW)
 def show(job: Job[TreeReport | CloseUp], path: str, tensor: str | None, every: bool, decoded: bool) -> int:

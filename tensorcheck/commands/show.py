@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorcheck.checkpoints.combine import Combined, load_model
 from tensorcheck.commands.scan.runner import RuleRunner
@@ -22,7 +23,7 @@ from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.bands import GRADE
 from tensorcheck.formulas.histogram import bins_between
 from tensorcheck.records import Finding, NotChecked, TensorReport
-from tensorcheck.records.comparisons import CloseUp, DamageMap, FileHeader, Histogram, TreeReport
+from tensorcheck.records.comparisons import BadValues, CloseUp, DamageMap, FileHeader, Histogram, TreeReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.magnitudes import HUGE_VALUE, SATURATED, WARNING_ABOVE
 from tensorcheck.rules.policy import Policy
@@ -30,10 +31,26 @@ from tensorcheck.rules.roles import is_token_table
 from tensorcheck.storage.arrays import Array
 from tensorcheck.words import listed, matches, nearest
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
 BINS = 20
 MAP_LINES, MAP_COLUMNS = 16, 64
 LETTERS = "0.HIN"  # for each grade
 FIRST_OF_A_FINDING = "*"
+KINDS = {2: "too large", 3: "Inf", 4: "NaN"}  # the grades that are bad
+MAX_LISTED = 10_000  # bad values
+
+
+class _Graded(NamedTuple):
+    """A tile's cells, from a line and a column on. Each of its first bad values has a position and a grade."""
+
+    top: int
+    left: int
+    cells: "NDArray[np.uint8]"
+    bad: int
+    firsts: list[tuple[int, int]]
 
 
 def show(path: str, name: str | None, is_decoded: bool, reader: Reader) -> CloseUp | TreeReport:
@@ -93,7 +110,8 @@ def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
     (found,) = runner.files[0].tensors if own is stored else runner.files[0].decoded
     statistics, placed = None if found.nan is None else found, [finding for finding in findings if finding.index]
     histogram = _histogram(tensor, statistics, reader) if statistics else None
-    damage = _damage(tensor, placed, reader) if placed else None
+    damage, bad = _damage(tensor, placed, reader) if placed else (None, None)
+    is_healthy = all(finding.severity == "note" for finding in placed)
     reader.confirm(file.version for file in part.files if file.path == path)
     return CloseUp(
         path=path,
@@ -101,6 +119,7 @@ def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
         statistics=statistics and replace(statistics, name=tensor.name),
         histogram=histogram,
         damage=damage,
+        bad=None if is_healthy else bad,
         findings=tuple(findings),
         not_checked=tuple(gap for gap in part.not_checked if gap.path == path),
         npu=reader.npu_report(),
@@ -135,8 +154,8 @@ def _histogram(tensor: Tensor, found: TensorReport, reader: Reader) -> Histogram
     return Histogram(edges, histograms(reader, {tensor: bins})[tensor.name][:-1])
 
 
-def _damage(tensor: Tensor, findings: Sequence[Finding], reader: Reader) -> DamageMap:
-    """Draws the tensor as a matrix of cells, each of which shows the worst of its values."""
+def _damage(tensor: Tensor, findings: Sequence[Finding], reader: Reader) -> tuple[DamageMap, BadValues | None]:
+    """Draws the tensor as a matrix of cells, each of which shows the worst of its values, and lists the bad ones."""
     import numpy as np
 
     rules = {finding.rule for finding in findings}
@@ -146,19 +165,22 @@ def _damage(tensor: Tensor, findings: Sequence[Finding], reader: Reader) -> Dama
     limit = WARNING_ABOVE.default if HUGE_VALUE.name in rules else sys.float_info.max
     limit = math.nextafter(tensor.dtype.largest, 0) if SATURATED.name in rules else limit
 
-    def worst(device: Device, tile: plan.Tile, x: Array) -> "tuple[int, int, np.typing.NDArray[np.uint8]]":
+    def worst(device: Device, tile: plan.Tile, x: Array) -> _Graded:
         with (workspace := device.workspace(1)):
             workspace.apply(GRADE, [x], Box.whole(x), out := blank(U8, x.count), [limit])
         grades = np.frombuffer(out.owner, np.uint8).reshape(tile.box.length, tile.box.inner)
         top, left = divmod(tile.first, frame.inner)
+        count, firsts = _first_bad(grades, tile.first, frame.inner)
         for axis, (start, size) in enumerate(((top, height), (left, width))):
             grades = np.maximum.reduceat(grades, [0, *range(size - start % size, grades.shape[axis], size)], axis)
-        return top // height, left // width, grades
+        return _Graded(top // height, left // width, grades, count, firsts)
 
     cells = np.zeros((groups(rows, height), groups(frame.inner, width)), np.uint8)
     reader.meter.total += tensor.size
     sides = reader.in_row_order(tensor)
-    for _, (top, left, grades) in reader.map(worst, plan.cut(sides, frame, plan.room(sides))):
+    total, earliest = 0, list[tuple[int, int]]()
+    for _, (top, left, grades, count, firsts) in reader.map(worst, plan.cut(sides, frame, plan.room(sides))):
+        total, earliest = total + count, sorted(earliest + firsts)[:MAX_LISTED] if firsts else earliest
         part = cells[top : top + grades.shape[0], left : left + grades.shape[1]]
         np.maximum(part, grades, out=part)
     letters = np.array(list(LETTERS))[cells]
@@ -166,4 +188,17 @@ def _damage(tensor: Tensor, findings: Sequence[Finding], reader: Reader) -> Dama
         position = sum(i * math.prod(tensor.shape[axis + 1 :]) for axis, i in enumerate(finding.index or ()))
         cell = position // frame.inner // height, position % frame.inner // width
         letters[cell] = FIRST_OF_A_FINDING if letters[cell] == LETTERS[1] else letters[cell]
-    return DamageMap(["".join(line) for line in letters], height, width)
+    bad = BadValues(total, [(tensor.index(position), KINDS[grade]) for position, grade in earliest])
+    return DamageMap(["".join(line) for line in letters], height, width), bad if total else None
+
+
+def _first_bad(grades: "NDArray[np.uint8]", first: int, row: int) -> tuple[int, list[tuple[int, int]]]:
+    """Counts a tile's bad values, and gives the positions and the grades of the first."""
+    is_bad, flat = (grades >= min(KINDS)).ravel(), grades.ravel()
+    places = list[int]()
+    for start in range(0, len(is_bad) if (count := int(is_bad.sum())) else 0, MAX_LISTED):
+        places += (is_bad[start : start + MAX_LISTED].nonzero()[0] + start).tolist()
+        if len(places) >= MAX_LISTED:
+            break
+    width = grades.shape[1]
+    return count, [(first + place // width * row + place % width, int(flat[place])) for place in places]

@@ -51,3 +51,13 @@ def _name(parts: dict[str, str | None]) -> str | None:
     if parts.get("escaped"):
         return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), name)
     return name.replace("\\", "/")
+
+
+def with_another_digest(data: bytes, old: bytes, new: bytes) -> bytes | None:
+    """Gives a list in which one sum is replaced, in its encoding and letter case. None unless it is there just once."""
+    for encoding in ("ascii", "utf-16-le", "utf-16-be"):
+        for case in (str.lower, str.upper):
+            before, after = (case(digest.hex()).encode(encoding) for digest in (old, new))
+            if data.count(before) == 1:
+                return data.replace(before, after)
+    return None

@@ -186,6 +186,13 @@ class TreeReport(JobReport):
     files: tuple[FileHeader, ...]
 
 
+class BadValues(NamedTuple):
+    """How many values are NaN, Inf or too large, and the index and the kind of the first ones in row-major order."""
+
+    total: int
+    listed: Sequence[tuple[tuple[int, ...], str]]
+
+
 class DamageMap(NamedTuple):
     """A tensor as a matrix, in which a letter stands for a cell of `height` rows and `width` columns."""
 
@@ -201,3 +208,4 @@ class CloseUp(JobReport):
     statistics: TensorReport | None
     histogram: Histogram | None
     damage: DamageMap | None
+    bad: BadValues | None = None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from click import style
 
-from tensorcheck.records.comparisons import CloseUp, DamageMap, TreeReport
+from tensorcheck.records.comparisons import BadValues, CloseUp, DamageMap, TreeReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.reports.charts import bars
 from tensorcheck.reports.comparisons import described
@@ -14,7 +14,7 @@ from tensorcheck.reports.findings import finding_lines, footer_lines, place_of, 
 from tensorcheck.reports.text import STATISTICS
 from tensorcheck.words import byte_size, counted, natural, number, printable, ranges, value_count
 
-MAX_DEPTH, MAX_METADATA = 32, 100
+MAX_DEPTH, MAX_METADATA, MAX_BAD = 32, 100, 10
 LEGEND = {"N": "NaN", "I": "Inf", "H": "too large", "*": "a finding's first value", "0": "all zero", ".": "sound"}
 
 
@@ -30,7 +30,7 @@ class Node(NamedTuple):
 def show_lines(report: TreeReport | CloseUp, *, quiet: bool = False, every: bool = False) -> Iterator[str]:
     if quiet:
         return finding_lines(report.findings, place_of)
-    return tree_lines(report, every=every) if isinstance(report, TreeReport) else close_up_lines(report)
+    return tree_lines(report, every=every) if isinstance(report, TreeReport) else close_up_lines(report, every)
 
 
 def tree_lines(report: TreeReport, *, every: bool = False) -> Iterator[str]:
@@ -92,7 +92,7 @@ def _rows(node: Node, indent: str, copies: int, every: bool) -> Iterator[tuple[s
         yield from _rows(child, indent + "  ", total, every)
 
 
-def close_up_lines(report: CloseUp) -> Iterator[str]:
+def close_up_lines(report: CloseUp, every: bool) -> Iterator[str]:
     tensor = report.tensor
     facts = described(tensor), value_count(tensor.count), byte_size(tensor.size), f"in {printable(report.path)}"
     yield f"{style(printable(tensor.name), bold=True)}   {'  '.join(facts)}"
@@ -104,8 +104,18 @@ def close_up_lines(report: CloseUp) -> Iterator[str]:
     if report.damage:
         yield ""
         yield from ("  " + line for line in _map_lines(report.damage))
+    if report.bad and (every or report.bad.total > 1):  # a finding has the first
+        yield ""
+        yield from ("  " + line for line in _bad_lines(report.bad, every))
     yield from finding_lines(report.findings, lambda _: "")
     yield from footer_lines(report)
+
+
+def _bad_lines(bad: BadValues, every: bool) -> Iterator[str]:
+    shown = bad.listed if every else bad.listed[:MAX_BAD]
+    yield from (f"{kind} at {list(index)}" for index, kind in shown)
+    if rest := bad.total - len(shown):
+        yield f"and {rest:,} more" + ("" if every else f"; --all lists {len(bad.listed):,}")
 
 
 def _map_lines(damage: DamageMap) -> Iterator[str]:

@@ -9,8 +9,8 @@ from tensorcheck.rules.structure import CHECKSUM_MISMATCH, UNSEALED_FILE
 from tensorcheck.words import counted, joined, listed
 
 ADVICE = (
-    "The file was damaged or changed after it was sealed. Fetch it again. If the change was meant, seal it anew with "
-    "`tensorcheck seal --force`."
+    "The file was damaged or changed after it was sealed. `tensorcheck repair --from` fetches only the damaged "
+    "blocks from another copy. If the change was meant, seal it anew with `tensorcheck seal --force`."
 )
 SUM_ADVICE = "The file was damaged or changed after its checksum was taken. Fetch it again."
 

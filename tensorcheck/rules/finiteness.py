@@ -11,7 +11,8 @@ NAN = Rule(
     "nan",
     "error",
     "Any NaN, however the dtype spells it.",
-    "Training diverged, or a merge or conversion went wrong. Go back to an earlier checkpoint, or redo that step.",
+    "Training diverged, or a merge or conversion went wrong. Go back to an earlier checkpoint, or redo that step. "
+    "`tensorcheck repair` replaces a few, with `--from` or `--fill zero`.",
 )
 
 
@@ -30,7 +31,7 @@ INF = Rule(
     "`input_min`; and a quantisation observer that has seen no data, whose `min_val` is all +Inf or whose `max_val` is "
     "all -Inf.",
     "A value overflowed, in training or in a cast to a narrower dtype. Go back to an earlier checkpoint, or convert "
-    "to a dtype with more range.",
+    "to a dtype with more range. `tensorcheck repair` replaces a few, with `--from` or `--fill zero`.",
 )
 IN_MASK = "Masks and fill values hold -Inf on purpose, so there is nothing to do."
 IN_BOOKKEEPING = "A score starts this way, and no weight depends on it."

@@ -50,7 +50,7 @@ FILLED_HOLE = Rule(
     "error",
     "A long run of one repeated byte other than 0 in a float tensor. Masks, constants and scales are exempt.",
     "This range was never written, and holds what the disk or the allocator filled it with. Fetch or save the file "
-    "again.",
+    "again, or mend the range with `tensorcheck repair --from`.",
     (MIN_BYTES,),
 )
 

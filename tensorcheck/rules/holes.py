@@ -25,7 +25,7 @@ ZERO_HOLE = Rule(
     "neighbouring matrices that are neither LoRA B nor optimizer state, or all of a file's weights. Packed integer "
     "weights count. Pruned rows, padding, also along the last axis of a 3-D tensor, masks, ids and 1-D tensors do not.",
     "A download or copy reserved the whole file and never wrote this range. Delete the file and fetch it again: its "
-    "size is right, so resuming will not mend it.",
+    "size is right, so resuming will not mend it. `tensorcheck repair --from` fetches only the range.",
     (MIN_BYTES, MIN_POSITIONS),
 )
 MAX_ROWS_TRIED = 64  # on each side, in search of an intact one

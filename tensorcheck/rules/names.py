@@ -15,7 +15,7 @@ WRAPPER_PREFIX = Rule(
     "warning",
     "`_orig_mod.` in any name, or `module.` before all of them.",
     "The wrapper of torch.compile or DistributedDataParallel was saved, and a loader may skip every such name. Save "
-    "the model inside it, or strip the prefix.",
+    "the model inside it, or strip the prefix with `tensorcheck repair`.",
 )
 
 

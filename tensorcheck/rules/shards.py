@@ -29,7 +29,7 @@ MISSING_INDEX = Rule(
     "missing-index",
     "error",
     "Numbered shards beside a `config.json`, with no index. Without a config it is a note.",
-    "transformers finds shards only by their index. Fetch it, or save the model again.",
+    "transformers finds shards only by their index. Fetch it, or rebuild it with `tensorcheck repair`.",
 )
 SHADOWED_WEIGHTS = Rule(
     "shadowed-weights",
@@ -41,17 +41,19 @@ STALE_INDEX = Rule(
     "stale-index",
     "error",
     "The index describes another split than the complete one on disk.",
-    "The weights were saved again beside an old index, which loaders will follow. Save into an empty folder.",
+    "The weights were saved again beside an old index, which loaders will follow. Save into an empty folder, or "
+    "rebuild the index with `tensorcheck repair`.",
 )
 INDEX_MISMATCH = Rule(
     "index-mismatch",
     "error",
     "An index that cannot be parsed, an entry that leads out of its folder, or a tensor that is not in the shard named "
     "for it. A wrong `total_size`, and tensors that the index leaves out, give a note.",
-    "The index is damaged, or belongs to another save than the shards. Fetch or save them again, together.",
+    "The index is damaged, or belongs to another save than the shards. Fetch or save them again, together. If "
+    "the shards are of one save, `tensorcheck repair` rebuilds it.",
 )
 HARMLESS = "Loaders take no notice of this, so there is nothing to do unless the index is from another save."
-UNLISTED = "A loader that goes by the index will not find them. If they are needed, save again."
+UNLISTED = "A loader that goes by the index will not find them. `tensorcheck repair` adds them."
 DUPLICATE_TENSOR = Rule(
     "duplicate-tensor",
     "error",

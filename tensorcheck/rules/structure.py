@@ -18,7 +18,8 @@ TRUNCATED = Rule(
     "error",
     "A file that ends early, with the number of missing bytes and the tensors that are cut off. The whole ones are "
     "still read.",
-    "A download, copy or save stopped early, or the disk was full. Fetch or save the file again.",
+    "A download, copy or save stopped early, or the disk was full. Fetch or save the file again, or complete it "
+    "with `tensorcheck repair --from`.",
 )
 TRAILING_BYTES = Rule(
     "trailing-bytes",
@@ -26,7 +27,7 @@ TRAILING_BYTES = Rule(
     "Bytes after the last tensor. The tensors are still read. In a `.npy` file or a pickle, which still "
     "loads, it is a warning.",
     "Loaders refuse such a file. A resumed download may have appended to it, or it was written over a longer one. "
-    "Delete it, and fetch or save it again.",
+    "Delete it, and fetch or save it again. `tensorcheck repair` drops the bytes.",
 )
 BAD_HEADER = Rule(
     "bad-header",
@@ -49,7 +50,8 @@ CHECKSUM_MISMATCH = Rule(
     "error",
     "Bytes that disagree with their seal, with the CRC-32 in their archive, or under `--verify` with a SHA-256, and "
     "bytes that cannot be inflated. Also a sealed file that is gone or has another size.",
-    "The file was damaged after it was written. Fetch or save it again.",
+    "The file was damaged after it was written. Fetch or save it again. `tensorcheck repair --from` restores it "
+    "from another copy.",
 )
 UNSEALED_FILE = Rule(
     "unsealed-file",

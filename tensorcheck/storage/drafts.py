@@ -34,6 +34,7 @@ class Draft:
 
     def __init__(self, home: str, flusher: ThreadPoolExecutor) -> None:
         self.folder, self._replaced = os.path.join(home, "new"), os.path.join(home, "old")
+        self.scratch = os.path.join(home, "scratch")  # for a file that may not be kept
         self._flusher, self._flushes = flusher, list[Future[None]]()
         os.mkdir(self.folder)
 
@@ -47,7 +48,7 @@ class Draft:
                 done += size
                 advance(size)
                 if not self._flushes or self._flushes[-1].done():
-                    self._flushes.append(self._flusher.submit(_flush, path))
+                    self._flushes.append(self._flusher.submit(_flush_and_close, os.dup(out.fileno())))
 
     def put(self, path: str, target: str) -> None:
         """Moves a file or a folder of the draft to its target. A link there is replaced, and not followed."""
@@ -101,7 +102,10 @@ def _copy_some(file: File, out: int, offset: int) -> int:
 
 
 def _flush(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    _flush_and_close(os.open(path, os.O_RDONLY))
+
+
+def _flush_and_close(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     finally:

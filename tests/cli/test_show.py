@@ -65,6 +65,24 @@ def test_the_map_places_each_kind_of_bad_value(path, device):
     assert "A cell is 100 rows by 10 columns" in run("show", path, "w").stdout
 
 
+@pytest.mark.parametrize("shape", [(3, 5, 7), (3, 40_000)])  # the second is read in strips of columns
+def test_each_bad_index_is_listed_up_to_a_limit(path, shape):
+    x = weights(shape)
+    x[np.random.default_rng(0).random(shape) < 0.2] = math.nan
+    x.flat[:3] = 1, -math.inf, 1e30
+    indices = np.argwhere(~(np.abs(x) < 1e30)).tolist()
+    report = run_json("show", save(path, {"w": x}), "w", status=1)
+    assert (report["bad_count"], [bad["index"] for bad in report["bad"]]) == (len(indices), indices[:10_000])
+    assert [bad["kind"] for bad in report["bad"][:3]] == ["Inf", "too large", "NaN"]
+    assert f"and {len(indices) - 10:,} more; --all lists" in run("show", path, "w").stdout
+    assert f"NaN at {indices[:10_000][-1]}" in run("show", path, "w", "--all").stdout
+
+
+def test_a_healthy_mask_has_no_bad_values(path):
+    report = run_json("show", save(path, {"mask": np.float32([0, -math.inf, -math.inf])}), "mask")
+    assert (report["bad_count"], report["bad"]) == (0, [])
+
+
 def test_names_that_fit_no_tensor_or_several(path):
     save(path, {"a.weight": weights(2), "b.weight": weights(2)})
     assert_refused(run("show", path, "a.wieght"), "did you mean 'a.weight'")

@@ -1,7 +1,7 @@
 """Writes a mended copy of a checkpoint. It is copied out of sight, mended there, put in its place, and scanned."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ from tensorcheck.commands.repair.mender import Mender
 from tensorcheck.commands.repair.places import Tree, check_target
 from tensorcheck.commands.repair.sealed import Seals
 from tensorcheck.commands.repair.source import Source
+from tensorcheck.commands.repair.sums import Sums
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.run import Reader
 from tensorcheck.records import Finding, ScanReport
@@ -75,30 +76,39 @@ def repair(tree: Tree, target: str, options: Options, reader: Reader) -> RepairR
 
 
 def _mend(copy: Copy, source: Source | None, options: Options, reader: Reader) -> None:
-    """Exact bytes come first, then values from another save, and zeros last."""
+    """Exact bytes come first, then values from another save, and zeros last. Checksums follow what was changed."""
     seals = Seals(copy, source, reader.threads)
     seals.restore()
     if not os.path.exists(copy.path):
         raise ReadError("the file is gone, and only --from with a copy of it can bring it back").at(copy.tree.path)
-    mender, exact = Mender(copy, source, reader, Crcs(copy)), seals.restored
+    sums = Sums(copy, source, reader)
+    sums.restore(seals.restored | seals.damaged.keys())
+    exact = seals.restored | sums.restored  # these files take no other values from SOURCE
+    spared = exact | seals.damaged.keys()  # and these keep their headers
     weights = (copy.path_of(name) for name in copy.tree.files if is_checkpoint_name(name) or not copy.tree.is_folder)
     wants_values = options.fills or (source is not None and not exact.issuperset(weights))
-    diagnose = partial(Diagnosis, copy.path, reader, options.policy, not wants_values)
-    found = diagnose()
-    spared = exact | seals.damaged.keys()
-    if lost := list(losses.make_room(mender, found.faults(TRUNCATED, BAD_HEADER, but=spared))):
-        found = diagnose()
-    if source:
-        losses.restore_storages(mender, found.faults(CHECKSUM_MISMATCH, but=spared))
-        before = len(copy.changes)
-        for loss in chain(lost, losses.holes(mender, found.faults(ZERO_HOLE, FILLED_HOLE, NAN, but=spared))):
-            losses.take(mender, found.owners[loss.path][1], loss)
-        found = diagnose() if len(copy.changes) > before else found
-    if source or options.fills:
+    mender = Mender(copy, source, reader, Crcs(copy))
+    found = _take_losses(mender, partial(Diagnosis, copy.path, reader, options.policy, not wants_values), spared)
+    if wants_values:
         finiteness.mend(mender, found.faults(NAN, INF), exact, options.fills, options.force)
     lossless.mend(copy, mender.crcs, found, spared)
     mender.crcs.renew()
+    sums.renew()
     seals.renew()
+
+
+def _take_losses(mender: Mender, diagnose: Callable[[], Diagnosis], spared: set[str]) -> Diagnosis:
+    """Gives what is wrong afterwards. Each step that brings new values to light is followed by another scan."""
+    found = diagnose()
+    if lost := list(losses.make_room(mender, found.faults(TRUNCATED, BAD_HEADER, but=spared))):
+        found = diagnose()
+    if not mender.source:
+        return found
+    changes = len(mender.copy.changes)
+    losses.restore_storages(mender, found.faults(CHECKSUM_MISMATCH, but=spared))
+    for loss in chain(lost, losses.holes(mender, found.faults(ZERO_HOLE, FILLED_HOLE, NAN, but=spared))):
+        losses.take(mender, found.owners[loss.path][1], loss)
+    return diagnose() if len(mender.copy.changes) > changes else found
 
 
 def _put(copy: Copy) -> None:

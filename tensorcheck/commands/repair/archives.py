@@ -42,7 +42,7 @@ class Crcs:
             if renewed:
                 self.copy.note("renewed", path, f"the CRC-32 of {listed([member.name for member in renewed])}")
             if unproven := [member.name for member in renewed if known[member] != member.crc]:
-                self.copy.doubt(path, f"The CRC-32 of {listed(unproven)} had failed, and now is a new one")
+                self.copy.warn(path, f"The CRC-32 of {listed(unproven)} had failed, and now is a new one")
 
 
 class Ending(NamedTuple):

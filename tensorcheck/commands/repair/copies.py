@@ -87,6 +87,10 @@ class Copy:
     def replace(self, path: str, data: bytes) -> None:
         self.write(path, 0, data)
         self.resize(path, len(data))
+        self.note_rewritten(path)
+
+    def note_rewritten(self, path: str) -> None:
+        self._note_edit(path, range(os.path.getsize(path)))
         self.rewritten.add(path)
 
     def _note_edit(self, path: str, span: range) -> None:
@@ -104,9 +108,9 @@ class Copy:
     def leave(self, path: str, reason: str, tensor: str | None = None) -> None:
         self.unmended.append(Unmended(path=self.final(path), tensor=tensor, reason=reason))
 
-    def doubt(self, path: str, problem: str) -> None:
-        """Warns that a checksum which had failed now vouches for more bytes than were mended."""
-        self.findings.append(CHECKSUM_MISMATCH.finding(problem, self.final(path), severity="warning", advice=UNPROVEN))
+    def warn(self, path: str, problem: str, advice: str = UNPROVEN) -> None:
+        """For a checksum that had failed, of which a scan of the copy will know nothing."""
+        self.findings.append(CHECKSUM_MISMATCH.finding(problem, self.final(path), severity="warning", advice=advice))
 
 
 def write_at(path: str, offset: int, data: bytes | bytearray | memoryview) -> None:

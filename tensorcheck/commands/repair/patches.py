@@ -16,7 +16,7 @@ from tensorcheck.dtypes import ARITHMETIC
 from tensorcheck.execution.values import Values
 from tensorcheck.formats.pickles.views import row_major
 from tensorcheck.formulas import COPY
-from tensorcheck.records.tensors import Extent, Member, Tensor
+from tensorcheck.records.tensors import Extent, Tensor
 from tensorcheck.storage.drafts import EditedVersion
 
 PIECE = 1 << 18  # values
@@ -34,18 +34,13 @@ class Patch:
 
     def __init__(self, copy: Copy, tensor: Tensor) -> None:
         self.copy, self.original, self.axes = copy, tensor, tensor.stored_axes()
-        source, offset, strides, _ = tensor.as_stored().extents[0]
-        self.path = source.path or ""
-        self.start = offset + (source.offset if isinstance(source, Member) else 0)
-        self.tensor = replace(tensor.as_stored(), extents=(Extent(EditedVersion(self.path), self.start, strides),))
+        file, self.span = tensor.bytes_in(tensor.extents[0])
+        self.path, self.start, stored = file.path or "", self.span.start, tensor.as_stored()
+        self.tensor = replace(
+            stored, extents=(Extent(EditedVersion(self.path), self.start, stored.extents[0].strides),)
+        )
         self.unit_values = tensor.encoding.block_values if tensor.encoding else 8 // math.gcd(tensor.dtype.bits, 8)
         self.unit_bytes, self.units = tensor.bytes_for(self.unit_values), tensor.count // self.unit_values
-
-    @property
-    def span(self) -> range:
-        """The bytes of the file among which its values lie."""
-        last = int(self.offsets(np.array([self.units - 1]))[0]) if self.units else self.start - self.unit_bytes
-        return range(self.start, last + self.unit_bytes)
 
     def offsets(self, units: Numbers) -> Numbers:
         if (strides := self.tensor.extents[0].strides) is None:

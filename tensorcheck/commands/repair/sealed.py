@@ -15,7 +15,7 @@ from tensorcheck.errors import ReadError
 from tensorcheck.formats.seal import SealedFile, block_bytes_for, encode, hash_block
 from tensorcheck.storage.base import File
 from tensorcheck.storage.files import LOCAL, open_file
-from tensorcheck.words import below, counted, listed
+from tensorcheck.words import below, counted, joined, listed
 
 REQUEST_BYTES, JOB_BYTES = 4 << 20, 32 << 20
 MAX_REQUESTS = 8  # at once
@@ -32,6 +32,8 @@ class Seals:
         if not os.path.exists(copy.path_of(SEAL)) and (inherited := self._inherited()):
             write_seal(inherited)
             self.seals.append(inherited)
+        in_turn = sorted(self.seals, key=lambda seal: (len(seal.folder), not seal.is_of_a_folder))
+        self.nearest = {seal.path_of(file): seal.path for seal in in_turn for file in seal.files}  # as a scan has it
 
     def _own(self) -> Iterator[Seal]:
         for name in self.copy.tree.files:
@@ -46,10 +48,11 @@ class Seals:
         path, twin = self.copy.path_of(name), self.source and self.source.copy_of(name)
         if self.source and twin:
             with suppress(ReadError):
-                text, remains = encode(read_seal(self.source.storage, twin).files), contents(path)
+                files = read_seal(self.source.storage, twin).files
+                text, remains = encode(files), contents(path)
                 head, _, body = text.partition(b"\n")
                 if head in remains or body in remains:
-                    write_seal(Seal(path, read_seal(self.source.storage, twin).files))
+                    write_seal(Seal(path, files))
                     self.copy.note("restored", path, f"the seal, from {twin}", count=len(text))
                     yield read_seal(LOCAL, path)
                     return
@@ -70,9 +73,10 @@ class Seals:
     def restore(self) -> None:
         """Finds the blocks that are wrong, and takes from SOURCE those that it has right."""
         for seal in self.seals:
-            needed = [self._restore(seal.path_of(file), file) for file in seal.files]
+            files = {path: file for file in seal.files if self.nearest[path := seal.path_of(file)] == seal.path}
+            needed = [self._restore(path, file) for path, file in files.items()]
             if self.source and any(needed):
-                self.restored.update(map(seal.path_of, seal.files))
+                self.restored.update(files)
 
     def _restore(self, path: str, sealed: SealedFile) -> bool:
         """Says whether the file differed from its seal."""
@@ -158,7 +162,7 @@ class Seals:
             block for block in sorted(edited) if block < resized.blocks and hashes[block] != sealed.hash_of(block)
         ]
         if unproven and path not in self.copy.rewritten:
-            self.copy.doubt(path, f"The seal had failed for {_places(sealed, unproven)}, and now has new hashes there")
+            self.copy.warn(path, f"The seal had failed for {_places(sealed, unproven)}, and now has new hashes there")
         return resized._replace(hashes=b"".join(hashes))
 
 
@@ -190,5 +194,4 @@ def _runs(blocks: Sequence[int], most: int) -> Iterator[range]:
 
 
 def _places(sealed: SealedFile, blocks: Sequence[int]) -> str:
-    runs = _runs(blocks, len(blocks))
-    return "bytes " + listed([f"{sealed.span(run[0]).start:,} to {sealed.span(run[-1]).stop - 1:,}" for run in runs])
+    return "bytes " + listed([f"{span.start:,} to {span.stop - 1:,}" for span in joined(map(sealed.span, blocks))])

@@ -104,6 +104,8 @@ def show_lines(report: TreeReport | CloseUp) -> Iterator[str]:
         tensor=_picked(report.statistics, TENSOR_FIELDS) if report.statistics else _header(report.tensor),
         histogram=report.histogram and report.histogram._asdict(),
         map=report.damage and report.damage._asdict(),
+        bad_count=report.bad.total if report.bad else 0,
+        bad=(text_of({"index": index, "kind": kind}) for index, kind in (report.bad.listed if report.bad else ())),
     )
 
 

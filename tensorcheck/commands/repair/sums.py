@@ -1,0 +1,123 @@
+"""The SHA-256 sums that came with the input. A copy out of the Hugging Face cache loses them, so they are used here."""
+
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tensorcheck.checkpoints.checksums import Checksum, of_a_download, read_sums
+from tensorcheck.checkpoints.names.seals import is_list_of_sums
+from tensorcheck.commands.repair.copies import Copy, contents
+from tensorcheck.commands.repair.source import Source
+from tensorcheck.devices.runtime.threads import in_order
+from tensorcheck.errors import ReadError
+from tensorcheck.execution.run import Reader
+from tensorcheck.formats.sums import with_another_digest
+from tensorcheck.records import NotChecked
+from tensorcheck.records.tensors import Algorithm, Hashing
+from tensorcheck.storage.drafts import EditedVersion
+from tensorcheck.storage.files import LOCAL, open_file
+from tensorcheck.storage.hashing import start_hash
+from tensorcheck.words import below
+
+READ_BYTES = 1 << 20
+DIFFERS = "The input was damaged or changed. If that was not meant, repair it --from a copy of the original."
+
+
+class Statement(NamedTuple):
+    checksum: Checksum
+    listed_in: str | None = None  # a list of sums in the copy
+
+
+class Sums:
+    def __init__(self, copy: Copy, source: Source | None, reader: Reader) -> None:
+        self.copy, self.source, self.reader = copy, source, reader
+        self.statements: defaultdict[str, list[Statement]] = defaultdict(list)
+        self.failed: dict[str, list[Statement]] = {}  # for each file that was checked, before any edit
+        self.restored: set[str] = set()
+        for path, statement in (*self._of_downloads(), *self._of_lists()):
+            if os.path.isfile(path):
+                self.statements[path].append(statement)
+
+    def _of_downloads(self) -> Iterator[tuple[str, Statement]]:
+        tree = self.copy.tree
+        for name in tree.files:
+            with suppress(ReadError), tree.storage.open(tree.path_of(name)) as file:
+                checksums = of_a_download(tree.storage, file.version)
+                yield from ((self.copy.path_of(name), Statement(checksum)) for checksum in checksums)
+
+    def _of_lists(self) -> Iterator[tuple[str, Statement]]:
+        """A single file has its lists beside it, and they are not copied."""
+        tree, names = self.copy.tree, self.copy.tree.files
+        with suppress(ReadError):
+            names = names if tree.is_folder else tree.storage.listing(tree.folder or os.curdir).files
+        for name in (name for name in names if is_list_of_sums(os.path.basename(name))):
+            beside = [os.path.basename(other) for other in names if os.path.dirname(other) == os.path.dirname(name)]
+            for item in read_sums(tree.storage, tree.path_of(name), beside):
+                if not isinstance(item, NotChecked):
+                    statement = Statement(item[1], self.copy.path_of(name) if tree.is_folder else None)
+                    yield self.copy.path_of(below(item[0], tree.folder)), statement
+
+    def restore(self, spared: Container[str]) -> None:
+        """A sum cannot say where a file is wrong, so SOURCE's file takes its place whole, if it has that sum."""
+        paths = [path for path in self.statements if path not in spared]
+        self.failed = dict(zip(paths, in_order(self._failures, paths, self.reader.threads), strict=True))
+        for path in (path for path in paths if self.failed[path]):
+            if self.source and (twin := self.source.copy_of(self.copy.name_of(path), os.path.getsize(path))):
+                self._take_whole(self.source, twin, path)
+
+    def _take_whole(self, source: Source, twin: str, path: str) -> None:
+        fetched = self.copy.draft.scratch
+        try:
+            with source.storage.open(twin) as file:
+                self.reader.meter.total += file.size
+                self.copy.draft.copy(file, fetched, self.reader.meter.advance)
+        except ReadError as error:
+            raise error.at(twin) from None
+        if self._failures(path, fetched):
+            os.unlink(fetched)
+            return
+        shutil.copymode(path, fetched)
+        os.replace(fetched, path)
+        self.copy.note_rewritten(path)
+        origin = self.failed.pop(path)[0].checksum.origin
+        self.copy.note("restored", path, f"the whole file as {origin} has it, from {twin}", count=file.size)
+        self.restored.add(path)
+
+    def _failures(self, path: str, stand_in: str | None = None) -> list[Statement]:
+        statements = self.statements[path]
+        algorithms = {statement.checksum.algorithm for statement in statements}
+        digests = {algorithm: _digest(stand_in or path, algorithm) for algorithm in algorithms}
+        return [one for one in statements if digests[one.checksum.algorithm] != one.checksum.digest]
+
+    def renew(self) -> None:
+        """A list that was true of the input is made true of the copy. One that was not goes on failing."""
+        for path, before in self.failed.items():
+            for statement in self._failures(path) if path in self.copy.edits else before:
+                origin, algorithm, digest = statement.checksum
+                if statement in before:
+                    problem = f"Neither the input nor the copy has the {algorithm} that {origin} gives"
+                    self.copy.warn(path, problem, DIFFERS)
+                elif statement.listed_in:
+                    self._relist(statement.listed_in, path, digest)
+                elif of_a_download(LOCAL, EditedVersion(path)):
+                    self.copy.leave(path, f"{origin} describes the file as it was published, so --verify will fail")
+
+    def _relist(self, sums: str, path: str, old: bytes) -> None:
+        name = self.copy.name_of(path)
+        if text := with_another_digest(contents(sums), old, _digest(path, "SHA-256")):
+            self.copy.write(sums, 0, text)
+            self.copy.note("renewed", sums, f"the SHA-256 of {name}")
+        else:
+            self.copy.leave(sums, f"the old SHA-256 of {name}, which is not spelled there just once")
+
+
+def _digest(path: str, algorithm: Algorithm) -> bytes:
+    with open_file(path) as file:
+        state, buffer = start_hash(Hashing(path, algorithm, file.size, file.size)), memoryview(bytearray(READ_BYTES))
+        for offset in range(0, file.size, READ_BYTES):
+            file.fill(piece := buffer[: file.size - offset], offset)
+            state.update(piece)
+    return bytes(state.digest())
