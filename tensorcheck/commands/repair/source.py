@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
-from tensorcheck.checkpoints.checkpoint import Checkpoint, bare
-from tensorcheck.checkpoints.group import FileGroup, gather
+from tensorcheck.checkpoints.checkpoint import bare
+from tensorcheck.checkpoints.group import FileGroup, Role, gather
 from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.ranks import is_rank_name
@@ -17,6 +18,7 @@ from tensorcheck.errors import ReadError
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.files import LOCAL
 from tensorcheck.storage.locate import locate
+from tensorcheck.storage.urls import is_url
 
 
 class Unavailable(Exception):
@@ -32,9 +34,8 @@ class Source:
         is_folder = self.storage.is_folder(self.path)
         self.file = self.path if not is_folder and self.storage.exists(self.path) else None
         self.folder = os.path.dirname(self.path) if self.file else self.path
-        if self.file:
-            self._check_readable(self.file)
-        elif not is_folder and not (self.path.startswith("http") and self._has_any(tree.files)):
+        is_web_folder = not self.file and not is_folder and is_url(self.path) and self._has_any(tree.files)
+        if not is_folder and not is_web_folder:
             self._check_readable(self.path)
 
     def _has_any(self, names: list[str]) -> bool:
@@ -103,16 +104,14 @@ class Source:
         return [name for name in usual if self._is_there(os.path.join(folder, name))]
 
     def _groups(self, folder: str, names: list[str]) -> list[FileGroup]:
-        return [group for group in gather(self.storage, folder, names, set(), str) if group and group.files]
+        return [group for group in gather(self.storage, folder, names, set(), str) if group]
 
     def _tensors(self, group: FileGroup) -> dict[str, Tensor]:
+        """A server that is down must not pass for a source that lacks the tensor. A folder may hold other formats."""
         if group.path not in self.loaded:
-            (checkpoint,) = load([group], Selection())
-            self._check_reached(checkpoint, group)
+            (checkpoint,) = load([group if self.file else replace(group, role=Role.COPY)], Selection())
+            opened = {file.path for file in checkpoint.files}
+            for gap in (gap for gap in checkpoint.not_checked if gap.blocking and gap.path not in opened):
+                raise ReadError(gap.reason).at(gap.path)
             self.loaded[group.path] = {bare(name): t for name, t in checkpoint.tensors.items()} | checkpoint.tensors
         return self.loaded[group.path]
-
-    def _check_reached(self, checkpoint: Checkpoint, group: FileGroup) -> None:
-        """A server that is down must not pass for a source that lacks the tensor."""
-        for path in set(group.files) - {file.path for file in checkpoint.files}:
-            self._check_readable(path)

@@ -6,7 +6,6 @@ from random import Random
 
 import pytest
 import torch
-from torch.utils.serialization import config
 
 from tests.files import assert_refused, run
 from tests.repairs import actions, alarms, append, differing, flip, overwrite, reasons, repair
@@ -86,8 +85,9 @@ def test_tied_weights_stay_tied_and_are_mended_once(tmp_path, out):
     assert torch.equal(mended["head.weight"], table.nan_to_num(posinf=0))
 
 
-def test_an_archive_without_crcs_gets_none(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(config.save, "compute_crc32", False)
+def test_an_archive_without_crcs_gets_none(tmp_path, out, request):
+    torch.serialization.set_crc32_options(False)
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
     x = noise(64, 64)
     x[1, 2] = torch.nan
     given = saved(tmp_path / "in", {"w": x})

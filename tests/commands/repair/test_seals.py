@@ -137,7 +137,8 @@ def test_a_part_of_a_sealed_folder_takes_its_seal_along(tmp_path, part):
     flip(given / WEIGHTS if given.is_dir() else given, 1000)
     assert alarms(repair(given, out, status=1)) == ["error checksum-mismatch"]
     repair(given, out, "--force", "--from", tmp_path / "good" / part)
-    assert (mended := out / WEIGHTS if out.is_dir() else out).read_bytes() == pack(TENSORS)
+    mended = out / WEIGHTS if out.is_dir() else out
+    assert mended.read_bytes() == pack(TENSORS)
     flip(mended, 1000)
     assert run("scan", out).returncode == 1
 
