@@ -14,6 +14,7 @@ CPU_PARTS, GPU_PARTS = (
         "commands",
         "compare",
         "tokenizer",
+        "integrity",
         "numpy_files",
         "other_formats",
         "quantised",

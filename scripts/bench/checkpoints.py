@@ -1,6 +1,6 @@
 """Writes a benchmark's input: python checkpoints.py KIND PATH SEED
 
-KIND is a dtype, `nan`, `logits`, `tiny`, `small` or `many`.
+KIND is a dtype, `nan`, `logits`, `tiny`, `small`, `many`, or `shard`, which is half a model whose seed says which half.
 """
 
 import json
@@ -15,7 +15,7 @@ FILE_BYTES = 4_000_000_000
 DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F8_E4M3": ml_dtypes.float8_e4m3fn}
 
 
-def shapes(kind: str, width: int) -> dict[str, tuple[int, ...]]:
+def shapes(kind: str, width: int, seed: str = "0") -> dict[str, tuple[int, ...]]:
     if kind == "tiny":
         return {"fc.weight": (64, 64)}
     if kind == "small":
@@ -26,6 +26,9 @@ def shapes(kind: str, width: int) -> dict[str, tuple[int, ...]]:
         return {"logits": (1024, 131072)}
     if kind == "many":
         return {f"layers.{i // 100}.experts.{i % 100}.weight": (16, 16) for i in range(100_000)}
+    if kind == "shard":
+        count = round(FILE_BYTES / 2 / width / 4096**2)
+        return {f"model.layers.{int(seed) * count + i}.proj.weight": (4096, 4096) for i in range(count)}
     # As a language model has them: an embedding, whose rows are measured too, then matrices and norms.
     model: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (32000, 4096)}
     for i in range(round((FILE_BYTES / width - 32000 * 4096) / 4096**2)):
@@ -38,7 +41,7 @@ def write(kind: str, path: str, seed: str) -> None:
     spread = {"nan": math.nan, "F8_E4M3": 50, "logits": 3}.get(kind, 0.02)
     values = (np.random.default_rng(int(seed)).standard_normal(4096**2, np.float32) * spread).astype(DTYPES[dtype])
     header, size = {}, 0
-    for name, shape in shapes(kind, values.itemsize).items():
+    for name, shape in shapes(kind, values.itemsize, seed).items():
         start, size = size, size + math.prod(shape) * values.itemsize
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
     text, data = json.dumps(header).encode(), values.tobytes()
