@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 import shutil
 import struct
 import tempfile
@@ -47,7 +46,7 @@ class Tensor:
 class Fault:
     kind: str
     span: range
-    data: bytes  # what takes the span's place: nothing, for a truncation
+    data: bytes  # what takes the span's place; if it has another length, the file ends with it
     detail: str = ""
 
 
@@ -120,10 +119,12 @@ def planted(path: Path, fault: Fault) -> Iterator[None]:
         with path.open("r+b") as file:
             file.seek(fault.span.start)
             file.write(data)
+            if len(fault.data) != len(fault.span):
+                file.truncate()
 
     original = read(path, fault.span)
     try:
-        write(fault.data) if fault.data else os.truncate(path, fault.span.start)
+        write(fault.data)
         yield
     finally:
         write(original)

@@ -3,7 +3,6 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
@@ -23,29 +22,27 @@ RECENT_PAGES = 64  # that remember what was taken of them, since two indexes may
 Place = tuple[Storage, str]  # with a real path
 
 
-@dataclass(slots=True, eq=False)
 class Entry:
-    """What is said of one file, which may be gone."""
+    """What is said of one file, which may be gone. It is no dataclass, as making one would slow every scan's start."""
 
-    storage: Storage
-    path: str
-    seal: str | None = None  # the nearest that lists it, or else one that should
-    sealed: "SealedFile | None" = None
-    nearness: int = 0  # of that seal
-    gap: NotChecked | None = None  # if a seal that is meant for it cannot be used
-    checksums: "list[Checksum]" = field(default_factory=list)
-    draft: "SealedFile | None" = None  # for a new seal; the job adds the hashes
+    def __init__(self, storage: Storage, path: str) -> None:
+        self.storage, self.path = storage, path
+        self.seal: str | None = None  # the nearest that lists it, or else one that should
+        self.sealed: SealedFile | None = None
+        self.nearness = 0  # of that seal
+        self.gap: NotChecked | None = None  # if a seal that is meant for it cannot be used
+        self.checksums: list[Checksum] = []
+        self.draft: SealedFile | None = None  # for a new seal; the job adds the hashes
 
 
-@dataclass
 class _Page:
     """The entries of one folder, by name."""
 
-    path: str
-    waiting: dict[str, Entry] = field(default_factory=dict)
-    taken: dict[str, Entry] = field(default_factory=dict)
-    is_searched: bool = False
-    absent: set[str] = field(default_factory=set)  # when it was searched
+    def __init__(self, path: str) -> None:
+        self.path, self.is_searched = path, False
+        self.waiting: dict[str, Entry] = {}
+        self.taken: dict[str, Entry] = {}
+        self.absent: set[str] = set()  # when it was searched
 
     def entry(self, storage: Storage, name: str) -> Entry:
         return self.taken.get(name) or self.waiting.setdefault(name, Entry(storage, os.path.join(self.path, name)))
@@ -98,7 +95,7 @@ class Ledger:
         return page.taken.get(name)
 
     def take_beside(self, checkpoint: Checkpoint) -> list[Entry]:
-        """Takes the files of a checkpoint's folder that no other checkpoint can want: documents, and what is gone."""
+        """Takes a checkpoint's index, its files that did not load, and those beside it that no other can want."""
         if not (group := checkpoint.group):
             return []
         storage, (folder, stem) = group.storage, group.place
@@ -108,20 +105,21 @@ class Ledger:
             names = list(page.of_no_checkpoint())
         else:
             is_described = saves.DESCRIBED_BY_CONFIG.fullmatch(stem) or saves.DESCRIBED_AS_AN_ADAPTER.fullmatch(stem)
-            index = os.path.basename(group.index.path) if group.index else None
-            has_documents = checkpoint.is_whole and is_described
-            names = [name for name in page.waiting if name == index or (has_documents and is_document(name))]
-        return [entry for name in names if (entry := self.take(storage, os.path.join(folder, name)))]
+            names = list(filter(is_document, page.waiting)) if checkpoint.is_whole and is_described else []
+        loaded = {file.path for file in checkpoint.files}
+        own = (path for path in (*group.files, *([group.index.path] if group.index else [])) if path not in loaded)
+        paths = *own, *(os.path.join(folder, name) for name in names)
+        return list(dict.fromkeys(entry for path in paths if (entry := self.take(storage, path))))
 
     def take_the_rest(self) -> tuple[list[Entry], list[Entry]]:
         """Gives the entries that are left in the folders that were to be searched, and those elsewhere."""
         wanted, others = list[Entry](), list[Entry]()
         for (storage, real), page in self.pages.items():
-            for name, entry in page.waiting.items():
-                entry.path = os.path.join(page.path, name)
             below = os.path.join(real, "")
             is_wanted = page.is_searched or any(its == storage and below.startswith(top) for its, top in self.tops)
-            (wanted if is_wanted else others).extend(page.waiting.values())
+            for name, entry in page.waiting.items():
+                entry.path = os.path.join(page.path, name)
+                (wanted if is_wanted or entry.draft else others).append(entry)
         self.pages.clear()
         self._recent.clear()
         return wanted, others

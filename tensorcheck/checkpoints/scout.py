@@ -168,11 +168,11 @@ class Scout:
 
 
 def _named(checkpoint: Checkpoint) -> list[str]:
-    """Lists the files of a checkpoint that no search has found. A suffix would make another host of a bare one."""
-    if not (group := checkpoint.group) or not group.was_named or not checkpoint.files:
+    """Lists the files of a checkpoint that no search has found. A server that has sent none is asked no further."""
+    if not (group := checkpoint.group) or not group.was_named or not (checkpoint.files or group.storage is LOCAL):
         return []
-    paths = [*([group.index.path] if group.index else []), *(file.path for file in checkpoint.files)]
-    return [path for path in paths if group.storage is LOCAL or path.count("/") > 2]
+    paths = [*([group.index.path] if group.index else []), *group.files]
+    return [path for path in paths if group.storage is LOCAL or path.count("/") > 2]  # a bare host has no neighbours
 
 
 def _by_folder(paths: Iterable[str]) -> dict[str, list[str]]:

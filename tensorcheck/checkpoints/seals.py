@@ -48,10 +48,12 @@ def read_seal(storage: Storage, path: str) -> Seal:
 
 def write_seal(seal: Seal) -> None:
     """A link in its place is replaced and not followed, since in the Hugging Face cache it leads to a shared blob."""
+    if len(data := encode(seal.files)) > MAX_SEAL_BYTES:
+        raise limits.beyond(MAX_SEAL_BYTES, "bytes in a seal").at(seal.path)
     if os.path.islink(seal.path):
         os.unlink(seal.path)
     with write_atomically(seal.path) as file:
-        file.write(encode(seal.files))
+        file.write(data)
 
 
 def find_sealed(storage: Storage, path: str) -> tuple[Seal, SealedFile] | None:

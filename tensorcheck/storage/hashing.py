@@ -1,8 +1,9 @@
 """Hashes the blocks of a file from the reads that other work makes of it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tensorcheck.records.tensors import Hashes, Hashing
@@ -67,21 +68,24 @@ class _Block:
 
 class _Hasher:
     def __init__(self, file: File, hashing: Hashing) -> None:
-        self.file, self.hashing = file, hashing
+        self.file, self.hashing, self.start = file, hashing, starter(hashing)
         self.hashes: dict[int, bytes] = {}
-        self.begun: dict[int, _Block] = {}
+        self.begun = {0: _Block(self.start(), 0, hashing.size)} if hashing.is_sequential else {}
         self.spare = bytearray()
-        if hashing.is_sequential:
-            self._begin(0)
 
     def see(self, offset: int, data: memoryview) -> None:
-        size, end = self.hashing.block_bytes, min(offset + len(data), self.hashing.size)
-        self.catch_up(offset // size, offset)
-        for number in range(offset // size, -(-end // size)):
-            if number * size >= offset and number not in self.begun and number not in self.hashes:
-                self._begin(number)
-            if (block := self.begun.get(number)) and block.done < end:
-                self._add(number, data[block.done - offset : block.stop - offset])
+        """It runs for each half megabyte of a scan, so it makes few calls."""
+        _, _, size, block_bytes = self.hashing
+        end = min(offset + len(data), size)
+        for start in range(offset - offset % block_bytes, end, block_bytes):
+            if not (block := self.begun.get(number := start // block_bytes)):
+                if start < offset or number in self.hashes:
+                    continue
+                block = self.begun[number] = _Block(self.start(), start, min(start + block_bytes, size))
+            if block.done < offset:
+                self.catch_up(number, offset)
+            if block.done < end:
+                self._add(number, block, data[block.done - offset : block.stop - offset])
 
     def catch_up(self, number: int, offset: int) -> None:
         """If the block has been begun, reads it up to the offset."""
@@ -90,30 +94,26 @@ class _Hasher:
             if len(self.spare) < size:
                 self.spare = bytearray(size)
             self.file.fill(data := memoryview(self.spare)[:size], block.done)
-            self._add(number, data)
+            self._add(number, block, data)
 
     def finish(self) -> dict[int, bytes]:
         for number in list(self.begun):
             self.catch_up(number, self.hashing.size)
         return self.hashes
 
-    def _begin(self, number: int) -> None:
-        span = self.hashing.span(number)
-        self.begun[number] = _Block(start_hash(self.hashing), span.start, span.stop)
-
-    def _add(self, number: int, data: memoryview) -> None:
-        block = self.begun[number]
+    def _add(self, number: int, block: _Block, data: memoryview) -> None:
         block.state.update(data)
         block.done += len(data)
         if block.done == block.stop:
             self.hashes[number] = self.begun.pop(number).state.digest()
 
 
-def start_hash(hashing: Hashing) -> Any:
+def starter(hashing: Hashing) -> Callable[[], Any]:
+    """Gives the function that begins the hash of a block."""
     if hashing.algorithm == "SHA-256":
-        return hashlib.sha256()
+        return hashlib.sha256
     if hashing.algorithm == "Git SHA-1":
-        return hashlib.sha1(b"blob %d\0" % hashing.size, usedforsecurity=False)
+        return partial(hashlib.sha1, b"blob %d\0" % hashing.size, usedforsecurity=False)
     from xxhash import xxh3_128
 
-    return xxh3_128()
+    return xxh3_128

@@ -9,6 +9,7 @@ from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
 from tensorcheck.checkpoints.checksums import of_a_download
 from tensorcheck.checkpoints.group import Role
 from tensorcheck.checkpoints.ledger import Entry, Ledger
+from tensorcheck.checkpoints.names.seals import is_document
 from tensorcheck.checkpoints.select import SKIPPED, Selection, path_matcher
 from tensorcheck.commands.scan.claims import CACHED, HEADER_ONLY, SELECTED, Claim
 from tensorcheck.errors import ReadError
@@ -18,7 +19,7 @@ from tensorcheck.execution.run import Reader
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.rules import checksums
 from tensorcheck.storage.base import CHANGED, FileVersion
-from tensorcheck.storage.hashing import start_hash
+from tensorcheck.storage.hashing import starter
 from tensorcheck.words import counted, relative
 
 UNCOVERED = "--verify finds no checksum, CRC or seal that covers it"
@@ -75,6 +76,7 @@ class Auditor:
 
     def audit(self, checkpoint: Checkpoint, claims: Sequence[Claim]) -> Outcome:
         """Judges the checkpoint's files, and those beside them that belong to no other."""
+        claims = _once_each(claims)
         is_cached = bool(claims) and all(claim.excuse == CACHED for claim in claims)
         self.has_met_the_cache |= is_cached
         outcome, beside = Outcome(), self.ledger.take_beside(checkpoint)
@@ -116,7 +118,8 @@ class Auditor:
                 except ReadError as error:
                     _judge_the_failure(entry, error, outcome)
                 else:
-                    yield self._claim(entry, version, None, excuse)
+                    is_due = excuse == SELECTED and is_document(entry.path)  # the rules read it whatever is selected
+                    yield self._claim(entry, version, None, None if is_due else excuse)
 
     def _judge(self, claims: Sequence[Claim], outcome: Outcome, checkpoint: Checkpoint) -> None:
         hashes = self.reader.hashes
@@ -151,7 +154,7 @@ class Auditor:
     def _compare_with_the_sums(self, claim: Claim, outcome: Outcome) -> None:
         for checksum in claim.checksums:
             hashing = claim.as_summed(checksum)
-            found = self.reader.hashes[hashing][0] if hashing.size else start_hash(hashing).digest()
+            found = self.reader.hashes[hashing][0] if hashing.size else starter(hashing)().digest()
             if hashing.size >= REMEMBERED_BYTES:
                 self.sums[claim.version.identity, hashing.algorithm] = {0: found}
             origin, algorithm, stated = checksum
@@ -164,6 +167,15 @@ class Auditor:
             hashes = b"".join(self.reader.hashes[hashing][number] for number in hashing.blocks)
             claim.entry.draft = draft._replace(size=hashing.size, hashes=hashes)
             self.drafted[claim.entry] = claim.version
+
+
+def _once_each(claims: Sequence[Claim]) -> list[Claim]:
+    """A file of pieces is claimed for itself, and by way of the file that has been given the whole tensors."""
+    kept: dict[FileVersion, Claim] = {}
+    for claim in claims:
+        if claim.version not in kept or (claim.file and claim.file.header.tensors):
+            kept[claim.version] = claim
+    return list(kept.values())
 
 
 def _judge_the_cover(entry: Entry, outcome: Outcome) -> None:

@@ -156,7 +156,7 @@ class Scanner:
         outcome = self.auditor.audit(runner.checkpoint, claims)
         runner.findings += outcome.findings
         runner.compared += outcome.compared
-        runner.checkpoint.not_checked += dict.fromkeys(outcome.gaps)
+        runner.checkpoint.not_checked = list(dict.fromkeys((*runner.checkpoint.not_checked, *outcome.gaps)))
         damaged = {finding.path for finding in outcome.findings if finding.severity == "error"}
         for visit in visits:
             if any(claim.entry.path in damaged for claim in visit.claims):

@@ -91,7 +91,8 @@ class _Callback:
 
 
 def _address(function: Any) -> int:
-    return (ctypes.cast(function, ctypes.c_void_p).value or 0) if function else 0
+    """`ctypes.cast` would make a cycle, which keeps a callback and all that it holds until the next collection."""
+    return (ctypes.c_void_p.from_buffer(function).value or 0) if function else 0
 
 
 @cache
