@@ -1,4 +1,4 @@
-"""Plants seeded faults in sealed copies of real models, one at a time, and counts those that a scan finds and places."""
+"""Plants seeded faults in sealed copies of real models, one at a time, and counts those that are found and placed."""
 
 import argparse
 import re

@@ -1,6 +1,7 @@
 """Builds checkpoints byte by byte, without the product's help."""
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -114,6 +115,31 @@ def run_process(*arguments, **options):
     """Runs the command in a new process, for a test of pipes, limits, imports, or settings that are read only once."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "timeout": TIMEOUT_SECONDS} | options
     return subprocess.run([*COMMAND, *map(str, arguments)], **options)
+
+
+def seal(path, *options):
+    done = run("seal", path, *options)
+    assert "\nsealed" in f"\n{done.stdout}", done.stdout + done.stderr
+    return path
+
+
+def mismatches(target, **options):
+    """The name of the file and of the tensor, for each checksum that fails."""
+    findings = tensorcheck.scan(target, **options).findings
+    return [(os.path.basename(f.path), f.tensor) for f in findings if f.rule == "checksum-mismatch"]
+
+
+def bytes_read(work):
+    """What this process reads from files during the work, once it has done it before."""
+
+    def so_far():
+        with open("/proc/self/io") as counts:
+            return int(counts.readline().split()[1])
+
+    work()
+    before = so_far()
+    work()
+    return so_far() - before
 
 
 def strict_json(text):

@@ -1,10 +1,12 @@
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
 import numpy as np
 import pytest
 
-from scripts import faults
+import tensorcheck
+from scripts import faults, sealed_faults
 from tests.files import NUMPY, planted, save, weights
 
 SHAPE = (128, 500)
@@ -72,3 +74,19 @@ def test_a_model_with_a_finding_is_refused(tmp_path):
     path = save(tmp_path / "x.safetensors", {"x": planted(weights(9), 4, 1e7)})
     with pytest.raises(SystemExit, match="not clean"):
         list(faults.study([path], each=1, seed=0))
+
+
+def test_a_seal_finds_and_places_faults_of_every_kind(model):
+    outcomes = list(sealed_faults.study([model], count=5 * len(sealed_faults.KINDS), seed=0))
+    assert [outcome.detail for outcome in outcomes if not (outcome.is_found and outcome.is_placed)] == []
+    assert Counter(outcome.kind for outcome in outcomes) == dict.fromkeys(sealed_faults.KINDS, 5)
+    assert sealed_faults.table(outcomes).endswith("| All | 90 | 90 | 90 |")
+
+
+def test_other_bytes_or_tensors_than_those_that_changed_are_not_the_right_place(model):
+    with sealed_faults.sealed_copy(model) as folder, sealed_faults.damaged(folder, faults.NAN, Random(0)) as damage:
+        report = tensorcheck.scan(folder)
+    renamed = [replace(tensor, name="other") for tensor in damage.tensors]
+    assert sealed_faults.is_placed(report, damage)
+    for wrong in {"places": damage.places + 20_000}, {"tensors": renamed}, {"path": folder}, {"sizes": (1, 2)}:
+        assert not sealed_faults.is_placed(report, replace(damage, **wrong))

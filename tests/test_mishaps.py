@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.files import COMMAND, assert_refused, planted, run, run_process, save, weights
+from tests.files import COMMAND, assert_refused, planted, run, run_json, run_process, save, weights
 
 BROKEN = {f"{i}.weight": planted(weights((8, 8), seed=i), (1, 2), np.nan) for i in range(40)}
 HEALTHY = {f"{i}.weight": weights((8, 8), seed=i) for i in range(40)}
@@ -50,6 +50,25 @@ def test_the_older_output_outlasts_a_full_disk_and_a_kill(folder, arguments):
     assert killed_while_writing(*arguments, cwd=folder)
     assert out.read_bytes() == older
     assert run(*arguments, cwd=folder).returncode == status < 2
+
+
+def test_a_seal_is_whole_or_absent_after_a_full_disk_and_a_kill(folder):
+    for name in "abcdef":
+        (folder / "good" / name).write_text(name)
+    assert run("scan", "good", cwd=folder).returncode == 0
+    place, names = folder / "good/tensorcheck.seal", sorted(os.listdir(folder / "good"))
+    assert_refused(
+        run_process("seal", "good", cwd=folder, preexec_fn=limit_files), "cannot write good/tensorcheck.seal"
+    )
+    assert sorted(os.listdir(folder / "good")) == names
+    assert killed_while_writing("seal", "good", cwd=folder)
+    assert not place.exists()
+    assert run_json("seal", folder / "good")["sealed"] == names
+    older = place.read_bytes()
+    assert_refused(run_process("seal", "--force", "good", cwd=folder, preexec_fn=limit_files), "cannot write")
+    assert killed_while_writing("seal", "--force", "good", cwd=folder)
+    assert place.read_bytes() == older
+    assert run("scan", "--strict", "good", cwd=folder).returncode == 0
 
 
 def test_a_folder_is_not_left_half_written(folder):

@@ -83,7 +83,8 @@ class Scout:
         for folder, files in _by_folder(paths).items():
             above, own = self._read_above(storage, folder), os.path.join(folder, names.SEAL)
             if cover := own if own in seals else above:
-                self._cover(storage, cover, folder, files)
+                present = (name for name in files if storage is not LOCAL or storage.exists(os.path.join(folder, name)))
+                self._cover(storage, cover, folder, present)
             if self.with_checksums and not self._read_listed(storage, folder):
                 for name in names.SUMS, *(f"{file}.sha256" for file in files):
                     if self._has(storage, path := os.path.join(folder, name)):

@@ -1,5 +1,6 @@
 """`--scheduler`, with real processes."""
 
+import hashlib
 import os
 import signal
 import socket
@@ -13,8 +14,10 @@ import tensorcheck
 from tensorcheck.execution import cluster as clustering
 from tests.files import (
     assert_refused,
+    bytes_read,
     essence,
     gaps,
+    mismatches,
     planted,
     run,
     run_json,
@@ -22,6 +25,7 @@ from tests.files import (
     run_without,
     save,
     save_sparse,
+    seal,
     weights,
 )
 from tests.servers import Dask, Web, free_port
@@ -51,6 +55,19 @@ def huge(path):
 @pytest.mark.parametrize("cast", [None, "fp16"])
 def test_the_report_equals_the_local_one(dask, store, cast):
     assert tensorcheck.scan(store, cast=cast, scheduler=dask.address) == tensorcheck.scan(store, cast=cast)
+
+
+def test_workers_verify_seals_and_sums(dask, path, monkeypatch):
+    seal(save_sparse(path, "I32", 40 << 20, [(7, 1)]).parent, "--force")
+    with path.open("r+b") as file:
+        path.with_name("SHA256SUMS").write_text(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}")
+        file.seek(100 << 20)
+        file.write(b"\1")
+    local = [tensorcheck.scan(path.parent, verify=verify) for verify in (False, True)]
+    assert mismatches(path.parent, verify=True) == [(path.name, "x"), (path.name, None)]
+    monkeypatch.chdir(path.parent.parent)
+    assert bytes_read(lambda: tensorcheck.scan(path.parent.name, scheduler=dask.address)) < 2 << 20
+    assert [tensorcheck.scan(path.parent, verify=v, scheduler=dask.address) for v in (False, True)] == local
 
 
 def test_the_command_with_a_relative_path_and_a_cache(dask, store, tmp_path):

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import tensorcheck
 from tensorcheck.formats import pytorch
-from tests.files import alarms, essence, run, run_json, save
+from tests.files import alarms, essence, run, run_json, save, seal
 from tests.formats.save_ranks import state
 from tests.saves import ABOUT_VALUES, assert_commands_agree, assert_holds, damaged, flip, large_values, tensors_of
 from tests.servers import Web
@@ -110,6 +110,17 @@ def test_a_flipped_bit_names_its_tensor_and_its_file(copy_of, device, name):
     flip(rank, rank.read_bytes().index(ARRAYS[name][-1, -3:].tobytes()))
     (finding,) = tensorcheck.scan(rank.parent, device=device, ignore=["dead-rows"]).findings
     assert (finding.rule, finding.tensor, finding.path) == ("checksum-mismatch", name, str(rank))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_seal_names_each_damaged_rank_once(copy_of, kind):
+    folder = seal(copy_of(kind), "--force")
+    assert tensorcheck.scan(folder).checkpoints[0].compared == (f"the seal: {len(os.listdir(folder)) - 1} files",)
+    flip(rank := max([*folder.glob("*.distcp"), *folder.glob("*.safetensors")]), rank.stat().st_size // 2)
+    found = [finding for finding in tensorcheck.scan(folder).findings if "sealed" in finding.problem]
+    assert {finding.path for finding in found} == {str(rank)}
+    assert len(set(found)) == len(found)
+    assert any(finding.tensor for finding in found)
 
 
 def test_chunks_of_one_shape_are_parsed_once(saves, monkeypatch):

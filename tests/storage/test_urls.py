@@ -1,8 +1,10 @@
 """URLs, against a web server and an S3 server."""
 
 import base64
+import hashlib
 import io
 import os
+import re
 import threading
 
 import boto3
@@ -12,11 +14,13 @@ import s3fs
 from huggingface_hub import hf_hub_download
 
 import tensorcheck
+from tensorcheck.storage.remote.hub import Hub
 from tensorcheck.storage.urls import public
 from tests.files import (
     assert_refused,
     essence,
     gaps,
+    mismatches,
     on_a_full_disk,
     pack,
     planted,
@@ -25,8 +29,10 @@ from tests.files import (
     run_without,
     save,
     save_shards,
+    seal,
     weights,
 )
+from tests.saves import flip
 from tests.servers import GoogleStorage, Web, answers, free_port, process, wait_until
 
 VALUES = weights((3000, 3000))  # three requests
@@ -162,6 +168,59 @@ def test_the_hub_gives_the_local_report():
     remote = tensorcheck.scan(url := "hf://timm/resnet18.a1_in1k")
     assert essence(remote, url) == essence(tensorcheck.scan(local), os.path.dirname(local))
     assert gaps(tensorcheck.scan(f"{url}/none.safetensors")) == ["no such file"]
+
+
+def test_the_hubs_own_sums_are_verified(monkeypatch):
+    url = "hf://timm/resnet18.a1_in1k/config.json"
+    report = tensorcheck.scan(os.path.dirname(url), verify=True, skip_files="*.bin")
+    assert report.passed
+    assert re.fullmatch(r"the Hub: \d files", report.checkpoints[0].compared[-1])
+    fetch = Hub.fetch
+    monkeypatch.setattr(Hub, "fetch", lambda *request: fetch(*request).replace(b"resnet18", b"resnet19"))
+    assert ("config.json", None) in mismatches(os.path.dirname(url), verify=True, skip_files=["*.bin", "*.safetensors"])
+
+
+@pytest.fixture(scope="module")
+def sealed(tmp_path_factory):
+    """A sealed folder in which a shard and the config have since lost a bit."""
+    top = tmp_path_factory.mktemp("sealed")
+    shards = save_shards(top, [{"w": VALUES}, {"b": VALUES[0]}])
+    (top / "config.json").write_text('{"seed": 0}')
+    seal(top)
+    flip(shards[0], -4)
+    flip(top / "config.json", -2)
+    return top
+
+
+def test_a_seal_is_verified_on_the_web_in_one_download(web, sealed):
+    web.files, url = contents(sealed), f"{web.url}/model.safetensors.index.json"
+    assert mismatches(url) == [("model-00001-of-00002.safetensors", "w"), ("config.json", None)]
+    assert web.sent() < 1.05 * len(HEALTHY)
+    web.files["tensorcheck.seal"] = web.files["tensorcheck.seal"][:-9]
+    assert gaps(tensorcheck.scan(url)) == ["the seal is damaged: it is not valid JSON"]
+
+
+def test_a_seal_is_verified_in_a_bucket(s3, sealed):
+    for name, data in contents(sealed).items():
+        s3.put(f"sealed/{name}", data)
+    assert essence(tensorcheck.scan(url := "s3://models/sealed"), url) == essence(tensorcheck.scan(sealed), sealed)
+    assert len(mismatches(url)) == 2
+
+
+@pytest.mark.parametrize("name", ["SHA256SUMS", "m.safetensors.sha256"])
+def test_a_sum_is_verified_on_the_web_in_one_download(web, name):
+    web.files[name] = f"{hashlib.sha256(HEALTHY).hexdigest()}  m.safetensors".encode()
+    assert tensorcheck.scan(web.file, verify=True).passed
+    assert web.sent() < len(HEALTHY) + 10_000
+    web.files["m.safetensors"] = pack({"w": -VALUES})
+    assert mismatches(web.file, verify=True) == [("m.safetensors", None)]
+
+
+@pytest.mark.parametrize(("status", "notes"), [(403, 0), (503, 2)])
+def test_a_server_that_does_not_say_whether_there_is_a_seal(web, status, notes):
+    web.meddle = lambda reply: reply.path.endswith(".seal") and vars(reply).update(status=status)
+    report = tensorcheck.scan(web.file, header_only=True)
+    assert (report.passed, sum("whether it exists" in gap.reason for gap in report.not_checked)) == (True, notes)
 
 
 def test_what_a_bucket_lacks_or_hides_is_not_a_pass(s3):
