@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
-from tensorcheck.checkpoints.names.seals import SUMS_NAME, folders_above
+from tensorcheck.checkpoints.names.seals import SUMS_NAME, folders_above, path_in
 from tensorcheck.checkpoints.walk import is_checkpoint_name
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
@@ -112,7 +112,7 @@ def read_sums(storage: Storage, path: str, beside: Sequence[str]) -> Iterator[tu
         elif not {"", os.pardir}.isdisjoint(name.split("/")):
             yield gap(f"{stated}, which is not in its folder")
         else:
-            yield os.path.join(folder, name), Checksum(origin, "SHA-256", digest)
+            yield path_in(folder, name), Checksum(origin, "SHA-256", digest)
 
 
 def _names(storage: Storage, path: str, sums: Sequence[Sum], beside: Sequence[str]) -> list[str | None]:
@@ -121,7 +121,7 @@ def _names(storage: Storage, path: str, sums: Sequence[Sum], beside: Sequence[st
 
     def exists(name: str | None) -> bool:
         is_inside = name and not os.path.isabs(name) and os.pardir not in name.split("/")
-        return bool(is_inside) and storage.exists(os.path.join(folder, name or ""))
+        return bool(is_inside) and storage.exists(path_in(folder, name or ""))
 
     names = [name and os.path.normpath(name) for _, name in sums]
     if any(map(exists, names[:MAX_TRIED])):

@@ -10,6 +10,7 @@ from tensorcheck.checkpoints.group import FileGroup, Role, gather
 from tensorcheck.checkpoints.holdings import is_of_safetensors
 from tensorcheck.checkpoints.names.ranks import SERVED
 from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, USUAL_STEM
+from tensorcheck.checkpoints.names.seals import subject_of
 from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
 from tensorcheck.checkpoints.select import SKIPPED, path_matcher
 from tensorcheck.checkpoints.survey import Holdings, Scope, survey
@@ -31,7 +32,8 @@ def discover(
 
     `see` is told of each folder that is searched.
     """
-    places, leaves_out = list(map(locate, paths)), path_matcher(skip_files)
+    places = [(storage, subject_of(path)) for storage, path in map(locate, paths)]
+    leaves_out = path_matcher(skip_files)
     by_storage: dict[Storage, list[str]] = defaultdict(list)
     for storage, path in places:
         by_storage[storage].append(path)

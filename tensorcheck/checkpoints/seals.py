@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tensorcheck.checkpoints.names.seals import SEAL, is_hidden_folder, is_sealable, seal_of_file, seals_above
+from tensorcheck.checkpoints.names.seals import SEAL, is_hidden_folder, is_sealable, path_in, seal_of_file, seals_above
 from tensorcheck.checkpoints.walk import walk
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
@@ -27,7 +27,7 @@ class Seal(NamedTuple):
         return os.path.basename(self.path) == SEAL
 
     def path_of(self, file: SealedFile) -> str:
-        return os.path.join(self.folder, file.name)
+        return path_in(self.folder, file.name)
 
 
 def read_seal(storage: Storage, path: str) -> Seal:

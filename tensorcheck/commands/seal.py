@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 
 from tensorcheck.checkpoints.discover import discover
 from tensorcheck.checkpoints.load import load
-from tensorcheck.checkpoints.names.seals import SEAL, is_seal_name, seal_of_file
+from tensorcheck.checkpoints.names.seals import SEAL, is_seal_name, name_in, seal_of_file
 from tensorcheck.checkpoints.seals import Seal, files_to_seal, write_seal
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.scanner import Scanner
@@ -18,7 +18,6 @@ from tensorcheck.records.seals import SealReport
 from tensorcheck.rules.policy import Policy
 from tensorcheck.storage.files import LOCAL
 from tensorcheck.storage.urls import is_url, public
-from tensorcheck.words import below
 
 
 def place_for(path: str, force: bool) -> str:
@@ -46,7 +45,7 @@ def seal(path: str, place: str, policy: Policy, force: bool, reader: Reader) -> 
     sizes = list(map(_size_of, paths))
     total, entries = sum(sizes), [scanner.scout.ledger.entry(LOCAL, file) for file in paths]
     for entry, file, size in zip(entries, paths, sizes, strict=True):
-        entry.draft = SealedFile(below(file, os.path.dirname(place)), size, block_bytes_for(size, total), b"")
+        entry.draft = SealedFile(name_in(os.path.dirname(place), file), size, block_bytes_for(size, total), b"")
     scan = scanner.report(scanner.scan_paths([path]))
     report = SealReport(**{field.name: getattr(scan, field.name) for field in fields(ScanReport)})
     versions = scanner.auditor.drafted

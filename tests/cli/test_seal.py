@@ -1,5 +1,6 @@
 """`tensorcheck seal`"""
 
+import hashlib
 import json
 import os
 
@@ -10,7 +11,18 @@ import xxhash
 
 import tensorcheck
 from tensorcheck.commands.scan.scanner import Scanner
-from tests.files import assert_refused, mismatches, planted, run, run_json, save, save_shards, seal, weights
+from tests.files import (
+    assert_refused,
+    mismatches,
+    planted,
+    run,
+    run_json,
+    run_process,
+    save,
+    save_shards,
+    seal,
+    weights,
+)
 from tests.saves import flip
 
 SEAL = "tensorcheck.seal"
@@ -60,6 +72,15 @@ def test_on_each_device(model, device):
 def test_any_spelling_of_a_folder(model, spelling):
     assert run("seal", spelling, cwd=model).returncode == 0
     assert len(assert_right(model / SEAL)) == 6
+
+
+def test_names_are_the_same_in_any_locale(model):
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    (model / "SHA256SUMS").write_bytes(f"{hashlib.sha256(b'{}').hexdigest()}  parts/ünï code.txt".encode())
+    assert run_process("seal", model, env=plain).returncode == 0
+    assert "parts/ünï code.txt" in assert_right(model / SEAL)
+    done = run_process("scan", model, "--verify", "--strict", env=plain)
+    assert (done.returncode, "not here" in done.stdout) == (0, False), done.stderr
 
 
 def test_a_file_is_sealed_with_those_that_it_loads(model):

@@ -17,7 +17,6 @@ from tests.files import (
     gaps,
     mismatches,
     pack,
-    run_json,
     run_without,
     save,
     save_shards,
@@ -115,6 +114,7 @@ def test_any_flipped_bit_of_any_format_is_placed(tmp_path, name, device):
 
 
 def test_files_that_are_gone_resized_or_added(model):
+    size = (model / FIRST).stat().st_size
     (model / "config.json").unlink()
     shutil.rmtree(model / "extras")
     (model / FIRST).write_bytes((model / FIRST).read_bytes()[:300_000])
@@ -124,9 +124,9 @@ def test_files_that_are_gone_resized_or_added(model):
     report = tensorcheck.scan(model)
     assert [(Path(f.path).name, f.severity, f.problem) for f in report.findings if "seal" in f.problem] == [
         ("config.json", "error", "It was sealed with 11 bytes, and is gone"),
-        (FIRST, "error", "It has 300,000 bytes, and was sealed with 524,456; the end that it lacks holds b"),
-        (FIRST, "error", "Bytes 16,384 to 32,767 of the file are not as they were sealed"),
         ("new.md", "warning", f"It is not among the files of {model}/tensorcheck.seal"),
+        (FIRST, "error", f"It has 300,000 bytes, and was sealed with {size:,}; the end that it lacks holds b"),
+        (FIRST, "error", "Bytes 16,384 to 32,767 of the file are not as they were sealed"),
         ("notes.md", "error", "It was sealed with 5 bytes, and is gone"),
     ]
 
@@ -224,6 +224,12 @@ def test_links_to_folders(model, tmp_path):
     assert mismatches(model / "vae") == [("vae.safetensors", "w")]
 
 
+def test_a_seal_stands_for_what_it_seals(model):
+    flip(seal(model / FIRST), -4)
+    assert mismatches(model / "tensorcheck.seal") == mismatches(sorted(model.glob(f"{FIRST}*"))) == [(FIRST, "b")]
+    assert alarms(model / f"{FIRST}.tensorcheck.seal") == ["error checksum-mismatch"]
+
+
 def test_the_nearest_seal_counts(model):
     seal(model.parent)
     flip(model / FIRST, -4)
@@ -245,7 +251,7 @@ def test_timeline_does_not_resume_from_a_save_that_breaks_its_seal(tmp_path):
     for step in 1, 2, 3:
         seal(save(tmp_path / f"checkpoint-{step}/model.safetensors", {"w": X * (1 + step / 100)}).parent)
     flip(tmp_path / "checkpoint-3/model.safetensors", -4)
-    assert [step["verdict"] for step in run_json("timeline", tmp_path, status=1)["steps"]] == ["pass", "pass", "fail"]
+    assert [step.verdict for step in tensorcheck.timeline(tmp_path).steps] == ["pass", "pass", "fail"]
 
 
 def test_a_scan_without_a_seal_needs_no_xxhash(path):

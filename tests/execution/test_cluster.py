@@ -63,9 +63,9 @@ def test_workers_verify_seals_and_sums(dask, path, monkeypatch):
         path.with_name("SHA256SUMS").write_text(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}")
         file.seek(100 << 20)
         file.write(b"\1")
+    monkeypatch.chdir(path.parent.parent)
     local = [tensorcheck.scan(path.parent, verify=verify) for verify in (False, True)]
     assert mismatches(path.parent, verify=True) == [(path.name, "x"), (path.name, None)]
-    monkeypatch.chdir(path.parent.parent)
     assert bytes_read(lambda: tensorcheck.scan(path.parent.name, scheduler=dask.address)) < 2 << 20
     assert [tensorcheck.scan(path.parent, verify=v, scheduler=dask.address) for v in (False, True)] == local
 

@@ -5,7 +5,7 @@ import re
 
 from tensorcheck.checkpoints.names.saves import METADATA
 from tensorcheck.storage.urls import is_url
-from tensorcheck.words import absolute
+from tensorcheck.words import absolute, below
 
 SEAL = "tensorcheck.seal"  # of the folder in which it lies
 SUMS = "SHA256SUMS"
@@ -18,6 +18,13 @@ def seal_of_file(path: str) -> str:
 
 def is_seal_name(name: str) -> bool:
     return name.endswith(SEAL) and (name == SEAL or name.endswith(f".{SEAL}"))
+
+
+def subject_of(path: str) -> str:
+    """Gives the file or the folder that a seal is for. Any other path stands for itself."""
+    if os.path.basename(path) == SEAL:
+        return path.removesuffix(SEAL) or os.curdir
+    return path.removesuffix(f".{SEAL}")
 
 
 def is_list_of_sums(name: str) -> bool:
@@ -35,6 +42,16 @@ def is_hidden_folder(name: str) -> bool:
 def is_document(name: str) -> bool:
     """Whether it may be a config or a part of a tokenizer."""
     return name.endswith((".json", ".txt", ".model", ".tiktoken", ".jinja"))
+
+
+def path_in(folder: str, name: str) -> str:
+    """Seals and lists of sums give names in UTF-8, whatever the locale."""
+    return os.path.join(folder, name if is_url(folder) else os.fsdecode(name.encode("utf-8", "surrogateescape")))
+
+
+def name_in(folder: str, path: str) -> str:
+    """The reverse of `path_in`, for a local file."""
+    return os.fsencode(below(path, folder)).decode("utf-8", "surrogateescape")
 
 
 def folders_above(path: str) -> list[str]:

@@ -52,7 +52,7 @@ class Claim(NamedTuple):
     @property
     def is_uncovered(self) -> bool:
         """Whether some of the values that were asked for lie in this file, and nothing vouches for them."""
-        if self.entry.sealed or self.checksums or not self.file:
+        if self.entry.sealed or self.entry.gap or self.checksums or not self.file:
             return False
         sources = (extent.source for tensor in self.file.selected if tensor.size for extent in tensor.extents)
         bare = (source.file if isinstance(source, Member) and source.crc is None else source for source in sources)
