@@ -1,9 +1,8 @@
 """Hashes the blocks of a file from the reads that other work makes of it."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from tensorcheck.records.tensors import Hashes, Hashing
@@ -68,9 +67,9 @@ class _Block:
 
 class _Hasher:
     def __init__(self, file: File, hashing: Hashing) -> None:
-        self.file, self.hashing, self.start = file, hashing, starter(hashing)
+        self.file, self.hashing = file, hashing
         self.hashes: dict[int, bytes] = {}
-        self.begun = {0: _Block(self.start(), 0, hashing.size)} if hashing.is_sequential else {}
+        self.begun = {0: _Block(start_hash(hashing), 0, hashing.size)} if hashing.is_sequential else {}
         self.spare = bytearray()
 
     def see(self, offset: int, data: memoryview) -> None:
@@ -81,7 +80,7 @@ class _Hasher:
             if not (block := self.begun.get(number := start // block_bytes)):
                 if start < offset or number in self.hashes:
                     continue
-                block = self.begun[number] = _Block(self.start(), start, min(start + block_bytes, size))
+                block = self.begun[number] = _Block(start_hash(self.hashing), start, min(start + block_bytes, size))
             if block.done < offset:
                 self.catch_up(number, offset)
             if block.done < end:
@@ -108,12 +107,11 @@ class _Hasher:
             self.hashes[number] = self.begun.pop(number).state.digest()
 
 
-def starter(hashing: Hashing) -> Callable[[], Any]:
-    """Gives the function that begins the hash of a block."""
+def start_hash(hashing: Hashing) -> Any:
     if hashing.algorithm == "SHA-256":
-        return hashlib.sha256
+        return hashlib.sha256()
     if hashing.algorithm == "Git SHA-1":
-        return partial(hashlib.sha1, b"blob %d\0" % hashing.size, usedforsecurity=False)
-    from xxhash import xxh3_128
+        return hashlib.sha1(b"blob %d\0" % hashing.size, usedforsecurity=False)
+    import xxhash
 
-    return xxh3_128
+    return xxhash.xxh3_128()

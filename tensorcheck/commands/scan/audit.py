@@ -19,7 +19,7 @@ from tensorcheck.execution.run import Reader
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.rules import checksums
 from tensorcheck.storage.base import CHANGED, FileVersion
-from tensorcheck.storage.hashing import starter
+from tensorcheck.storage.hashing import start_hash
 from tensorcheck.words import counted, relative
 
 UNCOVERED = "--verify finds no checksum, CRC or seal that covers it"
@@ -154,7 +154,7 @@ class Auditor:
     def _compare_with_the_sums(self, claim: Claim, outcome: Outcome) -> None:
         for checksum in claim.checksums:
             hashing = claim.as_summed(checksum)
-            found = self.reader.hashes[hashing][0] if hashing.size else starter(hashing)().digest()
+            found = self.reader.hashes[hashing][0] if hashing.size else start_hash(hashing).digest()
             if hashing.size >= REMEMBERED_BYTES:
                 self.sums[claim.version.identity, hashing.algorithm] = {0: found}
             origin, algorithm, stated = checksum
