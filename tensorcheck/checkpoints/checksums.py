@@ -74,9 +74,8 @@ def _blob_name(path: str) -> str:
 def _notebooks(folder: str) -> list[str]:
     """Lists the folders in which `hf download --local-dir` has left notes on the files of this one."""
     real = os.path.realpath(folder)
-    tops = real, *folders_above(real)
-    places = (os.path.join(top, downloads, os.path.relpath(real, top)) for top in tops for downloads in DOWNLOADS)
-    return list(filter(os.path.isdir, places))
+    places = ((top, os.path.join(top, downloads)) for top in (real, *folders_above(real)) for downloads in DOWNLOADS)
+    return [os.path.join(place, os.path.relpath(real, top)) for top, place in places if os.path.isdir(place)]
 
 
 def _noted_tag(name: str, notebooks: Sequence[str]) -> str:

@@ -26,6 +26,7 @@ class Scout:
         self._read: dict[Place, NotChecked | None] = {}  # seals and lists of sums, with what is wrong with each
         self._answers: dict[Place, bool] = {}  # whether a file that many may need is there
         self._listings: dict[Place, bool] = {}  # whether the folder of a named file could be listed
+        self._bare: set[str] = set()  # folders with no seal in them or above them
         self._covers: list[str | None] = []  # the seal over each folder on the way down from a top
 
     def pass_over(self, seal: str) -> None:
@@ -92,13 +93,20 @@ class Scout:
 
     def _read_above(self, storage: Storage, folder: str) -> str | None:
         """Reads what the folders around a local one hold, and gives the nearest seal that covers it."""
-        cover = None
+        parent, name = os.path.split(folder)
+        is_a_child = name not in ("", os.curdir, os.pardir) and not os.path.islink(folder)
+        if is_a_child and parent in self._bare:
+            return None
+        cover, is_bare = None, is_a_child
         for above in reversed(names.folders_above(folder)):
             if self._has(storage, seal := os.path.join(above, names.SEAL)):
+                is_bare = False
                 self._read_seal(storage, seal)
                 cover = seal if names.reaches(above, folder) else cover
             if self.with_checksums and self._has(storage, sums := os.path.join(above, names.SUMS)):
                 self._read_list(storage, sums, ())
+        if is_bare:
+            self._bare.add(parent)
         return cover
 
     def _read_seal(self, storage: Storage, path: str) -> None:
