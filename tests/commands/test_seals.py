@@ -220,7 +220,9 @@ def test_links_to_folders(model, tmp_path):
     flip(model / "vae/vae.safetensors", -4)
     flip(model / "best/w.safetensors", -4)
     assert mismatches(model) == [("w.safetensors", "w"), ("vae.safetensors", "w")]
-    assert mismatches([tmp_path / "outside", tmp_path / "latest"]) == [("w.safetensors", "w")]
+    assert mismatches([save(tmp_path / "bare/x.safetensors", {"w": X}), tmp_path / "latest"]) == [
+        ("w.safetensors", "w")
+    ]
     assert mismatches(model / "vae") == [("vae.safetensors", "w")]
 
 

@@ -24,7 +24,7 @@ x86_only = pytest.mark.skipif(loader.MACHINE != "x86_64", reason="it is about x8
 
 @functools.cache
 def scan_kernel(dtype):
-    return compiler.compile_kernel(Kernel("cpu.kernels.scan:kernel", (DTYPES[dtype],)).define(), [int] * 9)
+    return compiler.compile_kernel(Kernel("cpu.kernels.scan:kernel", (DTYPES[dtype],)).define(), [int] * 10)
 
 
 @pytest.mark.parametrize("dtype", ["BF16", "F16", "F32", "F8_E4M3"])
