@@ -18,6 +18,7 @@ CPU_PARTS, GPU_PARTS = (
         "numpy_files",
         "other_formats",
         "quantised",
+        "repair",
         "operators",
         "batch",
         "cluster",
