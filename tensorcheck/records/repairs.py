@@ -6,7 +6,7 @@ from typing import Literal
 from tensorcheck.records import JobReport, ScanReport
 
 Action = Literal["restored", "taken", "zeroed", "dropped", "renamed", "rebuilt", "renewed"]
-MAX_INDICES = 1000  # that a change lists
+MAX_INDICES = 100  # that a change lists
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,7 +18,7 @@ class Change:
     description: str
     tensor: str | None = None
     count: int | None = None
-    indices: tuple[tuple[int, ...], ...] = ()  # of the first values
+    indices: tuple[tuple[int, ...], ...] = ()  # of the first values in the file
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

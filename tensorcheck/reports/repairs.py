@@ -1,6 +1,7 @@
 """The text of `repair`: what was changed, what was left, and then the scan of the copy."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from click import style
 
@@ -10,21 +11,25 @@ from tensorcheck.reports.text import scan_lines
 from tensorcheck.words import below, counted, printable
 
 INDENT = " " * 12
+SHOWN = 20  # of one kind in a row
 
 
 def repair_lines(report: RepairReport, *, quiet: bool = False) -> Iterator[str]:
-    def entry(label: str, path: str, tensor: str | None, detail: str) -> Iterator[str]:
-        name = below(path, report.written) if path.startswith(f"{report.written}/") else path
-        yield f"  {label}  {printable(name if tensor is None else f'{tensor}  in {name}')}"
-        yield INDENT + printable(detail)
+    def entries(word: str, items: list[tuple[str, str | None, str]]) -> Iterator[str]:
+        label = style(f"{word:8}", fg="yellow" if word == "left" else None, bold=True)
+        for path, tensor, detail in items[:SHOWN]:
+            name = below(path, report.written) if path.startswith(f"{report.written}/") else path
+            yield f"  {label}  {printable(name if tensor is None else f'{tensor}  in {name}')}"
+            yield INDENT + printable(detail)
+        if len(items) > SHOWN:
+            yield f"  {label}  and {len(items) - SHOWN:,} more, which --format json lists"
 
     if not quiet:
         changes = f"with {counted(len(report.changes), 'change')}" if report.changes else "with no change"
         yield f"wrote {printable(report.written)}, {changes}"
-        for change in report.changes:
-            yield from entry(style(f"{change.action:8}", bold=True), change.path, change.tensor, change.description)
-    for left in report.unmended:
-        yield from entry(style(f"{'left':8}", fg="yellow"), left.path, left.tensor, left.reason)
+        for action, alike in groupby(report.changes, lambda change: change.action):
+            yield from entries(action, [(change.path, change.tensor, change.description) for change in alike])
+    yield from entries("left", [(left.path, left.tensor, left.reason) for left in report.unmended])
     yield from scan_lines(report.scan, quiet=quiet)
     yield from finding_lines(report.findings[len(report.scan.findings) :], place_of)
     if report.opened and not quiet:

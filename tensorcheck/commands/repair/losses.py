@@ -115,7 +115,7 @@ def take(mender: Mender, file: CheckpointFile, loss: Loss) -> None:
         for units in patch.units_in(loss.span):
             rows = donor.rows(units)
             is_changed |= bool((patch.swap(units, rows) != rows).any())
-            tally.add(units)
+            tally.add(units, most_indices=1)
         if is_changed or loss.what == CUT_OFF:
             tally.note("taken", loss.what, donor.tensor.path)
 

@@ -71,15 +71,15 @@ class Tally:
     values: int = 0
     indices: list[tuple[int, ...]] = field(default_factory=list)
 
-    def add(self, units: Numbers) -> None:
+    def add(self, units: Numbers, most_indices: int = MAX_INDICES) -> None:
         self.values += len(units) * self.patch.unit_values
-        self.indices += map(self.patch.index_of, units[: MAX_INDICES - len(self.indices)].tolist())
+        self.indices += map(self.patch.index_of, units[: most_indices - len(self.indices)].tolist())
 
     def note(self, action: Action, what: str, origin: str | None = None) -> None:
         if not self.values:
             return
-        indices = sorted(self.indices)
-        place = f", {'at' if self.values == 1 else 'among them'} {list(indices[0])}" if indices[0] else ""
+        first = list(self.indices[0])
+        place = f", {'at' if self.values == 1 else 'the first at'} {first}" if first else ""
         description = f"{counted(self.values, 'value')} {what}{place}" + (f", from {origin}" if origin else "")
-        details = {"tensor": self.patch.original.name, "count": self.values, "indices": tuple(indices)}
+        details = {"tensor": self.patch.original.name, "count": self.values, "indices": tuple(sorted(self.indices))}
         self.patch.copy.note(action, self.patch.path, description, **details)

@@ -68,7 +68,7 @@ def test_a_view_is_mended_where_its_strides_put_it(tmp_path, out, view, way):
     report = repair(given, out, *(("--fill", "zero", "--force") if way == "zero" else ("--from", source)))
     is_bad = view(storage).isnan()
     assert_holds(out, {"w": torch.where(is_bad, 0 if way == "zero" else view(older), view(storage))})
-    assert report["changes"][0]["indices"] == is_bad.nonzero().tolist()
+    assert report["changes"][0]["indices"] == is_bad.nonzero().tolist()[:100]
     assert alarms(report) == []
     is_outside = view(torch.arange(4096).reshape(64, 64)).ne(2 * 64 + 3).all()
     assert torch.tensor([]).set_(loaded(out)["w"].untyped_storage()).isnan().sum() == is_outside
