@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorcheck
-from scripts import faults, sealed_faults
+from scripts import faults, healed_faults, sealed_faults
 from tests.files import NUMPY, planted, save, weights
 
 SHAPE = (128, 500)
@@ -90,3 +90,9 @@ def test_other_bytes_or_tensors_than_those_that_changed_are_not_the_right_place(
     assert sealed_faults.is_placed(report, damage)
     for wrong in {"places": damage.places + 20_000}, {"tensors": renamed}, {"path": folder}, {"sizes": (1, 2)}:
         assert not sealed_faults.is_placed(report, replace(damage, **wrong))
+
+
+def test_repair_heals_each_kind_of_fault_with_only_the_damaged_blocks(model):
+    outcomes = list(healed_faults.study([model], count=2 * len(sealed_faults.KINDS), seed=0))
+    assert [outcome for outcome in outcomes if not (outcome.is_healed and outcome.is_frugal)] == []
+    assert healed_faults.table(outcomes).endswith("| All | 36 | 36 | 36 |")

@@ -4,8 +4,10 @@ import io
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from tensorcheck.formats import miniz
 from tensorcheck.formats.archives import DESCRIPTOR, LOCAL_HEADER, MAGIC, SIZE_FOLLOWS, UTF_8, LocalHeader
 from tensorcheck.formats.miniz import RECORD
 from tensorcheck.formats.parts import Part
@@ -16,7 +18,7 @@ ALIGNMENT = 64
 WIDE = 0xFFFFFFFF  # from here on, a size or an offset takes 8 bytes
 OWN_CRC, LISTED_CRC = 14, 16  # offsets into a member's own header, and into its record in the directory
 VERSION = b"3\n"
-MAX_HEADER_BYTES = 1 << 12
+MAX_HEADER_BYTES, END_BYTES = 1 << 12, 22  # of a member's own header, and of the record that closes the directory
 PICKLES_BEFORE_THE_OBJECT = 3  # in the older format
 
 
@@ -136,6 +138,17 @@ def remains(part: Part) -> Remains:
     version = Frame(f"{top}/version", lost[-1].end if lost else end, len(VERSION))
     whole = {frame: entry.crc or 0 for frame, entry in zip(frames, entries, strict=True)}
     return Remains(whole, lost, None if version.name in names else version)
+
+
+def end_of_directory(part: Part, frames: Mapping[Frame, int]) -> int | None:
+    """Gives the offset after a directory that follows just these members, if there is one."""
+    start, most = list(frames)[-1].end, sum(RECORD.size + len(frame.header) for frame in frames) + MAX_HEADER_BYTES
+    if (found := part.read(start, most).find(miniz.MAGIC)) < 0:
+        return None
+    end = start + found + END_BYTES
+    with suppress(ValueError):
+        return end if end <= part.size and listed_frames(part.part(0, end)) == frames else None
+    return None
 
 
 def _in_a_row(sizes: Mapping[str, int], offset: int) -> Iterator[Frame]:

@@ -14,6 +14,7 @@ from tensorcheck.storage.files import LocalFile, LocalVersion
 
 COPY_BYTES, READ_BYTES = 32 << 20, 8 << 20  # at once, by the kernel and by way of memory
 LOCK = "lock"
+_sync_data = getattr(os, "fdatasync", os.fsync)  # which holds up the copy less; macOS lacks it
 
 
 class EditedVersion(LocalVersion):
@@ -48,7 +49,7 @@ class Draft:
                 done += size
                 advance(size)
                 if not self._flushes or self._flushes[-1].done():
-                    self._flushes.append(self._flusher.submit(_flush_and_close, os.dup(out.fileno())))
+                    self._flushes.append(self._flusher.submit(_flush_and_close, os.dup(out.fileno()), _sync_data))
 
     def put(self, path: str, target: str) -> None:
         """Moves a file or a folder of the draft to its target. A link there is replaced, and not followed."""
@@ -105,8 +106,8 @@ def _flush(path: str) -> None:
     _flush_and_close(os.open(path, os.O_RDONLY))
 
 
-def _flush_and_close(descriptor: int) -> None:
+def _flush_and_close(descriptor: int, sync: Callable[[int], None] = os.fsync) -> None:
     try:
-        os.fsync(descriptor)
+        sync(descriptor)
     finally:
         os.close(descriptor)

@@ -99,16 +99,16 @@ def _mend(copy: Copy, source: Source | None, options: Options, reader: Reader) -
 
 def _take_losses(mender: Mender, diagnose: Callable[[], Diagnosis], spared: set[str]) -> Diagnosis:
     """Gives what is wrong afterwards. Each step that brings new values to light is followed by another scan."""
-    found = diagnose()
-    if lost := list(losses.make_room(mender, found.faults(TRUNCATED, BAD_HEADER, but=spared))):
-        found = diagnose()
+    found, changes = diagnose(), mender.copy.changes
+    before = len(changes)
+    lost = list(losses.make_room(mender, found.faults(TRUNCATED, BAD_HEADER, but=spared)))
+    found, before = diagnose() if len(changes) > before else found, len(changes)
     if not mender.source:
         return found
-    changes = len(mender.copy.changes)
     losses.restore_storages(mender, found.faults(CHECKSUM_MISMATCH, but=spared))
     for loss in chain(lost, losses.holes(mender, found.faults(ZERO_HOLE, FILLED_HOLE, NAN, but=spared))):
         losses.take(mender, found.owners[loss.path][1], loss)
-    return diagnose() if len(mender.copy.changes) > changes else found
+    return diagnose() if len(changes) > before else found
 
 
 def _put(copy: Copy) -> None:

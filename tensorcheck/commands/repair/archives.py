@@ -1,7 +1,6 @@
 """Keeps a PyTorch archive whole: the CRCs of its members, their own headers, and its directory."""
 
 import os
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorcheck.commands.repair.copies import Copy, read_at, whole
@@ -11,7 +10,7 @@ from tensorcheck.formats.archives import MAGIC, MAX_DESCRIPTOR, crc_of
 from tensorcheck.formats.pytorch_layout import Checksum, Frame
 from tensorcheck.words import counted, listed
 
-MIN_UNWRITTEN = 512  # zero bytes at the end of a file, which are then not taken for values
+MIN_UNWRITTEN = 512  # equal bytes at the end of a file or in a header, which are then taken for a hole
 
 
 class Crcs:
@@ -56,11 +55,21 @@ def ending_of(path: str) -> Ending:
     """Raises ValueError, with the reason, if it cannot be rebuilt."""
     with whole(path) as part:
         remains = layout.remains(part)
-    unwritten = run_at(path, part.size, 0)
+    unwritten = run_at(path, part.size, read_at(path, range(part.size - 1, part.size))[0])
     lost_from = unwritten.start if len(unwritten) >= MIN_UNWRITTEN else part.size
     if remains.lost and lost_from > remains.lost[0].data.stop + MAX_DESCRIPTOR:
         raise ValueError("it is damaged before its end too")
     return Ending(remains, lost_from)
+
+
+def unbury(copy: Copy, path: str, ending: Ending) -> bool:
+    """Drops what follows the directory, if that is whole but too far from the end for a loader to find."""
+    with whole(path) as part:
+        end = layout.end_of_directory(part, ending.remains.whole)
+    if end:
+        copy.resize(path, end)
+        copy.note("dropped", path, f"{counted(part.size - end, 'byte')} after the archive", count=part.size - end)
+    return bool(end)
 
 
 def rebuild(copy: Copy, path: str, ending: Ending) -> None:
@@ -79,7 +88,7 @@ def rebuild(copy: Copy, path: str, ending: Ending) -> None:
     copy.note("rebuilt", path, f"the archive's directory of {counted(len(frames), 'member')}")
 
 
-def reframe(copy: Copy, path: str) -> Iterator[range]:
+def reframe(copy: Copy, path: str) -> list[range]:
     """Writes again the members' headers that lie in holes, and gives those holes. Raises as `ending_of` does."""
     with whole(path) as part:
         frames = layout.listed_frames(part)
@@ -94,7 +103,7 @@ def reframe(copy: Copy, path: str) -> Iterator[range]:
         _write_frame(copy, path, frame, frames[frame])
     if covered:
         copy.note("rebuilt", path, f"the headers of {listed([frame.name for frame in covered])}")
-    yield from sorted((hole for hole in holes if len(hole) >= MIN_UNWRITTEN), key=lambda hole: hole.start)
+    return sorted((hole for hole in holes if len(hole) >= MIN_UNWRITTEN), key=lambda hole: hole.start)
 
 
 def _write_frame(copy: Copy, path: str, frame: Frame, crc: int) -> None:

@@ -58,12 +58,12 @@ def _in_an_archive(mender: Mender, file: CheckpointFile, is_cut: bool) -> Iterat
     if not mender.source and not (file.header.tensors and all(t.is_readable for t in file.header.tensors)):
         return
     _require_donors(mender, file)
-    if is_cut:
-        archives.rebuild(mender.copy, file.path, ending := archives.ending_of(file.path))
-        lost = ending.remains.lost
-        yield Loss(file.path, range(ending.lost_from, lost[-1].end) if lost else range(0), CUT_OFF)
-    else:
+    if not is_cut:
         yield from (Loss(file.path, hole, IN_A_HOLE) for hole in archives.reframe(mender.copy, file.path))
+    elif not archives.unbury(mender.copy, file.path, ending := archives.ending_of(file.path)):
+        archives.rebuild(mender.copy, file.path, ending)
+        if lost := ending.remains.lost:
+            yield Loss(file.path, range(ending.lost_from, lost[-1].end), CUT_OFF)
 
 
 def _require_donors(mender: Mender, file: CheckpointFile) -> None:
@@ -83,6 +83,8 @@ def _lengthened(mender: Mender, file: CheckpointFile) -> Loss:
     end = max(tensor.extents[0].offset + tensor.size for tensor in file.header.tensors)
     padding = -end % int(file.header.metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT)) if file.format is GGUF else 0
     mender.copy.resize(file.path, end + padding)
+    added = end + padding - file.version.size
+    mender.copy.note("rebuilt", file.path, f"its length, with {counted(added, 'byte')} more", count=added)
     return Loss(file.path, range(file.version.size, end), CUT_OFF)
 
 

@@ -139,12 +139,13 @@ def test_an_archive_that_is_cut_anywhere_after_its_pickle_is_made_whole(tmp_path
         assert all(start_of(out, expected[name]) == start for name, start in starts.items())
 
 
+@pytest.mark.parametrize("byte", [b"\0", b"\xff"], ids=bytes.hex)
 @pytest.mark.parametrize("span", [(10_000, 90_000), (120_000, 300_000), (250_000, None)], ids=str)
-def test_a_hole_is_mended_though_it_swallows_headers_or_the_directory(tmp_path, out, span):
+def test_a_hole_is_mended_though_it_swallows_headers_or_the_directory(tmp_path, out, span, byte):
     given, twin = saved(tmp_path / "in", state()), saved(tmp_path / "twin", state())
     starts, size = {name: start_of(given, x) for name, x in state().items() if len(x)}, given.stat().st_size
     start, stop = span[0], span[1] or size
-    overwrite(given, start, bytes(stop - start))
+    overwrite(given, start, byte * (stop - start))
     assert alarms(repair(given, out, "--from", twin)) == []
     assert_holds(out, state())
     assert span[1] is None or out.read_bytes() == twin.read_bytes()
@@ -165,11 +166,12 @@ def test_an_archive_stays_unloadable_if_lost_values_cannot_be_had(tmp_path, out)
         assert (alarms(report), out.read_bytes()) == (["error truncated"], given.read_bytes())
 
 
-@pytest.mark.parametrize("fault", ["lost", "buried"])
-def test_a_directory_is_rebuilt_with_no_options(tmp_path, out, fault):
-    given = saved(tmp_path / "in", state())
-    os.truncate(given, given.stat().st_size - 200) if fault == "lost" else append(given, b"junk" * 30_000)
-    assert actions(repair(given, out)) == ["rebuilt"]
+def test_a_directory_that_is_buried_or_lost_needs_no_options(tmp_path, out):
+    whole = (given := saved(tmp_path / "in", state())).read_bytes()
+    append(given, b"junk" * 30_000)
+    assert (actions(repair(given, out)), out.read_bytes()) == (["dropped"], whole)
+    os.truncate(given, len(whole) - 200)
+    assert actions(repair(given, out, "--force")) == ["rebuilt"]
     assert_holds(out, state())
 
 
