@@ -82,7 +82,7 @@ def _mend(copy: Copy, source: Source | None, options: Options, reader: Reader) -
     if not os.path.exists(copy.path):
         raise ReadError("the file is gone, and only --from with a copy of it can bring it back").at(copy.tree.path)
     sums = Sums(copy, source, reader)
-    sums.restore(seals.restored | seals.damaged.keys())
+    sums.restore(seals.restored | seals.damaged.keys(), seals.nearest)
     exact = seals.restored | sums.restored  # these files take no other values from SOURCE
     spared = exact | seals.damaged.keys()  # and these keep their headers
     weights = (copy.path_of(name) for name in copy.tree.files if is_checkpoint_name(name) or not copy.tree.is_folder)

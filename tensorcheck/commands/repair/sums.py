@@ -60,12 +60,17 @@ class Sums:
                     statement = Statement(item[1], self.copy.path_of(name) if tree.is_folder else None)
                     yield self.copy.path_of(below(item[0], tree.folder)), statement
 
-    def restore(self, spared: Container[str]) -> None:
-        """A sum cannot say where a file is wrong, so SOURCE's file takes its place whole, if it has that sum."""
+    def restore(self, spared: Container[str], sealed: Container[str]) -> None:
+        """A sum cannot say where a file is wrong, so SOURCE's file takes its place whole, if it has that sum.
+
+        A file that has its seal and not its sum was changed on purpose.
+        """
         paths = [path for path in self.statements if path not in spared]
         self.failed = dict(zip(paths, in_order(self._failures, paths, self.reader.threads), strict=True))
-        for path in (path for path in paths if self.failed[path]):
-            if self.source and (twin := self.source.copy_of(self.copy.name_of(path), os.path.getsize(path))):
+        for path in [path for path in paths if self.failed[path]]:
+            if path in sealed:
+                del self.failed[path]
+            elif self.source and (twin := self.source.copy_of(self.copy.name_of(path), os.path.getsize(path))):
                 self._take_whole(self.source, twin, path)
 
     def _take_whole(self, source: Source, twin: str, path: str) -> None:

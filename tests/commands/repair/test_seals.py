@@ -192,6 +192,20 @@ def test_a_list_of_sums_is_renewed_only_if_it_was_true(tmp_path, out, encoding):
     assert run("scan", out, "--verify").returncode == 1
 
 
+def test_a_seal_outranks_an_older_sum(good, given, out):
+    (given / "SHA256SUMS").write_text(f"{sha256(given / WEIGHTS)}  {WEIGHTS}")
+    save(given / WEIGHTS, {name: -x for name, x in TENSORS.items()})
+    seal(given, "--force")
+    assert (alarms(repair(given, out, "--from", good)), snapshot(out)) == ([], snapshot(given))
+
+
+def test_the_input_may_lie_on_a_server(tmp_path, web):
+    x = weights(9000)
+    web.files[WEIGHTS] = pack({"x": planted(x, 5, np.nan)})
+    assert run("repair", f"{web.url}/{WEIGHTS}", tmp_path / WEIGHTS, "--fill", "zero").returncode == 0
+    assert (tmp_path / WEIGHTS).read_bytes() == pack({"x": planted(x, 5, 0)})
+
+
 def test_a_snapshot_of_the_hugging_face_cache_becomes_plain_files_that_have_their_sums(tmp_path, good, out):
     blob = tmp_path / "models--a--b/blobs" / sha256(good / WEIGHTS)
     given = tmp_path / "models--a--b/snapshots/main"
