@@ -1,6 +1,7 @@
 """Keeps a PyTorch archive whole: the CRCs of its members, their own headers, and its directory."""
 
 import os
+from bisect import bisect_right
 from typing import NamedTuple
 
 from tensorcheck.commands.repair.copies import Copy, read_at, whole
@@ -22,13 +23,14 @@ class Crcs:
         self.before_edits: dict[str, dict[Checksum, int]] = {}  # the CRC that each member really had
 
     def before(self, path: str, span: range) -> None:
-        with whole(path) as part:
-            if path not in self.listed:
-                self.listed[path] = layout.checksums(part)
-            known = self.before_edits.setdefault(path, {})
-            for member in self.listed[path]:
-                if overlaps(member.data, span) and member not in known:
-                    known[member] = _crc(path, member.data)
+        """The span lies in one member, if the file is an archive."""
+        if path not in self.listed:
+            with whole(path) as part:
+                self.listed[path] = sorted(layout.checksums(part), key=lambda member: member.data.start)
+        members, known = self.listed[path], self.before_edits.setdefault(path, {})
+        place = bisect_right(members, span.start, key=lambda member: member.data.start)
+        if place and overlaps((member := members[place - 1]).data, span) and member not in known:
+            known[member] = _crc(path, member.data)
 
     def renew(self) -> None:
         """A member that is as it was keeps its CRC, so one that has failed and was not mended goes on failing."""

@@ -21,13 +21,7 @@ class Fault(NamedTuple):
     finding: Finding
     checkpoint: Checkpoint
     file: CheckpointFile  # whose header describes the place
-
-    @property
-    def tensor(self) -> Tensor:
-        """The stored tensor that the finding names. A quantised weight's is its codes."""
-        codes = {weight.name: name for name, weight in self.checkpoint.folding.weights.items()}
-        name = self.finding.tensor or ""
-        return next(tensor for tensor in self.file.header.tensors if tensor.name == codes.get(name, name))
+    tensor: Tensor | None  # as it is stored, so that a quantised weight's is its codes
 
 
 def scan(path: str, reader: Reader, policy: Policy, header_only: bool = False) -> ScanReport:
@@ -45,6 +39,11 @@ class Diagnosis:
         self.checkpoints = list(load(groups, Selection()))
         files = ((checkpoint, file) for checkpoint in self.checkpoints for file in checkpoint.files)
         self.owners = {version.path: (checkpoint, file) for checkpoint, file in files for version in file.versions}
+        self.tensors: dict[tuple[str, str | None], Tensor] = {}
+        for checkpoint, file in self.owners.values():
+            weights = checkpoint.folding.weights
+            self.tensors |= {(file.path, t.name): t for t in file.header.tensors}
+            self.tensors |= {(file.path, weights[t.name].name): t for t in file.header.tensors if t.name in weights}
 
     def faults(self, *rules: Rule, but: Container[str] = ()) -> Iterator[Fault]:
         """Gives the errors and warnings of these rules that lie in a file, but for some files."""
@@ -52,4 +51,5 @@ class Diagnosis:
         for finding in self.findings:
             is_wanted = finding.rule in names and finding.severity != "note"
             if is_wanted and finding.path in self.owners and finding.path not in but:
-                yield Fault(finding, *self.owners[finding.path])
+                checkpoint, file = self.owners[finding.path]
+                yield Fault(finding, checkpoint, file, self.tensors.get((file.path, finding.tensor)))

@@ -105,12 +105,12 @@ class BadValues:
 def mend(mender: Mender, faults: Iterable[Fault], exact: set[str], fills: bool, force: bool) -> None:
     """The files in `exact` take nothing from SOURCE. Tensors may overlap, so all are judged before any is filled."""
     rules: defaultdict[Tensor, set[str]] = defaultdict(set)
-    for fault in faults:
-        finding, checkpoint, file = fault
+    for finding, checkpoint, file, tensor in faults:
         if not fills and file.path in exact:
             continue
         mender.require_mendable(file)
-        use = checkpoint.folding.uses.get((tensor := fault.tensor).name)
+        assert tensor
+        use = checkpoint.folding.uses.get(tensor.name)
         if lies_in_its_file(tensor) and not tensor.dtype.is_integer and (not use or use.dtype is tensor.dtype):
             rules[tensor].add(finding.rule)
         else:

@@ -38,7 +38,7 @@ def make_room(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
     Otherwise the file would load, with zeros in place of those values.
     """
     rules: dict[str, tuple[CheckpointFile, set[str]]] = {}
-    for finding, _, file in faults:
+    for finding, _, file, _ in faults:
         rules.setdefault(file.path, (file, set()))[1].add(finding.rule)
     for file, found in rules.values():
         is_cut = found == {TRUNCATED.name}
@@ -90,10 +90,10 @@ def _lengthened(mender: Mender, file: CheckpointFile) -> Loss:
 
 def holes(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
     """Each is looked for only once those before it have been mended, since one hole may have several findings."""
-    for fault in faults:
-        finding, _, file = fault
+    for finding, _, file, tensor in faults:
         mender.require_mendable(file)
-        patch = Patch(mender.copy, fault.tensor)
+        assert tensor
+        patch = Patch(mender.copy, tensor)
         if finding.rule == ZERO_HOLE.name:
             first = patch.offset_of(finding.index or ())
             runs = [run for run, byte in long_runs(file.path, range(first, first + NEAR), NEAR) if not byte]
@@ -104,10 +104,9 @@ def holes(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
 
 def take(mender: Mender, file: CheckpointFile, loss: Loss) -> None:
     """Takes each value that has a byte in the loss."""
-    tensors, _ = distinct(tensor for tensor in file.tensors if lies_in_its_file(tensor))
-    for tensor in tensors:
-        if not overlaps((patch := Patch(mender.copy, tensor)).span, loss.span):
-            continue
+    hit = (tensor for tensor in file.tensors if overlaps(tensor.bytes_in(tensor.extents[0])[1], loss.span))
+    for tensor in distinct(filter(lies_in_its_file, hit))[0]:
+        patch = Patch(mender.copy, tensor)
         try:
             donor = mender.donor_for(patch)
         except Unavailable as reason:
@@ -125,8 +124,7 @@ def take(mender: Mender, file: CheckpointFile, loss: Loss) -> None:
 def restore_storages(mender: Mender, faults: Iterable[Fault]) -> None:
     """A storage that fails its CRC comes back exactly, if SOURCE has one of that CRC."""
     done: set[Member] = set()
-    for finding, _, file in faults:
-        tensor = next((tensor for tensor in file.tensors if tensor.name == finding.tensor), None)
+    for _, _, file, tensor in faults:
         member = tensor and tensor.extents[0].source
         if tensor and file.format is PYTORCH and isinstance(member, Member) and member.is_plain and member not in done:
             with suppress(Unavailable):

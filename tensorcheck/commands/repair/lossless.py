@@ -28,7 +28,7 @@ COMPILED, PARALLEL = "_orig_mod.", "module."
 
 
 def mend(copy: Copy, crcs: Crcs, diagnosis: Diagnosis, spared: Container[str]) -> None:
-    for _, _, file in diagnosis.faults(TRAILING_BYTES, but=spared):
+    for _, _, file, _ in diagnosis.faults(TRAILING_BYTES, but=spared):
         if surplus := file.header.surplus:
             copy.resize(file.path, file.version.size - surplus)
             copy.note("dropped", file.path, f"{counted(surplus, 'byte')} after the last tensor", count=surplus)
