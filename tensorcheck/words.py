@@ -6,12 +6,15 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import translate
 from functools import lru_cache
+from itertools import compress, repeat
+from operator import contains
 
 from tensorcheck.errors import TensorcheckError
 
 # The last character of what GitHub's and Azure's runners take for a command in a job's log.
 _RUNNER_COMMAND = re.compile(r"(\A *:|##(?:vso)?)((?<=:):|(?<!:)\[)")
 _NUMBER = re.compile(r"[0-9]+")
+NAMES_AT_ONCE = 1024
 
 
 def printable(text: str) -> str:
@@ -50,6 +53,21 @@ def matcher(*globs: str) -> Callable[[str], object]:
 
 def matches(name: str, *globs: str) -> bool:
     return bool(matcher(*globs)(name))
+
+
+def containing(names: Sequence[str], *words: str, any_case: bool = False) -> list[int]:
+    """Gives the places of the names that have one of the words. It takes little time over a million that do not."""
+    places: set[int] = set()
+    for start in range(0, len(names), NAMES_AT_ONCE):
+        some = names[start : start + NAMES_AT_ONCE]
+        text = "\n".join(some).lower() if any_case else "\n".join(some)
+        for word in filter(text.__contains__, words):
+            places.update(
+                compress(
+                    range(start, len(names)), map(contains, map(str.lower, some) if any_case else some, repeat(word))
+                )
+            )
+    return sorted(places)
 
 
 def plainly(word: str) -> str:

@@ -13,6 +13,7 @@ from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader, reading
 from tensorcheck.records import ScanReport
+from tensorcheck.records.columns import with_records
 from tensorcheck.records.comparisons import TimelineReport
 
 
@@ -58,12 +59,12 @@ def scan(
     with _opened(paths, device, threads, cache, scheduler, progress, verify) as (reader, entries):
         scanner = Scanner(reader, entries, selection, policy, header_only, verify)
         if paths is not None:
-            return scanner.report(scanner.scan_paths(paths))
+            return scanner.report(map(with_records, scanner.scan_paths(paths)))
         from tensorcheck.checkpoints.live import load_live  # which imports NumPy
         from tensorcheck.commands.scan.arrays import scan_arrays
 
         live = load_live(target, selection)
-        return scanner.report([scan_arrays(scanner, live, device)] if live.tensors else [])
+        return scanner.report([with_records(scan_arrays(scanner, live, device))] if live.tensors else [])
 
 
 def timeline(

@@ -10,7 +10,7 @@ from tensorcheck.checkpoints.group import FileGroup, Role
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import SKIPPED, Selection, path_matcher
 from tensorcheck.devices.runtime.threads import in_order
-from tensorcheck.encodings.folding import may_be_a_part
+from tensorcheck.encodings.folding import may_hold_parts
 from tensorcheck.errors import OtherFormatError, ReadError
 from tensorcheck.formats.base import Format, Header
 from tensorcheck.formats.registry import GGUF, read_header
@@ -74,7 +74,7 @@ def _checkpoint(group: FileGroup, files: Iterable[Opened], selection: Selection)
     checkpoint.findings += (finding for check in each_loading for finding in check(shards))
     checkpoint.tensors = {tensor.name: tensor for tensors in held.values() for tensor in tensors}
     checkpoint.findings += _lost_splits(checkpoint)
-    if any(map(may_be_a_part, checkpoint.tensors.values())):
+    if may_hold_parts(checkpoint.tensors):
         from tensorcheck.checkpoints import quantisation
 
         quantisation.fold(checkpoint, group, selection)

@@ -99,7 +99,7 @@ def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
     runner, path = RuleRunner(replace(part, folding=Folding()) if is_codes else part, Policy()), own.path or ""
     reader.meter.total = 2 * tensor.size
     if own.is_readable:
-        runner.take(measure(reader, [own], is_token_table), Rereader(reader), path)
+        runner.take([measure(reader, [own], is_token_table)], Rereader(reader), path)
         runner.reject(reader.verify([own]))
     runner.record(path, own.size, [stored])
     findings = [

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from tensorcheck import dtypes
 from tensorcheck.devices.runtime.layout import Layout
@@ -64,6 +64,30 @@ class Partial(NamedTuple):
     codes: Summary | None = None  # of the stored tensor from which the values were decoded
 
 
+class Partials:
+    """What a kernel stored for the segments of a task."""
+
+    def __init__(self, task: Task, summaries: "array[int]", row_norms: "array[float]", crcs: Sequence[int]) -> None:
+        self.extremum = "Q" if task.dtype is dtypes.U64 else "q" if task.dtype.is_integer else "d"
+        self.summaries, self.row_norms, self.crcs = summaries, row_norms, crcs
+        self.rows = [segment.rows for segment in task.segments] if row_norms else [0] * len(task.segments)
+
+    def __iter__(self) -> Iterator[Partial]:
+        summaries, done = SUMMARIES[self.extremum].unpack(self.summaries), 0
+        for summary, rows, crc in zip(summaries, self.rows, self.crcs, strict=True):
+            yield Partial(summary, self.row_norms[done : done + rows], crc)
+            done += rows
+
+    def summary(self, segment: int) -> Summary:
+        return next(
+            SUMMARIES[self.extremum].unpack(memoryview(self.summaries)[segment * SUMMARY_BYTES :][:SUMMARY_BYTES])
+        )
+
+    def column(self, field: str) -> "array[Any]":
+        """Gives one number of each segment's summary."""
+        return SUMMARIES[self.extremum].column(self.summaries, field)
+
+
 class Device(ABC):
     name: str
 
@@ -91,14 +115,4 @@ class Device(ABC):
     def workspace(self, threads: int) -> Workspace: ...
 
     @abstractmethod
-    def summarise(self, task: Task) -> list[Partial]: ...
-
-
-def partials(task: Task, summaries: "array[int]", row_norms: "array[float]", crcs: Sequence[int]) -> list[Partial]:
-    """Splits what a kernel stored among the task's segments."""
-    extremum = "Q" if task.dtype is dtypes.U64 else "q" if task.dtype.is_integer else "d"
-    results, rows_done = [], 0
-    for segment, summary, crc in zip(task.segments, SUMMARIES[extremum].unpack(summaries), crcs, strict=True):
-        start, rows_done = rows_done, rows_done + segment.rows
-        results.append(Partial(summary, row_norms[start:rows_done], crc))
-    return results
+    def summarise(self, task: Task) -> Partials: ...

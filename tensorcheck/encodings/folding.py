@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import repeat
+from operator import attrgetter
 from typing import NamedTuple, cast
 
 from tensorcheck.dtypes import BOOL, DType
@@ -61,6 +63,8 @@ def may_be_codes(tensor: Tensor) -> bool:
     return dtype.bits <= 8 or (dtype.is_integer and dtype.bits <= 32) or (len(shape) == 2 and shape[1] == 1)
 
 
-def may_be_a_part(tensor: Tensor) -> bool:
-    """A checkpoint without such a tensor is spared the schemes."""
-    return may_be_codes(tensor) or tensor.name.endswith(("weight_scale", "weight_scale_inv", ".scales"))
+def may_hold_parts(tensors: Mapping[str, Tensor]) -> bool:
+    """A checkpoint that cannot have a part of a quantised weight is spared the schemes."""
+    one_of_each = dict(zip(map(attrgetter("dtype.name", "shape"), tensors.values()), tensors.values(), strict=True))
+    has_scales = any(map(str.endswith, tensors, repeat(("weight_scale", "weight_scale_inv", ".scales"))))
+    return has_scales or any(map(may_be_codes, one_of_each.values()))

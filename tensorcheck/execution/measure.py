@@ -4,14 +4,16 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
+from typing import Any, cast
 
-from tensorcheck.devices.base import MAX_ROW, Device, Partial, Segment, Task
+from tensorcheck.devices.base import MAX_ROW, Device, Partial, Partials, Segment, Task
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F32
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.encodings.quantised import Quantised
-from tensorcheck.execution import plan
+from tensorcheck.execution import bundles, plan
+from tensorcheck.execution.bundles import Bundle, FiniteColumns
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
 from tensorcheck.execution.values import Values, start_of
@@ -20,13 +22,14 @@ from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES
 from tensorcheck.records import Measurement, TensorReport
 from tensorcheck.records.tensors import Extent, Member, Tensor
 from tensorcheck.rules import roles
+from tensorcheck.rules.sheets import Measurements, Sheet
 from tensorcheck.storage.arrays import Array, Memory
 
 MAX_ROWS = 1 << 21  # in a tensor whose row norms are kept
 CODE_BYTES = 4 << 20  # in a tile of a quantised tensor
 
 WantsRows = Callable[[Tensor], bool]
-Results = Iterator[tuple[Tile, Partial]]
+Results = Iterator[tuple[Tile, Any]]  # a `Partial` for each tile, but `Partials` for a bundle
 Measured = Iterator[tuple[Tensor, Measurement]]
 Aliases = dict[Tensor, list[Tensor]]
 
@@ -43,6 +46,13 @@ def measure(
 def ordered(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Sorts tensors as they are best read, since a device's task holds one dtype."""
     return sorted(tensors, key=lambda tensor: tensor.dtype.name)
+
+
+def in_bundles(tensors: list[Tensor], size: int) -> list[Tensor]:
+    """For a scan, which takes the rows of token tables, and then calls `merged_in_bundles`."""
+    if len(tensors) < bundles.MIN_PARTS:
+        return tensors
+    return bundles.bundled(tensors, size, set(roles.token_tables(tensors)))
 
 
 def in_file_order(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -122,12 +132,15 @@ def _rows(tensor: Tensor) -> Box:
     return Box(rows, row, 1) if 0 < row <= MAX_ROW and row * tensor.dtype.bits % 8 == 0 else Box(1, count, 1)
 
 
-def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Partial]:
+def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Any]:
     """Hands the device as many tiles at once as it can take. What it cannot read by itself is first put in a buffer."""
-    partials: list[Partial] = []
+    partials: list[Partial | Partials] = []
     for _, alike in groupby(tiles, _way_of_reading):
         rest = list(alike)
         tensor = rest[0].tensors[0]
+        if isinstance(tensor, Bundle):
+            partials.append(bundles.summarise(device, values, tensor))
+            continue
         if isinstance(tensor.encoding, Quantised) and tensor.count:
             partials += (_decoded(device, values, tile) for tile in rest)
             continue
@@ -148,7 +161,7 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Partial
             task = Task(origin or Memory(None, None), dtype, segments, names, wants_crcs and bool(origin), onlooker)
             partials += (found := device.summarise(task))
             if task.wants_crcs:
-                values.note_crcs(batch, [partial.crc for partial in found])
+                values.note_crcs(batch, found.crcs)
     return partials
 
 
@@ -170,7 +183,7 @@ def _decoded(device: Device, values: Values, tile: Tile) -> Partial:
 def _way_of_reading(tile: Tile) -> object:
     """Plain dense tensors of one dtype and one source share a task, as do the members of one file."""
     (tensor,) = tile.tensors
-    if not tensor.is_dense or tensor.encoding:
+    if not tensor.is_dense or tensor.encoding or isinstance(tensor, Bundle):
         return tensor
     source = tensor.extents[0].source
     if isinstance(source, Member):
@@ -205,6 +218,25 @@ def merged(
             yield codes, _measurement(codes, Partial(total.codes, array("d")))
 
 
+def merged_in_bundles(reader: Reader, tensors: Iterable[Tensor], results: Results) -> Iterator[Measurements]:
+    """The same for tensors that are `in_bundles`. One with a value that is not finite gives each part by itself."""
+    for is_a_bundle, alike in groupby(tensors, lambda tensor: isinstance(tensor, Bundle)):
+        if is_a_bundle:
+            yield from (_of_a_bundle(cast(Bundle, bundle), next(results)[1]) for bundle in alike)
+        else:
+            yield merged(reader, alike, results, roles.is_token_table)
+
+
+def _of_a_bundle(bundle: Bundle, partials: Partials) -> Measurements:
+    def measurement(row: int) -> tuple[Tensor, Measurement]:
+        return bundle.parts[row], _measurement(bundle.parts[row], Partial(partials.summary(row), array("d")))
+
+    if sum(partials.column("finite")) < bundle.count:
+        return map(measurement, range(len(bundle.parts)))
+    ends = (partials.column(field) for field in ("leading", "trailing", "longest"))
+    return Sheet(bundle.parts, FiniteColumns(bundle, partials), partials.column("flat"), list(ends), measurement)
+
+
 def _with_row_major_places(reader: Reader, tensor: Tensor, measured: Measurement, with_rows: bool) -> Measurement:
     """A transposed tensor was read in the order of its bytes, which shows neither its rows nor its first NaN."""
     (rows,), size = reader.in_row_order(tensor), reader.device.task_bytes()
@@ -220,7 +252,7 @@ def join(tensor: Tensor, count: int, results: Results) -> Measurement:
 
 
 def _total(count: int, results: Results) -> Partial:
-    _, total = next(results)
+    total: Partial = next(results)[1]
     while total.summary.runs.length < count:
         _, more = next(results)
         total.row_norms.extend(more.row_norms)

@@ -53,7 +53,7 @@ def check_document(data: bytes | bytearray) -> None:
 
 def _check(data: bytes | bytearray, *bounds: tuple[bytes, int, int, str]) -> None:
     """Each bound is some marks, how many of them may stand outside the strings, and the limit for which that stands."""
-    if len(data) <= MAX_TENSORS:
+    if all(len(data) <= most or sum(map(data.count, marks)) <= most for marks, most, _, _ in bounds):
         return
     counts, is_inside, escape = [0] * len(bounds), False, b""
     for start in range(0, len(data), SLICE_BYTES):

@@ -19,6 +19,7 @@ from tensorcheck.words import counted, listed
 
 PREFIX_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000
+LARGE_HEADER_BYTES = 40_000  # from which the quick way pays for its import
 METADATA = "__metadata__"
 FIELDS = ("dtype", "shape", "data_offsets")
 _FIELDS_OF: Callable[[Any], Sequence[Any]] = itemgetter(*FIELDS)
@@ -35,6 +36,8 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     if flaw := _check_frame(start, length, file.size):
         return Header(flaws=[flaw])
     limits.check_header(text := file.read(PREFIX_BYTES, length))
+    if length >= LARGE_HEADER_BYTES and (regular := _regular(text, file)):
+        return regular
     try:
         entries = strict_json.parse(text)
         if not isinstance(entries, dict):
@@ -62,6 +65,18 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     if not count:
         header.flaws.append(Flaw("no-tensors", "The file is well formed, but holds no tensors"))
     _check_coverage(header, data_start, file.size, all_known=len(header.tensors) == count)
+    return header
+
+
+def _regular(text: bytes | bytearray, file: OpenFile) -> Header | None:
+    from tensorcheck.formats import regular_header
+
+    if not (found := regular_header.read(text, file.version, data_start := PREFIX_BYTES + len(text))):
+        return None
+    tensors, metadata, end = found
+    header = Header(tensors=tensors, metadata=metadata)
+    if end != file.size:
+        _check_coverage(header, data_start, file.size, all_known=True)
     return header
 
 

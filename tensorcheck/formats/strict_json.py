@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 MAX_DEPTH = 127
 MAX_NUMBER = 1.797693134862315e308  # whether the library overflows on the last four floats depends on their spelling
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-_MINUS_ZERO = re.compile(r"-0\s*[,\]]")
+_MINUS_ZERO = re.compile(rb"-0\s*[,\]]")
 
 
 class Repeats(dict[str, Any]):
@@ -30,7 +30,7 @@ def parse(data: bytes | bytearray) -> Any:
             text,
             object_pairs_hook=_object,
             parse_constant=_refuse_constant,
-            parse_int=_integer if _MINUS_ZERO.search(text) else None,
+            parse_int=_integer if has_minus_zero(data) else None,
         )
     except json.JSONDecodeError as error:
         cause = "zero bytes" if text.startswith("\0", error.pos) else error.msg.lower().removesuffix(" at")
@@ -42,6 +42,11 @@ def parse(data: bytes | bytearray) -> Any:
     if _SURROGATE_ESCAPE.search(text):
         check(value)
     return value
+
+
+def has_minus_zero(data: bytes | bytearray) -> bool:
+    """The library takes that for a float, and other parsers for an integer."""
+    return b"-" in data and bool(_MINUS_ZERO.search(data))
 
 
 def check(value: Any, depth: int = 1) -> None:

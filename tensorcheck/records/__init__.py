@@ -141,7 +141,7 @@ class FileReport:
 
     path: str | None
     bytes: int
-    tensors: tuple[TensorReport, ...]
+    tensors: Sequence[TensorReport]  # a tuple in what the API gives; within a job it may be `Columns`
     cached: bool = False  # its measurements are those of an earlier run
     decoded: tuple[TensorReport, ...] = ()  # the quantised weights whose codes it holds
 

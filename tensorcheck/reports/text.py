@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from click import style
 
 from tensorcheck.records import CheckpointReport, DeviceInfo, Finding, ScanReport, TensorReport
+from tensorcheck.records.columns import column_of
 from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines, suppressed_lines, table_lines
 from tensorcheck.words import byte_size, counted, number, printable, table, value_count
 
@@ -109,12 +110,13 @@ def contents_of(checkpoint: CheckpointReport, values_read: bool) -> str:
         return "no tensor to check"
     files, size = checkpoint.files, byte_size(sum(file.bytes for file in checkpoint.files))
     values: Counter[str] = Counter()
-    for tensor in (tensors := [tensor for file in files for tensor in file.tensors]):
-        values[tensor.dtype] += tensor.count
-    if not tensors:
+    for file in files:
+        for dtype, count in zip(column_of(file.tensors, "dtype"), column_of(file.tensors, "count"), strict=True):
+            values[dtype] += count
+    if not (tensors := sum(len(file.tensors) for file in files)):
         return size if files else ""
     dtypes = " ".join(dtype for dtype, _ in values.most_common())
-    parts = [counted(len(tensors), "tensor"), value_count(values.total()), dtypes, size]
+    parts = [counted(tensors, "tensor"), value_count(values.total()), dtypes, size]
     contents = "  ".join(parts)
     if len(files) > 1:
         are_shards = all(re.search(r"-of-\d+\b|\.safetensors\Z", file.path or "") for file in files)
@@ -128,12 +130,14 @@ def contents_of(checkpoint: CheckpointReport, values_read: bool) -> str:
 
 
 def findings_of(checkpoint: CheckpointReport, findings: Sequence[Finding]) -> Iterator[str]:
-    tensors = (
-        {(file.path, t.name): t for file in checkpoint.files for t in (*file.tensors, *file.decoded)}
-        if findings
-        else {}
-    )
-
+    named = {finding.tensor for finding in findings} - {None}
+    tensors = {
+        (file.path, name): records[place]
+        for file in (checkpoint.files if named else ())
+        for records in (file.tensors, file.decoded)
+        for place, name in enumerate(column_of(records, "name"))
+        if name in named
+    }
     by_name = {name: tensor for (_, name), tensor in tensors.items()}  # for values that lie apart from their header
 
     def describe(finding: Finding) -> str:

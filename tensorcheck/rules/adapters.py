@@ -72,7 +72,7 @@ def _key(name: str) -> str:
 @each_checkpoint
 def broken_adapter(contents: Contents) -> Iterator[Finding | Compared | NotChecked]:
     halves: dict[tuple[str, str], dict[bool, Tensor]] = defaultdict(dict)
-    for tensor in filter(roles.is_lora, () if contents.is_of_one_rank else contents.weights.values()):
+    for tensor in roles.loras(contents.weights.values()) if contents.loras and not contents.is_of_one_rank else ():
         if len(tensor.shape) > 1 and (found := HALF.fullmatch(tensor.name)):
             halves[found[1], found[3]][found[2] in ("B", "b", "up")] = tensor
     if not halves:

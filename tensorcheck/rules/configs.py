@@ -70,7 +70,9 @@ class _Comparison:
     def __init__(self, contents: Contents) -> None:
         self.contents, self.config = contents, contents.documents.config
         self.sections = list(sections_of(self.config, "", 0))[:MAX_SECTIONS]
-        self.tensors = {name: tensor for name, tensor in contents.weights.items() if not roles.is_lora(tensor)}
+        self.tensors = contents.weights
+        if contents.loras:
+            self.tensors = {name: tensor for name, tensor in self.tensors.items() if not roles.is_lora(tensor)}
         self.stacks = stacks_in(self.tensors.items())
         self.has_shapes = not contents.folding.undecoded and all(tensor.count for tensor in self.tensors.values())
         self.compared: dict[str, None] = {}
@@ -127,9 +129,11 @@ class _Comparison:
             if not (size := section.size(*EXPERTS)) or size.number < 2:
                 continue
             inner = (inner for stack in section.stacks for inner in stacks_within(stack))
+            widths = section.length("moe_intermediate_size")  # each modality may have a set of its own width
+            counts = size.number, size.number * (widths.number if widths else 1)
             for stack in (stack for stack in inner if stack.name.endswith(".experts.")):
                 self.compared["experts"] = None
-                if stack.length != size.number or len(stack.members) != size.number:
+                if stack.length not in counts or len(stack.members) != stack.length:
                     yield self.mismatch(size, f"the weights have {stack.numbers('expert')} in {stack.name.rstrip('.')}")
                     break
             for name, tensor in self.within(section) if self.has_shapes else ():

@@ -40,7 +40,7 @@ NEVER_GIVEN = "Published models have such tokens too. There is nothing to do unl
 def tokenizer_mismatch(contents: Contents) -> Iterator[Finding | Compared]:
     if not (tokens := contents.documents.tokens) or contents.is_of_one_rank:
         return
-    tables = [t for t in contents.weights.values() if roles.is_token_table(t) and not roles.is_head(t) and t.count]
+    tables = [t for t in roles.token_tables(list(contents.weights.values())) if not roles.is_head(t) and t.count]
     if not (table := max(tables, key=lambda table: table.shape[0], default=None)):
         return
     rows, name = table.shape[0], os.path.basename(tokens.path)
@@ -68,10 +68,8 @@ UNTIED_HEAD = Rule(
 def untied_head(contents: Contents) -> Iterator[Finding]:
     if text_settings(contents.documents.config).get("tie_word_embeddings") is not True:
         return
-    stored = (
-        t for t in contents.tensors.values() if t.name not in contents.folding.uses and t.name in contents.statistics
-    )
-    tables = [table for table in stored if roles.is_token_table(table) and table.count]
+    tables = roles.token_tables(list(contents.tensors.values()))
+    tables = [t for t in tables if t.count and t.name not in contents.folding.uses and t.name in contents.statistics]
     heads = [table for table in tables if roles.is_head(table)]
     for head in heads if len(heads) == 1 else ():
         embeddings = [contents.statistics[t.name] for t in tables if t is not head and t.shape == head.shape]

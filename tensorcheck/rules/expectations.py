@@ -82,7 +82,7 @@ OUT_OF_BOUNDS = Rule(
 )
 
 
-@each_tensor
+@each_tensor.among(lambda sheet, settings: sheet.all if settings.limits else ())
 def out_of_bounds(subject: Subject) -> Finding | None:
     if not subject.settings.limits:
         return None

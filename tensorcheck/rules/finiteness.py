@@ -3,7 +3,7 @@
 from tensorcheck.records import Finding, Rule, TensorReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import Matches, Subject, each_tensor
+from tensorcheck.rules.subjects import Matches, Subject, each_tensor, no_sheet
 
 TITLE = "NaN and Inf"
 
@@ -16,7 +16,7 @@ NAN = Rule(
 )
 
 
-@each_tensor
+@each_tensor.among(no_sheet)
 def nan(subject: Subject) -> Finding | None:
     if not (count := subject.found.nan):
         return None
@@ -39,7 +39,7 @@ IN_BOUND = "It means that nothing is clipped on this side, so there is nothing t
 IN_OBSERVER = "A quantisation observer starts this way. Calibrate it if it is meant to be used."
 
 
-@each_tensor
+@each_tensor.among(no_sheet)
 def inf(subject: Subject) -> Finding | None:
     found, measured, excuse = subject.found, subject.measured, None
     if not found.posinf and not found.neginf:

@@ -6,6 +6,7 @@ from tensorcheck.dtypes import F16, Kind
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules import roles
 from tensorcheck.rules.magnitudes import WARNING_ABOVE
+from tensorcheck.rules.sheets import rows_where
 from tensorcheck.rules.subjects import Matches, Subject, each_codes, each_tensor
 from tensorcheck.words import counted, number
 
@@ -24,7 +25,7 @@ LEAST = 2.0  # that flipping the top bit of an exponent can make of a value
 HEAVY_TAIL = 2.5  # the RMS over the mean magnitude, which is 1.25 for a normal distribution
 
 
-@each_tensor
+@each_tensor.among(lambda sheet, _: sheet.reaching(LEAST))
 def outlier(subject: Subject) -> Finding | None:
     tensor, found, peak = subject.tensor, subject.found, subject.peak
     if peak < LEAST or not found.l1:
@@ -56,7 +57,7 @@ FILLED_HOLE = Rule(
 
 
 @each_codes
-@each_tensor
+@each_tensor.among(lambda sheet, _: rows_where(sheet.flat))
 def filled_hole(subject: Subject) -> Finding | None:
     tensor = subject.tensor
     if subject.measured.flat == 0 or tensor.size < (least := subject.limit(MIN_BYTES)):
@@ -84,7 +85,7 @@ FRACTIONAL_IDS = Rule(
 MAX_IDS = 1 << 20
 
 
-@each_tensor
+@each_tensor.among(lambda sheet, _: sheet.named("position_ids"))
 def fractional_ids(subject: Subject) -> Finding | None:
     tensor = subject.tensor
     if (

@@ -10,6 +10,7 @@ from tensorcheck.records import Finding, Measurement, Rule, Threshold
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.policy import Policy
+from tensorcheck.rules.sheets import Rows, Sheet, rows_where
 from tensorcheck.rules.subjects import Subject, Watcher, watchers
 from tensorcheck.words import listed
 
@@ -61,6 +62,10 @@ class Holes(Watcher):
     def __init__(self, policy: Policy) -> None:
         self.with_runs: list[Subject] = []
         self.has_values = False  # whether any tensor of this file is not all zero
+
+    def skim(self, sheet: Sheet) -> Rows:
+        self.has_values |= sum(sheet.found.column("zeros")) < sum(sheet.found.column("count"))
+        return chain.from_iterable(map(rows_where, sheet.zero_runs))
 
     def see(self, subject: Subject) -> Iterable[Finding]:
         measured, encoding = subject.measured, subject.tensor.encoding

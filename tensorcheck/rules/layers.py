@@ -2,12 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import filterfalse
+from operator import attrgetter
 
 from tensorcheck.records import Finding
-from tensorcheck.rules import roles
+from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.quantisation import MISSING_SIBLING
-from tensorcheck.rules.stacks import Stack, stacks_in, stacks_within
+from tensorcheck.rules.stacks import Stack, stacks_in
 from tensorcheck.rules.subjects import Contents, each_checkpoint
 from tensorcheck.words import counted, listed
 
@@ -29,36 +32,33 @@ def uneven_layers(contents: Contents) -> Iterator[Finding]:
         return
     if folding.undecoded or folding.flaws or contents.path.endswith(".onnx"):
         return
-    named = (
-        item for item in contents.weights.items() if item[0] not in folding.of_activations and not item[1].is_constant
-    )
+    named: Iterable[tuple[str, Tensor]] = contents.weights.items()
+    if folding.of_activations or any(map(attrgetter("is_constant"), contents.weights.values())):
+        named = (item for item in named if item[0] not in folding.of_activations and not item[1].is_constant)
     stacks = [stack for stack in stacks_in(named) if OF_A_KIND.search(stack.name)]
-    experts = (
-        inner
-        for stack in stacks
-        if _has_experts(stack)
-        for inner in stacks_within(stack)
-        if inner.name.endswith("experts.")
-    )
-    lost = [lack for stack in (*stacks, *experts) for lack in _lacks(stack)]
-    if lost and not any(map(roles.is_lora, contents.tensors.values())):
+    lost = [lack for find in (_lacks, _lacks_of_experts) for stack in stacks for lack in find(stack)]
+    if lost and not contents.loras:
         names, others = [name for names, _ in lost for name in names], lost[0][1]
         problem = f"It is missing, though {others} have theirs"
         problem += f"; so {'is' if len(names) == 2 else 'are'} {listed(names[1:])}" if names[1:] else ""
         yield MISSING_SIBLING.finding(problem, contents.path, names[0], advice=ADVICE)
 
 
-def _has_experts(stack: Stack) -> bool:
-    return any("experts." in name for member in stack.members.values() for name in member)
+def _lacks_of_experts(stack: Stack) -> Iterator[tuple[list[str], str]]:
+    sound: set[tuple[str, ...]] = set()  # the names in layers whose experts lack nothing
+    for number, member in stack.members.items():
+        if (names := tuple(member)) not in sound:
+            inner = stacks_in(member.items(), f"{stack.name}{number}.")
+            lacks = [lack for experts in inner if experts.name.endswith("experts.") for lack in _lacks(experts)]
+            sound.update([] if lacks else [names])
+            yield from lacks
 
 
 def _lacks(stack: Stack) -> Iterator[tuple[list[str], str]]:
     """A member is short if no other is like it, and others have all that it has and more."""
     is_of_experts = stack.name.endswith("experts.")
-    kinds = {
-        n: frozenset(name for name in member if "experts." not in name or not OF_EXPERTS.search(name))
-        for n, member in stack.members.items()
-    }
+    kind_of = cache(lambda names: frozenset(filterfalse(OF_EXPERTS.search, names)))
+    kinds = {number: kind_of(tuple(member)) for number, member in stack.members.items()}
     counts = Counter(kinds.values())
     common = counts.most_common(8)
     for number, kind in kinds.items():

@@ -5,6 +5,8 @@ import math
 from tensorcheck.dtypes import F8_E8M0, F16
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules import roles
+from tensorcheck.rules.policy import Settings
+from tensorcheck.rules.sheets import Rows, Sheet
 from tensorcheck.rules.subjects import LARGEST, Subject, each_tensor
 from tensorcheck.words import counted, number
 
@@ -23,7 +25,13 @@ HUGE_VALUE = Rule(
 )
 
 
-@each_tensor
+def _large(sheet: Sheet, settings: Settings) -> Rows:
+    """The limit of a variance is the square, which is less if it is under 1."""
+    limit = min(settings.limit(WARNING_ABOVE), settings.limit(ERROR_ABOVE))
+    return sheet.reaching(min(limit, limit * limit))
+
+
+@each_tensor.among(_large)
 def huge_value(subject: Subject) -> Finding | None:
     tensor, peak, fatal = subject.tensor, subject.peak, subject.limit(ERROR_ABOVE)
     limit = min(subject.limit(WARNING_ABOVE), fatal)
@@ -52,7 +60,7 @@ SATURATED = Rule(
 )
 
 
-@each_tensor
+@each_tensor.among(lambda sheet, _: sheet.reaching(F16.largest))
 def saturated(subject: Subject) -> Finding | None:
     if subject.tensor.dtype is not F16 or subject.peak < 65504 or roles.is_mask(subject.tensor) or subject.is_fill:
         return None
@@ -70,7 +78,7 @@ NEGATIVE_VARIANCE = Rule(
 )
 
 
-@each_tensor
+@each_tensor.among(lambda sheet, _: sheet.named(*roles.VARIANCES))
 def negative_variance(subject: Subject) -> Finding | None:
     least = subject.found.min or 0
     if least >= 0 or subject.tensor.dtype.is_integer or not roles.is_variance(subject.tensor):

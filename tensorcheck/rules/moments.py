@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from tensorcheck.records import Finding, Rule, TensorReport, Threshold
 from tensorcheck.rules.subjects import Contents, each_checkpoint
-from tensorcheck.words import counted, percent
+from tensorcheck.words import containing, counted, percent
 
 TITLE = "Optimizer state"
 
@@ -46,8 +46,10 @@ def flushed_moments(contents: Contents) -> Iterator[Finding]:
 
 
 def _pairs_with_zeros(statistics: Mapping[str, TensorReport]) -> Iterator[tuple[TensorReport, TensorReport]]:
-    for name, second in statistics.items():
-        if second.zeros and second.dtype[0] not in "IU" and (matches := list(_SECOND.finditer(name))):
+    names = list(statistics)
+    for name in (names[place] for place in containing(names, "exp_avg_sq", "nu", "moment2", ".v")):
+        matches = list(_SECOND.finditer(name))
+        if matches and (second := statistics[name]).zeros and second.dtype[0] not in "IU":
             match = matches[-1]
             first = statistics.get(name[: match.start()] + FIRST_OF[match[0]] + name[match.end() :])
             if first and first.shape == second.shape and first.l2:

@@ -30,7 +30,7 @@ PACKED_BY_SCALES = {"scales": "blocks", "weight_scale": "weight_packed"}
 DIVISORS = ("input_scale", "input_global_scale", "k_scale", "v_scale", "kv_scale")
 
 
-@each_tensor
+@each_tensor.among(lambda sheet, _: sheet.named(*PACKED_BY_SCALES, *DIVISORS))
 def bad_scale(subject: Subject) -> Finding | None:
     name, found = subject.tensor.name, subject.found
     if subject.use and subject.use.role in ("scales", "factor", "scales of scales"):

@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections.abc import Collection, Sequence
 
 from tensorcheck.dtypes import Kind
 from tensorcheck.records.tensors import Tensor
+from tensorcheck.words import containing
 
 # GPT-2's `attn.bias` is a mask, and its `c_attn.bias` is an ordinary bias.
 _MASK = re.compile(r"(mask|masked_bias|rope_freqs\.weight|(^|[._])IGNORE|(^|\.)attn\.bias)\Z")
@@ -43,6 +45,32 @@ _WEIGHT = re.compile(
     r"(?i)(weight(_[gv]|_packed|_orig)?|bias|kernel|embed(dings?)?|proj|gamma|beta|lora_[ab]|_param"
     r"|weight_[ih]h(_l\d+\w*)?|weight\.original\d?|_blocks|\bW_q|\bw[1-3]|\bA_log)\Z"
 )
+
+
+_IN_TOKEN_TABLES = (
+    "emb",
+    "lm_head",
+    "wte",
+    "shared.",
+    "decoder.",
+    "vocab_projector",
+    "output",
+    "ff_out",
+)  # one, at least
+VARIANCES = "running_var", "exp_avg_sq", "moving_variance", ".in_sum2"
+
+
+def token_tables(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list(filter(is_token_table, named(tensors, *_IN_TOKEN_TABLES)))
+
+
+def loras(tensors: Collection[Tensor]) -> list[Tensor]:
+    """Gives the halves of LoRA pairs."""
+    return list(filter(is_lora, named(list(tensors), "lora", any_case=True)))
+
+
+def named(tensors: Sequence[Tensor], *words: str, any_case: bool = False) -> list[Tensor]:
+    return [tensors[place] for place in containing([tensor.name for tensor in tensors], *words, any_case=any_case)]
 
 
 def is_mask(tensor: Tensor) -> bool:
@@ -118,7 +146,7 @@ def is_lora(tensor: Tensor) -> bool:
 
 
 def is_variance(tensor: Tensor) -> bool:
-    return any(word in tensor.name for word in ("running_var", "exp_avg_sq", "moving_variance", ".in_sum2"))
+    return any(word in tensor.name for word in VARIANCES)
 
 
 def is_statistic(tensor: Tensor) -> bool:

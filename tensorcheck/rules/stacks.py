@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from sys import intern
 
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.words import ranges
@@ -40,11 +41,16 @@ class Stack:
 def stacks_in(tensors: Iterable[tuple[str, Tensor]], before: str = "") -> list[Stack]:
     """Goes by the first number in each name."""
     stacks: dict[str, Stack] = {}
+    member: dict[str, Tensor] = {}
+    prefix = ""  # of the member that was met last, which the next name is likely to share
     for name, tensor in tensors:
-        if found := NUMBERED.search(name):
+        if not (prefix and name.startswith(prefix)):
+            if not (found := NUMBERED.search(name)):
+                continue
             if (start := name[: found.start()]) not in stacks:
                 stacks[start] = Stack(before + start)
-            stacks[start].members[int(found[1])][name[found.end() :]] = tensor
+            prefix, member = name[: found.end()], stacks[start].members[int(found[1])]
+        member[intern(name[len(prefix) :])] = tensor  # layers repeat these, so each is kept once
     return list(stacks.values())
 
 

@@ -3,13 +3,16 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
 from tensorcheck.encodings.folding import Folding, Use
 from tensorcheck.records import Finding, Index, Measurement, NotChecked, Rule, Severity, TensorReport, Threshold
 from tensorcheck.records.documents import Compared, Documents
 from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
+from tensorcheck.rules.sheets import Rows, Sheet
 
 if TYPE_CHECKING:  # commands that apply no policy start sooner without it
     from tensorcheck.rules.policy import Policy, Settings
@@ -102,7 +105,8 @@ class Subject:
         return rule.finding(what + more, self.path, self.tensor.name, index, severity=severity, advice=advice)
 
 
-class Contents(NamedTuple):
+@dataclass(frozen=True)
+class Contents:
     """A checkpoint, after its values have been read."""
 
     path: str | None
@@ -114,10 +118,15 @@ class Contents(NamedTuple):
     reference: Mapping[str, Tensor] | None  # the selected tensors of what it should be like
     policy: "Policy"
     is_of_one_rank: bool = False  # so that its tensors are pieces, under the names of a wrapper
-    folding: Folding = Folding()  # which is never changed
+    folding: Folding = field(default_factory=Folding)
     base: Mapping[str, Tensor] | None = None  # the model for which it should be an adapter
 
-    @property
+    @cached_property
+    def loras(self) -> list[Tensor]:
+        """The halves of LoRA pairs among its tensors."""
+        return roles.loras(self.tensors.values())
+
+    @cached_property
     def weights(self) -> Mapping[str, Tensor]:
         """Its tensors, with each quantised weight as one."""
         return self.folding.applied_to(self.tensors) if self.folding.weights else self.tensors
@@ -165,6 +174,10 @@ class Watcher:
     def is_on(policy: "Policy") -> bool:
         return True
 
+    def skim(self, sheet: Sheet) -> Rows:
+        """Gives the rows that it must `see`."""
+        return sheet.all
+
     def see(self, subject: Subject) -> Iterable[Finding]:
         return ()
 
@@ -187,9 +200,35 @@ class Checks(list[Check]):
         return check
 
 
-# There may be 100,000 tensors, so a check of each looks at a number before it looks at a name.
-each_tensor = Checks[Callable[[Subject], Finding | None]]()
-each_codes = Checks[Callable[[Subject], Finding | None]]()  # in place of those, for the codes of a quantised weight
+TensorCheck = Callable[[Subject], Finding | None]
+Screen = Callable[[Sheet, "Settings"], Rows]
+
+
+class TensorChecks(Checks[TensorCheck]):
+    """There may be a million tensors, so a check should say `among` which rows of a sheet it can find anything."""
+
+    def __init__(self) -> None:
+        self.screens: dict[TensorCheck, Screen] = {}
+
+    def among(self, screen: Screen) -> Callable[[TensorCheck], TensorCheck]:
+        def register(check: TensorCheck) -> TensorCheck:
+            self.screens[check] = screen
+            return self(check)
+
+        return register
+
+    def suspects(self, sheet: Sheet, settings: "Settings") -> Rows:
+        for check in self:
+            yield from self.screens[check](sheet, settings) if check in self.screens else sheet.all
+
+
+def no_sheet(sheet: Sheet, settings: "Settings") -> Rows:
+    """The screen of a check for what no sheet holds."""
+    return ()
+
+
+each_tensor = TensorChecks()
+each_codes = Checks[TensorCheck]()  # in place of those, for the codes of a quantised weight
 each_checkpoint = Checks[Callable[[Contents], Iterable[Finding | Compared | NotChecked]]]()
 each_loading = Checks[
     Callable[[Shards], Iterable[Finding]]

@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from operator import eq
 
 from tensorcheck.dtypes import F8_E8M0
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import Contents, Subject, each_checkpoint, each_codes, each_tensor
+from tensorcheck.rules.sheets import rows_where
+from tensorcheck.rules.subjects import Contents, Subject, each_checkpoint, each_codes, each_tensor, no_sheet
 from tensorcheck.words import counted, number, ranges
 
 TITLE = "Weights that hold nothing"
@@ -52,7 +54,7 @@ CONSTANT_MATRIX = Rule(
 )
 
 
-@each_tensor
+@each_tensor.among(lambda sheet, _: rows_where(map(eq, sheet.found.column("min"), sheet.found.column("max"))))
 def constant_matrix(subject: Subject) -> Finding | None:
     tensor, found = subject.tensor, subject.found
     if found.min != found.max or found.nan or found.posinf or found.neginf or not found.count:
@@ -87,7 +89,7 @@ NOOP_ADAPTER = Rule(
 
 @each_checkpoint
 def noop_adapter(contents: Contents) -> Iterator[Finding]:
-    halves = [tensor.name for tensor in contents.tensors.values() if roles.is_lora_b(tensor) and tensor.count]
+    halves = [tensor.name for tensor in contents.loras if roles.is_lora_b(tensor) and tensor.count]
     halves = [own if (own := name.replace("lora_B", "lora_E")) in contents.tensors else name for name in halves]
     read = (contents.statistics[name] for name in halves if name in contents.statistics)
     idle = [found.name for found in read if found.zeros == found.count > 0]
@@ -113,7 +115,7 @@ PADDING = "The row of a padding token is zero on purpose, so there is nothing to
 MAX_RANGES = 12
 
 
-@each_tensor
+@each_tensor.among(no_sheet)
 def dead_rows(subject: Subject) -> Finding | None:
     if not (norms := subject.measured.row_norms):
         return None

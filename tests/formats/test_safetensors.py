@@ -8,16 +8,25 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import safetensors
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tensorcheck.formats import regular_header
 from tensorcheck.formats.registry import read_header
 from tests.files import NUMPY, data_of, frame, pack, weights
 
 ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
 TEXT = json.dumps({"a": ENTRY}).encode()
 GOOD = pack({"a": weights((4, 4)), "b": weights(8, "BF16"), "c": weights(3, "U8")})
+
+
+@pytest.fixture(autouse=True, scope="module", params=["as small", "as large"])
+def _both_ways(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "as large":
+            patch.setattr("tensorcheck.formats.safetensors.LARGE_HEADER_BYTES", 0)
+        yield
 
 
 def layout_of(content):
@@ -137,6 +146,14 @@ def test_each_dtype_has_the_librarys_size(dtype):
     x = weights((3, 4), dtype)
     assert bytes(library_opens(pack({"x": x}))["x"]["data"]) == data_of(x)
     assert_agrees_with_the_library(pack({"x": x}))
+
+
+@pytest.mark.parametrize("metadata", [None, {}, {"format": "pt", "config": json.dumps({"a": 'b\\"'})}])
+def test_what_the_library_writes_takes_the_quick_way(metadata):
+    content = safetensors.numpy.save({'a"\\': weights(3), "é-0": weights((2, 0), "F16")}, metadata)
+    length = int.from_bytes(content[:8], "little")
+    tensors, found, end = regular_header.read(content[8 : 8 + length], None, 8 + length)
+    assert ({tensor.name for tensor in tensors}, found, end) == ({'a"\\', "é-0"}, metadata or {}, len(content))
 
 
 def test_a_repeated_name_is_a_flaw_and_the_last_entry_is_read():

@@ -94,6 +94,11 @@ def test_more_layers_are_a_warning_unless_the_config_explains_them(folder):
     assert alarms(folder(num_hidden_layers=3, num_nextn_predict_layers=1)) == []
 
 
+def test_each_modality_may_have_its_own_experts(folder):
+    assert alarms(folder("mixtral", num_local_experts=2, moe_intermediate_size=[48, 48])) == []
+    assert alarms(folder("mixtral", num_local_experts=2)) == ["error config-mismatch"]
+
+
 def test_only_stated_sizes_are_compared(folder):
     assert alarms(folder(drop="embed_tokens", vocab_size=None)) == []
     assert alarms(folder(head_dim=None, num_attention_heads=8, num_key_value_heads=4)) == []

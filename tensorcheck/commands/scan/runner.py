@@ -10,6 +10,7 @@ from tensorcheck.checkpoints.group import Role
 from tensorcheck.encodings.folding import Use
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.records import CheckpointReport, FileReport, Finding, Measurement, NotChecked, TensorReport
+from tensorcheck.records.columns import ByName, Columns, Joined
 from tensorcheck.records.documents import Compared
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.rules.catalog import (
@@ -22,6 +23,7 @@ from tensorcheck.rules.catalog import (
     watchers,
 )
 from tensorcheck.rules.policy import Policy
+from tensorcheck.rules.sheets import Measurements, Sheet, rows_where
 from tensorcheck.rules.subjects import Contents, Subject, Values
 
 RULES = {Role.COPY: COPY_RULES, Role.STATE: STATE_RULES, Role.DATA: DATA_RULES}  # weights have them all
@@ -39,28 +41,43 @@ class RuleRunner:
         self.compared: list[str] = []  # by others than the rules
         self.files: list[FileReport] = []
         self.selected: list[Tensor] = []
-        self.statistics: dict[str, TensorReport] = {}
+        self.statistics = ByName()
         self._fresh: dict[str, TensorReport] = {}  # read, and not yet recorded
         self._decoded: dict[str, TensorReport] = {}  # the same, of the weights that are made of siblings
+        self._columns: dict[Tensor, Columns] = {}  # the same, of each sheet by its first tensor
         self._pending: list[Finding] = []
 
-    def take(self, measurements: Iterable[tuple[Tensor, Measurement]], values: Values, path: str | None) -> None:
+    def take(self, measurements: Iterable[Measurements], values: Values, path: str | None) -> None:
         """Rules run as each tensor is finished, so that its row norms need not be kept."""
         siblings, settings, uses = self.checkpoint.tensors, self.policy.settings, self.checkpoint.folding.uses
         try:
-            for tensor, measured in measurements:
-                is_folded = isinstance(tensor.encoding, Matrix)
-                use, found = None if is_folded else uses.get(tensor.name), measured.statistics
-                subject = Subject(tensor, found, measured, path, settings(tensor.name), values, siblings, use)
-                (self._decoded if is_folded else self._fresh)[tensor.name] = found
-                for check in each_codes if subject.is_codes else each_tensor:
-                    if finding := check(subject):
-                        self._pending.append(finding)
-                for watcher in self.watchers:
-                    self._pending += watcher.see(subject)
+            for some in measurements:
+                for tensor, measured in self._suspects(some) if isinstance(some, Sheet) else some:
+                    is_folded = isinstance(tensor.encoding, Matrix)
+                    use, found = None if is_folded else uses.get(tensor.name), measured.statistics
+                    self._check(Subject(tensor, found, measured, path, settings(tensor.name), values, siblings, use))
+                    if not isinstance(some, Sheet):
+                        (self._decoded if is_folded else self._fresh)[tensor.name] = found
         finally:
             endings = [watcher.end_file() for watcher in self.watchers]
         self._pending += chain.from_iterable(endings)
+
+    def _check(self, subject: Subject) -> None:
+        for check in each_codes if subject.is_codes else each_tensor:
+            if finding := check(subject):
+                self._pending.append(finding)
+        for watcher in self.watchers:
+            self._pending += watcher.see(subject)
+
+    def _suspects(self, sheet: Sheet) -> Iterable[tuple[Tensor, Measurement]]:
+        """Keeps a sheet's columns, and gives the rows that a rule asks for, or that the screens cannot speak for."""
+        self._columns[sheet.tensors[0]] = sheet.found
+        rows = set(each_tensor.suspects(sheet, self.policy.everywhere))
+        rows.update(row for watcher in self.watchers for row in watcher.skim(sheet))
+        rows.update(row for scope in self.policy.scopes for row in rows_where(map(scope.covers, sheet.names)))
+        if uses := self.checkpoint.folding.uses:
+            rows.update(rows_where(map(uses.__contains__, sheet.names)))
+        return map(sheet.measurement, sorted(rows))
 
     def reject(self, mismatches: Sequence[Finding]) -> None:
         """Adds the findings of checksums. What a damaged stream unpacks to is not the file's, so it is not judged."""
@@ -73,22 +90,33 @@ class RuleRunner:
     def record(self, path: str | None, size: int, selected: Sequence[Tensor], cached: bool = False) -> None:
         """Takes in what was read since the last call, in the order of `selected`."""
         weights = self.checkpoint.folding.weights
-        reports = tuple(_as_stored(tensor, self._fresh.get(tensor.name)) for tensor in selected)
+        reports = self._reports(selected)
         folded = [weights[tensor.name] for tensor in selected if tensor.name in weights] if weights else []
         decoded = tuple(_as_stored(weight, self._decoded.get(weight.name)) for weight in folded)
         self.files.append(FileReport(path=path, bytes=size, tensors=reports, cached=cached, decoded=decoded))
         self.selected += selected
-        self.statistics |= self._fresh
+        self.statistics.records |= self._fresh
+        self.statistics.columns += self._columns.values()
         if self._pending:
             places = {weights[t.name].name: place for place, t in enumerate(selected) if t.name in weights}
             places |= {tensor.name: place for place, tensor in enumerate(selected)}
             in_order = sorted(self._pending, key=lambda finding: places[finding.tensor or ""])
             self.findings += (_in_its_file(finding, selected[places[finding.tensor or ""]]) for finding in in_order)
-        self._fresh, self._decoded, self._pending = {}, {}, []
+        self._fresh, self._decoded, self._columns, self._pending = {}, {}, {}, []
+
+    def _reports(self, selected: Sequence[Tensor]) -> Sequence[TensorReport]:
+        """The tensors of a sheet must follow each other in `selected`."""
+        parts: list[Sequence[TensorReport]] = []
+        place = 0
+        while place < len(selected):
+            tensor = selected[place]
+            parts.append(self._columns.get(tensor) or [_as_stored(tensor, self._fresh.get(tensor.name))])
+            place += len(parts[-1])
+        return Joined(parts) if self._columns else tuple(chain.from_iterable(parts))
 
     def discard(self, gap: NotChecked) -> None:
         """Forgets what was read of a file that then failed or changed."""
-        self._fresh, self._decoded, self._pending = {}, {}, []
+        self._fresh, self._decoded, self._columns, self._pending = {}, {}, {}, []
         self.checkpoint.not_checked.append(gap)
 
     def conclude(

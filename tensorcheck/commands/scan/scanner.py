@@ -24,12 +24,14 @@ from tensorcheck.execution.plan import Order, is_sequential
 from tensorcheck.execution.reread import Rereader
 from tensorcheck.execution.run import Reader
 from tensorcheck.records import CheckpointReport, NotChecked, ScanReport, Suppressed
+from tensorcheck.records.columns import column_of
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.policy import Policy, add_up
+from tensorcheck.rules.sheets import Measurements
 from tensorcheck.storage.files import LOCAL, LocalVersion
 from tensorcheck.storage.urls import is_url
-from tensorcheck.words import matches
+from tensorcheck.words import matcher
 
 if TYPE_CHECKING:
     from tensorcheck.commands.scan.audit import Auditor
@@ -173,6 +175,8 @@ class Scanner:
             claims = self.auditor.claims(checkpoint, file, entry.is_cached) if self.has_claims else ()
             hashings = self.auditor.hashings(claims) if claims else {}
             in_order = measure.in_file_order if is_sequential(hashings) else measure.ordered
+            if must_read and not entry.is_wanted and len(tensors) == len(file.selected):
+                tensors = measure.in_bundles(tensors, size)
             in_turn = in_order(tensors) if must_read else None
             tiles = measure.tiles_of(in_turn or (), size, roles.is_token_table)
             unread = len(file.header.tensors) - len(in_turn or ())
@@ -182,14 +186,9 @@ class Scanner:
         file, entry, tensors, aliases, _ = visit
         if not self.header_only:
             try:
-                if tensors is None:
-                    measurements = entry.recall(file.measured)
-                else:
-                    measured = measure.merged(self.reader, tensors, results, roles.is_token_table)
-                    measurements = entry.learn(measure.with_aliases(measured, aliases) if aliases else measured)
-                runner.take(measurements, CachedValues(Rereader(self.reader), entry), file.path)
+                runner.take(self._measurements(visit, results), CachedValues(Rereader(self.reader), entry), file.path)
                 if tensors:
-                    entry.mismatches = self.reader.verify(file.tensors)
+                    entry.mismatches = self.reader.verify(file.tensors if aliases or file.weights else tensors)
                 self.reader.confirm(file.versions if file.header.companions or not tensors else ())
                 self.reader.confirm(file.sibling_versions)
             except ReadError as error:
@@ -202,6 +201,15 @@ class Scanner:
                 )
             self.cache.keep(entry)
         runner.record(file.path, file.version.size, file.selected, entry.is_cached)
+
+    def _measurements(self, visit: _Visit, results: measure.Results) -> Iterable[Measurements]:
+        file, entry, tensors, aliases, _ = visit
+        if tensors is None:
+            return [entry.recall(file.measured)]
+        if entry.is_wanted or aliases:
+            measured = measure.merged(self.reader, tensors, results, roles.is_token_table)
+            return [entry.learn(measure.with_aliases(measured, aliases))]
+        return measure.merged_in_bundles(self.reader, tensors, results)
 
     def _cause(self, file: CheckpointFile, error: ReadError) -> str:
         """A file that has changed explains any failure to read it."""
@@ -273,4 +281,4 @@ def _joined(report: CheckpointReport, state: CheckpointReport) -> CheckpointRepo
 
 
 def _has_a_match(checkpoint: CheckpointReport, glob: str) -> bool:
-    return any(matches(tensor.name, glob) for file in checkpoint.files for tensor in file.tensors)
+    return any(any(map(matcher(glob), column_of(file.tensors, "name"))) for file in checkpoint.files)

@@ -12,9 +12,8 @@ from tensorcheck.devices.base import (
     Device,
     Onlooker,
     Origin,
-    Partial,
+    Partials,
     Task,
-    partials,
 )
 from tensorcheck.devices.cpu.loader import address_of_kernel, call
 from tensorcheck.devices.cpu.threads import SCRATCH_BYTES, scratch
@@ -51,7 +50,7 @@ class Cpu(Device):
     def workspace(self, threads: int) -> CpuWorkspace:
         return CpuWorkspace(threads)
 
-    def summarise(self, task: Task) -> list[Partial]:
+    def summarise(self, task: Task) -> Partials:
         source, segments, buffer = task.source, task.segments, scratch()
         if isinstance(source, Array):
             (segment,) = segments
@@ -72,7 +71,7 @@ class Cpu(Device):
             raise callback.error
         if status and isinstance(source, LocalFile):
             raise read_error(ctypes.get_errno() if status < 0 else None, source.path)
-        return partials(task, summaries, row_norms, crcs)
+        return Partials(task, summaries, row_norms, crcs)
 
 
 class _Callback:

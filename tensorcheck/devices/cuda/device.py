@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from tensorcheck.devices.base import SUMMARY_BYTES, Device, Origin, Partial, Task, partials
+from tensorcheck.devices.base import SUMMARY_BYTES, Device, Origin, Partials, Task
 from tensorcheck.devices.cuda import loader
 from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
 from tensorcheck.devices.cuda.memory import Queue
@@ -67,12 +67,12 @@ class Cuda(Device):
     def workspace(self, threads: int) -> CudaWorkspace:
         return CudaWorkspace(self.gpu)
 
-    def summarise(self, task: Task) -> list[Partial]:
+    def summarise(self, task: Task) -> Partials:
         with self._delivered(task) as (queue, addresses, crcs):
             summaries = _summarise(queue, task, addresses)
             row_count = sum(segment.rows for segment in task.segments)
             row_norms = _row_norms(queue, task, addresses, row_count) if row_count else 0
-            return partials(
+            return Partials(
                 task,
                 queue.download(summaries, "B", len(task.segments) * SUMMARY_BYTES),
                 queue.download(row_norms, "d", row_count),

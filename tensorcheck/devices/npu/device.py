@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from tensorcheck.devices.base import Device, Origin, Partial, Task
+from tensorcheck.devices.base import Device, Origin, Partials, Task
 from tensorcheck.devices.cpu.device import Cpu
 from tensorcheck.devices.cpu.threads import in_background
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
@@ -43,7 +43,7 @@ class Npu(Device):
         """The host's, which carries values to and from the device."""
         return self.host.workspace(threads)
 
-    def summarise(self, task: Task) -> list[Partial]:
+    def summarise(self, task: Task) -> Partials:
         """The register says whether each segment is finite. The CPU supplies the statistics, and the place."""
         if task.dtype not in FLOATS or isinstance(task.source, Coded):
             self.lacked.add("quantised weights" if isinstance(task.source, Coded) else task.dtype.name)

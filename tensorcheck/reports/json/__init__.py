@@ -1,11 +1,12 @@
 """The JSON of `scan`, `norm`, `unscale`, `repair`, `rules` and `devices`."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from tensorcheck.records import CheckpointReport, DeviceInfo, FileReport, Rule, ScanReport, TensorReport
+from tensorcheck.records.columns import FIELDS, Columns, Joined
 from tensorcheck.records.operators import NormReport, TensorNorm, UnscaleReport
 from tensorcheck.records.repairs import RepairReport
 from tensorcheck.reports.json.writer import (
@@ -27,7 +28,7 @@ LINE_NUMBERS = 256
 
 def scan_lines(report: ScanReport, **more: object) -> Iterator[str]:
     """`more` are the members that a command adds to its scan."""
-    files = (_file(file, lambda tensors: records_of(tensors, TENSOR_FIELDS)) for file in report.files)
+    files = (_file(file, _tensor_records) for file in report.files)
     checkpoints = (text_of(_verdict(one) | {"files": [file.path for file in one.files]}) for one in report.checkpoints)
     findings = (
         text_of(finding | {"checkpoint": checkpoint.path})
@@ -93,9 +94,20 @@ def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
     return document(verdict="pass", devices=records_of(devices, "name available description"))
 
 
-def _file(file: FileReport, listing: Callable[[Iterable[TensorReport]], object]) -> dict[str, Any]:
+def _file(file: FileReport, listing: Callable[[Sequence[TensorReport]], object]) -> dict[str, Any]:
     members = {"path": file.path, "bytes": file.bytes, "cached": file.cached, "tensors": listing(file.tensors)}
     return members | ({"decoded": listing(file.decoded)} if file.decoded else {})
+
+
+def _tensor_records(tensors: Sequence[TensorReport]) -> Iterator[str]:
+    if not isinstance(tensors, Joined):
+        return records_of(tensors, TENSOR_FIELDS)
+    from tensorcheck.reports.json.columns import records_in
+
+    return chain.from_iterable(
+        records_in(FIELDS, part.columns()) if isinstance(part, Columns) else _tensor_records(part)
+        for part in tensors.parts
+    )
 
 
 def _verdict(checkpoint: CheckpointReport) -> dict[str, Any]:

@@ -1,0 +1,131 @@
+"""Neighbouring tensors that are planned, read and judged as one, since Python's work on each outweighs its read."""
+
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, repeat
+from operator import attrgetter
+from typing import Any
+
+from tensorcheck.devices.base import READ_BYTES, Device, Partials, Segment, Task
+from tensorcheck.devices.runtime.buffers import thread_buffer
+from tensorcheck.execution.values import Values
+from tensorcheck.formulas.statistics import Moments, finish_moments
+from tensorcheck.records import TensorReport
+from tensorcheck.records.columns import FIELDS, Columns
+from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.storage.arrays import Memory
+
+MIN_PARTS, MAX_PARTS = 8, 1024
+MOMENTS = "mean", "std", "l1", "l2"  # as `finish_moments` gives them
+
+
+@dataclass(slots=True, eq=False)
+class Bundle(Tensor):
+    """In a file its parts follow each other without a gap, so to all but a device it is one flat tensor."""
+
+    parts: Sequence[Tensor] = ()
+    counts: Sequence[int] = ()
+
+
+def bundled(tensors: Iterable[Tensor], most_bytes: int, apart: set[Tensor]) -> list[Tensor]:
+    """Puts a bundle in the place of each long run of plain tensors. Those that must stay `apart` end a run."""
+    result: list[Tensor] = []
+    run: list[Tensor] = []
+    counts: list[int] = []
+    source = dtype = None
+    end = size = 0
+
+    def end_run() -> None:
+        if len(run) < MIN_PARTS:
+            result.extend(run)
+        else:
+            first = run[0]
+            result.append(Bundle(first.name, first.dtype, (sum(counts),), first.extents, parts=run, counts=counts))
+
+    for tensor in tensors:
+        extents, count = tensor.extents, math.prod(tensor.shape)
+        its_source, offset, strides, box = extents[0]
+        its_size = count * tensor.dtype.bits // 8
+        is_plain = count and strides is None and box is None and not tensor.encoding and tensor not in apart
+        follows = its_source is source and tensor.dtype is dtype and (offset == end or type(source) is Memory)
+        if not (is_plain and follows and size + its_size < most_bytes and len(run) < MAX_PARTS):
+            end_run()
+            run, counts, size = [], [], 0
+            source, dtype = its_source if is_plain and type(its_source) is not Member else None, tensor.dtype
+        run.append(tensor)
+        counts.append(count)
+        end, size = offset + its_size, size + its_size
+    end_run()
+    return result
+
+
+def summarise(device: Device, values: Values, bundle: Bundle) -> Partials:
+    """Tiny tensors are read from their file in one call, and larger ones by the device."""
+    source, start, _, _ = bundle.extents[0]
+    origin = values.origin(bundle, shows_reads=device.shows_reads())
+    offsets: Iterable[int]
+    if isinstance(source, Memory):
+        offsets = [part.extents[0].offset for part in bundle.parts]
+    else:
+        if not origin or bundle.size <= READ_BYTES:
+            origin, start = Memory(None, None), thread_buffer(device.task_bytes())
+            values.read(bundle, 0, bundle.count, start)
+        bits = bundle.dtype.bits
+        offsets = accumulate([count * bits // 8 for count in bundle.counts[:-1]], initial=start)
+    assert origin
+    fields = zip(offsets, repeat(0), bundle.counts, repeat(0))
+    segments: list[Segment] = list(map(tuple.__new__, repeat(Segment), fields))  # four times as fast as its own call
+    names = [part.name for part in bundle.parts]
+    return device.summarise(Task(origin, bundle.dtype, segments, names, onlooker=values.onlooker(origin)))
+
+
+class FiniteColumns(Columns):
+    """The statistics of a bundle's parts, if all of their values are finite. It keeps 64 bytes for each."""
+
+    def __init__(self, bundle: Bundle, partials: Partials) -> None:
+        self.tensors = bundle.parts
+        self.counts, self.zeros, self.low, self.high = map(partials.column, ("length", "zeros", "low", "high"))
+        self.moments = [self.counts, *map(partials.column, Moments._fields[1:])]
+
+    def column(self, field: str) -> Iterable[Any]:
+        return self._columns(slice(None), [field])[0]
+
+    def columns(self) -> Iterable[Iterable[Any]]:
+        return self._columns(slice(None), FIELDS)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __getitem__(self, row: Any) -> Any:
+        row = range(len(self))[row]
+        columns = self._columns(slice(row, row + 1), FIELDS)
+        return TensorReport(**{field: value for field, (value,) in zip(FIELDS, columns, strict=True)})
+
+    def _columns(self, rows: slice, fields: Sequence[str]) -> list[Iterable[Any]]:
+        tensors, finished = self.tensors[rows], {}
+        if not set(fields).isdisjoint(MOMENTS):
+            moments: Iterable[Any] = zip(*(column[rows] for column in self.moments), strict=True)
+            finished = dict(zip(MOMENTS, zip(*map(finish_moments, moments), strict=True), strict=True))
+
+        def column(field: str) -> Iterable[Any]:
+            match field:
+                case "name" | "shape":
+                    return map(attrgetter(field), tensors)
+                case "dtype":
+                    return repeat(tensors[0].dtype.name, len(tensors))
+                case "count" | "zeros":
+                    return (self.counts if field == "count" else self.zeros)[rows]
+                case "min" | "max":
+                    return _without_negative_zeros((self.low if field == "min" else self.high)[rows])
+                case "nan" | "posinf" | "neginf":
+                    return repeat(0, len(tensors))
+            return finished[field]
+
+        return list(map(column, fields))
+
+
+def _without_negative_zeros(extrema: "array[Any]") -> Iterable[Any]:
+    """Which zero a device meets first is chance."""
+    return extrema if all(extrema) else [extremum + 0 for extremum in extrema]

@@ -1,0 +1,119 @@
+"""Tensors that are read in bundles and screened as columns get just the results that each gets by itself."""
+
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tensorcheck
+from tensorcheck.dtypes import F32
+from tensorcheck.execution import bundles
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
+from tensorcheck.rules.catalog import each_tensor
+from tests.commands.test_arrays import to_torch
+from tests.files import NUMPY, planted, run, save, strict_json, weights
+
+POLICIES = {
+    "none": "",
+    "limits": "max-abs = 0.05\n[rules]\nhuge-value = { warning-above = 0.25 }",
+    "scoped": '[[tensors]]\nmatch = "*.3*.fc.weight"\nmax-norm = 0.001',
+    "cast": 'cast = "F8_E4M3"',
+}
+
+
+def small(shape, dtype, seed):
+    return (weights(shape, "F32", seed) / 50).astype(NUMPY[dtype])
+
+
+def faulty_tensors():
+    """Gives a tensor for each rule that a sheet of finite values can trip, and some that need their own reading."""
+    x, large = small((16, 16), "F32", 1), small((300, 300), "F32", 2)
+    return {
+        "huge.weight": planted(x, (1, 2), -1e9),
+        "outlier.weight": planted(large, (1, 2), 900),
+        "saturated.weight": planted(x.astype(np.float16), 3, -65504),
+        "bn.running_var": x[0],
+        "wide.running_var": np.linspace(0.07, 0.1, 9, dtype=np.float32),
+        "position_ids": abs(x),
+        "attn.k_scale": planted(abs(x[0]), 2, 0),
+        "constant.weight": np.full((4, 4), 0.5, np.float32),
+        "filled.weight": planted(large, slice(50, 250), np.frombuffer(b"\x3c" * 4, np.float32)[0]),
+        "hole.weight": planted(large.ravel(), slice(450, 80_000), 0).reshape(large.shape),
+        "minus.zero": np.array([-0.0, 0.0], np.float32),
+        "embed_tokens.weight": planted(x, [2, 3], 0),
+        "nan.weight": planted(x, (0, 1), np.nan),
+        "empty.weight": x[:0],
+    }
+
+
+@pytest.fixture(scope="module")
+def model():
+    tensors, chance = {}, random.Random(0)
+    for number, (name, x) in enumerate(faulty_tensors().items()):
+        dtype = "F16" if x.dtype == np.float16 else "F32"
+        around = [(f"m{number}.{i}x.fc.weight", small((chance.randint(2, 9), 5), dtype, i)) for i in range(32)]
+        tensors |= dict([*around[:16], (name, x), *around[16:]])
+        tensors |= {f"m{number}.ids{i}": weights(3, "I64", i) for i in range(number)}
+    return tensors
+
+
+@pytest.fixture
+def one_by_one(monkeypatch):
+    return lambda: monkeypatch.setattr(bundles, "MIN_PARTS", 10**9)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("is_live", [False, True])
+def test_the_report_is_the_same(model, path, device, policy, is_live, one_by_one):
+    (config := path.with_name("tensorcheck.toml")).write_text(POLICIES[policy])
+    target = {name: to_torch(x, device) for name, x in model.items()} if is_live else save(path, model)
+    report = tensorcheck.scan(target, config=config, device=device)
+    one_by_one()
+    expected = tensorcheck.scan(target, config=config, device=device)
+    assert report.findings == expected.findings
+    assert type(report.files[0].tensors) is tuple
+    assert repr(report.files) == repr(expected.files)
+
+
+def test_the_model_trips_each_rule_that_has_a_screen(model, path, monkeypatch):
+    screened = []
+    monkeypatch.setattr(type(each_tensor), "suspects", lambda _, sheet, settings: screened.extend(sheet.names) or ())
+    unscreened = {finding.rule for finding in tensorcheck.scan(save(path, model)).findings}
+    monkeypatch.undo()
+    lost = {finding.rule for finding in tensorcheck.scan(path).findings} - unscreened
+    rules = "huge-value outlier saturated negative-variance fractional-ids bad-scale constant-matrix filled-hole"
+    assert lost == set(rules.split())
+    assert "hole.weight" in screened
+
+
+@pytest.mark.parametrize("options", ["--stats", "--format json", "--format jsonl", "--format csv", "--exclude *3x*"])
+def test_the_command_prints_the_same(model, path, options, one_by_one):
+    odd = {f'"é\n{i}': np.full(3, 1.7e308) - i * 1e300 for i in range(9)}
+    printed = run("scan", save(path, model | odd), *options.split()).stdout
+    one_by_one()
+    parse = strict_json if options.endswith("json") else str
+    assert parse(printed) == parse(run("scan", path, *options.split()).stdout)
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "F4", "F6_E2M3", "U64", "BOOL", "C64"])
+def test_any_dtype(path, dtype, one_by_one):
+    save(path, {f"t{i}": weights(4 * i + 4, dtype, i) for i in range(bundles.MIN_PARTS)})
+    report = tensorcheck.scan(path)
+    one_by_one()
+    assert repr(report.files) == repr(tensorcheck.scan(path).files)
+
+
+def test_many_parts_that_the_device_reads_by_itself(path, device):
+    tensors = {f"t{i}": small(300, "F32", i % 7) + i / 1e4 for i in range(2 * bundles.MAX_PARTS + 3)}
+    found = tensorcheck.scan(save(path, tensors), device=device).files[0].tensors
+    assert [(t.name, t.max) for t in found] == [(name, x.max()) for name, x in tensors.items()]
+
+
+@settings(max_examples=150)
+@given(st.from_regex(roles._TOKEN_TABLE))
+def test_no_token_table_is_missed_by_the_quick_search(name):
+    table = Tensor(name.removeprefix("."), F32, (4, 4))
+    assert roles.token_tables([table]) == [table] * roles.is_token_table(table)
