@@ -73,8 +73,8 @@ def _add(combined: Combined, parts: Iterable[tuple[str, Checkpoint]]) -> None:
         combined.findings += part.findings
         combined.not_checked += part.not_checked
         combined.folding.take_in(part.folding, place)
-        for name, tensor in part.tensors.items():
-            combined.tensors[place + name] = replace(tensor, name=place + name) if place else tensor
+        placed = {place + name: replace(tensor, name=place + name) for name, tensor in part.tensors.items() if place}
+        combined.tensors |= placed or part.tensors
     combined.files = list({file.path: file for file in combined.files}.values())  # two indexes may share one
     combined.not_checked = unless_read(combined.not_checked, {version.path for version in combined.companions})
     if not combined.tensors and not combined.findings and not any(gap.blocking for gap in combined.not_checked):

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from tensorcheck.checkpoints.combine import Combined, load_model
 from tensorcheck.checkpoints.match import match
 from tensorcheck.checkpoints.select import Selection
+from tensorcheck.dtypes import C64
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.formats.registry import GGUF
 from tensorcheck.records import NotChecked
@@ -85,7 +87,20 @@ class Pairs:
             reason = f"{listed(self.skipped)}: codes that are not decoded cannot be compared with weights"
             self.not_checked.append(NotChecked(path=None, reason=reason, blocking=True))
 
+    @cached_property
+    def comparable(self) -> list[Pair]:
+        """Those that are readable, and have one shape."""
+        return [(x, y) for x, y in self.readable if x.shape == y.shape and (x.dtype is C64) == (y.dtype is C64)]
+
+    @property
+    def reshaped(self) -> list[Pair]:
+        return [(x, y) for x, y in self.readable if x.shape != y.shape or (x.dtype is C64) != (y.dtype is C64)]
+
     def _add(self, x: Tensor, y: Tensor, selection: Selection) -> None:
+        if not x.encoding:
+            if selection.takes(x.name, y.name) and x.is_readable and y.is_readable:
+                self.readable.append((x, y))
+            return
         is_alike = self.keeps_stored and _are_stored_alike(x, y)
         pairs = list(zip(_stored(x), _stored(y), strict=True)) if is_alike else [(x, y)]
         taken = [(a, b) for a, b in pairs if selection.takes(a.name, b.name, x.name, y.name)]

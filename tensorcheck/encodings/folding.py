@@ -45,6 +45,8 @@ class Folding:
 
     def applied_to(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Gives the tensors by name, with each weight in the place of its codes and its siblings."""
+        if not self.uses:
+            return dict(stored)
         kept = (
             self.weights.get(name, t) for name, t in stored.items() if name in self.weights or name not in self.uses
         )

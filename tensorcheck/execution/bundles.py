@@ -2,14 +2,16 @@
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, repeat
+from itertools import accumulate, groupby, repeat
 from operator import attrgetter
 from typing import Any
 
 from tensorcheck.devices.base import READ_BYTES, Device, Partials, Segment, Task
 from tensorcheck.devices.runtime.buffers import thread_buffer
+from tensorcheck.dtypes import C64
+from tensorcheck.execution import plan
 from tensorcheck.execution.values import Values
 from tensorcheck.formulas.statistics import Moments, finish_moments
 from tensorcheck.records import TensorReport
@@ -38,11 +40,7 @@ def bundled(tensors: Iterable[Tensor], most_bytes: int, apart: set[Tensor]) -> l
     end = size = 0
 
     def end_run() -> None:
-        if len(run) < MIN_PARTS:
-            result.extend(run)
-        else:
-            first = run[0]
-            result.append(Bundle(first.name, first.dtype, (sum(counts),), first.extents, parts=run, counts=counts))
+        result.extend(run if len(run) < MIN_PARTS else [_bundle(run, counts)])
 
     for tensor in tensors:
         extents, count = tensor.extents, math.prod(tensor.shape)
@@ -59,6 +57,35 @@ def bundled(tensors: Iterable[Tensor], most_bytes: int, apart: set[Tensor]) -> l
         end, size = offset + its_size, size + its_size
     end_run()
     return result
+
+
+def bundled_pairs(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The same for a comparison, which takes parts of one length that follow each other on both sides."""
+
+    def run_of(numbered: tuple[int, tuple[Tensor, Tensor]]) -> object:
+        """Within a run, the place at which a pair numbered 0 would lie stays the same."""
+        number, (x, y) = numbered
+        (of_x, at_x, strides_x, box_x), (of_y, at_y, strides_y, box_y) = x.extents[0], y.extents[0]
+        if x.encoding or y.encoding or (strides_x, box_x, strides_y, box_y) != (None,) * 4:
+            return number
+        count, dtype_x, dtype_y = math.prod(x.shape), x.dtype, y.dtype
+        starts = 8 * at_x - number * count * dtype_x.bits, 8 * at_y - number * count * dtype_y.bits
+        return count, starts, dtype_x, dtype_y, of_x, of_y
+
+    for _, numbered in groupby(enumerate(pairs), run_of):
+        run = [pair for _, pair in numbered]
+        count = run[0][0].count
+        most = min(plan.room(run[0]) // count, MAX_PARTS) if count else 0
+        if min(most, len(run)) < MIN_PARTS or any(side.dtype is C64 for side in run[0]):
+            yield from run
+            continue
+        for start in range(0, len(run), most):
+            xs, ys = zip(*run[start : start + most], strict=True)
+            yield _bundle(xs, [count] * len(xs)), _bundle(ys, [count] * len(ys))
+
+
+def _bundle(parts: Sequence[Tensor], counts: Sequence[int]) -> Bundle:
+    return Bundle(parts[0].name, parts[0].dtype, (sum(counts),), parts[0].extents, parts=parts, counts=counts)
 
 
 def summarise(device: Device, values: Values, bundle: Bundle) -> Partials:

@@ -46,7 +46,8 @@ class TensorDiff:
 
     @property
     def is_quantised(self) -> bool:
-        return any(side.type_name != side.dtype.name for side in (self.a, self.b))
+        a, b = self.a, self.b
+        return bool(a.encoding or b.encoding) and (a.type_name != a.dtype.name or b.type_name != b.dtype.name)
 
     @property
     def snr_db(self) -> float:

@@ -117,3 +117,24 @@ def test_many_parts_that_the_device_reads_by_itself(path, device):
 def test_no_token_table_is_missed_by_the_quick_search(name):
     table = Tensor(name.removeprefix("."), F32, (4, 4))
     assert roles.token_tables([table]) == [table] * roles.is_token_table(table)
+
+
+@pytest.mark.parametrize("dtype", ["F32", "BF16", "F4", "I64", "C64"])
+def test_a_diff_is_the_same(tmp_path, device, dtype, one_by_one):
+    a = {f"t{i}": weights((4 + 2 * (i // 20), 6), dtype, i) for i in range(50)}
+    b = {name: weights(x.shape, dtype, 99) if int(name[1:]) % 3 else x for name, x in a.items() if name != "t30"}
+    if dtype == "F32":
+        a["t4"], b["t4"] = a["t4"] * 1e-40, planted(b["t4"], (2, 3), np.nan)
+        b = {name: x.astype(np.float64) for name, x in b.items()}
+    paths = save(tmp_path / "a.safetensors", a), save(tmp_path / "b.safetensors", b)
+
+    def figures():
+        report = tensorcheck.diff(*paths, atol=0.5, device=device)
+        pairs = {t.name: (t.changed, t.beyond, repr(t.max_abs), t.index, t.allowed) for t in report.tensors}
+        return pairs, report.findings, {t.name: t.rel_l2 for t in report.tensors}
+
+    *exact, errors = figures()
+    one_by_one()
+    *expected, expected_errors = figures()
+    assert exact == expected
+    assert errors == pytest.approx(expected_errors, rel=1e-12, nan_ok=True)

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
-from tensorcheck.checkpoints.pair import Pair, Pairs, Side, load_side, name_of
+from tensorcheck.checkpoints.pair import Pairs, Side, load_side, name_of
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.diff.drifts import drifts_of, kind_of, layer_of, losses, reals_in, total
-from tensorcheck.dtypes import C64
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.drift import BOTH_NAN, BOTH_NEGINF, BOTH_POSINF, NO_DRIFT, Drift, finish_drift
 from tensorcheck.records import Finding
@@ -26,12 +26,14 @@ def diff(
         Pairs(load_side(a), load_side(b), selection, renames, keeps_stored=True),
         (allowance.atol or 0.0, allowance.rtol or 0.0),
     )
-    reader.meter.total = sum(x.size + y.size for x, y in (*comparable(pairs), *pairs.decoded))
-    drifts = drifts_of(comparable(pairs), lambda *_: tolerance, reader)
+    if reader.meter.progress:
+        reader.meter.total = sum(x.size + y.size for x, y in (*pairs.comparable, *pairs.decoded))
+    drifts = drifts_of(pairs.comparable, lambda *_: tolerance, reader)
     of_decoded = drifts_of(pairs.decoded, lambda *_: tolerance, reader)
     report = report_of(a, b, pairs, drifts, allowance, reader)
     decoded = sorted((_result(x, y, of_decoded[x.name], allowance) for x, y in pairs.decoded), key=_rank)
-    quantised, drifts = [*report.tensors, *decoded], drifts | of_decoded
+    drifts |= of_decoded
+    quantised = [pair for pair in (*report.tensors, *decoded) if pair.is_quantised and pair.a.count]
     by_layer, by_kind = (losses(quantised, drifts, key) for key in (layer_of, kind_of))
     findings = report.findings
     if (moved := [pair.a.name for pair in decoded if not pair.allowed]) and all(
@@ -40,10 +42,6 @@ def diff(
         problem = f"The stored tensors are within the bounds, but once decoded {listed(moved)} moved further"
         findings += (VALUES_DIFFER.finding(problem, None),)
     return replace(report, findings=findings, decoded=tuple(decoded), by_layer=by_layer, by_kind=by_kind)
-
-
-def comparable(pairs: Pairs) -> list[Pair]:
-    return [pair for pair in pairs.readable if _is_comparable(*pair)]
 
 
 def report_of(
@@ -55,8 +53,8 @@ def report_of(
     reader: Reader,
     judged_apart: Container[str] = (),
 ) -> DiffReport:
-    alike, reshaped = comparable(pairs), tuple(pair for pair in pairs.readable if not _is_comparable(*pair))
-    mismatches = reader.verify(tensor for pair in alike for tensor in pair)
+    alike, reshaped = pairs.comparable, tuple(pairs.reshaped)
+    mismatches = reader.verify(chain.from_iterable(alike))
     results = (_result(x, y, drifts[x.name], Allowance() if x.name in judged_apart else allowance) for x, y in alike)
     tensors = sorted(results, key=_rank)
     learned = (drifts[t.a.name] for t in tensors if not t.a.dtype.is_integer and not _is_idle_mask(t))
@@ -78,10 +76,6 @@ def report_of(
         not_checked=tuple(pairs.not_checked),
         npu=reader.npu_report(),
     )
-
-
-def _is_comparable(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and (a.dtype is C64) == (b.dtype is C64)
 
 
 def _is_idle_mask(pair: TensorDiff) -> bool:

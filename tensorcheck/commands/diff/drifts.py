@@ -5,17 +5,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from operator import or_, sub
 
 from tensorcheck.checkpoints.pair import Pair
+from tensorcheck.devices import as_npu
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.layout import Layout
 from tensorcheck.devices.workspace import Tolerance
 from tensorcheck.dtypes import C64, F32
 from tensorcheck.execution import plan
+from tensorcheck.execution.bundles import Bundle, bundled_pairs
 from tensorcheck.execution.compare import compare
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
-from tensorcheck.formulas.drift import NO_DRIFT, Drift, finish_drift, merge_drifts
+from tensorcheck.formulas.drift import NO_DRIFT, Counts, Drift, Products, finish_drift, merge_drifts
 from tensorcheck.records.comparisons import Loss, TensorDiff
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.arrays import Array
@@ -27,14 +30,23 @@ LAYER = re.compile(r"(.*?(?:\A|\.)\d+)\.(.*)", re.DOTALL)  # and the rest of the
 def drifts_of(
     pairs: Sequence[Pair], tolerance: Callable[[Tensor, Tensor], Tolerance], reader: Reader
 ) -> dict[str, Drift]:
-    """Gives them by the names in A."""
+    """Gives them by the names in A. The tolerance may depend only on the types."""
 
-    def work(device: Device, tile: Tile, *sides: Array) -> Drift:
-        return drift_of(device, tile, sides, tolerance(*tile.tensors))
+    def work(device: Device, tile: Tile, *sides: Array) -> list[Drift]:
+        x, y = tile.tensors
+        if not isinstance(x, Bundle):
+            return [drift_of(device, tile, sides, tolerance(x, y))]
+        records = compare(device, "drift", sides, x.counts[0], DRIFT.size, tolerance(x, y))
+        places = list(map(sub, DRIFT.column(records, "place"), range(0, x.count, x.counts[0])))
+        return list(DRIFT.unpack_many(records, place=places))
 
     drifts = {x.name: NO_DRIFT for x, _ in pairs}
-    for tile, drift in reader.map(work, (tile for pair in pairs for tile in plan.flat(*reader.in_row_order(*pair)))):
-        drifts[tile.name] = merge_drifts(drifts[tile.name], drift)
+    in_turn = pairs if as_npu(reader.device) else bundled_pairs(pairs)  # whose register tells of one tensor at a time
+    for tile, found in reader.map(work, (tile for pair in in_turn for tile in plan.flat(*reader.in_row_order(*pair)))):
+        if isinstance(bundle := tile.tensors[0], Bundle):
+            drifts.update(zip([part.name for part in bundle.parts], found, strict=True))
+        else:
+            drifts[tile.name] = merge_drifts(drifts[tile.name], *found)
     return drifts
 
 
@@ -51,14 +63,24 @@ def reals_in(tensor: Tensor) -> int:
 
 
 def total(drifts: Iterable[Drift]) -> Drift:
-    return reduce(merge_drifts, drifts, NO_DRIFT)
+    """Nearly all have the same units, and those are added up by the column. The place of the total means nothing."""
+    by_units = defaultdict(list)
+    for drift in drifts:
+        by_units[drift.units].append(drift)
+    return reduce(merge_drifts, map(_total_of_alike, by_units.values()), NO_DRIFT)
+
+
+def _total_of_alike(drifts: Sequence[Drift]) -> Drift:
+    changed, beyond, marks, largest = zip(*(drift.counts for drift in drifts), strict=True)
+    counts = Counts(sum(changed), sum(beyond), reduce(or_, marks), max(largest))
+    products = Products(*map(sum, zip(*(drift.products for drift in drifts), strict=True)))
+    return drifts[0]._replace(counts=counts, products=products)
 
 
 def losses(pairs: Iterable[TensorDiff], drifts: Mapping[str, Drift], key: Callable[[str], str]) -> tuple[Loss, ...]:
     groups = defaultdict(list)
     for pair in pairs:
-        if pair.is_quantised and pair.a.count:
-            groups[key(pair.a.name)].append(pair)
+        groups[key(pair.a.name)].append(pair)
     found = []
     for name, members in groups.items():
         bits = sum(pair.b.bits * pair.b.count for pair in members) / sum(pair.b.count for pair in members)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tensorcheck.checkpoints.pair import Pairs, Side, load_side
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.commands.diff import comparable, report_of
+from tensorcheck.commands.diff import report_of
 from tensorcheck.commands.diff.adapter import Adapter, Change
 from tensorcheck.commands.diff.drifts import drift_of, drifts_of, total
 from tensorcheck.devices.base import Device
@@ -64,7 +64,7 @@ def check_merge(
     }
     a.tensors |= {name: replace(tensor, name=name) for name, tensor in saved_whole.items()}
     pairs = Pairs(a, b, selection, renames)
-    targets = [pair for pair in comparable(pairs) if pair[0].name in adapter.changes]
+    targets = [pair for pair in pairs.comparable if pair[0].name in adapter.changes]
     if coded := [y.name for _, y in targets if y.type_name not in (d.name for d in ARITHMETIC)]:
         raise TensorcheckError(f"cannot check a merge that was then quantised, as {listed(coded)} was")
 
@@ -72,8 +72,8 @@ def check_merge(
         cast = x.type_name != y.type_name and y.dtype in ARITHMETIC
         return (allowance.atol or 0.0) + cast * y.dtype.smallest, (allowance.rtol or 0.0) + cast * _rounding(x, y)
 
-    reader.meter.total = sum(x.size + y.size for x, y in comparable(pairs))
-    drifts = drifts_of([pair for pair in comparable(pairs) if pair[0].name not in adapter.changes], tolerance, reader)
+    reader.meter.total = sum(x.size + y.size for x, y in pairs.comparable)
+    drifts = drifts_of([pair for pair in pairs.comparable if pair[0].name not in adapter.changes], tolerance, reader)
     sums = {x.name: _sums(x, y, adapter.changes[x.name], reader) for x, y in targets}
     drifts |= {name: own.drift for name, own in sums.items()}
     report = report_of(base, merged, pairs, drifts, allowance, reader, sums)

@@ -2,7 +2,8 @@
 
 import struct
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import Any, Generic, TypeVar
 
 Record = TypeVar("Record", bound=tuple[Any, ...])
@@ -29,11 +30,21 @@ class Layout(Generic[Record]):
         for flat in self._struct.iter_unpack(data):
             yield new(self._kind, [new(kind, flat[where]) if kind else flat[where] for kind, where in self._parts])
 
+    def unpack_many(self, data: Any, **instead: Iterable[Any]) -> Iterator[Record]:
+        """It is quicker for many records. `instead` are columns that take the place of those in the data."""
+        columns = [instead.get(name) or self.column(data, name) for name in self._names]
+        parts = (_records(kind, columns[where]) if kind else columns[where] for kind, where in self._parts)
+        return _records(self._kind, parts)
+
     def column(self, data: Any, field: str) -> "array[Any]":
         """Gives one number of each record."""
         place = self._names.index(field)
-        code = self._struct.format[1 + place]
-        return array(code, memoryview(data).cast("B").cast(code)[place :: len(self._names)].tobytes())  # type: ignore[call-overload]
+        numbers = memoryview(data).cast("B").cast("q")[place :: len(self._names)]
+        return array(self._struct.format[1 + place], numbers.tobytes())
+
+
+def _records(kind: Any, columns: Iterable[Iterable[Any]]) -> Iterator[Any]:
+    return map(tuple.__new__, repeat(kind), zip(*columns, strict=True))
 
 
 def _fields(record: Any) -> list[tuple[str, Any]]:
