@@ -10,6 +10,7 @@ from tensorcheck.checkpoints.documents import Shelf
 from tensorcheck.checkpoints.group import Role
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.formats.registry import GGUF, ONNX, PADDLE
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.documents import Documents
 
@@ -25,7 +26,7 @@ GGUF_KEYS = {  # each with the key of a config that means the same
     "expert_count": "num_experts",
     "nextn_predict_layers": "num_nextn_predict_layers",
 }
-NUMBER = re.compile(r"[0-9]{1,12}")
+NUMBER = regex(r"[0-9]{1,12}")
 
 
 def describe(checkpoint: Checkpoint) -> tuple[Documents, list[Finding]]:

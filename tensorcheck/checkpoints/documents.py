@@ -1,7 +1,6 @@
 """Reads the configs and tokenizers that lie beside a model's weights."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from tensorcheck.checkpoints.names import saves
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
 from tensorcheck.formats.documents import check_present, odd_encoding, parse_json
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.documents import Tokens
 from tensorcheck.rules.documents import BAD_CONFIG, RESAVE
@@ -20,7 +20,7 @@ OTHER_JSON = "generation_config.json", "special_tokens_map.json", "preprocessor_
 NOT_JSON = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "merges.txt"
 TRAINER_STATE = "trainer_state.json"
 # A store that may not be listed says this of a file that is absent, as it does when a URL was signed for another file.
-FORBIDDEN = re.compile(r"the server answered 40[013]\b|Forbidden|Access Denied")
+FORBIDDEN = regex(r"the server answered 40[013]\b|Forbidden|Access Denied")
 
 Parsed = TypeVar("Parsed")
 

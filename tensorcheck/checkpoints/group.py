@@ -1,7 +1,6 @@
 """Groups files into checkpoints, by their names and their indexes."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from tensorcheck.formats.documents import odd_encoding
 from tensorcheck.formats.index import parse_index
 from tensorcheck.formats.limits import MAX_INDEX_BYTES, beyond
 from tensorcheck.formats.registry import format_named
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Index, NotChecked
 from tensorcheck.rules.shards import (
     INDEX_MISMATCH,
@@ -31,7 +31,7 @@ from tensorcheck.words import counted, listed
 
 Spelling = Callable[[str], str]
 
-_DISTRIBUTED = re.compile("|".join(names.pattern for names in (PIECES, saves.METADATA, saves.RANK_DATA)))
+_DISTRIBUTED = regex("|".join(names.pattern for names in (PIECES, saves.METADATA, saves.RANK_DATA)))
 MAX_SPLITS, MAX_TRIED = 1000, 32  # files that are looked for beside one that was named
 ONLY_NUMBERED = (
     "Only the numbering calls for them. If this is meant to be a whole model, check that it has all its layers."

@@ -4,7 +4,6 @@ import click
 
 from tensorcheck.cli.output import show
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.reports import json
 from tensorcheck.rules.catalog import CHAPTERS
 from tensorcheck.words import nearest, plainly
 
@@ -28,6 +27,8 @@ def rules(name: str | None, report_format: str) -> None:
     if name is not None and not rule:
         raise TensorcheckError(f"unknown rule {name!r}; {nearest(plainly(name), RULES)}")
     if report_format == "json":
+        from tensorcheck.reports import json
+
         show(json.rule_lines([rule] if rule else RULES.values()))
     elif rule:
         show(rendering.rule_lines(rule))

@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tensorcheck.dtypes import DTYPES, DType, dtype_named
@@ -31,14 +30,15 @@ KINDS = {bool: "true or false", str: "text in quotes", dict: "a table", list: "a
 def discover() -> str | None:
     """The nearest policy, from the working directory up to the top of its repository."""
     with suppress(FileNotFoundError):  # the working directory is gone
-        for folder in (here := Path.cwd(), *here.parents):
-            if os.path.lexists(folder / OWN_FILE):
-                return os.path.relpath(folder / OWN_FILE)
-            if os.path.isfile(folder / PYPROJECT):
-                with _inside(path := os.path.relpath(folder / PYPROJECT)):
+        names = os.getcwd().rstrip(os.sep).split(os.sep)
+        for folder in (os.sep.join(names[:depth]) + os.sep for depth in range(len(names), 0, -1)):
+            if os.path.lexists(folder + OWN_FILE):
+                return os.path.relpath(folder + OWN_FILE)
+            if os.path.isfile(folder + PYPROJECT):
+                with _inside(path := os.path.relpath(folder + PYPROJECT)):
                     if "tensorcheck" in (text := _text(path)).lower() and _section(_parse(text)) is not None:
                         return path
-            if os.path.lexists(folder / ".git"):
+            if os.path.lexists(folder + ".git"):
                 break
     return None
 

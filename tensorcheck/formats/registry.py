@@ -7,14 +7,13 @@ from importlib import import_module
 
 from tensorcheck.formats import foreign, impostors, npy, npz, safetensors
 from tensorcheck.formats.base import Folder, Format, Header, OpenFile, first_member
+from tensorcheck.patterns import regex
 from tensorcheck.records import Flaw
 
 SNIFF_BYTES = 4096
 # Other programs use these suffixes too, so only the names that libraries give say what such a file must be.
-VAGUE_NAME = re.compile(
-    r"(?is)(?!(\w*pytorch_|adapter_(model|weights)|optimizer|scheduler|training_args)).*\.(bin|ckpt)"
-)
-TEXT_NAME = re.compile(r"(?s).*(\.zarray|_METADATA)")
+VAGUE_NAME = regex(r"(?is)(?!(\w*pytorch_|adapter_(model|weights)|optimizer|scheduler|training_args)).*\.(bin|ckpt)")
+TEXT_NAME = regex(r"(?s).*(\.zarray|_METADATA)")
 
 
 def _reader(module: str) -> Callable[[OpenFile, bytes, Folder], Header]:

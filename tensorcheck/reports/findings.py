@@ -2,7 +2,6 @@
 
 import os
 import re
-import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -100,6 +99,10 @@ def npu_lines(npu: NpuReport | None) -> Iterator[str]:
 
 def finding_lines(findings: Sequence[Finding], describe: Callable[[Finding], str]) -> Iterator[str]:
     """`describe` gives what follows the names of the rule and the tensor."""
+    if not findings:
+        return
+    import textwrap
+
     groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
     for finding in worst_first(findings):
         groups[finding.severity, finding.rule].append(finding)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, NotChecked, Rule
 from tensorcheck.records.documents import Compared
 from tensorcheck.records.tensors import Tensor
@@ -23,8 +24,8 @@ BROKEN_ADAPTER = Rule(
     "A loader will crash, or leave these layers as they were. Save the adapter again, or use the base that it was "
     "trained on.",
 )
-HALF = re.compile(r"(?s)(.*?)[._]?lora(?:_linear_layer|_embedding)?[._](A|B|a|b|down|up)((?:\..*)?)")
-WRAPPERS = re.compile(  # words of a name that depend on who saved it
+HALF = regex(r"(?s)(.*?)[._]?lora(?:_linear_layer|_embedding)?[._](A|B|a|b|down|up)((?:\..*)?)")
+WRAPPERS = regex(  # words of a name that depend on who saved it
     r"(?:^|_)(?:base_model|base_layer|language_model|text_model|diffusion_model|text_encoder(?:_\d)?|model|transformer|unet"
     r"|lora|te\d?|processor|weight)(?=_|\Z)"
 )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, NotChecked, Rule
 from tensorcheck.records.documents import Compared
 from tensorcheck.records.tensors import Tensor
@@ -36,14 +37,14 @@ EXTRA_LAYERS = (
 WIDTHS = "hidden_size", "d_model", "n_embd", "dim", "embed_dim", "emb_dim"
 EMBEDDING_WIDTHS = "embedding_size", "word_embed_proj_dim", "d_embed", "embedding_dim", "input_embedding_size"
 EXPERTS = "num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts"
-OF_LAYERS = re.compile(r"(?i)(^|[._])(layers?|h|blocks?|blk|resblocks|stages|encoders?|decoders?)\.\Z")
-IS_TRANSFORMER = re.compile(r"(?i)attn|attention|mixer|mamba|mlp|ffn|feed_forward|intermediate")
-OF_STAGES = re.compile(r"(\w+\.)?(blocks|layers|albert_layers|resnets)\.\d")
+OF_LAYERS = regex(r"(?i)(^|[._])(layers?|h|blocks?|blk|resblocks|stages|encoders?|decoders?)\.\Z")
+IS_TRANSFORMER = regex(r"(?i)attn|attention|mixer|mamba|mlp|ffn|feed_forward|intermediate")
+OF_STAGES = regex(r"(\w+\.)?(blocks|layers|albert_layers|resnets)\.\d")
 QUERIES, KEYS = (rf"(self_attn\.{x}_proj|attn_{x})\.weight" for x in "qk")
 UP = r"(mlp\.up_proj|intermediate\.dense|ffn_up)\.weight"
-GAIN = re.compile(r"(?i)norm|ln")
-OF_IMAGES = re.compile(r"quantize|vq|audio|codebook")  # which are tables of other tokens
-TAKES_TOKENS = re.compile(r"(ForCausalLM|LMHeadModel|ForMaskedLM)\Z")
+GAIN = regex(r"(?i)norm|ln")
+OF_IMAGES = regex(r"quantize|vq|audio|codebook")  # which are tables of other tokens
+TAKES_TOKENS = regex(r"(ForCausalLM|LMHeadModel|ForMaskedLM)\Z")
 MAX_SECTIONS = 40
 QUANTISERS = "gptq", "awq", "bitsandbytes", "fp8", "modelopt", "mxfp4"
 

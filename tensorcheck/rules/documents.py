@@ -2,10 +2,10 @@
 
 import math
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, TensorReport
 from tensorcheck.records.documents import Compared
 from tensorcheck.rules import roles
@@ -32,7 +32,7 @@ TOKENIZER_MISMATCH = Rule(
     "Tokens were added without `resize_token_embeddings`, or this is another model's tokenizer. Using one of them "
     "crashes.",
 )
-PLACEHOLDER = re.compile(r"(?i)<.*(mask|image|audio|video|soft_token).*>|\[mask\]")
+PLACEHOLDER = regex(r"(?i)<.*(mask|image|audio|video|soft_token).*>|\[mask\]")
 NEVER_GIVEN = "Published models have such tokens too. There is nothing to do unless you give them to this model."
 
 

@@ -1,12 +1,12 @@
 """The part of `missing-sibling` that compares a layer or an expert with the others of its kind."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import filterfalse
 from operator import attrgetter
 
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.quantisation import MISSING_SIBLING
@@ -14,14 +14,14 @@ from tensorcheck.rules.stacks import Stack, stacks_in
 from tensorcheck.rules.subjects import Contents, each_checkpoint
 from tensorcheck.words import counted, listed
 
-OF_A_KIND = re.compile(r"(^|[._])(layers?|h|blocks?|blk|experts)\.\Z")
+OF_A_KIND = regex(r"(^|[._])(layers?|h|blocks?|blk|experts)\.\Z")
 # No design leaves these out of a first or a last layer and keeps the rest of it.
-CORE = re.compile(
+CORE = regex(
     r"(^|[._])((q|o|out|gate|up|down)_proj|query|key|value|c_attn|c_proj|c_fc|fc[12]|w[123]|qkv|attn_(q|output)|ffn_(gate|up|down)"
     r"|intermediate\.dense|output\.dense)\.weight\Z|(input|post_attention)_layernorm\.weight\Z"
 )
-KEYS_OR_VALUES = re.compile(r"([kv]_proj|attn_[kv])\.weight\Z")  # which a layer may share with another, but only both
-OF_EXPERTS = re.compile(r"(^|\.)experts\.\d+\.")
+KEYS_OR_VALUES = regex(r"([kv]_proj|attn_[kv])\.weight\Z")  # which a layer may share with another, but only both
+OF_EXPERTS = regex(r"(^|\.)experts\.\d+\.")
 ADVICE = "A loader will crash, or make it up at random. A conversion or a merge dropped it, so do that again."
 
 

@@ -1,9 +1,9 @@
 """The rule about the moments that Adam keeps."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, TensorReport, Threshold
 from tensorcheck.rules.subjects import Contents, each_checkpoint
 from tensorcheck.words import containing, counted, percent
@@ -23,7 +23,7 @@ FLUSHED_MOMENTS = Rule(
 
 # The first moment's name for each name of the second: in PyTorch, optax, Paddle and MLX.
 FIRST_OF = {"exp_avg_sq": "exp_avg", "nu": "mu", "moment2": "moment1", "v": "m"}
-_SECOND = re.compile(r"exp_avg_sq|(?<![^./])nu(?![^./])|moment2|(?<=\.)v\Z")
+_SECOND = regex(r"exp_avg_sq|(?<![^./])nu(?![^./])|moment2|(?<=\.)v\Z")
 MIN_VALUES = 64
 NEGLIGIBLE = 1e-15  # a first moment that moves no weight, even when it is divided by epsilon alone
 

@@ -1,8 +1,8 @@
 """Rules that need only the tensors' names."""
 
-import re
 from collections.abc import Iterator
 
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule
 from tensorcheck.rules import roles
 from tensorcheck.rules.documents import text_settings
@@ -37,8 +37,8 @@ MISSING_HEAD = Rule(
     "A loader will make up a random head. Save the whole model and not its backbone, or set `tie_word_embeddings` to "
     "true if the head is the embedding.",
 )
-_CAUSAL = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)\Z")
-_IN_A_LAYER = re.compile(r"\.\d+\.|visual|vision")
+_CAUSAL = regex(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)\Z")
+_IN_A_LAYER = regex(r"\.\d+\.|visual|vision")
 
 
 @each_checkpoint

@@ -1,15 +1,15 @@
 """What a tensor is for, as far as its name and shape tell. The names are those of libraries, and never of a model."""
 
 import os
-import re
 from collections.abc import Collection, Sequence
 
 from tensorcheck.dtypes import Kind
+from tensorcheck.patterns import regex
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.words import containing
 
 # GPT-2's `attn.bias` is a mask, and its `c_attn.bias` is an ordinary bias.
-_MASK = re.compile(r"(mask|masked_bias|rope_freqs\.weight|(^|[._])IGNORE|(^|\.)attn\.bias)\Z")
+_MASK = regex(r"(mask|masked_bias|rope_freqs\.weight|(^|[._])IGNORE|(^|\.)attn\.bias)\Z")
 _HEADS = (
     r"lm_head|lm_heads\.\d+|lm_head\.(decoder|linear)|predictions\.decoder|vocab_projector|embed_out|unembed"
     r"|output_(layer|projection)|transformer\.ff_out"
@@ -19,29 +19,29 @@ _EMBEDDINGS = (
 )
 _ADAPTER_COPY = r"(\.(base_layer|modules_to_save|original_module)(\.\w+)?)?"
 # For a name with a dot in front. A pattern that begins with one fixed character is found several times as fast.
-_TOKEN_TABLE = re.compile(rf"\.(({_EMBEDDINGS}|{_HEADS}){_ADAPTER_COPY}|(?<=^\.)(\D*\.)?output)\.weight\Z")
-_HEAD = re.compile(rf"(^|\.)({_HEADS})\.(?!lora_)|^((?!vision|visual)[^\d.]+\.)*(output|head|ff_out|proj_out)\.\w+\Z")
+_TOKEN_TABLE = regex(rf"\.(({_EMBEDDINGS}|{_HEADS}){_ADAPTER_COPY}|(?<=^\.)(\D*\.)?output)\.weight\Z")
+_HEAD = regex(rf"(^|\.)({_HEADS})\.(?!lora_)|^((?!vision|visual)[^\d.]+\.)*(output|head|ff_out|proj_out)\.\w+\Z")
 # PEFT starts an embedding's adapter the other way round, with A at zero.
-_LORA_B = re.compile(r"(?i)(^|[._])lora([._]b|[._]up|_linear_layer\.up|_embedding_a)(\.(?!(.*\.)?bias\Z)|\Z)")
-_OPTIMIZER_STATE = re.compile(
+_LORA_B = regex(r"(?i)(^|[._])lora([._]b|[._]up|_linear_layer\.up|_embedding_a)(\.(?!(.*\.)?bias\Z)|\Z)")
+_OPTIMIZER_STATE = regex(
     r"exp_avg|momentum(_buffer|\d*\Z)|square_avg|(^|[./])(momentum|optim(izer)?|opt_state|state[./]\d+)[./]"
 )
-_BOOKKEEPING = re.compile(
+_BOOKKEEPING = regex(
     r"(?i)(^|[./_])(best|worst)(?![._](model|state|weight|net|ema|param)\w*\.)([./_]|\Z)|(^|[./_])(loss|kth_value)\Z"
 )
-_BOUND = re.compile(r"(input|output|clip|clamp)_(min|max)\Z")
-_TRAINING_STATE = re.compile(
+_BOUND = regex(r"(input|output|clip|clamp)_(min|max)\Z")
+_TRAINING_STATE = regex(
     r"(?i)(^|\.)(\w*optim(izer)?s?(_?\d|_[gd]|_states?(_dict)?)?|(lr_)?schedulers?(_state_dict)?|(grad_|amp_|loss_)?scaler"
     r"|callbacks|loops|\w*(rng|random)_states?)(\.|\Z)"
 )
-_NOT_WEIGHTS = re.compile(
+_NOT_WEIGHTS = regex(
     r"(?i)(^|[./_-])(grads?|gradients?|activations?|hidden_states?|logits|latents?|embeds|features|outputs)([./_-]|\Z)"
 )
-_LORA = re.compile(r"(?i)(^|[._])lora([._](a|b|down|up)|_linear_layer\.(down|up)|_embedding_[ab])(\.|\Z)")
-_COUNTER = re.compile(r"(?i)(^|[./_])(steps?|count(er|s)?|tracked|updates|averaged|seen|iterations?|epoch|seed)\Z")
-_SCALE = re.compile(r"(scales?(_inv|_2)?|absmax)\Z")
-_INDICES = re.compile(r"(ids?|idx|index|indices|labels|tokens)\Z")
-_WEIGHT = re.compile(
+_LORA = regex(r"(?i)(^|[._])lora([._](a|b|down|up)|_linear_layer\.(down|up)|_embedding_[ab])(\.|\Z)")
+_COUNTER = regex(r"(?i)(^|[./_])(steps?|count(er|s)?|tracked|updates|averaged|seen|iterations?|epoch|seed)\Z")
+_SCALE = regex(r"(scales?(_inv|_2)?|absmax)\Z")
+_INDICES = regex(r"(ids?|idx|index|indices|labels|tokens)\Z")
+_WEIGHT = regex(
     r"(?i)(weight(_[gv]|_packed|_orig)?|bias|kernel|embed(dings?)?|proj|gamma|beta|lora_[ab]|_param"
     r"|weight_[ih]h(_l\d+\w*)?|weight\.original\d?|_blocks|\bW_q|\bw[1-3]|\bA_log)\Z"
 )

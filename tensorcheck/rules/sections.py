@@ -1,10 +1,10 @@
 """A config as sections that state sizes, and claim that there are so many layers."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tensorcheck.patterns import regex
 from tensorcheck.rules.stacks import Stack
 
 LAYERS = "num_hidden_layers", "num_layers", "n_layer", "n_layers", "layers", "depth", "num_blocks"
@@ -16,7 +16,7 @@ NAMED_STACKS = {
     "up_block_types": "up_blocks",
     "depths": "",
 }
-MODALITIES = [re.compile(words) for words in (r"vision|visual|image|vit\b", r"audio|speech")]
+MODALITIES = [regex(words) for words in (r"vision|visual|image|vit\b", r"audio|speech")]
 MAX_DEPTH = 3
 
 

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from dataclasses import dataclass
-from statistics import median_high
 
 from tensorcheck.records.documents import Logged
 
@@ -42,7 +41,7 @@ class Baseline:
             self.bumps.append(self.bump)
             self.bump = 0.0
         self.latest.append(loss)
-        self.median = median_high(self.latest)
+        self.median = sorted(self.latest)[len(self.latest) // 2]
         is_young = len(self.latest) < WINDOW  # so that a low median may be luck
         self.best = self.median if is_young else min(self.best, self.median)
         highest = sorted(self.bumps, reverse=True)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from sys import intern
 
+from tensorcheck.patterns import regex
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.words import ranges
 
-NUMBERED = re.compile(r"(?:\A|(?<=\.))(0|[1-9][0-9]{0,5})\.", re.ASCII)
+NUMBERED = regex(r"(?:\A|(?<=\.))(0|[1-9][0-9]{0,5})\.", re.ASCII)
 
 
 @dataclass(eq=False)

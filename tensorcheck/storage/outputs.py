@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import shutil
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -76,6 +76,8 @@ def _is_special(path: str) -> bool:
 @contextlib.contextmanager
 def folder_atomically(path: str) -> Iterator[Creator]:
     """`create(name)` opens a file in the new folder. Only an empty folder is replaced."""
+    import shutil
+
     with explained(path):
         if os.path.exists(path) and (not os.path.isdir(path) or os.listdir(path)):
             raise TensorcheckError(f"will not write a folder over {path}, which is not an empty folder")
@@ -127,4 +129,4 @@ def _new_file(path: str) -> Iterator[BinaryIO]:
 
 def _keep_mode(target: str, draft: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        shutil.copymode(target, draft)
+        os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))

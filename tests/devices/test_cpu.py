@@ -90,7 +90,7 @@ def test_without_avx_512_the_loops_are_as_accurate_and_still_vectorised():
     command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", chosen]
     # Given the name alone, Numba would add the host's own features.
     environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+f16c,+fma"}
-    done = subprocess.run(command, cwd=cache.PACKAGE.parent, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=os.path.dirname(cache.PACKAGE), env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
 
@@ -109,6 +109,6 @@ def test_a_cpu_with_nothing_past_sse2_is_as_accurate():
     chosen = "(bit_pattern and cpu-F16) or (float32_sums_fail and cpu) or (rounded_once and cpu- and -F16)"
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
     command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", chosen]
-    done = subprocess.run(command, cwd=cache.PACKAGE.parent, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=os.path.dirname(cache.PACKAGE), env=environment, capture_output=True, text=True)
     assert "9 passed" in done.stdout
     assert done.returncode == 0

@@ -113,7 +113,7 @@ def test_many_parts_that_the_device_reads_by_itself(path, device):
 
 
 @settings(max_examples=150)
-@given(st.from_regex(roles._TOKEN_TABLE))
+@given(st.from_regex(roles._TOKEN_TABLE.pattern))
 def test_no_token_table_is_missed_by_the_quick_search(name):
     table = Tensor(name.removeprefix("."), F32, (4, 4))
     assert roles.token_tables([table]) == [table] * roles.is_token_table(table)

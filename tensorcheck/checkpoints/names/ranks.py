@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tensorcheck.patterns import regex
+
 # Each group is a rank's number along an axis. `of` says how many there are along the axis `model`.
 _PATTERNS = [
-    re.compile(pattern, re.ASCII)
+    regex(pattern, re.ASCII)
     for pattern in (
         r"(zero_pp_rank_(?P<data>\d{1,6})_)?mp_rank_(?P<model>\d{1,6})_\w+_states\.pt\Z",  # DeepSpeed
         r"mp_rank_(?P<model>\d\d)(_(?P<pipeline>\d{3}))?(_\d{3})?/model_(optim_)?rng\.pt\Z",  # Megatron
@@ -19,8 +21,8 @@ _PATTERNS = [
 ]
 _PADDED = _PATTERNS[0], _PATTERNS[1], _PATTERNS[-1]  # which write their numbers with zeros in front
 # `HuggingFaceStorageWriter`, whose pieces join into whole tensors. Its ranks count from 1.
-PIECES = re.compile(r"shard-(\d{1,6})-model-\d+-of-\d+\.safetensors", re.ASCII)
-SERVED = re.compile(r".*-rank-\d+-part-\d+\.safetensors", re.ASCII | re.DOTALL)  # vLLM copies the old index beside them
+PIECES = regex(r"shard-(\d{1,6})-model-\d+-of-\d+\.safetensors", re.ASCII)
+SERVED = regex(r".*-rank-\d+-part-\d+\.safetensors", re.ASCII | re.DOTALL)  # vLLM copies the old index beside them
 
 
 class Axis(NamedTuple):

@@ -3,10 +3,11 @@
 import re
 
 from tensorcheck.formats import foreign
+from tensorcheck.patterns import regex
 
 
 def _pattern(text: str) -> re.Pattern[str]:
-    return re.compile(text, re.IGNORECASE | re.DOTALL)
+    return regex(text, re.IGNORECASE | re.DOTALL)
 
 
 # Each is matched against the whole name of a file.

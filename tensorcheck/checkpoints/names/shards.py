@@ -5,11 +5,12 @@ import re
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.names.ranks import is_rank_name
+from tensorcheck.patterns import regex
 
 _SUFFIX = r"\.(?:safetensors|sft|bin|pth?|gguf)"
-_SHARD = re.compile(rf"(.*-)(\d{{1,9}})(-of-(\d{{1,9}})(?:\.[^.]+)?{_SUFFIX})", re.IGNORECASE | re.DOTALL | re.ASCII)
-_INDEX = re.compile(rf"(?!\._).*{_SUFFIX}\.index(\.[^.]+)?\.json", re.IGNORECASE | re.DOTALL)
-_DECORATION = re.compile(rf"-(\d+|\*)-of-\d+|\.safetensors(\.index)?|{_SUFFIX}(\.index|\Z)|\.json\Z")
+_SHARD = regex(rf"(.*-)(\d{{1,9}})(-of-(\d{{1,9}})(?:\.[^.]+)?{_SUFFIX})", re.IGNORECASE | re.DOTALL | re.ASCII)
+_INDEX = regex(rf"(?!\._).*{_SUFFIX}\.index(\.[^.]+)?\.json", re.IGNORECASE | re.DOTALL)
+_DECORATION = regex(rf"-(\d+|\*)-of-\d+|\.safetensors(\.index)?|{_SUFFIX}(\.index|\Z)|\.json\Z")
 
 
 class Split(NamedTuple):

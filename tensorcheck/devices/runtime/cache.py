@@ -13,10 +13,9 @@ import stat
 import threading
 from collections.abc import Callable, Iterator
 from functools import cache
-from pathlib import Path
 
-PACKAGE = Path(__file__).parents[2]
-KERNEL_SOURCES = ("dtypes.py", "encodings/*.py", "formulas/*.py", "devices/**/*.py")
+PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))  # not by pathlib, which is slow to import
+KERNEL_SOURCES = "encodings", "formulas", "devices"  # and dtypes.py
 DIGEST_BYTES = 32
 
 log = logging.getLogger("tensorcheck.compile")
@@ -26,16 +25,16 @@ loading = threading.Lock()
 os.register_at_fork(before=loading.acquire, after_in_parent=loading.release, after_in_child=loading.release)
 
 
-def folder() -> Path:
+def folder() -> str:
     if chosen := os.environ.get("TENSORCHECK_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tensorcheck")
+        return chosen
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tensorcheck")
 
 
 def fetch(identity: str, build: Callable[[], bytes]) -> bytes:
     """The code that `build` makes, from the cache if it is there. `identity` names the kernel and its hardware."""
     key = hashlib.sha256(_toolchain() + identity.encode()).digest()
-    path = folder() / f"{key.hex()[:40]}.kernel"
+    path = os.path.join(folder(), f"{key.hex()[:40]}.kernel")
     code = _read(path, key)
     if code is None:
         log.info("compiling kernels for this machine; later runs will reuse them")
@@ -44,7 +43,7 @@ def fetch(identity: str, build: Callable[[], bytes]) -> bytes:
         try:
             _write(path, hashlib.sha256(key + code).digest() + code)
         except OSError as error:
-            log.warning("cannot keep kernels in %s (%s); set TENSORCHECK_CACHE_DIR", path.parent, error.strerror)
+            log.warning("cannot keep kernels in %s (%s); set TENSORCHECK_CACHE_DIR", folder(), error.strerror)
     return code
 
 
@@ -66,20 +65,33 @@ def working_directory() -> Iterator[None]:
 def version_stamp(package: str, file: str) -> bytes:
     """The file in which a package states its version. Importing it, or `importlib.metadata`, takes far longer."""
     spec = importlib.util.find_spec(package)
-    return Path(spec.origin).with_name(file).read_bytes() if spec and spec.origin else b""
+    return _contents(os.path.dirname(spec.origin), file) if spec and spec.origin else b""
 
 
 @cache
 def _toolchain() -> bytes:
-    sources = [path.read_bytes() for pattern in KERNEL_SOURCES for path in sorted(PACKAGE.glob(pattern))]
+    folders = (found for top in KERNEL_SOURCES for found in _folders(os.path.join(PACKAGE, top)))
+    paths = sorted((place, name) for place, names in folders for name in names if name.endswith(".py"))
+    sources = [_contents(*path) for path in ((PACKAGE, "dtypes.py"), *paths)]
     versions = [version_stamp(package, "_version.py") for package in ("numba", "llvmlite")]
     flags = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     return hashlib.sha256(b"\0".join([*sources, *versions, ascii(flags).encode()])).digest()
 
 
-def _read(path: Path, key: bytes) -> bytes | None:
+def _folders(top: str) -> Iterator[tuple[str, list[str]]]:
+    for place, inner, names in os.walk(top):
+        inner[:] = (name for name in inner if name not in ("__pycache__", "schemes"))  # which only choose a decoder
+        yield place, names
+
+
+def _contents(place: str, name: str) -> bytes:
+    with open(os.path.join(place, name), "rb", buffering=0) as file:
+        return file.readall()
+
+
+def _read(path: str, key: bytes) -> bytes | None:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb") as file:
             status = os.fstat(file.fileno())
             digest, code = file.read(DIGEST_BYTES), file.read()
     except OSError:
@@ -88,13 +100,13 @@ def _read(path: Path, key: bytes) -> bytes | None:
     return code if private and hashlib.sha256(key + code).digest() == digest else None
 
 
-def _write(path: Path, entry: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+def _write(path: str, entry: bytes) -> None:
+    os.makedirs(folder(), 0o700, exist_ok=True)
+    draft = f"{path}.{os.getpid()}-{threading.get_ident()}"
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(entry)
-        draft.replace(path)
+        os.replace(draft, path)
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            os.unlink(draft)

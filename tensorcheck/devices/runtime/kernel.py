@@ -1,6 +1,5 @@
 """The name of a kernel, which is enough to find it in the cache without importing its source."""
 
-import pkgutil
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -10,5 +9,7 @@ class Kernel(NamedTuple):
     options: tuple[Hashable, ...]  # the factory's arguments; their repr is part of the cache key
 
     def define(self) -> Callable[..., Any]:
+        import pkgutil
+
         function: Callable[..., Any] = pkgutil.resolve_name(f"tensorcheck.devices.{self.factory}")(*self.options)
         return function

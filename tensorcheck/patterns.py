@@ -1,0 +1,18 @@
+"""Regular expressions that are compiled when they are first used, since a run needs few of them."""
+
+import re
+from typing import Any, cast
+
+
+class _Pattern:
+    def __init__(self, pattern: str, flags: int) -> None:
+        self.pattern, self._flags = pattern, flags
+
+    def __getattr__(self, name: str) -> Any:
+        setattr(self, name, member := getattr(re.compile(self.pattern, self._flags), name))
+        return member
+
+
+def regex(pattern: str, flags: int = 0) -> re.Pattern[str]:
+    """It has the methods of what `re.compile` gives, but cannot be passed to the functions of `re`."""
+    return cast(re.Pattern[str], _Pattern(pattern, flags))
