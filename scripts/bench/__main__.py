@@ -24,7 +24,7 @@ CPU_PARTS, GPU_PARTS = (
         "cluster",
         "limits",
     ],
-    ["bandwidth_gpu", "scan_gpu", "guard_gpu", "compare_gpu", "operators_gpu"],
+    ["bandwidth_gpu", "scan_gpu", "guard_gpu", "compare_gpu", "diff_gpu", "operators_gpu"],
 )
 
 parts = sys.argv[1:] or CPU_PARTS + (GPU_PARTS if shutil.which("nvidia-smi") else [])

@@ -4,8 +4,10 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
+from guard_gpu import LAYER, random_tensors
 from harness import TENSORCHECK, Run, Table, checkpoint, race, run, timed
 from safetensors.torch import load_file
 
@@ -51,8 +53,25 @@ def by_size(table: Table) -> None:
     table.add("8 values on the GPU", "policy, plan, launch, rules and report", fixed.seconds * 1e3, "ms")
 
 
+def live_model(table: Table) -> None:
+    named = random_tensors(LAYER * 32)
+    whole = torch.zeros(sum(tensor.nbytes for tensor in named.values()) // 4, device="cuda")
+    ours, plain = race(on_gpu(partial(scan, named)), on_gpu(lambda: whole.sum().item()), rounds=30)
+    measured = f"{ours.seconds * 1e3:.2f} ms; a plain read {plain.seconds * 1e3:.2f} ms"
+    table.add("A live 7B model in 288 tensors", measured, 100 * plain.seconds / ours.seconds, "%", least=70)
+
+
+def feed(table: Table, path: Path) -> None:
+    pinned = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
+    ours, copy = race(on_gpu(lambda: scan(path, device="cuda")), on_gpu(pinned.cuda), rounds=5)
+    rate, bus = path.stat().st_size / ours.seconds / 1e9, pinned.nbytes / copy.seconds / 1e9
+    least = round(min(30, 0.8 * bus))
+    table.add("A file to its verdict, in a running process", f"a pinned copy {bus:.0f} GB/s", rate, "GB/s", least=least)
+
+
 def from_file(table: Table, folder: str) -> None:
     path = checkpoint(folder, "BF16")
+    feed(table, path)
     in_process = race(on_gpu(lambda: scan(path, device="cuda")), on_gpu(lambda: load_file(path, "cuda")), rounds=5)
     whole_process = race(
         partial(run, [*TENSORCHECK, "scan", "-q", "--device", "cuda", path]),
@@ -69,6 +88,7 @@ if __name__ == "__main__":
     for kind in (torch.bfloat16, torch.float16, torch.float32):
         resident(results, kind)
     by_size(results)
+    live_model(results)
     with tempfile.TemporaryDirectory() as scratch:
         from_file(results, scratch)
     results.exit()

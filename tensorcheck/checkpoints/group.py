@@ -1,5 +1,6 @@
 """Groups files into checkpoints, by their names and their indexes."""
 
+import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -181,7 +182,7 @@ class _Grouping:
             finding = INDEX_MISMATCH.finding(f"The index {error}", index)
             self.add(index, family[0].files.values() if family else (), [finding], Index(index, {}))
             return
-        wanted = set(read.homes.values())
+        wanted = set(read.listed)
         present = {path for path in wanted if self.storage.exists(path)}
         others = [group for group in family if wanted.isdisjoint(group.files.values())]
         if present != wanted and (whole := next((group for group in others if not group.lacks()[0]), None)):
@@ -272,14 +273,16 @@ def _read_index(storage: Storage, path: str, spell: Spelling) -> Index:
     with storage.open(path) as file:
         if file.size > MAX_INDEX_BYTES:
             raise beyond(MAX_INDEX_BYTES, "bytes in an index")
-        homes, total_size = parse_index(data := file.read(0, file.size))
-    for name in (names := sorted(set(homes.values()))):
+        listed_in, total_size = parse_index(data := file.read(0, file.size))
+    for name in sorted(listed_in):
         if os.path.basename(name) in ("", os.curdir) or not name.isprintable():
             raise ValueError(f"names {name!r}, which is not the name of a file")
         if os.path.isabs(name) or os.pardir in name.split(os.sep):
             raise ValueError(f"names {name!r}, which leads out of its folder")
-    paths = {name: spell(os.path.join(os.path.dirname(path), os.path.normpath(name))) for name in names}
-    return Index(path, {tensor: paths[name] for tensor, name in homes.items()}, total_size, odd_encoding(data))
+    names = defaultdict(list)
+    for name, tensors in listed_in.items():
+        names[spell(os.path.join(os.path.dirname(path), os.path.normpath(name)))] += tensors
+    return Index(path, {home: json.dumps(tensors) for home, tensors in names.items()}, total_size, odd_encoding(data))
 
 
 def _missing(path: str, count: int, absent: Iterable[str], present: int, is_needed: bool = True) -> list[Finding]:

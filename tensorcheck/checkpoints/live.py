@@ -6,7 +6,8 @@ from typing import Any
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.combine import Combined
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.interop.arrays import as_array, is_a_piece, parts_of
+from tensorcheck.interop.arrays import is_a_piece, library_of, parts_of
+from tensorcheck.interop.library import Library
 from tensorcheck.interop.objects import Found
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.arrays import Array, Memory
@@ -16,20 +17,26 @@ from tensorcheck.words import counted
 def load_live(target: Any, selection: Selection, names_parameters: bool = True) -> Combined:
     """Raises TypeError for what cannot be read, unless the selection leaves it out."""
     found, arrays = Found(target, names_parameters), dict[str, Array]()
+    loans: set[tuple[Library, int | None]] = set()
     for name, x in found.arrays.items():
         try:
-            arrays |= {name + ending: as_array(part) for ending, part in parts_of(x).items()}
+            for ending, part in parts_of(x).items():
+                arrays[name + ending] = array = (library := library_of(type(part))).view(part)  # type: ignore[arg-type]
+                loans.add((library, array.gpu))
         except TypeError as error:
             if selection.covers(name):
                 raise TypeError(f"cannot scan {name!r}: {error}") from error
+    for library, gpu in loans:
+        if gpu is not None:
+            library.lend(gpu)
     pieces = {name for name, x in found.arrays.items() if is_a_piece(x)}
     live = Combined(None, is_nameless=found.is_lone, is_a_piece=bool(pieces))
     memories = {gpu: Memory(gpu, arrays) for gpu in {array.gpu for array in arrays.values()}}
     places = defaultdict[object, list[str]](list)
     for name, array in arrays.items():
-        if array.count or name not in pieces:  # a rank's piece may be empty
+        if (count := array.count) or name not in pieces:  # a rank's piece may be empty
             live.tensors[name] = memories[array.gpu].tensor(name, array)
-        if array.count:
+        if count:
             places[array.address, array.dtype, array.shape, array.strides].append(name)
     live.parts, live.tied = [("", Checkpoint(None))], [names for names in places.values() if len(names) > 1]
     if pieces:

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensorcheck import dtypes
+from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.runtime.layout import Layout
 from tensorcheck.devices.workspace import Coded, Workspace
 from tensorcheck.dtypes import DType
@@ -90,10 +92,16 @@ class Partials:
 
 class Device(ABC):
     name: str
+    tiles_at_once = 1  # how many times the usual size a comparison's tiles should have, to pay for a call
 
     @abstractmethod
     def task_bytes(self, array: Array | None = None) -> int:
         """The most that one task may hold: of files, or of an array in memory. Its buffers are made to fit."""
+
+    @contextmanager
+    def room_for_files(self, size: int) -> Iterator[int]:
+        """Gives the address of a buffer for what this thread reads, and then hands to a workspace."""
+        yield thread_buffer(size)
 
     def workers(self, threads: int) -> int:
         """How many of the threads that are offered should hand it work. With 0, the caller does."""

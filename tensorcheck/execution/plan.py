@@ -55,9 +55,9 @@ def loaded(dtype: DType) -> DType:
     return F16 if dtype.bits < 8 else dtype
 
 
-def room(tensors: Sides) -> int:
+def room(tensors: Sides, tile_bytes: int = 0) -> int:
     """Says how many values of each side fit a tile."""
-    return TILE_BYTES // len(tensors) // max(loaded(tensor.dtype).size(1) for tensor in tensors)
+    return (tile_bytes or TILE_BYTES) // len(tensors) // max(loaded(tensor.dtype).size(1) for tensor in tensors)
 
 
 def cut(tensors: Sides, frame: Box, most: int, most_slots: int = 0, start: int = 0) -> Iterator[Tile]:
@@ -83,10 +83,10 @@ def cut(tensors: Sides, frame: Box, most: int, most_slots: int = 0, start: int =
                 yield Tile(tensors, frame, box, first, length, length * per_256 // 256)
 
 
-def flat(*tensors: Tensor) -> Iterator[Tile]:
+def flat(*tensors: Tensor, tile_bytes: int = 0) -> Iterator[Tile]:
     """Cuts tensors into ranges of positions. An empty tensor has none."""
     count = tensors[0].count
-    return cut(tensors, Box(1, count, 1), room(tensors)) if count else iter(())
+    return cut(tensors, Box(1, count, 1), room(tensors, tile_bytes)) if count else iter(())
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -95,7 +95,7 @@ class Reader:
     ) -> Iterator[tuple[Tile, Result]]:
         """Runs `work(device, tile, *sides)` on each tile, with each side as an array in the thread's buffer."""
         tile_bytes = tile_bytes or plan.TILE_BYTES
-        most = max(ALL_BUFFERS // tile_bytes, 1)
+        most = max(ALL_BUFFERS * self.device.tiles_at_once // tile_bytes, 1)
         reader = self if self.threads <= most else replace(self, threads=most)
         return reader.run(partial(_on_each_tile, work, tile_bytes), tiles, plan.JOB_BYTES)
 
@@ -201,12 +201,13 @@ def run_job(work: Work[Any], device: Device, job: Job) -> list[Outcome]:
 def _on_each_tile(
     work: Callable[..., Result], tile_bytes: int, device: Device, values: Values, tiles: list[Tile]
 ) -> list[Result]:
-    buffer, results = thread_buffer(tile_bytes), []
-    for tile in tiles:
-        addresses = range(buffer, buffer + tile_bytes, tile_bytes // len(tile.tensors))
-        places = list(zip(tile.tensors, addresses, strict=True))
-        with (decoder := device.workspace(1)):
-            results.append(work(device, tile, *[values.tile(tile, *place, decoder) for place in places]))
+    results, is_live = [], any(tensor.path is None for tile in tiles for tensor in tile.tensors)
+    with nullcontext(thread_buffer(tile_bytes)) if is_live else device.room_for_files(tile_bytes) as buffer:
+        for tile in tiles:
+            addresses = range(buffer, buffer + tile_bytes, tile_bytes // len(tile.tensors))
+            places = list(zip(tile.tensors, addresses, strict=True))
+            with (decoder := device.workspace(1)):
+                results.append(work(device, tile, *[values.tile(tile, *place, decoder) for place in places]))
     return results
 
 

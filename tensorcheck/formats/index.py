@@ -1,24 +1,41 @@
 """The index of a sharded checkpoint."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from tensorcheck.formats import limits
 
+LARGE_INDEX_BYTES = 1 << 20
 
-def parse_index(data: bytes | bytearray) -> tuple[dict[str, str], int | None]:
-    """Each tensor's file, and the total size. Raises ValueError, with a phrase that completes "the index ..."."""
+
+def parse_index(data: bytes | bytearray) -> tuple[dict[str, list[str]], int | None]:
+    """Gives each file's tensors, and the total size. Raises ValueError, with a phrase that follows "the index"."""
     limits.check_index(data)
     try:
-        index = json.loads(data)
+        index = _decoded(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"is not valid JSON: {error}" if data else "is empty") from None
     homes = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(homes, dict) or not homes or not all(isinstance(file, str) for file in homes.values()):
+    if not isinstance(homes, dict) or not homes or set(map(type, homes.values())) != {str}:
         raise ValueError("has no weight_map from the names of tensors to the names of files")
     size = metadata.get("total_size") if isinstance(metadata := index.get("metadata"), dict) else None
-    return homes, size if isinstance(size, int) else None
+    names = defaultdict(list)
+    for name, home in homes.items():
+        names[home].append(name)
+    return names, size if isinstance(size, int) else None
+
+
+def _decoded(data: bytes | bytearray) -> Any:
+    """msgspec makes no copy of the text. What it refuses, the loaders' own parser may still take."""
+    if len(data) >= LARGE_INDEX_BYTES:
+        import msgspec
+
+        with suppress(ValueError):
+            return msgspec.json.decode(data)
+    return json.loads(data)
 
 
 def encode_index(homes: Mapping[str, str], total_size: int, older: bytes | bytearray) -> bytes:

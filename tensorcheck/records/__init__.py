@@ -148,7 +148,7 @@ class FileReport:
 
 class Index(NamedTuple):
     path: str
-    homes: Mapping[str, str]  # the file in which it places each tensor
+    listed: Mapping[str, str]  # the names that it places in each file, as a JSON list, which takes a third of the memory
     total_size: int | None = None
     oddity: str | None = None  # of its encoding
 

@@ -25,7 +25,7 @@ LEAST = 2.0  # that flipping the top bit of an exponent can make of a value
 HEAVY_TAIL = 2.5  # the RMS over the mean magnitude, which is 1.25 for a normal distribution
 
 
-@each_tensor.among(lambda sheet, _: sheet.reaching(LEAST))
+@each_tensor.among(lambda sheet, _: () if sheet.is_of_integers else sheet.reaching(LEAST))
 def outlier(subject: Subject) -> Finding | None:
     tensor, found, peak = subject.tensor, subject.found, subject.peak
     if peak < LEAST or not found.l1:

@@ -28,7 +28,7 @@ HUGE_VALUE = Rule(
 def _large(sheet: Sheet, settings: Settings) -> Rows:
     """The limit of a variance is the square, which is less if it is under 1."""
     limit = min(settings.limit(WARNING_ABOVE), settings.limit(ERROR_ABOVE))
-    return sheet.reaching(min(limit, limit * limit))
+    return () if sheet.is_of_integers else sheet.reaching(min(limit, limit * limit))
 
 
 @each_tensor.among(_large)
@@ -60,7 +60,7 @@ SATURATED = Rule(
 )
 
 
-@each_tensor.among(lambda sheet, _: sheet.reaching(F16.largest))
+@each_tensor.among(lambda sheet, _: () if sheet.is_of_integers else sheet.reaching(F16.largest))
 def saturated(subject: Subject) -> Finding | None:
     if subject.tensor.dtype is not F16 or subject.peak < 65504 or roles.is_mask(subject.tensor) or subject.is_fill:
         return None

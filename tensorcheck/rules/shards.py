@@ -1,7 +1,9 @@
 """Rules about the files of one checkpoint, taken together."""
 
+import json
 import os
 from collections.abc import Iterator
+from itertools import filterfalse
 
 from tensorcheck.records import Finding, Rule
 from tensorcheck.rules import documents
@@ -73,30 +75,36 @@ def shards_agree(shards: Shards) -> Iterator[Finding]:
     index, is_whole = shards.listed_in, shards.is_whole
     if not index and len(shards.held) < 2:
         return
+    names = {path: [tensor.name for tensor in tensors] for path, tensors in shards.held.items()}
     first_seen: dict[str, str] = {}
-    repeats: set[tuple[str, str]] = set()
-    for path, tensors in shards.held.items():
-        for tensor in tensors:
-            if (first := first_seen.setdefault(tensor.name, path)) != path:
-                repeats.add((tensor.name, path))
-                yield DUPLICATE_TENSOR.finding(f"It is also in {os.path.basename(first)}", path, tensor.name)
+    for path, own in reversed(names.items()):
+        first_seen |= dict.fromkeys(own, path)
+    for path, own in names.items() if len(first_seen) < sum(map(len, names.values())) else ():
+        for name in (name for name in own if first_seen[name] != path):
+            yield DUPLICATE_TENSOR.finding(f"It is also in {os.path.basename(first_seen[name])}", path, name)
     if not index:
         return
     if index.oddity:
         problem = f"The index {index.oddity}, for which transformers refuses it"
         yield documents.BAD_CONFIG.finding(problem, index.path, severity="warning", advice=documents.RESAVE)
-    for name, home in index.homes.items():
-        if home in shards.held and first_seen.get(name) != home and (name, home) not in repeats:
-            instead = f"it is in {os.path.basename(first_seen[name])}" if name in first_seen else "no shard holds it"
-            yield INDEX_MISMATCH.finding(
-                f"The index places it in {os.path.basename(home)}, but {instead}", index.path, name
-            )
+    unlisted: list[str] = []
+    for home, own in names.items():
+        if set(listed := json.loads(index.listed.get(home, "[]"))) != (held := set(own)):
+            unlisted += filterfalse(set(listed).__contains__, own)
+            for name in filterfalse(held.__contains__, listed):
+                instead = f"it is in {os.path.basename(first_seen[name])}" if name in first_seen else "no shard holds it"
+                problem = f"The index places it in {os.path.basename(home)}, but {instead}"
+                yield INDEX_MISMATCH.finding(problem, index.path, name)
     if not is_whole:
         return
-    if unlisted := [name for name in first_seen if name not in index.homes]:
+    if unlisted:
+        anywhere = {name for listed in index.listed.values() for name in json.loads(listed)}
+        unlisted = [name for name in dict.fromkeys(unlisted) if name not in anywhere]
+    if unlisted:
         problem = f"The index leaves out {len(unlisted):,} of {len(first_seen):,} tensors, such as {unlisted[0]}"
         yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=UNLISTED)
-    size = sum(tensor.size for tensors in shards.held.values() for tensor in tensors)
-    if index.total_size not in (None, size):
+    if index.total_size is None:
+        return
+    if index.total_size != (size := sum(tensor.size for tensors in shards.held.values() for tensor in tensors)):
         problem = f"The index gives a total_size of {index.total_size:,} bytes, and the tensors take {size:,}"
         yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=HARMLESS)

@@ -17,7 +17,7 @@ Rows = Iterable[int]
 
 @dataclass
 class Sheet:
-    """What was measured of some tensors, with a row for each. All their values are finite, and none has row norms."""
+    """What was measured of some tensors of one dtype, a row for each. All values are finite, and no row norms were taken."""
 
     tensors: Sequence[Tensor]
     found: Columns
@@ -32,6 +32,10 @@ class Sheet:
     @cached_property
     def peak(self) -> float:
         return float(max(-min(self.found.column("min")), max(self.found.column("max"))))
+
+    @property
+    def is_of_integers(self) -> bool:
+        return self.tensors[0].dtype.is_integer
 
     @property
     def all(self) -> Rows:

@@ -9,7 +9,8 @@ from tensorcheck.dtypes import F8_E8M0
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.sheets import rows_where
+from tensorcheck.rules.policy import Settings
+from tensorcheck.rules.sheets import Rows, Sheet, rows_where
 from tensorcheck.rules.subjects import Contents, Subject, each_checkpoint, each_codes, each_tensor, no_sheet
 from tensorcheck.words import counted, number, ranges
 
@@ -54,7 +55,12 @@ CONSTANT_MATRIX = Rule(
 )
 
 
-@each_tensor.among(lambda sheet, _: rows_where(map(eq, sheet.found.column("min"), sheet.found.column("max"))))
+def _constant_matrices(sheet: Sheet, settings: Settings) -> Rows:
+    constant = rows_where(map(eq, sheet.found.column("min"), sheet.found.column("max")))
+    return () if sheet.is_of_integers else (row for row in constant if len(sheet.tensors[row].shape) > 1)
+
+
+@each_tensor.among(_constant_matrices)
 def constant_matrix(subject: Subject) -> Finding | None:
     tensor, found = subject.tensor, subject.found
     if found.min != found.max or found.nan or found.posinf or found.neginf or not found.count:

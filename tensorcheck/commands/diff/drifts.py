@@ -42,7 +42,9 @@ def drifts_of(
 
     drifts = {x.name: NO_DRIFT for x, _ in pairs}
     in_turn = pairs if as_npu(reader.device) else bundled_pairs(pairs)  # whose register tells of one tensor at a time
-    for tile, found in reader.map(work, (tile for pair in in_turn for tile in plan.flat(*reader.in_row_order(*pair)))):
+    size = plan.TILE_BYTES * reader.device.tiles_at_once
+    tiles = (tile for pair in in_turn for tile in plan.flat(*reader.in_row_order(*pair), tile_bytes=size))
+    for tile, found in reader.map(work, tiles, size):
         if isinstance(bundle := tile.tensors[0], Bundle):
             drifts.update(zip([part.name for part in bundle.parts], found, strict=True))
         else:

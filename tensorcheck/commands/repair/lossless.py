@@ -91,11 +91,11 @@ def _against_an_index(
         return "a shard is missing"
     with suppress(ValueError):
         named, _ = parse_index(older)
-        present = {name for name in set(named.values()) if os.path.exists(os.path.join(folder, name))}
+        present = {name for name in named if os.path.exists(os.path.join(folder, name))}
         if present and present.isdisjoint(homes.values()):
             return "some of the shards that it names are here too, so it is not known which save is meant"
         held = set(map(bare, homes))
-        if present and (lost := [name for name in named if bare(name) not in held]):
+        if present and (lost := [name for names in named.values() for name in names if bare(name) not in held]):
             return f"no shard holds {listed(lost)}"
     return None
 

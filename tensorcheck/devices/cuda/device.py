@@ -4,10 +4,11 @@ Each worker thread reads into a pinned buffer of its own, and copies and compute
 reads, another's bytes cross the bus and a third's kernel runs.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import NamedTuple
 
 from tensorcheck.devices.base import SUMMARY_BYTES, Device, Origin, Partials, Task
@@ -15,7 +16,7 @@ from tensorcheck.devices.cuda import loader
 from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
 from tensorcheck.devices.cuda.memory import Queue
 from tensorcheck.devices.cuda.workspace import CudaWorkspace, decode
-from tensorcheck.devices.runtime.buffers import table, view
+from tensorcheck.devices.runtime.buffers import table, thread_buffer, view
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.workspace import Coded, groups
 from tensorcheck.interop import driver
@@ -27,6 +28,8 @@ IN_PLACE_BYTES = 8 << 30  # whose summaries take 40 MB
 MIN_WORKERS, MAX_WORKERS = 2, 8  # enough to overlap; more only slow each other down
 NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
+_thread = threading.local()
+
 
 class Stage(NamedTuple):
     pinned: int
@@ -36,7 +39,7 @@ class Stage(NamedTuple):
 class Cuda(Device):
     """The GPU is opened on first use, since the machine that plans a cluster's work may have none."""
 
-    name = "cuda"
+    name, tiles_at_once = "cuda", 4
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -52,6 +55,16 @@ class Cuda(Device):
     def task_bytes(self, array: Array | None = None) -> int:
         return IN_PLACE_BYTES if array and array.gpu is not None and array.is_dense else STAGING_BYTES
 
+    @contextmanager
+    def room_for_files(self, size: int) -> Iterator[int]:
+        """Meanwhile this thread's workspaces use a stream of their own."""
+        with self._stage() as stage:
+            _thread.stream = stage.stream
+            try:
+                yield stage.pinned if size <= STAGING_BYTES else thread_buffer(size)
+            finally:
+                del _thread.stream
+
     def workers(self, threads: int) -> int:
         return min(max(threads, MIN_WORKERS), MAX_WORKERS) if threads else 0
 
@@ -65,7 +78,7 @@ class Cuda(Device):
         return array
 
     def workspace(self, threads: int) -> CudaWorkspace:
-        return CudaWorkspace(self.gpu)
+        return CudaWorkspace(self.gpu, getattr(_thread, "stream", driver.DEFAULT_STREAM))
 
     def summarise(self, task: Task) -> Partials:
         with self._delivered(task) as (queue, addresses, crcs):
@@ -89,7 +102,9 @@ class Cuda(Device):
             return
         if _on_gpu(source):
             with Queue(self.gpu) as queue:
-                addresses = [_on_gpu_densely(queue, source, s.offset, task.dtype.size(s.length)) for s in segments]
+                addresses = [segment.offset for segment in segments]
+                if isinstance(source, Array):
+                    addresses = [_on_gpu_densely(queue, source, s.offset, task.dtype.size(s.length)) for s in segments]
                 yield queue, addresses, crcs
             return
         from tensorcheck.devices.cpu.device import fill
@@ -154,16 +169,16 @@ def _on_gpu_densely(queue: Queue, source: Origin, offset: int, size: int) -> int
 def _summarise(queue: Queue, task: Task, addresses: list[int]) -> int:
     """Warps summarise the values, and then merge the summaries level by level until each segment has one."""
     firsts, lengths = [segment.first for segment in task.segments], [segment.length for segment in task.segments]
-    levels = [[groups(length, warp_values(task.dtype)) for length in lengths]]  # the warps for each segment
+    levels = [list(map(groups, lengths, repeat(warp_values(task.dtype))))]  # the warps for each segment
     while max(levels[-1]) > 1:
         levels.append([groups(warps, MERGE_FAN_IN) for warps in levels[-1]])
     # One allocation and one upload serve all levels: each costs as much time as the GPU needs for 30 MB.
     free = queue.allocate(sum(map(sum, levels)) * SUMMARY_BYTES)
-    runs: list[Run] = []
+    runs: list[tuple[int, ...]] = []  # with the fields of a `Run`
     outputs = []
     for warps in levels:
         *first_warps, total = accumulate(warps, initial=0)
-        runs += map(Run, addresses, firsts, lengths, first_warps)
+        runs += zip(addresses, firsts, lengths, first_warps, strict=True)
         outputs.append((total, free))
         addresses, lengths = [free + warp * SUMMARY_BYTES for warp in first_warps], warps
         free += total * SUMMARY_BYTES

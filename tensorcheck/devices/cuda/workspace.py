@@ -1,4 +1,4 @@
-"""Runs operators on a GPU, on the default stream. Only a result for the host makes the host wait."""
+"""Runs operators on a GPU, as a rule on the default stream. Only a result for the host makes the host wait."""
 
 import math
 from array import array
@@ -41,8 +41,8 @@ STATE_BYTES = max(Layout(NO_DRIFT).size, Layout(NO_SOFTMAXES).size)  # of a comp
 
 
 class CudaWorkspace(Workspace):
-    def __init__(self, gpu: driver.Gpu) -> None:
-        self.queue, self.gpu = Queue(gpu), gpu.ordinal
+    def __init__(self, gpu: driver.Gpu, stream: int = driver.DEFAULT_STREAM) -> None:
+        self.queue, self.gpu = Queue(gpu, stream), gpu.ordinal
         self._deliveries: list[tuple[int, Array]] = []
 
     def __enter__(self) -> None:

@@ -16,7 +16,7 @@ from tensorcheck.formulas.elementary import LN2
 from tensorcheck.formulas.finiteness import is_finite
 from tensorcheck.formulas.scalar import larger, larger_known, rough_exp2, smaller, unfused_product
 from tensorcheck.formulas.softmax import NO_MASSES, NO_SOFTMAXES, Masses, Peaks, Softmaxes, add_masses, base_for
-from tensorcheck.formulas.statistics import unit_for
+from tensorcheck.formulas.statistics import NEVER, unit_for
 
 FAR = np.int32(1 << 20)  # past any offset in a block
 ZERO, LOG2E, NEGLIGIBLE, MAGNIFIER = map(np.float32, (0, 1 / LN2, -1100, 2.0**56))
@@ -31,6 +31,7 @@ class Loops(NamedTuple):
     hot: Callable[[Fold], Function]
     plain: Callable[[Fold], Function]  # little code, for the rare blocks that need it
     shared: Callable[[Fold], Function]  # a hot one whose result covers the whole block, if threads divide it
+    largest: Function = unchanged  # of an integer that each of those threads has
 
 
 class Comparer(NamedTuple):
@@ -156,16 +157,21 @@ def drift_step(pairing: Pairing, loops: Loops) -> Function:
     take_plain = (loops.hot if is_narrow else loops.plain)(Fold(NO_CHANGE, lift_plain, drift.add_changes))
     take_any = loops.plain(Fold(NO_CHANGE, lift_any, drift.add_changes))
     take_units = loops.plain(Fold(NO_DRIFT.units, lift_units, drift.larger_units))
-    take_place = loops.plain(Fold(FAR, lift_place, earlier))
+    take_place, largest = loops.plain(Fold(FAR, lift_place, earlier)), loops.largest
 
     @inline
     def step(state: Drift, block: Any, tolerance: Any) -> Drift:
         (counts, products), units, place = take_plain(block, tolerance), PLAIN_UNITS, state.place
-        if not (is_narrow and is_finite(products.gaps)):
+        is_plain = is_narrow and is_finite(products.gaps)
+        if not is_plain:
             units = take_units(block, 0)
             counts, products = take_any(block, (tolerance, Units(1 / units.a, 1 / units.b, 1 / units.gap)))
-        if counts.largest > state.counts.largest:
-            place = block[2] + take_place(block, counts.largest)
+        record = largest(larger(counts.largest, state.counts.largest))
+        if counts.largest > state.counts.largest:  # the search is slow, and is spared where another thread leads
+            place = block[2] + take_place(block, counts.largest) if counts.largest == record else NEVER
+        if is_plain & (state.units.a == 1) & (state.units.b == 1) & (state.units.gap == 1):  # so no division is needed
+            products = drift.add_products(state.products, products)
+            return Drift(drift.add_counts(state.counts, counts), place, products, units)
         return drift.merge_drifts(state, Drift(counts, place, products, units))
 
     return step

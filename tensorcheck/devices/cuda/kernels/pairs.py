@@ -17,7 +17,7 @@ from tensorcheck.devices.workspace import Pairing
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas import Fold
 from tensorcheck.formulas.histogram import Bins, bin_of
-from tensorcheck.formulas.scalar import smaller
+from tensorcheck.formulas.scalar import larger, smaller
 
 PACKS = 4  # of each array, which a lane holds in registers as one block
 
@@ -26,7 +26,8 @@ def compare(pairing: Pairing, size: int) -> Function:
     """A warp leaves the state of one piece of a row. What lies before and after its whole blocks goes one by one."""
     (load_x, _), (load_y, _) = pack_loader(pairing.x, size), pack_loader(pairing.y, size)
     held = register_loops(pairing, size)
-    start, add_block, merge, _ = comparer(pairing, Loops(held, memory_loops(pairing, size), whole_warp(held)))
+    loops = Loops(held, memory_loops(pairing, size), whole_warp(held), across_warp(inline(lambda a, b: larger(a, b))))
+    start, add_block, merge, _ = comparer(pairing, loops)
     add_values = comparer(pairing, Loops(*[memory_loops(pairing, 1)] * 3)).step
     merge_lanes, load_all, span = across_warp(merge), tabulated(PACKS), PACKS * WARP * size
 
