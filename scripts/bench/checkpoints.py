@@ -11,7 +11,7 @@ import sys
 import ml_dtypes
 import numpy as np
 
-FILE_BYTES = 4_000_000_000
+FILE_BYTES = float(os.environ.get("FILE_GB", "4")) * 1e9
 DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F8_E4M3": ml_dtypes.float8_e4m3fn}
 
 

@@ -39,7 +39,9 @@ def command(table: Table, folder: str) -> None:
     diff = [*TENSORCHECK, "diff", "-q", checkpoint(folder, "BF16", 0), checkpoint(folder, "BF16", 1), "--device"]
     gpu, cpu = race(*(partial(run, [*diff, device], 1) for device in ("cuda", "cpu")), rounds=3)
     measured = f"{gpu.seconds:.2f} s; the CPU {cpu.seconds:.2f} s"
-    table.add(f"The command, on two files of {FILE_GB} GB", measured, gpu.seconds / cpu.seconds, "x the CPU's time", 1.5)
+    table.add(
+        f"The command, on two files of {FILE_GB} GB", measured, gpu.seconds / cpu.seconds, "x the CPU's time", 1.5
+    )
 
 
 if __name__ == "__main__":

@@ -279,7 +279,7 @@ def _read_index(storage: Storage, path: str, spell: Spelling) -> Index:
             raise ValueError(f"names {name!r}, which is not the name of a file")
         if os.path.isabs(name) or os.pardir in name.split(os.sep):
             raise ValueError(f"names {name!r}, which leads out of its folder")
-    names = defaultdict(list)
+    names = defaultdict[str, list[str]](list)
     for name, tensors in listed_in.items():
         names[spell(os.path.join(os.path.dirname(path), os.path.normpath(name)))] += tensors
     return Index(path, {home: json.dumps(tensors) for home, tensors in names.items()}, total_size, odd_encoding(data))

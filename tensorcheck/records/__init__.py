@@ -148,7 +148,9 @@ class FileReport:
 
 class Index(NamedTuple):
     path: str
-    listed: Mapping[str, str]  # the names that it places in each file, as a JSON list, which takes a third of the memory
+    listed: Mapping[
+        str, str
+    ]  # the names that it places in each file, as a JSON list, which takes a third of the memory
     total_size: int | None = None
     oddity: str | None = None  # of its encoding
 

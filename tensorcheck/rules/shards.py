@@ -92,7 +92,9 @@ def shards_agree(shards: Shards) -> Iterator[Finding]:
         if set(listed := json.loads(index.listed.get(home, "[]"))) != (held := set(own)):
             unlisted += filterfalse(set(listed).__contains__, own)
             for name in filterfalse(held.__contains__, listed):
-                instead = f"it is in {os.path.basename(first_seen[name])}" if name in first_seen else "no shard holds it"
+                instead = (
+                    f"it is in {os.path.basename(first_seen[name])}" if name in first_seen else "no shard holds it"
+                )
                 problem = f"The index places it in {os.path.basename(home)}, but {instead}"
                 yield INDEX_MISMATCH.finding(problem, index.path, name)
     if not is_whole:

@@ -17,7 +17,7 @@ Rows = Iterable[int]
 
 @dataclass
 class Sheet:
-    """What was measured of some tensors of one dtype, a row for each. All values are finite, and no row norms were taken."""
+    """What was measured of some tensors of one dtype, a row for each. All are finite, and none has row norms."""
 
     tensors: Sequence[Tensor]
     found: Columns
