@@ -30,7 +30,7 @@ def test_variants_and_components_are_checkpoints_of_their_own(tmp_path):
     save_shards(tmp_path, split(2), "model.fp16", "model.safetensors.index.fp16.json")
     save(tmp_path / "consolidated.safetensors", split(1)[0])
     save_shards(tmp_path / "unet", split(4), index=None)
-    assert survey(tmp_path) == ([1, 2, 3, 4], [])
+    assert survey(tmp_path) == ([1, 2, 3, 4], ["missing-index"])
     assert survey(tmp_path / INDEX) == ([3], [])
 
 
@@ -127,7 +127,8 @@ def test_an_index_as_an_editor_saves_it(tmp_path, encoding):
     save_shards(tmp_path, split(2))
     text = json.dumps(json.loads((tmp_path / INDEX).read_text()), indent=2)
     (tmp_path / INDEX).write_text(text, encoding, newline="\r\n")
-    assert survey(tmp_path) == ([2], [])
+    assert survey(tmp_path) == ([2], ["bad-config"])
+    assert problems(tmp_path)[0].endswith("for which transformers refuses it")
 
 
 def test_the_hugging_face_cache(tmp_path):

@@ -190,5 +190,5 @@ def test_bad_arguments_raise(path):
     for threads in (0, 1.5):
         with pytest.raises(ValueError, match="threads"):
             tensorcheck.scan(path, threads=threads)
-    with pytest.raises(TypeError, match="mapping from names to arrays"):
-        tensorcheck.scan(np.ones(3))
+    with pytest.raises(TypeError, match="an object that holds arrays"):
+        tensorcheck.scan(7)
