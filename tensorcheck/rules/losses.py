@@ -114,7 +114,7 @@ class Curve:
             return "error"
         if spell.is_one_batch:
             return "note"
-        return "error" if self._is_extreme(spell) else "warning"
+        return "error" if self._is_extreme(spell) and not spell.calm else "warning"
 
     def _stays(self, spell: Spell) -> bool:
         return spell.entries >= IN_A_ROW and spell.steps >= min(self.patience, max(spell.last.step / 20, SEVERAL))

@@ -8,6 +8,7 @@ from tensorcheck.records.documents import Logged
 
 IN_A_ROW = 3  # entries that show where the loss stays
 SEVERAL = 10  # steps, which one odd batch cannot explain
+LUCKY = 2  # batches in a row that may be easy even for a diverged model
 WINDOW = 25  # entries in a median
 MEMORY = 50  # bumps that show the noise
 NEAR_ZERO = 1e-3  # a loss that may well be logged as 0
@@ -24,7 +25,7 @@ class Baseline:
         self.latest: deque[float] = deque(maxlen=WINDOW)
         self.bumps: deque[float] = deque(maxlen=MEMORY)
         self.bump = 0.0  # the height of the one that is under way
-        self.median = self.best = self.rise = math.inf
+        self.start = self.median = self.best = self.rise = math.inf
 
     @property
     def ceiling(self) -> float:
@@ -34,7 +35,8 @@ class Baseline:
     def halfway(self) -> float:
         return self.best + self.rise / 2
 
-    def learn(self, loss: float) -> None:
+    def learn(self, step: int, loss: float) -> None:
+        self.start = min(self.start, step)
         if loss > self.median:
             self.bump = max(self.bump, loss - self.median)
         elif self.bump:
@@ -49,7 +51,7 @@ class Baseline:
         if (lowest := min(self.latest)) < 0:  # a loss without a floor swings as far up as down
             noise = max(noise, self.median - lowest)
         self.rise = max((self.factor - 1) * abs(self.best), self.margin, 3 * noise)
-        if len(self.latest) < IN_A_ROW:  # nothing is known of the noise yet
+        if len(self.latest) < IN_A_ROW or step - self.start < 2 * SEVERAL:  # little is known of the noise yet
             self.rise *= 3
 
 
@@ -96,7 +98,7 @@ class SpellFinder:
         elif spell:
             self._calm_down(spell, entry)
         elif not self.is_blank(entry):
-            self.usual.learn(entry.loss)
+            self.usual.learn(entry.step, entry.loss)
         self.log.append(entry)
 
     def is_blank(self, entry: Logged) -> bool:
@@ -126,13 +128,18 @@ class SpellFinder:
         return self.spells[-1]
 
     def _calm_down(self, spell: Spell, entry: Logged) -> None:
-        """Ends a spell once the loss is back near its best, or has stayed under the ceiling."""
+        """Ends a spell once the loss is back near its best, or has stayed under the ceiling.
+
+        A diverged loss is erratic, so a longer spell takes more than one lucky batch to end.
+        """
         if self.is_blank(entry):
             spell.end = entry.step if spell.is_nan else None
             return
         spell.calm += 1
-        if spell.is_nan or entry.loss <= self.usual.halfway or spell.calm == IN_A_ROW:
+        is_back = entry.loss <= self.usual.halfway or spell.calm >= IN_A_ROW
+        is_more_than_luck = entry.step - spell.last.step >= min(spell.entries, LUCKY + 1)
+        if spell.is_nan or (is_back and is_more_than_luck):
             spell.end = entry.step
             if math.isfinite(spell.peak) and spell.entries < IN_A_ROW:  # it counts as a bump, up to the ceiling
-                self.usual.learn(self.usual.ceiling)
-            self.usual.learn(entry.loss)
+                self.usual.learn(entry.step, self.usual.ceiling)
+            self.usual.learn(entry.step, entry.loss)

@@ -113,6 +113,13 @@ def test_a_spike_that_recovers_is_a_note_on_the_next_save(spike):
     assert [curve.was_high_at(step) for step in (90, 101, end)] == [False, len(spike) > 1, False]
 
 
+def test_a_diverged_loss_that_has_lucky_batches():
+    """MiniLM logged these as a classifier, once its learning rate was 300 times too large."""
+    wild = [2.58, 4.26, 1.85, 0.23, 5.37, 3.59, 10.28, 4.33, 7.7, 5.32, 2.64, 0.21, 8.93, 7.18, 12.14, 0, 12.24, 0.77]
+    severities = [severity(curve) for curve in growing([0.7, 0.6] * 20 + wild)]
+    assert set(severities[50:]) == {"error"}
+
+
 def test_earlier_spikes_do_not_hide_a_divergence():
     assert severity(curve_of(([3] * 20 + [50]) * 5 + [3] * 5 + [10] * 100)) == "error"
 

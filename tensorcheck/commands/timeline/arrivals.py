@@ -54,7 +54,7 @@ def has_shrunk(now: Stamps, before: Stamps) -> bool:
 class _Arrival:
     stamps: Stamps
     since: float
-    is_going: bool = False
+    is_going: bool = False  # its last change was a deletion
     looks_whole: bool | None = None  # until it has been looked at
 
 
@@ -82,15 +82,15 @@ class Arrivals:
         return [save for save in new if now - self.waiting[save.path].since >= self.patience(save, numbered, latest)]
 
     def patience(self, save: SaveFiles, numbered: Sequence[SaveFiles], latest: SaveFiles | None) -> float:
+        """Gives the seconds for which a save must stay as it is before it is judged."""
         arrival = self.waiting[save.path]
         if arrival.looks_whole is None or arrival.is_going:
             return ABANDONED
         if arrival.looks_whole:
-            has_a_measure = latest or len(numbered) > 1 or not save.folder or CLOSING_FILE in save.state
-            return SETTLED if has_a_measure else OVERTAKEN
-        later = (
-            other for other in numbered if save.place and other.place and other.place.position > save.place.position
-        )
+            is_surely_whole = latest or len(numbered) > 1 or not save.folder or CLOSING_FILE in save.state
+            return SETTLED if is_surely_whole else OVERTAKEN
+        place = save.place
+        later = (other for other in numbered if place and other.place and other.place.position > place.position)
         is_overtaken = any(other.path not in self.waiting or self.waiting[other.path].looks_whole for other in later)
         return OVERTAKEN if is_overtaken or _is_closed(save) else ABANDONED
 

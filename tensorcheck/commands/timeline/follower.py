@@ -85,11 +85,12 @@ class Follower:
                 yield save
 
     def is_final(self, reading: Reading) -> bool:
+        """A save that changed as it was read is read again. So is a damaged one, once it has had more time."""
         is_damaged = any(f.severity == "error" and f.rule in DAMAGE_RULES | HOLE_RULES for f in reading.findings)
         return self.arrivals.is_unchanged(reading.save) and not (is_damaged and self.arrivals.distrust(reading.save))
 
     def add(self, readings: Sequence[Reading], stamps: dict[str, Stamps]) -> None:
-        """Forgets what is gone and does not come before them: the run went back, or the save was not finished."""
+        """Forgets the saves that these replace: those from before the run went back, and those that were unfinished."""
         if not readings:
             return
         judge, saves = self.judge, in_order([*self.judge.readings, *readings])
@@ -115,7 +116,7 @@ class Follower:
 
 
 def _is_a_save(save: SaveFiles) -> bool:
-    """A file under a temporary name makes the search complain of the folder that holds the saves."""
+    """While a file has a temporary name, the search gives the run's own folder as a checkpoint without files."""
     return bool(save.place) or any(part.group.files for part in save.parts)
 
 

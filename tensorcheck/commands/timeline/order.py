@@ -11,7 +11,7 @@ from tensorcheck.checkpoints.names.series import Place, Position, places_of
 from tensorcheck.checkpoints.names.steps import Unit, moment_of
 from tensorcheck.commands.timeline.reading import Reading
 
-# Of saves that have no step, `best` was made at some time, and a final model at the end.
+# The order of the saves that have no step. One without such a word, as a final model, comes last.
 _MOMENTS = {"best": 0, "last": 1, "latest": 1}
 
 Key = tuple[float, ...]
@@ -24,6 +24,11 @@ class Placed(NamedTuple):
     is_numbered: bool  # its name has a step
     counts_steps: bool  # `step` counts them from the start of the run, as a log does
     is_sure: bool = True
+
+    @property
+    def is_of_any_time(self) -> bool:
+        """Of the saves without a step, a `best` may be from anywhere in the run, and the others are from its end."""
+        return self.key is None and moment_of(self.reading.save.name) == "best"
 
 
 def in_order(readings: Sequence[Reading]) -> list[Placed]:

@@ -26,6 +26,8 @@ from tensorcheck.words import below, listed, natural
 _OPTIONAL, _OF_ANY_NUMBER = re.compile(r"(.*/)?scaler"), re.compile(r"(.*/)?(rng_state|random_states)")
 _LOADED_BY_NAME = names.CONFIG, names.ADAPTER_CONFIG
 
+_Named = tuple[str, FileGroup]  # a checkpoint, and the way to it from the run's folder
+
 
 class Part(NamedTuple):
     """A checkpoint of a save. Its role, such as `unet`, tells its tensors from those of the same name in another."""
@@ -85,11 +87,8 @@ class SaveFiles:
         kinds = defaultdict(list)
         for part in self.parts:
             kind = re.sub(r"_?\d+", "", part.role)
-            if (
-                part.is_state
-                and not _OPTIONAL.fullmatch(kind)
-                and not (kind in kinds and _OF_ANY_NUMBER.fullmatch(kind))
-            ):
+            is_needless = _OPTIONAL.fullmatch(kind) or (kind in kinds and _OF_ANY_NUMBER.fullmatch(kind))
+            if part.is_state and not is_needless:
                 kinds[kind].append(self.name_of(part.group.path))
         return dict(kinds) | {name: [name] for name in map(self.name_of, self.documents)}
 
@@ -108,14 +107,11 @@ def find_saves(run: str, gaps: list[NotChecked], earlier: Collection[str] = ()) 
     groups = _groups(run, gaps)
     gaps += (not_weights(group) for group in groups if group.role is Role.DATA)
     named = [(_name(group, top), group) for group in groups if group.role is not Role.DATA]
-    places = places_of([*earlier, *(name for name, _ in named)])
-    numbered = _numbered(storage, top, ((places[name], name, group) for name, group in named if name in places))
+    numbered, rest = _numbered(storage, top, named, earlier)
     _refuse_several_runs(top, numbered)
-    others = list(_of_the_run([(name, group) for name, group in named if name not in places], numbered, gaps))
+    others = list(_of_the_run(rest, numbered, gaps))
     if empty := list(_empty_folders(storage, top, numbered, (name for name, _ in named))):
-        named += ((_name(group, top), group) for group in empty)
-        places = places_of([*earlier, *(name for name, _ in named)])
-        numbered = _numbered(storage, top, ((places[name], name, group) for name, group in named if name in places))
+        numbered, _ = _numbered(storage, top, named + [(_name(group, top), group) for group in empty], earlier)
     saves = [*_without_leftovers(numbered, gaps), *_unnumbered(storage, top, others, numbered)]
     for save in saves:
         if not any(part.is_model for part in save.parts):
@@ -148,11 +144,15 @@ def _name(group: FileGroup, top: str) -> str:
     return os.path.join(below(group.path, top), "")
 
 
-def _numbered(storage: Storage, top: str, placed: Iterable[tuple[Place, str, FileGroup]]) -> list[SaveFiles]:
-    """What has one step is one save, but for a second of one tag and for folders beside one without a tag."""
+def _numbered(
+    storage: Storage, top: str, named: Sequence[_Named], earlier: Collection[str]
+) -> tuple[list[SaveFiles], list[_Named]]:
+    """Gives the saves whose names have a step, and the checkpoints that are left."""
+    places = places_of([*earlier, *(name for name, _ in named)])
     entries: dict[Place, list[Part]] = defaultdict(list)
-    for place, name, group in placed:
-        entries[place].append(Part(_role(place.tag, name[len(place.path) :]), group, name))
+    for name, group in named:
+        if place := places.get(name):
+            entries[place].append(Part(_role(place.tag, name[len(place.path) :]), group, name))
     steps: dict[object, list[tuple[SaveFiles, set[str]]]] = defaultdict(list)
     for place in sorted(entries, key=lambda place: (place.position, len(place.tag), len(place.path), place.path)):
         new = SaveFiles(storage, os.path.join(top, place.path), place, entries[place])
@@ -162,10 +162,16 @@ def _numbered(storage: Storage, top: str, placed: Iterable[tuple[Place, str, Fil
             home[1].add(place.tag)
         else:
             peers.append((new, {place.tag}))
-    return [save for peers in steps.values() for save, _ in peers]
+    saves = [save for peers in steps.values() for save, _ in peers]
+    return saves, [(name, group) for name, group in named if name not in places]
 
 
 def _belongs_to(new: SaveFiles, save: SaveFiles, tags: set[str]) -> bool:
+    """Whether two things of one step are one save. `tags` are those that the save has so far.
+
+    Ranks and an `ema` file are, and training state always is. A second model of the same tag is a save of its own, and
+    so is one beside a plain folder, as `checkpoint-200-fp8` is beside `checkpoint-200`.
+    """
     assert new.place
     assert save.place
     if new.place.tag in tags:
@@ -211,10 +217,8 @@ def _without_leftovers(saves: Sequence[SaveFiles], gaps: list[NotChecked]) -> It
             yield save
 
 
-def _of_the_run(
-    named: Iterable[tuple[str, FileGroup]], numbered: Sequence[SaveFiles], gaps: list[NotChecked]
-) -> Iterator[tuple[str, FileGroup]]:
-    """What looks like a copy of an export is a save if it is named as one, as `last.ckpt` is."""
+def _of_the_run(named: Iterable[_Named], numbered: Sequence[SaveFiles], gaps: list[NotChecked]) -> Iterator[_Named]:
+    """Leaves out copies of a model in other formats, unless they are named as saves, as `last.ckpt` is."""
     suffixes = {".ckpt"} | {os.path.splitext(save.name)[1] for save in numbered if not save.folder}
     for name, group in named:
         is_a_save = os.path.splitext(name)[1] in suffixes or moment_of(name)
@@ -224,10 +228,8 @@ def _of_the_run(
             gaps.append(not_weights(group))
 
 
-def _unnumbered(
-    storage: Storage, top: str, named: Sequence[tuple[str, FileGroup]], numbered: Sequence[SaveFiles]
-) -> list[SaveFiles]:
-    """What lies as the parts of a numbered save do is one save, such as the final model with its `2_Dense/`."""
+def _unnumbered(storage: Storage, top: str, named: Sequence[_Named], numbered: Sequence[SaveFiles]) -> list[SaveFiles]:
+    """Checkpoints that are laid out like a numbered save are one save, such as a final model and its `2_Dense/`."""
     insides = {
         part.name[len(save.place.path) :] for save in numbered if save.place and save.folder for part in save.parts
     }

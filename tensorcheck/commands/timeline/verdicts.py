@@ -4,8 +4,8 @@ import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tensorcheck.checkpoints.names.steps import moment_of
 from tensorcheck.commands.timeline.history import Entry, History
+from tensorcheck.commands.timeline.order import Placed
 from tensorcheck.commands.timeline.reading import UNREAD, Reading
 from tensorcheck.records import Finding, NotChecked, Report, Suppressed
 from tensorcheck.records.comparisons import Step
@@ -31,7 +31,7 @@ class Verdicts:
         self.doubtful = [entry.placed.reading.save.name for entry in entries if not entry.placed.is_sure]
         self.suppressed: list[Suppressed] = []
         self.has_models = any(reading.models for reading in self.readings)
-        self.fullest = max(self.readings, key=_fullness, default=None)
+        self.fullest = max(self.readings, key=_fullness, default=None)  # shows what resuming takes
         self.tracks = next((set(entry.tracks) for entry in reversed(entries) if entry.placed.is_numbered), set())
         self.steps = list(self._steps())
 
@@ -46,44 +46,49 @@ class Verdicts:
 
     @property
     def last_good(self) -> Step | None:
-        """Of the saves of one step, it takes the first. It takes a `best` without a step only for want of others."""
-        good = [
-            (entry.placed, step) for entry, step in zip(self.history.entries, self.steps, strict=True) if step.resumable
-        ]
-        good = [pair for pair in good if not _is_of_any_time(pair[0].key, pair[0].reading)] or good
-        key = good[-1][0].key if good else None
-        return next((step for placed, step in (good if key else good[-1:]) if placed.key == key), None)
+        """Of the saves of one step it takes the first. A `best` without a step may be old, so it is a last resort."""
+        saves = zip((entry.placed for entry in self.history.entries), self.steps, strict=True)
+        good = [(placed, step) for placed, step in saves if step.resumable]
+        good = [(placed, step) for placed, step in good if not placed.is_of_any_time] or good
+        if not good:
+            return None
+        latest, step = good[-1]
+        return step if latest.key is None else next(step for placed, step in good if placed.key == latest.key)
 
     def _steps(self) -> Iterator[Step]:
-        entries, has_diverged, before, key = self.history.entries, False, -1.0, None
+        entries, has_diverged, before, key_before = self.history.entries, False, -1.0, None
         inventories = [_inventory(entry, not self.doubtful) for entry in entries]
         for entry, incomplete in zip(entries, incomplete_saves(inventories), strict=True):
-            placed, reading = entry.placed, entry.placed.reading
-            step = self._step_in_the_log(entry)
-            loss = None if step is None else self.curve.judge(before, step, reading.save.path)
-            own, suppressed = self.policy.judge(filter(None, (self._weightless(reading), incomplete, loss)))
-            self.suppressed += *reading.suppressed, *entry.suppressed, *suppressed
-            findings = *reading.findings, *entry.findings, *own
-            outcome = Report(findings=findings, not_checked=tuple(reading.gaps), strict=self.policy.strict)
-            failures = {finding.rule for finding in findings if outcome.fails_on(finding)}
-            verdict = "fail" if failures else outcome.verdict
-            judged = Step(path=reading.save.path, step=placed.step, verdict=verdict, l2=_l2(reading), findings=findings)
-            if step is not None and step < math.inf and (logged := self.curve.at(step)):
-                judged = replace(
-                    judged, loss=logged.loss, grad_norm=logged.grad_norm, learning_rate=logged.learning_rate
-                )
-            if verdict == "pass":
-                caveat = "it follows a divergence" if has_diverged else next(self._caveats(entry, findings, step), None)
-                judged = replace(judged, caveat=caveat)
-            has_diverged |= placed.key not in (None, key) and not failures <= DAMAGE_RULES  # unless it is an export
-            before, key = before if step is None else step, placed.key
-            yield judged
+            placed, at = entry.placed, _step_in_the_log(entry.placed)
+            loss = None if at is None else self.curve.judge(before, at, placed.reading.save.path)
+            step = self._judged(entry, at, (self._weightless(placed.reading), incomplete, loss))
+            if step.verdict == "pass":
+                caveats = ["it follows a divergence"] if has_diverged else self._caveats(entry, step.findings, at)
+                step = replace(step, caveat=next(iter(caveats), None))
+            failures = {finding.rule for finding in step.findings if self.history.fails_on(finding)}
+            is_an_export = placed.key in (None, key_before)
+            has_diverged |= not is_an_export and not failures <= DAMAGE_RULES
+            before, key_before = before if at is None else at, placed.key
+            yield step
 
-    def _step_in_the_log(self, entry: Entry) -> float | None:
-        placed = entry.placed
-        if placed.key is None:
-            return None if _is_of_any_time(placed.key, placed.reading) else math.inf
-        return placed.step if placed.counts_steps else None
+    def _judged(self, entry: Entry, at: float | None, found: Iterable[Finding | None]) -> Step:
+        """`found` is what only the whole run shows of this save. `at` is its place in the log."""
+        reading = entry.placed.reading
+        own, suppressed = self.policy.judge(filter(None, found))
+        self.suppressed += *reading.suppressed, *entry.suppressed, *suppressed
+        findings = *reading.findings, *entry.findings, *own
+        outcome = Report(findings=findings, not_checked=tuple(reading.gaps), strict=self.policy.strict)
+        logged = None if at is None or at == math.inf else self.curve.at(at)
+        return Step(
+            path=reading.save.path,
+            step=entry.placed.step,
+            verdict="fail" if any(map(outcome.fails_on, findings)) else outcome.verdict,
+            l2=_l2(reading),
+            findings=findings,
+            loss=logged.loss if logged else None,
+            grad_norm=logged.grad_norm if logged else None,
+            learning_rate=logged.learning_rate if logged else None,
+        )
 
     def _weightless(self, reading: Reading) -> Finding | None:
         """Training state that lies by itself without a step may be shared by all saves."""
@@ -104,21 +109,25 @@ class Verdicts:
         if step is not None and self.curve.was_high_at(step) and self._minds_the_loss(reading):
             yield "the loss was high"
         has_scheduler = any("scheduler" in kind for kind in reading.save.state)
-        if _fullness(reading)[:2] < _fullness(fullest)[:2] or (has_scheduler and not reading.has_optimizer):
+        has_less = (reading.has_optimizer, reading.has_moments) < (fullest.has_optimizer, fullest.has_moments)
+        if has_less or (has_scheduler and not reading.has_optimizer):
             yield "it has no optimizer state"
         if reading.save.folder and fullest.save.folder and (lost := _lacks_to_resume(reading, fullest)):
             yield f"it lacks {listed(lost)}"
-        if self.has_models and (
-            not entry.tracks or (not entry.placed.is_numbered and not self.tracks <= set(entry.tracks))
-        ):
+        is_of_other_models = not entry.placed.is_numbered and not self.tracks <= set(entry.tracks)
+        if self.has_models and (not entry.tracks or is_of_other_models):
             yield "it lacks the run's weights"
 
     def _minds_the_loss(self, reading: Reading) -> bool:
+        """Whether the policy leaves the rule on for this save."""
         return bool(self.policy.judge([LOSS_DIVERGED.finding("", reading.save.path)])[0])
 
 
-def _is_of_any_time(key: object, reading: Reading) -> bool:
-    return key is None and moment_of(reading.save.name) == "best"
+def _step_in_the_log(placed: Placed) -> float | None:
+    """A final model comes after all of the log."""
+    if placed.key is None:
+        return None if placed.is_of_any_time else math.inf
+    return placed.step if placed.counts_steps else None
 
 
 def _fullness(reading: Reading) -> tuple[bool, bool, int]:
