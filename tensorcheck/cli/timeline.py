@@ -20,7 +20,7 @@ from tensorcheck.records.comparisons import TimelineReport
 from tensorcheck.reports import timeline as text
 from tensorcheck.words import printable
 
-PAUSE = 0.5  # seconds between looks at a live run, and ten times as long as a look takes if that is more
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.5, 30  # seconds between looks at a live run
 
 
 @click.command(epilog="Exit status: 0 every checkpoint is good, 1 one is bad, 2 not everything could be checked.")
@@ -90,6 +90,11 @@ def _name_the_last_good(report: TimelineReport, quiet: bool) -> None:
         click.echo(os.fsencode(path))  # a shell needs its very bytes
 
 
+def _pause(look: float) -> float:
+    """Keeps the share of time that goes on listing a large run small. `look` is the seconds that this usually takes."""
+    return min(max(10 * look, SHORTEST_PAUSE), LONGEST_PAUSE)
+
+
 class _Watcher:
     """Tells of each save as it is judged. That goes to standard error if a program will read the output."""
 
@@ -100,14 +105,15 @@ class _Watcher:
     def follow(self, scanner: Scanner) -> TimelineReport:
         follower, scanner.meter.progress = self.follower, None
         self.tell([text.watching(follower.run, os.path.isdir(follower.run))])
-        report = None
+        report, took = None, 0.0
         try:
             while report is None or not report.first_bad:
                 started = time.monotonic()
                 report = follower.update(scanner)
                 self.tell(text.news_line(report, step) for step in follower.news)
+                took_before, took = took, 0.0 if follower.news else time.monotonic() - started
                 if not report.first_bad:
-                    time.sleep(PAUSE if follower.news else min(max(PAUSE, 10 * (time.monotonic() - started)), 30))
+                    time.sleep(_pause(min(took, took_before)))
         except KeyboardInterrupt:
             if report is None or not report.steps:
                 raise

@@ -61,8 +61,8 @@ _OF_TIMELINE = growth, losses, resuming
 POLICY_RULES = SCAN_RULES | {rule.name: rule for module in _OF_TIMELINE for rule in _rules(module)}
 CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, *_OF_TIMELINE, comparisons, operators)}
 # What these find went wrong in writing or copying a save, and says nothing of the training that went on.
-DAMAGE_RULES = {rule.name for module in (structure, shards, documents, configs, resuming) for rule in _rules(module)}
-HOLE_RULES = {rule.name for rule in _rules(holes)}
+_OF_DAMAGE = structure, shards, documents, configs, holes, resuming
+DAMAGE_RULES = {rule.name for module in _OF_DAMAGE for rule in _rules(module)}
 
 
 def finding_for(flaw: Flaw, path: str) -> Finding:

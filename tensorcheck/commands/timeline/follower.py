@@ -14,7 +14,7 @@ from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.records.comparisons import Step, TimelineReport
 from tensorcheck.records.documents import Logged
-from tensorcheck.rules.catalog import DAMAGE_RULES, HOLE_RULES
+from tensorcheck.rules.catalog import DAMAGE_RULES
 from tensorcheck.rules.policy import Policy
 from tensorcheck.storage.urls import is_url
 
@@ -86,7 +86,7 @@ class Follower:
 
     def is_final(self, reading: Reading) -> bool:
         """A save that changed as it was read is read again. So is a damaged one, once it has had more time."""
-        is_damaged = any(f.severity == "error" and f.rule in DAMAGE_RULES | HOLE_RULES for f in reading.findings)
+        is_damaged = any(f.severity == "error" and f.rule in DAMAGE_RULES for f in reading.findings)
         return self.arrivals.is_unchanged(reading.save) and not (is_damaged and self.arrivals.distrust(reading.save))
 
     def add(self, readings: Sequence[Reading], stamps: dict[str, Stamps]) -> None:

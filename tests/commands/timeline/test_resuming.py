@@ -9,7 +9,7 @@ import torch
 
 import tensorcheck
 from tests.commands.timeline.saves import W, write_run, write_save
-from tests.files import assert_refused, run, run_json, save
+from tests.files import assert_refused, run, run_json, save, weights
 
 
 def outcome(folder):
@@ -44,6 +44,15 @@ def test_a_run_that_went_on_after_a_save_was_cut_short(tmp_path):
     write_save(tmp_path, 10), write_save(tmp_path, 30)
     write_save(tmp_path, 20, without=["scheduler.pt", "trainer_state.json"])
     assert outcome(tmp_path) == (30, {20: {"incomplete-save"}})
+
+
+def test_a_hole_in_an_old_save_says_nothing_of_the_later_ones(tmp_path):
+    for step in 1, 2, 3:
+        save(tmp_path / f"step-{step}.safetensors", {"fc.weight": weights((256, 256)) * 0.02})
+    with open(tmp_path / "step-2.safetensors", "r+b") as file:
+        file.seek(50_000)
+        file.write(bytes(100_000))
+    assert outcome(tmp_path) == (3, {2: {"zero-hole"}})
 
 
 def test_a_save_under_its_temporary_name(tmp_path):
