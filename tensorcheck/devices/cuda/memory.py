@@ -62,6 +62,8 @@ class Queue:
     def download_into(self, host: int, address: int, size: int) -> None:
         """Waits for the stream."""
         if size:
+            if self.stream != driver.DEFAULT_STREAM:
+                self.wait()  # a copy to memory that is not pinned would hold up the other streams while it waits
             driver.call("cuMemcpyDtoHAsync_v2", host, address, size, self.stream)
             self.wait()
 

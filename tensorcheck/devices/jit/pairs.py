@@ -31,7 +31,7 @@ class Loops(NamedTuple):
     hot: Callable[[Fold], Function]
     plain: Callable[[Fold], Function]  # little code, for the rare blocks that need it
     shared: Callable[[Fold], Function]  # a hot one whose result covers the whole block, if threads divide it
-    largest: Function = unchanged  # of an integer that each of those threads has
+    searches_last: bool = False  # for the largest gap, where each search would hold up the other threads
 
 
 class Comparer(NamedTuple):
@@ -39,12 +39,15 @@ class Comparer(NamedTuple):
     step: Function  # (state, block, given), for blocks in rising order
     merge: Function
     finish: Function
+    search: Function  # (state, x, y, span), once after the steps over blocks of `span` pairs, if it `searches_last`
 
 
 def comparer(pairing: Pairing, loops: Loops) -> Comparer:
     if pairing.kind == "drift":
-        return Comparer(NO_DRIFT, drift_step(pairing, loops), drift.merge_drifts, unchanged)
-    return Comparer(NO_SOFTMAXES, softmax_step(pairing, loops), softmax.merge_softmaxes, softmax.finish_softmaxes)
+        step, search = drift_steps(pairing, loops)
+        return Comparer(NO_DRIFT, step, drift.merge_drifts, unchanged, search)
+    step, search = softmax_step(pairing, loops), inline(lambda state, x, y, span: state)
+    return Comparer(NO_SOFTMAXES, step, softmax.merge_softmaxes, softmax.finish_softmaxes, search)
 
 
 @inline
@@ -125,7 +128,7 @@ def residue(dtype: DType) -> Function:
     return inline(of_long_integer if dtype.is_integer and dtype.bits == 64 else lambda x: 0.0)
 
 
-def drift_step(pairing: Pairing, loops: Loops) -> Function:
+def drift_steps(pairing: Pairing, loops: Loops) -> tuple[Function, Function]:
     is_narrow = F64 not in (pairing.x, pairing.y)  # so float64 holds any sum of squares
     x_residue, y_residue = residue(pairing.x), residue(pairing.y)
 
@@ -157,7 +160,8 @@ def drift_step(pairing: Pairing, loops: Loops) -> Function:
     take_plain = (loops.hot if is_narrow else loops.plain)(Fold(NO_CHANGE, lift_plain, drift.add_changes))
     take_any = loops.plain(Fold(NO_CHANGE, lift_any, drift.add_changes))
     take_units = loops.plain(Fold(NO_DRIFT.units, lift_units, drift.larger_units))
-    take_place, largest = loops.plain(Fold(FAR, lift_place, earlier)), loops.largest
+    take_place = loops.plain(Fold(FAR, lift_place, earlier))
+    take_place_now = inline(lambda block, largest: 0) if loops.searches_last else take_place
 
     @inline
     def step(state: Drift, block: Any, tolerance: Any) -> Drift:
@@ -166,12 +170,19 @@ def drift_step(pairing: Pairing, loops: Loops) -> Function:
         if not is_plain:
             units = take_units(block, 0)
             counts, products = take_any(block, (tolerance, Units(1 / units.a, 1 / units.b, 1 / units.gap)))
-        record = largest(larger(counts.largest, state.counts.largest))
-        if counts.largest > state.counts.largest:  # the search is slow, and is spared where another thread leads
-            place = block[2] + take_place(block, counts.largest) if counts.largest == record else NEVER
+        if counts.largest > state.counts.largest:
+            place = block[2] + take_place_now(block, counts.largest)
         if is_plain & (state.units.a == 1) & (state.units.b == 1) & (state.units.gap == 1):  # so no division is needed
             products = drift.add_products(state.products, products)
             return Drift(drift.add_counts(state.counts, counts), place, products, units)
         return drift.merge_drifts(state, Drift(counts, place, products, units))
 
-    return step
+    @inline
+    def search(state: Drift, x: int, y: int, span: int) -> Drift:
+        """Until now, the place is where the block of the largest gap begins."""
+        counts, place, products, units = state
+        if place != NEVER:
+            place += take_place((x, y, place, place + span), counts.largest)
+        return Drift(counts, place, products, units)
+
+    return step, search

@@ -32,7 +32,7 @@ def compare(pairing: Pairing) -> Function:
 
         return inline(lambda block, context: in_lanes(add_pair, start, block[3], (block, context)))
 
-    start, step, _, finish = comparer(pairing, Loops(loop, loop, loop))
+    start, step, _, finish, _ = comparer(pairing, Loops(loop, loop, loop))
 
     def kernel(first: int, stop: int, x: int, y: int, length: int, out: int, a: float, b: float) -> int:
         for row in range(first, stop):

@@ -17,7 +17,7 @@ from tensorcheck.devices.workspace import Pairing
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas import Fold
 from tensorcheck.formulas.histogram import Bins, bin_of
-from tensorcheck.formulas.scalar import larger, smaller
+from tensorcheck.formulas.scalar import smaller
 
 PACKS = 4  # of each array, which a lane holds in registers as one block
 
@@ -26,9 +26,9 @@ def compare(pairing: Pairing, size: int) -> Function:
     """A warp leaves the state of one piece of a row. What lies before and after its whole blocks goes one by one."""
     (load_x, _), (load_y, _) = pack_loader(pairing.x, size), pack_loader(pairing.y, size)
     held = register_loops(pairing, size)
-    loops = Loops(held, memory_loops(pairing, size), whole_warp(held), across_warp(inline(lambda a, b: larger(a, b))))
-    start, add_block, merge, _ = comparer(pairing, loops)
-    add_values = comparer(pairing, Loops(*[memory_loops(pairing, 1)] * 3)).step
+    loops = Loops(held, memory_loops(pairing, size), whole_warp(held), searches_last=True)
+    start, add_block, merge, _, search = comparer(pairing, loops)
+    add_values = comparer(pairing, one_by_one(pairing)).step
     merge_lanes, load_all, span = across_warp(merge), tabulated(PACKS), PACKS * WARP * size
 
     @inline
@@ -48,6 +48,7 @@ def compare(pairing: Pairing, size: int) -> Function:
             while end + span <= stop:
                 block = x, y, end, end + span, load_all(load_packs, (x, y, end + lane * size))
                 state, end = add_block(state, block, (a, b)), end + span
+            state = search(state, x, y, span)
             for edge in ((first, body), (end, stop)):
                 if edge[0] < edge[1]:
                     state = merge(state, add_values(start, (x, y, edge[0], edge[1]), (a, b)))
@@ -60,7 +61,7 @@ def compare(pairing: Pairing, size: int) -> Function:
 
 def join(pairing: Pairing) -> Function:
     """A thread merges the states of one row's pieces, and leaves its record."""
-    start, _, merge, finish = comparer(pairing, Loops(*[memory_loops(pairing, 1)] * 3))
+    start, _, merge, finish, _ = comparer(pairing, one_by_one(pairing))
 
     @cuda_jit
     def kernel(rows: int, pieces: int, states: int, out: int) -> None:
@@ -72,6 +73,11 @@ def join(pairing: Pairing) -> Function:
             store(out, row, finish(state))
 
     return kernel
+
+
+def one_by_one(pairing: Pairing) -> Loops:
+    loops = memory_loops(pairing, 1)
+    return Loops(loops, loops, loops)
 
 
 def memory_loops(pairing: Pairing, size: int) -> Function:
