@@ -9,7 +9,7 @@ from tests.files import run, run_json
 from tests.ops.oracle import logits_kl
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SESSION = re.compile(r"^```console\n\$ tensorcheck (.*)", re.MULTILINE)
 
@@ -23,7 +23,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for command in SESSION.findall(page.read_text()):
         done = run(*shlex.split(command))
         assert done.returncode == 0, done.stdout + done.stderr
-    if page.name == "walkthrough.md":
+    if page.name == "quantisation.md":
         reference, other = (load_file(f"{label}.safetensors") for label in ("f32", "bf16"))
         exact = logits_kl(reference["logits"], other["logits"])[reference["mask"] == 1]
         total = run_json("kl", "f32.safetensors", "bf16.safetensors", "--mask", "mask")["total"]
@@ -31,7 +31,28 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         assert total["mean"] > 1e-5
 
 
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    """Spells each heading as GitHub does in a link."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def is_broken(link, page):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    return not target.exists() or (anchor != "" and anchor not in anchors_of(target))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([\w/.-]+\.(?:md|png|json))", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_a_file_and_a_heading(page):
+    links = re.findall(r"\]\((?!https://)([^)]+)\)", prose_of(page))
+    assert [link for link in links if is_broken(link, page)] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []

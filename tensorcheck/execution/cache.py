@@ -61,7 +61,7 @@ class CacheEntry:
         yield from ((tensor, self.measurements[_place(tensor)]) for tensor in tensors)
 
     def encode(self) -> tuple[bytes, bytes]:
-        """Gives the record and the row norms, as docs/batch.md describes them."""
+        """Gives the record and the row norms, as docs/store.md describes them."""
         tensors = [
             [
                 place,

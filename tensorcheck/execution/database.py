@@ -1,4 +1,4 @@
-"""The cache's entries, in SQLite. docs/batch.md describes the format, whose version is in the file's name."""
+"""The cache's entries, in SQLite. docs/store.md describes the format, whose version is in the file's name."""
 
 import hashlib
 import json

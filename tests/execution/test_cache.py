@@ -173,7 +173,7 @@ def test_what_cannot_be_a_cache_is_refused(path):
 
 
 def test_format_1_opens(cache, database):
-    """Built as docs/batch.md describes it."""
+    """Built as docs/store.md describes it."""
     place, label = ["lm_head.weight", "BF16", [2, 3], 88], ("/store/model.safetensors", "12 100 5 6")
     measured = [place, [1, 0, 0, 2, -1.5, 3.0, 0.5, 1.25, 5.5, 3.5], [4, None, None, 2, 0], [0, 0], 2]
     record = json.dumps({"tensors": [measured], "matches": [[place, [2.0, 9.0, True], [1, 5]]]}).encode()
