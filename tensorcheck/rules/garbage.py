@@ -17,7 +17,7 @@ OUTLIER = Rule(
     "outlier",
     "warning",
     "A value in a matrix of weights that is thousands of times the RMS of a typical block of it, and is 2 or more. "
-    "Gradients, optimizer state and activations are exempt.",
+    "Gradients, optimizer state, activations and FP8 are exempt.",
     "A bit flipped, or other bytes were written here. In F16 that stays finite. Compare with another copy.",
     (RATIO,),
 )
@@ -28,7 +28,7 @@ HEAVY_TAIL = 2.5  # the RMS over the mean magnitude, which is 1.25 for a normal 
 @each_tensor.among(lambda sheet, _: () if sheet.is_of_integers else sheet.reaching(LEAST))
 def outlier(subject: Subject) -> Finding | None:
     tensor, found, peak = subject.tensor, subject.found, subject.peak
-    if peak < LEAST or not found.l1:
+    if peak < LEAST or not found.l1 or tensor.dtype.bits <= 8:  # FP8 is scaled so that its peak meets its limit
         return None
     mean, rms, ratio = found.l1 / found.count, (found.l2 or 0) / math.sqrt(found.count), subject.limit(RATIO)
     # A few outliers stand far above the mean. Many lift the mean, but lift the RMS more.

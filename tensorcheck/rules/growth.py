@@ -26,8 +26,10 @@ BLOW_UP = Rule(
 
 @each_save
 def blow_up(save: Save) -> Iterator[Finding]:
-    for tensor, path, first, before, now in save.trends:
-        settings = save.policy.settings(tensor.name)
+    policy = save.policy
+    least = min(settings.limit(FACTOR) for settings in (policy.everywhere, *(s.settings for s in policy.scopes)))
+    for tensor, path, first, before, now in (trend for trend in save.trends if trend.now > least * trend.before):
+        settings = policy.settings(tensor.name)
         if now > settings.limit(FACTOR) * before and roles.is_matrix(tensor):
             root = math.sqrt(tensor.count)
             must_grow = roles.is_lora_b(tensor) or min(first, before) <= settings.limit(NEAR_ZERO) * root

@@ -1,7 +1,8 @@
 """What a tensor is for, as far as its name and shape tell. The names are those of libraries, and never of a model."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import filterfalse
 
 from tensorcheck.dtypes import Kind
 from tensorcheck.patterns import regex
@@ -57,11 +58,29 @@ _IN_TOKEN_TABLES = (
     "output",
     "ff_out",
 )  # one, at least
+_IN_OPTIMIZER_STATE = "_avg", "momentum", "opt", "state"
+_IN_UNLEARNED = (
+    *_IN_OPTIMIZER_STATE,
+    *("mask", "rope_freqs", "ignore", "attn.bias", "_min", "_max"),
+    *("scheduler", "scaler", "callbacks", "loops", "best", "worst", "loss", "kth_value"),
+)
 VARIANCES = "running_var", "exp_avg_sq", "moving_variance", ".in_sum2"
 
 
 def token_tables(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(filter(is_token_table, named(tensors, *_IN_TOKEN_TABLES)))
+
+
+def unlearned(tensors: Sequence[Tensor]) -> set[Tensor]:
+    """Gives those that `is_learned` is false of."""
+    suspects = named(tensors, *_IN_UNLEARNED, any_case=True)
+    integers = {dtype for dtype in {tensor.dtype for tensor in tensors} if dtype.is_integer}
+    suspects += [tensor for tensor in tensors if tensor.is_constant or tensor.dtype in integers]
+    return set(filterfalse(is_learned, suspects))
+
+
+def optimizer_states(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    return filter(is_optimizer_state, named(tensors, *_IN_OPTIMIZER_STATE))
 
 
 def loras(tensors: Collection[Tensor]) -> list[Tensor]:

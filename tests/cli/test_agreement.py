@@ -143,7 +143,7 @@ HOLED = planted(MATRIX.ravel(), np.s_[950:30050], 0).reshape(MATRIX.shape)
         ({"fc.scales": np.uint8([127, 255]), "fc.blocks": weights(32, "U8")}, "bad-scale"),
         ({"lm_head.weight": planted(TABLE, np.s_[5:9], 0)}, "dead-rows"),
         ({"fc.weight": MATRIX[:0], "other": MATRIX}, "empty-tensor"),
-        ({"fc.lora_B.weight": 0 * MATRIX}, "noop-adapter"),
+        ({"fc.lora_B.weight": 0 * MATRIX, "fc.lora_A.weight": MATRIX.T}, "noop-adapter"),
         ({"fc.weight": HOLED}, "zero-hole"),
         ({"attn.bias": planted(MATRIX, (1, 2), -math.inf)}, "inf"),
     ],

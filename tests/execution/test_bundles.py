@@ -16,6 +16,8 @@ from tensorcheck.rules.catalog import each_tensor
 from tests.commands.test_arrays import to_torch
 from tests.files import NUMPY, planted, run, save, strict_json, weights
 
+ALPHABET = st.characters(codec="ascii")
+OF_THE_UNLEARNED = roles._MASK, roles._BOUND, roles._TRAINING_STATE, roles._OPTIMIZER_STATE, roles._BOOKKEEPING
 POLICIES = {
     "none": "",
     "limits": "max-abs = 0.05\n[rules]\nhuge-value = { warning-above = 0.25 }",
@@ -138,3 +140,11 @@ def test_a_diff_is_the_same(tmp_path, device, dtype, one_by_one):
     *expected, expected_errors = figures()
     assert exact == expected
     assert errors == pytest.approx(expected_errors, rel=1e-12, nan_ok=True)
+
+
+@settings(max_examples=300)
+@given(st.one_of([st.from_regex(pattern.pattern, alphabet=ALPHABET) for pattern in OF_THE_UNLEARNED]))
+def test_nor_is_what_is_not_learned(name):
+    tensor = Tensor(name, F32, ())
+    assert bool(roles.unlearned([tensor])) != roles.is_learned(tensor)
+    assert any(roles.optimizer_states([tensor])) == roles.is_optimizer_state(tensor)

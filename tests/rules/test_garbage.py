@@ -38,6 +38,10 @@ def test_text_among_f16_weights(path, size):
     assert found(save(path, {"fc.weight": x})) == [("outlier", (136, 368))]
 
 
+def test_fp8_at_its_limit_is_no_outlier(path):
+    assert alarms(save(path, {"fc.weight": planted(X.astype(NUMPY["F8_E4M3"]), (0, 0), 448)})) == []
+
+
 def test_the_ratio_is_that_of_the_typical_block(path, tmp_path):
     assert alarms(save(path, {"fc.weight": planted(X, (3, 4), 38)})) == []
     assert alarms(save(path, {"fc.weight": planted(X, (3, 4), 42)})) == ["warning outlier"]

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from tensorcheck.checkpoints.names.steps import Unit
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.arrivals import Arrivals, Stamps, has_shrunk, stamps_of_what_loads
 from tensorcheck.commands.timeline.judge import Judge
@@ -13,7 +12,6 @@ from tensorcheck.commands.timeline.saves import SaveFiles, find_saves
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.records.comparisons import Step, TimelineReport
-from tensorcheck.records.documents import Logged
 from tensorcheck.rules.catalog import DAMAGE_RULES
 from tensorcheck.rules.policy import Policy
 from tensorcheck.storage.urls import is_url
@@ -32,39 +30,23 @@ class Follower:
             raise TensorcheckError(f"{run} is a file; name the folder that holds a run's checkpoints")
         self.run, self.judge, self.arrivals = run, Judge(run, policy), Arrivals()
         self.seen: dict[str, tuple[Stamps, Reading]] = {}  # the latest at each path
-        self.logged: list[Logged] = []  # since the last update
         self.news: tuple[Step, ...] = ()
         self.waiting: tuple[str, ...] = ()
 
-    def log(self, step: int, loss: float, grad_norm: float | None = None, learning_rate: float | None = None) -> None:
-        """Supplies the loss of the batch that brought the run to `step`, for saves that hold no log.
-
-        It replaces whatever was supplied for that step or a later one.
-        """
-        while self.logged and self.logged[-1].step >= step:
-            self.logged.pop()
-        self.logged.append(Logged(step, loss, grad_norm, learning_rate))
-
-    def update(self, scanner: Scanner, finished: bool = False, until: int | None = None) -> TimelineReport:
-        """Judges the saves that are new. With `finished`, the caller knows that none is in progress.
-
-        `until` is the step that the run is at. Saves of later steps are left from before it resumed, and do not count.
-        """
-        for logged in self.logged:
-            self.judge.curve.add(logged)
-        self.logged.clear()
+    def update(self, scanner: Scanner) -> TimelineReport:
+        """Judges the saves that are new and finished."""
         gaps: list[NotChecked] = []
         earlier = [part.name for reading in self.judge.readings for part in reading.save.parts]
         found = find_saves(self.run, gaps, earlier) if os.path.isdir(self.run) else []
-        saves = [save for save in found if _is_a_save(save) and not _is_after(save, until)]
+        saves = [save for save in found if _is_a_save(save)]
         stamps = {save.path: stamps_of_what_loads(save) for save in saves}
         new = list(self.take_stock(saves, stamps))
-        ready = new if finished else self.arrivals.finished(new, saves, self.latest_whole())
-        readings = [reading for reading in self.judge.read(ready, scanner) if finished or self.is_final(reading)]
+        ready = self.arrivals.finished(new, saves, self.latest_whole())
+        readings = [reading for reading in self.judge.read(ready, scanner) if self.is_final(reading)]
         self.add(readings, stamps)
         done = {reading.save.path for reading in readings}
         self.waiting = tuple(save.path for save in new if save.path not in done)
-        report = self.judge.report(scanner, self.lasting(gaps), until)
+        report = self.judge.report(scanner, self.lasting(gaps))
         entries = zip(self.judge.history.entries, report.steps, strict=True)
         self.news = tuple(step for entry, step in entries if entry.placed.reading in readings)
         return report
@@ -118,9 +100,3 @@ class Follower:
 def _is_a_save(save: SaveFiles) -> bool:
     """While a file has a temporary name, the search gives the run's own folder as a checkpoint without files."""
     return bool(save.place) or any(part.group.files for part in save.parts)
-
-
-def _is_after(save: SaveFiles, until: int | None) -> bool:
-    place = save.place
-    counts_steps = place and place.unit in (Unit.STEP, Unit.SAVE) and not place.position.epochs
-    return bool(place and counts_steps and until is not None and place.position.step > until)

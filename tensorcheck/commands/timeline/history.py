@@ -1,16 +1,20 @@
 """Follows the weights of a run from save to save."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress, repeat
+from operator import attrgetter
 from typing import NamedTuple
 
 from tensorcheck.commands.timeline.order import Placed
-from tensorcheck.commands.timeline.reading import UNREAD, Model, Weight
+from tensorcheck.commands.timeline.reading import UNREAD, Model
 from tensorcheck.records import Finding, Report, Suppressed
 from tensorcheck.rules.catalog import each_save
 from tensorcheck.rules.losses import Curve
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.subjects import Save, Trend
+
+Key = tuple[str, bool]  # a weight's name, and whether it is FP8, which can be compared only with its like
 
 
 class Track:
@@ -19,11 +23,25 @@ class Track:
     def __init__(self, role: str) -> None:
         self.role = role
         self.shapes: dict[str, tuple[int, ...]] = {}  # at the latest save that had no error
-        self.ends: dict[tuple[str, bool], tuple[float, float]] = {}  # the first and the latest of each weight's norms
+        self.first: dict[Key, float] = {}  # of each weight's norms
+        self.latest: dict[Key, float] = {}
 
     def likeness(self, model: Model) -> float:
         """The share of its weights that a model has."""
         return sum(weight.name in self.shapes for weight in model.weights) / max(len(self.shapes), 1)
+
+    def trends(self, model: Model) -> dict[Key, Trend]:
+        """Gives one for each weight whose norm is known and finite."""
+        keys = [(name, tensor.dtype.bits <= 8) for name, tensor in model.weights]
+        tensors, norms = (weight.tensor for weight in model.weights), model.norms
+        firsts, latest = map(self.first.get, keys, norms), map(self.latest.get, keys, norms)
+        trends = map(tuple.__new__, repeat(Trend), zip(tensors, model.paths, firsts, latest, norms, strict=True))
+        return dict(compress(zip(keys, trends, strict=True), [UNREAD < norm < math.inf for norm in norms]))
+
+    def learn(self, trends: Mapping[Key, Trend], is_in_order: bool) -> None:
+        """A save that has no place in the order only fills gaps."""
+        norms = dict(zip(trends, map(attrgetter("now"), trends.values()), strict=True))
+        self.first, self.latest = norms | self.first, self.latest | norms if is_in_order else norms | self.latest
 
 
 class Entry(NamedTuple):
@@ -54,19 +72,20 @@ class History:
         suppressed: list[Suppressed] = []
         culprits: list[tuple[Track, str]] = []
         for track, model in zip(tracks, reading.models, strict=True):
-            trends = dict(_trends(track, model))
+            trends = track.trends(model)
             shapes = {weight.name: weight.tensor.shape for weight in model.weights}
             earlier = track.shapes if reading.is_clean else {}
             subject = Save(reading.save.path, list(trends.values()), shapes, earlier, self.policy)
             findings, dropped = self.policy.judge(f for check in each_save if compares for f in check(subject))
             failed = {finding.tensor for finding in findings if self.fails_on(finding)}
-            for key, trend in trends.items():
-                if trend.tensor.name not in failed and (placed.key is not None or key not in track.ends):
-                    track.ends[key] = trend.first, trend.now
+            sound = (
+                {key: trend for key, trend in trends.items() if trend.tensor.name not in failed} if failed else trends
+            )
+            track.learn(sound, placed.key is not None)
             if reading.is_clean and (placed.key is not None or not track.shapes):
                 track.shapes = shapes
             culprits += ((track, name) for name in model.culprits)
-            culprits += ((track, weight.name) for weight in model.weights if weight.tensor.name in failed)
+            culprits += ((track, weight.name) for weight in model.weights if failed and weight.tensor.name in failed)
             found += findings
             suppressed += dropped
         for entry in reading.log:
@@ -106,18 +125,6 @@ class History:
         labelled = {_label(track, name, has_parts): some for (track, name), some in norms.items()}
         labelled |= {name: [None] * len(self.entries) for name in bad.placed.reading.culprits}
         return dict(sorted(labelled.items(), key=lambda item: _growth(item[1][: at + 1]), reverse=True))
-
-
-def _trends(track: Track, model: Model) -> Iterator[tuple[tuple[str, bool], Trend]]:
-    for weight, path, now in zip(model.weights, model.paths, model.norms, strict=True):
-        if now != UNREAD and math.isfinite(now):
-            first, before = track.ends.get(key := (weight.name, _may_be_scaled(weight)), (now, now))
-            yield key, Trend(weight.tensor, path, first, before, now)
-
-
-def _may_be_scaled(weight: Weight) -> bool:
-    """FP8 whose scale was not found can be compared only with its like."""
-    return weight.tensor.dtype.bits <= 8
 
 
 def _label(track: Track, name: str, has_parts: bool) -> str:

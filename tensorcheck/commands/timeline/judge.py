@@ -28,10 +28,8 @@ class Judge:
     def read(self, saves: Sequence[SaveFiles], scanner: Scanner) -> list[Reading]:
         return list(self.reader.read(saves, scanner, self.readings))
 
-    def report(self, scanner: Scanner, gaps: Iterable[NotChecked], until: int | None = None) -> TimelineReport:
-        """It leaves out the saves of steps after `until`."""
+    def report(self, scanner: Scanner, gaps: Iterable[NotChecked]) -> TimelineReport:
         saves = in_order(self.readings)
-        saves = [save for save in saves if until is None or not save.counts_steps or (save.step or 0) <= until]
         is_sure, known = all(save.is_sure for save in saves), [entry.placed for entry in self.history.entries]
         if known != saves[: len(known)] or is_sure != self.is_sure:
             self.history, self.is_sure = History(self.policy), is_sure

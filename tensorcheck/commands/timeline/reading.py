@@ -4,9 +4,10 @@ import math
 import os
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import compress, islice, repeat
+from operator import attrgetter
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
@@ -19,6 +20,7 @@ from tensorcheck.commands.timeline.saves import Part, SaveFiles
 from tensorcheck.formats.limits import MAX_LOG_BYTES
 from tensorcheck.formats.trainer_state import Recorded, TrainerState, parse_trainer_state, recorded_in
 from tensorcheck.records import CheckpointReport, Finding, NotChecked, Suppressed, TensorReport
+from tensorcheck.records.columns import column_of
 from tensorcheck.records.documents import Logged
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
@@ -72,15 +74,26 @@ class Reading:
         self.is_clean &= report.passed
 
 
-class _Learned(NamedTuple):
-    tensor: Tensor
-    path: str
-    found: TensorReport
+@dataclass
+class _Learned:
+    """The weights among a checkpoint's tensors, with the file and the norm of each."""
+
+    tensors: list[Tensor] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+
+    def add(
+        self, tensors: Sequence[Tensor], paths: Iterable[str], norms: Iterable[float], unwanted: set[Tensor]
+    ) -> None:
+        is_taken = [tensor not in unwanted for tensor in tensors]
+        self.tensors += compress(tensors, is_taken)
+        self.paths += compress(paths, is_taken)
+        self.norms += compress(norms, is_taken)
 
 
 class SaveReader:
     def __init__(self) -> None:
-        self.weights: dict[object, Weight] = {}  # each once, however many saves have it
+        self.weights: dict[object, list[Weight]] = {}  # of each kind of model once, however many saves have it
 
     def read(self, saves: Sequence[SaveFiles], scanner: Scanner, known: Sequence[Reading]) -> Iterator[Reading]:
         """`known` are the saves that were read before."""
@@ -103,9 +116,11 @@ class SaveReader:
         path = f"step {step}"
         reading = Reading(SaveFiles(LOCAL, path, None), Recorded(step))
         reading.include(replace(report, findings=tuple(replace(finding, path=path) for finding in report.findings)))
-        reading.has_optimizer = reading.has_moments = any(map(roles.is_optimizer_state, live.tensors.values()))
-        measured = ((live.tensors[found.name], found) for file in report.files for found in file.tensors)
-        learned = [_Learned(tensor, path, found) for tensor, found in measured if roles.is_learned(tensor)]
+        reading.has_optimizer = reading.has_moments = any(roles.optimizer_states(list(live.tensors.values())))
+        learned = _Learned()
+        for file in report.files:
+            tensors = [live.tensors[name] for name in column_of(file.tensors, "name")]
+            learned.add(tensors, repeat(path), _norms(file.tensors), roles.unlearned(tensors))
         reading.models.append(self._model("", path, learned, _culprits(report), is_named=True))
         return reading
 
@@ -123,31 +138,24 @@ class SaveReader:
         if part.is_model:
             file = save.name_of(next(iter(part.group.files), part.group.path))
             is_named = checkpoint.names_tensors or bool(save.folder)  # or else after its file, and so after the step
-            learned = list(_learned(checkpoint, report))
+            learned = _learned(checkpoint, report)
             reading.models.append(self._model(part.role, file, learned, _culprits(report), is_named))
         else:
             reading.culprits += _culprits(report)
 
-    def _model(self, role: str, file: str, learned: Sequence[_Learned], culprits: list[str], is_named: bool) -> Model:
-        wrapper = min((_WRAPPER.findall(one.tensor.name)[0] for one in learned), key=len, default="")
+    def _model(self, role: str, file: str, learned: _Learned, culprits: list[str], is_named: bool) -> Model:
+        names = [tensor.name for tensor in learned.tensors]
+        ends = min(names, default=""), max(names, default="")  # all names share what these two do
+        wrapper = min((_WRAPPER.findall(name)[0] for name in ends), key=len)
 
         def followed(name: str) -> str:
             return name.removeprefix(wrapper) if is_named else ""
 
-        return Model(
-            role=role,
-            file=file,
-            weights=[self._weight(followed(one.tensor.name), one.tensor) for one in learned],
-            paths=[one.path for one in learned],
-            norms=array("d", (_norm(one.found) for one in learned)),
-            culprits=list(map(followed, culprits)),
-        )
-
-    def _weight(self, name: str, tensor: Tensor) -> Weight:
-        key = name, tensor.name, tensor.dtype.name, tensor.shape
-        if key not in self.weights:
-            self.weights[key] = Weight(name, Tensor(tensor.name, tensor.dtype, tensor.shape))
-        return self.weights[key]
+        layout = tuple(names), *(tuple(map(attrgetter(part), learned.tensors)) for part in ("dtype", "shape"))
+        if (layout, is_named) not in self.weights:
+            self.weights[layout, is_named] = list(map(Weight, map(followed, names), map(Tensor, *layout)))
+        weights, norms = self.weights[layout, is_named], array("d", learned.norms)
+        return Model(role, file, weights, learned.paths, norms, list(map(followed, culprits)))
 
 
 def _culprits(report: CheckpointReport) -> list[str]:
@@ -157,7 +165,7 @@ def _culprits(report: CheckpointReport) -> list[str]:
 def _has_moments(part: Part, checkpoint: Checkpoint, report: CheckpointReport) -> bool:
     beside = (file for file in report.files if file.path not in part.group.files or not part.is_model)
     has_a_file = any(file.tensors and "opt" in os.path.basename(file.path or "").lower() for file in beside)
-    return has_a_file or any(map(roles.is_optimizer_state, checkpoint.tensors.values()))
+    return has_a_file or any(roles.optimizer_states(list(checkpoint.tensors.values())))
 
 
 def recorded_by(checkpoint: Checkpoint) -> Recorded | None:
@@ -177,23 +185,29 @@ def _to_scan(reading: Reading, skip_files: Sequence[str]) -> list[Part]:
     return [owner if part is models[0] else part for part in parts if part.group.role is not Role.STATE]
 
 
-def _learned(checkpoint: Checkpoint, report: CheckpointReport) -> Iterator[_Learned]:
+def _learned(checkpoint: Checkpoint, report: CheckpointReport) -> _Learned:
     """Gives each weight that the report has. A quantised one takes the place of its codes and scales."""
-    reports, folding = {file.path: file for file in report.files}, checkpoint.folding
+    reports, folding, learned = {file.path: file for file in report.files}, checkpoint.folding, _Learned()
     for file in checkpoint.files:
         if found := reports.get(file.path):
-            decoded = {weight.name: weight for weight in found.decoded}
-            for tensor, statistics in zip(file.selected, found.tensors, strict=False):
-                if (weight := folding.weights.get(tensor.name)) and weight.name in decoded:
-                    yield _Learned(weight, file.path, decoded[weight.name])
-                elif tensor.name not in folding.uses and roles.is_learned(tensor):
-                    yield _Learned(tensor, tensor.path or file.path, statistics)
+            tensors, norms = file.selected, _norms(found.tensors)
+            unwanted = roles.unlearned(tensors)
+            if folding.uses:
+                unwanted.update(tensor for tensor in tensors if tensor.name in folding.uses)
+                decoded = dict(zip(column_of(found.decoded, "name"), _norms(found.decoded), strict=True))
+                tensors = [folding.weights.get(tensor.name, tensor) for tensor in tensors]
+                norms = [decoded.get(tensor.name, norm) for tensor, norm in zip(tensors, norms, strict=True)]
+            paths = (tensor.path or file.path for tensor in tensors) if file.header.companions else repeat(file.path)
+            learned.add(tensors, paths, norms, unwanted)
+    return learned
 
 
-def _norm(found: TensorReport) -> float:
-    if found.nan or found.posinf or found.neginf:
-        return math.nan if found.nan else math.inf
-    return UNREAD if found.l2 is None else found.l2
+def _norms(found: Sequence[TensorReport]) -> list[float]:
+    columns = (column_of(found, field) for field in ("nan", "posinf", "neginf", "l2"))
+    return [
+        math.nan if nan else math.inf if posinf or neginf else UNREAD if l2 is None else l2
+        for nan, posinf, neginf, l2 in zip(*columns, strict=True)
+    ]
 
 
 def _trainer_state(reading: Reading, scanner: Scanner) -> TrainerState | None:

@@ -1,6 +1,5 @@
 """Live runs. Most tests have a clock of their own, so that a writer can stall for minutes."""
 
-import math
 import os
 import shutil
 import signal
@@ -116,16 +115,6 @@ def test_a_save_that_is_deleted_while_it_is_read(tmp_path, watch):
     old, _ = write_save(tmp_path, 10), write_save(tmp_path, 20)
     watch.scanner.meter.progress = lambda *_: shutil.rmtree(old, ignore_errors=True)
     assert (watch.wait(20).verdict, watch.told) == ("pass", [(20, "pass")])
-
-
-def test_a_caller_supplies_the_losses_and_the_step_that_it_resumed_from(tmp_path, watch):
-    for step, scale in (10, 1), (20, 1), (30, math.nan):
-        (tmp_path / f"step-{step}.safetensors").write_bytes(pack({"fc.weight": W * scale}))
-    for step in range(1, 21):
-        watch.follower.log(step, math.nan)
-        watch.follower.log(step, 3.0 if step < 15 else 100.0, learning_rate=0.1)
-    report = watch.update(finished=True, until=20)
-    assert [(step.loss, step.verdict) for step in report.steps] == [(3, "pass"), (100, "fail")]
 
 
 def started(folder, *options):
