@@ -11,6 +11,7 @@ from pathlib import Path
 CPU_PARTS, GPU_PARTS = (
     [
         "scan",
+        "many",
         "commands",
         "compare",
         "tokenizer",

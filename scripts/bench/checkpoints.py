@@ -37,7 +37,7 @@ def shapes(kind: str, width: int, seed: str = "0") -> dict[str, tuple[int, ...]]
 
 
 def write(kind: str, path: str, seed: str) -> None:
-    dtype = kind if kind in DTYPES else "BF16"
+    dtype = kind if kind in DTYPES else "F16" if kind == "many" else "BF16"  # NumPy, its peer, has no BF16
     spread = {"nan": math.nan, "F8_E4M3": 50, "logits": 3}.get(kind, 0.02)
     values = (np.random.default_rng(int(seed)).standard_normal(4096**2, np.float32) * spread).astype(DTYPES[dtype])
     header, size = {}, 0

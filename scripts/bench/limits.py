@@ -98,8 +98,8 @@ def below(table: Table, folder: Path) -> None:
         (f"An index of {SHARDS:,} shards", [model], SHARDS * TENSORS_IN_A_SHARD),
     ):
         (result,) = race(partial(scan, *arguments), rounds=1)
-        allowance = 200 + 0.002 * (count - 10_000)
-        table.add(work, f"{count:,} tensors in {result.seconds:.2f} s", result.peak_mb, "MB", round(allowance))
+        allowance = 300 if count > 10_000 else 200
+        table.add(work, f"{count:,} tensors in {result.seconds:.2f} s", result.peak_mb, "MB", allowance)
 
 
 def past(table: Table, folder: Path) -> None:

@@ -35,7 +35,10 @@ class _Commands(Mapping[str, click.Command]):
 @click.group(commands=_Commands(), context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, message="tensorcheck %(version)s")
 def cli() -> None:
-    """Check model checkpoints: read every value, and say what is wrong and where."""
+    """Check model checkpoints: read every value, and say what is wrong and where.
+
+    Start with `tensorcheck scan PATH`. Each command's --help has examples.
+    """
 
 
 def main() -> NoReturn:

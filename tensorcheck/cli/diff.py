@@ -6,13 +6,23 @@ import click
 
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.cli import options, renderers
+from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import diff as command
 from tensorcheck.records.comparisons import Allowance, DiffReport
 
 
-@click.command(epilog="Exit status: 0 equal or near enough, 1 different or damaged, 2 not everything was compared.")
+@click.command(
+    cls=Command,
+    short_help="Say how far each tensor of B is from that of A.",
+    examples=[
+        ("diff base/ tuned/", "What did fine-tuning change?"),
+        ("diff base/ model-Q4_K_M.gguf --max-rel-l2 0.1", "Fail if a quantiser moved any weight by over 10%."),
+        ("diff base/ merged/ --adapter lora/", "Was this LoRA merged exactly once?"),
+    ],
+    epilog="Exit status: 0 equal or near enough, 1 different or damaged, 2 not everything was compared.",
+)
 @click.argument("a", type=options.PATH)
 @click.argument("b", type=options.PATH)
 @options.bound("--rtol", "Allow each value to move by X times its magnitude in A, on top of --atol.")

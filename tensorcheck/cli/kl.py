@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from tensorcheck.cli import options, renderers
+from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.records.comparisons import KlReport
@@ -13,7 +14,18 @@ from tensorcheck.records.comparisons import KlReport
 INPUTS = "logits", "logprobs", "probs", "histogram"
 
 
-@click.command(epilog="Exit status: 0 passed, 1 a NaN or a mean above --max-mean, 2 not everything was compared.")
+@click.command(
+    cls=Command,
+    short_help="Measure the KL divergence between saved logits.",
+    examples=[
+        (
+            "kl f32.safetensors int4.safetensors --mask mask --max-mean 0.05",
+            "Fail if predictions moved too far, padding aside.",
+        ),
+        ("kl base/ tuned/ --input histogram", "Compare the distributions of two models' weights."),
+    ],
+    epilog="Exit status: 0 passed, 1 a NaN or a mean above --max-mean, 2 not everything was compared.",
+)
 @click.argument("reference", type=options.PATH)
 @click.argument("other", type=options.PATH)
 @click.option(

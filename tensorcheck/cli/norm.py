@@ -5,6 +5,7 @@ import click
 from tensorcheck.checkpoints.combine import load_all
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.cli import options, renderers
+from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import complain, conclude
 from tensorcheck.commands import norm as command
@@ -14,7 +15,15 @@ from tensorcheck.formulas.pnorm import checked_p
 from tensorcheck.records.operators import NormReport
 
 
-@click.command(epilog="Exit status: 0 all norms are finite, 1 one is not or a file is damaged, 2 job not done.")
+@click.command(
+    cls=Command,
+    short_help="Give each tensor's norm, and their total.",
+    examples=[
+        ("norm grads.safetensors", "Give the L2 norms, and the total that clipping uses."),
+        ("norm model/ --include lm_head.weight --axis -1 --write rows.safetensors", "Save the norm of each row."),
+    ],
+    epilog="Exit status: 0 all norms are finite, 1 one is not or a file is damaged, 2 job not done.",
+)
 @options.paths
 @click.option(
     "-p",

@@ -14,13 +14,13 @@ from tensorcheck.reports import trace as rendering
 mode = click.option(
     "--npu-mode",
     type=click.Choice(MODES, case_sensitive=False),
-    help="For --device npu. Default: inf-nan. With saturate, Inf becomes the largest value and NaN becomes 0.",
+    help="Default: inf-nan. With saturate, Inf becomes the largest value and NaN becomes 0.",
 )
 trace = click.option(
     "--trace",
     metavar="FILE",
     type=PATH,
-    help="For --device npu. Save its trace for Perfetto, or show it as a table if FILE is -.",
+    help="Save its trace for Perfetto, or show it as a table if FILE is -.",
 )
 
 

@@ -6,6 +6,7 @@ from functools import partial
 import click
 
 from tensorcheck.cli import options, policy, renderers
+from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import policy_file
@@ -15,7 +16,14 @@ from tensorcheck.records.repairs import RepairReport
 
 
 @click.command(
-    epilog="Exit status: 0 OUT passes a scan, 1 it was written and still has a fault, 2 the job was not done."
+    cls=Command,
+    short_help="Write a mended copy of a file or a folder.",
+    examples=[
+        ("repair model/ fixed/", "Make the mends that lose nothing."),
+        ("repair model/ fixed/ --from backup/", "Take what is damaged from another copy."),
+        ("repair model.safetensors fixed.safetensors --fill zero", "Set a few NaN to 0."),
+    ],
+    epilog="Exit status: 0 OUT passes a scan, 1 it was written and still has a fault, 2 the job was not done.",
 )
 @click.argument("given", metavar="IN", type=options.PATH)
 @click.argument("target", metavar="OUT", type=options.PATH)

@@ -2,6 +2,7 @@
 
 import click
 
+from tensorcheck.cli.help import Command
 from tensorcheck.cli.output import show
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.rules.catalog import CHAPTERS
@@ -14,7 +15,13 @@ def complete(_context: object, _parameter: object, start: str) -> list[str]:
     return [name for name in RULES if name.startswith(start)]
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    examples=[
+        ("rules", "List them all."),
+        ("rules zero-hole", "Say what one finds, and what to do about it."),
+    ],
+)
 @click.argument("name", metavar="[RULE]", required=False, shell_complete=complete)
 @click.option(
     "--format", "report_format", type=click.Choice(("text", "json", "markdown"), case_sensitive=False), default="text"

@@ -9,6 +9,7 @@ import click
 
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.cli import options, policy, renderers
+from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.lists import expanded
 from tensorcheck.cli.output import append, conclude, show
@@ -20,7 +21,17 @@ from tensorcheck.records import CheckpointReport, ScanReport
 from tensorcheck.reports import text
 
 
-@click.command(epilog="Exit status: 0 passed, 1 a fault was found, 2 not everything could be checked.")
+@click.command(
+    cls=Command,
+    short_help="Check every value and every rule of files, folders or URLs.",
+    examples=[
+        ("scan model/", "Is this model sound, and will it load?"),
+        ("scan hf://openai-community/gpt2 --header-only", "Judge a model before downloading it."),
+        ("scan model/ --strict --verify", "Gate a release: warnings fail too, and checksums must hold."),
+        ("scan /store --cache cache/ -o tonight.jsonl", "Audit a store, and read only what has changed."),
+    ],
+    epilog="Exit status: 0 passed, 1 a fault was found, 2 not everything could be checked.",
+)
 @options.paths
 @click.option("--stats", is_flag=True, help="Show each tensor's statistics. JSON always has them.")
 @options.include

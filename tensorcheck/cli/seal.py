@@ -7,6 +7,7 @@ import click
 
 from tensorcheck.checkpoints.names.seals import is_sealable, reaches
 from tensorcheck.cli import options, policy, renderers
+from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import policy_file
@@ -14,7 +15,15 @@ from tensorcheck.commands import seal as command
 from tensorcheck.records.seals import SealReport
 
 
-@click.command(epilog="Exit status, which is the scan's: 0 passed, 1 a fault was found, 2 not everything was checked.")
+@click.command(
+    cls=Command,
+    short_help="Record a checkpoint's hashes, which each later scan verifies.",
+    examples=[
+        ("seal model/", "Seal a folder, with its config and tokenizer."),
+        ("seal model/ --force", "Seal it again after a change that you meant to make."),
+    ],
+    epilog="Exit status, which is the scan's: 0 passed, 1 a fault was found, 2 not everything was checked.",
+)
 @click.argument("path", type=options.PATH)
 @click.option("--force", is_flag=True, help="Seal it even if it does not pass, and replace an older seal.")
 @policy.strict

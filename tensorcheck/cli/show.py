@@ -5,13 +5,22 @@ from functools import partial
 import click
 
 from tensorcheck.cli import options, renderers
+from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import show as command
 from tensorcheck.records.comparisons import CloseUp, TreeReport
 
 
-@click.command(epilog="Exit status: 0 shown, 1 what is shown has a fault, 2 it could not be shown in full.")
+@click.command(
+    cls=Command,
+    short_help="Show a checkpoint's tensors, or one in depth.",
+    examples=[
+        ("show model/", "List the tensors as a tree."),
+        ("show model/ lm_head.weight", "Give one tensor's histogram, and a map of its bad values."),
+    ],
+    epilog="Exit status: 0 shown, 1 what is shown has a fault, 2 it could not be shown in full.",
+)
 @click.argument("path", type=options.PATH)
 @click.argument("tensor", required=False)
 @click.option(

@@ -9,6 +9,7 @@ import click
 
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.cli import options, policy, renderers
+from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import FAILED, PASSED, complain, conclude, say, show
 from tensorcheck.commands import policy_file
@@ -23,7 +24,16 @@ from tensorcheck.words import printable
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.5, 30  # seconds between looks at a live run
 
 
-@click.command(epilog="Exit status: 0 every checkpoint is good, 1 one is bad, 2 not everything could be checked.")
+@click.command(
+    cls=Command,
+    short_help="Find where a run went wrong, and its last good save.",
+    examples=[
+        ("timeline runs/7b", "Show each save with its verdict, norm and loss."),
+        ("timeline runs/7b --last-good", "Print the path to resume from."),
+        ("timeline runs/7b --watch", "Follow a live run until a save is bad."),
+    ],
+    epilog="Exit status: 0 every checkpoint is good, 1 one is bad, 2 not everything could be checked.",
+)
 @click.argument("run", type=options.PATH)
 @click.option(
     "--last-good", is_flag=True, help="Print only the path of the save to resume from, and exit 0 if there is one."

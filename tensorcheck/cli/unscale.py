@@ -5,6 +5,7 @@ from functools import partial
 import click
 
 from tensorcheck.cli import options, renderers
+from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import unscale as command
@@ -12,7 +13,14 @@ from tensorcheck.formulas.finiteness import checked_scale
 from tensorcheck.records.operators import UnscaleReport
 
 
-@click.command(epilog="Exit status: 0 all finite, 1 a tensor overflowed or IN is damaged, 2 the job was not done.")
+@click.command(
+    cls=Command,
+    short_help="Divide saved gradients by their loss scale.",
+    examples=[
+        ("unscale grads.safetensors true.safetensors --scale 65536", "Undo F16 loss scaling."),
+    ],
+    epilog="Exit status: 0 all finite, 1 a tensor overflowed or IN is damaged, 2 the job was not done.",
+)
 @click.argument("source", metavar="IN", type=options.PATH)
 @click.argument("target", metavar="OUT", type=options.PATH)
 @click.option(

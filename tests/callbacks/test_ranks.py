@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 import tensorcheck
 from tensorcheck.callbacks import lightning as for_lightning
 from tensorcheck.callbacks import transformers as for_trainer
-from tests.callbacks.test_lightning import ONLY_LAST, SpoilSave
+from tests.callbacks.test_lightning import ONLY_LAST, SpoilSave, step_of
 from tests.callbacks.test_transformers import AfterSave, spoil_optimizer, steps_in
 from tests.runs import HEALTHY, Faults, fit, train
 
@@ -77,7 +77,9 @@ def outcome_of(case, folder):
     try:
         return case(folder)
     except tensorcheck.RunStoppedError as stop:
-        return os.path.basename(stop.last_good) if stop.last_good else str(stop)
+        if not stop.last_good:
+            return str(stop)
+        return step_of(stop.last_good) if stop.last_good.endswith(".ckpt") else os.path.basename(stop.last_good)
     except MemoryError as error:
         return str(error)
 
@@ -94,8 +96,7 @@ def test_both_ranks_end_alike_and_neither_hangs(tmp_path):
     assert first == {
         **dict.fromkeys(["trainer", "lightning"]),
         **dict.fromkeys(["trainer-save", "trainer-loss", "trainer-gradient"], "checkpoint-10"),
-        **dict.fromkeys(["lightning-save", "lightning-loss"], "last-step=10.ckpt"),
-        "lightning-gradient": "last.ckpt",
+        **dict.fromkeys(["lightning-save", "lightning-loss", "lightning-gradient"], 10),
     }
     assert steps_in(tmp_path / "trainer") == [30]
 

@@ -83,6 +83,7 @@ def test_a_hole_that_starts_beside_pruned_rows(path):
 def test_two_swallowed_matrices(path, names, expected):
     zeros = np.zeros((100, 100), np.float32)
     tensors = {"c.lora_B.weight": weights((4, 4)), names[0]: zeros, "bias": zeros[0], names[1]: zeros}
+    tensors |= {name.replace("_B", "_A"): weights(x.shape) for name, x in tensors.items() if "lora_B" in name}
     assert alarms(save(path, tensors)) == expected
     assert HOLE[0] not in alarms(save(path, tensors | {"bias": weights(100)}))
 

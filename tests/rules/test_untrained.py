@@ -58,7 +58,8 @@ def test_an_adapter_that_changes_nothing(name, rank):
 
 
 def test_an_adapter_is_judged_over_all_its_shards(tmp_path):
-    first, _ = save_shards(tmp_path, [{"0.lora_B.weight": np.zeros((4, 4))}, {"1.lora_B.weight": weights((4, 4))}])
+    trained = dict.fromkeys(("1.lora_B.weight", "0.lora_A.weight", "1.lora_A.weight"), weights((4, 4)))
+    first, _ = save_shards(tmp_path, [{"0.lora_B.weight": np.zeros((4, 4))}, trained])
     assert alarms(tmp_path) == alarms(first) == alarms(tmp_path, include="0.*") == ["warning noop-adapter"]
 
 

@@ -19,7 +19,7 @@ _PATTERNS = [
         r"(\A|/)consolidated\.(?P<model>\d\d)\.pth\Z",
     )
 ]
-_PADDED = _PATTERNS[0], _PATTERNS[1], _PATTERNS[-1]  # which write their numbers with zeros in front
+_PADDED = [_PATTERNS[place].pattern for place in (0, 1, -1)]  # which write their numbers with zeros in front
 # `HuggingFaceStorageWriter`, whose pieces join into whole tensors. Its ranks count from 1.
 PIECES = regex(r"shard-(\d{1,6})-model-\d+-of-\d+\.safetensors", re.ASCII)
 SERVED = regex(r".*-rank-\d+-part-\d+\.safetensors", re.ASCII | re.DOTALL)  # vLLM copies the old index beside them
@@ -49,7 +49,7 @@ def axes_of(path: str) -> Iterator[Axis]:
     size = int(numbers.pop("of")) if "of" in numbers else None
     for name, number in numbers.items():
         if found and number is not None:
-            digits = len(number) if found.re in _PADDED and name != "data" else 1
+            digits = len(number) if found.re.pattern in _PADDED and name != "data" else 1
             yield Axis(name, int(number), size, path[: found.start(name)], digits, path[found.end(name) :])
 
 

@@ -1,0 +1,44 @@
+"""The work that is bound by Python: starting, and models of very many tensors."""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from harness import TENSORCHECK, Table, checkpoint, race, run, scan
+
+LOAD_SCRIPT = "import sys, safetensors.numpy; safetensors.numpy.load_file(sys.argv[1])"
+
+
+def start(table: Table, folder: str) -> None:
+    entrants = partial(scan, checkpoint(folder, "tiny")), partial(run, [sys.executable, "-c", "import numba"])
+    ours, numba = race(*entrants, rounds=15)
+    measured = f"{ours.seconds:.3f} s; `import numba` {numba.seconds:.3f} s"
+    table.add("A tiny file", measured, ours.seconds / numba.seconds, "x", 0.25)
+
+
+def many(table: Table, folder: str) -> None:
+    a, b = (checkpoint(folder, "many", step).rename(Path(folder, "run", f"step-{step}.safetensors")) for step in (0, 1))
+    text, as_json, peer, diff, timeline = race(
+        partial(run, [*TENSORCHECK, "scan", a]),
+        partial(scan, a, "--format", "json"),
+        partial(run, [sys.executable, "-c", LOAD_SCRIPT, a]),
+        partial(run, [*TENSORCHECK, "diff", a, b], 1),
+        partial(run, [*TENSORCHECK, "timeline", a.parent]),
+        rounds=5,
+    )
+    for label, ours, most in ("text", text, 1), ("JSON", as_json, 1.5):
+        measured = f"{ours.seconds:.2f} s, {ours.peak_mb:.0f} MB; `load_file` {peer.seconds:.2f} s"
+        table.add(f"100,000 small tensors, as {label}", measured, ours.seconds / peer.seconds, "x", most)
+    for label, ours, most in ("`diff` of two such files", diff, 2), ("`timeline` of them", timeline, 2.2):
+        measured = f"{ours.seconds:.2f} s, {ours.peak_mb:.0f} MB"
+        table.add(label, measured, ours.cpu_seconds / text.cpu_seconds, "x `scan`'s CPU time", most)
+
+
+if __name__ == "__main__":
+    results = Table("Start-up, and many tensors")
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "run").mkdir()
+        start(results, scratch)
+        many(results, scratch)
+    results.exit()
