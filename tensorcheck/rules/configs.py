@@ -145,7 +145,7 @@ class _Comparison:
                         break
 
     def within(self, section: Section) -> Iterator[tuple[str, Tensor]]:
-        return (item for stack in section.stacks for member in stack.members.values() for item in member.items())
+        return (item for stack in section.stacks for member in stack.distinct.values() for item in member.items())
 
     def takes_tokens(self) -> bool:
         names = self.config.get("architectures")
@@ -153,7 +153,9 @@ class _Comparison:
         return is_gguf or (isinstance(names, list) and any(TAKES_TOKENS.search(str(name)) for name in names))
 
     def vocabularies(self) -> Iterator[Finding]:
-        outside = [t for name, t in self.tensors.items() if len(t.shape) == 2 and not _is_in_a_layer(name)]
+        layers = (member for stack in self.stacks if OF_LAYERS.search(stack.name) for member in stack.members.values())
+        inside = {tensor for member in layers for tensor in member.values()}
+        outside = [tensor for tensor in self.tensors.values() if tensor not in inside and len(tensor.shape) == 2]
         stated = {section.path: (section, size) for section in self.sections if (size := section.size("vocab_size"))}
         if "text_config." in stated:
             stated.pop("", None)  # which older versions left at its default
@@ -196,7 +198,8 @@ class _Comparison:
             sizes = {tensor.shape[0] for tensor in gains} | {
                 n for t in members if len(t.shape) > 1 for n in t.shape[1:]
             }
-            tables = [t for t in self.tensors.values() if _is_a_table(t) and t.shape[0] == section.number("vocab_size")]
+            tables = roles.token_tables(list(self.tensors.values()))
+            tables = [t for t in tables if _is_a_table(t) and t.shape[0] == section.number("vocab_size")]
             agreed = {tensor.shape[-1] for tensor in (*gains, *tables)}
             if tables and gains and len(agreed) == 1:
                 sizes = agreed
@@ -245,12 +248,12 @@ class _Comparison:
 
 
 def _is_plain(stack: Stack) -> bool:
-    return any(IS_TRANSFORMER.search(name) for member in stack.members.values() for name in member)
+    return any(IS_TRANSFORMER.search(name) for member in stack.distinct.values() for name in member)
 
 
 def _has_stages(stack: Stack) -> bool:
     """Whether each of its members has layers of its own."""
-    return any(OF_STAGES.match(name) for member in stack.members.values() for name in member)
+    return any(OF_STAGES.match(name) for member in stack.distinct.values() for name in member)
 
 
 def _is_explained(claim: Claim, stack: Stack, stacks: list[Stack]) -> bool:
@@ -266,10 +269,6 @@ def _is_explained(claim: Claim, stack: Stack, stacks: list[Stack]) -> bool:
     return (stack.length in others and stack.length != claim.size.number - 1) or (
         is_shared and stack.length != claim.size.number - 1
     )
-
-
-def _is_in_a_layer(name: str) -> bool:
-    return bool((found := NUMBERED.search(name)) and OF_LAYERS.search(name[: found.start()]))
 
 
 def _is_a_table(tensor: Tensor) -> bool:

@@ -6,7 +6,8 @@ from tensorcheck.dtypes import F16, Kind
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules import roles
 from tensorcheck.rules.magnitudes import WARNING_ABOVE
-from tensorcheck.rules.sheets import rows_where
+from tensorcheck.rules.policy import Settings
+from tensorcheck.rules.sheets import Rows, Sheet, rows_where
 from tensorcheck.rules.subjects import Matches, Subject, each_codes, each_tensor
 from tensorcheck.words import counted, number
 
@@ -56,8 +57,13 @@ FILLED_HOLE = Rule(
 )
 
 
+def _large_and_flat(sheet: Sheet, settings: Settings) -> Rows:
+    least = settings.limit(MIN_BYTES)
+    return () if sheet.is_of_integers else (row for row in rows_where(sheet.flat) if sheet.tensors[row].size >= least)
+
+
 @each_codes
-@each_tensor.among(lambda sheet, _: rows_where(sheet.flat))
+@each_tensor.among(_large_and_flat)
 def filled_hole(subject: Subject) -> Finding | None:
     tensor = subject.tensor
     if subject.measured.flat == 0 or tensor.size < (least := subject.limit(MIN_BYTES)):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from sys import intern
 
 from tensorcheck.patterns import regex
@@ -26,13 +27,21 @@ class Stack:
         return max(self.members) + 1
 
     @cached_property
+    def distinct(self) -> dict[int, dict[str, Tensor]]:
+        """The first of each kind of member. The rest have the same names and shapes, and would tell nothing new."""
+        firsts: dict[object, int] = {}
+        for number, member in self.members.items():
+            firsts.setdefault((tuple(member), tuple(map(attrgetter("shape"), member.values()))), number)
+        return {number: self.members[number] for number in firsts.values()}
+
+    @cached_property
     def values(self) -> int:
         return sum(tensor.count for member in self.members.values() for tensor in member.values())
 
     @cached_property
     def sizes(self) -> set[int]:
         """The lengths of its tensors' axes."""
-        return {size for member in self.members.values() for tensor in member.values() for size in tensor.shape}
+        return {size for member in self.distinct.values() for tensor in member.values() for size in tensor.shape}
 
     def numbers(self, noun: str) -> str:
         spans = ", ".join(span.replace("-", " to ") for span in ranges(sorted(self.members))[:6])
@@ -56,5 +65,5 @@ def stacks_in(tensors: Iterable[tuple[str, Tensor]], before: str = "") -> list[S
 
 
 def stacks_within(stack: Stack) -> list[Stack]:
-    members = stack.members.items()
+    members = stack.distinct.items()
     return [inner for number, member in members for inner in stacks_in(member.items(), f"{stack.name}{number}.")]
