@@ -19,6 +19,7 @@ TENSORCHECK = [str(SCRIPT)] if SCRIPT.exists() else [sys.executable, "-m", "tens
 class Run(NamedTuple):
     seconds: float
     peak_mb: float
+    cpu_seconds: float = 0
 
 
 def run(command: Sequence[str | Path], status: int = 0, **environment: str) -> Run:
@@ -30,7 +31,7 @@ def run(command: Sequence[str | Path], status: int = 0, **environment: str) -> R
     process.returncode = os.waitstatus_to_exitcode(wait_status)
     if process.returncode != status:
         sys.exit(f"{command} exited with {process.returncode}, not {status}")
-    return Run(seconds, usage.ru_maxrss * 1024 / 1e6)
+    return Run(seconds, usage.ru_maxrss * 1024 / 1e6, usage.ru_utime + usage.ru_stime)
 
 
 def race(*entrants: Callable[[], Run], rounds: int = 7, shuffled: bool = False) -> list[Run]:
@@ -40,9 +41,12 @@ def race(*entrants: Callable[[], Run], rounds: int = 7, shuffled: bool = False) 
     for _ in range(rounds + 1):
         for entrant, runs in chance.sample(turns, len(turns)) if shuffled else turns:
             runs.append(entrant())
-    return [
-        Run(statistics.median(run.seconds for run in runs), max(run.peak_mb for run in runs)) for _, *runs in results
-    ]
+    return [_summary(runs) for _, *runs in results]
+
+
+def _summary(runs: Sequence[Run]) -> Run:
+    seconds, peaks, cpu_seconds = zip(*runs, strict=True)
+    return Run(statistics.median(seconds), max(peaks), statistics.median(cpu_seconds))
 
 
 def timed(work: Callable[[], object], wait: Callable[[], object] = lambda: None) -> Callable[[], Run]:
