@@ -8,7 +8,7 @@ from typing import Any, Concatenate, Generic
 import click
 
 from tensorcheck.cli import npu, options
-from tensorcheck.cli.output import Writer, destination, show
+from tensorcheck.cli.output import Writer, complain, destination, show
 from tensorcheck.cli.progress import watching
 from tensorcheck.cli.renderers import R, Renderer, Renderers, View
 from tensorcheck.execution.run import Reader, reading
@@ -54,6 +54,8 @@ class Job(Generic[R]):
             )
         options.keep_apart({"-o": self.output, "--trace": self.trace, **(others or {})})
         written, is_shown = self.written_format, not self.output
+        if not self.report_format and (named := options.format_of(self.output)) not in (None, written):
+            complain(f"this command has no {named} report, so {self.output} will hold plain text")
         is_parsed = is_shown and written != "text"
         chosen = npu.chosen_device(self.device, self.npu_mode, self.trace, self.threads, inputs, is_parsed)
         with destination(self.output, inputs, is_log=written == "jsonl") as self.write:

@@ -97,6 +97,7 @@ TIMELINE: "Renderers[TimelineReport]" = {
 SHOW: "Renderers[TreeReport | CloseUp]" = {
     "text": lambda report, view: tree.show_lines(report, quiet=view.quiet, every=view.in_full),
     "json": lambda report, _: json_comparisons.show_lines(report),
+    "html": lambda report, _: html.show_lines(report),
 }
 NORM: "Renderers[NormReport]" = {
     "text": lambda report, view: operators.norm_lines(report, quiet=view.quiet, each=not view.is_summary),

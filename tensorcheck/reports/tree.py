@@ -36,13 +36,7 @@ def show_lines(report: TreeReport | CloseUp, *, quiet: bool = False, every: bool
 def tree_lines(report: TreeReport, *, every: bool = False) -> Iterator[str]:
     """`every` unfolds the layers, and leaves metadata whole."""
     if tensors := [tensor for file in report.files for tensor in file.tensors]:
-        values: Counter[str] = Counter()
-        for tensor in tensors:
-            values[tensor.type_name] += tensor.count
-        dtypes, size = " ".join(name for name, _ in values.most_common()), sum(file.bytes for file in report.files)
-        parts = counted(len(tensors), "tensor"), value_count(values.total()), dtypes, byte_size(size)
-        files = f" in {len(report.files):,} files" * (len(report.files) > 1)
-        yield f"{style(printable(report.path), bold=True)}   {'  '.join(parts)}{files}"
+        yield f"{style(printable(report.path), bold=True)}   {contents_of(report)}"
         root = _node((tensor.name.replace("/", "/.").split(".", MAX_DEPTH), tensor) for tensor in tensors)
         yield from table_lines(("name", "tensor", "values", "size"), list(_rows(root, "", 1, every)), 2)
     metadata = dict.fromkeys(item for file in report.files for item in file.metadata.items())
@@ -50,6 +44,15 @@ def tree_lines(report: TreeReport, *, every: bool = False) -> Iterator[str]:
     yield from table_lines(("metadata", ""), shown, 2)
     yield from finding_lines(report.findings, place_of)
     yield from footer_lines(report)
+
+
+def contents_of(report: TreeReport) -> str:
+    tensors, values = [tensor for file in report.files for tensor in file.tensors], Counter[str]()
+    for tensor in tensors:
+        values[tensor.type_name] += tensor.count
+    dtypes, size = " ".join(name for name, _ in values.most_common()), sum(file.bytes for file in report.files)
+    parts = counted(len(tensors), "tensor"), value_count(values.total()), dtypes, byte_size(size)
+    return "  ".join(parts) + (f" in {len(report.files):,} files" if len(report.files) > 1 else "")
 
 
 def _short(text: str) -> str:

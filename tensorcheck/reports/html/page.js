@@ -1,91 +1,170 @@
 "use strict";
 
-const ROW_HEIGHT = 26; // as in the style sheet
 const ROWS_IN_VIEW = 20;
+const MAX_SCROLL = 8e6; // pixels; browsers refuse elements that are much taller
+const WIDTHS = { name: 560, prose: 680, other: 130 }; // the most that a column needs
+const LEAST_NAME_WIDTH = 260;
 
-const isText = (kind) => kind === "name" || kind === "text";
+const isText = (kind) => ["name", "prose", "text"].includes(kind);
 const significant = (x, digits) =>
-  x && (Math.abs(x) >= 1e6 || Math.abs(x) < 1e-4) ? x.toExponential(digits - 1) : String(Number(x.toPrecision(digits)));
+  x && (Math.abs(x) >= 1e6 || Math.abs(x) < 1e-3) ? x.toExponential(digits - 2) : String(Number(x.toPrecision(digits)));
+const count = new Intl.NumberFormat("en").format;
 const FORMATS = {
-  count: (x) => x.toLocaleString("en"),
+  count,
+  tally: count,
   number: (x) => significant(x, 4),
   percent: (x) => `${significant(100 * x, x >= 0.9995 && x < 1 ? 8 : 3)}%`,
   cosine: (x) => x.toFixed(6),
 };
 
-// Numbers that are not finite arrive as strings, and shapes as arrays.
+// Numbers that are not finite arrive as strings, and shapes and indices as arrays.
 function shown(cell, kind) {
   if (cell === null) return "-";
   if (Array.isArray(cell)) return `[${cell.join(", ")}]`;
-  return typeof cell === "number" ? FORMATS[kind](cell) : cell;
+  if (typeof cell === "number") return FORMATS[kind](cell);
+  return isText(kind) ? cell : cell.replace("Infinity", "Inf");
 }
 
-// NaN sorts above every number, and `layers.2` before `layers.10`.
+// NaN sorts above every number, `layers.2` before `layers.10`, and a shape by the count of its values.
 function sortKey(cell, kind) {
   if (isText(kind)) return shown(cell, kind).replace(/\d+/g, (digits) => digits.padStart(20, "0"));
+  if (Array.isArray(cell)) return cell.reduce((product, length) => product * length, 1);
   return cell === null ? -Infinity : cell === "NaN" ? Infinity : Number(cell);
 }
+
+// What the filter searches in a row: its level, its words and shapes, and the headings of its tallies that are not 0.
+function termsOf([level, ...cells], columns) {
+  const terms = columns.map(({ name, kind, place }) => {
+    const cell = cells[place];
+    if (Array.isArray(cell)) return `[${cell}]`;
+    if (kind === "tally") return cell ? name : "";
+    return typeof cell === "string" ? cell : "";
+  });
+  return [level, ...terms].filter(Boolean).map((term) => term.toLowerCase());
+}
+
+function fitsGlob(term, pieces) {
+  let from = 0;
+  return pieces.every((piece, i) => {
+    const at = i === pieces.length - 1 ? term.length - piece.length : term.indexOf(piece, from);
+    const fits = at >= from && (i > 0 || at === 0) && term.startsWith(piece, at);
+    from = at + piece.length;
+    return fits;
+  });
+}
+
+// A word is part of a term, a glob that fits a term or its end after a dot, or a shape: [8, 4], (8, 4) or 8x4.
+function testOf(word) {
+  const shape = /^\(?(\d+(?:[x\u00d7,]\d+)+|\d+(?=,\)))[,)]*$/.exec(word)?.[1].replace(/\D/g, ",");
+  if (shape) return (term) => term === `[${shape}]` || (term[0] !== "[" && term.includes(word));
+  if (!word.includes("*")) return (term) => term.includes(word);
+  const globs = [word, `*.${word}`].map((glob) => glob.split("*"));
+  return (term) => globs.some((pieces) => fitsGlob(term, pieces));
+}
+
+const testsOf = (query) => query.toLowerCase().replace(/(?<=\d,)\s+(?=\d)/g, "").split(/\s+/).filter(Boolean).map(testOf);
 
 function element(parent, tag, properties = {}) {
   return parent.appendChild(Object.assign(document.createElement(tag), properties));
 }
 
-function showTable(section) {
-  const [columns, ...rows] = JSON.parse(section.querySelector("script").textContent);
-  if (!rows.length) return;
-  section.hidden = false;
-  const bar = element(section, "div", { className: "bar" });
-  const filter = element(bar, "input", { type: "search", placeholder: "Filter", ariaLabel: "Filter" });
-  const count = element(bar, "output");
-  const view = element(section, "div", { className: "view", tabIndex: 0 });
-  const table = element(view, "table");
-  const heading = element(element(table, "thead"), "tr");
-  const body = element(table, "tbody");
-  const spacer = element(view, "div");
-  let sorted = rows;
-  let kept = rows;
+class Table {
+  constructor(section, headings, rows) {
+    const isEmpty = (cell, kind) => cell === null || cell === "" || (kind === "tally" && cell === 0);
+    this.columns = headings
+      .map(([name, kind], place) => ({ name, kind, place }))
+      .filter(({ kind, place }) => rows.some((row) => !isEmpty(row[place + 1], kind)));
+    this.rows = this.sorted = rows;
+    section.hidden = false;
+    this.addBar(element(section, "div", { className: "bar" }));
+    this.view = element(section, "div", { className: "view", tabIndex: 0, onscroll: () => this.draw() });
+    this.view.style.maxWidth = `${this.columns.reduce((sum, { kind }) => sum + (WIDTHS[kind] ?? WIDTHS.other), 0)}px`;
+    this.table = element(this.view, "table");
+    this.heading = element(element(this.table, "thead"), "tr");
+    for (const column of this.columns) {
+      const header = element(this.heading, "th", { className: `is-${column.kind}`, scope: "col" });
+      element(header, "button", { textContent: column.name, onclick: () => this.sortBy(header, column) });
+    }
+    this.body = element(this.table, "tbody");
+    this.spacer = element(this.view, "div");
+    this.refresh();
+    addEventListener("resize", () => this.fit());
+  }
 
-  // The table stays in place, and the spacer below it gives the scroll bar its length.
-  function draw() {
-    const first = Math.max(0, Math.min(Math.round(view.scrollTop / ROW_HEIGHT), kept.length - ROWS_IN_VIEW));
-    body.replaceChildren();
-    for (const [isBad, ...cells] of kept.slice(first, first + ROWS_IN_VIEW)) {
-      const line = element(body, "tr", { className: isBad ? "bad" : "" });
-      columns.forEach(([, kind], i) => {
-        const textContent = shown(cells[i], kind);
-        element(line, "td", { className: `is-${kind}`, textContent, title: isText(kind) ? textContent : cells[i] ?? "" });
-      });
+  addBar(bar) {
+    const [oninput, placeholder] = [() => this.refresh(), "Filter by word, glob or shape"];
+    this.filter = element(bar, "input", { type: "search", placeholder, ariaLabel: "Filter", oninput });
+    const label = element(bar, "label", { hidden: !this.rows.some(([level]) => level) });
+    this.onlyProblems = element(label, "input", { type: "checkbox", oninput });
+    label.append(" only problems");
+    this.count = element(bar, "output");
+    const onclick = () => this.order(this.rows);
+    this.reset = element(bar, "button", { textContent: "Restore the order", hidden: true, onclick });
+  }
+
+  sortBy(header, { kind, place }) {
+    const isRising = header.ariaSort ? header.ariaSort === "descending" : isText(kind);
+    const keyed = this.rows.map((row) => [sortKey(row[place + 1], kind), row]);
+    keyed.sort(([a], [b]) => ((a > b) - (a < b)) * (isRising ? 1 : -1));
+    this.order(keyed.map(([, row]) => row));
+    header.ariaSort = isRising ? "ascending" : "descending";
+  }
+
+  order(rows) {
+    for (const header of this.heading.children) header.ariaSort = null;
+    this.sorted = rows;
+    this.reset.hidden = rows === this.rows;
+    this.refresh();
+  }
+
+  refresh() {
+    const tests = testsOf(this.filter.value);
+    const fits = (row) => tests.every((test) => (row.terms ??= termsOf(row, this.columns)).some(test));
+    this.kept = this.sorted.filter((row) => (row[0] || !this.onlyProblems.checked) && fits(row));
+    this.count.value = `${count(this.kept.length)} of ${count(this.rows.length)}`;
+    this.view.scrollTop = 0;
+    this.fit();
+  }
+
+  // Names give up their width to the numbers. The table stays in place, and the spacer gives the scroll bar its length.
+  fit() {
+    const { view, table } = this;
+    const nameWidth = (width) => table.style.setProperty("--name-width", `${width}px`);
+    nameWidth(WIDTHS.name);
+    this.draw();
+    const excess = table.offsetWidth - view.clientWidth;
+    if (excess > 0) nameWidth(Math.max((this.body.querySelector("div")?.offsetWidth ?? 0) - excess, LEAST_NAME_WIDTH));
+    const rowHeight = this.heading.offsetHeight;
+    this.spacer.style.height = `${Math.min(Math.max(this.kept.length - ROWS_IN_VIEW, 0) * rowHeight, MAX_SCROLL)}px`;
+    const lines = Math.min(this.rows.length, ROWS_IN_VIEW) + 1;
+    view.style.height = `${lines * rowHeight + view.offsetHeight - view.clientHeight}px`;
+  }
+
+  draw() {
+    const share = Math.min(this.view.scrollTop / Math.max(this.spacer.offsetHeight - 1, 1), 1);
+    const first = Math.round(Math.max(share, 0) * Math.max(this.kept.length - ROWS_IN_VIEW, 0));
+    this.body.replaceChildren();
+    for (const [level, ...cells] of this.kept.slice(first, first + ROWS_IN_VIEW)) {
+      const line = element(this.body, "tr", { className: level });
+      for (const { kind, place } of this.columns) {
+        const [cell, textContent] = [cells[place], shown(cells[place], kind)];
+        const title = typeof cell === "number" ? cell : textContent;
+        element(element(element(line, "td", { className: `is-${kind}`, title }), "div"), "bdo", { textContent, dir: "ltr" });
+      }
     }
   }
-
-  function refresh() {
-    const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const textOf = (row) => (row.text ??= row.filter((cell) => typeof cell === "string").join(" ").toLowerCase());
-    kept = sorted.filter((row) => words.every((word) => textOf(row).includes(word)));
-    count.value = `${FORMATS.count(kept.length)} of ${FORMATS.count(rows.length)}`;
-    spacer.style.height = `${Math.max(kept.length - ROWS_IN_VIEW, 0) * ROW_HEIGHT}px`;
-    view.scrollTop = 0;
-    draw();
-  }
-
-  function sortBy(header, i, kind) {
-    const isRising = header.ariaSort ? header.ariaSort === "descending" : isText(kind);
-    for (const other of heading.children) other.ariaSort = null;
-    header.ariaSort = isRising ? "ascending" : "descending";
-    const keyed = rows.map((row) => [sortKey(row[i + 1], kind), row]);
-    keyed.sort(([a], [b]) => ((a > b) - (a < b)) * (isRising ? 1 : -1));
-    sorted = keyed.map(([, row]) => row);
-    refresh();
-  }
-
-  columns.forEach(([name, kind], i) => {
-    const header = element(heading, "th", { className: `is-${kind}`, scope: "col" });
-    element(header, "button", { textContent: name, onclick: () => sortBy(header, i, kind) });
-  });
-  filter.oninput = refresh;
-  view.onscroll = draw;
-  refresh();
-  view.style.height = `${table.offsetHeight + view.offsetHeight - view.clientHeight}px`;
 }
 
-document.querySelectorAll("section.table").forEach(showTable);
+for (const section of document.querySelectorAll("section.table")) {
+  const [headings, ...rows] = JSON.parse(section.querySelector("script").textContent);
+  if (rows.length) new Table(section, headings, rows);
+}
+
+// A touch screen has no hovering, so a tap shows what hovering would.
+const tip = document.getElementById("tip");
+document.addEventListener("click", ({ target }) => {
+  if (target === tip) return;
+  const drawn = target.closest("circle, rect, .flag")?.querySelector("title").textContent;
+  tip.value = drawn ?? target.closest("[title]")?.title ?? "";
+  tip.hidden = !tip.value;
+});

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
@@ -11,64 +12,72 @@ from click import unstyle
 
 from tensorcheck.records import Finding, JobReport
 from tensorcheck.reports.findings import complaint, footer_lines, worst_first
-from tensorcheck.reports.html.plots import text
+from tensorcheck.reports.html.markup import level_of, text
 from tensorcheck.reports.json.writer import text_of
 from tensorcheck.words import printable
 
-SHOWN = 5  # findings of one rule, outside the table of all
+SHOWN = 5  # findings of one rule, or things that were not checked, outside the table of all
 
-Kind = Literal["name", "text", "count", "number", "percent", "cosine"]
+# A name that is too long loses its start, and prose its end. A tally is a count whose heading the filter takes for a
+# word of the rows where it is not 0, and which is left out if it is 0 in all.
+Kind = Literal["name", "prose", "text", "shape", "count", "tally", "number", "percent", "cosine"]
 
 
 class Table(NamedTuple):
-    """A row begins with whether it is bad, and has a cell for each column after that."""
+    """A row begins with its `Level`, and has a cell for each column after that. A column with no cells is left out."""
 
     title: str
     columns: Mapping[str, Kind]
     rows: Iterable[Sequence[object]]
+    note: str = ""
+
+
+class Heading(NamedTuple):
+    command: str
+    subject: str  # a short name of the model, for the browser's tab
+    summary: str
+    facts: Mapping[str, str]
 
 
 def page(
-    command: str,
-    report: JobReport,
-    summary: str,
-    facts: Mapping[str, str],
-    plots: Iterable[str],
-    tables: Iterable[Table],
+    report: JobReport, heading: Heading, figures: Iterable[str], tables: Iterable[Table], lead: Table | None = None
 ) -> Iterator[str]:
-    style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
+    """`lead` is a table that comes before the findings."""
+    style, script = _source("page.css", "figures.css"), _source("page.js")
     allowed = f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
     yield '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">'
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
     yield f'<meta http-equiv="Content-Security-Policy" content="{allowed}">'
-    yield f"<title>{report.verdict.upper()}: tensorcheck {command}</title>\n<style>{style}</style>"
-    yield f"<header><p>tensorcheck {command}</p>"
-    yield f'<h1><b class="{report.verdict}">{report.verdict}</b> {text(summary)}</h1>'
-    terms = (f"<div><dt>{text(name)}</dt><dd>{text(fact)}</dd></div>" for name, fact in facts.items())
-    yield f"<dl>{''.join(terms)}</dl>"
-    notes = [f"not checked: {complaint(gap)}" for gap in report.not_checked if gap.blocking]
-    notes += map(unstyle, footer_lines(report))
-    yield f'<ul class="notes">{"".join(f"<li>{text(note)}</li>" for note in notes)}</ul></header>'
+    yield f"<title>{report.verdict.upper()}: {text(heading.subject)} - tensorcheck {heading.command}</title>"
+    yield f"<style>{style}</style>"
+    yield from _header(report, heading)
+    yield from _table(lead) if lead else ()
     groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
     for finding in worst_first(report.findings):
         groups[finding.severity, finding.rule].append(finding)
     yield from (_card(*key, group) for key, group in groups.items())
-    yield f'<div class="plots">{"".join(plots)}</div>'
+    yield f'<div class="figures">{"".join(figures)}</div>'
     for table in tables:
         yield from _table(table)
     if any(len(group) > SHOWN for group in groups.values()):
-        columns: dict[str, Kind] = {
-            "severity": "text",
-            "rule": "text",
-            "tensor": "name",
-            "problem": "name",
-            "path": "name",
-        }
-        rows = (
-            (report.fails_on(f), f.severity, f.rule, f.tensor, f.problem, f.path) for f in worst_first(report.findings)
-        )
-        yield from _table(Table("All findings", columns, rows))
-    yield f"<noscript><p>The tables need JavaScript.</p></noscript>\n<script>{script}</script>\n</html>"
+        columns: dict[str, Kind] = {"tensor": "name", "severity": "text", "rule": "text", "problem": "prose"}
+        rows = ((level_of([f]), f.tensor, f.severity, f.rule, f.problem, f.path) for f in worst_first(report.findings))
+        yield from _table(Table("All findings", columns | {"path": "name"}, rows))
+    yield '<output id="tip" hidden></output><noscript><p>The tables need JavaScript.</p></noscript>'
+    yield f"<script>{script}</script>\n</html>"
+
+
+def _header(report: JobReport, heading: Heading) -> Iterator[str]:
+    yield f"<header><p>tensorcheck {heading.command}</p>"
+    yield f'<h1><b class="{report.verdict}">{report.verdict}</b> {text(heading.summary)}</h1>'
+    terms = (f"<div><dt>{text(name)}</dt><dd>{text(fact)}</dd></div>" for name, fact in heading.facts.items())
+    yield f"<dl>{''.join(terms)}</dl>"
+    gaps = [f"not checked: {complaint(gap)}" for gap in report.not_checked if gap.blocking]
+    notes = [f"<li>{text(note)}</li>" for note in (*gaps[:SHOWN], *map(unstyle, footer_lines(report)))]
+    if rest := "".join(f"<li>{text(gap)}</li>" for gap in gaps[SHOWN:]):
+        summary = f"<summary>not checked: {len(gaps) - SHOWN:,} more</summary>"
+        notes.insert(SHOWN, f"<li><details>{summary}<ul>{rest}</ul></details></li>")
+    yield f'<ul class="notes">{"".join(notes)}</ul></header>'
 
 
 def _card(severity: str, rule: str, findings: Sequence[Finding]) -> str:
@@ -76,21 +85,26 @@ def _card(severity: str, rule: str, findings: Sequence[Finding]) -> str:
         f"<li><code>{text(f.tensor or '')}</code> {text(f.problem)} <small>{text(f.path or '')}</small></li>"
         for f in findings[:SHOWN]
     ]
-    items += [f"<li>and {len(findings) - SHOWN:,} more, in the last table</li>"] * (len(findings) > SHOWN)
+    items += [f"<li>and {len(findings) - SHOWN:,} more, in the last table</li>"] if len(findings) > SHOWN else []
     advice = "".join(f"<p>{text(advice)}</p>" for advice in dict.fromkeys(f.advice for f in findings[:SHOWN]))
+    advice = re.sub(r"`([^`<]+)`", r"<code>\1</code>", advice)
     heading = f"<h2><b>{severity}</b> {rule}</h2>"
     return f'<section class="finding {severity}">{heading}<ul>{"".join(items)}</ul>{advice}</section>'
 
 
 def _table(table: Table) -> Iterator[str]:
     """No `<` is left in the data, so nothing in a name can end its element."""
-    yield f'<section class="table" hidden><h2>{text(table.title)}</h2><script type="application/json">'
+    note = f"<p>{text(table.note)}</p>" if table.note else ""
+    yield f'<section class="table" hidden><h2>{text(table.title)}</h2>{note}<script type="application/json">'
     yield f"[{text_of(list(table.columns.items()))}"
     for row in table.rows:
-        yield "," + text_of([printable(cell) if isinstance(cell, str) else cell for cell in row]).replace(
-            "<", "\\u003c"
-        )
+        cells = [printable(cell) if cell and isinstance(cell, str) else cell for cell in row]
+        yield "," + text_of(cells).replace("<", "\\u003c")
     yield "]</script></section>"
+
+
+def _source(*names: str) -> str:
+    return "".join(files(__package__).joinpath(name).read_text("utf-8") for name in names)
 
 
 def _digest(source: str) -> str:

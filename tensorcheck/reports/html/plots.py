@@ -1,155 +1,146 @@
-"""Plots as SVG. Norms and divergences span orders of magnitude, so their axes are logarithmic."""
+"""Plots as SVG. Places across are percentages and nothing is scaled, so text keeps its size on any screen."""
 
 import math
-import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from html import escape
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
 from tensorcheck.records.comparisons import Histogram
-from tensorcheck.words import number, printable
+from tensorcheck.reports.html.axes import MAX_TICKS, Axis, axis_for, even_ticks
+from tensorcheck.reports.html.markup import figure, key, text
+from tensorcheck.words import number, rounded
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 640, 300, 62, 620, 16, 262
-MAX_SERIES, MAX_POINTS = 10, 300
-_LAYER = re.compile(r"(?<=[._])\d{1,6}(?=[._]|\Z)|\A\d{1,6}(?=\.)", re.ASCII)
-
-
-class Point(NamedTuple):
-    x: int
-    y: float
-    label: str
-    is_bad: bool = False
+HEIGHT, TOP, BOTTOM = 250, 24, 210
+LANE = 24  # the height of a line for the values that the axis cannot hold
+MAX_SERIES, MAX_POINTS = 8, 300  # the style sheet has a colour for each series
+FLAGS = {"good": "last good", "warning": "warning, or not for resuming", "error": "failed"}  # the worst last
+GLYPHS = {"good": "✓", "warning": "!", "error": "\N{MULTIPLICATION SIGN}"}
 
 
-def by_layer(title: str, y_title: str, values: Iterable[tuple[str, float, float, bool]]) -> str:
-    """From each tensor's name, claim to be drawn, value, and whether it is bad. Of experts, the highest is drawn."""
-    series: dict[str, list[Point]] = defaultdict(list)
-    loose: list[Point] = []
-    weight: dict[str, tuple[bool, float]] = {}
-    for name, claim, value, is_bad in values:
-        if layer := _LAYER.search(name):
-            series[family := _LAYER.sub("*", name)].append(Point(int(layer[0]), value, name, is_bad))
-            weight[family] = max(weight.get(family, (False, 0)), (is_bad, claim if claim == claim else math.inf))
-        else:
-            loose.append(Point(len(loose), value, name, is_bad))
-    rest = [point for points in series.values() for point in points]
-    if len(loose) > len(rest) or not any(point.y for point in rest):
-        points = [point._replace(x=i) for i, point in enumerate([*loose, *rest])]
-        return lines(title.replace("by layer", "by tensor"), "tensor", y_title, {"tensors": points})
-    notes = [f"outside the layers: {p.label} {number(p.y)}" for p in sorted(loose, key=_badness, reverse=True)[:2]]
-    ranked = sorted(series, key=weight.__getitem__, reverse=True)
-    return lines(title, "layer", y_title, {family: series[family] for family in ranked}, notes)
+class Stop(NamedTuple):
+    """One save, on the axis across."""
+
+    name: str
+    tick: str
+    flag: Literal["", "good", "warning", "error"]
+    remark: str
 
 
-def lines(
-    title: str, x_title: str, y_title: str, series: Mapping[str, Sequence[Point]], notes: Sequence[str] = ()
+class _Heights:
+    """Gives every value a height: on the axis, or in a labelled lane above or below it."""
+
+    def __init__(self, values: Sequence[float | None]) -> None:
+        finite = [value for value in values if value is not None and math.isfinite(value)]
+        self.axis, self.has_scale = axis_for(finite), bool(finite)
+        used = set(map(self.lane_of, values))
+        self.lanes, self.top, self.bottom = dict[str, float](), TOP, BOTTOM
+        if "NaN/Inf" in used:
+            self.lanes["NaN/Inf"], self.top = TOP + LANE / 3, TOP + LANE
+        for lane in filter(used.__contains__, ("no value", "0")):
+            self.lanes[lane], self.bottom = self.bottom - LANE / 3, self.bottom - LANE
+
+    def lane_of(self, value: float | None) -> str | None:
+        if value is None or not math.isfinite(value):
+            return "no value" if value is None else "NaN/Inf"
+        return "0" if self.axis.is_log and not value else None
+
+    def of(self, value: float | None) -> float:
+        if lane := self.lane_of(value):
+            return self.lanes[lane]
+        return round(self.bottom - (self.bottom - self.top) * self.axis.share(value or 0), 1)
+
+    def marks(self) -> Iterator[str]:
+        yield from (_level("grid", self.of(tick), number(tick)) for tick in self.axis.ticks() if self.has_scale)
+        yield from (_level("lane", height, lane) for lane, height in self.lanes.items())
+
+
+def history(
+    title: str, x_title: str, y_title: str, stops: Sequence[Stop], series: Mapping[str, Sequence[float | None]]
 ) -> str:
-    """A value that is not finite is a cross at the top, and 0 lies on the axis."""
-    drawn = {name: _thinned(points) for name, points in list(series.items())[:MAX_SERIES] if points}
-    if not (every := [point for points in drawn.values() for point in points]):
+    """Each series has a value for each stop. A series without a name is left out of the legend."""
+    if not stops or not series:
         return ""
-    logs = [math.log10(point.y) for point in every if 0 < point.y < math.inf]
-    low, high = min(logs, default=0), max(logs, default=0)
-    margin = max((high - low) / 20, 0.02)
-    low, high = low - margin, high + margin
-    first, span = min(point.x for point in every), max(point.x for point in every) - min(point.x for point in every)
-
-    def across(x: float) -> float:
-        return round(LEFT + 10 + (RIGHT - LEFT - 20) * ((x - first) / span if span else 0.5), 1)
-
-    def up(y: float) -> float:
-        share = (math.log10(y) - low) / (high - low) if 0 < y < math.inf else float(y != 0)
-        return round(BOTTOM - (BOTTOM - TOP) * share, 1)
-
-    x_ticks = [(across(x), f"{x:,.0f}") for x in _even_ticks(first, first + span, 1)]
-    marks = list(_axes(x_ticks, [(up(y), number(y)) for y in _log_ticks(low, high) if logs], x_title, y_title))
-    for i, points in enumerate(drawn.values()):
-        path = " ".join(f"{across(p.x)},{up(p.y)}" for p in points if math.isfinite(p.y))
-        marks.append(f'<g class="s{i}"><polyline points="{path}"/>')
-        for p in points:
-            tip, x, y = f"<title>{text(p.label)}: {number(p.y)}</title>", across(p.x), up(p.y)
-            if not math.isfinite(p.y):
-                marks.append(f'<path class="bad" d="M{x - 5},{y - 5}l10,10m0,-10l-10,10">{tip}</path>')
-            else:
-                look = 'class="bad" r="5"' if p.is_bad else 'r="2.5"'
-                marks.append(f'<circle {look} cx="{x}" cy="{y}">{tip}</circle>')
+    drawn = dict(list(series.items())[:MAX_SERIES])
+    heights = _Heights([value for values in drawn.values() for value in values])
+    across = [round(100 * (i + 0.5) / len(stops), 2) for i in range(len(stops))]
+    length = math.ceil(len(stops) / MAX_POINTS)
+    runs = [range(start, min(start + length, len(stops))) for start in range(0, len(stops), length)]
+    labelled = range(len(stops) - 1, -1, -math.ceil(len(stops) / MAX_TICKS))  # from the last, which matters most
+    x_ticks = [(across[i], stops[i].tick) for i in reversed(labelled)]
+    marks = [*heights.marks(), *_frame(x_ticks, x_title, heights.axis.titled(y_title))]
+    for run in runs:
+        for flag, i in {stops[i].flag: i for i in reversed(run) if stops[i].flag}.items():
+            tip = f"<title>{text(stops[i].name)}: {text(stops[i].remark or FLAGS[flag])}</title>"
+            line = f'<line x1="{across[i]}%" x2="{across[i]}%" y1="{TOP - 6}" y2="{BOTTOM}"/>'
+            glyph = f'<text x="{across[i]}%" y="{TOP - 10}" text-anchor="middle">{GLYPHS[flag]}</text>'
+            marks.append(f'<g class="flag {flag}">{tip}{line}{glyph}</g>')
+    for colour, (name, values) in enumerate(drawn.items()):
+        kept = [max(run, key=lambda i: _height_rank(values[i])) for run in runs]
+        marks.append(f'<g class="series s{colour}">')
+        for i, j in pairwise(kept):
+            if not heights.lane_of(values[i]) and not heights.lane_of(values[j]):
+                y1, y2 = heights.of(values[i]), heights.of(values[j])
+                marks.append(f'<line x1="{across[i]}%" x2="{across[j]}%" y1="{y1}" y2="{y2}"/>')
+        for i in kept:
+            value = "no value" if values[i] is None else number(values[i])
+            tip = text(f"{' in '.join(filter(None, (name, stops[i].name)))}: {value}")
+            look = ' class="hollow"' if heights.lane_of(values[i]) else ""
+            marks.append(f'<circle{look} cx="{across[i]}%" cy="{heights.of(values[i])}"><title>{tip}</title></circle>')
         marks.append("</g>")
-    legend = [f'<li class="s{i}">{text(name)}</li>' for i, name in enumerate(drawn) if len(series) > 1]
-    legend += [f"<li>and {len(series) - MAX_SERIES:,} more, which are not drawn</li>"] * (len(series) > MAX_SERIES)
-    return _figure(title, marks, [*legend, *(f"<li>{text(note)}</li>" for note in notes)])
+    legend = [key(f"s{colour}", name) for colour, name in enumerate(drawn) if name]
+    legend += (key(flag, meaning) for flag, meaning in FLAGS.items() if any(stop.flag == flag for stop in stops))
+    notes = [f"It draws the first {MAX_SERIES} of {len(series):,}."] if len(series) > MAX_SERIES else []
+    notes += [f"Each point is the highest of {length:,} saves."] if length > 1 else []
+    return figure("plot", title, _svg(marks), legend, " ".join(notes))
 
 
-def distribution(title: str, x_title: str, y_title: str, histogram: Histogram, notes: Mapping[str, float]) -> str:
-    """`notes` are named values to mark."""
+def distribution(
+    title: str, x_title: str, y_title: str, histogram: Histogram, notes: Mapping[str, float], *, is_log: bool
+) -> str:
+    """The bins are of one width, on a logarithmic scale if `is_log`. `notes` are named values to mark."""
     edges, counts = histogram
-    if not counts:
+    if not any(counts):
         return ""
-    low, high, tallest = math.log10(edges[0]), math.log10(edges[-1]), max(counts)
-
-    def across(x: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (math.log10(x) - low) / (high - low), 1)
+    tallest, width = max(counts), 100 / len(counts)
 
     def up(count: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP - 30) * count / tallest, 1)
+        return round(BOTTOM - (BOTTOM - TOP) * count / tallest, 1)
 
-    x_ticks = [(across(x), number(x)) for x in _log_ticks(low, high)]
-    marks = list(_axes(x_ticks, [(up(y), f"{y:,.0f}") for y in _even_ticks(0, tallest, 1)], x_title, y_title))
-    for start, stop, count in zip(edges, edges[1:], counts, strict=False):
-        x, y = across(start), min(up(count), BOTTOM - bool(count))
-        tip = f"<title>{number(start)} to {number(stop)}: {count:,}</title>"
-        marks.append(f'<rect x="{x}" y="{y}" width="{across(stop) - x - 1:.1f}" height="{BOTTOM - y:.1f}">{tip}</rect>')
-    for i, (name, x) in enumerate((name, across(x)) for name, x in notes.items() if edges[0] <= x <= edges[-1]):
-        marks.append(f'<path class="note" d="M{x},{TOP + 12 * i}V{BOTTOM}"/>')
-        marks.append(f'<text x="{x + 4}" y="{TOP + 12 * i + 6}">{name}</text>')
-    return _figure(title, marks, [])
-
-
-def text(words: str) -> str:
-    return escape(printable(words))
-
-
-def _badness(point: Point) -> tuple[bool, float]:
-    return point.is_bad, point.y if point.y == point.y else math.inf
-
-
-def _thinned(points: Sequence[Point]) -> list[Point]:
-    """The worst of those that fall together."""
-    step = (max(point.x for point in points) - min(point.x for point in points)) // MAX_POINTS + 1
-    ordered = sorted(points, key=_badness)
-    return sorted({point.x // step: point for point in ordered}.values())
+    axis = Axis(math.log10(edges[0]), math.log10(edges[-1]), True) if is_log else Axis(edges[0], edges[-1])
+    if is_log:
+        x_ticks = [(round(100 * axis.share(x), 2), number(x)) for x in axis.ticks()]
+    else:
+        x_ticks = [(i * width, number(edges[i])) for i in sorted({0, len(counts) // 2, len(counts)})]
+    marks = [_level("grid", up(y), rounded(int(y), ("", "K", "M", "B", "T"))) for y in even_ticks(0, tallest, 1)]
+    marks += _frame(x_ticks, axis.titled(x_title), y_title)
+    for i, count in enumerate(counts):
+        y = min(up(count), BOTTOM - 2 * bool(count))  # a bin that is not empty always shows
+        box = f'x="{i * width:.2f}%" y="{y}" width="{0.92 * width:.2f}%" height="{BOTTOM - y:.1f}"'
+        marks.append(f"<rect {box}><title>{number(edges[i])} to {number(edges[i + 1])}: {count:,}</title></rect>")
+    legend = []
+    for colour, (name, value) in enumerate(notes.items(), 1):
+        if edges[0] <= value <= edges[-1]:
+            x = round(100 * axis.share(value), 2)
+            marks.append(f'<line class="note s{colour}" x1="{x}%" x2="{x}%" y1="{TOP - 6}" y2="{BOTTOM}"/>')
+            legend.append(key(f"s{colour}", f"{name} {number(value)}"))
+    return figure("plot", title, _svg(marks), legend)
 
 
-def _even_ticks(low: float, high: float, least: float) -> list[float]:
-    rough = max((high - low) / 7, least)
-    power = 10.0 ** math.floor(math.log10(rough))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    return [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
+def _height_rank(value: float | None) -> float:
+    return -math.inf if value is None else value if math.isfinite(value) else math.inf
 
 
-def _log_ticks(low: float, high: float) -> list[float]:
-    """Between two powers of ten."""
-    low, high = max(low, -300), min(high, 300)
-    if high - low > 3:
-        return [10.0**power for power in _even_ticks(low, high, 1)]
-    if high - low < 0.8:
-        return _even_ticks(10**low, 10**high, 1e-305) if low < high else []
-    ticks = (factor * 10.0**power for power in range(math.floor(low), math.ceil(high) + 1) for factor in (1, 2, 5))
-    return [tick for tick in ticks if low <= math.log10(tick) <= high]
+def _level(look: str, y: float, label: str) -> str:
+    line = f'<line class="{look}" x2="100%" y1="{y}" y2="{y}"/>'
+    return f'{line}<text class="tick" x="-6" y="{y}" text-anchor="end" dominant-baseline="middle">{label}</text>'
 
 
-def _axes(
-    x_ticks: Iterable[tuple[float, str]], y_ticks: Iterable[tuple[float, str]], x_title: str, y_title: str
-) -> Iterator[str]:
-    yield f'<path class="grid" d="M{LEFT},{BOTTOM}H{RIGHT}"/>'
-    for y, label in y_ticks:
-        yield f'<path class="grid" d="M{LEFT},{y}H{RIGHT}"/>'
-        yield f'<text x="{LEFT - 6}" y="{y + 4}" text-anchor="end">{label}</text>'
-    yield from (f'<text x="{x}" y="{BOTTOM + 16}" text-anchor="middle">{label}</text>' for x, label in x_ticks)
-    yield f'<text x="{(LEFT + RIGHT) // 2}" y="{HEIGHT - 4}" text-anchor="middle">{x_title}</text>'
-    yield f'<text transform="translate(10,{(TOP + BOTTOM) // 2}) rotate(-90)" text-anchor="middle">{y_title}</text>'
+def _frame(x_ticks: Iterable[tuple[float, str]], x_title: str, y_title: str) -> Iterator[str]:
+    yield f'<line class="grid" x2="100%" y1="{BOTTOM}" y2="{BOTTOM}"/>'
+    yield from (f'<text x="{x}%" y="{BOTTOM + 16}" text-anchor="middle">{text(label)}</text>' for x, label in x_ticks)
+    yield f'<text x="50%" y="{HEIGHT - 4}" text-anchor="middle">{x_title}</text>'
+    yield f'<text transform="translate(-66,{(TOP + BOTTOM) // 2}) rotate(-90)" text-anchor="middle">{y_title}</text>'
 
 
-def _figure(title: str, marks: Iterable[str], legend: Iterable[str]) -> str:
-    svg = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{text(title)}">{"".join(marks)}</svg>'
-    return f'<figure><figcaption>{text(title)}</figcaption>{svg}<ul class="legend">{"".join(legend)}</ul></figure>'
+def _svg(marks: Iterable[str]) -> str:
+    return f'<svg width="100%" height="{HEIGHT}">{"".join(marks)}</svg>'

@@ -1,0 +1,116 @@
+"""The HTML of `diff` and `kl`."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from tensorcheck.records.comparisons import Allowance, DiffReport, KlReport, Loss, TensorDiff
+from tensorcheck.reports import comparisons
+from tensorcheck.reports.comparisons import described, dtypes_of
+from tensorcheck.reports.html import plots
+from tensorcheck.reports.html.heatmap import Unit, heat_map
+from tensorcheck.reports.html.markup import Level, level_of, model_name
+from tensorcheck.reports.html.page import Heading, Kind, Table, page
+from tensorcheck.reports.html.stacks import Mark
+from tensorcheck.words import percent
+
+DRIFT, KL = Unit("relative L2", "unchanged", percent), Unit("KL in nats", "equal")
+SUMS_OF_CELLS = "values-differ", "tensors-differ", "wrong-merge"  # rules whose tensors the map marks one by one
+
+
+def diff_lines(report: DiffReport) -> Iterator[str]:
+    facts = {"A": report.a, "B": report.b}
+    facts |= {} if report.adapter is None else {"adapter": report.adapter}
+    facts |= {"names": "; ".join(comparisons.prefix_notes(report.prefixes, "A", "B"))} if report.prefixes else {}
+    subject = f"{model_name(report.a)} and {model_name(report.b)}"
+    outcomes = {merge.name: merge.outcome for merge in report.merges}
+
+    def level(pair: TensorDiff) -> Level:
+        is_right = outcomes[pair.name] == "merged" if pair.name in outcomes else pair.allowed
+        return "" if is_right else "error"
+
+    def mark(pair: TensorDiff) -> Mark:
+        """Where no change is allowed, a colour is a fault already, and marks on them all would hide the colours."""
+        is_plain = report.allowance == Allowance() and report.adapter is None and 0 < pair.rel_l2 < math.inf
+        remark = outcomes.get(pair.name, "" if pair.allowed or is_plain else "more than is allowed")
+        return Mark(pair.name, pair.rel_l2, "" if is_plain else level(pair), remark)
+
+    unpaired = list(_unpaired(report))
+    marks = [*map(mark, (*report.tensors, *report.decoded))]
+    marks += (Mark(name, "not compared", own_level, why) for own_level, name, why in unpaired)
+    faults = [f for f in report.findings if f.rule not in SUMS_OF_CELLS and f.severity != "note"]
+    marks += (Mark(f.tensor, "damaged", level_of([f]), f.problem) for f in faults if f.tensor is not None)
+    title = "Quantisation error" if report.by_layer else "Drift" if report.adapter is None else "Error of the merge"
+    drift = heat_map(title, DRIFT, marks, (finding for finding in faults if finding.tensor is None))
+    merges = (("" if merge.outcome == "merged" else "error", *merge) for merge in report.merges)
+    tables = [
+        Table("Merges", {"target": "name", "outcome": "text", "moved by": "number", "lost": "percent"}, merges),
+        _pairs("Pairs", [(level(pair), pair) for pair in report.tensors]),
+        _pairs("Decoded weights", [(level(pair), pair) for pair in report.decoded]),
+        Table("Not compared", {"tensor": "name", "why": "prose"}, unpaired),
+        _losses("layer", report.by_layer),
+        _losses("kind", report.by_kind),
+    ]
+    return page(report, Heading("diff", subject, comparisons.diff_summary(report), facts), [drift], tables)
+
+
+def _unpaired(report: DiffReport) -> Iterator[tuple[Level, str, str]]:
+    yield from (("error", a.name, f"{described(a)} in A, {described(b)} in B") for a, b in report.reshaped)
+    yield from (("error", name, "only in A") for name in report.only_in_a)
+    yield from (("error", name, "only in B") for name in report.only_in_b)
+    yield from (("warning", name, "not decoded") for name in report.skipped)
+
+
+def _pairs(title: str, pairs: Sequence[tuple[Level, TensorDiff]]) -> Table:
+    columns: dict[str, Kind] = {"tensor": "name", "rel L2": "percent", "SNR dB": "number", "bits": "number"}
+    columns |= {"dtype": "text", "shape": "shape", "changed": "count", "max abs": "number", "at": "text"}
+    rows = (
+        (
+            *(level, p.name, p.rel_l2),
+            *((p.snr_db, p.b.bits) if p.is_quantised else (None, None)),
+            *(dtypes_of(p), p.a.shape, p.changed, p.max_abs, p.index, p.cosine),
+        )
+        for level, p in sorted(pairs, key=lambda pair: not pair[0])
+    )
+    return Table(title, columns | {"cosine": "cosine"}, rows)
+
+
+def _losses(group: str, losses: Iterable[Loss]) -> Table:
+    columns: dict[str, Kind] = {group: "name", "rel L2": "percent", "SNR dB": "number", "bits": "number"}
+    rows = (("", loss.name, loss.rel_l2, loss.snr_db, loss.bits_per_weight, loss.tensors) for loss in losses)
+    return Table(f"By {group}", columns | {"weights": "count"}, rows)
+
+
+def kl_lines(report: KlReport) -> Iterator[str]:
+    total, levels = report.total, dict[str | None, Level]()
+    for finding in report.findings:
+        levels[finding.tensor] = "error" if levels.get(finding.tensor) == "error" else level_of([finding])
+    notes = {"median": total.percentiles["50"], "mean": total.mean, "99%": total.percentiles["99"]} if total else {}
+    counted = "tensors" if report.bins else "rows"
+    figures = [plots.distribution("KL above 0", KL.name, counted, report.distribution, notes, is_log=True)]
+    parts = sorted(report.tensors, key=lambda part: (math.isnan(part.mean), part.mean), reverse=True)
+    if report.bins:
+        means: dict[str | None, float | str] = {name: "not compared" for name in levels if name is not None}
+        means |= {part.name: part.mean for part in parts}
+        marks = (Mark(name or "", mean, levels.get(name, "")) for name, mean in means.items())
+        figures.insert(0, heat_map("KL of each tensor", KL, marks, (f for f in report.findings if f.tensor is None)))
+        kls = ((levels.get(part.name, ""), part.name, part.mean) for part in parts)
+        tables = [Table("Tensors", {"tensor": "name", "KL": "number"}, kls)]
+    else:
+        columns: dict[str, Kind] = {"tensor": "name", "rows": "count", "mean": "number", "stderr": "number"}
+        columns |= {"median": "number", "max": "number", "top-1": "percent"}
+        rows = (
+            (levels.get(p.name, ""), p.name, p.rows, p.mean, p.stderr, p.percentiles["50"], p.max, p.top1_agreement)
+            for p in parts
+        )
+        worst = (
+            ("" if math.isfinite(row.kl) else "error", row.tensor, row.place, row.kl)
+            for row in (total.worst if total else ())
+            if row.kl
+        )
+        tables = [
+            Table("Worst rows", {"tensor": "name", "at": "text", "KL": "number"}, worst),
+            Table("Tensors", columns, rows),
+        ]
+    subject = f"{model_name(report.reference)} and {model_name(report.other)}"
+    facts = comparisons.kl_figures(report, total) if total else {}
+    return page(report, Heading("kl", subject, comparisons.kl_summary(report), facts), figures, tables)
