@@ -68,7 +68,10 @@ class Dask:
 
 
 class Web(ThreadingHTTPServer):
-    """Serves `files`. `meddle(reply)` may change a reply's status, headers or body before it is sent."""
+    """Serves `files`. `meddle(reply)` may change a reply's status, headers or body before it is sent.
+
+    With a status of None, the connection is closed without a reply.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -94,8 +97,13 @@ class _Handler(BaseHTTPRequestHandler):
             span = f"{self.start}-{self.start + len(self.body) - 1}" if self.body else "*"
             tag = hashlib.sha1(self.data).hexdigest()
             self.fields = {"Content-Range": f"bytes {span}/{len(self.data)}", "ETag": f'"{tag}"'}
+        self.reply()
+
+    def reply(self):
         self.server.meddle(self)
         self.server.replies.append(self)
+        if self.status is None:
+            return
         self.send_response(self.status)
         for name, value in ({"Content-Length": len(self.body)} | self.fields).items():
             self.send_header(name, str(value))
@@ -136,3 +144,33 @@ class _GoogleHandler(_Handler):
     def described(self, name):
         data = self.server.files[name]
         return {"bucket": "models", "name": name, "size": str(len(data)), "generation": str(zlib.crc32(data))}
+
+
+class ModelHub(Web):
+    """As much of the Hugging Face Hub as reading `files` takes, in the repository `org/model`, which has no folders."""
+
+    def __init__(self):
+        super().__init__()
+        self.RequestHandlerClass = _HubHandler
+
+
+class _HubHandler(_Handler):
+    def do_HEAD(self):
+        data = self.server.files.get(self.path.removeprefix("/org/model/resolve/main/"))
+        self.status, self.fields, self.body = 404, {"X-Error-Code": "EntryNotFound"}, b""
+        if data is not None:
+            self.status, self.fields = 200, {"Content-Length": len(data), "ETag": hashlib.sha256(data).hexdigest()}
+        self.reply()
+
+    def do_GET(self):
+        path = urlsplit(self.path).path
+        if not path.startswith("/api/"):
+            self.path = path.removeprefix("/org/model/resolve/main")
+            return super().do_GET()
+        files = self.server.files.items()
+        tree = [{"type": "file", "path": name, "size": len(data), "oid": "0" * 40} for name, data in files]
+        answer = {"": {"id": "org/model"}, "/tree/main": tree}.get(path.removeprefix("/api/models/org/model"))
+        self.status, self.fields, self.body = 200, {}, json.dumps(answer).encode()
+        if answer is None:
+            self.status, self.fields, self.body = 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        return self.reply()

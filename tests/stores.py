@@ -34,3 +34,13 @@ def reads(monkeypatch):
     monkeypatch.setattr(Cpu, "summarise", lambda self, task: names.extend(task.names) or summarise(self, task))
     monkeypatch.setattr(reread, "_search", lambda *job: names.append(job[2].name) or search(*job))
     return names
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that this process would have waited before each retry. It starts with no opinion of any server."""
+    from tensorcheck.storage.remote import retries
+
+    monkeypatch.setattr(retries, "sleep", (seconds := []).append)
+    monkeypatch.setattr(retries, "_is_up", {})
+    return seconds

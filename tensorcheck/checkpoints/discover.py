@@ -15,6 +15,7 @@ from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_o
 from tensorcheck.checkpoints.select import SKIPPED, path_matcher
 from tensorcheck.checkpoints.survey import Holdings, Scope, survey
 from tensorcheck.checkpoints.walk import ABSENCE_MARKERS, Folder
+from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import Storage
 from tensorcheck.storage.locate import locate
@@ -76,7 +77,15 @@ class _Search:
         self.taken: set[str] = set()
         self.reals: dict[str, str] = {}
         self.spellings: dict[str, str] = {}
-        self.tops = {path: storage.real(path) for path in named if storage.is_folder(path)}
+        self.tops: dict[str, str] = {}
+        self.unreachable: dict[str, NotChecked] = {}  # paths that may be files or folders
+        for path in named:
+            try:
+                if storage.is_folder(path):
+                    self.tops[path] = storage.real(path)
+            except ReadError as error:
+                self.unreachable[path] = NotChecked(path=path, reason=str(error), blocking=True)
+        named = [path for path in named if path not in self.unreachable]
         self.real_tops = set(self.tops.values())
         files = (path for path in named if path not in self.tops and not self.is_found_by_a_search(path))
         self.files = dict.fromkeys(map(self.spell, files), True)  # until they are reached
@@ -84,7 +93,9 @@ class _Search:
         self.gathered = gather(storage, "", list(self.files), self.taken, self.spell)
 
     def at(self, path: str, gaps: list[NotChecked]) -> Iterator[FileGroup]:
-        if path in self.tops:
+        if path in self.unreachable:
+            gaps.append(self.unreachable[path])
+        elif path in self.tops:
             for item in survey(self.scope, path, self.seen, self.is_met_elsewhere):
                 if isinstance(item, NotChecked):
                     gaps.append(item)

@@ -82,7 +82,8 @@ class Storage(ABC):
     def listing(self, folder: str) -> Listing: ...
 
     @abstractmethod
-    def is_folder(self, path: str) -> bool: ...
+    def is_folder(self, path: str) -> bool:
+        """Raises ReadError if a server does not say."""
 
     @abstractmethod
     def exists(self, path: str) -> bool:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import CHANGED, File, FileVersion, Listing, Storage
+from tensorcheck.storage.urls import hub_hint
 from tensorcheck.words import absolute
 
 DANGLING = "a symbolic link whose target is missing"
@@ -142,6 +143,8 @@ def _open(path: str) -> LocalFile:
     except OSError as error:
         if isinstance(error, FileNotFoundError) and os.path.islink(path):
             raise ReadError(DANGLING) from None
+        if isinstance(error, FileNotFoundError):
+            raise ReadError(f"{read_error(error.errno)}{hub_hint(path)}") from None
         raise read_error(error.errno) from None
     return LocalFile(descriptor, path)
 

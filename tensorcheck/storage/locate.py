@@ -9,6 +9,7 @@ from tensorcheck.storage.urls import Access, is_url, split
 from tensorcheck.words import absolute
 
 LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub", "https": "aiohttp", "http": "aiohttp"}
+RETRIED = "hf", "https", "http"  # by tenacity
 
 
 def locate(path: str) -> tuple[Storage, str]:
@@ -26,7 +27,7 @@ def _remote(url: str, access: Access) -> Storage:
     scheme = url.partition(":")[0]
     if scheme not in LIBRARIES:
         return Unusable(f"a URL must start with one of {', '.join(f'{s}://' for s in LIBRARIES)}")
-    if not find_spec("fsspec") or not find_spec(LIBRARIES[scheme]):
+    if not find_spec("fsspec") or not find_spec(LIBRARIES[scheme]) or (scheme in RETRIED and not find_spec("tenacity")):
         raise missing_extra(f"reading {scheme}:// URLs", "remote")
     if scheme.startswith("http"):
         from tensorcheck.storage.remote.web import Web

@@ -1,5 +1,6 @@
 """Tells URLs from local paths, and keeps their secrets apart."""
 
+import os
 import re
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ _URL = (  # compiled on first use
     )@)?
     (?P<place>[^?]*)(?:\?(?P<query>.*))?"""
 )
+_HUB_ID = r"(?a)\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?"
+_SUFFIX = r"\.[a-z]+$"  # which a file's name has, and neither Qwen2.5-7B nor resnet18.a1_in1k
 
 
 class Access(NamedTuple):
@@ -22,6 +25,13 @@ class Access(NamedTuple):
 
 def is_url(path: str) -> bool:
     return "://" in path and bool(re.fullmatch(_URL, path))
+
+
+def hub_hint(path: str) -> str:
+    """What to add to the message for a missing local path, if it looks like the id of a model on the Hub."""
+    if re.fullmatch(_HUB_ID, path) and not re.search(_SUFFIX, path) and not os.path.lexists(path.partition("/")[0]):
+        return f"; for a model on the Hugging Face Hub, write hf://{path}"
+    return ""
 
 
 def public(path: str) -> str:

@@ -14,6 +14,7 @@ import s3fs
 from huggingface_hub import hf_hub_download
 
 import tensorcheck
+from tensorcheck.storage.remote.buckets import Buckets
 from tensorcheck.storage.remote.hub import Hub
 from tensorcheck.storage.urls import public
 from tests.files import (
@@ -35,6 +36,7 @@ from tests.files import (
 from tests.saves import flip
 from tests.servers import GoogleStorage, Web, answers, free_port, process, wait_until
 
+pytestmark = pytest.mark.usefixtures("waits")
 VALUES = weights((3000, 3000))  # three requests
 HEALTHY, BROKEN = pack({"w": VALUES}), pack({"w": planted(VALUES, (0, 5), np.nan)})
 SMALL = pack({"w": planted(weights((8, 8)), (1, 2), np.nan)})
@@ -228,6 +230,19 @@ def test_what_a_bucket_lacks_or_hides_is_not_a_pass(s3):
     s3.put("odd//bad.safetensors", SMALL)
     for url in ("s3://models/odd", "s3://models/none", "s3://models/odd/none.safetensors", "s3://no-bucket/x"):
         assert tensorcheck.scan(url).verdict == "incomplete", url
+
+
+def test_a_bucket_that_fails_is_not_taken_to_lack_a_folder(s3, store, monkeypatch):
+    def fails(*_, **__):
+        raise OSError("Please reduce your request rate")
+
+    s3.put("busy", b"")
+    s3.put("busy/model.safetensors", SMALL)
+    monkeypatch.setattr(Buckets("s3").system, "ls", fails)
+    report = tensorcheck.scan(["s3://models/busy", store / "healthy"])
+    assert (gaps(report), report.findings, len(report.files)) == (["Please reduce your request rate"], (), 1)
+    for command in ("timeline {}", "show {}", "diff {0} {0}", "repair {} out"):
+        assert_refused(run(*command.format("s3://models/busy").split()), "s3://models/busy: Please reduce")
 
 
 def test_an_empty_object_beside_a_folder(s3):
@@ -441,7 +456,13 @@ def test_nothing_is_copied_to_disk(web, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "url"), [("fsspec", "http://127.0.0.1:1/x"), ("s3fs", "s3://a/b"), ("gcsfs", "gs://a/b")]
+    ("module", "url"),
+    [
+        ("fsspec", "http://127.0.0.1:1/x"),
+        ("tenacity", "http://127.0.0.1:1/x"),
+        ("s3fs", "s3://a/b"),
+        ("gcsfs", "gs://a/b"),
+    ],
 )
 def test_the_missing_extra_is_named(module, url):
     assert_refused(run_without(module, "scan", url), "pip install 'tensorcheck-cli[remote]'")

@@ -11,6 +11,7 @@ from tensorcheck.formats.registry import format_named
 from tensorcheck.storage.base import Storage
 from tensorcheck.storage.files import LOCAL, same_file
 from tensorcheck.storage.locate import locate
+from tensorcheck.storage.urls import hub_hint
 from tensorcheck.words import below, listed
 
 
@@ -36,7 +37,7 @@ def tree_at(given: str) -> Tree:
     storage, path = locate(given)
     if not storage.is_folder(path):
         if not storage.exists(path) and not (storage is LOCAL and find_sealed(storage, path)):
-            raise ReadError("no such file or folder").at(path)
+            raise ReadError(f"no such file or folder{hub_hint(path)}").at(path)
         if is_index_name(os.path.basename(path)):
             raise TensorcheckError(f"{path} is an index; name its folder, so that the shards are copied too")
         return Tree(storage, path, False, [], [os.path.basename(path)], {})

@@ -1,17 +1,18 @@
 """S3 and Google Cloud Storage. Credentials, endpoints and retries are their libraries' own."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
 
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
-from tensorcheck.storage.base import Listing
+from tensorcheck.storage.base import ABSENT, Listing
 from tensorcheck.storage.remote.objects import Remote, Stamp, explained
 
 TAGS = {"s3": "ETag", "gs": "generation"}
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Buckets(Remote):
     def system(self) -> Any:
         """fsspec keeps one for all calls."""
         return fsspec.filesystem(self.scheme, use_listings_cache=False)
+
+    def ask(self, request: Callable[[], Result]) -> Result:
+        """Makes a request, which s3fs and gcsfs retry for themselves."""
+        return request()
 
     def describe(self, url: str) -> Stamp:
         info = self.system.info(url, refresh=True)
@@ -34,7 +39,7 @@ class Buckets(Remote):
 
     def listing(self, folder: str) -> Listing:
         with explained():
-            entries = self.system.ls(folder, detail=True, refresh=True)
+            entries = self.ask(lambda: self.system.ls(folder, detail=True, refresh=True))
         found, itself = Listing((self, self.real(folder)), {}, [], []), self.real(folder).partition("://")[2]
         for entry in entries:
             name, is_file = entry["name"].rpartition("/")[2], entry["type"] == "file"
@@ -50,8 +55,13 @@ class Buckets(Remote):
         return found
 
     def is_folder(self, path: str) -> bool:
-        with suppress(ReadError), explained():
-            if (info := self.system.info(path))["type"] == "directory":
+        try:
+            with explained():
+                info = self.ask(lambda: self.system.info(path))
+            if info["type"] == "directory":
                 return True
             return not info["size"] and any(self.listing(path)[1:])  # an empty object may stand beside a folder
-        return False
+        except ReadError as error:
+            if str(error) != ABSENT:
+                raise error.at(path) from None
+            return False

@@ -40,11 +40,15 @@ class Remote(Storage):
         file.verify()
 
     def exists(self, path: str) -> bool:
+        """Only a server's word that nothing is there gives False."""
         try:
             with explained():
-                self.describe(path)
-        except ReadError as error:
-            return str(error) != ABSENT or self.is_folder(path)
+                try:
+                    self.describe(path)
+                except FileNotFoundError:
+                    return self.is_folder(path)
+        except ReadError:
+            pass  # whoever opens it will meet the error, and report it
         return True
 
     def real(self, folder: str) -> str:
@@ -121,7 +125,7 @@ class RemoteFile(File, FileVersion):
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """Each library has errors of its own, whose messages may quote a signed URL."""
+    """Turns each library's own errors into ReadError."""
     try:
         yield
     except (ReadError, MemoryError):
@@ -129,5 +133,10 @@ def explained() -> Iterator[None]:
     except FileNotFoundError:
         raise ReadError(ABSENT) from None
     except Exception as error:
-        problem = re.sub(r"\w+://\S+", lambda url: public(url[0]), " ".join(str(error).split()))
-        raise ReadError(problem[:300] or type(error).__name__) from None
+        raise ReadError(problem_of(error)) from None
+
+
+def problem_of(error: Exception) -> str:
+    """A library's message as one line, without the secrets of any signed URL that it quotes."""
+    problem = re.sub(r"\w+://\S+", lambda url: public(url[0]), " ".join(str(error).split()))
+    return problem[:300] or type(error).__name__

@@ -12,7 +12,8 @@ import fsspec
 
 from tensorcheck.errors import ReadError
 from tensorcheck.storage.base import CHANGED, Listing
-from tensorcheck.storage.remote.objects import Remote, Stamp
+from tensorcheck.storage.remote.objects import Remote, Stamp, problem_of
+from tensorcheck.storage.remote.retries import TRANSIENT_STATUSES, TransientError, retried
 from tensorcheck.storage.urls import Access
 
 PATIENCE = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)
@@ -46,6 +47,10 @@ class Web(Remote):
         return self._get(url, start, stop, compare)
 
     def _get(self, url: str, start: int, stop: int, note: Callable[[Stamp], None]) -> bytes:
+        server = url.partition("://")[2].partition("/")[0]
+        return retried(server, lambda: self._get_once(url, start, stop, note))
+
+    def _get_once(self, url: str, start: int, stop: int, note: Callable[[Stamp], None]) -> bytes:
         async def check(reply: Any) -> None:
             try:
                 note(_stamp_of(reply, start, stop))
@@ -62,7 +67,15 @@ class Web(Remote):
         try:
             return bytes(system.cat_file(quote(whole, UNQUOTED), start=start, end=stop, **options))
         except aiohttp.ClientPayloadError:
-            raise ReadError("the server's reply broke off") from None
+            raise TransientError("the server's reply broke off") from None
+        except aiohttp.ClientSSLError:  # a bad certificate stays bad
+            raise
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise TransientError(problem_of(error), was_connected=False) from None
+        except TimeoutError:
+            raise TransientError("the server has stopped answering") from None
+        except aiohttp.ClientConnectionError:
+            raise TransientError("the server dropped the connection") from None
         except aiohttp.TooManyRedirects:
             raise ReadError("the server redirects without end") from None
         except aiohttp.ClientResponseError:
@@ -89,6 +102,8 @@ def _stamp_of(reply: Any, start: int, stop: int) -> Stamp:
         raise _Empty
     if reply.status == 200:
         raise ReadError("the server ignores range requests; download the file, and scan that")
+    if reply.status in TRANSIENT_STATUSES:
+        raise TransientError(f"the server answered {reply.status} {reply.reason}", reply.headers.get("Retry-After", ""))
     if reply.status != 206:
         raise ReadError(f"the server answered {reply.status} {reply.reason}")
     if not sent or sent.group(1, 2) != (str(start), str(stop - 1)):
