@@ -14,6 +14,7 @@ from tensorcheck.formats.registry import FORMATS
 from tests.files import alarms, save, weights
 
 ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
+STEPS = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
 
 
 def bash(script, **environment):
@@ -24,7 +25,7 @@ def bash(script, **environment):
 @pytest.mark.parametrize(
     ("inputs", "status", "verdict"),
     [
-        ({"PATHS": "good\n\n"}, 0, "pass"),
+        ({"PATHS": "good\r\n\n"}, 0, "pass"),
         ({"PATHS": "good\n$(my) model\n", "REPORT": "my report.sarif"}, 1, "fail"),
         ({"ARGS": "--strict\n --ignore 'nan:a *'"}, 0, "pass"),
         ({"PATHS": "--version"}, 2, "incomplete"),
@@ -35,12 +36,28 @@ def test_the_actions_scan_step(tmp_path, monkeypatch, inputs, status, verdict):
     save(Path("$(my) model/model.safetensors"), {"a b": np.float32([np.nan])})
     (tmp_path / "tensorcheck").symlink_to(BIN.parent)
     runner = {"RUNNER_TEMP": str(tmp_path), "GITHUB_OUTPUT": "outputs", "GITHUB_STEP_SUMMARY": "summary"}
-    script = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"][-1]["run"]
-    done = bash(script, **{"PATHS": ".", "ARGS": "", "REPORT": ""} | runner | inputs)
+    done = bash(
+        STEPS[-1]["run"], **{"PYTHON": sys.executable, "PATHS": ".", "ARGS": "", "REPORT": ""} | runner | inputs
+    )
     assert (done.returncode, Path("outputs").read_text()) == (status, f"verdict={verdict}\n")
     assert ("::error " in done.stdout) == bool(status)
     assert verdict.upper() in Path("summary").read_text()
     assert Path("my report.sarif").exists() == ("REPORT" in inputs)
+
+
+@pytest.mark.parametrize(("given", "extra"), [("models/ --strict", ""), (". --like hf://org/model", "[remote]")])
+def test_the_actions_steps_find_libpython_and_install_what_urls_need(tmp_path, given, extra):
+    """A script that notes its calls stands in for Python, pip and the command."""
+    for name in ("python/bin/python", "tensorcheck/bin/pip", "tensorcheck/bin/tensorcheck"):
+        (program := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        program.write_text('#!/bin/bash\necho "$LD_LIBRARY_PATH ${@: -1}"')
+        program.chmod(0o755)
+    runner = {"RUNNER_TEMP": str(tmp_path), "GITHUB_ACTION_PATH": "/action", "GITHUB_OUTPUT": os.devnull}
+    runner |= {"LD_LIBRARY_PATH": "/own"}
+    values = {"PYTHON": f"{tmp_path}/python/bin/python", "INPUTS": given, "PATHS": ".", "ARGS": "", "REPORT": ""}
+    calls = [bash(step["run"], **runner, **{name: values[name] for name in step["env"]}).stdout for step in STEPS[1:]]
+    last_arguments = f"{tmp_path}/tensorcheck", f"/action{extra}", "."
+    assert "".join(calls).splitlines() == [f"{tmp_path}/python/lib:/own {last}" for last in last_arguments]
 
 
 def test_the_hook_takes_weights_and_indexes():

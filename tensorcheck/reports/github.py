@@ -1,31 +1,51 @@
 """GitHub Actions: annotations for the log, and a summary for the job's page."""
 
 import html
-from collections.abc import Iterator
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain, zip_longest
 
 from click import unstyle
 
-from tensorcheck.records import ScanReport
+from tensorcheck.records import Finding, ScanReport
 from tensorcheck.reports import text
 from tensorcheck.reports.findings import complaint, gap_lines, suppressed_lines, worst_first
-from tensorcheck.words import printable, relative
+from tensorcheck.words import counted, printable, relative
 
-MAX_ANNOTATIONS = 50  # GitHub shows no more for a job
+MAX_ANNOTATIONS = 10  # of each level; the runner drops the rest of a step's
 MAX_SUMMARY_BYTES = 500_000  # it drops a summary of over 1 MiB
 IN_MESSAGE = str.maketrans({"%": "%25"})  # `printable` has seen to line breaks
 IN_PROPERTY = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
 
 
 def annotation_lines(report: ScanReport) -> Iterator[str]:
-    for gap in [gap for gap in report.not_checked if gap.blocking][:MAX_ANNOTATIONS]:
-        yield _annotation("error", complaint(gap), title="tensorcheck could not check everything")
-    for finding in (findings := worst_first(report.findings))[:MAX_ANNOTATIONS]:
+    """Rules take turns, so that a thousand findings of one do not hide the only finding of another."""
+    levels: dict[str, dict[str, list[str]]] = {level: defaultdict(list) for level in ("error", "warning", "notice")}
+    for gap in report.not_checked:
+        if gap.blocking:
+            line = _annotation("error", complaint(gap), title="tensorcheck could not check everything")
+            levels["error"]["not checked"].append(line)
+    for finding in worst_first(report.findings):
         level = "error" if report.fails_on(finding) else "warning" if finding.severity == "warning" else "notice"
-        message = finding.message if finding.tensor is None else f"{finding.tensor}: {finding.message}"
-        yield _annotation(level, message, file=relative(finding.path or ""), title=f"tensorcheck {finding.rule}")
-    if len(findings) > MAX_ANNOTATIONS:
-        yield _annotation("notice", f"{len(findings) - MAX_ANNOTATIONS:,} more findings", title="tensorcheck")
+        levels[level][finding.rule].append(_annotation_of(finding, level))
+    for level, by_rule in levels.items():
+        lines = _in_turns(by_rule.values())
+        if len(lines) > MAX_ANNOTATIONS:
+            rest = counted(len(lines) - MAX_ANNOTATIONS + 1, f"more {level}")
+            lines[MAX_ANNOTATIONS - 1 :] = [_annotation(level, f"{rest}; see the job's summary", title="tensorcheck")]
+        yield from lines
+
+
+def _in_turns(groups: Iterable[list[str]]) -> list[str]:
+    return [line for turn in zip_longest(*groups) for line in turn if line]
+
+
+def _annotation_of(finding: Finding, level: str) -> str:
+    path, title = relative(finding.path or ""), f"tensorcheck {finding.rule}"
+    message = finding.message if finding.tensor is None else f"{finding.tensor}: {finding.message}"
+    if "://" in path:  # `file` is for the repository's own files
+        return _annotation(level, f"{path}: {message}", title=title)
+    return _annotation(level, message, file=path, title=title)
 
 
 def summary_lines(report: ScanReport) -> Iterator[str]:

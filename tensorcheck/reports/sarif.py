@@ -1,27 +1,29 @@
 """SARIF 2.1.0, for code scanning services."""
 
+import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import quote
 
-from tensorcheck.records import Finding, Rule, ScanReport
-from tensorcheck.reports.findings import complaint, suppressed_lines
+from tensorcheck.records import Rule, ScanReport
+from tensorcheck.reports.findings import complaint, suppressed_lines, worst_first
 from tensorcheck.words import printable, relative
+
+MAX_RESULTS = 5_000  # GitHub keeps no more, and rejects a run of over 25,000
 
 
 def scan_lines(report: ScanReport, rules: Iterable[Rule], version: str) -> Iterator[str]:
-    notices = [("error" if gap.blocking else "note", f"not checked: {complaint(gap)}") for gap in report.not_checked]
-    notices += [("note", line) for line in suppressed_lines(report.suppressed)]
     invocation = {
         "executionSuccessful": report.verdict != "incomplete",
-        "toolExecutionNotifications": [{"level": level, "message": _message(text)} for level, text in notices],
+        "toolExecutionNotifications": [{"level": level, "message": _message(text)} for level, text in _notices(report)],
     }
     run = {
         "tool": {"driver": {"name": "tensorcheck", "version": version, "rules": list(map(_rule, rules))}},
         "invocations": [invocation],
-        "results": [_result(finding, report.fails_on(finding)) for finding in report.findings],
+        "results": list(_results(report)),
         "properties": {"verdict": report.verdict},
     }
     schema = "https://json.schemastore.org/sarif-2.1.0.json"
@@ -38,17 +40,45 @@ def _rule(rule: Rule) -> dict[str, Any]:
     }
 
 
-def _result(finding: Finding, fails: bool) -> dict[str, Any]:
-    path = relative(finding.path or os.curdir)
-    uri = "file://" * os.path.isabs(path) + quote(os.fsencode(path), "/:%@" if "://" in path else "/")
-    # GitHub takes no result without a line, even in a file that has none.
-    location: dict[str, Any] = {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}}
-    text = finding.message
-    if finding.tensor is not None:
-        location["logicalLocations"] = [{"fullyQualifiedName": finding.tensor, "kind": "variable"}]
-        text = f"{finding.tensor}: {text}"
-    level = "error" if fails else finding.severity
-    return {"ruleId": finding.rule, "level": level, "message": _message(printable(text)), "locations": [location]}
+def _notices(report: ScanReport) -> Iterator[tuple[str, str]]:
+    """Gives the level and the text of each."""
+    for gap in sorted(report.not_checked, key=lambda gap: not gap.blocking)[:MAX_RESULTS]:
+        yield "error" if gap.blocking else "note", f"not checked: {complaint(gap)}"
+    for items, kind in (report.findings, "findings"), (report.not_checked, "things that were not checked"):
+        if len(items) > MAX_RESULTS:
+            yield "warning", f"only the worst {MAX_RESULTS:,} of {len(items):,} {kind} are here; JSON has them all"
+    yield from (("note", line) for line in suppressed_lines(report.suppressed))
+
+
+def _results(report: ScanReport) -> Iterator[dict[str, Any]]:
+    """A fingerprint leaves out counts and values, so an alert stays the same when the weights are saved anew."""
+    findings = report.findings if len(report.findings) <= MAX_RESULTS else worst_first(report.findings)[:MAX_RESULTS]
+    seen: Counter[str] = Counter()
+    for finding in findings:
+        path = relative(finding.path or os.curdir)
+        digest = hashlib.sha256(json.dumps([finding.rule, path, finding.tensor]).encode()).hexdigest()[:16]
+        seen[digest] += 1
+        parts = path if "://" in path else None, finding.tensor, finding.message
+        yield {
+            "ruleId": finding.rule,
+            "level": "error" if report.fails_on(finding) else finding.severity,
+            "message": _message(printable(": ".join(part for part in parts if part is not None))),
+            "locations": [_location(path, finding.tensor)],
+            "partialFingerprints": {"primaryLocationLineHash": f"{digest}:{seen[digest]}"},  # the only key GitHub reads
+        }
+
+
+def _location(path: str, tensor: str | None) -> dict[str, Any]:
+    """It has no region: given a line, GitHub's uploader hashes all of the file, a character at a time.
+
+    GitHub rejects a log in which a result has no file, or a URL for one. So `s3://bucket/key` becomes `s3/bucket/key`.
+    """
+    uri = quote(os.fsencode(path.replace("://", "/", 1)))
+    artifact = {"uri": f"file://{uri}" if os.path.isabs(path) else uri}
+    location: dict[str, Any] = {"physicalLocation": {"artifactLocation": artifact}}
+    if tensor is not None:
+        location["logicalLocations"] = [{"fullyQualifiedName": tensor, "kind": "variable"}]
+    return location
 
 
 def _message(text: str) -> dict[str, str]:
