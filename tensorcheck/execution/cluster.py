@@ -1,5 +1,6 @@
 """A Dask distributed cluster as a pool. Dask places the jobs, and runs again those of a worker that dies."""
 
+import logging
 import os
 import pickle
 import time
@@ -19,9 +20,13 @@ from tensorcheck.errors import TensorcheckError, missing_extra
 from tensorcheck.version import __version__
 from tensorcheck.words import absolute
 
-CONNECT_SECONDS, DESERTED_SECONDS, SILENT_SECONDS = 5, 15, 60
+CONNECT_SECONDS, SILENT_SECONDS = 5, 60
+DESERTED_SECONDS = 600  # a cluster that scales up from zero may first have to start a machine
 MIN_JOB_BYTES, MAX_JOB_BYTES = 64 << 20, 256 << 20  # Dask spends some milliseconds on each job
+JOBS_PER_THREAD = 32  # an adaptive cluster grows only while each thread has more than 5 s of work waiting
 PROBED_PATHS = 100
+
+log = logging.getLogger("tensorcheck.cluster")
 
 
 class _Call:
@@ -76,12 +81,12 @@ class Cluster:
         """Each worker must see those of the paths that can be seen from here."""
         if not find_spec("distributed"):
             raise missing_extra("--scheduler", "cluster")
-        self.address, self.threads, self.counted = address, 0, 0.0
+        self.address, self.threads, self.counted, self.is_probed = address, 0, 0.0, False
+        self.paths = [absolute(path) for path in paths[:PROBED_PATHS] if os.path.exists(path)]
         self.client = _connect(address)
         try:
             with self._explained():
                 self._count_threads()
-                self._probe([absolute(path) for path in paths[:PROBED_PATHS] if os.path.exists(path)])
         except BaseException:
             self.close()
             raise
@@ -93,14 +98,15 @@ class Cluster:
 
     def job_bytes(self, wanted: int, left: int) -> int:
         """Jobs shrink towards the end, so that the workers finish together."""
-        return min(max(left // self.threads, MIN_JOB_BYTES), MAX_JOB_BYTES)
+        return min(max(left // max(self.threads, 1), MIN_JOB_BYTES), MAX_JOB_BYTES)
 
     def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
+        """Submits jobs even if there is no worker, since an adaptive cluster starts workers only for waiting jobs."""
         pending: deque[Any] = deque()
         for job in jobs:
             with self._explained():
                 pending.append(self._submit(work, job))
-            if len(pending) > 4 * self.threads or pending[0].done():
+            if len(pending) > JOBS_PER_THREAD * max(self.threads, 1) or pending[0].done():
                 yield from self._results(pending)
         while pending:
             yield from self._results(pending)
@@ -111,10 +117,15 @@ class Cluster:
 
     def _results(self, pending: deque[Any]) -> Iterator[Any]:
         """Fetches the first job's result with those behind it that are done, since each fetch takes milliseconds."""
+        last_staffed = time.monotonic()
         with self._explained():
             while True:
-                if time.monotonic() - self.counted > 1:
+                if not self.threads or time.monotonic() - self.counted > 1:
                     self._count_threads()
+                if self.threads:
+                    last_staffed = time.monotonic()
+                else:
+                    self._bear_with_no_workers(time.monotonic() - last_staffed)
                 with suppress(TimeoutError):
                     pending[0].exception(1)
                     done = [pending[0], *takewhile(lambda future: future.done(), islice(pending, 1, None))]
@@ -127,19 +138,25 @@ class Cluster:
             yield result
 
     def _count_threads(self) -> None:
-        """Workers come and go, and Dask would wait for ever for the first."""
-        started = time.monotonic()
-        while not (threads := sum(self.client.nthreads(callback_timeout=SILENT_SECONDS).values())):
-            if time.monotonic() - started > DESERTED_SECONDS:
-                raise TensorcheckError(f"the scheduler at {self.address} has had no workers for {DESERTED_SECONDS} s")
-            time.sleep(0.1)
-        self.threads, self.counted = threads, time.monotonic()
+        """Workers come and go. The first ones are probed, and a later one that cannot do a job says so itself."""
+        self.threads = sum(self.client.nthreads(callback_timeout=SILENT_SECONDS).values())
+        self.counted = time.monotonic()
+        if self.threads and not self.is_probed:
+            self._probe()
+            self.is_probed = True
 
-    def _probe(self, paths: list[str]) -> None:
+    def _bear_with_no_workers(self, seconds: float) -> None:
+        """Dask would wait for ever."""
+        if seconds > DESERTED_SECONDS:
+            raise TensorcheckError(f"the scheduler at {self.address} has had no workers for {DESERTED_SECONDS} s")
+        if seconds > 1:
+            log.info("the scheduler at %s has no workers; waiting up to %d s for one", self.address, DESERTED_SECONDS)
+
+    def _probe(self) -> None:
         for worker, version in self._ask_each(_Call(resolve_name, "tensorcheck:__version__")).items():
             if version != __version__ and not isinstance(version, OSError):  # which is a worker that has just died
                 raise TensorcheckError(_other_version(f"the worker {worker}", version, __version__))
-        for worker, unseen in self._ask_each(_Call(first_unseen, paths)).items():
+        for worker, unseen in self._ask_each(_Call(first_unseen, self.paths)).items():
             if isinstance(unseen, str):
                 raise TensorcheckError(f"the worker {worker} cannot see {unseen}; all need it at the same path")
 

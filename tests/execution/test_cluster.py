@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -127,6 +127,29 @@ def test_a_device_that_the_workers_lack(dask, store):
     if run_json("devices")["devices"][1]["available"]:
         pytest.skip("there is a GPU")
     assert_refused(run("scan", store, "--scheduler", dask.address, "--device", "cuda"), "CUDA is not available")
+
+
+def test_an_adaptive_cluster_scales_up_from_zero(store, tmp_path):
+    from distributed import LocalCluster
+
+    places = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": str(tmp_path)}
+    with LocalCluster(n_workers=0, threads_per_worker=1, processes=False, protocol="tcp://", **places) as cluster:
+        cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=100)
+        assert tensorcheck.scan(store, scheduler=cluster.scheduler_address) == tensorcheck.scan(store)
+
+
+def test_a_scheduler_that_never_gets_a_worker(bare, store, monkeypatch):
+    monkeypatch.setattr(clustering, "DESERTED_SECONDS", 2)
+    assert_refused(run("scan", store, "--scheduler", bare.address), "waiting up to 2 s", "has had no workers for 2 s")
+
+
+def test_the_first_worker_is_probed_though_it_comes_late(bare, tmp_path):
+    (unseen := tmp_path / "unseen").touch()
+    with closing(clustering.Cluster(bare.address, [str(unseen)])) as cluster:
+        unseen.unlink()
+        bare.add_worker()
+        with pytest.raises(tensorcheck.TensorcheckError, match="cannot see"):
+            list(cluster.map(abs, [-1]))
 
 
 def test_a_worker_is_killed_mid_job(bare, huge):
