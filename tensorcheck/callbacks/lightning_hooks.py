@@ -13,8 +13,8 @@ import torch
 from fsspec.core import url_to_fs
 
 from tensorcheck.callbacks import ranks
-from tensorcheck.callbacks.options import Options
-from tensorcheck.callbacks.supervisor import Supervisor
+from tensorcheck.callbacks.options import Options, Settings
+from tensorcheck.callbacks.supervisor import SCALED_PATIENCE, Supervisor
 from tensorcheck.errors import RunStoppedError, TensorcheckError
 from tensorcheck.records.documents import Logged
 
@@ -25,7 +25,7 @@ class Hooks(Options):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if "Async" in type(trainer.strategy.checkpoint_io).__name__:
             raise TensorcheckError("a save that is written in the background cannot be checked when it is made")
-        self._fit = Fit(self, trainer, module)
+        self._fit = Fit(self._settings, trainer, module)
         trainer.save_checkpoint, trainer.strategy.remove_checkpoint = self._fit.save, self._fit.discard
         if trainer.ckpt_path:
             self._fit.supervisor.check_save(os.fspath(trainer.ckpt_path), trainer.global_step, is_resumed=True)
@@ -56,19 +56,20 @@ class Hooks(Options):
 class Fit:
     """One call of `fit`, on one rank."""
 
-    def __init__(self, options: Options, trainer: Any, module: Any) -> None:
+    def __init__(self, settings: Settings, trainer: Any, module: Any) -> None:
         self.trainer, strategy = trainer, trainer.strategy
         self.write = partial(type(trainer).save_checkpoint, trainer)
         self.delete = partial(type(strategy).remove_checkpoint, strategy)
         self.scales_loss = trainer.precision == "16-mixed"
-        self.supervisor = Supervisor(options, module, strategy.root_device, trainer.is_global_zero, self.scales_loss)
+        self.supervisor = Supervisor(settings, module, strategy.root_device, trainer.is_global_zero, self.scales_loss)
         self.losses: list[Any] = []  # which stay on their device until an entry is due
+        self.overflows = 0  # of the loss, in a row
         self.logged_step = trainer.global_step
         self.discarded: list[str] = []
         self.stop: RunStoppedError | None = None
 
     def take(self, loss: Any) -> None:
-        if self.supervisor.ledger and torch.is_tensor(loss):
+        if self.supervisor.logbook and torch.is_tensor(loss):
             self.losses.append(loss.detach())
         every = min(self.trainer.log_every_n_steps or LONGEST_ENTRY, LONGEST_ENTRY)
         if self.trainer.global_step - self.logged_step >= every:
@@ -79,12 +80,15 @@ class Fit:
         self.supervisor.check_losses(self.trainer.global_step)
 
     def log_losses(self) -> None:
-        """A scaler skips the step of a loss that has overflowed, so that does no harm."""
         if self.trainer.global_step > self.logged_step:
-            losses = [float(loss.mean()) for loss in self.losses]
-            if losses := [loss for loss in losses if math.isfinite(loss) or not self.scales_loss]:
+            if losses := list(filter(self.counts, (float(loss.mean()) for loss in self.losses))):
                 self.supervisor.log(Logged(self.trainer.global_step, sum(losses) / len(losses), None, None))
             self.losses, self.logged_step = [], self.trainer.global_step
+
+    def counts(self, loss: float) -> bool:
+        """A scaler skips the step of a loss that has overflowed, which does no harm unless it goes on."""
+        self.overflows = 0 if math.isfinite(loss) else self.overflows + 1
+        return not (self.scales_loss and 0 < self.overflows < SCALED_PATIENCE)
 
     def save(self, filepath: Any, *arguments: Any, **named: Any) -> None:
         path = os.fspath(filepath)
@@ -101,12 +105,17 @@ class Fit:
 
     def set_aside(self, path: str) -> None:
         """Renames a save that may be needed if it is about to be overwritten, as `last.ckpt` is."""
-        ledger, now = self.supervisor.ledger, self.trainer.global_step
-        if ledger and path in ledger.saves and (step := ledger.saves[path][0]) < now and path in ledger.needed_at(now):
+        logbook, now = self.supervisor.logbook, self.trainer.global_step
+        if (
+            logbook
+            and path in logbook.saves
+            and (step := logbook.saves[path][0]) < now
+            and path in logbook.needed_at(now)
+        ):
             stem, suffix = os.path.splitext(path)
             aside = f"{stem}-step={step}{suffix}"
             url_to_fs(path)[0].mv(path, aside, recursive=True)
-            ledger.rename(path, aside)
+            logbook.rename(path, aside)
             self.discard(aside)
         ranks.gather(None)  # before any rank writes there
 
@@ -115,9 +124,9 @@ class Fit:
         self.discarded.append(os.fspath(filepath))
 
     def delete_discarded(self, step: float) -> None:
-        if self.discarded and (ledger := self.supervisor.ledger):
-            needed = ledger.needed_at(step)
+        if self.discarded and (logbook := self.supervisor.logbook):
+            needed = logbook.needed_at(step)
             for path in set(self.discarded) - needed:
                 self.delete(path)
-                ledger.forget(path)
+                logbook.forget(path)
             self.discarded = [path for path in self.discarded if path in needed]

@@ -1,8 +1,19 @@
 """What every callback takes."""
 
+from typing import NamedTuple
+
 from tensorcheck.api.arguments import Globs, Path, globs, optional_path
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands import policy_file
+from tensorcheck.rules.policy import Policy
+
+
+class Settings(NamedTuple):
+    gradients: bool
+    patience: int | None
+    selection: Selection
+    policy: Policy
+    threads: int | None
 
 
 class Options:
@@ -24,6 +35,6 @@ class Options:
         """
         if patience is not None and patience < 1:
             raise ValueError(f"patience must be at least 1, not {patience!r}")
-        self.gradients, self.patience, self.threads = gradients, patience, threads
-        self.selection = Selection(include, exclude, skip_files=skip_files)
-        self.policy = policy_file.load(optional_path(config), strict, globs(ignore), None, None)
+        policy = policy_file.load(optional_path(config), strict, globs(ignore), None, None)
+        selection = Selection(include, exclude, skip_files=skip_files)
+        self._settings = Settings(gradients, patience, selection, policy, threads)

@@ -10,9 +10,9 @@ from click import unstyle
 
 from tensorcheck.api.guard import Guard
 from tensorcheck.callbacks import ranks
-from tensorcheck.callbacks.options import Options
+from tensorcheck.callbacks.options import Settings
 from tensorcheck.commands.scan.scanner import Scanner
-from tensorcheck.commands.timeline.ledger import Ledger
+from tensorcheck.commands.timeline.logbook import Logbook
 from tensorcheck.errors import RunStoppedError
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import reading
@@ -40,24 +40,24 @@ class Supervisor:
     `reads_saves` is true on the ranks that write them, and `device` is where this rank's collectives run.
     """
 
-    def __init__(self, options: Options, model: Any, device: Any, reads_saves: bool, scales_loss: bool) -> None:
-        self.options, self.device = options, device
-        self.ledger = Ledger(options.policy, self.scanning) if reads_saves else None
-        self.guard = Guard.gradients(model, threads=options.threads) if options.gradients else None
-        self.patience = options.patience or (SCALED_PATIENCE if scales_loss else 1)
+    def __init__(self, settings: Settings, model: Any, device: Any, reads_saves: bool, scales_loss: bool) -> None:
+        self.settings, self.device = settings, device
+        self.logbook = Logbook(settings.policy, self.scanning) if reads_saves else None
+        self.guard = Guard.gradients(model, threads=settings.threads) if settings.gradients else None
+        self.patience = settings.patience or (SCALED_PATIENCE if scales_loss else 1)
         self.bad_steps = 0  # in a row
 
     def log(self, entry: Logged) -> None:
-        if self.ledger:
-            self.ledger.log(entry)
+        if self.logbook:
+            self.logbook.log(entry)
 
     def check_save(self, path: str, step: int, is_resumed: bool = False) -> None:
         """`is_resumed` says that the run has begun with it."""
         ranks.gather(None)  # each rank may have a file of its own to finish
-        self.agree(step, lambda ledger: _problem_of_save(ledger, path, step, is_resumed))
+        self.agree(step, lambda logbook: _problem_of_save(logbook, path, step, is_resumed))
 
     def check_losses(self, step: int) -> None:
-        self.agree(step, lambda ledger: _told("the loss has diverged", ledger.divergence(step)))
+        self.agree(step, lambda logbook: _told("the loss has diverged", logbook.divergence(step)))
 
     def check_gradients(self, step: int) -> None:
         if not self.guard:
@@ -69,12 +69,12 @@ class Supervisor:
             since = f", as they have for {self.bad_steps} steps" if self.bad_steps > 1 else ""
             self.agree(step, lambda _: f"the gradients of {printable(listed(names))} hold NaN or Inf{since}.")
 
-    def agree(self, step: int, find_problem: Callable[[Ledger], str | None]) -> None:
+    def agree(self, step: int, find_problem: Callable[[Logbook], str | None]) -> None:
         """A rank whose check breaks down still answers, so that the others do not wait for ever."""
         stop = None
         try:
-            if self.ledger and (problem := find_problem(self.ledger)):
-                stop = Stop(problem, self.ledger.last_good())
+            if self.logbook and (problem := find_problem(self.logbook)):
+                stop = Stop(problem, self.logbook.last_good())
         except Exception as error:
             ranks.gather(Stop(f"a check broke down on another rank: {error}.", None))
             raise
@@ -85,18 +85,18 @@ class Supervisor:
 
     @contextmanager
     def scanning(self, path: str) -> Iterator[Scanner]:
-        with reading([path], "cpu", self.options.threads, None) as reader:
-            yield Scanner(reader, Cache(None), deepcopy(self.options.selection), self.options.policy)
+        with reading([path], "cpu", self.settings.threads, None) as reader:
+            yield Scanner(reader, Cache(None), deepcopy(self.settings.selection), self.settings.policy)
 
 
-def _problem_of_save(ledger: Ledger, path: str, step: int, is_resumed: bool) -> str | None:
+def _problem_of_save(logbook: Logbook, path: str, step: int, is_resumed: bool) -> str | None:
     """What could not be read is logged, and does not stop the run."""
-    save, gaps = ledger.add(path, step, is_resumed)
+    save, gaps = logbook.add(path, step, is_resumed)
     for gap in gaps:
         logger.log(logging.WARNING if gap.blocking else logging.DEBUG, "tensorcheck: not checked: %s", complaint(gap))
     if not save:
         return None
-    if failures := ledger.failures(save.findings):
+    if failures := logbook.failures(save.findings):
         return _told(f"{printable(path)} is bad", failures)
     warnings = [finding for finding in save.findings if finding.severity == "warning"]
     line = unstyle("\n".join([save_line(printable(path), save), *finding_lines(warnings, place_of)]))

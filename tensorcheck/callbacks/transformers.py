@@ -30,7 +30,7 @@ class TensorcheckCallback(Options, TrainerCallback):  # type: ignore[misc]
         if state.is_hyper_param_search:
             raise TensorcheckError("a callback is not told where the trials of a hyperparameter search are saved")
         self._limit, args.save_total_limit = args.save_total_limit or self._limit, None
-        self._supervisor = Supervisor(self, model, args.device, args.should_save, args.fp16)
+        self._supervisor = Supervisor(self._settings, model, args.device, args.should_save, args.fp16)
         for entry in state.log_history:
             self._log(entry["step"], entry)
         resumed = _save_at(args, state.global_step)
@@ -76,18 +76,18 @@ class TensorcheckCallback(Options, TrainerCallback):  # type: ignore[misc]
 
     def _rotate(self, args: Any, state: Any, step: float) -> None:
         """Deletes what the Trainer would, but for the saves that the run may need at this step."""
-        if not (ledger := self._supervisor.ledger) or not self._limit:
+        if not (logbook := self._supervisor.logbook) or not self._limit:
             return
         steps = {
             str(save): save.name.removeprefix("checkpoint-") for save in Path(args.output_dir).glob("checkpoint-*")
         }
         saves = [save for save in steps if steps[save].isdecimal()]
-        saves.sort(key=lambda save: (save in ledger.saves, int(steps[save])))  # this run's are the newest
+        saves.sort(key=lambda save: (save in logbook.saves, int(steps[save])))  # this run's are the newest
         best = state.best_model_checkpoint and str(Path(state.best_model_checkpoint))
         surplus = len(saves) - self._limit if 0 < self._limit < len(saves) else 0
-        for save in set([save for save in saves[:-1] if save != best][:surplus]) - ledger.needed_at(step):
+        for save in set([save for save in saves[:-1] if save != best][:surplus]) - logbook.needed_at(step):
             shutil.rmtree(save, ignore_errors=True)
-            ledger.forget(save)
+            logbook.forget(save)
 
 
 def _save_at(args: Any, step: int) -> str:

@@ -111,6 +111,15 @@ class Ledger:
         paths = *own, *(os.path.join(folder, name) for name in names)
         return list(dict.fromkeys(entry for path in paths if (entry := self.take(storage, path))))
 
+    def take_inside(self, folder: str) -> list[Entry]:
+        """Gives the entries that are left in a folder and below it."""
+        taken: list[Entry] = []
+        for (storage, real), page in self.pages.items():
+            if page.waiting and os.path.join(real, "").startswith(os.path.join(storage.real(folder), "")):
+                taken += page.waiting.values()
+                page.waiting = {}
+        return taken
+
     def take_the_rest(self) -> tuple[list[Entry], list[Entry]]:
         """Gives the entries that are left in the folders that were to be searched, and those elsewhere."""
         wanted, others = list[Entry](), list[Entry]()

@@ -35,6 +35,11 @@ class Selection:
         self.matched: set[str] = set()
         self.offered = self.taken = 0
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it may leave anything out."""
+        return bool(self.include or self.exclude or self.skip_files)
+
     def covers(self, *names: str) -> bool:
         """Whether it covers a tensor, which may have a name on each of two sides."""
         if self.include and not any(matches(name, *self.include) for name in names):

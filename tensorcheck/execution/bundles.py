@@ -1,26 +1,19 @@
 """Neighbouring tensors that are planned, read and judged as one, since Python's work on each outweighs its read."""
 
 import math
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, repeat
-from operator import attrgetter
-from typing import Any
 
 from tensorcheck.devices.base import READ_BYTES, Device, Partials, Segment, Task
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.dtypes import C64
 from tensorcheck.execution import plan
 from tensorcheck.execution.values import Values
-from tensorcheck.formulas.statistics import Moments, finish_moments
-from tensorcheck.records import TensorReport
-from tensorcheck.records.columns import FIELDS, Columns
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.storage.arrays import Memory
 
 MIN_PARTS, MAX_PARTS = 8, 1024
-MOMENTS = "mean", "std", "l1", "l2"  # as `finish_moments` gives them
 
 
 @dataclass(slots=True, eq=False)
@@ -31,32 +24,29 @@ class Bundle(Tensor):
     counts: Sequence[int] = ()
 
 
-def bundled(tensors: Iterable[Tensor], most_bytes: int, apart: set[Tensor]) -> list[Tensor]:
+def bundled(tensors: Iterable[Tensor], most_bytes: int, apart: set[Tensor]) -> Iterator[Tensor]:
     """Puts a bundle in the place of each long run of plain tensors. Those that must stay `apart` end a run."""
-    result: list[Tensor] = []
     run: list[Tensor] = []
     counts: list[int] = []
-    source = dtype = None
-    end = size = 0
-
-    def end_run() -> None:
-        result.extend(run if len(run) < MIN_PARTS else [_bundle(run, counts)])
-
+    is_open, source, dtype, end, size = False, None, None, 0, 0  # of the run
     for tensor in tensors:
-        extents, count = tensor.extents, math.prod(tensor.shape)
-        its_source, offset, strides, box = extents[0]
+        (its_source, offset, strides, box), count = tensor.extents[0], math.prod(tensor.shape)
         its_size = count * tensor.dtype.bits // 8
-        is_plain = count and strides is None and box is None and not tensor.encoding and tensor not in apart
+        is_plain = count > 0 and strides is None and box is None and not tensor.encoding and tensor not in apart
         follows = its_source is source and tensor.dtype is dtype and (offset == end or type(source) is Memory)
-        if not (is_plain and follows and size + its_size < most_bytes and len(run) < MAX_PARTS):
-            end_run()
-            run, counts, size = [], [], 0
-            source, dtype = its_source if is_plain and type(its_source) is not Member else None, tensor.dtype
+        has_room = size + its_size < most_bytes and len(run) < MAX_PARTS
+        if not (is_open and is_plain and follows and has_room):
+            yield from _as_one(run, counts)
+            run, counts, source, dtype, size = [], [], its_source, tensor.dtype, 0
+            is_open = is_plain and type(source) is not Member  # each of which has a checksum of its own
         run.append(tensor)
         counts.append(count)
         end, size = offset + its_size, size + its_size
-    end_run()
-    return result
+    yield from _as_one(run, counts)
+
+
+def _as_one(run: list[Tensor], counts: list[int]) -> list[Tensor]:
+    return run if len(run) < MIN_PARTS else [_bundle(run, counts)]
 
 
 def bundled_pairs(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -106,53 +96,3 @@ def summarise(device: Device, values: Values, bundle: Bundle) -> Partials:
     segments: list[Segment] = list(map(tuple.__new__, repeat(Segment), fields))  # four times as fast as its own call
     names = [part.name for part in bundle.parts]
     return device.summarise(Task(origin, bundle.dtype, segments, names, onlooker=values.onlooker(origin)))
-
-
-class FiniteColumns(Columns):
-    """The statistics of a bundle's parts, if all of their values are finite. It keeps 64 bytes for each."""
-
-    def __init__(self, bundle: Bundle, partials: Partials) -> None:
-        self.tensors = bundle.parts
-        self.counts, self.zeros, self.low, self.high = map(partials.column, ("length", "zeros", "low", "high"))
-        self.moments = [self.counts, *map(partials.column, Moments._fields[1:])]
-
-    def column(self, field: str) -> Iterable[Any]:
-        return self._columns(slice(None), [field])[0]
-
-    def columns(self) -> Iterable[Iterable[Any]]:
-        return self._columns(slice(None), FIELDS)
-
-    def __len__(self) -> int:
-        return len(self.tensors)
-
-    def __getitem__(self, row: Any) -> Any:
-        row = range(len(self))[row]
-        columns = self._columns(slice(row, row + 1), FIELDS)
-        return TensorReport(**{field: value for field, (value,) in zip(FIELDS, columns, strict=True)})
-
-    def _columns(self, rows: slice, fields: Sequence[str]) -> list[Iterable[Any]]:
-        tensors, finished = self.tensors[rows], {}
-        if not set(fields).isdisjoint(MOMENTS):
-            moments: Iterable[Any] = zip(*(column[rows] for column in self.moments), strict=True)
-            finished = dict(zip(MOMENTS, zip(*map(finish_moments, moments), strict=True), strict=True))
-
-        def column(field: str) -> Iterable[Any]:
-            match field:
-                case "name" | "shape":
-                    return map(attrgetter(field), tensors)
-                case "dtype":
-                    return repeat(tensors[0].dtype.name, len(tensors))
-                case "count" | "zeros":
-                    return (self.counts if field == "count" else self.zeros)[rows]
-                case "min" | "max":
-                    return _without_negative_zeros((self.low if field == "min" else self.high)[rows])
-                case "nan" | "posinf" | "neginf":
-                    return repeat(0, len(tensors))
-            return finished[field]
-
-        return list(map(column, fields))
-
-
-def _without_negative_zeros(extrema: "array[Any]") -> Iterable[Any]:
-    """Which zero a device meets first is chance."""
-    return extrema if all(extrema) else [extremum + 0 for extremum in extrema]

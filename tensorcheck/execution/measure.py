@@ -13,7 +13,8 @@ from tensorcheck.dtypes import F32
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.encodings.quantised import Quantised
 from tensorcheck.execution import bundles, plan
-from tensorcheck.execution.bundles import Bundle, FiniteColumns
+from tensorcheck.execution.bundles import Bundle
+from tensorcheck.execution.columns import FiniteColumns
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
 from tensorcheck.execution.values import Values, start_of
@@ -52,7 +53,7 @@ def in_bundles(tensors: list[Tensor], size: int) -> list[Tensor]:
     """For a scan, which takes the rows of token tables, and then calls `merged_in_bundles`."""
     if len(tensors) < bundles.MIN_PARTS:
         return tensors
-    return bundles.bundled(tensors, size, set(roles.token_tables(tensors)))
+    return list(bundles.bundled(tensors, size, set(roles.token_tables(tensors))))
 
 
 def in_file_order(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """The records that cross layers."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -153,6 +154,9 @@ class Index(NamedTuple):
     ]  # the names that it places in each file, as a JSON list, which takes a third of the memory
     total_size: int | None = None
     oddity: str | None = None  # of its encoding
+
+    def names_in(self, path: str) -> list[str]:
+        return list(json.loads(self.listed.get(path, "[]")))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

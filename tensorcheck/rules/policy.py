@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tensorcheck.dtypes import DType
-from tensorcheck.records import Finding, Severity, Suppressed, Threshold
+from tensorcheck.records import Finding, Report, Severity, Suppressed, Threshold
 from tensorcheck.words import matcher, matches
 
 
@@ -67,6 +67,9 @@ class Policy:
             if tensor is not None and scope.covers(tensor):
                 settings = settings.under(scope.settings)
         return settings
+
+    def fails_on(self, finding: Finding) -> bool:
+        return Report(findings=(), not_checked=(), strict=self.strict).fails_on(finding)
 
     def judge(self, findings: Iterable[Finding]) -> tuple[tuple[Finding, ...], tuple[Suppressed, ...]]:
         """The findings that stand, and those that do not. A note is about healthy data, so it stays a note."""

@@ -1,11 +1,10 @@
 """Rules about the files of one checkpoint, taken together."""
 
-import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import filterfalse
 
-from tensorcheck.records import Finding, Rule
+from tensorcheck.records import Finding, Index, Rule
 from tensorcheck.rules import documents
 from tensorcheck.rules.subjects import Shards, each_loading
 
@@ -72,41 +71,50 @@ STRAY_SHARDS = Rule(
 
 @each_loading
 def shards_agree(shards: Shards) -> Iterator[Finding]:
-    index, is_whole = shards.listed_in, shards.is_whole
+    index = shards.listed_in
     if not index and len(shards.held) < 2:
         return
     names = {path: [tensor.name for tensor in tensors] for path, tensors in shards.held.items()}
     first_seen: dict[str, str] = {}
     for path, own in reversed(names.items()):
         first_seen |= dict.fromkeys(own, path)
-    for path, own in names.items() if len(first_seen) < sum(map(len, names.values())) else ():
-        for name in (name for name in own if first_seen[name] != path):
-            yield DUPLICATE_TENSOR.finding(f"It is also in {os.path.basename(first_seen[name])}", path, name)
+    if len(first_seen) < sum(map(len, names.values())):
+        yield from _duplicates(names, first_seen)
     if not index:
         return
     if index.oddity:
         problem = f"The index {index.oddity}, for which transformers refuses it"
         yield documents.BAD_CONFIG.finding(problem, index.path, severity="warning", advice=documents.RESAVE)
-    unlisted: list[str] = []
+    if any(set(index.names_in(path)) != set(own) for path, own in names.items()):
+        yield from _misplaced(index, names, first_seen)
+        yield from _unlisted(index, first_seen) if shards.is_whole else ()
+    if shards.is_whole and index.total_size is not None:
+        yield from _wrong_size(index, sum(tensor.size for tensors in shards.held.values() for tensor in tensors))
+
+
+def _duplicates(names: Mapping[str, Sequence[str]], first_seen: Mapping[str, str]) -> Iterator[Finding]:
+    for path, own in names.items():
+        for name in own:
+            if first_seen[name] != path:
+                yield DUPLICATE_TENSOR.finding(f"It is also in {os.path.basename(first_seen[name])}", path, name)
+
+
+def _misplaced(index: Index, names: Mapping[str, Sequence[str]], first_seen: Mapping[str, str]) -> Iterator[Finding]:
     for home, own in names.items():
-        if set(listed := json.loads(index.listed.get(home, "[]"))) != (held := set(own)):
-            unlisted += filterfalse(set(listed).__contains__, own)
-            for name in filterfalse(held.__contains__, listed):
-                instead = (
-                    f"it is in {os.path.basename(first_seen[name])}" if name in first_seen else "no shard holds it"
-                )
-                problem = f"The index places it in {os.path.basename(home)}, but {instead}"
-                yield INDEX_MISMATCH.finding(problem, index.path, name)
-    if not is_whole:
-        return
-    if unlisted:
-        anywhere = {name for listed in index.listed.values() for name in json.loads(listed)}
-        unlisted = [name for name in dict.fromkeys(unlisted) if name not in anywhere]
-    if unlisted:
-        problem = f"The index leaves out {len(unlisted):,} of {len(first_seen):,} tensors, such as {unlisted[0]}"
+        for name in filterfalse(set(own).__contains__, index.names_in(home)):
+            instead = f"it is in {os.path.basename(first_seen[name])}" if name in first_seen else "no shard holds it"
+            problem = f"The index places it in {os.path.basename(home)}, but {instead}"
+            yield INDEX_MISMATCH.finding(problem, index.path, name)
+
+
+def _unlisted(index: Index, held: Collection[str]) -> Iterator[Finding]:
+    listed = {name for home in index.listed for name in index.names_in(home)}
+    if unlisted := [name for name in held if name not in listed]:
+        problem = f"The index leaves out {len(unlisted):,} of {len(held):,} tensors, such as {unlisted[0]}"
         yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=UNLISTED)
-    if index.total_size is None:
-        return
-    if index.total_size != (size := sum(tensor.size for tensors in shards.held.values() for tensor in tensors)):
+
+
+def _wrong_size(index: Index, size: int) -> Iterator[Finding]:
+    if index.total_size != size:
         problem = f"The index gives a total_size of {index.total_size:,} bytes, and the tensors take {size:,}"
         yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=HARMLESS)

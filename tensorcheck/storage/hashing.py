@@ -112,6 +112,7 @@ def start_hash(hashing: Hashing) -> Any:
         return hashlib.sha256()
     if hashing.algorithm == "Git SHA-1":
         return hashlib.sha1(b"blob %d\0" % hashing.size, usedforsecurity=False)
+    assert hashing.algorithm == "XXH3-128"
     import xxhash
 
     return xxhash.xxh3_128()

@@ -112,3 +112,17 @@ def test_the_package_under_its_other_name(tmp_path):
     trainer = pytorch_lightning.Trainer(default_root_dir=tmp_path, accelerator="cpu", max_steps=2, callbacks=callback)
     with pytest.raises(RunStoppedError, match="at step 1: the gradients of layer"):
         trainer.fit(model)
+
+
+def test_a_loss_that_stays_nan_under_a_scaler_stops_the_run(tmp_path):
+    class Lasting(Faults):
+        def spoil(self, loss, step):
+            return loss * (math.nan if step > 15 else 1)
+
+    scaled = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]
+    assert "not finite" in str(stop_of(tmp_path, Lasting(), plugins=scaled, max_steps=60))
+
+
+def test_a_glob_that_matches_nothing_is_refused_at_the_first_save(tmp_path):
+    with pytest.raises(ValueError, match=r"include 'encoder.*' matches no tensor"):
+        run(tmp_path, options={"include": "encoder.*"})

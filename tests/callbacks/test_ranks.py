@@ -48,7 +48,7 @@ def by_lightning(folder, *callbacks, faults=HEALTHY):
 
 
 def with_a_broken_check(folder):
-    with mock.patch("tensorcheck.commands.timeline.ledger.save_at", side_effect=MemoryError("no room")):
+    with mock.patch("tensorcheck.commands.timeline.logbook.save_at", side_effect=MemoryError("no room")):
         by_trainer(folder)
 
 

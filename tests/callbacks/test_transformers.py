@@ -139,3 +139,7 @@ def test_bad_options_are_refused_before_the_run():
         TensorcheckCallback(ignore="no-such-rule")
     with pytest.raises(ValueError, match="patience"):
         TensorcheckCallback(patience=0)
+
+
+def test_the_callback_has_no_public_attribute_but_the_trainers_hooks():
+    assert {name for name in dir(TensorcheckCallback()) if name[0] != "_"} <= set(dir(transformers.TrainerCallback))

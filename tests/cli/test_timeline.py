@@ -118,3 +118,29 @@ def test_a_new_wrapper_hides_nothing_and_lost_tensors_are_told_of(tmp_path):
     messages = {f["rule"]: f["message"] for f in run_json("timeline", tmp_path, status=1)["findings"]}
     assert "blow-up" in messages
     assert messages["tensors-lost"].startswith("2 tensors gone or reshaped: b, c.")
+
+
+@pytest.mark.parametrize(
+    "options", ["--include model.*", "--include fc.* --include y", "--exclude *", "--skip-files *.safetensors"]
+)
+def test_a_save_that_was_not_read_is_not_good(tmp_path, options):
+    save_run(tmp_path, {100: {"fc.weight": W}, 200: {"fc.weight": W}})
+    done = run("timeline", tmp_path, "--last-good", *options.split())
+    assert (done.returncode, done.stdout) == (2, "")
+
+
+def test_a_sealed_save_that_has_lost_a_folder_is_bad(tmp_path):
+    save_run(tmp_path, {100: {"fc.weight": W}, 200: {"fc.weight": W}})
+    ema = save(tmp_path / "checkpoint-200/extra/ema.safetensors", {"fc.weight": W})
+    assert run("seal", tmp_path / "checkpoint-200").returncode == 0
+    assert run("timeline", tmp_path).returncode == 0
+    ema.unlink()
+    ema.parent.rmdir()
+    assert turning_points(run_json("timeline", tmp_path, status=1)) == ["checkpoint-100", "checkpoint-200"]
+
+
+def test_a_save_that_has_gone_from_a_sealed_run_is_no_fault_of_the_next(tmp_path):
+    first, *_ = [save(tmp_path / f"step-{step}.safetensors", {"fc.weight": W}) for step in (100, 200, 300)]
+    assert run("seal", tmp_path).returncode == 0
+    first.unlink()
+    assert [gap["path"] for gap in run_json("timeline", tmp_path)["not_checked"]] == [str(first)]

@@ -11,7 +11,7 @@ from tensorcheck.errors import ReadError
 from tensorcheck.execution.run import Meter
 from tensorcheck.formats.parts import Part
 from tensorcheck.formats.seal import MIN_BLOCK_BYTES
-from tensorcheck.records import Finding, NotChecked
+from tensorcheck.records import Finding, NotChecked, Severity
 from tensorcheck.records.repairs import Action, Change, Unmended
 from tensorcheck.rules.structure import CHECKSUM_MISMATCH
 from tensorcheck.storage.drafts import Draft
@@ -108,9 +108,9 @@ class Copy:
     def leave(self, path: str, reason: str, tensor: str | None = None) -> None:
         self.unmended.append(Unmended(path=self.final(path), tensor=tensor, reason=reason))
 
-    def warn(self, path: str, problem: str, advice: str = UNPROVEN) -> None:
+    def warn(self, path: str, problem: str, advice: str = UNPROVEN, severity: Severity = "warning") -> None:
         """For a checksum that had failed, of which a scan of the copy will know nothing."""
-        self.findings.append(CHECKSUM_MISMATCH.finding(problem, self.final(path), severity="warning", advice=advice))
+        self.findings.append(CHECKSUM_MISMATCH.finding(problem, self.final(path), severity=severity, advice=advice))
 
 
 def write_at(path: str, offset: int, data: bytes | bytearray | memoryview) -> None:

@@ -1,9 +1,10 @@
 """What `repair` copies, and where it refuses to write."""
 
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator
 from typing import NamedTuple
 
+from tensorcheck.checkpoints.names.seals import is_seal_name
 from tensorcheck.checkpoints.names.shards import is_index_name
 from tensorcheck.checkpoints.seals import find_sealed
 from tensorcheck.errors import ReadError, TensorcheckError
@@ -111,12 +112,15 @@ def _check_replaceable(tree: Tree, target: str, force: bool) -> None:
         raise TensorcheckError(f"will not write a {'folder' if tree.is_folder else 'file'} over {target}")
     if is_folder and _leads_through(os.curdir, _place(target)):
         raise TensorcheckError(f"will not replace {target}, which holds the working directory")
-    if is_folder and (others := _other_folders(target, [*tree.folders, *tree.links])):
-        raise TensorcheckError(f"will not replace {target}, which has folders that the input lacks: {listed(others)}")
+    if is_folder and (others := _strangers(target, {*tree.folders, *tree.links, *tree.files})):
+        raise TensorcheckError(f"will not replace {target}, which has what the input lacks: {listed(others)}")
 
 
-def _other_folders(folder: str, known: Sequence[str]) -> list[str]:
-    return sorted(name for name in LOCAL.listing(folder).folders if name not in known and not name.startswith("."))
+def _strangers(folder: str, known: Container[str]) -> list[str]:
+    """Gives what an earlier copy of the input would not hold, and would be lost with the folder."""
+    listing = LOCAL.listing(folder)
+    files = (name for name in listing.files if not is_index_name(name) and not is_seal_name(name))
+    return sorted(name for name in (*listing.folders, *files) if name not in known)
 
 
 def _place(path: str) -> str:

@@ -104,7 +104,7 @@ class Sums:
                 origin, algorithm, digest = statement.checksum
                 if statement in before:
                     problem = f"Neither the input nor the copy has the {algorithm} that {origin} gives"
-                    self.copy.warn(path, problem, DIFFERS)
+                    self.copy.warn(path, problem, DIFFERS, "warning" if path in self.copy.edits else "error")
                 elif statement.listed_in:
                     self._relist(statement.listed_in, path, digest)
                 elif of_a_download(LOCAL, EditedVersion(path)):

@@ -87,9 +87,9 @@ class Auditor:
             outcome.skip(claim.entry.path, UNCOVERED, checkpoint.role is not Role.DATA)
         return outcome
 
-    def audit_the_rest(self) -> Iterator[tuple[str, Outcome]]:
+    def audit_the_rest(self, inside: str | None) -> Iterator[tuple[str, Outcome]]:
         """Judges the files that no checkpoint has taken. It gives an outcome for each of their folders."""
-        wanted, elsewhere = self.ledger.take_the_rest()
+        wanted, elsewhere = self.ledger.take_the_rest() if inside is None else (self.ledger.take_inside(inside), [])
         by_folder = defaultdict(list)
         for entry in wanted:
             by_folder[os.path.dirname(entry.path) or os.curdir].append(entry)

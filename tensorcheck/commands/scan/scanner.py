@@ -89,18 +89,18 @@ class Scanner:
         groups = discover(paths, self.gaps, self.selection.skip_files, self.scout.see)
         if self.reference:
             groups = self.reference.with_absent_parts(paths, groups)
-        reports = (report for _, report in self._scan(groups, is_remote=len(local) < len(paths)))
-        return chain(reports, self._audit_the_rest())
-
-    def _audit_the_rest(self) -> Iterator[CheckpointReport]:
-        """Judges the files that seals and checksums speak of, and that belong to no checkpoint."""
+        yield from (report for _, report in self._scan(groups, is_remote=len(local) < len(paths)))
         self.gaps += self.scout.gaps
-        for path, outcome in self.auditor.audit_the_rest() if self.has_claims else ():
-            self.gaps += outcome.gaps
-            if outcome.findings:
-                findings, suppressed = self.policy.judge(outcome.findings)
-                report = CheckpointReport(path=path, files=(), findings=findings, not_checked=())
-                yield replace(report, strict=self.policy.strict, suppressed=suppressed)
+        for report in self.audit_the_rest():
+            self.gaps += report.not_checked
+            yield from [replace(report, not_checked=())] if report.findings or report.suppressed else ()
+
+    def audit_the_rest(self, inside: str | None = None) -> Iterator[CheckpointReport]:
+        """Judges the files of no checkpoint that seals and checksums speak of: all, or those `inside` a folder."""
+        for path, outcome in self.auditor.audit_the_rest(inside) if self.has_claims else ():
+            findings, suppressed = self.policy.judge(outcome.findings)
+            report = CheckpointReport(path=path, files=(), findings=findings, not_checked=tuple(outcome.gaps))
+            yield replace(report, strict=self.policy.strict, suppressed=suppressed)
 
     def expect(self, groups: Iterable[FileGroup]) -> None:
         """Learns how much there is to read of local files, and which of them will be reached more than once."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorcheck.commands.timeline.order import Placed
 from tensorcheck.commands.timeline.reading import UNREAD, Model
-from tensorcheck.records import Finding, Report, Suppressed
+from tensorcheck.records import Finding, Suppressed
 from tensorcheck.rules.catalog import each_save
 from tensorcheck.rules.losses import Curve
 from tensorcheck.rules.policy import Policy
@@ -60,7 +60,7 @@ class Entry(NamedTuple):
 
 class History:
     def __init__(self, policy: Policy) -> None:
-        self.policy, self.fails_on = policy, Report(findings=(), not_checked=(), strict=policy.strict).fails_on
+        self.policy = policy
         self.entries: list[Entry] = []
         self.tracks: dict[str, Track] = {}  # by each role that they have had
         self.curve = Curve(policy.everywhere)
@@ -77,7 +77,7 @@ class History:
             earlier = track.shapes if reading.is_clean else {}
             subject = Save(reading.save.path, list(trends.values()), shapes, earlier, self.policy)
             findings, dropped = self.policy.judge(f for check in each_save if compares for f in check(subject))
-            failed = {finding.tensor for finding in findings if self.fails_on(finding)}
+            failed = {finding.tensor for finding in findings if self.policy.fails_on(finding)}
             sound = (
                 {key: trend for key, trend in trends.items() if trend.tensor.name not in failed} if failed else trends
             )

@@ -26,7 +26,7 @@ class Judge:
         self.history, self.is_sure = History(policy), True
 
     def read(self, saves: Sequence[SaveFiles], scanner: Scanner) -> list[Reading]:
-        return list(self.reader.read(saves, scanner, self.readings))
+        return self.reader.read(saves, scanner, self.readings)
 
     def report(self, scanner: Scanner, gaps: Iterable[NotChecked]) -> TimelineReport:
         saves = in_order(self.readings)
@@ -37,16 +37,17 @@ class Judge:
         for save in saves[len(history.entries) :]:
             history.add(save, is_sure)
         verdicts = Verdicts(history, self.curve if self.curve.log else history.curve, self.gone)
+        unselected = list(scanner.selection.gaps())  # a glob that matches nothing leaves every save in doubt
         bad = next((place for place, step in enumerate(verdicts.steps) if step.verdict == "fail"), None)
         return TimelineReport(
             run=self.run,
             steps=tuple(verdicts.steps),
-            last_good=verdicts.last_good,
+            last_good=None if any(gap.blocking for gap in unselected) else verdicts.last_good,
             first_bad=None if bad is None else verdicts.steps[bad],
             went_first={} if bad is None else history.went_first(bad),
             policy=self.policy.path,
             findings=tuple(finding for step in verdicts.steps for finding in step.findings),
-            not_checked=(*verdicts.gaps(self.run), *unless_read(gaps, scanner.companions), *scanner.selection.gaps()),
+            not_checked=(*verdicts.gaps(self.run), *unless_read(gaps, scanner.companions), *unselected),
             strict=self.policy.strict,
             suppressed=add_up(verdicts.suppressed),
             npu=scanner.reader.npu_report(),

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from numbers import Integral
-from typing import Any, cast
+from typing import Any
 
 from tensorcheck import devices
 from tensorcheck.checkpoints.checkpoint import Checkpoint
@@ -12,7 +12,7 @@ from tensorcheck.commands.scan.arrays import scan_arrays
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.judge import Judge
 from tensorcheck.records.comparisons import TimelineReport
-from tensorcheck.storage.arrays import Memory
+from tensorcheck.rules import roles
 
 
 def timeline_of_objects(objects: Mapping[Any, Any], scanner: Scanner, choice: devices.Choice) -> TimelineReport:
@@ -25,7 +25,7 @@ def timeline_of_objects(objects: Mapping[Any, Any], scanner: Scanner, choice: de
     judge, before = Judge("memory", scanner.policy), None
     for step in sorted(objects):
         live = _load(step, objects[step], scanner)
-        if before and _addresses(live) == _addresses(before):
+        if before and _addresses(live) and _addresses(live) == _addresses(before):
             raise ValueError(
                 f"step {step} has the very tensors of the step before it; keep copy.deepcopy(model.state_dict()), "
                 "since training changes them in place"
@@ -45,5 +45,4 @@ def _load(step: int, target: Any, scanner: Scanner) -> Checkpoint:
 
 
 def _addresses(live: Checkpoint) -> set[int]:
-    arrays = (cast(Memory, tensor.extents[0].source).array(tensor) for tensor in live.tensors.values())
-    return {array.address for array in arrays}
+    return {tensor.extents[0].offset for tensor in live.tensors.values() if tensor.count and roles.is_learned(tensor)}

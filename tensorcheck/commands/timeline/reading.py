@@ -4,7 +4,7 @@ import math
 import os
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, islice, repeat
 from operator import attrgetter
@@ -15,6 +15,7 @@ from tensorcheck.checkpoints.discover import without_skipped
 from tensorcheck.checkpoints.documents import Shelf
 from tensorcheck.checkpoints.group import Role
 from tensorcheck.checkpoints.select import path_matcher
+from tensorcheck.checkpoints.walk import is_checkpoint_name
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.saves import Part, SaveFiles
 from tensorcheck.formats.limits import MAX_LOG_BYTES
@@ -26,6 +27,7 @@ from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.resuming import CLOSING_FILE
+from tensorcheck.rules.structure import CHECKSUM_MISMATCH
 from tensorcheck.storage.files import LOCAL
 from tensorcheck.words import counted
 
@@ -95,22 +97,30 @@ class SaveReader:
     def __init__(self) -> None:
         self.weights: dict[object, list[Weight]] = {}  # of each kind of model once, however many saves have it
 
-    def read(self, saves: Sequence[SaveFiles], scanner: Scanner, known: Sequence[Reading]) -> Iterator[Reading]:
+    def read(self, saves: Sequence[SaveFiles], scanner: Scanner, known: Sequence[Reading]) -> list[Reading]:
         """`known` are the saves that were read before."""
         readings, logged = [Reading(save) for save in saves], [reading.log[-1].step for reading in known if reading.log]
         parts = [_to_scan(reading, scanner.selection.skip_files) for reading in readings]
         scanner.expect(groups := [part.group for some in parts for part in some])
         scanned = scanner.scan(groups, any(group.storage is not LOCAL for group in groups))
         for reading, some in zip(readings, parts, strict=True):
+            has_tensors = False
             for part, (checkpoint, report) in zip(some, islice(scanned, len(some)), strict=True):
-                self._take(reading, part, checkpoint, report)
+                self._take(reading, part, checkpoint, _about(reading.save, report))
+                has_tensors |= any(file.tensors for file in report.files)
+            if not has_tensors and scanner.selection.is_narrow and any(part.is_model for part in reading.save.parts):
+                reason = "the selection leaves no tensor of it to check"
+                reading.gaps.append(NotChecked(path=reading.save.path, reason=reason, blocking=True))
             if state := _trainer_state(reading, scanner):
                 reading.recorded = state.recorded or reading.recorded
                 end = state.log[-1].step if state.log else 0
                 start = max((step for step in logged if step < end), default=-1)
                 reading.log = [entry for entry in state.log if entry.step > start]
                 logged.append(end)
-            yield reading
+        for reading in readings:
+            for report in scanner.audit_the_rest(reading.save.folder) if reading.save.folder else ():
+                reading.include(report)
+        return readings
 
     def read_live(self, step: int, live: Checkpoint, report: CheckpointReport) -> Reading:
         path = f"step {step}"
@@ -156,6 +166,16 @@ class SaveReader:
             self.weights[layout, is_named] = list(map(Weight, map(followed, names), map(Tensor, *layout)))
         weights, norms = self.weights[layout, is_named], array("d", learned.norms)
         return Model(role, file, weights, learned.paths, norms, list(map(followed, culprits)))
+
+
+def _about(save: SaveFiles, report: CheckpointReport) -> CheckpointReport:
+    """Saves that are files in one sealed folder come and go, and one that has gone is no fault of its neighbour."""
+    own = {path for part in save.parts for path in (part.group.path, *part.group.files)}
+    sealed = (f for f in report.findings if f.rule == CHECKSUM_MISMATCH.name and f.path and f.path not in own)
+    gone = [f for f in sealed if not save.folder and is_checkpoint_name(os.path.basename(f.path or ""))]
+    gaps = (NotChecked(path=finding.path, reason="it was sealed, and has gone", blocking=False) for finding in gone)
+    findings = tuple(finding for finding in report.findings if finding not in gone)
+    return replace(report, findings=findings, not_checked=(*report.not_checked, *gaps))
 
 
 def _culprits(report: CheckpointReport) -> list[str]:

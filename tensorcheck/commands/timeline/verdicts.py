@@ -65,7 +65,7 @@ class Verdicts:
             if step.verdict == "pass":
                 caveats = ["it follows a divergence"] if has_diverged else self._caveats(entry, step.findings, at)
                 step = replace(step, caveat=next(iter(caveats), None))
-            failures = {finding.rule for finding in step.findings if self.history.fails_on(finding)}
+            failures = {finding.rule for finding in step.findings if self.policy.fails_on(finding)}
             is_an_export = placed.key in (None, key_before)
             has_diverged |= not is_an_export and not failures <= DAMAGE_RULES
             before, key_before = before if at is None else at, placed.key

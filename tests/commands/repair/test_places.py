@@ -73,7 +73,7 @@ def test_the_input_is_not_written_to_by_any_name(top, given, out):
         (("store/in", "out", "--from", "absent"), "absent: no such file"),
         (("store/in", "absent/out"), "cannot write absent/out"),
         (("store/in", "s3://bucket/out"), "local path"),
-        (("source", "store", "--force"), "folders that the input lacks: in"),
+        (("source", "store", "--force"), "what the input lacks: in"),
         (("source", "hard.safetensors", "--force"), "a folder over"),
         (("soft.safetensors", "source", "--force"), "is a folder"),
         (("soft.safetensors", "out.gguf"), "stays a safetensors file"),
@@ -84,6 +84,19 @@ def test_what_is_refused_changes_nothing(top, arguments, words):
     before = snapshot(top)
     assert_refused(run("repair", *arguments, cwd=top), words)
     assert snapshot(top) == before
+
+
+@pytest.mark.parametrize("name", [".git/HEAD", "train.py"])
+def test_force_loses_nothing_that_the_input_lacks(top, name):
+    (kept := top / "source" / name).parent.mkdir(exist_ok=True)
+    kept.touch()
+    assert_refused(run("repair", "store/in", "source", *FILL, cwd=top), f"lacks: {name.split('/')[0]}")
+    assert kept.exists()
+
+
+def test_a_file_that_still_fails_its_sum_is_no_pass(top):
+    (top / "source/SHA256SUMS").write_text(f"{'0' * 64}  model.safetensors\n")
+    assert run("repair", "source", "out", cwd=top).returncode == 1
 
 
 def test_links_to_files_become_files_and_those_to_its_own_folders_stay(top):

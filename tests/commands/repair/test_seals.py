@@ -213,7 +213,7 @@ def test_a_snapshot_of_the_hugging_face_cache_becomes_plain_files_that_have_thei
     (given / WEIGHTS).symlink_to(f"../../blobs/{save(blob, TENSORS).name}")
     flip(blob, 1000)
     older = save(tmp_path / "older" / WEIGHTS, {name: -x for name, x in TENSORS.items()})
-    assert alarms(repair(given, out, "--from", older)) == ["warning checksum-mismatch"]
+    assert alarms(repair(given, out, "--from", older, status=1)) == ["error checksum-mismatch"]
     assert snapshot(out) == snapshot(given)
     assert alarms(repair(given, out, "--from", good, "--force")) == []
     assert (sha256(out / WEIGHTS), (out / WEIGHTS).is_symlink()) == (blob.name, False)

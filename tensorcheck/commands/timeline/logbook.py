@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 
 from tensorcheck.commands.scan.scanner import Scanner
@@ -11,13 +11,13 @@ from tensorcheck.commands.timeline.judge import Judge
 from tensorcheck.commands.timeline.reading import Reading
 from tensorcheck.commands.timeline.saves import save_at
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.records import Finding, NotChecked, Report
+from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.comparisons import Step, TimelineReport
 from tensorcheck.records.documents import Logged
 from tensorcheck.rules.policy import Policy
 
 
-class Ledger:
+class Logbook:
     """Other runs' saves in the same folder, and those left from before it resumed, have no part in it.
 
     `scanning` gives a scanner for a path.
@@ -43,8 +43,10 @@ class Ledger:
             self.judge.readings.append(reading)
             self.saves[path] = step, reading
             report = self.judge.report(scanner, ())
+        if slip := next((gap for gap in scanner.selection.gaps() if gap.blocking), None):
+            raise ValueError(slip.reason.replace("--", "", 1))
         place = [entry.placed.reading for entry in self.judge.history.entries].index(reading)
-        return report.steps[place], [*gaps, *reading.gaps, *scanner.selection.gaps()]
+        return report.steps[place], [*gaps, *reading.gaps]
 
     def forget(self, path: str) -> None:
         if path in self.saves:
@@ -55,8 +57,8 @@ class Ledger:
         _, reading = self.saves[new_path] = self.saves.pop(path)
         reading.save.path = new_path
 
-    def failures(self, findings: list[Finding] | tuple[Finding, ...]) -> list[Finding]:
-        return list(filter(Report(findings=(), not_checked=(), strict=self.policy.strict).fails_on, findings))
+    def failures(self, findings: Iterable[Finding]) -> list[Finding]:
+        return list(filter(self.policy.fails_on, findings))
 
     def divergence(self, step: int) -> list[Finding]:
         """Gives the finding that would fail a save of this step for its loss, if there is one."""
