@@ -33,8 +33,7 @@ class Rereader:
 
     def find(self, tensor: Tensor, low: float, high: float, either_sign: bool) -> Matches:
         bands = low, high, *((-high, -low) if either_sign else (low, high))
-        found = [matches for matches in self._in_pieces(tensor, partial(_search, bands)) if matches.number]
-        return Matches(sum(matches.number for matches in found), found[0].first if found else tensor.count)
+        return joined(self._in_pieces(tensor, partial(search, bands)), tensor)
 
     def measure(self, tensor: Tensor, spans: Iterable[range]) -> Iterator[Measurement]:
         reader, spans = self.reader.aside(tensor), list(spans)
@@ -94,7 +93,13 @@ class Rereader:
         return self._latest[1]
 
 
-def _search(bands: tuple[float, ...], device: Device, tile: Tile, values: Array) -> Matches:
+def joined(pieces: Iterable[Matches], tensor: Tensor) -> Matches:
+    """Adds up the matches in pieces of a tensor, which come in their order."""
+    found = [matches for matches in pieces if matches.number]
+    return Matches(sum(matches.number for matches in found), found[0].first if found else tensor.count)
+
+
+def search(bands: tuple[float, ...], device: Device, tile: Tile, values: Array) -> Matches:
     marks = Array(thread_buffer(PIECE, "marks"), BOOL, (tile.length,), (1,), None, None)
     device.workspace(1).apply(IN_BANDS, [values], Box.whole(values), marks, bands)
     text = bytes(view(marks.address, tile.length))

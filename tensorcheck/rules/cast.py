@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 
-from tensorcheck.dtypes import DTYPES, F8_E8M0, Kind, Specials
+from tensorcheck.dtypes import DTYPES, F8_E8M0, DType, Kind, Specials
 from tensorcheck.records import Finding, Rule
 from tensorcheck.rules import roles
 from tensorcheck.rules.policy import Policy
@@ -22,6 +23,12 @@ CAST_OVERFLOW = Rule(
 )
 IN_MASK = "A mask works as well with -Inf, if the dtype has one and no row of it is masked in full."
 ACTIVATIONS = "A model whose weights fit can still overflow as it runs, so try it on real inputs."
+
+
+@cache
+def flush_bands(target: DType) -> dict[DType, tuple[float, float]]:
+    """Gives the lowest and the highest magnitude that would flush to zero, for each dtype that has any."""
+    return {dtype: (dtype.smallest, target.smallest / 2) for dtype in TARGETS if dtype.smallest < target.smallest}
 
 
 @watchers
@@ -46,9 +53,8 @@ class Cast(Watcher):
         tensor, target = subject.tensor, self.target
         if tensor.dtype not in TARGETS or not subject.peak or subject.is_codes:
             return
-        flushed = 0
-        if tensor.dtype.smallest < target.smallest:
-            flushed = subject.magnitudes(tensor.dtype.smallest, target.smallest / 2).number
+        band = flush_bands(target).get(tensor.dtype)
+        flushed = subject.magnitudes(*band).number if band else 0
         if flushed:
             self.flushed, self.flushing = self.flushed + flushed, self.flushing + 1
             self.worst = max(self.worst, (flushed / tensor.count, tensor.name))

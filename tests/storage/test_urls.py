@@ -78,6 +78,19 @@ def test_the_web_gives_the_local_report(web, store, cast):
     assert essence(remote, web.url) == essence(tensorcheck.scan([store / name for name in names], cast=cast), store)
 
 
+def test_a_cast_takes_no_more_requests_and_counts_what_would_flush(web):
+    small = {f"e.{i}": planted(weights(64, "BF16", i), slice(i % 3), -1e-9) for i in range(300)}
+    large = planted(weights(4_500_000), [5, 4_400_000], 1e-9)  # in two tiles
+    tensors = small | {"large": large, "empty": weights(0), "half": weights(8, "F16"), "count": weights(8, "I32")}
+    web.files["m.safetensors"] = pack(tensors)
+    tensorcheck.scan(web.file)
+    plain = len(web.replies)
+    (note,) = (finding for finding in tensorcheck.scan(web.file, cast="fp16").findings if "cast" in finding.rule)
+    flushed = [int(((x != 0) & (x.astype(np.float16) == 0)).sum()) for x in (large, *small.values())]
+    assert f"{sum(flushed)} values in {np.count_nonzero(flushed)} tensors would flush" in note.problem
+    assert len(web.replies) == 2 * plain
+
+
 @pytest.fixture(scope="module")
 def saves(tmp_path_factory):
     """A run in each way of storing, of which the last two saves hold a NaN. Fortran order is past the size to copy."""

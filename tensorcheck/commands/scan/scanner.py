@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,13 +21,14 @@ from tensorcheck.commands.scan.runner import RuleRunner
 from tensorcheck.errors import ReadError
 from tensorcheck.execution import measure
 from tensorcheck.execution.cache import Cache, CachedValues, CacheEntry
+from tensorcheck.execution.forecast import Forecast, summarise_and_search
 from tensorcheck.execution.plan import Order, is_sequential
-from tensorcheck.execution.reread import Rereader
 from tensorcheck.execution.run import Reader
 from tensorcheck.records import CheckpointReport, NotChecked, ScanReport, Suppressed
 from tensorcheck.records.columns import column_of
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
+from tensorcheck.rules.cast import flush_bands
 from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.rules.sheets import Measurements
 from tensorcheck.storage.files import LOCAL, LocalVersion
@@ -67,6 +69,7 @@ class Scanner:
         self.gaps: list[NotChecked] = []  # that belong to no checkpoint
         self.companions: set[str | None] = set()  # files that were read by way of another
         self.verify, self.scout = verify, Scout(with_checksums=verify)
+        self.bands = flush_bands(policy.cast) if policy.cast else {}
         self._auditor: Auditor | None = None
 
     @property
@@ -126,7 +129,8 @@ class Scanner:
         checkpoints = self.scout.follow(load(_with_state(groups), self.selection, requests), requests)
         size = self.reader.device.task_bytes()
         orders = chain.from_iterable(self._orders(checkpoint, size) for checkpoint in checkpoints)
-        with closing(self.reader.stream(measure.summarise, orders, size)) as stream:
+        work = partial(summarise_and_search, self.bands) if self.bands else measure.summarise
+        with closing(self.reader.stream(work, orders, size)) as stream:
             for model, _ in stream:
                 assert isinstance(model, Checkpoint)
                 report = self._run(model, stream).conclude(self.model_for(model), None, self.base_for(model))
@@ -185,8 +189,10 @@ class Scanner:
     def _judge(self, visit: _Visit, results: measure.Results, runner: RuleRunner) -> None:
         file, entry, tensors, aliases, _ = visit
         if not self.header_only:
+            values = Forecast(self.reader, bands=self.bands)
             try:
-                runner.take(self._measurements(visit, results), CachedValues(Rereader(self.reader), entry), file.path)
+                measured = self._measurements(visit, values.sift(results) if self.bands else results)
+                runner.take(measured, CachedValues(values, entry), file.path)
                 if tensors:
                     entry.mismatches = self.reader.verify(file.tensors if aliases or file.weights else tensors)
                 self.reader.confirm(file.versions if file.header.companions or not tensors else ())
