@@ -4,14 +4,14 @@ import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorcheck.checkpoints.combine import Combined, load_model
 from tensorcheck.commands.scan.runner import RuleRunner
 from tensorcheck.devices.base import Device
-from tensorcheck.devices.runtime.buffers import blank
+from tensorcheck.devices.runtime.buffers import blank, view
 from tensorcheck.devices.workspace import Box, groups
-from tensorcheck.dtypes import U8
+from tensorcheck.dtypes import U8, Specials
 from tensorcheck.encodings.folding import Folding
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.errors import TensorcheckError
@@ -41,6 +41,7 @@ LETTERS = "0.HIN"  # for each grade
 FIRST_OF_A_FINDING = "*"
 KINDS = {2: "too large", 3: "Inf", 4: "NaN"}  # the grades that are bad
 MAX_LISTED = 10_000  # bad values
+NAN_IS_LARGEST = Specials.IEEE, Specials.ALL_ONES_NAN  # as a bit pattern
 
 
 class _Graded(NamedTuple):
@@ -165,21 +166,29 @@ def _damage(tensor: Tensor, findings: Sequence[Finding], reader: Reader) -> tupl
     limit = WARNING_ABOVE.default if HUGE_VALUE.name in rules else sys.float_info.max
     limit = math.nextafter(tensor.dtype.largest, 0) if SATURATED.name in rules else limit
 
-    def worst(device: Device, tile: plan.Tile, x: Array) -> _Graded:
+    def graded(device: Device, x: Array, shape: tuple[int, ...]) -> "NDArray[np.uint8]":
         with (workspace := device.workspace(1)):
             workspace.apply(GRADE, [x], Box.whole(x), out := blank(U8, x.count), [limit])
-        grades = np.frombuffer(out.owner, np.uint8).reshape(tile.box.length, tile.box.inner)
-        top, left = divmod(tile.first, frame.inner)
-        count, firsts = _first_bad(grades, tile.first, frame.inner)
-        for axis, (start, size) in enumerate(((top, height), (left, width))):
-            grades = np.maximum.reduceat(grades, [0, *range(size - start % size, grades.shape[axis], size)], axis)
-        return _Graded(top // height, left // width, grades, count, firsts)
+        return np.frombuffer(out.owner, np.uint8).reshape(shape)
+
+    def worst(device: Device, tile: plan.Tile, x: Array) -> _Graded:
+        shape, (top, left) = (tile.box.length, tile.box.inner), divmod(tile.first, frame.inner)
+        rows, columns = _cell_starts(top, shape[0], height), _cell_starts(left, shape[1], width)
+        if x.gpu is None and x.dtype.specials in NAN_IS_LARGEST:  # then a cell's worst value is its largest
+            peaks = _peaks(x, shape, rows, columns)
+            cells = graded(device, replace(x, address=peaks.ctypes.data, shape=(peaks.size,)), peaks.shape)
+            if cells.max() < min(KINDS):
+                return _Graded(top // height, left // width, cells, 0, [])
+        grades = graded(device, x, shape)
+        cells = _largest_of_cells(grades, rows, columns)
+        return _Graded(top // height, left // width, cells, *_first_bad(grades, tile.first, frame.inner))
 
     cells = np.zeros((groups(rows, height), groups(frame.inner, width)), np.uint8)
     reader.meter.total += tensor.size
     sides = reader.in_row_order(tensor)
     total, earliest = 0, list[tuple[int, int]]()
-    for _, (top, left, grades, count, firsts) in reader.map(worst, plan.cut(sides, frame, plan.room(sides))):
+    tiles = plan.cut(sides, frame, plan.room(sides), most_slots=plan.room(sides))
+    for _, (top, left, grades, count, firsts) in reader.map(worst, tiles):
         total, earliest = total + count, sorted(earliest + firsts)[:MAX_LISTED] if firsts else earliest
         part = cells[top : top + grades.shape[0], left : left + grades.shape[1]]
         np.maximum(part, grades, out=part)
@@ -190,6 +199,28 @@ def _damage(tensor: Tensor, findings: Sequence[Finding], reader: Reader) -> tupl
         letters[cell] = FIRST_OF_A_FINDING if letters[cell] == LETTERS[1] else letters[cell]
     bad = BadValues(total, [(tensor.index(position), KINDS[grade]) for position, grade in earliest])
     return DamageMap(["".join(line) for line in letters], height, width), bad if total else None
+
+
+def _cell_starts(first: int, length: int, size: int) -> list[int]:
+    """Says where cells begin along one axis of a tile, which itself begins at `first`."""
+    return [0, *range(size - first % size, length, size)]
+
+
+def _largest_of_cells(matrix: "NDArray[Any]", rows: list[int], columns: list[int]) -> "NDArray[Any]":
+    import numpy as np
+
+    lines = [band.max(0) for band in np.split(matrix, rows[1:])]  # `reduceat` is slow down the columns
+    return np.array([np.maximum.reduceat(line, columns) for line in lines])
+
+
+def _peaks(x: Array, shape: tuple[int, int], rows: list[int], columns: list[int]) -> "NDArray[Any]":
+    """Gives the bit pattern of each cell's largest magnitude, which is its largest pattern as signed or as unsigned."""
+    import numpy as np
+
+    data, width = view(x.address, x.dtype.size(x.count)), x.dtype.size(1)
+    both = (_largest_of_cells(np.frombuffer(data, f"{kind}{width}").reshape(shape), rows, columns) for kind in "iu")
+    magnitude = (1 << x.dtype.exponent + x.dtype.mantissa) - 1
+    return np.array([largest.view(f"u{width}") & magnitude for largest in both]).max(0)  # type: ignore[no-any-return]
 
 
 def _first_bad(grades: "NDArray[np.uint8]", first: int, row: int) -> tuple[int, list[tuple[int, int]]]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.runtime.layout import Layout
 from tensorcheck.devices.workspace import Coded, Workspace
 from tensorcheck.dtypes import DType
+from tensorcheck.encodings.quantised import Decoder
 from tensorcheck.formulas.statistics import NO_MOMENTS, NO_RUNS, Summary, finite_census
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile
@@ -55,6 +56,14 @@ class Task(NamedTuple):
     names: Sequence[str]  # of each segment's tensor
     wants_crcs: bool = False  # of the segments' bytes in a file, from a device that `gives_crcs`
     onlooker: Onlooker | None = None  # of each read of the file, for a device that `shows_reads`
+
+
+class Need(NamedTuple):
+    """What decides which kernels a task takes."""
+
+    dtype: DType
+    decoder: Decoder | None = None
+    has_rows: bool = False
 
 
 class Partial(NamedTuple):
@@ -106,6 +115,9 @@ class Device(ABC):
     def workers(self, threads: int) -> int:
         """How many of the threads that are offered should hand it work. With 0, the caller does."""
         return threads
+
+    def prepare(self, needs: Iterable[Need], threads: int) -> None:  # noqa: B027
+        """Hears of tasks before they come, which lets it compile their kernels side by side."""
 
     def gives_crcs(self) -> bool:
         """Whether it can take the CRC-32 of what it reads from a file."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, cast
 
-from tensorcheck.devices.base import MAX_ROW, Device, Partial, Partials, Segment, Task
+from tensorcheck.devices.base import MAX_ROW, Device, Need, Partial, Partials, Segment, Task
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F32
@@ -83,6 +83,20 @@ def with_aliases(measured: Measured, aliases: Aliases) -> Measured:
         yield tensor, found
         for alias in aliases.get(tensor, ()):
             yield alias, replace(found, statistics=replace(found.statistics, name=alias.name))
+
+
+def prepare(reader: Reader, tensors: list[Tensor]) -> None:
+    """Tells the device which kernels a scan of these tensors takes."""
+    if reader.cluster:
+        return
+    needs = {Need(dtype) for dtype in {tensor.dtype for tensor in tensors}}
+    needs |= {Need(table.dtype, has_rows=True) for table in roles.token_tables(tensors) if _rows(table).outer > 1}
+    for encoding in (tensor.as_stored().encoding for tensor in tensors if tensor.encoding):
+        if isinstance(encoding, Quantised):
+            needs.add(Need(F32, encoding.decoder))
+        if isinstance(encoding, Matrix) and not encoding.is_transposed:
+            needs.add(Need(encoding.parts["codes"].tensor.dtype))
+    reader.device.prepare(needs, reader.threads)
 
 
 def task_bytes(device: Device, tensor: Tensor) -> int:

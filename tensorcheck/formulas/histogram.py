@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorcheck.formulas import Formula
 from tensorcheck.formulas.pnorm import per_unit
 from tensorcheck.formulas.scalar import smaller
 
@@ -29,6 +30,9 @@ def bin_of(x: float, bins: Bins) -> int:
     """The last bin holds its upper edge too. One more takes NaN, Inf and whatever else is out of range."""
     place = (x * bins.per_unit - bins.low) * bins.scale
     return int(smaller(place, bins.number - 1.0) if (place >= 0) & (place < bins.number + 1e-6) else bins.number)
+
+
+BIN = Formula("bin", lambda x, low, unit, scale, number: bin_of(x, Bins(low, unit, scale, number)))
 
 
 def smoothed_kl(reference: Sequence[int], other: Sequence[int]) -> float:

@@ -9,7 +9,7 @@ from functools import cache
 
 from tensorcheck.formulas import Formula
 from tensorcheck.formulas.elementary import add, exp, exponent_of, log, log_ratio, power_of_two, wide
-from tensorcheck.formulas.scalar import larger, larger_or_nan, smaller, smaller_or_nan
+from tensorcheck.formulas.scalar import entry_of, larger, larger_or_nan, smaller, smaller_or_nan
 
 WHOLE = (1, 2, 3, 4)  # the powers that are taken by multiplying
 
@@ -96,6 +96,19 @@ RELATIVE_NORM = Formula("relative norm", relative_power, add, finish=relative_ro
 # Maps that finish the sums of relative powers, for a device that lacks float64.
 SCALED_ROOT = Formula("scaled root", relative_root)
 SCALED_SQUARES = Formula("scaled squares", lambda total, peak: square(peak) * total if peak < math.inf else peak)
+
+
+def listed_power(pattern: float, table: float) -> float:
+    return entry_of(table, pattern)
+
+
+def listed_root(total: float, _table: float, p: float) -> float:
+    return math.pow(total, 1 / p)
+
+
+# A narrow dtype has few bit patterns, so a table can hold the power of each.
+POWER = Formula("power", lambda x, p: math.pow(abs(wide(x)), p))
+LISTED_NORM = Formula("listed norm", listed_power, add, finish=listed_root)
 
 
 def signed(x: float, size: float) -> float:

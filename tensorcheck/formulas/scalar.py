@@ -1,5 +1,6 @@
 """Scalar operations that devices replace with forms that vectorise. These definitions say what they mean."""
 
+import ctypes
 import struct
 from typing import Any, TypeVar
 
@@ -51,3 +52,8 @@ def unfused_product(a: Any, b: Any) -> Any:
 def rough_exp2(x: Any) -> Any:
     """Of a float32 that is at most 0. It is within two units in the last place, or within 2^-100."""
     return 2.0**x
+
+
+def entry_of(table: float, index: float) -> float:
+    """Of the array of float64 at an address. Both are whole numbers, and only the CPU has this."""
+    return ctypes.c_double.from_address(int(table) + 8 * int(index)).value

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.files import NUMPY, assert_refused, planted, run, run_json, save, save_shards, weights
+from tests.files import NUMPY, assert_refused, bytes_read, planted, run, run_json, save, save_shards, weights
 from tests.ops.oracle import log_softmax, logits_kl
 
 INF, NAN = math.inf, math.nan
@@ -142,6 +142,18 @@ def test_histograms_match_numpy(files, device):
     means = {part["name"]: part["mean"] for part in report["tensors"]}
     assert means == {"w": pytest.approx((p * np.log(p / q)).sum(), rel=1e-9), "same": 0, "flat": 0}
     assert (report["bins"], report["pseudocount"]) == (64, 0.5)
+
+
+def test_large_16_bit_tensors_are_read_once_and_counted_as_wider_ones_are(files):
+    x, y = weights(2_200_003, "BF16"), planted(weights(2_200_003, "F16", seed=1), 5, 100)
+    flat, bad = np.ones_like(x), planted(y, 2_100_000, NAN)
+    sides = {"w": x, "bad": x, "flat": flat, "small": x[:9]}, {"w": y, "bad": bad, "flat": x, "small": y[:9]}
+    widened = [{name: values.astype(np.float32) for name, values in side.items()} for side in sides]
+    narrow, wide = (run_json("kl", *files(*both), "--input", "histogram", status=1) for both in (sides, widened))
+    assert (narrow["tensors"], narrow["findings"]) == (wide["tensors"], wide["findings"])
+    assert [finding["index"] for finding in narrow["findings"]] == [[2_100_000]]
+    paths = files(x, y)
+    assert bytes_read(lambda: run("kl", *paths, "--input", "histogram")) < 1.5 * (x.nbytes + y.nbytes)
 
 
 def test_a_nan_has_no_bin(files):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.files import assert_refused, planted, run, run_json, save, save_shards, weights
+from tests.files import NUMPY, assert_refused, planted, run, run_json, save, save_shards, weights
 
 
 def test_the_tree_folds_equal_layers_only(path):
@@ -32,12 +32,14 @@ def test_the_tree_of_shards_reads_no_values_and_tells_of_damage(tmp_path):
     assert run_json("show", tmp_path, status=1)["findings"][0]["rule"] == "missing-shard"
 
 
-def test_the_histogram_matches_numpy(path, device):
-    x = weights((1100, 1000))
+@pytest.mark.parametrize(("dtype", "shape"), [("F32", (1100, 1000)), ("BF16", (401, 501)), ("F8_E4M3", (402, 501))])
+def test_the_histogram_matches_numpy(path, device, dtype, shape):
+    x = weights(shape, dtype)
+    x[7, 3:100] = x[0, 0]
     report = run_json("show", save(path, {"model.fc.weight": x}), "fc.weight", "--device", device)
     counts, edges = np.histogram(x.astype(np.float64), 20)
     assert report["histogram"] == {"edges": pytest.approx(edges), "counts": counts.tolist()}
-    assert (report["tensor"]["max"], report["map"]) == (x.max(), None)
+    assert (report["tensor"]["max"], report["map"]) == (float(x.max()), None)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,15 @@ def test_the_map_places_each_kind_of_bad_value(path, device):
     assert "A cell is 100 rows by 10 columns" in run("show", path, "w").stdout
 
 
-@pytest.mark.parametrize("shape", [(3, 5, 7), (3, 40_000)])  # the second is read in strips of columns
+@pytest.mark.parametrize("dtype", ["BF16", "F8_E4M3", "F8_E4M3FNUZ"])
+def test_the_map_sees_one_value_of_either_sign_among_zeros(path, dtype):
+    x = np.full(6_400_000, -0.0, NUMPY[dtype])  # a cell is cut by the end of a tile
+    x[[0, 2_099_999, 4_199_999, 6_399_999]] = 1, -1, 1, math.nan
+    (line,) = run_json("show", save(path, {"w": x}), "w", status=1)["map"]["lines"]
+    assert line.replace("*", "0") == f".{'0' * 19}.{'0' * 20}.{'0' * 21}N"
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 1_100_000)])  # the second is read in strips of columns
 def test_each_bad_index_is_listed_up_to_a_limit(path, shape):
     x = weights(shape)
     x[np.random.default_rng(0).random(shape) < 0.2] = math.nan

@@ -7,15 +7,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 
 import tensorcheck
-from tensorcheck.devices.cpu import compiler, loader
+from tensorcheck.devices.cpu import compiler, helpers, loader
+from tensorcheck.devices.cpu import device as cpu_device
 from tensorcheck.devices.runtime import cache
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.dtypes import DTYPES
 from tests.files import planted, run, run_without, save, weights
+from tests.gguf_files import quantised, write_gguf
 from tests.oracle import assert_statistics
 
 pytestmark = pytest.mark.skipif(not loader.LOADS_OBJECTS, reason="this platform does not load cached machine code")
@@ -24,12 +27,12 @@ x86_only = pytest.mark.skipif(loader.MACHINE != "x86_64", reason="it is about x8
 
 @functools.cache
 def scan_kernel(dtype):
-    return compiler.compile_kernel(Kernel("cpu.kernels.scan:kernel", (DTYPES[dtype],)).define(), [int] * 10)
+    return compiler.standalone_module(Kernel("cpu.kernels.blocks:summary", (DTYPES[dtype],)).define(), [int] * 4)
 
 
 @pytest.mark.parametrize("dtype", ["BF16", "F16", "F32", "F8_E4M3"])
 def test_the_hot_loops_are_vectorised(dtype):
-    code = str(compiler.standalone_module(scan_kernel(dtype)))
+    code = str(scan_kernel(dtype))
     assert re.search(rf"call <\d+ x i{DTYPES[dtype].bits}> @llvm\.umax", code)
     assert len(re.findall(r"fadd [a-z ]*<16 x float>", code)) >= 45  # three sums of 16 values
     assert re.search(r"<\d+ x double> @llvm\.minnum", code)  # the exact census
@@ -40,7 +43,7 @@ def test_a_kernel_that_needs_numbas_runtime_is_never_stored():
         return len(range(0, 9, x))
 
     with pytest.raises(AssertionError, match="numba_"):
-        compiler.object_code(compiler.compile_kernel(raises, [int]))
+        compiler.object_code(raises, [int])
 
 
 def test_the_path_for_other_platforms_gives_the_same_results(monkeypatch):
@@ -51,6 +54,31 @@ def test_the_path_for_other_platforms_gives_the_same_results(monkeypatch):
     monkeypatch.setattr(cache, "fetch", None)
     assert tensorcheck.scan(arrays) == expected
     assert_statistics(expected.files[0].tensors[0], arrays["x"])
+
+
+def test_a_scan_prepares_exactly_the_kernels_that_it_calls(monkeypatch, tmp_path):
+    tensors = {"token_embd.weight": quantised(weights((8, 64)), "Q8_0"), "norm.weight": weights(64, "F16")}
+    prepared = set()
+    monkeypatch.setattr(cpu_device, "prepare", lambda efforts, threads: prepared.update(efforts))
+    monkeypatch.setattr(loader, "_loaded", {})
+    tensorcheck.scan(write_gguf(tmp_path / "model.gguf", tensors))
+    assert (len(prepared), prepared) == (5, set(loader._loaded))
+
+
+@pytest.mark.parametrize("python", [sys.executable, "/absent/python"])
+def test_kernels_are_shared_out_and_a_helper_that_fails_is_made_up_for(monkeypatch, python):
+    monkeypatch.setattr(sys, "executable", python)
+    efforts = {(Kernel("cpu.kernels.gather:kernel", (width,)), (int,) * 6): 2.0 for width in (1, 2)}
+    built_here, object_code = [], compiler.object_code
+    monkeypatch.setattr(compiler, "object_code", lambda *given: built_here.append(1) or object_code(*given))
+    with helpers.shared_out(loader.build_here, efforts, 2) as builds:
+        assert [build()[:4] for build in builds.values()] == [b"\x7fELF"] * 2
+    assert len(built_here) == (1 if os.path.exists(python) else 2)
+
+
+def test_the_calling_programs_own_numba_code_still_runs():
+    compiler.object_code(lambda x: int(x * 0.5), [int])
+    assert numba.njit(lambda x: int(np.arange(x).sum() * 0.5))(5) == 5
 
 
 def test_another_cpu_gets_code_of_its_own(monkeypatch):
@@ -96,7 +124,7 @@ def test_without_avx_512_the_loops_are_as_accurate_and_still_vectorised():
 
 @x86_only
 def test_the_widest_registers_are_those_of_the_named_cpu():
-    text = compiler.machine().emit_assembly(compiler.standalone_module(scan_kernel("BF16")))
+    text = compiler.machine().emit_assembly(scan_kernel("BF16"))
     if os.environ.get("NUMBA_CPU_NAME") == "haswell":
         assert "%zmm" not in text
         assert re.search(r"vfmadd\d+ps.*%ymm", text)

@@ -124,6 +124,15 @@ def test_norms_take_every_dtype(device, dtype):
     assert_close(ops.p_norm(x, axis=1, device=device), oracle.norm(x, 2, 1), device)
 
 
+@pytest.mark.parametrize("dtype", ["BF16", "F16", "F8_E4M3", "F8_E8M0"])
+def test_each_bit_pattern_of_a_narrow_float_has_its_power(dtype):
+    width = np.dtype(NUMPY[dtype]).itemsize
+    x = np.arange(256**width, dtype=f"u{width}").view(NUMPY[dtype]).repeat(2).reshape(-1, 2)
+    for p in (0.5, 2.5, 6.7, 37.4):  # the last two are near the limits of BF16's and F16's tables
+        with np.errstate(invalid="ignore"):
+            assert_close(ops.p_norm(x, p, axis=1), oracle.norm(x, p, 1))
+
+
 def test_the_least_integer_has_a_magnitude(hardware):
     assert ops.p_norm(np.array([-(2**63), 1]), INF, device=hardware) == 2.0**63
 

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorcheck.checkpoints.pair import Pair
+from tensorcheck.commands.kl.patterns import are_worth_counting, count_patterns
 from tensorcheck.commands.kl.tally import Tally
 from tensorcheck.execution.compare import histograms
 from tensorcheck.execution.measure import measure
@@ -22,21 +24,23 @@ SEE_SCAN = "`tensorcheck scan` says what else is wrong."
 RESHAPED = "Their values may be distributed alike, but this is not the same tensor. Leave it out with --exclude."
 
 
+class _Counted(NamedTuple):
+    p: list[int]
+    q: list[int]
+    faults: list[Finding]
+
+
 def compare_histograms(pairs: Sequence[Pair], bins: int, is_gate: bool, reader: Reader) -> tuple[Tally, list[Finding]]:
-    """Each tensor is read twice: for its range, and for its counts."""
     findings = [_reshaped(x, y, is_gate) for x, y in pairs if x.shape != y.shape]
     pairs = [(x, y) for x, y in pairs if x.count or y.count]
     tally, step = Tally(len(pairs)), MAX_COUNTS // bins
     reader.meter.total = 2 * sum(x.size + y.size for x, y in pairs)
     for some in (pairs[first : first + step] for first in range(0, len(pairs), step)):
-        xs, ys = zip(*some, strict=True)
-        measured = {**dict(measure(reader, xs)), **dict(measure(reader, ys))}
-        shared = [_shared_bins((measured[x], measured[y]), bins) for x, y in some]
-        ps, qs = (histograms(reader, dict(zip(side, shared, strict=True))) for side in (xs, ys))
+        counted = dict(_in_one_read([pair for pair in some if are_worth_counting(pair, reader.device)], bins, reader))
+        counted |= _in_two_reads([pair for pair in some if pair not in counted], bins, reader)
         for x, y in some:
-            p, q = ps.get(x.name, [0] * (bins + 1)), qs.get(y.name, [0] * (bins + 1))
+            p, q, faults = counted[x, y]
             used = bins + bool(p[-1] or q[-1])  # what is out of range has a bin of its own, if there is any
-            faults = [*_faults(x, measured[x]), *_faults(y, measured[y])]
             kl = math.nan if faults else smoothed_kl(p[:used], q[:used])
             findings += faults
             tally.add(np.array([kl]))
@@ -44,14 +48,41 @@ def compare_histograms(pairs: Sequence[Pair], bins: int, is_gate: bool, reader: 
     return tally, findings
 
 
+def _in_one_read(pairs: Sequence[Pair], bins: int, reader: Reader) -> Iterator[tuple[Pair, _Counted]]:
+    """Leaves out the pairs with a value that is not finite, since counts cannot tell its place."""
+    patterns = count_patterns(reader, [side for pair in pairs for side in pair])
+    for p, q, (x, y) in zip(patterns, patterns, pairs, strict=True):
+        own, others = p.ends(), q.ends()
+        if all(map(math.isfinite, own | others)):
+            shared = _shared_bins(own, others, bins)
+            yield (x, y), _Counted(p.histogram(shared), q.histogram(shared), [])
+            reader.meter.total -= x.size + y.size
+        else:
+            reader.meter.total += x.size + y.size
+
+
+def _in_two_reads(pairs: Sequence[Pair], bins: int, reader: Reader) -> Iterator[tuple[Pair, _Counted]]:
+    """The first gives each tensor's range, and the second its counts."""
+    xs, ys = [x for x, _ in pairs], [y for _, y in pairs]
+    measured = {**dict(measure(reader, xs)), **dict(measure(reader, ys))}
+    shared = [_shared_bins(_ends(measured[x]), _ends(measured[y]), bins) for x, y in pairs]
+    ps, qs = (histograms(reader, dict(zip(side, shared, strict=True))) for side in (xs, ys))
+    for x, y in pairs:
+        p, q = ps.get(x.name, [0] * (bins + 1)), qs.get(y.name, [0] * (bins + 1))
+        yield (x, y), _Counted(p, q, [*_faults(x, measured[x]), *_faults(y, measured[y])])
+
+
 def _reshaped(x: Tensor, y: Tensor, is_gate: bool) -> Finding:
     problem = f"Its shape is {list(y.shape)}, but {list(x.shape)} in the reference"
     return TENSORS_DIFFER.finding(problem, y.path, y.name, severity="error" if is_gate else "warning", advice=RESHAPED)
 
 
-def _shared_bins(pair: Sequence[Measurement], bins: int) -> Bins:
+def _ends(measured: Measurement) -> set[float]:
+    return {end for end in (measured.statistics.min, measured.statistics.max) if end is not None}
+
+
+def _shared_bins(own: set[float], others: set[float], bins: int) -> Bins:
     """They span the reference's range, so that an outlier on the other side cannot crowd all into one bin."""
-    own, others = ({end for end in (side.statistics.min, side.statistics.max) if end is not None} for side in pair)
     ends = own if len(own) > 1 else own | others or {0}
     return bins_between(min(ends), max(ends), bins)
 

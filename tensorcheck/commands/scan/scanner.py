@@ -182,6 +182,7 @@ class Scanner:
             if must_read and not entry.is_wanted and len(tensors) == len(file.selected):
                 tensors = measure.in_bundles(tensors, size)
             in_turn = in_order(tensors) if must_read else None
+            measure.prepare(self.reader, in_turn or [])
             tiles = measure.tiles_of(in_turn or (), size, roles.is_token_table)
             unread = len(file.header.tensors) - len(in_turn or ())
             yield Order(_Visit(file, entry, in_turn, aliases, claims), tiles, unread, hashings)

@@ -1,10 +1,14 @@
 """From a kernel's Python source to machine code that loads without Numba."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 from numba import cfunc, config, types
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from tensorcheck.devices.jit import Function
@@ -32,8 +36,49 @@ def compile_kernel(function: Function, parameters: Sequence[type]) -> Any:
     return cfunc(signature, error_model="numpy", forceinline=True, fastmath={"contract"}, _nrt=False)(function)
 
 
-def standalone_module(kernel: Any) -> Any:
+class _IrLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Stops at the optimised IR. Numba would go on to machine code, for the kernel and all that it inlines."""
+
+    def _finalize_specific(self) -> None:
+        pass
+
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        return 0
+
+
+class _IrCodegen(JITCPUCodegen):  # type: ignore[misc]
+    _library_class = _IrLibrary
+
+    def _add_module(self, module: Any) -> None:
+        pass
+
+    def set_env(self, name: str, environment: Any) -> None:
+        pass
+
+
+@cache
+def _ir_codegen() -> _IrCodegen:
+    return _IrCodegen("tensorcheck")
+
+
+@contextmanager
+def _without_machine_code() -> Iterator[None]:
+    """Numba's lock keeps the calling program's own compiles out meanwhile."""
+    with global_compiler_lock:
+        context = cpu_target.target_context
+        context.refresh()  # the first call builds Numba's runtime, which must be able to run
+        usual, context._internal_codegen = context._internal_codegen, _ir_codegen()
+        try:
+            yield
+        finally:
+            context._internal_codegen = usual
+
+
+def standalone_module(function: Function, parameters: Sequence[type]) -> Any:
     """The kernel under the name `ENTRY`, without the separate copies of the functions that it inlined."""
+    with _without_machine_code():
+        kernel = compile_kernel(function, parameters)
     module = llvm.parse_assembly(kernel.inspect_llvm())
     module.get_function(kernel.native_name).name = ENTRY
     for value in (*module.functions, *module.global_variables):
@@ -51,8 +96,8 @@ def machine() -> Any:
     return llvm.Target.from_default_triple().create_target_machine(name, features, opt=3, jit=True, **layout)
 
 
-def object_code(kernel: Any) -> bytes:
-    module = standalone_module(kernel)
+def object_code(function: Function, parameters: Sequence[type]) -> bytes:
+    module = standalone_module(function, parameters)
     needed = {value.name for value in (*module.functions, *module.global_variables) if value.is_declaration}
     missing = {name for name in needed - LIBC if not name.startswith("llvm.")}
     assert not missing, f"the bare loader would crash on {missing}"

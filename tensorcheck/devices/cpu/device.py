@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -10,14 +11,16 @@ from tensorcheck.devices.base import (
     READ_BYTES,
     SUMMARY_BYTES,
     Device,
+    Need,
     Onlooker,
     Origin,
     Partials,
     Task,
 )
-from tensorcheck.devices.cpu.loader import address_of_kernel, call
+from tensorcheck.devices.cpu.loader import address_of_kernel, call, prepare
+from tensorcheck.devices.cpu.steps import STEP_PARAMETERS, Steps, efforts, scan_kernel, step_kernels
 from tensorcheck.devices.cpu.threads import SCRATCH_BYTES, scratch
-from tensorcheck.devices.cpu.workspace import CpuWorkspace, decoding_kernel
+from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.runtime.buffers import address_of, blank, table, view, zeros
 from tensorcheck.devices.runtime.kernel import Kernel
 from tensorcheck.devices.workspace import Coded
@@ -36,6 +39,9 @@ class Cpu(Device):
 
     def task_bytes(self, array: Array | None = None) -> int:
         return GATHER_BYTES if array and not array.is_dense else TASK_BYTES
+
+    def prepare(self, needs: Iterable[Need], threads: int) -> None:
+        prepare({key: effort for need in needs for key, effort in efforts(need).items()}, threads)
 
     def gives_crcs(self) -> bool:
         return bool(_crc_function())
@@ -60,13 +66,14 @@ class Cpu(Device):
         row_norms = zeros("d", sum([segment.rows for segment in segments if segment.row]))
         descriptor = source.descriptor if isinstance(source, LocalFile) else IN_MEMORY
         crc_function, crcs = _crc_function() if task.wants_crcs else 0, zeros("q", len(segments))
-        decode_function = address_of_kernel(decoding_kernel(source), (int,) * 4) if isinstance(source, Coded) else 0
         callback = _Callback(task.onlooker, view(buffer, READ_ROOM)) if task.onlooker else None
         see_function = SEE_READ(callback) if callback else None
-        functions = crc_function, _address(see_function), decode_function
-        inputs = descriptor, buffer, address_of(rows), len(segments), *functions
+        need = Need(task.dtype, source.decoder if isinstance(source, Coded) else None, bool(row_norms))
+        addresses = {step: address_of_kernel(kernel, STEP_PARAMETERS) for step, kernel in step_kernels(need).items()}
+        steps = table([Steps(**addresses, crc=crc_function, see=_address(see_function))])
+        inputs = descriptor, buffer, address_of(rows), len(segments), address_of(steps), task.dtype.bits
         outputs = address_of(summaries), address_of(row_norms), address_of(crcs)
-        status = call(Kernel("cpu.kernels.scan:kernel", (task.dtype,)), *inputs, *outputs)
+        status = call(scan_kernel(task.dtype), *inputs, *outputs)
         if callback and callback.error:
             raise callback.error
         if status and isinstance(source, LocalFile):

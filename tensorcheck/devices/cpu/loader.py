@@ -4,14 +4,15 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any, cast
+from typing import Any
 
 from tensorcheck.devices.cpu import linker
 from tensorcheck.devices.runtime import cache
-from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.devices.runtime.cores import usable_cores
+from tensorcheck.devices.runtime.kernel import Kernel, Signed
 
 MACHINE, CPU_INFO = os.uname().machine, "/proc/cpuinfo"
 # The fields that tell one CPU from another. The first lists its instruction sets.
@@ -19,30 +20,45 @@ CPU_FIELDS = {"x86_64": ("flags", "vendor_id", "cpu family", "model"), "aarch64"
 # Elsewhere linking is untested, so each process compiles and calls Numba's own copy.
 LOADS_OBJECTS = sys.platform == "linux" and MACHINE in CPU_FIELDS
 
-_loaded: dict[tuple[Kernel, tuple[type, ...]], Callable[..., int]] = {}
+_loaded: dict[Signed, Any] = {}
 
 
 def call(kernel: Kernel, *arguments: float) -> int:
     """Runs a kernel without the GIL. The types of the arguments, int or float, are part of its identity."""
-    return _function(kernel, tuple(map(type, arguments)))(*arguments)
+    function: Callable[..., int] = _function(kernel, tuple(map(type, arguments)))
+    return function(*arguments)
 
 
 def address_of_kernel(kernel: Kernel, parameters: tuple[type, ...]) -> int:
     """For another kernel to call."""
-    return ctypes.cast(cast(Any, _function(kernel, parameters)), ctypes.c_void_p).value or 0
+    return int(_function(kernel, parameters).address)
 
 
-def _function(kernel: Kernel, parameters: tuple[type, ...]) -> Callable[..., int]:
+def prepare(efforts: Mapping[Signed, float], threads: int) -> None:
+    """Compiles those that the cache lacks, side by side. Each has its effort, as a rough number of seconds."""
+    if not LOADS_OBJECTS or threads < 2 or efforts.keys() <= _loaded.keys():
+        return
+    with cache.loading:
+        missing = {key: efforts[key] for key in efforts if key not in _loaded and not cache.holds(_identity(*key))}
+        if len(missing) > 1:
+            from tensorcheck.devices.cpu.helpers import shared_out
+
+            with shared_out(build_here, missing, min(threads, usable_cores())) as builds:
+                for key, build in builds.items():
+                    _loaded[key] = _load(*key, build)
+
+
+def _function(kernel: Kernel, parameters: tuple[type, ...]) -> Any:
     if (key := (kernel, parameters)) not in _loaded:
         with cache.loading:
             if key not in _loaded:
-                _loaded[key] = _load(*key)
+                _loaded[key] = _load(*key, functools.partial(build_here, *key))
     return _loaded[key]
 
 
-def _load(kernel: Kernel, parameters: tuple[type, ...]) -> Callable[..., int]:
+def _load(kernel: Kernel, parameters: tuple[type, ...], build: Callable[[], bytes]) -> Any:
     if LOADS_OBJECTS:
-        code = cache.fetch(repr((kernel, parameters, _processor())), lambda: _build(kernel, parameters))
+        code = cache.fetch(_identity(kernel, parameters), build)
         owner, address = (linker.link if MACHINE == "x86_64" else linker.link_by_llvm)(code, "kernel")
     else:
         cache.log.info("compiling kernels, which cannot be kept on this platform")
@@ -53,14 +69,18 @@ def _load(kernel: Kernel, parameters: tuple[type, ...]) -> Callable[..., int]:
         address = compiled.address
     c_types = (ctypes.c_double if kind is float else ctypes.c_int64 for kind in parameters)
     function: Any = ctypes.CFUNCTYPE(ctypes.c_int64, *c_types, use_errno=True)(address)
-    function.owner = owner  # the code lives as long as this does
-    return function  # type: ignore[no-any-return]
+    function.owner, function.address = owner, address  # the code lives as long as its owner does
+    return function
 
 
-def _build(kernel: Kernel, parameters: tuple[type, ...]) -> bytes:
-    from tensorcheck.devices.cpu.compiler import compile_kernel, object_code
+def build_here(kernel: Kernel, parameters: tuple[type, ...]) -> bytes:
+    from tensorcheck.devices.cpu.compiler import object_code
 
-    return object_code(compile_kernel(kernel.define(), parameters))
+    return object_code(kernel.define(), parameters)
+
+
+def _identity(kernel: Kernel, parameters: tuple[type, ...]) -> str:
+    return repr((kernel, parameters, _processor()))
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from tensorcheck.devices.workspace import (
     groups,
 )
 from tensorcheck.dtypes import F64, DType
+from tensorcheck.encodings.quantised import Decoder
 from tensorcheck.formulas import Formula
 from tensorcheck.formulas.histogram import Bins
 from tensorcheck.storage.arrays import Array
@@ -29,6 +30,7 @@ from tensorcheck.storage.arrays import Array
 RUN = 4096  # values that are gathered at once, and columns whose totals stay in the cache
 ROW_PIECE, COLUMN_PIECE = 1 << 16, 512  # longer sums could miss F64's accuracy, and would leave threads idle
 JOB_VALUES = 1 << 20  # enough to outweigh the call from Python
+WORDS = 1 << 16  # patterns of 16 bits
 
 
 class CpuWorkspace(Workspace):
@@ -122,11 +124,23 @@ class CpuWorkspace(Workspace):
 
     def tally(self, x: Array, bins: Bins) -> "array[int]":
         x, counts = self.bring(x), zeros("q", bins.number + 1)
-        call(Kernel("cpu.kernels.pairs:tally", (x.dtype,)), x.address, x.count, address_of(counts), scratch(), *bins)
+        size = x.dtype.size(x.count)
+        if x.dtype.bits in (8, 16) and size % 2 == 0 and size >= 2 * WORDS:
+            words = self.count_words(x)
+            call(Kernel("cpu.kernels.pairs:tally_words", (x.dtype,)), address_of(words), address_of(counts), *bins)
+        else:
+            kernel = Kernel("cpu.kernels.pairs:tally", (x.dtype,))
+            call(kernel, x.address, x.count, address_of(counts), scratch(), *bins)
+        return counts
+
+    def count_words(self, x: Array) -> "array[int]":
+        """Says how often each pattern of 16 bits occurs in a dense array of less than 8 GiB."""
+        counts = zeros("I", WORDS)
+        call(Kernel("cpu.kernels.pairs:count_words", ()), x.address, x.dtype.size(x.count) // 2, address_of(counts))
         return counts
 
     def decode(self, coded: Coded, out: Array) -> Array:
-        call(decoding_kernel(coded), coded.address, coded.positions.start, len(coded.positions), out.address)
+        call(decoding_kernel(coded.decoder), coded.address, coded.positions.start, len(coded.positions), out.address)
         return out
 
     def _watch(self, variant: Variant, watches: Sequence[Watch], number: float) -> Sequence[int]:
@@ -148,5 +162,5 @@ class CpuWorkspace(Workspace):
         return Operand(array.address, address_of(axes), len(axes) // 2)
 
 
-def decoding_kernel(coded: Coded) -> Kernel:
-    return Kernel("cpu.kernels.decode:kernel", (coded.decoder,))
+def decoding_kernel(decoder: Decoder) -> Kernel:
+    return Kernel("cpu.kernels.decode:kernel", (decoder,))

@@ -33,8 +33,7 @@ def folder() -> str:
 
 def fetch(identity: str, build: Callable[[], bytes]) -> bytes:
     """The code that `build` makes, from the cache if it is there. `identity` names the kernel and its hardware."""
-    key = hashlib.sha256(_toolchain() + identity.encode()).digest()
-    path = os.path.join(folder(), f"{key.hex()[:40]}.kernel")
+    key, path = _entry(identity)
     code = _read(path, key)
     if code is None:
         log.info("compiling kernels for this machine; later runs will reuse them")
@@ -45,6 +44,16 @@ def fetch(identity: str, build: Callable[[], bytes]) -> bytes:
         except OSError as error:
             log.warning("cannot keep kernels in %s (%s); set TENSORCHECK_CACHE_DIR", folder(), error.strerror)
     return code
+
+
+def holds(identity: str) -> bool:
+    """Whether there is an entry, which `fetch` may yet refuse."""
+    return os.path.exists(_entry(identity)[1])
+
+
+def _entry(identity: str) -> tuple[bytes, str]:
+    key = hashlib.sha256(_toolchain() + identity.encode()).digest()
+    return key, os.path.join(folder(), f"{key.hex()[:40]}.kernel")
 
 
 @contextlib.contextmanager

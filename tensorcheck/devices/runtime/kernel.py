@@ -13,3 +13,6 @@ class Kernel(NamedTuple):
 
         function: Callable[..., Any] = pkgutil.resolve_name(f"tensorcheck.devices.{self.factory}")(*self.options)
         return function
+
+
+Signed = tuple[Kernel, tuple[type, ...]]  # a kernel with the types of its parameters

@@ -1,14 +1,20 @@
 """Each operator as passes of formulas over arrays, on the CPU or a GPU."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Self
 
+from tensorcheck.devices.cpu.workspace import CpuWorkspace
+from tensorcheck.devices.runtime.buffers import as_array, blank
 from tensorcheck.devices.workspace import Box, Given, Workspace, groups
-from tensorcheck.dtypes import F64, Kind, Specials
+from tensorcheck.dtypes import F64, U8, U16, DType, Kind, Specials
 from tensorcheck.formulas import COPY, Formula, finiteness, kl, pnorm, softmax
 from tensorcheck.storage.arrays import Array
+
+MOST_TWOS = 900  # in the size of a power, which leaves float64 room for any sum of them
 
 
 class DirectCalculator:
@@ -49,6 +55,9 @@ class DirectCalculator:
             self.apply(_peak(p), [x], box, out)
         elif p == 1 or _fits_float64(x, p):
             self.apply(pnorm.whole_norm(int(p)), [x], box, out)
+        elif self.workspace.gpu is None and (table := _powers(x.dtype, p)):
+            patterns = replace(self.workspace.bring(x), dtype=U8 if x.dtype.bits == 8 else U16)
+            self.apply(pnorm.LISTED_NORM, [patterns], box, out, [float(table.address), p])
         else:
             relative = pnorm.relative_whole_norm(int(p)) if p in pnorm.WHOLE else pnorm.RELATIVE_NORM
             self.apply(relative, [x := self.workspace.bring(x)], box, out, [self._reduced(_peak(p), x, box), p])
@@ -109,6 +118,20 @@ class DirectCalculator:
 
 def _peak(p: float) -> Formula:
     return pnorm.LARGEST if p > 0 else pnorm.SMALLEST
+
+
+@lru_cache(8)
+def _powers(dtype: DType, p: float) -> Array | None:
+    """Gives |x|^p for each bit pattern of a narrow float, unless a sum of those could leave float64's range."""
+    if dtype.kind is not Kind.FLOAT or dtype.bits not in (8, 16) or not 0.5 <= p <= _most_p(dtype):
+        return None
+    patterns = as_array(array("B" if dtype.bits == 8 else "H", range(1 << dtype.bits)), dtype)
+    CpuWorkspace(1).apply(pnorm.POWER, [patterns], Box.whole(patterns), table := blank(F64, patterns.count), [p])
+    return table
+
+
+def _most_p(dtype: DType) -> float:
+    return MOST_TWOS / math.log2(max(dtype.largest, 1 / dtype.smallest))
 
 
 def _fits_float64(x: Array, p: float) -> bool:

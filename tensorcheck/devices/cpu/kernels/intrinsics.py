@@ -10,7 +10,7 @@ from numba.extending import overload
 
 from tensorcheck.devices.cpu.compiler import target
 from tensorcheck.devices.jit import INLINED, Function, codec
-from tensorcheck.devices.jit.intrinsics import Definition, intrinsic, reinterpret
+from tensorcheck.devices.jit.intrinsics import Definition, intrinsic, load, reinterpret
 from tensorcheck.formulas import scalar
 
 pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
@@ -138,6 +138,7 @@ if not HAS_HALVES:
 else:
     _replace(codec.widen_half, lambda bits: _extend_half(bits))
     _replace(codec.narrow_to_half, lambda x: _truncate_to_half(x))
+_replace(scalar.entry_of, lambda table, index: load(np.int64(table), np.int64(index), np.float64))
 _replace(scalar.quotient, lambda a, b: a / b)
 _replace(scalar.larger_known, scalar.larger_known)
 _replace(scalar.unfused_product, lambda a, b: _multiply(a, b))

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorcheck.devices.cpu.kernels.intrinsics import prefetch
 from tensorcheck.devices.cpu.kernels.loops import in_lanes
+from tensorcheck.devices.cpu.workspace import WORDS
 from tensorcheck.devices.jit import Function, codec, inline
 from tensorcheck.devices.jit.intrinsics import load, store
 from tensorcheck.devices.jit.pairs import Loops, comparer
@@ -43,6 +44,44 @@ def compare(pairing: Pairing) -> Function:
                     prefetch(y + (ahead * y_bits >> 3))
                 state = step(state, (x, y, position, smaller(BLOCK, end - position)), (a, b))
             store(out, row, finish(state))
+        return 0
+
+    return kernel
+
+
+def tally_words(dtype: DType) -> Function:
+    """Puts the values of 8 or 16 bits that `count_words` has met into bins."""
+    decode, pattern, bits = codec.decoder(codec.as_bytes(dtype)), codec.pattern_type(dtype), dtype.bits
+
+    def kernel(table: int, counts: int, low: float, unit: float, scale: float, count: int) -> int:
+        for word in range(WORDS):
+            times = load(table, word, np.uint32)
+            if times:
+                for part in range(16 // bits):
+                    number = bin_of(np.float64(decode(pattern(word >> part * bits))), Bins(low, unit, scale, count))
+                    store(counts, number, load(counts, number, np.int64) + times)
+        return 0
+
+    return kernel
+
+
+def count_words() -> Function:
+    """Counts each pattern of 16 bits. Equal words would each wait for the count before, so four are taken as one."""
+
+    @inline
+    def add(table: int, word: int, times: int) -> None:
+        store(table, word, np.uint32(load(table, word, np.uint32) + times))
+
+    def kernel(x: int, words: int, table: int) -> int:
+        for i in range(words >> 2):
+            four = load(x, i, np.int64)
+            if (four ^ four >> 16) << 16 == 0:
+                add(table, four & 0xFFFF, 4)
+            else:
+                for k in range(4):
+                    add(table, load(x, 4 * i + k, np.uint16), 1)
+        for i in range(words & ~3, words):
+            add(table, load(x, i, np.uint16), 1)
         return 0
 
     return kernel

@@ -1,0 +1,83 @@
+"""Compiles kernels in other processes, since Numba holds the GIL.
+
+`multiprocessing` will not do: it forks a process that has threads, or else runs the caller's main module again.
+"""
+
+import gc
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
+from subprocess import DEVNULL, PIPE, Popen
+
+from tensorcheck.devices.runtime.kernel import Kernel, Signed
+
+WORTH_A_PROCESS = 1.5  # seconds of compiling, since each process first spends one on loading Numba
+
+Build = Callable[[Kernel, tuple[type, ...]], bytes]
+
+
+@contextmanager
+def shared_out(
+    build: Build, efforts: Mapping[Signed, float], cores: int
+) -> Iterator[dict[Signed, Callable[[], bytes]]]:
+    """Gives for each kernel a function that returns its code. Those that this process is to compile come first."""
+    is_python = "python" in os.path.basename(sys.executable or "")  # it is not in a program that embeds one
+    own, *others = _shares(efforts, cores if is_python else 1)
+    builds: dict[Signed, Callable[[], bytes]] = {key: partial(build, *key) for key in own}
+    with ExitStack() as stack:
+        for share in others:
+            stack.callback((helper := _Helper(build, share)).stop)
+            builds |= {key: partial(helper.code, key) for key in share}
+        yield builds
+
+
+def _shares(efforts: Mapping[Signed, float], most: int) -> list[list[Signed]]:
+    """From the hardest down, each kernel goes to whoever has least to do."""
+    count = max(min(most, len(efforts), int(sum(efforts.values()) / WORTH_A_PROCESS)), 1)
+    shares: list[list[Signed]] = [[] for _ in range(count)]
+    for key in sorted(efforts, key=efforts.__getitem__, reverse=True):
+        min(shares, key=lambda share: sum(efforts[taken] for taken in share)).append(key)
+    return shares
+
+
+class _Helper:
+    """If it fails, its kernels are compiled here, where any error is reported as usual."""
+
+    def __init__(self, build: Build, share: list[Signed]) -> None:
+        self.build = build
+        self.process: Popen[bytes] | None = None
+        command = [sys.executable, "-P", "-m", __name__, pickle.dumps((build, share)).hex()]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        with suppress(OSError):
+            self.process = Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL, env=environment)
+
+    @cached_property
+    def codes(self) -> dict[Signed, bytes]:
+        if self.process:
+            output, _ = self.process.communicate()
+            with suppress(pickle.UnpicklingError, EOFError):
+                return dict(pickle.loads(output))
+        return {}
+
+    def code(self, key: Signed) -> bytes:
+        return self.codes.get(key) or self.build(*key)
+
+    def stop(self) -> None:
+        if self.process:
+            with self.process:
+                self.process.kill()
+
+
+def _serve(order: str) -> None:
+    gc.disable()
+    build, share = pickle.loads(bytes.fromhex(order))
+    sys.stdout.buffer.write(pickle.dumps({key: build(*key) for key in share}))
+    sys.stdout.buffer.flush()
+    os._exit(0)  # without tearing down LLVM
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
