@@ -23,6 +23,7 @@ CPU_PARTS, GPU_PARTS = (
         "operators",
         "batch",
         "cluster",
+        "urls",
         "limits",
     ],
     ["bandwidth_gpu", "scan_gpu", "guard_gpu", "compare_gpu", "diff_gpu", "operators_gpu"],

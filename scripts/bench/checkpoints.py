@@ -1,6 +1,7 @@
 """Writes a benchmark's input: python checkpoints.py KIND PATH SEED
 
-KIND is a dtype, `nan`, `logits`, `tiny`, `small`, `many`, or `shard`, which is half a model whose seed says which half.
+KIND is a dtype, `nan`, `logits`, `tiny`, `small`, `many`, `experts`, `one` of 2^32 values, or `shard`, which is
+half a model whose seed says which half.
 """
 
 import json
@@ -22,10 +23,14 @@ def shapes(kind: str, width: int, seed: str = "0") -> dict[str, tuple[int, ...]]
         return {
             f"layers.{i}.{name}": shape for i in range(2) for name, shape in (("weight", (64, 64)), ("bias", (64,)))
         }
+    if kind == "one":
+        return {"fc.weight": (1 << 16, round(FILE_BYTES / 4e9 * (1 << 16)))}
     if kind == "logits":
         return {"logits": (1024, 131072)}
     if kind == "many":
         return {f"layers.{i // 100}.experts.{i % 100}.weight": (16, 16) for i in range(100_000)}
+    if kind == "experts":
+        return {f"layers.{i // 100}.experts.{i % 100}.weight": (32, 32) for i in range(10_000)}
     if kind == "shard":
         count = round(FILE_BYTES / 2 / width / 4096**2)
         return {f"model.layers.{int(seed) * count + i}.proj.weight": (4096, 4096) for i in range(count)}

@@ -23,6 +23,8 @@ def main(folder: str) -> None:
         command = [*TENSORCHECK, *work.split(), "-q", path, *more]
         ours, dd = race(partial(run, command), partial(run, plain), rounds=3)
         table.add(f"`{work}`, 4 GB of BF16", f"{ours.seconds:.2f} s; dd {dd.seconds:.2f} s", ours.peak_mb, "MB", 200)
+        if "-p" in work.split():
+            table.add("The same, against `dd`", f"{ours.seconds:.2f} s", ours.seconds / dd.seconds, "x dd", 3)
     table.exit()
 
 

@@ -1,11 +1,12 @@
 """`diff`, `kl` and `show` on the CPU, with the files in the page cache."""
 
+import os
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
-from harness import HERE, TENSORCHECK, Table, checkpoint, dd, race, run, timed
+from harness import HERE, TENSORCHECK, Table, checkpoint, dd, race, run, scan, timed
 
 from tensorcheck.devices.runtime.cores import usable_cores
 
@@ -17,14 +18,27 @@ def weights(table: Table, folder: str) -> None:
     measured = f"{ours.seconds:.2f} s; dd {plain.seconds:.2f} s"
     table.add("`diff` of two 4 GB files of BF16", measured, ours.seconds / plain.seconds, "x dd", 2.5)
     table.add("Its peak memory", "warm", ours.peak_mb, "MB", 200)
-    for work, command in (
-        ("`kl --input histogram` of the same", ["kl", "--input", "histogram", *sides]),
-        ("`show` of a 262 MB tensor", ["show", sides[0], "embed_tokens.weight"]),
-    ):
-        (ours,) = race(partial(run, [*TENSORCHECK, *command]), rounds=1)
-        table.add(work, f"{ours.seconds:.2f} s", ours.peak_mb, "MB", 200)
+    kl = [*TENSORCHECK, "kl", "--input", "histogram", *sides]
+    ours, plain = race(partial(run, kl), partial(dd, *sides), rounds=3)
+    measured = f"{ours.seconds:.2f} s; dd {plain.seconds:.2f} s"
+    table.add("`kl --input histogram` of the same", measured, ours.seconds / plain.seconds, "x dd", 2)
+    table.add("Its peak memory", "warm", ours.peak_mb, "MB", 200)
     for side in sides:
         side.unlink()
+
+
+def one_tensor(table: Table, folder: str) -> None:
+    path = checkpoint(folder, "one")
+    for work, status in ("`show` of 2^32 values of BF16", 0), ("The same with a NaN, and so with a map", 1):
+        show = partial(run, [*TENSORCHECK, "show", path, "fc.weight"], status)
+        ours, plain = race(show, partial(scan, path, status=status), rounds=3)
+        measured = f"{ours.cpu_seconds:.2f} s of CPU time; scan {plain.cpu_seconds:.2f} s"
+        table.add(work, measured, ours.cpu_seconds / plain.cpu_seconds, "x scan", 3)
+        table.add("Its peak memory", "warm", ours.peak_mb, "MB", 200)
+        with path.open("r+b") as file:
+            file.seek(-2, os.SEEK_END)
+            file.write(b"\xff\xff")
+    path.unlink()
 
 
 def logits_as_processes(table: Table, sides: list[Path]) -> None:
@@ -52,6 +66,7 @@ if __name__ == "__main__":
     results = Table(f"compare on {usable_cores()} cores")
     with tempfile.TemporaryDirectory() as scratch:
         weights(results, scratch)
+        one_tensor(results, scratch)
         logits_as_processes(results, logits := [checkpoint(scratch, "logits", seed) for seed in (0, 1)])
         logits_in_memory(results, logits)
     results.exit()

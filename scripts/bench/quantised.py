@@ -36,8 +36,21 @@ def beside_others(table: Table, path: Path, ours: Run) -> None:
         table.add("What `--check-tensors` adds to llama.cpp's start", measured, checked.seconds - plain.seconds, "s")
 
 
+def first_run(table: Table) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = write("Q4_K_M", scratch, LAYERS)
+        first, warm = race(
+            lambda: scan(path, TENSORCHECK_CACHE_DIR=tempfile.mkdtemp(dir=scratch)), partial(scan, path), rounds=3
+        )
+        measured = (
+            f"{path.stat().st_size / 1e9:.2f} GB; {first.cpu_seconds:.1f} s of CPU time; warm {warm.seconds:.2f} s"
+        )
+        table.add("The first `scan` ever, of Q4_K_M", measured, first.seconds, "s", 5)
+
+
 def main(kinds: list[str]) -> None:
     table = Table(f"Quantised weights on {usable_cores()} cores")
+    first_run(table)
     for kind in kinds:
         with tempfile.TemporaryDirectory() as scratch:
             path = write(kind, scratch)

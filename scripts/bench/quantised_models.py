@@ -82,13 +82,23 @@ def stored(kind: str, rows: int, columns: int) -> dict[str, np.ndarray]:
     return {"weight": blocks.reshape(rows, -1)}
 
 
+def type_of(kind: str, name: str) -> str:
+    """Q4_K_M is a mix, which keeps more bits in some tensors."""
+    if kind != "Q4_K_M":
+        return kind
+    return "Q6_K" if "v_proj" in name or "down_proj" in name else "Q4_K"
+
+
 def model(kind: str, layers: int) -> dict[str, np.ndarray]:
     tensors = {"model.embed_tokens.weight": noise(VOCABULARY, WIDTH).astype(np.float16)}
+    if kind == "Q4_K_M":
+        tensors["model.embed_tokens.weight"] = stored("Q4_K", VOCABULARY, WIDTH)["weight"]
     tensors["model.norm.weight"] = gain = 1 + noise(WIDTH)
     for layer in (f"model.layers.{i}" for i in range(layers)):
         tensors |= {f"{layer}.{name}_layernorm.weight": gain for name in ("input", "post_attention")}
         for name, shape in SHAPES.items():
-            tensors |= {f"{layer}.{name}.{ending}": x for ending, x in stored(kind, *shape).items()}
+            parts = stored(type_of(kind, name), *shape)
+            tensors |= {f"{layer}.{name}.{ending}": x for ending, x in parts.items()}
     return tensors
 
 
@@ -113,7 +123,7 @@ def write_gguf(kind: str, tensors: dict[str, np.ndarray], layers: int) -> None:
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("none")
     for name, x in tensors.items():
-        block_type = gguf.GGMLQuantizationType[kind] if x.dtype == np.uint8 else None
+        block_type = gguf.GGMLQuantizationType[type_of(kind, name)] if x.dtype == np.uint8 else None
         writer.add_tensor(names.get_name(name, [".weight"]), x, raw_dtype=block_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -123,7 +133,7 @@ def write_gguf(kind: str, tensors: dict[str, np.ndarray], layers: int) -> None:
 
 def main(kind: str, folder: str, layers: str = "0") -> None:
     os.chdir(folder)
-    layer_bytes = sum(x.nbytes for shape in SHAPES.values() for x in stored(kind, *shape).values())
+    layer_bytes = sum(x.nbytes for name, shape in SHAPES.items() for x in stored(type_of(kind, name), *shape).values())
     tensors = model(kind, count := int(layers) or math.ceil(4e9 / layer_bytes))
     if kind in (*CONFIGS, "BF16"):
         write_safetensors(kind, tensors)

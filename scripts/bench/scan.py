@@ -18,7 +18,8 @@ with safetensors.safe_open(sys.argv[1], "pt") as file:
 """
 
 
-TARGETS = {"BF16": 1.5, "F16": 1.5, "F32": 1.5, "F8_E4M3": 2.5, "nan": 3}  # times dd's time, on 2 cores
+BESIDE_ALL_CORES = {"BF16": 1.9, "F16": 1.9, "F32": 1.9}  # times the time of a dd on each core
+BESIDE_ONE_CORE = {"F8_E4M3": 1.3, "nan": 3}
 
 
 def beside_others(table: Table, path: Path, ours: Run) -> None:
@@ -58,7 +59,7 @@ def from_a_cold_disk(table: Table, path: Path) -> None:
 def main(folder: str) -> None:
     cores = usable_cores()
     table, tiny, peak = Table(f"scan on {cores} cores"), checkpoint(folder, "tiny"), 0.0
-    for kind, most in TARGETS.items():
+    for kind, most in (BESIDE_ALL_CORES | BESIDE_ONE_CORE).items():
         path = checkpoint(folder, kind)
         ours, plain, shared, start = race(
             partial(scan, path, status=int(kind == "nan")),
@@ -67,13 +68,14 @@ def main(folder: str) -> None:
             partial(scan, tiny),
         )
         work = "4 GB of BF16, all NaN" if kind == "nan" else f"4 GB of {kind}"
-        limit = 1 / 3 if cores >= 16 and most == 1.5 else most
-        table.add(work, f"{ours.seconds:.3f} s; dd {plain.seconds:.3f} s", ours.seconds / plain.seconds, "x dd", limit)
+        peer, name = (shared, "a dd on each core") if kind in BESIDE_ALL_CORES else (plain, "one dd")
+        measured = f"{ours.seconds:.3f} s; {name} {peer.seconds:.3f} s"
+        table.add(work, measured, ours.seconds / peer.seconds, f"x {name}", most)
         peak = max(peak, ours.peak_mb)
         if kind == "BF16":
             measured = f"start-up {start.seconds:.3f} s; a dd on each core {shared.seconds:.3f} s"
             table.add(
-                "Its floor, with no arithmetic", measured, (start.seconds + shared.seconds) / plain.seconds, "x dd"
+                "Its floor, with no arithmetic", measured, (start.seconds + shared.seconds) / peer.seconds, f"x {name}"
             )
             beside_others(table, path, ours)
             from_a_cold_disk(table, path)
