@@ -39,6 +39,7 @@ class TensorDiff:
     rel_l2: float
     cosine: float | None
     allowed: bool
+    is_damaged_alike: bool = False  # both sides have NaN in one place, or an Inf that is no mask's
 
     @property
     def name(self) -> str:

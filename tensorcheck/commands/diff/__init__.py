@@ -97,7 +97,13 @@ def _result(a: Tensor, b: Tensor, drift: Drift, allowance: Allowance) -> TensorD
         rel_l2=rel_l2,
         cosine=cosine,
         allowed=is_near and not (bounds_values and beyond),
+        is_damaged_alike=bool(drift.counts.marks & BOTH_NAN) or _shares_inf(a, drift.counts.marks),
     )
+
+
+def _shares_inf(tensor: Tensor, marks: int) -> bool:
+    signs = bool(marks & BOTH_POSINF), bool(marks & BOTH_NEGINF)
+    return any(signs) and not may_hold_inf(tensor, *signs)
 
 
 def _rank(pair: TensorDiff) -> tuple[bool, bool, float, int]:
@@ -119,6 +125,5 @@ def _findings(
     marked = [(x, marks) for x, _ in pairs.readable if (marks := drifts.get(x.name, NO_DRIFT).counts.marks)]
     if names := [x.name for x, marks in marked if marks & BOTH_NAN]:
         yield SHARED_NAN.finding(f"Both sides have NaN in {listed(names)}", None)
-    signs = ((x, bool(marks & BOTH_POSINF), bool(marks & BOTH_NEGINF)) for x, marks in marked)
-    if names := [x.name for x, *has in signs if any(has) and not may_hold_inf(x, *has)]:
+    if names := [x.name for x, marks in marked if _shares_inf(x, marks)]:
         yield SHARED_INF.finding(f"Both sides have Inf in {listed(names)}", None)

@@ -8,13 +8,14 @@ from tensorcheck.reports import comparisons
 from tensorcheck.reports.comparisons import described, dtypes_of
 from tensorcheck.reports.html import plots
 from tensorcheck.reports.html.heatmap import Unit, heat_map
-from tensorcheck.reports.html.markup import Level, level_of, model_name
+from tensorcheck.reports.html.markup import LEVELS, Level, level_of, model_name
 from tensorcheck.reports.html.page import Heading, Kind, Table, page
 from tensorcheck.reports.html.stacks import Mark
 from tensorcheck.words import percent
 
 DRIFT, KL = Unit("relative L2", "unchanged", percent), Unit("KL in nats", "equal")
-SUMS_OF_CELLS = "values-differ", "tensors-differ", "wrong-merge"  # rules whose tensors the map marks one by one
+# The rules whose tensors the map marks one by one.
+SUMS_OF_CELLS = "values-differ", "tensors-differ", "wrong-merge", "shared-nan", "shared-inf"
 
 
 def diff_lines(report: DiffReport) -> Iterator[str]:
@@ -26,21 +27,24 @@ def diff_lines(report: DiffReport) -> Iterator[str]:
 
     def level(pair: TensorDiff) -> Level:
         is_right = outcomes[pair.name] == "merged" if pair.name in outcomes else pair.allowed
-        return "" if is_right else "error"
+        return _doubt(pair) if is_right else "error"
 
     def mark(pair: TensorDiff) -> Mark:
         """Where no change is allowed, a colour is a fault already, and marks on them all would hide the colours."""
         is_plain = report.allowance == Allowance() and report.adapter is None and 0 < pair.rel_l2 < math.inf
         remark = outcomes.get(pair.name, "" if pair.allowed or is_plain else "more than is allowed")
-        return Mark(pair.name, pair.rel_l2, "" if is_plain else level(pair), remark)
+        remarks = filter(None, (remark, "both sides have NaN or Inf" if pair.is_damaged_alike else ""))
+        return Mark(pair.name, pair.rel_l2, _doubt(pair) if is_plain else level(pair), "; ".join(remarks))
 
     unpaired = list(_unpaired(report))
     marks = [*map(mark, (*report.tensors, *report.decoded))]
     marks += (Mark(name, "not compared", own_level, why) for own_level, name, why in unpaired)
     faults = [f for f in report.findings if f.rule not in SUMS_OF_CELLS and f.severity != "note"]
     marks += (Mark(f.tensor, "damaged", level_of([f]), f.problem) for f in faults if f.tensor is not None)
-    title = "Quantisation error" if report.by_layer else "Drift" if report.adapter is None else "Error of the merge"
-    drift = heat_map(title, DRIFT, marks, (finding for finding in faults if finding.tensor is None))
+    title, unit = "Quantisation error" if report.by_layer else "Drift", DRIFT
+    if report.adapter is not None:
+        title, unit = "Distance from an exact merge", DRIFT._replace(zero="exact")
+    drift = heat_map(title, unit, marks, (finding for finding in faults if finding.tensor is None))
     merges = (("" if merge.outcome == "merged" else "error", *merge) for merge in report.merges)
     tables = [
         Table("Merges", {"target": "name", "outcome": "text", "moved by": "number", "lost": "percent"}, merges),
@@ -51,6 +55,10 @@ def diff_lines(report: DiffReport) -> Iterator[str]:
         _losses("kind", report.by_kind),
     ]
     return page(report, Heading("diff", subject, comparisons.diff_summary(report), facts), [drift], tables)
+
+
+def _doubt(pair: TensorDiff) -> Level:
+    return "warning" if pair.is_damaged_alike else ""
 
 
 def _unpaired(report: DiffReport) -> Iterator[tuple[Level, str, str]]:
@@ -69,7 +77,7 @@ def _pairs(title: str, pairs: Sequence[tuple[Level, TensorDiff]]) -> Table:
             *((p.snr_db, p.b.bits) if p.is_quantised else (None, None)),
             *(dtypes_of(p), p.a.shape, p.changed, p.max_abs, p.index, p.cosine),
         )
-        for level, p in sorted(pairs, key=lambda pair: not pair[0])
+        for level, p in sorted(pairs, key=lambda pair: -LEVELS.index(pair[0]))
     )
     return Table(title, columns | {"cosine": "cosine"}, rows)
 

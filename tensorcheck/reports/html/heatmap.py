@@ -49,7 +49,7 @@ def heat_map(title: str, unit: Unit, marks: Iterable[Mark], unplaced: Iterable[F
     logs = _logs(shown)
     shades, faults = _shades(logs or [0], _logs(mark for mark in shown if not mark.level)), _by_rule(unplaced)
     if faults:
-        stacks.insert(0, Stack("in no one tensor", (), [Row(mark.name, [[mark]]) for mark in faults]))
+        stacks.insert(0, Stack("other findings", (), [Row(mark.name, [[mark]]) for mark in faults]))
     legend = [_ramp(shades, logs, unit)] if logs else []
     legend += _keys(shown, {mark.level for mark in (*shown, *faults)}, shades, unit)
     note = "Layers run across, and kinds of tensor down." if any(stack.layers for stack in stacks) else ""

@@ -30,7 +30,7 @@ def shortened(words: str, length: int) -> str:
 def model_name(path: str) -> str:
     """Gives the end of a path, from the last part that is more than `model.safetensors` or `checkpoint-200`."""
     with suppress(FileNotFoundError):  # the working directory has been deleted
-        path = os.path.abspath(path) if path.rstrip("/") in (os.curdir, os.pardir) else path
+        path = path if "://" in path else os.path.abspath(path)
     *folders, name = _HUB_CACHE.sub(r"/\1", path).rstrip("/").split("/")
     parts = [name]
     while folders and len(parts) < 3 and _NAMES_NO_MODEL.fullmatch(parts[0]):

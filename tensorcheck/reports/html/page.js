@@ -62,7 +62,7 @@ function testOf(word) {
   return (term) => globs.some((pieces) => fitsGlob(term, pieces));
 }
 
-const testsOf = (query) => query.toLowerCase().replace(/(?<=\d,)\s+(?=\d)/g, "").split(/\s+/).filter(Boolean).map(testOf);
+const testsOf = (query) => query.toLowerCase().replace(/(\d,)\s+(?=\d)/g, "$1").split(/\s+/).filter(Boolean).map(testOf);
 
 function element(parent, tag, properties = {}) {
   return parent.appendChild(Object.assign(document.createElement(tag), properties));

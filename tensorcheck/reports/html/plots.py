@@ -84,7 +84,7 @@ def history(
         for i in kept:
             value = "no value" if values[i] is None else number(values[i])
             tip = text(f"{' in '.join(filter(None, (name, stops[i].name)))}: {value}")
-            look = ' class="hollow"' if heights.lane_of(values[i]) else ""
+            look = ' class="hollow" r="4"' if heights.lane_of(values[i]) else ' r="3"'
             marks.append(f'<circle{look} cx="{across[i]}%" cy="{heights.of(values[i])}"><title>{tip}</title></circle>')
         marks.append("</g>")
     legend = [key(f"s{colour}", name) for colour, name in enumerate(drawn) if name]

@@ -15,7 +15,7 @@ from tensorcheck.reports.html.markup import LEVELS, Level, level_of, model_name,
 from tensorcheck.reports.html.page import Heading, Kind, Table, page
 from tensorcheck.reports.html.stacks import UNREAD, Mark
 from tensorcheck.reports.text import Tally, contents_of, name_of, verdict_of
-from tensorcheck.words import counted, natural
+from tensorcheck.words import counted, listed, natural
 
 MAX_MAPS, OPEN_MAPS = 12, 3  # of checkpoints, the worst first
 RMS = Unit("root mean square", "all zero")
@@ -23,6 +23,7 @@ VERDICTS = "FAIL", "INCOMPLETE", "SKIP", "PASS"  # the worst first
 COLUMNS: dict[str, Kind] = {
     "tensor": "name",
     "findings": "text",
+    "checkpoint": "name",
     "dtype": "text",
     "shape": "shape",
     **dict.fromkeys(("l2", "min", "max", "mean", "std"), "number"),
@@ -37,6 +38,7 @@ class Entry(NamedTuple):
     """A tensor with its findings. One that only a finding names, since it is missing or broken, has no statistics."""
 
     name: str
+    checkpoint: CheckpointReport
     path: str | None
     statistics: TensorReport | None
     findings: Sequence[Finding]
@@ -58,10 +60,14 @@ def scan_lines(report: ScanReport) -> Iterator[str]:
         heading = Heading("scan", model_name(name), name, facts)
         maps = [_map("The whole model", checkpoints[0], entries[0])]
     else:
-        subject = counted(len(checkpoints), "checkpoint") + (f" in {model_name(folder)}" if folder else "")
+        names = listed([model_name(name_of(checkpoint)) for checkpoint in checkpoints[:3]], len(checkpoints))
+        has_home = bool(folder.rpartition("://")[2].strip("/"))
+        subject = (
+            f"{counted(len(checkpoints), 'checkpoint')} in {model_name(folder)}" if has_home else names or "nothing"
+        )
         heading = Heading("scan", subject, str(Tally(checkpoints)), ({"in": folder} if folder else {}) | facts)
         lead, maps = _checkpoints(checkpoints, folder, report.values_read), list(_maps(checkpoints, entries, folder))
-    return page(report, heading, maps, [_tensors(report, chain.from_iterable(entries))], lead)
+    return page(report, heading, maps, [_tensors(report, chain.from_iterable(entries), folder)], lead)
 
 
 def norm_of(tensor: TensorReport, finite_norm: float | None) -> float | None:
@@ -112,8 +118,8 @@ def _entries(checkpoint: CheckpointReport) -> Iterator[Entry]:
         for records, decoded in (file.tensors, {weight.name for weight in file.decoded}), (file.decoded, set()):
             for tensor in records:
                 own = [f for f in named.get(tensor.name, ()) if f.path == file.path or f.path not in homes[tensor.name]]
-                yield Entry(tensor.name, file.path, tensor, own, tensor.name in decoded)
-    yield from (Entry(name, own[0].path, None, own) for name, own in named.items() if not homes[name])
+                yield Entry(tensor.name, checkpoint, file.path, tensor, own, tensor.name in decoded)
+    yield from (Entry(name, checkpoint, own[0].path, None, own) for name, own in named.items() if not homes[name])
 
 
 def _maps(checkpoints: Sequence[CheckpointReport], entries: Sequence[Sequence[Entry]], folder: str) -> Iterator[str]:
@@ -151,9 +157,7 @@ def _rms(entry: Entry) -> float | str:
     return norm / math.sqrt(tensor.count) if norm is not None and tensor.count else "empty"
 
 
-def _tensors(report: ScanReport, entries: Iterable[Entry]) -> Table:
-    folder = shared_folder([file.path or "" for file in report.files])
-
+def _tensors(report: ScanReport, entries: Iterable[Entry], folder: str) -> Table:
     def gap(entry: Entry) -> str:
         return UNREAD if report.values_read and not entry.is_read else ""
 
@@ -164,12 +168,14 @@ def _tensors(report: ScanReport, entries: Iterable[Entry]) -> Table:
         rules = ", ".join(dict.fromkeys(f"{finding.severity} {finding.rule}" for finding in entry.findings)) or gap(
             entry
         )
-        file = (entry.path or "").removeprefix(folder) if len(report.files) > 1 else None
+        home, has_files = entry.checkpoint.path or "", len(entry.checkpoint.files) > 1
+        checkpoint = home.removeprefix(folder) if len(report.checkpoints) > 1 else None
+        file = (entry.path or "").removeprefix(f"{home}/").removeprefix(folder) if has_files else None
         figures: tuple[object, ...] = (None,) * 12
         if t := entry.statistics:
             figures = t.dtype, t.shape, norm_of(t, t.l2), t.min, t.max, t.mean, t.std
             figures += t.nan, t.posinf, t.neginf, t.zeros, norm_of(t, t.l1)
-        return level(entry), entry.name, rules, *figures, file
+        return level(entry), entry.name, rules, checkpoint, *figures, file
 
     ranked = sorted(entries, key=lambda entry: -LEVELS.index(level(entry)))
     return Table("Tensors", COLUMNS, map(row, ranked), "The min, max, mean and std are those of the finite values.")

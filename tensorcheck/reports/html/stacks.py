@@ -16,6 +16,8 @@ MAX_STACKS, MAX_COLUMNS = 16, 128
 MAX_ROWS, MAX_ROWS_IN_ALL = 64, 320
 MAX_VARIANTS = 4  # of a kind that has a number of its own, as T5's `layer.0.layer_norm` has; more share a row
 MAX_LOOSE_ROWS, MAX_LOOSE_COLUMNS = 32, 64
+LEAST_RUN = 16  # of the tensors outside the layers that share a row
+LEAST_LONE_LAYER = 8  # tensors; fewer, as in `classifier.1`, make no stack of one layer
 UNREAD = "not read"
 
 _END = r"[0-9]{1,6}(?=[./]|\Z)"
@@ -70,8 +72,12 @@ def arrange(marks: Iterable[Mark]) -> list[Stack]:
             members[title].append((layer, mark.name[found.end() + 1 :], mark))
         else:
             loose.append(mark)
-    deep = [title for title, own in members.items() if any(layer != own[0][0] for layer, _, _ in own)]
-    titles = sorted(deep, key=lambda title: -len(members[title]))[:MAX_STACKS]
+    stacked = (
+        title
+        for title, own in members.items()
+        if len(own) >= LEAST_LONE_LAYER or len({layer for layer, _, _ in own}) > 1
+    )
+    titles = sorted(stacked, key=lambda title: -len(members[title]))[:MAX_STACKS]
     titles.sort(key=lambda title: ("decoder" in title and "encoder" not in title, natural(title)))
     stacks = [_stack(title, members.pop(title), min(MAX_ROWS, MAX_ROWS_IN_ALL // len(titles))) for title in titles]
     loose += (mark for own in members.values() for _, _, mark in own)
@@ -116,11 +122,12 @@ def _capped(kinds: Mapping[str, list[tuple[int, Mark]]], max_rows: int) -> list[
     return [*((label, kinds[label]) for label in kept), (counted(len(rest), "other kind"), shared)]
 
 
-def _loose(title: str, marks: Iterable[Mark]) -> Stack:
+def _loose(title: str, marks: Sequence[Mark]) -> Stack:
     """A few have a row each. Many run across the rows in the order of their names."""
+    count = len(marks) if len(marks) <= MAX_ROWS else min(len(marks) // LEAST_RUN, MAX_LOOSE_ROWS)
     rows = [
         Row(run[0].name + (f" and the next {len(run) - 1:,}" if len(run) > 1 else ""), _runs(run, MAX_LOOSE_COLUMNS))
-        for run in _runs(sorted(marks, key=lambda mark: natural(mark.name)), MAX_LOOSE_ROWS)
+        for run in _runs(sorted(marks, key=lambda mark: natural(mark.name)), count)
     ]
     return Stack(title, (), rows)
 

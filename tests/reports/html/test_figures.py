@@ -56,6 +56,26 @@ def test_diff_tells_unchanged_from_changed_and_speaks_in_percent(view, tmp_path)
     assert first_cells(table(page, "Not compared")) == ["old"]
 
 
+def test_diff_marks_what_is_damaged_on_both_sides(view, path):
+    damage = {"layers.1.up.weight": planted(W, (0, 0), math.nan), "layers.5.up.weight": planted(W, (0, 0), math.inf)}
+    page = view("diff", save(path, LAYERS | damage), path, status=0)
+    assert marked(page, "warning") == set(first_cells(table(page, "Pairs"))[:2]) == set(damage)
+
+
+def test_a_merge_is_marked_only_where_it_is_wrong(view, tmp_path):
+    names, a, b = ("layers.0.up", "layers.1.up"), weights((2, 32)) / 10, weights((32, 2)) / 10
+    halves = {f"base_model.model.{name}.lora_{half}.weight": x for name in names for half, x in (("A", a), ("B", b))}
+    save(tmp_path / "adapter/adapter_model.safetensors", halves)
+    (tmp_path / "adapter/adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    rounded = np.nextafter(W + b @ a, np.float32(1))
+    sides = (
+        save(tmp_path / "a.safetensors", LAYERS),
+        save(tmp_path / "b.safetensors", LAYERS | {"layers.0.up.weight": rounded}),
+    )
+    page = view("diff", *sides, "--adapter", "adapter", status=1)
+    assert marked(page, "error") == set(first_cells(table(page, "Pairs").locator("tr.error"))) == {"layers.1.up.weight"}
+
+
 def test_the_map_of_a_quantised_model_has_each_weights_error(view, tmp_path):
     plain = {f"blk.{i}.ffn_up.weight": weights((8, 64), seed=i) for i in range(2)}
     codes = {name: quantised(x, kind) for (name, x), kind in zip(plain.items(), ("Q8_0", "Q4_0"), strict=True)}

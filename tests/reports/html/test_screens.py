@@ -71,7 +71,7 @@ def test_a_name_keeps_its_end_and_stays_beside_its_numbers(view, saves, width):
     if width == 1280:
         expect(tensors.get_by_role("button", name="l2")).to_be_in_viewport(ratio=1)
     tensors.locator(".view").evaluate("view => view.scrollTo(view.scrollWidth, 0)")
-    expect(tensors.get_by_role("button", name="file")).to_be_in_viewport(ratio=1)
+    expect(tensors.get_by_role("button", name="l1")).to_be_in_viewport(ratio=1)
     frame = tensors.locator("td div").first
     expect(frame).to_be_in_viewport(ratio=1)
     shown, whole = frame.bounding_box(), frame.locator("bdo").bounding_box()

@@ -85,6 +85,7 @@ def test_failed_checkpoints_come_first_with_their_reason(view, tmp_path):
     assert [reason.split(":")[0] for reason in column(checkpoints, "reason")[:2]] == ["nan", "constant-matrix"]
     assert first_cells(checkpoints.locator("tr.error")) == ["d-bad"]
     assert first_cells(checkpoints.locator("tr.warning")) == ["c-warned"]
+    assert column(table(page, "Tensors"), "checkpoint") == ["d-bad", "c-warned", "a-good"]
     assert page.title() == "FAIL: 4 checkpoints in store - tensorcheck scan"
 
 
