@@ -33,9 +33,9 @@ def as_array(x: Any) -> Array:
 
 
 def is_array(x: Any) -> bool:
-    kind = type(x)
-    is_foreign = hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__")
-    return not isinstance(x, type) and (is_foreign or not isinstance(library_of(kind), Foreign))  # type: ignore[arg-type]
+    if type(library_of(type(x))) is not Foreign:  # type: ignore[arg-type]
+        return True
+    return not isinstance(x, type) and (hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__"))
 
 
 def parts_of(x: Any) -> dict[str, Any]:

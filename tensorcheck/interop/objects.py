@@ -68,13 +68,15 @@ class Found:
         elif (children := self._children(x)) is None:
             self._add(name or type(x).__name__, x)
         else:
+            above += (id(x),)
             for key, child in children:
-                self._visit(_joined(name, key), child, (*above, id(x)))
+                self._visit(_joined(name, key), child, above)
 
     def _add(self, name: str, x: Any) -> None:
         """The keys `a.b`, and `b` within `a`, give one name."""
-        names = chain([name], (f"{name}#{number}" for number in count(2)))
-        self.arrays[next(name for name in names if name not in self.arrays)] = x
+        if name in self.arrays:
+            name = next(other for number in count(2) if (other := f"{name}#{number}") not in self.arrays)
+        self.arrays[name] = x
 
     def _children(self, x: Any) -> Children | None:
         if isinstance(x, Mapping):
