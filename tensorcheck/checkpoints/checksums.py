@@ -101,7 +101,7 @@ def read_sums(storage: Storage, path: str, beside: Sequence[str]) -> Iterator[tu
         yield gap(str(error) if isinstance(error, ReadError) else "it is not text")
         return
     if bad:
-        yield gap(f"{plural('line', len(bad))} {listed(list(map(str, bad)))}, where no SHA-256 can be made out")
+        yield gap(f"{plural('line', len(bad))} {listed(list(map(str, bad)))}, where no SHA-256 was found")
     elif not sums:
         yield gap("it holds no SHA-256")
     folder, origin = os.path.split(path)

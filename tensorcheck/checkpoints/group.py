@@ -35,7 +35,7 @@ Spelling = Callable[[str], str]
 _DISTRIBUTED = regex("|".join(names.pattern for names in (PIECES, saves.METADATA, saves.RANK_DATA)))
 MAX_SPLITS, MAX_TRIED = 1000, 32  # files that are looked for beside one that was named
 ONLY_NUMBERED = (
-    "Only the numbering calls for them. If this is meant to be a whole model, check that it has all its layers."
+    "Only the file names count them. If this is meant to be a whole model, check that it has all its layers."
 )
 NO_METADATA = "The save has no .metadata, which is written last and without which it cannot be loaded"
 
@@ -197,7 +197,7 @@ class _Grouping:
             self.add(index, present, findings + _shadows(index, family, present), read)
         for group in family:
             if group.split and self.taken.isdisjoint(group.files.values()):
-                problem = f"{counted(len(group.files), 'shard')} of another split than that of {name}"
+                problem = f"{counted(len(group.files), 'shard')} from another set of shards than {name}"
                 self.add(group.path, group.files.values(), [STRAY_SHARDS.finding(problem, group.path)])
 
     def take(self, group: _Shards) -> None:
@@ -296,7 +296,10 @@ def _shadows(path: str, family: Iterable[_Shards], shards: Collection[str]) -> l
     suffixes = {os.path.splitext(shard)[1] for shard in shards if split_of(os.path.basename(shard))} - {".gguf"}
     singles = (group.path for group in family if not group.split and group.path not in shards)
     names = (os.path.basename(single) for single in singles if os.path.splitext(single)[1] in suffixes)
-    return [SHADOWED_WEIGHTS.finding(f"{name} lies beside these shards, and hides them", path) for name in names]
+    return [
+        SHADOWED_WEIGHTS.finding(f"{name} lies beside these shards, and is loaded instead of them", path)
+        for name in names
+    ]
 
 
 def _names(paths: list[str], count: int | None = None) -> str:

@@ -58,7 +58,7 @@ def _sorted(storage: Storage, folder: str, name: str) -> Tier | str | None:
         return _sniffed(storage, os.path.join(folder, name))
     if saves.PICKLE.fullmatch(name):
         return "a pickle that is not named as weights"
-    return "a leftover or a packed copy" if saves.LEFTOVER.fullmatch(name) else None
+    return "a leftover or a compressed copy" if saves.LEFTOVER.fullmatch(name) else None
 
 
 def _sniffed(storage: Storage, path: str) -> Tier | str:

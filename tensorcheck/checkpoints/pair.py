@@ -77,7 +77,7 @@ class Pairs:
         self.not_checked += selection.gaps()
         for side, spare in (a, spare_a), (b, spare_b):
             if spare:
-                reason = f"{counted(len(spare), 'tensor')} that the other side lacks, and that are no weights"
+                reason = f"{counted(len(spare), 'tensor')} that the other side lacks, and that are not weights"
                 reason += f", such as {min(spare)}"
                 self.not_checked.append(NotChecked(path=side.path, reason=reason, blocking=False))
         if unsure := list(filter(selection.covers, matching.ambiguous)):

@@ -158,7 +158,7 @@ class _Node:
         yield from self.absent_components()
         yield from self.broken_documents()
         if self.is_save() and not self.holds_any and not any(isinstance(node, NotChecked) for node in self.within()):
-            rest = f"only {listed(self.names)}" if self.names else "nor any other file"
+            rest = f"only {listed(self.names)}" if self.names else "and no other files"
             finding = MISSING_WEIGHTS.finding(f"The folder holds no weights, {rest}", self.path)
             yield FileGroup(self.storage, self.path, findings=(finding,))
 

@@ -225,7 +225,7 @@ def _dtype(name: str, allowed: Collection[DType]) -> DType:
     if close := [known for known in names if known.startswith(name.upper().replace("FP", "F") + "_")]:
         raise PolicyError(f"{name!r} could be any of {', '.join(close)}; name one")
     if dtype:
-        raise PolicyError(f"{dtype.name} will not do here; choose from {', '.join(names)}")
+        raise PolicyError(f"{dtype.name} is not allowed here; choose from {', '.join(names)}")
     raise PolicyError(f"unknown dtype {name!r}; {nearest(name.upper(), names)}")
 
 

@@ -53,7 +53,9 @@ def seal(path: str, place: str, policy: Policy, force: bool, reader: Reader) -> 
         return replace(report, can_be_forced=len(versions) == len(entries) > 0)
     reader.confirm(versions.values())
     if os.path.isdir(path) and _files_of(path) != paths:
-        raise TensorcheckError(f"{path}: files came or went while it was being read; try again once it is complete")
+        raise TensorcheckError(
+            f"{path}: files were added or removed while it was being read; try again once it is complete"
+        )
     files = [entry.draft for entry in entries if entry.draft]
     write_seal(Seal(place, files))
     return replace(report, written=place, sealed=tuple(file.name for file in files), sealed_bytes=total)

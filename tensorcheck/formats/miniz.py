@@ -20,7 +20,7 @@ def fault(part: Part, archive: zipfile.ZipFile) -> str | None:
         is_hidden = info.external_attr & IS_FOLDER and not info.is_dir()
         is_uneven = info.compress_type == zipfile.ZIP_STORED and info.compress_size != info.file_size
         if info.volume or info.flag_bits & UNSUPPORTED or is_hidden or is_uneven:
-            return f"what it says of {info.filename} cannot be so"
+            return f"its entry for {info.filename} is invalid"
         size += RECORD.size + sum(RECORD.unpack_from(directory, size))
     end, expected = directory[size:], (0, 0, len(members), len(members), size, start)  # the first two number disks
     if end.startswith(MAGIC_64) and len(end) >= END_64.size:

@@ -43,7 +43,7 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
         tensor.is_readable, lacking = False, counted(offset - file.size, "byte")
         header.flaws.append(Flaw("truncated", f"The file lacks the last {lacking} of this tensor", tensor.name))
     elif shapes and not header.flaws and (lost := sorted(shapes)[len(header.tensors) :]):
-        header.flaws.append(Flaw("truncated", f"The file ends before {listed(lost)}, which its program calls for"))
+        header.flaws.append(Flaw("truncated", f"The file ends before {listed(lost)}, which its program lists"))
     return header
 
 
@@ -72,8 +72,10 @@ def _name(header: Header, shapes: Shapes | None) -> None:
     names = sorted(shapes)
     unlike = (t for t, name in zip(header.tensors, names, strict=False) if t.count != math.prod(shapes[name]))
     if len(names) < len(header.tensors) or any(unlike):
-        problem = "Its tensors are not those that the program beside it calls for"
-        header.flaws.append(Flaw("bad-header", problem, advice="They are of two saves. Export the model again."))
+        problem = "Its tensors are not those that the program beside it lists"
+        header.flaws.append(
+            Flaw("bad-header", problem, advice="They come from different saves. Export the model again.")
+        )
         shapes.clear()
         return
     for tensor, name in zip(header.tensors, names, strict=False):

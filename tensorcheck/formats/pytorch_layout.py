@@ -109,7 +109,7 @@ def listed_frames(part: Part) -> dict[Frame, int]:
         raise ValueError("its directory is damaged") from None
     frames = {Frame(info.filename, info.header_offset, info.file_size): info.CRC for info in archive.infolist()}
     if [0, *(frame.end for frame in frames)] != [*(frame.offset for frame in frames), archive.start_dir]:
-        raise ValueError("its members do not lie as torch.save lays them")
+        raise ValueError("its members are not laid out as torch.save writes them")
     return frames
 
 
@@ -128,7 +128,7 @@ def remains(part: Part) -> Remains:
         raise ValueError("its pickle is lost")
     frames = list(_in_a_row({entry.name: entry.size for entry in entries}, 0))
     if [frame.data.start for frame in frames] != [entry.stored.offset for entry in entries]:
-        raise ValueError("its members do not lie as torch.save lays them")
+        raise ValueError("its members are not laid out as torch.save writes them")
     top, end, names = entries[0].name.partition("/")[0], frames[-1].end, {entry.name for entry in entries}
     sizes = {f"{top}/{PICKLE}/{key}": storage.size for key, storage in saved.storages().items()}
     following = part.read(end, MAX_HEADER_BYTES)

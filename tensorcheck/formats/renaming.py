@@ -34,7 +34,7 @@ def in_pickle(data: bytes, names: Mapping[str, str], unwrapped: Callable[[str], 
     for old, new in names.items():
         spelled = (key for key in _ends(old) if key in strings and old.removesuffix(key) + unwrapped(key) == new)
         if (key := next(spelled, None)) is None:
-            raise ValueError(f"the wrapper in {old} is no part of a key in a state dict")
+            raise ValueError(f"the wrapper in {old} is not part of a key in a state dict")
         keys.update(key[: dot.start()] for dot in re.finditer(r"\.|\Z", key))
     body = bytearray()
     for (opcode, text, start), (_, _, stop) in pairwise(opcodes):

@@ -26,7 +26,7 @@ class Recorded(NamedTuple):
 class TrainerState(NamedTuple):
     recorded: Recorded | None
     log: list[Logged]  # in the order of its steps
-    unusable: int  # entries whose step or loss is no number
+    unusable: int  # entries whose step or loss is not a number
 
 
 def recorded_in(metadata: Mapping[str, str]) -> Recorded | None:
@@ -47,9 +47,9 @@ def parse_trainer_state(data: bytes | bytearray) -> TrainerState:
         raise ValueError("is not a JSON object")
     step, history = state.get("global_step"), state.get("log_history") or []
     if step is not None and _step(step) is None:
-        raise ValueError("has a global_step that is no whole number")
+        raise ValueError("has a global_step that is not a whole number")
     if not isinstance(history, list):
-        raise ValueError("has a log_history that is no list")
+        raise ValueError("has a log_history that is not a list")
     entries = [_entry(entry) for entry in history if not isinstance(entry, dict) or "loss" in entry]
     log = {entry.step: entry for entry in entries if entry}
     return TrainerState(None if step is None else Recorded(int(step)), sorted(log.values()), entries.count(None))

@@ -33,6 +33,6 @@ def repair_lines(report: RepairReport, *, quiet: bool = False) -> Iterator[str]:
     yield from scan_lines(report.scan, quiet=quiet)
     yield from finding_lines(report.findings[len(report.scan.findings) :], place_of)
     if report.opened and not quiet:
-        yield f"the safetensors library opens {counted(len(report.opened), 'file')}"
+        yield f"the safetensors library can open {counted(len(report.opened), 'file')}"
     if report.verdict != report.scan.verdict:
         yield f"{badge(report.verdict.upper())}: the repair as a whole"

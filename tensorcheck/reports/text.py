@@ -56,7 +56,7 @@ def checkpoint_lines(
         contents = contents_of(checkpoint, values_read)
         yield f"{badge(verdict_of(checkpoint))}  {name_of(checkpoint):{width}}   {contents}".rstrip()
         if checkpoint.compared and not quiet:
-            yield "  " + style(printable(f"compared {'; '.join(checkpoint.compared)}"), dim=True)
+            yield "  " + style(printable(f"compared with {'; '.join(checkpoint.compared)}"), dim=True)
         yield from findings_of(checkpoint, findings)
         if stats:
             yield from _statistics(
@@ -75,7 +75,7 @@ def closing_lines(report: ScanReport, tally: Tally, quiet: bool) -> Iterator[str
         if report.policy is not None:
             yield f"policy: {printable(report.policy)}"
         if report.verdict == "incomplete":
-            yield f"{badge('INCOMPLETE')}: {tally}, and not all could be checked"
+            yield f"{badge('INCOMPLETE')}: {tally}, and not everything could be checked"
         elif tally.shown > 1:
             yield str(tally)
 
@@ -86,7 +86,7 @@ def seal_lines(report: "SealReport", *, quiet: bool = False) -> Iterator[str]:
         yield "not sealed" + ("; --force would seal it as it is" if report.can_be_forced else "")
     elif not (quiet and report.passed):
         what = f"{counted(len(report.sealed), 'file')}, {byte_size(report.sealed_bytes)}"
-        yield f"sealed{'' if report.passed else ' all the same'}: {what}, in {printable(report.written)}"
+        yield f"sealed{'' if report.passed else ' anyway'}: {what}, in {printable(report.written)}"
 
 
 def _is_shown(checkpoint: CheckpointReport) -> bool:

@@ -19,8 +19,9 @@ TITLE = "Adapters"
 BROKEN_ADAPTER = Rule(
     "broken-adapter",
     "error",
-    "A LoRA A without its B or the reverse, and ranks that disagree with each other or with `adapter_config.json`. "
-    "With `--base`, also targets that the base lacks, or has in another shape.",
+    "A LoRA adapter whose parts do not fit together. An A matrix lacks its B or the reverse, or the ranks disagree "
+    "with each other or with `adapter_config.json`. With `--base`, it also reports a target weight that the base "
+    "lacks, or has in another shape.",
     "A loader will crash, or leave these layers as they were. Save the adapter again, or use the base that it was "
     "trained on.",
 )

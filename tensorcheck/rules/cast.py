@@ -17,11 +17,11 @@ TARGETS = tuple(dtype for dtype in DTYPES.values() if dtype.kind is Kind.FLOAT a
 CAST_OVERFLOW = Rule(
     "cast-overflow",
     "error",
-    "With `--cast`, float values that would round past the largest value of that dtype. In a mask they give a note. "
-    "Another note counts the values that would flush to zero. No scale is applied.",
+    "With `--cast`, values that are too large for that dtype. In a mask they give a note. Another note counts the "
+    "values that would be rounded to zero. No scale is applied.",
     "They would become Inf or NaN, or be clamped. Keep this tensor in a dtype with more range, or scale it first.",
 )
-IN_MASK = "A mask works as well with -Inf, if the dtype has one and no row of it is masked in full."
+IN_MASK = "A mask still works with -Inf, as long as the dtype has -Inf and no row is completely masked."
 ACTIVATIONS = "A model whose weights fit can still overflow as it runs, so try it on real inputs."
 
 

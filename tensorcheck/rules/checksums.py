@@ -10,7 +10,7 @@ from tensorcheck.words import counted, joined, listed
 
 ADVICE = (
     "The file was damaged or changed after it was sealed. `tensorcheck repair --from` fetches only the damaged "
-    "blocks from another copy. If the change was meant, seal it anew with `tensorcheck seal --force`."
+    "blocks from another copy. If the change was meant, seal it again with `tensorcheck seal --force`."
 )
 SUM_ADVICE = "The file was damaged or changed after its checksum was taken. Fetch it again."
 
@@ -24,12 +24,12 @@ def gone(path: str, size: int) -> Finding:
 def resized(path: str, size: int, sealed: int, places: Places) -> Finding:
     problem = f"It has {counted(size, 'byte')}, and was sealed with {sealed:,}"
     if cut := [name for name, spans in places.items() if any(size < span.stop <= sealed for span in spans)]:
-        problem += f"; the end that it lacks holds {listed(cut)}"
+        problem += f"; the missing end holds {listed(cut)}"
     return CHECKSUM_MISMATCH.finding(problem, path, advice=ADVICE)
 
 
 def added(path: str, seal: str) -> Finding:
-    return UNSEALED_FILE.finding(f"It is not among the files of {seal}", path)
+    return UNSEALED_FILE.finding(f"It is not listed in {seal}", path)
 
 
 def wrong_sum(path: str, origin: str, algorithm: str, found: bytes, stated: bytes) -> Finding:
@@ -59,10 +59,10 @@ def changed_blocks(path: str, blocks: Sequence[range], places: Places) -> Iterat
     for name, own in hit.items():
         others = ["the header"] if any(block.start < header for block in own) else []
         others += ["other tensors"] if any(holders[block] > 1 for block in own) else []
-        problem = _differ(list(own)) + (f"; it shares them with {' and '.join(others)}" if others else "")
+        problem = _differ(list(own)) + (f"; that range also holds {' and '.join(others)}" if others else "")
         yield CHECKSUM_MISMATCH.finding(problem, path, name, advice=ADVICE)
 
 
 def _differ(blocks: Sequence[range]) -> str:
     spans = [f"{span.start:,} to {span.stop - 1:,}" for span in joined(blocks)]
-    return f"Bytes {listed(spans)} of the file are not as they were sealed"
+    return f"Bytes {listed(spans)} of the file do not match the seal"

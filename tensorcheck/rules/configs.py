@@ -18,14 +18,14 @@ TITLE = "Weights and their config"
 CONFIG_MISMATCH = Rule(
     "config-mismatch",
     "error",
-    "Layers or experts that the config calls for are absent; the embedding is absent, or has another vocabulary or "
-    "width; projections disagree with the heads and sizes; or the weights are quantised and nothing declares it, or "
-    "the reverse. More layers than it calls for are a warning, unless it explains them, as with multi-token "
+    "Weights that do not fit their config. Layers or experts are missing; the embedding is missing, or has another "
+    "vocabulary size or width; projections disagree with the number of heads or the sizes; or only one of the weights "
+    "and the config is quantised. Extra layers are a warning, unless the config explains them, as with multi-token "
     "prediction. Only sizes that the config states are compared. A GGUF file's metadata is its config.",
-    "A loader will crash, or make up random weights for what is absent. The config is of another model, or the weights "
-    "were pruned, resized or saved in part. Save both again together.",
+    "A loader will crash, or fill what is missing with random weights. The config belongs to another model, or the "
+    "weights were pruned, resized or only partly saved. Save both again together.",
 )
-IGNORED = "A loader leaves the further layers out. If the model was meant to be cut short, there is nothing to do."
+IGNORED = "A loader ignores the extra layers. If the model was meant to have fewer layers, there is nothing to do."
 
 EXTRA_LAYERS = (
     "num_nextn_predict_layers",
@@ -60,7 +60,7 @@ def config_mismatch(contents: Contents) -> Iterator[Finding | Compared | NotChec
     if comparison.compared:
         yield Compared(f"{documents.config_name}: {', '.join(comparison.compared)}")
     else:
-        reason = f"whether it fits {documents.config_name}, in which no key is known to give a size of these weights"
+        reason = f"whether it fits {documents.config_name}, which has no known setting for the sizes of these weights"
         yield NotChecked(path=contents.path, reason=reason, blocking=False)
     yield from dict.fromkeys(findings)
 
@@ -214,7 +214,7 @@ class _Comparison:
                 found = [t for name, t in self.within(section) if len(t.shape) == 2 and re.fullmatch(pattern, name)]
                 self.compared |= {what: None} if found else {}
                 if found and not any(tensor.shape[0] in rows for tensor in found):
-                    problem = f"its shape is {list(found[0].shape)}, where that calls for {rows[0]:,} rows"
+                    problem = f"its shape is {list(found[0].shape)}, and it should have {rows[0]:,} rows"
                     yield self.mismatch(size, problem, found[0])
                     break
 
@@ -307,4 +307,4 @@ def _projections(section: Section, queries: int) -> Iterator[tuple[str, Size, tu
             )
     if inner := section.size("intermediate_size"):
         rows = inner.number, 2 * inner.number, section.number("out_hidden_size")
-        yield UP, inner, rows, "inner width"
+        yield UP, inner, rows, "MLP width"

@@ -17,9 +17,9 @@ TITLE = "Configs and tokenizers"
 BAD_CONFIG = Rule(
     "bad-config",
     "error",
-    "A config, a tokenizer, an adapter's config or a trainer's state that its loader cannot parse: cut short, empty, "
-    "or a Git LFS pointer. One with a BOM or in UTF-16, which tensorcheck reads and transformers does not, is a "
-    "warning.",
+    "A config or a tokenizer that its loader cannot parse. It may be cut short, empty, or a Git LFS pointer. An "
+    "adapter's config and `trainer_state.json` count too. It is a warning if the file has a byte order mark (BOM) or "
+    "is in UTF-16, which tensorcheck reads and transformers does not.",
     "The model will not load. Fetch or save this file again.",
 )
 RESAVE = "Save it as UTF-8 without a BOM."
@@ -27,8 +27,8 @@ RESAVE = "Save it as UTF-8 without a BOM."
 TOKENIZER_MISMATCH = Rule(
     "tokenizer-mismatch",
     "warning",
-    "A token whose id lies past the embedding's last row. A padded embedding is fine. If the only such tokens are a "
-    "mask or stand for images or sounds, which a text model is never given, it is a note.",
+    "A token whose id is past the embedding's last row. An embedding with extra rows is fine. It is only a note if all "
+    "such tokens are mask, image or audio tokens, which a text model is never given.",
     "Tokens were added without `resize_token_embeddings`, or this is another model's tokenizer. Using one of them "
     "crashes.",
 )
@@ -45,7 +45,7 @@ def tokenizer_mismatch(contents: Contents) -> Iterator[Finding | Compared]:
         return
     rows, name = table.shape[0], os.path.basename(tokens.path)
     beyond = [token for number, token in sorted(tokens.added.items()) if number >= rows]
-    yield Compared(f"{name}: the highest id")
+    yield Compared(f"{name}: highest token id")
     if beyond or tokens.plain > rows:
         highest = max(tokens.plain - 1, *tokens.added, 0)
         problem = f"{name} has ids up to {highest:,}, but {table.name} has {counted(rows, 'row')}"
@@ -59,7 +59,8 @@ def tokenizer_mismatch(contents: Contents) -> Iterator[Finding | Compared]:
 UNTIED_HEAD = Rule(
     "untied-head",
     "warning",
-    "The config ties the output head to the embedding, and the two stored tensors have different statistics.",
+    "An output head that differs from the embedding that it is tied to. The config says that they are tied, but both "
+    "are stored, and their statistics differ.",
     "A loader that ties them throws the trained head away. Set `tie_word_embeddings` to false, if both were trained.",
 )
 

@@ -7,13 +7,13 @@ from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules.subjects import Contents, Subject, each_checkpoint, each_tensor
 from tensorcheck.words import counted, matches, number
 
-TITLE = "What you ask for"
+TITLE = "`--like` and a policy's expectations"
 
 UNLIKE_REFERENCE = Rule(
     "unlike-reference",
     "error",
-    "With `--like`, a tensor that is missing, extra or of another shape than in the reference. Dtypes may differ. "
-    "Also a missing subfolder, such as a pipeline's component.",
+    "With `--like`, names or shapes that differ from the reference's. That is a tensor that is missing, extra or of "
+    "another shape, or a missing subfolder, such as a pipeline's component. Dtypes may differ.",
     "The save dropped, renamed or resized it, or this is another architecture. Save the whole, unwrapped model, or "
     "choose another reference.",
 )
@@ -39,7 +39,7 @@ def unlike_reference(contents: Contents) -> Iterator[Finding]:
 MISSING_TENSOR = Rule(
     "missing-tensor",
     "error",
-    "A name or glob in the policy's `required` that no tensor of the checkpoint matches.",
+    "A tensor that the policy requires is missing. No tensor of the checkpoint matches a name or glob in `required`.",
     "The save left it out, or gave it another name. Save the whole model, or correct the policy.",
 )
 

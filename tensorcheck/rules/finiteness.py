@@ -10,9 +10,9 @@ TITLE = "NaN and Inf"
 NAN = Rule(
     "nan",
     "error",
-    "Any NaN, however the dtype spells it.",
-    "Training diverged, or a merge or conversion went wrong. Go back to an earlier checkpoint, or redo that step. "
-    "`tensorcheck repair` replaces a few, with `--from` or `--fill zero`.",
+    "Any NaN, in any dtype.",
+    "Training diverged, or a merge or conversion went wrong. Go back to an earlier checkpoint, or redo that step. If "
+    "only a few values are bad, `tensorcheck repair` can replace them, with `--from` or `--fill zero`.",
 )
 
 
@@ -26,17 +26,18 @@ def nan(subject: Subject) -> Finding | None:
 INF = Rule(
     "inf",
     "error",
-    "Any +Inf or -Inf. These uses are healthy, and give a note: -Inf in a mask; a constant of a graph or a module that "
-    "fills or masks; one number of bookkeeping, such as a best score or a loss; a bound for clipping, such as "
-    "`input_min`; and a quantisation observer that has seen no data, whose `min_val` is all +Inf or whose `max_val` is "
-    "all -Inf.",
-    "A value overflowed, in training or in a cast to a narrower dtype. Go back to an earlier checkpoint, or convert "
-    "to a dtype with more range. `tensorcheck repair` replaces a few, with `--from` or `--fill zero`.",
+    "Any +Inf or -Inf. These uses are healthy, and give only a note: -Inf in a mask; a constant that a graph or a "
+    "module uses for filling or masking; a single bookkeeping number, such as a best score or a loss; a clipping "
+    "bound, such as `input_min`; and a quantisation observer that has seen no data, whose `min_val` is all +Inf or "
+    "whose `max_val` is all -Inf.",
+    "A value overflowed, in training or in a cast to a narrower dtype. Go back to an earlier checkpoint, or convert to "
+    "a dtype with more range. If only a few values are bad, `tensorcheck repair` can replace them, with `--from` or "
+    "`--fill zero`.",
 )
 IN_MASK = "Masks and fill values hold -Inf on purpose, so there is nothing to do."
-IN_BOOKKEEPING = "A score starts this way, and no weight depends on it."
+IN_BOOKKEEPING = "A score or a loss starts at Inf on purpose, and no weight depends on it."
 IN_BOUND = "It means that nothing is clipped on this side, so there is nothing to do."
-IN_OBSERVER = "A quantisation observer starts this way. Calibrate it if it is meant to be used."
+IN_OBSERVER = "A quantisation observer holds Inf until it has seen data. Calibrate it if it is meant to be used."
 
 
 @each_tensor.among(no_sheet)

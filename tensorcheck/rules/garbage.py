@@ -17,9 +17,11 @@ RATIO = Threshold("ratio", 2000, "how many times the typical block's RMS a value
 OUTLIER = Rule(
     "outlier",
     "warning",
-    "A value in a matrix of weights that is thousands of times the RMS of a typical block of it, and is 2 or more. "
-    "Gradients, optimizer state, activations and FP8 are exempt.",
-    "A bit flipped, or other bytes were written here. In F16 that stays finite. Compare with another copy.",
+    "A weight that is thousands of times larger than is typical. It is compared with the root mean square (RMS) of a "
+    "typical block of its matrix, and its magnitude must be 2 or more. Gradients, optimizer state, activations and "
+    "FP8 are exempt.",
+    "A bit flipped, or other bytes were written here. In F16, such damage usually gives a large value and not an Inf. "
+    "Compare with another copy.",
     (RATIO,),
 )
 LEAST = 2.0  # that flipping the top bit of an exponent can make of a value
@@ -46,13 +48,13 @@ def outlier(subject: Subject) -> Finding | None:
     return subject.located(OUTLIER, what, where, f"; the largest is {number(peak)}")
 
 
-MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts, from 65536 up", least=64 << 10)
+MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts; at least 65536", least=64 << 10)
 FILLED_HOLE = Rule(
     "filled-hole",
     "error",
-    "A long run of one repeated byte other than 0 in a float tensor. Masks, constants and scales are exempt.",
+    "A long run of one repeated byte, other than 0, in a float tensor. Masks, constants and scales are exempt.",
     "This range was never written, and holds what the disk or the allocator filled it with. Fetch or save the file "
-    "again, or mend the range with `tensorcheck repair --from`.",
+    "again, or restore the range with `tensorcheck repair --from`.",
     (MIN_BYTES,),
 )
 
@@ -78,15 +80,16 @@ def filled_hole(subject: Subject) -> Finding | None:
     start, length, byte = map(int, run)
     index, axes = tensor.as_stored().index(start // tensor.dtype.size(1)), tensor.stored_axes()
     index = tuple(index[axes.index(axis)] for axis in range(len(axes))) if axes else index
-    problem = f"{length:,} bytes in a row are 0x{byte:02X}, from {list(index)}"
+    problem = f"{length:,} consecutive bytes are 0x{byte:02X}, from {list(index)}"
     return FILLED_HOLE.finding(problem, subject.path, tensor.name, index)
 
 
 FRACTIONAL_IDS = Rule(
     "fractional-ids",
     "error",
-    "`position_ids` that are stored as floats, and are not whole.",
-    "A merge averaged them like weights, and a loader rounds 40.99999 down to 40. Copy them from one of the originals.",
+    "`position_ids` that are stored as floats, and are not whole numbers.",
+    "A merge averaged them like weights, and a loader rounds 40.99999 down to 40. Copy them from one of the original "
+    "models.",
 )
 MAX_IDS = 1 << 20
 

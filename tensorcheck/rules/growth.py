@@ -10,14 +10,14 @@ from tensorcheck.words import counted, listed, number
 
 TITLE = "The weights of a run"
 
-FACTOR = Threshold("factor", 3, "the growth from one checkpoint to the next that is too much", least=1)
-NEAR_ZERO = Threshold("near-zero", 0.001, "the root mean square under which a matrix starts near zero")
+FACTOR = Threshold("factor", 3, "how many times larger a norm may be than in the previous checkpoint", least=1)
+NEAR_ZERO = Threshold("near-zero", 0.001, "the root mean square under which a matrix counts as starting near zero")
 BLOW_UP = Rule(
     "blow-up",
     "error",
     "A matrix whose norm more than triples from one checkpoint to the next. Later checkpoints fail too, until the norm "
-    "is back. LoRA B, and any other matrix that starts near zero, must grow; for those it is a warning, and only once "
-    "their root mean square is above 1. Masks and optimizer state are exempt.",
+    "comes down again. Matrices that start near zero, such as LoRA B, are expected to grow. For those it is a warning, "
+    "and only once their root mean square is above 1. Masks and optimizer state are exempt.",
     "Training is diverging, though the values are still finite. Go back to the last good checkpoint, and look at the "
     "learning rate and the data of the steps after it.",
     (FACTOR, NEAR_ZERO),
@@ -41,7 +41,7 @@ def blow_up(save: Save) -> Iterator[Finding]:
 TENSORS_LOST = Rule(
     "tensors-lost",
     "warning",
-    "Weights that the checkpoint before had, and that this one lacks or has in another shape.",
+    "Weights that have gone or changed shape since the previous checkpoint.",
     "Unless the model was changed on purpose, the save is partial, as when sharded weights were not gathered.",
 )
 

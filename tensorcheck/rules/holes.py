@@ -16,17 +16,20 @@ from tensorcheck.words import listed
 
 TITLE = "Ranges that were never written"
 
-MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts, from 32768 up", least=32 << 10)
-MIN_POSITIONS = Threshold("min-positions", 16, "how many of the positions must be non-zero in the intact row", least=1)
+MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts; at least 32768", least=32 << 10)
+MIN_POSITIONS = Threshold(
+    "min-positions", 16, "how many of the run's positions must be non-zero in the intact row", least=1
+)
 ZERO_HOLE = Rule(
     "zero-hole",
     "error",
-    "A long run of zeros that takes no notice of the tensors' shapes. Either it starts or ends inside a row (a slice "
-    "of the first axis that is longer than 1), where the nearest intact row is not zero, or it swallows two "
-    "neighbouring matrices that are neither LoRA B nor optimizer state, or all of a file's weights. Packed integer "
-    "weights count. Pruned rows, padding, also along the last axis of a 3-D tensor, masks, ids and 1-D tensors do not.",
+    "A long run of zeros that does not line up with the tensors' rows. There are three cases. The run starts or ends "
+    "inside a row, at positions where the nearest intact row is not zero; a row is a slice along the first axis that "
+    "is longer than 1. Or it covers two neighbouring matrices, other than LoRA B and optimizer state. Or it covers all "
+    "of a file's weights. Packed integer weights are checked too. Pruned rows, padding (also along the last axis of a "
+    "3-D tensor), masks, ids and 1-D tensors are exempt.",
     "A download or copy reserved the whole file and never wrote this range. Delete the file and fetch it again: its "
-    "size is right, so resuming will not mend it. `tensorcheck repair --from` fetches only the range.",
+    "size is right, so resuming will not fix it. `tensorcheck repair --from` fetches only the range.",
     (MIN_BYTES, MIN_POSITIONS),
 )
 MAX_ROWS_TRIED = 64  # on each side, in search of an intact one
@@ -149,7 +152,7 @@ def _judge(run: Sequence[Zeros]) -> Iterator[Finding]:
     cut = (zeros for zeros, at_start in ((first, True), (last, False)) if _cuts_a_row(zeros, at_start))
     if culprit := next(cut, swallowed[0] if len(swallowed) > 1 else None):
         tensor, path = culprit.subject.tensor, culprit.subject.path
-        problem = f"{size:,} zero bytes in a row, from {list(culprit.first)} here"
+        problem = f"{size:,} consecutive zero bytes, from {list(culprit.first)} here"
         if culprit.is_in_a_file:
             problem += f": bytes {first.bytes.start:,} to {last.bytes.stop - 1:,} of the file"
         if others := [zeros.subject.tensor.name for zeros in run if zeros is not culprit]:

@@ -22,7 +22,7 @@ CORE = regex(
 )
 KEYS_OR_VALUES = regex(r"([kv]_proj|attn_[kv])\.weight\Z")  # which a layer may share with another, but only both
 OF_EXPERTS = regex(r"(^|\.)experts\.\d+\.")
-ADVICE = "A loader will crash, or make it up at random. A conversion or a merge dropped it, so do that again."
+ADVICE = "A loader will crash, or fill it with random values. A conversion or a merge dropped it, so redo that step."
 
 
 @each_checkpoint

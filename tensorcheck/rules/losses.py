@@ -11,24 +11,24 @@ from tensorcheck.words import number
 
 TITLE = "The loss of a run"
 
-FACTOR = Threshold("factor", 2, "how many times its best a loss must be to be far above it", least=1)
-MARGIN = Threshold("margin", 0.5, "the least rise that counts, for losses near zero")
+FACTOR = Threshold("factor", 2, "a loss is too high once it is this many times its best value", least=1)
+MARGIN = Threshold("margin", 0.5, "the smallest rise that counts, which matters for losses near zero")
 PATIENCE = Threshold(
-    "patience", 50, "the steps for which it must stay there, or a twentieth of a short run, but ten at least"
+    "patience", 50, "how many steps it must stay too high; in a short run, 5% of the steps but at least 10"
 )
-EXTREME = Threshold("extreme", 10, "how many times too large a rise must be to need no patience", least=1)
+EXTREME = Threshold("extreme", 10, "a rise of this many times the allowed one fails without waiting", least=1)
 LOSS_DIVERGED = Rule(
     "loss-diverged",
     "error",
-    "A logged loss that is not finite, or that stays far above its best and beyond its own noise. Every save from "
-    "there on fails. A spike that recovers is a note. A rise at the end of the log that is too short to tell is a "
-    "warning, or a note if it is one batch.",
-    "Training diverged, though the weights may look calm. Go back to the last good checkpoint, and look at the "
-    "learning rate and the data of the steps after it.",
+    "A logged loss that is not finite, or that stays far above its best. The rise must also be larger than the loss's "
+    "usual noise. Every save from there on fails. A spike that recovers is a note. A rise at the end of the log, too "
+    "recent to judge, is a warning, or a note if it is a single batch.",
+    "Training diverged, even if the weights look normal. Go back to the last good checkpoint, and look at the learning "
+    "rate and the data of the steps after it.",
     (FACTOR, MARGIN, PATIENCE, EXTREME),
 )
-RECOVERED = "Training went on from it, so there is nothing to do unless spikes become frequent."
-TOO_EARLY = "It may yet be a spike. Until the log shows that, resume from an earlier checkpoint."
+RECOVERED = "Training recovered, so there is nothing to do unless spikes become frequent."
+TOO_EARLY = "It may be only a spike. Until the log shows a recovery, resume from an earlier checkpoint."
 
 BLOCK, KEPT = 10, 8  # entries in a block, and the lowest of them that make its mean, so that a spike does not
 
@@ -89,7 +89,7 @@ class Curve:
             return LOSS_DIVERGED.finding(_told(spell), path, severity=severity, advice=advice)
         if spike := self._worst_spike(before, step):
             problem = f"The loss spiked to {number(spike.peak)} at step {spike.first.step:,}"
-            problem += f", and was back by {spike.end:,}"
+            problem += f", and had recovered by step {spike.end:,}"
             return LOSS_DIVERGED.finding(problem, path, severity="note", advice=RECOVERED)
         return None
 

@@ -17,8 +17,8 @@ ERROR_ABOVE = Threshold("error-above", 1e30, "the magnitude above which it is an
 HUGE_VALUE = Rule(
     "huge-value",
     "warning",
-    "Magnitudes that no training gives. Past the second threshold it is an error. Integers, masks, fill values, "
-    "counters, bookkeeping and E8M0 scales are exempt, and a variance is judged by its root.",
+    "Values that are too large to come from training. Above `error-above` it is an error. Integers, masks, fill "
+    "values, counters, bookkeeping numbers and E8M0 scales are exempt. A variance is judged by its square root.",
     "Memory was saved before it was initialised, a bit flipped, or training is diverging. Compare with an earlier "
     "checkpoint or another copy, and check that every weight was loaded before the save.",
     (WARNING_ABOVE, ERROR_ABOVE),
@@ -52,8 +52,7 @@ MIN_COUNT = Threshold("min-count", 1, "how many such values it takes", least=1)
 SATURATED = Rule(
     "saturated",
     "warning",
-    "F16 values at ±65504, the largest that it holds, outside a mask. FP8 is scaled to reach its limit, so there it is "
-    "normal.",
+    "F16 values at ±65504, the limit of F16. Masks are exempt. So is FP8, which is scaled to reach its limit.",
     "Larger values were clamped in a cast to F16, or by hardware that saturates. Convert from the original again, to "
     "BF16 or F32.",
     (MIN_COUNT,),
@@ -72,9 +71,9 @@ def saturated(subject: Subject) -> Finding | None:
 NEGATIVE_VARIANCE = Rule(
     "negative-variance",
     "error",
-    "A value below 0 in a `running_var`, an `exp_avg_sq` or a `moving_variance`.",
-    "Its root will be NaN. A merge that subtracts or extrapolates took it for a weight, or the bytes are damaged. Copy "
-    "it from one of the originals.",
+    "A variance below 0. It checks tensors named `running_var`, `exp_avg_sq` or `moving_variance`.",
+    "Its square root will be NaN. A merge that subtracts or extrapolates treated it as a weight, or the bytes are "
+    "damaged. Copy it from one of the original models.",
 )
 
 

@@ -10,14 +10,14 @@ from tensorcheck.words import containing, counted, percent
 
 TITLE = "Optimizer state"
 
-SHARE = Threshold("share", 0.5, "the share of a tensor's first moments that may lack their second")
+SHARE = Threshold("share", 0.5, "the share of a tensor's values for which only the second moment may be zero")
 FLUSHED_MOMENTS = Rule(
     "flushed-moments",
     "warning",
-    "Adam's second moments are mostly zero where the first are not. Moments that are both zero, as for a token that "
-    "was never seen, are fine.",
-    "They were cast to F16, which holds nothing under 6e-8. Adam divides by their root, so the first steps after "
-    "resuming will be far too large. Save them as F32 or BF16.",
+    "Adam's second moments that were rounded to zero. They are mostly zero where the first moments are not. It is fine "
+    "if both are zero, as for a token that was never seen.",
+    "They were cast to F16, which rounds values under 6e-8 to zero. Adam divides by their square root, so the first "
+    "steps after resuming will be far too large. Save them as F32 or BF16.",
     (SHARE,),
 )
 
@@ -41,7 +41,7 @@ def flushed_moments(contents: Contents) -> Iterator[Finding]:
         problem = (
             f"At least {percent(lost / moving)} of these {second.dtype} values are zero where the first moment is not"
         )
-        others = f", and {counted(len(flushed) - 1, 'more tensor')} fared alike" if len(flushed) > 1 else ""
+        others = f"; the same goes for {counted(len(flushed) - 1, 'more tensor')}" if len(flushed) > 1 else ""
         yield contents.finding(FLUSHED_MOMENTS, problem + others, second.name)
 
 

@@ -13,7 +13,8 @@ TITLE = "Which tensors a checkpoint has"
 WRAPPER_PREFIX = Rule(
     "wrapper-prefix",
     "warning",
-    "`_orig_mod.` in any name, or `module.` before all of them.",
+    "Tensor names that carry a wrapper's prefix. That is `_orig_mod.` in any name, or `module.` at the start of all of "
+    "them.",
     "The wrapper of torch.compile or DistributedDataParallel was saved, and a loader may skip every such name. Save "
     "the model inside it, or strip the prefix with `tensorcheck repair`.",
 )
@@ -32,10 +33,10 @@ def wrapper_prefix(contents: Contents) -> Iterator[Finding]:
 MISSING_HEAD = Rule(
     "missing-head",
     "warning",
-    "No output head, although the `config.json` beside the weights says that this is a model that generates text, with "
-    "`tie_word_embeddings` false.",
-    "A loader will make up a random head. Save the whole model and not its backbone, or set `tie_word_embeddings` to "
-    "true if the head is the embedding.",
+    "A model that generates text has no output head. It applies if the `config.json` beside the weights names such a "
+    "model and has `tie_word_embeddings` false.",
+    "A loader will use a random head. Save the whole model and not its backbone, or set `tie_word_embeddings` to true "
+    "if the head is the embedding.",
 )
 _CAUSAL = regex(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)\Z")
 _IN_A_LAYER = regex(r"\.\d+\.|visual|vision")

@@ -19,12 +19,13 @@ OVERFLOW = Rule(
 UNDERFLOW = Rule(
     "underflow",
     "warning",
-    "An F16 gradient of which most values that were not zero become zero when they are unscaled.",
+    "An F16 gradient that is mostly lost when it is unscaled. Most of its non-zero values become zero.",
     "F16 is too narrow for the true gradients, which is why they were scaled. Convert IN to F32 first.",
 )
 HIDDEN_OVERFLOW = Rule(
     "hidden-overflow",
     "error",
-    "On an NPU in `saturate` mode, a norm that looks finite although the status register was set.",
-    "The tensor holds NaN or Inf, which saturation made 0 or the largest value. `tensorcheck scan` says where.",
+    "An overflow that the NPU's `saturate` mode has hidden. The norm looks finite, although the status register was "
+    "set.",
+    "The tensor holds NaN or Inf, which saturation turned into 0 or the largest value. `tensorcheck scan` says where.",
 )

@@ -11,18 +11,20 @@ TITLE = "Quantised weights"
 MISSING_SIBLING = Rule(
     "missing-sibling",
     "error",
-    "A quantised weight without its scale, its zero point or its codes. FP8 is a plain dtype, unless the config or "
-    "the other layers' scales say otherwise. Also an expert or a layer that lacks a tensor which the others of its "
-    "kind have. Hybrid stacks and dense first layers are fine.",
+    "A tensor is missing from a group that belongs together. Either a quantised weight lacks its scale, its zero point "
+    "or its codes, or an expert or a layer lacks a tensor that the others of its kind have. FP8 weights need scales "
+    "only if the config says so, or other layers have them. Models that mix kinds of layer, or whose first layers have "
+    "no experts, are fine.",
     "A conversion or a merge dropped it, or it lies in a shard of another save. Quantise or fetch the model again.",
 )
 BAD_SCALE = Rule(
     "bad-scale",
     "error",
-    "A scale that is NaN, also where a byte such as 255 means that; a zero in a scale by which values are divided, "
-    "such as a global scale, an `input_scale`, a `k_scale` or a `v_scale`; scales that are all zero, and so wipe out "
-    "their weight; a scale or zero point whose shape does not fit its weight; and a `g_idx` that is out of range. "
-    "Negative scales are legitimate. A GGUF block's scale is inside its tensor, where it gives `nan` or `inf`.",
+    "A quantisation scale that cannot be right. It is NaN, or a byte that stands for NaN, such as 255; it is zero "
+    "although values are divided by it, as by a global scale, an `input_scale`, a `k_scale` or a `v_scale`; or all the "
+    "scales of a weight are zero. It also reports a scale or zero point whose shape does not fit its weight, and a "
+    "`g_idx` that is out of range. Negative scales are fine. In GGUF the scales are inside the tensor, so a bad one is "
+    "reported as `nan` or `inf`.",
     "The quantiser met a NaN, or its calibration data never reached this layer. Scan the original, and quantise again.",
 )
 NAN_BYTES = {F8_E8M0: (255,), F8_E4M3: (127, 255)}  # of scales that are stored as U8

@@ -11,11 +11,11 @@ TITLE = "The saves of a run"
 INCOMPLETE_SAVE = Rule(
     "incomplete-save",
     "error",
-    "A save that lacks a file which the saves before it have, has one that is cut short, or still has a temporary "
-    "name such as `tmp-checkpoint-200`. Weights, training state and configs count. Older saves that were thinned out, "
-    "exports, and runs that save only the model are fine.",
+    "A save that was not finished. It lacks a file that the earlier saves have, has a file that is cut short, or still "
+    "has a temporary name such as `tmp-checkpoint-200`. Weights, training state and configs count. These are fine: "
+    "older saves whose training state was deleted to free space, exported models, and runs that save only the model.",
     "The run was killed, or its disk filled up, while it was saving. Resume from the last good checkpoint, and delete "
-    "this one, since a trainer takes the newest.",
+    "this one, since a trainer resumes from the newest.",
 )
 CLOSING_FILE = "trainer_state.json"  # which Trainer writes last
 

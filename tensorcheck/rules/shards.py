@@ -13,58 +13,61 @@ TITLE = "Folders and shards"
 MISSING_WEIGHTS = Rule(
     "missing-weights",
     "error",
-    "A folder with no weights of any format in it or below it, although it is named `checkpoint-N`, has a "
-    "`trainer_state.json` or an `adapter_config.json`, or is a model of a diffusers pipeline whose other models have "
-    "weights. Earlier saves below an adapter do not count. A pipeline's component whose folder is absent is a warning.",
+    "A checkpoint folder that has no weights in it or below it. A folder should have weights if it is named "
+    "`checkpoint-N`, has a `trainer_state.json` or an `adapter_config.json`, or is a model of a diffusers pipeline "
+    "whose other models have weights. Earlier saves in an adapter's subfolders do not count as its weights. It is a "
+    "warning if the folder of a pipeline's component is missing altogether.",
     "A save crashed, a download stopped, or either is still going on. Use an earlier checkpoint, or fetch it again.",
 )
 MISSING_SHARD = Rule(
     "missing-shard",
     "error",
-    "A shard that the index or the numbering calls for is absent, or a rank's file, the `.metadata` of a distributed "
-    "save, or the external data of an ONNX model. It is a note if an index is satisfied and only the numbering "
-    "promises more, or if a shard is named alone.",
+    "A file of a multi-file checkpoint is missing. It may be a shard that the index or the file names call for, a "
+    "rank's file, the `.metadata` of a distributed save, or the external data of an ONNX model. It is only a note if "
+    "all shards in the index are there and the file names count more, or if you asked for one shard alone.",
     "A download, copy or save stopped early. Fetch what is missing, or save again.",
 )
 MISSING_INDEX = Rule(
     "missing-index",
     "error",
-    "Numbered shards beside a `config.json`, with no index. Without a config it is a note.",
+    "Numbered shards that have no index. It is only a note if there is no `config.json` beside them.",
     "transformers finds shards only by their index. Fetch it, or rebuild it with `tensorcheck repair`.",
 )
 SHADOWED_WEIGHTS = Rule(
     "shadowed-weights",
     "warning",
-    "A single file beside shards of the same stem.",
+    "One model saved both as a single file and as shards. An example is `model.safetensors` beside "
+    "`model-00001-of-00002.safetensors`.",
     "transformers loads the single file, which is usually the older. Delete the one that you do not want.",
 )
 STALE_INDEX = Rule(
     "stale-index",
     "error",
-    "The index describes another split than the complete one on disk.",
+    "An index that lists another set of shards than the one on disk. The set on disk is complete.",
     "The weights were saved again beside an old index, which loaders will follow. Save into an empty folder, or "
     "rebuild the index with `tensorcheck repair`.",
 )
 INDEX_MISMATCH = Rule(
     "index-mismatch",
     "error",
-    "An index that cannot be parsed, an entry that leads out of its folder, or a tensor that is not in the shard named "
-    "for it. A wrong `total_size`, and tensors that the index leaves out, give a note.",
-    "The index is damaged, or belongs to another save than the shards. Fetch or save them again, together. If "
-    "the shards are of one save, `tensorcheck repair` rebuilds it.",
+    "An index that is damaged, or that disagrees with its shards. It cannot be parsed, an entry leads out of its "
+    "folder, or a tensor is not in the shard that the index names. A wrong `total_size`, and tensors that the index "
+    "leaves out, give a note.",
+    "The index is damaged, or belongs to another save than the shards. Fetch or save them again, together. If the "
+    "shards all come from one save, `tensorcheck repair` rebuilds the index.",
 )
-HARMLESS = "Loaders take no notice of this, so there is nothing to do unless the index is from another save."
+HARMLESS = "Loaders ignore this, so there is nothing to do unless the index is from another save."
 UNLISTED = "A loader that goes by the index will not find them. `tensorcheck repair` adds them."
 DUPLICATE_TENSOR = Rule(
     "duplicate-tensor",
     "error",
-    "One name in two shards of one checkpoint.",
+    "The same tensor name in two shards of one checkpoint.",
     "Shards of two saves are mixed, and a loader takes whichever it reads last. Save into an empty folder.",
 )
 STRAY_SHARDS = Rule(
     "stray-shards",
     "warning",
-    "A second split of the same stem, which the index does not name.",
+    "A second set of shards for the same model, which is not in the index.",
     "They are left from another save, and a loader that takes every file will mix them in. Delete them.",
 )
 

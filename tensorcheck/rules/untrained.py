@@ -19,8 +19,8 @@ TITLE = "Weights that hold nothing"
 EMPTY_TENSOR = Rule(
     "empty-tensor",
     "error",
-    "A weight with no values, or a checkpoint in which no tensor has any. A marker such as `scaled_fp8` is fine, and "
-    "so are one rank's empty piece and a layer that AdaLoRA has pruned to the rank 0. A tensor that was saved from "
+    "A weight with no values, or a checkpoint whose tensors are all empty. These are fine: a marker such as "
+    "`scaled_fp8`, one rank's empty piece, and a layer that AdaLoRA has pruned to rank 0. A tensor that was saved from "
     "the meta device is a warning.",
     "The model was saved while ZeRO-3 or FSDP had it sharded. Gather the full state dict, and save again.",
 )
@@ -47,11 +47,11 @@ def _is_pruned(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
 CONSTANT_MATRIX = Rule(
     "constant-matrix",
     "warning",
-    "A matrix whose values are all the same. Masks, a graph's constants, gradients, activations and the state of "
-    "training are exempt, and so are quantisation scales unless they are zero. A LoRA B matrix of zeros is left to "
-    "`noop-adapter`.",
-    "The layer was never loaded or trained, or its bytes were never written. Check the log of the load that came "
-    "before the save. If it is meant to start this way, ignore the rule for it.",
+    "A matrix whose values are all the same. Masks, a graph's constants, gradients, activations and training state are "
+    "exempt, and so are quantisation scales unless they are zero. A LoRA B matrix of zeros is reported as "
+    "`noop-adapter` instead.",
+    "The layer was never loaded or trained, or its bytes were never written. Look for warnings from when the model was "
+    "loaded, before this save. If the layer is meant to start this way, ignore the rule for it.",
 )
 
 
@@ -86,8 +86,8 @@ def wiped_codes(subject: Subject) -> Finding | None:
 NOOP_ADAPTER = Rule(
     "noop-adapter",
     "error",
-    "LoRA B matrices (`lora_B`, `lora_up`) that are all zero, as they are before training. In AdaLoRA that is "
-    "`lora_E`. It is a warning if only some of them are.",
+    "A LoRA adapter that changes nothing. Its B matrices (`lora_B`, `lora_up`, or AdaLoRA's `lora_E`) are all zero, as "
+    "they are before training. It is a warning if only some of them are.",
     "It was saved before training, no gradient reached it, or a fresh adapter was saved in place of the trained one. "
     "Check that the adapter's weights are trainable and in the optimizer, and train or save again.",
 )
@@ -111,8 +111,8 @@ RATIO = Threshold("ratio", 0.01, "the share of the median norm under which a row
 DEAD_ROWS = Rule(
     "dead-rows",
     "warning",
-    "Rows of a token embedding or an output head whose norm is far below the median of those that are not zero. The "
-    "message gives their ids. One such row is taken for padding, and gives a note.",
+    "Rows of a token embedding or an output head that are nearly zero. Their norm is far below the median of the "
+    "non-zero rows. The message gives their token ids. A single such row is taken to be padding, and gives a note.",
     "These tokens were never trained, and using them in a fine-tune can give NaN gradients. Set their rows to the mean "
     "of the others, or ignore the rule if they only pad the vocabulary.",
     (RATIO,),

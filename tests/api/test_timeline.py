@@ -48,7 +48,7 @@ def test_modules_that_share_their_frozen_weights_and_the_options():
 
 def test_states_that_were_not_copied_are_refused():
     model = torch.nn.Linear(4, 4)
-    with pytest.raises(ValueError, match="step 2 has the very tensors"):
+    with pytest.raises(ValueError, match="step 2 shares its tensors"):
         tensorcheck.timeline({step: model.state_dict() | {"step": torch.tensor(step)} for step in (1, 2)})
 
 

@@ -142,7 +142,7 @@ def test_a_files_name_chooses_its_format_and_the_terminal_gets_the_summary(store
     assert lines[-3:] == [
         "not checked: ./a/tf_model.h5: it is an HDF5 file, which is not read",
         "suppressed: 1 huge-value (--ignore)",
-        "INCOMPLETE: 1 passed, 2 failed, and not all could be checked",
+        "INCOMPLETE: 1 passed, 2 failed, and not everything could be checked",
     ]
 
 
@@ -154,3 +154,7 @@ def test_the_docs_and_the_command_explain_the_rules_in_the_same_words():
     names = [rule["name"] for rule in strict_json(run("rules", "--format", "json").stdout)["rules"]]
     assert names == re.findall(r"^  (\S+)", run("rules").stdout, re.MULTILINE)
     assert_refused(run("rules", "zerohole"), "did you mean 'zero-hole'?")
+
+
+def test_the_overview_has_the_whole_first_sentence_of_each_rule():
+    assert [line for line in run("rules").stdout.splitlines() if line.endswith("...")] == []

@@ -99,7 +99,7 @@ def test_what_fails_is_sealed_only_by_force(path):
     assert (refused.returncode, refused.stdout.splitlines()[-1]) == (1, "not sealed; --force would seal it as it is")
     assert (run_json("seal", path, status=1)["written"], os.listdir(path.parent)) == (None, [path.name])
     forced = run("seal", path.parent, "--force", "-q")
-    assert (forced.returncode, "sealed all the same: 1 file" in forced.stdout) == (1, True)
+    assert (forced.returncode, "sealed anyway: 1 file" in forced.stdout) == (1, True)
     assert [finding.rule for finding in tensorcheck.scan(path.parent).findings] == ["nan"]
     assert run("seal", path, "--ignore", "nan").returncode == 0
 
@@ -133,7 +133,9 @@ def test_damage_that_an_inner_seal_shows_is_not_sealed(model):
     assert not (model.parent / SEAL).exists()
 
 
-@pytest.mark.parametrize(("name", "words"), [("config.json", "changed while"), ("late.txt", "files came or went")])
+@pytest.mark.parametrize(
+    ("name", "words"), [("config.json", "changed while"), ("late.txt", "files were added or removed")]
+)
 def test_a_folder_that_changes_meanwhile_is_not_sealed(model, monkeypatch, name, words):
     report = Scanner.report
 

@@ -57,14 +57,14 @@ def test_a_copy_is_verified_and_its_finding_names_the_bytes_and_the_tensor(model
     flip(copy / FIRST, 300_000)
     (finding,) = tensorcheck.scan(copy, device=device).findings
     assert (finding.rule, finding.path, finding.tensor) == ("checksum-mismatch", str(copy / FIRST), "b")
-    assert finding.problem == "Bytes 294,912 to 311,295 of the file are not as they were sealed"
+    assert finding.problem == "Bytes 294,912 to 311,295 of the file do not match the seal"
     assert tensorcheck.scan(model).passed
 
 
 def test_each_tensor_of_a_shared_block_is_named(model):
     flip(model / FIRST, X.nbytes)
     found = [(finding.tensor, finding.problem.partition("; ")[2]) for finding in tensorcheck.scan(model).findings]
-    assert found == [(name, "it shares them with other tensors") for name in "ab"]
+    assert found == [(name, "that range also holds other tensors") for name in "ab"]
 
 
 @pytest.mark.parametrize("kind", ["cpu", "npu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -124,9 +124,9 @@ def test_files_that_are_gone_resized_or_added(model):
     report = tensorcheck.scan(model)
     assert [(Path(f.path).name, f.severity, f.problem) for f in report.findings if "seal" in f.problem] == [
         ("config.json", "error", "It was sealed with 11 bytes, and is gone"),
-        ("new.md", "warning", f"It is not among the files of {model}/tensorcheck.seal"),
-        (FIRST, "error", f"It has 300,000 bytes, and was sealed with {size:,}; the end that it lacks holds b"),
-        (FIRST, "error", "Bytes 16,384 to 32,767 of the file are not as they were sealed"),
+        ("new.md", "warning", f"It is not listed in {model}/tensorcheck.seal"),
+        (FIRST, "error", f"It has 300,000 bytes, and was sealed with {size:,}; the missing end holds b"),
+        (FIRST, "error", "Bytes 16,384 to 32,767 of the file do not match the seal"),
         ("notes.md", "error", "It was sealed with 5 bytes, and is gone"),
     ]
 
@@ -187,7 +187,7 @@ def test_header_only_compares_names_and_sizes(model):
     flip(model / FIRST, -4)
     report = tensorcheck.scan(model, header_only=True)
     assert report.passed
-    assert set(notes(report)) == {"the seal, but for names and sizes, since only headers were read"}
+    assert set(notes(report)) == {"the seal's hashes, since only headers were read"}
     (model / "extras/notes.md").write_text("longer notes")
     assert mismatches(model, header_only=True) == [("notes.md", None)]
 
@@ -195,7 +195,7 @@ def test_header_only_compares_names_and_sizes(model):
 def test_the_cache_says_that_the_seal_was_not_checked_and_keeps_no_damaged_file(model, tmp_path):
     first, second = (tensorcheck.scan(model, cache=tmp_path / "cache") for _ in range(2))
     assert (notes(first), second.checkpoints[0].compared) == ([], ())
-    assert set(notes(second)) == {"the seal, but for names and sizes, since the result is from the cache"}
+    assert set(notes(second)) == {"the seal's hashes, since the result is from the cache"}
     flip(model / FIRST, -4)
     assert [mismatches(model, cache=tmp_path / "cache") for _ in range(2)] == [[(FIRST, "b")]] * 2
 

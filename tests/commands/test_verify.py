@@ -90,7 +90,7 @@ def test_other_listed_files_are_verified_or_named_as_absent(path):
     assert report.passed
     assert [gap.reason for gap in report.not_checked] == [
         "listed in SHA256SUMS, and not here",
-        "line 6, where no SHA-256 can be made out",
+        "line 6, where no SHA-256 was found",
         "../above, which is not in its folder",
     ]
     (path.parent / "sub/notes").write_text("more")
@@ -103,7 +103,7 @@ def test_other_listed_files_are_verified_or_named_as_absent(path):
         (b"", "it holds no SHA-256"),
         (b"\xff\xfe\0", "it is not text"),
         (HASH.encode(), "a hash without a name, since it is unclear which file it is for"),
-        (f"{HASH[:40]}  {NAME}".encode(), "line 1, where no SHA-256 can be made out"),
+        (f"{HASH[:40]}  {NAME}".encode(), "line 1, where no SHA-256 was found"),
         (f"{HASH}  fp16/{NAME}".encode(), "listed in SHA256SUMS, and not here"),
     ],
 )

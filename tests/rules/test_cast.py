@@ -55,7 +55,8 @@ def test_packed_values(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("fp8", "could be any of F8_E5M2, F8_E4M3"), ("int8", "I8 will not do"), ("bf61", "'BF16'")]
+    ("name", "message"),
+    [("fp8", "could be any of F8_E5M2, F8_E4M3"), ("int8", "I8 is not allowed"), ("bf61", "'BF16'")],
 )
 def test_a_dtype_that_is_no_target(name, message):
     with pytest.raises(tensorcheck.PolicyError, match=message):

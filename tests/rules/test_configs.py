@@ -69,9 +69,9 @@ def test_an_architecture_passes_whole_and_fails_damaged(kind):
         ({"vocab_size": 100}, "vocab_size 100, but it has 96 rows"),
         ({"drop": "embed_tokens"}, "vocab_size 96, but the weights have no embedding"),
         ({"hidden_size": 64}, "hidden_size 64, but its shape is [32]"),
-        ({"num_key_value_heads": 4}, "num_key_value_heads 4, but its shape is [16, 32], where that calls for 32 rows"),
-        ({"head_dim": 6}, "num_attention_heads 4, but its shape is [32, 32], where that calls for 24 rows"),
-        ({"intermediate_size": 64}, "intermediate_size 64, but its shape is [48, 32], where that calls for 64 rows"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads 4, but its shape is [16, 32], and it should have 32 rows"),
+        ({"head_dim": 6}, "num_attention_heads 4, but its shape is [32, 32], and it should have 24 rows"),
+        ({"intermediate_size": 64}, "intermediate_size 64, but its shape is [48, 32], and it should have 64 rows"),
         ({"kind": "mixtral", "num_local_experts": 8}, "num_local_experts 8, but the weights have experts 0 to 3"),
         (
             {"kind": "mixtral", "drop": "1.block_sparse_moe.experts.2"},
@@ -120,11 +120,11 @@ def test_a_layer_or_an_expert_that_lacks_a_tensor(folder, kind, lost):
 
 def test_the_report_says_what_was_compared(folder):
     model = folder()
-    assert "compared config.json: layers, vocabulary, width, heads, inner width" in run("scan", model).stdout
+    assert "compared with config.json: layers, vocabulary, width, heads, MLP width" in run("scan", model).stdout
     (model / "config.json").write_text('{"blocks_in_all": 9}')
     report = tensorcheck.scan(model)
     assert (report.passed, report.checkpoints[0].compared) == (True, ())
-    assert "no key is known" in report.not_checked[0].reason
+    assert "no known setting" in report.not_checked[0].reason
 
 
 def test_a_selection_raises_no_alarm_about_the_rest(folder):

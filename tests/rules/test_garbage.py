@@ -63,7 +63,7 @@ def test_a_run_of_one_byte(path, device, dtype, start):
     x = (X * 50).astype(NUMPY[dtype])
     (finding,) = tensorcheck.scan(save(path, {"fc.weight": filled(x, start, 65_536)}), device=device).findings
     assert (finding.rule, finding.index) == ("filled-hole", np.unravel_index(start // x.itemsize, x.shape))
-    assert finding.problem.startswith("65,536 bytes in a row are 0xAA")
+    assert finding.problem.startswith("65,536 consecutive bytes are 0xAA")
     assert found(save(path, {"fc.weight": filled(x, start, 65_000)}), device=device) == []
 
 

@@ -68,9 +68,9 @@ def _in_an_archive(mender: Mender, file: CheckpointFile, is_cut: bool) -> Iterat
 
 def _require_donors(mender: Mender, file: CheckpointFile) -> None:
     if not file.header.tensors:
-        raise Unavailable("its header is lost, which only a seal can bring back")
+        raise Unavailable("its header is lost, and can be restored only with a seal")
     if file.header.skipped:
-        raise Unavailable(f"not all that it holds is known: {file.header.skipped[0].reason}")
+        raise Unavailable(f"some of its contents are unknown: {file.header.skipped[0].reason}")
     for tensor in file.header.tensors:
         if not tensor.is_readable and tensor.count:
             try:

@@ -111,7 +111,7 @@ def _unwrap(copy: Copy, crcs: Crcs, checkpoint: Checkpoint, index: str | None) -
         if len(set(map(unwrapped, checkpoint.tensors))) < len(checkpoint.tensors):
             raise ValueError("two tensors would then have one name")
         if any(finding.rule == MISSING_SHARD.name and finding.severity == "error" for finding in checkpoint.findings):
-            raise ValueError("a shard is missing, which would keep it")
+            raise ValueError("a shard is missing, and its names would keep the prefix")
         edits = [(file, *_renamed_header(file, renamed, unwrapped)) for file in checkpoint.files]
     except ValueError as reason:
         copy.leave(checkpoint.files[0].path, f"the wrapper's prefix stays, since {reason}")

@@ -96,7 +96,7 @@ class Seals:
             self.copy.note("restored", path, what + origin, count=count)
         if left := sorted(set(wrong).difference(healed)):
             self.damaged[path] = set(left)
-            why = f"{twin} does not have them as they were sealed" if twin else "SOURCE has no such file"
+            why = f"{twin} has bytes there that do not match the seal either" if twin else "SOURCE has no such file"
             self.copy.leave(path, f"{_places(sealed, left)}: {why if self.source else 'only --from can restore them'}")
         if size and size > sealed.size and not left:  # or else they may be bytes that have shifted
             os.truncate(path, sealed.size)

@@ -116,7 +116,7 @@ class Sums:
             self.copy.write(sums, 0, text)
             self.copy.note("renewed", sums, f"the SHA-256 of {name}")
         else:
-            self.copy.leave(sums, f"the old SHA-256 of {name}, which is not spelled there just once")
+            self.copy.leave(sums, f"the old SHA-256 of {name}, which does not appear there exactly once")
 
 
 def _digest(path: str, algorithm: Algorithm) -> bytes:

@@ -13,8 +13,8 @@ from tensorcheck.storage.base import FileVersion
 from tensorcheck.words import joined
 
 # The excuses, as a report lists them among what was not checked.
-HEADER_ONLY = "the seal, but for names and sizes, since only headers were read"
-CACHED = "the seal, but for names and sizes, since the result is from the cache"
+HEADER_ONLY = "the seal's hashes, since only headers were read"
+CACHED = "the seal's hashes, since the result is from the cache"
 SELECTED = "the seal's hashes of what --include or --exclude leaves out"
 
 

@@ -60,16 +60,16 @@ class Reference:
         place = _place(group) if group else ("model",)
         fitting = [known for known in self.models if place[-len(known) :] == known]
         if checkpoint.role is not Role.WEIGHTS:
-            return NotChecked(path=path, reason="its likeness: it is not the model's own weights", blocking=False)
+            return NotChecked(path=path, reason="--like: these are not the model's own weights", blocking=False)
         if not fitting and is_training_state(place[-1]):
-            reason = "its likeness: the reference has no such training state"
+            reason = "--like: the reference has no such training state"
             return NotChecked(path=path, reason=reason, blocking=False)
         weights = [known for known in self.models if not is_training_state(known[-1])] or list(self.models)
         in_folder = [known for known in weights if place[-len(known) : -1] == known[:-1]]
         if chosen := fitting or [some[0] for some in (weights, in_folder) if len(some) == 1]:
             self.unused.pop(best := max(chosen, key=len), None)
             return self.models[best]
-        reason = f"the reference has {listed(['/'.join(known) for known in weights])}; name the one that this is like"
+        reason = f"the reference has {listed(['/'.join(known) for known in weights])}; name one of them with --like"
         return NotChecked(path=path, reason=reason, blocking=True)
 
     def with_absent_parts(self, paths: Sequence[str], groups: Iterable[FileGroup]) -> Iterator[FileGroup]:

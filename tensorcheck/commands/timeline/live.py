@@ -27,7 +27,7 @@ def timeline_of_objects(objects: Mapping[Any, Any], scanner: Scanner, choice: de
         live = _load(step, objects[step], scanner)
         if before and _addresses(live) and _addresses(live) == _addresses(before):
             raise ValueError(
-                f"step {step} has the very tensors of the step before it; keep copy.deepcopy(model.state_dict()), "
+                f"step {step} shares its tensors with the step before it; keep copy.deepcopy(model.state_dict()), "
                 "since training changes them in place"
             )
         judge.readings.append(judge.reader.read_live(int(step), live, scan_arrays(scanner, live, choice)))

@@ -239,7 +239,7 @@ def _trainer_state(reading: Reading, scanner: Scanner) -> TrainerState | None:
     state = shelf.read(CLOSING_FILE, parse_trainer_state, MAX_LOG_BYTES)
     reading.gaps = [gap for gap in reading.gaps if gap.path != path] + shelf.gaps
     if state and state.unusable:
-        reason = f"{counted(state.unusable, 'item')} of its log_history, whose step or loss is no number"
+        reason = f"{counted(state.unusable, 'item')} of its log_history, whose step or loss is not a number"
         reading.gaps.append(NotChecked(path=path, reason=reason, blocking=False))
     if not any(finding.path == path and finding.rule == BAD_CONFIG.name for finding in reading.findings):
         findings, suppressed = scanner.policy.judge(shelf.findings)

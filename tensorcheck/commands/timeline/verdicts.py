@@ -18,7 +18,7 @@ from tensorcheck.rules.shards import MISSING_WEIGHTS
 from tensorcheck.rules.structure import TRUNCATED
 from tensorcheck.words import listed
 
-UNSOUND = {FLUSHED_MOMENTS.name: "its optimizer state is flushed", TENSORS_LOST.name: "it has lost weights"}
+UNSOUND = {FLUSHED_MOMENTS.name: "its optimizer state was rounded to zero", TENSORS_LOST.name: "it has lost weights"}
 
 
 class Verdicts:
@@ -94,7 +94,7 @@ class Verdicts:
         """Training state that lies by itself without a step may be shared by all saves."""
         is_state = not reading.models and all(part.is_state for part in reading.save.parts)
         if self.has_models and is_state and reading.is_clean and (reading.save.place or reading.has_optimizer):
-            return MISSING_WEIGHTS.finding("This save has the state of its training, and no weights", reading.save.path)
+            return MISSING_WEIGHTS.finding("This save has training state, and no weights", reading.save.path)
         return None
 
     def _caveats(self, entry: Entry, findings: Iterable[Finding], step: float | None) -> Iterator[str]:
@@ -116,7 +116,7 @@ class Verdicts:
             yield f"it lacks {listed(lost)}"
         is_of_other_models = not entry.placed.is_numbered and not self.tracks <= set(entry.tracks)
         if self.has_models and (not entry.tracks or is_of_other_models):
-            yield "it lacks the run's weights"
+            yield "it lacks weights that the other saves have"
 
     def _minds_the_loss(self, reading: Reading) -> bool:
         """Whether the policy leaves the rule on for this save."""

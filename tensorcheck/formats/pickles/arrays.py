@@ -40,7 +40,7 @@ def tensor_of(name: str, node: StandIn, file: Part) -> Tensor | None:
     steps = row_major(shape[::-1])[::-1] if is_fortran else row_major(shape)
     if axes is not None:
         if sorted(axes := sizes(axes)) != list(range(len(shape))):
-            raise ValueError("has an order of axes that is no permutation")
+            raise ValueError("has an order of axes that is not a permutation")
         shape, steps = tuple(shape[axis] for axis in axes), [steps[axis] for axis in axes]
     size = dtype.size(math.prod(shape))
     tensor = view(name, dtype, _place(data if size else b"", size, file), size, 0, shape, steps)

@@ -151,7 +151,7 @@ class _Unpickler(pickle._Unpickler):
 
     def _call(self, function: Any, arguments: Any) -> Any:
         if not isinstance(function, StandIn):
-            raise TypeError("it calls what is no class or function")
+            raise TypeError("it calls something that is not a class or a function")
         if type(arguments) is not tuple:
             arguments = (arguments,)
         if function.maker.startswith("builtins."):

@@ -147,5 +147,5 @@ def test_a_prefix_goes_from_a_pickle(given, out, wrapper, options):
 
 def test_a_key_that_is_named_module_stays(given, out):
     torch.save({"module": network().state_dict()}, given / "model.pt")
-    assert "no part of a key" in reasons(repair(given, out))
+    assert "not part of a key" in reasons(repair(given, out))
     assert snapshot(out) == snapshot(given)

@@ -165,7 +165,10 @@ def test_the_text_lists_each_change_and_then_the_scan(top):
         "  zeroed    a\\x1b[2J\\n  in out.safetensors",
         "            1 value not finite, at [5]",
     ]
-    assert (lines[3].split()[:2], lines[4:]) == (["PASS", "out.safetensors"], ["the safetensors library opens 1 file"])
+    assert (lines[3].split()[:2], lines[4:]) == (
+        ["PASS", "out.safetensors"],
+        ["the safetensors library can open 1 file"],
+    )
 
 
 def test_a_refusal_by_the_safetensors_library_fails_the_repair(top, monkeypatch):

@@ -115,7 +115,7 @@ def test_blocks_that_are_wrong_in_the_source_are_not_taken_and_a_second_source_c
     flip(other / WEIGHTS, 1000)
     report = repair(given, out, "--from", other, status=1)
     assert alarms(report) == ["error checksum-mismatch", "error nan"]
-    assert "does not have them as they were sealed" in reasons(report)
+    assert "has bytes there that do not match the seal either" in reasons(report)
     assert actions(repair(out, tmp_path / "second", "--from", good)) == ["restored"]
     assert snapshot(tmp_path / "second") == snapshot(good)
 

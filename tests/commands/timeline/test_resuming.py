@@ -67,7 +67,7 @@ def test_unsound_optimizer_state(tmp_path):
     write_save(tmp_path, 10)
     write_save(tmp_path, 20, moments={"exp_avg": first.half(), "exp_avg_sq": (first**2 / 100).half()})
     assert outcome(tmp_path) == (10, {})
-    assert "not for resuming: its optimizer state is flushed" in run("timeline", tmp_path).stdout
+    assert "not for resuming: its optimizer state was rounded to zero" in run("timeline", tmp_path).stdout
     write_save(tmp_path, 20, moments={"exp_avg": first * math.nan, "exp_avg_sq": first**2})
     assert outcome(tmp_path) == (10, {20: {"nan"}})
 
