@@ -29,7 +29,7 @@ ZERO_HOLE = Rule(
     "of a file's weights. Packed integer weights are checked too. Pruned rows, padding (also along the last axis of a "
     "3-D tensor), masks, ids and 1-D tensors are exempt.",
     "A download or copy reserved the whole file and never wrote this range. Delete the file and fetch it again: its "
-    "size is right, so resuming will not fix it. `tensorcheck repair --from` fetches only the range.",
+    "size is right, so resuming will not fix it. `tensorcheck repair --from` restores it from another copy.",
     (MIN_BYTES, MIN_POSITIONS),
 )
 MAX_ROWS_TRIED = 64  # on each side, in search of an intact one
@@ -152,7 +152,7 @@ def _judge(run: Sequence[Zeros]) -> Iterator[Finding]:
     cut = (zeros for zeros, at_start in ((first, True), (last, False)) if _cuts_a_row(zeros, at_start))
     if culprit := next(cut, swallowed[0] if len(swallowed) > 1 else None):
         tensor, path = culprit.subject.tensor, culprit.subject.path
-        problem = f"{size:,} consecutive zero bytes, from {list(culprit.first)} here"
+        problem = f"{size:,} consecutive zero bytes, from {list(culprit.first)} in this tensor"
         if culprit.is_in_a_file:
             problem += f": bytes {first.bytes.start:,} to {last.bytes.stop - 1:,} of the file"
         if others := [zeros.subject.tensor.name for zeros in run if zeros is not culprit]:

@@ -108,7 +108,7 @@ def test_any_flipped_bit_of_any_format_is_placed(tmp_path, name, device):
         report = tensorcheck.scan(tmp_path, device=device)
         start = place - place % 16384
         words = f"Bytes {start:,} to {min(start + 16384, size) - 1:,} of"
-        assert {f.problem[: len(words)] for f in report.findings if "sealed" in f.problem} == {words}
+        assert {f.problem[: len(words)] for f in report.findings if "seal" in f.problem} == {words}
         assert not report.passed
         flip(path, place)
 

@@ -117,7 +117,7 @@ def test_a_seal_names_each_damaged_rank_once(copy_of, kind):
     folder = seal(copy_of(kind), "--force")
     assert tensorcheck.scan(folder).checkpoints[0].compared == (f"the seal: {len(os.listdir(folder)) - 1} files",)
     flip(rank := max([*folder.glob("*.distcp"), *folder.glob("*.safetensors")]), rank.stat().st_size // 2)
-    found = [finding for finding in tensorcheck.scan(folder).findings if "sealed" in finding.problem]
+    found = [finding for finding in tensorcheck.scan(folder).findings if "seal" in finding.problem]
     assert {finding.path for finding in found} == {str(rank)}
     assert len(set(found)) == len(found)
     assert any(finding.tensor for finding in found)

@@ -69,7 +69,7 @@ def test_a_run_of_one_byte(path, device, dtype, start):
 
 def test_a_run_that_crosses_many_pieces_and_arrays_in_memory(device):
     report = tensorcheck.scan({"fc.weight": filled(X, 1000, 2_000_000)}, device=device)
-    assert report.findings[0].problem.startswith("2,000,000 bytes")
+    assert report.findings[0].problem.startswith("2,000,000 consecutive bytes")
 
 
 def test_constants_that_are_no_fill(path):

@@ -38,7 +38,7 @@ def test_a_hole_anywhere_is_found_unless_it_lines_up_with_rows(path, device, dty
     if covered >= 24 or covered < 16:  # packed rows are compared by whole bytes
         assert len(found) == (covered >= 16)
     if found:
-        assert found[0].problem.startswith(f"{size:,} zero bytes")
+        assert found[0].problem.startswith(f"{size:,} consecutive zero bytes")
 
 
 def test_the_message_gives_the_bytes(path):

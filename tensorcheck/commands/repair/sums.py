@@ -88,7 +88,7 @@ class Sums:
         os.replace(fetched, path)
         self.copy.note_rewritten(path)
         origin = self.failed.pop(path)[0].checksum.origin
-        self.copy.note("restored", path, f"the whole file as {origin} has it, from {twin}", count=file.size)
+        self.copy.note("restored", path, f"the whole file, checked against {origin}, from {twin}", count=file.size)
         self.restored.add(path)
 
     def _failures(self, path: str, stand_in: str | None = None) -> list[Statement]:
