@@ -30,9 +30,9 @@ def store(tmp_path_factory):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the tensors whose values this process reads, once for each time."""
-    names, summarise, search = [], Cpu.summarise, reread._search
+    names, summarise, search = [], Cpu.summarise, reread.search
     monkeypatch.setattr(Cpu, "summarise", lambda self, task: names.extend(task.names) or summarise(self, task))
-    monkeypatch.setattr(reread, "_search", lambda *job: names.append(job[2].name) or search(*job))
+    monkeypatch.setattr(reread, "search", lambda *job: names.append(job[2].name) or search(*job))
     return names
 
 
