@@ -1,7 +1,7 @@
 PYTHON ?= python3
 COMMA := ,
 
-.PHONY: demo test browser test-gpu lint docs bench
+.PHONY: demo test test-floors browser test-gpu lint docs bench
 
 demo: .venv/installed
 	.venv/bin/python scripts/demo.py
@@ -18,6 +18,17 @@ browser: .venv-dev/installed
 # The tests of CuPy's arrays run if it is installed in .venv-dev.
 test-gpu: .venv-dev/installed
 	.venv-dev/bin/pytest -n auto --maxprocesses 8 -m gpu
+
+# Each dependency is at the lowest version that pyproject.toml allows. None of these tests needs torch.
+FLOOR_TESTS = tests/release tests/storage tests/test_integrations.py tests/test_surface.py \
+	tests/checkpoints/test_conversion.py tests/encodings/test_ggml.py::test_random_bytes_decode_to_the_same_values \
+	$(patsubst %,tests/cli/test_%.py,diff formats github npu scan show timeline unscale) \
+	$(patsubst %,tests/formats/test_%.py,gguf numpy paddle safetensors seal) \
+	$(patsubst %,tests/commands/%.py,repair/test_places repair/test_seals test_policy) \
+	$(patsubst %,tests/execution/test_%.py,cache cluster) tests/rules/test_cast.py tests/rules/test_magnitudes.py
+
+test-floors: .venv-floors/installed
+	.venv-floors/bin/pytest -n auto --dist worksteal -m "not gpu" $(FLOOR_TESTS)
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .
@@ -36,6 +47,14 @@ bench: .venv-bench/installed
 .venv/installed: PACKAGES = -e .
 .venv-dev/installed: PACKAGES = -e ".[cuda,dev]"
 .venv-bench/installed: PACKAGES = "$(if $(shell command -v nvidia-smi),.[cuda$(COMMA)cluster],.[cluster])" ml_dtypes onnx torch==2.13.0
+
+# uv finds in seconds which boto3 goes with so old an s3fs, where pip tries hundreds.
+.venv-floors/installed: pyproject.toml scripts/floors.py
+	$(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/pip install -q uv
+	$(PYTHON) scripts/floors.py | .venv-floors/bin/uv pip install -q --python .venv-floors -r - -e . \
+		flask flask-cors hypothesis jsonschema junitparser 'ml_dtypes>=0.5' 'moto[s3]' pytest pytest-xdist pyyaml sarif-pydantic
+	touch $@
 
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*

@@ -54,7 +54,7 @@ def test_figures_match_wider_arithmetic(diff, device, dtypes):
 def test_one_changed_bit_is_found_anywhere_and_ties_give_the_first(diff, device):
     x = np.ones(1_100_003, np.float32)
     places = [[0], [2047], [2048], [32768], [524_287], [524_288], [1_100_002], [70, 4100, 600_000], [129, 4]]
-    b = {str(min(place)): planted(x, place, np.nextafter(np.float32(1), 2)) for place in places}
+    b = {str(min(place)): planted(x, place, 1 + 2**-23) for place in places}
     report = diff(dict.fromkeys(b, x), b, "--device", device)
     found = {(pair["name"], *pair["index"], pair["changed"], pair["max_abs"]) for pair in report["tensors"]}
     assert found == {(str(min(place)), min(place), len(place), 2**-23) for place in places}

@@ -16,9 +16,10 @@ from tests.files import run_json, run_process, run_without, save
 from tests.gguf_files import random_blocks, write_gguf
 from tests.oracle import assert_statistics
 
-NAMES = [blocks.name for blocks in TYPES.values()]
+NAMES = [blocks.name for blocks in TYPES.values() if blocks.name in gguf.GGMLQuantizationType.__members__]
 
 
+@pytest.mark.skipif("NVFP4" not in NAMES, reason="this package is older than the table")
 def test_the_table_has_every_type_that_the_package_decodes():
     theirs = {kind.value: (kind.name, *gguf.GGML_QUANT_SIZES[kind]) for kind in gguf.quants._type_traits}
     del theirs[gguf.GGMLQuantizationType.BF16]

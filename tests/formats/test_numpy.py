@@ -46,7 +46,7 @@ def test_the_statistics_of_each_dtype_in_each_layout(stored, device, dtype):
             assert_statistics(found, x)
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1, 5), (5, 1, 1, 3), (1,) * 64])
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1, 5), (5, 1, 1, 3), (1,) * getattr(np, "MAXDIMS", 64)])
 def test_odd_shapes(tmp_path, shape):
     np.savez(tmp_path / "a.npz", w=np.array(weights(shape), ">f4", order="F"), other=X)
     assert_statistics(tensorcheck.scan(tmp_path).files[0].tensors[0], weights(shape))

@@ -62,6 +62,7 @@ def test_random_damage_gives_a_verdict(folder, file):
 
 def test_a_nan_in_the_optimizer_fails_the_save(tmp_path):
     shutil.copy(FIXTURES / "model.pdparams", tmp_path)
+    pytest.importorskip("numpy._core", reason="NumPy 2 wrote the pickle")
     state = pickle.loads((FIXTURES / "model.pdopt").read_bytes())
     name = next(name for name in state if "moment1" in name)
     state[name] = np.full_like(state[name], np.nan)

@@ -45,6 +45,11 @@ def library_opens(content):
         return None
 
 
+needs_every_dtype = pytest.mark.skipif(
+    tuple(map(int, safetensors.__version__.split(".")[:2])) < (0, 8), reason="this library is too old to be the oracle"
+)
+
+
 def assert_agrees_with_the_library(content):
     layout, opened = layout_of(content), library_opens(content)
     if opened is None:
@@ -142,6 +147,7 @@ def test_what_the_library_rejects_is_a_bad_header_with_its_cause(content, cause)
 
 
 @pytest.mark.parametrize("dtype", NUMPY)
+@needs_every_dtype
 def test_each_dtype_has_the_librarys_size(dtype):
     x = weights((3, 4), dtype)
     assert bytes(library_opens(pack({"x": x}))["x"]["data"]) == data_of(x)
@@ -237,6 +243,7 @@ def test_headers_with_changed_bytes(changes):
     assert_agrees_with_the_library(bytes(content))
 
 
+@needs_every_dtype
 @settings(max_examples=600)
 @given(
     entries=st.lists(

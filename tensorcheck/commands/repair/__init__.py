@@ -1,5 +1,6 @@
 """Writes a mended copy of a checkpoint. It is copied out of sight, mended there, put in its place, and scanned."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -133,4 +134,17 @@ def _opened(scanned: ScanReport) -> Iterator[tuple[str, Finding | None]]:
                 with safe_open(file.path, "numpy"):
                     yield file.path, None
             except (SafetensorError, OSError) as error:
-                yield file.path, BAD_HEADER.finding(f"The safetensors library refuses it: {error}", file.path)
+                if all(map(_library_knows, {tensor.dtype for tensor in file.tensors})):
+                    yield file.path, BAD_HEADER.finding(f"The safetensors library refuses it: {error}", file.path)
+
+
+def _library_knows(dtype: str) -> bool:
+    """An old version of the library refuses a sound file that has a newer dtype, such as F4."""
+    from safetensors import SafetensorError, deserialize
+
+    header = json.dumps({"x": {"dtype": dtype, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    try:
+        deserialize(len(header).to_bytes(8, "little") + header)  # type: ignore[no-untyped-call]
+    except SafetensorError:
+        return False
+    return True

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import fsspec
 
@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 @dataclass(frozen=True)
 class Buckets(Remote):
     scheme: str
+    options: ClassVar[dict[str, bool]] = {}  # for a listing, and for the question whether a path is a folder
 
     @property
     def system(self) -> Any:
@@ -39,7 +40,7 @@ class Buckets(Remote):
 
     def listing(self, folder: str) -> Listing:
         with explained():
-            entries = self.ask(lambda: self.system.ls(folder, detail=True, refresh=True))
+            entries = self.ask(lambda: self.system.ls(folder, detail=True, refresh=True, **self.options))
         found, itself = Listing((self, self.real(folder)), {}, [], []), self.real(folder).partition("://")[2]
         for entry in entries:
             name, is_file = entry["name"].rpartition("/")[2], entry["type"] == "file"
@@ -57,7 +58,7 @@ class Buckets(Remote):
     def is_folder(self, path: str) -> bool:
         try:
             with explained():
-                info = self.ask(lambda: self.system.info(path))
+                info = self.ask(lambda: self.system.info(path, **self.options))
             if info["type"] == "directory":
                 return True
             return not info["size"] and any(self.listing(path)[1:])  # an empty object may stand beside a folder

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import fsspec
 from huggingface_hub import get_hf_file_metadata
@@ -21,12 +21,13 @@ REFUSALS = {  # a gated repository's error is a kind of the next one
     RevisionNotFoundError: "the repository has no such branch, tag or commit",
 }
 # By their names, since huggingface_hub uses requests, httpx or httpx2, depending on its version.
-CONNECTION_ERRORS = {"ConnectError", "ConnectTimeout", "ConnectionError"}
-TRANSFER_ERRORS = {"NetworkError", "RemoteProtocolError", "TimeoutException", "ChunkedEncodingError", "Timeout"}
+CONNECTION_ERRORS = {"ConnectError", "ConnectTimeout", "MaxRetryError", "OfflineModeIsEnabled"}
+TRANSFER_ERRORS = {"NetworkError", "TimeoutException", "ProtocolError", "ReadTimeoutError"}
 
 
 class Hub(Buckets):
     tags_are_hashes = True
+    options: ClassVar = {"expand_info": False}  # or older versions fetch the last commit of every path
 
     @property
     def system(self) -> Any:
@@ -64,7 +65,8 @@ def _meaning_of(error: Exception) -> Exception:
         if status in TRANSIENT_STATUSES:
             return TransientError(f"the Hub answered {status}", _asked_wait(error.response.headers))
         return FileNotFoundError() if status == 404 else error
-    kinds = {kind.__name__ for kind in type(error).__mro__}
+    wrapped = error.args[:1]  # requests has urllib3's error there
+    kinds = {kind.__name__ for each in (error, *wrapped) for kind in type(each).__mro__}
     if kinds & CONNECTION_ERRORS:
         return TransientError(f"cannot reach the Hub: {problem_of(error)}", was_connected=False)
     if kinds & TRANSFER_ERRORS:

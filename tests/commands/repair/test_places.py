@@ -180,3 +180,11 @@ def test_a_refusal_by_the_safetensors_library_fails_the_repair(top, monkeypatch)
     monkeypatch.setattr(safetensors, "safe_open", refuse)
     (finding,) = repair(top / "source", top / "out", status=1)["findings"]
     assert "library refuses it: no" in finding["message"]
+
+
+@pytest.mark.parametrize("dtype", ["F4", "F8_E8M0", "C64"])
+def test_a_dtype_that_an_old_safetensors_library_lacks_is_no_fault(path, tmp_path, dtype):
+    assert (
+        repair(save(path, TENSORS | {"new": weights(8, dtype)}), tmp_path / "out.safetensors", *FILL)["verdict"]
+        == "pass"
+    )
