@@ -44,7 +44,8 @@ def damaged_bytes(damage: Damage, seal: Path) -> int:
 
 def trial(folder: Path, source: Path, damage: Damage) -> Outcome:
     out, report = folder.with_name("out"), folder.with_name("report.json")
-    arguments = "repair", folder, out, "--from", source, "--force", "--no-config", "-q", "-o", report
+    shutil.rmtree(out, ignore_errors=True)  # the last copy, which even --force keeps if it has a file that was removed
+    arguments = "repair", folder, out, "--from", source, "--no-config", "-q", "-o", report
     if status := cli.run(list(map(str, arguments))):
         return Outcome(damage.kind, False, False, f"the exit status was {status}")
     changes = json.loads(report.read_text())["changes"]
