@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("tests.files", "tests.saves", "tests.repairs", "t
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
+os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # a child whose disk is made to fill up would leave half a .pyc file
 gc.set_threshold(200_000)  # as the command does; with Numba and torch loaded, each search for cycles is slow
 
 

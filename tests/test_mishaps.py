@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -184,3 +185,9 @@ def test_only_relative_paths_need_the_working_directory(tmp_path, monkeypatch, c
     done = run(*command.format(tmp_path).split())
     assert done.returncode == 0, done.stderr
     assert_refused(run(*command.format("..").split()), "working directory")
+
+
+def test_an_early_end_of_file_is_not_taken_for_an_interrupt(folder, monkeypatch):
+    monkeypatch.setattr("tensorcheck.cli.scan.Scanner", mock.Mock(side_effect=EOFError("marshal data too short")))
+    done = run("scan", "good", cwd=folder)
+    assert (done.returncode, "marshal data too short" in done.stderr) == (2, True)

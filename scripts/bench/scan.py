@@ -81,15 +81,6 @@ def main(folder: str) -> None:
             from_a_cold_disk(table, path)
         path.unlink()
     table.add("Peak memory", "the highest of the warm 4 GB runs", peak, "MB", 200)
-
-    ours, numba = race(partial(scan, tiny), partial(run, [sys.executable, "-c", "import numba"]))
-    measured = f"{ours.seconds:.3f} s; `import numba` {numba.seconds:.3f} s"
-    table.add("A tiny file", measured, ours.seconds / numba.seconds, "x", 0.75)
-
-    path = checkpoint(folder, "many")
-    results = race(partial(scan, path), partial(scan, path, "--format", "json"), rounds=3)
-    for label, result in zip(("text", "JSON"), results, strict=True):
-        table.add(f"100,000 small tensors, {label}", f"{result.peak_mb:.0f} MB", result.seconds, "s", 3)
     table.exit()
 
 

@@ -77,8 +77,10 @@ def run(arguments: Sequence[str]) -> int:
     """Runs one command and returns its exit status. Signals, and ending the process, are left to the caller."""
     try:
         return int(cli.main(arguments, prog_name="tensorcheck", standalone_mode=False) or 0)
-    except click.Abort:  # what click makes of an interrupt
-        raise KeyboardInterrupt from None
+    except click.Abort as abort:  # what click makes of an interrupt, and of any EOFError
+        if not isinstance(abort.__cause__, EOFError):
+            raise KeyboardInterrupt from None
+        complain(f"something that it needs ends too soon: {abort.__cause__}")
     except click.ClickException as error:
         error.show()
     except ReadError as error:
