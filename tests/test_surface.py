@@ -10,6 +10,7 @@ import pytest
 
 import tensorcheck
 from tensorcheck import npu, ops
+from tensorcheck.callbacks.options import Options
 from tensorcheck.records import Report
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -44,3 +45,9 @@ def test_annotations_can_be_read_at_run_time(module):
     methods = [method for export in exports for _, method in inspect.getmembers(export, inspect.isfunction)]
     for function in filter(inspect.isfunction, exports + methods):
         assert get_type_hints(function).keys() == function.__annotations__.keys()
+
+
+def test_the_callbacks_keep_their_options():
+    options = set(inspect.signature(Options).parameters)
+    assert options >= {"gradients", "patience", "include", "exclude", "skip_files", "config", "strict", "ignore"}
+    assert options <= words_in("training.md")

@@ -17,9 +17,9 @@ from tensorcheck.records.repairs import RepairReport
 
 @click.command(
     cls=Command,
-    short_help="Write a mended copy of a file or a folder.",
+    short_help="Write a repaired copy of a file or a folder.",
     examples=[
-        ("repair model/ fixed/", "Make the mends that lose nothing."),
+        ("repair model/ fixed/", "Make only the repairs that lose nothing."),
         ("repair model/ fixed/ --from backup/", "Take what is damaged from another copy."),
         ("repair model.safetensors fixed.safetensors --fill zero", "Set a few NaN to 0."),
     ],
@@ -53,7 +53,7 @@ def repair(
     config: str | None,
     no_config: bool,
 ) -> int:
-    """Write a mended copy of a file or a folder, list each change, and scan the copy.
+    """Write a repaired copy of a file or a folder, list each change, and scan the copy.
 
     With no options it drops trailing bytes, rebuilds an index and strips a wrapper's prefix. IN is never written to.
     """

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from tensorcheck.records import Finding, Rule, Threshold
+from tensorcheck.records.documents import Compared
 from tensorcheck.rules.subjects import Contents, Subject, each_checkpoint, each_tensor
 from tensorcheck.words import counted, matches, number
 
@@ -20,9 +21,10 @@ UNLIKE_REFERENCE = Rule(
 
 
 @each_checkpoint
-def unlike_reference(contents: Contents) -> Iterator[Finding]:
+def unlike_reference(contents: Contents) -> Iterator[Finding | Compared]:
     if (reference := contents.reference) is None:
         return
+    yield Compared(f"the reference: {counted(len(reference), 'tensor')}")
     for name, model in reference.items():
         if name not in contents.tensors and contents.is_whole:
             yield contents.finding(

@@ -61,6 +61,19 @@ GROUPS = {
         "unscale bad.safetensors second.safetensors --scale 2 --device npu --format json",
         "unscale absent.safetensors third.safetensors --scale 2 --format json",
     ],
+    "timeline of a log": ["timeline logged --format json", "timeline absent --last-good"],
+    "seal": [
+        "seal sealable --format json",
+        "seal rotten --format json",
+        "seal absent --format json",
+    ],
+    "scan with checksums": ["scan summed --verify --skip-files *.pt --format json"],
+    "repair": [
+        "repair bad.safetensors filled.safetensors --fill zero --force --format json",
+        "repair bad.safetensors taken.safetensors --from good.safetensors --format json",
+        "repair bad.safetensors left.safetensors --format json",
+    ],
+    "diff with an adapter": ["diff good.safetensors near.safetensors --adapter adapter --format json"],
     "rules": ["rules --format json", "rules absent"],
     "devices": ["devices --format json", "devices --absent"],
 }
@@ -87,6 +100,8 @@ huge-value = { warning-above = 1500, error-above = 50000 }
 saturated = { min-count = 2 }
 zero-hole = { min-bytes = 131072, min-positions = 32 }
 blow-up = { factor = 10, near-zero = 0.01 }
+outlier = { ratio = 3000 }
+loss-diverged = { factor = 3, margin = 1, patience = 100 }
 
 [[tensors]]
 match = ["scoped.*", "other.*"]
@@ -130,6 +145,7 @@ def write_examples(folder):
     flat = np.ones((64, 64), np.float32)
     bad = {"fc.weight": planted(ramp(4, 8), (1, 2), np.inf), "fc.bias": ramp(5), "flat.weight": flat}
     table = planted(ramp(8, 4), [2, 5], 1 / 8)
+    lora = {"A": np.eye(1, 8, 2, np.float32), "B": np.eye(4, 1, -1, np.float32) / 2}
     governed = {
         "lm_head.weight": table,
         "flat.weight": flat,
@@ -155,6 +171,11 @@ def write_examples(folder):
         "healthy/step-2": near,
         "diverged/step-1": good,
         "diverged/step-2": bad,
+        "logged/checkpoint-1/model": good,
+        "sealable/model": good,
+        "rotten/model": bad,
+        "summed/model": good,
+        "adapter/adapter_model": {f"base_model.model.fc.lora_{half}.weight": x for half, x in lora.items()},
         "governed": governed,
         "reference": governed | {"top.short": ramp(2)},
         "cached": {
@@ -169,6 +190,10 @@ def write_examples(folder):
     (folder / "broken.safetensors").write_bytes(b"This is not a checkpoint.")
     header = {"__metadata__": {"format": "pt"}, "x": {"dtype": "F32", "shape": [4], "data_offsets": [0, 16]}}
     (folder / "described.safetensors").write_bytes(frame(header, ramp(4).tobytes()))
+    log = [{"step": 1, "loss": 2.5, "grad_norm": 0.5, "learning_rate": 0.125}]
+    (folder / "logged/checkpoint-1/trainer_state.json").write_text(json.dumps({"global_step": 1, "log_history": log}))
+    (folder / "summed/SHA256SUMS").write_text(f"{'0' * 64}  model.safetensors\n")
+    (folder / "adapter/adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
     (folder / "lenient.toml").write_text('rules.constant-matrix = "off"\n')
 
 
