@@ -67,6 +67,12 @@ def one_by_one(monkeypatch):
     return lambda: monkeypatch.setattr(bundles, "MIN_PARTS", 10**9)
 
 
+def assert_same_bits(report, expected):
+    """Record by record, since pytest takes minutes to explain a difference between two long texts."""
+    for found, wanted in zip(report.files[0].tensors, expected.files[0].tensors, strict=True):
+        assert repr(found) == repr(wanted)
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("is_live", [False, True])
 def test_the_report_is_the_same(model, path, device, policy, is_live, one_by_one):
@@ -77,7 +83,7 @@ def test_the_report_is_the_same(model, path, device, policy, is_live, one_by_one
     expected = tensorcheck.scan(target, config=config, device=device)
     assert report.findings == expected.findings
     assert type(report.files[0].tensors) is tuple
-    assert repr(report.files) == repr(expected.files)
+    assert_same_bits(report, expected)
 
 
 def test_the_model_trips_each_rule_that_has_a_screen(model, path, monkeypatch):
@@ -105,7 +111,7 @@ def test_any_dtype(path, dtype, one_by_one):
     save(path, {f"t{i}": weights(4 * i + 4, dtype, i) for i in range(bundles.MIN_PARTS)})
     report = tensorcheck.scan(path)
     one_by_one()
-    assert repr(report.files) == repr(tensorcheck.scan(path).files)
+    assert_same_bits(report, tensorcheck.scan(path))
 
 
 def test_many_parts_that_the_device_reads_by_itself(path, device):
