@@ -16,38 +16,24 @@ from huggingface_hub import hf_hub_download
 import tensorcheck
 from tensorcheck.storage.remote.buckets import Buckets
 from tensorcheck.storage.remote.hub import Hub
-from tensorcheck.storage.urls import public
 from tests.files import (
     assert_refused,
     essence,
     gaps,
     mismatches,
-    on_a_full_disk,
     pack,
     planted,
     run,
     run_process,
-    run_without,
-    save,
     save_shards,
     seal,
     weights,
 )
 from tests.saves import flip
-from tests.servers import GoogleStorage, Web, answers, free_port, process, wait_until
+from tests.servers import GoogleStorage, answers, free_port, process, wait_until
+from tests.storage.contents import BROKEN, HEALTHY, SMALL, VALUES, contents
 
 pytestmark = pytest.mark.usefixtures("waits")
-VALUES = weights((3000, 3000))  # three requests
-HEALTHY, BROKEN = pack({"w": VALUES}), pack({"w": planted(VALUES, (0, 5), np.nan)})
-SMALL = pack({"w": planted(weights((8, 8)), (1, 2), np.nan)})
-
-
-@pytest.fixture
-def web():
-    with Web() as server:
-        server.files["m.safetensors"], server.file = HEALTHY, f"{server.url}/m.safetensors"
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -64,10 +50,6 @@ def s3():
         client.put = lambda key, data: client.put_object(Bucket="models", Key=key, Body=data)
         yield client
         s3fs.S3FileSystem.clear_instance_cache()
-
-
-def contents(top):
-    return {str(path.relative_to(top)): path.read_bytes() for path in top.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("cast", [None, "fp16"])
@@ -321,161 +303,3 @@ def test_small_tensors_share_a_request(web):
     web.files["m.safetensors"] = pack({f"{i}": weights(3, ["F32", "U8"][i % 2], i) for i in range(500)})
     assert tensorcheck.scan(web.file).passed
     assert len(web.replies) < 10
-
-
-def ignores_ranges(reply):
-    reply.status, reply.body = 200, reply.data
-
-
-def cuts_the_body(reply):
-    reply.body = reply.body[:-1]
-
-
-def breaks_off(reply):
-    reply.fields["Content-Length"], reply.body = len(reply.body), reply.body[:1000]
-
-
-def sends_another_range(reply):
-    reply.fields["Content-Range"] = f"bytes 0-{len(reply.body) - 1}/{len(reply.data)}"
-
-
-def sends_another_version(reply):
-    reply.fields["ETag"] = '"other"'
-
-
-def compresses(reply):
-    reply.fields["Content-Encoding"] = "gzip"
-
-
-def fails(reply):
-    reply.status, reply.body = 503, bytes(len(reply.body))
-
-
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        (ignores_ranges, "ignores range requests"),
-        (cuts_the_body, "bytes when asked for"),
-        (breaks_off, "broke off"),
-        (sends_another_range, "another range"),
-        (sends_another_version, "changed"),
-        (compresses, "compresses"),
-        (fails, "503"),
-    ],
-)
-def test_one_wrong_reply_is_not_a_pass(web, fault, words):
-    web.meddle = lambda reply: 1e7 < reply.start < 2e7 and fault(reply)
-    report = tensorcheck.scan(web.file)
-    assert ([words in reason for reason in gaps(report)], report.files) == ([True], ())
-
-
-def test_a_server_that_never_sends_ranges(web):
-    web.meddle = ignores_ranges
-    assert_refused(run("scan", web.file), "ignores range requests")
-
-
-def test_a_file_that_is_replaced_after_its_last_byte_was_sent(web):
-    web.meddle = lambda reply: reply.start > 3e7 and web.files.update({"m.safetensors": BROKEN})
-    assert tensorcheck.scan(web.file, threads=1).verdict == "incomplete"
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {},
-        {"ETag": 'W/"1"'},
-        {"ETag": f'"6592a0b0-{len(HEALTHY):x}"'},
-        {"Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"},
-    ],
-)
-def test_only_a_strong_tag_is_cached(web, tmp_path, fields):
-    web.meddle = lambda reply: reply.fields.pop("ETag", None) and reply.fields.update(fields)
-    report = tensorcheck.scan(web.file, cache=tmp_path)
-    assert (report.passed, len(report.not_checked)) == (True, 0 if fields else 1)
-    web.files["m.safetensors"] = BROKEN
-    assert tensorcheck.scan(web.file, cache=tmp_path).verdict == "fail"
-
-
-def test_a_shard_that_is_refused_is_not_called_missing(web, store):
-    web.files = contents(store / "shards")
-    web.meddle = lambda reply: "00002-of" in reply.path and setattr(reply, "status", 403)
-    report = tensorcheck.scan(f"{web.url}/model.safetensors.index.json")
-    assert (gaps(report), report.findings) == (["the server answered 403 Forbidden"], ())
-
-
-def test_urls_that_differ_only_in_their_query_are_two_files(web, tmp_path):
-    web.files["m.safetensors"] = SMALL
-
-    def by_query(reply):
-        reply.fields["ETag"] = '"same"'
-        if reply.path.endswith("good"):
-            reply.body = pack({"w": weights((8, 8))})[reply.start :][: len(reply.body)]
-
-    web.meddle = by_query
-    report = tensorcheck.scan([f"{web.file}?good", f"{web.file}?bad"], cache=tmp_path)
-    assert [checkpoint.verdict for checkpoint in report.checkpoints] == ["pass", "fail"]
-
-
-@pytest.mark.parametrize("report_format", ["text", "json", "jsonl", "csv", "junit", "sarif", "github", "html"])
-def test_secrets_reach_the_server_and_no_report(web, tmp_path, report_format):
-    web.files["m.safetensors"], secret = SMALL, "http://me:SECRET@127.0.0.1:{}/{}?a=''&key=SECRET%2F1".format
-    web.meddle = lambda reply: "loop" in reply.path and vars(reply).update(status=302, fields={"Location": reply.path})
-    port = web.server_port
-    urls = secret(port, "m.safetensors"), secret(port, "gone"), secret(port, "loop"), secret(free_port(), "x")
-    done = run_process(
-        "scan", *urls, secret("x", "x"), "--like", urls[0], "--cache", tmp_path, "--format", report_format
-    )
-    assert (done.returncode, len(done.stderr.splitlines()), web.file in done.stdout) == (2, 4, True), done.stderr
-    assert "SECRET" not in done.stdout + done.stderr + str(contents(tmp_path))
-    assert web.replies[0].path == "/m.safetensors?a=''&key=SECRET%2F1"
-    assert web.replies[0].headers["Authorization"] == f"Basic {base64.b64encode(b'me:SECRET').decode()}"
-
-
-@pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("https://token@host/a?b=c#d", "https://host/a"),
-        ("HTTPS://me:p@ss@host:8/a@b", "https://host:8/a@b"),
-        ("https://host:8/a@b?c=d@e", "https://host:8/a@b"),
-        ("s3://KEY:ab/c+d@bucket/a#1", "s3://bucket/a#1"),
-        ("hf://hf_abc123@org/model", "hf://org/model"),
-        ("hf://gpt2@main/model.safetensors", "hf://gpt2@main/model.safetensors"),
-        ("folder/me:x@y?z", "folder/me:x@y?z"),
-    ],
-)
-def test_the_public_form_of_a_url(url, shown):
-    assert public(url) == shown
-
-
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        (("scan", "ftp://me:SECRET@127.0.0.1/x"), "must start with one of s3://"),
-        (("scan", "s3://KEY:SECRET@bucket/x"), "credentials"),
-        (("scan", "http://127.0.0.1:1/models/?SECRET"), "cannot be listed"),
-        (("norm", "http://127.0.0.1:1/x?SECRET"), "http://127.0.0.1:1/x: "),
-        (("diff", "http://127.0.0.1:1/x?SECRET", "."), "http://127.0.0.1:1/x: "),
-        (("timeline", "http://127.0.0.1:1/run/?SECRET"), "cannot be listed"),
-    ],
-)
-def test_urls_that_cannot_be_used(arguments, words):
-    assert_refused(done := run(*arguments), words)
-    assert "SECRET" not in done.stderr
-
-
-def test_nothing_is_copied_to_disk(web, tmp_path):
-    assert run("scan", save(tmp_path / "warm/x.safetensors", {"w": VALUES[:1]})).returncode == 0  # compiles
-    assert run_process("scan", web.file, preexec_fn=on_a_full_disk).returncode == 0
-
-
-@pytest.mark.parametrize(
-    ("module", "url"),
-    [
-        ("fsspec", "http://127.0.0.1:1/x"),
-        ("tenacity", "http://127.0.0.1:1/x"),
-        ("s3fs", "s3://a/b"),
-        ("gcsfs", "gs://a/b"),
-    ],
-)
-def test_the_missing_extra_is_named(module, url):
-    assert_refused(run_without(module, "scan", url), "pip install 'tensorcheck-cli[remote]'")
