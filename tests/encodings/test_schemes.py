@@ -264,6 +264,8 @@ def test_siblings_in_other_shards_in_pytorch_files_and_at_urls(edited, case):
     paths = [folder / f"pytorch_model-{i + 1:05}-of-{len(tensors):05}.bin" for i in range(len(tensors))]
     for path, name in zip(paths, tensors, strict=True):
         torch.save({name: tensors[name]}, path)
+    homes = {name: path.name for path, name in zip(paths, tensors, strict=True)}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
     report = tensorcheck.scan(folder)
     assert (report.findings, tuple(weight for file in report.files for weight in file.decoded)) == ((), whole)
     assert [alarms(path) for path in paths] == [[]] * len(paths)

@@ -159,6 +159,7 @@ def test_other_formats(folder, tmp_path):
 
 
 @pytest.mark.parametrize(("status", "verdict"), [(None, "fail"), (503, "incomplete"), (403, "pass"), (404, "pass")])
+@pytest.mark.usefixtures("waits")
 def test_a_config_that_cannot_be_fetched(folder, status, verdict):
     def meddle(reply):
         if status and reply.path.endswith("/config.json"):

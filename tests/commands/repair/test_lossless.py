@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import zipfile
 
 import numpy as np
@@ -83,7 +84,8 @@ def test_an_index_is_not_rebuilt_over_a_loss(given, out):
     assert "no shard holds layers.1.weight" in reasons(report)
     paths[1].unlink()
     (given / INDEX).write_text("{")
-    assert "a shard is missing" in reasons(repair(given, out, "--force", status=1))
+    shutil.rmtree(out)
+    assert "a shard is missing" in reasons(repair(given, out, status=1))
     assert snapshot(out) == snapshot(given)
 
 

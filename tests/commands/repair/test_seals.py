@@ -96,6 +96,7 @@ def test_without_a_seal_a_server_sends_the_header_and_the_values(tmp_path, path,
 
 
 @pytest.mark.parametrize("sealed", [True, False])
+@pytest.mark.usefixtures("waits")
 def test_a_server_that_fails_is_no_source_that_lacks_the_values(good, given, out, web, sealed):
     def fail(reply):
         reply.status = 503 if len(reply.body) > 1 else reply.status
