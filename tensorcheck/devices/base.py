@@ -23,6 +23,7 @@ Origin = LocalFile | Memory | Array
 Onlooker = Callable[[int, memoryview], None]  # of the bytes at an offset of a file
 
 MAX_ROW = 1 << 16  # values in a row whose norm is asked for
+MAX_SEGMENTS = 1024  # in a task
 READ_BYTES = 512 << 10  # stays in the L2 cache between the CPU's copy and its arithmetic
 
 # By the `struct` code of the two extrema, which alone depends on the dtype.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, repeat
 
-from tensorcheck.devices.base import READ_BYTES, Device, Partials, Segment, Task
+from tensorcheck.devices.base import MAX_SEGMENTS, READ_BYTES, Device, Partials, Segment, Task
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.dtypes import C64
 from tensorcheck.execution import plan
@@ -13,7 +13,7 @@ from tensorcheck.execution.values import Values
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.storage.arrays import Memory
 
-MIN_PARTS, MAX_PARTS = 8, 1024
+MIN_PARTS, MAX_PARTS = 8, MAX_SEGMENTS
 
 
 @dataclass(slots=True, eq=False)

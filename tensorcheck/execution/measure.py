@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, cast
 
-from tensorcheck.devices.base import MAX_ROW, Device, Need, Partial, Partials, Segment, Task
+from tensorcheck.devices.base import MAX_ROW, MAX_SEGMENTS, Device, Need, Partial, Partials, Segment, Task
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F32
@@ -209,7 +209,7 @@ def _way_of_reading(tile: Tile) -> object:
 def _batches(tiles: list[Tile], most: int) -> Iterator[list[Tile]]:
     start = size = 0
     for stop, tile in enumerate(tiles):
-        if stop > start and size + tile.size > most:
+        if stop > start and (size + tile.size > most or stop - start == MAX_SEGMENTS):
             yield tiles[start:stop]
             start, size = stop, 0
         size += tile.size

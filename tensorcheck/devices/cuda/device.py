@@ -8,12 +8,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
-from tensorcheck.devices.base import SUMMARY_BYTES, Device, Origin, Partials, Task
+from tensorcheck.devices.base import MAX_SEGMENTS, SUMMARY_BYTES, Device, Origin, Partials, Task
 from tensorcheck.devices.cuda import loader
-from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
+from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, VECTOR_BYTES, WARP, Run, warp_values
 from tensorcheck.devices.cuda.memory import Queue
 from tensorcheck.devices.cuda.workspace import CudaWorkspace, decode
 from tensorcheck.devices.runtime.buffers import table, thread_buffer, view
@@ -24,6 +24,7 @@ from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile
 
 STAGING_BYTES = 16 << 20
+PINNED_BYTES = STAGING_BYTES + MAX_SEGMENTS * VECTOR_BYTES  # with room to align each segment
 IN_PLACE_BYTES = 8 << 30  # whose summaries take 40 MB
 MIN_WORKERS, MAX_WORKERS = 2, 8  # enough to overlap; more only slow each other down
 NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
@@ -109,20 +110,19 @@ class Cuda(Device):
             return
         from tensorcheck.devices.cpu.device import fill
 
-        *starts, size = accumulate((task.dtype.size(segment.length) for segment in segments), initial=0)
-        assert size <= STAGING_BYTES, "the task is larger than `task_bytes` allows"
+        places = _places_on_stage(task)
         with self._stage() as stage, Queue(self.gpu, stage.stream) as queue:
-            for segment, start in zip(segments, starts, strict=True):
-                fill(stage.pinned + start, source, segment.offset, task.dtype.size(segment.length))
-            address = queue.upload(stage.pinned, size)
+            for segment, (start, size) in zip(segments, places, strict=True):
+                fill(stage.pinned + start, source, segment.offset, size)
+            address = queue.upload(stage.pinned, start + size)
             if task.wants_crcs:  # while the bytes cross the bus
                 from zlib_ng.zlib_ng import crc32
 
-                crcs = [crc32(view(stage.pinned + start, stop - start)) for start, stop in pairwise((*starts, size))]
+                crcs = [crc32(view(stage.pinned + start, size)) for start, size in places]
             if task.onlooker:
-                for segment, (start, stop) in zip(segments, pairwise((*starts, size)), strict=True):
-                    task.onlooker(segment.offset, view(stage.pinned + start, stop - start))
-            yield queue, [address + start for start in starts], crcs
+                for segment, (start, size) in zip(segments, places, strict=True):
+                    task.onlooker(segment.offset, view(stage.pinned + start, size))
+            yield queue, [address + start for start, _ in places], crcs
 
     @contextmanager
     def _stage(self) -> Iterator[Stage]:
@@ -131,9 +131,7 @@ class Cuda(Device):
             stage = self._idle_stages.pop()
         except IndexError:
             with self.gpu:
-                stage = Stage(
-                    driver.get("cuMemAllocHost_v2", STAGING_BYTES), driver.get("cuStreamCreate", NON_BLOCKING)
-                )
+                stage = Stage(driver.get("cuMemAllocHost_v2", PINNED_BYTES), driver.get("cuStreamCreate", NON_BLOCKING))
         try:
             yield stage
         finally:
@@ -151,6 +149,18 @@ def fetch(address: int, source: Memory | Array, offset: int, size: int) -> None:
     """Copies bytes of a GPU's memory to `address` on the host."""
     with Queue(driver.gpu(source.gpu or 0)) as queue:
         queue.download_into(address, _on_gpu_densely(queue, source, offset, size), size)
+
+
+def _places_on_stage(task: Task) -> list[tuple[int, int]]:
+    """Gives each segment's start and size in bytes.
+
+    A warp groups its sums by the alignment of their addresses. So each segment starts at a whole vector, or its last
+    bits would depend on which tensors share its task.
+    """
+    sizes = [task.dtype.size(segment.length) for segment in task.segments]
+    *starts, end = accumulate((groups(size, VECTOR_BYTES) * VECTOR_BYTES for size in sizes), initial=0)
+    assert end <= PINNED_BYTES, "the task is larger than `task_bytes` and `MAX_SEGMENTS` allow"
+    return list(zip(starts, sizes, strict=True))
 
 
 def _on_gpu(source: Origin) -> bool:
