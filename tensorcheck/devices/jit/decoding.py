@@ -11,14 +11,14 @@ from numba.core import cgutils
 from tensorcheck.devices.jit import Function, inline
 from tensorcheck.devices.jit.fields import Bytes
 from tensorcheck.devices.jit.intrinsics import Definition, intrinsic, load
-from tensorcheck.devices.jit.lanes import F32, I64, WIDTH, Lanes
+from tensorcheck.devices.jit.lanes import F32, I64, WIDTH, Lanes, Machine
 from tensorcheck.encodings.quantised import Decoder
 from tensorcheck.formulas.scalar import smaller
 
 
-def range_decoder(decoder: Decoder, has_halves: bool, is_gpu: bool) -> Function:
+def range_decoder(decoder: Decoder, machine: Machine) -> Function:
     """`decode(inputs, first, count, out)` writes the values of a range of positions."""
-    decode_row = _row_decoder(decoder, has_halves, is_gpu)
+    decode_row = _row_decoder(decoder, machine)
 
     @inline
     def decode(inputs: int, first: int, count: int, out: int) -> None:
@@ -33,7 +33,7 @@ def range_decoder(decoder: Decoder, has_halves: bool, is_gpu: bool) -> Function:
     return decode
 
 
-def _row_decoder(decoder: Decoder, has_halves: bool, is_gpu: bool) -> Function:
+def _row_decoder(decoder: Decoder, machine: Machine) -> Function:
     """`decode(inputs, row, start, stop, out)` writes the values of a range of columns, of which there is at least one.
 
     A unit that reaches out of the range goes to the stack first, so nothing is written outside it.
@@ -42,7 +42,7 @@ def _row_decoder(decoder: Decoder, has_halves: bool, is_gpu: bool) -> Function:
     size = family.unit_values(decoder.options)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.has_halves, builder.is_gpu = has_halves, is_gpu
+        builder.machine = machine
         inputs, row, start, stop, out = (Lanes.of(builder, [argument]) for argument in arguments)
         decode_unit = family.row_decoder(decoder.options, Bytes(inputs), row)
         spare = builder.bitcast(cgutils.alloca_once(builder, ir.ArrayType(F32, size)), F32.as_pointer())

@@ -23,10 +23,10 @@ class Bytes:
         """Puts a table into the kernel's code."""
         if name not in builder.module.globals:
             kind = ir.ArrayType(I8, len(data))
-            table = ir.GlobalVariable(builder.module, kind, name, addrspace=int(builder.is_gpu))
+            table = ir.GlobalVariable(builder.module, kind, name, addrspace=int(builder.machine.is_gpu))
             table.initializer, table.global_constant, table.linkage = kind(bytearray(data)), True, "internal"
         table = builder.module.globals[name]
-        pointer = builder.addrspacecast(table, table.value_type.as_pointer()) if builder.is_gpu else table
+        pointer = builder.addrspacecast(table, table.value_type.as_pointer()) if builder.machine.is_gpu else table
         return cls(Lanes.of(builder, [builder.ptrtoint(pointer, I64)]))
 
     def at(self, offset: "Lanes | int") -> "Bytes":

@@ -6,7 +6,7 @@ same vectors into plain instructions.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
 
@@ -16,9 +16,16 @@ I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntTy
 Operand: TypeAlias = "Lanes | float | Sequence[float]"
 
 
-class Builder(ir.IRBuilder):  # type: ignore[misc]
-    has_halves: bool  # whether the device has an instruction that widens F16
+class Machine(NamedTuple):
+    """What a device's instructions can do."""
+
     is_gpu: bool
+    has_halves: bool  # whether it widens F16
+    has_short_tables: bool  # whether it looks up entries in a register, but only among half of `WIDTH`
+
+
+class Builder(ir.IRBuilder):  # type: ignore[misc]
+    machine: Machine
 
 
 @dataclass
@@ -72,7 +79,18 @@ class Lanes:
         return [extract(vector, I32(lane)) for vector in self.vectors for lane in range(vector.type.count)]
 
     def pick(self, indices: "Lanes") -> "Lanes":
-        """Takes it as a table of `WIDTH` entries, which stays in a register."""
+        """Takes it as a table of `WIDTH` entries, which stays in registers."""
+        if not self.builder.machine.has_short_tables:
+            return self._entries(indices)
+        half = WIDTH // 2
+        low, high = self.take(range(half)), self.take(range(half, WIDTH))
+        parts = []
+        for start in range(0, len(indices), half):
+            some = indices.take(range(start, start + half))
+            parts.append(some.choose("<", half, low._entries(some % half), high._entries(some % half)))
+        return joined(parts)
+
+    def _entries(self, indices: "Lanes") -> "Lanes":
         return Lanes.of(self.builder, [self.builder.extract_element(self.vectors[0], i) for i in indices.scalars()])
 
     def converted(self, instruction: str, kind: Any) -> "Lanes":
@@ -90,7 +108,7 @@ class Lanes:
 
     def as_halves(self) -> "Lanes":
         """Takes the low 16 bits for an F16."""
-        if self.builder.has_halves:
+        if self.builder.machine.has_halves:
             return self.converted("trunc", I16).converted("bitcast", ir.HalfType()).converted("fpext", F32)
         top_exponent = (self & 0x7C00).choose("==", 0x7C00, 0x7F800000, 0)
         return ((self & 0x8000) << 16 | top_exponent | (self & 0x7FFF) << 13).as_singles() * 2.0 ** (127 - 15)

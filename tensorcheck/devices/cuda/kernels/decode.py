@@ -7,12 +7,13 @@ from tensorcheck.devices.cuda.geometry import DECODED_VALUES
 from tensorcheck.devices.cuda.kernels import cuda_jit
 from tensorcheck.devices.jit import Function
 from tensorcheck.devices.jit.decoding import range_decoder
+from tensorcheck.devices.jit.lanes import Machine
 from tensorcheck.encodings.quantised import Decoder
 from tensorcheck.formulas.scalar import smaller
 
 
 def kernel(decoder: Decoder) -> Function:
-    decode_range = range_decoder(decoder, has_halves=False, is_gpu=True)
+    decode_range = range_decoder(decoder, Machine(is_gpu=True, has_halves=False, has_short_tables=False))
 
     @cuda_jit
     def decode(inputs: int, first: int, count: int, out: int) -> None:
