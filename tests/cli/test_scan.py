@@ -295,7 +295,9 @@ def test_a_warm_run_imports_nothing_slow(path):
     packages = {line.split("|")[-1].strip().split(".")[0] for line in imports.splitlines()}
     assert "click" in packages
     assert not packages & {"numba", "sqlite3", "numpy", "rich", "torch", "safetensors"}
-    assert "llvmlite" not in packages or os.uname().machine != "x86_64"
+    if os.uname().machine == "x86_64":
+        assert "llvmlite" not in packages
+        assert run_without("pathlib", "scan", path).returncode == 0  # an editable install has imported it already
 
 
 @pytest.mark.parametrize("command", ["scan {0}", "diff {0} {0}", "kl {0} {0}", "norm {0}", "show {0} w"])

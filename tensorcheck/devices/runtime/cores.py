@@ -3,10 +3,9 @@
 import math
 import os
 from functools import cache
-from pathlib import Path
 from typing import SupportsIndex
 
-CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUPS, MEMBERSHIP = "/sys/fs/cgroup", "/proc/self/cgroup"  # not by pathlib, which is slow to import
 
 
 def usable_cores() -> int:
@@ -21,28 +20,29 @@ def _quotas() -> list[int]:
     return [math.ceil(quota) for group in _groups() if (quota := _quota(group))]
 
 
-def _groups() -> list[Path]:
+def _groups() -> list[str]:
     """The process's control groups and their ancestors, any of which may hold a quota."""
     groups = []
     for line in _text(MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            groups += [CGROUPS / controllers / level for level in (group, *group.parents)]
+            levels = path.split("/")
+            groups += [os.path.join(CGROUPS, controllers, *levels[: depth + 1]) for depth in range(len(levels))]
     return groups
 
 
-def _quota(group: Path) -> float | None:
-    version_2, version_1 = [group / "cpu.max"], [group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"]
-    match " ".join(map(_text, version_2 + version_1)).split():
+def _quota(group: str) -> float | None:
+    version_2, version_1 = ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    match " ".join(_text(os.path.join(group, name)) for name in version_2 + version_1).split():
         case [quota, period] if quota.isdigit():
             return int(quota) / int(period)
     return None
 
 
-def _text(path: Path) -> str:
+def _text(path: str) -> str:
     try:
-        return os.fsdecode(path.read_bytes())
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
     except OSError:
         return ""
 
