@@ -25,6 +25,8 @@ class Matching:
 
 def match(a: Collection[str], b: Collection[str], renames: Sequence[tuple[str, str]] = ()) -> Matching:
     """Equal names pair first, once those of `a` have been renamed. Then those pair that differ by a leading prefix."""
+    if not renames and list(a) == list(b):
+        return Matching(dict(zip(a, b, strict=True)), [], [], (), [])
     originals, b = _renamed(a, b, renames) if renames else dict(zip(a, a, strict=True)), dict.fromkeys(b)
     pairs = {name: name for name in originals if name in b}
     links = _links([name for name in originals if name not in pairs], [name for name in b if name not in pairs])

@@ -150,6 +150,23 @@ def test_unpaired_and_reshaped_tensors_fail_whatever_the_tolerance(diff):
     diff({"same": x, "old": x}, {"same": x}, "--exclude", "old", status=0)
 
 
+def test_pairs_are_ranked_by_verdict_then_distance_then_changes(diff):
+    worst_first = {
+        "two NaNs": [NAN, NAN, 1, 1],
+        "one NaN": [NAN, 1, 1, 1],
+        "infinite": [INF, 1, 1, 1],
+        "far in four places": [2, 2, 2, 2],
+        "as far in one": [3, 1, 1, 1],
+        "near, but beyond the bound": [1.75, 1, 1, 1],
+        "further, but within it": [1.5, 1.5, 1.5, 1.5],
+        "equal": [1, 1, 1, 1],
+    }
+    numbered = {f"{9 - place} {name}": np.float32(x) for place, (name, x) in enumerate(worst_first.items())}
+    b = dict(sorted(numbered.items()))
+    report = diff(dict.fromkeys(b, np.ones(4, np.float32)), b, "--atol", "0.5")
+    assert [pair["name"] for pair in report["tensors"]] == list(numbered)
+
+
 def test_the_text_of_differently_sharded_checkpoints(tmp_path):
     a = {"fc.weight": np.float32([3, 4]), "fc.bias": np.float32([1, 0]), "head.bias": np.float32([1])}
     save_shards(tmp_path / "a", [{name: x} for name, x in a.items()])

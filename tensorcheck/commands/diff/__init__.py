@@ -1,21 +1,19 @@
 """How far the tensors of one checkpoint are from those of another."""
 
-import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
 from tensorcheck.checkpoints.pair import Pairs, Side, load_side, name_of
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.commands.diff.drifts import drifts_of, kind_of, layer_of, losses, reals_in, total
+from tensorcheck.commands.diff.drifts import drifts_of, kind_of, layer_of, losses, total
+from tensorcheck.commands.diff.results import ranked, result_of, shares_inf
 from tensorcheck.execution.run import Reader
-from tensorcheck.formulas.drift import BOTH_NAN, BOTH_NEGINF, BOTH_POSINF, NO_DRIFT, Drift, finish_drift
+from tensorcheck.formulas.drift import BOTH_NAN, NO_DRIFT, Drift, finish_drift
 from tensorcheck.records import Finding
 from tensorcheck.records.comparisons import Allowance, DiffReport, TensorDiff
-from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.comparisons import SHARED_INF, SHARED_NAN, TENSORS_DIFFER, VALUES_DIFFER
-from tensorcheck.rules.finiteness import may_hold_inf
 from tensorcheck.words import counted, listed
 
 
@@ -31,9 +29,11 @@ def diff(
     drifts = drifts_of(pairs.comparable, lambda *_: tolerance, reader)
     of_decoded = drifts_of(pairs.decoded, lambda *_: tolerance, reader)
     report = report_of(a, b, pairs, drifts, allowance, reader)
-    decoded = sorted((_result(x, y, of_decoded[x.name], allowance) for x, y in pairs.decoded), key=_rank)
+    decoded = ranked(result_of(x, y, of_decoded[x.name], allowance) for x, y in pairs.decoded)
     drifts |= of_decoded
-    quantised = [pair for pair in (*report.tensors, *decoded) if pair.is_quantised and pair.a.count]
+    has_codes = any(x.encoding or y.encoding for x, y in pairs.comparable)
+    candidates = (*report.tensors, *decoded) if has_codes else decoded
+    quantised = [pair for pair in candidates if pair.is_quantised and pair.a.count]
     by_layer, by_kind = (losses(quantised, drifts, key) for key in (layer_of, kind_of))
     findings = report.findings
     if (moved := [pair.a.name for pair in decoded if not pair.allowed]) and all(
@@ -41,7 +41,7 @@ def diff(
     ):
         problem = f"The stored tensors are within the bounds, but once decoded {listed(moved)} moved further"
         findings += (VALUES_DIFFER.finding(problem, None),)
-    return replace(report, findings=findings, decoded=tuple(decoded), by_layer=by_layer, by_kind=by_kind)
+    return replace(report, findings=findings, decoded=decoded, by_layer=by_layer, by_kind=by_kind)
 
 
 def report_of(
@@ -55,8 +55,7 @@ def report_of(
 ) -> DiffReport:
     alike, reshaped = pairs.comparable, tuple(pairs.reshaped)
     mismatches = reader.verify(chain.from_iterable(alike))
-    results = (_result(x, y, drifts[x.name], Allowance() if x.name in judged_apart else allowance) for x, y in alike)
-    tensors = sorted(results, key=_rank)
+    tensors = [result_of(x, y, drifts[x.name], Allowance() if x.name in judged_apart else allowance) for x, y in alike]
     learned = (drifts[t.a.name] for t in tensors if not t.a.dtype.is_integer and not _is_idle_mask(t))
     _, rel_l2, cosine = finish_drift(total(learned))
     plain = [pair for pair in tensors if pair.a.name not in judged_apart]
@@ -64,7 +63,7 @@ def report_of(
         a=name_of(a),
         b=name_of(b),
         allowance=allowance,
-        tensors=tuple(tensors),
+        tensors=ranked(tensors),
         rel_l2=rel_l2,
         cosine=cosine,
         reshaped=reshaped,
@@ -83,33 +82,6 @@ def _is_idle_mask(pair: TensorDiff) -> bool:
     return not pair.changed and roles.is_mask(pair.a)
 
 
-def _result(a: Tensor, b: Tensor, drift: Drift, allowance: Allowance) -> TensorDiff:
-    (changed, beyond, *_), (max_abs, rel_l2, cosine) = drift.counts, finish_drift(drift)
-    bounds_values = allowance.max_rel_l2 is None or (allowance.rtol, allowance.atol) != (None, None)
-    is_near = allowance.max_rel_l2 is None or rel_l2 <= allowance.max_rel_l2
-    return TensorDiff(
-        a=a,
-        b=b,
-        changed=changed,
-        beyond=beyond,
-        max_abs=max_abs,
-        index=a.index(drift.place // reals_in(a)) if changed else None,
-        rel_l2=rel_l2,
-        cosine=cosine,
-        allowed=is_near and not (bounds_values and beyond),
-        is_damaged_alike=bool(drift.counts.marks & BOTH_NAN) or _shares_inf(a, drift.counts.marks),
-    )
-
-
-def _shares_inf(tensor: Tensor, marks: int) -> bool:
-    signs = bool(marks & BOTH_POSINF), bool(marks & BOTH_NEGINF)
-    return any(signs) and not may_hold_inf(tensor, *signs)
-
-
-def _rank(pair: TensorDiff) -> tuple[bool, bool, float, int]:
-    return pair.allowed, not math.isnan(pair.rel_l2), 0 if math.isnan(pair.rel_l2) else -pair.rel_l2, -pair.changed
-
-
 def _findings(
     tensors: Sequence[TensorDiff], pairs: Pairs, reshaped: int, drifts: dict[str, Drift], allowance: Allowance
 ) -> Iterator[Finding]:
@@ -125,5 +97,5 @@ def _findings(
     marked = [(x, marks) for x, _ in pairs.readable if (marks := drifts.get(x.name, NO_DRIFT).counts.marks)]
     if names := [x.name for x, marks in marked if marks & BOTH_NAN]:
         yield SHARED_NAN.finding(f"Both sides have NaN in {listed(names)}", None)
-    if names := [x.name for x, marks in marked if _shares_inf(x, marks)]:
+    if names := [x.name for x, marks in marked if shares_inf(x, marks)]:
         yield SHARED_INF.finding(f"Both sides have Inf in {listed(names)}", None)

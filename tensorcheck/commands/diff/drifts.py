@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from operator import or_, sub
+from operator import itemgetter, or_, sub
+from typing import Any
 
 from tensorcheck.checkpoints.pair import Pair
 from tensorcheck.devices import as_npu
@@ -73,10 +74,15 @@ def total(drifts: Iterable[Drift]) -> Drift:
 
 
 def _total_of_alike(drifts: Sequence[Drift]) -> Drift:
-    changed, beyond, marks, largest = zip(*(drift.counts for drift in drifts), strict=True)
+    changed, beyond, marks, largest = _columns([drift.counts for drift in drifts])
     counts = Counts(sum(changed), sum(beyond), reduce(or_, marks), max(largest))
-    products = Products(*map(sum, zip(*(drift.products for drift in drifts), strict=True)))
+    products = Products(*map(sum, _columns([drift.products for drift in drifts])))
     return drifts[0]._replace(counts=counts, products=products)
+
+
+def _columns(rows: Sequence[tuple[Any, ...]]) -> list[Iterable[Any]]:
+    """`zip` would make an iterator for each row."""
+    return [map(itemgetter(place), rows) for place in range(len(rows[0]))]
 
 
 def losses(pairs: Iterable[TensorDiff], drifts: Mapping[str, Drift], key: Callable[[str], str]) -> tuple[Loss, ...]:

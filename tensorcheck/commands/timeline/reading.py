@@ -162,10 +162,9 @@ class SaveReader:
             return name.removeprefix(wrapper) if is_named else ""
 
         layout = tuple(names), *(tuple(map(attrgetter(part), learned.tensors)) for part in ("dtype", "shape"))
-        if (layout, is_named) not in self.weights:
-            self.weights[layout, is_named] = list(map(Weight, map(followed, names), map(Tensor, *layout)))
-        weights, norms = self.weights[layout, is_named], array("d", learned.norms)
-        return Model(role, file, weights, learned.paths, norms, list(map(followed, culprits)))
+        if not (weights := self.weights.setdefault((layout, is_named), [])):
+            weights += map(Weight, map(followed, names), map(Tensor, *layout))
+        return Model(role, file, weights, learned.paths, array("d", learned.norms), list(map(followed, culprits)))
 
 
 def _about(save: SaveFiles, report: CheckpointReport) -> CheckpointReport:
