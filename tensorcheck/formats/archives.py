@@ -86,9 +86,17 @@ class Entry(NamedTuple):
         """Checks a member that holds no tensor. The others are checked as their values are read."""
         if self.crc is None:
             return
-        contents = self.contents()
-        if not contents or (contents.size, crc_of(contents)) != (self.size, self.crc):
+        size = crc = 0
+        for data in self._pieces():
+            size, crc = size + len(data), zlib_ng.crc32(data, crc)
+            if size > self.size:
+                break
+        if (size, crc) != (self.size, self.crc):
             yield Flaw("checksum-mismatch", f"{self.name} does not have the CRC-32 that was saved with it")
+
+    def _pieces(self) -> Iterator[bytes | bytearray]:
+        stored = (self.stored.read(offset, STEP) for offset in range(0, self.stored.size, STEP))
+        return _inflated(stored) if self.is_deflated else stored
 
 
 def entries(
@@ -170,6 +178,18 @@ def crc_of(part: Part) -> int:
     for offset in range(0, part.size, STEP):
         crc = zlib_ng.crc32(part.read(offset, STEP), crc)
     return crc
+
+
+def _inflated(pieces: Iterator[bytes | bytearray]) -> Iterator[bytes]:
+    inflater = unpacker("deflate")
+    for piece in pieces:
+        packed = memoryview(piece)
+        while True:
+            data, taken = inflater.unpack(packed, STEP)
+            if not data and not taken:
+                break
+            yield data
+            packed = packed[taken:]
 
 
 def _has_an_end(part: Part) -> bool:

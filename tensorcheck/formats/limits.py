@@ -27,8 +27,12 @@ SLICE_BYTES = 1 << 20
 PLAIN = bytes(set(range(256)) - set(b'",[{'))
 
 
-def beyond(limit: int, what: str) -> ReadError:
-    return ReadError(f"it is past tensorcheck's limit of {limit:,} {what}")
+class LimitError(ReadError):
+    pass
+
+
+def beyond(limit: int, what: str) -> LimitError:
+    return LimitError(f"it is past tensorcheck's limit of {limit:,} {what}")
 
 
 def check_views(tensors: Iterable[Tensor], stored: int) -> None:

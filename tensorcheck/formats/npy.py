@@ -4,7 +4,8 @@ import io
 import math
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import BinaryIO
 
 from tensorcheck.dtypes import BF16, dtype_named
@@ -18,29 +19,45 @@ from tensorcheck.words import counted
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 10_012  # numpy.load refuses more
-OTHER_KINDS = "SUMmO"  # than numbers: strings, dates and objects
+OTHER_KINDS = "SUMm"  # than numbers: strings and dates
 IGNORED_TAIL = "numpy.load ignores them, but a resumed download may have appended to the file. Fetch or save it again."
 
 _filters = threading.Lock()  # those of `warnings` belong to all threads
 
 
 def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
-    header, offset = Header(names_tensors=False), 0
-    stem = stem_of(file)
+    from tensorcheck.formats.npy_objects import Objects
+    from tensorcheck.formats.parts import Part
+
+    header, stem, offset, number = Header(names_tensors=False), stem_of(file), 0, 0
+    objects = Objects(header)
     while offset < file.size:
         if not (text := file.read(offset, MAX_HEADER_BYTES)).startswith(MAGIC[: len(text)]):
             problem = f"The file goes on for {counted(file.size - offset, 'byte')} after its last array"
             header.flaws.append(Flaw("trailing-bytes", problem, severity="warning", advice=IGNORED_TAIL))
             header.surplus = file.size - offset
             break
-        if (number := len(header.tensors) + len(header.skipped)) == limits.MAX_ARRAYS:
+        if number == limits.MAX_ARRAYS:
             raise limits.beyond(limits.MAX_ARRAYS, "arrays in a NumPy file")
-        offset = add_array(header, f"{stem}.{number}" if number else stem, text, file.version, offset, file.size)
+        name = f"{stem}.{number}" if number else stem
+        add_objects = partial(objects.add, name, name if number else "", Part.whole(file))
+        offset, number = add_array(header, name, text, file.version, offset, file.size, add_objects), number + 1
     return header
 
 
-def add_array(header: Header, name: str, text: bytes | bytearray, source: Source, offset: int, size: int) -> int:
-    """Adds the array that starts with `text`, at `offset` in a source of `size` bytes. Gives the offset of its end."""
+def add_array(
+    header: Header,
+    name: str,
+    text: bytes | bytearray,
+    source: Source,
+    offset: int,
+    size: int,
+    add_objects: Callable[[int], int],
+) -> int:
+    """Adds the array that starts with `text`, at `offset` in a source of `size` bytes. Gives the offset of its end.
+
+    `add_objects` does the same for an array of objects, from the offset of its pickle.
+    """
     from numpy.lib import format as npy
 
     stream = io.BytesIO(text)
@@ -62,7 +79,9 @@ def add_array(header: Header, name: str, text: bytes | bytearray, source: Source
             header.flaws.append(Flaw("bad-header", problem, name, advice=advice))
         return size
     first = offset + stream.tell()
-    stop = size if kind.hasobject else first + kind.itemsize * math.prod(shape)
+    if kind.hasobject:
+        return add_objects(first)
+    stop = first + kind.itemsize * math.prod(shape)
     if stop > size:
         problem = f"The file lacks the last {counted(stop - size, 'byte')} of this array's {stop - first:,}"
         header.flaws.append(Flaw("truncated", problem, name))

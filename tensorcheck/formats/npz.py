@@ -1,6 +1,7 @@
 """NumPy's .npz format: a zip archive of .npy files, each plain or deflated."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import BinaryIO, cast
 
 from tensorcheck.formats import npy
@@ -17,21 +18,22 @@ def recognises(start: bytes) -> bool:
 
 def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     from tensorcheck.formats import archives
+    from tensorcheck.formats.npy_objects import Objects
     from tensorcheck.formats.parts import Part, for_each
 
     header, whole = Header(), Part.whole(file)
     if (entries := archives.entries(whole, header)) is None:
         return Header(flaws=[archives.cut_short(whole)])
-    texts = for_each(file, lambda entry: _with_the_header(entry.start), entries)
+    texts, objects = for_each(file, lambda entry: _with_the_header(entry.start), entries), Objects(header)
     for entry, text in zip(entries, texts, strict=True):
-        tensors, name = len(header.tensors), entry.name.removesuffix(".npy")
+        name, member = entry.name.removesuffix(".npy"), entry.member(text[:HEAD_BYTES])
         if text.startswith(npy.MAGIC):
-            npy.add_array(header, name, text, entry.member(text[:HEAD_BYTES]), 0, entry.size)
+            npy.add_array(header, name, text, member, 0, entry.size, partial(objects.add, name, name, entry))
         elif name != entry.name:
             header.flaws.append(damage("It does not begin as an array does", name))
         else:
             header.skipped.append(Skipped(f"{name}: it is not an array"))
-        if len(header.tensors) == tensors and entry.size <= npy.MAX_HEADER_BYTES:
+        if not header.tensors or header.tensors[-1].extents[0].source is not member:  # so no read will check it
             header.flaws += entry.check()
     if not (header.tensors or header.flaws or header.skipped):
         header.flaws.append(Flaw("no-tensors", "The archive is well formed, but holds no arrays"))

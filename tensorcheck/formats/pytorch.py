@@ -71,13 +71,12 @@ class _Archive:
 
     def load(self, name: str, budget: Budget) -> Saved:
         entry = self.members.pop(f"{name}.pkl")
-        if mismatches := list(entry.check()):
-            # `torch.load` takes no notice of the CRC, so what the pickle names still matters.
-            contents = entry.contents()
-            names = unpickle(contents, 0, budget).names if contents else {}
-            return Saved(Pickle(names=names, error="it is damaged"), flaws=mismatches)
         contents = entry.contents()
-        assert contents
+        if (mismatches := list(entry.check())) or not contents:
+            # `torch.load` takes no notice of the CRC, so what the pickle names still matters.
+            names = unpickle(contents, 0, budget).names if contents else {}
+            flaws = mismatches or [damage(f"{entry.name} cannot be inflated")]
+            return Saved(Pickle(names=names, error="it is damaged"), flaws=flaws)
         saved = Saved(unpickle(contents, 0, budget), is_big_endian=self.is_big_endian)
         if saved.pickle.error:
             saved.flaws.append(damage(f"{entry.name} is damaged ({saved.pickle.error})"))

@@ -199,8 +199,9 @@ def test_what_cannot_be_read_is_named_and_unread_numbers_are_no_pass(stored, tmp
         assert run(*command).returncode == (0 if verdict == "pass" else 2)
 
 
-def test_damage_that_touches_no_tensor(tmp_path):
-    np.savez(path := tmp_path / "a.npz", a=X, note="some text", b=X)
+@pytest.mark.parametrize("repeats", [1, 9999])
+def test_damage_that_touches_no_tensor(tmp_path, repeats):
+    np.savez(path := tmp_path / "a.npz", a=X, note="some text" * repeats, b=X)
     whole = path.read_bytes()
     text, comment_length = whole.index("text".encode("utf-32-le")), whole.index(b"PK\1\2") + 33
     for place, rule in ((text, "checksum-mismatch"), (comment_length, "bad-header")):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from tensorcheck.dtypes import DType, dtype_named
@@ -21,8 +22,19 @@ NOT_NUMBERS = "SUMmO"  # strings, dates and objects
 
 def is_array(node: StandIn) -> bool:
     """An array of objects is a container."""
-    holds_objects = type(node.state) is tuple and len(node.state) > 0 and type(node.state[-1]) is list
-    return node.maker in MAKERS and node.arguments is not None and not holds_objects
+    return node.maker in MAKERS and node.arguments is not None and not _holds_objects(node)
+
+
+def objects_in(node: StandIn) -> Iterable[tuple[int | str, Any]]:
+    """Numbers the items of an array of objects. That of an array without axes, as a saved dict is, has no number."""
+    if node.maker not in MAKERS or not _holds_objects(node):
+        return ()
+    has_axes = not any(type(field) is tuple and not field for field in node.state)
+    return enumerate(node.state[-1]) if has_axes else (("", item) for item in node.state[-1])
+
+
+def _holds_objects(node: StandIn) -> bool:
+    return type(node.state) is tuple and len(node.state) > 0 and type(node.state[-1]) is list
 
 
 def tensor_of(name: str, node: StandIn, file: Part) -> Tensor | None:

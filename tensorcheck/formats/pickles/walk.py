@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tensorcheck.formats import limits
+from tensorcheck.formats.pickles.arrays import objects_in
 from tensorcheck.formats.pickles.standins import Key, StandIn, attributes, fields
 
 REGISTRIES = "_parameters", "_buffers", "_modules"  # of a torch module
@@ -106,6 +107,7 @@ def _members(node: Any) -> Iterator[tuple[Any, Any]]:
                 yield from (item for item in fields(node.state.get(registry)).items() if item[0] not in unsaved)
         yield from (node.entries or {}).items()
         yield from enumerate(node.items or ())
+        yield from objects_in(node)
         match node.maker, node.arguments:
             case "collections.OrderedDict", (list() as pairs,):  # as Python 2 wrote it
                 yield from (
