@@ -7,6 +7,7 @@ from tensorcheck.devices.runtime.threads import Result, in_order
 from tensorcheck.execution.plan import Errand, is_remote
 
 LIGHT_BYTES = 256 << 10  # with less to a task, threads lose more by passing the GIL around than they gain
+JOBS_LEFT = 4  # for each thread, at least, while jobs are larger than wanted
 
 Job = list[Errand]
 
@@ -21,12 +22,14 @@ class Pool(Protocol):
 
 class Threads(NamedTuple):
     workers: int  # with 0, the caller does the work
+    growth: int = 1  # a job may be so many times the wanted size
 
     def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
         return in_order(work, jobs, self.workers, _is_light)
 
     def job_bytes(self, wanted: int, left: int) -> int:
-        return wanted
+        """Each job opens its files and passes the GIL around. Jobs shrink towards the end, so that no thread idles."""
+        return min(max(left // (JOBS_LEFT * max(self.workers, 1)), wanted), self.growth * wanted)
 
 
 def _is_light(job: Job) -> bool:

@@ -58,13 +58,14 @@ class Reader:
     hashes: Hashes = field(default_factory=lambda: defaultdict(dict))  # for whoever ordered them to take out
 
     def stream(
-        self, work: Work[Result], orders: Iterable[Order[Key]], job_bytes: int
+        self, work: Work[Result], orders: Iterable[Order[Key]], job_bytes: int, growth: int = 1
     ) -> Generator[tuple[Key, Iterator[tuple[Tile, Result]]], None, None]:
         """Gives each order's results, which raise ReadError if it fails. Workers go on across the ends of orders.
 
-        As with `itertools.groupby`, asking for the next order drops what is left of this one.
+        As with `itertools.groupby`, asking for the next order drops what is left of this one. Work whose
+        results are small may let jobs be `growth` times as large, while much is left to read.
         """
-        pool, under_way = self.cluster or Threads(self.device.workers(self.threads)), deque[Task[Key]]()
+        pool, under_way = self.cluster or Threads(self.device.workers(self.threads), growth), deque[Task[Key]]()
 
         def jobs() -> Iterator[Job]:
             for job in plan.deal(orders, lambda dealt: pool.job_bytes(job_bytes, self.meter.total - dealt)):

@@ -12,6 +12,7 @@ from tensorcheck.checkpoints.combine import load_model
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.dtypes import DTYPES
 from tensorcheck.execution import measure as measuring
+from tensorcheck.execution.pools import Threads
 from tensorcheck.execution.run import Reader
 from tests.files import NUMPY, save, weights
 from tests.oracle import widen, zero_runs
@@ -89,6 +90,18 @@ def test_results_keep_the_order_of_jobs_that_finish_out_of_order():
         return job
 
     assert list(in_order(work, range(50), workers=2)) == list(range(50))
+
+
+def test_jobs_grow_only_while_each_thread_has_several_left():
+    assert [Threads(2, growth=4).job_bytes(10, left) for left in (9999, 320, 200, 80, 0, -5)] == [
+        40,
+        40,
+        25,
+        10,
+        10,
+        10,
+    ]
+    assert Threads(2).job_bytes(10, 9999) == 10
 
 
 def test_only_a_few_jobs_are_taken_ahead():
