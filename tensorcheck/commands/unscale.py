@@ -87,6 +87,8 @@ def _refuse_what_is_skipped(inputs: Combined) -> None:
             raise TensorcheckError(f"cannot unscale {file.path}, which holds quantised codes")
         if file.header.skipped:
             raise TensorcheckError(f"cannot unscale all of {file.path}: {file.header.skipped[0].reason}")
+        if file.header.has_objects:
+            raise TensorcheckError(f"cannot unscale {file.path}, which holds pickled objects; save plain arrays")
 
 
 def _check(tensors: list[Tensor], device: Device) -> None:

@@ -64,6 +64,7 @@ class Header:
     optimised: list[list[Parameter]] = field(default_factory=list)  # each group of an optimizer, in its order
     world_sizes: dict[str, int] = field(default_factory=dict)  # how many ranks there are along each axis
     surplus: int = 0  # bytes at the end of the file that no loader reads
+    has_objects: bool = False  # beside its arrays, which its format's `write` would lose
     names_tensors: bool = True  # or else a tensor takes its file's name
 
 
@@ -102,6 +103,10 @@ class Names:
             name = f"{name}#{self.uses[name]}"
         self.uses[name] = 1
         return name
+
+    def tell_apart(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            tensor.name = self.unique(tensor.name)
 
 
 def leads_out(name: str) -> bool:

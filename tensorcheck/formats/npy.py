@@ -12,7 +12,7 @@ from tensorcheck.dtypes import BF16, dtype_named
 from tensorcheck.encodings.byte_order import BigEndian
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Data, Folder, Format, Header, OpenFile, Skipped, stem_of
+from tensorcheck.formats.base import Data, Folder, Format, Header, Names, OpenFile, Skipped, stem_of
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Source, Tensor
 from tensorcheck.words import counted
@@ -42,6 +42,7 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
         name = f"{stem}.{number}" if number else stem
         add_objects = partial(objects.add, name, name if number else "", Part.whole(file))
         offset, number = add_array(header, name, text, file.version, offset, file.size, add_objects), number + 1
+    Names().tell_apart(header.tensors)
     return header
 
 

@@ -18,8 +18,9 @@ class Objects:
     def add(self, name: str, prefix: str, holder: Part | Entry, offset: int) -> int:
         """Reads the pickle at `offset`, and gives its end. The names of its arrays begin with `prefix`.
 
-        A million strings are more likely data than weights, so a pickle past a limit is listed and not refused.
+        A pickle past a limit is listed and not refused, since a million strings beside a model may be mere data.
         """
+        self.header.has_objects = True
         try:
             if not (part := holder if isinstance(holder, Part) else self._contents(holder)):
                 return holder.size  # it cannot be inflated, which its CRC shows
@@ -27,7 +28,7 @@ class Objects:
             found = describe(Saved(pickle), part, self.budget, prefix)
         except limits.LimitError as error:
             rest = " and any array after it" if isinstance(holder, Part) else ""
-            self.header.skipped.append(Skipped(f"{name}{rest}: {error}"))
+            self.header.skipped.append(Skipped(f"{name}{rest}: {error}", has_numbers=True))
             return holder.size
         self.header.tensors += found.tensors
         self.header.flaws += found.flaws

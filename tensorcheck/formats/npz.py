@@ -5,7 +5,7 @@ from functools import partial
 from typing import BinaryIO, cast
 
 from tensorcheck.formats import npy
-from tensorcheck.formats.base import Data, Folder, Format, Header, OpenFile, Skipped, damage, first_member
+from tensorcheck.formats.base import Data, Folder, Format, Header, Names, OpenFile, Skipped, damage, first_member
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Tensor
 
@@ -37,6 +37,7 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
             header.flaws += entry.check()
     if not (header.tensors or header.flaws or header.skipped):
         header.flaws.append(Flaw("no-tensors", "The archive is well formed, but holds no arrays"))
+    Names().tell_apart(header.tensors)
     return header
 
 

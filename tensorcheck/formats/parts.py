@@ -59,11 +59,11 @@ class Part:
         from tensorcheck.packings import unpacker
 
         if self.size > limits.MAX_UNPACKED_BYTES:
-            raise limits.beyond(limits.MAX_UNPACKED_BYTES, "packed bytes in a header")
+            raise limits.beyond(limits.MAX_UNPACKED_BYTES, "bytes in a packed pickle")
         packed = memoryview(self.read(0, self.size))
         data, taken = unpacker(packing).unpack(packed, limits.MAX_UNPACKED_BYTES + 8)
         if len(data) > limits.MAX_UNPACKED_BYTES:
-            raise limits.beyond(limits.MAX_UNPACKED_BYTES, "inflated bytes in a header")
+            raise limits.beyond(limits.MAX_UNPACKED_BYTES, "inflated bytes in a pickle")
         return self.holding(data) if taken == self.size else None
 
     def stream(self) -> io.BufferedReader:

@@ -2,13 +2,14 @@
 
 import os
 import random
+import signal
 
 import numpy as np
 import pytest
 
 import tensorcheck
 from tensorcheck.formats import limits
-from tests.files import alarms, planted, run_json, save, weights
+from tests.files import alarms, assert_refused, gaps, planted, run, run_json, save, weights
 from tests.oracle import assert_statistics
 
 X, BIAS = weights((40, 50)), weights(7, "F16")
@@ -96,9 +97,40 @@ def test_what_passes_after_a_flipped_bit_still_has_its_values(tmp_path, archiver
     assert failures > 140
 
 
-def test_a_pickle_past_a_limit_is_listed(tmp_path, monkeypatch):
+def test_a_pickle_past_a_limit_is_no_pass_unless_it_is_data(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 1000)
-    np.savez_compressed(path := tmp_path / "w.npz", labels=np.array([str(i) for i in range(999)], object), good=X)
-    report = tensorcheck.scan(path)
-    assert report.passed
-    assert [gap.reason.partition(" of ")[0] for gap in report.not_checked] == ["labels: it is past tensorcheck's limit"]
+    np.savez_compressed(path := tmp_path / "labels.npz", state={"w": BAD}, good=X)
+    (reason,) = gaps(tensorcheck.scan(path))
+    assert reason.startswith("state: it is past tensorcheck's limit")
+    save(tmp_path / "model.safetensors", {"w": X})
+    report = tensorcheck.scan(tmp_path)
+    assert (report.verdict, [gap.reason for gap in report.not_checked]) == ("pass", [reason])
+
+
+def test_arrays_that_come_to_one_name_are_all_compared(tmp_path):
+    for stem, x in ("a", X), ("b", X + 1):
+        np.savez(tmp_path / f"{stem}.npz", **{"fc": {"w": x}, "fc.w": BIAS})
+    pairs = run_json("diff", tmp_path / "a.npz", tmp_path / "b.npz", status=1)["tensors"]
+    assert {pair["name"]: pair["changed"] for pair in pairs} == {"fc.w": X.size, "fc.w#2": 0}
+    with (path := tmp_path / "w.npy").open("wb") as file:
+        np.save(file, {"w.1": X})
+        np.save(file, BIAS)
+    assert list(read(path)) == ["w.1", "w.1#2"]
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.uint8, np.float32, np.bool_, np.str_, signal.Handlers])
+def test_a_key_is_spelled_as_its_value(tmp_path, kind):
+    """If such keys had no names, tensors would pair by their order."""
+    np.save(path := tmp_path / "w.npy", {kind(1): X, kind(0): BIAS})
+    assert list(read(path)) == [str(kind(1)), str(kind(0))]
+
+
+def test_a_long_list_of_numpy_floats_is_listed(tmp_path):
+    np.save(path := tmp_path / "w.npy", {"w": X, "losses": list(BAD.ravel())})
+    assert [gap.reason for gap in tensorcheck.scan(path).not_checked] == ["losses: Python floats, which are not read"]
+
+
+def test_unscale_does_not_drop_the_other_objects(tmp_path):
+    np.save(path := tmp_path / "g.npy", {"w": X, "step": 3})
+    assert_refused(run("unscale", path, tmp_path / "out.npy", "--scale", 2), "pickled objects")
+    assert not (tmp_path / "out.npy").exists()

@@ -16,6 +16,7 @@ MAKERS = frozenset(
     for core in ("core", "_core")
     for function in ("multiarray._reconstruct", "numeric._frombuffer")
 )
+SCALAR_MAKERS = frozenset(f"numpy.{core}.multiarray.scalar" for core in ("core", "_core"))
 KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 NOT_NUMBERS = "SUMmO"  # strings, dates and objects
 
@@ -31,6 +32,27 @@ def objects_in(node: StandIn) -> Iterable[tuple[int | str, Any]]:
         return ()
     has_axes = not any(type(field) is tuple and not field for field in node.state)
     return enumerate(node.state[-1]) if has_axes else (("", item) for item in node.state[-1])
+
+
+def scalar_in(node: Any) -> Any:
+    """Gives the Python value of a NumPy number or string, and anything else as it is."""
+    match node:
+        case StandIn(maker=maker, arguments=(StandIn(arguments=(str() as code, *_)) as kind, bytes() as data)):
+            if maker in SCALAR_MAKERS and re.fullmatch(r"b1|[iu][1248]|f[248]|[SU][1-9]\d{0,3}", code):
+                import numpy as np
+
+                dtype = np.dtype(code).newbyteorder(">" if _is_big_endian(kind) else "<")
+                if len(data) == dtype.itemsize:
+                    return _text(data, kind) if dtype.kind == "U" else np.frombuffer(data, dtype).item()
+    return node
+
+
+def _text(data: bytes, kind: StandIn) -> str:
+    return data.decode("utf-32-be" if _is_big_endian(kind) else "utf-32-le", "replace")
+
+
+def _is_big_endian(kind: StandIn) -> bool:
+    return type(kind.state) is tuple and kind.state[1:2] == (">",)
 
 
 def _holds_objects(node: StandIn) -> bool:
@@ -56,7 +78,7 @@ def tensor_of(name: str, node: StandIn, file: Part) -> Tensor | None:
         shape, steps = tuple(shape[axis] for axis in axes), [steps[axis] for axis in axes]
     size = dtype.size(math.prod(shape))
     tensor = view(name, dtype, _place(data if size else b"", size, file), size, 0, shape, steps)
-    return big_endian(tensor) if type(kind.state) is tuple and kind.state[1:2] == (">",) else tensor
+    return big_endian(tensor) if _is_big_endian(kind) else tensor
 
 
 def _dtype(kind: Any) -> DType | None:

@@ -166,7 +166,7 @@ def _is_leaf(node: Any) -> bool:
     if isinstance(node, Payload):
         return node.holds != "text"
     if type(node) is list:
-        return len(node) >= MIN_FLOATS and all(type(item) is float for item in node)
+        return len(node) >= MIN_FLOATS and all(type(arrays.scalar_in(item)) is float for item in node)
     return type(node) is bytes and len(node) >= MIN_BYTES
 
 

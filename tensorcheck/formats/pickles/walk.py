@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tensorcheck.formats import limits
-from tensorcheck.formats.pickles.arrays import objects_in
+from tensorcheck.formats.pickles.arrays import objects_in, scalar_in
 from tensorcheck.formats.pickles.standins import Key, StandIn, attributes, fields
 
 REGISTRIES = "_parameters", "_buffers", "_modules"  # of a torch module
@@ -133,7 +133,7 @@ def _spelled(key: Any) -> str:
 
 
 def _word(value: Any) -> str:
-    match value:
+    match value := scalar_in(value):
         case str() | float() | None:
             return str(value)
         case int() if value.bit_length() <= 64:
@@ -142,6 +142,8 @@ def _word(value: Any) -> str:
             return value.decode(errors="replace")
         case StandIn(arguments=None):  # as Lightning keeps the state of a callback under its class
             return value.maker.rpartition(".")[2]
+        case StandIn(arguments=(str() | int() as member,)):  # of an enum
+            return _word(member)
     return "?"
 
 
