@@ -1,12 +1,13 @@
 """Quantised models as whole processes, with every value decoded and the files in the page cache."""
 
 import shutil
+import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
-from harness import HERE, TENSORCHECK, Run, Table, dd, race, run, scan
+from harness import HERE, TENSORCHECK, Run, Table, dd, race, run, scan, timed
 
 from tensorcheck.devices.runtime.cores import usable_cores
 
@@ -29,11 +30,24 @@ def beside_others(table: Table, path: Path, ours: Run) -> None:
     peer = run([sys.executable, "-c", PACKAGE_SCRIPT, path])
     measured = f"{peer.seconds:.1f} s, {peer.peak_mb:,.0f} MB"
     table.add("The same, against the gguf package", measured, peer.seconds / ours.seconds, "x as fast")
-    if llama := shutil.which("llama-batched-bench"):  # which needs no tokenizer, and skips a prompt this long
-        load = [llama, "-m", path, "--no-repack", "--log-disable", "-b", "1", "-c", "64", "-npp", "99999"]
-        checked, plain = race(partial(run, [*load, "--check-tensors"]), partial(run, load), rounds=1)
-        measured = f"{checked.seconds:.1f} s with it, and {plain.seconds:.1f} s without"
-        table.add("What `--check-tensors` adds to llama.cpp's start", measured, checked.seconds - plain.seconds, "s")
+    if llama := shutil.which("llama-batched-bench"):  # which needs no tokenizer
+        load = [llama, "-m", path, "--no-repack", "-fit", "off", "-c", "64", "--verbose"]
+        checked, plain = race(
+            timed(partial(until_loaded, *load, "--check-tensors")), timed(partial(until_loaded, *load))
+        )
+        measured = f"{checked.seconds:.2f} s, and {plain.seconds:.2f} s without; it decodes no value"
+        table.add(
+            "The same, against llama.cpp's load with `--check-tensors`", measured, ours.seconds / checked.seconds, "x"
+        )
+
+
+def until_loaded(*command: str | Path) -> None:
+    """Stops llama.cpp once it has the weights. Its warm-up, which cannot be turned off, takes far longer."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        has_loaded = any(b"constructing llama_context" in line for line in process.stderr)
+        process.kill()
+    if not has_loaded:
+        sys.exit("llama.cpp did not load the model")
 
 
 def first_run(table: Table) -> None:
