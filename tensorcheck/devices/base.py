@@ -103,6 +103,7 @@ class Partials:
 class Device(ABC):
     name: str
     tiles_at_once = 1  # how many times the usual size a comparison's tiles should have, to pay for a call
+    tasks_at_once = 1  # the most that a scan of local files should give a thread in one job
 
     @abstractmethod
     def task_bytes(self, array: Array | None = None) -> int:

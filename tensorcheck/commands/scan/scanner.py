@@ -40,7 +40,6 @@ if TYPE_CHECKING:
     from tensorcheck.commands.scan.claims import Claim
 
 BUCKETS = 1 << 12  # so that a search among ten million files is still quick beside reading one
-JOB_GROWTH = 4  # for local files; a thread that waits for a server should leave the next request to another
 
 
 class _Visit(NamedTuple):
@@ -131,7 +130,8 @@ class Scanner:
         size = self.reader.device.task_bytes()
         orders = chain.from_iterable(self._orders(checkpoint, size) for checkpoint in checkpoints)
         work = partial(summarise_and_search, self.bands) if self.bands else measure.summarise
-        with closing(self.reader.stream(work, orders, size, 1 if is_remote else JOB_GROWTH)) as stream:
+        growth = 1 if is_remote else self.reader.device.tasks_at_once  # requests should not wait behind each other
+        with closing(self.reader.stream(work, orders, size, growth)) as stream:
             for model, _ in stream:
                 assert isinstance(model, Checkpoint)
                 report = self._run(model, stream).conclude(self.model_for(model), None, self.base_for(model))

@@ -35,7 +35,7 @@ SEE_READ = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
 
 
 class Cpu(Device):
-    name = "cpu"
+    name, tasks_at_once = "cpu", 4
 
     def task_bytes(self, array: Array | None = None) -> int:
         return GATHER_BYTES if array and not array.is_dense else TASK_BYTES
