@@ -86,17 +86,13 @@ class Entry(NamedTuple):
         """Checks a member that holds no tensor. The others are checked as their values are read."""
         if self.crc is None:
             return
-        size = crc = 0
-        for data in self._pieces():
+        size, crc, stored = 0, 0, _pieces(self.stored)
+        for data in _inflated(stored) if self.is_deflated else stored:
             size, crc = size + len(data), zlib_ng.crc32(data, crc)
             if size > self.size:
                 break
         if (size, crc) != (self.size, self.crc):
             yield Flaw("checksum-mismatch", f"{self.name} does not have the CRC-32 that was saved with it")
-
-    def _pieces(self) -> Iterator[bytes | bytearray]:
-        stored = (self.stored.read(offset, STEP) for offset in range(0, self.stored.size, STEP))
-        return _inflated(stored) if self.is_deflated else stored
 
 
 def entries(
@@ -175,9 +171,13 @@ def salvage(part: Part, size_of: Callable[[str, Part], int | None]) -> Iterator[
 
 def crc_of(part: Part) -> int:
     crc = 0
-    for offset in range(0, part.size, STEP):
-        crc = zlib_ng.crc32(part.read(offset, STEP), crc)
+    for data in _pieces(part):
+        crc = zlib_ng.crc32(data, crc)
     return crc
+
+
+def _pieces(part: Part) -> Iterator[bytes | bytearray]:
+    return (part.read(offset, STEP) for offset in range(0, part.size, STEP))
 
 
 def _inflated(pieces: Iterator[bytes | bytearray]) -> Iterator[bytes]:

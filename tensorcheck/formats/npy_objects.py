@@ -1,25 +1,41 @@
-"""NumPy's arrays of objects, which are pickles. A dict or a list of arrays is saved as one."""
+"""NumPy's arrays of objects, which are pickles. A dict or a list of arrays is saved as one.
+
+Most files have none, so what reads a pickle is imported only when one is met.
+"""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tensorcheck.formats import limits
-from tensorcheck.formats.archives import Entry
 from tensorcheck.formats.base import Header, Skipped
 from tensorcheck.formats.parts import Part
-from tensorcheck.formats.pickles.contents import describe
-from tensorcheck.formats.pickles.storages import Saved
-from tensorcheck.formats.pickles.unpickler import Budget, unpickle
+
+if TYPE_CHECKING:
+    from tensorcheck.formats.archives import Entry
+    from tensorcheck.formats.pickles.unpickler import Budget
 
 
 class Objects:
     """Adds the arrays in one file's pickles to its header."""
 
     def __init__(self, header: Header) -> None:
-        self.header, self.budget = header, Budget()
+        self.header = header
 
-    def add(self, name: str, prefix: str, holder: Part | Entry, offset: int) -> int:
+    @cached_property
+    def budget(self) -> "Budget":
+        from tensorcheck.formats.pickles.unpickler import Budget
+
+        return Budget()
+
+    def add(self, name: str, prefix: str, holder: "Part | Entry", offset: int) -> int:
         """Reads the pickle at `offset`, and gives its end. The names of its arrays begin with `prefix`.
 
         A pickle past a limit is listed and not refused, since a million strings beside a model may be mere data.
         """
+        from tensorcheck.formats.pickles.contents import describe
+        from tensorcheck.formats.pickles.storages import Saved
+        from tensorcheck.formats.pickles.unpickler import unpickle
+
         self.header.has_objects = True
         try:
             if not (part := holder if isinstance(holder, Part) else self._contents(holder)):
@@ -41,6 +57,6 @@ class Objects:
             self.header.skipped.append(Skipped(f"{name}: its values are objects, and none is an array of numbers"))
         return pickle.end
 
-    def _contents(self, entry: Entry) -> Part | None:
+    def _contents(self, entry: "Entry") -> Part | None:
         self.budget.spend(0, entry.size if entry.is_deflated else 0)  # since it stays in memory
         return entry.contents()

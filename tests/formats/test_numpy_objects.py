@@ -10,6 +10,7 @@ import pytest
 import tensorcheck
 from tensorcheck.formats import limits
 from tests.files import alarms, assert_refused, gaps, planted, run, run_json, save, weights
+from tests.formats.test_pickles import Calls
 from tests.oracle import assert_statistics
 
 X, BIAS = weights((40, 50)), weights(7, "F16")
@@ -66,11 +67,7 @@ def test_an_array_under_two_keys(tmp_path):
 
 
 def test_what_a_pickle_names_is_reported_and_not_run(tmp_path):
-    class Harmful:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    np.savez(path := tmp_path / "w.npz", good=X, other=Harmful())
+    np.savez(path := tmp_path / "w.npz", good=X, other=Calls(os.mkdir, str(tmp_path / "ran")))
     assert alarms(path) == ["error unsafe-pickle"]
     assert not (tmp_path / "ran").exists()
 
