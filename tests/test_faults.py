@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorcheck
-from scripts import faults, healed_faults, sealed_faults
+from scripts import faults, healed_faults, repaired_faults, sealed_faults
 from tests.files import NUMPY, planted, save, weights
 
 SHAPE = (128, 500)
@@ -96,3 +96,17 @@ def test_repair_heals_each_kind_of_fault_with_only_the_damaged_blocks(model):
     outcomes = list(healed_faults.study([model], count=2 * len(sealed_faults.KINDS), seed=0))
     assert [outcome for outcome in outcomes if not (outcome.is_healed and outcome.is_frugal)] == []
     assert healed_faults.table(outcomes).endswith("| All | 36 | 36 | 36 |")
+
+
+def test_no_repair_without_a_seal_passes_and_is_wrong(model):
+    outcomes = list(repaired_faults.study([model], each=3, seed=0))
+    results = Counter(outcome.result for outcome in outcomes)
+    assert [outcome for outcome in outcomes if outcome.result == repaired_faults.WRONG] == []
+    assert min(results[repaired_faults.EXACT], results[repaired_faults.AS_ASKED], results[repaired_faults.NO_PASS]) > 5
+
+
+def test_the_study_of_repairs_sees_a_wrong_value(model, tmp_path):
+    tensors, out = faults.tensors_of(model), tmp_path / "out.safetensors"
+    repaired_faults.write_earlier_save(model, out, tensors)
+    results = [repaired_faults.judge(out, model, tensors, earlier, fills=True) for earlier in (out, None)]
+    assert results == [repaired_faults.AS_ASKED, repaired_faults.WRONG]

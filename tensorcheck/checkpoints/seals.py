@@ -11,7 +11,7 @@ from tensorcheck.formats import limits
 from tensorcheck.formats.seal import MAX_SEAL_BYTES, SealedFile, encode, parse
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import Storage
-from tensorcheck.storage.outputs import write_atomically
+from tensorcheck.storage.outputs import write_file
 
 
 class Seal(NamedTuple):
@@ -47,12 +47,9 @@ def read_seal(storage: Storage, path: str) -> Seal:
 
 
 def write_seal(seal: Seal) -> None:
-    """A link in its place is replaced and not followed, since in the Hugging Face cache it leads to a shared blob."""
     if len(data := encode(seal.files)) > MAX_SEAL_BYTES:
         raise limits.beyond(MAX_SEAL_BYTES, "bytes in a seal").at(seal.path)
-    if os.path.islink(seal.path):
-        os.unlink(seal.path)
-    with write_atomically(seal.path) as file:
+    with write_file(seal.path) as file:
         file.write(data)
 
 

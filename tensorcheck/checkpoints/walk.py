@@ -1,14 +1,14 @@
 """From the paths that a user names to what lies below them."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.registry import SAFETENSORS, format_named
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import Storage
-from tensorcheck.storage.files import LOCAL, same_file
+from tensorcheck.storage.outputs import DRAFT_NAME
 from tensorcheck.words import natural
 
 # The Hugging Face cache remembers which files a repository lacks as empty files in this folder.
@@ -34,18 +34,6 @@ def is_safetensors_name(name: str) -> bool:
     return name.lower().endswith(SAFETENSORS.suffixes) and not name.startswith("._")
 
 
-def is_among(path: str, inputs: Iterable[str]) -> bool:
-    """Whether the path names one of the checkpoints that the inputs lead to, by whatever link."""
-    return os.path.isfile(path) and any(same_file(path, file) for top in inputs for file in _checkpoints(top))
-
-
-def _checkpoints(top: str) -> Iterator[str]:
-    yield top
-    for folder in walk(LOCAL, top, set()) if os.path.isdir(top) else ():
-        if isinstance(folder, Folder):
-            yield from (os.path.join(folder.path, name) for name in folder.names if is_checkpoint_name(name))
-
-
 def walk(
     storage: Storage, top: str, seen: set[Hashable], skips: Skips = lambda name, target: False
 ) -> Iterator[Folder | NotChecked]:
@@ -62,7 +50,7 @@ def walk(
             continue
         seen.add(identity)
         for name in sorted(folders, key=natural, reverse=True):
-            if name != ABSENCE_MARKERS and not skips(name, folders[name]):
+            if name != ABSENCE_MARKERS and not DRAFT_NAME.fullmatch(name) and not skips(name, folders[name]):
                 pending.append((os.path.join(path, name), depth + 1, folders[name]))
         # macOS keeps a file's attributes beside it, in `._name`, on disks that cannot hold them.
         names = sorted((name for name in names if not name.startswith("._")), key=natural)

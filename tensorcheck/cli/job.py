@@ -1,6 +1,7 @@
 """How every command that reads checkpoints runs: it gets a reader, and its report is rendered and judged."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic
@@ -11,7 +12,9 @@ from tensorcheck.cli import npu, options
 from tensorcheck.cli.output import Writer, complain, destination, show
 from tensorcheck.cli.progress import watching
 from tensorcheck.cli.renderers import R, Renderer, Renderers, View
+from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution.run import Reader, reading
+from tensorcheck.storage.files import same_file
 
 
 @dataclass
@@ -53,12 +56,14 @@ class Job(Generic[R]):
                 "the NPU's register must see every value here, so --cache and --scheduler cannot be used"
             )
         options.keep_apart({"-o": self.output, "--trace": self.trace, **(others or {})})
+        if self.output and any(same_file(self.output, path) for path in inputs if os.path.isfile(path)):
+            raise TensorcheckError(f"will not write a report to {self.output}, which names a checkpoint")
         written, is_shown = self.written_format, not self.output
         if not self.report_format and (named := options.format_of(self.output)) not in (None, written):
             complain(f"this command has no {named} report, so {self.output} will hold plain text")
         is_parsed = is_shown and written != "text"
-        chosen = npu.chosen_device(self.device, self.npu_mode, self.trace, self.threads, inputs, is_parsed)
-        with destination(self.output, inputs, is_log=written == "jsonl") as self.write:
+        chosen = npu.chosen_device(self.device, self.npu_mode, self.trace, self.threads, is_parsed)
+        with destination(self.output, is_log=written == "jsonl") as self.write:
             with (
                 chosen as choice,
                 watching(self.quiet) as progress,

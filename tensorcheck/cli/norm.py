@@ -58,7 +58,7 @@ def norm(
     wanted, selection = command.Norm(p, squared, axis, keepdim, decoded), Selection(include, exclude)
 
     def work(reader: Reader) -> NormReport:
-        with norm_file(write, paths) as save:
+        with norm_file(write) as save:
             save(report := command.norm(load_all(paths, selection), wanted, selection, reader))
         return report
 

@@ -1,6 +1,6 @@
 """`--device npu`, with `--npu-mode` and `--trace`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import click
@@ -26,7 +26,7 @@ trace = click.option(
 
 @contextmanager
 def chosen_device(
-    device: str, npu_mode: str | None, trace: str | None, threads: int | None, inputs: Sequence[str], is_parsed: bool
+    device: str, npu_mode: str | None, trace: str | None, threads: int | None, is_parsed: bool
 ) -> Iterator[devices.Choice]:
     """The trace is written at the end of the `with` block. `is_parsed` says that a program reads standard output."""
     if device != "npu":
@@ -41,7 +41,7 @@ def chosen_device(
             "--trace - would mix a table into the JSON or other report; give a file to --trace or to -o"
         )
     npu = VirtualNPU(npu_mode or "inf-nan", threads=threads)
-    with destination(None if trace == "-" else trace, inputs) as write:
+    with destination(None if trace == "-" else trace) as write:
         yield npu
         if trace is not None:
             done = npu.trace

@@ -8,20 +8,20 @@ from itertools import islice
 
 import click
 
-from tensorcheck.checkpoints.names.saves import DESCRIPTIONS
-from tensorcheck.checkpoints.names.seals import is_seal_name
-from tensorcheck.checkpoints.names.shards import is_index_name
-from tensorcheck.checkpoints.walk import is_among, is_checkpoint_name
+from tensorcheck.checkpoints.walk import is_checkpoint_name
 from tensorcheck.errors import TensorcheckError
+from tensorcheck.patterns import regex
 from tensorcheck.records import Report
 from tensorcheck.reports.findings import complaint
-from tensorcheck.storage.files import is_binary
-from tensorcheck.storage.outputs import write_atomically, write_gradually
+from tensorcheck.storage.files import same_file
+from tensorcheck.storage.outputs import partial_of, write_file, write_log
 from tensorcheck.words import printable
 
 PASSED, FAILED, INCOMPLETE = 0, 1, 2
 EXIT_STATUS = {"pass": PASSED, "fail": FAILED, "incomplete": INCOMPLETE}
 
+STANDARD_INPUT = 0
+OTHER_JSON = regex(r'\s*(\[\s*\{|\{\s*"(?!(\$?schema|traceEvents)"))')  # than that of our reports
 Writer = Callable[[Iterable[str]], None]
 
 
@@ -56,26 +56,38 @@ def show(lines: Iterable[str]) -> None:
 
 
 @contextlib.contextmanager
-def destination(path: str | None, inputs: Iterable[str], is_log: bool = False) -> Iterator[Writer]:
+def destination(path: str | None, is_log: bool = False) -> Iterator[Writer]:
     """Opened before the work, so that a bad `-o` is refused at once. A log keeps what an interrupted job wrote."""
     if path is None:
         yield show
         return
-    names = os.path.basename(path), os.path.basename(os.path.realpath(path))
-    if is_among(path, inputs) or any(is_checkpoint_name(name) or is_index_name(name) for name in names):
-        raise TensorcheckError(f"will not write a report to {path}, which names a checkpoint")
-    if os.path.exists(path) and names[0] in DESCRIPTIONS:
-        raise TensorcheckError(f"will not write a report over {path}, which is a part of a checkpoint")
-    if any(map(is_seal_name, names)):
-        raise TensorcheckError(f"will not write a report to {path}, which names a seal")
-    if is_binary(path):
-        raise TensorcheckError(f"will not write a report over {path}, which is not text and may be a checkpoint")
+    for place in (path, partial_of(path)) if is_log else (path,):
+        if reason := _against_a_report(place):
+            raise TensorcheckError(f"will not write a report to {place}, which {reason}")
     if is_log:
-        with write_gradually(path) as write:
+        with write_log(path) as write:
             yield lambda lines: write("".join(_batches(lines)).encode())
     else:
-        with write_atomically(path, may_go_unread=True) as file:
+        with write_file(path, may_go_unread=True) as file:
             yield lambda lines: file.writelines(click.unstyle(text).encode() for text in _batches(lines))
+
+
+def _against_a_report(path: str) -> str | None:
+    """Says why a report may not go there. Every format of weights has a zero byte near its start, and no report has."""
+    from tensorcheck.checkpoints import protected
+
+    start, names = protected.start_of(path), map(os.path.basename, (path, os.path.realpath(path)))
+    if any(map(is_checkpoint_name, names)):
+        return "names a checkpoint"
+    if 0 in start:
+        return "is not text and may be a checkpoint"
+    if start and same_file(path, STANDARD_INPUT):
+        return "is this command's input"
+    if OTHER_JSON.match(start.decode("utf-8-sig", "replace")) and protected.is_a_checkpoints_folder(
+        os.path.dirname(path) or os.curdir
+    ):
+        return protected.as_a_part(path) or "is no report, and may be a part of the checkpoint beside it"
+    return protected.as_a_part(path)
 
 
 def append(path: str, lines: Iterable[str]) -> None:

@@ -55,7 +55,8 @@ def repair(
 ) -> int:
     """Write a repaired copy of a file or a folder, list each change, and scan the copy.
 
-    With no options it drops trailing bytes, rebuilds an index and strips a wrapper's prefix. IN is never written to.
+    With no options it drops extra bytes that it can locate, rebuilds an index and strips a wrapper's prefix.
+    IN is never written to.
     """
     decided = policy_file.load(policy.chosen(config, no_config), strict, ignore, None, None)
     tree = tree_at(given)

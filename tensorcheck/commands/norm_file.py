@@ -2,36 +2,38 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from tensorcheck.checkpoints.walk import is_among
+from tensorcheck.checkpoints import protected
 from tensorcheck.dtypes import F64
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats import safetensors
 from tensorcheck.formats.registry import read_header
 from tensorcheck.records.operators import NormReport
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.storage.files import LOCAL, is_binary, open_file
+from tensorcheck.storage.files import LOCAL, open_file
 from tensorcheck.storage.neighbours import Neighbours
-from tensorcheck.storage.outputs import Abandoned, write_atomically
+from tensorcheck.storage.outputs import Abandoned, write_file
 
 MARK = {"tensorcheck": "norm"}
 
 
 @contextlib.contextmanager
-def norm_file(path: str | None, inputs: Sequence[str]) -> Iterator[Callable[[NormReport], None]]:
+def norm_file(path: str | None) -> Iterator[Callable[[NormReport], None]]:
     """Opens the file before the work, so that a bad path is refused at once. Only a whole input's norms are saved."""
     reports: list[NormReport] = []
     if path is None:
         yield reports.append
         return
-    if is_among(path, inputs):
-        raise TensorcheckError(f"will not write norms over {path}, which is an input")
     if os.path.realpath(path).lower().endswith(".json"):
         raise TensorcheckError(f"will not write safetensors to {path}; for JSON, use -o")
-    if is_binary(path) and not _holds_norms(path):
-        raise TensorcheckError(f"will not write norms over {path}, which may be a checkpoint; delete it first")
-    with contextlib.suppress(Abandoned), write_atomically(path) as file:
+    if reason := protected.as_a_part(path):
+        raise TensorcheckError(f"will not write norms to {path}, which {reason}")
+    if protected.start_of(path) and not _holds_norms(path):
+        raise TensorcheckError(
+            f"will not write norms over {path}, which may be a checkpoint or another input; delete it first"
+        )
+    with contextlib.suppress(Abandoned), write_file(path) as file:
         yield reports.append
         (report,) = reports
         if not report.is_whole:

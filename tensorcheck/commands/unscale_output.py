@@ -1,20 +1,28 @@
 """Where `unscale` writes, in what format, and what it refuses to replace."""
 
+import filecmp
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import BinaryIO
 
+from tensorcheck.checkpoints import protected
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.checkpoints.combine import Combined
+from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats import npy
 from tensorcheck.formats.base import Format
-from tensorcheck.formats.registry import SNIFF_BYTES, format_named, format_of
-from tensorcheck.storage.files import open_file, same_file
+from tensorcheck.formats.registry import format_named, format_of, read_header
+from tensorcheck.rules import roles
+from tensorcheck.storage.files import LOCAL, open_file, same_file
 from tensorcheck.storage.locate import locate
-from tensorcheck.storage.outputs import Creator, folder_atomically, write_atomically
+from tensorcheck.storage.neighbours import Neighbours
+from tensorcheck.storage.outputs import write_file, write_folder
 from tensorcheck.words import below
+
+Creator = Callable[[str], AbstractContextManager[BinaryIO]]
 
 
 class Output:
@@ -26,6 +34,7 @@ class Output:
         self.top = self.source if self.storage.is_folder(self.source) else os.path.dirname(self.source)
         is_converted = len(inputs.files) == 1 and not inputs.files[0].format.write
         self.is_folder = not is_converted and (self.top == self.source or is_index_name(os.path.basename(self.source)))
+        self.may_be_a_model = False
         self._check()
 
     def format_for(self, file: CheckpointFile) -> Format:
@@ -36,13 +45,28 @@ class Output:
     def opened(self) -> Iterator[Creator]:
         """Gives `create(path)`, which opens the counterpart of an input file."""
         if not self.is_folder:
-            yield lambda _path: write_atomically(self.target)
+            yield lambda _path: self._file()
             return
-        with folder_atomically(self.target) as create:
+        with write_folder(self.target) as folder:
+
+            def create(path: str) -> BinaryIO:
+                counterpart = os.path.join(folder, below(path, self.top))
+                os.makedirs(os.path.dirname(counterpart), exist_ok=True)
+                return open(counterpart, "xb")
+
             for index in (part.group.index for _, part in self.inputs.parts if part.group and part.group.index):
-                with self.storage.open(index.path) as file, create(below(index.path, self.top)) as out:
+                with self.storage.open(index.path) as file, create(index.path) as out:
                     out.write(file.read(0, file.size))
-            yield lambda path: create(below(path, self.top))
+            yield create
+
+    @contextmanager
+    def _file(self) -> Iterator[BinaryIO]:
+        """Gradients have the tensors of their model, and may have its name. Such a file may only be written again."""
+        with write_file(self.target) as out:
+            yield out
+            out.flush()
+            if self.may_be_a_model and not filecmp.cmp(out.name, self.target, shallow=False):
+                raise self._refusal("may be a model's weights")
 
     def _check(self) -> None:
         source, target = self.source, self.target
@@ -50,11 +74,12 @@ class Output:
             same_file(target, path) for path in (source, *(v.path for file in self.inputs.files for v in file.versions))
         ):
             raise TensorcheckError(f"will not write over the input, {target}; give another name")
-        (folder, name), (source_folder, source_name) = os.path.split(target), os.path.split(source)
-        is_beside = same_file(folder or os.curdir, source_folder or os.curdir)
-        is_shard = is_beside and split_of(name) and stem_of(name) == stem_of(source_name)
-        if os.path.isfile(target) and (is_index_name(name) or is_shard):
-            raise TensorcheckError(f"will not write over {target}, which is part of a sharded checkpoint")
+        if self.is_folder and same_file(target, os.curdir):
+            raise TensorcheckError(f"will not replace {target}, which is the working directory; name a new folder")
+        if os.path.isfile(target) and any(_is_of_the_same_split(target, file.path) for file in self.inputs.files):
+            raise self._refusal("is part of a sharded checkpoint")
+        if reason := protected.as_hashed(target):
+            raise self._refusal(reason)
         if os.path.isdir(source) and os.path.realpath(target).startswith(os.path.join(os.path.realpath(source), "")):
             raise TensorcheckError(f"will not write {target} inside the input, {source}")
         for file in self.inputs.files:
@@ -63,6 +88,24 @@ class Output:
                 advice = "name it alone, and a .safetensors file" if self.is_folder else "name a .safetensors file"
                 raise TensorcheckError(f"cannot write {file.path} as {written.name}; {advice}")
             if not self.is_folder and os.path.isfile(target) and os.path.getsize(target):
-                with open_file(target) as existing:
-                    if format_of(bytes(existing.read(0, SNIFF_BYTES))) is not written:
-                        raise TensorcheckError(f"will not write over {target}, which is not {written.name}")
+                self._check_what_is_replaced(file, written)
+
+    def _check_what_is_replaced(self, file: CheckpointFile, written: Format) -> None:
+        name = os.path.basename(self.target)
+        if format_of(protected.start_of(self.target)) is not written:
+            raise self._refusal(f"is not {written.name}")
+        with open_file(self.target) as older:
+            tensors = read_header(older, self.target, Neighbours(LOCAL, self.target))[1].tensors
+        is_alike = {(t.name, t.shape) for t in tensors} == {(t.name, t.shape) for t in file.tensors}
+        if not is_alike and any(map(roles.is_weight, tensors)):
+            raise self._refusal("holds other tensors, and may be a model's weights")
+        self.may_be_a_model = bool(split_of(name) or saves.SURELY_WEIGHTS.fullmatch(name))
+
+    def _refusal(self, reason: str) -> TensorcheckError:
+        return TensorcheckError(f"will not write over {self.target}, which {reason}; give another name")
+
+
+def _is_of_the_same_split(target: str, source: str) -> bool:
+    (folder, name), (source_folder, source_name) = os.path.split(target), os.path.split(source)
+    is_beside = same_file(folder or os.curdir, source_folder or os.curdir)
+    return is_index_name(name) or (is_beside and bool(split_of(name)) and stem_of(name) == stem_of(source_name))

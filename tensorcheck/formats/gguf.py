@@ -128,7 +128,7 @@ class _Reader:
             header.flaws.append(
                 Flaw("truncated", f"{problem}, which cuts off {listed(cut)}" if cut else problem, next(iter(cut), None))
             )
-        elif size - end >= self.alignment and not (described and described[-1][2] in unknown):
+        elif size - end > -end % self.alignment and not (described and described[-1][2] in unknown):
             problem = f"The file goes on for {counted(size - end, 'byte')} after its last tensor"
             advice = "llama.cpp ignores them, but a resumed download may have appended to the file. Fetch it again."
             header.flaws.append(Flaw("trailing-bytes", problem, severity="warning", advice=advice))

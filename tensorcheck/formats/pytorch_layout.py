@@ -86,6 +86,14 @@ def is_archive(part: Part) -> bool:
     return part.read(0, len(MAGIC)) == MAGIC
 
 
+def surplus(part: Part) -> int:
+    """Counts the bytes by which an archive's directory lies later than it says. `zipfile` moves all members by them."""
+    with suppress(zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+        if is_archive(part):
+            return max(min(info.header_offset for info in zipfile.ZipFile(part.stream()).infolist()), 0)
+    return 0
+
+
 def pickle_span(part: Part) -> range:
     """Gives the bytes of the pickle of the saved object. Raises ValueError if they are compressed."""
     if not is_archive(part):

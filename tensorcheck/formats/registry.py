@@ -75,7 +75,7 @@ def read_header(file: OpenFile, path: str, folder: Folder) -> tuple[Format, Head
     if re.fullmatch(r"(__\d+)?\.metadata", os.path.basename(path)):
         claimed = DISTRIBUTED
     if found := SAFETENSORS if claimed is SAFETENSORS else format_of(start):
-        return found, found.read(file, start, folder)
+        return found, _with_its_tail_judged(file, found, found.read(file, start, folder))
     if start.startswith(b"PK") and claimed in (npz.FORMAT, PYTORCH, None):  # its first member need not tell
         return claimed or PYTORCH, (claimed or PYTORCH).read(file, start, folder)
     if not (claimed is PYTORCH and ends_as_pytorch(file)) and (kind := other_kind(start, path)):
@@ -85,6 +85,22 @@ def read_header(file: OpenFile, path: str, folder: Folder) -> tuple[Format, Head
     kind = impostors.identify(start)
     problem = f"This is {kind}" if kind else f"The file does not begin as {claimed.name} does, but with {start[:40]!r}"
     return claimed, Header(flaws=[Flaw("not-safetensors", problem, advice="Download or save the file again.")])
+
+
+def _with_its_tail_judged(file: OpenFile, format_: Format, header: Header) -> Header:
+    """Trailing bytes that a loader ignores are still an error if they may mean that the values have shifted."""
+    if header.surplus and format_ is not SAFETENSORS:
+        from tensorcheck.formats.tails import is_foreign
+
+        is_a_second_save = format_of(bytes(file.read(file.size - header.surplus, SNIFF_BYTES)))
+        if not is_a_second_save and not is_foreign(file, header):
+            header.flaws = [
+                Flaw(flaw.rule, f"{flaw.problem}, so its values may have shifted")
+                if flaw.rule == "trailing-bytes"
+                else flaw
+                for flaw in header.flaws
+            ]
+    return header
 
 
 def ends_as_pytorch(file: OpenFile) -> bool:

@@ -6,7 +6,7 @@ from itertools import groupby
 from click import style
 
 from tensorcheck.records.repairs import RepairReport
-from tensorcheck.reports.findings import badge, finding_lines, place_of
+from tensorcheck.reports.findings import badge, finding_lines, gap_lines, place_of
 from tensorcheck.reports.text import scan_lines
 from tensorcheck.words import below, counted, printable
 
@@ -32,6 +32,7 @@ def repair_lines(report: RepairReport, *, quiet: bool = False) -> Iterator[str]:
     yield from entries("left", [(left.path, left.tensor, left.reason) for left in report.unmended])
     yield from scan_lines(report.scan, quiet=quiet)
     yield from finding_lines(report.findings[len(report.scan.findings) :], place_of)
+    yield from gap_lines(() if quiet else report.not_checked[len(report.scan.not_checked) :])
     if report.opened and not quiet:
         yield f"the safetensors library can open {counted(len(report.opened), 'file')}"
     if report.verdict != report.scan.verdict:

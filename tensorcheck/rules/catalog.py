@@ -21,6 +21,7 @@ from tensorcheck.rules import (
     names,
     operators,
     quantisation,
+    repairs,
     resuming,
     shards,
     structure,
@@ -58,8 +59,8 @@ DATA_RULES = {rule.name for module in (structure, shards, finiteness) for rule i
 STATE_RULES = DATA_RULES | {rule.name for module in (magnitudes, moments) for rule in _rules(module)}
 COPY_RULES = SCAN_RULES.keys() - {rule.name for module in (expectations, cast) for rule in _rules(module)}
 _OF_TIMELINE = growth, losses, resuming
-POLICY_RULES = SCAN_RULES | {rule.name: rule for module in _OF_TIMELINE for rule in _rules(module)}
-CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, *_OF_TIMELINE, comparisons, operators)}
+POLICY_RULES = SCAN_RULES | {rule.name: rule for module in (*_OF_TIMELINE, repairs) for rule in _rules(module)}
+CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, *_OF_TIMELINE, repairs, comparisons, operators)}
 # What these find went wrong in writing or copying a save, and says nothing of the training that went on.
 _OF_DAMAGE = structure, shards, documents, configs, holes, resuming
 DAMAGE_RULES = {rule.name for module in _OF_DAMAGE for rule in _rules(module)}

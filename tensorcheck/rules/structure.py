@@ -24,10 +24,10 @@ TRUNCATED = Rule(
 TRAILING_BYTES = Rule(
     "trailing-bytes",
     "error",
-    "Bytes after the last tensor. The tensors are still read. It is only a warning for a `.npy` file or a pickle, "
-    "since those still load.",
-    "Loaders refuse such a file. A resumed download may have appended to it, or it was written over a longer file. "
-    "Delete it, and fetch or save it again. `tensorcheck repair` drops the bytes.",
+    "Bytes after the last tensor. The tensors are still read. GGUF, a `.npy` file and a pickle still load, so there it "
+    "is only a warning if the bytes are plainly no values.",
+    "A resumed download repeated a range, which shifts all later values, or appended to the file; or it was written "
+    "over a longer file. Fetch or save it again. `tensorcheck repair` drops the extra bytes if it can locate them.",
 )
 BAD_HEADER = Rule(
     "bad-header",

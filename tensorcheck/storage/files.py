@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
-from tensorcheck.errors import ReadError
+from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import CHANGED, File, FileVersion, Listing, Storage
 from tensorcheck.storage.urls import hub_hint
@@ -14,6 +14,8 @@ from tensorcheck.words import absolute
 
 DANGLING = "a symbolic link whose target is missing"
 FINE_TICK, COARSE_TICK = 0.025, 2.0  # seconds for which a file system's clock may stand still
+
+_targets: dict[tuple[int, ...], str] = {}  # of the outputs that are being written, by device and inode
 
 
 class LocalFile(File):
@@ -146,7 +148,24 @@ def _open(path: str) -> LocalFile:
         if isinstance(error, FileNotFoundError):
             raise ReadError(f"{read_error(error.errno)}{hub_hint(path)}") from None
         raise read_error(error.errno) from None
-    return LocalFile(descriptor, path)
+    file = LocalFile(descriptor, path)
+    if target := _targets.get(file.version.identity[:2]):
+        file.close()
+        raise TensorcheckError(f"will not write over the input, {target}; give another name")
+    return file
+
+
+@contextmanager
+def not_to_be_read(target: str) -> Iterator[None]:
+    """Makes it an error to open, by whatever name, the file that an output is about to replace."""
+    key: tuple[int, ...] = ()
+    with suppress(OSError):
+        key = LocalVersion(target, os.stat(target)).identity[:2]
+        _targets[key] = target
+    try:
+        yield
+    finally:
+        _targets.pop(key, None)
 
 
 def _attributes(status: os.stat_result) -> tuple[int, ...]:
@@ -159,10 +178,3 @@ def same_file(a: str | int, b: str | int) -> bool:
         return os.path.samestat(os.stat(a), os.stat(b))
     except OSError:
         return False
-
-
-def is_binary(path: str) -> bool:
-    """Every format of weights has a zero byte near its start, and no report has one."""
-    with suppress(ReadError), open_file(path) as file:
-        return 0 in file.read(0, 4096)
-    return False

@@ -1,97 +1,149 @@
-"""Files that appear whole or not at all, and logs that appear line by line."""
+"""The one way in which a command writes: a draft is built out of sight, and then takes its target's name.
+
+A link at the target is replaced and never followed, and a file that the job reads is never replaced.
+"""
 
 import contextlib
+import fcntl
 import os
 import stat
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import BinaryIO
 
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.storage.files import same_file
+from tensorcheck.patterns import regex
+from tensorcheck.storage.files import not_to_be_read
 
-Creator = Callable[[str], AbstractContextManager[BinaryIO]]
+DRAFT_NAME = regex(r"\.tensorcheck-[0-9a-f]{8}-[0-9a-f]{12}\.part")
+DESCRIPTOR_PATH = regex(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
+LOCK = "lock"
 
 
 class Abandoned(Exception):
     """Raised inside a `with` block of this module, it leaves the target as it was."""
 
 
-@contextlib.contextmanager
-def write_atomically(path: str, *, may_go_unread: bool = False) -> Iterator[BinaryIO]:
-    """Writes beside the target and renames at the end. A device or a pipe, which cannot be replaced, is written to."""
-    with explained(path), contextlib.suppress(BrokenPipeError) if may_go_unread else contextlib.nullcontext():
-        if _is_special(path):
-            with open(path, "wb") as stream:
-                yield stream
-        else:
-            with _draft(path, os.unlink) as draft, _new_file(draft) as file:
-                _keep_mode(path, draft)
-                yield file
+class Draft:
+    """A hidden folder beside the target. Build the file or the folder at `path`, and then `put` it in place."""
+
+    def __init__(self, home: str) -> None:
+        self.path = os.path.join(home, "new")
+        self.scratch = os.path.join(home, "scratch")  # for a file that may not be kept
+        self._replaced = os.path.join(home, "old")
+
+    def put(self, path: str, target: str) -> None:
+        """Syncs a file or a folder of the draft, and moves it to its target."""
+        for folder, _, names in os.walk(path):
+            for name in (*names, os.curdir):
+                _sync(os.path.join(folder, name))
+        _sync(path)
+        is_in_the_way = os.path.isdir(path) and os.path.lexists(target)  # no rename replaces that
+        try:
+            if is_in_the_way:
+                os.rename(target, self._replaced)
+            os.replace(path, target)
+        except BaseException:
+            if is_in_the_way and not os.path.lexists(target):
+                os.rename(self._replaced, target)
+            raise
+        with contextlib.suppress(OSError):  # the folder may be one that cannot be read
+            _sync(os.path.dirname(target) or os.curdir)
 
 
 @contextlib.contextmanager
-def write_gradually(path: str) -> Iterator[Callable[[bytes], None]]:
-    """What is written outlasts an interruption: in the target, or in TARGET.partial if that spares an older one."""
-    if _is_special(path):
-        with write_atomically(path, may_go_unread=True) as stream:
-            yield partial(_send, stream)
-        return
-    target = os.path.realpath(path)
-    visible, size = f"{target}.partial" if os.path.exists(target) else target, 0
-    with explained(path), _beside(target, os.unlink) as draft:
-        with open(draft, "xb", buffering=0) as file:
-            _keep_mode(path, draft)
-
-            def write(data: bytes) -> None:
-                nonlocal size
-                try:
-                    _send(file, data)
-                except BaseException:
-                    file.truncate(size)
-                    raise
-                if data and not size:
-                    os.replace(draft, visible)
-                size += len(data)
-
-            yield write
-            os.fsync(file.fileno())
-        if size and visible != target:
-            os.replace(visible, target)
-
-
-def _send(stream: BinaryIO, data: bytes) -> None:
-    rest = memoryview(data)
-    with contextlib.suppress(BrokenPipeError):
-        while rest:
-            rest = rest[stream.write(rest) :]
-        stream.flush()
-
-
-def _is_special(path: str) -> bool:
-    return path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path))
-
-
-@contextlib.contextmanager
-def folder_atomically(path: str) -> Iterator[Creator]:
-    """`create(name)` opens a file in the new folder. Only an empty folder is replaced."""
+def draft_for(target: str) -> Iterator[Draft]:
+    """Gives a draft, and removes what is left of it at the end. It first removes any that a killed run left."""
+    import glob
     import shutil
 
-    with explained(path):
+    folder, name = os.path.split(target)
+    stem = os.path.join(folder, f".tensorcheck-{zlib.crc32(os.fsencode(name)):08x}-")
+    for other in glob.glob(f"{glob.escape(stem)}*.part"):
+        with contextlib.suppress(OSError), open(os.path.join(other, LOCK), "r+b") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(other)
+    home = f"{stem}{os.urandom(6).hex()}.part"
+    with explained(target), not_to_be_read(target):
+        try:
+            os.mkdir(home, 0o700)
+            with open(os.path.join(home, LOCK), "xb") as lock:
+                with contextlib.suppress(OSError):  # where there are no locks, no other run can take this one either
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                yield Draft(home)
+        finally:
+            shutil.rmtree(home, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def write_file(path: str, *, may_go_unread: bool = False) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all. A device or a pipe, which cannot be replaced, is written to."""
+    if is_a_stream(path):
+        closed_pipes = [BrokenPipeError] if may_go_unread else []
+        with explained(path), contextlib.suppress(*closed_pipes), open(path, "ab") as stream:
+            yield stream
+        return
+    with draft_for(path) as draft:
+        with open(draft.path, "xb") as file:
+            _keep_mode(path, draft.path)
+            yield file
+        draft.put(draft.path, path)
+
+
+@contextlib.contextmanager
+def write_folder(path: str) -> Iterator[str]:
+    """Gives a new folder to fill, which appears whole or not at all. Only an empty folder is replaced."""
+
+    def check_is_free() -> None:
         if os.path.exists(path) and (not os.path.isdir(path) or os.listdir(path)):
             raise TensorcheckError(f"will not write a folder over {path}, which is not an empty folder")
-        if same_file(path, os.curdir):
-            raise TensorcheckError(f"will not replace {path}, which is the working directory; name a new folder")
-        with _draft(path, shutil.rmtree) as draft:
 
-            def create(name: str) -> AbstractContextManager[BinaryIO]:
-                os.makedirs(os.path.dirname(os.path.join(draft, name)), exist_ok=True)
-                return _new_file(os.path.join(draft, name))
+    path = path.rstrip(os.sep) or path
+    with draft_for(path) as draft:
+        check_is_free()
+        os.mkdir(draft.path)
+        _keep_mode(path, draft.path)
+        yield draft.path
+        check_is_free()
+        draft.put(draft.path, path)
 
-            os.mkdir(draft)
-            _keep_mode(path, draft)
-            yield create
+
+@contextlib.contextmanager
+def write_log(path: str) -> Iterator[Callable[[bytes], None]]:
+    """What is written outlasts an interruption: in the target, or at `partial_of` it if that spares an older one."""
+    if is_a_stream(path):
+        with write_file(path, may_go_unread=True) as stream:
+            yield partial(_send, stream)
+        return
+    visible, size = partial_of(path) if os.path.lexists(path) else path, 0
+    with draft_for(path) as draft, open(draft.path, "xb", buffering=0) as file:
+        _keep_mode(path, draft.path)
+
+        def write(data: bytes) -> None:
+            nonlocal size
+            try:
+                _send(file, data)
+            except BaseException:
+                file.truncate(size)
+                raise
+            if data and not size:
+                draft.put(draft.path, visible)
+            size += len(data)
+
+        yield write
+        if size:
+            draft.put(visible, path)
+
+
+def partial_of(path: str) -> str:
+    return f"{path}.partial"
+
+
+def is_a_stream(path: str) -> bool:
+    """Whether the path names a device, a pipe or an open descriptor. A folder counts too, and then fails to open."""
+    is_special = os.path.exists(path) and not os.path.isfile(path)
+    return is_special or path.endswith(os.sep) or bool(DESCRIPTOR_PATH.fullmatch(path))
 
 
 @contextlib.contextmanager
@@ -102,31 +154,22 @@ def explained(path: str) -> Iterator[None]:
         raise TensorcheckError(f"cannot write {path}: {str(error.strerror).lower()}") from error
 
 
-@contextlib.contextmanager
-def _draft(path: str, remove: Callable[[str], None]) -> Iterator[str]:
-    with _beside(target := os.path.realpath(path), remove) as draft:
-        yield draft
-        os.replace(draft, target)
-
-
-@contextlib.contextmanager
-def _beside(target: str, remove: Callable[[str], None]) -> Iterator[str]:
-    draft = os.path.join(os.path.dirname(target), f".tensorcheck-{os.urandom(6).hex()}.part")
-    try:
-        yield draft
-    finally:
-        with contextlib.suppress(OSError):
-            remove(draft)
-
-
-@contextlib.contextmanager
-def _new_file(path: str) -> Iterator[BinaryIO]:
-    with open(path, "xb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+def _send(stream: BinaryIO, data: bytes) -> None:
+    rest = memoryview(data)
+    with contextlib.suppress(BrokenPipeError):
+        while rest:
+            rest = rest[stream.write(rest) :]
+        stream.flush()
 
 
 def _keep_mode(target: str, draft: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

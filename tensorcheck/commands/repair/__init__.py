@@ -2,20 +2,19 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 
 from tensorcheck.checkpoints.names.seals import seal_of_file
 from tensorcheck.checkpoints.walk import is_checkpoint_name, is_safetensors_name
-from tensorcheck.commands.repair import finiteness, losses, lossless
+from tensorcheck.commands.repair import differences, finiteness, losses, lossless, surplus
 from tensorcheck.commands.repair.archives import Crcs
 from tensorcheck.commands.repair.copies import Copy
 from tensorcheck.commands.repair.diagnosis import Diagnosis, scan
 from tensorcheck.commands.repair.mender import Mender
-from tensorcheck.commands.repair.places import Tree, check_target
+from tensorcheck.commands.repair.places import Tree, check_nothing_is_lost, check_target
 from tensorcheck.commands.repair.sealed import Seals
 from tensorcheck.commands.repair.source import Source
 from tensorcheck.commands.repair.sums import Sums
@@ -24,9 +23,11 @@ from tensorcheck.execution.run import Reader
 from tensorcheck.records import Finding, ScanReport
 from tensorcheck.records.repairs import RepairReport
 from tensorcheck.rules.finiteness import INF, NAN
-from tensorcheck.rules.garbage import FILLED_HOLE
+from tensorcheck.rules.garbage import FILLED_HOLE, OUTLIER
 from tensorcheck.rules.holes import ZERO_HOLE
+from tensorcheck.rules.magnitudes import HUGE_VALUE, SATURATED
 from tensorcheck.rules.policy import Policy, add_up
+from tensorcheck.rules.repairs import UNPROVEN_REPAIR
 from tensorcheck.rules.structure import (
     BAD_HEADER,
     CHECKSUM_MISMATCH,
@@ -35,8 +36,8 @@ from tensorcheck.rules.structure import (
     TRAILING_BYTES,
     TRUNCATED,
 )
-from tensorcheck.storage.drafts import draft_for
-from tensorcheck.storage.outputs import explained
+from tensorcheck.storage.copying import Copier
+from tensorcheck.storage.outputs import draft_for
 
 REFUSALS = {rule.name for rule in (BAD_HEADER, NO_TENSORS, NOT_SAFETENSORS, TRAILING_BYTES, TRUNCATED)}
 
@@ -52,16 +53,20 @@ class Options:
 def repair(tree: Tree, target: str, options: Options, reader: Reader) -> RepairReport:
     check_target(tree, options.source, target, options.force)
     source = None if options.source is None else Source(options.source, tree)
-    with explained(target), draft_for(target) as draft:
-        copy = Copy(tree, draft, target)
+    with draft_for(target) as draft, closing(Copier()) as copier:
+        copy = Copy(tree, draft, copier, target)
         copy.fill(reader.meter)
-        _mend(copy, source, options, reader)
+        approximate = _mend(copy, source, options, reader)
         gaps = copy.gaps()
+        copier.wait()
         check_target(tree, options.source, target, options.force)  # which may have appeared meanwhile
+        check_nothing_is_lost(target, lambda name: os.path.lexists(copy.path_of(name)))
         _put(copy)
     scanned = scan(target, reader, options.policy)
     opened = dict(_opened(scanned))
-    own, suppressed = options.policy.judge([*copy.findings, *filter(None, opened.values())])
+    own, suppressed = options.policy.judge(
+        [*copy.findings, *_signs_of_more(scanned, copy, approximate), *filter(None, opened.values())]
+    )
     return RepairReport(
         written=target,
         changes=tuple(copy.changes),
@@ -69,15 +74,18 @@ def repair(tree: Tree, target: str, options: Options, reader: Reader) -> RepairR
         opened=tuple(path for path, refusal in opened.items() if not refusal),
         scan=scanned,
         findings=(*scanned.findings, *own),
-        not_checked=(*scanned.not_checked, *gaps),
+        not_checked=(*scanned.not_checked, *gaps, *copy.not_checked),
         strict=scanned.strict,
         suppressed=add_up((*scanned.suppressed, *suppressed)),
         npu=scanned.npu,
     )
 
 
-def _mend(copy: Copy, source: Source | None, options: Options, reader: Reader) -> None:
-    """Exact bytes come first, then values from another save, and zeros last. Checksums follow what was changed."""
+def _mend(copy: Copy, source: Source | None, options: Options, reader: Reader) -> dict[str, set[str]]:
+    """Exact bytes come first, then values from another save, and zeros last. Checksums follow what was changed.
+
+    Gives the files whose new values are approximate, each with its tensors that held stray bytes.
+    """
     seals = Seals(copy, source, reader.threads)
     seals.restore()
     if not os.path.exists(copy.path):
@@ -89,27 +97,46 @@ def _mend(copy: Copy, source: Source | None, options: Options, reader: Reader) -
     weights = (copy.path_of(name) for name in copy.tree.files if is_checkpoint_name(name) or not copy.tree.is_folder)
     wants_values = options.fills or (source is not None and not exact.issuperset(weights))
     mender = Mender(copy, source, reader, Crcs(copy))
-    found = _take_losses(mender, partial(Diagnosis, copy.path, reader, options.policy, not wants_values), spared)
-    if wants_values:
-        finiteness.mend(mender, found.faults(NAN, INF), exact, options.fills, options.force)
-    lossless.mend(copy, mender.crcs, found, spared)
-    mender.crcs.renew()
-    sums.renew()
-    seals.renew()
+    found, number_of_changes = Diagnosis(copy.path, reader, options.policy, not wants_values), len(copy.changes)
 
+    def look_again() -> None:
+        """A change may bring new values to light."""
+        nonlocal found, number_of_changes
+        if len(copy.changes) > number_of_changes:
+            found, number_of_changes = Diagnosis(copy.path, reader, options.policy, not wants_values), len(copy.changes)
 
-def _take_losses(mender: Mender, diagnose: Callable[[], Diagnosis], spared: set[str]) -> Diagnosis:
-    """Gives what is wrong afterwards. Each step that brings new values to light is followed by another scan."""
-    found, changes = diagnose(), mender.copy.changes
-    before = len(changes)
+    shifted = surplus.mend(mender, sums, found.faults(TRAILING_BYTES, BAD_HEADER, TRUNCATED, but=spared))
+    spared |= shifted
+    look_again()
     lost = list(losses.make_room(mender, found.faults(TRUNCATED, BAD_HEADER, but=spared)))
-    found, before = diagnose() if len(changes) > before else found, len(changes)
-    if not mender.source:
-        return found
-    losses.restore_storages(mender, found.faults(CHECKSUM_MISMATCH, but=spared))
-    for loss in chain(lost, losses.holes(mender, found.faults(ZERO_HOLE, FILLED_HOLE, NAN, but=spared))):
-        losses.take(mender, found.owners[loss.path][1], loss)
-    return diagnose() if len(changes) > before else found
+    look_again()
+    if source:
+        losses.restore_storages(mender, found.faults(CHECKSUM_MISMATCH, but=spared))
+        for loss in chain(lost, losses.holes(mender, found.faults(ZERO_HOLE, FILLED_HOLE, NAN, but=spared))):
+            losses.take(mender, found.owners[loss.path][1], loss)
+        look_again()
+    if wants_values:
+        finiteness.mend(mender, found.faults(NAN, INF, but=shifted), exact, options.fills, options.force)
+    vouched_for = spared | seals.nearest.keys() | {path for path, failures in sums.failed.items() if not failures}
+    same = differences.mend(mender, found, vouched_for) if source and wants_values else set()
+    lossless.mend(copy, mender.crcs, found, spared)
+    zeroed = {change.path for change in copy.changes if change.action == "zeroed"}
+    approximate = {p for p, spans in mender.replaced.items() if spans and (p not in same or copy.final(p) in zeroed)}
+    mender.crcs.renew()
+    sums.renew(approximate)
+    seals.renew()
+    return {copy.final(path): {name for its, name in mender.garbled if its == path} for path in approximate}
+
+
+def _signs_of_more(scanned: ScanReport, copy: Copy, approximate: Mapping[str, set[str]]) -> Iterator[Finding]:
+    """Stray bytes make a few values NaN and many wrong, so to replace the NaN is only to hide them."""
+    mended = {(change.path, change.tensor) for change in copy.changes if change.path in approximate}
+    rules = {rule.name for rule in (OUTLIER, HUGE_VALUE, SATURATED)}
+    wild = {(f.path, f.tensor) for f in scanned.findings if f.rule in rules and f.severity == "warning"}
+    garbled = {(path, name) for path, names in approximate.items() for name in names}
+    for path, name in sorted((mended & wild) | garbled):
+        problem = "The values that were replaced seem to be stray bytes, so others around them are wrong too"
+        yield UNPROVEN_REPAIR.finding(problem, path, name)
 
 
 def _put(copy: Copy) -> None:
@@ -120,6 +147,7 @@ def _put(copy: Copy) -> None:
         else:
             with suppress(FileNotFoundError):
                 os.unlink(copy.final(seal))
+                copy.note("dropped", seal, "the seal of the file that --force replaces")
     copy.draft.put(copy.path, copy.target)
 
 

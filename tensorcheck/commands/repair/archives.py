@@ -5,7 +5,7 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from tensorcheck.commands.repair.copies import Copy, read_at, whole
-from tensorcheck.commands.repair.runs import overlaps, run_at
+from tensorcheck.commands.repair.runs import overlap, run_at
 from tensorcheck.formats import pytorch_layout as layout
 from tensorcheck.formats.archives import MAGIC, MAX_DESCRIPTOR, crc_of
 from tensorcheck.formats.pytorch_layout import Checksum, Frame
@@ -29,7 +29,7 @@ class Crcs:
                 self.listed[path] = sorted(layout.checksums(part), key=lambda member: member.data.start)
         members, known = self.listed[path], self.before_edits.setdefault(path, {})
         place = bisect_right(members, span.start, key=lambda member: member.data.start)
-        if place and overlaps((member := members[place - 1]).data, span) and member not in known:
+        if place and overlap((member := members[place - 1]).data, span) and member not in known:
             known[member] = _crc(path, member.data)
 
     def renew(self) -> None:
@@ -100,7 +100,7 @@ def reframe(copy: Copy, path: str) -> list[range]:
         if (found := starts[frame.offset]) != frame.header:
             edge = frame.data.start - 1 if found.startswith(MAGIC) and found[-1] != frame.header[-1] else frame.offset
             holes.add(run_at(path, edge, found[edge - frame.offset]))
-    covered = [frame for frame in frames if any(overlaps(hole, range(frame.offset, frame.end)) for hole in holes)]
+    covered = [frame for frame in frames if any(overlap(hole, range(frame.offset, frame.end)) for hole in holes)]
     for frame in covered:
         _write_frame(copy, path, frame, frames[frame])
     if covered:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,28 +14,33 @@ from tensorcheck.formats.seal import MIN_BLOCK_BYTES
 from tensorcheck.records import Finding, NotChecked, Severity
 from tensorcheck.records.repairs import Action, Change, Unmended
 from tensorcheck.rules.structure import CHECKSUM_MISMATCH
-from tensorcheck.storage.drafts import Draft
+from tensorcheck.storage.copying import Copier
 from tensorcheck.storage.files import DANGLING, LOCAL, open_file
+from tensorcheck.storage.outputs import Draft
+from tensorcheck.words import counted, listed
 
 PAGE = MIN_BLOCK_BYTES  # by which edits are noted, so that each block of a seal is known to be edited or not
+PIECE = 1 << 20
 UNPROVEN = "Other damage there would no longer show. If you can, repair it from an exact copy instead."
 
 
 class Copy:
     """Its methods take the paths of the draft. What they record has the paths that the files will have."""
 
-    def __init__(self, tree: Tree, draft: Draft, target: str) -> None:
-        self.tree, self.draft, self.target = tree, draft, target
-        self.path = draft.folder if tree.is_folder else self.path_of(tree.files[0])
+    def __init__(self, tree: Tree, draft: Draft, copier: Copier, target: str) -> None:
+        self.tree, self.draft, self.copier, self.target = tree, draft, copier, target
+        self.path = draft.path if tree.is_folder else self.path_of(tree.files[0])
         self.changes: list[Change] = []
         self.unmended: list[Unmended] = []
         self.findings: list[Finding] = []
+        self.not_checked: list[NotChecked] = []
         self.edits: defaultdict[str, bytearray] = defaultdict(bytearray)  # a flag for each page of a file
         self.rewritten: set[str] = set()  # files of which no byte is the input's
 
     def fill(self, meter: Meter) -> None:
         """Each link to a file becomes a file, so that no edit can reach what it leads to."""
         tree = self.tree
+        os.mkdir(self.draft.path)
         if tree.storage is LOCAL:
             meter.total += sum(os.path.getsize(path) for path in map(tree.path_of, tree.files) if os.path.isfile(path))
         for name in tree.folders:
@@ -47,7 +52,7 @@ class Copy:
         for name in filter(self._is_there, tree.files):
             try:
                 with tree.storage.open(tree.path_of(name)) as file:
-                    self.draft.copy(file, self.path_of(name), meter.advance)
+                    self.copier.copy(file, self.path_of(name), meter.advance)
             except ReadError as error:
                 raise error.at(tree.path_of(name)) from None
 
@@ -62,10 +67,10 @@ class Copy:
         return [NotChecked(path=self.tree.path_of(name), reason=reason, blocking=True) for name in absent]
 
     def path_of(self, name: str) -> str:
-        return os.path.join(self.draft.folder, name)
+        return os.path.join(self.draft.path, name)
 
     def name_of(self, path: str) -> str:
-        return os.path.relpath(path, self.draft.folder)
+        return os.path.relpath(path, self.draft.path)
 
     def original(self, path: str) -> str:
         return self.tree.path_of(self.name_of(path))
@@ -83,6 +88,15 @@ class Copy:
         before = os.path.getsize(path)
         os.truncate(path, size)
         self._note_edit(path, range(min(before, size), max(before, size)))
+
+    def drop(self, path: str, spans: Sequence[range], evidence: str) -> None:
+        """Cuts ranges out of a file. `evidence` says how they are known not to belong."""
+        size, count = os.path.getsize(path), sum(map(len, spans))
+        cut_out(path, spans)
+        self._note_edit(path, range(spans[0].start, size))
+        where = listed([f"{span.start:,}" for span in spans])
+        where = "after the last tensor" if spans[0].stop == size else f"from byte {where} on"
+        self.note("dropped", path, f"{counted(count, 'byte')} {where}: {evidence}", count=count)
 
     def replace(self, path: str, data: bytes) -> None:
         self.write(path, 0, data)
@@ -111,6 +125,22 @@ class Copy:
     def warn(self, path: str, problem: str, advice: str = UNPROVEN, severity: Severity = "warning") -> None:
         """For a checksum that had failed, of which a scan of the copy will know nothing."""
         self.findings.append(CHECKSUM_MISMATCH.finding(problem, self.final(path), severity=severity, advice=advice))
+
+
+def pieces_of(path: str, without: Sequence[range] = (), start: int = 0) -> Iterator[bytearray]:
+    """Gives a file's bytes from `start` on, but for some ranges, which come in their order."""
+    for cut in (*without, range(size := os.path.getsize(path), size)):
+        for offset in range(start, cut.start, PIECE):
+            yield read_at(path, range(offset, min(offset + PIECE, cut.start)))
+        start = cut.stop
+
+
+def cut_out(path: str, spans: Sequence[range]) -> None:
+    end = spans[0].start
+    for piece in pieces_of(path, spans, end):
+        write_at(path, end, piece)
+        end += len(piece)
+    os.truncate(path, end)
 
 
 def write_at(path: str, offset: int, data: bytes | bytearray | memoryview) -> None:

@@ -46,10 +46,10 @@ class Diagnosis:
             self.tensors |= {(file.path, weights[t.name].name): t for t in file.header.tensors if t.name in weights}
 
     def faults(self, *rules: Rule, but: Container[str] = ()) -> Iterator[Fault]:
-        """Gives the errors and warnings of these rules that lie in a file, but for some files."""
+        """Gives the errors and warnings of these rules that lie in a file, but for some files. No rule means all."""
         names = {rule.name for rule in rules}
         for finding in self.findings:
-            is_wanted = finding.rule in names and finding.severity != "note"
+            is_wanted = (finding.rule in names or not rules) and finding.severity != "note"
             if is_wanted and finding.path in self.owners and finding.path not in but:
                 checkpoint, file = self.owners[finding.path]
                 yield Fault(finding, checkpoint, file, self.tensors.get((file.path, finding.tensor)))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tensorcheck.commands.repair.diagnosis import Fault
 from tensorcheck.commands.repair.mender import Mender, lies_in_its_file
-from tensorcheck.commands.repair.patches import PIECE, Numbers, Patch
+from tensorcheck.commands.repair.patches import PIECE, Numbers, Patch, Rows
 from tensorcheck.commands.repair.source import Unavailable
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import blank
@@ -29,6 +29,7 @@ from tensorcheck.storage.arrays import Array
 from tensorcheck.words import percent
 
 MAX_FILLED = 0.01  # of a tensor's values, unless the fill is forced
+MAX_PATTERNS = 8  # of bits. Arithmetic makes only a few kinds of NaN and Inf, and stray bytes make any.
 
 
 class BadValues:
@@ -41,6 +42,16 @@ class BadValues:
         self.tiles = list(plan.cut((self.patch.tensor,), Box(1, tensor.count, 1), PIECE))
         self.reader = mender.reader.aside(tensor)
         self.count = self._look_again()
+        self.patterns: set[bytes] = set()  # of the values that were replaced
+
+    def _replace(self, units: Numbers, rows: Rows) -> Rows:
+        """Gives the old values, and notes whether they were stray bytes."""
+        old = self.patch.swap(units, rows)
+        if self.patch.unit_values == 1 and len(self.patterns) <= MAX_PATTERNS:
+            self.patterns.update(map(bytes, old[:1000]))
+        if len(self.patterns) > MAX_PATTERNS:
+            self.mender.garbled.add((self.patch.path, self.patch.original.name))
+        return old
 
     def _look_again(self) -> int:
         """Counts them, and keeps only the tiles that have any."""
@@ -71,7 +82,7 @@ class BadValues:
             return str(reason)
         tally = self.mender.begin(self.patch)
         for tile, units in self._units(self.tiles, self.rules):
-            old = self.patch.swap(units, donor.rows(units))
+            old = self._replace(units, donor.rows(units))
             for _, bad in self._units([tile], self.tests):  # what is no better in SOURCE is put back
                 if (is_still_bad := np.isin(units, bad)).any():
                     self.patch.swap(units[is_still_bad], old[is_still_bad])
@@ -97,7 +108,7 @@ class BadValues:
             return
         tally = self.mender.begin(self.patch)
         for _, units in self._units(self.tiles, self.rules):
-            self.patch.swap(units, np.zeros((len(units), self.patch.unit_bytes), np.uint8))
+            self._replace(units, np.zeros((len(units), self.patch.unit_bytes), np.uint8))
             tally.add(units)
         tally.note("zeroed", "not finite")
 

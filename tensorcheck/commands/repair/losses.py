@@ -8,9 +8,10 @@ from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair import archives
 from tensorcheck.commands.repair.copies import read_at
 from tensorcheck.commands.repair.diagnosis import Fault
+from tensorcheck.commands.repair.expected import CLEAR_LEAD, Expected, first_difference, likeness
 from tensorcheck.commands.repair.mender import Mender, lies_in_its_file, unmendable_kind
 from tensorcheck.commands.repair.patches import MAX_WRITE, Patch
-from tensorcheck.commands.repair.runs import long_runs, overlaps
+from tensorcheck.commands.repair.runs import long_runs, overlap
 from tensorcheck.commands.repair.source import Unavailable
 from tensorcheck.execution.measure import distinct
 from tensorcheck.execution.values import Values
@@ -23,6 +24,7 @@ from tensorcheck.rules.structure import TRUNCATED
 from tensorcheck.words import counted
 
 NEAR = 4096  # bytes after a hole's first zero value, within which its zero bytes begin
+MIN_COMPARED = 256  # bytes, from which on a likeness is no chance
 CUT_OFF, IN_A_HOLE = "past the cut", "in a hole"
 
 
@@ -82,10 +84,31 @@ def _require_donors(mender: Mender, file: CheckpointFile) -> None:
 def _lengthened(mender: Mender, file: CheckpointFile) -> Loss:
     end = max(tensor.extents[0].offset + tensor.size for tensor in file.header.tensors)
     padding = -end % int(file.header.metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT)) if file.format is GGUF else 0
+    start = _start_of_the_loss(mender, file, end + padding)
     mender.copy.resize(file.path, end + padding)
     added = end + padding - file.version.size
     mender.copy.note("rebuilt", file.path, f"its length, with {counted(added, 'byte')} more", count=added)
-    return Loss(file.path, range(file.version.size, end), CUT_OFF)
+    return Loss(file.path, range(start, end), CUT_OFF)
+
+
+def _start_of_the_loss(mender: Mender, file: CheckpointFile, end: int) -> int:
+    """A file is also too short if a range was dropped from its middle. Then it ends with the values that should.
+
+    Raises Unavailable if that is so, and SOURCE does not show where.
+    """
+    expected, path, size = Expected(mender, file), file.path, file.version.size
+    last, missing = expected.before(size, NEAR), end - size
+    try:
+        in_place = likeness(read_at(path, last), expected.read(last))
+        shifted = likeness(read_at(path, last), expected.read(range(last.start + missing, end)))
+    except Unavailable:
+        return size
+    if shifted <= in_place + CLEAR_LEAD or len(last) < MIN_COMPARED:
+        return size
+    gap = first_difference(path, expected.read, range(expected.start, size))
+    if first_difference(path, expected.read, range(gap + missing, end), -missing) < end:
+        raise Unavailable("bytes were dropped from its middle, and only a copy of the same save can show where")
+    return gap
 
 
 def holes(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
@@ -104,7 +127,7 @@ def holes(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
 
 def take(mender: Mender, file: CheckpointFile, loss: Loss) -> None:
     """Takes each value that has a byte in the loss."""
-    hit = (tensor for tensor in file.tensors if overlaps(tensor.bytes_in(tensor.extents[0])[1], loss.span))
+    hit = (tensor for tensor in file.tensors if overlap(tensor.bytes_in(tensor.extents[0])[1], loss.span))
     for tensor in distinct(filter(lies_in_its_file, hit))[0]:
         patch = Patch(mender.copy, tensor)
         try:
@@ -119,6 +142,7 @@ def take(mender: Mender, file: CheckpointFile, loss: Loss) -> None:
             tally.add(units, most_indices=1)
         if is_changed or loss.what == CUT_OFF:
             tally.note("taken", loss.what, donor.tensor.path)
+    mender.lost[file.path].append(loss.span)
 
 
 def restore_storages(mender: Mender, faults: Iterable[Fault]) -> None:

@@ -1,10 +1,9 @@
-"""The mends that lose nothing: trailing bytes, an index, and a wrapper's prefix."""
+"""The mends that lose nothing: an index, and a wrapper's prefix."""
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile, bare
@@ -21,17 +20,12 @@ from tensorcheck.records import Finding
 from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.names import WRAPPER_PREFIX
 from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_INDEX, MISSING_SHARD, STALE_INDEX, UNLISTED
-from tensorcheck.rules.structure import TRAILING_BYTES
 from tensorcheck.words import counted, listed
 
 COMPILED, PARALLEL = "_orig_mod.", "module."
 
 
 def mend(copy: Copy, crcs: Crcs, diagnosis: Diagnosis, spared: Container[str]) -> None:
-    for _, _, file, _ in diagnosis.faults(TRAILING_BYTES, but=spared):
-        if surplus := file.header.surplus:
-            copy.resize(file.path, file.version.size - surplus)
-            copy.note("dropped", file.path, f"{counted(surplus, 'byte')} after the last tensor", count=surplus)
     about: defaultdict[str | None, list[Finding]] = defaultdict(list)
     for finding in diagnosis.findings:
         about[finding.path].append(finding)
@@ -89,13 +83,16 @@ def _against_an_index(
         return "a tensor is in two shards"
     if (split := split_of(os.path.basename(files[0].path))) and len(files) < split[0].shards:
         return "a shard is missing"
-    with suppress(ValueError):
+    try:
         named, _ = parse_index(older)
+    except ValueError:
+        return None if split else "it cannot be read, and the names of the shards do not say how many there are"
+    else:
         present = {name for name in named if os.path.exists(os.path.join(folder, name))}
         if present and present.isdisjoint(homes.values()):
             return "some of the shards that it names are here too, so it is not known which save is meant"
         held = set(map(bare, homes))
-        if present and (lost := [name for names in named.values() for name in names if bare(name) not in held]):
+        if lost := [name for names in named.values() for name in names if bare(name) not in held]:
             return f"no shard holds {listed(lost)}"
     return None
 

@@ -1,10 +1,13 @@
 """What every mend of values needs: a format that allows it, SOURCE's tensor, and a count of what was changed."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair.archives import Crcs
-from tensorcheck.commands.repair.copies import Copy, whole
+from tensorcheck.commands.repair.copies import PAGE, Copy, whole
 from tensorcheck.commands.repair.patches import Donor, Numbers, Patch
 from tensorcheck.commands.repair.source import Source, Unavailable
 from tensorcheck.errors import TensorcheckError
@@ -23,6 +26,10 @@ class Mender:
     reader: Reader
     crcs: Crcs
     is_intact: dict[Tensor, bool] = field(default_factory=dict)  # of SOURCE's tensors, by their CRCs
+    garbled: set[tuple[str, str]] = field(default_factory=set)  # files and tensors whose NaN were stray bytes
+    # By file, the ranges in which values were replaced, and those that were taken whole.
+    replaced: defaultdict[str, list[range]] = field(default_factory=lambda: defaultdict(list))
+    lost: defaultdict[str, list[range]] = field(default_factory=lambda: defaultdict(list))
 
     def require_mendable(self, file: CheckpointFile) -> None:
         if kind := unmendable_kind(file):
@@ -45,7 +52,7 @@ class Mender:
     def begin(self, patch: Patch) -> "Tally":
         """Call this before a tensor is written to."""
         self.crcs.before(patch.path, patch.span)
-        return Tally(patch)
+        return Tally(patch, self.replaced[patch.path])
 
 
 def unmendable_kind(file: CheckpointFile) -> str | None:
@@ -68,10 +75,15 @@ def lies_in_its_file(tensor: Tensor) -> bool:
 @dataclass
 class Tally:
     patch: Patch
+    spans: list[range]  # of its file, to which it adds
     values: int = 0
     indices: list[tuple[int, ...]] = field(default_factory=list)
 
     def add(self, units: Numbers, most_indices: int = MAX_INDICES) -> None:
+        if len(units):
+            offsets = np.sort(self.patch.offsets(units))
+            for some in np.split(offsets, np.flatnonzero(np.diff(offsets) > PAGE) + 1):
+                self.spans.append(range(int(some[0]), int(some[-1]) + self.patch.unit_bytes))
         self.values += len(units) * self.patch.unit_values
         self.indices += map(self.patch.index_of, units[: most_indices - len(self.indices)].tolist())
 

@@ -17,7 +17,7 @@ from tensorcheck.execution.values import Values
 from tensorcheck.formats.pickles.views import row_major
 from tensorcheck.formulas import COPY
 from tensorcheck.records.tensors import Extent, Tensor
-from tensorcheck.storage.drafts import EditedVersion
+from tensorcheck.storage.copying import EditedVersion
 
 PIECE = 1 << 18  # values
 MAX_WRITE = 1 << 20
@@ -95,17 +95,26 @@ class Donor:
 
     def rows(self, units: Numbers) -> Rows:
         """The units come in rising order, and are close enough together to be read at once."""
-        patch, first, count = self.patch, int(units[0]), int(units[-1] - units[0]) + 1
+        first, count = int(units[0]), int(units[-1] - units[0]) + 1
+        return np.frombuffer(self._units(first, count), np.uint8).reshape(count, self.patch.unit_bytes)[units - first]
+
+    def read(self, span: range) -> bytearray:
+        """Gives some of the bytes that the patch's tensor would have, counted from its first."""
+        first, skipped = divmod(span.start, self.patch.unit_bytes)
+        data = self._units(first, -(-span.stop // self.patch.unit_bytes) - first)
+        return data if len(data) == len(span) else data[skipped : skipped + len(span)]
+
+    def _units(self, first: int, count: int) -> bytearray:
+        patch = self.patch
         with Values() as values:
             if self.is_alike:
-                data = memoryview(bytearray(count * patch.unit_bytes))
-                values.fill_blocks(self.tensor, first * patch.unit_values, data)
-            else:
-                given, rounded = blank(self.tensor.dtype, count), blank(patch.tensor.dtype, count)
-                values.read(self.tensor, first, count, given.address)
-                CpuWorkspace(1).apply(COPY, [given], Box.whole(given), rounded)
-                data = memoryview(rounded.owner)
-        return np.frombuffer(data, np.uint8).reshape(count, patch.unit_bytes)[units - first]
+                data = bytearray(count * patch.unit_bytes)
+                values.fill_blocks(self.tensor, first * patch.unit_values, memoryview(data))
+                return data
+            given, rounded = blank(self.tensor.dtype, count), blank(patch.tensor.dtype, count)
+            values.read(self.tensor, first, count, given.address)
+        CpuWorkspace(1).apply(COPY, [given], Box.whole(given), rounded)
+        return bytearray(memoryview(rounded.owner).cast("B")[: count * patch.unit_bytes])
 
 
 def _permuted(tensor: Tensor, axes: list[int]) -> Tensor:

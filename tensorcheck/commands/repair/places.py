@@ -1,10 +1,10 @@
 """What `repair` copies, and where it refuses to write."""
 
 import os
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
-from tensorcheck.checkpoints.names.seals import is_seal_name
+from tensorcheck.checkpoints.names.seals import is_seal_name, seal_of_file
 from tensorcheck.checkpoints.names.shards import is_index_name
 from tensorcheck.checkpoints.seals import find_sealed
 from tensorcheck.errors import ReadError, TensorcheckError
@@ -76,8 +76,32 @@ def check_target(tree: Tree, source: str | None, target: str, force: bool) -> No
     named, own = format_named(target), format_named(tree.path)
     if not tree.is_folder and named and own and named is not own:
         raise TensorcheckError(f"{target} is named as {named.name}, but the copy stays {own.name}")
+    if not tree.is_folder and os.path.lexists(seal := seal_of_file(target)):
+        if not force:
+            raise TensorcheckError(f"{seal} exists; give another name, or --force to replace the file that it seals")
+        if tree.storage is LOCAL and _leads_through(seal_of_file(tree.path), _place(seal)):
+            raise TensorcheckError(f"will not replace {seal}, which is the input's seal")
     if exists:
         _check_replaceable(tree, target, force)
+    if exists and source is None:  # which may bring files that the input lacks
+        names = {*tree.folders, *tree.links, *tree.files}
+        check_nothing_is_lost(target, lambda name: name in names or is_index_name(os.path.basename(name)))
+
+
+def check_nothing_is_lost(target: str, is_in_the_copy: Callable[[str], bool]) -> None:
+    """Raises if a folder that is to be replaced has more, at any depth, than the copy and the seals of its files."""
+    lost: list[str] = []
+    for folder, folders, files in () if os.path.islink(target) else os.walk(target, onerror=_refuse_to_guess):
+        names = {name: below(os.path.join(folder, name), target) for name in (*folders, *files)}
+        lost += (way for name, way in names.items() if not is_in_the_copy(way) and not is_seal_name(name))
+        folders[:] = (name for name in folders if is_in_the_copy(names[name]))
+    if lost:
+        raise TensorcheckError(f"will not replace {target}, which has what the input lacks: {listed(sorted(lost))}")
+
+
+def _refuse_to_guess(error: OSError) -> None:
+    if not isinstance(error, NotADirectoryError | FileNotFoundError):
+        raise TensorcheckError(f"will not replace {error.filename}, which cannot be listed")
 
 
 def check_report(tree: Tree, target: str, report: str) -> None:
@@ -112,15 +136,6 @@ def _check_replaceable(tree: Tree, target: str, force: bool) -> None:
         raise TensorcheckError(f"will not write a {'folder' if tree.is_folder else 'file'} over {target}")
     if is_folder and _leads_through(os.curdir, _place(target)):
         raise TensorcheckError(f"will not replace {target}, which holds the working directory")
-    if is_folder and (others := _strangers(target, {*tree.folders, *tree.links, *tree.files})):
-        raise TensorcheckError(f"will not replace {target}, which has what the input lacks: {listed(others)}")
-
-
-def _strangers(folder: str, known: Container[str]) -> list[str]:
-    """Gives what an earlier copy of the input would not hold, and would be lost with the folder."""
-    listing = LOCAL.listing(folder)
-    files = (name for name in listing.files if not is_index_name(name) and not is_seal_name(name))
-    return sorted(name for name in (*listing.folders, *files) if name not in known)
 
 
 def _place(path: str) -> str:

@@ -29,9 +29,9 @@ def long_runs(path: str, span: range, least: int) -> Iterator[tuple[range, int]]
         data = read_at(path, range(probe, probe + PROBE_BYTES)) if probe >= stop else b""
         if len(set(data)) == 1:
             stop = (run := run_at(path, probe, data[0])).stop
-            if len(run) >= least and overlaps(run, span):
+            if len(run) >= least and overlap(run, span):
                 yield run, data[0]
 
 
-def overlaps(a: range, b: range) -> bool:
-    return max(a.start, b.start) < min(a.stop, b.stop)
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))

@@ -7,7 +7,7 @@ from functools import partial
 
 from tensorcheck.checkpoints.names.seals import SEAL, is_seal_name, seal_of_file, seals_above
 from tensorcheck.checkpoints.seals import Seal, find_sealed, read_seal, write_seal
-from tensorcheck.commands.repair.copies import Copy, contents, read_at, write_at
+from tensorcheck.commands.repair.copies import Copy, contents, cut_out, read_at, write_at
 from tensorcheck.commands.repair.source import Source
 from tensorcheck.devices.runtime.buffers import thread_buffer, view
 from tensorcheck.devices.runtime.threads import in_order
@@ -86,6 +86,14 @@ class Seals:
         size = os.path.getsize(path) if os.path.exists(path) else None
         wrong = self._wrong_blocks(path, sealed) if size is not None else list(range(sealed.blocks))
         twin = self.source.copy_of(self.copy.name_of(path), sealed.size) if self.source and wrong else None
+        if size and size > sealed.size and wrong and not twin and (span := _inserted(path, sealed, wrong[0], size)):
+            cut_out(path, [span])
+            description = (
+                f"{counted(len(span), 'byte')} from byte {span.start:,} on: the seal shows that they were inserted"
+            )
+            self.copy.note("dropped", path, description, count=len(span))
+            self._restore(path, sealed)
+            return True
         if size is None and (twin or not sealed.size):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             write_at(path, 0, b"")
@@ -169,6 +177,26 @@ class Seals:
 def _unsealed(path: str, seal: Seal) -> SealedFile:
     size = os.path.getsize(path)
     return SealedFile(below(path, seal.folder), 0, block_bytes_for(size, size), b"")
+
+
+def _inserted(path: str, sealed: SealedFile, block: int, size: int) -> range | None:
+    """Finds the one range, which begins in the first block that is wrong, without which that block is right."""
+    surplus = size - sealed.size
+
+    def shifted(span: range) -> bytearray:
+        return read_at(path, range(span.start + surplus, span.stop + surplus))
+
+    if block + 1 < sealed.blocks and not sealed.holds(block + 1, shifted(sealed.span(block + 1))):
+        return None
+    span = sealed.span(block)
+    in_place = read_at(path, span)
+    for step in surplus, 1:  # a repeat may be cut at any of as many places as it is long
+        trial = shifted(span)
+        for at in range(0, len(span), step):
+            if sealed.holds(block, trial):
+                return range(span.start + at, span.start + at + surplus)
+            trial[at : at + step] = in_place[at : at + step]
+    return None
 
 
 def _heal(twin: File, path: str, sealed: SealedFile, blocks: range) -> list[int]:

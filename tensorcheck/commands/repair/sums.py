@@ -3,13 +3,13 @@
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.checksums import Checksum, of_a_download, read_sums
 from tensorcheck.checkpoints.names.seals import is_list_of_sums
-from tensorcheck.commands.repair.copies import Copy, contents
+from tensorcheck.commands.repair.copies import Copy, contents, pieces_of
 from tensorcheck.commands.repair.source import Source
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import ReadError
@@ -17,12 +17,11 @@ from tensorcheck.execution.run import Reader
 from tensorcheck.formats.sums import with_another_digest
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Algorithm, Hashing
-from tensorcheck.storage.drafts import EditedVersion
-from tensorcheck.storage.files import LOCAL, open_file
+from tensorcheck.storage.copying import EditedVersion
+from tensorcheck.storage.files import LOCAL
 from tensorcheck.storage.hashing import start_hash
 from tensorcheck.words import below
 
-READ_BYTES = 1 << 20
 DIFFERS = "The input was damaged or changed. If that was not meant, repair it --from a copy of the original."
 
 
@@ -78,7 +77,7 @@ class Sums:
         try:
             with source.storage.open(twin) as file:
                 self.reader.meter.total += file.size
-                self.copy.draft.copy(file, fetched, self.reader.meter.advance)
+                self.copy.copier.copy(file, fetched, self.reader.meter.advance)
         except ReadError as error:
             raise error.at(twin) from None
         if self._failures(path, fetched):
@@ -91,20 +90,28 @@ class Sums:
         self.copy.note("restored", path, f"the whole file, checked against {origin}, from {twin}", count=file.size)
         self.restored.add(path)
 
-    def _failures(self, path: str, stand_in: str | None = None) -> list[Statement]:
+    def confirms_without(self, path: str, span: range) -> str | None:
+        """Gives the origin of a sum that the file failed, if it has all its sums once these bytes are left out."""
+        failed = self.failed.get(path)
+        return failed[0].checksum.origin if failed and not self._failures(path, without=[span]) else None
+
+    def _failures(self, path: str, stand_in: str | None = None, without: Sequence[range] = ()) -> list[Statement]:
         statements = self.statements[path]
         algorithms = {statement.checksum.algorithm for statement in statements}
-        digests = {algorithm: _digest(stand_in or path, algorithm) for algorithm in algorithms}
+        digests = {algorithm: _digest(stand_in or path, algorithm, without) for algorithm in algorithms}
         return [one for one in statements if digests[one.checksum.algorithm] != one.checksum.digest]
 
-    def renew(self) -> None:
-        """A list that was true of the input is made true of the copy. One that was not goes on failing."""
+    def renew(self, approximate: Container[str]) -> None:
+        """A list that was true of the input is made true of the copy. One that was not goes on failing.
+
+        That is only a warning for the files that were given `approximate` values, as the user asked.
+        """
         for path, before in self.failed.items():
             for statement in self._failures(path) if path in self.copy.edits else before:
                 origin, algorithm, digest = statement.checksum
                 if statement in before:
                     problem = f"Neither the input nor the copy has the {algorithm} that {origin} gives"
-                    self.copy.warn(path, problem, DIFFERS, "warning" if path in self.copy.edits else "error")
+                    self.copy.warn(path, problem, DIFFERS, "warning" if path in approximate else "error")
                 elif statement.listed_in:
                     self._relist(statement.listed_in, path, digest)
                 elif of_a_download(LOCAL, EditedVersion(path)):
@@ -119,10 +126,9 @@ class Sums:
             self.copy.leave(sums, f"the old SHA-256 of {name}, which does not appear there exactly once")
 
 
-def _digest(path: str, algorithm: Algorithm) -> bytes:
-    with open_file(path) as file:
-        state, buffer = start_hash(Hashing(path, algorithm, file.size, file.size)), memoryview(bytearray(READ_BYTES))
-        for offset in range(0, file.size, READ_BYTES):
-            file.fill(piece := buffer[: file.size - offset], offset)
-            state.update(piece)
+def _digest(path: str, algorithm: Algorithm, without: Sequence[range] = ()) -> bytes:
+    size = os.path.getsize(path) - sum(map(len, without))
+    state = start_hash(Hashing(path, algorithm, size, size))
+    for piece in pieces_of(path, without):
+        state.update(piece)
     return bytes(state.digest())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tensorcheck.records import TraceEvent
 from tensorcheck.reports import trace as rendering
-from tensorcheck.storage.outputs import write_atomically
+from tensorcheck.storage.outputs import write_file
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,5 +22,5 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As Chrome's trace JSON, which Perfetto opens."""
-        with write_atomically(os.fspath(path)) as file:
+        with write_file(os.fspath(path)) as file:
             file.writelines(f"{line}\n".encode() for line in rendering.chrome_lines(self.events, self.first_set))

@@ -188,3 +188,19 @@ def test_a_dtype_that_an_old_safetensors_library_lacks_is_no_fault(path, tmp_pat
         repair(save(path, TENSORS | {"new": weights(8, dtype)}), tmp_path / "out.safetensors", *FILL)["verdict"]
         == "pass"
     )
+
+
+@pytest.mark.parametrize("source", [(), ("--from", "source")], ids=["alone", "from"])
+def test_force_loses_nothing_in_a_subfolder(top, source):
+    save(top / "pipeline/unet/model.safetensors", TENSORS)
+    assert run("repair", "pipeline", "out", *FILL, cwd=top).returncode == 0
+    mine = save(top / "out/unet/lora/mine.safetensors", TENSORS)
+    assert_refused(run("repair", "pipeline", "out", *FILL, *source, cwd=top), "lacks: unet/lora")
+    assert mine.exists()
+
+
+def test_a_seal_beside_out_needs_force_and_its_loss_is_listed(top):
+    (older := top / "out.safetensors.tensorcheck.seal").write_text("of a file that is gone")
+    assert_refused(run("repair", "source/model.safetensors", "out.safetensors", cwd=top), older.name, "--force")
+    (change,) = repair(top / "source/model.safetensors", top / "out.safetensors", "--force")["changes"]
+    assert (change["action"], change["path"], older.exists()) == ("dropped", str(older), False)

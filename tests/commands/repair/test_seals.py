@@ -10,7 +10,6 @@ import pytest
 
 from tests.files import assert_refused, pack, planted, run, save, save_shards, weights
 from tests.repairs import actions, alarms, append, flip, overwrite, reasons, repair, snapshot
-from tests.servers import Web
 
 SEAL, WEIGHTS = "tensorcheck.seal", "model.safetensors"
 TENSORS = {f"{i}.weight": weights((96, 512), seed=i) for i in range(2)}
@@ -40,13 +39,6 @@ def given(good, tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
-
-
-@pytest.fixture
-def web():
-    with Web() as server:
-        yield server
-        server.shutdown()
 
 
 FAULTS = {

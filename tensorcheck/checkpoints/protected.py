@@ -1,0 +1,84 @@
+"""Tells what belongs to a checkpoint: files that no output may replace, and folders whose policy is not trusted."""
+
+import os
+from contextlib import suppress
+
+from tensorcheck.checkpoints.checksums import downloads_in
+from tensorcheck.checkpoints.documents import read_config
+from tensorcheck.checkpoints.holdings import sort
+from tensorcheck.checkpoints.names import saves
+from tensorcheck.checkpoints.names.seals import is_list_of_sums, is_seal_name
+from tensorcheck.checkpoints.names.shards import is_index_name, stem_of
+from tensorcheck.checkpoints.seals import find_sealed
+from tensorcheck.errors import ReadError
+from tensorcheck.patterns import regex
+from tensorcheck.storage.files import LOCAL
+
+# The names by which loaders look for a config, a tokenizer, a template or a model's own code, and those of a policy
+# and of the checksums that `--verify` does not read.
+DOCUMENT = regex(
+    r"(?is)(.*_)?config\.(json|ya?ml)|(model_index|trainer_state|tokenizer|special_tokens_map|added_tokens)\.json"
+    r"|chat_template\.json|vocab\.(json|txt)|merges\.txt|.*\.(model|tiktoken|jinja|py|toml)"
+    r"|(md5|sha\d+)sums?(\.txt)?|.*\.(md5|sha\d+)|checklist\.chk"
+)
+DESCRIPTIONS = saves.ADAPTER_CONFIG, saves.PIPELINE_INDEX
+BLOB = regex(r"(sha256[-:])?([0-9a-f]{40}|[0-9a-f]{64})")  # as the stores of Hugging Face and Ollama name their files
+
+
+def as_a_part(path: str) -> str | None:
+    """Says what a path is to a checkpoint, if it is anything but weights of a usual name. The file need not exist."""
+    for name in _names(path):
+        if is_seal_name(name):
+            return "names a seal"
+        if is_list_of_sums(name):
+            return "names a list of checksums"
+        if is_index_name(name) or DOCUMENT.fullmatch(name):
+            return "names a part of a checkpoint"
+    return as_hashed(path)
+
+
+def as_hashed(path: str) -> str | None:
+    """Says so if a file is known by its hash, to a seal or to a cache of models."""
+    if os.path.exists(path) and any(map(BLOB.fullmatch, _names(path))):
+        return "is a blob in a cache of models"
+    try:
+        return "is sealed" if find_sealed(LOCAL, path) else None
+    except ReadError as error:
+        return f"may be listed in {error.path}" if os.path.lexists(path) else None
+
+
+def _is_described(folder: str) -> bool:
+    """Whether a folder has the config of a model, an adapter or a pipeline."""
+    config = read_config(LOCAL, os.path.join(folder, saves.CONFIG))
+    if isinstance(config, dict) and config.keys() & {"model_type", "architectures", "_class_name"}:
+        return True
+    return any(os.path.exists(os.path.join(folder, name)) for name in DESCRIPTIONS)
+
+
+def is_a_checkpoints_folder(folder: str) -> bool:
+    """Whether it holds weights or their config, or came from the Hub.
+
+    A working directory, which gathers subfolders and unrelated weights that no loader would look for, does not count.
+    """
+    try:
+        _, subfolders, names, _ = LOCAL.listing(folder)
+    except ReadError:
+        return True
+    if _is_described(folder) or downloads_in(LOCAL, folder, names):
+        return True
+    files = sort(LOCAL, folder, names, is_code=False)
+    weights = (name for name in (*files.safetensors, *files.readable, *files.unread) if not saves.DATA.fullmatch(name))
+    stems = set(map(stem_of, weights))
+    is_published = any(map(saves.MODEL_OF_A_FOLDER.fullmatch, stems)) or {saves.CONFIG, ".gitattributes"} & set(names)
+    return bool(stems) and bool(is_published or len(stems) == 1 or not subfolders)
+
+
+def start_of(path: str) -> bytes:
+    """Gives a file's first bytes, and none if it is absent or is a stream."""
+    with suppress(ReadError), LOCAL.open(path) as file:
+        return bytes(file.read(0, 4096))
+    return b""
+
+
+def _names(path: str) -> tuple[str, str]:
+    return os.path.basename(path), os.path.basename(os.path.realpath(path))

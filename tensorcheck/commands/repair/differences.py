@@ -1,0 +1,169 @@
+"""Compares a mended file with SOURCE, since damage may reach further than a scan can see.
+
+Training changes whole tensors or rows, and damage begins and ends anywhere. So if all the differences look like damage,
+SOURCE is a copy of the same save. Those that belong to a fault are then taken, and any other fails the repair.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorcheck.checkpoints.checkpoint import CheckpointFile
+from tensorcheck.commands.repair import losses
+from tensorcheck.commands.repair.copies import PAGE, read_at
+from tensorcheck.commands.repair.diagnosis import Diagnosis, Fault
+from tensorcheck.commands.repair.expected import Expected, Layout
+from tensorcheck.commands.repair.mender import Mender, unmendable_kind
+from tensorcheck.commands.repair.patches import Donor, Patch
+from tensorcheck.commands.repair.runs import overlap
+from tensorcheck.commands.repair.source import Unavailable
+from tensorcheck.execution.reread import Rereader
+from tensorcheck.records import NotChecked
+from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.rules.finiteness import INF, NAN
+from tensorcheck.rules.repairs import UNPROVEN_REPAIR
+from tensorcheck.rules.structure import CHECKSUM_MISMATCH
+from tensorcheck.storage.files import LOCAL
+from tensorcheck.words import joined, listed
+
+PIECE = 4 << 20
+MAX_RANGES = 16  # that damage leaves in one file
+FEW_BYTES = 64  # that may differ anywhere, as after some flipped bits
+LONG_BYTES = 32 << 20  # after which a range that began with a row is taken for training, however it ends
+ANOTHER_SAVE = "SOURCE is another save, so what was taken is approximate, and only the scan vouches for the rest"
+
+
+class Difference(NamedTuple):
+    """Values that differ, each within a page of the next. `size` counts their bytes."""
+
+    span: range
+    size: int
+
+
+def mend(mender: Mender, diagnosis: Diagnosis, vouched_for: Container[str]) -> set[str]:
+    """Gives the files of which SOURCE has the same save. Those for which a checksum vouches are left alone."""
+    faults = defaultdict(list)
+    for fault in diagnosis.faults():
+        faults[fault.file.path].append(fault)
+    files = (file for checkpoint in diagnosis.checkpoints for file in checkpoint.files if file.path not in vouched_for)
+    return {file.path for file in files if not unmendable_kind(file) and _mend(mender, file, faults[file.path])}
+
+
+def _mend(mender: Mender, file: CheckpointFile, faults: Sequence[Fault]) -> bool:
+    copy, path, expected = mender.copy, file.path, Expected(mender, file)
+    assert mender.source
+    if mender.source.storage is not LOCAL and not _may_reach_further(mender, expected, path, faults):
+        reason = "whether the values in which no fault was found are SOURCE's, since that would fetch them all"
+        copy.not_checked.append(NotChecked(path=copy.final(path), reason=reason, blocking=False))
+        return True
+    differences = _differences(mender, path, expected.layout, _in_doubt(mender, file, faults))
+    if differences is None:
+        if any(change.action == "taken" and change.path == copy.final(path) for change in copy.changes):
+            copy.findings.append(UNPROVEN_REPAIR.finding(ANOTHER_SAVE, copy.final(path), severity="note"))
+        return False
+    faulty = [tensor.bytes_in(tensor.extents[0])[1] for *_, tensor in faults if tensor]
+    damaged, unexplained = [*mender.replaced[path], *faulty], []
+    for span, _ in differences:
+        with suppress(Unavailable):
+            if _is_a_hole(expected.read(span[:PAGE])):
+                continue  # in SOURCE
+        nearby = range(span.start - FEW_BYTES, span.stop + FEW_BYTES)
+        if _is_a_hole(read_at(path, span[:PAGE])) or any(overlap(nearby, other) for other in damaged):
+            losses.take(mender, file, losses.Loss(path, span, "in a damaged range"))
+        else:
+            unexplained.append(f"{span.start:,} to {span.stop - 1:,}")
+    if unexplained:
+        problem = f"SOURCE is a copy of this save but for bytes {listed(unexplained)}, so one of them is damaged there"
+        copy.findings.append(UNPROVEN_REPAIR.finding(problem, copy.final(path)))
+    return True
+
+
+def _may_reach_further(mender: Mender, expected: Expected, path: str, faults: Sequence[Fault]) -> bool:
+    """Whether a fault is left, or the neighbours of the replaced values differ from SOURCE's."""
+    if any(finding.rule not in (NAN.name, INF.name) for finding, *_ in faults):
+        return True
+    edges = (edge for span in mender.replaced[path][:MAX_RANGES] for edge in (span.start, span.stop))
+    margins = (range(edge - FEW_BYTES, edge + FEW_BYTES) for edge in edges)
+    parts = (overlap(margin, own) for margin in margins for own, _ in expected.layout.within(margin))
+    with suppress(Unavailable):
+        return any(read_at(path, part) != expected.read(part) for part in parts)
+    return True
+
+
+def _in_doubt(mender: Mender, file: CheckpointFile, faults: Sequence[Fault]) -> set[Tensor]:
+    """Gives the tensors for which no CRC vouches, but for those that were filled since SOURCE's were no better."""
+    path = mender.copy.final(file.path)
+    filled = {change.tensor for change in mender.copy.changes if change.action == "zeroed" and change.path == path}
+    failed = {t.extents[0].source for finding, *_, t in faults if t and finding.rule == CHECKSUM_MISMATCH.name}
+
+    def is_in_doubt(tensor: Tensor) -> bool:
+        source = tensor.extents[0].source
+        has_no_crc = not isinstance(source, Member) or source.crc is None
+        return has_no_crc or source in failed or mender.copy.is_edited(file.path, tensor.bytes_in(tensor.extents[0])[1])
+
+    return {tensor for tensor in file.tensors if is_in_doubt(tensor) and tensor.name not in filled}
+
+
+def _differences(mender: Mender, path: str, layout: Layout, in_doubt: Collection[Tensor]) -> list[Difference] | None:
+    """Gives None as soon as they show that SOURCE is another save."""
+    found, edits, has_compared = list[Difference](), mender.replaced[path], False
+    for tensor in filter(in_doubt.__contains__, layout.tensors):
+        with suppress(Unavailable):
+            for span, size in _in_a_tensor(mender, mender.donor_for(Patch(mender.copy, tensor))):
+                if found and span.start - found[-1].span.stop < PAGE:
+                    earlier = found.pop()
+                    span, size = range(earlier.span.start, max(span.stop, earlier.span.stop)), earlier.size + size
+                found.append(Difference(span, size))
+                is_long = len(span) > LONG_BYTES and layout.has_a_row_edge(span.start - FEW_BYTES, span.start)
+                if is_long or len(found) > MAX_RANGES:
+                    return None
+            has_compared = True
+    return found if has_compared and not any(_may_be_training(one, layout, edits) for one in found) else None
+
+
+def _in_a_tensor(mender: Mender, donor: Donor) -> Iterator[Difference]:
+    """Raises Unavailable if SOURCE's tensor differs, and is itself not finite."""
+    patch, is_checked = donor.patch, False
+    step = PIECE // patch.unit_bytes * patch.unit_bytes
+    for start in patch.span[::step]:
+        piece = range(start, min(start + step, patch.span.stop))
+        if any(piece.start in span and piece.stop - 1 in span for span in mender.lost[patch.path]):
+            continue
+        own, theirs = read_at(patch.path, piece), donor.read(range(start - patch.start, piece.stop - patch.start))
+        if own == theirs:
+            continue
+        if not is_checked:
+            _require_finite(mender, donor.tensor)
+            is_checked = True
+        unit = np.dtype((np.void, patch.unit_bytes))
+        offsets = start + np.flatnonzero(np.frombuffer(own, unit) != np.frombuffer(theirs, unit)) * patch.unit_bytes
+        for some in np.split(offsets, np.flatnonzero(np.diff(offsets) > PAGE)[: MAX_RANGES + 1] + 1):
+            yield Difference(range(int(some[0]), int(some[-1]) + patch.unit_bytes), len(some) * patch.unit_bytes)
+
+
+def _require_finite(mender: Mender, tensor: Tensor) -> None:
+    (measured,) = Rereader(mender.reader).measure(tensor.as_stored(), [range(tensor.count)])
+    if measured.statistics.nan or measured.statistics.posinf or measured.statistics.neginf:
+        raise Unavailable("SOURCE's tensor is not finite")
+
+
+def _may_be_training(difference: Difference, layout: Layout, edits: Sequence[range]) -> bool:
+    """Whether it is sparse, or has both ends at the edges of rows. Values that were replaced may hide an end."""
+    span, size = difference
+    if size <= FEW_BYTES:
+        return False
+    unchanged = 1 - size / len(span)
+    slack = 4 * math.ceil(32 * unchanged)  # bytes at an edge that training may have left as they were
+    widened = range(span.start - slack, span.stop + slack)
+    reach = next(some for some in joined([widened, *edits]) if span.start in some)
+    starts_at_an_edge = layout.has_a_row_edge(reach.start, span.start)
+    return unchanged > 0.5 or (starts_at_an_edge and layout.has_a_row_edge(span.stop, reach.stop))
+
+
+def _is_a_hole(data: bytes | bytearray) -> bool:
+    """Its first and last value may be torn."""
+    return len(data) >= FEW_BYTES and len(set(data[8:-8])) == 1
