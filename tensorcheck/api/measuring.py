@@ -1,5 +1,6 @@
 """`diff`, `kl` and `norm`, which measure tensors."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -72,7 +73,7 @@ def kl(
     """Measures KL(reference || other) for each row of logits. Each is a path, a URL or a live object.
 
     `mask` names a tensor of the reference whose zeros mark the rows to skip. With `input="histogram"` it compares the
-    distributions of two models' weights, in so many `bins`.
+    distributions of two models' weights, in so many `bins`. Rows fail above a mean of `max_mean`, by default 1 nat.
     """
     if input not in get_args(KlInput):
         raise ValueError(f"input must be one of {', '.join(get_args(KlInput))}, not {input!r}")
@@ -83,8 +84,9 @@ def kl(
     if bins is not None and (input != "histogram" or not 2 <= bins <= kl_command.MAX_BINS):
         raise ValueError(f"bins goes only with input='histogram', and is from 2 to {kl_command.MAX_BINS:,}")
     selection, renames = Selection(include, exclude), list((rename or {}).items())
+    limit = max_mean if max_mean == math.inf else bound("max_mean", max_mean)
     question = kl_command.Question(
-        input, selection.include, selection.exclude, renames, mask, bound("max_mean", max_mean), bins or kl_command.BINS
+        input, selection.include, selection.exclude, renames, mask, limit, bins or kl_command.BINS
     )
     sides = _side(reference, selection), _side(other, selection)
     with _reading(sides, device, threads, progress) as reader:

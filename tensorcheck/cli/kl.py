@@ -38,7 +38,11 @@ INPUTS = "logits", "logprobs", "probs", "histogram"
 @options.exclude
 @options.rename
 @click.option("--mask", metavar="NAME", help="A tensor of REFERENCE whose zeros mark the rows to skip.")
-@options.bound("--max-mean", "Fail if a tensor's mean is above X nats.")
+@options.bound(
+    "--max-mean",
+    "Fail if a tensor's mean is above X nats. Default: 1, and none for histogram. inf only measures.",
+    may_be_inf=True,
+)
 @click.option("--bins", metavar="N", type=click.IntRange(2, 65536), help="For histogram. Default: 256.")
 @click.option("--all", "every", is_flag=True, help="List every tensor, and not only the 20 worst.")
 @as_job(renderers.KL)

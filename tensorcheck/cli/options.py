@@ -67,9 +67,9 @@ def report_format(*formats: str) -> Decorator:
     )
 
 
-def bound(name: str, meaning: str) -> Decorator:
+def bound(name: str, meaning: str, *, may_be_inf: bool = False) -> Decorator:
     def check(_context: object, _option: object, value: float | None) -> float | None:
-        if value is not None and not 0 <= value < math.inf:
+        if value is not None and not (0 <= value < math.inf or (may_be_inf and value == math.inf)):
             raise click.BadParameter(f"{value} is not a finite number from 0 up")
         return value
 

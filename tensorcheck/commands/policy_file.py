@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from tensorcheck.dtypes import DTYPES, DType, dtype_named
@@ -15,6 +16,7 @@ from tensorcheck.rules.cast import CAST_OVERFLOW, TARGETS
 from tensorcheck.rules.catalog import POLICY_RULES
 from tensorcheck.rules.expectations import OUT_OF_BOUNDS, UNLIKE_REFERENCE
 from tensorcheck.rules.policy import Ignore, Policy, Scope, Settings
+from tensorcheck.rules.tightening import tightened
 from tensorcheck.storage.urls import is_url
 from tensorcheck.words import nearest, plainly
 
@@ -27,40 +29,60 @@ KEYS = "version", "strict", "cast", "like", "required", "tensors", "ignore", *SE
 KINDS = {bool: "true or false", str: "text in quotes", dict: "a table", list: "a list", int | float: "a number"}
 
 
-def discover() -> str | None:
-    """The nearest policy, from the working directory up to the top of its repository."""
+def discover() -> Policy:
+    """Reads the nearest policy, from the working directory up to the top of its repository.
+
+    One in a checkpoint's own folder may have come with a download, so it only tightens the next one above it.
+    """
+    trusted, others = Policy(), []
+    for path in _policies_around():
+        from tensorcheck.checkpoints.protected import is_a_checkpoints_folder
+
+        if not is_a_checkpoints_folder(os.path.dirname(path) or os.curdir):
+            trusted = read(path)
+            break
+        others.append(read(path))
+    return reduce(tightened, reversed(others), trusted)
+
+
+def _policies_around() -> Iterator[str]:
     with suppress(FileNotFoundError):  # the working directory is gone
         names = os.getcwd().rstrip(os.sep).split(os.sep)
         for folder in (os.sep.join(names[:depth]) + os.sep for depth in range(len(names), 0, -1)):
             if os.path.lexists(folder + OWN_FILE):
-                return os.path.relpath(folder + OWN_FILE)
-            if os.path.isfile(folder + PYPROJECT):
-                with _inside(path := os.path.relpath(folder + PYPROJECT)):
-                    if "tensorcheck" in (text := _text(path)).lower() and _section(_parse(text)) is not None:
-                        return path
+                yield os.path.relpath(folder + OWN_FILE)
+            elif os.path.isfile(folder + PYPROJECT) and _has_a_section(path := os.path.relpath(folder + PYPROJECT)):
+                yield path
             if os.path.lexists(folder + ".git"):
                 break
-    return None
+
+
+def _has_a_section(path: str) -> bool:
+    with _inside(path):
+        text = _text(path)
+        return "tensorcheck" in text.lower() and _section(_parse(text)) is not None
+
+
+def read(path: str) -> Policy:
+    with _inside(path):
+        document = _parse(_text(path))
+        if (section := _section(document)) is None and os.path.basename(path) == PYPROJECT:
+            raise PolicyError("it has no [tool.tensorcheck]")
+        if section is not None and (stray := [key for key in document if plainly(key) in KEYS]):
+            raise PolicyError(f"{stray[0]} stands outside [tool.tensorcheck]; move it there")
+        return _policy(document if section is None else section, path)
 
 
 def load(
-    path: str | None,
+    source: str | Policy | None,
     strict: bool | None,
     ignore: Iterable[str],
     cast: str | None,
     like: str | None,
     base: str | None = None,
 ) -> Policy:
-    """The other arguments win over the file."""
-    policy = Policy()
-    if path is not None:
-        with _inside(path):
-            document = _parse(_text(path))
-            if (section := _section(document)) is None and os.path.basename(path) == PYPROJECT:
-                raise PolicyError("it has no [tool.tensorcheck]")
-            if section is not None and (stray := [key for key in document if plainly(key) in KEYS]):
-                raise PolicyError(f"{stray[0]} stands outside [tool.tensorcheck]; move it there")
-            policy = _policy(document if section is None else section, path)
+    """`source` is a policy or its file. The other arguments win over it."""
+    policy = read(source) if isinstance(source, str) else source or Policy()
     with _inside("--ignore"):
         parts = (text.partition(":") for text in ignore)
         ignores = tuple(Ignore(_rule(rule).name, (glob if colon else "*",), "--ignore") for rule, colon, glob in parts)

@@ -7,7 +7,7 @@ import struct
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.encodings.folding import matrix_of
@@ -16,9 +16,14 @@ from tensorcheck.records import Finding, Measurement, TensorReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.subjects import Matches, Question, Values
+from tensorcheck.storage.base import FileVersion
+
+if TYPE_CHECKING:
+    from tensorcheck.formats.seal import SealedFile
 
 # Raise it when a fix changes what is measured of some file, so that older entries become misses.
 MEASUREMENTS_VERSION = 1
+MATCHED = b"true"
 STATISTICS = "nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std", "l1", "l2"
 POSITIONS = "first_nan", "first_posinf", "first_neginf", "leading_zeros", "trailing_zeros"
 
@@ -168,6 +173,17 @@ class Cache:
             self.database.store(entry.label, *CacheEntry().encode())
             entry.label = None
 
+    def has_verified(self, version: FileVersion, sealed: "SealedFile") -> bool:
+        """Whether an earlier run found this version of a file to match this entry of a seal."""
+        if not (self.database and self.answers and (label := _seal_label(version, sealed))):
+            return False
+        return self.database.load(label) == [MATCHED, b""]
+
+    def note_verified(self, version: FileVersion, sealed: "SealedFile", has_matched: bool) -> None:
+        """A failure is kept too, since bytes can rot and leave the stamp as it was."""
+        if self.database and (label := _seal_label(version, sealed)):
+            self.database.store(label, MATCHED if has_matched else b"false", b"")
+
     def _load(self, file: CheckpointFile) -> CacheEntry:
         if not (self.database and file.measured and (label := _label(file))):
             return CacheEntry()
@@ -186,6 +202,14 @@ def _label(file: CheckpointFile) -> tuple[str, str] | None:
     ways = [(matrix_of(weight).decoder, matrix_of(weight).numbers(weight)) for weight in file.weights]
     digests = [hashlib.sha256(repr(ways).encode()).hexdigest()] if ways else []
     return name, "; ".join([stamp, *(" ".join(label) for label in others), *digests])
+
+
+def _seal_label(version: FileVersion, sealed: "SealedFile") -> tuple[str, str] | None:
+    """No path has a zero byte, so this names no file's measurements."""
+    if not (label := version.label()):
+        return None
+    name, stamp = label
+    return f"{name}\0seal", f"{stamp}; {sealed.size} {hashlib.sha256(sealed.hashes).hexdigest()}"
 
 
 def _place(tensor: Tensor) -> Place:

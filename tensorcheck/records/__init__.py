@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal, NamedTuple, Self
 
@@ -71,6 +71,7 @@ class Finding:
     index: tuple[int, ...] | None
     problem: str
     advice: str
+    was_lowered: bool = field(default=False, compare=False, repr=False)  # by a policy, from a severity that fails
 
     @property
     def message(self) -> str:
@@ -86,6 +87,7 @@ class Threshold:
     default: float
     meaning: str
     least: float = 0
+    higher_is_stricter: bool = False
 
 
 class Rule(NamedTuple):
@@ -125,6 +127,7 @@ class Suppressed:
     rule: str
     reason: str
     count: int
+    would_fail: bool = field(default=False, compare=False, repr=False)  # any of them
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

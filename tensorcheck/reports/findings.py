@@ -60,8 +60,18 @@ def footer_lines(report: JobReport, quiet: bool = False) -> Iterator[str]:
     """On what terms the verdict was reached."""
     if not quiet:
         yield from npu_lines(report.npu)
-        yield from gap_lines(report.not_checked)
-        yield from suppressed_lines(report.suppressed)
+    yield from terms_lines(report, quiet)
+
+
+def terms_lines(report: JobReport, quiet: bool) -> Iterator[str]:
+    """Says what was left out. A quiet report still says what would have failed it."""
+    yield from gap_lines(() if quiet else report.not_checked)
+    yield from suppressed_lines(item for item in report.suppressed if item.would_fail or not quiet)
+
+
+def is_a_problem(finding: Finding) -> bool:
+    """Whether a quiet report shows it."""
+    return finding.severity != "note" or finding.was_lowered
 
 
 def gap_lines(items: Iterable[NotChecked]) -> Iterator[str]:

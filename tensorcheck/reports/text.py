@@ -10,7 +10,14 @@ from click import style
 
 from tensorcheck.records import CheckpointReport, DeviceInfo, Finding, ScanReport, TensorReport
 from tensorcheck.records.columns import column_of
-from tensorcheck.reports.findings import badge, finding_lines, gap_lines, npu_lines, suppressed_lines, table_lines
+from tensorcheck.reports.findings import (
+    badge,
+    finding_lines,
+    is_a_problem,
+    npu_lines,
+    table_lines,
+    terms_lines,
+)
 from tensorcheck.words import byte_size, counted, number, printable, table, value_count
 
 if TYPE_CHECKING:
@@ -51,7 +58,7 @@ def scan_lines(report: ScanReport, *, stats: bool = False, quiet: bool = False) 
 def checkpoint_lines(
     checkpoint: CheckpointReport, values_read: bool, stats: bool, quiet: bool, width: int = 1
 ) -> Iterator[str]:
-    findings = [finding for finding in checkpoint.findings if not (quiet and finding.severity == "note")]
+    findings = [finding for finding in checkpoint.findings if not quiet or is_a_problem(finding)]
     if findings or (checkpoint.files and not quiet):
         contents = contents_of(checkpoint, values_read)
         yield f"{badge(verdict_of(checkpoint))}  {name_of(checkpoint):{width}}   {contents}".rstrip()
@@ -69,9 +76,8 @@ def closing_lines(report: ScanReport, tally: Tally, quiet: bool) -> Iterator[str
         yield from npu_lines(report.npu)
     if quiet and not report.values_read:
         yield "not checked: the values: only headers were read"
+    yield from terms_lines(report, quiet)
     if not quiet:
-        yield from gap_lines(report.not_checked)
-        yield from suppressed_lines(report.suppressed)
         if report.policy is not None:
             yield f"policy: {printable(report.policy)}"
         if report.verdict == "incomplete":

@@ -6,7 +6,15 @@ from collections.abc import Iterable, Iterator
 from tensorcheck.records import Finding
 from tensorcheck.records.comparisons import Step, TimelineReport
 from tensorcheck.reports.charts import sparkline
-from tensorcheck.reports.findings import badge, capped_lines, finding_lines, footer_lines, place_of, table_lines
+from tensorcheck.reports.findings import (
+    badge,
+    capped_lines,
+    finding_lines,
+    footer_lines,
+    is_a_problem,
+    place_of,
+    table_lines,
+)
 from tensorcheck.words import counted, listed, number, printable
 
 LOGGED = {"loss": "loss", "grad norm": "grad_norm", "learning rate": "learning_rate"}  # the field of each column
@@ -14,7 +22,8 @@ TOLD_NOTES = ("loss-diverged",)  # the others are about each save alike, and `sc
 
 
 def timeline_lines(report: TimelineReport, *, quiet: bool = False) -> Iterator[str]:
-    if not report.steps or (quiet and all(finding.severity == "note" for finding in report.findings)):
+    if not report.steps or (quiet and not any(map(is_a_problem, report.findings))):
+        yield from footer_lines(report, quiet) if report.steps else ()
         return
     charts = f"L2 {sparkline([step.l2 for step in report.steps])}"
     if "loss" in (columns := logged_columns(report)):
@@ -45,7 +54,7 @@ def _told(report: TimelineReport, quiet: bool) -> list[Finding]:
     for step in report.steps:
         known = {(finding.rule, finding.severity) for finding in told}
         fresh = (finding for finding in step.findings if (finding.rule, finding.severity) not in known)
-        told += (f for f in fresh if f.severity != "note" or (f.rule in TOLD_NOTES and not quiet))
+        told += (f for f in fresh if is_a_problem(f) or (f.rule in TOLD_NOTES and not quiet))
     return told
 
 

@@ -62,8 +62,8 @@ NOT_NORMALISED = Rule(
 NOT_LOGITS = Rule(
     "not-logits",
     "warning",
-    "Logits that look like probabilities. The values of the worst row lie between 0 and 1, and add up to 1. With "
-    "`--max-mean` it is an error.",
+    "Logits that look like probabilities. The values of the worst row lie between 0 and 1, and add up to 1. It is "
+    "an error unless `--max-mean` is inf.",
     "Probabilities that are read as logits give a KL that is far too small. Use --input probs.",
 )
 INFINITE_KL = Rule(
@@ -75,6 +75,7 @@ INFINITE_KL = Rule(
 KL_EXCEEDED = Rule(
     "kl-exceeded",
     "error",
-    "A tensor whose mean divergence is above `--max-mean`, or is NaN.",
+    "A tensor whose mean divergence is above `--max-mean`, or is NaN. For rows the bound is 1 nat by default, and "
+    "`--max-mean inf` only measures.",
     "Look at the worst rows. If all are high, check that both sides were given the same tokens.",
 )

@@ -73,7 +73,7 @@ def wrong_dtype(contents: Contents) -> Iterator[Finding]:
 
 
 MAX_ABS = Threshold("max-abs", math.inf, "the largest magnitude that a value may have")
-MIN_NORM = Threshold("min-norm", 0, "the smallest L2 norm that a tensor may have")
+MIN_NORM = Threshold("min-norm", 0, "the smallest L2 norm that a tensor may have", higher_is_stricter=True)
 MAX_NORM = Threshold("max-norm", math.inf, "the largest L2 norm that a tensor may have")
 OUT_OF_BOUNDS = Rule(
     "out-of-bounds",

@@ -1,13 +1,12 @@
 """What a user has decided about the rules."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tensorcheck.dtypes import DType
-from tensorcheck.records import Finding, Report, Severity, Suppressed, Threshold
+from tensorcheck.records import Finding, NotChecked, Report, Severity, Suppressed, Threshold
 from tensorcheck.words import matcher, matches
 
 
@@ -60,6 +59,7 @@ class Policy:
     everywhere: Settings = Settings()
     scopes: tuple[Scope, ...] = ()  # a later one wins
     ignores: tuple[Ignore, ...] = ()
+    not_applied: tuple[NotChecked, ...] = ()  # of a policy that came with a checkpoint
 
     def settings(self, tensor: str | None) -> Settings:
         settings = self.everywhere
@@ -77,15 +77,21 @@ class Policy:
         for finding in findings:
             severity = self.settings(finding.tensor).severities.get(finding.rule)
             ignore = next((ignore for ignore in self.ignores if ignore.covers(finding)), None)
+            if severity and severity != "off" and finding.severity != "note":
+                changed = replace(finding, severity=severity)
+                finding = replace(changed, was_lowered=self.fails_on(finding) and not self.fails_on(changed))
             if ignore or severity == "off":
-                dropped.append(Suppressed(rule=finding.rule, reason=ignore.reason if ignore else "turned off", count=1))
+                reason, would_fail = ignore.reason if ignore else "turned off", self.fails_on(finding)
+                dropped.append(Suppressed(rule=finding.rule, reason=reason, count=1, would_fail=would_fail))
             else:
-                kept.append(replace(finding, severity=severity) if severity and finding.severity != "note" else finding)
+                kept.append(finding)
         return tuple(kept), add_up(dropped) if dropped else ()
 
 
 def add_up(items: Iterable[Suppressed]) -> tuple[Suppressed, ...]:
-    counts: Counter[tuple[str, str]] = Counter()
+    totals: dict[tuple[str, str], Suppressed] = {}
     for item in items:
-        counts[item.rule, item.reason] += item.count
-    return tuple(Suppressed(rule=rule, reason=reason, count=count) for (rule, reason), count in counts.items())
+        if earlier := totals.get((item.rule, item.reason)):
+            item = replace(item, count=earlier.count + item.count, would_fail=earlier.would_fail or item.would_fail)
+        totals[item.rule, item.reason] = item
+    return tuple(totals.values())

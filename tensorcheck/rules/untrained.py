@@ -107,7 +107,7 @@ def noop_adapter(contents: Contents) -> Iterator[Finding]:
         yield from (contents.finding(NOOP_ADAPTER, problem, name, "warning") for name in idle)
 
 
-RATIO = Threshold("ratio", 0.01, "the share of the median norm under which a row is dead")
+RATIO = Threshold("ratio", 0.01, "the share of the median norm under which a row is dead", higher_is_stricter=True)
 DEAD_ROWS = Rule(
     "dead-rows",
     "warning",

@@ -69,7 +69,7 @@ def test_rounded_rows_count_as_normalised(files):
 
 def test_probabilities_get_less_slack_and_do_not_pass_for_logits(files):
     x, y = (np.exp(log_softmax(side)).astype(np.float32).astype(NUMPY["BF16"]) for side in (X, -X))
-    run_json("kl", *files(x, y), "--input", "probs")
+    run_json("kl", *files(x, y), "--input", "probs", "--max-mean", "inf")
     run_json("kl", *files(x, (x * 0.97).astype(x.dtype)), "--input", "probs", status=1)
     assert run_json("kl", *files(x, y), "--max-mean", 0.01, status=1)["findings"][0]["rule"] == "not-logits"
 
@@ -215,3 +215,11 @@ def test_damaged_npy(tmp_path):
         assert [finding["rule"] for finding in run_json("kl", path, path, status=1)["findings"]] == ["truncated"]
     np.save(path, SMALL.astype(NUMPY["BF16"]))
     assert_refused(run("kl", path, path), "safetensors")
+
+
+def test_rows_have_a_bound_of_one_nat_unless_it_is_lifted(files):
+    for factor, status in (0.9, 0), (-1, 1):
+        report = run_json("kl", *files(X, X * np.float32(factor)), status=status)
+        assert (report["max_mean"], report["total"]["mean"] > 1) == (1, bool(status))
+    assert [finding["rule"] for finding in report["findings"]] == ["kl-exceeded"]
+    assert run_json("kl", *files(X, -X), "--max-mean", "inf")["findings"] == []

@@ -267,3 +267,21 @@ def test_a_seal_of_version_1_stays_readable(tmp_path):
     assert (report.passed, report.checkpoints[0].compared) == (True, ("the seal: 2 files",))
     flip(copy / "weights.safetensors", -4)
     assert mismatches(copy) == [("weights.safetensors", "b")]
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "docs/notes.txt", "weights.h5"])
+def test_the_cache_hides_no_edit_of_a_file_without_tensors(tmp_path, name):
+    save(tmp_path / "m/model.safetensors", {"w": X})
+    (file := tmp_path / "m" / name).parent.mkdir(exist_ok=True)
+    file.write_text("before")
+    assert tensorcheck.scan(seal(tmp_path / "m"), cache=tmp_path / "cache").passed
+    file.write_text("beyond")
+    assert [mismatches(tmp_path / "m", cache=tmp_path / "cache") for _ in range(2)] == [[(file.name, None)]] * 2
+
+
+def test_a_cached_file_is_held_to_a_seal_that_arrives_later(model, tmp_path):
+    aside = (model / "tensorcheck.seal").rename(tmp_path / "aside")
+    flip(model / FIRST, -4)
+    assert tensorcheck.scan(model, cache=tmp_path / "cache").passed
+    aside.rename(model / "tensorcheck.seal")
+    assert mismatches(model, cache=tmp_path / "cache") == [(FIRST, "b")]

@@ -1,5 +1,6 @@
 """KL(reference || other), between saved outputs or between the distributions of weights."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -14,13 +15,14 @@ from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.histogram import PSEUDOCOUNT
 from tensorcheck.records import Finding, NotChecked
-from tensorcheck.records.comparisons import KlInput, KlReport, WorstRow
+from tensorcheck.records.comparisons import KlInput, KlReport, KlSummary, WorstRow
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.comparisons import KL_EXCEEDED, NOT_LOGITS
 from tensorcheck.words import listed, nearest, number
 
 BINS, MAX_BINS = 256, 1 << 16
+DEFAULT_MAX_MEAN = 1.0  # nats; sound quantisations down to 4 bits stay well under it
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Question:
 
 def kl(reference: Side, other: Side, question: Question, reader: Reader) -> KlReport:
     of_weights = question.input == "histogram"
-    a, b, is_gate = load_side(reference), load_side(other), question.max_mean is not None
+    max_mean = DEFAULT_MAX_MEAN if question.max_mean is None and not of_weights else question.max_mean
+    a, b, is_gate = load_side(reference), load_side(other), max_mean not in (None, math.inf)
     reference, other = name_of(reference), name_of(other)
     mask = _take_mask(a, b, question.mask)
     selection = Selection(question.tensors, question.exclude, "--tensor")
@@ -52,10 +55,8 @@ def kl(reference: Side, other: Side, question: Question, reader: Reader) -> KlRe
     if question.input == "logits" and tally.summaries:
         findings += _misread(pairs, tally.summaries[0].worst[0], is_gate)
     findings[:0] = reader.verify([*chain(*pairs.readable), *filter(None, [mask])])
-    for summary in tally.summaries:
-        if question.max_mean is not None and not summary.mean <= question.max_mean:
-            problem = f"Its mean is {number(summary.mean)}, and --max-mean is {question.max_mean:g}"
-            findings.append(KL_EXCEEDED.finding(problem, None, summary.name))
+    if max_mean is not None and is_gate:
+        findings += _exceeded(tally.summaries, max_mean, is_default=question.max_mean is None)
     gaps = [*pairs.not_checked, *_unpaired(pairs, reference, other, is_gate or not of_weights)]
     if not tally.summaries and not pairs.findings and not any(gap.blocking for gap in gaps):
         gaps.append(NotChecked(path=None, reason="no row could be compared", blocking=True))
@@ -63,7 +64,7 @@ def kl(reference: Side, other: Side, question: Question, reader: Reader) -> KlRe
         reference=reference,
         other=other,
         input=question.input,
-        max_mean=question.max_mean,
+        max_mean=max_mean,
         tensors=tuple(tally.summaries),
         total=tally.total(),
         distribution=tally.distribution(),
@@ -74,6 +75,14 @@ def kl(reference: Side, other: Side, question: Question, reader: Reader) -> KlRe
         not_checked=tuple(gaps),
         npu=reader.npu_report(),
     )
+
+
+def _exceeded(summaries: Sequence[KlSummary], bound: float, is_default: bool) -> Iterator[Finding]:
+    """A mean of NaN breaks a bound that was asked for. Its rows are reported in any case."""
+    for summary in summaries:
+        if summary.mean > bound or (math.isnan(summary.mean) and not is_default):
+            problem = f"Its mean is {number(summary.mean)}, and --max-mean is {bound:g}"
+            yield KL_EXCEEDED.finding(problem + (" by default" if is_default else ""), None, summary.name)
 
 
 def _misread(pairs: Pairs, row: WorstRow, is_gate: bool) -> Iterator[Finding]:

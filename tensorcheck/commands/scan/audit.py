@@ -13,6 +13,7 @@ from tensorcheck.checkpoints.names.seals import is_document
 from tensorcheck.checkpoints.select import SKIPPED, Selection, path_matcher
 from tensorcheck.commands.scan.claims import CACHED, HEADER_ONLY, SELECTED, Claim
 from tensorcheck.errors import ReadError
+from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.hashing import complete
 from tensorcheck.execution.plan import Hashings
 from tensorcheck.execution.run import Reader
@@ -43,24 +44,25 @@ class Outcome:
 class Auditor:
     """For each file, give the reader its `hashings` of the `claims`. Once a checkpoint has been read, call `audit`."""
 
-    def __init__(self, reader: Reader, ledger: Ledger, selection: Selection, header_only: bool, verify: bool) -> None:
-        self.reader, self.ledger, self.verify = reader, ledger, verify
+    def __init__(
+        self, reader: Reader, cache: Cache, ledger: Ledger, selection: Selection, header_only: bool, verify: bool
+    ) -> None:
+        self.reader, self.cache, self.ledger, self.verify = reader, cache, ledger, verify
         self.leaves_out = path_matcher(selection.skip_files)
         is_selective = (selection.include or selection.exclude) and not verify
         self.excuse = HEADER_ONLY if header_only else SELECTED if is_selective else None
-        self.has_met_the_cache = False
         self.sums: dict[tuple[Hashable, str], dict[int, bytes]] = {}  # by a file's identity, and the algorithm
         self.drafted: dict[Entry, FileVersion] = {}
 
     def claims(self, checkpoint: Checkpoint, file: CheckpointFile, is_cached: bool) -> list[Claim]:
         assert checkpoint.group
         storage, is_whole = checkpoint.group.storage, len(file.selected) == len(file.header.tensors)
-        excuse = CACHED if is_cached else None if self.excuse == SELECTED and is_whole else self.excuse
+        excuse = None if self.excuse == SELECTED and is_whole else self.excuse
         claims = []
         for version in (version for version in file.versions if not self.leaves_out(version.path)):
             entry = self.ledger.take(storage, version.path)
             if entry or self.verify:
-                claims.append(self._claim(entry or Entry(storage, version.path), version, file, excuse))
+                claims.append(self._claim(entry or Entry(storage, version.path), version, file, excuse, is_cached))
         return claims
 
     def hashings(self, claims: Sequence[Claim]) -> Hashings:
@@ -77,12 +79,8 @@ class Auditor:
     def audit(self, checkpoint: Checkpoint, claims: Sequence[Claim]) -> Outcome:
         """Judges the checkpoint's files, and those beside them that belong to no other."""
         claims = _once_each(claims)
-        is_cached = bool(claims) and all(claim.excuse == CACHED for claim in claims)
-        self.has_met_the_cache |= is_cached
         outcome, beside = Outcome(), self.ledger.take_beside(checkpoint)
-        self._judge(
-            [*claims, *self._opened(beside, CACHED if is_cached else self.excuse, outcome)], outcome, checkpoint
-        )
+        self._judge([*claims, *self._opened(beside, outcome)], outcome, checkpoint)
         for claim in (claim for claim in claims if self.verify and claim.is_uncovered):
             outcome.skip(claim.entry.path, UNCOVERED, checkpoint.role is not Role.DATA)
         return outcome
@@ -94,18 +92,23 @@ class Auditor:
         for entry in wanted:
             by_folder[os.path.dirname(entry.path) or os.curdir].append(entry)
         for path, entries in by_folder.items():
-            outcome, excuse = Outcome(), CACHED if self.has_met_the_cache else self.excuse
-            self._judge(list(self._opened(entries, excuse, outcome)), outcome, Checkpoint(path))
+            outcome = Outcome()
+            self._judge(list(self._opened(entries, outcome)), outcome, Checkpoint(path))
             yield path, outcome
         for seal, count in Counter(entry.seal for entry in elsewhere if entry.sealed).items():
             (outcome := Outcome()).skip(seal, f"{count:,} of the files that it lists, since they were not named")
             yield seal or "", outcome
 
-    def _claim(self, entry: Entry, version: FileVersion, file: CheckpointFile | None, excuse: str | None) -> Claim:
+    def _claim(
+        self, entry: Entry, version: FileVersion, file: CheckpointFile | None, excuse: str | None, may_be_cached: bool
+    ) -> Claim:
+        """The cache answers only for a file that has matched this very seal, and has not changed since."""
+        if may_be_cached and entry.sealed and excuse != HEADER_ONLY and self.cache.has_verified(version, entry.sealed):
+            excuse = CACHED
         sums = [*entry.checksums, *of_a_download(entry.storage, version)] if self.verify else []
         return Claim(entry, version, list(dict.fromkeys(sums)), file, excuse)
 
-    def _opened(self, entries: Iterable[Entry], excuse: str | None, outcome: Outcome) -> Iterator[Claim]:
+    def _opened(self, entries: Iterable[Entry], outcome: Outcome) -> Iterator[Claim]:
         for entry in entries:
             if self.leaves_out(entry.path):
                 outcome.skip(entry.path, SKIPPED)
@@ -118,8 +121,8 @@ class Auditor:
                 except ReadError as error:
                     _judge_the_failure(entry, error, outcome)
                 else:
-                    is_due = excuse == SELECTED and is_document(entry.path)  # the rules read it whatever is selected
-                    yield self._claim(entry, version, None, None if is_due else excuse)
+                    is_due = self.excuse == SELECTED and is_document(entry.path)  # the rules read it in any case
+                    yield self._claim(entry, version, None, None if is_due else self.excuse, may_be_cached=True)
 
     def _judge(self, claims: Sequence[Claim], outcome: Outcome, checkpoint: Checkpoint) -> None:
         hashes = self.reader.hashes
@@ -146,7 +149,10 @@ class Auditor:
             places = claim.places(claim.file.header.tensors if claim.file else ())
             outcome.findings += [checksums.resized(path, size, sealed.size, places)] if size != sealed.size else []
             outcome.findings += checksums.changed_blocks(path, changed, places)
-        if len(hashes) == len(hashing.blocks):
+        is_hashed_in_full, has_matched = len(hashes) == len(hashing.blocks), not changed and size == sealed.size
+        if is_hashed_in_full or not has_matched:
+            self.cache.note_verified(claim.version, sealed, has_matched)
+        if is_hashed_in_full:
             outcome.counts["the seal"] += 1
         else:
             outcome.skip(owner, claim.excuse or CHANGED, blocking=not claim.excuse)

@@ -78,7 +78,9 @@ class Scanner:
         if not self._auditor:
             from tensorcheck.commands.scan.audit import Auditor
 
-            self._auditor = Auditor(self.reader, self.scout.ledger, self.selection, self.header_only, self.verify)
+            self._auditor = Auditor(
+                self.reader, self.cache, self.scout.ledger, self.selection, self.header_only, self.verify
+            )
         return self._auditor
 
     @property
@@ -251,7 +253,11 @@ class Scanner:
             suppressed = add_up((*suppressed, *checkpoint.suppressed)) if checkpoint.suppressed else suppressed
             unmatched = [glob for glob in unmatched if not _has_a_match(checkpoint, glob)]
             nothing = "no tensor could be checked" if nothing and checkpoint.is_skipped else None
-        gaps += *unless_read(dict.fromkeys(self.gaps), self.companions), *self.selection.gaps()
+        gaps += (
+            *unless_read(dict.fromkeys(self.gaps), self.companions),
+            *self.selection.gaps(),
+            *self.policy.not_applied,
+        )
         if nothing and not any(gap.blocking for gap in gaps):
             gaps.append(NotChecked(path=None, reason=nothing, blocking=True))
         if self.base is not None and not self.has_met_an_adapter:

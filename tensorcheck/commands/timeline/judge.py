@@ -47,7 +47,12 @@ class Judge:
             went_first={} if bad is None else history.went_first(bad),
             policy=self.policy.path,
             findings=tuple(finding for step in verdicts.steps for finding in step.findings),
-            not_checked=(*verdicts.gaps(self.run), *unless_read(gaps, scanner.companions), *unselected),
+            not_checked=(
+                *verdicts.gaps(self.run),
+                *unless_read(gaps, scanner.companions),
+                *unselected,
+                *self.policy.not_applied,
+            ),
             strict=self.policy.strict,
             suppressed=add_up(verdicts.suppressed),
             npu=scanner.reader.npu_report(),
