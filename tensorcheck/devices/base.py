@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from tensorcheck import dtypes
 from tensorcheck.devices.runtime.buffers import thread_buffer
-from tensorcheck.devices.runtime.layout import Layout
 from tensorcheck.devices.workspace import Coded, Workspace
 from tensorcheck.dtypes import DType
 from tensorcheck.encodings.quantised import Decoder
+from tensorcheck.formulas.layout import Layout
 from tensorcheck.formulas.statistics import NO_MOMENTS, NO_RUNS, Summary, finite_census
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile
@@ -20,7 +20,7 @@ from tensorcheck.storage.files import LocalFile
 # of an `Array`.
 Origin = LocalFile | Memory | Array
 
-Onlooker = Callable[[int, memoryview], None]  # of the bytes at an offset of a file
+OnRead = Callable[[int, memoryview], None]  # of the bytes at an offset of a file
 
 MAX_ROW = 1 << 16  # values in a row whose norm is asked for
 MAX_SEGMENTS = 1024  # in a task
@@ -56,10 +56,10 @@ class Task(NamedTuple):
     segments: Sequence[Segment]
     names: Sequence[str]  # of each segment's tensor
     wants_crcs: bool = False  # of the segments' bytes in a file, from a device that `gives_crcs`
-    onlooker: Onlooker | None = None  # of each read of the file, for a device that `shows_reads`
+    on_read: OnRead | None = None  # of each read of the file, for a device that `shows_reads`
 
 
-class Need(NamedTuple):
+class KernelSpec(NamedTuple):
     """What decides which kernels a task takes."""
 
     dtype: DType
@@ -118,7 +118,7 @@ class Device(ABC):
         """How many of the threads that are offered should hand it work. With 0, the caller does."""
         return threads
 
-    def prepare(self, needs: Iterable[Need], threads: int) -> None:  # noqa: B027
+    def prepare(self, needs: Iterable[KernelSpec], threads: int) -> None:  # noqa: B027
         """Hears of tasks before they come, which lets it compile their kernels side by side."""
 
     def gives_crcs(self) -> bool:
@@ -126,7 +126,7 @@ class Device(ABC):
         return False
 
     def shows_reads(self) -> bool:
-        """Whether it can, on this thread, show an onlooker what it reads from a file."""
+        """Whether it can, on this thread, show `on_read` what it reads from a file."""
         return False
 
     @abstractmethod

@@ -95,4 +95,4 @@ def summarise(device: Device, values: Values, bundle: Bundle) -> Partials:
     fields = zip(offsets, repeat(0), bundle.counts, repeat(0))
     segments: list[Segment] = list(map(tuple.__new__, repeat(Segment), fields))  # four times as fast as its own call
     names = [part.name for part in bundle.parts]
-    return device.summarise(Task(origin, bundle.dtype, segments, names, onlooker=values.onlooker(origin)))
+    return device.summarise(Task(origin, bundle.dtype, segments, names, on_read=values.on_read(origin)))

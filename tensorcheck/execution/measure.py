@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, cast
 
-from tensorcheck.devices.base import MAX_ROW, MAX_SEGMENTS, Device, Need, Partial, Partials, Segment, Task
+from tensorcheck.devices.base import MAX_ROW, MAX_SEGMENTS, Device, KernelSpec, Partial, Partials, Segment, Task
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F32
@@ -89,13 +89,13 @@ def prepare(reader: Reader, tensors: list[Tensor]) -> None:
     """Tells the device which kernels a scan of these tensors takes."""
     if reader.cluster:
         return
-    needs = {Need(dtype) for dtype in {tensor.dtype for tensor in tensors}}
-    needs |= {Need(table.dtype, has_rows=True) for table in roles.token_tables(tensors) if _rows(table).outer > 1}
+    needs = {KernelSpec(dtype) for dtype in {tensor.dtype for tensor in tensors}}
+    needs |= {KernelSpec(table.dtype, has_rows=True) for table in roles.token_tables(tensors) if _rows(table).outer > 1}
     for encoding in (tensor.as_stored().encoding for tensor in tensors if tensor.encoding):
         if isinstance(encoding, Quantised):
-            needs.add(Need(F32, encoding.decoder))
+            needs.add(KernelSpec(F32, encoding.decoder))
         if isinstance(encoding, Matrix) and not encoding.is_transposed:
-            needs.add(Need(encoding.parts["codes"].tensor.dtype))
+            needs.add(KernelSpec(encoding.parts["codes"].tensor.dtype))
     reader.device.prepare(needs, reader.threads)
 
 
@@ -161,7 +161,7 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Any]:
             continue
         wants_crcs = isinstance(tensor.extents[0].source, Member) and device.gives_crcs()
         origin, most = values.origin(tensor, wants_crcs, device.shows_reads()), task_bytes(device, tensor)
-        onlooker = values.onlooker(origin)
+        on_read = values.on_read(origin)
         dtype, is_gathered = tensor.dtype, isinstance(origin, Array)
         for batch in _batches(rest, 0 if is_gathered else most):  # a strided array is gathered into one buffer
             free, segments, names = 0 if origin else thread_buffer(most), [], []
@@ -173,7 +173,7 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Any]:
                     values.read(tensor, first, length, offset)
                 segments.append(Segment(offset, first, length, row if rows > 1 else 0))
                 names.append(tensor.name)
-            task = Task(origin or Memory(None, None), dtype, segments, names, wants_crcs and bool(origin), onlooker)
+            task = Task(origin or Memory(None, None), dtype, segments, names, wants_crcs and bool(origin), on_read)
             partials += (found := device.summarise(task))
             if task.wants_crcs:
                 values.note_crcs(batch, found.crcs)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Self, cast
 
-from tensorcheck.devices.base import Onlooker, Origin
+from tensorcheck.devices.base import OnRead, Origin
 from tensorcheck.devices.cpu.device import fill
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.runtime.buffers import blank, thread_buffer, view
@@ -65,7 +65,7 @@ class Values:
     def origin(self, tensor: Tensor, gives_crcs: bool = False, shows_reads: bool = False) -> Origin | None:
         """Gives that from which a device can read the tensor by itself, at `start_of`. This is the fast path.
 
-        A device that reads a member must take its CRCs, for `note_crcs`, and must show its reads to any `onlooker`.
+        A device that reads a member must take its CRCs, for `note_crcs`, and must show its reads to any `on_read`.
         """
         source, _, strides, _ = tensor.extents[0]
         if isinstance(source, Memory):
@@ -81,7 +81,7 @@ class Values:
             return cast(LocalFile, hashed.file) if shows_reads else None
         return cast(LocalFile, file)
 
-    def onlooker(self, origin: Origin | None) -> Onlooker | None:
+    def on_read(self, origin: Origin | None) -> OnRead | None:
         return next((hashed.see for hashed in self.hashed.values() if hashed.file is origin), None)
 
     def note_crcs(self, tiles: Sequence[Tile], crcs: Sequence[int]) -> None:

@@ -11,7 +11,7 @@ from tensorcheck.records import Finding, NotChecked, Rule
 from tensorcheck.records.documents import Compared
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import Contents, each_checkpoint
+from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
 from tensorcheck.words import counted, listed
 
 TITLE = "Adapters"
@@ -72,7 +72,7 @@ def _key(name: str) -> str:
 
 
 @each_checkpoint
-def broken_adapter(contents: Contents) -> Iterator[Finding | Compared | NotChecked]:
+def broken_adapter(contents: CheckpointContext) -> Iterator[Finding | Compared | NotChecked]:
     halves: dict[tuple[str, str], dict[bool, Tensor]] = defaultdict(dict)
     for tensor in roles.loras(contents.weights.values()) if contents.loras and not contents.is_of_one_rank else ():
         if len(tensor.shape) > 1 and (found := HALF.fullmatch(tensor.name)):
@@ -118,7 +118,7 @@ def _rank(config: Mapping[str, Any], target: str) -> int | None:
 
 
 def _against_the_base(
-    contents: Contents, loras: list[Lora], targets: Targets
+    contents: CheckpointContext, loras: list[Lora], targets: Targets
 ) -> Iterator[Finding | Compared | NotChecked]:
     is_fused = contents.documents.adapter_config.get("target_parameters")
     found = [(lora, targets.of(f"{lora.target}.weight")) for lora in loras]
@@ -156,6 +156,6 @@ def _fits(lora: Lora, weight: Tensor) -> bool:
     return own == (outputs, inputs) or (own == (inputs, outputs) and bool(may_be_transposed))
 
 
-def _one_for_all(contents: Contents, loras: list[Lora], problem: str) -> Finding:
+def _one_for_all(contents: CheckpointContext, loras: list[Lora], problem: str) -> Finding:
     more = f"; the same goes for {counted(len(loras) - 1, 'more layer')}" if len(loras) > 1 else ""
     return contents.finding(BROKEN_ADAPTER, problem + more, loras[0].a.name)

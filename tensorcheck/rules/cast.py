@@ -8,7 +8,7 @@ from tensorcheck.dtypes import DTYPES, F8_E8M0, DType, Kind, Specials
 from tensorcheck.records import Finding, Rule
 from tensorcheck.rules import roles
 from tensorcheck.rules.policy import Policy
-from tensorcheck.rules.subjects import Contents, Subject, Watcher, watchers
+from tensorcheck.rules.subjects import CheckpointContext, TensorContext, Watcher, watchers
 from tensorcheck.words import counted, number
 
 TITLE = "Casts to another dtype"
@@ -49,7 +49,7 @@ class Cast(Watcher):
         tie = target.largest + math.ldexp(0.5, math.frexp(target.largest)[1] - 1 - target.mantissa)
         self.overflow = math.nextafter(tie, math.inf) if target.specials is Specials.ALL_ONES_NAN else tie
 
-    def see(self, subject: Subject) -> Iterator[Finding]:
+    def see(self, subject: TensorContext) -> Iterator[Finding]:
         tensor, target = subject.tensor, self.target
         if tensor.dtype not in TARGETS or not subject.peak or subject.is_codes:
             return
@@ -69,7 +69,7 @@ class Cast(Watcher):
                 self.fits = False
                 yield subject.located(CAST_OVERFLOW, what, where, more)
 
-    def end_checkpoint(self, contents: Contents) -> Iterator[Finding]:
+    def end_checkpoint(self, contents: CheckpointContext) -> Iterator[Finding]:
         if not contents.statistics:
             return
         all_read = contents.is_whole and len(contents.statistics) == len(contents.tensors)

@@ -11,7 +11,7 @@ from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.sections import Claim, Section, Size, claims_of, sections_of
 from tensorcheck.rules.stacks import NUMBERED, Stack, stacks_in, stacks_within
-from tensorcheck.rules.subjects import Contents, each_checkpoint
+from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
 
 TITLE = "Weights and their config"
 
@@ -50,7 +50,7 @@ QUANTISERS = "gptq", "awq", "bitsandbytes", "fp8", "modelopt", "mxfp4"
 
 
 @each_checkpoint
-def config_mismatch(contents: Contents) -> Iterator[Finding | Compared | NotChecked]:
+def config_mismatch(contents: CheckpointContext) -> Iterator[Finding | Compared | NotChecked]:
     documents = contents.documents
     if not documents.config or contents.is_of_one_rank:
         return
@@ -68,7 +68,7 @@ def config_mismatch(contents: Contents) -> Iterator[Finding | Compared | NotChec
 class _Comparison:
     """Call `layers` first. It finds which stacks each section describes."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: CheckpointContext) -> None:
         self.contents, self.config = contents, contents.documents.config
         self.sections = list(sections_of(self.config, "", 0))[:MAX_SECTIONS]
         self.tensors = contents.weights

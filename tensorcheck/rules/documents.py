@@ -9,7 +9,7 @@ from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, TensorReport
 from tensorcheck.records.documents import Compared
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import Contents, each_checkpoint
+from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
 from tensorcheck.words import counted, listed, number
 
 TITLE = "Configs and tokenizers"
@@ -37,7 +37,7 @@ NEVER_GIVEN = "Published models have such tokens too. There is nothing to do unl
 
 
 @each_checkpoint
-def tokenizer_mismatch(contents: Contents) -> Iterator[Finding | Compared]:
+def tokenizer_mismatch(contents: CheckpointContext) -> Iterator[Finding | Compared]:
     if not (tokens := contents.documents.tokens) or contents.is_of_one_rank:
         return
     tables = [t for t in roles.token_tables(list(contents.weights.values())) if not roles.is_head(t) and t.count]
@@ -66,7 +66,7 @@ UNTIED_HEAD = Rule(
 
 
 @each_checkpoint
-def untied_head(contents: Contents) -> Iterator[Finding]:
+def untied_head(contents: CheckpointContext) -> Iterator[Finding]:
     if text_settings(contents.documents.config).get("tie_word_embeddings") is not True:
         return
     tables = roles.token_tables(list(contents.tensors.values()))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.records.documents import Compared
-from tensorcheck.rules.subjects import Contents, Subject, each_checkpoint, each_tensor
+from tensorcheck.rules.subjects import CheckpointContext, TensorContext, each_checkpoint, each_tensor
 from tensorcheck.words import counted, matches, number
 
 TITLE = "`--like` and a policy's expectations"
@@ -21,7 +21,7 @@ UNLIKE_REFERENCE = Rule(
 
 
 @each_checkpoint
-def unlike_reference(contents: Contents) -> Iterator[Finding | Compared]:
+def unlike_reference(contents: CheckpointContext) -> Iterator[Finding | Compared]:
     if (reference := contents.reference) is None:
         return
     yield Compared(f"the reference: {counted(len(reference), 'tensor')}")
@@ -47,7 +47,7 @@ MISSING_TENSOR = Rule(
 
 
 @each_checkpoint
-def missing_tensor(contents: Contents) -> Iterator[Finding]:
+def missing_tensor(contents: CheckpointContext) -> Iterator[Finding]:
     for glob in contents.policy.required if contents.is_whole else ():
         if not any(matches(name, glob) for name in contents.tensors):
             yield contents.finding(MISSING_TENSOR, "The policy requires it, and no tensor matches", glob)
@@ -62,7 +62,7 @@ WRONG_DTYPE = Rule(
 
 
 @each_checkpoint
-def wrong_dtype(contents: Contents) -> Iterator[Finding]:
+def wrong_dtype(contents: CheckpointContext) -> Iterator[Finding]:
     policy = contents.policy
     if not policy.everywhere.dtypes and not any(scope.settings.dtypes for scope in policy.scopes):
         return  # spares a long policy a second match of each name
@@ -85,7 +85,7 @@ OUT_OF_BOUNDS = Rule(
 
 
 @each_tensor.among(lambda sheet, settings: sheet.all if settings.limits else ())
-def out_of_bounds(subject: Subject) -> Finding | None:
+def out_of_bounds(subject: TensorContext) -> Finding | None:
     if not subject.settings.limits:
         return None
     found, (max_abs, least, most) = subject.found, map(subject.limit, OUT_OF_BOUNDS.thresholds)

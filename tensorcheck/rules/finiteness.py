@@ -3,7 +3,7 @@
 from tensorcheck.records import Finding, Rule, TensorReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import Matches, Subject, each_tensor, no_sheet
+from tensorcheck.rules.subjects import Matches, TensorContext, each_tensor, no_sheet
 
 TITLE = "NaN and Inf"
 
@@ -17,7 +17,7 @@ NAN = Rule(
 
 
 @each_tensor.among(no_sheet)
-def nan(subject: Subject) -> Finding | None:
+def nan(subject: TensorContext) -> Finding | None:
     if not (count := subject.found.nan):
         return None
     return subject.located(NAN, f"{count:,} NaN", Matches(count, subject.measured.first_nan or 0))
@@ -41,7 +41,7 @@ IN_OBSERVER = "A quantisation observer holds Inf until it has seen data. Calibra
 
 
 @each_tensor.among(no_sheet)
-def inf(subject: Subject) -> Finding | None:
+def inf(subject: TensorContext) -> Finding | None:
     found, measured, excuse = subject.found, subject.measured, None
     if not found.posinf and not found.neginf:
         return None

@@ -8,7 +8,7 @@ from tensorcheck.rules import roles
 from tensorcheck.rules.magnitudes import WARNING_ABOVE
 from tensorcheck.rules.policy import Settings
 from tensorcheck.rules.sheets import Rows, Sheet, rows_where
-from tensorcheck.rules.subjects import Matches, Subject, each_codes, each_tensor
+from tensorcheck.rules.subjects import Matches, TensorContext, each_codes, each_tensor
 from tensorcheck.words import counted, number
 
 TITLE = "Values that do not belong"
@@ -29,7 +29,7 @@ HEAVY_TAIL = 2.5  # the RMS over the mean magnitude, which is 1.25 for a normal 
 
 
 @each_tensor.among(lambda sheet, _: () if sheet.is_of_integers else sheet.reaching(LEAST))
-def outlier(subject: Subject) -> Finding | None:
+def outlier(subject: TensorContext) -> Finding | None:
     tensor, found, peak = subject.tensor, subject.found, subject.peak
     if peak < LEAST or not found.l1 or tensor.dtype.bits <= 8:  # FP8 is scaled so that its peak meets its limit
         return None
@@ -66,7 +66,7 @@ def _large_and_flat(sheet: Sheet, settings: Settings) -> Rows:
 
 @each_codes
 @each_tensor.among(_large_and_flat)
-def filled_hole(subject: Subject) -> Finding | None:
+def filled_hole(subject: TensorContext) -> Finding | None:
     tensor = subject.tensor
     if subject.measured.flat == 0 or tensor.size < (least := subject.limit(MIN_BYTES)):
         return None
@@ -95,7 +95,7 @@ MAX_IDS = 1 << 20
 
 
 @each_tensor.among(lambda sheet, _: sheet.named("position_ids"))
-def fractional_ids(subject: Subject) -> Finding | None:
+def fractional_ids(subject: TensorContext) -> Finding | None:
     tensor = subject.tensor
     if (
         not tensor.name.endswith("position_ids")

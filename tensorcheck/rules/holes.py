@@ -11,7 +11,7 @@ from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.sheets import Rows, Sheet, rows_where
-from tensorcheck.rules.subjects import Subject, Watcher, watchers
+from tensorcheck.rules.subjects import TensorContext, Watcher, watchers
 from tensorcheck.words import listed
 
 TITLE = "Ranges that were never written"
@@ -38,7 +38,7 @@ MAX_ROWS_TRIED = 64  # on each side, in search of an intact one
 class Zeros(NamedTuple):
     """The part of a run that lies in one tensor. The subject has the tensor `as_stored`, and `original` is itself."""
 
-    subject: Subject
+    subject: TensorContext
     span: range
     original: Tensor
 
@@ -63,14 +63,14 @@ class Zeros(NamedTuple):
 @watchers
 class Holes(Watcher):
     def __init__(self, policy: Policy) -> None:
-        self.with_runs: list[Subject] = []
+        self.with_runs: list[TensorContext] = []
         self.has_values = False  # whether any tensor of this file is not all zero
 
     def skim(self, sheet: Sheet) -> Rows:
         self.has_values |= sum(sheet.found.column("zeros")) < sum(sheet.found.column("count"))
         return chain.from_iterable(map(rows_where, sheet.zero_runs))
 
-    def see(self, subject: Subject) -> Iterable[Finding]:
+    def see(self, subject: TensorContext) -> Iterable[Finding]:
         measured, encoding = subject.measured, subject.tensor.encoding
         self.has_values |= subject.found.zeros != subject.found.count and not (encoding and encoding.siblings)
         has_runs = subject.found.zeros and (measured.leading_zeros or measured.trailing_zeros or measured.longest_zeros)
@@ -85,7 +85,7 @@ class Holes(Watcher):
         return iter(list(_holes(subjects)) or ([] if has_values else _blank_file(subjects)))
 
 
-def _blank_file(subjects: Sequence[Subject]) -> list[Finding]:
+def _blank_file(subjects: Sequence[TensorContext]) -> list[Finding]:
     """Finds a file that holds nothing but zeros, though it has a matrix of weights."""
     weights = (s for s in subjects if _swallows_a_matrix(Zeros(s, range(s.tensor.count), s.tensor)))
     subject, size = next(weights, None), sum(subject.tensor.size for subject in subjects)
@@ -100,7 +100,7 @@ def _blank_file(subjects: Sequence[Subject]) -> list[Finding]:
     return [ZERO_HOLE.finding(problem, subject.path, subject.tensor.name, (0,) * len(subject.tensor.shape))]
 
 
-def _holes(subjects: Iterable[Subject]) -> Iterator[Finding]:
+def _holes(subjects: Iterable[TensorContext]) -> Iterator[Finding]:
     run: list[Zeros] = []
     for subject in subjects:
         stored = subject if subject.tensor.is_dense else replace(subject, tensor=subject.tensor.as_stored())
@@ -113,7 +113,7 @@ def _holes(subjects: Iterable[Subject]) -> Iterator[Finding]:
         yield from _judge(run)
 
 
-def _spans(subject: Subject) -> Iterable[range]:
+def _spans(subject: TensorContext) -> Iterable[range]:
     """The runs at a tensor's two ends, and the long ones between them."""
     tensor, count = subject.tensor, subject.found.count
     known = list(_joined(_runs(subject.measured, 0)))
@@ -189,13 +189,13 @@ def _cuts_a_row(zeros: Zeros, at_start: bool) -> bool:
     return _non_zeros(subject, rest) >= max(enough, 0.75 * len(rest))
 
 
-def _touches_a_hole(subject: Subject, row: range) -> bool:
+def _touches_a_hole(subject: TensorContext, row: range) -> bool:
     """A row that is all zero, or in part the longest run, says nothing of what the others should hold."""
     longest = subject.measured.longest_zeros
     return max(row.start, longest.start) < min(row.stop, longest.stop) or not _non_zeros(subject, row)
 
 
-def _non_zeros(subject: Subject, span: range) -> int:
+def _non_zeros(subject: TensorContext, span: range) -> int:
     if subject.tensor.dtype.bits < 8:
         span = range(-(-span.start // 4) * 4, span.stop // 4 * 4)  # any 4 values fill whole bytes
     windows = subject.values.measure(subject.tensor, filter(None, [span]))

@@ -11,7 +11,7 @@ from tensorcheck.records import Finding
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.quantisation import MISSING_SIBLING
 from tensorcheck.rules.stacks import Stack, stacks_in
-from tensorcheck.rules.subjects import Contents, each_checkpoint
+from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
 from tensorcheck.words import counted, listed
 
 OF_A_KIND = regex(r"(^|[._])(layers?|h|blocks?|blk|experts)\.\Z")
@@ -26,7 +26,7 @@ ADVICE = "A loader will crash, or fill it with random values. A conversion or a 
 
 
 @each_checkpoint
-def uneven_layers(contents: Contents) -> Iterator[Finding]:
+def uneven_layers(contents: CheckpointContext) -> Iterator[Finding]:
     folding = contents.folding
     if not contents.is_whole or contents.is_of_one_rank or not contents.path or len(contents.tensors) < 5:
         return

@@ -7,7 +7,7 @@ from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules import roles
 from tensorcheck.rules.policy import Settings
 from tensorcheck.rules.sheets import Rows, Sheet
-from tensorcheck.rules.subjects import LARGEST, Subject, each_tensor
+from tensorcheck.rules.subjects import LARGEST, TensorContext, each_tensor
 from tensorcheck.words import counted, number
 
 TITLE = "Values that are finite, but cannot be right"
@@ -32,7 +32,7 @@ def _large(sheet: Sheet, settings: Settings) -> Rows:
 
 
 @each_tensor.among(_large)
-def huge_value(subject: Subject) -> Finding | None:
+def huge_value(subject: TensorContext) -> Finding | None:
     tensor, peak, fatal = subject.tensor, subject.peak, subject.limit(ERROR_ABOVE)
     limit = min(subject.limit(WARNING_ABOVE), fatal)
     if peak <= limit and limit >= 1:
@@ -60,7 +60,7 @@ SATURATED = Rule(
 
 
 @each_tensor.among(lambda sheet, _: () if sheet.is_of_integers else sheet.reaching(F16.largest))
-def saturated(subject: Subject) -> Finding | None:
+def saturated(subject: TensorContext) -> Finding | None:
     if subject.tensor.dtype is not F16 or subject.peak < 65504 or roles.is_mask(subject.tensor) or subject.is_fill:
         return None
     if (where := subject.magnitudes(65504)).number < subject.limit(MIN_COUNT):
@@ -78,7 +78,7 @@ NEGATIVE_VARIANCE = Rule(
 
 
 @each_tensor.among(lambda sheet, _: sheet.named(*roles.VARIANCES))
-def negative_variance(subject: Subject) -> Finding | None:
+def negative_variance(subject: TensorContext) -> Finding | None:
     least = subject.found.min or 0
     if least >= 0 or subject.tensor.dtype.is_integer or not roles.is_variance(subject.tensor):
         return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, TensorReport, Threshold
-from tensorcheck.rules.subjects import Contents, each_checkpoint
+from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
 from tensorcheck.words import containing, counted, percent
 
 TITLE = "Optimizer state"
@@ -29,7 +29,7 @@ NEGLIGIBLE = 1e-15  # a first moment that moves no weight, even when it is divid
 
 
 @each_checkpoint
-def flushed_moments(contents: Contents) -> Iterator[Finding]:
+def flushed_moments(contents: CheckpointContext) -> Iterator[Finding]:
     flushed = []
     for first, second in _pairs_with_zeros(contents.statistics):
         moving, kept = (moments.count - (moments.zeros or 0) for moments in (first, second))

@@ -6,7 +6,7 @@ from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule
 from tensorcheck.rules import roles
 from tensorcheck.rules.documents import text_settings
-from tensorcheck.rules.subjects import Contents, each_checkpoint
+from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
 
 TITLE = "Which tensors a checkpoint has"
 
@@ -21,7 +21,7 @@ WRAPPER_PREFIX = Rule(
 
 
 @each_checkpoint
-def wrapper_prefix(contents: Contents) -> Iterator[Finding]:
+def wrapper_prefix(contents: CheckpointContext) -> Iterator[Finding]:
     names = () if contents.is_of_one_rank else contents.tensors
     if compiled := [name for name in names if "_orig_mod." in name]:
         problem = f"`_orig_mod.` is in {len(compiled):,} of {len(names):,} names, such as {compiled[0]}"
@@ -43,7 +43,7 @@ _IN_A_LAYER = regex(r"\.\d+\.|visual|vision")
 
 
 @each_checkpoint
-def missing_head(contents: Contents) -> Iterator[Finding]:
+def missing_head(contents: CheckpointContext) -> Iterator[Finding]:
     config, tensors = text_settings(contents.documents.config), contents.weights.values()
     architectures = config.get("architectures")
     causal = [

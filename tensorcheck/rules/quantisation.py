@@ -3,7 +3,7 @@
 from tensorcheck.dtypes import F8_E4M3, F8_E8M0, U8
 from tensorcheck.encodings.folding import Use, matrix_of
 from tensorcheck.records import Finding, Rule
-from tensorcheck.rules.subjects import Matches, Subject, each_tensor
+from tensorcheck.rules.subjects import Matches, TensorContext, each_tensor
 from tensorcheck.words import counted
 
 TITLE = "Quantised weights"
@@ -33,7 +33,7 @@ DIVISORS = ("input_scale", "input_global_scale", "k_scale", "v_scale", "kv_scale
 
 
 @each_tensor.among(lambda sheet, _: sheet.named(*PACKED_BY_SCALES, *DIVISORS))
-def bad_scale(subject: Subject) -> Finding | None:
+def bad_scale(subject: TensorContext) -> Finding | None:
     name, found = subject.tensor.name, subject.found
     if subject.use and subject.use.role in ("scales", "factor", "scales of scales"):
         return _of_a_weight(subject, subject.use)
@@ -46,7 +46,7 @@ def bad_scale(subject: Subject) -> Finding | None:
     return None
 
 
-def _of_a_weight(subject: Subject, use: Use) -> Finding | None:
+def _of_a_weight(subject: TensorContext, use: Use) -> Finding | None:
     found, weight = subject.found, use.weight.name
     if found.nan:
         where = Matches(found.nan, subject.measured.first_nan or 0)
@@ -61,11 +61,11 @@ def _of_a_weight(subject: Subject, use: Use) -> Finding | None:
     return None
 
 
-def _nan_bytes(subject: Subject, byte: int) -> Finding | None:
+def _nan_bytes(subject: TensorContext, byte: int) -> Finding | None:
     where = subject.between(byte, byte)
     return subject.located(BAD_SCALE, f"{where.number:,} NaN (byte {byte})", where) if where.number else None
 
 
-def _zeros(subject: Subject, effect: str) -> Finding:
+def _zeros(subject: TensorContext, effect: str) -> Finding:
     where = subject.between(0, 0)
     return subject.located(BAD_SCALE, counted(where.number, "zero"), where, f"; {effect}")

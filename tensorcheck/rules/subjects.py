@@ -44,7 +44,7 @@ class Values(Protocol):
 
 
 @dataclass(slots=True)
-class Subject:
+class TensorContext:
     """A tensor whose values have been read."""
 
     tensor: Tensor
@@ -106,7 +106,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Contents:
+class CheckpointContext:
     """A checkpoint, after its values have been read."""
 
     path: str | None
@@ -178,14 +178,14 @@ class Watcher:
         """Gives the rows that it must `see`."""
         return sheet.all
 
-    def see(self, subject: Subject) -> Iterable[Finding]:
+    def see(self, subject: TensorContext) -> Iterable[Finding]:
         return ()
 
     def end_file(self) -> Iterable[Finding]:
         """It is called even if the file could not be read to its end."""
         return ()
 
-    def end_checkpoint(self, contents: Contents) -> Iterable[Finding]:
+    def end_checkpoint(self, contents: CheckpointContext) -> Iterable[Finding]:
         return ()
 
 
@@ -200,7 +200,7 @@ class Checks(list[Check]):
         return check
 
 
-TensorCheck = Callable[[Subject], Finding | None]
+TensorCheck = Callable[[TensorContext], Finding | None]
 Screen = Callable[[Sheet, "Settings"], Rows]
 
 
@@ -229,7 +229,7 @@ def no_sheet(sheet: Sheet, settings: "Settings") -> Rows:
 
 each_tensor = TensorChecks()
 each_codes = Checks[TensorCheck]()  # in place of those, for the codes of a quantised weight
-each_checkpoint = Checks[Callable[[Contents], Iterable[Finding | Compared | NotChecked]]]()
+each_checkpoint = Checks[Callable[[CheckpointContext], Iterable[Finding | Compared | NotChecked]]]()
 each_loading = Checks[
     Callable[[Shards], Iterable[Finding]]
 ]()  # by any command, so these stand in `shards`, which all import

@@ -11,7 +11,14 @@ from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.policy import Settings
 from tensorcheck.rules.sheets import Rows, Sheet, rows_where
-from tensorcheck.rules.subjects import Contents, Subject, each_checkpoint, each_codes, each_tensor, no_sheet
+from tensorcheck.rules.subjects import (
+    CheckpointContext,
+    TensorContext,
+    each_checkpoint,
+    each_codes,
+    each_tensor,
+    no_sheet,
+)
 from tensorcheck.words import counted, number, ranges
 
 TITLE = "Weights that hold nothing"
@@ -27,7 +34,7 @@ EMPTY_TENSOR = Rule(
 
 
 @each_checkpoint
-def empty_tensor(contents: Contents) -> Iterator[Finding]:
+def empty_tensor(contents: CheckpointContext) -> Iterator[Finding]:
     if contents.is_of_one_rank:
         return
     all_empty = contents.is_whole and all(0 in tensor.shape for tensor in contents.tensors.values())
@@ -61,7 +68,7 @@ def _constant_matrices(sheet: Sheet, settings: Settings) -> Rows:
 
 
 @each_tensor.among(_constant_matrices)
-def constant_matrix(subject: Subject) -> Finding | None:
+def constant_matrix(subject: TensorContext) -> Finding | None:
     tensor, found = subject.tensor, subject.found
     if found.min != found.max or found.nan or found.posinf or found.neginf or not found.count:
         return None
@@ -76,7 +83,7 @@ def constant_matrix(subject: Subject) -> Finding | None:
 
 
 @each_codes
-def wiped_codes(subject: Subject) -> Finding | None:
+def wiped_codes(subject: TensorContext) -> Finding | None:
     found = subject.found
     if found.zeros != found.count or not subject.tensor.dtype.is_integer:
         return None
@@ -94,7 +101,7 @@ NOOP_ADAPTER = Rule(
 
 
 @each_checkpoint
-def noop_adapter(contents: Contents) -> Iterator[Finding]:
+def noop_adapter(contents: CheckpointContext) -> Iterator[Finding]:
     halves = [tensor.name for tensor in contents.loras if roles.is_lora_b(tensor) and tensor.count]
     halves = [own if (own := name.replace("lora_B", "lora_E")) in contents.tensors else name for name in halves]
     read = (contents.statistics[name] for name in halves if name in contents.statistics)
@@ -122,7 +129,7 @@ MAX_RANGES = 12
 
 
 @each_tensor.among(no_sheet)
-def dead_rows(subject: Subject) -> Finding | None:
+def dead_rows(subject: TensorContext) -> Finding | None:
     if not (norms := subject.measured.row_norms):
         return None
     if roles.is_training_state(subject.tensor) or roles.is_gradient_or_activation(subject.tensor, subject.path):

@@ -11,7 +11,6 @@ from typing import Any
 from tensorcheck.checkpoints.pair import Pair
 from tensorcheck.devices import as_npu
 from tensorcheck.devices.base import Device
-from tensorcheck.devices.runtime.layout import Layout
 from tensorcheck.devices.workspace import Tolerance
 from tensorcheck.dtypes import C64, F32
 from tensorcheck.execution import plan
@@ -20,6 +19,7 @@ from tensorcheck.execution.compare import compare
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.drift import NO_DRIFT, Counts, Drift, Products, finish_drift, merge_drifts
+from tensorcheck.formulas.layout import Layout
 from tensorcheck.records.comparisons import Loss, TensorDiff
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.arrays import Array

@@ -24,7 +24,7 @@ from tensorcheck.rules.catalog import (
 )
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.sheets import Measurements, Sheet, rows_where
-from tensorcheck.rules.subjects import Contents, Subject, Values
+from tensorcheck.rules.subjects import CheckpointContext, TensorContext, Values
 
 RULES = {Role.COPY: COPY_RULES, Role.STATE: STATE_RULES, Role.DATA: DATA_RULES}  # weights have them all
 CONSEQUENCES = "nan", "inf", "huge-value", "constant-matrix", "dead-rows"
@@ -55,14 +55,16 @@ class RuleRunner:
                 for tensor, measured in self._suspects(some) if isinstance(some, Sheet) else some:
                     is_folded = isinstance(tensor.encoding, Matrix)
                     use, found = None if is_folded else uses.get(tensor.name), measured.statistics
-                    self._check(Subject(tensor, found, measured, path, settings(tensor.name), values, siblings, use))
+                    self._check(
+                        TensorContext(tensor, found, measured, path, settings(tensor.name), values, siblings, use)
+                    )
                     if not isinstance(some, Sheet):
                         (self._decoded if is_folded else self._fresh)[tensor.name] = found
         finally:
             endings = [watcher.end_file() for watcher in self.watchers]
         self._pending += chain.from_iterable(endings)
 
-    def _check(self, subject: Subject) -> None:
+    def _check(self, subject: TensorContext) -> None:
         for check in each_codes if subject.is_codes else each_tensor:
             if finding := check(subject):
                 self._pending.append(finding)
@@ -132,7 +134,7 @@ class RuleRunner:
         if reference is not None and (spare := checkpoint.spare_state(reference.values())):
             selected = [tensor for tensor in selected if tensor.name not in spare]
         known = self.statistics, is_whole, documents, reference, policy, checkpoint.is_of_one_rank, checkpoint.folding
-        contents = Contents(path, tensors, selected, *known, base)
+        contents = CheckpointContext(path, tensors, selected, *known, base)
         summaries = [finding for watcher in self.watchers for finding in watcher.end_checkpoint(contents)]
         results = [result for check in each_checkpoint for result in check(contents)]
         self.findings += *faults, *(result for result in results if isinstance(result, Finding))

@@ -11,8 +11,8 @@ from tensorcheck.devices.base import (
     READ_BYTES,
     SUMMARY_BYTES,
     Device,
-    Need,
-    Onlooker,
+    KernelSpec,
+    OnRead,
     Origin,
     Partials,
     Task,
@@ -40,7 +40,7 @@ class Cpu(Device):
     def task_bytes(self, array: Array | None = None) -> int:
         return GATHER_BYTES if array and not array.is_dense else TASK_BYTES
 
-    def prepare(self, needs: Iterable[Need], threads: int) -> None:
+    def prepare(self, needs: Iterable[KernelSpec], threads: int) -> None:
         prepare({key: effort for need in needs for key, effort in efforts(need).items()}, threads)
 
     def gives_crcs(self) -> bool:
@@ -66,9 +66,9 @@ class Cpu(Device):
         row_norms = zeros("d", sum([segment.rows for segment in segments if segment.row]))
         descriptor = source.descriptor if isinstance(source, LocalFile) else IN_MEMORY
         crc_function, crcs = _crc_function() if task.wants_crcs else 0, zeros("q", len(segments))
-        callback = _Callback(task.onlooker, view(buffer, READ_ROOM)) if task.onlooker else None
+        callback = _Callback(task.on_read, view(buffer, READ_ROOM)) if task.on_read else None
         see_function = SEE_READ(callback) if callback else None
-        need = Need(task.dtype, source.decoder if isinstance(source, Coded) else None, bool(row_norms))
+        need = KernelSpec(task.dtype, source.decoder if isinstance(source, Coded) else None, bool(row_norms))
         addresses = {step: address_of_kernel(kernel, STEP_PARAMETERS) for step, kernel in step_kernels(need).items()}
         steps = table([Steps(**addresses, crc=crc_function, see=_address(see_function))])
         inputs = descriptor, buffer, address_of(rows), len(segments), address_of(steps), task.dtype.bits
@@ -84,13 +84,13 @@ class Cpu(Device):
 class _Callback:
     """What the kernel calls after each read into its buffer. An error stops the kernel, and is kept for its caller."""
 
-    def __init__(self, onlooker: Onlooker, buffer: memoryview) -> None:
-        self.onlooker, self.buffer = onlooker, buffer
+    def __init__(self, on_read: OnRead, buffer: memoryview) -> None:
+        self.on_read, self.buffer = on_read, buffer
         self.error: Exception | None = None
 
     def __call__(self, offset: int, size: int) -> int:
         try:
-            self.onlooker(offset, self.buffer[:size])
+            self.on_read(offset, self.buffer[:size])
         except Exception as error:
             self.error = error
         return self.error is not None

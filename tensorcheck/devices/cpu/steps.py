@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from tensorcheck.devices.base import Need
+from tensorcheck.devices.base import KernelSpec
 from tensorcheck.devices.cpu.workspace import decoding_kernel
 from tensorcheck.devices.runtime.kernel import Kernel, Signed
 from tensorcheck.dtypes import F64, I64, U64, DType
@@ -30,7 +30,7 @@ def scan_kernel(dtype: DType) -> Kernel:
 
 
 @cache
-def step_kernels(need: Need) -> dict[str, Kernel]:
+def step_kernels(need: KernelSpec) -> dict[str, Kernel]:
     """By their fields in `Steps`."""
     kernels = {"summarise": Kernel("cpu.kernels.blocks:summary", (need.dtype,))}
     if need.has_rows:
@@ -43,7 +43,7 @@ def step_kernels(need: Need) -> dict[str, Kernel]:
 
 
 @cache
-def efforts(need: Need) -> dict[Signed, float]:
+def efforts(need: KernelSpec) -> dict[Signed, float]:
     """Gives all of the kernels, with the rough time that each takes to compile."""
     steps = {(kernel, STEP_PARAMETERS): STEP_EFFORTS[step] for step, kernel in step_kernels(need).items()}
     return {(scan_kernel(need.dtype), SCAN_PARAMETERS): SCAN_EFFORT, **steps}

@@ -119,9 +119,9 @@ class Cuda(Device):
                 from zlib_ng.zlib_ng import crc32
 
                 crcs = [crc32(view(stage.pinned + start, size)) for start, size in places]
-            if task.onlooker:
+            if task.on_read:
                 for segment, (start, size) in zip(segments, places, strict=True):
-                    task.onlooker(segment.offset, view(stage.pinned + start, size))
+                    task.on_read(segment.offset, view(stage.pinned + start, size))
             yield queue, [address + start for start, _ in places], crcs
 
     @contextmanager

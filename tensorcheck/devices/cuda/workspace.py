@@ -13,7 +13,6 @@ from tensorcheck.devices.cuda.geometry import DECODED_VALUES, PAIR_PIECE, VECTOR
 from tensorcheck.devices.cuda.memory import Delivery, Flag, Queue
 from tensorcheck.devices.runtime.buffers import table, zeros
 from tensorcheck.devices.runtime.kernel import Kernel
-from tensorcheck.devices.runtime.layout import Layout
 from tensorcheck.devices.workspace import (
     Box,
     Coded,
@@ -30,6 +29,7 @@ from tensorcheck.dtypes import F64, DType
 from tensorcheck.formulas import Formula
 from tensorcheck.formulas.drift import NO_DRIFT
 from tensorcheck.formulas.histogram import Bins
+from tensorcheck.formulas.layout import Layout
 from tensorcheck.formulas.softmax import NO_SOFTMAXES
 from tensorcheck.interop import driver
 from tensorcheck.storage.arrays import Array

@@ -15,7 +15,7 @@ STEPS = Steps._make([0] * len(Steps._fields))
 
 
 def kernel(extremum: DType) -> Function:
-    """Returns 0, or what a read or the onlooker failed with. Without a descriptor, the segments' offsets are addresses.
+    """Returns 0, or what a read or `on_read` failed with. Without a descriptor, the segments' offsets are addresses.
 
     One kernel serves all dtypes whose extrema have the same 64-bit type, since the rest is up to its `Steps`.
     """
