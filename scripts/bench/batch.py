@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import Table, checkpoint, race, scan
 
-from tensorcheck.devices.runtime.cores import usable_cores
+from tensorcheck.system import usable_cores
 
 FILES_IN_A_FOLDER = 1000
 

@@ -15,7 +15,7 @@ from distributed import Client
 from harness import Table, checkpoint, race, timed
 
 import tensorcheck
-from tensorcheck.devices.runtime.cores import usable_cores
+from tensorcheck.system import usable_cores
 
 
 def start(stack: ExitStack, *arguments: str | Path, cores: list[int]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import TENSORCHECK, Table, checkpoint, race, run
 
-from tensorcheck.devices.runtime.cores import usable_cores
+from tensorcheck.system import usable_cores
 
 
 def main(folder: str) -> None:

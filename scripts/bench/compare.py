@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import HERE, TENSORCHECK, Table, checkpoint, dd, race, run, scan, timed
 
-from tensorcheck.devices.runtime.cores import usable_cores
+from tensorcheck.system import usable_cores
 
 
 def weights(table: Table, folder: str) -> None:

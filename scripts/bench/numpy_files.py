@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness import TENSORCHECK, Table, dd, race, run, scan
 
-from tensorcheck.devices.runtime.cores import usable_cores
+from tensorcheck.system import usable_cores
 
 # Each runs in a process of its own, since a child's peak memory is no less than its parent's.
 WRITE = """

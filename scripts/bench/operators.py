@@ -11,7 +11,7 @@ from torch.linalg import vector_norm
 from torch.nn.functional import kl_div
 
 from tensorcheck import ops
-from tensorcheck.devices.runtime.cores import usable_cores
+from tensorcheck.system import usable_cores
 
 SIDE = 16384  # 256M values
 TENSORS = 1000

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness import HERE, Table, checkpoint, dd, race, run, scan
 
-from tensorcheck.devices.runtime.cores import usable_cores
+from tensorcheck.system import usable_cores
 
 TORCH_SCRIPT = """
 import sys, torch

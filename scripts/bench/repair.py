@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness import TENSORCHECK, Run, Table, checkpoint, race, run
 
-from tensorcheck.devices.runtime.cores import usable_cores
+from tensorcheck.system import usable_cores
 
 NAN = b"\xc0\x7f"  # in BF16
 

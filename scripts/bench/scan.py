@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import Run, Table, checkpoint, dd, dd_in_parts, race, run, scan
 
-from tensorcheck.devices.runtime.cores import usable_cores
+from tensorcheck.system import usable_cores
 
 TORCH_SCRIPT = """
 import sys, safetensors

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from tensorcheck.api.arguments import Globs, sorted_out
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.devices.runtime.cores import thread_count
+from tensorcheck.devices.runtime.threads import thread_count
 from tensorcheck.errors import CheckFailedError
 from tensorcheck.execution.norms import NormPlan, Norms
 from tensorcheck.interop.arrays import library_of, parts_of, places_of

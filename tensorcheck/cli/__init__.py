@@ -10,7 +10,7 @@ from typing import NoReturn, cast
 
 import click
 
-from tensorcheck import __version__
+from tensorcheck import __version__, system
 from tensorcheck.cli.output import INCOMPLETE, complain, say
 from tensorcheck.errors import ReadError, TensorcheckError
 
@@ -64,7 +64,7 @@ def _run_until_signalled() -> int:
         received.append(number)
         raise KeyboardInterrupt  # unwinding removes any half-written output
 
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in system.stop_signals():
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, stop)
     try:

@@ -1,10 +1,10 @@
 """The devices of this machine."""
 
 from tensorcheck.devices.cuda import loader
-from tensorcheck.devices.runtime.cores import usable_cores
 from tensorcheck.errors import DeviceError
 from tensorcheck.interop import driver
 from tensorcheck.records import DeviceInfo
+from tensorcheck.system import usable_cores
 
 NPU = DeviceInfo("npu", True, "a model of an Ascend-style accelerator, not hardware; it runs on the CPU")
 

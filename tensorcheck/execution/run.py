@@ -11,8 +11,7 @@ from tensorcheck import devices
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.cpu.device import Cpu
 from tensorcheck.devices.runtime.buffers import thread_buffer
-from tensorcheck.devices.runtime.cores import thread_count
-from tensorcheck.devices.runtime.threads import Result
+from tensorcheck.devices.runtime.threads import Result, thread_count
 from tensorcheck.errors import ReadError
 from tensorcheck.execution import plan
 from tensorcheck.execution.plan import Key, Order, Sides, Task, Tile

@@ -4,6 +4,7 @@ import ctypes
 from functools import cache, cached_property
 from typing import Any
 
+from tensorcheck import system
 from tensorcheck.errors import DeviceError
 
 DEFAULT_STREAM = 1  # CU_STREAM_LEGACY
@@ -18,7 +19,7 @@ ALLOCATION_PINNED = LOCATION_DEVICE = 1
 @cache
 def _library() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL(system.CUDA_DRIVER)
     except OSError:
         raise DeviceError("CUDA is not available: no NVIDIA driver is installed") from None
     if status := library.cuInit(0):

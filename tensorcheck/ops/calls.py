@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorcheck import devices
 from tensorcheck.devices import Choice
-from tensorcheck.devices.runtime.cores import thread_count
+from tensorcheck.devices.runtime.threads import thread_count
 from tensorcheck.dtypes import ARITHMETIC, DType, Kind
 from tensorcheck.execution.calculators import Calculator, calculator_for
 from tensorcheck.interop.arrays import library_of

@@ -1,15 +1,14 @@
 """Copies large files into a draft at the speed of the disk."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from tensorcheck import system
 from tensorcheck.storage.base import File
 from tensorcheck.storage.files import LocalFile, LocalVersion
 
 COPY_BYTES, READ_BYTES = 32 << 20, 8 << 20  # at once, by the kernel and by way of memory
-_sync_data = getattr(os, "fdatasync", os.fsync)  # which holds up the copy less; macOS lacks it
 
 
 class EditedVersion(LocalVersion):
@@ -19,7 +18,7 @@ class EditedVersion(LocalVersion):
         super().__init__(path, os.stat(path))
 
     def reopen(self) -> LocalFile:
-        return LocalFile(os.open(self.path, os.O_RDONLY), self.path)
+        return LocalFile(system.open_to_read(self.path), self.path)
 
     def verify(self) -> None:
         """No other program knows of it."""
@@ -54,15 +53,12 @@ class Copier:
 
 def _copy_some(file: File, out: int, offset: int) -> int:
     """The kernel's copy shares blocks where the file system can. If it fails, plain reads and writes say why."""
-    if isinstance(file, LocalFile) and hasattr(os, "copy_file_range"):
-        with contextlib.suppress(OSError):
-            if size := os.copy_file_range(file.descriptor, out, COPY_BYTES, offset, offset):
-                return size
-    return os.pwrite(out, file.read(offset, READ_BYTES), offset)
+    copied = system.copy_at(file.descriptor, out, COPY_BYTES, offset) if isinstance(file, LocalFile) else 0
+    return copied or system.write_at(out, file.read(offset, READ_BYTES), offset)
 
 
 def _flush_and_close(descriptor: int) -> None:
     try:
-        _sync_data(descriptor)
+        system.sync_data(descriptor)
     finally:
         os.close(descriptor)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
+from tensorcheck import system
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import CHANGED, File, FileVersion, Listing, Storage
@@ -33,7 +34,7 @@ class LocalFile(File):
     def fill(self, buffer: memoryview, offset: int) -> None:
         while buffer:
             try:
-                got = os.preadv(self.descriptor, [buffer], offset)
+                got = system.read_at(self.descriptor, buffer, offset)
             except OSError as error:
                 raise read_error(error.errno, self.path) from None
             if not got:
@@ -54,7 +55,8 @@ class LocalVersion(FileVersion):
 
     @property
     def identity(self) -> tuple[int, ...]:
-        return self.status.st_dev, self.status.st_ino, self.size, self.status.st_mtime_ns, self.status.st_ctime_ns
+        status = self.status
+        return status.st_dev, status.st_ino, self.size, status.st_mtime_ns, system.change_time(status)
 
     def reopen(self) -> LocalFile:
         """Each machine numbers devices and inodes in its own way, so those are left to `verify`."""
@@ -75,12 +77,13 @@ class LocalVersion(FileVersion):
     def _differs(self, now: os.stat_result) -> bool:
         """The ctime shows a rewrite or a copy that keeps all else, but chmod, chown and ln move it too."""
         then = self.status
-        is_touched = now.st_ctime_ns != then.st_ctime_ns and _attributes(now) == _attributes(then)
+        has_changed = system.change_time(now) != system.change_time(then)
+        is_touched = has_changed and system.attributes(now) == system.attributes(then)
         return is_touched or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
 
     def label(self) -> tuple[str, str] | None:
         """No program can set a file's ctime. A write within the same tick would keep it, so the tick is waited out."""
-        changed = self.status.st_ctime_ns
+        changed = system.change_time(self.status)
         wait = changed / 1e9 + (FINE_TICK if changed % 10**7 else COARSE_TICK) - time.time()
         if wait > COARSE_TICK:
             return None
@@ -141,7 +144,7 @@ def _open(path: str) -> LocalFile:
         # Checked before opening, which would wait for a pipe's writer, or release one that waits for its reader.
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ReadError("not a regular file; save a pipe or stream to a file first")
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = system.open_to_read(path)
     except OSError as error:
         if isinstance(error, FileNotFoundError) and os.path.islink(path):
             raise ReadError(DANGLING) from None
@@ -166,10 +169,6 @@ def not_to_be_read(target: str) -> Iterator[None]:
         yield
     finally:
         _targets.pop(key, None)
-
-
-def _attributes(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
 
 
 def same_file(a: str | int, b: str | int) -> bool:

@@ -1,6 +1,5 @@
 """Reads the members of files, and checks their CRC-32 from the pieces that were read."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
@@ -9,6 +8,7 @@ from functools import lru_cache
 
 from zlib_ng import zlib_ng
 
+from tensorcheck import system
 from tensorcheck.packings import MAX_VARINT_BYTES, Unpacker, unpacker
 from tensorcheck.records.tensors import CrcPiece, Member
 from tensorcheck.storage.base import File
@@ -117,4 +117,4 @@ def _unpacking(file: Hashable, member: Member) -> _Unpacking:
     return _Unpacking(member)
 
 
-os.register_at_fork(after_in_child=_unpacking.cache_clear)  # another thread may hold a lock
+system.after_fork(_unpacking.cache_clear)  # another thread may hold a lock

@@ -4,7 +4,6 @@ A link at the target is replaced and never followed, and a file that the job rea
 """
 
 import contextlib
-import fcntl
 import os
 import stat
 import zlib
@@ -12,12 +11,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import BinaryIO
 
+from tensorcheck import system
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.patterns import regex
 from tensorcheck.storage.files import not_to_be_read
 
 DRAFT_NAME = regex(r"\.tensorcheck-[0-9a-f]{8}-[0-9a-f]{12}\.part")
-DESCRIPTOR_PATH = regex(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
 LOCK = "lock"
 
 
@@ -37,8 +36,8 @@ class Draft:
         """Syncs a file or a folder of the draft, and moves it to its target."""
         for folder, _, names in os.walk(path):
             for name in (*names, os.curdir):
-                _sync(os.path.join(folder, name))
-        _sync(path)
+                system.sync(os.path.join(folder, name))
+        system.sync(path)
         is_in_the_way = os.path.isdir(path) and os.path.lexists(target)  # no rename replaces that
         try:
             if is_in_the_way:
@@ -49,7 +48,7 @@ class Draft:
                 os.rename(self._replaced, target)
             raise
         with contextlib.suppress(OSError):  # the folder may be one that cannot be read
-            _sync(os.path.dirname(target) or os.curdir)
+            system.sync(os.path.dirname(target) or os.curdir)
 
 
 @contextlib.contextmanager
@@ -62,7 +61,7 @@ def draft_for(target: str) -> Iterator[Draft]:
     stem = os.path.join(folder, f".tensorcheck-{zlib.crc32(os.fsencode(name)):08x}-")
     for other in glob.glob(f"{glob.escape(stem)}*.part"):
         with contextlib.suppress(OSError), open(os.path.join(other, LOCK), "r+b") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            system.lock(lock, wait=False)
             shutil.rmtree(other)
     home = f"{stem}{os.urandom(6).hex()}.part"
     with explained(target), not_to_be_read(target):
@@ -70,7 +69,7 @@ def draft_for(target: str) -> Iterator[Draft]:
             os.mkdir(home, 0o700)
             with open(os.path.join(home, LOCK), "xb") as lock:
                 with contextlib.suppress(OSError):  # where there are no locks, no other run can take this one either
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    system.lock(lock, wait=True)
                 yield Draft(home)
         finally:
             shutil.rmtree(home, ignore_errors=True)
@@ -143,7 +142,7 @@ def partial_of(path: str) -> str:
 def is_a_stream(path: str) -> bool:
     """Whether the path names a device, a pipe or an open descriptor. A folder counts too, and then fails to open."""
     is_special = os.path.exists(path) and not os.path.isfile(path)
-    return is_special or path.endswith(os.sep) or bool(DESCRIPTOR_PATH.fullmatch(path))
+    return is_special or path.endswith(os.sep) or bool(system.DESCRIPTOR_PATH.fullmatch(path))
 
 
 @contextlib.contextmanager
@@ -165,11 +164,3 @@ def _send(stream: BinaryIO, data: bytes) -> None:
 def _keep_mode(target: str, draft: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
-
-
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

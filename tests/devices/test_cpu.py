@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import tensorcheck
+from tensorcheck import system
 from tensorcheck.devices.cpu import compiler, helpers, loader
 from tensorcheck.devices.cpu import device as cpu_device
 from tensorcheck.devices.runtime import cache
@@ -21,8 +22,8 @@ from tests.files import planted, run, run_without, save, weights
 from tests.gguf_files import quantised, write_gguf
 from tests.oracle import assert_statistics
 
-pytestmark = pytest.mark.skipif(not loader.LOADS_OBJECTS, reason="this platform does not load cached machine code")
-x86_only = pytest.mark.skipif(loader.MACHINE != "x86_64", reason="it is about x86's instructions")
+pytestmark = pytest.mark.skipif(not system.LOADS_OBJECTS, reason="this platform does not load cached machine code")
+x86_only = pytest.mark.skipif(system.MACHINE != "x86_64", reason="it is about x86's instructions")
 
 
 @functools.cache
@@ -49,7 +50,7 @@ def test_a_kernel_that_needs_numbas_runtime_is_never_stored():
 def test_the_path_for_other_platforms_gives_the_same_results(monkeypatch):
     arrays = {"x": planted(weights(50_000, "BF16"), 30_000, np.nan)}
     expected = tensorcheck.scan(arrays)
-    monkeypatch.setattr(loader, "LOADS_OBJECTS", False)
+    monkeypatch.setattr(system, "LOADS_OBJECTS", False)
     monkeypatch.setattr(loader, "_loaded", {})
     monkeypatch.setattr(cache, "fetch", None)
     assert tensorcheck.scan(arrays) == expected
@@ -93,10 +94,10 @@ def test_another_cpu_gets_code_of_its_own(monkeypatch):
 def test_cpus_are_told_apart_by_their_own_architectures_fields(monkeypatch, tmp_path):
     def key(machine, *lines):
         (tmp_path / "cpuinfo").write_text("\n".join(lines))
-        monkeypatch.setattr(loader, "MACHINE", machine)
+        monkeypatch.setattr(system, "MACHINE", machine)
         return loader._processor.__wrapped__()
 
-    monkeypatch.setattr(loader, "CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(system, "CPU_INFO", tmp_path / "cpuinfo")
     neon, sve, x86 = "Features\t: fp asimd", "Features\t: fp asimd sve", "flags\t: sse2"
     n1, v1 = "CPU part\t: 0xd0c", "CPU part\t: 0xd40"
     assert len({key("aarch64", neon, n1), key("aarch64", sve, n1), key("aarch64", sve, v1), key("x86_64", x86)}) == 4

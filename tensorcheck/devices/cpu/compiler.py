@@ -15,7 +15,7 @@ from tensorcheck.devices.jit import Function
 from tensorcheck.errors import DeviceError
 
 ENTRY = "kernel"
-LIBC = {"pow", "pread", "sqrt"}  # all that a kernel may call
+LIBC = {"pow", "sqrt"}  # all that a kernel may call
 
 
 def target() -> tuple[str, str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from tensorcheck import system
 from tensorcheck.devices.base import (
     MAX_ROW,
     READ_BYTES,
@@ -70,7 +71,7 @@ class Cpu(Device):
         see_function = SEE_READ(callback) if callback else None
         need = KernelSpec(task.dtype, source.decoder if isinstance(source, Coded) else None, bool(row_norms))
         addresses = {step: address_of_kernel(kernel, STEP_PARAMETERS) for step, kernel in step_kernels(need).items()}
-        steps = table([Steps(**addresses, crc=crc_function, see=_address(see_function))])
+        steps = table([Steps(system.read_at_address(), **addresses, crc=crc_function, see=_address(see_function))])
         inputs = descriptor, buffer, address_of(rows), len(segments), address_of(steps), task.dtype.bits
         outputs = address_of(summaries), address_of(row_norms), address_of(crcs)
         status = call(scan_kernel(task.dtype), *inputs, *outputs)
@@ -106,7 +107,7 @@ def _crc_function() -> int:
     """Gives the address of zlib-ng's CRC-32 for a kernel to call, or 0 if this build of the library hides it."""
     from zlib_ng import zlib_ng
 
-    return _address(getattr(ctypes.CDLL(zlib_ng.__file__), "zng_crc32_z", None))
+    return system.c_function_address("zng_crc32_z", zlib_ng.__file__)
 
 
 def fill(address: int, source: Origin, offset: int, size: int) -> None:

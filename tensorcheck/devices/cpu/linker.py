@@ -5,17 +5,15 @@ leaves only one kind of relocation: a whole 64-bit address.
 """
 
 import ctypes
-import mmap
 import struct
 from typing import NamedTuple
 
+from tensorcheck import system
 from tensorcheck.errors import DeviceError
 
 PROGRAM_BITS, SYMBOL_TABLE, RELOCATIONS = 1, 2, 4  # SHT_*
 WRITABLE, ALLOCATED = 1, 2  # SHF_*
 UNDEFINED, ADDRESS_64 = 0, 1  # SHN_UNDEF and R_X86_64_64
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Section(NamedTuple):
@@ -35,7 +33,7 @@ def link(code: bytes, entry: str) -> tuple[object, int]:
     """Memory that holds the object, and the address of a function in it. The object's own layout is kept."""
     (table,), (count,) = struct.unpack_from("<Q", code, 0x28), struct.unpack_from("<H", code, 0x3C)
     sections = [Section(*fields) for fields in struct.iter_unpack("<2I4Q2I2Q", code[table : table + 64 * count])]
-    memory = mmap.mmap(-1, len(code), flags=mmap.MAP_PRIVATE)
+    memory = system.private_memory(len(code))
     memory.write(code)
     base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
@@ -51,7 +49,7 @@ def link(code: bytes, entry: str) -> tuple[object, int]:
     for start, _, _, home, value, _ in struct.iter_unpack("<I2BH2Q", contents(symbols)):
         names.append(name := text[start : text.index(0, start)].decode())
         if home == UNDEFINED and name:
-            addresses.append(ctypes.cast(_libc[name], ctypes.c_void_p).value or 0)
+            addresses.append(system.c_function_address(name))
         else:
             addresses.append(base + sections[home].offset + value if home < count else value)
     for section in sections:
@@ -59,7 +57,7 @@ def link(code: bytes, entry: str) -> tuple[object, int]:
             for place, kind, symbol, addend in struct.iter_unpack("<Q2Iq", contents(section)):
                 assert kind == ADDRESS_64
                 struct.pack_into("<Q", memory, target.offset + place, addresses[symbol] + addend)
-    if _libc.mprotect(ctypes.c_void_p(base), ctypes.c_size_t(len(code)), mmap.PROT_READ | mmap.PROT_EXEC):
+    if not system.make_executable(base, len(code)):
         raise DeviceError("this system does not let a process run code that it has compiled")
     return memory, addresses[names.index(entry)]
 

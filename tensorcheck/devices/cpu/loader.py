@@ -2,23 +2,13 @@
 
 import ctypes
 import functools
-import os
-import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
+from tensorcheck import system
 from tensorcheck.devices.cpu import linker
 from tensorcheck.devices.runtime import cache
-from tensorcheck.devices.runtime.cores import usable_cores
 from tensorcheck.devices.runtime.kernel import Kernel, Signed
-
-MACHINE, CPU_INFO = os.uname().machine, "/proc/cpuinfo"
-# The fields that tell one CPU from another. The first lists its instruction sets.
-CPU_FIELDS = {"x86_64": ("flags", "vendor_id", "cpu family", "model"), "aarch64": ("Features", "CPU ")}
-# Elsewhere linking is untested, so each process compiles and calls Numba's own copy.
-LOADS_OBJECTS = sys.platform == "linux" and MACHINE in CPU_FIELDS
 
 _loaded: dict[Signed, Any] = {}
 
@@ -36,14 +26,14 @@ def address_of_kernel(kernel: Kernel, parameters: tuple[type, ...]) -> int:
 
 def prepare(efforts: Mapping[Signed, float], threads: int) -> None:
     """Compiles those that the cache lacks, side by side. Each has its effort, as a rough number of seconds."""
-    if not LOADS_OBJECTS or threads < 2 or efforts.keys() <= _loaded.keys():
+    if not system.LOADS_OBJECTS or threads < 2 or efforts.keys() <= _loaded.keys():
         return
     with cache.loading:
         missing = {key: efforts[key] for key in efforts if key not in _loaded and not cache.holds(_identity(*key))}
         if len(missing) > 1:
             from tensorcheck.devices.cpu.helpers import shared_out
 
-            with shared_out(build_here, missing, min(threads, usable_cores())) as builds:
+            with shared_out(build_here, missing, min(threads, system.usable_cores())) as builds:
                 for key, build in builds.items():
                     _loaded[key] = _load(*key, build)
 
@@ -57,12 +47,12 @@ def _function(kernel: Kernel, parameters: tuple[type, ...]) -> Any:
 
 
 def _load(kernel: Kernel, parameters: tuple[type, ...], build: Callable[[], bytes]) -> Any:
-    if LOADS_OBJECTS:
+    if system.LOADS_OBJECTS:
         code = cache.fetch(_identity(kernel, parameters), build)
-        owner, address = (linker.link if MACHINE == "x86_64" else linker.link_by_llvm)(code, "kernel")
+        owner, address = (linker.link if system.MACHINE == "x86_64" else linker.link_by_llvm)(code, "kernel")
     else:
         cache.log.info("compiling kernels, which cannot be kept on this platform")
-        with cache.working_directory():
+        with system.working_directory():
             from tensorcheck.devices.cpu.compiler import compile_kernel
 
             owner = compiled = compile_kernel(kernel.define(), parameters)
@@ -85,12 +75,10 @@ def _identity(kernel: Kernel, parameters: tuple[type, ...]) -> str:
 
 @functools.cache
 def _processor() -> str:
-    """What tells this CPU from one that must not run its code. An emulator may show another machine's fields."""
-    fields = CPU_FIELDS[MACHINE]
-    with suppress(OSError), open(CPU_INFO, errors="replace") as file:
-        lines = [line for line in takewhile(str.strip, file) if line.startswith(fields)]
-        if any(line.startswith(fields[0]) for line in lines):
-            return "".join(lines)
+    """What tells this CPU from one that must not run its code. Where the system does not say, LLVM does."""
+    description = system.cpu_description()
+    if description:
+        return description
     from tensorcheck.devices.cpu.compiler import target
 
     return repr(target())

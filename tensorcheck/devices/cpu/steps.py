@@ -16,6 +16,7 @@ SCAN_EFFORT, STEP_EFFORTS = 1.0, {"summarise": 2.3, "row_norms": 0.3, "unpack": 
 class Steps(NamedTuple):
     """The addresses of the functions that the scan kernel calls, or 0 for those that it does without."""
 
+    read: int
     summarise: int
     row_norms: int = 0
     unpack: int = 0

@@ -1,12 +1,12 @@
 """Each thread's scratch memory, and the threads that share out an operator's work."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
+from tensorcheck import system
 from tensorcheck.devices.runtime.buffers import thread_buffer
 
 SCRATCH_BYTES = 2 << 20
@@ -60,4 +60,4 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_THREADS, "tensorcheck")
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)
+system.after_fork(_pool.cache_clear)

@@ -16,7 +16,7 @@ from tensorcheck.devices.npu.primitives import DTYPES, FLOATS, PRIMITIVES, Shape
 from tensorcheck.devices.npu.stream import Stream, describe
 from tensorcheck.devices.npu.trace import Trace
 from tensorcheck.devices.runtime.buffers import view
-from tensorcheck.devices.runtime.cores import thread_count
+from tensorcheck.devices.runtime.threads import thread_count
 from tensorcheck.dtypes import F32, DType
 from tensorcheck.formulas.finiteness import checked_scale
 from tensorcheck.storage.arrays import Array, Memory

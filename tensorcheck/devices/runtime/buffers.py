@@ -1,13 +1,13 @@
 """Host memory that kernels are given by address."""
 
 import ctypes
-import mmap
 import threading
 from array import array
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+from tensorcheck import system
 from tensorcheck.dtypes import DType
 from tensorcheck.storage.arrays import Array
 
@@ -34,7 +34,7 @@ def as_array(values: "array[Any]", dtype: DType) -> Array:
 def thread_buffer(size: int, purpose: str = "values") -> int:
     """The address of memory that only this thread uses. Only the pages that are touched are ever allocated."""
     if (held := vars(_thread).get(key := f"{size} {purpose}")) is None:
-        held = vars(_thread)[key] = ctypes.c_char.from_buffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+        held = vars(_thread)[key] = ctypes.c_char.from_buffer(system.private_memory(size))
     return ctypes.addressof(held)
 
 

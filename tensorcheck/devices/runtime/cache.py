@@ -9,10 +9,11 @@ import hashlib
 import importlib.util
 import logging
 import os
-import stat
 import threading
 from collections.abc import Callable, Iterator
 from functools import cache
+
+from tensorcheck import system
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))  # not by pathlib, which is slow to import
 KERNEL_SOURCES = "encodings", "formulas", "devices"  # and dtypes.py
@@ -22,13 +23,11 @@ log = logging.getLogger("tensorcheck.compile")
 
 # Held while any device loads a kernel. A forked child would inherit a compile that no thread of its own finishes.
 loading = threading.Lock()
-os.register_at_fork(before=loading.acquire, after_in_parent=loading.release, after_in_child=loading.release)
+system.around_fork(loading.acquire, loading.release)
 
 
 def folder() -> str:
-    if chosen := os.environ.get("TENSORCHECK_CACHE_DIR"):
-        return chosen
-    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tensorcheck")
+    return os.environ.get("TENSORCHECK_CACHE_DIR") or os.path.join(system.cache_folder(), "tensorcheck")
 
 
 def fetch(identity: str, build: Callable[[], bytes]) -> bytes:
@@ -37,7 +36,7 @@ def fetch(identity: str, build: Callable[[], bytes]) -> bytes:
     code = _read(path, key)
     if code is None:
         log.info("compiling kernels for this machine; later runs will reuse them")
-        with working_directory():
+        with system.working_directory():  # which Numba and its imports need
             code = build()
         try:
             _write(path, hashlib.sha256(key + code).digest() + code)
@@ -54,21 +53,6 @@ def holds(identity: str) -> bool:
 def _entry(identity: str) -> tuple[bytes, str]:
     key = hashlib.sha256(_toolchain() + identity.encode()).digest()
     return key, os.path.join(folder(), f"{key.hex()[:40]}.kernel")
-
-
-@contextlib.contextmanager
-def working_directory() -> Iterator[None]:
-    """Numba and what it imports need a working directory. If ours has been deleted, an empty one stands in."""
-    import tempfile
-
-    with contextlib.ExitStack() as stack:
-        try:
-            os.getcwd()
-        except FileNotFoundError:
-            stack.callback(os.close, deleted := os.open(os.curdir, os.O_RDONLY))
-            os.chdir(stack.enter_context(tempfile.TemporaryDirectory()))
-            stack.callback(os.fchdir, deleted)
-        yield
 
 
 def version_stamp(package: str, file: str) -> bytes:
@@ -105,8 +89,7 @@ def _read(path: str, key: bytes) -> bytes | None:
             digest, code = file.read(DIGEST_BYTES), file.read()
     except OSError:
         return None
-    private = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return code if private and hashlib.sha256(key + code).digest() == digest else None
+    return code if system.is_private(status) and hashlib.sha256(key + code).digest() == digest else None
 
 
 def _write(path: str, entry: bytes) -> None:

@@ -3,10 +3,21 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import SupportsIndex, TypeVar
+
+from tensorcheck import system
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+
+def thread_count(threads: int | None) -> int:
+    """What a caller's `threads=` comes to."""
+    if threads is None:
+        return system.usable_cores()
+    if not isinstance(threads, SupportsIndex) or threads < 1:
+        raise ValueError(f"threads must be a whole number from 1 up, not {threads!r}")
+    return int(threads)
 
 
 def in_order(

@@ -13,8 +13,6 @@ from tensorcheck.devices.jit import INLINED, Function, codec
 from tensorcheck.devices.jit.intrinsics import Definition, intrinsic, load, reinterpret
 from tensorcheck.formulas import scalar
 
-pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
-
 
 def vectorised(lanes: int) -> Function:
     """`repeat(step, state, count, context)` does `state = step(state, i, context)` for each i below `count`.

@@ -1,7 +1,7 @@
 """The scan kernel: reads each segment through a small buffer, and summarises it in blocks that fit the L1 cache."""
 
 from tensorcheck.devices.base import READ_BYTES, SUMMARY_BYTES, Segment
-from tensorcheck.devices.cpu.kernels.intrinsics import call_at, pread
+from tensorcheck.devices.cpu.kernels.intrinsics import call_at
 from tensorcheck.devices.cpu.steps import Steps
 from tensorcheck.devices.jit import Function, blocks, inline
 from tensorcheck.devices.jit.intrinsics import load, store
@@ -42,7 +42,7 @@ def kernel(extremum: DType) -> Function:
             while done < segment.length:  # a range with a variable step can raise, which needs Numba's runtime
                 count, address = smaller(step, segment.length - done), segment.offset + (done * bits >> 3)
                 if descriptor >= 0:
-                    status = read_fully(descriptor, buffer, count * bits >> 3, address)
+                    status = read_fully(steps.read, descriptor, buffer, count * bits >> 3, address)
                     if steps.see and not status:
                         status = call_at(steps.see, address, count * bits >> 3, 0, 0)
                     if status:
@@ -72,11 +72,11 @@ def kernel(extremum: DType) -> Function:
 
 
 @inline
-def read_fully(descriptor: int, buffer: int, size: int, offset: int) -> int:
+def read_fully(read: int, descriptor: int, buffer: int, size: int, offset: int) -> int:
     """0 on success, 1 if the file ended, and -1 if `errno` tells what went wrong."""
     done = 0
     while done < size:
-        got = pread(descriptor, buffer + done, size - done, offset + done)
+        got = call_at(read, descriptor, buffer + done, size - done, offset + done)
         if got <= 0:
             return 1 if got == 0 else -1
         done += got
