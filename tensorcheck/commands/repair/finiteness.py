@@ -16,7 +16,7 @@ from tensorcheck.commands.repair.source import Unavailable
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import blank
 from tensorcheck.devices.workspace import Box
-from tensorcheck.dtypes import BOOL, F8_E8M0
+from tensorcheck.dtypes import ARITHMETIC, BOOL, F8_E8M0, DType
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution import plan
 from tensorcheck.execution.plan import Tile
@@ -29,7 +29,6 @@ from tensorcheck.storage.arrays import Array
 from tensorcheck.words import percent
 
 MAX_FILLED = 0.01  # of a tensor's values, unless the fill is forced
-MAX_PATTERNS = 8  # of bits. Arithmetic makes only a few kinds of NaN and Inf, and stray bytes make any.
 
 
 class BadValues:
@@ -42,14 +41,14 @@ class BadValues:
         self.tiles = list(plan.cut((self.patch.tensor,), Box(1, tensor.count, 1), PIECE))
         self.reader = mender.reader.aside(tensor)
         self.count = self._look_again()
-        self.patterns: set[bytes] = set()  # of the values that were replaced
+        self.odd_nans = 0  # among the values that were replaced
 
     def _replace(self, units: Numbers, rows: Rows) -> Rows:
         """Gives the old values, and notes whether they were stray bytes."""
         old = self.patch.swap(units, rows)
-        if self.patch.unit_values == 1 and len(self.patterns) <= MAX_PATTERNS:
-            self.patterns.update(map(bytes, old[:1000]))
-        if len(self.patterns) > MAX_PATTERNS:
+        if self.patch.tensor.dtype in ARITHMETIC and not self.patch.tensor.encoding:
+            self.odd_nans += _count_odd_nans(old, self.patch.tensor.dtype)
+        if self.odd_nans > 1:  # one flipped bit can make one
             self.mender.garbled.add((self.patch.path, self.patch.original.name))
         return old
 
@@ -111,6 +110,13 @@ class BadValues:
             self._replace(units, np.zeros((len(units), self.patch.unit_bytes), np.uint8))
             tally.add(units)
         tally.note("zeroed", "not finite")
+
+
+def _count_odd_nans(values: Rows, dtype: DType) -> int:
+    """Arithmetic and casts make a NaN or an Inf whose mantissa is ones and then zeros. Stray bytes make any."""
+    bits = values.view(f"<u{dtype.size(1)}").astype(np.uint64)
+    inverted = ~bits & np.uint64((1 << dtype.mantissa) - 1)  # is then one less than a power of two
+    return int(np.count_nonzero(inverted & (inverted + np.uint64(1))))
 
 
 def mend(mender: Mender, faults: Iterable[Fault], exact: set[str], fills: bool, force: bool) -> None:

@@ -91,3 +91,8 @@ def test_a_stale_index_is_not_rebuilt_if_it_names_a_tensor_that_is_gone(tmp_path
     homes = dict.fromkeys((*TENSORS, "3.weight"), "model-00001-of-00001.safetensors")
     (tmp_path / "in/model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     assert "no shard holds 3.weight" in reasons(repair(tmp_path / "in", tmp_path / "out", status=1))
+
+
+def test_text_that_fills_most_of_a_tensor_has_no_outlier_and_is_still_no_pass(path, out):
+    overwrite(save(path, TENSORS), 1000, b"step 1200 | loss 2.4312 and the learning rate is unchanged\n" * 4300)
+    assert "error unproven-repair" in alarms(repair(path, out, "--fill", "zero", "--force", status=1))
