@@ -52,6 +52,52 @@ def test_a_finite_blow_up(tmp_path, name, scales, rules):
     assert [f"{f['severity']} {f['rule']}" for f in report["findings"]] == rules
 
 
+def save_growing(folder, scales):
+    save_run(folder, {step: {"fc.weight": W * scale, "calm.weight": W} for step, scale in scales.items()})
+
+
+@pytest.mark.parametrize("growth", [1.5, 2, 2.5, 2.95])
+@pytest.mark.parametrize(("first", "every", "calm"), [(1, 1, 3), (1, 1, 1), (0, 500, 1), (90_000, 100, 2)])
+def test_a_norm_that_keeps_multiplying_fails_from_where_it_began(tmp_path, growth, first, every, calm):
+    save_growing(tmp_path, {first + every * i: growth ** max(0, i + 1 - calm) for i in range(8)})
+    report = run_json("timeline", tmp_path, status=1)
+    assert [step["verdict"] for step in report["checkpoints"]] == ["pass"] * calm + ["fail"] * (8 - calm)
+    assert turning_points(report) == [f"checkpoint-{first + every * i}" for i in (calm - 1, calm)]
+    assert [finding["rule"] for finding in report["findings"]] == ["blow-up"] * (8 - calm)
+    assert [tensor["name"] for tensor in report["went_first"]] == ["fc.weight"]
+
+
+@pytest.mark.parametrize(
+    "scales",
+    [
+        {step: step for step in range(1, 30)},
+        {5000 + step: 1 + 1.9 * step for step in range(10)},
+        {step: 1.05**step for step in range(60)},
+        {2**i: 2**i for i in range(9)},
+        {4**i: 2**i for i in range(9)},
+        {100 * i: math.hypot(1, i**2 / 2) for i in range(10)},
+        {100: 1, 200: 1, 300: 2.5, 400: 2.6, 500: 2.7},
+    ],
+    ids=["linear", "linear-resumed", "slow", "linear-doubling", "root-quadrupling", "warm-up", "one-jump"],
+)
+def test_steady_growth_is_no_blow_up(tmp_path, scales):
+    save_growing(tmp_path, scales)
+    assert run_json("timeline", tmp_path, "--strict")["findings"] == []
+
+
+def test_growth_is_followed_past_a_copy_of_a_save_and_into_the_final_model(tmp_path):
+    for name, scale in {"ckpt-8": 1, "ckpt-9": 2.5, "last": 2.5, "final": 6.25}.items():
+        save(tmp_path / f"{name}.safetensors", {"w": W * scale})
+    assert turning_points(run_json("timeline", tmp_path, status=1)) == ["ckpt-8.safetensors", "ckpt-9.safetensors"]
+
+
+def test_a_larger_factor_allows_faster_growth(tmp_path):
+    save_growing(tmp_path / "run", {10 + i: 2**i for i in range(6)})
+    (tmp_path / "policy.toml").write_text("rules.blow-up.factor = 10")
+    assert run("timeline", tmp_path / "run").returncode == 1
+    assert run("timeline", tmp_path / "run", "--config", tmp_path / "policy.toml").returncode == 0
+
+
 def test_the_text_and_the_policy(tmp_path):
     save_run(tmp_path / "run", {step: {"fc.weight": W * scale} for step, scale in ((1, 1), (2, 1), (10, 4))})
     done = run("timeline", "run", cwd=tmp_path)

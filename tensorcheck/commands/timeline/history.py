@@ -1,20 +1,22 @@
 """Follows the weights of a run from save to save."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import compress, repeat
-from operator import attrgetter
 from typing import NamedTuple
 
 from tensorcheck.commands.timeline.order import Placed
 from tensorcheck.commands.timeline.reading import UNREAD, Model
 from tensorcheck.records import Finding, Suppressed
+from tensorcheck.rules import growth
 from tensorcheck.rules.catalog import each_save
+from tensorcheck.rules.growth import BLOW_UP, Rise
 from tensorcheck.rules.losses import Curve
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.subjects import Save, Trend
 
 Key = tuple[str, bool]  # a weight's name, and whether it is FP8, which can be compared only with its like
+Streaks = dict[Key, list[Rise]]  # of the norms that have multiplied at each of the latest saves
 
 
 class Track:
@@ -25,6 +27,8 @@ class Track:
         self.shapes: dict[str, tuple[int, ...]] = {}  # at the latest save that had no error
         self.first: dict[Key, float] = {}  # of each weight's norms
         self.latest: dict[Key, float] = {}
+        self.streaks: Streaks = {}
+        self.placed: Placed | None = None  # the save at which the streaks end
 
     def likeness(self, model: Model) -> float:
         """The share of its weights that a model has."""
@@ -38,10 +42,36 @@ class Track:
         trends = map(tuple.__new__, repeat(Trend), zip(tensors, model.paths, firsts, latest, norms, strict=True))
         return dict(compress(zip(keys, trends, strict=True), [UNREAD < norm < math.inf for norm in norms]))
 
-    def learn(self, trends: Mapping[Key, Trend], is_in_order: bool) -> None:
-        """A save that has no place in the order only fills gaps."""
-        norms = dict(zip(trends, map(attrgetter("now"), trends.values()), strict=True))
-        self.first, self.latest = norms | self.first, self.latest | norms if is_in_order else norms | self.latest
+    def streaks_with(self, trends: Mapping[Key, Trend], placed: Placed, at: int, policy: Policy) -> Streaks:
+        """Gives the streaks that a save begins or continues. `at` is its place in the run."""
+        least_pace, steps = growth.pace(growth.least_factor(policy)), _steps_between(self.placed, placed)
+        streaks: Streaks = {}
+        for key, trend in trends.items():
+            if trend.now > least_pace * trend.before and growth.has_multiplied(trend, policy):
+                rise, earlier = Rise(trend, at, steps), self.streaks.get(key)
+                streaks[key] = [*earlier, rise] if earlier and rise.speeds_up(earlier[-1], policy) else [rise]
+        return streaks
+
+    def learn(self, trends: Mapping[Key, Trend], streaks: Streaks, failed: Container[object], placed: Placed) -> None:
+        """Remembers the norms of a save. One that has no place in the order only fills gaps.
+
+        A tensor that has `failed` is held to the norm that it had before.
+        """
+        norms = {key: trend.before if trend.tensor.name in failed else trend.now for key, trend in trends.items()}
+        self.first = norms | self.first
+        if placed.key is None:
+            self.latest = norms | self.latest
+            return
+        self.latest |= norms
+        if trends and (not self.placed or self.placed.key != placed.key):  # or else it is a copy, as `last.ckpt` is
+            self.streaks = {key: streak for key, streak in streaks.items() if trends[key].tensor.name not in failed}
+            self.placed = placed
+
+
+def _steps_between(earlier: Placed | None, later: Placed) -> range | None:
+    if not earlier or earlier.step is None or later.step is None or later.step <= earlier.step:
+        return None
+    return range(earlier.step, later.step)
 
 
 class Entry(NamedTuple):
@@ -49,9 +79,9 @@ class Entry(NamedTuple):
 
     placed: Placed
     tracks: Sequence[Track]  # one for each of its models
-    findings: Sequence[Finding]
+    findings: list[Finding]  # to which a later save may add
     suppressed: Sequence[Suppressed]
-    culprits: Sequence[tuple[Track, str]]
+    culprits: list[tuple[Track, str]]
 
     @property
     def models(self) -> Iterator[tuple[Track, Model]]:
@@ -73,25 +103,47 @@ class History:
         culprits: list[tuple[Track, str]] = []
         for track, model in zip(tracks, reading.models, strict=True):
             trends = track.trends(model)
+            streaks = track.streaks_with(trends, placed, len(self.entries), self.policy)
+            runaways = {key: streak for key, streak in streaks.items() if streak[-1].outruns_a_warm_up}
+            trends |= {key: trends[key]._replace(before=streak[0].trend.before) for key, streak in runaways.items()}
             shapes = {weight.name: weight.tensor.shape for weight in model.weights}
             earlier = track.shapes if reading.is_clean else {}
             subject = Save(reading.save.path, list(trends.values()), shapes, earlier, self.policy)
             findings, dropped = self.policy.judge(f for check in each_save if compares for f in check(subject))
             failed = {finding.tensor for finding in findings if self.policy.fails_on(finding)}
-            sound = (
-                {key: trend for key, trend in trends.items() if trend.tensor.name not in failed} if failed else trends
-            )
-            track.learn(sound, placed.key is not None)
+            track.learn(trends, streaks, failed, placed)
             if reading.is_clean and (placed.key is not None or not track.shapes):
                 track.shapes = shapes
             culprits += ((track, name) for name in model.culprits)
             culprits += ((track, weight.name) for weight in model.weights if failed and weight.tensor.name in failed)
-            found += findings
+            found += self.trace_back(track, runaways, findings)
             suppressed += dropped
         for entry in reading.log:
             if not self.curve.log or entry.step > self.curve.log[-1].step:
                 self.curve.add(entry)
         self.entries.append(Entry(placed, tracks, found, suppressed, culprits))
+
+    def trace_back(self, track: Track, streaks: Streaks, findings: Sequence[Finding]) -> list[Finding]:
+        """Fails the saves in which a norm that has now blown up was already multiplying, and says how many it took."""
+        longer = ((name, streak) for (name, _), streak in streaks.items() if len(streak) > 1)
+        by_tensor = {streak[-1].trend.tensor.name: (name, streak) for name, streak in longer}
+        traced = list(findings)
+        for place, finding in enumerate(findings):
+            if finding.rule == BLOW_UP.name and finding.tensor in by_tensor:
+                name, streak = by_tensor[finding.tensor]
+                traced[place] = growth.over_saves(finding, len(streak))
+                for rise in streak[:-1] if self.policy.fails_on(finding) else ():
+                    entry = self.entries[rise.save]
+                    if (track, name) not in entry.culprits:
+                        entry.findings.append(growth.on_the_way(finding, rise.trend))
+                        entry.culprits.append((track, name))
+        return traced
+
+    def growing_since(self) -> set[int]:
+        """Gives the steps of the saves at which norms began to multiply, if the next saves may yet fail them."""
+        rises = (streak[0] for track in self.tracks.values() for streak in track.streaks.values())
+        places = {rise.save for rise in rises if not growth.must_grow(rise.trend, self.policy)}
+        return {self.entries[place].placed.step or 0 for place in places}
 
     def tracks_for(self, placed: Placed) -> list[Track]:
         """A model in a role that is new takes over the track that has its weights, unless another has that."""

@@ -4,9 +4,11 @@ import json
 import math
 import shutil
 
+import peft
 import pytest
 import torch
 
+import tensorcheck
 from tests.files import run, run_json
 from tests.runs import STEPS, Faults, fit, train
 
@@ -107,6 +109,27 @@ def test_a_loss_that_trainer_filtered_out_is_no_alarm(tmp_path, step):
     assert trainer.state.log_history[step - 1]["loss"] == 0
     report = run_json("timeline", tmp_path, "--strict")
     assert (report["findings"], report["last_good"]) == ([], str(tmp_path / "checkpoint-30"))
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_a_healthy_warm_up_is_no_blow_up_however_the_saves_are_spaced(has_lora):
+    """Labels that are hard to learn make the norms grow as fast as a sound run's do."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 32))
+    if has_lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0", "2"]))
+    optimizer, inputs, labels = torch.optim.Adam(model.parameters()), torch.randn(512, 32), torch.randint(32, (512,))
+    states = {}
+    for step in range(1, 513):
+        optimizer.param_groups[0]["lr"] = 0.03 * min(step / 400, 1)
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        states[step] = {name: x.detach().clone() for name, x in model.named_parameters() if x.requires_grad}
+    for steps in range(32, 513, 32), range(100, 513, 100), [2**i for i in range(10)]:
+        report = tensorcheck.timeline({step: states[step] for step in steps})
+        assert report.steps[-1].l2 > 1.5 * report.steps[0].l2
+        assert (report.passed, report.last_good.step) == (True, steps[-1])
 
 
 def saves_of(folder):
