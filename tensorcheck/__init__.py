@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tensorcheck.api.guard import Guard, GuardResult
     from tensorcheck.api.measuring import diff, kl, norm
     from tensorcheck.api.scanning import scan, timeline
+    from tensorcheck.api.supervisor import Supervisor
     from tensorcheck.records import (
         CheckpointReport,
         FileReport,
@@ -31,6 +32,7 @@ else:
         "api.guard": ("Guard", "GuardResult"),
         "api.measuring": ("diff", "kl", "norm"),
         "api.scanning": ("scan", "timeline"),
+        "api.supervisor": ("Supervisor",),
         "records.comparisons": ("DiffReport", "KlReport", "KlSummary", "Step", "TensorDiff", "TimelineReport"),
         "records.operators": ("NormReport", "TensorNorm"),
     }
@@ -66,6 +68,7 @@ __all__ = [
     "RunStoppedError",
     "ScanReport",
     "Step",
+    "Supervisor",
     "Suppressed",
     "TensorDiff",
     "TensorNorm",

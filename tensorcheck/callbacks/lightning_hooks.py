@@ -1,132 +1,237 @@
 """What the callback for Lightning does, under either name of that package.
 
-Lightning has no hook after a save or before a deletion, so two of its methods are wrapped while a run lasts.
+Lightning has no hook after a save, or before a deletion or an upload, so those methods are wrapped while a run lasts.
 """
 
+import filecmp
+import json
 import math
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
 
-from tensorcheck.callbacks import ranks
-from tensorcheck.callbacks.options import Options, Settings
-from tensorcheck.callbacks.supervisor import SCALED_PATIENCE, Supervisor
-from tensorcheck.errors import RunStoppedError, TensorcheckError
+from tensorcheck.api import ranks
+from tensorcheck.api.supervisor import Settings, logger
+from tensorcheck.callbacks.library_run import LibraryRun
+from tensorcheck.callbacks.options import Options
+from tensorcheck.commands.timeline.logbook import folder_of, identity
+from tensorcheck.errors import TensorcheckError
 from tensorcheck.records.documents import Logged
+from tensorcheck.words import printable
 
 LONGEST_ENTRY = 50  # steps whose losses are averaged, where Lightning is told to log less often or never
+NOTES = "tensorcheck"  # the key, in a checkpoint, of what a resumed run needs to know of the run so far
+NOTED_LOSSES = 1000
 
 
 class Hooks(Options):
+    _notes: str | None = None
+    _has_started = False
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        self._notes, self._has_started = None, False
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._notes = checkpoint.get(NOTES)
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if "Async" in type(trainer.strategy.checkpoint_io).__name__:
             raise TensorcheckError("a save that is written in the background cannot be checked when it is made")
-        self._fit = Fit(self._settings, trainer, module)
-        trainer.save_checkpoint, trainer.strategy.remove_checkpoint = self._fit.save, self._fit.discard
+        self._fit, self._has_started = Fit(self._settings, trainer), True
         if trainer.ckpt_path:
-            self._fit.supervisor.check_save(os.fspath(trainer.ckpt_path), trainer.global_step, is_resumed=True)
+            self._fit.resume(os.fspath(trainer.ckpt_path), json.loads(self._notes or "{}"))
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        self._fit.supervisor.check_gradients(trainer.global_step + 1)
+        if self._checks_gradients:
+            self._fit.check_gradients(trainer.global_step + 1, module)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._fit.take(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
 
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if getattr(self, "_fit", None) and self._fit.trainer is trainer:
+            checkpoint[NOTES] = json.dumps(self._fit.notes())
+
     def on_fit_end(self, trainer: Any, module: Any) -> None:
-        if hasattr(self, "_fit"):  # unless no training was left to do
-            self._fit.check_losses()
-            self._fit.delete_discarded(math.inf)
-            self._unwrap(trainer)
+        if not self._has_started:  # no training was left to do, and the resumed save is the result
+            self.on_train_start(trainer, module)
+        self._fit.finish()
+        del self._fit
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        """A ModelCheckpoint may now save once more, and perhaps on one rank alone."""
-        if isinstance(exception, RunStoppedError):
-            self._fit.stop = exception
-        elif hasattr(self, "_fit"):
-            self._unwrap(trainer)
-
-    def _unwrap(self, trainer: Any) -> None:
-        del trainer.save_checkpoint, trainer.strategy.remove_checkpoint, self._fit
+        if getattr(self, "_fit", None):
+            self._fit.has_failed = True
 
 
-class Fit:
+class Fit(LibraryRun):
     """One call of `fit`, on one rank."""
 
-    def __init__(self, settings: Settings, trainer: Any, module: Any) -> None:
-        self.trainer, strategy = trainer, trainer.strategy
-        self.write = partial(type(trainer).save_checkpoint, trainer)
-        self.delete = partial(type(strategy).remove_checkpoint, strategy)
-        self.scales_loss = trainer.precision == "16-mixed"
-        self.supervisor = Supervisor(settings, module, strategy.root_device, trainer.is_global_zero, self.scales_loss)
+    def __init__(self, settings: Settings, trainer: Any) -> None:
+        super().__init__(settings, trainer, trainer.strategy.root_device, trainer.precision == "16-mixed")
         self.losses: list[Any] = []  # which stay on their device until an entry is due
-        self.overflows = 0  # of the loss, in a row
         self.logged_step = trainer.global_step
-        self.discarded: list[str] = []
-        self.stop: RunStoppedError | None = None
+        self.has_failed = False  # after which Lightning may save once more, and perhaps on one rank alone
+        self.others_passed: dict[str, bool] = {}  # for the saves that are not in the logbook, by their identities
+        self.views: dict[int, PassedSaves] = {}  # one for each ModelCheckpoint, since loggers tell them apart
+        self.remove = trainer.strategy.remove_checkpoint
+        self.wrap(trainer, "save_checkpoint", self.save)
+        self.wrap(trainer.strategy, "remove_checkpoint", self.remove_later)
+        for uploader in trainer.loggers:
+            self.wrap(uploader, "after_save_checkpoint", self.tell_logger)
+
+    def _reads_saves(self) -> bool:
+        return bool(self.trainer.is_global_zero)
+
+    def delete(self, path: str) -> None:
+        self.remove(path)
+
+    def notes(self) -> dict[str, Any]:
+        """Gives the latest losses, and the earlier saves that are kept in case this one is bad."""
+        needed, discarded = self._logbook.needed_at(self.trainer.global_step), set(map(identity, self.discarded))
+        saves = {path: known for path, known in self._logbook.saves.items() if path in needed}
+        return {
+            "losses": [(entry.step, entry.loss) for entry in self._logbook.judge.curve.log[-NOTED_LOSSES:]],
+            "saves": [(path, known.step, _size_and_time(path), path in discarded) for path, known in saves.items()],
+        }
+
+    def resume(self, path: str, notes: Mapping[str, Any]) -> None:
+        """Checks the resumed save, and takes over those beside it that the run had kept, unless they have changed."""
+        path = os.path.realpath(path) if os.path.islink(path) else path  # `last.ckpt` will lead elsewhere
+        for step, loss in notes.get("losses", ()):
+            self._logbook.log(Logged(step, loss, None, None))
+        folders = (getattr(saver, "dirpath", None) for saver in self.trainer.checkpoint_callbacks)
+        is_at_home = folder_of(path) in (identity(os.fspath(folder)) for folder in folders if folder)
+        earlier: dict[int, str] = {}
+        for other, step, stamp, is_discarded in notes.get("saves", ()):
+            if folder_of(other) == folder_of(path) and other != identity(path) and stamp == _size_and_time(other):
+                earlier[step] = other
+                if is_discarded and is_at_home:
+                    self.discard(other)
+        self.check_resumed(self.trainer.global_step, path, earlier)
 
     def take(self, loss: Any) -> None:
-        if self.supervisor.logbook and torch.is_tensor(loss):
+        if torch.is_tensor(loss):
             self.losses.append(loss.detach())
         every = min(self.trainer.log_every_n_steps or LONGEST_ENTRY, LONGEST_ENTRY)
         if self.trainer.global_step - self.logged_step >= every:
-            self.check_losses()
-
-    def check_losses(self) -> None:
-        self.log_losses()
-        self.supervisor.check_losses(self.trainer.global_step)
+            self.log_losses()
+            self._check_losses(self.trainer.global_step)
 
     def log_losses(self) -> None:
         if self.trainer.global_step > self.logged_step:
-            if losses := list(filter(self.counts, (float(loss.mean()) for loss in self.losses))):
-                self.supervisor.log(Logged(self.trainer.global_step, sum(losses) / len(losses), None, None))
+            self._log_mean(self.trainer.global_step, (float(loss.mean()) for loss in self.losses))
             self.losses, self.logged_step = [], self.trainer.global_step
 
-    def counts(self, loss: float) -> bool:
-        """A scaler skips the step of a loss that has overflowed, which does no harm unless it goes on."""
-        self.overflows = 0 if math.isfinite(loss) else self.overflows + 1
-        return not (self.scales_loss and 0 < self.overflows < SCALED_PATIENCE)
+    def finish(self) -> None:
+        self.log_losses()
+        self._check_losses(self.trainer.global_step)
+        self.delete_discarded(math.inf)
+        self.close()
 
-    def save(self, filepath: Any, *arguments: Any, **named: Any) -> None:
-        path = os.fspath(filepath)
-        if self.stop:
-            if path != self.stop.last_good:
-                self.write(filepath, *arguments, **named)
+    def save(self, write: Callable[..., None], filepath: Any, *arguments: Any, **named: Any) -> None:
+        path, step = os.fspath(filepath), self.trainer.global_step
+        self.others_passed.pop(identity(path), None)
+        if self.has_failed:
+            self.save_after_failure(partial(write, filepath, *arguments, **named), path)
             return
         self.log_losses()
-        self.discarded = [other for other in self.discarded if other != path]
-        self.delete_discarded(self.trainer.global_step)
-        self.set_aside(path)
-        self.write(filepath, *arguments, **named)
-        self.supervisor.check_save(path, self.trainer.global_step)
-
-    def set_aside(self, path: str) -> None:
-        """Renames a save that may be needed if it is about to be overwritten, as `last.ckpt` is."""
-        logbook, now = self.supervisor.logbook, self.trainer.global_step
-        if (
-            logbook
-            and path in logbook.saves
-            and (step := logbook.saves[path][0]) < now
-            and path in logbook.needed_at(now)
-        ):
-            stem, suffix = os.path.splitext(path)
-            aside = f"{stem}-step={step}{suffix}"
-            url_to_fs(path)[0].mv(path, aside, recursive=True)
-            logbook.rename(path, aside)
-            self.discard(aside)
+        self.keep(path)
+        self.delete_discarded(step)
+        self.copy_if_needed(path)
         ranks.gather(None)  # before any rank writes there
+        write(filepath, *arguments, **named)
+        self.check_save(step, path)
 
-    def discard(self, filepath: Any) -> None:
-        """A save stays until the next is due, since the losses after its successor may yet show that to be bad."""
-        self.discarded.append(os.fspath(filepath))
+    def save_after_failure(self, write: Callable[[], None], path: str) -> None:
+        """Saves without waiting for other ranks, and without the loss of a good save."""
+        if self._stop and self._stop.last_good and identity(path) == identity(self._stop.last_good):
+            logger.warning("tensorcheck: %s was not overwritten, since it is the last good save", printable(path))
+            return
+        self.keep(path)
+        self.copy_if_needed(path)
+        self._logbook.forget(path)
+        write()
 
-    def delete_discarded(self, step: float) -> None:
-        if self.discarded and (logbook := self.supervisor.logbook):
-            needed = logbook.needed_at(step)
-            for path in set(self.discarded) - needed:
-                self.delete(path)
-                logbook.forget(path)
-            self.discarded = [path for path in self.discarded if path in needed]
+    def copy_if_needed(self, path: str) -> None:
+        """Copies a save that the run may need before it is overwritten, as `last.ckpt` is.
+
+        A rename would leave no `last.ckpt` for a while, and Lightning may write through a hard link.
+        """
+        known, now = self._logbook.saves.get(identity(path)), self.trainer.global_step
+        if known and known.step < now and identity(path) in self._logbook.needed_at(now):
+            copy = _copy_of(path, known.step)
+            self._logbook.move(path, copy)
+            self.discard(copy)
+
+    def remove_later(self, remove: Callable[..., None], filepath: Any) -> None:
+        self.discard(os.fspath(filepath))
+        if not self.has_failed:
+            self.delete_discarded(self.trainer.global_step)
+
+    def tell_logger(self, after_save: Callable[[Any], None], saver: Any) -> None:
+        """Lets a logger see only the saves that have passed, since it may upload them now or when the run ends."""
+        newest = getattr(saver, "_last_checkpoint_saved", "")
+        if not newest or self.passed_among([newest]):
+            after_save(self.views.setdefault(id(saver), PassedSaves(saver, self.passed_among)))
+
+    def passed_among(self, paths: Iterable[str]) -> list[str]:
+        """Gives the saves that have passed. It reads any that is new to it, such as the best from before it resumed."""
+        identities = {path: identity(os.fspath(path)) for path in paths if path}
+        for path in set(identities.values()) - self._logbook.saves.keys() - self.others_passed.keys():
+            self.others_passed[path] = self.may_leave(self._logbook.preview(path, self.trainer.global_step))
+        passed = self._logbook.passed() | {path for path, has_passed in self.others_passed.items() if has_passed}
+        return [path for path in identities if identities[path] in passed]
+
+
+class PassedSaves:
+    """Stands for a ModelCheckpoint, and hides the paths of its saves that have not passed."""
+
+    def __init__(self, saver: Any, passed_among: Callable[[Iterable[str]], list[str]]) -> None:
+        self.saver, self.passed_among = saver, passed_among
+
+    def __getattribute__(self, name: str) -> Any:
+        saver, passed_among = (object.__getattribute__(self, own) for own in ("saver", "passed_among"))
+        value = getattr(saver, name)
+        if name.endswith("_model_path"):
+            return value if passed_among([value]) else ""
+        if name == "best_k_models":
+            return {path: value[path] for path in passed_among(value)}
+        return value
+
+
+def _size_and_time(path: str) -> str | None:
+    """Gives what changes when a save is overwritten, or None if it has gone."""
+    try:
+        about = url_to_fs(path)[0].info(path)
+    except OSError:
+        return None
+    return " ".join(str(about[key]) for key in ("size", "mtime", "LastModified") if key in about)
+
+
+def _copy_of(path: str, step: int) -> str:
+    """Copies `last.ckpt` to `last-step=10.ckpt`, which appears only once it is whole, and replaces nothing."""
+    files, (stem, suffix) = url_to_fs(path)[0], os.path.splitext(path)
+    for version in count():
+        copy = f"{stem}-step={step}{f'-v{version}' if version else ''}{suffix}"
+        if not files.exists(copy):
+            break
+        if os.path.isfile(copy) and filecmp.cmp(path, copy):  # a run that was killed has made it already
+            return copy
+    unfinished = os.path.join(os.path.dirname(path), f".{os.path.basename(stem)}.copying")
+    if files.exists(unfinished):
+        files.rm(unfinished, recursive=True)
+    if os.path.exists(path):
+        (shutil.copytree if os.path.isdir(path) else shutil.copy)(path, unfinished)
+        earlier = os.path.getmtime(path) - 1  # since `ckpt_path="last"` takes the newest `last*.ckpt`
+        os.utime(unfinished, (earlier, earlier))
+        os.rename(unfinished, copy)
+    else:
+        files.copy(path, unfinished, recursive=True)
+        files.mv(unfinished, copy, recursive=True)
+    return copy

@@ -2,10 +2,12 @@
 
 import math
 import os
+import pickle
 
 import lightning
 import pytest
 import torch
+from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 
 import tensorcheck
@@ -103,11 +105,11 @@ def test_saves_in_the_background_are_refused(tmp_path):
 
 def test_the_package_under_its_other_name(tmp_path):
     import pytorch_lightning
-    from pytorch_lightning.demos.boring_classes import BoringModel
+    from pytorch_lightning.demos import boring_classes
 
     from tensorcheck.callbacks.pytorch_lightning import TensorcheckCallback
 
-    model, callback = BoringModel(), TensorcheckCallback(gradients=True)
+    model, callback = boring_classes.BoringModel(), TensorcheckCallback(gradients=True)
     model.layer.bias.data[0] = math.nan
     trainer = pytorch_lightning.Trainer(default_root_dir=tmp_path, accelerator="cpu", max_steps=2, callbacks=callback)
     with pytest.raises(RunStoppedError, match="at step 1: the gradients of layer"):
@@ -126,3 +128,81 @@ def test_a_loss_that_stays_nan_under_a_scaler_stops_the_run(tmp_path):
 def test_a_glob_that_matches_nothing_is_refused_at_the_first_save(tmp_path):
     with pytest.raises(ValueError, match=r"include 'encoder.*' matches no tensor"):
         run(tmp_path, options={"include": "encoder.*"})
+
+
+class Grow(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step >= 15 and trainer.global_step % 5 == 0:
+            module.model.model.embed_tokens.weight.data *= 2.5
+
+
+@pytest.mark.parametrize("saving", [ONLY_LAST, NEWEST | {"save_last": True}], ids=str)
+@pytest.mark.parametrize(("faults", "callbacks"), [(HEALTHY, [Grow()]), (Faults(forgets=15), [])], ids=["norm", "loss"])
+def test_a_restart_from_last_stops_as_the_run_did_and_destroys_nothing(tmp_path, saving, faults, callbacks):
+    rarely = {"log_every_n_steps": 50, "options": {"ignore": "loss-diverged" if callbacks else ()}}
+    stop = stop_of(tmp_path, faults, saving, callbacks=callbacks, **rarely)
+    assert step_of(stop.last_good) == 10
+    newest = max((tmp_path / "saves").iterdir(), key=step_of)
+    assert stop_of(tmp_path, faults, saving, resume=newest, **rarely).last_good == stop.last_good
+    assert step_of(stop.last_good) == 10
+
+
+def test_a_resumed_save_is_not_lost_under_another_spelling(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(tmp_path, saving=ONLY_LAST, max_steps=10)
+    stop = stop_of(tmp_path, saving=ONLY_LAST, resume="saves/./last.ckpt", callbacks=[SpoilSave()])
+    assert step_of(stop.last_good) == 10
+
+
+def test_a_run_that_resumed_from_a_link_names_the_save_itself(tmp_path):
+    saving = NEWEST | {"save_last": "link"}
+    run(tmp_path, saving=saving, max_steps=10)
+    stop = stop_of(tmp_path, Faults(forgets=16), saving, resume=tmp_path / "saves/last.ckpt")
+    assert step_of(stop.last_good) == 10
+
+
+def test_a_save_on_any_other_exception_does_not_cost_the_good_one(tmp_path):
+    class Crash(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            if trainer.global_step == 13:
+                module.model.lm_head.weight.data *= math.nan
+                raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        run(tmp_path, saving=ONLY_LAST | {"save_on_exception": True}, callbacks=[Crash()])
+    assert step_of(tensorcheck.timeline(tmp_path / "saves").last_good.path) == 10
+
+
+def test_the_copy_of_last_replaces_no_file(tmp_path):
+    (tmp_path / "saves").mkdir()
+    (theirs := tmp_path / "saves/last-step=10.ckpt").write_text("theirs")
+    assert step_of(stop_of(tmp_path, saving=ONLY_LAST, callbacks=[SpoilSave()]).last_good) == 10
+    assert theirs.read_text() == "theirs"
+
+
+def test_a_run_that_resumes_from_another_folder_deletes_nothing_there(tmp_path):
+    stop_of(tmp_path / "old", Faults(nan=13), ONLY_LAST)
+    left = sorted(os.listdir(tmp_path / "old/saves"))
+    run(tmp_path / "new", saving=ONLY_LAST, resume=tmp_path / "old/saves/last.ckpt")
+    assert sorted(os.listdir(tmp_path / "old/saves")) == left == ["last-step=5.ckpt", "last.ckpt"]
+
+
+def test_a_trainer_can_be_pickled_for_a_worker_while_it_runs(tmp_path):
+    class Pickle(lightning.Callback):
+        def __reduce__(self):
+            return lightning.Callback, ()
+
+        def on_train_batch_end(self, trainer, *_):
+            self.copy = pickle.loads(pickle.dumps(trainer))
+
+    callbacks = [pickled := Pickle(), TensorcheckCallback(gradients=True)]
+    trainer = lightning.Trainer(default_root_dir=tmp_path, accelerator="cpu", max_steps=2, callbacks=callbacks)
+    trainer.fit(BoringModel())
+    pickled.copy.save_checkpoint(tmp_path / "copy.ckpt")
+    assert step_of(tmp_path / "copy.ckpt") == 2
+
+
+def test_a_resumed_save_is_checked_even_if_no_training_is_left(tmp_path):
+    stop = stop_of(tmp_path, saving=ONLY_LAST, callbacks=[SpoilSave()], max_steps=15)
+    again = stop_of(tmp_path, saving=ONLY_LAST, resume=tmp_path / "saves/last.ckpt", max_steps=15)
+    assert again.last_good == stop.last_good

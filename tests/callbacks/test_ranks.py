@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from tensorcheck.callbacks import lightning as for_lightning
 from tensorcheck.callbacks import transformers as for_trainer
 from tests.callbacks.test_lightning import ONLY_LAST, SpoilSave, step_of
 from tests.callbacks.test_transformers import AfterSave, spoil_optimizer, steps_in
+from tests.commands.timeline.saves import write_save
 from tests.runs import HEALTHY, Faults, fit, train
 
 
@@ -59,11 +61,38 @@ def of_a_dtensor(folder):
     return [[finding.index for finding in tensorcheck.scan(pieces).findings], tensorcheck.Guard(pieces).check().bad]
 
 
+def resumed_from_elsewhere(folder):
+    train(folder / "old", max_steps=10, ddp_backend="gloo")
+    if torch.distributed.get_rank() == 0:
+        spoil_optimizer(folder / "old/checkpoint-10")
+    torch.distributed.barrier()
+    train(
+        folder, resume=folder / "old/checkpoint-10", callbacks=[for_trainer.TensorcheckCallback()], ddp_backend="gloo"
+    )
+
+
+def in_a_loop(folder):
+    """Only the second rank's loss goes wrong."""
+    supervisor, rank, model = tensorcheck.Supervisor(), torch.distributed.get_rank(), torch.nn.Linear(4, 4)
+    model(torch.ones(4)).sum().backward()
+    for step in range(1, 30):
+        supervisor.check_gradients(step, model)
+        supervisor.check_loss(step, math.nan if rank == 1 and step == 13 else 1.0)
+        if step % 5 == 0:
+            if rank == 0:
+                write_save(folder, step)
+            supervisor.check_save(step, folder / f"checkpoint-{step}")
+            for path in supervisor.deletable():
+                shutil.rmtree(path)
+
+
 CASES = {
     "trainer": by_trainer,
     "trainer-save": lambda folder: by_trainer(folder, AfterSave(15, spoil_optimizer)),
     "trainer-loss": lambda folder: by_trainer(folder, faults=Faults(forgets=13)),
     "trainer-gradient": lambda folder: by_trainer(folder, TrainerGradient()),
+    "trainer-resumed": resumed_from_elsewhere,
+    "loop": in_a_loop,
     "broken": with_a_broken_check,
     "dtensor": of_a_dtensor,
     "lightning": by_lightning,
@@ -95,7 +124,8 @@ def test_both_ranks_end_alike_and_neither_hangs(tmp_path):
     assert first == second
     assert first == {
         **dict.fromkeys(["trainer", "lightning"]),
-        **dict.fromkeys(["trainer-save", "trainer-loss", "trainer-gradient"], "checkpoint-10"),
+        **dict.fromkeys(["trainer-save", "trainer-loss", "trainer-gradient", "loop"], "checkpoint-10"),
+        "trainer-resumed": "checkpoint-5",
         **dict.fromkeys(["lightning-save", "lightning-loss", "lightning-gradient"], 10),
     }
     assert steps_in(tmp_path / "trainer") == [30]

@@ -1,12 +1,15 @@
 """The callback in real runs of transformers' Trainer."""
 
+import inspect
 import logging
 import math
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from transformers.trainer_utils import get_last_checkpoint
 
 import tensorcheck
 from tensorcheck import RunStoppedError
@@ -21,6 +24,28 @@ class AfterSave(transformers.TrainerCallback):
     def on_save(self, args, state, control, **_):
         if state.global_step == self.step and args.should_save:
             self.spoil(Path(args.output_dir, f"checkpoint-{self.step}"))
+
+
+class Scale(transformers.TrainerCallback):
+    """Multiplies a matrix after some steps."""
+
+    def __init__(self, factors):
+        self.factors = factors
+
+    def on_optimizer_step(self, args, state, control, model, **_):
+        model.model.embed_tokens.weight.data *= self.factors.get(state.global_step + 1, 1)
+
+
+class KeepTrainer(transformers.TrainerCallback):
+    """Gives a test the Trainer of a run that raises."""
+
+    def on_init_end(self, *_, **__):
+        callers = (caller.frame.f_locals.get("self") for caller in inspect.stack(0))
+        self.trainer = next(caller for caller in callers if isinstance(caller, transformers.Trainer))
+
+
+def make_unreadable(save):
+    (save / "ema.safetensors").mkdir()
 
 
 def steps_in(folder):
@@ -143,3 +168,100 @@ def test_bad_options_are_refused_before_the_run():
 
 def test_the_callback_has_no_public_attribute_but_the_trainers_hooks():
     assert {name for name in dir(TensorcheckCallback()) if name[0] != "_"} <= set(dir(transformers.TrainerCallback))
+
+
+def test_weights_that_keep_growing_stop_the_run_and_its_restart(tmp_path):
+    growing = Scale(dict.fromkeys(range(15, STEPS, 5), 2.5))
+    options = {"ignore": "loss-diverged"}
+    stop = stop_of(tmp_path, HEALTHY, [growing], options, save_total_limit=1)
+    assert ("over 2 saves" in str(stop), stop.last_good) == (True, str(tmp_path / "checkpoint-10"))
+    left = steps_in(tmp_path)
+    again = stop_of(tmp_path, HEALTHY, [], options, resume=get_last_checkpoint(tmp_path), save_total_limit=1)
+    assert (again.last_good, steps_in(tmp_path)) == (stop.last_good, left)
+
+
+@pytest.fixture(scope="module")
+def earlier_run(tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("earlier"), max_steps=10)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        ("old/checkpoint-10", str),
+        ("old/checkpoint-10", "{}/".format),
+        ("hub/last-checkpoint", Path),
+        ("new/checkpoint-10", bool),
+    ],
+)
+def test_a_resumed_save_is_checked_wherever_it_lies(tmp_path, earlier_run, name, given):
+    spoil_optimizer(save := shutil.copytree(earlier_run / "checkpoint-10", tmp_path / name))
+    trainer = train(tmp_path / "new", max_steps=1, save_strategy="no")
+    trainer.args.max_steps = STEPS
+    trainer.add_callback(TensorcheckCallback())
+    with pytest.raises(RunStoppedError, match=f"{save} is bad"):
+        trainer.train(given(save))
+    assert trainer.state.global_step == 10
+
+
+def test_the_save_that_is_checked_is_the_one_that_is_resumed(tmp_path, earlier_run):
+    spoil_optimizer(shutil.copytree(earlier_run / "checkpoint-10", tmp_path / "checkpoint-10"))
+    stop = stop_of(tmp_path, Faults(nan=13), resume=earlier_run / "checkpoint-10")
+    assert stop.last_good == str(earlier_run / "checkpoint-10")
+
+
+def test_a_run_may_save_less_than_the_one_that_it_resumes(tmp_path, earlier_run):
+    resume = earlier_run / "checkpoint-10"
+    stop = stop_of(tmp_path, Faults(nan=23), resume=resume, save_only_model=True, save_total_limit=1)
+    assert (stop.last_good, steps_in(earlier_run)) == (str(tmp_path / "checkpoint-20"), [5, 10])
+
+
+def test_a_resumed_save_is_not_compared_with_another_runs(tmp_path, earlier_run):
+    train(tmp_path, callbacks=[Scale({1: 0.01})], max_steps=5)
+    resume = shutil.copytree(earlier_run / "checkpoint-10", tmp_path / "checkpoint-10")
+    assert train(tmp_path, resume=resume, callbacks=[TensorcheckCallback()], max_steps=12).state.global_step == 12
+
+
+@pytest.mark.parametrize("error", [RunStoppedError, ZeroDivisionError])
+def test_the_limit_on_saves_is_the_users_throughout(tmp_path, error):
+    class Break(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            assert args.save_total_limit == 2
+            if error is ZeroDivisionError and state.global_step == 12:
+                raise error
+
+    kept, rmtree = KeepTrainer(), shutil.rmtree
+    with pytest.raises(error):
+        train(tmp_path, Faults(nan=14), callbacks=[kept, Break(), TensorcheckCallback()], save_total_limit=2)
+    saved = torch.load(tmp_path / "checkpoint-10/training_args.bin", weights_only=False)
+    assert (kept.trainer.args.save_total_limit, saved.save_total_limit, shutil.rmtree) == (2, 2, rmtree)
+
+
+def test_saves_that_cannot_be_read_do_not_cost_the_good_one(tmp_path):
+    unreadable = [AfterSave(step, make_unreadable) for step in (10, 15, 20)]
+    train(tmp_path, callbacks=[*unreadable, TensorcheckCallback()], save_total_limit=1, max_steps=20)
+    assert steps_in(tmp_path) == [5, 20]
+
+
+def test_another_callback_may_complete_each_save(tmp_path):
+    def add_average(save):
+        shutil.copy(save / "model.safetensors", save / "ema.safetensors")
+
+    averages = [AfterSave(step, add_average) for step in (5, 10, 15)]
+    train(tmp_path, callbacks=[TensorcheckCallback(), *averages], save_total_limit=1, max_steps=15)
+    assert steps_in(tmp_path) == [15]
+
+
+def test_a_callback_that_was_removed_checks_nothing(tmp_path):
+    trainer = train(tmp_path, callbacks=[TensorcheckCallback()], max_steps=5, save_total_limit=1)
+    trainer.remove_callback(TensorcheckCallback)
+    trainer.add_callback(Scale({8: math.nan}))
+    trainer.args.max_steps = 10
+    trainer.train(True)
+    assert steps_in(tmp_path) == [10]
+
+
+def test_without_a_trainer_it_is_refused(tmp_path):
+    with pytest.raises(tensorcheck.TensorcheckError, match="Supervisor"):
+        TensorcheckCallback().on_train_begin(None, transformers.TrainerState(), None)

@@ -1,94 +1,232 @@
-"""The saves of a run that says itself what it has written, as one with a callback does."""
+"""The saves of a run that says itself what it has written, as one with a supervisor does."""
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from statistics import fmean
+from typing import NamedTuple
 
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline import timeline
+from tensorcheck.commands.timeline.arrivals import Stamps, stamps_of
 from tensorcheck.commands.timeline.judge import Judge
 from tensorcheck.commands.timeline.reading import Reading
-from tensorcheck.commands.timeline.saves import save_at
-from tensorcheck.errors import TensorcheckError
+from tensorcheck.commands.timeline.saves import SaveFiles, save_at
+from tensorcheck.errors import ReadError, TensorcheckError
+from tensorcheck.formats.trainer_state import Recorded
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.comparisons import Step, TimelineReport
 from tensorcheck.records.documents import Logged
 from tensorcheck.rules.policy import Policy
+from tensorcheck.rules.resuming import INCOMPLETE_SAVE
+from tensorcheck.rules.spells import SpellFinder
+from tensorcheck.storage.locate import locate
+from tensorcheck.storage.urls import is_url
+
+
+class Known(NamedTuple):
+    """A save that has been read, and has not been deleted or replaced."""
+
+    step: int
+    reading: Reading
+    stamps: Stamps
+    is_inherited: bool  # from before the run resumed
+
+
+class Checked(NamedTuple):
+    save: Step
+    gaps: Sequence[NotChecked]
+
+
+def identity(path: str) -> str:
+    """Gives one spelling for all the paths of a save."""
+    return path.rstrip("/") if is_url(path) else os.path.realpath(path)
+
+
+def folder_of(path: str) -> str:
+    return os.path.dirname(identity(path))
 
 
 class Logbook:
-    """Other runs' saves in the same folder, and those left from before it resumed, have no part in it.
+    """Judges each save beside the run's earlier ones. Other saves in the same folder have no part in it.
 
     `scanning` gives a scanner for a path.
     """
 
     def __init__(self, policy: Policy, scanning: Callable[[str], AbstractContextManager[Scanner]]) -> None:
         self.policy, self.scanning, self.judge = policy, scanning, Judge(os.curdir, policy)
-        self.saves: dict[str, tuple[int, Reading]] = {}  # the step and the reading of each that still exists
+        self.saves: dict[str, Known] = {}  # by their identities, in the order in which they were added
         self.origin: tuple[str, int] | None = None  # the path and the step from which the run resumed
 
     def log(self, entry: Logged) -> None:
         self.judge.curve.add(entry)
 
-    def add(self, path: str, step: int, is_resumed: bool) -> tuple[Step | None, list[NotChecked]]:
-        """Reads a finished save, and judges it beside those before it. Gives None if nothing there can be read."""
-        self.forget(path)
-        self.origin = (path, step) if is_resumed else self.origin
+    def add(self, path: str, step: int, is_inherited: bool = False) -> Checked:
+        """Reads a finished save, unless it is unchanged since it was added, and judges it."""
+        self._drop([reading for reading in self.judge.readings if _step_of(reading) > step])  # the run went back
         gaps: list[NotChecked] = []
-        if not (save := save_at(path, step, gaps)).parts:
-            return None, gaps
+        save, known = save_at(path, step, gaps), self.saves.get(identity(path))
+        stamps = stamps_of(save)
+        if known and known.step == step:
+            if stamps and stamps == known.stamps and all(gap in known.reading.gaps for gap in gaps):
+                return Checked(self._judged(known.reading), known.reading.gaps)
+            self._drop([known.reading])
+        self.forget(path)
+        if not save.parts or not _exists(path):
+            return _without_weights(path, step, [gap for gap in gaps if gap.blocking] or [_no_weights(path)])
         with self.scanning(path) as scanner:
-            (reading,) = self.judge.read([save], scanner)
-            self.judge.readings.append(reading)
-            self.saves[path] = step, reading
-            report = self.judge.report(scanner, ())
+            reading = self._read(save, step, gaps, scanner)
         if slip := next((gap for gap in scanner.selection.gaps() if gap.blocking), None):
             raise ValueError(slip.reason.replace("--", "", 1))
-        place = [entry.placed.reading for entry in self.judge.history.entries].index(reading)
-        return report.steps[place], [*gaps, *reading.gaps]
+        self.judge.readings.append(reading)
+        self.saves[identity(path)] = Known(step, reading, stamps, is_inherited)
+        if not is_inherited and {f.rule for f in self.failures(self._judged(reading))} == {INCOMPLETE_SAVE.name}:
+            self._drop(self._from_elsewhere(path))  # another run need not have saved the same files
+        return Checked(self._judged(reading), reading.gaps)
+
+    def resume(self, path: str, step: int, earlier: Mapping[int, str]) -> Checked:
+        """Judges the save from which a run resumes, beside those of the `earlier` ones that pass."""
+        self.origin = path, step
+        for other_step, other in sorted(earlier.items()):
+            if other_step <= step and identity(other) != identity(path):
+                has_passed = self.add(other, other_step, is_inherited=True).save.verdict == "pass"
+                if not has_passed and identity(other) in self.saves:
+                    self._drop([self.saves[identity(other)].reading])
+        return self.add(path, step, is_inherited=True)
+
+    def preview(self, path: str, step: int, leaves_out: Callable[[str], bool] = lambda path: False) -> Checked:
+        """Judges the files at a path as if they were the save of a step, and keeps no record of them."""
+        gaps: list[NotChecked] = []
+        save = save_at(path, step, gaps)
+        save.parts = [part for part in save.parts if not leaves_out(next(iter(part.group.files), part.group.path))]
+        gaps = [gap for gap in gaps if not (gap.path and leaves_out(gap.path))]
+        if not save.parts:
+            return _without_weights(path, step, gaps)
+        with self.scanning(path) as scanner:
+            reading = self._read(save, step, gaps, scanner)
+        self.judge.readings.append(reading)
+        try:
+            return Checked(self._judged(reading), reading.gaps)
+        finally:
+            self._drop([reading])
 
     def forget(self, path: str) -> None:
-        if path in self.saves:
-            self.judge.gone.add(self.saves.pop(path)[1])
+        """Notes that a save has been deleted or replaced. Later ones are still compared with it."""
+        if identity(path) in self.saves:
+            self.judge.gone.add(self.saves.pop(identity(path)).reading)
 
-    def rename(self, path: str, new_path: str) -> None:
+    def move(self, path: str, new_path: str) -> None:
         self.forget(new_path)
-        _, reading = self.saves[new_path] = self.saves.pop(path)
-        reading.save.path = new_path
+        known = self.saves[identity(new_path)] = self.saves.pop(identity(path))
+        known.reading.save.path = new_path
 
-    def failures(self, findings: Iterable[Finding]) -> list[Finding]:
-        return list(filter(self.policy.fails_on, findings))
+    def failures(self, save: Step) -> list[Finding]:
+        return list(filter(self.policy.fails_on, save.findings))
 
     def divergence(self, step: int) -> list[Finding]:
         """Gives the finding that would fail a save of this step for its loss, if there is one."""
         finding = self.judge.curve.judge(step, step, "")
-        return self.failures(self.policy.judge([finding] if finding else [])[0])
+        return list(filter(self.policy.fails_on, self.policy.judge([finding] if finding else [])[0]))
+
+    def passed(self) -> set[str]:
+        """Gives the identities of the saves that still pass."""
+        steps = self._steps()
+        return {path for path, known in self.saves.items() if steps[known.reading].verdict == "pass"}
 
     def needed_at(self, step: float) -> set[str]:
-        """Gives the last good save, and the last one before `step`: the losses to come may yet condemn the newest."""
-        good = self.good_saves()
-        return {path for path in (_last(good, math.inf), _last(good, step)) if path}
+        """Gives the identities of the last good save, and of each that may yet turn out to be that.
+
+        The losses to come may condemn the save of `step`, and all since the loss or a norm began to rise.
+        """
+        good, curve = self._good_saves(), self.judge.curve
+        rises = [_rising_since(curve.entries, []), _rising_since(curve.means, curve.block)]
+        doubts = [step, *rises, *self.judge.history.growing_since()] if step < math.inf else []
+        return {identity(path) for path in (_last(good, before) for before in (math.inf, *doubts)) if path}
 
     def last_good(self) -> str | None:
-        """If the run has none of its own, it looks beside the save from which it resumed."""
-        if (path := _last(self.good_saves(), math.inf)) or not self.origin:
+        """Gives the save to resume from. If the run has none, it looks beside the save from which it resumed."""
+        path = _last(self._good_saves(), math.inf)
+        if path or not self.origin:
             return path
-        folder = os.path.dirname(self.origin[0]) or os.curdir
+        folder = folder_of(self.origin[0])
         with suppress(TensorcheckError), self.scanning(folder) as scanner:
             return _last(_resumable(timeline(folder, scanner)), self.origin[1])
         return None
 
-    def good_saves(self) -> list[Step]:
+    def _read(self, save: SaveFiles, step: int, gaps: Iterable[NotChecked], scanner: Scanner) -> Reading:
+        (reading,) = self.judge.read([save], scanner)
+        reading.recorded = Recorded(step)
+        reading.gaps += gaps
+        return reading
+
+    def _drop(self, readings: Sequence[Reading]) -> None:
+        """Takes saves out of the run, so that no other is compared with them."""
+        self.judge.readings = [reading for reading in self.judge.readings if reading not in readings]
+        self.saves = {path: known for path, known in self.saves.items() if known.reading not in readings}
+
+    def _from_elsewhere(self, path: str) -> list[Reading]:
+        inherited = (known.reading for known in self.saves.values() if known.is_inherited)
+        return [reading for reading in inherited if folder_of(reading.save.path) != folder_of(path)]
+
+    def _steps(self) -> dict[Reading, Step]:
         with self.scanning(os.curdir) as scanner:
-            return _resumable(self.judge.report(scanner, ()))
+            steps = self.judge.report(scanner, ()).steps
+        return dict(zip((entry.placed.reading for entry in self.judge.history.entries), steps, strict=True))
+
+    def _judged(self, reading: Reading) -> Step:
+        return self._steps()[reading]
+
+    def _good_saves(self) -> list[Step]:
+        return [save for save in self._steps().values() if save.resumable]
+
+
+def _step_of(reading: Reading) -> int:
+    assert reading.recorded
+    return reading.recorded.step
+
+
+def _without_weights(path: str, step: int, gaps: Sequence[NotChecked]) -> Checked:
+    return Checked(Step(path=path, step=step, verdict="incomplete", l2=None, findings=()), gaps)
+
+
+def _exists(path: str) -> bool:
+    storage, place = locate(path)
+    try:
+        return storage.exists(place) or storage.is_folder(place)
+    except ReadError:  # a server that does not answer has not lost it
+        return True
+
+
+def _no_weights(path: str) -> NotChecked:
+    return NotChecked(path=path, reason="no weights were found there", blocking=True)
 
 
 def _resumable(report: TimelineReport) -> list[Step]:
     return [save for save in report.steps if save.resumable and save.step is not None]
 
 
-def _last(saves: list[Step], before: float) -> str | None:
-    """Of the saves of one step it takes the first, since a second is `last.ckpt` and will be overwritten."""
-    last = max((save for save in saves if (save.step or 0) < before), key=lambda save: save.step or 0, default=None)
-    return last.path if last else None
+def _last(saves: Sequence[Step], before: float) -> str | None:
+    """Gives the latest save before a step that still exists.
+
+    Of the saves of one step it takes the first, since a second is `last.ckpt` and will be overwritten.
+    """
+    for save in sorted(saves, key=lambda save: -(save.step or 0)):
+        if (save.step or 0) < before and _exists(save.path):
+            return save.path
+    return None
+
+
+def _rising_since(losses: SpellFinder, newest: Sequence[float]) -> float:
+    """Gives the earliest step that the loss would condemn if it went on rising, or Inf if it is as usual.
+
+    `newest` are the losses that will make the next entry.
+    """
+    if losses.ongoing:
+        return losses.ongoing.tainted
+    is_rising = bool(newest) and fmean(newest) > losses.usual.halfway
+    for entry in reversed(losses.log):
+        if entry.loss <= losses.usual.halfway:
+            return entry.step if is_rising else math.inf
+        is_rising = True
+    return math.inf
