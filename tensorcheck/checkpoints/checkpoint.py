@@ -99,7 +99,7 @@ class Checkpoint:
             return self._saved_once({tensor.name for tensor in others}) if self.tied else set()
         kinds = [kind for kind in (roles.is_training_state, roles.is_copy_of_a_rank) if not any(map(kind, others))]
         spare = {name for name, tensor in self.tensors.items() if any(kind(tensor) for kind in kinds)}
-        return spare | {name for name, t in self.tensors.items() if t.is_constant} - {t.name for t in others}
+        return spare | {name for name, t in self.tensors.items() if roles.is_constant(t)} - {t.name for t in others}
 
     def _saved_once(self, others: set[str]) -> set[str]:
         """A file has only one of the names of a tied weight."""

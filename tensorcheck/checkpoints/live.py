@@ -10,6 +10,7 @@ from tensorcheck.interop.arrays import is_a_piece, library_of, parts_of
 from tensorcheck.interop.library import Library
 from tensorcheck.interop.objects import Found
 from tensorcheck.records import NotChecked
+from tensorcheck.records.tensors import Purpose
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.words import counted
 
@@ -38,6 +39,8 @@ def load_live(target: Any, selection: Selection, names_parameters: bool = True) 
             live.tensors[name] = memories[array.gpu].tensor(name, array)
         if count:
             places[array.address, array.dtype, array.shape, array.strides].append(name)
+    for name in found.of_optimizers & live.tensors.keys():
+        live.tensors[name].purpose = Purpose.OPTIMIZER
     live.parts, live.tied = [("", Checkpoint(None))], [names for names in places.values() if len(names) > 1]
     if pieces:
         reason = f"the other ranks' pieces of {counted(len(pieces), 'tensor')}; indices count within this rank's"

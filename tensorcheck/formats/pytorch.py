@@ -10,7 +10,7 @@ from tensorcheck.formats.pickles.contents import describe, has_lost_its_model, i
 from tensorcheck.formats.pickles.storages import Saved, read_pickles
 from tensorcheck.formats.pickles.unpickler import Budget, Pickle, unpickle
 from tensorcheck.records import Flaw
-from tensorcheck.records.tensors import Extent
+from tensorcheck.records.tensors import Extent, Purpose
 from tensorcheck.words import counted, listed
 
 PICKLE, CONSTANTS = "data", "constants"  # each is NAME.pkl, with its storages in NAME/; only TorchScript has constants
@@ -48,7 +48,7 @@ def read_part(part: Part, root_name: str = "") -> tuple[Header, Pickle]:
     if f"{CONSTANTS}.pkl" in archive.members:
         constants = describe(archive.load(CONSTANTS, budget), part, budget, "CONSTANTS")
         for tensor in constants.tensors:
-            tensor.is_constant = True
+            tensor.purpose = Purpose.CONSTANT
         header.tensors += constants.tensors
         header.flaws += constants.flaws
         header.skipped += constants.skipped

@@ -7,7 +7,7 @@ import math
 import os
 from argparse import Namespace
 from collections.abc import Collection, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
-from itertools import chain, count, zip_longest
+from itertools import chain, count, islice, zip_longest
 from types import BuiltinFunctionType, FunctionType, NoneType, SimpleNamespace
 from typing import Any
 
@@ -42,8 +42,10 @@ class Found:
         self._can_tell = True  # whether a change would show in those
         self._visit(LONE if self.is_lone else "", target, ())
         names = {id(x): name for name, x in reversed(self.arrays.items())}
+        before = len(self.arrays)
         for name, optimizer in self._optimizers:
             self._of_optimizer(name, optimizer, names)
+        self.of_optimizers = set(islice(self.arrays, before, None))  # names
         if not self.arrays and isinstance(target, Mapping):  # then a list of numbers was meant as an array
             self.arrays = {str(key): x for key, x in target.items() if _is_numbers(x)}
         self._held = list(chain(*self._views))  # so that no other object can take one of their ids

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Literal, NamedTuple, TypeVar
 
 from tensorcheck.dtypes import DType
@@ -112,6 +113,21 @@ class Encoding:
         return self
 
 
+class Purpose(Enum):
+    """What a tensor is for, as the structure around it shows. The rules go by its name only if that is unknown."""
+
+    UNKNOWN = auto()
+    MODEL = auto()  # a parameter, or a buffer that is saved with the parameters
+    CONSTANT = auto()  # it belongs to the model's code, and was not learned
+    OPTIMIZER = auto()
+    TRAINING = auto()  # the state of a scheduler, a loss scaler, a callback or a random generator
+    LOG = auto()  # a metric, or the history of one
+
+    @property
+    def is_training_state(self) -> bool:
+        return self in (Purpose.OPTIMIZER, Purpose.TRAINING, Purpose.LOG)
+
+
 @dataclass(slots=True, eq=False)
 class Tensor:
     """A name, a dtype and a shape, and apart from those its storage. It is not frozen, as that would slow a header."""
@@ -122,7 +138,7 @@ class Tensor:
     extents: tuple[Extent, ...] = ()  # which together cover it once
     encoding: Encoding | None = None  # or None if the bytes are plain values of its dtype
     is_readable: bool = True  # unless its bytes are missing, or are another tensor's too
-    is_constant: bool = False  # if its file shows that it belongs to the model's code, and was not learned
+    purpose: Purpose = Purpose.UNKNOWN
 
     @property
     def count(self) -> int:

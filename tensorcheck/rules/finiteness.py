@@ -69,9 +69,9 @@ def inf(subject: TensorContext) -> Finding | None:
 def may_hold_inf(tensor: Tensor, has_posinf: bool, has_neginf: bool) -> bool:
     """Whether these infinities are of a healthy use, for a command that has not counted them."""
     last = tensor.name.rpartition(".")[2]
-    if roles.is_bookkeeping(tensor) or roles.is_bound(tensor) or (tensor.is_constant and tensor.count == 1):
+    if roles.is_bookkeeping(tensor) or roles.is_bound(tensor) or (roles.is_constant(tensor) and tensor.count == 1):
         return True
-    is_mask = roles.is_mask(tensor) or tensor.is_constant
+    is_mask = roles.is_mask(tensor) or roles.is_constant(tensor)
     return (not has_posinf and (is_mask or last == "max_val")) or (not has_neginf and last == "min_val")
 
 

@@ -73,7 +73,7 @@ def filled_hole(subject: TensorContext) -> Finding | None:
     is_plain_float = (
         tensor.dtype.kind is Kind.FLOAT and not tensor.dtype.is_sub_byte and tensor.type_name == tensor.dtype.name
     )
-    if not is_plain_float or tensor.is_constant or roles.is_mask(tensor) or roles.is_scale(tensor):
+    if not is_plain_float or roles.is_constant(tensor) or roles.is_mask(tensor) or roles.is_scale(tensor):
         return None
     if not (run := subject.values.ask(tensor, "fill")) or run[1] < least:
         return None

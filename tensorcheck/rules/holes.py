@@ -207,5 +207,5 @@ def _row_length(tensor: Tensor) -> int:
     axes = [length for length in tensor.shape if length > 1]
     if tensor.dtype is U8 and tensor.shape[1:] == (1,) and roles.is_weight(tensor):
         return tensor.count  # bitsandbytes packs a whole matrix into one column
-    is_free = len(axes) < 2 or tensor.is_constant or roles.is_mask(tensor) or roles.is_indices(tensor)
+    is_free = len(axes) < 2 or roles.is_constant(tensor) or roles.is_mask(tensor) or roles.is_indices(tensor)
     return 0 if is_free else tensor.count // axes[0]

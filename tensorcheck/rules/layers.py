@@ -8,7 +8,8 @@ from operator import attrgetter
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding
-from tensorcheck.records.tensors import Tensor
+from tensorcheck.records.tensors import Purpose, Tensor
+from tensorcheck.rules import roles
 from tensorcheck.rules.quantisation import MISSING_SIBLING
 from tensorcheck.rules.stacks import Stack, stacks_in
 from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
@@ -33,8 +34,8 @@ def uneven_layers(contents: CheckpointContext) -> Iterator[Finding]:
     if folding.undecoded or folding.flaws or contents.path.endswith(".onnx"):
         return
     named: Iterable[tuple[str, Tensor]] = contents.weights.items()
-    if folding.of_activations or any(map(attrgetter("is_constant"), contents.weights.values())):
-        named = (item for item in named if item[0] not in folding.of_activations and not item[1].is_constant)
+    if folding.of_activations or Purpose.CONSTANT in map(attrgetter("purpose"), contents.weights.values()):
+        named = ((name, t) for name, t in named if name not in folding.of_activations and not roles.is_constant(t))
     stacks = [stack for stack in stacks_in(named) if OF_A_KIND.search(stack.name)]
     lost = [lack for find in (_lacks, _lacks_of_experts) for stack in stacks for lack in find(stack)]
     if lost and not contents.loras:

@@ -1,12 +1,16 @@
-"""What a tensor is for, as far as its name and shape tell. The names are those of libraries, and never of a model."""
+"""What a tensor is for. Its `purpose` says so if its file has a structure, and else its name and shape must.
+
+The names are those of libraries, and never of a model. A doubt about a weight or a bias is settled for the weight.
+"""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
 from itertools import filterfalse
+from operator import attrgetter
 
 from tensorcheck.dtypes import Kind
 from tensorcheck.patterns import regex
-from tensorcheck.records.tensors import Tensor
+from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.words import containing
 
 # GPT-2's `attn.bias` is a mask, and its `c_attn.bias` is an ordinary bias.
@@ -27,14 +31,19 @@ _LORA_B = regex(r"(?i)(^|[._])lora([._]b|[._]up|_linear_layer\.up|_embedding_a)(
 _OPTIMIZER_STATE = regex(
     r"exp_avg|momentum(_buffer|\d*\Z)|square_avg|(^|[./])(momentum|optim(izer)?|opt_state|state[./]\d+)[./]"
 )
+# Megatron and optax put the weight's name last.
+_STATE_OF_A_WEIGHT = regex(r"(^|[./])(exp_avg(_sq)?|momentum_buffer|square_avg|opt_state|optim(izer)?[./]state)[./]")
+_IN_A_MODEL = "model.", "state_dict.", "params/"
 _BOOKKEEPING = regex(
     r"(?i)(^|[./_])(best|worst)(?![._](model|state|weight|net|ema|param)\w*\.)([./_]|\Z)|(^|[./_])(loss|kth_value)\Z"
 )
 _BOUND = regex(r"(input|output|clip|clamp)_(min|max)\Z")
 _TRAINING_STATE = regex(
-    r"(?i)(^|\.)(\w*optim(izer)?s?(_?\d|_[gd]|_states?(_dict)?)?|(lr_)?schedulers?(_state_dict)?|(grad_|amp_|loss_)?scaler"
-    r"|callbacks|loops|\w*(rng|random)_states?)(\.|\Z)"
+    r"(?i)((^|\.)(\w*optim(izer)?s?(_?\d|_[gd]|_states?(_dict)?)?|lr_schedulers?(_state_dict)?|\w*(rng|random)_states?)"
+    r"|^callbacks|^loops)(\.|\Z)"
 )
+# Models have parts of these names too, but a trainer's hold only single numbers.
+_SCHEDULE = regex(r"(?i)(^|\.)(schedulers?(_state_dict)?|(grad_|amp_|loss_)?scaler)(\.|\Z)")
 _NOT_WEIGHTS = regex(
     r"(?i)(^|[./_-])(grads?|gradients?|activations?|hidden_states?|logits|latents?|embeds|features|outputs)([./_-]|\Z)"
 )
@@ -75,11 +84,14 @@ def unlearned(tensors: Sequence[Tensor]) -> set[Tensor]:
     """Gives those that `is_learned` is false of."""
     suspects = named(tensors, *_IN_UNLEARNED, any_case=True)
     integers = {dtype for dtype in {tensor.dtype for tensor in tensors} if dtype.is_integer}
-    suspects += [tensor for tensor in tensors if tensor.is_constant or tensor.dtype in integers]
+    may_be_learned = Purpose.UNKNOWN, Purpose.MODEL
+    suspects += [tensor for tensor in tensors if tensor.purpose not in may_be_learned or tensor.dtype in integers]
     return set(filterfalse(is_learned, suspects))
 
 
 def optimizer_states(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    if Purpose.OPTIMIZER in map(attrgetter("purpose"), tensors):
+        return filter(is_optimizer_state, tensors)
     return filter(is_optimizer_state, named(tensors, *_IN_OPTIMIZER_STATE))
 
 
@@ -117,13 +129,26 @@ def is_lora_b(tensor: Tensor) -> bool:
     return "lora" in tensor.name.lower() and bool(_LORA_B.search(tensor.name)) and not is_optimizer_state(tensor)
 
 
+def is_constant(tensor: Tensor) -> bool:
+    return tensor.purpose is Purpose.CONSTANT
+
+
 def is_optimizer_state(tensor: Tensor) -> bool:
-    return bool(_OPTIMIZER_STATE.search(tensor.name))
+    if tensor.purpose is not Purpose.UNKNOWN:
+        return tensor.purpose is Purpose.OPTIMIZER
+    if not _OPTIMIZER_STATE.search(tensor.name):
+        return False
+    return not is_weight(tensor) or bool(_STATE_OF_A_WEIGHT.search(tensor.name))
 
 
 def is_training_state(tensor: Tensor) -> bool:
-    """Whether a trainer keeps it beside the model: an optimizer's, a scheduler's, a callback's or a generator's."""
-    return bool(_TRAINING_STATE.search(tensor.name)) or is_optimizer_state(tensor) or is_bookkeeping(tensor)
+    """Whether a trainer keeps it beside the model: an optimizer's, a scheduler's, a generator's, or a log."""
+    if tensor.purpose is not Purpose.UNKNOWN:
+        return tensor.purpose.is_training_state
+    if is_optimizer_state(tensor) or is_bookkeeping(tensor):
+        return True
+    is_named_so = _TRAINING_STATE.search(tensor.name) or (tensor.count == 1 and _SCHEDULE.search(tensor.name))
+    return bool(is_named_so) and not is_weight(tensor) and not tensor.name.startswith(_IN_A_MODEL)
 
 
 def is_copy_of_a_rank(tensor: Tensor) -> bool:
@@ -133,8 +158,12 @@ def is_copy_of_a_rank(tensor: Tensor) -> bool:
 
 def is_bookkeeping(tensor: Tensor) -> bool:
     """Whether it is one number such as the best score so far, which starts at Inf."""
-    name = tensor.name
-    return tensor.count == 1 and bool(_BOOKKEEPING.search(name) or name.startswith(("callbacks.", "lr_schedulers.")))
+    if tensor.count != 1:
+        return False
+    if tensor.purpose in (Purpose.TRAINING, Purpose.LOG):
+        return True
+    is_named_so = _BOOKKEEPING.search(tensor.name) or tensor.name.startswith(("callbacks.", "lr_schedulers."))
+    return bool(is_named_so) and not is_weight(tensor)
 
 
 def is_bound(tensor: Tensor) -> bool:
@@ -144,8 +173,8 @@ def is_bound(tensor: Tensor) -> bool:
 
 def is_learned(tensor: Tensor) -> bool:
     """Tells weights from the state of training, and from masks, constants and integers."""
-    is_fixed = tensor.dtype.is_integer or tensor.is_constant or is_mask(tensor) or is_bound(tensor)
-    return not (is_fixed or is_training_state(tensor))
+    is_fixed = tensor.dtype.is_integer or is_constant(tensor) or is_mask(tensor) or is_bound(tensor)
+    return not (is_fixed or is_training_state(tensor) or is_bookkeeping(tensor))
 
 
 def is_gradient_or_activation(tensor: Tensor, path: str | None) -> bool:
@@ -187,4 +216,5 @@ def is_indices(tensor: Tensor) -> bool:
 
 
 def is_weight(tensor: Tensor) -> bool:
-    return bool(_WEIGHT.search(tensor.name))
+    """Whether it is named like a weight, and no structure says that it is something else."""
+    return tensor.purpose in (Purpose.UNKNOWN, Purpose.MODEL) and bool(_WEIGHT.search(tensor.name))

@@ -70,7 +70,7 @@ class TensorContext:
     def is_fill(self) -> bool:
         """Whether it is a constant of a model's code that fills or masks, as one value or with 0 or 1 beside it."""
         found = self.found
-        return self.tensor.is_constant and (found.min == found.max or found.max in (0, 1))
+        return roles.is_constant(self.tensor) and (found.min == found.max or found.max in (0, 1))
 
     def limit(self, threshold: Threshold) -> float:
         return self.settings.limits.get(threshold, threshold.default)

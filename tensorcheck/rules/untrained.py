@@ -39,7 +39,7 @@ def empty_tensor(contents: CheckpointContext) -> Iterator[Finding]:
         return
     all_empty = contents.is_whole and all(0 in tensor.shape for tensor in contents.tensors.values())
     for tensor in contents.selected:
-        if 0 in tensor.shape and not tensor.is_constant and (all_empty or roles.is_weight(tensor)):
+        if 0 in tensor.shape and not roles.is_constant(tensor) and (all_empty or roles.is_weight(tensor)):
             if not all_empty and _is_pruned(tensor, contents.tensors):
                 continue
             yield contents.finding(EMPTY_TENSOR, "It has no values", tensor.name)
@@ -72,7 +72,7 @@ def constant_matrix(subject: TensorContext) -> Finding | None:
     tensor, found = subject.tensor, subject.found
     if found.min != found.max or found.nan or found.posinf or found.neginf or not found.count:
         return None
-    if tensor.is_constant or subject.use or roles.is_training_state(tensor):
+    if roles.is_constant(tensor) or subject.use or roles.is_training_state(tensor):
         return None
     if roles.is_gradient_or_activation(tensor, subject.path):
         return None

@@ -8,6 +8,7 @@ from tensorcheck.formats.onnx.tensors import Tensors
 from tensorcheck.formats.parts import Part
 from tensorcheck.formats.protobuf import Field, Wire
 from tensorcheck.records import Flaw
+from tensorcheck.records.tensors import Purpose
 from tensorcheck.words import counted, listed
 
 
@@ -47,7 +48,8 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
         is_complete = True
     reader.tensors.find_external_data()
     for tensor in header.tensors:
-        tensor.is_constant = tensor.name not in reader.learned and not NAMES_A_WEIGHT.search(tensor.name)
+        is_learned = tensor.name in reader.learned or NAMES_A_WEIGHT.search(tensor.name)
+        tensor.purpose = Purpose.MODEL if is_learned else Purpose.CONSTANT
     if wire.needed > file.size or not is_complete:
         missing = (
             f"at least its last {counted(wire.needed - file.size, 'byte')}" if wire.needed > file.size else "its end"

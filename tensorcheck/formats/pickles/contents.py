@@ -8,21 +8,20 @@ from typing import Any
 from tensorcheck.dtypes import F4, F64, DType, dtype_named
 from tensorcheck.formats.base import Header, Names, Skipped, damage, stem_of
 from tensorcheck.formats.parts import Part
-from tensorcheck.formats.pickles import arrays, dangers, training
-from tensorcheck.formats.pickles.standins import PERSISTENT, Payload, StandIn, fields
+from tensorcheck.formats.pickles import arrays, dangers, purposes, training
+from tensorcheck.formats.pickles.standins import PERSISTENT, Payload, StandIn, fields, is_dict
 from tensorcheck.formats.pickles.storages import Saved, Storage, read_pickles, storage_in
 from tensorcheck.formats.pickles.unpickler import FROM_BYTES, Budget
 from tensorcheck.formats.pickles.views import UnreadableError, big_endian, sizes, view
-from tensorcheck.formats.pickles.walk import leaves
+from tensorcheck.formats.pickles.walk import Place, Walk
 from tensorcheck.records import Flaw
-from tensorcheck.records.tensors import Extent, Tensor
+from tensorcheck.records.tensors import Extent, Purpose, Tensor
 from tensorcheck.words import counted, listed
 
 REBUILD = "torch._utils._rebuild_"
 KINDS = "tensor", "tensor_v2", "tensor_v3", "qtensor", "sparse_tensor", "sparse_csr_tensor", "meta_tensor_no_storage"
 MAKERS = frozenset((PERSISTENT, FROM_BYTES, *(REBUILD + kind for kind in KINDS)))
 MIN_BYTES, MIN_FLOATS = 256, 64  # in a string or a list that is listed, since it may hold values
-MODEL_KEYS = "state_dict", "model", "model_state_dict", "model_state", "net", "module"
 TRAINING_KEY = re.compile(r"(?i)[^.]*(opt|sched|callback|loop|rng|random|scaler|loss|best_(score|fitness))")
 META = "The model was made on the meta device, and this weight was never loaded. Load it, and save again."
 
@@ -34,15 +33,15 @@ def describe(saved: Saved, file: Part, budget: Budget, root_name: str = "") -> H
     header.flaws += *dangers.harms(pickle.names), *saved.flaws
     header.surplus = saved.surplus
     if not pickle.error:
-        found, optimizers = leaves(pickle.root, _is_leaf)
-        for place in found:
+        walk = Walk(pickle.root, _is_leaf)
+        for place in walk.leaves:
             name = ".".join(filter(None, (root_name, place.name)))
             header.names_tensors &= bool(name)
-            contents.add(name or stem_of(file), place.node, place.is_constant)
+            contents.add(name or stem_of(file), place)
         header.skipped += (Skipped(f"{listed(names)}: {what}") for what, names in contents.unread.items())
         header.metadata = training.metadata(pickle.root)
         header.world_sizes = training.world_sizes(pickle.root)
-        header.optimised = [group for place in optimizers for group in training.parameter_groups(place)]
+        header.optimised = [group for place in walk.optimizers for group in training.parameter_groups(place)]
     if saved.missing_bytes:
         header.flaws.append(_cut_short(header.tensors, file.size, saved.missing_bytes))
     return header
@@ -50,14 +49,20 @@ def describe(saved: Saved, file: Part, budget: Budget, root_name: str = "") -> H
 
 def is_empty(root: Any) -> bool:
     """Whether it is a state dict without entries, alone or under a key."""
-    return _is_dict(root) and all(_is_dict(value) and not _entries(value) for value in _entries(root).values())
+    return is_dict(root) and all(is_dict(value) and not _entries(value) for value in _entries(root).values())
 
 
 def has_lost_its_model(root: Any, tensors: list[Tensor]) -> bool:
     """Whether a trainer's save has an empty place for the weights, and tensors only in the state of its training."""
-    places = (value for key, value in fields(root).items() if key in MODEL_KEYS)
-    has_an_empty_place = any(value is None or (_is_dict(value) and not _entries(value)) for value in places)
-    return has_an_empty_place and all(TRAINING_KEY.match(tensor.name) for tensor in tensors)
+    places = (value for key, value in fields(root).items() if key in purposes.MODEL_KEYS)
+    has_an_empty_place = any(value is None or (is_dict(value) and not _entries(value)) for value in places)
+    return has_an_empty_place and all(map(_is_of_training, tensors))
+
+
+def _is_of_training(tensor: Tensor) -> bool:
+    if tensor.purpose is Purpose.UNKNOWN:
+        return bool(TRAINING_KEY.match(tensor.name))
+    return tensor.purpose.is_training_state
 
 
 class _Contents:
@@ -85,10 +90,12 @@ class _Contents:
         elif (storage := storage_in(inner.pickle.root)) and storage.key in inner.places:
             self.nested[node] = storage, inner.places[storage.key]
 
-    def add(self, name: str, node: Any, is_constant: bool) -> None:
+    def add(self, name: str, place: Place) -> None:
         try:
-            for tensor in self._tensors(name, node):
-                tensor.name, tensor.is_constant = self.names.unique(tensor.name), is_constant
+            for tensor in self._tensors(name, place.node):
+                is_loose = place.purpose is Purpose.UNKNOWN
+                tensor.purpose = purposes.purpose_of_loose(tensor, place.name) if is_loose else place.purpose
+                tensor.name = self.names.unique(tensor.name)
                 self.header.tensors.append(tensor)
         except UnreadableError as what:
             self.unread[f"{what}, which are not read"].append(name)
@@ -160,7 +167,8 @@ class _Contents:
         return self.storages[storage.key]._replace(offset=storage.offset), self.saved.places.get(storage.key)
 
 
-def _is_leaf(node: Any) -> bool:
+def _is_leaf(place: Place) -> bool:
+    node = place.node
     if isinstance(node, StandIn):
         return (node.maker in MAKERS and node.arguments is not None) or arrays.is_array(node)
     if isinstance(node, Payload):
@@ -168,10 +176,6 @@ def _is_leaf(node: Any) -> bool:
     if type(node) is list:
         return len(node) >= MIN_FLOATS and all(type(arrays.scalar_in(item)) is float for item in node)
     return type(node) is bytes and len(node) >= MIN_BYTES
-
-
-def _is_dict(node: Any) -> bool:
-    return type(node) is dict or (isinstance(node, StandIn) and node.maker == "collections.OrderedDict")
 
 
 def _entries(node: Any) -> dict[Any, Any]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from tensorcheck.formats.parts import Part
 
 PERSISTENT = "a persistent id"  # the maker of an object that lies outside the pickle, as a tensor's storage does
+DICTS = "collections.OrderedDict", "collections.defaultdict"
 
 
 class StandIn:
@@ -66,6 +67,14 @@ def attributes(node: StandIn) -> dict[Any, Any]:
         case (dict() | None as state, dict() as slots):
             return {**(state or {}), **slots}
     return {}
+
+
+def is_dict(node: Any) -> bool:
+    return type(node) is dict or (isinstance(node, StandIn) and node.maker in DICTS)
+
+
+def is_module(node: Any) -> bool:
+    return isinstance(node, StandIn) and isinstance(node.state, dict) and "_parameters" in node.state
 
 
 def call(maker: str, arguments: tuple[Any, ...]) -> Any:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from tensorcheck.formats import limits
 from tensorcheck.formats.pickles.arrays import objects_in, scalar_in
-from tensorcheck.formats.pickles.standins import Key, StandIn, attributes, fields
+from tensorcheck.formats.pickles.purposes import Holder
+from tensorcheck.formats.pickles.standins import Key, StandIn, attributes, fields, is_module
+from tensorcheck.records.tensors import Purpose
 
 REGISTRIES = "_parameters", "_buffers", "_modules"  # of a torch module
 SCALARS = frozenset((str, int, float, bool, type(None)))
@@ -18,73 +20,70 @@ class Place(NamedTuple):
     name: str
     node: Any
     depth: int
-    is_constant: bool  # a module's plain attribute, which `state_dict` leaves out
+    purpose: Purpose
 
 
-def leaves(root: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Place], list[Place]]:
-    """Gives the leaves, and the states of optimizers on the way to them.
+class Walk:
+    """Finds the leaves of a pickle, and the states of optimizers on the way to them.
 
     Containers and modules give a tensor each name that it has in them. Other objects often refer to each other, in
     endless ways. So their attributes come last, the nearest first, and name only what has no name yet.
     """
-    walk = _Walk(is_leaf)
-    walk.visit(Place("", root, 0, False))
-    while walk.later:
-        if id((place := walk.later.popleft()).node) not in walk.is_fruitful:
-            walk.visit(place)
-    return walk.found, walk.optimizers
 
-
-class _Walk:
-    def __init__(self, is_leaf: Callable[[Any], bool]) -> None:
-        self.is_leaf = is_leaf
-        self.found: list[Place] = []
+    def __init__(self, root: Any, is_leaf: Callable[[Place], bool]) -> None:
+        self.leaves: list[Place] = []
         self.optimizers: list[Place] = []
-        self.later: deque[Place] = deque()
-        self.is_fruitful: dict[int, bool] = {}  # of each node that was met; not while it is being visited
-        self.revisits = self.characters = 0
-        self.has_begun_attributes = False
+        self._is_leaf = is_leaf
+        self._later: deque[Place] = deque()
+        self._has_leaves: dict[int, bool] = {}  # of each node that was met; False while it is being visited
+        self._revisits = self._characters = 0
+        self._allows_revisits = True
+        self._visit(Place("", root, 0, Purpose.UNKNOWN))
+        self._allows_revisits = False
+        while self._later:
+            self._visit(self._later.popleft())
 
-    def visit(self, place: Place) -> None:
-        node, before = place.node, len(self.found)
-        is_new = id(node) not in self.is_fruitful
-        if not is_new and (not self.is_fruitful[id(node)] or self.has_begun_attributes):
+    def _visit(self, place: Place) -> None:
+        node, before = place.node, len(self.leaves)
+        is_new = id(node) not in self._has_leaves
+        if not is_new and not (self._allows_revisits and self._has_leaves[id(node)]):
             return
         if place.depth > limits.MAX_NESTING:
             raise limits.beyond(limits.MAX_NESTING, "levels of nesting in a pickle")
-        self.is_fruitful[id(node)] = False
-        is_leaf = self.is_leaf(node)
-        if is_leaf:
-            self.found.append(place)
+        self._has_leaves[id(node)] = False
+        if self._is_leaf(place):
+            self.leaves.append(place)
+            if is_new and isinstance(node, StandIn) and node.state:
+                self._later += self._places(place, attributes(node).items(), lambda *_: place.purpose, is_new)
         else:
-            is_constant = place.is_constant and not _is_module(node)
-            for child in self._places(place, _members(node), is_constant, is_new):
-                self.visit(child)
+            self._enter(place, is_new)
+        self._has_leaves[id(node)] = len(self.leaves) > before
+
+    def _enter(self, place: Place, is_new: bool) -> None:
+        node, holder = place.node, Holder(place.node, place.purpose, is_root=not place.depth)
+        for child in self._places(place, _members(node), holder.purpose_of_member, is_new):
+            self._visit(child)
         if is_new and "param_groups" in fields(node):
             self.optimizers.append(place)
         if is_new and isinstance(node, StandIn):
-            others = attributes(node).items() if is_leaf else _others(node)
-            self.later += self._places(place, others, place.is_constant or _is_module(node), is_new)
-        self.is_fruitful[id(node)] = len(self.found) > before
-        self.has_begun_attributes |= not place.depth
+            self._later += self._places(place, _others(node), holder.purpose_of_attribute, is_new)
 
-    def _places(self, parent: Place, children: Children, is_constant: bool, is_new: bool) -> Iterator[Place]:
+    def _places(
+        self, parent: Place, children: Children, purpose_of: Callable[[Any, Any], Purpose], is_new: bool
+    ) -> Iterator[Place]:
         for key, node in children:
-            self.revisits += not is_new
-            if self.revisits > limits.MAX_REVISITS:
+            self._revisits += not is_new
+            if self._revisits > limits.MAX_REVISITS:
                 raise limits.beyond(limits.MAX_REVISITS, "shared references in a pickle")
-            if type(key) is Key and is_new:
-                self.later.append(Place(_joined(parent.name, "key"), key.value, parent.depth + 1, is_constant))
+            if type(key) is Key and is_new:  # an optimizer that was pickled whole has its parameters as keys
+                purpose = Purpose.MODEL if parent.purpose is Purpose.OPTIMIZER else parent.purpose
+                self._later.append(Place(_joined(parent.name, "key"), key.value, parent.depth + 1, purpose))
             if type(node) not in SCALARS:
                 name = _joined(parent.name, _spelled(key))
-                self.characters += len(name)
-                if self.characters > limits.MAX_NAME_CHARACTERS:
+                self._characters += len(name)
+                if self._characters > limits.MAX_NAME_CHARACTERS:
                     raise limits.beyond(limits.MAX_NAME_CHARACTERS, "characters in the names of a pickle's objects")
-                yield Place(name, node, parent.depth + 1, is_constant)
-
-
-def _is_module(node: Any) -> bool:
-    return isinstance(node, StandIn) and isinstance(node.state, dict) and "_parameters" in node.state
+                yield Place(name, node, parent.depth + 1, purpose_of(key, node))
 
 
 def _unsaved_buffers(module: StandIn) -> dict[str, Any]:
@@ -101,7 +100,7 @@ def _members(node: Any) -> Iterator[tuple[Any, Any]]:
     elif type(node) in (list, tuple):
         yield from enumerate(node)
     elif isinstance(node, StandIn):
-        if _is_module(node):
+        if is_module(node):
             unsaved = _unsaved_buffers(node)
             for registry in REGISTRIES:
                 yield from (item for item in fields(node.state.get(registry)).items() if item[0] not in unsaved)
@@ -117,7 +116,7 @@ def _members(node: Any) -> Iterator[tuple[Any, Any]]:
 
 def _others(node: StandIn) -> Iterator[tuple[Any, Any]]:
     """Gives an object's attributes, and the arguments from which it is made."""
-    if _is_module(node):
+    if is_module(node):
         yield from ((key, value) for key, value in node.state.items() if key not in REGISTRIES)
         yield from _unsaved_buffers(node).items()
     elif named := attributes(node):
