@@ -27,6 +27,13 @@ class PolicyError(TensorcheckError):
     """A policy, or an option that stands in for a part of one, cannot be used."""
 
 
+class OptionError(ValueError):
+    """Options that do not go together. `args[0]` names them as the command line does, and its text as keywords."""
+
+    def __str__(self) -> str:
+        return str(self.args[0]).replace("--", "").replace(" -p ", " p = ")
+
+
 class CheckFailedError(TensorcheckError):
     """A report that did not pass was asked to raise. The message is its text, which may have many lines."""
 

@@ -18,7 +18,7 @@ NAMES_AT_ONCE = 1024
 
 
 def printable(text: str) -> str:
-    """Names come from files that anyone may have written, so none may move the cursor, start a line or command CI."""
+    """Escapes what would move the cursor, start a line or command CI, since anyone may have written a name."""
     text = _RUNNER_COMMAND.sub(lambda match: f"{match[1]}\\x{ord(match[2]):x}", text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
@@ -62,11 +62,8 @@ def containing(names: Sequence[str], *words: str, any_case: bool = False) -> lis
         some = names[start : start + NAMES_AT_ONCE]
         text = "\n".join(some).lower() if any_case else "\n".join(some)
         for word in filter(text.__contains__, words):
-            places.update(
-                compress(
-                    range(start, len(names)), map(contains, map(str.lower, some) if any_case else some, repeat(word))
-                )
-            )
+            has_it = map(contains, map(str.lower, some) if any_case else some, repeat(word))
+            places.update(compress(range(start, len(names)), has_it))
     return sorted(places)
 
 
@@ -76,20 +73,23 @@ def plainly(word: str) -> str:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a word that is not known."""
+    """Suggests a known word, for the end of a message about one that is not."""
     from difflib import get_close_matches
 
-    close = get_close_matches(word, choices := list(known), 1, 0.5)
-    return (
-        f"did you mean {close[0]!r}?"
-        if close
-        else f"choose from {', '.join(choices) if len(choices) < 50 else listed(choices)}"
-    )
+    choices = list(known)
+    if close := get_close_matches(word, choices, 1, 0.5):
+        return f"did you mean {close[0]!r}?"
+    return f"choose from {', '.join(choices) if len(choices) < 50 else listed(choices)}"
 
 
 def natural(name: str) -> str:
     """A key by which `layers.2` sorts before `layers.10`."""
     return _NUMBER.sub(lambda digits: f"\0{chr(min(len(digits[0]), 255))}{digits[0]}", name)
+
+
+def nan_last(value: float) -> tuple[bool, float]:
+    """A key by which NaN sorts after every number."""
+    return math.isnan(value), value
 
 
 def counted(count: int, noun: str) -> str:
@@ -145,14 +145,14 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """A share that falls short of the whole is never rounded to it."""
+    """Spells a share in percent. One that falls short of the whole is never rounded to it."""
     if share is None or not math.isfinite(share):
         return number(share)
     return f"{share * 100:.{8 if 0.9995 <= share < 1 or 10 <= share < 1e4 else 3}g}%"
 
 
 def table(rows: Sequence[Sequence[str]], text_columns: int) -> Iterator[str]:
-    """The first columns are aligned left, and the rest right. One very long cell does not widen its column."""
+    """Aligns the first columns left, and the rest right. One very long cell does not widen its column."""
     widths = [max(len(cell) for cell in column if len(cell) <= 100) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = enumerate(zip(row, widths, strict=True))

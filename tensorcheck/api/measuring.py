@@ -1,14 +1,13 @@
 """`diff`, `kl` and `norm`, which measure tensors."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, cast, get_args
 
 from tensorcheck import devices
-from tensorcheck.api.arguments import Globs, Path, Progress, bound, sorted_out
+from tensorcheck.api.arguments import Globs, Path, Progress, bound, optional_path, sorted_out
 from tensorcheck.checkpoints.combine import Combined, load_all
 from tensorcheck.checkpoints.live import load_live
 from tensorcheck.checkpoints.pair import Side
@@ -16,7 +15,6 @@ from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands import diff as diff_command
 from tensorcheck.commands import kl as kl_command
 from tensorcheck.commands import norm as norm_command
-from tensorcheck.commands.diff.merge import check_merge
 from tensorcheck.execution.run import Reader, reading
 from tensorcheck.formulas.pnorm import checked_p
 from tensorcheck.records import NotChecked
@@ -50,9 +48,7 @@ def diff(
     selection, renames = Selection(include, exclude), list((rename or {}).items())
     sides = _side(a, selection), _side(b, selection)
     with _reading(sides, device, threads, progress) as reader:
-        if adapter is not None:
-            return check_merge(*sides, os.fsdecode(adapter), allowance, selection, renames, reader)
-        return diff_command.diff(*sides, allowance, selection, renames, reader)
+        return diff_command.diff(*sides, allowance, selection, renames, optional_path(adapter), reader)
 
 
 def kl(
@@ -79,18 +75,13 @@ def kl(
         raise ValueError(f"input must be one of {', '.join(get_args(KlInput))}, not {input!r}")
     if not isinstance(mask, str | None):
         raise TypeError('mask must be the name of a tensor of the reference, as in {"logits": x, "mask": m}')
-    if input == "histogram" and mask is not None:
-        raise ValueError("mask is for rows, and cannot go with input='histogram'")
-    if bins is not None and (input != "histogram" or not 2 <= bins <= kl_command.MAX_BINS):
-        raise ValueError(f"bins goes only with input='histogram', and is from 2 to {kl_command.MAX_BINS:,}")
-    selection, renames = Selection(include, exclude), list((rename or {}).items())
-    limit = max_mean if max_mean == math.inf else bound("max_mean", max_mean)
-    question = kl_command.Question(
-        input, selection.include, selection.exclude, renames, mask, limit, bins or kl_command.BINS
-    )
+    if bins is not None and not 2 <= bins <= kl_command.MAX_BINS:
+        raise ValueError(f"bins must be from 2 to {kl_command.MAX_BINS:,}, not {bins}")
+    wanted = kl_command.KlOptions(input, mask, max_mean if max_mean == math.inf else bound("max_mean", max_mean), bins)
+    selection, renames = Selection(include, exclude, "--tensor"), list((rename or {}).items())
     sides = _side(reference, selection), _side(other, selection)
     with _reading(sides, device, threads, progress) as reader:
-        return kl_command.kl(*sides, question, reader)
+        return kl_command.kl(*sides, wanted, selection, renames, reader)
 
 
 def norm(
@@ -108,12 +99,8 @@ def norm(
     progress: Progress | None = None,
 ) -> NormReport:
     """Gives each tensor's p-norm, and the norm of all as one vector. `target` is what `scan` takes."""
-    if squared and p != 2:
-        raise ValueError(f"squared is for the L2 norm, and cannot go with p = {p:g}")
-    wanted, selection = (
-        norm_command.Norm(checked_p(float(p)), squared, axis, keepdim, decoded),
-        Selection(include, exclude),
-    )
+    wanted = norm_command.NormOptions(checked_p(float(p)), squared, axis, keepdim, decoded)
+    selection = Selection(include, exclude)
     paths, target = sorted_out(target)
     inputs = _selected(_live(target, selection, True), selection) if paths is None else load_all(paths, selection)
     with _reading(paths or [inputs], device, threads, progress) as reader:
@@ -121,7 +108,7 @@ def norm(
 
 
 def _side(given: Any, selection: Selection) -> Side:
-    """An optimizer's state keeps its numbers, under which a file has it too."""
+    """Gives one side of a comparison. An optimizer's state keeps its numbers, under which a file has it too."""
     paths, target = sorted_out(given)
     if paths is not None and len(paths) != 1:
         raise ValueError(f"each side is one path or one object, and not {len(paths)} paths")
@@ -130,25 +117,25 @@ def _side(given: Any, selection: Selection) -> Side:
 
 def _live(target: Any, selection: Selection, names_parameters: bool) -> Combined:
     live = replace(load_live(target, selection, names_parameters), path=f"{type(target).__name__} in memory")
-    if not live.tensors:
-        live.not_checked.append(NotChecked(path=live.path, reason="it holds no array", blocking=True))
-    return live
+    if live.tensors:
+        return live
+    gap = NotChecked(path=live.path, reason="it holds no array", blocking=True)
+    return replace(live, not_checked=[*live.not_checked, gap])
 
 
 def _selected(live: Combined, selection: Selection) -> Combined:
-    """A tied weight counts once in the total, as it does in clipping."""
+    """Applies the selection to a live object. A tied weight counts once in the total, as it does in clipping."""
     tensors = selection.of(list(live.tensors.values()))
     again = [name for names in live.tied for name in list(filter(selection.covers, names))[1:]]
-    if again:
-        live.not_checked.append(NotChecked(path=None, reason=f"{listed(again)}: tied to another", blocking=False))
-    live.not_checked += selection.gaps()
-    return replace(live, arrays=[tensor for tensor in tensors if tensor.name not in again])
+    tied = [NotChecked(path=None, reason=f"{listed(again)}: tied to another", blocking=False)] if again else []
+    arrays = [tensor for tensor in tensors if tensor.name not in again]
+    return replace(live, arrays=arrays, not_checked=[*live.not_checked, *tied, *selection.gaps()])
 
 
 def _reading(
     sides: Sequence[Side], device: devices.Choice, threads: int | None, progress: Progress | None
 ) -> AbstractContextManager[Reader]:
-    """`auto` works on the first GPU that holds an array. What lies elsewhere is copied there, tile by tile."""
+    """Opens a reader. `auto` takes the first GPU that holds an array, and what lies elsewhere is copied there."""
     tensors = (tensor for side in sides if isinstance(side, Combined) for tensor in side.tensors.values())
     gpus = {cast(Memory, tensor.extents[0].source).gpu for tensor in tensors if tensor.path is None}
     gpu = min((gpu for gpu in gpus if gpu is not None), default=None)

@@ -10,15 +10,16 @@ from typing import NoReturn, cast
 
 import click
 
-from tensorcheck import __version__, system
+from tensorcheck import system
 from tensorcheck.cli.output import INCOMPLETE, complain, say
 from tensorcheck.errors import ReadError, TensorcheckError
+from tensorcheck.version import __version__
 
 COMMANDS = "devices", "diff", "kl", "norm", "repair", "rules", "scan", "seal", "show", "timeline", "unscale"
 
 
 class _Commands(Mapping[str, click.Command]):
-    """Each is imported only when it is run, or listed."""
+    """The commands by name. Each is imported only when it is run, or listed."""
 
     def __getitem__(self, name: str) -> click.Command:
         if name not in COMMANDS:
@@ -34,7 +35,7 @@ class _Commands(Mapping[str, click.Command]):
 
 class _Group(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """With no command, click 8.1 would exit with status 0, which means a pass."""
+        """Shows the help if no command is given. click 8.1 would then exit with status 0, which means a pass."""
         if not args and not ctx.resilient_parsing:
             click.echo(ctx.get_help(), err=True)
             ctx.exit(INCOMPLETE)

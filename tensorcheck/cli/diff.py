@@ -4,13 +4,13 @@ from functools import partial
 
 import click
 
-from tensorcheck.checkpoints.select import Selection
-from tensorcheck.cli import options, renderers
+from tensorcheck.cli import options
 from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import diff as command
 from tensorcheck.records.comparisons import Allowance, DiffReport
+from tensorcheck.reports.comparisons import diff_lines
 
 
 @click.command(
@@ -32,25 +32,11 @@ from tensorcheck.records.comparisons import Allowance, DiffReport
 @options.rename
 @options.include
 @options.exclude
-@click.option("--all", "every", is_flag=True, help="List every pair, and not only the 20 that moved most.")
-@as_job(renderers.DIFF)
+@options.in_full("--all", "List every pair, and not only the 20 that moved most.")
+@as_job(diff_lines, "json", "html")
 def diff(
-    job: Job[DiffReport],
-    a: str,
-    b: str,
-    adapter: str | None,
-    rename: list[tuple[str, str]],
-    include: tuple[str, ...],
-    exclude: tuple[str, ...],
-    every: bool,
-    **bounds: float | None,
+    job: Job[DiffReport], a: str, b: str, adapter: str | None, rename: list[tuple[str, str]], **bounds: float | None
 ) -> int:
     """Say how far each tensor of checkpoint B is from that of A."""
-    allowance, selection = Allowance(**bounds), Selection(include, exclude)
-    if adapter is not None:
-        from tensorcheck.commands.diff.merge import check_merge
-
-        return conclude(
-            job.run([a, b, adapter], partial(check_merge, a, b, adapter, allowance, selection, rename), every)
-        )
-    return conclude(job.run([a, b], partial(command.diff, a, b, allowance, selection, rename), every))
+    work = partial(command.diff, a, b, Allowance(**bounds), job.selection(), rename, adapter)
+    return conclude(job.run([a, b] if adapter is None else [a, b, adapter], work))

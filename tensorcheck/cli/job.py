@@ -1,25 +1,51 @@
-"""How every command that reads checkpoints runs: it gets a reader, and its report is rendered and judged."""
+"""How every command that reads checkpoints runs: it gets a reader, and its report is rendered and written."""
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Concatenate, Generic
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from importlib import import_module
+from typing import Any, Concatenate, Generic, TypeVar
 
 import click
 
-from tensorcheck.cli import npu, options
+from tensorcheck import devices
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.cli import options
 from tensorcheck.cli.output import Writer, complain, destination, show
 from tensorcheck.cli.progress import watching
-from tensorcheck.cli.renderers import R, Renderer, Renderers, View
-from tensorcheck.errors import TensorcheckError
+from tensorcheck.errors import OptionError, TensorcheckError
 from tensorcheck.execution.run import Reader, reading
+from tensorcheck.records import Report
+from tensorcheck.reports import View
+from tensorcheck.reports.trace import chrome_lines, table_lines
 from tensorcheck.storage.files import same_file
+from tensorcheck.storage.urls import is_url, public
+from tensorcheck.words import absolute
+
+R = TypeVar("R", bound=Report)
+Renderer = Callable[[R, View], Iterable[str]]
+
+FORMATS_BY_SUFFIX = {
+    ".sarif.json": "sarif",
+    ".json": "json",
+    ".jsonl": "jsonl",
+    ".html": "html",
+    ".htm": "html",
+    ".csv": "csv",
+    ".xml": "junit",
+    ".sarif": "sarif",
+}
 
 
 @dataclass
 class Job(Generic[R]):
-    renderers: Renderers[R]
+    """One run of a command. The fields from `device` on are the options that commands share."""
+
+    command: str
+    text: Renderer[R]
+    formats: Sequence[str]  # besides text
     device: str
     npu_mode: str | None
     trace: str | None
@@ -27,27 +53,37 @@ class Job(Generic[R]):
     report_format: str | None  # as it was asked for
     output: str | None
     quiet: bool
+    in_full: bool = False
     cache: str | None = None
     scheduler: str | None = None
-    write: Writer = show  # to where the report goes, while the work is under way
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    skip_files: Sequence[str] = ()
+    strict: bool | None = None
+    ignore: Sequence[str] = ()
+    config: str | None = None
+    no_config: bool = False
+    write: Writer = field(default=show, init=False)  # to where the report goes, while the work is under way
 
     @property
     def written_format(self) -> str:
         """GitHub's annotations belong in the log, so with those the output file's name decides what it gets."""
-        by_name = options.format_of(self.output)
-        if by_name in self.renderers and self.report_format in (None, "github"):
+        by_name = _format_of(self.output)
+        if by_name in self.formats and self.report_format in (None, "github"):
             return str(by_name)
         return self.report_format or "text"
+
+    def selection(self) -> Selection:
+        return Selection(self.include, self.exclude, skip_files=self.skip_files)
 
     def run(
         self,
         inputs: Sequence[str],
         work: Callable[[Reader], R],
-        in_full: bool = False,
         others: Mapping[str, str | None] | None = None,
         summary: Renderer[R] | None = None,
     ) -> R:
-        """`others` are further files that the command names, which no output may replace.
+        """Does the work and writes its report. No output may replace an input, or one of the `others`.
 
         If the report goes to a file, its text is shown too, or `summary` in place of that.
         """
@@ -55,44 +91,97 @@ class Job(Generic[R]):
             raise click.UsageError(
                 "the NPU's register must see every value here, so --cache and --scheduler cannot be used"
             )
-        options.keep_apart({"-o": self.output, "--trace": self.trace, **(others or {})})
+        _keep_apart({"-o": self.output, "--trace": self.trace, **(others or {})})
         if self.output and any(same_file(self.output, path) for path in inputs if os.path.isfile(path)):
             raise TensorcheckError(f"will not write a report to {self.output}, which names a checkpoint")
-        written, is_shown = self.written_format, not self.output
-        if not self.report_format and (named := options.format_of(self.output)) not in (None, written):
-            complain(f"this command has no {named} report, so {self.output} will hold plain text")
-        is_parsed = is_shown and written != "text"
-        chosen = npu.chosen_device(self.device, self.npu_mode, self.trace, self.threads, is_parsed)
+        written, by_name = self.written_format, _format_of(self.output)
+        if not self.report_format and by_name not in (None, written):
+            complain(f"this command has no {by_name} report, so {self.output} will hold plain text")
         with destination(self.output, is_log=written == "jsonl") as self.write:
             with (
-                chosen as choice,
+                self._chosen_device() as choice,
                 watching(self.quiet) as progress,
                 reading(inputs, choice, self.threads, progress, self.scheduler) as reader,
             ):
                 report = work(reader)
-            self.write(self.renderers[written](report, View(self.quiet and is_shown, in_full)))
+            self.write(self._renderer(written)(report, View(self.quiet and not self.output, self.in_full)))
         if self.output:
-            summary = summary or self.renderers["github" if self.report_format == "github" else "text"]
-            show(summary(report, View(self.quiet, in_full, is_summary=True)))
+            summary = summary or self._renderer("github" if self.report_format == "github" else "text")
+            show(summary(report, View(self.quiet, self.in_full, is_summary=True)))
         return report
+
+    def _renderer(self, name: str) -> Renderer[R]:
+        """Imports only the format that is wanted."""
+        if name == "text":
+            return self.text
+        renderer: Renderer[R] = getattr(import_module(f"tensorcheck.reports.{name}"), f"{self.command}_lines")
+        return renderer
+
+    @contextmanager
+    def _chosen_device(self) -> Iterator[devices.Choice]:
+        """Gives the device's name, or a virtual NPU whose trace is written at the end of the block."""
+        if self.device != "npu":
+            if self.npu_mode or self.trace is not None:
+                raise click.UsageError(f"{'--npu-mode' if self.npu_mode else '--trace'} goes only with --device npu")
+            yield self.device
+            return
+        from tensorcheck.npu import VirtualNPU
+
+        is_shown = self.trace == "-"
+        if is_shown and not self.output and self.written_format != "text":
+            raise click.UsageError(
+                "--trace - would mix a table into the JSON or other report; give a file to --trace or to -o"
+            )
+        npu = VirtualNPU(self.npu_mode or "inf-nan", threads=self.threads)
+        with destination(None if is_shown else self.trace) as write:
+            yield npu
+            if self.trace is not None:
+                trace = npu.trace
+                write((table_lines if is_shown else chrome_lines)(trace.events, trace.first_set))
 
 
 def as_job(
-    renderers: Renderers[R], *, for_stores: bool = False
+    text: Renderer[R], *formats: str, for_stores: bool = False
 ) -> Callable[[Callable[Concatenate[Job[R], ...], int]], Callable[..., int]]:
-    """Adds the shared options, which the command receives as its first argument. `for_stores` adds two more."""
-    shared = {"device": options.device, "npu_mode": npu.mode, "trace": npu.trace, "threads": options.threads}
-    if for_stores:
-        shared |= {"cache": options.cache, "scheduler": options.scheduler}
-    shared |= {"report_format": options.report_format(*renderers), "output": options.output, "quiet": options.quiet}
+    """Adds the options that every job has, and `for_stores` two more.
+
+    The command's first argument is a `Job`, which takes each option that is one of its fields.
+    """
+    shared = [options.device, options.npu_mode, options.trace, options.threads]
+    shared += [options.cache, options.scheduler] if for_stores else []
+    shared += [options.report_format("text", *formats), options.output, options.quiet]
+    names = {own.name for own in fields(Job) if own.init}
 
     def decorate(command: Callable[Concatenate[Job[R], ...], int]) -> Callable[..., int]:
         @functools.wraps(command)
         def with_job(**given: Any) -> int:
-            return command(Job(renderers, **{name: given.pop(name) for name in shared}), **given)
+            taken = {name: given.pop(name) for name in given.keys() & names}
+            try:
+                return command(Job(command.__name__, text, formats, **taken), **given)
+            except OptionError as error:
+                raise click.UsageError(error.args[0]) from None
 
-        for option in reversed(shared.values()):
-            option(with_job)
+        options.together(*shared)(with_job)
         return with_job
 
     return decorate
+
+
+def _format_of(output: str | None) -> str | None:
+    """Gives the format that a file's name calls for."""
+    return next((name for suffix, name in FORMATS_BY_SUFFIX.items() if (output or "").lower().endswith(suffix)), None)
+
+
+def _keep_apart(files: Mapping[str, str | None]) -> None:
+    """Refuses files that are not local, or are the same as another or as standard output."""
+    seen: dict[str, str] = {}
+    for name, path in files.items():
+        if not path:
+            continue
+        if is_url(path):
+            raise click.UsageError(f"{name} must be a local path, and not {public(path)}")
+        if same_file(path, options.STANDARD_OUTPUT) and not same_file(path, os.devnull):
+            raise click.UsageError(f"{name} cannot be standard output, where the report goes")
+        other = seen.setdefault(os.path.realpath(absolute(path)), name)
+        if other != name:
+            raise click.UsageError(f"{other} and {name} name the same file")

@@ -1,17 +1,17 @@
 """`tensorcheck kl`"""
 
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import click
 
-from tensorcheck.cli import options, renderers
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.cli import options
 from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
-from tensorcheck.records.comparisons import KlReport
-
-INPUTS = "logits", "logprobs", "probs", "histogram"
+from tensorcheck.records.comparisons import KlInput, KlReport
+from tensorcheck.reports.comparisons import kl_lines
 
 
 @click.command(
@@ -30,11 +30,11 @@ INPUTS = "logits", "logprobs", "probs", "histogram"
 @click.argument("other", type=options.PATH)
 @click.option(
     "--input",
-    type=click.Choice(INPUTS, case_sensitive=False),
+    type=click.Choice(get_args(KlInput), case_sensitive=False),
     default="logits",
     help="Default: logits. histogram compares the value distributions of two checkpoints' weights.",
 )
-@click.option("--tensor", "tensors", metavar="NAME", multiple=True, help="Only this tensor or glob. Repeatable.")
+@click.option("--tensor", "include", metavar="NAME", multiple=True, help="Only this tensor or glob. Repeatable.")
 @options.exclude
 @options.rename
 @click.option("--mask", metavar="NAME", help="A tensor of REFERENCE whose zeros mark the rows to skip.")
@@ -44,18 +44,14 @@ INPUTS = "logits", "logprobs", "probs", "histogram"
     may_be_inf=True,
 )
 @click.option("--bins", metavar="N", type=click.IntRange(2, 65536), help="For histogram. Default: 256.")
-@click.option("--all", "every", is_flag=True, help="List every tensor, and not only the 20 worst.")
-@as_job(renderers.KL)
-def kl(job: Job[KlReport], reference: str, other: str, bins: int | None, every: bool, **asked: Any) -> int:
+@options.in_full("--all", "List every tensor, and not only the 20 worst.")
+@as_job(kl_lines, "json", "html")
+def kl(job: Job[KlReport], reference: str, other: str, rename: list[tuple[str, str]], **asked: Any) -> int:
     """Measure KL(REFERENCE || OTHER) between saved logits.
 
     Each is safetensors, .npy or .npz, with the vocabulary on the last axis.
     """
-    from tensorcheck.commands.kl import BINS, Question, kl  # which imports NumPy
+    from tensorcheck.commands.kl import KlOptions, kl  # which imports NumPy
 
-    if asked["input"] == "histogram" and asked["mask"] is not None:
-        raise click.UsageError("--mask is for rows, and cannot go with --input histogram")
-    if asked["input"] != "histogram" and bins:
-        raise click.UsageError("--bins goes only with --input histogram")
-    question = Question(**asked, bins=bins or BINS)
-    return conclude(job.run([reference, other], partial(kl, reference, other, question), every))
+    selection = Selection(job.include, job.exclude, "--tensor")
+    return conclude(job.run([reference, other], partial(kl, reference, other, KlOptions(**asked), selection, rename)))

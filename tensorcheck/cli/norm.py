@@ -1,10 +1,11 @@
 """`tensorcheck norm`"""
 
+from typing import Any
+
 import click
 
 from tensorcheck.checkpoints.combine import load_all
-from tensorcheck.checkpoints.select import Selection
-from tensorcheck.cli import options, renderers
+from tensorcheck.cli import options
 from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import complain, conclude
@@ -13,6 +14,7 @@ from tensorcheck.commands.norm_file import norm_file
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.pnorm import checked_p
 from tensorcheck.records.operators import NormReport
+from tensorcheck.reports.operators import norm_lines
 
 
 @click.command(
@@ -39,27 +41,15 @@ from tensorcheck.records.operators import NormReport
 @options.decoded
 @options.include
 @options.exclude
-@as_job(renderers.NORM)
-def norm(
-    job: Job[NormReport],
-    paths: tuple[str, ...],
-    p: float,
-    squared: bool,
-    axis: int | None,
-    keepdim: bool,
-    decoded: bool,
-    write: str | None,
-    include: tuple[str, ...],
-    exclude: tuple[str, ...],
-) -> int:
+@as_job(norm_lines, "json")
+def norm(job: Job[NormReport], paths: tuple[str, ...], write: str | None, **asked: Any) -> int:
     """Give each tensor's norm, and the total that gradient clipping uses."""
-    if squared and p != 2:
-        raise click.UsageError(f"--squared is for the L2 norm, and cannot go with -p {p:g}")
-    wanted, selection = command.Norm(p, squared, axis, keepdim, decoded), Selection(include, exclude)
+    wanted, selection = command.NormOptions(**asked), job.selection()
 
     def work(reader: Reader) -> NormReport:
         with norm_file(write) as save:
-            save(report := command.norm(load_all(paths, selection), wanted, selection, reader))
+            report = command.norm(load_all(paths, selection), wanted, selection, reader)
+            save(report)
         return report
 
     report = job.run(paths, work, others={"--write": write})

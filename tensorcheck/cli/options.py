@@ -1,31 +1,26 @@
 """The options that commands share."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import click
 
 from tensorcheck import devices
+from tensorcheck.devices.npu import MODES
 from tensorcheck.storage.files import same_file
-from tensorcheck.storage.urls import is_url, public
-from tensorcheck.words import absolute
 
 Decorator = Callable[[Any], Any]
 
-FORMATS_BY_SUFFIX = {
-    ".sarif.json": "sarif",
-    ".json": "json",
-    ".jsonl": "jsonl",
-    ".html": "html",
-    ".htm": "html",
-    ".csv": "csv",
-    ".xml": "junit",
-    ".sarif": "sarif",
-}
 STANDARD_OUTPUT = 1
 PATH = click.Path(readable=False)  # for the shell's completion; the job says what is wrong with a path
+
+
+def together(*options: Decorator) -> Decorator:
+    """Adds several options, in the order in which `--help` lists them."""
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
 
 paths = click.argument("paths", metavar="PATH...", type=PATH, nargs=-1, required=True)
 decoded = click.option("--decoded", is_flag=True, help="Take each quantised weight in place of its codes and scales.")
@@ -39,6 +34,14 @@ device = click.option(
     type=click.Choice(devices.NAMES, case_sensitive=False),
     default="auto",
     help="Where to compute. The default, auto, is the CPU, which is the quickest for files. npu is a model.",
+)
+npu_mode = click.option(
+    "--npu-mode",
+    type=click.Choice(MODES, case_sensitive=False),
+    help="Default: inf-nan. With saturate, Inf becomes the largest value and NaN becomes 0.",
+)
+trace = click.option(
+    "--trace", metavar="FILE", type=PATH, help="Save its trace for Perfetto, or show it as a table if FILE is -."
 )
 threads = click.option("--threads", metavar="N", type=click.IntRange(1, 1024), help="Default: all usable cores.")
 cache = click.option("--cache", metavar="DIR", type=PATH, help="Keep measurements here, and read only what changed.")
@@ -67,6 +70,10 @@ def report_format(*formats: str) -> Decorator:
     )
 
 
+def in_full(name: str, meaning: str) -> Decorator:
+    return click.option(name, "in_full", is_flag=True, help=meaning)
+
+
 def bound(name: str, meaning: str, *, may_be_inf: bool = False) -> Decorator:
     def check(_context: object, _option: object, value: float | None) -> float | None:
         if value is not None and not (0 <= value < math.inf or (may_be_inf and value == math.inf)):
@@ -91,12 +98,9 @@ rename = click.option(
 )
 
 
-def format_of(output: str | None) -> str | None:
-    """The format that a file's name calls for."""
-    return next((name for suffix, name in FORMATS_BY_SUFFIX.items() if (output or "").lower().endswith(suffix)), None)
-
-
 def checked_by(check: Callable[[float], float]) -> Callable[[object, object, float], float]:
+    """Makes an option's callback of a function that raises ValueError."""
+
     def callback(_context: object, _option: object, value: float) -> float:
         try:
             return check(value)
@@ -104,14 +108,3 @@ def checked_by(check: Callable[[float], float]) -> Callable[[object, object, flo
             raise click.BadParameter(str(error)) from None
 
     return callback
-
-
-def keep_apart(outputs: dict[str, str | None]) -> None:
-    seen: dict[str, str] = {}
-    for name, path in outputs.items():
-        if path and is_url(path):
-            raise click.UsageError(f"{name} must be a local path, and not {public(path)}")
-        if path and same_file(path, STANDARD_OUTPUT) and not same_file(path, os.devnull):
-            raise click.UsageError(f"{name} cannot be standard output, where the report goes")
-        if path and (other := seen.setdefault(os.path.realpath(absolute(path)), name)) != name:
-            raise click.UsageError(f"{other} and {name} name the same file")

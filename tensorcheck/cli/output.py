@@ -12,7 +12,7 @@ from tensorcheck.checkpoints.walk import is_checkpoint_name
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.patterns import regex
 from tensorcheck.records import Report
-from tensorcheck.reports.findings import complaint
+from tensorcheck.reports.findings import why_incomplete
 from tensorcheck.storage.files import same_file
 from tensorcheck.storage.outputs import partial_of, write_file, write_log
 from tensorcheck.words import printable
@@ -36,14 +36,13 @@ def complain(problem: str) -> None:
 
 def conclude(report: Report) -> int:
     """Says why the job was not done in full, if it was not, and gives the exit status."""
-    for item in report.not_checked:
-        if item.blocking:
-            complain(complaint(item))
+    for cause in why_incomplete(report):
+        complain(cause)
     return EXIT_STATUS[report.verdict]
 
 
 def show(lines: Iterable[str]) -> None:
-    """A reader that has gone away, as `head` does, changes nothing about the verdict."""
+    """Prints results. A reader that has gone away, as `head` does, changes nothing about the verdict."""
     encoding = getattr(sys.stdout, "encoding", "utf-8")
     try:
         for text in _batches(lines):
@@ -57,7 +56,7 @@ def show(lines: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def destination(path: str | None, is_log: bool = False) -> Iterator[Writer]:
-    """Opened before the work, so that a bad `-o` is refused at once. A log keeps what an interrupted job wrote."""
+    """Opens a report's file before the work, to refuse a bad `-o` at once. A log keeps what a stopped job wrote."""
     if path is None:
         yield show
         return
@@ -83,15 +82,14 @@ def _against_a_report(path: str) -> str | None:
         return "is not text and may be a checkpoint"
     if start and same_file(path, STANDARD_INPUT):
         return "is this command's input"
-    if OTHER_JSON.match(start.decode("utf-8-sig", "replace")) and protected.is_a_checkpoints_folder(
-        os.path.dirname(path) or os.curdir
-    ):
+    is_other_json = OTHER_JSON.match(start.decode("utf-8-sig", "replace"))
+    if is_other_json and protected.is_a_checkpoints_folder(os.path.dirname(path) or os.curdir):
         return protected.as_a_part(path) or "is no report, and may be a part of the checkpoint beside it"
     return protected.as_a_part(path)
 
 
 def append(path: str, lines: Iterable[str]) -> None:
-    """For a file that others write to as well."""
+    """Adds to a file that others write to as well."""
     try:
         with open(path, "a", encoding="utf-8") as file:
             file.writelines(_batches(lines))

@@ -1,8 +1,11 @@
 """The options that choose a policy, or stand in for parts of it."""
 
+from typing import Any
+
 import click
 
-from tensorcheck.cli.options import PATH
+from tensorcheck.cli.job import Job
+from tensorcheck.cli.options import PATH, together
 from tensorcheck.cli.rules import complete
 from tensorcheck.commands import policy_file
 from tensorcheck.rules.policy import Policy
@@ -22,9 +25,12 @@ config = click.option(
     help="The policy. Default: tensorcheck.toml or pyproject.toml, in the working directory or above it.",
 )
 no_config = click.option("--no-config", is_flag=True, help="Look for no policy.")
+options = together(strict, ignore, config, no_config)
 
 
-def chosen(config: str | None, no_config: bool) -> str | Policy | None:
-    if config is not None and no_config:
+def of(job: Job[Any], cast: str | None = None, like: str | None = None, base: str | None = None) -> Policy:
+    """Reads the policy that is named or found, and applies the options that win over it."""
+    if job.config is not None and job.no_config:
         raise click.UsageError("--config cannot go with --no-config")
-    return policy_file.discover() if config is None and not no_config else config
+    source = policy_file.discover() if job.config is None and not job.no_config else job.config
+    return policy_file.load(source, job.strict, job.ignore, cast, like, base)

@@ -5,14 +5,14 @@ from functools import partial
 
 import click
 
-from tensorcheck.cli import options, policy, renderers
+from tensorcheck.cli import options, policy
 from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
-from tensorcheck.commands import policy_file
 from tensorcheck.commands import repair as command
 from tensorcheck.commands.repair.places import check_report, tree_at
 from tensorcheck.records.repairs import RepairReport
+from tensorcheck.reports.repairs import repair_lines
 
 
 @click.command(
@@ -36,29 +36,15 @@ from tensorcheck.records.repairs import RepairReport
 )
 @click.option("--fill", type=click.Choice(["zero"], case_sensitive=False), help="Set NaN and Inf to 0.")
 @click.option("--force", is_flag=True, help="Replace OUT if it exists, and fill a tensor of which over 1% is bad.")
-@policy.strict
-@policy.ignore
-@policy.config
-@policy.no_config
-@as_job(renderers.REPAIR)
-def repair(
-    job: Job[RepairReport],
-    given: str,
-    target: str,
-    source: str | None,
-    fill: str | None,
-    force: bool,
-    strict: bool | None,
-    ignore: tuple[str, ...],
-    config: str | None,
-    no_config: bool,
-) -> int:
+@policy.options
+@as_job(repair_lines, "json")
+def repair(job: Job[RepairReport], given: str, target: str, source: str | None, fill: str | None, force: bool) -> int:
     """Write a repaired copy of a file or a folder, list each change, and scan the copy.
 
     With no options it drops extra bytes that it can locate, rebuilds an index and strips a wrapper's prefix.
     IN is never written to.
     """
-    decided = policy_file.load(policy.chosen(config, no_config), strict, ignore, None, None)
+    decided = policy.of(job)
     tree = tree_at(given)
     target = target.rstrip(os.sep) if tree.is_folder or os.path.isdir(target) else target
     for report in filter(None, (job.output, job.trace)):

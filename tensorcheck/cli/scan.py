@@ -7,18 +7,16 @@ from typing import Any
 
 import click
 
-from tensorcheck.checkpoints.select import Selection
-from tensorcheck.cli import options, policy, renderers
+from tensorcheck.cli import options, policy
 from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.lists import expanded
 from tensorcheck.cli.output import append, conclude, show
-from tensorcheck.commands import policy_file
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
 from tensorcheck.records import CheckpointReport, ScanReport
-from tensorcheck.reports import text
+from tensorcheck.reports import View, text
 
 
 @click.command(
@@ -33,7 +31,7 @@ from tensorcheck.reports import text
     epilog="Exit status: 0 passed, 1 a fault was found, 2 not everything could be checked.",
 )
 @options.paths
-@click.option("--stats", is_flag=True, help="Show each tensor's statistics. JSON always has them.")
+@options.in_full("--stats", "Show each tensor's statistics. JSON always has them.")
 @options.include
 @options.exclude
 @options.skip_files
@@ -50,20 +48,8 @@ from tensorcheck.reports import text
 @click.option("--base", metavar="MODEL", type=options.PATH, help="Fail unless each adapter fits this model.")
 @policy.config
 @policy.no_config
-@as_job(renderers.SCAN, for_stores=True)
-def scan(
-    job: Job[ScanReport],
-    paths: tuple[str, ...],
-    stats: bool,
-    include: tuple[str, ...],
-    exclude: tuple[str, ...],
-    skip_files: tuple[str, ...],
-    header_only: bool,
-    verify: bool,
-    config: str | None,
-    no_config: bool,
-    **settings: Any,
-) -> int:
+@as_job(text.scan_lines, "json", "jsonl", "csv", "junit", "sarif", "github", "html", for_stores=True)
+def scan(job: Job[ScanReport], paths: tuple[str, ...], header_only: bool, verify: bool, **settings: Any) -> int:
     """Check weights files, indexes, folders and URLs: every value, and every rule.
 
     A PATH of - stands for a list of paths on standard input.
@@ -72,7 +58,7 @@ def scan(
         raise click.UsageError("--cast needs the values, so it cannot go with --header-only")
     if header_only and verify:
         raise click.UsageError("--verify needs every byte, so it cannot go with --header-only")
-    decided, inputs = policy_file.load(policy.chosen(config, no_config), **settings), expanded(paths)
+    decided, inputs = policy.of(job, **settings), expanded(paths)
     on_github, is_log = job.report_format == "github", job.written_format == "jsonl"
     tally, is_tallied = text.Tally(), is_log and bool(job.output) and not on_github  # then the summary grows too
 
@@ -88,15 +74,15 @@ def scan(
 
     def work(reader: Reader) -> ScanReport:
         with closing(Cache(job.cache, answers=not verify)) as cache:
-            selection = Selection(include, exclude, skip_files=skip_files)
+            selection = job.selection()
             scanner = Scanner(reader, cache, selection, decided, header_only, verify)
             checkpoints = scanner.scan_paths(inputs)
             return scanner.report(logged(checkpoints) if is_log else checkpoints, is_whole=on_github or not is_log)
 
-    def closing_lines(report: ScanReport, view: renderers.View) -> Iterable[str]:
+    def closing_lines(report: ScanReport, view: View) -> Iterable[str]:
         return text.closing_lines(report, tally, view.quiet)
 
-    report = job.run(inputs, work, stats, {"the policy": decided.path}, closing_lines if is_tallied else None)
+    report = job.run(inputs, work, {"the policy": decided.path}, closing_lines if is_tallied else None)
     if on_github and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
         from tensorcheck.reports.github import summary_lines
 

@@ -6,13 +6,13 @@ from functools import partial
 import click
 
 from tensorcheck.checkpoints.names.seals import is_sealable, reaches
-from tensorcheck.cli import options, policy, renderers
+from tensorcheck.cli import options, policy
 from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
-from tensorcheck.commands import policy_file
 from tensorcheck.commands import seal as command
 from tensorcheck.records.seals import SealReport
+from tensorcheck.reports.text import seal_lines
 
 
 @click.command(
@@ -26,20 +26,9 @@ from tensorcheck.records.seals import SealReport
 )
 @click.argument("path", type=options.PATH)
 @click.option("--force", is_flag=True, help="Seal it even if it does not pass, and replace an older seal.")
-@policy.strict
-@policy.ignore
-@policy.config
-@policy.no_config
-@as_job(renderers.SEAL)
-def seal(
-    job: Job[SealReport],
-    path: str,
-    force: bool,
-    strict: bool | None,
-    ignore: tuple[str, ...],
-    config: str | None,
-    no_config: bool,
-) -> int:
+@policy.options
+@as_job(seal_lines, "json")
+def seal(job: Job[SealReport], path: str, force: bool) -> int:
     """Scan a file or a folder and, if it passes, write the hashes of its bytes beside it.
 
     From then on each scan verifies them, wherever it is copied.
@@ -47,7 +36,7 @@ def seal(
     place = command.place_for(path, force)
     if job.output and os.path.isdir(path) and _would_be_sealed(job.output, path):
         raise click.UsageError(f"-o must lie outside {path}, whose seal the report would break")
-    decided = policy_file.load(policy.chosen(config, no_config), strict, ignore, None, None)
+    decided = policy.of(job)
     work = partial(command.seal, path, place, decided, force)
     return conclude(job.run([path], work, others={"the policy": decided.path, "the seal": place}))
 

@@ -4,12 +4,13 @@ from functools import partial
 
 import click
 
-from tensorcheck.cli import options, renderers
+from tensorcheck.cli import options
 from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import show as command
 from tensorcheck.records.comparisons import CloseUp, TreeReport
+from tensorcheck.reports.tree import show_lines
 
 
 @click.command(
@@ -23,11 +24,9 @@ from tensorcheck.records.comparisons import CloseUp, TreeReport
 )
 @click.argument("path", type=options.PATH)
 @click.argument("tensor", required=False)
-@click.option(
-    "--all", "every", is_flag=True, help="Unfold repeated layers, show metadata in full, list 10,000 bad values."
-)
+@options.in_full("--all", "Unfold repeated layers, show metadata in full, list 10,000 bad values.")
 @options.decoded
-@as_job(renderers.SHOW)
-def show(job: Job[TreeReport | CloseUp], path: str, tensor: str | None, every: bool, decoded: bool) -> int:
+@as_job(show_lines, "json", "html")
+def show(job: Job[TreeReport | CloseUp], path: str, tensor: str | None, decoded: bool) -> int:
     """Show a checkpoint's tree of tensors, or one tensor in depth."""
-    return conclude(job.run([path], partial(command.show, path, tensor, decoded), every))
+    return conclude(job.run([path], partial(command.show, path, tensor, decoded)))

@@ -7,17 +7,16 @@ from contextlib import closing
 
 import click
 
-from tensorcheck.checkpoints.select import Selection
-from tensorcheck.cli import options, policy, renderers
+from tensorcheck.cli import options, policy
 from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import FAILED, PASSED, complain, conclude, say, show
-from tensorcheck.commands import policy_file
 from tensorcheck.commands import timeline as command
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
 from tensorcheck.records.comparisons import TimelineReport
+from tensorcheck.reports import View
 from tensorcheck.reports import timeline as text
 from tensorcheck.words import printable
 
@@ -42,37 +41,22 @@ SHORTEST_PAUSE, LONGEST_PAUSE = 0.5, 30  # seconds between looks at a live run
 @options.include
 @options.exclude
 @options.skip_files
-@policy.strict
-@policy.ignore
-@policy.config
-@policy.no_config
-@as_job(renderers.TIMELINE, for_stores=True)
-def timeline(
-    job: Job[TimelineReport],
-    run: str,
-    last_good: bool,
-    watch: bool,
-    include: tuple[str, ...],
-    exclude: tuple[str, ...],
-    skip_files: tuple[str, ...],
-    strict: bool | None,
-    ignore: tuple[str, ...],
-    config: str | None,
-    no_config: bool,
-) -> int:
+@policy.options
+@as_job(text.timeline_lines, "json", "html", for_stores=True)
+def timeline(job: Job[TimelineReport], run: str, last_good: bool, watch: bool) -> int:
     """Scan a run's checkpoints in step order: where it went wrong, and which is safe to resume from."""
     if last_good and not job.output and job.written_format != "text":
         raise click.UsageError("--last-good prints only a path; add -o FILE to get the report too")
-    decided = policy_file.load(policy.chosen(config, no_config), strict, ignore, None, None)
-    watcher = _Watcher(command.Follower(run, decided), job, last_good) if watch else None
+    decided = policy.of(job)
+    watcher = _LiveView(command.Follower(run, decided), job, last_good) if watch else None
 
     def work(reader: Reader) -> TimelineReport:
         with closing(Cache(job.cache)) as cache:
-            scanner = Scanner(reader, cache, Selection(include, exclude, skip_files=skip_files), decided)
+            scanner = Scanner(reader, cache, job.selection(), decided)
             return watcher.follow(scanner) if watcher else command.timeline(run, scanner)
 
     if last_good and not job.output:
-        job.renderers = {"text": _nothing}
+        job.text = _nothing
     report = job.run([run], work, others={"the policy": decided.path}, summary=_nothing if last_good else None)
     status = conclude(report)
     if watcher and watcher.was_interrupted:
@@ -83,7 +67,7 @@ def timeline(
     return FAILED if watch else status
 
 
-def _nothing(report: TimelineReport, view: renderers.View) -> Iterable[str]:
+def _nothing(report: TimelineReport, view: View) -> Iterable[str]:
     return ()
 
 
@@ -105,7 +89,7 @@ def _pause(look: float) -> float:
     return min(max(10 * look, SHORTEST_PAUSE), LONGEST_PAUSE)
 
 
-class _Watcher:
+class _LiveView:
     """Tells of each save as it is judged. That goes to standard error if a program will read the output."""
 
     def __init__(self, follower: command.Follower, job: Job[TimelineReport], last_good: bool) -> None:
@@ -131,7 +115,9 @@ class _Watcher:
         return report
 
     def tell(self, lines: Iterable[str]) -> None:
-        for line in () if self.quiet else lines:
+        if self.quiet:
+            return
+        for line in lines:
             if self.is_parsed:
                 say(line)
             else:

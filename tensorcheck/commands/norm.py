@@ -14,7 +14,7 @@ from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import as_array, zeros
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import ARITHMETIC, F64
-from tensorcheck.errors import TensorcheckError
+from tensorcheck.errors import OptionError, TensorcheckError
 from tensorcheck.execution import plan
 from tensorcheck.execution.calculators import calculator_for, refuse_what_it_lacks
 from tensorcheck.execution.plan import Tile
@@ -32,14 +32,18 @@ MAX_EMPTY_SLOTS = 1 << 24  # a header can claim any number of them for free
 
 
 @dataclass(frozen=True)
-class Norm:
+class NormOptions:
     """Which norm is wanted."""
 
     p: float = 2
-    squared: bool = False  # only for p = 2
+    squared: bool = False
     axis: int | None = None
     keepdim: bool = False
-    is_decoded: bool = False  # whether of quantised weights, or of the tensors that store them
+    decoded: bool = False  # whether of quantised weights, or of the tensors that store them
+
+    def __post_init__(self) -> None:
+        if self.squared and self.p != 2:
+            raise OptionError(f"--squared is for the L2 norm, and cannot go with -p {self.p:g}")
 
     def layout(self, tensor: Tensor) -> tuple[Box, tuple[int, ...]]:
         """Gives the tensor as a box, and the shape of its result."""
@@ -57,26 +61,18 @@ class Norm:
         return box, Box.reduced_shape(shape, self.axis % rank, self.keepdim)
 
 
-def norm(inputs: Combined, wanted: Norm, selection: Selection, reader: Reader) -> NormReport:
-    tensors = inputs.readable if selection.include else _without_training_state(inputs)
-    is_disguised = any(inputs.tensors[name].dtype in ARITHMETIC for name in inputs.folding.weights)  # codes, as floats
-    if wanted.is_decoded or is_disguised:
-        weights = [weight for file in inputs.files for weight in file.weights]
-        tensors = [tensor for tensor in tensors if tensor.name not in inputs.folding.uses] + weights
-    elif inputs.folding.weights:
-        reason = f"the values of {counted(len(inputs.folding.weights), 'quantised weight')}, which --decoded takes"
-        inputs.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
+def norm(inputs: Combined, wanted: NormOptions, selection: Selection, reader: Reader) -> NormReport:
+    tensors, remarks = _chosen(inputs, wanted, selection)
     _check(inputs, wanted, tensors)
     refuse_what_it_lacks(reader.device, tensors, "leave it out with --exclude")
-    job = _Norms(wanted, reader)
+    job = _NormReader(wanted, reader)
     job.read(tensors)
     mismatches = reader.verify(tensors)
     (whole,) = job.total.result() or [0.0 if job.results else None]
     if whole is not None and not math.isfinite(whole) and not job.findings:
         job.findings.append(NON_FINITE_NORM.finding("The total is beyond the range of float64", None))
     if wanted.p <= 0:
-        reason = f"whether the values are finite: with p = {wanted.p:g}, a norm can be finite where they are not"
-        inputs.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
+        remarks.append(f"whether the values are finite: with p = {wanted.p:g}, a norm can be finite where they are not")
     return NormReport(
         p=wanted.p,
         squared=wanted.squared,
@@ -85,23 +81,29 @@ def norm(inputs: Combined, wanted: Norm, selection: Selection, reader: Reader) -
         total=whole,
         is_whole=inputs.is_sound and not mismatches,
         findings=(*inputs.findings, *mismatches, *job.findings),
-        not_checked=tuple(inputs.not_checked),
+        not_checked=(*inputs.not_checked, *(NotChecked(path=None, reason=text, blocking=False) for text in remarks)),
         npu=reader.npu_report(),
     )
 
 
-def _without_training_state(inputs: Combined) -> list[Tensor]:
-    """What a trainer pickles beside the weights is no part of their norm."""
-    spare = inputs.spare_state(())
-    if not spare or len(spare) == len(inputs.tensors):
-        return inputs.readable
-    reason = f"{counted(len(spare), 'tensor')} of training state or constants, which --include can take"
-    inputs.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
-    return [tensor for tensor in inputs.readable if tensor.name not in spare]
+def _chosen(inputs: Combined, wanted: NormOptions, selection: Selection) -> tuple[list[Tensor], list[str]]:
+    """Gives the tensors whose norms are wanted, and says what that leaves out."""
+    tensors, remarks, folding = inputs.readable, [], inputs.folding
+    spare = set() if selection.include else inputs.spare_state(())
+    if 0 < len(spare) < len(inputs.tensors):  # what a trainer pickles beside the weights is no part of their norm
+        tensors = [tensor for tensor in tensors if tensor.name not in spare]
+        remarks.append(f"{counted(len(spare), 'tensor')} of training state or constants, which --include can take")
+    has_codes_as_floats = any(inputs.tensors[name].dtype in ARITHMETIC for name in folding.weights)
+    if wanted.decoded or has_codes_as_floats:
+        weights = [weight for file in inputs.files for weight in file.weights]
+        tensors = [tensor for tensor in tensors if tensor.name not in folding.uses] + weights
+    elif folding.weights:
+        remarks.append(f"the values of {counted(len(folding.weights), 'quantised weight')}, which --decoded takes")
+    return tensors, remarks
 
 
-def _check(inputs: Combined, wanted: Norm, tensors: Sequence[Tensor]) -> None:
-    """A name in two shards of one checkpoint is a finding. In two checkpoints, it is a slip in the command."""
+def _check(inputs: Combined, wanted: NormOptions, tensors: Sequence[Tensor]) -> None:
+    """Refuses an axis that a tensor lacks, and a name in two checkpoints. In two shards of one, that is a finding."""
     owner = {file.path: part.path for _, part in inputs.parts for file in part.files}
     seen: dict[str, str | None] = {}
     for tensor in tensors:
@@ -116,10 +118,10 @@ def _check(inputs: Combined, wanted: Norm, tensors: Sequence[Tensor]) -> None:
                 )
 
 
-class _Join:
-    """The norm of parts is the norm of their norms. Counts and squares add up."""
+class _JoinedNorm:
+    """Joins the norms of parts into the norm of the whole, which is the norm of theirs. Counts and squares add up."""
 
-    def __init__(self, wanted: Norm, slots: int) -> None:
+    def __init__(self, wanted: NormOptions, slots: int) -> None:
         self.p, self.slots, self.parts = 1 if wanted.squared or wanted.p == 0 else wanted.p, slots, array("d")
 
     def add(self, norms: "array[float]") -> None:
@@ -136,12 +138,12 @@ class _Join:
         return self.parts
 
 
-class _Norms:
+class _NormReader:
     """Computes the norms of tensors, tile by tile, and keeps their results and their findings."""
 
-    def __init__(self, wanted: Norm, reader: Reader) -> None:
+    def __init__(self, wanted: NormOptions, reader: Reader) -> None:
         self.wanted, self.reader = wanted, reader
-        self.spool, self.total = Spool(), _Join(wanted, 1)
+        self.spool, self.total = Spool(), _JoinedNorm(wanted, 1)
         self.results: list[TensorNorm] = []
         self.findings: list[Finding] = []
 
@@ -167,13 +169,14 @@ class _Norms:
     def joined(self, results: Iterator[tuple[Tile, "array[float]"]]) -> Iterator["array[float]"]:
         join = None
         for tile, norms in results:
-            join = join or _Join(self.wanted, len(norms))
+            join = join or _JoinedNorm(self.wanted, len(norms))
             join.add(norms)
             if tile.is_last:
                 yield join.result()
                 join = None
 
     def record(self, tensor: Tensor, finished: Iterator["array[float]"]) -> None:
+        """Takes a tensor's norms from `finished`, and notes their extremes and those that are not finite."""
         result, offset, path = Tensor(tensor.name, F64, self.wanted.layout(tensor)[1]), self.spool.size, tensor.path
         done = first = faults = 0
         extremes: list[float] = []
@@ -191,17 +194,14 @@ class _Norms:
         values = partial(self.spool.numbers, offset, result.size)
         self.results.append(TensorNorm(tensor, result.shape, low, high, values))
         npu = devices.as_npu(self.reader.device)
-        if not faults and npu and npu.machine.mode == "saturate" and tensor.name in npu.flagged:
-            self.findings.append(
-                HIDDEN_OVERFLOW.finding("The register was set, yet its norm looks finite", path, tensor.name)
-            )
-        elif faults and result.count == 1:
-            self.findings.append(
-                NON_FINITE_NORM.finding(f"Its norm is {'Inf' if extremes else 'NaN'}", path, tensor.name)
-            )
+        is_hidden = npu and npu.machine.mode == "saturate" and tensor.name in npu.flagged
+        if faults and result.count == 1:
+            problem = f"Its norm is {'Inf' if extremes else 'NaN'}"
+            self.findings.append(NON_FINITE_NORM.finding(problem, path, tensor.name))
         elif faults:
-            index = result.index(first)
-            problem = f"{faults:,} of its {result.count:,} norms {'is' if faults == 1 else 'are'} not finite"
-            self.findings.append(
-                NON_FINITE_NORM.finding(f"{problem}, first at {list(index)}", path, tensor.name, index)
-            )
+            index, verb = result.index(first), "is" if faults == 1 else "are"
+            problem = f"{faults:,} of its {result.count:,} norms {verb} not finite, first at {list(index)}"
+            self.findings.append(NON_FINITE_NORM.finding(problem, path, tensor.name, index))
+        elif is_hidden:
+            problem = "The register was set, yet its norm looks finite"
+            self.findings.append(HIDDEN_OVERFLOW.finding(problem, path, tensor.name))

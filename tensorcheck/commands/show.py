@@ -55,7 +55,7 @@ class _Graded(NamedTuple):
 
 
 def show(path: str, name: str | None, is_decoded: bool, reader: Reader) -> CloseUp | TreeReport:
-    """If the path leads to no tensor at all, the tree says why."""
+    """Gives one tensor in depth, or the tree of all. If the path leads to no tensor, the tree says why."""
     model = load_model(path, model_only=False)
     if name is None or not model.tensors:
         return _tree(model, is_decoded)
@@ -90,7 +90,7 @@ def _tree(model: Combined, is_decoded: bool) -> TreeReport:
 
 
 def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
-    """The rules see the tensor as a scan does: among the others of its checkpoint, and under its own name."""
+    """Reads one tensor. The rules see it as in a scan: among the others of its checkpoint, under its own name."""
     known = ((part, own) for _, part in model.parts for own in (*part.tensors.values(), *part.folding.weights.values()))
     part, own = next(
         (part, own) for part, own in known if own.extents is tensor.extents and own.encoding is tensor.encoding
@@ -128,7 +128,7 @@ def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
 
 
 def _find(model: Combined, tensors: Mapping[str, Tensor], name: str) -> Tensor:
-    """A glob or the end of a name will do, if only one tensor fits."""
+    """Finds a tensor by its name, or by a glob or the end of a name that only one fits."""
     if name in tensors:
         return tensors[name]
     fitting = [known for known in tensors if matches(known, name) or known.endswith((f".{name}", f"/{name}"))]
@@ -141,7 +141,8 @@ def _find(model: Combined, tensors: Mapping[str, Tensor], name: str) -> Tensor:
 
 
 def _histogram(tensor: Tensor, found: TensorReport, reader: Reader) -> Histogram | None:
-    if (low := found.min) is None or (high := found.max) is None:
+    low, high = found.min, found.max
+    if low is None or high is None:
         return None
     count = 1 if low == high else BINS
     if tensor.dtype.is_integer and high < 2**52 > -low:  # each bin holds as many integers as the others
@@ -161,14 +162,16 @@ def _damage(tensor: Tensor, findings: Sequence[Finding], reader: Reader) -> tupl
 
     rules = {finding.rule for finding in findings}
     axes = [length for length in tensor.shape if length > 1]
-    frame = Box(1, rows := axes[0] if len(axes) > 1 else 1, tensor.count // rows)
+    rows = axes[0] if len(axes) > 1 else 1
+    frame = Box(1, rows, tensor.count // rows)
     height, width = groups(rows, MAP_LINES), groups(frame.inner, MAP_COLUMNS)
     limit = WARNING_ABOVE.default if HUGE_VALUE.name in rules else sys.float_info.max
     limit = math.nextafter(tensor.dtype.largest, 0) if SATURATED.name in rules else limit
 
     def graded(device: Device, x: Array, shape: tuple[int, ...]) -> "NDArray[np.uint8]":
-        with (workspace := device.workspace(1)):
-            workspace.apply(GRADE, [x], Box.whole(x), out := blank(U8, x.count), [limit])
+        out, workspace = blank(U8, x.count), device.workspace(1)
+        with workspace:
+            workspace.apply(GRADE, [x], Box.whole(x), out, [limit])
         return np.frombuffer(out.owner, np.uint8).reshape(shape)
 
     def worst(device: Device, tile: plan.Tile, x: Array) -> _Graded:
@@ -226,10 +229,10 @@ def _peaks(x: Array, shape: tuple[int, int], rows: list[int], columns: list[int]
 def _first_bad(grades: "NDArray[np.uint8]", first: int, row: int) -> tuple[int, list[tuple[int, int]]]:
     """Counts a tile's bad values, and gives the positions and the grades of the first."""
     is_bad, flat = (grades >= min(KINDS)).ravel(), grades.ravel()
-    places = list[int]()
-    for start in range(0, len(is_bad) if (count := int(is_bad.sum())) else 0, MAX_LISTED):
-        places += (is_bad[start : start + MAX_LISTED].nonzero()[0] + start).tolist()
-        if len(places) >= MAX_LISTED:
+    count, places = int(is_bad.sum()), list[int]()
+    for start in range(0, len(is_bad), MAX_LISTED):
+        if len(places) >= min(count, MAX_LISTED):
             break
+        places += (is_bad[start : start + MAX_LISTED].nonzero()[0] + start).tolist()
     width = grades.shape[1]
     return count, [(first + place // width * row + place % width, int(flat[place])) for place in places]

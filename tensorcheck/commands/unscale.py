@@ -63,7 +63,8 @@ def unscale(source: str, target: str, scale: float, reader: Reader) -> UnscaleRe
             for file in inputs.files:
                 with create(file.path) as out:
                     found = _rewrite(file, output.format_for(file), out, scale, reader)
-                    findings += (mismatches := reader.verify(file.tensors)) or found
+                    mismatches = reader.verify(file.tensors)
+                    findings += mismatches or found
                     if mismatches:
                         raise Abandoned
             tensors = inputs.readable
@@ -119,8 +120,9 @@ def _rewrite(file: CheckpointFile, written: Format, out: BinaryIO, scale: float,
             findings.append(UNDERFLOW.finding(f"{problem} {tensor.dtype.name} once divided", file.path, tensor.name))
 
     if written is file.format is SAFETENSORS:  # the header stays as it is, byte for byte
+        header = memoryview(bytearray(file.tensors[0].extents[0].offset))
         with Values() as values:
-            values.fill(file.version, header := memoryview(bytearray(file.tensors[0].extents[0].offset)), 0)
+            values.fill(file.version, header, 0)
         out.write(header)
         out.writelines(part for tensor in file.tensors for part in data(tensor))
     elif written.write:
@@ -148,23 +150,21 @@ def _compute(scale: float, device: Device, values: Values, tiles: list[Tile]) ->
 
 
 def _non_zeros(x: Array) -> int:
+    count = zeros("d", 1)
     with calculator_for(devices.select("cpu")) as calculator:
-        calculator.norm(x, Box.whole(x), 0, as_array(count := zeros("d", 1), F64))
+        calculator.norm(x, Box.whole(x), 0, as_array(count, F64))
     return int(count[0])
 
 
 def _locate(x: Array, scale: float, position: int) -> _Overflow:
-    """The CPU divides again, because an NPU that saturates leaves no sign in its results."""
+    """Counts a tile's overflows. The CPU divides again, because an NPU that saturates leaves no sign of them."""
+    result, was_finite, is_finite = blank(x.dtype, x.count), blank(BOOL, x.count), blank(BOOL, x.count)
     with calculator_for(devices.select("cpu")) as calculator:
-        calculator.unscale([x], [result := blank(x.dtype, x.count)], scale)
-    before, after = _finite(x), _finite(result)
+        calculator.unscale([x], [result], scale)
+        calculator.classify(IS_FINITE, x, was_finite)
+        calculator.classify(IS_FINITE, result, is_finite)
+    before, after = bytes(was_finite.owner), bytes(is_finite.owner)
     return _Overflow(position + after.find(0), before.count(0), after.count(0))
-
-
-def _finite(x: Array) -> bytes:
-    with calculator_for(devices.select("cpu")) as calculator:
-        calculator.classify(IS_FINITE, x, flags := blank(BOOL, x.count))
-    return bytes(flags.owner)
 
 
 def _overflow(tensor: Tensor, parts: list[_Overflow]) -> Finding:

@@ -70,9 +70,8 @@ class Output:
 
     def _check(self) -> None:
         source, target = self.source, self.target
-        if any(
-            same_file(target, path) for path in (source, *(v.path for file in self.inputs.files for v in file.versions))
-        ):
+        read = [source, *(version.path for file in self.inputs.files for version in file.versions)]
+        if any(same_file(target, path) for path in read):
             raise TensorcheckError(f"will not write over the input, {target}; give another name")
         if self.is_folder and same_file(target, os.curdir):
             raise TensorcheckError(f"will not replace {target}, which is the working directory; name a new folder")

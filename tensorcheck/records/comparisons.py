@@ -9,6 +9,7 @@ from tensorcheck.records import Finding, JobReport, TensorReport, Verdict
 from tensorcheck.records.tensors import Tensor
 
 KlInput = Literal["logits", "logprobs", "probs", "histogram"]
+Renames = Sequence[tuple[str, str]]  # each replaces its first text by its second, in the names of the first side
 
 
 class Prefixes(NamedTuple):

@@ -4,25 +4,20 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorcheck.dtypes import C64
-from tensorcheck.records.comparisons import (
-    DiffReport,
-    KlReport,
-    KlSummary,
-    Loss,
-    Merge,
-    Prefixes,
-    TensorDiff,
-)
+from tensorcheck.records.comparisons import DiffReport, KlReport, KlSummary, Loss, Merge, Prefixes, TensorDiff
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.reports.findings import ROWS, badge, capped_lines, finding_lines, footer_lines, place_of, table_lines
-from tensorcheck.words import counted, natural, number, percent, printable
+from tensorcheck.reports import View
+from tensorcheck.reports.findings import ROWS, badge, capped_lines, finding_lines, footer_lines, table_lines
+from tensorcheck.words import counted, nan_last, natural, number, percent, printable
 
 
-def diff_lines(report: DiffReport, *, quiet: bool = False, every: bool = False) -> Iterator[str]:
+def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
+    quiet, every = view.quiet, view.in_full
     if quiet and not report.findings:
         return
     yield f"{badge(report.verdict.upper())}  {diff_summary(report)}"
-    yield from ("  " + note for note in (printable(f"A: {report.a}"), printable(f"B: {report.b}")))
+    yield "  " + printable(f"A: {report.a}")
+    yield "  " + printable(f"B: {report.b}")
     yield from ("  " + note for note in prefix_notes(report.prefixes, "A", "B"))
     if report.adapter is not None:
         yield "  " + printable(f"adapter: {report.adapter}")
@@ -30,19 +25,19 @@ def diff_lines(report: DiffReport, *, quiet: bool = False, every: bool = False) 
         yield from capped_lines(("target", "outcome", "moved by", "lost"), merges, _merge_row, 2, every)
     targets = {merge.name for merge in report.merges}
     pairs = [pair for pair in report.tensors if every or (not pair.allowed if quiet or targets else pair.changed)]
+    plain = [pair for pair in pairs if not pair.is_quantised and pair.name not in targets]
     heading = "tensor", "dtype", "changed", "max abs", "at", "rel L2", "cosine"
-    yield from capped_lines(
-        heading, [p for p in pairs if not p.is_quantised and p.a.name not in targets], _diff_row, 2, every
-    )
-    pairs = [pair for pair in pairs if pair.is_quantised and pair.a.name not in targets]
-    pairs += (pair for pair in report.decoded if every or (not pair.allowed if quiet else pair.changed))
-    yield from capped_lines(("weight", "dtype", "rel L2", "SNR dB", "bits", "max abs"), pairs, _weight_row, 2, every)
-    for title, groups in (("layer", report.by_layer), ("kind", report.by_kind)) if pairs and not quiet else ():
-        yield from capped_lines((title, "weights", "rel L2", "SNR dB", "bits"), groups, _loss_row, 1, every)
+    yield from capped_lines(heading, plain, _diff_row, 2, every)
+    weights = [pair for pair in pairs if pair.is_quantised and pair.name not in targets]
+    weights += (pair for pair in report.decoded if every or (not pair.allowed if quiet else pair.changed))
+    yield from capped_lines(("weight", "dtype", "rel L2", "SNR dB", "bits", "max abs"), weights, _weight_row, 2, every)
+    if weights and not quiet:
+        for title, groups in ("layer", report.by_layer), ("kind", report.by_kind):
+            yield from capped_lines((title, "weights", "rel L2", "SNR dB", "bits"), groups, _group_row, 1, every)
     reshaped = [f"{a.name}  {described(a)} in A, {described(b)} in B" for a, b in report.reshaped]
     for title, names in (("reshaped", reshaped), ("only in A", report.only_in_a), ("only in B", report.only_in_b)):
         yield from capped_lines((title,), sorted(names, key=natural), lambda name: (printable(name),), 1, every)
-    yield from finding_lines(report.findings, place_of)
+    yield from finding_lines(report.findings)
     yield from footer_lines(report, quiet)
 
 
@@ -54,14 +49,12 @@ def diff_summary(report: DiffReport) -> str:
         right = sum(merge.outcome == "merged" for merge in report.merges)
         lost = f"   rounding lost {percent(report.lost)} of the change" if 0 < right == len(report.merges) else ""
         return f"{right:,} of {counted(len(report.merges), 'target')} merged rightly{lost}{rest}"
+    if not report.tensors:
+        return "no pair to compare"
     if not changed:
         is_all = not unpaired and report.verdict != "incomplete"
-        return (
-            f"{pairs}, {'all with equal values' if is_all else 'none changed'}{rest}"
-            if report.tensors
-            else "no pair to compare"
-        )
-    worst = max((pair.rel_l2 for pair in (*report.tensors, *report.decoded)), key=lambda x: (x != x, x))
+        return f"{pairs}, {'all with equal values' if is_all else 'none changed'}{rest}"
+    worst = max((pair.rel_l2 for pair in (*report.tensors, *report.decoded)), key=nan_last)
     overall = f"relative L2 {percent(report.rel_l2)} overall, {percent(worst)} at worst"
     return f"{pairs}, {changed:,} changed   {overall}   cosine {cosine(report.cosine)}{rest}"
 
@@ -96,9 +89,9 @@ def _weight_row(pair: TensorDiff) -> tuple[str, ...]:
     return printable(pair.a.name), dtypes_of(pair), *figures
 
 
-def _loss_row(loss: Loss) -> tuple[str, ...]:
-    figures = f"{loss.tensors:,}", percent(loss.rel_l2), _decibels(loss.snr_db), f"{loss.bits_per_weight:.2f}"
-    return printable(loss.name), *figures
+def _group_row(group: Loss) -> tuple[str, ...]:
+    figures = f"{group.tensors:,}", percent(group.rel_l2), _decibels(group.snr_db), f"{group.bits_per_weight:.2f}"
+    return printable(group.name), *figures
 
 
 def _merge_row(merge: Merge) -> tuple[str, ...]:
@@ -109,7 +102,8 @@ def _decibels(value: float) -> str:
     return f"{value:.1f}" if math.isfinite(value) else number(value)
 
 
-def kl_lines(report: KlReport, *, quiet: bool = False, every: bool = False) -> Iterator[str]:
+def kl_lines(report: KlReport, view: View) -> Iterator[str]:
+    quiet, every = view.quiet, view.in_full
     if (quiet or not report.total) and not report.findings:
         return
     yield f"{badge(report.verdict.upper())}  {kl_summary(report)}"
@@ -117,27 +111,26 @@ def kl_lines(report: KlReport, *, quiet: bool = False, every: bool = False) -> I
     if report.total and not quiet:
         figures = kl_figures(report, report.total)
         yield from (f"  {name:{max(map(len, figures))}}  {value}" for name, value in figures.items())
-        ranked = sorted(report.tensors, key=lambda part: (part.mean != part.mean, part.mean), reverse=True)
+        ranked = sorted(report.tensors, key=lambda part: nan_last(part.mean), reverse=True)
         if report.input == "histogram":
-            yield from capped_lines(
-                ("tensor", "KL"), ranked, lambda part: (printable(part.name or ""), number(part.mean)), 1, every
-            )
+            yield from capped_lines(("tensor", "KL"), ranked, _histogram_row, 1, every)
         else:
             if len(ranked) > 1:
                 yield from capped_lines(("tensor", "rows", "mean", "max", "top-1"), ranked, _kl_row, 1, every)
             worst = [(printable(w.tensor), str(list(w.place)), number(w.kl)) for w in report.total.worst if w.kl]
             yield from table_lines(("worst rows", "at", "KL"), worst, 2)
-    yield from finding_lines(report.findings, place_of)
+    yield from finding_lines(report.findings)
     yield from footer_lines(report, quiet)
 
 
 def kl_summary(report: KlReport) -> str:
     title = printable(f"KL({report.reference} || {report.other})")
-    if not (total := report.total):
+    total = report.total
+    if not total:
         return title
     if report.input == "histogram":
         return f"{title}   histograms of {counted(total.rows, 'tensor')}"
-    masked = f", and {total.skipped:,} masked" * bool(total.skipped)
+    masked = f", and {total.skipped:,} masked" if total.skipped else ""
     return f"{title}   {counted(total.rows, 'row')} of {report.input}{masked}"
 
 
@@ -155,10 +148,9 @@ def kl_figures(report: KlReport, total: KlSummary) -> dict[str, str]:
 
 
 def _kl_row(part: KlSummary) -> tuple[str, ...]:
-    return (
-        printable(part.name or ""),
-        f"{part.rows:,}",
-        number(part.mean),
-        number(part.max),
-        percent(part.top1_agreement),
-    )
+    figures = f"{part.rows:,}", number(part.mean), number(part.max), percent(part.top1_agreement)
+    return printable(part.name or ""), *figures
+
+
+def _histogram_row(part: KlSummary) -> tuple[str, ...]:
+    return printable(part.name or ""), number(part.mean)

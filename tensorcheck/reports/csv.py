@@ -5,13 +5,18 @@ import io
 from collections.abc import Iterable, Iterator
 
 from tensorcheck.records import ScanReport
-from tensorcheck.reports.text import STATISTICS
+from tensorcheck.records.columns import FIELDS
+from tensorcheck.reports import View
 from tensorcheck.words import printable
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def finding_lines(report: ScanReport) -> Iterator[str]:
+def scan_lines(report: ScanReport, view: View) -> Iterator[str]:
+    return _tensor_lines(report) if view.in_full else _finding_lines(report)
+
+
+def _finding_lines(report: ScanReport) -> Iterator[str]:
     """A checkpoint without findings has a row too, and so has all that was not checked or was suppressed."""
     yield _line(("checkpoint", "verdict", "severity", "rule", "path", "tensor", "index", "message"))
     for checkpoint in report.checkpoints:
@@ -20,20 +25,18 @@ def finding_lines(report: ScanReport) -> Iterator[str]:
         if not rows:
             yield _line((checkpoint.path, checkpoint.verdict, *[None] * 6))
     for gap in report.not_checked:
-        yield _line(
-            (None, "incomplete" if gap.blocking else None, "not-checked", None, gap.path, None, None, gap.reason)
-        )
+        verdict = "incomplete" if gap.blocking else None
+        yield _line((None, verdict, "not-checked", None, gap.path, None, None, gap.reason))
     for item in report.suppressed:
         yield _line((None, None, "suppressed", item.rule, None, None, None, f"{item.count}: {item.reason}"))
 
 
-def tensor_lines(report: ScanReport) -> Iterator[str]:
-    fields = "name", "dtype", "shape", "count", *STATISTICS
-    yield _line(("checkpoint", "verdict", "path", *fields))
+def _tensor_lines(report: ScanReport) -> Iterator[str]:
+    yield _line(("checkpoint", "verdict", "path", *FIELDS))
     for checkpoint in report.checkpoints:
         for file in checkpoint.files:
             for tensor in file.tensors:
-                yield _line((checkpoint.path, checkpoint.verdict, file.path, *(getattr(tensor, f) for f in fields)))
+                yield _line((checkpoint.path, checkpoint.verdict, file.path, *(getattr(tensor, f) for f in FIELDS)))
 
 
 def _line(cells: Iterable[object]) -> str:
@@ -42,7 +45,7 @@ def _line(cells: Iterable[object]) -> str:
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run a name such as `=cmd|...`, unless it comes after an apostrophe."""
+    """Escapes text. A spreadsheet would run a name such as `=cmd|...`, unless it comes after an apostrophe."""
     if isinstance(value, str):
         return "'" * value.lstrip().startswith(FORMULA_STARTS) + printable(value)
     return list(value) if isinstance(value, tuple) else value

@@ -8,8 +8,8 @@ from click import unstyle
 from tensorcheck.records import CheckpointReport, Report, ScanReport
 from tensorcheck.records.comparisons import DiffReport, KlReport, TimelineReport
 from tensorcheck.records.operators import NormReport
-from tensorcheck.reports import comparisons, operators, text, timeline
-from tensorcheck.reports.findings import badge, complaint, gap_lines
+from tensorcheck.reports import View, comparisons, operators, text, timeline
+from tensorcheck.reports.findings import badge, gap_lines, why_incomplete
 
 PAGE = '<pre style="white-space: pre; overflow-x: auto">{code}</pre>'
 
@@ -28,24 +28,24 @@ def coloured(report: Report) -> str:
 
 
 def _text(report: Report) -> str:
-    """It ends with what the command says on standard error."""
+    """Gives what the command prints, followed by what it says on standard error."""
     lines = list(_lines(report)) or [badge(report.verdict.upper())]
-    return "\n".join([*lines, *(f"tensorcheck: {complaint(gap)}" for gap in report.not_checked if gap.blocking)])
+    return "\n".join([*lines, *(f"tensorcheck: {cause}" for cause in why_incomplete(report))])
 
 
 def _lines(report: Report) -> Iterable[str]:
     match report:
         case ScanReport():
-            return text.scan_lines(report)
+            return text.scan_lines(report, View())
         case CheckpointReport():
             is_read = any(tensor.nan is not None for file in report.files for tensor in file.tensors)
             return *text.checkpoint_lines(report, is_read, stats=False, quiet=False), *gap_lines(report.not_checked)
         case DiffReport():
-            return comparisons.diff_lines(report)
+            return comparisons.diff_lines(report, View())
         case KlReport():
-            return comparisons.kl_lines(report)
+            return comparisons.kl_lines(report, View())
         case TimelineReport():
-            return timeline.timeline_lines(report)
+            return timeline.timeline_lines(report, View())
         case NormReport():
-            return operators.norm_lines(report)
+            return operators.norm_lines(report, View())
     return ()

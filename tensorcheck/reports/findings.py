@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from click import style
 
-from tensorcheck.records import Finding, JobReport, NotChecked, NpuReport, Suppressed
+from tensorcheck.records import Finding, JobReport, NotChecked, NpuReport, Report, Suppressed
 from tensorcheck.reports.trace import culprit
 from tensorcheck.words import counted, listed, printable, table
 
@@ -25,6 +25,10 @@ def badge(verdict: str) -> str:
 
 def complaint(item: NotChecked) -> str:
     return printable(item.reason if item.path is None else f"{item.path}: {item.reason}")
+
+
+def why_incomplete(report: Report) -> list[str]:
+    return [complaint(gap) for gap in report.not_checked if gap.blocking]
 
 
 def headline(finding: Finding) -> str:
@@ -46,18 +50,19 @@ def capped_lines(
     heading: Sequence[str],
     items: Sequence[Item],
     row: Callable[[Item], Sequence[str]],
-    texts: int,
+    text_columns: int,
     every: bool,
     option: str = "--all",
 ) -> Iterator[str]:
+    """Gives a table of the first items, or of `every` one, and says which option lists the rest."""
     shown = items if every or len(items) == ROWS + 1 else items[:ROWS]
-    yield from table_lines(heading, list(map(row, shown)), texts)
+    yield from table_lines(heading, list(map(row, shown)), text_columns)
     if len(shown) < len(items):
         yield "  " + style(f"and {len(items) - len(shown):,} more, which {option} lists", dim=True)
 
 
 def footer_lines(report: JobReport, quiet: bool = False) -> Iterator[str]:
-    """On what terms the verdict was reached."""
+    """Says on what terms the verdict was reached."""
     if not quiet:
         yield from npu_lines(report.npu)
     yield from terms_lines(report, quiet)
@@ -75,7 +80,7 @@ def is_a_problem(finding: Finding) -> bool:
 
 
 def gap_lines(items: Iterable[NotChecked]) -> Iterator[str]:
-    """Those that block the job go to standard error instead."""
+    """Lists what was not checked, but for what makes the job incomplete, which goes to standard error."""
     by_reason: dict[str, list[NotChecked]] = defaultdict(list)
     for item in items:
         if not item.blocking:
@@ -97,9 +102,8 @@ def npu_lines(npu: NpuReport | None) -> Iterator[str]:
         return
     outcome = "the register stayed clear"
     if npu.first_set:
-        outcome = (
-            f"the register was set for {counted(len(npu.register_set), 'tensor')}, first by {culprit(npu.first_set)}"
-        )
+        tensors = counted(len(npu.register_set), "tensor")
+        outcome = f"the register was set for {tensors}, first by {culprit(npu.first_set)}"
     yield f"npu (a model, in {npu.mode} mode): {outcome}"
     if npu.looked_finite:
         yield f"npu: the register was set while the values look finite, in {printable(listed(npu.looked_finite))}"
@@ -107,17 +111,14 @@ def npu_lines(npu: NpuReport | None) -> Iterator[str]:
         yield f"npu: the CPU took the tensors of {', '.join(npu.left_to_cpu)}, which the NPU lacks"
 
 
-def finding_lines(findings: Sequence[Finding], describe: Callable[[Finding], str]) -> Iterator[str]:
-    """`describe` gives what follows the names of the rule and the tensor."""
+def finding_lines(findings: Sequence[Finding], describe: Callable[[Finding], str] = place_of) -> Iterator[str]:
+    """Shows the first few findings of each rule. `describe` gives what follows the names of the rule and the tensor."""
     if not findings:
         return
     import textwrap
 
-    groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
-    for finding in worst_first(findings):
-        groups[finding.severity, finding.rule].append(finding)
     advised: set[str] = set()
-    for (severity, rule), group in groups.items():
+    for (severity, rule), group in by_severity_and_rule(findings).items():
         label = style(f"{severity:5}", fg=COLOURS.get(severity, "red")), style(rule, bold=True)
         shown = SHOWN[severity] + (len(group) == SHOWN[severity] + 1)
         for finding in group[:shown]:
@@ -134,6 +135,13 @@ def finding_lines(findings: Sequence[Finding], describe: Callable[[Finding], str
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: list(SHOWN).index(finding.severity))
+
+
+def by_severity_and_rule(findings: Iterable[Finding]) -> dict[tuple[str, str], list[Finding]]:
+    groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+    for finding in worst_first(findings):
+        groups[finding.severity, finding.rule].append(finding)
+    return groups
 
 
 def _tallied(names: Iterable[str]) -> str:

@@ -2,14 +2,14 @@
 
 import html
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, zip_longest
 
 from click import unstyle
 
 from tensorcheck.records import Finding, ScanReport
-from tensorcheck.reports import text
-from tensorcheck.reports.findings import complaint, gap_lines, suppressed_lines, worst_first
+from tensorcheck.reports import View, text
+from tensorcheck.reports.findings import complaint, gap_lines, suppressed_lines, why_incomplete, worst_first
 from tensorcheck.words import counted, printable, relative
 
 MAX_ANNOTATIONS = 10  # of each level; the runner drops the rest of a step's
@@ -18,8 +18,12 @@ IN_MESSAGE = str.maketrans({"%": "%25"})  # `printable` has seen to line breaks
 IN_PROPERTY = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
 
 
-def annotation_lines(report: ScanReport) -> Iterator[str]:
-    """Rules take turns, so that a thousand findings of one do not hide the only finding of another."""
+def scan_lines(report: ScanReport, view: View) -> Iterator[str]:
+    return chain(_annotation_lines(report), text.scan_lines(report, view))
+
+
+def _annotation_lines(report: ScanReport) -> Iterator[str]:
+    """Annotates the findings. Rules take turns, so that a thousand of one do not hide the only one of another."""
     levels: dict[str, dict[str, list[str]]] = {level: defaultdict(list) for level in ("error", "warning", "notice")}
     for gap in report.not_checked:
         if gap.blocking:
@@ -29,15 +33,11 @@ def annotation_lines(report: ScanReport) -> Iterator[str]:
         level = "error" if report.fails_on(finding) else "warning" if finding.severity == "warning" else "notice"
         levels[level][finding.rule].append(_annotation_of(finding, level))
     for level, by_rule in levels.items():
-        lines = _in_turns(by_rule.values())
+        lines = [line for turn in zip_longest(*by_rule.values()) for line in turn if line]
         if len(lines) > MAX_ANNOTATIONS:
             rest = counted(len(lines) - MAX_ANNOTATIONS + 1, f"more {level}")
             lines[MAX_ANNOTATIONS - 1 :] = [_annotation(level, f"{rest}; see the job's summary", title="tensorcheck")]
         yield from lines
-
-
-def _in_turns(groups: Iterable[list[str]]) -> list[str]:
-    return [line for turn in zip_longest(*groups) for line in turn if line]
 
 
 def _annotation_of(finding: Finding, level: str) -> str:
@@ -49,12 +49,13 @@ def _annotation_of(finding: Finding, level: str) -> str:
 
 
 def summary_lines(report: ScanReport) -> Iterator[str]:
-    """It is one block of HTML with no blank line, so nothing in it is read as Markdown."""
+    """Gives the job's summary. Its table is HTML with no blank line, so nothing in it is read as Markdown."""
     yield f"### tensorcheck: {report.verdict.upper()}\n\n{text.Tally(report.checkpoints)}\n"
     yield "<table><tr><th>Verdict</th><th>Checkpoint</th><th>Contents</th></tr>"
     room = MAX_SUMMARY_BYTES
     for row in _rows(report):
-        if (room := room - len(row.encode())) < 0:
+        room -= len(row.encode())
+        if room < 0:
             yield '<tr><td colspan="3">The rest does not fit here; the JSON report has it.</td></tr>'
             break
         yield row
@@ -62,8 +63,7 @@ def summary_lines(report: ScanReport) -> Iterator[str]:
 
 
 def _rows(report: ScanReport) -> Iterator[str]:
-    blocking = (f"not checked: {complaint(gap)}" for gap in report.not_checked if gap.blocking)
-    yield from map(_wide, blocking)
+    yield from (_wide(f"not checked: {cause}") for cause in why_incomplete(report))
     for checkpoint in sorted(report.checkpoints, key=lambda checkpoint: (checkpoint.passed, not checkpoint.findings)):
         name = f"<code>{html.escape(text.name_of(checkpoint))}</code>"
         cells = text.verdict_of(checkpoint), name, text.contents_of(checkpoint, report.values_read)

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from tensorcheck.records import CheckpointReport, Finding, ScanReport
-from tensorcheck.reports.findings import complaint, gap_lines, headline, suppressed_lines, worst_first
+from tensorcheck.reports import View
+from tensorcheck.reports.findings import complaint, gap_lines, headline, suppressed_lines, why_incomplete, worst_first
 from tensorcheck.reports.text import name_of
 from tensorcheck.words import printable
 
 OUTCOMES = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def scan_lines(report: ScanReport) -> Iterator[str]:
-    suite = SubElement(root := Element("testsuites", name="tensorcheck"), "testsuite", name="tensorcheck scan")
+def scan_lines(report: ScanReport, view: View) -> Iterator[str]:
+    root = Element("testsuites", name="tensorcheck")
+    suite = SubElement(root, "testsuite", name="tensorcheck scan")
     for checkpoint in report.checkpoints:
         _describe(SubElement(suite, "testcase", classname="tensorcheck", name=name_of(checkpoint)), checkpoint)
     owned = {gap for checkpoint in report.checkpoints for gap in checkpoint.not_checked}
@@ -31,7 +33,7 @@ def scan_lines(report: ScanReport) -> Iterator[str]:
 
 def _describe(case: Element, checkpoint: CheckpointReport) -> None:
     findings = worst_first(checkpoint.findings)
-    if blocking := [complaint(gap) for gap in checkpoint.not_checked if gap.blocking]:
+    if blocking := why_incomplete(checkpoint):
         SubElement(case, "error", message=blocking[0]).text = "\n".join([*blocking, *map(_line, findings)])
     elif not checkpoint.passed:
         message = headline(findings[0]) + f" (and {len(findings) - 1:,} more)" * (len(findings) > 1)

@@ -15,12 +15,15 @@ INTRODUCTION = (
 )
 
 
+def gist(rule: Rule) -> str:
+    return rule.finds.partition(". ")[0].removesuffix(".")
+
+
 def overview_lines(chapters: Mapping[str, Sequence[Rule]]) -> Iterator[str]:
     for title, rules in chapters.items():
         yield style(title, bold=True)
         for rule in rules:
-            gist = textwrap.shorten(rule.finds.partition(". ")[0].removesuffix("."), 70, placeholder=" ...")
-            yield f"  {rule.name:19}{rule.severity:9}{gist}"
+            yield f"  {rule.name:19}{rule.severity:9}{textwrap.shorten(gist(rule), 70, placeholder=' ...')}"
     for paragraph in (*INTRODUCTION, "`tensorcheck rules RULE` explains one."):
         yield from ("", *textwrap.wrap(paragraph, 100))
 

@@ -4,24 +4,29 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
 from tensorcheck.records import Rule, ScanReport
+from tensorcheck.reports import View
 from tensorcheck.reports.findings import complaint, suppressed_lines, worst_first
+from tensorcheck.reports.rules import gist
+from tensorcheck.rules.catalog import SCAN_RULES
+from tensorcheck.version import __version__
 from tensorcheck.words import printable, relative
 
 MAX_RESULTS = 5_000  # GitHub keeps no more, and rejects a run of over 25,000
 
 
-def scan_lines(report: ScanReport, rules: Iterable[Rule], version: str) -> Iterator[str]:
+def scan_lines(report: ScanReport, view: View) -> Iterator[str]:
+    rules = list(map(_rule, SCAN_RULES.values()))
     invocation = {
         "executionSuccessful": report.verdict != "incomplete",
         "toolExecutionNotifications": [{"level": level, "message": _message(text)} for level, text in _notices(report)],
     }
     run = {
-        "tool": {"driver": {"name": "tensorcheck", "version": version, "rules": list(map(_rule, rules))}},
+        "tool": {"driver": {"name": "tensorcheck", "version": __version__, "rules": rules}},
         "invocations": [invocation],
         "results": list(_results(report)),
         "properties": {"verdict": report.verdict},
@@ -33,7 +38,7 @@ def scan_lines(report: ScanReport, rules: Iterable[Rule], version: str) -> Itera
 def _rule(rule: Rule) -> dict[str, Any]:
     return {
         "id": rule.name,
-        "shortDescription": {"text": rule.finds.partition(". ")[0].removesuffix(".")},
+        "shortDescription": {"text": gist(rule)},
         "fullDescription": {"text": rule.finds},
         "help": {"text": rule.advice},
         "defaultConfiguration": {"level": rule.severity},

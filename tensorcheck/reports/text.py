@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from click import style
 
-from tensorcheck.records import CheckpointReport, DeviceInfo, Finding, ScanReport, TensorReport
-from tensorcheck.records.columns import column_of
+from tensorcheck.records import CheckpointReport, DeviceInfo, Finding, ScanReport
+from tensorcheck.records.columns import FIELDS, column_of
+from tensorcheck.reports import View
 from tensorcheck.reports.findings import (
     badge,
     finding_lines,
@@ -23,10 +24,12 @@ from tensorcheck.words import byte_size, counted, number, printable, table, valu
 if TYPE_CHECKING:
     from tensorcheck.records.seals import SealReport
 
-STATISTICS = ("nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std", "l1", "l2")
+STATISTICS = FIELDS[FIELDS.index("nan") :]
 
 
 class Tally:
+    """Counts the verdicts of a scan's checkpoints."""
+
     def __init__(self, checkpoints: Iterable[CheckpointReport] = ()) -> None:
         self.verdicts: Counter[str] = Counter()
         self.warned = self.shown = 0
@@ -44,8 +47,8 @@ class Tally:
         return f"{passed}, {counts['FAIL']:,} failed" + f", {counts['SKIP']:,} skipped" * bool(counts["SKIP"])
 
 
-def scan_lines(report: ScanReport, *, stats: bool = False, quiet: bool = False) -> Iterator[str]:
-    """`quiet` leaves out all but the checkpoints that have errors or warnings."""
+def scan_lines(report: ScanReport, view: View) -> Iterator[str]:
+    stats, quiet = view.in_full and not view.is_summary, view.quiet
     shown = list(filter(_is_shown, report.checkpoints))
     if all(checkpoint.is_skipped for checkpoint in shown):
         return
@@ -66,9 +69,7 @@ def checkpoint_lines(
             yield "  " + style(printable(f"compared with {'; '.join(checkpoint.compared)}"), dim=True)
         yield from findings_of(checkpoint, findings)
         if stats:
-            yield from _statistics(
-                [t for file in checkpoint.files for t in (*file.tensors, *file.decoded)], values_read
-            )
+            yield from _statistics(checkpoint, values_read)
 
 
 def closing_lines(report: ScanReport, tally: Tally, quiet: bool) -> Iterator[str]:
@@ -86,11 +87,11 @@ def closing_lines(report: ScanReport, tally: Tally, quiet: bool) -> Iterator[str
             yield str(tally)
 
 
-def seal_lines(report: "SealReport", *, quiet: bool = False) -> Iterator[str]:
-    """They follow those of the scan."""
+def seal_lines(report: "SealReport", view: View) -> Iterator[str]:
+    yield from scan_lines(report, view)
     if report.written is None:
         yield "not sealed" + ("; --force would seal it as it is" if report.can_be_forced else "")
-    elif not (quiet and report.passed):
+    elif not (view.quiet and report.passed):
         what = f"{counted(len(report.sealed), 'file')}, {byte_size(report.sealed_bytes)}"
         yield f"sealed{'' if report.passed else ' anyway'}: {what}, in {printable(report.written)}"
 
@@ -114,16 +115,15 @@ def name_of(checkpoint: CheckpointReport) -> str:
 def contents_of(checkpoint: CheckpointReport, values_read: bool) -> str:
     if checkpoint.is_skipped:
         return "no tensor to check"
-    files, size = checkpoint.files, byte_size(sum(file.bytes for file in checkpoint.files))
+    files, size = checkpoint.files, sum(file.bytes for file in checkpoint.files)
     values: Counter[str] = Counter()
     for file in files:
         for dtype, count in zip(column_of(file.tensors, "dtype"), column_of(file.tensors, "count"), strict=True):
             values[dtype] += count
-    if not (tensors := sum(len(file.tensors) for file in files)):
-        return size if files else ""
-    dtypes = " ".join(dtype for dtype, _ in values.most_common())
-    parts = [counted(tensors, "tensor"), value_count(values.total()), dtypes, size]
-    contents = "  ".join(parts)
+    tensors = sum(len(file.tensors) for file in files)
+    if not tensors:
+        return byte_size(size) if files else ""
+    contents = totals(tensors, values, size)
     if len(files) > 1:
         are_shards = all(re.search(r"-of-\d+\b|\.safetensors\Z", file.path or "") for file in files)
         contents += f" in {len(files):,} {'shards' if are_shards else 'files'}"
@@ -131,11 +131,18 @@ def contents_of(checkpoint: CheckpointReport, values_read: bool) -> str:
         schemes = " ".join(dict.fromkeys(weight.dtype for weight in decoded))
         contents += f"  ({counted(len(decoded), f'{schemes} weight')} of {value_count(sum(w.count for w in decoded))})"
     if cached := sum(file.cached for file in files):
-        return f"{contents}  ({f'{cached:,} ' * (cached < len(files))}from the cache)"
-    return contents + "  (header only)" * (not values_read)
+        return contents + ("  (from the cache)" if cached == len(files) else f"  ({cached:,} from the cache)")
+    return contents if values_read else f"{contents}  (header only)"
+
+
+def totals(tensors: int, values: Counter[str], size: int) -> str:
+    """Sums up a model in a line. `values` are counted by dtype."""
+    dtypes = " ".join(dtype for dtype, _ in values.most_common())
+    return f"{counted(tensors, 'tensor')}  {value_count(values.total())}  {dtypes}  {byte_size(size)}"
 
 
 def findings_of(checkpoint: CheckpointReport, findings: Sequence[Finding]) -> Iterator[str]:
+    """Shows findings with the dtype and the shape of each one's tensor."""
     named = {finding.tensor for finding in findings} - {None}
     tensors = {
         (file.path, name): records[place]
@@ -157,10 +164,11 @@ def findings_of(checkpoint: CheckpointReport, findings: Sequence[Finding]) -> It
     return finding_lines(findings, describe)
 
 
-def _statistics(tensors: Sequence[TensorReport], values_read: bool) -> Iterator[str]:
+def _statistics(checkpoint: CheckpointReport, values_read: bool) -> Iterator[str]:
     fields = STATISTICS if values_read else ()
     rows = [
         (printable(t.name), t.dtype, str(list(t.shape)), *(number(getattr(t, field)) for field in fields))
-        for t in tensors
+        for file in checkpoint.files
+        for t in (*file.tensors, *file.decoded)
     ]
     return table_lines(("tensor", "dtype", "shape", *fields), rows, text_columns=3)

@@ -1,34 +1,38 @@
 """The text of `timeline`."""
 
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from tensorcheck.records import Finding
 from tensorcheck.records.comparisons import Step, TimelineReport
-from tensorcheck.reports.charts import sparkline
+from tensorcheck.reports import View
 from tensorcheck.reports.findings import (
     badge,
     capped_lines,
     finding_lines,
     footer_lines,
     is_a_problem,
-    place_of,
     table_lines,
 )
 from tensorcheck.words import counted, listed, number, printable
 
 LOGGED = {"loss": "loss", "grad norm": "grad_norm", "learning rate": "learning_rate"}  # the field of each column
 TOLD_NOTES = ("loss-diverged",)  # the others are about each save alike, and `scan` shows them
+LEVELS, WIDTH = "▁▂▃▄▅▆▇█", 60  # of a sparkline
 
 
-def timeline_lines(report: TimelineReport, *, quiet: bool = False) -> Iterator[str]:
-    if not report.steps or (quiet and not any(map(is_a_problem, report.findings))):
-        yield from footer_lines(report, quiet) if report.steps else ()
+def timeline_lines(report: TimelineReport, view: View) -> Iterator[str]:
+    quiet, columns = view.quiet, logged_columns(report)
+    if not report.steps:
         return
-    charts = f"L2 {sparkline([step.l2 for step in report.steps])}"
-    if "loss" in (columns := logged_columns(report)):
-        losses = [step.loss for step in report.steps]
-        charts += f"   loss {sparkline(losses)}" if not any(loss and loss < 0 for loss in losses) else ""
+    if quiet and not any(map(is_a_problem, report.findings)):
+        yield from footer_lines(report, quiet)
+        return
+    charts = f"L2 {_sparkline([step.l2 for step in report.steps])}"
+    losses = [step.loss for step in report.steps]
+    if "loss" in columns and not any(loss and loss < 0 for loss in losses):
+        charts += f"   loss {_sparkline(losses)}"
     yield f"{badge(report.verdict.upper())}  {summary(report)}   {charts}"
     rows = [
         (
@@ -40,12 +44,28 @@ def timeline_lines(report: TimelineReport, *, quiet: bool = False) -> Iterator[s
     heading = "verdict", "checkpoint", "findings", "step", "L2 norm", *columns
     yield from table_lines(heading, [] if quiet else rows, 3)
     yield from (f"{name}: {value}" for name, value in turning_points(report).items())
-    went = [(printable(name), sparkline(norms)) for name, norms in report.went_first.items()]
+    went = [(printable(name), _sparkline(norms)) for name, norms in report.went_first.items()]
     yield from capped_lines(("went first", "norm by step"), went, lambda row: row, 2, False, "--format json")
-    yield from finding_lines(_told(report, quiet), place_of)
+    yield from finding_lines(_told(report, quiet))
     yield from footer_lines(report, quiet)
     if report.policy is not None and not quiet:
         yield f"policy: {printable(report.policy)}"
+
+
+def _sparkline(values: Sequence[float | None]) -> str:
+    """Draws values on a log scale that spans a tenth at least, so that noise stays flat. NaN or Inf is a `!`."""
+    step = -(-len(values) // WIDTH) or 1
+    parts = ([x for x in values[i : i + step] if x is not None] for i in range(0, len(values), step))
+    peaks = [max(part, key=lambda x: x if x == x else math.inf) if part else None for part in parts]
+    logs = [math.log(x) for x in peaks if x and math.isfinite(x)] or [0]
+    low, span = min(logs), max(max(logs) - min(logs), 0.1)
+
+    def mark(x: float | None) -> str:
+        if x is None or not math.isfinite(x):
+            return " " if x is None else "!"
+        return LEVELS[round((math.log(x) - low) / span * (len(LEVELS) - 1)) if x else 0]
+
+    return "".join(map(mark, peaks))
 
 
 def _told(report: TimelineReport, quiet: bool) -> list[Finding]:
@@ -92,11 +112,7 @@ def _rules_of(findings: Iterable[Finding]) -> str:
 def passed_over(report: TimelineReport) -> str | None:
     """Says which bad saves are newer than the last good one."""
     later = report.steps[report.steps.index(report.last_good) + 1 :] if report.last_good else ()
-    bad = [
-        f"{step_name(report, step)} ({_rules_of(step.findings) or step.verdict})"
-        for step in later
-        if step.verdict != "pass"
-    ]
+    bad = [f"{step_name(report, s)} ({_rules_of(s.findings) or s.verdict})" for s in later if s.verdict != "pass"]
     return f"passed over {listed(bad)}" if bad else None
 
 

@@ -9,7 +9,7 @@ import pytest
 from tensorcheck.checkpoints.combine import load_all
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands import norm as command
-from tensorcheck.commands.norm import Norm
+from tensorcheck.commands.norm import NormOptions
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution import plan
 from tensorcheck.execution.run import reading
@@ -26,7 +26,7 @@ def small_tiles(monkeypatch):
 
 def norms(path, device="cpu", threads=None, progress=None, **wanted):
     with reading([], device, threads, progress) as reader:
-        return command.norm(load_all([str(path)], Selection()), Norm(**wanted), Selection(), reader)
+        return command.norm(load_all([str(path)], Selection()), NormOptions(**wanted), Selection(), reader)
 
 
 def values(norm):

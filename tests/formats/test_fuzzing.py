@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tensorcheck
 from tensorcheck.commands.policy_file import KEYS
-from tensorcheck.reports import csv, html, junit, text
+from tensorcheck.reports import View, csv, html, junit, text
 from tensorcheck.reports import json as json_report
 from tensorcheck.rules.catalog import POLICY_RULES
 from tests.files import frame, planted, save, save_shards, strict_json, weights
@@ -56,10 +56,9 @@ def vocabulary(*words):
 
 
 def rendered(report):
-    for lines in (text.scan_lines(report, stats=True), csv.tensor_lines(report), junit.scan_lines(report)):
-        "".join(lines).encode()
-    "".join(html.scan_lines(report)).encode()
-    assert strict_json("\n".join(json_report.scan_lines(report)))["verdict"] == report.verdict
+    for module in text, csv, junit, html:
+        "".join(module.scan_lines(report, View(in_full=True))).encode()
+    assert strict_json("\n".join(json_report.scan_lines(report, View())))["verdict"] == report.verdict
     return report
 
 

@@ -21,8 +21,8 @@ PART = re.compile(r"(.*)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.(
 COPY = re.compile(r"\.(base_layer|modules_to_save(\.\w+)?)(?=\.\w+\Z)")  # of a weight that is saved whole
 
 
-class Change(NamedTuple):
-    """`scale` times the product of `b` and `a`. With DoRA's `magnitudes`, each row is then brought to its norm."""
+class LoraFactors(NamedTuple):
+    """A weight's change is `scale` times `b` times `a`. DoRA then brings each row's norm to its `magnitudes`."""
 
     a: Tensor
     b: Tensor
@@ -32,20 +32,20 @@ class Change(NamedTuple):
 
 
 class Adapter:
-    """`changes` and `replacements` go by the names in the base."""
+    """What an adapter does to a base. `changes` and `replacements` go by the names in the base."""
 
     def __init__(self, path: str, base: Mapping[str, Tensor]) -> None:
         self.side, parts, whole = load_model(path), defaultdict[str, dict[str, Tensor]](dict), dict[str, Tensor]()
-        self.changes: dict[str, Change] = {}
+        self.changes: dict[str, LoraFactors] = {}
         for name, tensor in self.side.tensors.items():
-            if found := PART.fullmatch(name := name.removeprefix(WRAPPER)):
+            name = name.removeprefix(WRAPPER)
+            if found := PART.fullmatch(name):
                 parts[f"{found[1]}.weight"][found[2]] = tensor
             else:
                 whole[COPY.sub("", name)] = tensor
         if not self.side.is_sound:
-            cause = [f.problem for f in self.side.findings] + [
-                gap.reason for gap in self.side.not_checked if gap.blocking
-            ]
+            cause = [finding.problem for finding in self.side.findings]
+            cause += [gap.reason for gap in self.side.not_checked if gap.blocking]
             raise TensorcheckError(f"cannot use {self.side.path} as an adapter: {cause[0]}")
         if not parts:
             raise TensorcheckError(f"{self.side.path} has no lora_A or lora_B, so it is not a LoRA adapter of PEFT's")
@@ -63,35 +63,31 @@ class Adapter:
     def _read_config(self) -> Mapping[str, Any]:
         group = self.side.parts[0][1].group
         assert group
-        config = read_config(group.storage, path := os.path.join(group.place[0], ADAPTER_CONFIG))
+        path = os.path.join(group.place[0], ADAPTER_CONFIG)
+        config = read_config(group.storage, path)
         if isinstance(config, NotChecked):
             raise TensorcheckError(f"{path} gives the adapter's scale, and cannot be read: {config.reason}")
         return config
 
-    def _change(self, name: str, parts: Mapping[str, Tensor], weight: Tensor) -> Change:
+    def _change(self, name: str, parts: Mapping[str, Tensor], weight: Tensor) -> LoraFactors:
         is_embedding = "lora_embedding_A" in parts
         a, b = (parts.get(f"lora_{'embedding_' * is_embedding}{half}") for half in "AB")
         if not a or not b or min(len(a.shape), len(b.shape), len(weight.shape)) < 2 or not a.count:
             raise TensorcheckError(f"the adapter does not have both an A and a B matrix for {name}")
-        rank, outputs, inputs, own = (
-            a.shape[0],
-            b.shape[0],
-            a.count // a.shape[0],
-            (weight.shape[0], math.prod(weight.shape[1:])),
-        )
-        is_transposed = is_embedding or (
-            own != (outputs, inputs) if inputs != outputs else self.config.get("fan_in_fan_out") is True
-        )
+        rank, outputs, inputs = a.shape[0], b.shape[0], a.count // a.shape[0]
+        own = weight.shape[0], math.prod(weight.shape[1:])
+        if inputs == outputs:  # the shape cannot tell
+            is_transposed = is_embedding or self.config.get("fan_in_fan_out") is True
+        else:
+            is_transposed = is_embedding or own != (outputs, inputs)
         if b.count != outputs * rank or own != ((inputs, outputs) if is_transposed else (outputs, inputs)):
-            shapes = f"{list(b.shape)} times {list(a.shape)}"
-            raise TensorcheckError(
-                f"the adapter's {shapes} does not fit {name}, which is {list(weight.shape)} in the base"
-            )
+            change = f"the adapter's {list(b.shape)} times {list(a.shape)}"
+            raise TensorcheckError(f"{change} does not fit {name}, which is {list(weight.shape)} in the base")
         magnitudes = parts.get("lora_magnitude_vector")
         if magnitudes and (is_transposed or magnitudes.count != outputs):
             raise TensorcheckError(f"cannot check the DoRA merge of {name}, whose rows are not its outputs")
         scale = self._alpha(name.removesuffix(".weight")) / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
-        return Change(a, b, scale, is_transposed, magnitudes)
+        return LoraFactors(a, b, scale, is_transposed, magnitudes)
 
     def _alpha(self, module: str) -> float:
         patterns = self.config.get("alpha_pattern") or {}

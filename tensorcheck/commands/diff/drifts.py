@@ -23,6 +23,7 @@ from tensorcheck.formulas.layout import Layout
 from tensorcheck.records.comparisons import Loss, TensorDiff
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.arrays import Array
+from tensorcheck.words import nan_last
 
 DRIFT = Layout(NO_DRIFT)
 LAYER = re.compile(r"(.*?(?:\A|\.)\d+)\.(.*)", re.DOTALL)  # and the rest of the name
@@ -31,7 +32,7 @@ LAYER = re.compile(r"(.*?(?:\A|\.)\d+)\.(.*)", re.DOTALL)  # and the rest of the
 def drifts_of(
     pairs: Sequence[Pair], tolerance: Callable[[Tensor, Tensor], Tolerance], reader: Reader
 ) -> dict[str, Drift]:
-    """Gives them by the names in A. The tolerance may depend only on the types."""
+    """Gives each pair's drift, by its name in A. The tolerance may depend only on the types."""
 
     def work(device: Device, tile: Tile, *sides: Array) -> list[Drift]:
         x, y = tile.tensors
@@ -61,12 +62,12 @@ def drift_of(device: Device, tile: Tile, sides: Sequence[Array], tolerance: Tole
 
 
 def reals_in(tensor: Tensor) -> int:
-    """A complex value is compared as two real ones."""
+    """Counts the real numbers in one value, since a complex one is compared as two."""
     return 2 if tensor.dtype is C64 else 1
 
 
 def total(drifts: Iterable[Drift]) -> Drift:
-    """Nearly all have the same units, and those are added up by the column. The place of the total means nothing."""
+    """Joins drifts, whose place then means nothing. Nearly all have the same units, and add up by the column."""
     by_units = defaultdict(list)
     for drift in drifts:
         by_units[drift.units].append(drift)
@@ -81,7 +82,7 @@ def _total_of_alike(drifts: Sequence[Drift]) -> Drift:
 
 
 def _columns(rows: Sequence[tuple[Any, ...]]) -> list[Iterable[Any]]:
-    """`zip` would make an iterator for each row."""
+    """Transposes rows. `zip` would make an iterator for each."""
     return [map(itemgetter(place), rows) for place in range(len(rows[0]))]
 
 
@@ -93,11 +94,11 @@ def losses(pairs: Iterable[TensorDiff], drifts: Mapping[str, Drift], key: Callab
     for name, members in groups.items():
         bits = sum(pair.b.bits * pair.b.count for pair in members) / sum(pair.b.count for pair in members)
         found.append(Loss(name, len(members), finish_drift(total(drifts[pair.a.name] for pair in members))[1], bits))
-    return tuple(sorted(found, key=lambda loss: (loss.rel_l2 != loss.rel_l2, loss.rel_l2), reverse=True))
+    return tuple(sorted(found, key=lambda loss: nan_last(loss.rel_l2), reverse=True))
 
 
 def layer_of(name: str) -> str:
-    """What is in no layer, as an embedding is, stands for itself."""
+    """Gives the layer that a tensor is in. What is in no layer, as an embedding is, stands for itself."""
     return found[1] if (found := LAYER.fullmatch(name)) else name.removesuffix(".weight")
 
 

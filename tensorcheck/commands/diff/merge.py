@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from tensorcheck.checkpoints.pair import Pairs, Side, load_side
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.commands.diff import report_of
-from tensorcheck.commands.diff.adapter import Adapter, Change
+from tensorcheck.commands.diff.adapter import Adapter, LoraFactors
 from tensorcheck.commands.diff.drifts import drift_of, drifts_of, total
+from tensorcheck.commands.diff.results import report_of
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.workspace import Box, Tolerance
 from tensorcheck.dtypes import ARITHMETIC, F32
@@ -23,7 +23,7 @@ from tensorcheck.execution.run import Reader
 from tensorcheck.formulas import COPY
 from tensorcheck.formulas.drift import Drift
 from tensorcheck.records import Finding
-from tensorcheck.records.comparisons import Allowance, DiffReport, Merge
+from tensorcheck.records.comparisons import Allowance, DiffReport, Merge, Renames
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.comparisons import MERGE_LOST, WRONG_MERGE
 from tensorcheck.storage.arrays import Array
@@ -37,8 +37,8 @@ PROBLEMS = {"not merged": "still those of the base", "merged twice": "the base p
 Floats = NDArray[np.float32]
 
 
-class _Sums(NamedTuple):
-    """Of a tile. The drift is from an exact merge, and the rest are sums of squares."""
+class _MergeSums(NamedTuple):
+    """How a merged weight, or a tile of it, differs: its drift from an exact merge, and sums of squares."""
 
     drift: Drift
     change: float
@@ -53,16 +53,15 @@ def check_merge(
     adapter_path: str,
     allowance: Allowance,
     selection: Selection,
-    renames: Sequence[tuple[str, str]],
+    renames: Renames,
     reader: Reader,
 ) -> DiffReport:
     a = load_side(base)
     adapter = Adapter(adapter_path, a.tensors)
     b = load_side(merged)
-    saved_whole = adapter.replacements | {
-        name: tensor for name, tensor in adapter.additions.items() if name in b.tensors
-    }
-    a.tensors |= {name: replace(tensor, name=name) for name, tensor in saved_whole.items()}
+    additions = {name: tensor for name, tensor in adapter.additions.items() if name in b.tensors}
+    saved_whole = {name: replace(tensor, name=name) for name, tensor in (adapter.replacements | additions).items()}
+    a = replace(a, tensors={**a.tensors, **saved_whole})
     pairs = Pairs(a, b, selection, renames)
     targets = [pair for pair in pairs.comparable if pair[0].name in adapter.changes]
     if coded := [y.name for _, y in targets if y.type_name not in (d.name for d in ARITHMETIC)]:
@@ -89,7 +88,7 @@ def _rounding(*tensors: Tensor) -> float:
     return max(OWN_ROUNDING, *(2.0 ** -(t.dtype.mantissa + 1) for t in tensors if t.dtype in ARITHMETIC), 0)
 
 
-def _sums(base: Tensor, merged: Tensor, change: Change, reader: Reader) -> _Sums:
+def _sums(base: Tensor, merged: Tensor, change: LoraFactors, reader: Reader) -> _MergeSums:
     rank, rows = change.a.shape[0], base.shape[0]
     a, b = _whole(change.a, reader).reshape(rank, -1), _whole(change.b, reader).reshape(-1, rank) * change.scale
     left, right = (a.T, b.T) if change.is_transposed else (b, a)
@@ -98,7 +97,7 @@ def _sums(base: Tensor, merged: Tensor, change: Change, reader: Reader) -> _Sums
     of_change, of_sum = 4 * _rounding(base, merged, change.a, change.b), _rounding(base, merged) + OWN_ROUNDING
     of_sum *= 6 if change.magnitudes else 1 if base.type_name == merged.type_name else 2
 
-    def work(device: Device, tile: Tile, x: Array, y: Array) -> _Sums:
+    def work(device: Device, tile: Tile, x: Array, y: Array) -> _MergeSums:
         top, column = divmod(tile.first, tile.frame.length)
         before, after = (_floats(device, side).reshape(tile.box.outer, -1) for side in (x, y))
         with np.errstate(all="ignore"):
@@ -108,18 +107,16 @@ def _sums(base: Tensor, merged: Tensor, change: Change, reader: Reader) -> _Sums
                 step = (before + step) * (magnitudes[top : top + len(before)] / norms)[:, None] - before
             exact, atol = before + step, of_change * float(max(step.max(), -step.min())) + merged.dtype.smallest
             drift = drift_of(device, tile, (_array(exact), y), (atol, of_sum))
-            twice = (
-                drift_of(device, tile, (_array(exact + step), y), (3 * atol, 3 * of_sum))
-                if drift.counts.beyond
-                else drift
-            )
+            twice = drift
+            if drift.counts.beyond:
+                twice = drift_of(device, tile, (_array(exact + step), y), (3 * atol, 3 * of_sum))
             squares = (float(np.vdot(gap, gap)) for gap in (step, after - before, after - exact))
-        return _Sums(drift, next(squares), next(squares), next(squares), twice.counts.beyond)
+        return _MergeSums(drift, next(squares), next(squares), next(squares), twice.counts.beyond)
 
     sides = reader.in_row_order(base, merged)
     tiles = plan.cut(sides, Box(rows, base.count // rows, 1), min(plan.room(sides), plan.TILE_BYTES // 8))
     drifts, *columns = zip(*(sums for _, sums in reader.map(work, tiles)), strict=True)
-    return _Sums(total(drifts), *map(sum, columns))
+    return _MergeSums(total(drifts), *map(sum, columns))
 
 
 def _whole(tensor: Tensor, reader: Reader) -> Floats:
@@ -128,8 +125,9 @@ def _whole(tensor: Tensor, reader: Reader) -> Floats:
 
 
 def _floats(device: Device, x: Array) -> Floats:
-    with (workspace := device.workspace(1)):
-        workspace.apply(COPY, [x], Box.whole(x), _array(out := np.empty(x.count, np.float32)))
+    out, workspace = np.empty(x.count, np.float32), device.workspace(1)
+    with workspace:
+        workspace.apply(COPY, [x], Box.whole(x), _array(out))
     return out
 
 
@@ -141,7 +139,7 @@ def _share(squares: float, of_squares: float) -> float:
     return math.sqrt(squares / of_squares) if of_squares else math.inf if squares else 0.0
 
 
-def _judged(name: str, sums: _Sums) -> Merge:
+def _judged(name: str, sums: _MergeSums) -> Merge:
     factor = (sums.moved + sums.change - sums.error) / (2 * sums.change) if sums.change else 1.0
     merge = Merge(name, "merged", factor, _share(sums.error, sums.change))
     if not sums.drift.counts.beyond:

@@ -1,14 +1,77 @@
-"""Judges the drift of each pair of tensors, and ranks the pairs."""
+"""Judges the drift of each pair of tensors, and makes the report."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import chain
 from operator import attrgetter
 
-from tensorcheck.commands.diff.drifts import reals_in
-from tensorcheck.formulas.drift import BOTH_NAN, BOTH_NEGINF, BOTH_POSINF, Drift, finish_drift
-from tensorcheck.records.comparisons import Allowance, TensorDiff
+from tensorcheck.checkpoints.pair import Pairs, Side, name_of
+from tensorcheck.commands.diff.drifts import reals_in, total
+from tensorcheck.execution.run import Reader
+from tensorcheck.formulas.drift import BOTH_NAN, BOTH_NEGINF, BOTH_POSINF, NO_DRIFT, Drift, finish_drift
+from tensorcheck.records import Finding
+from tensorcheck.records.comparisons import Allowance, DiffReport, TensorDiff
 from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
+from tensorcheck.rules.comparisons import SHARED_INF, SHARED_NAN, TENSORS_DIFFER, VALUES_DIFFER
 from tensorcheck.rules.finiteness import may_hold_inf
+from tensorcheck.words import counted, listed
+
+
+def report_of(
+    a: Side,
+    b: Side,
+    pairs: Pairs,
+    drifts: dict[str, Drift],
+    allowance: Allowance,
+    reader: Reader,
+    judged_apart: Container[str] = (),
+) -> DiffReport:
+    """Makes the report. The caller gives the findings of the tensors that are `judged_apart`."""
+    alike, reshaped = pairs.comparable, tuple(pairs.reshaped)
+    mismatches = reader.verify(chain.from_iterable(alike))
+    tensors = [result_of(x, y, drifts[x.name], Allowance() if x.name in judged_apart else allowance) for x, y in alike]
+    learned = (drifts[t.a.name] for t in tensors if not t.a.dtype.is_integer and not _is_idle_mask(t))
+    _, rel_l2, cosine = finish_drift(total(learned))
+    plain = [pair for pair in tensors if pair.a.name not in judged_apart]
+    return DiffReport(
+        a=name_of(a),
+        b=name_of(b),
+        allowance=allowance,
+        tensors=ranked(tensors),
+        rel_l2=rel_l2,
+        cosine=cosine,
+        reshaped=reshaped,
+        only_in_a=pairs.only_in_a,
+        only_in_b=pairs.only_in_b,
+        prefixes=pairs.prefixes,
+        skipped=tuple(pairs.skipped),
+        findings=(*pairs.findings, *mismatches, *_findings(plain, pairs, len(reshaped), drifts, allowance)),
+        not_checked=tuple(pairs.not_checked),
+        npu=reader.npu_report(),
+    )
+
+
+def _is_idle_mask(pair: TensorDiff) -> bool:
+    """Whether it is a mask that has not changed, whose fill values would swamp the norm of the weights."""
+    return not pair.changed and roles.is_mask(pair.a)
+
+
+def _findings(
+    tensors: Sequence[TensorDiff], pairs: Pairs, reshaped: int, drifts: dict[str, Drift], allowance: Allowance
+) -> Iterator[Finding]:
+    if moved := sum(not pair.allowed for pair in tensors):
+        verb = "differs" if moved == 1 else "differ"
+        how = "" if allowance == Allowance() else " by more than is allowed"
+        yield VALUES_DIFFER.finding(f"{moved:,} of {counted(len(tensors), 'pair')} {verb}{how}", None)
+    counts = {"only in A": len(pairs.only_in_a), "only in B": len(pairs.only_in_b), "reshaped": reshaped}
+    if any(counts.values()):
+        yield TENSORS_DIFFER.finding(", ".join(f"{count:,} {how}" for how, count in counts.items() if count), None)
+    marked = [(x, marks) for x, _ in pairs.readable if (marks := drifts.get(x.name, NO_DRIFT).counts.marks)]
+    if names := [x.name for x, marks in marked if marks & BOTH_NAN]:
+        yield SHARED_NAN.finding(f"Both sides have NaN in {listed(names)}", None)
+    if names := [x.name for x, marks in marked if _shares_inf(x, marks)]:
+        yield SHARED_INF.finding(f"Both sides have Inf in {listed(names)}", None)
 
 
 def result_of(a: Tensor, b: Tensor, drift: Drift, allowance: Allowance) -> TensorDiff:
@@ -26,17 +89,17 @@ def result_of(a: Tensor, b: Tensor, drift: Drift, allowance: Allowance) -> Tenso
         rel_l2=rel_l2,
         cosine=cosine,
         allowed=is_near and not (bounds_values and beyond),
-        is_damaged_alike=marks != 0 and (bool(marks & BOTH_NAN) or shares_inf(a, marks)),
+        is_damaged_alike=marks != 0 and (bool(marks & BOTH_NAN) or _shares_inf(a, marks)),
     )
 
 
-def shares_inf(tensor: Tensor, marks: int) -> bool:
+def _shares_inf(tensor: Tensor, marks: int) -> bool:
     signs = bool(marks & BOTH_POSINF), bool(marks & BOTH_NEGINF)
     return any(signs) and not may_hold_inf(tensor, *signs)
 
 
 def ranked(pairs: Iterable[TensorDiff]) -> tuple[TensorDiff, ...]:
-    """Those that are not allowed come first. Then come those whose distance is NaN, is largest, or has most changes.
+    """Sorts the worst first: those that are not allowed, then by distance with NaN on top, then by changes.
 
     A stable sort for each key, from the last to the first, is several times as fast as one sort by tuples.
     """

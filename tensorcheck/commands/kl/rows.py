@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorcheck.checkpoints.pair import Pair
-from tensorcheck.commands.kl.tally import WORST, Tally, worst_of
+from tensorcheck.commands.kl.tally import WORST, Divergences, worst_of
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.runtime.buffers import blank
@@ -40,13 +40,14 @@ Flags = NDArray[np.bool_]
 
 def compare_rows(
     pairs: Sequence[Pair], kind: KlInput, mask: Tensor | None, reader: Reader
-) -> tuple[Tally, list[Finding]]:
+) -> tuple[Divergences, list[Finding]]:
     for x, y in pairs:
         _check(x, y, mask)
     pairs = [(x, y) for x, y in pairs if x.count]
-    if (capacity := sum(_rows(x).count for x, _ in pairs)) > MAX_ROWS:
+    capacity = sum(_rows(x).count for x, _ in pairs)
+    if capacity > MAX_ROWS:
         raise TensorcheckError(f"there are {capacity:,} rows, and the limit is {MAX_ROWS:,}; choose some with --tensor")
-    tally, named = Tally(capacity), {x.name: (x, y) for x, y in pairs}
+    tally, named = Divergences(capacity), {x.name: (x, y) for x, y in pairs}
     findings: list[Finding] = []
 
     def work(device: Device, tile: Tile, *sides: Array) -> bytes:
@@ -59,7 +60,8 @@ def compare_rows(
     for name, results in groupby(reader.map(work, tiles, widest), lambda result: result[0].name):
         rows = _Rows(*named[name], kind, tally)
         for records in _chunks(record for _, record in results):
-            rows.add(records, _kept(mask, rows.done, len(records)))
+            kept = _values(mask, rows.done, len(records)) != 0 if mask else np.ones(len(records), bool)
+            rows.add(records, kept)
         findings += rows.close()
     return tally, findings
 
@@ -109,10 +111,6 @@ def _chunks(records: Iterable[bytes]) -> Iterator[NDArray[Any]]:
         yield np.frombuffer(held, DIVERGENCE)
 
 
-def _kept(mask: Tensor | None, first: int, count: int) -> Flags:
-    return _values(mask, first, count) != 0 if mask else np.ones(count, bool)
-
-
 def _values(tensor: Tensor, first: int, count: int) -> NDArray[np.float64]:
     room, wide, box = np.empty(count), blank(F64, count), Box(1, count, 1)
     (tile,) = plan.cut((tensor,), box, count, start=first)
@@ -123,7 +121,7 @@ def _values(tensor: Tensor, first: int, count: int) -> NDArray[np.float64]:
 
 
 def holds_probabilities(tensor: Tensor, row: int) -> bool:
-    values = _values(tensor, row * (length := tensor.shape[-1]), length)
+    values = _values(tensor, row * tensor.shape[-1], tensor.shape[-1])
     return bool(0 <= values.min() < values.max() < 1 and abs(values.sum() - 1) <= _slack(tensor, "probs"))
 
 
@@ -136,7 +134,7 @@ def _slack(tensor: Tensor, kind: KlInput) -> float:
 class _Rows:
     """Sums up the KL of each row of one pair of tensors."""
 
-    def __init__(self, x: Tensor, y: Tensor, kind: KlInput, tally: Tally) -> None:
+    def __init__(self, x: Tensor, y: Tensor, kind: KlInput, tally: Divergences) -> None:
         self.sides, self.kind, self.tally, self.frame = {"x_total": x, "y_total": y}, kind, tally, _rows(x)
         self.done = self.skipped = 0
         self.agreeing = self.top_squares = 0.0
@@ -146,14 +144,14 @@ class _Rows:
     def add(self, records: NDArray[Any], kept: Flags) -> None:
         numbers, self.done = self.done + np.flatnonzero(kept), self.done + len(records)
         self.skipped += len(records) - len(numbers)
-        kl = (records := records[kept])["kl"]
+        records = records[kept]
+        kl = records["kl"]
         self.tally.add(kl)
         self.agreeing += float(records["agrees"][~np.isnan(kl)].sum())
         self.top_squares += float(np.square(records["top_change"]).sum())
         highest = np.argsort(np.where(np.isnan(kl), -np.inf, -kl), kind="stable")[:WORST]
-        fresh = (
-            WorstRow(self.frame.name, row := int(numbers[i]), self.frame.index(row), float(kl[i])) for i in highest
-        )
+        rows = zip(numbers[highest].tolist(), kl[highest].tolist(), strict=True)
+        fresh = (WorstRow(self.frame.name, row, self.frame.index(row), value) for row, value in rows)
         self.worst = worst_of([*self.worst, *fresh])
         self.note(INFINITE_KL, "y_total", numbers[np.isinf(kl)], "an infinite divergence")
         for field, side in self.sides.items():

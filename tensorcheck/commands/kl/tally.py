@@ -17,8 +17,8 @@ PART = 1 << 18  # values whose temporaries are small
 Floats = NDArray[np.float64]
 
 
-class Tally:
-    """Call `add` for each part of a tensor, and then `close`. Percentiles are exact, so every value is kept."""
+class Divergences:
+    """Keeps every row's KL, for exact percentiles. Call `add` for each part of a tensor, and then `close`."""
 
     def __init__(self, capacity: int) -> None:
         self.summaries: list[KlSummary] = []
@@ -85,7 +85,7 @@ def _summary(
 
 
 def _percentile(ordered: NDArray[Any], share: float) -> float:
-    """NumPy's own interpolates in the same way, but makes NaN of Inf."""
+    """Interpolates as NumPy does, whose own function makes NaN of Inf."""
     place = (len(ordered) - 1) * share / 100
     low, high = float(ordered[math.floor(place)]), float(ordered[math.ceil(place)])
     return low if low == high else low + (high - low) * (place % 1)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from tensorcheck.records.comparisons import Allowance, DiffReport, KlReport, Loss, TensorDiff
-from tensorcheck.reports import comparisons
+from tensorcheck.reports import View, comparisons
 from tensorcheck.reports.comparisons import described, dtypes_of
 from tensorcheck.reports.html import plots
 from tensorcheck.reports.html.heatmap import Unit, heat_map
@@ -18,7 +18,7 @@ DRIFT, KL = Unit("relative L2", "unchanged", percent), Unit("KL in nats", "equal
 SUMS_OF_CELLS = "values-differ", "tensors-differ", "wrong-merge", "shared-nan", "shared-inf"
 
 
-def diff_lines(report: DiffReport) -> Iterator[str]:
+def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     facts = {"A": report.a, "B": report.b}
     facts |= {} if report.adapter is None else {"adapter": report.adapter}
     facts |= {"names": "; ".join(comparisons.prefix_notes(report.prefixes, "A", "B"))} if report.prefixes else {}
@@ -88,7 +88,7 @@ def _losses(group: str, losses: Iterable[Loss]) -> Table:
     return Table(f"By {group}", columns | {"weights": "count"}, rows)
 
 
-def kl_lines(report: KlReport) -> Iterator[str]:
+def kl_lines(report: KlReport, view: View) -> Iterator[str]:
     total, levels = report.total, dict[str | None, Level]()
     for finding in report.findings:
         levels[finding.tensor] = "error" if levels.get(finding.tensor) == "error" else level_of([finding])

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from typing import Literal, NamedTuple
@@ -11,7 +10,7 @@ from typing import Literal, NamedTuple
 from click import unstyle
 
 from tensorcheck.records import Finding, JobReport
-from tensorcheck.reports.findings import complaint, footer_lines, worst_first
+from tensorcheck.reports.findings import by_severity_and_rule, footer_lines, why_incomplete, worst_first
 from tensorcheck.reports.html.markup import level_of, text
 from tensorcheck.reports.json.writer import text_of
 from tensorcheck.words import printable
@@ -51,10 +50,9 @@ def page(
     yield f"<title>{report.verdict.upper()}: {text(heading.subject)} - tensorcheck {heading.command}</title>"
     yield f"<style>{style}</style>"
     yield from _header(report, heading)
-    yield from _table(lead) if lead else ()
-    groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
-    for finding in worst_first(report.findings):
-        groups[finding.severity, finding.rule].append(finding)
+    if lead:
+        yield from _table(lead)
+    groups = by_severity_and_rule(report.findings)
     yield from (_card(*key, group) for key, group in groups.items())
     yield f'<div class="figures">{"".join(figures)}</div>'
     for table in tables:
@@ -72,7 +70,7 @@ def _header(report: JobReport, heading: Heading) -> Iterator[str]:
     yield f'<h1><b class="{report.verdict}">{report.verdict}</b> {text(heading.summary)}</h1>'
     terms = (f"<div><dt>{text(name)}</dt><dd>{text(fact)}</dd></div>" for name, fact in heading.facts.items())
     yield f"<dl>{''.join(terms)}</dl>"
-    gaps = [f"not checked: {complaint(gap)}" for gap in report.not_checked if gap.blocking]
+    gaps = [f"not checked: {cause}" for cause in why_incomplete(report)]
     notes = [f"<li>{text(note)}</li>" for note in (*gaps[:SHOWN], *map(unstyle, footer_lines(report)))]
     if rest := "".join(f"<li>{text(gap)}</li>" for gap in gaps[SHOWN:]):
         summary = f"<summary>not checked: {len(gaps) - SHOWN:,} more</summary>"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tensorcheck.dtypes import DTYPES
 from tensorcheck.records import CheckpointReport, Finding, ScanReport, TensorReport
 from tensorcheck.records.columns import column_of
+from tensorcheck.reports import View
 from tensorcheck.reports.findings import complaint, headline, worst_first
 from tensorcheck.reports.html.heatmap import Unit, heat_map
 from tensorcheck.reports.html.markup import LEVELS, Level, level_of, model_name, shared_folder, text
@@ -49,7 +50,7 @@ class Entry(NamedTuple):
         return self.statistics is not None and self.statistics.nan is not None
 
 
-def scan_lines(report: ScanReport) -> Iterator[str]:
+def scan_lines(report: ScanReport, view: View) -> Iterator[str]:
     checkpoints = sorted(report.checkpoints, key=_rank)
     entries = [sorted(_entries(checkpoint), key=lambda entry: natural(entry.name)) for checkpoint in checkpoints]
     folder = shared_folder([checkpoint.path or "" for checkpoint in checkpoints])

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tensorcheck.records import Finding
 from tensorcheck.records.comparisons import CloseUp, DamageMap, TreeReport
-from tensorcheck.reports import tree
+from tensorcheck.reports import View, tree
 from tensorcheck.reports.comparisons import described
 from tensorcheck.reports.html import plots
 from tensorcheck.reports.html.heatmap import Unit, heat_map
@@ -21,7 +21,7 @@ SIZE = Unit("size", "empty", lambda count: value_count(round(count)))
 LOOKS = {"N": "nan", "I": "inf", "H": "huge", "*": "wild", "0": "zero", ".": "blank"}  # of a damage map's letters
 
 
-def show_lines(report: TreeReport | CloseUp) -> Iterator[str]:
+def show_lines(report: TreeReport | CloseUp, view: View) -> Iterator[str]:
     return _tree_lines(report) if isinstance(report, TreeReport) else _close_up_lines(report)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from tensorcheck.records.comparisons import Step, TimelineReport
-from tensorcheck.reports import timeline
+from tensorcheck.reports import View, timeline
 from tensorcheck.reports.html import plots
 from tensorcheck.reports.html.markup import Level, level_of, model_name, shortened
 from tensorcheck.reports.html.page import Heading, Kind, Table, page
@@ -15,7 +15,7 @@ from tensorcheck.words import listed
 MAX_TICK = 9  # characters
 
 
-def timeline_lines(report: TimelineReport) -> Iterator[str]:
+def timeline_lines(report: TimelineReport, view: View) -> Iterator[str]:
     steps, logged = report.steps, timeline.logged_columns(report)
     x_title, ticks = _ticks(report)
     stops = [_stop(report, step, tick) for step, tick in zip(steps, ticks, strict=True)]

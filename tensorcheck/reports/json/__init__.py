@@ -1,128 +1,242 @@
-"""The JSON of `scan`, `norm`, `unscale`, `repair`, `rules` and `devices`."""
+"""The JSON of each command. docs/reports.md and the commands' pages describe the fields."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tensorcheck.records import CheckpointReport, DeviceInfo, FileReport, Rule, ScanReport, TensorReport
-from tensorcheck.records.columns import FIELDS, Columns, Joined
-from tensorcheck.records.operators import NormReport, TensorNorm, UnscaleReport
-from tensorcheck.records.repairs import RepairReport
-from tensorcheck.reports.json.writer import (
-    FINDING_FIELDS,
-    NOT_CHECKED_FIELDS,
-    SCHEMA,
-    SUPPRESSED_FIELDS,
-    TENSOR_FIELDS,
-    document,
-    fields_of,
-    npu_members,
-    outcome,
-    records_of,
-    text_of,
+from tensorcheck.records import (
+    CheckpointReport,
+    DeviceInfo,
+    FileReport,
+    JobReport,
+    NpuReport,
+    Rule,
+    ScanReport,
+    TensorReport,
 )
+from tensorcheck.records.columns import FIELDS, Columns, Joined
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.reports import View
+from tensorcheck.reports.json.writer import SCHEMA, document, picked, picked_from_each, rows, rows_of_columns, text_of
 
-LINE_NUMBERS = 256
+if TYPE_CHECKING:
+    from tensorcheck.records.comparisons import (
+        CloseUp,
+        DiffReport,
+        KlReport,
+        KlSummary,
+        Step,
+        TensorDiff,
+        TimelineReport,
+        TreeReport,
+    )
+    from tensorcheck.records.operators import NormReport, TensorNorm, UnscaleReport
+    from tensorcheck.records.repairs import RepairReport
+    from tensorcheck.records.seals import SealReport
+
+TENSOR = " ".join(FIELDS)
+FINDING = "rule severity path tensor index message"
+NOT_CHECKED = "path reason blocking"
+SUPPRESSED = "rule reason count"
+PREFIXES = "a b pairs"
+QUANTISATION_ERROR = "name tensors rel_l2 snr_db bits_per_weight"
+NUMBERS_IN_A_LINE = 256
 
 
-def scan_lines(report: ScanReport, **more: object) -> Iterator[str]:
+def scan_lines(report: ScanReport, view: View, **more: object) -> Iterator[str]:
     """`more` are the members that a command adds to its scan."""
-    files = (_file(file, _tensor_records) for file in report.files)
-    checkpoints = (text_of(_verdict(one) | {"files": [file.path for file in one.files]}) for one in report.checkpoints)
-    findings = (
-        text_of(finding | {"checkpoint": checkpoint.path})
-        for checkpoint in report.checkpoints
-        for finding in fields_of(checkpoint.findings, FINDING_FIELDS)
-    )
+    checkpoints = (_checkpoint(one) | {"files": [file.path for file in one.files]} for one in report.checkpoints)
     return document(
-        **outcome(report) | {"findings": findings}, **more, **_terms(report), checkpoints=checkpoints, files=files
+        **_outcome(report, report.checkpoints),
+        **more,
+        **_terms(report),
+        checkpoints=map(text_of, checkpoints),
+        files=(_file(file, _tensor_rows) for file in report.files),
     )
+
+
+def seal_lines(report: SealReport, view: View) -> Iterator[str]:
+    return scan_lines(report, view, **picked(report, "written sealed"))
 
 
 def checkpoint_record(checkpoint: CheckpointReport) -> str:
-    """A line of JSON Lines."""
-    files = [_file(file, lambda tensors: list(fields_of(tensors, TENSOR_FIELDS))) for file in checkpoint.files]
+    """Gives a checkpoint's line of JSON Lines."""
     details = {
-        "findings": [f | {"checkpoint": checkpoint.path} for f in fields_of(checkpoint.findings, FINDING_FIELDS)],
-        "not_checked": list(fields_of(checkpoint.not_checked, NOT_CHECKED_FIELDS)),
-        "suppressed": list(fields_of(checkpoint.suppressed, SUPPRESSED_FIELDS)),
+        "findings": list(_findings_in([checkpoint])),
+        "not_checked": list(picked_from_each(checkpoint.not_checked, NOT_CHECKED)),
+        "suppressed": list(picked_from_each(checkpoint.suppressed, SUPPRESSED)),
+        "files": [_file(file, lambda tensors: list(picked_from_each(tensors, TENSOR))) for file in checkpoint.files],
     }
-    return text_of({"schema": SCHEMA, "type": "checkpoint", **_verdict(checkpoint), **details, "files": files})
+    return text_of({"schema": SCHEMA, "type": "checkpoint", **_checkpoint(checkpoint), **details})
 
 
 def summary_record(report: ScanReport) -> str:
-    """The last line, without which the job did not end."""
-    gaps = list(fields_of(report.not_checked, NOT_CHECKED_FIELDS))
-    summary = {"verdict": report.verdict, "not_checked": gaps, **_terms(report)}
-    return text_of({"schema": SCHEMA, "type": "summary", **summary, **npu_members(report.npu)})
+    """Gives the last line of JSON Lines, without which the job did not end."""
+    outcome = {"verdict": report.verdict, "not_checked": list(picked_from_each(report.not_checked, NOT_CHECKED))}
+    return text_of({"schema": SCHEMA, "type": "summary", **outcome, **_terms(report), **_npu(report.npu)})
 
 
-def rule_lines(rules: Iterable[Rule]) -> Iterator[str]:
-    records = (
-        text_of(
-            {name: getattr(rule, name) for name in ("name", "severity", "finds", "advice")}
-            | {"thresholds": list(fields_of(rule.thresholds, "name default meaning"))}
-        )
-        for rule in rules
-    )
-    return document(verdict="pass", rules=records)
-
-
-def norm_lines(report: NormReport) -> Iterator[str]:
-    settings = {"p": report.p, "squared": report.squared, "axis": report.axis}
-    return document(**outcome(report), **settings, total=report.total, tensors=map(_norm, report.tensors))
-
-
-def unscale_lines(report: UnscaleReport) -> Iterator[str]:
-    members = {name: getattr(report, name) for name in ("scale", "written", "unscaled", "copied", "overflowed")}
-    return document(**outcome(report), found_inf=bool(report.overflowed), **members)
-
-
-def repair_lines(report: RepairReport) -> Iterator[str]:
+def repair_lines(report: RepairReport, view: View) -> Iterator[str]:
     return document(
-        **outcome(report),
-        suppressed=list(fields_of(report.suppressed, SUPPRESSED_FIELDS)),
+        **_outcome(report),
+        suppressed=list(picked_from_each(report.suppressed, SUPPRESSED)),
         written=report.written,
-        changes=records_of(report.changes, "action path tensor count description indices"),
-        unmended=records_of(report.unmended, "path tensor reason"),
+        changes=rows(report.changes, "action path tensor count description indices"),
+        unmended=rows(report.unmended, "path tensor reason"),
         opened=report.opened,
     )
 
 
-def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
-    return document(verdict="pass", devices=records_of(devices, "name available description"))
-
-
-def _file(file: FileReport, listing: Callable[[Sequence[TensorReport]], object]) -> dict[str, Any]:
-    members = {"path": file.path, "bytes": file.bytes, "cached": file.cached, "tensors": listing(file.tensors)}
-    return members | ({"decoded": listing(file.decoded)} if file.decoded else {})
-
-
-def _tensor_records(tensors: Sequence[TensorReport]) -> Iterator[str]:
-    if not isinstance(tensors, Joined):
-        return records_of(tensors, TENSOR_FIELDS)
-    from tensorcheck.reports.json.columns import records_in
-
-    return chain.from_iterable(
-        records_in(FIELDS, part.columns()) if isinstance(part, Columns) else _tensor_records(part)
-        for part in tensors.parts
+def timeline_lines(report: TimelineReport, view: View) -> Iterator[str]:
+    return document(
+        **_outcome(report, report.steps),
+        **picked(report, "run strict policy"),
+        suppressed=rows(report.suppressed, SUPPRESSED),
+        last_good=report.last_good and report.last_good.path,
+        first_bad=report.first_bad and report.first_bad.path,
+        went_first=(text_of({"name": name, "l2": norms}) for name, norms in report.went_first.items()),
+        checkpoints=rows(report.steps, "path step verdict l2 loss grad_norm learning_rate resumable caveat"),
     )
 
 
-def _verdict(checkpoint: CheckpointReport) -> dict[str, Any]:
-    return {"path": checkpoint.path, "verdict": checkpoint.verdict, "compared": checkpoint.compared}
+def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
+    return document(
+        **_outcome(report),
+        **picked(report, "a b rel_l2 cosine"),
+        **asdict(report.allowance),
+        prefixes=rows(report.prefixes, PREFIXES),
+        only_in_a=map(text_of, report.only_in_a),
+        only_in_b=map(text_of, report.only_in_b),
+        reshaped=(text_of(_pair(a, b) | {"shape_in_b": b.shape}) for a, b in report.reshaped),
+        skipped=map(text_of, report.skipped),
+        by_layer=rows(report.by_layer, QUANTISATION_ERROR),
+        by_kind=rows(report.by_kind, QUANTISATION_ERROR),
+        **picked(report, "adapter lost"),
+        merges=rows(report.merges, "name outcome factor lost"),
+        decoded=map(_difference, report.decoded),
+        tensors=map(_difference, report.tensors),
+    )
+
+
+def kl_lines(report: KlReport, view: View) -> Iterator[str]:
+    return document(
+        **_outcome(report),
+        **picked(report, "reference other input max_mean bins pseudocount"),
+        prefixes=rows(report.prefixes, PREFIXES),
+        total=report.total and _divergences(report.total),
+        tensors=(text_of({"name": part.name} | _divergences(part)) for part in report.tensors),
+    )
+
+
+def show_lines(report: TreeReport | CloseUp, view: View) -> Iterator[str]:
+    from tensorcheck.records.comparisons import TreeReport
+
+    if isinstance(report, TreeReport):
+        files = (
+            picked(file, "path bytes metadata") | {"tensors": map(text_of, map(_header, file.tensors))}
+            for file in report.files
+        )
+        return document(**_outcome(report), values_read=False, files=files)
+    bad_count, bad = report.bad or (0, ())
+    return document(
+        **_outcome(report),
+        path=report.path,
+        tensor=picked(report.statistics, TENSOR) if report.statistics else _header(report.tensor),
+        histogram=report.histogram and report.histogram._asdict(),
+        map=report.damage and report.damage._asdict(),
+        bad_count=bad_count,
+        bad=(text_of({"index": index, "kind": kind}) for index, kind in bad),
+    )
+
+
+def norm_lines(report: NormReport, view: View) -> Iterator[str]:
+    return document(**_outcome(report), **picked(report, "p squared axis total"), tensors=map(_norm, report.tensors))
+
+
+def unscale_lines(report: UnscaleReport, view: View) -> Iterator[str]:
+    members = picked(report, "scale written unscaled copied overflowed")
+    return document(**_outcome(report), found_inf=bool(report.overflowed), **members)
+
+
+def rule_lines(rules: Iterable[Rule]) -> Iterator[str]:
+    def row(rule: Rule) -> str:
+        thresholds = list(picked_from_each(rule.thresholds, "name default meaning"))
+        return text_of(picked(rule, "name severity finds advice") | {"thresholds": thresholds})
+
+    return document(verdict="pass", rules=map(row, rules))
+
+
+def device_lines(devices: Iterable[DeviceInfo]) -> Iterator[str]:
+    return document(verdict="pass", devices=rows(devices, "name available description"))
+
+
+def _outcome(report: JobReport, checkpoints: Iterable[CheckpointReport | Step] | None = None) -> dict[str, Any]:
+    """Gives the members that every job has. With `checkpoints`, each finding says which of those it belongs to."""
+    findings = picked_from_each(report.findings, FINDING) if checkpoints is None else _findings_in(checkpoints)
+    return {
+        "verdict": report.verdict,
+        "findings": map(text_of, findings),
+        "not_checked": rows(report.not_checked, NOT_CHECKED),
+        **_npu(report.npu),
+    }
+
+
+def _findings_in(checkpoints: Iterable[CheckpointReport | Step]) -> Iterator[dict[str, Any]]:
+    for checkpoint in checkpoints:
+        for finding in picked_from_each(checkpoint.findings, FINDING):
+            yield finding | {"checkpoint": checkpoint.path}
+
+
+def _npu(npu: NpuReport | None) -> dict[str, Any]:
+    if not npu:
+        return {}
+    first_set = npu.first_set and picked(npu.first_set, "number operation inputs label")
+    return {"npu": picked(npu, "mode register_set looked_finite left_to_cpu") | {"first_set": first_set}}
 
 
 def _terms(report: ScanReport) -> dict[str, Any]:
-    """On what terms the verdict was reached."""
-    suppressed = list(fields_of(report.suppressed, SUPPRESSED_FIELDS))
-    return {
-        "values_read": report.values_read,
-        "strict": report.strict,
-        "policy": report.policy,
-        "suppressed": suppressed,
-    }
+    """Says on what terms the verdict was reached."""
+    suppressed = list(picked_from_each(report.suppressed, SUPPRESSED))
+    return picked(report, "values_read strict policy") | {"suppressed": suppressed}
+
+
+def _checkpoint(checkpoint: CheckpointReport) -> dict[str, Any]:
+    return picked(checkpoint, "path verdict compared")
+
+
+def _file(file: FileReport, listing: Callable[[Sequence[TensorReport]], object]) -> dict[str, Any]:
+    members = picked(file, "path bytes cached") | {"tensors": listing(file.tensors)}
+    return members | ({"decoded": listing(file.decoded)} if file.decoded else {})
+
+
+def _tensor_rows(tensors: Sequence[TensorReport]) -> Iterator[str]:
+    if isinstance(tensors, Joined):
+        return chain.from_iterable(map(_tensor_rows, tensors.parts))
+    return rows_of_columns(FIELDS, tensors.columns()) if isinstance(tensors, Columns) else rows(tensors, TENSOR)
+
+
+def _header(tensor: Tensor) -> dict[str, Any]:
+    return {"name": tensor.name, "dtype": tensor.type_name, "shape": tensor.shape, "count": tensor.count}
+
+
+def _pair(a: Tensor, b: Tensor) -> dict[str, Any]:
+    return _header(a) | {"name_in_b": b.name, "dtype_in_b": b.type_name}
+
+
+def _difference(pair: TensorDiff) -> str:
+    figures = picked(pair, "changed beyond max_abs index rel_l2 cosine allowed snr_db")
+    bits = {"bits_per_weight": pair.b.bits, "bits_per_weight_in_a": pair.a.bits}
+    return text_of(_pair(pair.a, pair.b) | figures | bits)
+
+
+def _divergences(summary: KlSummary) -> dict[str, Any]:
+    worst = [{"tensor": row.tensor, "row": row.row, "index": row.place, "kl": row.kl} for row in summary.worst]
+    figures = picked(summary, "rows skipped mean stderr max percentiles top1_agreement top_prob_rms")
+    return figures | {"median": summary.percentiles["50"], "worst": worst}
 
 
 def _norm(norm: TensorNorm) -> str | dict[str, Any]:
@@ -133,13 +247,13 @@ def _norm(norm: TensorNorm) -> str | dict[str, Any]:
 
 
 def _nested(numbers: Iterator[float], shape: tuple[int, ...]) -> Any:
-    """The next numbers as nested lists. Many come as an iterator instead, which `_lines` streams."""
+    """Gives the next numbers as nested lists. Many come as an iterator instead, which the writer streams."""
     if not shape:
         return next(numbers)
-    if math.prod(length or 1 for length in shape) <= LINE_NUMBERS:
+    if math.prod(length or 1 for length in shape) <= NUMBERS_IN_A_LINE:
         return [_nested(numbers, shape[1:]) for _ in range(shape[0])]
     if len(shape) > 1:
         rows = (_nested(numbers, shape[1:]) for _ in range(shape[0]))
         return (row if isinstance(row, Iterator) else text_of(row) for row in rows)
-    starts = range(0, shape[0], LINE_NUMBERS)
-    return (text_of(list(islice(numbers, min(LINE_NUMBERS, shape[0] - start))))[1:-1] for start in starts)
+    starts = range(0, shape[0], NUMBERS_IN_A_LINE)
+    return (text_of(list(islice(numbers, min(NUMBERS_IN_A_LINE, shape[0] - start))))[1:-1] for start in starts)

@@ -1,37 +1,53 @@
-"""Strict JSON, with one record to a line, and the members that every document has."""
+"""Writes strict JSON, with one record to a line."""
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from tensorcheck.records import JobReport, NpuReport
-
 SCHEMA = 1
-TENSOR_FIELDS = "name dtype shape count nan posinf neginf zeros min max mean std l1 l2"
-FINDING_FIELDS = "rule severity path tensor index message"
-NOT_CHECKED_FIELDS = "path reason blocking"
-SUPPRESSED_FIELDS = "rule reason count"
 
 _encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 def document(**members: Any) -> Iterator[str]:
+    """Gives the lines of an object. A member that is an iterator becomes an array of objects or of finished text."""
     return _lines({"schema": SCHEMA, **members}, "", "", "")
 
 
-def records_of(records: Iterable[object], fields: str) -> Iterator[str]:
-    """Each record as finished JSON text."""
-    return map(text_of, fields_of(records, fields))
+def picked(record: object, fields: str) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in fields.split()}
 
 
-def fields_of(records: Iterable[object], fields: str) -> Iterator[dict[str, Any]]:
+def picked_from_each(records: Iterable[object], fields: str) -> Iterator[dict[str, Any]]:
     names = fields.split()
     return ({name: getattr(record, name) for name in names} for record in records)
 
 
+def rows(records: Iterable[object], fields: str) -> Iterator[str]:
+    """Gives each record as finished text."""
+    return map(text_of, picked_from_each(records, fields))
+
+
+def rows_of_columns(fields: Sequence[str], columns: Iterable[Iterable[Any]]) -> Iterator[str]:
+    """Gives each row as finished text. A column holds strings, shapes or numbers, and has at least one."""
+    template = "{" + ", ".join(f'"{field}": %s' for field in fields) + "}"
+    return map(template.__mod__, zip(*map(_texts, map(list, columns)), strict=True))
+
+
+def _texts(column: list[Any]) -> Iterable[str]:
+    import msgspec  # the standard encoder takes ten times as long over a float
+
+    if isinstance(column[0], str):
+        return map(json.encoder.encode_basestring_ascii, column)
+    if isinstance(column[0], tuple):
+        return map(_text_of_a_shape, column)
+    text = msgspec.json.encode(column).decode()
+    return map(text_of, column) if "null" in text else text[1:-1].split(",")  # which it writes for NaN and Inf too
+
+
 def _lines(value: Any, indent: str, key: str, comma: str) -> Iterator[str]:
-    """A mapping is an object with one member to a line, and an iterator is an array of those or of finished text."""
     if isinstance(value, Mapping):
         yield f"{indent}{key}{{"
         for number, (name, member) in enumerate(value.items(), 1):
@@ -61,6 +77,9 @@ def text_of(value: Any) -> str:
         return _encode(_spell_out(value))
 
 
+_text_of_a_shape = lru_cache(1024)(text_of)
+
+
 def _spell_out(value: Any) -> Any:
     """JSON has no NaN or Infinity, so they become strings."""
     if isinstance(value, dict):
@@ -68,22 +87,3 @@ def _spell_out(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_spell_out(item) for item in value]
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def outcome(report: JobReport) -> dict[str, Any]:
-    return {
-        "verdict": report.verdict,
-        "findings": records_of(report.findings, FINDING_FIELDS),
-        "not_checked": records_of(report.not_checked, NOT_CHECKED_FIELDS),
-        **npu_members(report.npu),
-    }
-
-
-def npu_members(npu: NpuReport | None) -> dict[str, Any]:
-    if not npu:
-        return {}
-    first = npu.first_set and {
-        name: getattr(npu.first_set, name) for name in ("number", "operation", "inputs", "label")
-    }
-    members = {name: getattr(npu, name) for name in ("mode", "register_set", "looked_finite", "left_to_cpu")}
-    return {"npu": members | {"first_set": first}}
