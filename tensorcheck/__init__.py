@@ -4,9 +4,10 @@ The names below are the public API. Every submodule that is not listed in docs/p
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tensorcheck.errors import CheckFailedError, DeviceError, PolicyError, RunStoppedError, TensorcheckError
+from tensorcheck.printing import Printable as _Printable
 from tensorcheck.version import __version__
 
 if TYPE_CHECKING:
@@ -49,6 +50,14 @@ else:
     def __dir__():
         return __all__
 
+
+def _render(report: Any, as_html: bool) -> str:
+    from tensorcheck.reports import display
+
+    return display.coloured(report) if as_html else display.plain(report)
+
+
+_Printable._render = _render
 
 __all__ = [
     "CheckFailedError",

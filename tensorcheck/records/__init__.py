@@ -3,10 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from tensorcheck.errors import CheckFailedError
+from tensorcheck.printing import Printable
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["pass", "fail", "incomplete"]
@@ -190,7 +190,7 @@ class NpuReport:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Report:
+class Report(Printable):
     findings: tuple[Finding, ...]
     not_checked: tuple[NotChecked, ...]
     strict: bool = False  # whether warnings fail
@@ -218,20 +218,6 @@ class Report:
         if not self.passed:
             raise CheckFailedError(str(self), self)
         return self
-
-    def __str__(self) -> str:
-        return str(_display().plain(self))
-
-    def _repr_pretty_(self, printer: Any, _is_a_cycle: bool) -> None:
-        printer.text(str(self))
-
-    def _repr_html_(self) -> str:
-        return str(_display().coloured(self))
-
-
-def _display() -> Any:
-    """It imports the records, so they can only reach it once they are in use."""
-    return import_module("tensorcheck.reports.display")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -45,6 +45,13 @@ def test_an_incomplete_report_says_why_and_its_error_crosses_processes(files, tm
     assert str(tensorcheck.scan(files[0]).raise_on_failure().checkpoints[0]).startswith(f"PASS  {files[0]}")
 
 
+def test_a_report_prints_in_a_process_that_has_only_unpickled_it(files):
+    report = tensorcheck.scan(files[1])
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
+    done = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(report), capture_output=True, check=True)
+    assert done.stdout.decode() == f"{report}\n"
+
+
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("work_on", ["auto", "cpu"])
 def test_diff_and_norm_of_any_view_in_memory(device, work_on, view):
