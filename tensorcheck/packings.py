@@ -57,7 +57,7 @@ class _Stateless:
 
 
 def _from_text(packed: memoryview, most: int) -> tuple[bytes, int]:
-    """A character takes one or two bytes, so this many bytes hold at least one character and at most `most` + 1."""
+    """Turns UTF-8 into Latin-1. A character takes one or two bytes, so `most` + 1 bytes hold at least one."""
     try:
         text, taken = codecs.utf_8_decode(packed[: most + 1], "strict", False)
         return text[:most].encode("latin-1"), taken - len(text[most:].encode())
@@ -66,7 +66,7 @@ def _from_text(packed: memoryview, most: int) -> tuple[bytes, int]:
 
 
 def _from_varints(packed: memoryview, most: int, width: int) -> tuple[bytes, int]:
-    """Each byte holds 7 bits, the lowest first, and its top bit says that more follow."""
+    """Decodes protobuf's integers. Each byte holds 7 bits, the lowest first, and its top bit says that more follow."""
     import numpy as np
 
     data = np.frombuffer(packed, np.uint8)

@@ -71,6 +71,14 @@ def damaged(whole, count):
         yield bytes(data)
 
 
+def lengthened(whole, count):
+    """Gives copies of some bytes, each with a few random ones inserted."""
+    chance = random.Random(0)
+    for _ in range(count):
+        place = chance.randrange(len(whole))
+        yield whole[:place] + chance.randbytes(chance.choice([1, 2, 8, 32])) + whole[place:]
+
+
 def large_values():
     """Gives values for several tasks, with a NaN and a huge value in each half of both axes."""
     x = planted(planted(weights((2600, 1800)).round(1), (1500, 3), np.nan), (7, 1700), np.nan)

@@ -23,6 +23,12 @@ SEARCH_BYTES = 4096  # for the descriptor after a small member
 FETCHED_BYTES = 1600  # with a remote member's header, which spares a request for its start
 STEP = 1 << 20
 ENCRYPTED, SIZE_FOLLOWS, UTF_8 = 1, 8, 0x800  # a member's flags
+REFUSED_FLAGS, MASKED_HEADER = 0x20 | 0x40, 0x2000  # a patch and strong encryption; and one that only miniz refuses
+IS_FOLDER = 0x10  # an attribute, for which miniz gives memory that it has not filled
+
+RECORD = struct.Struct("<28x3H12x")  # in the directory, with the lengths of the name, extra field and comment after it
+END, END_MAGIC = struct.Struct("<4x4H2L"), b"PK\x05\x06"
+END_64, END_64_MAGIC = struct.Struct("<4xQ4x2L4Q4xLQL"), b"PK\x06\x06"  # with the locator that follows it
 
 
 class LocalHeader(NamedTuple):
@@ -52,7 +58,7 @@ class LocalHeader(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A member, of which `stored` is the form in the archive."""
+    """A member as the directory lists it. `stored` is its form in the archive."""
 
     name: str
     stored: Part
@@ -76,11 +82,9 @@ class Entry(NamedTuple):
         return unpacker("deflate").unpack(memoryview(self._stored(2 * size + 1024)), size)[0]
 
     def _stored(self, size: int) -> bytes:
-        return (
-            self.fetched[:size]
-            if min(size, self.stored.size) <= len(self.fetched)
-            else bytes(self.stored.read(0, size))
-        )
+        if min(size, self.stored.size) <= len(self.fetched):
+            return self.fetched[:size]
+        return bytes(self.stored.read(0, size))
 
     def check(self) -> Iterator[Flaw]:
         """Checks a member that holds no tensor. The others are checked as their values are read."""
@@ -110,12 +114,13 @@ def entries(
             return None
         header.flaws.append(damage(f"The archive's directory is damaged: {str(error)[:200]}"))
         return []
-    if len(listed := sorted(archive.infolist(), key=lambda info: info.header_offset)) > limits.MAX_ARRAYS:
+    listed = sorted(archive.infolist(), key=lambda info: info.header_offset)
+    if len(listed) > limits.MAX_ARRAYS:
         raise limits.beyond(limits.MAX_ARRAYS, "members of an archive")
     starts = (min(max(info.header_offset, 0), part.size) for info in listed)
     least = LOCAL_HEADER.size + (FETCHED_BYTES if part.version.is_remote else 0)
     spans = [range(at, at + least + 3 * len(info.orig_filename)) for at, info in zip(starts, listed, strict=True)]
-    found, end = [], 0
+    found, end, unlisted = [], 0, 0
     for info, data in zip(listed, part.read_each(spans), strict=True):
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & ENCRYPTED:
             raise ReadError(f"{info.filename} is encrypted, or compressed by another method than deflate")
@@ -126,14 +131,40 @@ def entries(
         except ValueError as error:
             header.flaws.append(damage(f"The archive's member {info.filename} is damaged: {error}"))
             continue
+        if end and info.header_offset - end > MAX_DESCRIPTOR:
+            unlisted += info.header_offset - end
         end = entry.stored.offset - part.offset + entry.stored.size
         if not entry.name.endswith("/"):
             found.append(entry)
-    if not header.flaws and (unlisted := archive.start_dir - end) > MAX_DESCRIPTOR:  # `zipfile` takes no notice
-        header.flaws.append(damage(f"The archive's directory leaves out its last {unlisted:,} bytes of members"))
-    if not header.flaws and (problem := fault(part, archive)):
+    if archive.start_dir - end > MAX_DESCRIPTOR:
+        unlisted += archive.start_dir - end
+    if header.flaws:
+        return found
+    if unlisted:  # `zipfile` takes no notice
+        header.flaws.append(damage(f"The archive's directory leaves out {unlisted:,} bytes of members"))
+    elif end > archive.start_dir:
+        header.flaws.append(damage("The archive's last member runs into its directory"))
+    elif problem := fault(part, archive):
         header.flaws.append(damage(f"The archive's directory is damaged: {problem}"))
     return found
+
+
+def miniz_fault(part: Part, archive: zipfile.ZipFile) -> str | None:
+    """Finds damage to a directory that `zipfile` lets through, and for which PyTorch's reader, miniz, refuses it."""
+    members, start = archive.infolist(), archive.start_dir
+    directory, size = part.read(start, part.size), 0
+    for info in members:
+        is_hidden = info.external_attr & IS_FOLDER and not info.is_dir()
+        is_uneven = info.compress_type == zipfile.ZIP_STORED and info.compress_size != info.file_size
+        if info.volume or info.flag_bits & MASKED_HEADER or is_hidden or is_uneven:
+            return f"its entry for {info.filename} is invalid"
+        size += RECORD.size + sum(RECORD.unpack_from(directory, size))
+    end, expected = directory[size:], (0, 0, len(members), len(members), size, start)  # the first two number disks
+    if end.startswith(END_64_MAGIC) and len(end) >= END_64.size:
+        is_right = END_64.unpack_from(end) == (44, *expected, 0, start + size, 1)
+    else:
+        is_right = end.startswith(END_MAGIC) and len(end) >= END.size and END.unpack_from(end) == expected
+    return None if is_right else "its end disagrees with its records"
 
 
 def cut_short(part: Part) -> Flaw:
@@ -150,7 +181,8 @@ def salvage(part: Part, size_of: Callable[[str, Part], int | None]) -> Iterator[
     offset = 0
     for _ in range(limits.MAX_ARRAYS):
         data = part.read(offset, SEARCH_BYTES)
-        if not (own := LocalHeader.of(data)) or own.method != zipfile.ZIP_STORED:
+        own = LocalHeader.of(data)
+        if not own or own.method != zipfile.ZIP_STORED:
             return
         name, rest = own.name_in(data), part.part(offset + own.length, part.size)
         size, crc, descriptor = size_of(name, rest), own.crc, 0
@@ -203,6 +235,8 @@ def _entry(part: Part, info: zipfile.ZipInfo, data: bytes | bytearray) -> Entry:
     own = LocalHeader.of(data)
     if not own or own.name_in(data) != info.orig_filename:
         raise ValueError("its own header disagrees with the directory")
+    if info.flag_bits & REFUSED_FLAGS:
+        raise ValueError("it has flags that no loader accepts")
     stored = part.part(info.header_offset + own.length, info.compress_size)
     is_deflated = info.compress_type == zipfile.ZIP_DEFLATED
     if stored.size < info.compress_size or info.file_size > stored.size * (MAX_RATIO if is_deflated else 1):

@@ -1,7 +1,9 @@
 """GGUF, versions 2 and 3: typed metadata, a list of tensors, and then their aligned data."""
 
 import struct
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import NamedTuple
 
 from tensorcheck import dtypes as d
 from tensorcheck.encodings.ggml import TYPES
@@ -18,29 +20,120 @@ U32, STRING, ARRAY = 4, 8, 9
 ALIGNMENT, DEFAULT_ALIGNMENT = "general.alignment", 32
 READ_BYTES = 1 << 20
 MAX_LISTED = 256  # numbers of an array that are kept in the metadata
+MAX_ARRAY_DEPTH = 8
+LLAMA_CPP_NAME_BYTES, LLAMA_CPP_RANK = 63, 4  # at most; the loaders of diffusion models take more
 LENGTH = struct.Struct("<Q")
 
 
+class _Description(NamedTuple):
+    """A tensor as the header lists it."""
+
+    name: str
+    kind: int
+    shape: tuple[int, ...]
+    offset: int  # into the data
+
+
 def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
-    reader = _Reader(file)
+    parser = _HeaderParser(file)
     try:
-        reader.read_header()
+        described = parser.header()
     except EOFError:
         return Header(flaws=[Flaw("truncated", f"The file ends after {file.size:,} bytes, inside its header")])
     except ValueError as error:
-        return Header(flaws=[damage(f"The header is damaged near byte {reader.position:,}: {error}")])
-    return reader.header
+        return Header(flaws=[damage(f"The header is damaged near byte {parser.position:,}: {error}")])
+    header = Header(metadata=parser.metadata)
+    _place(header, file, sorted(described, key=lambda tensor: tensor.offset), parser.position, parser.alignment)
+    if _is_for_llama_cpp(parser.metadata) and not header.flaws:
+        header.flaws += _llama_cpp_refusals(described, parser.nested_keys)
+    return header
 
 
-class _Reader:
-    """It raises EOFError where the file ends, and ValueError at damage."""
+def _place(header: Header, file: OpenFile, described: list[_Description], header_end: int, alignment: int) -> None:
+    """Adds the tensors, which come in the order of their data and must fill the rest of the file."""
+    data_start, end = header_end + -header_end % alignment, header_end
+    unknown: dict[int, list[str]] = {}
+    if described and described[0].offset:
+        problem = f"Its data follows a gap of {counted(described[0].offset, 'byte')} that no tensor covers"
+        header.flaws.append(damage(problem, described[0].name))
+    for (name, kind, shape, offset), following in zip_longest(described, described[1:]):
+        start = data_start + offset
+        end = max(end, start)
+        if kind not in PLAIN_TYPES and kind not in TYPES:
+            unknown.setdefault(kind, []).append(name)
+            continue
+        tensor = Tensor(name, PLAIN_TYPES.get(kind, d.F32), shape, (Extent(file.version, start),), TYPES.get(kind))
+        header.tensors.append(tensor)
+        end = max(end, start + tensor.size)
+        misfit = _misfit(tensor, offset, following.offset - offset if following else None, alignment)
+        if misfit:
+            header.flaws.append(damage(misfit, name))
+        tensor.is_readable = not misfit and start + tensor.size <= file.size
+    for kind, names in unknown.items():
+        reason = f"{listed(names)}: their type, number {kind}, is not one that is decoded"
+        header.skipped.append(Skipped(reason, has_numbers=True))
+    padding, is_end_known = -end % alignment, not described or described[-1].kind not in unknown
+    if end > file.size:
+        cut = [tensor.name for tensor in header.tensors if tensor.extents[0].offset + tensor.size > file.size]
+        problem = f"The file lacks its last {counted(end - file.size, 'byte')} (of {end:,})"
+        if cut:
+            problem += f", which cuts off {listed(cut)}"
+        header.flaws.append(Flaw("truncated", problem, cut[0] if cut else None))
+    elif file.size > end + padding and is_end_known:
+        problem = f"The file goes on for {counted(file.size - end, 'byte')} after its last tensor"
+        advice = "llama.cpp ignores them, but a resumed download may have appended to the file. Fetch it again."
+        header.flaws.append(Flaw("trailing-bytes", problem, severity="warning", advice=advice))
+        header.surplus = file.size - end - padding
+
+
+def _misfit(tensor: Tensor, offset: int, room: int | None, alignment: int) -> str | None:
+    """Says how a tensor does not fit its place. `room` is the distance to the next one."""
+    blocks, size = tensor.encoding, tensor.size
+    if blocks and (tensor.shape or (1,))[-1] % blocks.block_values:
+        return f"Its rows are not whole blocks of {blocks.block_values} values, as {blocks.name} needs"
+    if room is not None and room < size:
+        return f"It has room for {room:,} bytes, and its type takes {size:,}"
+    if offset % alignment:
+        return f"Its offset {offset:,} is not a multiple of the alignment, {alignment:,}"
+    if room is not None and room - size >= alignment:
+        return f"It has {room:,} bytes, and its type takes only {size:,}"
+    if not size and not limits.is_possible(tensor.shape, tensor.dtype.size(1)):
+        return f"No tensor has the shape {list(tensor.shape)}"
+    return None
+
+
+def _is_for_llama_cpp(metadata: dict[str, str]) -> bool:
+    """Each of its models names a tokenizer, and its image and audio encoders are all called clip."""
+    is_named = metadata.get("general.architecture") in ("llama", "clip")
+    return is_named or "tokenizer.ggml.model" in metadata or "adapter.type" in metadata
+
+
+def _llama_cpp_refusals(described: list[_Description], nested_keys: list[str]) -> Iterator[Flaw]:
+    """Finds what the format allows and llama.cpp does not."""
+    advice, previous = "llama.cpp refuses the file. Convert the model again.", 0
+    for key in nested_keys:
+        yield Flaw("bad-header", f"The value of {key} is an array of arrays", advice=advice)
+    for name, _, shape, offset in described:
+        if len(name.encode()) > LLAMA_CPP_NAME_BYTES:
+            yield Flaw("bad-header", f"Its name is longer than {LLAMA_CPP_NAME_BYTES} bytes", name, advice=advice)
+        elif len(shape) > LLAMA_CPP_RANK:
+            yield Flaw("bad-header", f"It has more than {LLAMA_CPP_RANK} axes", name, advice=advice)
+        elif offset < previous:
+            yield Flaw("bad-header", "Its data lies before that of the tensor listed before it", name, advice=advice)
+        previous = offset
+
+
+class _HeaderParser:
+    """Parses a header. It raises EOFError where the file ends, and ValueError at damage."""
 
     def __init__(self, file: OpenFile) -> None:
-        self.file, self.header = file, Header()
+        self.file = file
         self.data, self.start, self.position = b"", 0, 0  # some of its bytes, where those start, and the next to take
         self.items, self.alignment = 0, DEFAULT_ALIGNMENT
+        self.metadata: dict[str, str] = {}
+        self.nested_keys: list[str] = []  # of arrays of arrays
 
-    def read_header(self) -> None:
+    def header(self) -> list[_Description]:
         _, version = self.numbers("4sI")
         if version == 1 or version in (1 << 24, 2 << 24, 3 << 24):
             raise ReadError(f"it is {'version 1 of' if version == 1 else 'big-endian'} GGUF, which is not read")
@@ -51,24 +144,27 @@ class _Reader:
         for _ in range(keys):
             self.entry()
         described = [self.description() for _ in range(tensors)]
-        self.place(sorted(described, key=lambda entry: entry[0]), self.position + -self.position % self.alignment)
+        if len({tensor.name.partition("\0")[0] for tensor in described}) < tensors:  # as C reads a name
+            raise ValueError("it has two tensors of one name")
+        return described
 
     def entry(self) -> None:
-        key, (kind,), metadata = self.text(), self.numbers("I"), self.header.metadata
-        if key in metadata:
-            raise ValueError(f"it has the key {key} twice")
-        metadata[key] = self.value(kind, 0)
+        key, (kind,) = self.name("key"), self.numbers("I")
+        if not key or key in self.metadata:
+            raise ValueError(f"it has the key {key} twice" if key else "a key is empty")
+        self.metadata[key] = self.value(key, kind, 0)
         if key == ALIGNMENT:
-            self.alignment = int(metadata[key]) if kind == U32 else 0
+            self.alignment = int(self.metadata[key]) if kind == U32 else 0
             if self.alignment.bit_count() != 1:
-                raise ValueError(f"the alignment {metadata[key]} is not a power of 2")
+                raise ValueError(f"the alignment {self.metadata[key]} is not a power of 2")
 
-    def value(self, kind: int, depth: int) -> str:
+    def value(self, key: str, kind: int, depth: int) -> str:
+        """Gives a value as text. A string need not be UTF-8, since some tokenizers' pieces are not."""
         if kind == STRING:
-            return self.text()
+            return self.string().decode(errors="replace")
         if kind in NUMBERS:
             return _spelled(self.numbers(NUMBERS[kind])[0])
-        if kind != ARRAY or depth > 8:
+        if kind != ARRAY or depth > MAX_ARRAY_DEPTH:
             raise ValueError(f"a value has the type {kind}")
         kind, count = self.numbers("IQ")
         if kind in NUMBERS and count <= MAX_LISTED:
@@ -77,62 +173,26 @@ class _Reader:
         if kind in NUMBERS:
             self.position += count * struct.calcsize(NUMBERS[kind])
         elif kind == STRING:
-            self.skip_texts(count)
-        else:
+            self.skip_strings(count)
+        elif kind == ARRAY:
             self.count(12 * count, 16 * count)
+            if not depth:
+                self.nested_keys.append(key)
             for _ in range(count):
-                self.value(kind, depth + 1)
+                self.value(key, kind, depth + 1)
+        else:
+            raise ValueError(f"a value has the type {kind}")
         return f"[{counted(count, 'item')}]"
 
-    def description(self) -> tuple[int, str, int, tuple[int, ...]]:
-        """Gives a tensor's offset, name, type and shape. The file has its axes in reverse."""
-        name, (rank,) = self.text(), self.numbers("I")
+    def description(self) -> _Description:
+        name, (rank,) = self.name("tensor's name"), self.numbers("I")
         if rank > limits.MAX_RANK:
             raise ValueError(f"{name} has {rank:,} axes")
         self.count(8 * rank, rank)
         *lengths, kind, offset = self.numbers(f"{rank}qIQ")
         if min(lengths, default=0) < 0:
             raise ValueError(f"{name} has a negative length")
-        return offset, name, kind, tuple(reversed(lengths))
-
-    def place(self, described: list[tuple[int, str, int, tuple[int, ...]]], data_start: int) -> None:
-        header, size, end = self.header, self.file.size, self.position
-        unknown: dict[int, list[str]] = {}
-        if len({name for _, name, _, _ in described}) < len(described):
-            raise ValueError("it has two tensors of one name")
-        for (offset, name, kind, shape), following in pairwise([*described, None]):  # type: ignore[misc]
-            blocks, extents = TYPES.get(kind), (Extent(self.file.version, data_start + offset),)
-            end = max(end, data_start + offset)
-            if kind not in PLAIN_TYPES and not blocks:
-                unknown.setdefault(kind, []).append(name)
-                continue
-            header.tensors.append(tensor := Tensor(name, PLAIN_TYPES.get(kind, d.F32), shape, extents, blocks))
-            end, problem = max(end, data_start + offset + tensor.size), None
-            if blocks and (shape or (1,))[-1] % blocks.block_values:
-                problem = f"Its rows are not whole blocks of {blocks.block_values} values, as {blocks.name} needs"
-            elif following and offset + tensor.size > following[0]:
-                problem = f"It has room for {following[0] - offset:,} bytes, and its type takes {tensor.size:,}"
-            elif offset % self.alignment:
-                problem = f"Its offset {offset:,} is not a multiple of the alignment, {self.alignment:,}"
-            elif following and following[0] - offset - tensor.size >= self.alignment:
-                problem = f"It has {following[0] - offset:,} bytes, and its type takes only {tensor.size:,}"
-            header.flaws += [damage(problem, name)] if problem else []
-            tensor.is_readable = not problem and data_start + offset + tensor.size <= size
-        for kind, names in unknown.items():
-            header.skipped.append(
-                Skipped(f"{listed(names)}: their type, number {kind}, is not one that is decoded", True)
-            )
-        if end > size:
-            cut = [t.name for t in header.tensors if t.extents[0].offset + t.size > size]
-            problem = f"The file lacks its last {counted(end - size, 'byte')} (of {end:,})"
-            header.flaws.append(
-                Flaw("truncated", f"{problem}, which cuts off {listed(cut)}" if cut else problem, next(iter(cut), None))
-            )
-        elif size - end > -end % self.alignment and not (described and described[-1][2] in unknown):
-            problem = f"The file goes on for {counted(size - end, 'byte')} after its last tensor"
-            advice = "llama.cpp ignores them, but a resumed download may have appended to the file. Fetch it again."
-            header.flaws.append(Flaw("trailing-bytes", problem, severity="warning", advice=advice))
-            header.surplus = size - end - -end % self.alignment  # the last tensor keeps its padding
+        return _Description(name, kind, tuple(reversed(lengths)), offset)  # the file has the innermost axis first
 
     def count(self, least_bytes: int, items: int) -> None:
         """Checks a count that the header claims, before any work is done for it."""
@@ -158,11 +218,18 @@ class _Reader:
     def numbers(self, codes: str) -> tuple[int, ...]:
         return struct.unpack(f"<{codes}", self.take(struct.calcsize(f"<{codes}")))
 
-    def text(self) -> str:
-        return self.take(self.numbers("Q")[0]).decode(errors="replace")
+    def string(self) -> bytes:
+        return self.take(self.numbers("Q")[0])
 
-    def skip_texts(self, count: int) -> None:
-        """A vocabulary has hundreds of thousands, so this loop is kept tight."""
+    def name(self, what: str) -> str:
+        data = self.string()
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            raise ValueError(f"a {what} is not UTF-8: {repr(data[:80])[1:]}") from None
+
+    def skip_strings(self, count: int) -> None:
+        """Passes over an array of strings. A vocabulary has hundreds of thousands, so the loop is kept tight."""
         self.count(8 * count, count)
         unpack = LENGTH.unpack_from
         while count:

@@ -21,7 +21,8 @@ def parse_index(data: bytes | bytearray) -> tuple[dict[str, list[str]], int | No
     homes = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(homes, dict) or not homes or set(map(type, homes.values())) != {str}:
         raise ValueError("has no weight_map from the names of tensors to the names of files")
-    size = metadata.get("total_size") if isinstance(metadata := index.get("metadata"), dict) else None
+    metadata = index.get("metadata")
+    size = metadata.get("total_size") if isinstance(metadata, dict) else None
     names = defaultdict(list)
     for name, home in homes.items():
         names[home].append(name)
@@ -29,7 +30,7 @@ def parse_index(data: bytes | bytearray) -> tuple[dict[str, list[str]], int | No
 
 
 def _decoded(data: bytes | bytearray) -> Any:
-    """msgspec makes no copy of the text. What it refuses, the loaders' own parser may still take."""
+    """Parses a large index with msgspec, which makes no copy. What it refuses, the loaders' parser may still take."""
     if len(data) >= LARGE_INDEX_BYTES:
         import msgspec
 

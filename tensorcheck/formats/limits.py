@@ -1,5 +1,6 @@
 """How much a header or an index may hold. A file past a limit may be sound, so it is refused and not failed."""
 
+import math
 from collections.abc import Iterable
 
 from tensorcheck.errors import ReadError
@@ -17,7 +18,7 @@ MAX_UNPACKED_BYTES = 32_000_000  # of a pickle that is deflated, or that lies in
 MAX_PICKLE_BYTES = 64_000_000  # but for its large strings and arrays
 MAX_STEPS = 2_500_000  # opcodes of a pickle
 MAX_METADATA_SCALE = 10  # a distributed save may have both limits once for each rank, up to this
-MAX_FIELDS = 1_000_000  # of a protobuf
+MAX_FIELDS, MAX_CHECKED_FIELDS = 1_000_000, 3_000_000  # of a protobuf: those that are read, and those only checked
 MAX_GGUF_ITEMS, MAX_GGUF_BYTES = 3_000_000, 100_000_000
 MAX_NESTING = 200
 MAX_REVISITS = 200_000  # of a pickle's objects, through shared references
@@ -35,15 +36,20 @@ def beyond(limit: int, what: str) -> LimitError:
     return LimitError(f"it is past tensorcheck's limit of {limit:,} {what}")
 
 
+def is_possible(shape: Iterable[int], item_bytes: int) -> bool:
+    """Whether an array can have this shape. Even an empty one needs strides that fit in 64 bits."""
+    return math.prod(filter(None, shape)) * max(item_bytes, 1) < 1 << 63
+
+
 def check_views(tensors: Iterable[Tensor], stored: int) -> None:
-    """Views that overlap, or have a stride of 0, let a small file stand for any number of values."""
+    """Bounds the values to read. With overlaps or a stride of 0, a small file can stand for any number."""
     limit = MAX_VIEWED_BYTES + MAX_VIEWS * stored
     if sum(tensor.size for tensor in tensors if tensor.is_readable) > limit:
         raise beyond(limit, f"bytes of values in {stored:,} bytes of files")
 
 
 def check_header(data: bytes | bytearray) -> None:
-    """Before parsing, which takes up to 30 times the memory."""
+    """Bounds a safetensors header before it is parsed, which takes up to 30 times the memory."""
     _check(data, (b"{", MAX_TENSORS + 2, MAX_TENSORS, "tensors"), (b",[", MAX_ITEMS, MAX_ITEMS, "items in a header"))
 
 
@@ -56,7 +62,7 @@ def check_document(data: bytes | bytearray) -> None:
 
 
 def _check(data: bytes | bytearray, *bounds: tuple[bytes, int, int, str]) -> None:
-    """Each bound is some marks, how many of them may stand outside the strings, and the limit for which that stands."""
+    """Counts marks outside JSON's strings. A bound is the marks, how many may occur, and the limit that this means."""
     if all(len(data) <= most or sum(map(data.count, marks)) <= most for marks, most, _, _ in bounds):
         return
     counts, is_inside, escape = [0] * len(bounds), False, b""

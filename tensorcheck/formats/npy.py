@@ -6,18 +6,23 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tensorcheck.dtypes import BF16, dtype_named
 from tensorcheck.encodings.byte_order import BigEndian
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Data, Folder, Format, Header, Names, OpenFile, Skipped, stem_of
+from tensorcheck.formats.base import Data, Folder, Format, Header, Names, OpenFile, Skipped, damage, stem_of
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Source, Tensor
 from tensorcheck.words import counted
 
+if TYPE_CHECKING:
+    import numpy as np
+
 MAGIC = b"\x93NUMPY"
+HEADER_KEYS = b"'fortran_order':", b"'shape': ("
+MAX_RANK = 64
 MAX_HEADER_BYTES = 10_012  # numpy.load refuses more
 OTHER_KINDS = "SUMm"  # than numbers: strings and dates
 IGNORED_TAIL = "numpy.load ignores them, but a resumed download may have appended to the file. Fetch or save it again."
@@ -32,10 +37,9 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     header, stem, offset, number = Header(names_tensors=False), stem_of(file), 0, 0
     objects = Objects(header)
     while offset < file.size:
-        if not (text := file.read(offset, MAX_HEADER_BYTES)).startswith(MAGIC[: len(text)]):
-            problem = f"The file goes on for {counted(file.size - offset, 'byte')} after its last array"
-            header.flaws.append(Flaw("trailing-bytes", problem, severity="warning", advice=IGNORED_TAIL))
-            header.surplus = file.size - offset
+        text = file.read(offset, MAX_HEADER_BYTES)
+        if not text.startswith(MAGIC[: len(text)]):
+            _add_tail(header, text, offset, file.size)
             break
         if number == limits.MAX_ARRAYS:
             raise limits.beyond(limits.MAX_ARRAYS, "arrays in a NumPy file")
@@ -44,6 +48,16 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
         offset, number = add_array(header, name, text, file.version, offset, file.size, add_objects), number + 1
     Names().tell_apart(header.tensors)
     return header
+
+
+def _add_tail(header: Header, text: bytes | bytearray, offset: int, size: int) -> None:
+    """Reports bytes that follow an array and do not begin as another does."""
+    if any(key in text for key in HEADER_KEYS):
+        header.flaws.append(damage(f"Another array follows near byte {offset:,}, and its start is damaged or shifted"))
+    else:
+        problem = f"The file goes on for {counted(size - offset, 'byte')} after its last array"
+        header.flaws.append(Flaw("trailing-bytes", problem, severity="warning", advice=IGNORED_TAIL))
+        header.surplus = size - offset
 
 
 def add_array(
@@ -59,27 +73,18 @@ def add_array(
 
     `add_objects` does the same for an array of objects, from the offset of its pickle.
     """
-    from numpy.lib import format as npy
-
-    stream = io.BytesIO(text)
     try:
-        if (version := npy.read_magic(stream)) not in ((1, 0), (2, 0), (3, 0)):
-            raise ValueError(f"it has the unknown version {version[0]}.{version[1]}")
-        with _filters, warnings.catch_warnings(action="ignore"):  # about files that Python 2 wrote
-            read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-            shape, is_fortran, kind = read(stream)
-        if not all(type(length) is int and 0 <= length < 1 << 63 for length in shape) or len(shape) > 64:
-            raise ValueError(f"no array has the shape {list(shape)}")
-    except Exception as error:  # NumPy lets through whatever Python's tokeniser and parser raise
-        if str(error).startswith("EOF") and offset + len(text) < size:
+        shape, is_fortran, kind, length = _parse_header(text)
+    except EOFError:
+        if offset + len(text) < size:
             raise limits.beyond(MAX_HEADER_BYTES, "bytes in an array's header") from None
-        if str(error).startswith("EOF"):
-            header.flaws.append(Flaw("truncated", "The file ends inside an array's header", name))
-        else:
-            problem, advice = f"Its header is damaged: {str(error)[:200]}", "Fetch or save the file again."
-            header.flaws.append(Flaw("bad-header", problem, name, advice=advice))
+        header.flaws.append(Flaw("truncated", "The file ends inside an array's header", name))
         return size
-    first = offset + stream.tell()
+    except Exception as error:  # NumPy lets through whatever Python's tokeniser and parser raise
+        problem, advice = f"Its header is damaged: {str(error)[:200]}", "Fetch or save the file again."
+        header.flaws.append(Flaw("bad-header", problem, name, advice=advice))
+        return size
+    first = offset + length
     if kind.hasobject:
         return add_objects(first)
     stop = first + kind.itemsize * math.prod(shape)
@@ -96,8 +101,34 @@ def add_array(
         is_unnamed = kind.kind == "V" and not kind.names
         hint = "; NumPy has no name for BF16 or FP8, so save those as safetensors" if is_unnamed else ""
         reason = f"{name}: its values are {kind.name}, which is not read{hint}"
-        header.skipped.append(Skipped(reason, kind.kind not in OTHER_KINDS))
+        header.skipped.append(Skipped(reason, has_numbers=kind.kind not in OTHER_KINDS))
     return stop
+
+
+def _parse_header(text: bytes | bytearray) -> "tuple[tuple[int, ...], bool, np.dtype[Any], int]":
+    """Gives a shape, whether it is in Fortran order, a dtype, and the header's length. Raises EOFError if it is cut."""
+    from ast import literal_eval
+
+    from numpy.lib import format as npy
+
+    if len(text) < npy.MAGIC_LEN:
+        raise EOFError
+    stream = io.BytesIO(text)
+    major, minor = npy.read_magic(stream)
+    if major not in (1, 2, 3) or minor:
+        raise ValueError(f"it has the unknown version {major}.{minor}")
+    start = npy.MAGIC_LEN + (2 if major == 1 else 4)
+    stop = start + int.from_bytes(text[npy.MAGIC_LEN : start], "little")
+    if stop > len(text):
+        raise EOFError
+    with _filters, warnings.catch_warnings(action="ignore"):  # about files that Python 2 wrote
+        shape, is_fortran, kind = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(stream)
+        if major == 3:  # which has no public reader, and differs from 2 in being UTF-8 and never Python 2's
+            literal_eval(text[start:stop].decode())
+    are_lengths = all(type(length) is int and length >= 0 for length in shape)
+    if not are_lengths or len(shape) > MAX_RANK or not limits.is_possible(shape, kind.itemsize):
+        raise ValueError(f"no array has the shape {list(shape)}")
+    return shape, is_fortran, kind, stop
 
 
 def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mapping[str, str]) -> None:

@@ -1,15 +1,20 @@
 """NumPy's .npz format: a zip archive of .npy files, each plain or deflated."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from tensorcheck.formats import npy
 from tensorcheck.formats.base import Data, Folder, Format, Header, Names, OpenFile, Skipped, damage, first_member
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Tensor
+from tensorcheck.words import counted
+
+if TYPE_CHECKING:
+    from tensorcheck.formats.archives import Entry
 
 HEAD_BYTES = 256  # of a member, which hold the header of most arrays
+MIN_BINARY_BYTES = 4096  # of a member that is neither an array nor text, from which it is taken to hold weights
 
 
 def recognises(start: bytes) -> bool:
@@ -22,17 +27,22 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     from tensorcheck.formats.parts import Part, for_each
 
     header, whole = Header(), Part.whole(file)
-    if (entries := archives.entries(whole, header)) is None:
+    entries = archives.entries(whole, header)
+    if entries is None:
         return Header(flaws=[archives.cut_short(whole)])
-    texts, objects = for_each(file, lambda entry: _with_the_header(entry.start), entries), Objects(header)
+    texts, objects = for_each(file, _header_text, entries), Objects(header)
     for entry, text in zip(entries, texts, strict=True):
         name, member = entry.name.removesuffix(".npy"), entry.member(text[:HEAD_BYTES])
         if text.startswith(npy.MAGIC):
-            npy.add_array(header, name, text, member, 0, entry.size, partial(objects.add, name, name, entry))
+            stop = npy.add_array(header, name, text, member, 0, entry.size, partial(objects.add, name, name, entry))
+            if stop < entry.size and not header.flaws:
+                reason = f"{name}: {counted(entry.size - stop, 'byte')} after its array, which numpy.load leaves out"
+                header.skipped.append(Skipped(reason, has_numbers=True))
         elif name != entry.name:
             header.flaws.append(damage("It does not begin as an array does", name))
         else:
-            header.skipped.append(Skipped(f"{name}: it is not an array"))
+            is_binary = entry.size >= MIN_BINARY_BYTES and b"\0" in text
+            header.skipped.append(Skipped(f"{name}: it is not an array", has_numbers=is_binary))
         if not header.tensors or header.tensors[-1].extents[0].source is not member:  # so no read will check it
             header.flaws += entry.check()
     if not (header.tensors or header.flaws or header.skipped):
@@ -41,11 +51,11 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     return header
 
 
-def _with_the_header(first_bytes: Callable[[int], bytes]) -> bytes:
-    """Version 1 gives its header's length in two bytes, after the magic and the version."""
-    head = first_bytes(HEAD_BYTES)
+def _header_text(entry: "Entry") -> bytes:
+    """Gives enough of a member to hold its array's header. Version 1 states that length after the magic and version."""
+    head = entry.start(HEAD_BYTES)
     is_enough = head.startswith(npy.MAGIC + b"\1") and 10 + int.from_bytes(head[8:10], "little") <= len(head)
-    return head if is_enough else first_bytes(npy.MAX_HEADER_BYTES)
+    return head if is_enough else entry.start(npy.MAX_HEADER_BYTES)
 
 
 def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mapping[str, str]) -> None:

@@ -30,25 +30,27 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
         if len(header.tensors) == limits.MAX_ARRAYS:
             raise limits.beyond(limits.MAX_ARRAYS, "tensors in a .pdiparams file")
         try:
-            header.tensors.append(tensor := _tensor(Part(file, offset, file.size - offset), str(len(header.tensors))))
+            tensor = _tensor(Part(file, offset, file.size - offset), str(len(header.tensors)))
         except EOFError:
             header.flaws.append(Flaw("truncated", f"The file ends after {counted(len(header.tensors), 'tensor')}"))
         except ValueError as error:
             header.flaws.append(damage(f"The tensor at byte {offset:,} is damaged: {error}"))
         else:
+            header.tensors.append(tensor)
             offset = tensor.extents[0].offset + tensor.size
     shapes = _read_program(folder, stem_of(file), header)
-    _name(header, shapes)
+    lost = [] if shapes is None else _give_names(header, shapes)
     if offset > file.size:
         tensor.is_readable, lacking = False, counted(offset - file.size, "byte")
         header.flaws.append(Flaw("truncated", f"The file lacks the last {lacking} of this tensor", tensor.name))
-    elif shapes and not header.flaws and (lost := sorted(shapes)[len(header.tensors) :]):
+    elif lost and not header.flaws:
         header.flaws.append(Flaw("truncated", f"The file ends before {listed(lost)}, which its program lists"))
     return header
 
 
 def _tensor(rest: Part, name: str) -> Tensor:
-    if len(data := bytes(rest.read(0, START.size + MAX_DESCRIPTION))) < START.size:
+    data = bytes(rest.read(0, START.size + MAX_DESCRIPTION))
+    if len(data) < START.size:
         raise EOFError
     version, levels, inner_version, size = START.unpack_from(data)
     if version or levels or inner_version or not 0 < size <= MAX_DESCRIPTION:
@@ -65,10 +67,8 @@ def _tensor(rest: Part, name: str) -> Tensor:
     return Tensor(name, DTYPES[code], shape, (Extent(rest.version, rest.offset + START.size + size),))
 
 
-def _name(header: Header, shapes: Shapes | None) -> None:
-    """A program of another save would give wrong names, so its shapes must fit."""
-    if shapes is None:
-        return
+def _give_names(header: Header, shapes: Shapes) -> list[str]:
+    """Names the tensors as the program does, and gives the names left over. One of another save will not fit."""
     names = sorted(shapes)
     unlike = (t for t, name in zip(header.tensors, names, strict=False) if t.count != math.prod(shapes[name]))
     if len(names) < len(header.tensors) or any(unlike):
@@ -76,10 +76,10 @@ def _name(header: Header, shapes: Shapes | None) -> None:
         header.flaws.append(
             Flaw("bad-header", problem, advice="They come from different saves. Export the model again.")
         )
-        shapes.clear()
-        return
+        return []
     for tensor, name in zip(header.tensors, names, strict=False):
         tensor.name = name
+    return names[len(header.tensors) :]
 
 
 def _read_program(folder: Folder, stem: str, header: Header) -> Shapes | None:
@@ -104,7 +104,7 @@ def _in_json(file: OpenFile) -> Shapes:
 
 
 def _in_protobuf(file: OpenFile) -> Shapes:
-    """The numbers are those of framework.proto: the blocks of a program, their variables, and so on down."""
+    """Finds the saved variables. The numbers are framework.proto's: a program's blocks, their variables, and so on."""
     wire, shapes = Wire(Part.whole(file)), {}
     for block in wire.message(wire.whole)[1]:
         for variable in map(wire.message, wire.message(block)[3]):

@@ -34,12 +34,17 @@ class Part:
     def version(self) -> Source:
         return self.file.version
 
+    @property
+    def buffer_bytes(self) -> int:
+        """How much to read at once, when going through it in small steps."""
+        return REMOTE_BUFFER if self.version.is_remote else LOCAL_BUFFER
+
     def read(self, offset: int, size: int) -> bytes | bytearray:
         start, size = self.offset + offset, max(min(size, self.size - offset), 0)
         return self.held.head[start : start + size] if self.held else self.file.read(start, size)
 
     def part(self, offset: int, size: int) -> "Part":
-        """What lies past the end is left out."""
+        """Gives a part of this one, without what would lie past its end."""
         return Part(self.file, self.offset + offset, max(min(size, self.size - offset), 0), self.held)
 
     def holding(self, data: bytes) -> "Part":
@@ -67,7 +72,7 @@ class Part:
         return self.holding(data) if taken == self.size else None
 
     def stream(self) -> io.BufferedReader:
-        return io.BufferedReader(_Stream(self), REMOTE_BUFFER if self.version.is_remote else LOCAL_BUFFER)
+        return io.BufferedReader(_Stream(self), self.buffer_bytes)
 
     def read_each(self, spans: Sequence[range]) -> Iterator[bytes | bytearray]:
         """Reads small spans, which come in rising order. Neighbours share a request."""
@@ -112,7 +117,8 @@ class _Stream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self.position, self.part.size)[whence]) < 0:
+        position = offset + (0, self.position, self.part.size)[whence]
+        if position < 0:
             raise OSError("an offset lies before the start of the file")
         self.position = position
         return position

@@ -2,7 +2,7 @@
 
 import re
 
-from tensorcheck.formats import archives, foreign, limits, miniz
+from tensorcheck.formats import archives, foreign, limits
 from tensorcheck.formats.base import Folder, Header, OpenFile, Skipped, damage
 from tensorcheck.formats.parts import Part
 from tensorcheck.formats.pickles import dangers
@@ -35,7 +35,7 @@ def read_part(part: Part, root_name: str = "") -> tuple[Header, Pickle]:
         saved = read_pickles(part, budget)
         return describe(saved, part, budget, root_name), saved.pickle
     faults = Header()
-    if (entries := archives.entries(part, faults, miniz.fault)) is None:
+    if (entries := archives.entries(part, faults, archives.miniz_fault)) is None:
         saved = _salvage(part, budget)
         return describe(saved, part, budget, root_name), saved.pickle
     archive = _Archive(entries)

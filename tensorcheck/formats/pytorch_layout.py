@@ -7,9 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tensorcheck.formats import miniz
-from tensorcheck.formats.archives import DESCRIPTOR, LOCAL_HEADER, MAGIC, SIZE_FOLLOWS, UTF_8, LocalHeader
-from tensorcheck.formats.miniz import RECORD
+from tensorcheck.formats.archives import (
+    DESCRIPTOR,
+    END_MAGIC,
+    LOCAL_HEADER,
+    MAGIC,
+    RECORD,
+    SIZE_FOLLOWS,
+    UTF_8,
+    LocalHeader,
+)
 from tensorcheck.formats.parts import Part
 from tensorcheck.formats.pickles.unpickler import Budget, unpickle
 from tensorcheck.formats.pytorch import PICKLE, whole_members
@@ -74,7 +81,8 @@ def checksums(part: Part) -> list[Checksum]:
     directory, record = part.read(archive.start_dir, part.size), 0
     for info in archive.infolist():
         if own := LocalHeader.of(part.read(info.header_offset, LOCAL_HEADER.size)):
-            data = range(start := info.header_offset + own.length, start + info.compress_size)
+            start = info.header_offset + own.length
+            data = range(start, start + info.compress_size)
             after = data.stop + (len(DESCRIPTOR) if part.read(data.stop, len(DESCRIPTOR)) == DESCRIPTOR else 0)
             own_place = after if own.flags & SIZE_FOLLOWS else info.header_offset + OWN_CRC
             found.append(Checksum(info.filename, data, info.CRC, (own_place, archive.start_dir + record + LISTED_CRC)))
@@ -106,7 +114,8 @@ def pickle_span(part: Part) -> range:
     own = LocalHeader.of(part.read(info.header_offset, LOCAL_HEADER.size))
     if not own or info.compress_type != zipfile.ZIP_STORED:
         raise ValueError("its pickle is compressed")
-    return range(start := info.header_offset + own.length, start + info.file_size)
+    start = info.header_offset + own.length
+    return range(start, start + info.file_size)
 
 
 def listed_frames(part: Part) -> dict[Frame, int]:
@@ -140,7 +149,8 @@ def remains(part: Part) -> Remains:
     top, end, names = entries[0].name.partition("/")[0], frames[-1].end, {entry.name for entry in entries}
     sizes = {f"{top}/{PICKLE}/{key}": storage.size for key, storage in saved.storages().items()}
     following = part.read(end, MAX_HEADER_BYTES)
-    begun = own.name_in(following) if (own := LocalHeader.of(following)) and own.length <= len(following) else None
+    own = LocalHeader.of(following)
+    begun = own.name_in(following) if own and own.length <= len(following) else None
     in_order = sorted(sizes.keys() - names, key=lambda name: (name != begun, len(name), name))
     lost = list(_in_a_row({name: sizes[name] for name in in_order}, end))
     version = Frame(f"{top}/version", lost[-1].end if lost else end, len(VERSION))
@@ -151,7 +161,8 @@ def remains(part: Part) -> Remains:
 def end_of_directory(part: Part, frames: Mapping[Frame, int]) -> int | None:
     """Gives the offset after a directory that follows just these members, if there is one."""
     start, most = list(frames)[-1].end, sum(RECORD.size + len(frame.header) for frame in frames) + MAX_HEADER_BYTES
-    if (found := part.read(start, most).find(miniz.MAGIC)) < 0:
+    found = part.read(start, most).find(END_MAGIC)
+    if found < 0:
         return None
     end = start + found + END_BYTES
     with suppress(ValueError):
@@ -161,21 +172,24 @@ def end_of_directory(part: Part, frames: Mapping[Frame, int]) -> int | None:
 
 def _in_a_row(sizes: Mapping[str, int], offset: int) -> Iterator[Frame]:
     for name, size in sizes.items():
-        yield (frame := Frame(name, offset, size))
+        frame = Frame(name, offset, size)
+        yield frame
         offset = frame.end
 
 
 def directory(frames: Sequence[tuple[Frame, int]]) -> bytes:
     """Gives what closes an archive of these members, each of which comes with its CRC."""
-    with zipfile.ZipFile(stream := _From(frames[-1][0].end), "w") as archive:
+    stream = _FileEnd(frames[-1][0].end)
+    with zipfile.ZipFile(stream, "w") as archive:
         for frame, crc in frames:
-            archive.filelist.append(info := zipfile.ZipInfo(frame.name))
+            info = zipfile.ZipInfo(frame.name)
             info.header_offset, info.flag_bits, info.CRC = frame.offset, frame.flags, crc
             info.file_size = info.compress_size = frame.size
+            archive.filelist.append(info)
     return stream.getvalue()
 
 
-class _From(io.BytesIO):
+class _FileEnd(io.BytesIO):
     """The end of a file, from an offset on."""
 
     def __init__(self, start: int) -> None:

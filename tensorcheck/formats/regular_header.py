@@ -14,24 +14,24 @@ Shape = tuple[Size, ...]
 QUOTES = 10  # of a tensor: around its name, its dtype, and the three keys
 
 
-class Entry(msgspec.Struct, gc=False):
-    """The defaults are for the metadata, which is read as an entry too."""
+class _TensorFields(msgspec.Struct, gc=False):
+    """A tensor's entry. The defaults are for the metadata, which is read as one too."""
 
     dtype: str = ""
     shape: Shape = (0,) * (limits.MAX_RANK + 1)
     data_offsets: tuple[Size, Size] = (1, 0)
 
 
-class Rest(msgspec.Struct):
+class _Metadata(msgspec.Struct):
     metadata: dict[str, str] | None = msgspec.field(default=None, name="__metadata__")
 
 
 def read(text: bytes | bytearray, source: Source, data_start: int) -> tuple[list[Tensor], dict[str, str], int] | None:
     """Gives the tensors, the metadata, and where the data ends: 0 unless each tensor follows the one before it."""
     try:
-        entries = msgspec.json.decode(text, type=dict[str, Entry])
+        entries = msgspec.json.decode(text, type=dict[str, _TensorFields])
         has_metadata = entries.pop("__metadata__", None) is not None
-        metadata = (msgspec.json.decode(text, type=Rest).metadata if has_metadata else None) or {}
+        metadata = (msgspec.json.decode(text, type=_Metadata).metadata if has_metadata else None) or {}
     except (msgspec.MsgspecError, ValueError, RecursionError):
         return None
     # A key that is repeated or unknown leaves no other trace than its quotes.
@@ -39,13 +39,13 @@ def read(text: bytes | bytearray, source: Source, data_start: int) -> tuple[list
     is_exact = quotes == QUOTES * len(entries) + 2 * has_metadata + 4 * len(metadata)
     if not is_exact or not 0 < len(entries) <= limits.MAX_TENSORS or strict_json.has_minus_zero(text):
         return None
-    kinds: dict[tuple[str, Shape], tuple[DType, Shape, int]] = {}  # layers repeat them, so each is judged and kept once
+    kinds: dict[tuple[str, Shape], tuple[DType, Shape, int] | None] = {}  # layers repeat them, so each is judged once
     tensors, end, is_in_order, new = [], 0, True, tuple.__new__
     for name, entry in entries.items():
-        if (kind := kinds.get(key := (entry.dtype, entry.shape))) is None:
-            if (kind := _kind(*key)) is None:
-                return None
-            kinds[key] = kind
+        key = entry.dtype, entry.shape
+        kind = kinds.get(key) or kinds.setdefault(key, _kind(*key))
+        if kind is None:
+            return None
         (dtype, shape, size), (start, stop) = kind, entry.data_offsets
         if stop - start != size:
             return None

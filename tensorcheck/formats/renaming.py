@@ -33,13 +33,15 @@ def in_pickle(data: bytes, names: Mapping[str, str], unwrapped: Callable[[str], 
     keys: set[str] = set()
     for old, new in names.items():
         spelled = (key for key in _ends(old) if key in strings and old.removesuffix(key) + unwrapped(key) == new)
-        if (key := next(spelled, None)) is None:
+        key = next(spelled, None)
+        if key is None:
             raise ValueError(f"the wrapper in {old} is not part of a key in a state dict")
         keys.update(key[: dot.start()] for dot in re.finditer(r"\.|\Z", key))
     body = bytearray()
     for (opcode, text, start), (_, _, stop) in pairwise(opcodes):
         code = data[start:stop]
-        if (width := _LENGTH_BYTES.get(opcode.name)) and isinstance(text, str) and text in keys:
+        width = _LENGTH_BYTES.get(opcode.name)
+        if width and isinstance(text, str) and text in keys:
             shorter = unwrapped(text).encode("utf-8" if "UNICODE" in opcode.name else "latin-1")
             code = code[:1] + len(shorter).to_bytes(width, "little") + shorter
         if opcode.name != "FRAME":  # a hint, whose length would no longer be right

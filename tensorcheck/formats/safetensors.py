@@ -35,7 +35,8 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     length = int.from_bytes(start[:PREFIX_BYTES], "little")
     if flaw := _check_frame(start, length, file.size):
         return Header(flaws=[flaw])
-    limits.check_header(text := file.read(PREFIX_BYTES, length))
+    text = file.read(PREFIX_BYTES, length)
+    limits.check_header(text)
     if length >= LARGE_HEADER_BYTES and (regular := _regular(text, file)):
         return regular
     try:
@@ -46,7 +47,8 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
         return Header(flaws=[Flaw("bad-header", f"The header {error}")])
 
     del text
-    if (count := len(entries) - (METADATA in entries)) > limits.MAX_TENSORS:
+    count = len(entries) - (METADATA in entries)
+    if count > limits.MAX_TENSORS:
         raise limits.beyond(limits.MAX_TENSORS, "tensors")
     header, source, data_start = Header(), file.version, PREFIX_BYTES + length
     shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # layers repeat their shapes, so each is kept once
@@ -71,7 +73,9 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
 def _regular(text: bytes | bytearray, file: OpenFile) -> Header | None:
     from tensorcheck.formats import regular_header
 
-    if not (found := regular_header.read(text, file.version, data_start := PREFIX_BYTES + len(text))):
+    data_start = PREFIX_BYTES + len(text)
+    found = regular_header.read(text, file.version, data_start)
+    if not found:
         return None
     tensors, metadata, end = found
     header = Header(tensors=tensors, metadata=metadata)
@@ -81,7 +85,7 @@ def _regular(text: bytes | bytearray, file: OpenFile) -> Header | None:
 
 
 def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mapping[str, str]) -> None:
-    """The safetensors library cannot write data that is not all in memory."""
+    """Writes one tensor at a time. The safetensors library needs all the data in memory."""
     entries: dict[str, object] = {METADATA: metadata}
     end = 0
     for tensor in tensors:
@@ -182,7 +186,7 @@ def _are_sizes(value: Any) -> bool:
 
 
 def _check_coverage(header: Header, data_start: int, size: int, all_known: bool) -> None:
-    """The tensors must tile the data exactly. Holes are not reported if a bad entry may account for them."""
+    """Checks that the tensors tile the data exactly. A gap is not reported if a bad entry may account for it."""
     spans = [(tensor.extents[0].offset, tensor.size, i) for i, tensor in enumerate(header.tensors)]
     spans.sort()
     header.tensors = [header.tensors[i] for _, _, i in spans]

@@ -46,7 +46,7 @@ def hash_block(data: bytes | bytearray | memoryview) -> bytes:
 
 
 def block_bytes_for(size: int, total: int) -> int:
-    """A small file has small blocks, which tell its tensors apart. Past 2 TB in all, blocks grow to bound the seal."""
+    """Chooses a file's block size. Small blocks tell small tensors apart, and past 2 TB in all they grow."""
     usual = min(max(_power_of_two(size // BLOCKS_IN_A_FILE), SMALL_BLOCK_BYTES), LARGE_BLOCK_BYTES)
     return min(max(usual, _power_of_two(total // BLOCKS_IN_A_SEAL)), MAX_BLOCK_BYTES)
 
@@ -66,14 +66,15 @@ def encode(files: Sequence[SealedFile]) -> bytes:
 
 
 def parse(data: bytes | bytearray) -> list[SealedFile]:
-    """Raises ValueError with a phrase, such as "is damaged: ...", unless it is a whole seal of a known version."""
+    """Gives a seal's files. Raises ValueError with a phrase, such as "is damaged: ...", if it cannot be used."""
     try:
         document = json.loads(data)
     except (ValueError, RecursionError):
         raise ValueError(f"is damaged: it is {'not valid JSON' if data else 'empty'}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError("is damaged: it does not say that it is a seal")
-    if type(version := document.get("version")) is int and version > VERSION:
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
         raise ValueError(f"has version {version}, and this tensorcheck reads up to {VERSION}; upgrade tensorcheck")
     try:
         if _field(document, "version", int) != VERSION:
@@ -112,6 +113,6 @@ def _field(owner: object, key: str, kind: type) -> Any:
 
 
 def _check(files: Iterable[SealedFile]) -> str:
-    """It covers what the seal says and not its spelling, so other line endings or indents do no harm."""
+    """Hashes what the seal says and not its spelling, so that other line endings or indents do no harm."""
     text = "".join(f"{file.size} {file.block_bytes} {file.hashes.hex()} {file.name}\0" for file in files)
     return hash_block(text.encode("utf-8", "surrogateescape")).hex()

@@ -18,7 +18,7 @@ class Repeats(dict[str, Any]):
 
 
 def parse(data: bytes | bytearray) -> Any:
-    """Raises ValueError, with a phrase that completes "the header ..."."""
+    """Parses a header. Raises ValueError, with a phrase that completes "the header ..."."""
     try:
         text = data.decode()
     except UnicodeDecodeError as error:
@@ -45,7 +45,7 @@ def parse(data: bytes | bytearray) -> Any:
 
 
 def has_minus_zero(data: bytes | bytearray) -> bool:
-    """The library takes that for a float, and other parsers for an integer."""
+    """Whether it may hold -0, which the library takes for a float and other parsers for an integer."""
     return b"-" in data and bool(_MINUS_ZERO.search(data))
 
 

@@ -35,7 +35,9 @@ def parse(data: bytes | bytearray) -> tuple[list[Sum], list[int]]:
     sums, bad, number = [], [], 0
     while number < len(lines):
         line, pair = lines[number], "\n".join(lines[number : number + 2])
-        if found := next(filter(None, (form.fullmatch(text) for text in (line, pair) for form in _FORMS)), None):
+        matches = (form.fullmatch(text) for text in (line, pair) for form in _FORMS)
+        found = next(filter(None, matches), None)
+        if found:
             sums.append(Sum(bytes.fromhex(found["hash"]), _name(found.groupdict())))
             number += found[0].count("\n")
         elif _LIKE_A_HASH.search(line) and not line.startswith(("#", ";")):

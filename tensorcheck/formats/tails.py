@@ -20,10 +20,12 @@ def is_foreign(file: OpenFile, header: Header) -> bool:
     """Whether the surplus is plainly something else than the values before it."""
     surplus, end = header.surplus, file.size - header.surplus
     placed = ((tensor.bytes_in(tensor.extents[0])[1], tensor) for tensor in header.tensors if tensor.count)
-    if not (tensors := sorted(placed, key=lambda pair: pair[0].stop)):
+    tensors = sorted(placed, key=lambda pair: pair[0].stop)
+    if not tensors:
         return True
     first, stop = min(span.start for span, _ in tensors), tensors[-1][0].stop
-    before = bytes(file.read(start := max(stop - 4 * SAMPLE_BYTES, first), stop - start))
+    start = max(stop - 4 * SAMPLE_BYTES, first)
+    before = bytes(file.read(start, stop - start))
     beginning, ending = (bytes(file.read(at, SAMPLE_BYTES)) for at in (end, max(file.size - SAMPLE_BYTES, end)))
     if beginning in (b"\n", b"\r\n"):
         return True

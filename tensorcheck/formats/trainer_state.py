@@ -30,14 +30,17 @@ class TrainerState(NamedTuple):
 
 
 def recorded_in(metadata: Mapping[str, str]) -> Recorded | None:
-    def first(keys: tuple[str, ...]) -> int | None:
-        return next((int(match[1]) for key in keys if (match := _WHOLE.fullmatch(metadata.get(key, "")))), None)
+    step = _first_whole_number(metadata, STEP_KEYS)
+    return None if step is None else Recorded(step, _first_whole_number(metadata, EPOCH_KEYS))
 
-    return None if (step := first(STEP_KEYS)) is None else Recorded(step, first(EPOCH_KEYS))
+
+def _first_whole_number(metadata: Mapping[str, str], keys: tuple[str, ...]) -> int | None:
+    matches = (_WHOLE.fullmatch(metadata.get(key, "")) for key in keys)
+    return next((int(match[1]) for match in matches if match), None)
 
 
 def parse_trainer_state(data: bytes | bytearray) -> TrainerState:
-    """Raises ValueError with a phrase. Entries of evaluations, and the summary at the end, have no `loss`."""
+    """Gives the step and the entries that have a loss, which evaluations lack. Raises ValueError with a phrase."""
     check_present(data)
     try:
         state = json.loads(data)
@@ -56,7 +59,7 @@ def parse_trainer_state(data: bytes | bytearray) -> TrainerState:
 
 
 def _entry(entry: Any) -> Logged | None:
-    """A writer of strict JSON puts null in place of a NaN."""
+    """Reads an entry of the log. A writer of strict JSON puts null in place of a NaN."""
     if not isinstance(entry, dict):
         return None
     step, loss = _step(entry.get("step")), math.nan if entry["loss"] is None else _number(entry["loss"])
@@ -70,7 +73,7 @@ def _step(value: Any) -> int | None:
 
 
 def _number(value: Any) -> float | None:
-    """Some loggers write their numbers as strings."""
+    """Reads a number, which some loggers write as a string."""
     with suppress(ValueError, OverflowError):
         return float(value) if type(value) in (float, int, str) else None
     return None

@@ -11,7 +11,7 @@ import tensorcheck
 from tensorcheck.formats import limits
 from tests.files import alarms, assert_refused, essence, gaps, run, run_json, weights
 from tests.gguf_files import quantised, write_gguf
-from tests.saves import ABOUT_VALUES, assert_holds, damaged, rules_of, tensors_of
+from tests.saves import ABOUT_VALUES, assert_holds, damaged, lengthened, rules_of, tensors_of
 from tests.servers import Web
 
 X = weights((64, 256))
@@ -114,6 +114,47 @@ def test_a_type_that_does_not_fit_its_room(path, kind, problem):
     assert (finding.rule, finding.tensor, problem in finding.problem) == ("bad-header", "a.weight", True)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        (b"a.weight", b"a.\xf7eight", "a tensor's name is not UTF-8"),
+        (b"general", b"gen\xffral", "a key is not UTF-8"),
+        (struct.pack("<Q", 4) + b"none", bytes(8), "a key is empty"),
+        (b"none" + struct.pack("<II", 9, 5), b"none" + struct.pack("<II", 9, 13), "the type 13"),
+        (b"a.weight2", b"a.weight\0", "two tensors of one name"),
+        (struct.pack("<3Q", 0, 7, 7), struct.pack("<3Q", 0, 1 << 40, 1 << 40), "No tensor has the shape"),
+    ],
+)
+def test_what_a_loader_refuses_in_a_header_that_adds_up(path, old, new, problem):
+    tensors = {"a.weight": X[0], "a.weight2": X[1], "empty": np.zeros((7, 7, 0), np.float32)}
+    whole = write_gguf(path, tensors, metadata={"none": [1]}).read_bytes()
+    whole = whole.replace(struct.pack("<IQi", 5, 1, 1), struct.pack("<IQ", 5, 0))  # the writer refuses an empty array
+    path.write_bytes(whole.replace(old, new))
+    finding = tensorcheck.scan(path).findings[0]
+    assert (finding.rule, problem in finding.problem) == ("bad-header", True)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "metadata"),
+    [({"w" * 64: X}, {}), ({"w": X.reshape(2, 2, 2, 8, -1)}, {}), ({"w": X}, {"nested": [[1], [2]]})],
+    ids=["name", "rank", "arrays"],
+)
+def test_llama_cpps_own_limits_hold_only_for_its_models(path, tensors, metadata):
+    assert alarms(write_gguf(path, tensors, "wan", metadata)) == []
+    write_gguf(path, tensors, "qwen3", metadata | {"tokenizer.ggml.model": "gpt2"})
+    assert alarms(path) == ["error bad-header"]
+    assert alarms(write_gguf(path, {"w" * 63: X.reshape(2, 2, 16, -1)})) == []
+
+
+@pytest.mark.parametrize("offsets", [(1024, 0), (32, 1056)])
+def test_data_that_is_not_in_the_order_of_the_list_from_the_start(path, offsets):
+    write_gguf(path, {"a.weight": X[:1], "b.weight": X[1:2]})
+    for name, offset in zip(("a.weight", "b.weight"), offsets, strict=True):
+        patched(path, type_place(path, name) + 4, struct.pack("<Q", offset))
+    path.write_bytes(path.read_bytes() + bytes(min(offsets)))
+    assert alarms(path) == ["error bad-header"]
+
+
 def test_splits(tmp_path, path):
     write_gguf(path, MODEL, split_max_tensors=1, small_first_shard=True)
     first, second, *_ = sorted(tmp_path.iterdir())
@@ -154,15 +195,12 @@ def test_at_a_url(path):
 def test_what_passes_after_random_damage_is_what_the_package_reads(path):
     tensors = {"a": quantised(X[:2, :32], "Q8_0"), "b": X[0, :8]}
     whole, failures = write_gguf(path, tensors, metadata={"words": ["a", "b"], "few": [1, 2]}).read_bytes(), 0
-    for data in damaged(whole, 1500):
+    for data in *damaged(whole, 1500), *lengthened(whole, 200):
         path.write_bytes(data)
         report = tensorcheck.scan(path, ignore=ABOUT_VALUES)
         failures += not report.passed
-        if report.passed and not report.findings:
-            try:
-                theirs = gguf.GGUFReader(path).tensors
-            except UnicodeDecodeError:  # in a name, which llama.cpp takes as bytes
-                continue
+        if report.passed:
+            theirs = gguf.GGUFReader(path).tensors
             values = [gguf.quants.dequantize(tensor.data, tensor.tensor_type) for tensor in theirs]
             expected = [(x.size, int(np.isnan(x).sum()), int((x == 0).sum())) for x in values]
             assert [(found.count, found.nan, found.zeros) for found in report.files[0].tensors] == expected

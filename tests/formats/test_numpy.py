@@ -1,6 +1,7 @@
 """`.npy` and `.npz` as NumPy writes them, with `numpy.load` as the oracle."""
 
 import io
+import itertools
 import os
 import random
 import tracemalloc
@@ -15,6 +16,7 @@ import tensorcheck
 from tensorcheck.formats import limits
 from tests.files import NUMPY, alarms, assert_refused, gaps, planted, run, run_json, save, weights
 from tests.oracle import assert_statistics
+from tests.saves import flip
 
 DTYPES = [name for name, kind in NUMPY.items() if kind.__module__ == "numpy"]
 SAVERS = {"npy": lambda path, w: np.save(path, w), "npz": np.savez, "deflated.npz": np.savez_compressed}
@@ -322,6 +324,50 @@ def test_what_passes_after_random_damage_is_what_numpy_loads(stored, saver):
             for found in report.files[0].tensors:
                 assert_statistics(found, arrays[found.name].astype(NUMPY[found.dtype]))
     assert verdicts >= {"pass", "fail"}
+
+
+@pytest.mark.parametrize("saver", [np.savez, np.savez_compressed])
+def test_no_flipped_bit_in_a_directory_loses_an_array_in_silence(tmp_path, saver):
+    saver(path := tmp_path / "a.npz", a=X[0, 0], **{"b" * 14: X[0, 1]}, c=X[0, 2])  # b's record takes 64 bytes
+    whole = path.read_bytes()
+    start = whole.index(b"PK\1\2")
+    for place, bit in itertools.product(range(start, start + 46), range(8)):
+        path.write_bytes(whole)
+        flip(path, place, 1 << bit)
+        if tensorcheck.scan(path).passed:
+            assert len(loaded_by_numpy(path.read_bytes()) or ()) == 3, (place, bit)
+
+
+def test_an_appended_array_whose_start_is_damaged_or_shifted(tmp_path):
+    np.save(path := tmp_path / "w.npy", X)
+    one = path.read_bytes()
+    for data in one + b"?" + one[1:], one[:-3] + one, one + b"?" + one:
+        path.write_bytes(data)
+        assert alarms(path, header_only=True) == ["error bad-header"]
+
+
+@pytest.mark.parametrize(
+    ("version", "old", "new"),
+    [
+        (3, b"}  ", b"}#\xff"),
+        (3, b"7, 7), } ", b"7L, 7), }"),
+        (1, b"7, 7), }" + b" " * 24, b"%d, %d), }" % (2**40, 2**40)),
+    ],
+)
+def test_headers_that_numpy_parses_in_part_and_refuses(tmp_path, version, old, new):
+    with (path := tmp_path / "w.npy").open("wb") as file:
+        np.lib.format.write_array(file, np.zeros((0, 7, 7)), (version, 0))
+    path.write_bytes(path.read_bytes().replace(old, new))
+    assert (loaded_by_numpy(path.read_bytes()), alarms(path)) == (None, ["error bad-header"])
+
+
+@pytest.mark.parametrize("name", ["twice.npy", "weights.bin"])
+def test_values_in_an_archive_that_are_not_read_make_a_scan_incomplete(tmp_path, name):
+    np.save(array := tmp_path / "w.npy", X)
+    with zipfile.ZipFile(path := tmp_path / "model.npz", "w") as archive:
+        archive.write(array, "w.npy")
+        archive.writestr(name, array.read_bytes() * 2 if name == "twice.npy" else X.tobytes())
+    assert tensorcheck.scan(path).verdict == "incomplete"
 
 
 def test_archives_that_other_tools_made(tmp_path):

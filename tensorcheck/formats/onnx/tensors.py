@@ -8,16 +8,16 @@ from typing import cast
 
 from tensorcheck import dtypes as d
 from tensorcheck.errors import ReadError
+from tensorcheck.formats import limits
 from tensorcheck.formats.base import Folder, Header, Names, Skipped, damage, leads_out
-from tensorcheck.formats.protobuf import Field, Message, Wire
+from tensorcheck.formats.onnx.schema import PAIR, SparseProto, TensorProto
+from tensorcheck.formats.protobuf import SIZED, VARINT, Field, Message, Wire
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Packing, Tensor
 from tensorcheck.words import counted, listed
 
-SHAPE, TYPE, NAME, RAW, EXTERNAL, LOCATION = 1, 2, 8, 9, 13, 14
-FLOATS, INT32S, STRINGS, INT64S, DOUBLES, UINT64S = 4, 5, 6, 7, 10, 11
-SPARSE_VALUES, SPARSE_INDICES = 1, 2
-STRING = 8
+STRING = 8  # a dtype
+IS_EXTERNAL = 1  # a location
 DTYPES = {
     1: d.F32,
     2: d.U8,
@@ -41,13 +41,22 @@ DTYPES = {
     24: d.F8_E8M0,
 }
 PACKED_BITS = {21: 4, 22: 4, 23: 4, 25: 2, 26: 2}  # are read as their bytes, but for F4 that fills whole ones
-LISTS = {d.F32: FLOATS, d.C64: FLOATS, d.F64: DOUBLES, d.I64: INT64S, d.U32: UINT64S, d.U64: UINT64S}  # or else INT32S
+LISTS = {  # that hold the values of these dtypes, if they are not raw; those of the others are in INT32S
+    d.F32: TensorProto.FLOATS,
+    d.C64: TensorProto.FLOATS,
+    d.F64: TensorProto.DOUBLES,
+    d.I64: TensorProto.INT64S,
+    d.U32: TensorProto.UINT64S,
+    d.U64: TensorProto.UINT64S,
+}
+UNCHECKED_FIELDS = {TensorProto.EXTERNAL, *TensorProto.VARINT_LISTS}  # by the schema
+EXTERNAL_KEYS = re.compile("location|offset|length|checksum|basepath|prepacked.*")  # the last are ONNX Runtime's
 MAX_HELD = 4096  # bytes of varints that are unpacked with the header
 ELSEWHERE = "Loaders refuse it, and it was not opened. Save the model again, with its data beside it."
 
 
 class Tensors:
-    """Call `find_external_data` once all have been added."""
+    """Collects a model's tensors in a header. Call `find_external_data` once all have been added."""
 
     def __init__(self, wire: Wire, folder: Folder) -> None:
         self.wire, self.folder, self.header, self.names = wire, folder, Header(), Names()
@@ -55,35 +64,35 @@ class Tensors:
         self.external_bytes = 0
         self.cut: list[str] = []
 
-    def add(self, field: Field, name: str | None = None) -> None:
-        wire, message = self.wire, self.wire.message(field)
-        name = self.names.unique(wire.text(message[NAME]) if name is None else name)
-        code, shape = wire.integer(message[TYPE]), tuple(wire.integers(message[SHAPE]))
-        is_cut, dtype = field.stop > wire.part.size, DTYPES.get(code)
-        if code in PACKED_BITS and (not dtype or math.prod(shape) % 2) and min(shape, default=0) >= 0:
+    def add(self, field: Field, name: str | None = None) -> str:
+        """Adds a tensor under this name or else its own, and gives the name."""
+        wire, message = self.wire, self.wire.message(field, TensorProto.SCHEMA)
+        name = self.names.unique(wire.text(message[TensorProto.NAME]) if name is None else name)
+        code, shape = wire.integer(message[TensorProto.TYPE]), tuple(wire.integers(message[TensorProto.SHAPE]))
+        is_cut, dtype, has_shape = field.stop > wire.part.size, DTYPES.get(code), min(shape, default=0) >= 0
+        if code in PACKED_BITS and (not dtype or math.prod(shape) % 2) and has_shape:
             dtype, shape = d.U8, (-(-math.prod(shape) * PACKED_BITS[code] // 8),)
-        if dtype and min(shape, default=0) >= 0:
+        if dtype and has_shape:
             tensor = Tensor(name, dtype, shape, (wire.part.extent(),), is_readable=False)
             self.header.tensors.append(tensor)
             if is_cut:
                 self.cut.append(name)
             elif problem := self._place(tensor, message):
                 self.header.flaws.append(damage(problem, name))
-        elif is_cut or (code == STRING and len(message[STRINGS]) == math.prod(shape)):
-            return
+        elif is_cut or (code == STRING and len(message[TensorProto.STRINGS]) == math.prod(shape)):
+            self._check_unused(message, None)
         elif dtype or code in (0, STRING, *PACKED_BITS):
             self.header.flaws.append(damage(f"Its shape {list(shape)} and its type {code} do not fit its values", name))
         else:
-            self.header.skipped.append(
-                Skipped(f"{name}: its values are of ONNX's type {code}, which is not read", True)
-            )
+            reason = f"{name}: its values are of ONNX's type {code}, which is not read"
+            self.header.skipped.append(Skipped(reason, has_numbers=True))
+        return name
 
     def add_sparse(self, field: Field, name: str | None = None) -> None:
-        message = self.wire.message(field)
-        for values in message[SPARSE_VALUES][-1:]:
-            name = self.wire.text(self.wire.message(values)[NAME]) if name is None else name
-            self.add(values, name)
-        for indices in message[SPARSE_INDICES][-1:]:
+        message = self.wire.message(field, SparseProto.SCHEMA)
+        for values in message[SparseProto.VALUES]:
+            name = self.add(values, name)
+        for indices in message[SparseProto.INDICES]:
             self.add(indices, f"{name}.indices")
 
     def add_floats(self, fields: list[Field], name: str, is_scalar: bool = False) -> None:
@@ -94,15 +103,20 @@ class Tensors:
 
     def _place(self, tensor: Tensor, message: Message) -> str | None:
         """Gives the tensor its extent, or says what is wrong."""
-        if self.wire.integer(message[LOCATION]):
-            return self._note_external(tensor, message[EXTERNAL])
-        number, size = RAW if message[RAW] else LISTS.get(tensor.dtype, INT32S), tensor.size
-        part = self.wire.joined(message[RAW][-1:] or message[number])
+        if not tensor.count and not limits.is_possible(tensor.shape, tensor.dtype.size(1)):
+            return f"No tensor has the shape {list(tensor.shape)}"
+        if self.wire.integer(message[TensorProto.LOCATION]) == IS_EXTERNAL:
+            self._check_unused(message, TensorProto.EXTERNAL)
+            return self._note_external(tensor, message)
+        raw, size = message[TensorProto.RAW], tensor.size
+        number = TensorProto.RAW if raw else LISTS.get(tensor.dtype, TensorProto.INT32S)
+        self._check_unused(message, number if len(message[number]) == 1 else None)
+        part = self.wire.joined(raw[-1:] or message[number])
         extent = part.extent() if part.size == size else None
-        if number in (INT32S, INT64S, UINT64S):
+        if number in TensorProto.VARINT_LISTS:
             packing = cast(Packing, f"varint{max(tensor.dtype.size(1), 1)}")
             if part.held or part.size <= MAX_HELD:
-                values = part.holding(bytes(self.wire.read(part.offset, part.size))) if not part.held else part
+                values = part.holding(self.wire.read(part.offset, part.size)) if not part.held else part
                 unpacked = values.unpacked(packing)
                 extent = unpacked.extent() if unpacked and unpacked.size == size else None
             else:
@@ -112,9 +126,23 @@ class Tensors:
         tensor.extents, tensor.is_readable = (extent,), True
         return None
 
-    def _note_external(self, tensor: Tensor, entries: list[Field]) -> str | None:
-        pairs = map(self.wire.message, entries)
+    def _check_unused(self, message: Message, used: int | None) -> None:
+        """Checks the fields that are not read for the values, which a loader parses all the same."""
+        for number in message.keys() & UNCHECKED_FIELDS - {used}:
+            for field in message[number]:
+                if number == TensorProto.EXTERNAL:
+                    self.wire.check(field, PAIR)
+                elif field.kind == SIZED:
+                    self.wire.check_list(field, VARINT)
+
+    def _note_external(self, tensor: Tensor, message: Message) -> str | None:
+        pairs = (self.wire.message(entry, PAIR) for entry in message[TensorProto.EXTERNAL])
         said = {self.wire.text(pair[1]): self.wire.text(pair[2]) for pair in pairs}
+        if "\ufffd" in self.wire.text(message[TensorProto.NAME]):
+            return "Its name is not UTF-8, which that of a tensor with external data must be"
+        for key in said:
+            if not EXTERNAL_KEYS.fullmatch(key):
+                return f"The place of its external data has the unknown key {key!r}"
         offset, length = said.get("offset", "0"), said.get("length", str(tensor.size))
         if not said.get("location") or not re.fullmatch(r"[0-9]{1,18} [0-9]{1,18}", f"{offset} {length}"):
             return "It does not say where its external data is"
