@@ -12,7 +12,7 @@ SNIFF_BYTES = 4096
 
 
 def expanded(paths: Sequence[str]) -> list[str]:
-    """The list takes the place of the first `-`."""
+    """Reads the list, if there is one, in place of the first `-`."""
     if "-" not in paths:
         return list(paths)
     place = paths.index("-")
@@ -20,7 +20,7 @@ def expanded(paths: Sequence[str]) -> list[str]:
 
 
 def _read() -> list[str]:
-    """One path to a line, or as `find -print0` gives them."""
+    """Reads one path from each line, or as `find -print0` gives them."""
     try:
         with open(0, "rb", closefd=False) as stream:
             start = stream.read(SNIFF_BYTES)
@@ -34,6 +34,8 @@ def _read() -> list[str]:
     if len(data) > MAX_BYTES:
         raise TensorcheckError(f"the list on standard input is longer than {MAX_BYTES:,} bytes")
     lines = data.split(b"\0") if b"\0" in data else data.splitlines()
-    if not (paths := [os.fsdecode(line) for line in lines if line.strip()]):
+    paths = [os.fsdecode(line) for line in lines if line.strip()]
+    if not paths:
         raise TensorcheckError("the list of paths on standard input is empty")
-    return [url if is_url(url := path.strip().strip("\"'")) else path for path in paths]  # or its secrets would show
+    bare = [path.strip().strip("\"'") for path in paths]  # a URL taken for a path would have its secrets shown
+    return [url if is_url(url) else path for path, url in zip(paths, bare, strict=True)]

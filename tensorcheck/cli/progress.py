@@ -21,7 +21,8 @@ class _Notices(logging.Handler):
         self.shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (notice := record.getMessage()) not in self.shown:
+        notice = record.getMessage()
+        if notice not in self.shown:
             self.shown.add(notice)
             complain(notice)
 

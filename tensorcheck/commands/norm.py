@@ -158,7 +158,8 @@ class _NormReader:
         return plan.cut(sides, self.wanted.layout(tensor)[0], plan.room(sides))
 
     def compute(self, device: Device, tile: Tile, x: Array) -> "array[float]":
-        out = as_array(norms := zeros("d", tile.box.slots), F64)
+        norms = zeros("d", tile.box.slots)
+        out = as_array(norms, F64)
         with calculator_for(device) as calculator:
             if self.wanted.squared:
                 calculator.squares(x, tile.box, out)
@@ -185,8 +186,10 @@ class _NormReader:
             self.spool.append(norms)
             if tensor.count:  # or its norm of 0 would be the smallest magnitude
                 self.total.add(norms)
-            if not math.isfinite(sum(norms)) and (bad := [i for i, x in enumerate(norms) if not math.isfinite(x)]):
-                first, faults = first if faults else done + bad[0], faults + len(bad)
+            if not math.isfinite(sum(norms)):
+                bad = [done + i for i, x in enumerate(norms) if not math.isfinite(x)]
+                first = bad[0] if bad and not faults else first
+                faults += len(bad)
             known = [x for x in norms if x == x] if faults else norms
             extremes = [min(chain(known, extremes)), max(chain(known, extremes))] if known else extremes
             done += len(norms)

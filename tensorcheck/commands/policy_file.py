@@ -3,11 +3,11 @@
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorcheck.dtypes import DTYPES, DType, dtype_named
 from tensorcheck.errors import PolicyError
@@ -26,7 +26,8 @@ MAX_BYTES, MAX_DEPTH = 1_000_000, 1000
 SEVERITIES = "error", "warning", "note", "off"
 SETTINGS_KEYS = "rules", "dtypes", *(bound.name for bound in OUT_OF_BOUNDS.thresholds)
 KEYS = "version", "strict", "cast", "like", "required", "tensors", "ignore", *SETTINGS_KEYS
-KINDS = {bool: "true or false", str: "text in quotes", dict: "a table", list: "a list", int | float: "a number"}
+KINDS = {bool: "true or false", str: "text in quotes", int | float: "a number"}
+Item = TypeVar("Item")
 
 
 def discover() -> Policy:
@@ -66,9 +67,10 @@ def _has_a_section(path: str) -> bool:
 def read(path: str) -> Policy:
     with _inside(path):
         document = _parse(_text(path))
-        if (section := _section(document)) is None and os.path.basename(path) == PYPROJECT:
+        section, stray = _section(document), [key for key in document if plainly(key) in KEYS]
+        if section is None and os.path.basename(path) == PYPROJECT:
             raise PolicyError("it has no [tool.tensorcheck]")
-        if section is not None and (stray := [key for key in document if plainly(key) in KEYS]):
+        if section is not None and stray:
             raise PolicyError(f"{stray[0]} stands outside [tool.tensorcheck]; move it there")
         return _policy(document if section is None else section, path)
 
@@ -81,11 +83,11 @@ def load(
     like: str | None,
     base: str | None = None,
 ) -> Policy:
-    """`source` is a policy or its file. The other arguments win over it."""
+    """Gives the policy of a job. `source` is a policy or its file, and the other arguments win over it."""
     policy = read(source) if isinstance(source, str) else source or Policy()
     with _inside("--ignore"):
         parts = (text.partition(":") for text in ignore)
-        ignores = tuple(Ignore(_rule(rule).name, (glob if colon else "*",), "--ignore") for rule, colon, glob in parts)
+        ignores = tuple(Ignore(_rule(rule), (glob if colon else "*",), "--ignore") for rule, colon, glob in parts)
     with _inside("--cast"):
         target = policy.cast if cast is None else _dtype(cast, TARGETS)
     asked_for = {rule.name for rule, option in ((CAST_OVERFLOW, cast), (UNLIKE_REFERENCE, like)) if option is not None}
@@ -144,24 +146,22 @@ def _policy(given: Any, path: str) -> Policy:
         like=like if like is None or is_url(like) else os.path.join(os.path.dirname(path), os.path.expanduser(like)),
         required=_texts(table, "required"),
         everywhere=_settings(table),
-        scopes=tuple(_scope(*entry) for entry in _entries(table, "tensors")),
-        ignores=tuple(_ignore(*entry) for entry in _entries(table, "ignore")),
+        scopes=tuple(_entries(table, "tensors", _scope)),
+        ignores=tuple(_entries(table, "ignore", _ignore)),
     )
 
 
-def _scope(place: str, given: Any) -> Scope:
-    with _inside(place):
-        table = _table(given, ("match", *SETTINGS_KEYS), needs=("match",))
-        return Scope(_texts(table, "match"), _settings(table))
+def _scope(given: Any) -> Scope:
+    table = _table(given, ("match", *SETTINGS_KEYS), needs=("match",))
+    return Scope(_texts(table, "match"), _settings(table))
 
 
-def _ignore(place: str, given: Any) -> Ignore:
-    with _inside(place):
-        if isinstance(given, str):
-            raise PolicyError(f"write a table with a reason, as in {{ rule = {given!r}, reason = '...' }}")
-        table = _table(given, ("rule", "match", "reason"), needs=("rule", "reason"))
-        globs = _texts(table, "match") if "match" in table else ("*",)
-        return Ignore(_rule(_get(table, "rule", str)).name, globs, _get(table, "reason", str))
+def _ignore(given: Any) -> Ignore:
+    if isinstance(given, str):
+        raise PolicyError(f"write a table with a reason, as in {{ rule = {given!r}, reason = '...' }}")
+    table = _table(given, ("rule", "match", "reason"), needs=("rule", "reason"))
+    globs = _texts(table, "match") if "match" in table else ("*",)
+    return Ignore(_rule(_get(table, "rule", str)), globs, _get(table, "reason", str))
 
 
 def _settings(table: dict[str, Any]) -> Settings:
@@ -174,10 +174,9 @@ def _settings(table: dict[str, Any]) -> Settings:
             keys = "severity", *(threshold.name for threshold in POLICY_RULES[name].thresholds)
             entry = _table(given if isinstance(given, dict) else {"severity": given}, keys)
             limits |= _limits(entry, POLICY_RULES[name])
-            if (severity := _get(entry, "severity", str)) is not None:
-                severities[name] = _choice(
-                    "warning" if plainly(severity) == "warn" else severity, SEVERITIES, "severity"
-                )
+            if "severity" in entry:
+                word = _get(entry, "severity", str)
+                severities[name] = "warning" if plainly(word) == "warn" else _choice(word, SEVERITIES, "severity")
     names = _texts(table, "dtypes")
     with _inside("dtypes"):
         if "dtypes" in table and not names:
@@ -188,7 +187,8 @@ def _settings(table: dict[str, Any]) -> Settings:
 def _limits(table: dict[str, Any], rule: Rule) -> dict[Threshold, float]:
     limits = {}
     for threshold in rule.thresholds:
-        if (value := _get(table, threshold.name, int | float)) is not None:
+        if threshold.name in table:
+            value = _get(table, threshold.name, int | float)
             if not value >= threshold.least:
                 raise PolicyError(f"{threshold.name} must be {threshold.least:g} or more, not {value}")
             limits[threshold] = float(value) if value < 1e308 else math.inf
@@ -196,12 +196,13 @@ def _limits(table: dict[str, Any], rule: Rule) -> dict[Threshold, float]:
 
 
 def _table(given: Any, keys: Collection[str], needs: Iterable[str] = (), noun: str = "key") -> dict[str, Any]:
-    """With each key in its own spelling."""
+    """Checks a table's keys, and gives it with each in its usual spelling."""
     if not isinstance(given, dict):
         raise PolicyError(f"it must be a table, not {given!r:.60}")
     table: dict[str, Any] = {}
     for key, value in given.items():
-        if (name := _choice(key, keys, noun)) in table:
+        name = _choice(key, keys, noun)
+        if name in table:
             raise PolicyError(f"{name} is given twice")
         table[name] = value
     for key in needs:
@@ -217,31 +218,36 @@ def _get(table: dict[str, Any], key: str, kind: Any) -> Any:
     return value
 
 
+def _items(table: dict[str, Any], key: str) -> list[Any]:
+    """Gives a list, for which one item may stand by itself."""
+    value = table.get(key, [])
+    return value if isinstance(value, list) else [value]
+
+
 def _texts(table: dict[str, Any], key: str) -> tuple[str, ...]:
-    """A list, or one text by itself."""
-    values = table.get(key, [])
-    return tuple(_get({key: value}, key, str) for value in (values if isinstance(values, list) else [values]))
+    return tuple(_get({key: item}, key, str) for item in _items(table, key))
 
 
-def _entries(table: dict[str, Any], key: str) -> Iterator[tuple[str, Any]]:
-    entries = table.get(key, [])
-    for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
-        yield f"[[{key}]] number {number}", entry
+def _entries(table: dict[str, Any], key: str, convert: Callable[[Any], Item]) -> Iterator[Item]:
+    for number, entry in enumerate(_items(table, key), 1):
+        with _inside(f"[[{key}]] number {number}"):
+            yield convert(entry)
 
 
 def _choice(word: str, known: Collection[str], noun: str) -> str:
-    if (name := plainly(word)) not in known:
+    name = plainly(word)
+    if name not in known:
         raise PolicyError(f"unknown {noun} {word!r}; {nearest(name, known)}")
     return name
 
 
-def _rule(name: str) -> Rule:
-    return POLICY_RULES[_choice(name, POLICY_RULES, "rule")]
+def _rule(name: str) -> str:
+    return _choice(name, POLICY_RULES, "rule")
 
 
 def _dtype(name: str, allowed: Collection[DType]) -> DType:
-    if (dtype := dtype_named(name)) in allowed:
-        assert dtype
+    dtype = dtype_named(name)
+    if dtype and dtype in allowed:
         return dtype
     names = [dtype.name for dtype in allowed]
     if close := [known for known in names if known.startswith(name.upper().replace("FP", "F") + "_")]:

@@ -111,7 +111,8 @@ def _rewrite(file: CheckpointFile, written: Format, out: BinaryIO, scale: float,
         while done < tensor.count:
             tile, part = next(results)
             yield part.values.owner
-            overflows += [part.overflow] if part.overflow else []
+            if part.overflow:
+                overflows.append(part.overflow)
             done, before, after = done + tile.length, before + part.before, after + part.after
         if overflows:
             findings.append(_overflow(tensor, overflows))

@@ -56,8 +56,8 @@ class TensorDiff:
         return decibels(self.rel_l2)
 
 
-class Loss(NamedTuple):
-    """Of several quantised weights as one vector: those of a layer, or those of a kind."""
+class GroupDiff(NamedTuple):
+    """What quantising has cost the weights of a layer or of a kind, as one vector."""
 
     name: str
     tensors: int
@@ -97,8 +97,8 @@ class DiffReport(JobReport):
     prefixes: tuple[Prefixes, ...]
     skipped: tuple[str, ...] = ()  # codes that are not decoded
     decoded: tuple[TensorDiff, ...] = ()  # weights whose stored tensors are among `tensors`
-    by_layer: tuple[Loss, ...] = ()  # the worst first
-    by_kind: tuple[Loss, ...] = ()
+    by_layer: tuple[GroupDiff, ...] = ()  # the worst first
+    by_kind: tuple[GroupDiff, ...] = ()
     adapter: str | None = None  # with one, `tensors` compares B with an exact merge
     merges: tuple[Merge, ...] = ()
     lost: float | None = None  # of all merges as one vector
@@ -113,7 +113,7 @@ class WorstRow(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KlSummary:
-    """Of one tensor's rows, or (with `name` None) of all."""
+    """The statistics of one tensor's rows, or (with `name` None) of all rows."""
 
     name: str | None
     rows: int

@@ -11,7 +11,7 @@ from tensorcheck.records.tensors import Tensor
 
 @dataclass(frozen=True, slots=True)
 class TensorNorm:
-    """`pieces()` gives the norms in row-major order, a few at a time. `low` and `high` pass over NaN if they can."""
+    """One tensor's norms, which `pieces()` gives in row-major order. `low` and `high` pass over NaN if they can."""
 
     tensor: Tensor
     shape: tuple[int, ...]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorcheck.dtypes import C64
-from tensorcheck.records.comparisons import DiffReport, KlReport, KlSummary, Loss, Merge, Prefixes, TensorDiff
+from tensorcheck.records.comparisons import DiffReport, GroupDiff, KlReport, KlSummary, Merge, Prefixes, TensorDiff
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.reports import View
 from tensorcheck.reports.findings import ROWS, badge, capped_lines, finding_lines, footer_lines, table_lines
@@ -89,7 +89,7 @@ def _weight_row(pair: TensorDiff) -> tuple[str, ...]:
     return printable(pair.a.name), dtypes_of(pair), *figures
 
 
-def _group_row(group: Loss) -> tuple[str, ...]:
+def _group_row(group: GroupDiff) -> tuple[str, ...]:
     figures = f"{group.tensors:,}", percent(group.rel_l2), _decibels(group.snr_db), f"{group.bits_per_weight:.2f}"
     return printable(group.name), *figures
 

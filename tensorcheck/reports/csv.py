@@ -40,12 +40,13 @@ def _tensor_lines(report: ScanReport) -> Iterator[str]:
 
 
 def _line(cells: Iterable[object]) -> str:
-    csv.writer(line := io.StringIO(), lineterminator="").writerow(map(_cell, cells))
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(map(_cell, cells))
     return line.getvalue()
 
 
 def _cell(value: object) -> object:
     """Escapes text. A spreadsheet would run a name such as `=cmd|...`, unless it comes after an apostrophe."""
     if isinstance(value, str):
-        return "'" * value.lstrip().startswith(FORMULA_STARTS) + printable(value)
+        return f"'{printable(value)}" if value.lstrip().startswith(FORMULA_STARTS) else printable(value)
     return list(value) if isinstance(value, tuple) else value

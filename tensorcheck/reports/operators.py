@@ -31,8 +31,10 @@ def unscale_lines(report: UnscaleReport, view: View) -> Iterator[str]:
     if report.written is None:
         return _verdict(report, "nothing was written", view.quiet)
     parts = [f"{printable(report.written)}   {counted(report.unscaled, 'tensor')} divided by {report.scale:.10g}"]
-    parts += [f"{counted(report.copied, 'integer tensor')} copied"] * bool(report.copied)
-    parts += [f"{len(report.overflowed):,} overflowed"] * bool(report.overflowed)
+    if report.copied:
+        parts.append(f"{counted(report.copied, 'integer tensor')} copied")
+    if report.overflowed:
+        parts.append(f"{len(report.overflowed):,} overflowed")
     return _verdict(report, ", ".join(parts), view.quiet)
 
 

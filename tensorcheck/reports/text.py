@@ -42,9 +42,9 @@ class Tally:
         self.shown += _is_shown(checkpoint)
 
     def __str__(self) -> str:
-        counts = self.verdicts
-        passed = f"{counts['PASS']:,} passed" + f" ({self.warned:,} with warnings)" * bool(self.warned)
-        return f"{passed}, {counts['FAIL']:,} failed" + f", {counts['SKIP']:,} skipped" * bool(counts["SKIP"])
+        warned = f" ({self.warned:,} with warnings)" if self.warned else ""
+        skipped = f", {self.verdicts['SKIP']:,} skipped" if self.verdicts["SKIP"] else ""
+        return f"{self.verdicts['PASS']:,} passed{warned}, {self.verdicts['FAIL']:,} failed{skipped}"
 
 
 def scan_lines(report: ScanReport, view: View) -> Iterator[str]:

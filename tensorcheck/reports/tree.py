@@ -87,8 +87,11 @@ def _folded(node: _Subtree, every: bool) -> Iterator[tuple[str, int, _Subtree]]:
 def _rows(node: _Subtree, indent: str, copies: int, every: bool) -> Iterator[tuple[str, ...]]:
     """Gives the table's rows for a part of which there are so many copies. The figures cover them all."""
     for label, count, child in _folded(node, every):
-        while not child.tensor and len(only := list(_folded(child, every))) == 1:
-            ((name, more, child),) = only
+        while not child.tensor:  # a chain of only children takes one row
+            below = list(_folded(child, every))
+            if len(below) != 1:
+                break
+            name, more, child = below[0]
             label, count = f"{label}{'.' * (not label.endswith('/'))}{name}", count * more
         total = copies * count
         sizes = value_count(total * child.values).split()[0], byte_size(total * child.size)

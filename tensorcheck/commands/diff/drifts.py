@@ -20,7 +20,7 @@ from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.drift import NO_DRIFT, Counts, Drift, Products, finish_drift, merge_drifts
 from tensorcheck.formulas.layout import Layout
-from tensorcheck.records.comparisons import Loss, TensorDiff
+from tensorcheck.records.comparisons import GroupDiff, TensorDiff
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.arrays import Array
 from tensorcheck.words import nan_last
@@ -47,7 +47,8 @@ def drifts_of(
     size = plan.TILE_BYTES * reader.device.tiles_at_once
     tiles = (tile for pair in in_turn for tile in plan.flat(*reader.in_row_order(*pair), tile_bytes=size))
     for tile, found in reader.map(work, tiles, size):
-        if isinstance(bundle := tile.tensors[0], Bundle):
+        bundle = tile.tensors[0]
+        if isinstance(bundle, Bundle):
             drifts.update(zip([part.name for part in bundle.parts], found, strict=True))
         else:
             drifts[tile.name] = merge_drifts(drifts[tile.name], *found)
@@ -86,22 +87,28 @@ def _columns(rows: Sequence[tuple[Any, ...]]) -> list[Iterable[Any]]:
     return [map(itemgetter(place), rows) for place in range(len(rows[0]))]
 
 
-def losses(pairs: Iterable[TensorDiff], drifts: Mapping[str, Drift], key: Callable[[str], str]) -> tuple[Loss, ...]:
+def losses(
+    pairs: Iterable[TensorDiff], drifts: Mapping[str, Drift], key: Callable[[str], str]
+) -> tuple[GroupDiff, ...]:
     groups = defaultdict(list)
     for pair in pairs:
         groups[key(pair.a.name)].append(pair)
     found = []
     for name, members in groups.items():
         bits = sum(pair.b.bits * pair.b.count for pair in members) / sum(pair.b.count for pair in members)
-        found.append(Loss(name, len(members), finish_drift(total(drifts[pair.a.name] for pair in members))[1], bits))
+        found.append(
+            GroupDiff(name, len(members), finish_drift(total(drifts[pair.a.name] for pair in members))[1], bits)
+        )
     return tuple(sorted(found, key=lambda loss: nan_last(loss.rel_l2), reverse=True))
 
 
 def layer_of(name: str) -> str:
     """Gives the layer that a tensor is in. What is in no layer, as an embedding is, stands for itself."""
-    return found[1] if (found := LAYER.fullmatch(name)) else name.removesuffix(".weight")
+    found = LAYER.fullmatch(name)
+    return found[1] if found else name.removesuffix(".weight")
 
 
 def kind_of(name: str) -> str:
-    rest = found[2] if (found := LAYER.fullmatch(name)) else name
+    found = LAYER.fullmatch(name)
+    rest = found[2] if found else name
     return re.sub(r"(?<=\.)\d+(?=\.)", "*", re.sub(r"(\.weight)?(\[\d+\])?\Z", "", rest))

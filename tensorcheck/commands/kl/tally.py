@@ -37,7 +37,8 @@ class Divergences:
         self._start = self._stop
 
     def total(self) -> KlSummary | None:
-        if not (parts := self.summaries):
+        parts = self.summaries
+        if not parts:
             return None
         tops = None
         if parts[0].top1_agreement is not None:
@@ -47,7 +48,8 @@ class Divergences:
         return _summary(None, self._values[: self._stop], self._skipped, worst, tops)
 
     def distribution(self) -> Histogram:
-        (values := self._values[: self._stop]).sort()
+        values = self._values[: self._stop]
+        values.sort()
         shown = values[np.searchsorted(values, 0, "right") : np.searchsorted(values, 1e300)]
         if not len(shown):
             return Histogram((), ())

@@ -3,25 +3,27 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from tensorcheck.records.comparisons import Allowance, DiffReport, KlReport, Loss, TensorDiff
+from tensorcheck.records.comparisons import Allowance, DiffReport, GroupDiff, KlReport, TensorDiff
 from tensorcheck.reports import View, comparisons
 from tensorcheck.reports.comparisons import described, dtypes_of
 from tensorcheck.reports.html import plots
-from tensorcheck.reports.html.heatmap import Unit, heat_map
+from tensorcheck.reports.html.heatmap import Quantity, heat_map
 from tensorcheck.reports.html.markup import LEVELS, Level, level_of, model_name
-from tensorcheck.reports.html.page import Heading, Kind, Table, page
+from tensorcheck.reports.html.page import ColumnKind, DataTable, Heading, page
 from tensorcheck.reports.html.stacks import Mark
-from tensorcheck.words import percent
+from tensorcheck.words import nan_last, percent
 
-DRIFT, KL = Unit("relative L2", "unchanged", percent), Unit("KL in nats", "equal")
+DRIFT, KL = Quantity("relative L2", "unchanged", percent), Quantity("KL in nats", "equal")
 # The rules whose tensors the map marks one by one.
 SUMS_OF_CELLS = "values-differ", "tensors-differ", "wrong-merge", "shared-nan", "shared-inf"
 
 
 def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     facts = {"A": report.a, "B": report.b}
-    facts |= {} if report.adapter is None else {"adapter": report.adapter}
-    facts |= {"names": "; ".join(comparisons.prefix_notes(report.prefixes, "A", "B"))} if report.prefixes else {}
+    if report.adapter is not None:
+        facts["adapter"] = report.adapter
+    if report.prefixes:
+        facts["names"] = "; ".join(comparisons.prefix_notes(report.prefixes, "A", "B"))
     subject = f"{model_name(report.a)} and {model_name(report.b)}"
     outcomes = {merge.name: merge.outcome for merge in report.merges}
 
@@ -30,7 +32,7 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
         return _doubt(pair) if is_right else "error"
 
     def mark(pair: TensorDiff) -> Mark:
-        """Where no change is allowed, a colour is a fault already, and marks on them all would hide the colours."""
+        """Gives a pair's cell. With no bounds every colour is a fault, and crosses would only hide the colours."""
         is_plain = report.allowance == Allowance() and report.adapter is None and 0 < pair.rel_l2 < math.inf
         remark = outcomes.get(pair.name, "" if pair.allowed or is_plain else "more than is allowed")
         remarks = filter(None, (remark, "both sides have NaN or Inf" if pair.is_damaged_alike else ""))
@@ -47,10 +49,10 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     drift = heat_map(title, unit, marks, (finding for finding in faults if finding.tensor is None))
     merges = (("" if merge.outcome == "merged" else "error", *merge) for merge in report.merges)
     tables = [
-        Table("Merges", {"target": "name", "outcome": "text", "moved by": "number", "lost": "percent"}, merges),
+        DataTable("Merges", {"target": "name", "outcome": "text", "moved by": "number", "lost": "percent"}, merges),
         _pairs("Pairs", [(level(pair), pair) for pair in report.tensors]),
         _pairs("Decoded weights", [(level(pair), pair) for pair in report.decoded]),
-        Table("Not compared", {"tensor": "name", "why": "prose"}, unpaired),
+        DataTable("Not compared", {"tensor": "name", "why": "prose"}, unpaired),
         _losses("layer", report.by_layer),
         _losses("kind", report.by_kind),
     ]
@@ -68,8 +70,8 @@ def _unpaired(report: DiffReport) -> Iterator[tuple[Level, str, str]]:
     yield from (("warning", name, "not decoded") for name in report.skipped)
 
 
-def _pairs(title: str, pairs: Sequence[tuple[Level, TensorDiff]]) -> Table:
-    columns: dict[str, Kind] = {"tensor": "name", "rel L2": "percent", "SNR dB": "number", "bits": "number"}
+def _pairs(title: str, pairs: Sequence[tuple[Level, TensorDiff]]) -> DataTable:
+    columns: dict[str, ColumnKind] = {"tensor": "name", "rel L2": "percent", "SNR dB": "number", "bits": "number"}
     columns |= {"dtype": "text", "shape": "shape", "changed": "count", "max abs": "number", "at": "text"}
     rows = (
         (
@@ -79,13 +81,13 @@ def _pairs(title: str, pairs: Sequence[tuple[Level, TensorDiff]]) -> Table:
         )
         for level, p in sorted(pairs, key=lambda pair: -LEVELS.index(pair[0]))
     )
-    return Table(title, columns | {"cosine": "cosine"}, rows)
+    return DataTable(title, columns | {"cosine": "cosine"}, rows)
 
 
-def _losses(group: str, losses: Iterable[Loss]) -> Table:
-    columns: dict[str, Kind] = {group: "name", "rel L2": "percent", "SNR dB": "number", "bits": "number"}
+def _losses(group: str, losses: Iterable[GroupDiff]) -> DataTable:
+    columns: dict[str, ColumnKind] = {group: "name", "rel L2": "percent", "SNR dB": "number", "bits": "number"}
     rows = (("", loss.name, loss.rel_l2, loss.snr_db, loss.bits_per_weight, loss.tensors) for loss in losses)
-    return Table(f"By {group}", columns | {"weights": "count"}, rows)
+    return DataTable(f"By {group}", columns | {"weights": "count"}, rows)
 
 
 def kl_lines(report: KlReport, view: View) -> Iterator[str]:
@@ -95,29 +97,26 @@ def kl_lines(report: KlReport, view: View) -> Iterator[str]:
     notes = {"median": total.percentiles["50"], "mean": total.mean, "99%": total.percentiles["99"]} if total else {}
     counted = "tensors" if report.bins else "rows"
     figures = [plots.distribution("KL above 0", KL.name, counted, report.distribution, notes, is_log=True)]
-    parts = sorted(report.tensors, key=lambda part: (math.isnan(part.mean), part.mean), reverse=True)
+    parts = sorted(report.tensors, key=lambda part: nan_last(part.mean), reverse=True)
     if report.bins:
         means: dict[str | None, float | str] = {name: "not compared" for name in levels if name is not None}
         means |= {part.name: part.mean for part in parts}
         marks = (Mark(name or "", mean, levels.get(name, "")) for name, mean in means.items())
         figures.insert(0, heat_map("KL of each tensor", KL, marks, (f for f in report.findings if f.tensor is None)))
         kls = ((levels.get(part.name, ""), part.name, part.mean) for part in parts)
-        tables = [Table("Tensors", {"tensor": "name", "KL": "number"}, kls)]
+        tables = [DataTable("Tensors", {"tensor": "name", "KL": "number"}, kls)]
     else:
-        columns: dict[str, Kind] = {"tensor": "name", "rows": "count", "mean": "number", "stderr": "number"}
+        columns: dict[str, ColumnKind] = {"tensor": "name", "rows": "count", "mean": "number", "stderr": "number"}
         columns |= {"median": "number", "max": "number", "top-1": "percent"}
         rows = (
             (levels.get(p.name, ""), p.name, p.rows, p.mean, p.stderr, p.percentiles["50"], p.max, p.top1_agreement)
             for p in parts
         )
-        worst = (
-            ("" if math.isfinite(row.kl) else "error", row.tensor, row.place, row.kl)
-            for row in (total.worst if total else ())
-            if row.kl
-        )
+        highest = total.worst if total else ()
+        worst = (("" if math.isfinite(w.kl) else "error", w.tensor, w.place, w.kl) for w in highest if w.kl)
         tables = [
-            Table("Worst rows", {"tensor": "name", "at": "text", "KL": "number"}, worst),
-            Table("Tensors", columns, rows),
+            DataTable("Worst rows", {"tensor": "name", "at": "text", "KL": "number"}, worst),
+            DataTable("Tensors", columns, rows),
         ]
     subject = f"{model_name(report.reference)} and {model_name(report.other)}"
     facts = comparisons.kl_figures(report, total) if total else {}

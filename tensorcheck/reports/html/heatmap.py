@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorcheck.records import Finding
 from tensorcheck.reports.html.markup import figure, key, level_of, shortened, text
-from tensorcheck.reports.html.stacks import UNREAD, Mark, Row, Stack, arrange, badness
+from tensorcheck.reports.html.stacks import UNREAD, MapBlock, MapRow, Mark, arrange, badness
 from tensorcheck.words import listed, number
 
 SHADES = 10  # as in the style sheet
@@ -19,7 +19,7 @@ MAX_TICKS, MAX_LABEL = 12, 90
 NARROW = 12  # the columns that fit beside their labels on a phone
 
 
-class Unit(NamedTuple):
+class Quantity(NamedTuple):
     name: str
     zero: str  # what a value of 0 means
     spell: Callable[[float], str] = number
@@ -40,22 +40,23 @@ class Shades(NamedTuple):
         return f"h{max(0, min(int(share * SHADES), SHADES - 1))}"
 
 
-def heat_map(title: str, unit: Unit, marks: Iterable[Mark], unplaced: Iterable[Finding] = ()) -> str:
-    """`unplaced` are findings that name no tensor. They have a block of their own, so the map leaves out no fault."""
-    if not (stacks := arrange(marks)):
+def heat_map(title: str, quantity: Quantity, marks: Iterable[Mark], unplaced: Iterable[Finding] = ()) -> str:
+    """Draws the map. `unplaced` findings name no tensor, and get a block of their own so that none is missed."""
+    stacks = arrange(marks)
+    if not stacks:
         return ""
     cells = [cell for stack in stacks for row in stack.rows for cell in row.cells if cell]
     shown = [_worst(cell) for cell in cells]
     logs = _logs(shown)
     shades, faults = _shades(logs or [0], _logs(mark for mark in shown if not mark.level)), _by_rule(unplaced)
     if faults:
-        stacks.insert(0, Stack("other findings", (), [Row(mark.name, [[mark]]) for mark in faults]))
-    legend = [_ramp(shades, logs, unit)] if logs else []
-    legend += _keys(shown, {mark.level for mark in (*shown, *faults)}, shades, unit)
+        stacks.insert(0, MapBlock("other findings", (), [MapRow(mark.name, [[mark]]) for mark in faults]))
+    legend = [_ramp(shades, logs, quantity)] if logs else []
+    legend += _keys(shown, {mark.level for mark in (*shown, *faults)}, shades, quantity)
     note = "Layers run across, and kinds of tensor down." if any(stack.layers for stack in stacks) else ""
     if any(len(cell) > 1 for cell in cells):
         note += " Where tensors share a cell, it shows the worst fault, or else the highest value."
-    return figure("map", title, "".join(_block(stack, shades, unit) for stack in stacks), legend, note.strip())
+    return figure("map", title, "".join(_block(stack, shades, quantity) for stack in stacks), legend, note.strip())
 
 
 def _by_rule(findings: Iterable[Finding]) -> list[Mark]:
@@ -71,7 +72,7 @@ def _logs(marks: Iterable[Mark]) -> list[float]:
 
 
 def _shades(logs: Sequence[float], of_sound: Sequence[float]) -> Shades:
-    """Outliers take the colour of an end, since they would flatten all the rest."""
+    """Fits the scale. Outliers take the colour of an end, since they would flatten all the rest."""
     usual = sorted(of_sound if 2 * len(of_sound) > len(logs) else logs)
     middle = usual[len(usual) // 2]
     low = max(usual[int(LOWEST_SHARE * len(usual))], middle - REACH)
@@ -79,23 +80,23 @@ def _shades(logs: Sequence[float], of_sound: Sequence[float]) -> Shades:
     return Shades(min(low, high - LEAST_SPAN), high)
 
 
-def _ramp(shades: Shades, logs: Sequence[float], unit: Unit) -> str:
-    low, high = (unit.spell(float(f"{10 ** min(power, 308):.3g}")) for power in shades)
+def _ramp(shades: Shades, logs: Sequence[float], quantity: Quantity) -> str:
+    low, high = (quantity.spell(float(f"{10 ** min(power, 308):.3g}")) for power in shades)
     low, high = ("≤ " if min(logs) < shades.low else "") + low, ("≥ " if max(logs) > shades.high else "") + high
     swatches = "".join(f'<i class="h{shade}"></i>' for shade in range(SHADES))
-    return f'<li class="ramp">{unit.name} (log scale): <span>{low} {swatches} {high}</span></li>'
+    return f'<li class="ramp">{quantity.name} (log scale): <span>{low} {swatches} {high}</span></li>'
 
 
-def _keys(shown: Sequence[Mark], levels: set[str], shades: Shades, unit: Unit) -> Iterator[str]:
+def _keys(shown: Sequence[Mark], levels: set[str], shades: Shades, quantity: Quantity) -> Iterator[str]:
     """Explains the marks that the map has, and no others."""
     looks = {shades.look_of(mark.value) for mark in shown} | levels
     reasons = ", ".join(sorted({mark.value for mark in shown if isinstance(mark.value, str)} - {UNREAD}))
-    meanings = {"zero": unit.zero, "wild": "NaN or Inf", "unread": UNREAD, "blank": reasons}
+    meanings = {"zero": quantity.zero, "wild": "NaN or Inf", "unread": UNREAD, "blank": reasons}
     meanings |= {"error": "error", "warning": "warning"}
     return (key(look, meaning) for look, meaning in meanings.items() if look in looks)
 
 
-def _block(stack: Stack, shades: Shades, unit: Unit) -> str:
+def _block(stack: MapBlock, shades: Shades, quantity: Quantity) -> str:
     columns = max(len(row.cells) for row in stack.rows)
     lines = [f"<h3>{text(shortened(stack.title, MAX_LABEL))}</h3>"]
     if stack.layers:
@@ -103,19 +104,19 @@ def _block(stack: Stack, shades: Shades, unit: Unit) -> str:
         ticks = (f"<b>{'' if i % step else layer}</b>" for i, layer in enumerate(stack.layers))
         lines.append(f'<span></span><div class="ticks">{"".join(ticks)}</div>')
     for label, cells in stack.rows:
-        strip = "".join(_cell(cell, shades, unit) for cell in cells) + "<i></i>" * (columns - len(cells))
+        strip = "".join(_cell(cell, shades, quantity) for cell in cells) + "<i></i>" * (columns - len(cells))
         if columns == 1:
-            strip += f"<small>{text(_spelled(_worst(cells[0]), unit))}</small>"
+            strip += f"<small>{text(_spelled(_worst(cells[0]), quantity))}</small>"
         wrapped = text(shortened(label, MAX_LABEL)).replace(".", ".<wbr>")
         lines.append(f"<span>{wrapped}</span><div>{strip}</div>")
     return f'<div class="stack{" wide" if columns > NARROW else ""}">{"".join(lines)}</div>'
 
 
-def _cell(marks: Sequence[Mark], shades: Shades, unit: Unit) -> str:
+def _cell(marks: Sequence[Mark], shades: Shades, quantity: Quantity) -> str:
     if not marks:
         return "<i></i>"
     worst = _worst(marks)
-    tip = f"{worst.name}: {'; '.join(filter(None, (_spelled(worst, unit), worst.remark)))}"
+    tip = f"{worst.name}: {'; '.join(filter(None, (_spelled(worst, quantity), worst.remark)))}"
     if len(marks) > 1:
         faulty = sum(bool(mark.level) for mark in marks)
         tip += f" (the worst of {len(marks):,}{f', of which {faulty:,} have faults' if faulty > 1 else ''})"
@@ -127,5 +128,5 @@ def _worst(marks: Sequence[Mark]) -> Mark:
     return max(marks, key=badness)
 
 
-def _spelled(mark: Mark, unit: Unit) -> str:
-    return mark.value if isinstance(mark.value, str) else unit.spell(mark.value)
+def _spelled(mark: Mark, quantity: Quantity) -> str:
+    return mark.value if isinstance(mark.value, str) else quantity.spell(mark.value)

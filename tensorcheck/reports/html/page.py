@@ -19,14 +19,14 @@ SHOWN = 5  # findings of one rule, or things that were not checked, outside the 
 
 # A name that is too long loses its start, and prose its end. A tally is a count whose heading the filter takes for a
 # word of the rows where it is not 0, and which is left out if it is 0 in all.
-Kind = Literal["name", "prose", "text", "shape", "count", "tally", "number", "percent", "cosine"]
+ColumnKind = Literal["name", "prose", "text", "shape", "count", "tally", "number", "percent", "cosine"]
 
 
-class Table(NamedTuple):
-    """A row begins with its `Level`, and has a cell for each column after that. A column with no cells is left out."""
+class DataTable(NamedTuple):
+    """Rows for the script to draw. Each is its `Level` and then its cells. A column with no cells is left out."""
 
     title: str
-    columns: Mapping[str, Kind]
+    columns: Mapping[str, ColumnKind]
     rows: Iterable[Sequence[object]]
     note: str = ""
 
@@ -39,9 +39,13 @@ class Heading(NamedTuple):
 
 
 def page(
-    report: JobReport, heading: Heading, figures: Iterable[str], tables: Iterable[Table], lead: Table | None = None
+    report: JobReport,
+    heading: Heading,
+    figures: Iterable[str],
+    tables: Iterable[DataTable],
+    lead: DataTable | None = None,
 ) -> Iterator[str]:
-    """`lead` is a table that comes before the findings."""
+    """Gives the whole page. `lead` is a table that comes before the findings."""
     style, script = _source("page.css", "figures.css"), _source("page.js")
     allowed = f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
     yield '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">'
@@ -58,9 +62,9 @@ def page(
     for table in tables:
         yield from _table(table)
     if any(len(group) > SHOWN for group in groups.values()):
-        columns: dict[str, Kind] = {"tensor": "name", "severity": "text", "rule": "text", "problem": "prose"}
+        columns: dict[str, ColumnKind] = {"tensor": "name", "severity": "text", "rule": "text", "problem": "prose"}
         rows = ((level_of([f]), f.tensor, f.severity, f.rule, f.problem, f.path) for f in worst_first(report.findings))
-        yield from _table(Table("All findings", columns | {"path": "name"}, rows))
+        yield from _table(DataTable("All findings", columns | {"path": "name"}, rows))
     yield '<output id="tip" hidden></output><noscript><p>The tables need JavaScript.</p></noscript>'
     yield f"<script>{script}</script>\n</html>"
 
@@ -83,15 +87,16 @@ def _card(severity: str, rule: str, findings: Sequence[Finding]) -> str:
         f"<li><code>{text(f.tensor or '')}</code> {text(f.problem)} <small>{text(f.path or '')}</small></li>"
         for f in findings[:SHOWN]
     ]
-    items += [f"<li>and {len(findings) - SHOWN:,} more, in the last table</li>"] if len(findings) > SHOWN else []
+    if len(findings) > SHOWN:
+        items.append(f"<li>and {len(findings) - SHOWN:,} more, in the last table</li>")
     advice = "".join(f"<p>{text(advice)}</p>" for advice in dict.fromkeys(f.advice for f in findings[:SHOWN]))
     advice = re.sub(r"`([^`<]+)`", r"<code>\1</code>", advice)
     heading = f"<h2><b>{severity}</b> {rule}</h2>"
     return f'<section class="finding {severity}">{heading}<ul>{"".join(items)}</ul>{advice}</section>'
 
 
-def _table(table: Table) -> Iterator[str]:
-    """No `<` is left in the data, so nothing in a name can end its element."""
+def _table(table: DataTable) -> Iterator[str]:
+    """Gives a table as JSON. No `<` is left in the data, so nothing in a name can end its element."""
     note = f"<p>{text(table.note)}</p>" if table.note else ""
     yield f'<section class="table" hidden><h2>{text(table.title)}</h2>{note}<script type="application/json">'
     yield f"[{text_of(list(table.columns.items()))}"

@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from tensorcheck.records.comparisons import Histogram
-from tensorcheck.reports.html.axes import MAX_TICKS, Axis, axis_for, even_ticks
 from tensorcheck.reports.html.markup import figure, key, text
 from tensorcheck.words import number, rounded
 
@@ -15,9 +14,67 @@ LANE = 24  # the height of a line for the values that the axis cannot hold
 MAX_SERIES, MAX_POINTS = 8, 300  # the style sheet has a colour for each series
 FLAGS = {"good": "last good", "warning": "warning, or not for resuming", "error": "failed"}  # the worst last
 GLYPHS = {"good": "✓", "warning": "!", "error": "\N{MULTIPLICATION SIGN}"}
+LIMIT = 1e300  # beyond it, and below its inverse, the arithmetic of ticks would overflow
+MAX_TICKS = 4  # as many as fit across a phone
+LEAST_SPAN = 0.02  # as a share of the values, so that noise stays flat
 
 
-class Stop(NamedTuple):
+class _Scale(NamedTuple):
+    """Where values fall on an axis. If it is logarithmic, its ends are exponents of ten."""
+
+    low: float
+    high: float
+    is_log: bool = False
+
+    def share(self, value: float) -> float:
+        """Gives 0 at the low end, and 1 at the high."""
+        place = _log(value) if self.is_log else _bounded(value)
+        return (place - self.low) / (self.high - self.low)
+
+    def ticks(self) -> list[float]:
+        low, high = self.low, self.high
+        if not self.is_log:
+            return _even_ticks(low, high)
+        if high - low > 2:
+            return [10.0**power for power in _even_ticks(low, high, 1) if abs(power) < 308]
+        if high - low < 0.8:
+            return _even_ticks(10**low, 10**high)
+        factors = (1, 2, 5) if high - low < 1.5 else (1, 3)
+        ticks = (factor * 10.0**power for power in range(math.floor(low), math.ceil(high)) for factor in factors)
+        return [tick for tick in ticks if low <= math.log10(tick) <= high]
+
+    def titled(self, title: str) -> str:
+        return f"{title} (log scale)" if self.is_log else title
+
+
+def _scale_for(values: Sequence[float]) -> _Scale:
+    """Fits a scale to finite values. It is logarithmic if none is negative, and those above 0 span a factor of ten."""
+    positive = [value for value in values if value > 0]
+    if positive and min(values) >= 0 and _log(max(positive)) - _log(min(positive)) >= 1:
+        low, high = _log(min(positive)), _log(max(positive))
+        return _Scale(low - (high - low) / 20, high + (high - low) / 20, True)
+    low, high = _bounded(min(values, default=0)), _bounded(max(values, default=0))
+    margin = max((high - low) / 20, LEAST_SPAN / 2 * abs(high), 1 / LIMIT) if low or high else 1
+    return _Scale(max(low - margin, 0) if low >= 0 else low - margin, high + margin)
+
+
+def _even_ticks(low: float, high: float, least: float = 1 / LIMIT) -> list[float]:
+    """Gives round numbers that are at least `least` apart."""
+    rough = max((high - low) / (MAX_TICKS + 1), least)
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    return [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+def _bounded(value: float) -> float:
+    return max(-LIMIT, min(value, LIMIT))
+
+
+def _log(value: float) -> float:
+    return math.log10(max(_bounded(value), 1 / LIMIT))
+
+
+class SavePoint(NamedTuple):
     """One save, on the axis across."""
 
     name: str
@@ -31,7 +88,7 @@ class _Heights:
 
     def __init__(self, values: Sequence[float | None]) -> None:
         finite = [value for value in values if value is not None and math.isfinite(value)]
-        self.axis, self.has_scale = axis_for(finite), bool(finite)
+        self.axis, self.has_scale = _scale_for(finite), bool(finite)
         used = set(map(self.lane_of, values))
         self.lanes, self.top, self.bottom = dict[str, float](), TOP, BOTTOM
         if "NaN/Inf" in used:
@@ -55,22 +112,22 @@ class _Heights:
 
 
 def history(
-    title: str, x_title: str, y_title: str, stops: Sequence[Stop], series: Mapping[str, Sequence[float | None]]
+    title: str, x_title: str, y_title: str, saves: Sequence[SavePoint], series: Mapping[str, Sequence[float | None]]
 ) -> str:
-    """Each series has a value for each stop. A series without a name is left out of the legend."""
-    if not stops or not series:
+    """Draws series that have a value for each save. One without a name is left out of the legend."""
+    if not saves or not series:
         return ""
     drawn = dict(list(series.items())[:MAX_SERIES])
     heights = _Heights([value for values in drawn.values() for value in values])
-    across = [round(100 * (i + 0.5) / len(stops), 2) for i in range(len(stops))]
-    length = math.ceil(len(stops) / MAX_POINTS)
-    runs = [range(start, min(start + length, len(stops))) for start in range(0, len(stops), length)]
-    labelled = range(len(stops) - 1, -1, -math.ceil(len(stops) / MAX_TICKS))  # from the last, which matters most
-    x_ticks = [(across[i], stops[i].tick) for i in reversed(labelled)]
+    across = [round(100 * (i + 0.5) / len(saves), 2) for i in range(len(saves))]
+    length = math.ceil(len(saves) / MAX_POINTS)
+    runs = [range(start, min(start + length, len(saves))) for start in range(0, len(saves), length)]
+    labelled = range(len(saves) - 1, -1, -math.ceil(len(saves) / MAX_TICKS))  # from the last, which matters most
+    x_ticks = [(across[i], saves[i].tick) for i in reversed(labelled)]
     marks = [*heights.marks(), *_frame(x_ticks, x_title, heights.axis.titled(y_title))]
     for run in runs:
-        for flag, i in {stops[i].flag: i for i in reversed(run) if stops[i].flag}.items():
-            tip = f"<title>{text(stops[i].name)}: {text(stops[i].remark or FLAGS[flag])}</title>"
+        for flag, i in {saves[i].flag: i for i in reversed(run) if saves[i].flag}.items():
+            tip = f"<title>{text(saves[i].name)}: {text(saves[i].remark or FLAGS[flag])}</title>"
             line = f'<line x1="{across[i]}%" x2="{across[i]}%" y1="{TOP - 6}" y2="{BOTTOM}"/>'
             glyph = f'<text x="{across[i]}%" y="{TOP - 10}" text-anchor="middle">{GLYPHS[flag]}</text>'
             marks.append(f'<g class="flag {flag}">{tip}{line}{glyph}</g>')
@@ -83,12 +140,12 @@ def history(
                 marks.append(f'<line x1="{across[i]}%" x2="{across[j]}%" y1="{y1}" y2="{y2}"/>')
         for i in kept:
             value = "no value" if values[i] is None else number(values[i])
-            tip = text(f"{' in '.join(filter(None, (name, stops[i].name)))}: {value}")
+            tip = text(f"{' in '.join(filter(None, (name, saves[i].name)))}: {value}")
             look = ' class="hollow" r="4"' if heights.lane_of(values[i]) else ' r="3"'
             marks.append(f'<circle{look} cx="{across[i]}%" cy="{heights.of(values[i])}"><title>{tip}</title></circle>')
         marks.append("</g>")
     legend = [key(f"s{colour}", name) for colour, name in enumerate(drawn) if name]
-    legend += (key(flag, meaning) for flag, meaning in FLAGS.items() if any(stop.flag == flag for stop in stops))
+    legend += (key(flag, meaning) for flag, meaning in FLAGS.items() if any(save.flag == flag for save in saves))
     notes = [f"It draws the first {MAX_SERIES} of {len(series):,}."] if len(series) > MAX_SERIES else []
     notes += [f"Each point is the highest of {length:,} saves."] if length > 1 else []
     return figure("plot", title, _svg(marks), legend, " ".join(notes))
@@ -97,7 +154,7 @@ def history(
 def distribution(
     title: str, x_title: str, y_title: str, histogram: Histogram, notes: Mapping[str, float], *, is_log: bool
 ) -> str:
-    """The bins are of one width, on a logarithmic scale if `is_log`. `notes` are named values to mark."""
+    """Draws bins of one width, on a logarithmic scale if `is_log`. `notes` are named values to mark."""
     edges, counts = histogram
     if not any(counts):
         return ""
@@ -106,12 +163,12 @@ def distribution(
     def up(count: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * count / tallest, 1)
 
-    axis = Axis(math.log10(edges[0]), math.log10(edges[-1]), True) if is_log else Axis(edges[0], edges[-1])
+    axis = _Scale(math.log10(edges[0]), math.log10(edges[-1]), True) if is_log else _Scale(edges[0], edges[-1])
     if is_log:
         x_ticks = [(round(100 * axis.share(x), 2), number(x)) for x in axis.ticks()]
     else:
         x_ticks = [(i * width, number(edges[i])) for i in sorted({0, len(counts) // 2, len(counts)})]
-    marks = [_level("grid", up(y), rounded(int(y), ("", "K", "M", "B", "T"))) for y in even_ticks(0, tallest, 1)]
+    marks = [_level("grid", up(y), rounded(int(y), ("", "K", "M", "B", "T"))) for y in _even_ticks(0, tallest, 1)]
     marks += _frame(x_ticks, axis.titled(x_title), y_title)
     for i, count in enumerate(counts):
         y = min(up(count), BOTTOM - 2 * bool(count))  # a bin that is not empty always shows

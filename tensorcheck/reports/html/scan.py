@@ -11,17 +11,17 @@ from tensorcheck.records import CheckpointReport, Finding, ScanReport, TensorRep
 from tensorcheck.records.columns import column_of
 from tensorcheck.reports import View
 from tensorcheck.reports.findings import complaint, headline, worst_first
-from tensorcheck.reports.html.heatmap import Unit, heat_map
+from tensorcheck.reports.html.heatmap import Quantity, heat_map
 from tensorcheck.reports.html.markup import LEVELS, Level, level_of, model_name, shared_folder, text
-from tensorcheck.reports.html.page import Heading, Kind, Table, page
+from tensorcheck.reports.html.page import ColumnKind, DataTable, Heading, page
 from tensorcheck.reports.html.stacks import UNREAD, Mark
 from tensorcheck.reports.text import Tally, contents_of, name_of, verdict_of
 from tensorcheck.words import counted, listed, natural
 
 MAX_MAPS, OPEN_MAPS = 12, 3  # of checkpoints, the worst first
-RMS = Unit("root mean square", "all zero")
+RMS = Quantity("root mean square", "all zero")
 VERDICTS = "FAIL", "INCOMPLETE", "SKIP", "PASS"  # the worst first
-COLUMNS: dict[str, Kind] = {
+COLUMNS: dict[str, ColumnKind] = {
     "tensor": "name",
     "findings": "text",
     "checkpoint": "name",
@@ -35,7 +35,7 @@ COLUMNS: dict[str, Kind] = {
 }
 
 
-class Entry(NamedTuple):
+class _ListedTensor(NamedTuple):
     """A tensor with its findings. One that only a finding names, since it is missing or broken, has no statistics."""
 
     name: str
@@ -63,16 +63,15 @@ def scan_lines(report: ScanReport, view: View) -> Iterator[str]:
     else:
         names = listed([model_name(name_of(checkpoint)) for checkpoint in checkpoints[:3]], len(checkpoints))
         has_home = bool(folder.rpartition("://")[2].strip("/"))
-        subject = (
-            f"{counted(len(checkpoints), 'checkpoint')} in {model_name(folder)}" if has_home else names or "nothing"
-        )
+        count = counted(len(checkpoints), "checkpoint")
+        subject = f"{count} in {model_name(folder)}" if has_home else names or "nothing"
         heading = Heading("scan", subject, str(Tally(checkpoints)), ({"in": folder} if folder else {}) | facts)
         lead, maps = _checkpoints(checkpoints, folder, report.values_read), list(_maps(checkpoints, entries, folder))
     return page(report, heading, maps, [_tensors(report, chain.from_iterable(entries), folder)], lead)
 
 
 def norm_of(tensor: TensorReport, finite_norm: float | None) -> float | None:
-    """The statistics leave out NaN and Inf, but a norm that did so would make a ruined tensor look sound, or empty."""
+    """Gives a norm with its NaN and Inf, without which a ruined tensor would look sound, or empty."""
     return math.nan if tensor.nan else math.inf if tensor.posinf or tensor.neginf else finite_norm
 
 
@@ -86,13 +85,13 @@ def _rank(checkpoint: CheckpointReport) -> tuple[int, int]:
     return -LEVELS.index(_level(checkpoint)), VERDICTS.index(verdict_of(checkpoint))
 
 
-def _checkpoints(checkpoints: Iterable[CheckpointReport], folder: str, values_read: bool) -> Table:
-    columns: dict[str, Kind] = {"checkpoint": "name", "verdict": "text", "reason": "prose", "holds": "prose"}
+def _checkpoints(checkpoints: Iterable[CheckpointReport], folder: str, values_read: bool) -> DataTable:
+    columns: dict[str, ColumnKind] = {"checkpoint": "name", "verdict": "text", "reason": "prose", "holds": "prose"}
     rows = (
         (_level(c), name_of(c).removeprefix(folder), verdict_of(c).lower(), _reason(c), contents_of(c, values_read))
         for c in checkpoints
     )
-    return Table("Checkpoints", columns, rows)
+    return DataTable("Checkpoints", columns, rows)
 
 
 def _reason(checkpoint: CheckpointReport) -> str:
@@ -105,8 +104,8 @@ def _reason(checkpoint: CheckpointReport) -> str:
     return "; ".join(reasons)
 
 
-def _entries(checkpoint: CheckpointReport) -> Iterator[Entry]:
-    """A finding belongs to the tensor of its name in its file. If there is none, it belongs to any of that name."""
+def _entries(checkpoint: CheckpointReport) -> Iterator[_ListedTensor]:
+    """Gives each tensor its findings: those of its name in its file, or in a file that has no such tensor."""
     named: dict[str, list[Finding]] = defaultdict(list)
     for finding in worst_first(checkpoint.findings):
         if finding.tensor is not None:
@@ -119,11 +118,15 @@ def _entries(checkpoint: CheckpointReport) -> Iterator[Entry]:
         for records, decoded in (file.tensors, {weight.name for weight in file.decoded}), (file.decoded, set()):
             for tensor in records:
                 own = [f for f in named.get(tensor.name, ()) if f.path == file.path or f.path not in homes[tensor.name]]
-                yield Entry(tensor.name, checkpoint, file.path, tensor, own, tensor.name in decoded)
-    yield from (Entry(name, checkpoint, own[0].path, None, own) for name, own in named.items() if not homes[name])
+                yield _ListedTensor(tensor.name, checkpoint, file.path, tensor, own, tensor.name in decoded)
+    yield from (
+        _ListedTensor(name, checkpoint, own[0].path, None, own) for name, own in named.items() if not homes[name]
+    )
 
 
-def _maps(checkpoints: Sequence[CheckpointReport], entries: Sequence[Sequence[Entry]], folder: str) -> Iterator[str]:
+def _maps(
+    checkpoints: Sequence[CheckpointReport], entries: Sequence[Sequence[_ListedTensor]], folder: str
+) -> Iterator[str]:
     drawn = [(checkpoint, own) for checkpoint, own in zip(checkpoints, entries, strict=True) if _has_a_map(own)]
     for place, (checkpoint, own) in enumerate(drawn[:MAX_MAPS]):
         name, is_open = name_of(checkpoint).removeprefix(folder), not place or (place < OPEN_MAPS and not checkpoint)
@@ -134,11 +137,11 @@ def _maps(checkpoints: Sequence[CheckpointReport], entries: Sequence[Sequence[En
         yield f"<p>No map is drawn for {len(rest):,} more, of which {failed:,} did not pass. The tables have all.</p>"
 
 
-def _has_a_map(entries: Iterable[Entry]) -> bool:
+def _has_a_map(entries: Iterable[_ListedTensor]) -> bool:
     return any(entry.findings or entry.is_read for entry in entries)
 
 
-def _map(title: str, checkpoint: CheckpointReport, entries: Sequence[Entry]) -> str:
+def _map(title: str, checkpoint: CheckpointReport, entries: Sequence[_ListedTensor]) -> str:
     marks = (
         Mark(entry.name, _rms(entry), level_of(entry.findings), "; ".join(f.problem for f in entry.findings))
         for entry in entries
@@ -148,9 +151,10 @@ def _map(title: str, checkpoint: CheckpointReport, entries: Sequence[Entry]) -> 
     return heat_map(title, RMS, marks, unplaced) if _has_a_map(entries) else ""
 
 
-def _rms(entry: Entry) -> float | str:
-    """Unlike the norm, it does not grow with a tensor's size, so one scale serves all kinds."""
-    if not (tensor := entry.statistics) or not entry.is_read:
+def _rms(entry: _ListedTensor) -> float | str:
+    """Gives the root mean square, or why there is none. Unlike the norm, it does not grow with a tensor's size."""
+    tensor = entry.statistics
+    if not tensor or not entry.is_read:
         return UNREAD
     if tensor.dtype in DTYPES and DTYPES[tensor.dtype].is_integer:
         return "integers"
@@ -158,17 +162,15 @@ def _rms(entry: Entry) -> float | str:
     return norm / math.sqrt(tensor.count) if norm is not None and tensor.count else "empty"
 
 
-def _tensors(report: ScanReport, entries: Iterable[Entry], folder: str) -> Table:
-    def gap(entry: Entry) -> str:
+def _tensors(report: ScanReport, entries: Iterable[_ListedTensor], folder: str) -> DataTable:
+    def gap(entry: _ListedTensor) -> str:
         return UNREAD if report.values_read and not entry.is_read else ""
 
-    def level(entry: Entry) -> Level:
+    def level(entry: _ListedTensor) -> Level:
         return level_of(entry.findings) or ("warning" if gap(entry) else "")
 
-    def row(entry: Entry) -> tuple[object, ...]:
-        rules = ", ".join(dict.fromkeys(f"{finding.severity} {finding.rule}" for finding in entry.findings)) or gap(
-            entry
-        )
+    def row(entry: _ListedTensor) -> tuple[object, ...]:
+        rules = ", ".join(dict.fromkeys(f"{f.severity} {f.rule}" for f in entry.findings)) or gap(entry)
         home, has_files = entry.checkpoint.path or "", len(entry.checkpoint.files) > 1
         checkpoint = home.removeprefix(folder) if len(report.checkpoints) > 1 else None
         file = (entry.path or "").removeprefix(f"{home}/").removeprefix(folder) if has_files else None
@@ -179,4 +181,4 @@ def _tensors(report: ScanReport, entries: Iterable[Entry], folder: str) -> Table
         return level(entry), entry.name, rules, checkpoint, *figures, file
 
     ranked = sorted(entries, key=lambda entry: -LEVELS.index(level(entry)))
-    return Table("Tensors", COLUMNS, map(row, ranked), "The min, max, mean and std are those of the finite values.")
+    return DataTable("Tensors", COLUMNS, map(row, ranked), "The min, max, mean and std are those of the finite values.")

@@ -9,15 +9,15 @@ from tensorcheck.records.comparisons import CloseUp, DamageMap, TreeReport
 from tensorcheck.reports import View, tree
 from tensorcheck.reports.comparisons import described
 from tensorcheck.reports.html import plots
-from tensorcheck.reports.html.heatmap import Unit, heat_map
+from tensorcheck.reports.html.heatmap import Quantity, heat_map
 from tensorcheck.reports.html.markup import figure, key, level_of, model_name, shared_folder
-from tensorcheck.reports.html.page import Heading, Kind, Table, page
+from tensorcheck.reports.html.page import ColumnKind, DataTable, Heading, page
 from tensorcheck.reports.html.scan import norm_of
 from tensorcheck.reports.html.stacks import UNREAD, Mark
 from tensorcheck.reports.text import STATISTICS
 from tensorcheck.words import byte_size, counted, natural, number, value_count
 
-SIZE = Unit("size", "empty", lambda count: value_count(round(count)))
+SIZE = Quantity("size", "empty", lambda count: value_count(round(count)))
 LOOKS = {"N": "nan", "I": "inf", "H": "huge", "*": "wild", "0": "zero", ".": "blank"}  # of a damage map's letters
 
 
@@ -35,14 +35,14 @@ def _tree_lines(report: TreeReport) -> Iterator[str]:
     homes.sort(key=lambda home: natural(home[0].name))
     counts: dict[str, float | str] = {**dict.fromkeys(levels, UNREAD), **{t.name: t.count for t, _ in homes}}
     marks = (Mark(name, count, levels.get(name, "")) for name, count in counts.items())
-    columns: dict[str, Kind] = {"tensor": "name", "dtype": "text", "shape": "shape", "values": "count"}
+    columns: dict[str, ColumnKind] = {"tensor": "name", "dtype": "text", "shape": "shape", "values": "count"}
     columns |= {"bytes": "count", "file": "name"}
     rows = (
         (levels.get(t.name, ""), t.name, t.type_name, t.shape, t.count, round(t.bits * t.count / 8), file)
         for t, file in homes
     )
     metadata = dict.fromkeys(("", *item) for file in report.files for item in file.metadata.items())
-    tables = [Table("Tensors", columns, rows), Table("Metadata", {"key": "name", "value": "prose"}, metadata)]
+    tables = [DataTable("Tensors", columns, rows), DataTable("Metadata", {"key": "name", "value": "prose"}, metadata)]
     facts = {"holds": tree.contents_of(report)} if homes else {}
     heading = Heading("show", model_name(report.path), report.path, facts)
     return page(report, heading, [heat_map("The whole model", SIZE, marks, unplaced)], tables)
@@ -61,7 +61,7 @@ def _close_up_lines(report: CloseUp) -> Iterator[str]:
     if bad := report.bad:
         rows = (("", index, kind) for index, kind in bad.listed)
         note = f"These are the first of {bad.total:,}." if bad.total > len(bad.listed) else ""
-        tables.append(Table("Bad values", {"at": "text", "kind": "text"}, rows, note))
+        tables.append(DataTable("Bad values", {"at": "text", "kind": "text"}, rows, note))
     heading = Heading("show", f"{tensor.name} in {model_name(report.path)}", tensor.name, facts)
     return page(report, heading, figures, tables)
 

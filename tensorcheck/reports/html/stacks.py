@@ -43,15 +43,15 @@ class Mark(NamedTuple):
     remark: str = ""
 
 
-class Row(NamedTuple):
+class MapRow(NamedTuple):
     label: str
     cells: Sequence[Sequence[Mark]]
 
 
-class Stack(NamedTuple):
+class MapBlock(NamedTuple):
     title: str
     layers: Sequence[str]  # the first of each column; none if the columns are not layers
-    rows: Sequence[Row]
+    rows: Sequence[MapRow]
 
 
 def badness(mark: Mark) -> tuple[int, bool, bool, float]:
@@ -62,7 +62,7 @@ def badness(mark: Mark) -> tuple[int, bool, bool, float]:
     return level, not math.isfinite(value), False, math.inf if math.isnan(value) else value
 
 
-def arrange(marks: Iterable[Mark]) -> list[Stack]:
+def arrange(marks: Iterable[Mark]) -> list[MapBlock]:
     members: dict[str, list[tuple[Layer, str, Mark]]] = defaultdict(list)
     loose: list[Mark] = []
     for mark in marks:
@@ -84,7 +84,7 @@ def arrange(marks: Iterable[Mark]) -> list[Stack]:
     return [*stacks, _loose("other tensors" if stacks else "tensors", loose)] if loose else stacks
 
 
-def _stack(title: str, members: Sequence[tuple[Layer, str, Mark]], max_rows: int) -> Stack:
+def _stack(title: str, members: Sequence[tuple[Layer, str, Mark]], max_rows: int) -> MapBlock:
     columns = _runs(sorted({layer for layer, _, _ in members}), MAX_COLUMNS)
     column_of = {layer: column for column, layers in enumerate(columns) for layer in layers}
     labels = _labels({kind for _, kind, _ in members})
@@ -96,8 +96,8 @@ def _stack(title: str, members: Sequence[tuple[Layer, str, Mark]], max_rows: int
         cells: list[list[Mark]] = [[] for _ in columns]
         for column, mark in own:
             cells[column].append(mark)
-        rows.append(Row(label, cells))
-    return Stack(title, [".".join(map(str, layers[0])) for layers in columns], rows)
+        rows.append(MapRow(label, cells))
+    return MapBlock(title, [".".join(map(str, layers[0])) for layers in columns], rows)
 
 
 def _labels(kinds: Iterable[str]) -> dict[str, str]:
@@ -113,7 +113,7 @@ def _labels(kinds: Iterable[str]) -> dict[str, str]:
 
 
 def _capped(kinds: Mapping[str, list[tuple[int, Mark]]], max_rows: int) -> list[tuple[str, list[tuple[int, Mark]]]]:
-    """The worst kinds keep their rows, and the rest share the last."""
+    """Limits the rows. The worst kinds keep theirs, and the rest share the last."""
     if len(kinds) <= max_rows:
         return [(label, kinds[label]) for label in sorted(kinds, key=natural)]
     ranked = sorted(kinds, key=lambda label: max(badness(mark) for _, mark in kinds[label]), reverse=True)
@@ -122,14 +122,14 @@ def _capped(kinds: Mapping[str, list[tuple[int, Mark]]], max_rows: int) -> list[
     return [*((label, kinds[label]) for label in kept), (counted(len(rest), "other kind"), shared)]
 
 
-def _loose(title: str, marks: Sequence[Mark]) -> Stack:
-    """A few have a row each. Many run across the rows in the order of their names."""
+def _loose(title: str, marks: Sequence[Mark]) -> MapBlock:
+    """Arranges the tensors outside any layer. A few have a row each, and many run across the rows by name."""
     count = len(marks) if len(marks) <= MAX_ROWS else min(len(marks) // LEAST_RUN, MAX_LOOSE_ROWS)
     rows = [
-        Row(run[0].name + (f" and the next {len(run) - 1:,}" if len(run) > 1 else ""), _runs(run, MAX_LOOSE_COLUMNS))
+        MapRow(run[0].name + (f" and the next {len(run) - 1:,}" if len(run) > 1 else ""), _runs(run, MAX_LOOSE_COLUMNS))
         for run in _runs(sorted(marks, key=lambda mark: natural(mark.name)), count)
     ]
-    return Stack(title, (), rows)
+    return MapBlock(title, (), rows)
 
 
 def _runs(items: Sequence[Item], most: int) -> list[Sequence[Item]]:

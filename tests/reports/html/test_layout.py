@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tensorcheck.records.comparisons import Histogram
 from tensorcheck.reports.html import plots
-from tensorcheck.reports.html.heatmap import Unit, heat_map
+from tensorcheck.reports.html.heatmap import Quantity, heat_map
 from tensorcheck.reports.html.markup import model_name
 from tensorcheck.reports.html.stacks import Mark, arrange
 
@@ -58,12 +58,12 @@ def test_a_model_past_every_limit_keeps_each_tensor_and_shows_its_fault(pattern)
     marks[1234] = fault = Mark(marks[1234].name, 0.0, "error")
     placed = [mark for stack in arrange(marks) for row in stack.rows for cell in row.cells for mark in cell]
     assert sorted(placed) == sorted(marks)
-    assert f'<i class="zero error" title="{fault.name}: 0' in heat_map("", Unit("", ""), marks)
+    assert f'<i class="zero error" title="{fault.name}: 0' in heat_map("", Quantity("", ""), marks)
 
 
 def test_an_outlier_does_not_flatten_the_colours():
     marks = [*(Mark(f"h.{i}.w", 1.1**i) for i in range(40)), Mark("huge", 1e30, "warning"), Mark("tiny", 1e-30)]
-    drawn = heat_map("", Unit("", ""), marks)
+    drawn = heat_map("", Quantity("", ""), marks)
     assert len(set(re.findall(r'class="(h\d)" title="h', drawn))) >= 7
     assert re.search("≤ .* ≥ ", drawn)
 
@@ -74,7 +74,7 @@ def test_an_outlier_does_not_flatten_the_colours():
 @example([5e-324, 1.7e308, 0.0])
 @example([1234.51, 1234.53])
 def test_any_values_lie_in_the_plot_and_in_their_order(values):
-    drawn = plots.history("", "", "", [plots.Stop("", "", "", "")] * len(values), {"": values})
+    drawn = plots.history("", "", "", [plots.SavePoint("", "", "", "")] * len(values), {"": values})
     heights = [float(height) for height in re.findall(r'cy="([^"]+)"', drawn)]
     assert all(plots.TOP <= height <= plots.BOTTOM for height in heights)
     finite = [(x, height) for x, height in zip(values, heights, strict=True) if x is not None and math.isfinite(x)]
@@ -85,14 +85,14 @@ def test_any_values_lie_in_the_plot_and_in_their_order(values):
 
 
 def test_zero_has_a_line_of_its_own_on_a_log_axis():
-    drawn = plots.history("", "", "norm", [plots.Stop("", "", "", "")] * 3, {"": [0.0, 0.48, 50.0]})
+    drawn = plots.history("", "", "norm", [plots.SavePoint("", "", "", "")] * 3, {"": [0.0, 0.48, 50.0]})
     zero = re.findall(r'cy="([^"]+)"', drawn)[0]
     assert re.findall(rf'class="tick" x="-6" y="{zero}"[^>]*>([^<]*)', drawn) == ["0"]
     assert "norm (log scale)" in drawn
 
 
 def test_a_long_run_keeps_its_spike_and_its_bad_save():
-    stops = [plots.Stop(f"s{i}", "", "error" if i == 4001 else "", "") for i in range(5000)]
+    stops = [plots.SavePoint(f"s{i}", "", "error" if i == 4001 else "", "") for i in range(5000)]
     drawn = plots.history("", "", "", stops, {"": [9.0 if i == 777 else 1.0 for i in range(5000)]})
     assert ("s777: 9" in drawn, "s4001: failed" in drawn, drawn.count("<circle") <= 300) == (True, True, True)
 
