@@ -18,9 +18,41 @@ from tensorcheck.interop.arrays import library_of, parts_of, places_of
 from tensorcheck.interop.library import Library
 from tensorcheck.interop.objects import Found, Parameters
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules import roles
+from tensorcheck.rules import masks, roles
 from tensorcheck.storage.arrays import Array
 from tensorcheck.words import counted, listed, number, printable
+
+
+class _Masks:
+    """Tells the masks and bounds among a plan's floats. It reads one only if its name or its norm suggests a mask."""
+
+    def __init__(self, floats: Sequence[Tensor]) -> None:
+        self._bounds = {place for place, tensor in enumerate(floats) if roles.is_bound(tensor)}
+        self._candidates = {place: tensor for place, tensor in enumerate(floats) if masks.may_be_a_mask(tensor)}
+        self._named = {place for place, tensor in self._candidates.items() if roles.is_named_a_mask(tensor)}
+        self._known: dict[tuple[int, bool], bool] = {}  # by place, and by whether it was finite when it was read
+
+    def places(self, norms: Sequence[float], values: Sequence[Any]) -> set[int]:
+        found = set(self._bounds)
+        for place in self._named.union(place for place in self._candidates if norms[place] >= masks.SMALLEST_FILL):
+            is_finite = math.isfinite(norms[place])
+            # An earlier step's values excuse an Inf only if the name agrees.
+            if (place, is_finite) not in self._known or not (is_finite or place in self._named):
+                self._known[place, is_finite] = self._is_mask(place, values)
+            if self._known[place, is_finite]:
+                found.add(place)
+        return found
+
+    def _is_mask(self, place: int, values: Sequence[Any]) -> bool:
+        from tensorcheck.checkpoints.live import load_live  # most guards never get here
+        from tensorcheck.devices.cpu.device import Cpu
+        from tensorcheck.execution.reread import statistics_of
+        from tensorcheck.execution.run import Reader
+
+        tensor = self._candidates[place]
+        live = load_live({tensor.name: values[place]}, Selection())
+        found = statistics_of(live.tensors[tensor.name], Reader(Cpu(), threads=0))
+        return not found.posinf and masks.looks_like_a_mask(tensor, found)
 
 
 @dataclass(frozen=True)
@@ -30,20 +62,25 @@ class _Plan:
     norms: NormPlan
     is_taken: list[bool]  # for each of the tensors; the other lists are of those that are taken
     names: list[str]
-    in_total: list[bool]  # unless it is a mask, or is tied to an earlier one
-    may_be_infinite: list[bool]
+    in_total: list[bool]  # unless it is tied to an earlier one
+    masks: _Masks
     loans: set[tuple[Library, int]]
 
 
 class GuardResult:
     """What one check found. The host waits for a GPU when the first of these attributes is read."""
 
-    def __init__(self, plan: _Plan, finish: Callable[[], Norms]) -> None:
-        self._plan, self._finish = plan, finish
+    def __init__(self, plan: _Plan, finish: Callable[[], Norms], tensors: Sequence[Any]) -> None:
+        """`tensors` are those that were checked, or none if they are gradients, of which none is a mask."""
+        self._plan, self._finish, self._tensors = plan, finish, tensors
 
     @cached_property
     def _found(self) -> Norms:
         return self._finish()
+
+    @cached_property
+    def _masks(self) -> set[int]:
+        return self._plan.masks.places(self._found.norms, list(compress(self._tensors, self._plan.is_taken)))
 
     @property
     def finite(self) -> bool:
@@ -52,16 +89,23 @@ class GuardResult:
 
     @cached_property
     def bad(self) -> list[str]:
-        """The names of those that do. A mask or a bound may hold Inf."""
+        """The names of those that do. A mask may hold -Inf, and a bound Inf."""
         if all(self._found.is_finite):
             return []
-        rows = zip(self._plan.names, self._plan.may_be_infinite, *self._found, strict=True)
-        return [name for name, may, norm, is_finite in rows if not is_finite and (math.isnan(norm) or not may)]
+        rows = enumerate(zip(self._plan.names, *self._found, strict=True))
+        return [
+            name
+            for place, (name, norm, is_finite) in rows
+            if not is_finite and (math.isnan(norm) or place not in self._masks)
+        ]
 
     @cached_property
     def norm(self) -> float:
         """The L2 norm of all as one vector, which is what clipping needs. A tied tensor counts once."""
-        norms = list(compress(self._found.norms, self._plan.in_total))
+        in_total = self._plan.in_total.copy()
+        for place in self._masks:
+            in_total[place] = False
+        norms = list(compress(self._found.norms, in_total))
         return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
 
     @cached_property
@@ -127,7 +171,7 @@ class Guard:
             arrays = []
         else:
             arrays = list(_views(names, tensors))  # which keep any copies alive until the work is queued
-            self._plan = _plan(names, tensors, arrays)
+            self._plan = _plan(names, tensors, arrays, may_hold_masks=not self._follows_gradients)
             is_in_place = places and places.addresses == [array.address for array in arrays]
             self._planned_for = (names, places.layouts) if places and is_in_place else None
         self._addresses = places.addresses if places else []
@@ -138,7 +182,7 @@ class Guard:
         finish = self._plan.norms.start(self._threads)
         for library, gpu in self._plan.loans:
             library.take_back(gpu)
-        return GuardResult(self._plan, finish)
+        return GuardResult(self._plan, finish, () if self._follows_gradients else tensors)
 
     def _search(self) -> None:
         self._found = (Parameters if self._follows_gradients else Found)(self._target)
@@ -172,11 +216,10 @@ def _views(names: Sequence[str], tensors: Sequence[Any]) -> Iterator[Array]:
             raise TypeError(f"cannot check {name!r}: {error}") from error
 
 
-def _plan(names: Sequence[str], tensors: Sequence[Any], arrays: Sequence[Array]) -> _Plan:
+def _plan(names: Sequence[str], tensors: Sequence[Any], arrays: Sequence[Array], may_hold_masks: bool) -> _Plan:
     is_taken = [not array.dtype.is_integer for array in arrays]
     floats = list(compress(arrays, is_taken))
     described = [Tensor(name, x.dtype, x.shape) for name, x in zip(compress(names, is_taken), floats, strict=True)]
-    is_fixed = [roles.is_mask(tensor) or roles.is_bound(tensor) for tensor in described]
     firsts = {(x.address, x.dtype, x.shape, x.strides): number for number, x in reversed(list(enumerate(floats)))}
     counted_once = set(firsts.values())
     places: set[tuple[type, int | None]] = {(type(x), array.gpu) for x, array in zip(tensors, arrays, strict=True)}
@@ -184,7 +227,7 @@ def _plan(names: Sequence[str], tensors: Sequence[Any], arrays: Sequence[Array])
         norms=NormPlan(floats),
         is_taken=is_taken,
         names=[tensor.name for tensor in described],
-        in_total=[number in counted_once and not fixed for number, fixed in enumerate(is_fixed)],
-        may_be_infinite=is_fixed,
+        in_total=[number in counted_once for number in range(len(floats))],
+        masks=_Masks(described if may_hold_masks else ()),
         loans={(library_of(kind), gpu) for kind, gpu in places if gpu is not None},
     )

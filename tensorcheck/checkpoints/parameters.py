@@ -30,7 +30,7 @@ class Parameters:
         self.is_in_order = all(file.format.is_pickled for file in model.files)  # safetensors sorts its names
         self.weights: dict[Shape, list[str]] = defaultdict(list)
         for tensor in _distinct(model.tensors.values()) if model.is_whole else ():
-            if roles.is_learned(tensor) and not roles.is_statistic(tensor):
+            if roles.is_learned(tensor) and not roles.is_statistic(tensor) and not roles.is_named_a_mask(tensor):
                 self.weights[tensor.shape].append(tensor.name)
 
     def of(self, name: str) -> str:

@@ -16,7 +16,7 @@ from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas import COPY
 from tensorcheck.formulas.bands import IN_BANDS
-from tensorcheck.records import Measurement
+from tensorcheck.records import Measurement, TensorReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.subjects import Matches, Question
 from tensorcheck.storage.arrays import Array, Memory
@@ -91,6 +91,11 @@ class Rereader:
             else:
                 self._latest = tensor, reader.in_row_order(tensor)[0]
         return self._latest[1]
+
+
+def statistics_of(tensor: Tensor, reader: Reader) -> TensorReport:
+    """Measures one tensor, wherever it lies, for a command that has not measured it."""
+    return next(Rereader(reader).measure(tensor, [range(tensor.count)])).statistics
 
 
 def joined(pieces: Iterable[Matches], tensor: Tensor) -> Matches:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
 from tensorcheck.errors import CheckFailedError
@@ -77,6 +77,10 @@ class Finding:
     def message(self) -> str:
         """What is wrong, followed by the likely cause and what to do."""
         return f"{self.problem}. {self.advice}"
+
+    def excused(self, reason: str | None) -> Self:
+        """The same as a note, if there is a reason why it is no fault here."""
+        return replace(self, severity="note", advice=reason) if reason else self
 
 
 @dataclass(frozen=True, slots=True, eq=False)

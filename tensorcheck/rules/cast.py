@@ -6,7 +6,7 @@ from functools import cache
 
 from tensorcheck.dtypes import DTYPES, F8_E8M0, DType, Kind, Specials
 from tensorcheck.records import Finding, Rule
-from tensorcheck.rules import roles
+from tensorcheck.rules import masks
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.subjects import CheckpointContext, TensorContext, Watcher, watchers
 from tensorcheck.words import counted, number
@@ -63,7 +63,7 @@ class Cast(Watcher):
             what = f"{where.number:,} beyond {target.name}'s ±{target.largest:g}"
             more = f"; the largest magnitude is {number(subject.peak)}"
             more += f"; {flushed:,} would flush to zero" if flushed else ""
-            if roles.is_mask(tensor) and (subject.found.max or 0) < self.overflow:
+            if masks.is_mask(subject):
                 yield subject.located(CAST_OVERFLOW, what, where, more, "note", IN_MASK)
             else:
                 self.fits = False

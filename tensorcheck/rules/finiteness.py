@@ -1,8 +1,9 @@
 """Rules about NaN and Inf."""
 
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, TensorReport
-from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules import roles
+from tensorcheck.records.tensors import Purpose, Tensor
+from tensorcheck.rules import masks, roles
 from tensorcheck.rules.subjects import Matches, TensorContext, each_tensor, no_sheet
 
 TITLE = "NaN and Inf"
@@ -10,72 +11,72 @@ TITLE = "NaN and Inf"
 NAN = Rule(
     "nan",
     "error",
-    "Any NaN, in any dtype.",
+    "Any NaN, in any dtype. In a log or a metric that was pickled beside the weights, it is a note.",
     "Training diverged, or a merge or conversion went wrong. Go back to an earlier checkpoint, or redo that step. If "
     "only a few values are bad, `tensorcheck repair` can replace them, with `--from` or `--fill zero`.",
 )
+IN_LOG = "It is in a log or a metric, on which no weight depends. Loss scaling logs the steps that it skips."
 
 
 @each_tensor.among(no_sheet)
 def nan(subject: TensorContext) -> Finding | None:
-    if not (count := subject.found.nan):
+    count = subject.found.nan
+    if not count:
         return None
-    return subject.located(NAN, f"{count:,} NaN", Matches(count, subject.measured.first_nan or 0))
+    finding = subject.located(NAN, f"{count:,} NaN", Matches(count, subject.measured.first_nan or 0))
+    return finding.excused(IN_LOG if subject.tensor.purpose is Purpose.LOG else None)
 
 
 INF = Rule(
     "inf",
     "error",
-    "Any +Inf or -Inf. These uses are healthy, and give only a note: -Inf in a mask; a constant that a graph or a "
-    "module uses for filling or masking; a single bookkeeping number, such as a best score or a loss; a clipping "
-    "bound, such as `input_min`; and a quantisation observer that has seen no data, whose `min_val` is all +Inf or "
-    "whose `max_val` is all -Inf.",
+    "Any +Inf or -Inf. These uses are healthy, and give only a note: -Inf in a mask, which holds nothing else but 0 or "
+    "1; a constant that a graph or a module uses for filling or masking; a log or a metric that was pickled beside the "
+    "weights; a single bookkeeping number, such as a best score or a loss; a clipping bound, such as `input_min`; and "
+    "a running minimum or maximum that has seen no data, such as an observer's `min_val` that is all +Inf.",
     "A value overflowed, in training or in a cast to a narrower dtype. Go back to an earlier checkpoint, or convert to "
     "a dtype with more range. If only a few values are bad, `tensorcheck repair` can replace them, with `--from` or "
     "`--fill zero`.",
 )
-IN_MASK = "Masks and fill values hold -Inf on purpose, so there is nothing to do."
 IN_BOOKKEEPING = "A score or a loss starts at Inf on purpose, and no weight depends on it."
 IN_BOUND = "It means that nothing is clipped on this side, so there is nothing to do."
-IN_OBSERVER = "A quantisation observer holds Inf until it has seen data. Calibrate it if it is meant to be used."
+IN_OBSERVER = "An observer or a metric holds Inf until it has seen data. Calibrate an observer that is to be used."
+RUNNING_EXTREME = regex(r"(?:^|\.)(min|max)_val(?:ue)?\Z")  # of torch's observers, and of torchmetrics
 
 
 @each_tensor.among(no_sheet)
 def inf(subject: TensorContext) -> Finding | None:
-    found, measured, excuse = subject.found, subject.measured, None
+    tensor, found, measured = subject.tensor, subject.found, subject.measured
     if not found.posinf and not found.neginf:
         return None
-    signs = {
-        "+Inf": Matches(found.posinf or 0, measured.first_posinf or 0),
-        "-Inf": Matches(found.neginf or 0, measured.first_neginf or 0),
-    }
-    if _is_unused_observer(found):
-        excuse = IN_OBSERVER
-    elif roles.is_bookkeeping(subject.tensor):
-        excuse = IN_BOOKKEEPING
-    elif roles.is_bound(subject.tensor):
-        excuse = IN_BOUND
-    elif subject.is_fill and (found.count == 1 or not found.posinf):
-        excuse = IN_MASK
-    elif roles.is_mask(subject.tensor):
-        excuse = None if found.posinf else IN_MASK
-        del signs["-Inf" if found.posinf else "+Inf"]
-    signs = {sign: where for sign, where in signs.items() if where.number}
+    excuse, signs = why_inf_is_healthy(tensor, found), {}
+    if found.posinf:
+        signs["+Inf"] = Matches(found.posinf, measured.first_posinf or 0)
+    if found.neginf and (excuse or not masks.looks_like_a_mask(tensor, found)):  # in a mask, only +Inf is at fault
+        signs["-Inf"] = Matches(found.neginf, measured.first_neginf or 0)
     what = " and ".join(f"{where.number:,} {sign}" for sign, where in signs.items())
     counts, firsts = zip(*signs.values(), strict=True)
-    return subject.located(INF, what, Matches(sum(counts), min(firsts)), "", "note" if excuse else None, excuse)
+    return subject.located(INF, what, Matches(sum(counts), min(firsts))).excused(excuse)
 
 
-def may_hold_inf(tensor: Tensor, has_posinf: bool, has_neginf: bool) -> bool:
-    """Whether these infinities are of a healthy use, for a command that has not counted them."""
-    last = tensor.name.rpartition(".")[2]
-    if roles.is_bookkeeping(tensor) or roles.is_bound(tensor) or (roles.is_constant(tensor) and tensor.count == 1):
-        return True
-    is_mask = roles.is_mask(tensor) or roles.is_constant(tensor)
-    return (not has_posinf and (is_mask or last == "max_val")) or (not has_neginf and last == "min_val")
+def why_inf_is_healthy(tensor: Tensor, found: TensorReport) -> str | None:
+    """Gives the advice for a healthy use of Inf, or None if this one is a fault."""
+    if _has_seen_no_data(tensor, found):
+        return IN_OBSERVER
+    if tensor.purpose is Purpose.LOG:
+        return IN_LOG
+    if roles.is_bookkeeping(tensor):
+        return IN_BOOKKEEPING
+    if roles.is_bound(tensor):
+        return IN_BOUND
+    if masks.is_fill(tensor, found) and (found.count == 1 or not found.posinf):
+        return masks.IN_MASK
+    return masks.IN_MASK if not found.posinf and masks.looks_like_a_mask(tensor, found) else None
 
 
-def _is_unused_observer(found: TensorReport) -> bool:
-    """torch's observers start with `min_val` at +Inf and `max_val` at -Inf."""
-    untouched = {"min_val": found.posinf, "max_val": found.neginf}
-    return untouched.get(found.name.rpartition(".")[2]) == found.count
+def _has_seen_no_data(tensor: Tensor, found: TensorReport) -> bool:
+    """A running minimum starts at +Inf, and a maximum at -Inf. There is one for each channel at most."""
+    named = RUNNING_EXTREME.search(tensor.name)
+    if not named or roles.is_matrix(tensor):
+        return False
+    return found.count == (found.posinf if named[1] == "min" else found.neginf)

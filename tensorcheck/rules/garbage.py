@@ -2,9 +2,9 @@
 
 import math
 
-from tensorcheck.dtypes import F16, Kind
+from tensorcheck.dtypes import F8_E8M0, F16, Kind
 from tensorcheck.records import Finding, Rule, Threshold
-from tensorcheck.rules import roles
+from tensorcheck.rules import masks, roles
 from tensorcheck.rules.magnitudes import WARNING_ABOVE
 from tensorcheck.rules.policy import Settings
 from tensorcheck.rules.sheets import Rows, Sheet, rows_where
@@ -18,8 +18,8 @@ OUTLIER = Rule(
     "outlier",
     "warning",
     "A weight that is thousands of times larger than is typical. It is compared with the root mean square (RMS) of a "
-    "typical block of its matrix, and its magnitude must be 2 or more. Gradients, optimizer state, activations and "
-    "FP8 are exempt.",
+    "typical block of its matrix, and its magnitude must be 2 or more. Optimizer state and FP8 are exempt, and "
+    "gradients give a note.",
     "A bit flipped, or other bytes were written here. In F16, such damage usually gives a large value and not an Inf. "
     "Compare with another copy.",
     (RATIO,),
@@ -38,25 +38,28 @@ def outlier(subject: TensorContext) -> Finding | None:
     if peak < ratio / 4 * mean and rms < HEAVY_TAIL * mean and peak < ratio / 2:
         return None
     is_reported = peak > subject.limit(WARNING_ABOVE) or (tensor.dtype is F16 and peak == F16.largest)
-    if is_reported or subject.use or not roles.is_matrix(tensor) or not roles.is_trained(tensor, subject.path):
+    if is_reported or subject.use or not roles.is_matrix(tensor) or not roles.is_trained(tensor):
         return None
     typical = subject.values.ask(tensor, "typical")
     if not typical or peak <= (limit := ratio * typical[0]):
         return None
     where = subject.magnitudes(max(math.nextafter(limit, math.inf), LEAST))
     what = f"{counted(where.number, 'magnitude')} over {ratio:,g} times its typical {number(typical[0])}"
-    return subject.located(OUTLIER, what, where, f"; the largest is {number(peak)}")
+    finding = subject.located(OUTLIER, what, where, f"; the largest is {number(peak)}")
+    return finding.excused(roles.IN_GRADIENTS if roles.is_gradient_or_activation(tensor, subject.path) else None)
 
 
 MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts; at least 65536", least=64 << 10)
 FILLED_HOLE = Rule(
     "filled-hole",
     "error",
-    "A long run of one repeated byte, other than 0, in a float tensor. Masks, constants and scales are exempt.",
+    "A long run of one repeated byte, other than 0, in a float tensor. Masks, constants, and scales that have 8 bits "
+    "or are all alike give a note.",
     "This range was never written, and holds what the disk or the allocator filled it with. Fetch or save the file "
     "again, or restore the range with `tensorcheck repair --from`.",
     (MIN_BYTES,),
 )
+MAY_REPEAT = "It is a mask, a constant or a scale, whose values may repeat. As a weight, it is damaged."
 
 
 def _large_and_flat(sheet: Sheet, settings: Settings) -> Rows:
@@ -68,20 +71,29 @@ def _large_and_flat(sheet: Sheet, settings: Settings) -> Rows:
 @each_tensor.among(_large_and_flat)
 def filled_hole(subject: TensorContext) -> Finding | None:
     tensor = subject.tensor
-    if subject.measured.flat == 0 or tensor.size < (least := subject.limit(MIN_BYTES)):
+    least = subject.limit(MIN_BYTES)
+    if subject.measured.flat == 0 or tensor.size < least:
         return None
-    is_plain_float = (
-        tensor.dtype.kind is Kind.FLOAT and not tensor.dtype.is_sub_byte and tensor.type_name == tensor.dtype.name
-    )
-    if not is_plain_float or roles.is_constant(tensor) or roles.is_mask(tensor) or roles.is_scale(tensor):
+    is_plain = not tensor.dtype.is_sub_byte and tensor.type_name == tensor.dtype.name
+    is_a_small_scale = tensor.dtype is F8_E8M0 or (tensor.dtype.bits == 8 and subject.use and not subject.is_codes)
+    if tensor.dtype.kind is not Kind.FLOAT or not is_plain or is_a_small_scale:
         return None
-    if not (run := subject.values.ask(tensor, "fill")) or run[1] < least:
+    run = subject.values.ask(tensor, "fill")
+    if not run or run[1] < least:
         return None
     start, length, byte = map(int, run)
     index, axes = tensor.as_stored().index(start // tensor.dtype.size(1)), tensor.stored_axes()
     index = tuple(index[axes.index(axis)] for axis in range(len(axes))) if axes else index
     problem = f"{length:,} consecutive bytes are 0x{byte:02X}, from {list(index)}"
-    return FILLED_HOLE.finding(problem, subject.path, tensor.name, index)
+    finding = FILLED_HOLE.finding(problem, subject.path, tensor.name, index)
+    return finding.excused(MAY_REPEAT if _may_repeat(subject) else None)
+
+
+def _may_repeat(subject: TensorContext) -> bool:
+    tensor, found = subject.tensor, subject.found
+    if roles.is_scale(tensor) and (tensor.dtype.bits == 8 or found.min == found.max):
+        return True
+    return roles.is_constant(tensor) or (tensor.dtype.bits == 8 and masks.is_mask(subject))
 
 
 FRACTIONAL_IDS = Rule(

@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
-from tensorcheck.dtypes import U8
+from tensorcheck.dtypes import BOOL, U8
 from tensorcheck.records import Finding, Measurement, Rule, Threshold
-from tensorcheck.records.tensors import Member, Tensor
-from tensorcheck.rules import roles
+from tensorcheck.records.tensors import Member, Purpose, Tensor
+from tensorcheck.rules import masks, roles
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.sheets import Rows, Sheet, rows_where
 from tensorcheck.rules.subjects import TensorContext, Watcher, watchers
@@ -27,11 +27,13 @@ ZERO_HOLE = Rule(
     "inside a row, at positions where the nearest intact row is not zero; a row is a slice along the first axis that "
     "is longer than 1. Or it covers two neighbouring matrices, other than LoRA B and optimizer state. Or it covers all "
     "of a file's weights. Packed integer weights are checked too. Pruned rows, padding (also along the last axis of a "
-    "3-D tensor), masks, ids and 1-D tensors are exempt.",
+    "3-D tensor) and 1-D tensors are exempt. Masks, constants, ids and 8-bit optimizer state give a note.",
     "A download or copy reserved the whole file and never wrote this range. Delete the file and fetch it again: its "
     "size is right, so resuming will not fix it. `tensorcheck repair --from` restores it from another copy.",
     (MIN_BYTES, MIN_POSITIONS),
 )
+MAY_BE_SPARSE = "It holds {}, in which zeros may lie anywhere. As a weight, it is damaged."
+LEAST_ID, MOST_ID = -100, 1 << 31  # the first marks a label that the loss leaves out
 MAX_ROWS_TRIED = 64  # on each side, in search of an intact one
 
 
@@ -89,7 +91,7 @@ def _blank_file(subjects: Sequence[TensorContext]) -> list[Finding]:
     """Finds a file that holds nothing but zeros, though it has a matrix of weights."""
     weights = (s for s in subjects if _swallows_a_matrix(Zeros(s, range(s.tensor.count), s.tensor)))
     subject, size = next(weights, None), sum(subject.tensor.size for subject in subjects)
-    if not subject or not subject.path or size < subject.limit(MIN_BYTES) or not roles.is_weight(subject.tensor):
+    if not subject or not subject.path or size < subject.limit(MIN_BYTES):
         return []
     is_all = sum(
         tensor.path == subject.tensor.path and tensor.count > 0 for tensor in subject.siblings.values()
@@ -119,7 +121,7 @@ def _spans(subject: TensorContext) -> Iterable[range]:
     known = list(_joined(_runs(subject.measured, 0)))
     least = int(min(subject.limit(MIN_BYTES) * 8 / tensor.bits, count + 1))
     others = (subject.found.zeros or 0) - sum(map(len, known))
-    if min(others, len(subject.measured.longest_zeros)) < least or not _row_length(tensor):
+    if min(others, len(subject.measured.longest_zeros)) < least or not _row_length(tensor) or _sparse_kind(subject):
         return known
     # Only the longest run was kept. Any other that is long enough touches the edge of one of these windows.
     starts = range(0, count, step := least // 4 * 4)
@@ -148,24 +150,51 @@ def _judge(run: Sequence[Zeros]) -> Iterator[Finding]:
     size = last.bytes.stop - first.bytes.start
     if size < first.subject.limit(MIN_BYTES):
         return
+    kinds = [_sparse_kind(zeros.subject) if _row_length(zeros.subject.tensor) else None for zeros in run]
     swallowed = [zeros for zeros in run if _swallows_a_matrix(zeros)]
-    cut = (zeros for zeros, at_start in ((first, True), (last, False)) if _cuts_a_row(zeros, at_start))
-    if culprit := next(cut, swallowed[0] if len(swallowed) > 1 else None):
-        tensor, path = culprit.subject.tensor, culprit.subject.path
-        problem = f"{size:,} consecutive zero bytes, from {list(culprit.first)} in this tensor"
-        if culprit.is_in_a_file:
-            problem += f": bytes {first.bytes.start:,} to {last.bytes.stop - 1:,} of the file"
-        if others := [zeros.subject.tensor.name for zeros in run if zeros is not culprit]:
-            problem += f", which also cover {listed(others)}"
-        yield ZERO_HOLE.finding(problem, path, tensor.name, culprit.first)
+    if not kinds[0] and _cuts_a_row(first, at_start=True):
+        yield _finding(run, first)
+    elif not kinds[-1] and _cuts_a_row(last, at_start=False):
+        yield _finding(run, last)
+    elif len(swallowed) > 1:
+        yield _finding(run, swallowed[0])
+    elif any(kinds):
+        zeros, kind = max(zip(run, kinds, strict=True), key=lambda pair: len(pair[0].bytes) if pair[1] else 0)
+        yield _finding(run, zeros).excused(MAY_BE_SPARSE.format(kind))
+
+
+def _finding(run: Sequence[Zeros], culprit: Zeros) -> Finding:
+    start, stop = run[0].bytes.start, run[-1].bytes.stop
+    problem = f"{stop - start:,} consecutive zero bytes, from {list(culprit.first)} in this tensor"
+    if culprit.is_in_a_file:
+        problem += f": bytes {start:,} to {stop - 1:,} of the file"
+    if others := [zeros.subject.tensor.name for zeros in run if zeros is not culprit]:
+        problem += f", which also cover {listed(others)}"
+    return ZERO_HOLE.finding(problem, culprit.subject.path, culprit.subject.tensor.name, culprit.first)
+
+
+def _sparse_kind(subject: TensorContext) -> str | None:
+    """Says what a tensor holds, if that is a reason for zeros that do not follow its rows."""
+    tensor, found = subject.tensor, subject.found
+    if tensor.dtype is BOOL or masks.is_mask(subject):
+        return "a mask"
+    if roles.is_constant(tensor) or tensor.purpose is Purpose.LOG:
+        return "a constant or a metric"
+    if roles.is_indices(tensor) and (found.min or 0) >= LEAST_ID and (found.max or 0) < MOST_ID:
+        return "ids"
+    if tensor.dtype.bits <= 8 and roles.is_optimizer_state(tensor):  # whose blocks pay no heed to rows
+        return "an optimizer's 8-bit state"
+    is_blank = found.zeros == found.count and not subject.use
+    return "integers" if is_blank and tensor.dtype.is_integer else None
 
 
 def _swallows_a_matrix(zeros: Zeros) -> bool:
+    """What may be all zero by its name alone is left to `constant-matrix` and `noop-adapter`, which report it."""
     tensor = zeros.subject.tensor
     if len(zeros.span) < tensor.count or not _row_length(tensor):
         return False
     is_weight = roles.is_matrix(tensor) or (roles.is_weight(tensor) and tensor.dtype.is_integer)
-    return is_weight and not roles.is_lora_b(tensor) and not roles.is_optimizer_state(tensor)
+    return is_weight and not (roles.is_constant(tensor) or roles.is_lora_b(tensor) or roles.is_training_state(tensor))
 
 
 def _cuts_a_row(zeros: Zeros, at_start: bool) -> bool:
@@ -207,5 +236,4 @@ def _row_length(tensor: Tensor) -> int:
     axes = [length for length in tensor.shape if length > 1]
     if tensor.dtype is U8 and tensor.shape[1:] == (1,) and roles.is_weight(tensor):
         return tensor.count  # bitsandbytes packs a whole matrix into one column
-    is_free = len(axes) < 2 or roles.is_constant(tensor) or roles.is_mask(tensor) or roles.is_indices(tensor)
-    return 0 if is_free else tensor.count // axes[0]
+    return tensor.count // axes[0] if len(axes) > 1 else 0

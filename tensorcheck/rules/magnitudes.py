@@ -3,8 +3,10 @@
 import math
 
 from tensorcheck.dtypes import F8_E8M0, F16
-from tensorcheck.records import Finding, Rule, Threshold
-from tensorcheck.rules import roles
+from tensorcheck.records import Finding, Rule, Severity, Threshold
+from tensorcheck.records.tensors import Purpose
+from tensorcheck.rules import masks, roles
+from tensorcheck.rules.finiteness import IN_LOG
 from tensorcheck.rules.policy import Settings
 from tensorcheck.rules.sheets import Rows, Sheet
 from tensorcheck.rules.subjects import LARGEST, TensorContext, each_tensor
@@ -17,12 +19,15 @@ ERROR_ABOVE = Threshold("error-above", 1e30, "the magnitude above which it is an
 HUGE_VALUE = Rule(
     "huge-value",
     "warning",
-    "Values that are too large to come from training. Above `error-above` it is an error. Integers, masks, fill "
-    "values, counters, bookkeeping numbers and E8M0 scales are exempt. A variance is judged by its square root.",
+    "Values that are too large to come from training. Above `error-above` it is an error. Integers and E8M0 scales are "
+    "exempt. Masks, fill values, logs, counters and bookkeeping numbers give a note. A variance is judged by its "
+    "square root.",
     "Memory was saved before it was initialised, a bit flipped, or training is diverging. Compare with an earlier "
     "checkpoint or another copy, and check that every weight was loaded before the save.",
     (WARNING_ABOVE, ERROR_ABOVE),
 )
+IN_COUNTER = "It is named like a counter, a score or a bound, which may be so large. As a weight, it is damaged."
+MAX_COUNT = 2.0**64
 
 
 def _large(sheet: Sheet, settings: Settings) -> Rows:
@@ -39,20 +44,38 @@ def huge_value(subject: TensorContext) -> Finding | None:
         return None
     if roles.is_variance(tensor):
         limit, fatal = limit * limit, fatal * fatal
-    exempt = tensor.dtype.is_integer or tensor.dtype is F8_E8M0 or roles.is_mask(tensor) or roles.is_counter(tensor)
-    exempt = exempt or (subject.use is not None and subject.use.role == "factor")  # which may be an inverse
-    if peak <= limit or exempt or subject.is_fill or roles.is_bookkeeping(tensor) or roles.is_bound(tensor):
+    is_a_factor = subject.use is not None and subject.use.role == "factor"  # which may be an inverse
+    if peak <= limit or tensor.dtype.is_integer or tensor.dtype is F8_E8M0 or is_a_factor:
         return None
-    where = subject.beyond(limit := fatal if peak > fatal else limit)
-    what, more = f"{counted(where.number, 'magnitude')} over {limit:g}", f"; the largest is {number(peak)}"
-    return subject.located(HUGE_VALUE, what, where, more, "error" if peak > fatal else "warning")
+    if tensor.purpose is Purpose.OPTIMIZER and _is_a_count(subject):
+        return None
+    severity: Severity = "error" if peak > fatal else "warning"
+    broken = fatal if peak > fatal else limit
+    where = subject.beyond(broken)
+    what, more = f"{counted(where.number, 'magnitude')} over {broken:g}", f"; the largest is {number(peak)}"
+    return subject.located(HUGE_VALUE, what, where, more, severity).excused(_why_large_is_healthy(subject))
+
+
+def _why_large_is_healthy(subject: TensorContext) -> str | None:
+    tensor, found = subject.tensor, subject.found
+    if masks.is_fill(tensor, found) or masks.is_mask(subject):
+        return masks.IN_MASK
+    if roles.is_rope_table(tensor) and (found.min or 0) > 0:
+        return masks.IN_MASK
+    if tensor.purpose is Purpose.LOG:
+        return IN_LOG
+    return IN_COUNTER if _is_a_count(subject) or roles.is_bookkeeping(tensor) or roles.is_bound(tensor) else None
+
+
+def _is_a_count(subject: TensorContext) -> bool:
+    return roles.is_counter(subject.tensor) and (subject.found.min or 0) >= 0 and subject.peak <= MAX_COUNT
 
 
 MIN_COUNT = Threshold("min-count", 1, "how many such values it takes", least=1)
 SATURATED = Rule(
     "saturated",
     "warning",
-    "F16 values at ±65504, the limit of F16. Masks are exempt. So is FP8, which is scaled to reach its limit.",
+    "F16 values at ±65504, the limit of F16. Masks give a note. FP8 is exempt, since it is scaled to reach its limit.",
     "Larger values were clamped in a cast to F16, or by hardware that saturates. Convert from the original again, to "
     "BF16 or F32.",
     (MIN_COUNT,),
@@ -61,11 +84,14 @@ SATURATED = Rule(
 
 @each_tensor.among(lambda sheet, _: () if sheet.is_of_integers else sheet.reaching(F16.largest))
 def saturated(subject: TensorContext) -> Finding | None:
-    if subject.tensor.dtype is not F16 or subject.peak < 65504 or roles.is_mask(subject.tensor) or subject.is_fill:
+    if subject.tensor.dtype is not F16 or subject.peak < F16.largest:
         return None
-    if (where := subject.magnitudes(65504)).number < subject.limit(MIN_COUNT):
+    where = subject.magnitudes(F16.largest)
+    if where.number < subject.limit(MIN_COUNT):
         return None
-    return subject.located(SATURATED, f"{where.number:,} pinned at ±65504", where)
+    is_mask = masks.is_fill(subject.tensor, subject.found) or masks.is_mask(subject)
+    finding = subject.located(SATURATED, f"{where.number:,} pinned at ±65504", where)
+    return finding.excused(masks.IN_MASK if is_mask else None)
 
 
 NEGATIVE_VARIANCE = Rule(

@@ -14,7 +14,7 @@ from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.words import containing
 
 # GPT-2's `attn.bias` is a mask, and its `c_attn.bias` is an ordinary bias.
-_MASK = regex(r"(mask|masked_bias|rope_freqs\.weight|(^|[._])IGNORE|(^|\.)attn\.bias)\Z")
+_MASK = regex(r"(mask|(masked|attn|attention|causal)_bias|(^|[._])(IGNORE|neg_inf|fill_value)|(^|\.)attn\.bias)\Z")
 _HEADS = (
     r"lm_head|lm_heads\.\d+|lm_head\.(decoder|linear)|predictions\.decoder|vocab_projector|embed_out|unembed"
     r"|output_(layer|projection)|transformer\.ff_out"
@@ -36,6 +36,7 @@ _STATE_OF_A_WEIGHT = regex(r"(^|[./])(exp_avg(_sq)?|momentum_buffer|square_avg|o
 _IN_A_MODEL = "model.", "state_dict.", "params/"
 _BOOKKEEPING = regex(
     r"(?i)(^|[./_])(best|worst)(?![._](model|state|weight|net|ema|param)\w*\.)([./_]|\Z)|(^|[./_])(loss|kth_value)\Z"
+    r"|(^|[./_])metrics?[./]"
 )
 _BOUND = regex(r"(input|output|clip|clamp)_(min|max)\Z")
 _TRAINING_STATE = regex(
@@ -53,7 +54,7 @@ _SCALE = regex(r"(scales?(_inv|_2)?|absmax)\Z")
 _INDICES = regex(r"(ids?|idx|index|indices|labels|tokens)\Z")
 _WEIGHT = regex(
     r"(?i)(weight(_[gv]|_packed|_orig)?|bias|kernel|embed(dings?)?|proj|gamma|beta|lora_[ab]|_param"
-    r"|weight_[ih]h(_l\d+\w*)?|weight\.original\d?|_blocks|\bW_q|\bw[1-3]|\bA_log)\Z"
+    r"|weight_[ih]h(_l\d+\w*)?|weight\.original\d?|_blocks|\bW_q|\bw[1-3]|\bA_log|(cls|mask)_token)\Z"
 )
 
 
@@ -70,10 +71,14 @@ _IN_TOKEN_TABLES = (
 _IN_OPTIMIZER_STATE = "_avg", "momentum", "opt", "state"
 _IN_UNLEARNED = (
     *_IN_OPTIMIZER_STATE,
-    *("mask", "rope_freqs", "ignore", "attn.bias", "_min", "_max"),
-    *("scheduler", "scaler", "callbacks", "loops", "best", "worst", "loss", "kth_value"),
+    *("rope_freqs", "_min", "_max"),
+    *("scheduler", "scaler", "callbacks", "loops", "best", "worst", "loss", "kth_value", "metric"),
 )
+_IN_MASKS = "mask", "attn_bias", "attention_bias", "causal_bias", "IGNORE", "neg_inf", "fill_value", "attn.bias"
 VARIANCES = "running_var", "exp_avg_sq", "moving_variance", ".in_sum2"
+
+
+IN_GRADIENTS = "It or its file is named like gradients or activations, which may be so. As a weight, it is damaged."
 
 
 def token_tables(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -104,8 +109,13 @@ def named(tensors: Sequence[Tensor], *words: str, any_case: bool = False) -> lis
     return [tensors[place] for place in containing([tensor.name for tensor in tensors], *words, any_case=any_case)]
 
 
-def is_mask(tensor: Tensor) -> bool:
-    """Whether it is a mask or a buffer of fill values."""
+def places_of_named_masks(tensors: Sequence[Tensor]) -> list[int]:
+    places = containing([tensor.name for tensor in tensors], *_IN_MASKS)
+    return [place for place in places if is_named_a_mask(tensors[place])]
+
+
+def is_named_a_mask(tensor: Tensor) -> bool:
+    """Whether it is named like a mask or a fill value. Only its values tell whether it is one: see `masks`."""
     return bool(_MASK.search(tensor.name))
 
 
@@ -171,9 +181,14 @@ def is_bound(tensor: Tensor) -> bool:
     return tensor.count == 1 and bool(_BOUND.search(tensor.name))
 
 
+def is_rope_table(tensor: Tensor) -> bool:
+    """Whether it is GGUF's vector of divisors for the rotary frequencies, in which a huge one turns a rotation off."""
+    return tensor.name == "rope_freqs.weight" and len(tensor.shape) == 1
+
+
 def is_learned(tensor: Tensor) -> bool:
-    """Tells weights from the state of training, and from masks, constants and integers."""
-    is_fixed = tensor.dtype.is_integer or is_constant(tensor) or is_mask(tensor) or is_bound(tensor)
+    """Tells weights from the state of training, and from constants and integers. It cannot tell them from masks."""
+    is_fixed = tensor.dtype.is_integer or is_constant(tensor) or is_bound(tensor) or is_rope_table(tensor)
     return not (is_fixed or is_training_state(tensor) or is_bookkeeping(tensor))
 
 
@@ -183,10 +198,9 @@ def is_gradient_or_activation(tensor: Tensor, path: str | None) -> bool:
     return bool(is_named_so or _NOT_WEIGHTS.search(os.path.basename(path or "")))
 
 
-def is_trained(tensor: Tensor, path: str | None) -> bool:
-    """Whether it is surely a weight of a model."""
-    is_named_so = is_weight(tensor) or (path or "").endswith(".onnx")
-    return is_named_so and is_learned(tensor) and not is_gradient_or_activation(tensor, path)
+def is_trained(tensor: Tensor) -> bool:
+    """Whether it is surely a weight of a model. In ONNX the graph shows that, and names say little."""
+    return (is_weight(tensor) or (tensor.path or "").endswith(".onnx")) and is_learned(tensor)
 
 
 def is_lora(tensor: Tensor) -> bool:
@@ -211,8 +225,8 @@ def is_scale(tensor: Tensor) -> bool:
 
 
 def is_indices(tensor: Tensor) -> bool:
-    """Whether it holds flags or ids, which are padded with zeros to any length, and not packed weights."""
-    return tensor.dtype.kind is Kind.BOOL or (tensor.dtype.is_integer and bool(_INDICES.search(tensor.name)))
+    """Whether it is named like ids or labels, and not like packed weights."""
+    return tensor.dtype.is_integer and bool(_INDICES.search(tensor.name))
 
 
 def is_weight(tensor: Tensor) -> bool:

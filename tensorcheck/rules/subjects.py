@@ -66,12 +66,6 @@ class TensorContext:
         """The largest finite magnitude."""
         return max(-(self.found.min or 0), self.found.max or 0)
 
-    @property
-    def is_fill(self) -> bool:
-        """Whether it is a constant of a model's code that fills or masks, as one value or with 0 or 1 beside it."""
-        found = self.found
-        return roles.is_constant(self.tensor) and (found.min == found.max or found.max in (0, 1))
-
     def limit(self, threshold: Threshold) -> float:
         return self.settings.limits.get(threshold, threshold.default)
 

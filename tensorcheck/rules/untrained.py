@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from operator import eq
 
-from tensorcheck.dtypes import F8_E8M0
+from tensorcheck.dtypes import ARITHMETIC, F8_E8M0
 from tensorcheck.records import Finding, Rule, Threshold
-from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules import roles
+from tensorcheck.records.tensors import Purpose, Tensor
+from tensorcheck.rules import masks, roles
 from tensorcheck.rules.policy import Settings
 from tensorcheck.rules.sheets import Rows, Sheet, rows_where
 from tensorcheck.rules.subjects import (
@@ -19,30 +19,44 @@ from tensorcheck.rules.subjects import (
     each_tensor,
     no_sheet,
 )
-from tensorcheck.words import counted, number, ranges
+from tensorcheck.words import counted, listed, number, ranges
 
 TITLE = "Weights that hold nothing"
 
 EMPTY_TENSOR = Rule(
     "empty-tensor",
     "error",
-    "A weight with no values, or a checkpoint whose tensors are all empty. These are fine: a marker such as "
-    "`scaled_fp8`, one rank's empty piece, and a layer that AdaLoRA has pruned to rank 0. A tensor that was saved from "
-    "the meta device is a warning.",
+    "A weight with no values, or a checkpoint whose tensors are all empty. That includes a tensor that was saved from "
+    "the meta device, or before a lazy module had run. These are fine: one rank's empty piece, a sparse tensor that is "
+    "all zero, and a layer that AdaLoRA has pruned to rank 0. Empty floats with no weight's name give a note.",
     "The model was saved while ZeRO-3 or FSDP had it sharded. Gather the full state dict, and save again.",
 )
+MARKER = "Models keep empty tensors as markers, so there is nothing to do unless these are meant to be weights."
 
 
 @each_checkpoint
 def empty_tensor(contents: CheckpointContext) -> Iterator[Finding]:
     if contents.is_of_one_rank:
         return
-    all_empty = contents.is_whole and all(0 in tensor.shape for tensor in contents.tensors.values())
-    for tensor in contents.selected:
-        if 0 in tensor.shape and not roles.is_constant(tensor) and (all_empty or roles.is_weight(tensor)):
-            if not all_empty and _is_pruned(tensor, contents.tensors):
-                continue
+    tensors, markers = contents.tensors, []
+    all_empty = contents.is_whole and all(0 in tensor.shape for tensor in tensors.values())
+    for tensor in (tensor for tensor in contents.selected if 0 in tensor.shape):
+        if roles.is_constant(tensor) or _is_sparse(tensor, tensors):
+            continue
+        if all_empty or (roles.is_weight(tensor) and not _is_pruned(tensor, tensors)):
             yield contents.finding(EMPTY_TENSOR, "It has no values", tensor.name)
+        elif tensor.dtype in ARITHMETIC and not tensor.purpose.is_training_state and not _is_pruned(tensor, tensors):
+            markers.append(tensor.name)
+    if markers:
+        problem = "It has no values" + (f", and nor have {listed(markers[1:])}" if markers[1:] else "")
+        yield contents.finding(EMPTY_TENSOR, problem, markers[0]).excused(MARKER)
+
+
+def _is_sparse(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether it is the values or the indices of a sparse tensor, of which there are as many."""
+    values = tensor.name.removesuffix(".indices").removesuffix(".plain_indices")
+    indices = tensors.get(f"{values}.indices") or tensors.get(f"{values}.plain_indices")
+    return values in tensors and indices is not None and indices.dtype.is_integer and indices.shape[-1:] == (0,)
 
 
 def _is_pruned(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
@@ -54,12 +68,13 @@ def _is_pruned(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
 CONSTANT_MATRIX = Rule(
     "constant-matrix",
     "warning",
-    "A matrix whose values are all the same. Masks, a graph's constants, gradients, activations and training state are "
-    "exempt, and so are quantisation scales unless they are zero. A LoRA B matrix of zeros is reported as "
-    "`noop-adapter` instead.",
+    "A matrix whose values are all the same. A graph's constants and pickled training state are exempt. What is named "
+    "like a gradient, an activation or training state gives a note, and so do masks and scales unless they are zero. A "
+    "LoRA B matrix of zeros is reported as `noop-adapter` instead.",
     "The layer was never loaded or trained, or its bytes were never written. Look for warnings from when the model was "
     "loaded, before this save. If the layer is meant to start this way, ignore the rule for it.",
 )
+NO_WEIGHT = "It is named like a mask, a scale or training state, which may be so. As a weight, it is damaged."
 
 
 def _constant_matrices(sheet: Sheet, settings: Settings) -> Rows:
@@ -72,14 +87,15 @@ def constant_matrix(subject: TensorContext) -> Finding | None:
     tensor, found = subject.tensor, subject.found
     if found.min != found.max or found.nan or found.posinf or found.neginf or not found.count:
         return None
-    if roles.is_constant(tensor) or subject.use or roles.is_training_state(tensor):
+    if subject.use or tensor.purpose not in (Purpose.UNKNOWN, Purpose.MODEL) or not roles.is_matrix(tensor):
         return None
+    if (tensor.dtype is F8_E8M0) if found.min else roles.is_lora_b(tensor):
+        return None
+    finding = subject.finding(CONSTANT_MATRIX, f"All {found.count:,} values are {number(found.min)}")
     if roles.is_gradient_or_activation(tensor, subject.path):
-        return None
-    is_scale = roles.is_scale(tensor) or tensor.dtype is F8_E8M0
-    if not roles.is_matrix(tensor) or roles.is_mask(tensor) or (is_scale if found.min else roles.is_lora_b(tensor)):
-        return None
-    return subject.finding(CONSTANT_MATRIX, f"All {found.count:,} values are {number(found.min)}")
+        return finding.excused(roles.IN_GRADIENTS)
+    is_no_weight = roles.is_training_state(tensor) or masks.is_mask(subject) or (found.min and roles.is_scale(tensor))
+    return finding.excused(NO_WEIGHT if is_no_weight else None)
 
 
 @each_codes
@@ -130,24 +146,25 @@ MAX_RANGES = 12
 
 @each_tensor.among(no_sheet)
 def dead_rows(subject: TensorContext) -> Finding | None:
-    if not (norms := subject.measured.row_norms):
-        return None
-    if roles.is_training_state(subject.tensor) or roles.is_gradient_or_activation(subject.tensor, subject.path):
+    norms = subject.measured.row_norms
+    if not norms or roles.is_training_state(subject.tensor):
         return None
     ratio = subject.limit(RATIO)
     if not subject.found.nan and min(norms) >= ratio * max(norms):  # spares most tables the sort
         return None
-    if not (live := sorted(norm for norm in norms if 0 < norm < math.inf)):
+    live = sorted(norm for norm in norms if 0 < norm < math.inf)
+    if not live:
         return None
     median = (live[len(live) // 2] + live[(len(live) - 1) // 2]) / 2
-    if not (dead := [row for row, norm in enumerate(norms) if norm < ratio * median]):
+    dead = [row for row, norm in enumerate(norms) if norm < ratio * median]
+    if not dead:
         return None
     ids = ranges(dead)
     problem = (
         f"{counted(len(dead), 'row')} of {len(norms):,} under {ratio:g} of the median norm ({number(median)}): "
         f"id{'s' * (len(dead) > 1)} {', '.join(ids[:MAX_RANGES])}{' and more' * (len(ids) > MAX_RANGES)}"
     )
-    place = subject.path, subject.tensor.name, (dead[0], 0)
-    if len(dead) == 1:
-        return DEAD_ROWS.finding(problem, *place, severity="note", advice=PADDING)
-    return DEAD_ROWS.finding(problem, *place)
+    finding = DEAD_ROWS.finding(problem, subject.path, subject.tensor.name, (dead[0], 0))
+    if roles.is_gradient_or_activation(subject.tensor, subject.path):
+        return finding.excused(roles.IN_GRADIENTS)
+    return finding.excused(PADDING if len(dead) == 1 else None)

@@ -172,7 +172,7 @@ def test_an_inf_has_no_bin_on_either_side(files, value, side):
 
 
 def test_a_mask_may_hold_minus_inf_in_a_histogram(files):
-    side = {"causal_mask": planted(X, (1, 2, 3), -INF)}
+    side = {"causal_mask": planted(0 * X, (1, 2, 3), -INF)}
     assert run_json("kl", *files(side, side), "--input", "histogram", "--max-mean", 0)["findings"] == []
 
 

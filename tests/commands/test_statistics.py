@@ -63,7 +63,8 @@ def test_random_values_of_awkward_sizes_at_unaligned_offsets(path, device, dtype
 
 def test_scalars_and_empty_tensors(path, device):
     tensors = {"scalar": np.array(2.5, np.float32), "none": np.zeros((3, 0, 2), np.float32), "nan": np.array(np.nan)}
-    assert [(f.tensor, f.index) for f in check(path, device, tensors).findings] == [("nan", ())]
+    found = [(f.severity, f.tensor, f.index) for f in check(path, device, tensors).findings]
+    assert found == [("error", "nan", ()), ("note", "none", None)]
 
 
 @pytest.mark.parametrize("dtype", WITH_NAN)

@@ -17,7 +17,14 @@ from tests.commands.test_arrays import to_torch
 from tests.files import NUMPY, planted, run, save, strict_json, weights
 
 ALPHABET = st.characters(codec="ascii")
-OF_THE_UNLEARNED = roles._MASK, roles._BOUND, roles._TRAINING_STATE, roles._OPTIMIZER_STATE, roles._BOOKKEEPING
+OF_THE_UNLEARNED = (
+    roles._MASK,
+    roles._BOUND,
+    roles._TRAINING_STATE,
+    roles._SCHEDULE,
+    roles._OPTIMIZER_STATE,
+    roles._BOOKKEEPING,
+)
 POLICIES = {
     "none": "",
     "limits": "max-abs = 0.05\n[rules]\nhuge-value = { warning-above = 0.25 }",
@@ -153,4 +160,5 @@ def test_a_diff_is_the_same(tmp_path, device, dtype, one_by_one):
 def test_nor_is_what_is_not_learned(name):
     tensor = Tensor(name, F32, ())
     assert bool(roles.unlearned([tensor])) != roles.is_learned(tensor)
+    assert bool(roles.places_of_named_masks([tensor])) == roles.is_named_a_mask(tensor)
     assert any(roles.optimizer_states([tensor])) == roles.is_optimizer_state(tensor)

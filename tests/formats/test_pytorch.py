@@ -1,6 +1,8 @@
 """What `torch.save` writes, with `torch.load` as the oracle."""
 
+import array
 import collections
+import fractions
 import io
 import json
 import pickle
@@ -152,13 +154,60 @@ def test_the_stored_values_of_a_sparse_tensor(path, layout):
     assert alarms(path) == ["error inf"]
 
 
-def test_what_is_not_read_is_listed_and_blocks_only_if_it_is_all(path):
-    unread = {"wide": random(4).to(torch.complex128), "floats": [0.5] * 100, "blob": bytes(range(256)) * 4}
+def as_a_file(save_to, x):
+    save_to(x, file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_what_may_hold_values_is_listed_and_blocks_only_if_it_is_all(path):
+    unread = {"floats": [0.5] * 100, "fc._extra_state": as_a_file(torch.save, {"amax": random(2000)})}
     torch.save(unread | {"w": random(3)}, path)
     report = tensorcheck.scan(path)
     assert (report.verdict, [gap.reason.partition(":")[0] for gap in report.not_checked]) == ("pass", list(unread))
     torch.save(unread, path)
     assert tensorcheck.scan(path).verdict == "incomplete"
+
+
+UNREAD = {
+    "a dtype": lambda: {"b": torch.zeros(4, dtype=torch.uint8).view(torch.bits8)},
+    "a negated view": lambda: {"b": torch.complex(random(4), random(4)).conj().imag},
+    "records": lambda: {"b": np.zeros(3, "f4,f4")},
+    "lists": lambda: {"b.weight": random(10, 10).tolist()},
+    "an array of Python's": lambda: {"b.weight": array.array("f", [0.5] * 100)},
+    "an unknown object": lambda: {"b.weight": fractions.Fraction(1, 3)},
+    "a file": lambda: {"ema": as_a_file(torch.save, random(2000))},
+    "an older file": lambda: {"ema": io.BytesIO(as_a_file(save_legacy, random(2000)))},
+    "a NumPy file": lambda: {"ema": as_a_file(lambda x, file: np.save(file, x), weights(2000))},
+}
+
+
+@pytest.mark.parametrize("saver", ["zip", "protocol 5"])
+@pytest.mark.parametrize("kind", UNREAD)
+def test_weights_that_are_not_read_make_the_scan_incomplete(path, saver, kind):
+    SAVERS[saver]({"a.weight": random(3, 3)} | UNREAD[kind](), path)
+    assert tensorcheck.scan(path).verdict == "incomplete"
+
+
+@pytest.mark.parametrize(("last", "verdict"), [(weights(4), "incomplete"), (random(4), "incomplete"), (7, "pass")])
+def test_more_pickles_in_the_file(path, last, verdict):
+    path.write_bytes(b"".join(map(pickle.dumps, ({"w": weights(4)}, "note", last))))
+    assert tensorcheck.scan(path).verdict == verdict
+
+
+class JaxArray:
+    """Pickles itself as `jax.Array` does."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __reduce__(self):
+        return JaxArray, (*self.values.__reduce__(), {"weak_type": False})
+
+
+def test_the_arrays_of_jax(path):
+    data = pickle.dumps({"dense": {"kernel": JaxArray(x := weights((4, 5)))}}, 2)
+    path.write_bytes(data.replace(f"{__name__}\nJaxArray".encode(), b"jax._src.array\n_reconstruct_array"))
+    assert_holds(tensorcheck.scan(path), {"dense.kernel": x})
 
 
 @pytest.mark.parametrize("saver", ["zip", "zipped again"])
@@ -215,7 +264,18 @@ def test_an_empty_state_dict_and_a_meta_tensor(path):
     torch.save({"state_dict": collections.OrderedDict()}, path)
     assert alarms(path) == ["error no-tensors"]
     torch.save({"a.weight": torch.empty(3, 3, device="meta"), "b.weight": random(3, 3)}, path)
-    assert alarms(path) == ["warning empty-tensor"]
+    assert rules_of(path) == [("error", "empty-tensor")]
+    assert tensorcheck.scan(path, ignore="empty-tensor").verdict == "incomplete"
+    torch.save(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.LazyLinear(3)).state_dict(), path)
+    assert rules_of(path).count(("error", "empty-tensor")) == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("others", [{}, {"b.weight": random(3, 3)}])
+def test_a_sparse_tensor_with_no_values_is_sound(path, layout, others):
+    torch.save({"a.weight": torch.zeros(5, 5).to_sparse(layout=layout)} | others, path)
+    assert rules_of(path) == []
 
 
 def test_inf_in_bookkeeping_is_a_note(path):

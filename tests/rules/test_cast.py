@@ -46,7 +46,7 @@ def test_a_part_is_not_said_to_be_the_whole():
 
 def test_a_mask_may_overflow_downwards():
     assert alarms({"masked_bias": np.float32([-1e9])}, cast="F16") == []
-    assert alarms({"masked_bias": np.float32([1e9])}, cast="F16") == ["error cast-overflow"]
+    assert alarms({"masked_bias": np.float32([1e5])}, cast="F16") == ["error cast-overflow"]
 
 
 def test_packed_values(path):

@@ -77,7 +77,7 @@ def test_a_hole_that_starts_beside_pruned_rows(path):
         (("momentum_encoder.a.weight", "momentum_encoder.b.weight"), [*HOLE, "warning constant-matrix"]),
         (("a.momentum_buffer", "b.momentum"), []),
         (("a.exp_avg", "a.exp_avg_sq"), []),
-        (("0.mask", "1.mask"), []),
+        (("0.mask", "1.mask"), [*HOLE, "warning constant-matrix"]),
     ],
 )
 def test_two_swallowed_matrices(path, names, expected):

@@ -55,7 +55,7 @@ def test_an_error_points_at_the_value_that_makes_it_one():
         ("fc.weight", "F16", 65504, True),
         ("fc.bias", "F16", -65504, True),
         ("fc.weight", "F16", 65472, False),
-        ("causal_mask", "F16", -65504, False),
+        ("to_mask", "F16", -65504, True),
         ("fc.weight", "F32", 65504, False),
         ("fc.weight", "F8_E4M3", 448, False),
         ("fc.weight", "F8_E5M2", -57344, False),

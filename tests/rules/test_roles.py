@@ -123,3 +123,34 @@ def test_an_empty_dict_beside_the_weights(path):
     assert alarms(path) == []
     torch.save({"model": {}, "b": trained()[1].state_dict()}, path)
     assert alarms(path) == ["error no-tensors"]
+
+
+def test_a_log_may_hold_what_a_weight_may_not(path):
+    norms = np.array([np.inf, 9.1, np.nan, 1e35])
+    logs = {"hub": SimpleNamespace(_log_history=norms, _count_history=np.ones(4, int)), "grad_norms": norms.copy()}
+    torch.save({"state_dict": {"fc.weight": noise(4, 4)}} | logs, path)
+    assert alarms(path) == []
+    torch.save({"fc.weight": noise(4, 4), "grad_norms": torch.from_numpy(norms)}, path)
+    assert alarms(path) == ["error huge-value", "error inf", "error nan"]
+
+
+def test_a_metric_that_has_seen_nothing(path):
+    metrics = {"a": torchmetrics.MinMetric(), "b": torchmetrics.MaxMetric()}
+    model = torch.nn.ModuleDict(metrics | {"fc": torch.nn.Linear(3, 3)})
+    for metric in metrics.values():
+        metric.persistent(True)
+    for saved in model, model.state_dict():
+        torch.save(saved, path)
+        assert alarms(path) == []
+
+
+def test_the_blocks_of_8_bit_state_pay_no_heed_to_rows(path):
+    """bitsandbytes codes a block of 256 zeros as 0, and a zero in any other block as 127."""
+    codes = np.zeros(1024 * 300, np.uint8)
+    codes[768:1280] = codes[-512:] = 127
+    state = {"state1": torch.from_numpy(codes.reshape(1024, 300)), "absmax1": noise(1200).abs()}
+    saved = {"state": {0: {"__bnb_optimizer_quant_state__": state}}, "param_groups": [{"params": [0]}]}
+    torch.save({"model": {"fc.weight": noise(4, 4)}, "b": saved}, path)
+    assert alarms(path) == []
+    torch.save({"model": {"fc.weight": noise(4, 4)}, "b": state}, path)
+    assert alarms(path) == ["error zero-hole"]

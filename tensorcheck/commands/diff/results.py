@@ -5,17 +5,19 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 
-from tensorcheck.checkpoints.pair import Pairs, Side, name_of
+from tensorcheck.checkpoints.pair import Pair, Pairs, Side, name_of
 from tensorcheck.commands.diff.drifts import reals_in, total
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.drift import BOTH_NAN, BOTH_NEGINF, BOTH_POSINF, NO_DRIFT, Drift, finish_drift
-from tensorcheck.records import Finding
+from tensorcheck.records import Finding, TensorReport
 from tensorcheck.records.comparisons import Allowance, DiffReport, TensorDiff
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules import roles
+from tensorcheck.rules import masks, roles
 from tensorcheck.rules.comparisons import SHARED_INF, SHARED_NAN, TENSORS_DIFFER, VALUES_DIFFER
-from tensorcheck.rules.finiteness import may_hold_inf
+from tensorcheck.rules.finiteness import why_inf_is_healthy
 from tensorcheck.words import counted, listed
+
+BOTH_INF = BOTH_POSINF | BOTH_NEGINF
 
 
 def report_of(
@@ -30,8 +32,10 @@ def report_of(
     """Makes the report. The caller gives the findings of the tensors that are `judged_apart`."""
     alike, reshaped = pairs.comparable, tuple(pairs.reshaped)
     mismatches = reader.verify(chain.from_iterable(alike))
+    drifts = drifts | _without_healthy_inf(alike, drifts, reader)
     tensors = [result_of(x, y, drifts[x.name], Allowance() if x.name in judged_apart else allowance) for x, y in alike]
-    learned = (drifts[t.a.name] for t in tensors if not t.a.dtype.is_integer and not _is_idle_mask(t))
+    idle = _idle_masks([pair.a for pair in tensors if not pair.changed], drifts, reader)
+    learned = (drifts[t.a.name] for t in tensors if not t.a.dtype.is_integer and t.a not in idle)
     _, rel_l2, cosine = finish_drift(total(learned))
     plain = [pair for pair in tensors if pair.a.name not in judged_apart]
     return DiffReport(
@@ -52,9 +56,33 @@ def report_of(
     )
 
 
-def _is_idle_mask(pair: TensorDiff) -> bool:
-    """Whether it is a mask that has not changed, whose fill values would swamp the norm of the weights."""
-    return not pair.changed and roles.is_mask(pair.a)
+def _without_healthy_inf(pairs: Sequence[Pair], drifts: dict[str, Drift], reader: Reader) -> dict[str, Drift]:
+    """Gives the drifts of the tensors that may hold the Inf that both sides have, without the marks for it."""
+    unmarked = {}
+    for tensor, _ in pairs:
+        drift = drifts[tensor.name]
+        if drift.counts.marks & BOTH_INF and why_inf_is_healthy(tensor, _statistics(tensor, reader)):
+            unmarked[tensor.name] = drift._replace(counts=drift.counts._replace(marks=drift.counts.marks & ~BOTH_INF))
+    return unmarked
+
+
+def _idle_masks(unchanged: Sequence[Tensor], drifts: dict[str, Drift], reader: Reader) -> set[Tensor]:
+    """Gives the masks that have not changed, whose values would swamp the norm of the weights."""
+    large = [tensor for tensor in unchanged if _norm(drifts[tensor.name]) >= masks.SMALLEST_FILL]
+    named = (unchanged[place] for place in roles.places_of_named_masks(unchanged))
+    suspects = (tensor for tensor in {*large, *named} if not tensor.dtype.is_integer and masks.may_be_a_mask(tensor))
+    found = {tensor for tensor in suspects if masks.looks_like_a_mask(tensor, _statistics(tensor, reader))}
+    return found.union(filter(roles.is_rope_table, large))
+
+
+def _statistics(tensor: Tensor, reader: Reader) -> TensorReport:
+    from tensorcheck.execution.reread import statistics_of  # which few comparisons need
+
+    return statistics_of(tensor, reader)
+
+
+def _norm(drift: Drift) -> float:
+    return math.sqrt(drift.products.aa) * drift.units.a
 
 
 def _findings(
@@ -70,7 +98,7 @@ def _findings(
     marked = [(x, marks) for x, _ in pairs.readable if (marks := drifts.get(x.name, NO_DRIFT).counts.marks)]
     if names := [x.name for x, marks in marked if marks & BOTH_NAN]:
         yield SHARED_NAN.finding(f"Both sides have NaN in {listed(names)}", None)
-    if names := [x.name for x, marks in marked if _shares_inf(x, marks)]:
+    if names := [x.name for x, marks in marked if marks & BOTH_INF]:
         yield SHARED_INF.finding(f"Both sides have Inf in {listed(names)}", None)
 
 
@@ -89,13 +117,8 @@ def result_of(a: Tensor, b: Tensor, drift: Drift, allowance: Allowance) -> Tenso
         rel_l2=rel_l2,
         cosine=cosine,
         allowed=is_near and not (bounds_values and beyond),
-        is_damaged_alike=marks != 0 and (bool(marks & BOTH_NAN) or _shares_inf(a, marks)),
+        is_damaged_alike=bool(marks & (BOTH_NAN | BOTH_INF)),
     )
-
-
-def _shares_inf(tensor: Tensor, marks: int) -> bool:
-    signs = bool(marks & BOTH_POSINF), bool(marks & BOTH_NEGINF)
-    return any(signs) and not may_hold_inf(tensor, *signs)
 
 
 def ranked(pairs: Iterable[TensorDiff]) -> tuple[TensorDiff, ...]:

@@ -124,7 +124,9 @@ def _outputs_of(side: Combined, selection: Selection) -> Combined:
         )
     least_rank = 2 if any(t.dtype.kind is Kind.FLOAT and len(t.shape) > 1 for t in tensors) else 1
     others = [
-        t.name for t in tensors if t.dtype.kind is not Kind.FLOAT or len(t.shape) < least_rank or roles.is_mask(t)
+        t.name
+        for t in tensors
+        if t.dtype.kind is not Kind.FLOAT or len(t.shape) < least_rank or roles.is_named_a_mask(t)
     ]
     if not 0 < len(others) < len(tensors):
         return side

@@ -26,7 +26,7 @@ from tensorcheck.records import Finding, Measurement
 from tensorcheck.records.comparisons import WorstRow
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.comparisons import NO_DISTRIBUTION, TENSORS_DIFFER
-from tensorcheck.rules.finiteness import may_hold_inf
+from tensorcheck.rules.finiteness import why_inf_is_healthy
 
 MAX_COUNTS = 1 << 17  # of a side, that are kept at once
 SEE_SCAN = "`tensorcheck scan` says what else is wrong."
@@ -144,7 +144,7 @@ def _faults(tensor: Tensor, measured: Measurement) -> Iterator[Finding]:
     infinities = [first for first in (measured.first_posinf, measured.first_neginf) if first is not None]
     if measured.first_nan is not None:
         what, index = f"{found.nan:,} NaN", tensor.index(measured.first_nan)
-    elif infinities and not may_hold_inf(tensor, bool(found.posinf), bool(found.neginf)):
+    elif infinities and not why_inf_is_healthy(tensor, found):
         what, index = f"{(found.posinf or 0) + (found.neginf or 0):,} Inf", tensor.index(min(infinities))
     else:
         if not tensor.count:

@@ -20,10 +20,11 @@ from tensorcheck.dtypes import ARITHMETIC, BOOL, F8_E8M0, DType
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution import plan
 from tensorcheck.execution.plan import Tile
+from tensorcheck.execution.reread import statistics_of
 from tensorcheck.formulas.bands import IN_BANDS
 from tensorcheck.formulas.finiteness import IS_INF, IS_NAN
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules import roles
+from tensorcheck.rules import masks
 from tensorcheck.rules.finiteness import INF, NAN
 from tensorcheck.storage.arrays import Array
 from tensorcheck.words import percent
@@ -36,7 +37,8 @@ class BadValues:
 
     def __init__(self, mender: Mender, tensor: Tensor, rules: set[str]) -> None:
         self.mender, self.patch, self.rules = mender, Patch(mender.copy, tensor), rules
-        infinite = (IN_BANDS, [math.inf] * 4) if roles.is_mask(tensor) else (IS_INF, [])
+        is_mask = INF.name in rules and masks.looks_like_a_mask(tensor, statistics_of(self.patch.tensor, mender.reader))
+        infinite = (IN_BANDS, [math.inf] * 4) if is_mask else (IS_INF, [])
         self.tests = {NAN.name: (IS_NAN, []), INF.name: infinite}
         self.tiles = list(plan.cut((self.patch.tensor,), Box(1, tensor.count, 1), PIECE))
         self.reader = mender.reader.aside(tensor)

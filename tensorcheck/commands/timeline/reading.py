@@ -26,6 +26,7 @@ from tensorcheck.records.documents import Logged
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.documents import BAD_CONFIG
+from tensorcheck.rules.masks import masks_among
 from tensorcheck.rules.resuming import CLOSING_FILE
 from tensorcheck.rules.structure import CHECKSUM_MISMATCH
 from tensorcheck.storage.files import LOCAL
@@ -130,7 +131,8 @@ class SaveReader:
         learned = _Learned()
         for file in report.files:
             tensors = [live.tensors[name] for name in column_of(file.tensors, "name")]
-            learned.add(tensors, repeat(path), _norms(file.tensors), roles.unlearned(tensors))
+            unwanted = roles.unlearned(tensors) | masks_among(tensors, file.tensors)
+            learned.add(tensors, repeat(path), _norms(file.tensors), unwanted)
         reading.models.append(self._model("", path, learned, _culprits(report), is_named=True))
         return reading
 
@@ -210,7 +212,7 @@ def _learned(checkpoint: Checkpoint, report: CheckpointReport) -> _Learned:
     for file in checkpoint.files:
         if found := reports.get(file.path):
             tensors, norms = file.selected, _norms(found.tensors)
-            unwanted = roles.unlearned(tensors)
+            unwanted = roles.unlearned(tensors) | masks_among(tensors, found.tensors)
             if folding.uses:
                 unwanted.update(tensor for tensor in tensors if tensor.name in folding.uses)
                 decoded = dict(zip(column_of(found.decoded, "name"), _norms(found.decoded), strict=True))

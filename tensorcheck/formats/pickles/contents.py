@@ -8,7 +8,7 @@ from typing import Any
 from tensorcheck.dtypes import F4, F64, DType, dtype_named
 from tensorcheck.formats.base import Header, Names, Skipped, damage, stem_of
 from tensorcheck.formats.parts import Part
-from tensorcheck.formats.pickles import arrays, dangers, purposes, training
+from tensorcheck.formats.pickles import arrays, dangers, purposes, training, unread
 from tensorcheck.formats.pickles.standins import PERSISTENT, Payload, StandIn, fields, is_dict
 from tensorcheck.formats.pickles.storages import Saved, Storage, read_pickles, storage_in
 from tensorcheck.formats.pickles.unpickler import FROM_BYTES, Budget
@@ -19,11 +19,24 @@ from tensorcheck.records.tensors import Extent, Purpose, Tensor
 from tensorcheck.words import counted, listed
 
 REBUILD = "torch._utils._rebuild_"
-KINDS = "tensor", "tensor_v2", "tensor_v3", "qtensor", "sparse_tensor", "sparse_csr_tensor", "meta_tensor_no_storage"
-MAKERS = frozenset((PERSISTENT, FROM_BYTES, *(REBUILD + kind for kind in KINDS)))
-MIN_BYTES, MIN_FLOATS = 256, 64  # in a string or a list that is listed, since it may hold values
+KINDS = "tensor", "tensor_v2", "tensor_v3", "qtensor", "sparse_tensor", "sparse_csr_tensor"
+ON_META = Flaw(
+    "empty-tensor",
+    "It has a shape and no values, as it was on the meta device",
+    advice="The model was made on the meta device, and this weight was never loaded. Load it, and save again.",
+)
+LAZY = Flaw(
+    "empty-tensor",
+    "It has no values, as its lazy module had not run",
+    advice="Run the model once, so that this layer gets its shape and values, or remove the layer. Then save again.",
+)
+WITHOUT_VALUES = {  # by their makers
+    f"{REBUILD}meta_tensor_no_storage": ON_META,
+    "torch.nn.parameter.UninitializedParameter": LAZY,
+    "torch.nn.parameter.UninitializedBuffer": LAZY,
+}
+MAKERS = frozenset((PERSISTENT, FROM_BYTES, *(REBUILD + kind for kind in KINDS), *WITHOUT_VALUES))
 TRAINING_KEY = re.compile(r"(?i)[^.]*(opt|sched|callback|loop|rng|random|scaler|loss|best_(score|fitness))")
-META = "The model was made on the meta device, and this weight was never loaded. Load it, and save again."
 
 
 def describe(saved: Saved, file: Part, budget: Budget, root_name: str = "") -> Header:
@@ -32,19 +45,35 @@ def describe(saved: Saved, file: Part, budget: Budget, root_name: str = "") -> H
     header, pickle = contents.header, saved.pickle
     header.flaws += *dangers.harms(pickle.names), *saved.flaws
     header.surplus = saved.surplus
+    if saved.has_more_tensors:
+        header.skipped.append(Skipped("the tensors of a second pickle, which follows the first", has_numbers=True))
     if not pickle.error:
         walk = Walk(pickle.root, _is_leaf)
         for place in walk.leaves:
             name = ".".join(filter(None, (root_name, place.name)))
             header.names_tensors &= bool(name)
             contents.add(name or stem_of(file), place)
-        header.skipped += (Skipped(f"{listed(names)}: {what}") for what, names in contents.unread.items())
+        for place in _without_tensors(walk):
+            contents.unread[f"objects of {place.node.maker}", True].append(place.name)
+        header.skipped += (
+            Skipped(f"{listed(names)}: {what}, which are not read", has_numbers)
+            for (what, has_numbers), names in contents.unread.items()
+        )
         header.metadata = training.metadata(pickle.root)
         header.world_sizes = training.world_sizes(pickle.root)
         header.optimised = [group for place in walk.optimizers for group in training.parameter_groups(place)]
     if saved.missing_bytes:
         header.flaws.append(_cut_short(header.tensors, file.size, saved.missing_bytes))
     return header
+
+
+def _without_tensors(walk: Walk) -> list[Place]:
+    """Gives the weights that are objects of an unknown kind, in which no tensor was found."""
+    objects = [place for place in walk.weights if place.node.maker not in arrays.SCALAR_MAKERS]
+    if not objects:
+        return []
+    holders = {leaf.name[: found.end()] for leaf in walk.leaves for found in re.finditer(r"\.weight\b", leaf.name)}
+    return [place for place in objects if place.name not in holders]
 
 
 def is_empty(root: Any) -> bool:
@@ -69,7 +98,7 @@ class _Contents:
     def __init__(self, saved: Saved, file: Part, budget: Budget) -> None:
         self.saved, self.file, self.header, self.names = saved, file, Header(), Names()
         self.storages = saved.storages()
-        self.unread: dict[str, list[str]] = defaultdict(list)  # names, by what they hold
+        self.unread: dict[tuple[str, bool], list[str]] = defaultdict(list)  # names, by what they hold, and if surely
         self.nested: dict[StandIn, tuple[Storage, Extent]] = {}
         for node in saved.pickle.nested:
             self._open_nested(node, budget)
@@ -91,20 +120,25 @@ class _Contents:
             self.nested[node] = storage, inner.places[storage.key]
 
     def add(self, name: str, place: Place) -> None:
+        if not isinstance(place.node, StandIn):
+            what = "Python floats" if type(place.node) is list else "bytes that may be values"
+            self.unread[what, unread.surely_holds_weights(place)].append(name)
+            return
         try:
             for tensor in self._tensors(name, place.node):
                 is_loose = place.purpose is Purpose.UNKNOWN
                 tensor.purpose = purposes.purpose_of_loose(tensor, place.name) if is_loose else place.purpose
                 tensor.name = self.names.unique(tensor.name)
                 self.header.tensors.append(tensor)
-        except UnreadableError as what:
-            self.unread[f"{what}, which are not read"].append(name)
+        except UnreadableError as kind:
+            self.unread[str(kind), place.purpose not in (Purpose.TRAINING, Purpose.LOG)].append(name)
         except ValueError as error:
             self.header.flaws.append(damage(f"It {error}", name))
 
-    def _tensors(self, name: str, node: Any) -> list[Tensor]:
-        if not isinstance(node, StandIn):
-            raise UnreadableError("Python floats" if type(node) is list else "bytes that may be values")
+    def _tensors(self, name: str, node: StandIn) -> list[Tensor]:
+        if node.maker in WITHOUT_VALUES:
+            self.header.flaws.append(WITHOUT_VALUES[node.maker]._replace(tensor=name))
+            raise UnreadableError("tensors without values")
         if node.maker in arrays.MAKERS:
             return list(filter(None, [arrays.tensor_of(name, node, self.file)]))
         match node.maker.removeprefix(REBUILD), node.arguments:
@@ -116,10 +150,6 @@ class _Contents:
                     held = self.file.holding(struct.pack("<d", scale)).extent()
                     return [codes, Tensor(f"{name}.scale", F64, (), (held,))]
                 return [codes, self._plain(f"{name}.scale", scale), self._plain(f"{name}.zero_point", rest and rest[0])]
-            case "meta_tensor_no_storage", _:
-                problem = "It has a shape and no values, as it was on the meta device"
-                self.header.flaws.append(Flaw("empty-tensor", problem, name, "warning", META))
-                raise UnreadableError("tensors without values")
         return [self._plain(name, node)]
 
     def _sparse(self, name: str, data: tuple[Any, ...]) -> list[Tensor]:
@@ -171,11 +201,7 @@ def _is_leaf(place: Place) -> bool:
     node = place.node
     if isinstance(node, StandIn):
         return (node.maker in MAKERS and node.arguments is not None) or arrays.is_array(node)
-    if isinstance(node, Payload):
-        return node.holds != "text"
-    if type(node) is list:
-        return len(node) >= MIN_FLOATS and all(type(arrays.scalar_in(item)) is float for item in node)
-    return type(node) is bytes and len(node) >= MIN_BYTES
+    return unread.may_hold_values(place)
 
 
 def _entries(node: Any) -> dict[Any, Any]:

@@ -103,6 +103,15 @@ def _subclass(arguments: tuple[Any, ...]) -> Any:
             return made
 
 
+def _jax_array(arguments: tuple[Any, ...]) -> Any:
+    """JAX keeps the call that makes a NumPy array, and that array's state."""
+    match arguments:
+        case (StandIn(maker=maker), tuple() as inner, state, _):
+            made = StandIn(maker, inner)
+            made.state = state
+            return made
+
+
 def _bytes(arguments: tuple[Any, ...]) -> Any:
     match arguments:
         case (bytes() | Payload() as data,):
@@ -129,6 +138,7 @@ SHORTCUTS: dict[str, Callable[[tuple[Any, ...]], Any]] = {
     "torch._tensor._rebuild_from_type": _subclass,
     "torch._tensor._rebuild_from_type_v2": _subclass,
     "torch.tensor._rebuild_from_type": _subclass,
+    "jax._src.array._reconstruct_array": _jax_array,
     "_codecs.encode": _bytes,
     "builtins.bytearray": _bytes,
     "builtins.tuple": _named_array,

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pickle import PROTO
 from typing import NamedTuple
 
 from tensorcheck.dtypes import DType, dtype_named
 from tensorcheck.formats.base import damage
 from tensorcheck.formats.parts import Part
+from tensorcheck.formats.pickles import arrays
 from tensorcheck.formats.pickles.standins import PERSISTENT, StandIn
 from tensorcheck.formats.pickles.unpickler import Budget, Pickle, unpickle
 from tensorcheck.records import Flaw
@@ -63,6 +65,7 @@ class Saved:
     flaws: list[Flaw] = field(default_factory=list)
     missing_bytes: int = 0  # at least
     surplus: int = 0  # bytes after its last storage
+    has_more_tensors: bool = False  # in a pickle that follows a plain one
     is_big_endian: bool = False
 
     def storages(self) -> dict[str, Storage]:
@@ -102,7 +105,19 @@ def read_pickles(part: Part, budget: Budget) -> Saved:
         saved.flaws.append(damage(f"It does not have the version {VERSION} after its magic number"))
     else:
         saved.flaws += _place_storages(saved, [] if is_plain else last.root, part, last.end)
+        saved.has_more_tensors = is_plain and _has_tensors_from(last.end, part, budget)
     return saved
+
+
+def _has_tensors_from(offset: int, part: Part, budget: Budget) -> bool:
+    """Scripts dump several objects into one file, and load them one by one."""
+    while offset < part.size and part.read(offset, 1) == PROTO:
+        pickle = unpickle(part, offset, budget)
+        is_of_torch = pickle.nested or (type(pickle.root) is int and pickle.root == MAGIC_NUMBER)
+        if is_of_torch or not arrays.MAKERS.isdisjoint(pickle.names):
+            return True
+        offset = part.size if pickle.error else pickle.end
+    return False
 
 
 def _place_storages(saved: Saved, keys: object, part: Part, end: int) -> Iterator[Flaw]:

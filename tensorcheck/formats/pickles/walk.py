@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tensorcheck.formats import limits
 from tensorcheck.formats.pickles.arrays import objects_in, scalar_in
 from tensorcheck.formats.pickles.purposes import Holder
-from tensorcheck.formats.pickles.standins import Key, StandIn, attributes, fields, is_module
+from tensorcheck.formats.pickles.standins import Key, StandIn, attributes, fields, is_dict, is_module
 from tensorcheck.records.tensors import Purpose
 
 REGISTRIES = "_parameters", "_buffers", "_modules"  # of a torch module
@@ -33,6 +33,7 @@ class Walk:
     def __init__(self, root: Any, is_leaf: Callable[[Place], bool]) -> None:
         self.leaves: list[Place] = []
         self.optimizers: list[Place] = []
+        self.weights: list[Place] = []  # objects in a model that have a weight's name, and are no leaves
         self._is_leaf = is_leaf
         self._later: deque[Place] = deque()
         self._has_leaves: dict[int, bool] = {}  # of each node that was met; False while it is being visited
@@ -67,6 +68,8 @@ class Walk:
             self.optimizers.append(place)
         if is_new and isinstance(node, StandIn):
             self._later += self._places(place, _others(node), holder.purpose_of_attribute, is_new)
+            if place.purpose is Purpose.MODEL and place.name.endswith(".weight") and not is_dict(node):
+                self.weights.append(place)
 
     def _places(
         self, parent: Place, children: Children, purpose_of: Callable[[Any, Any], Purpose], is_new: bool
