@@ -6,8 +6,7 @@ from tensorcheck.formats.base import Folder, Header, OpenFile
 from tensorcheck.formats.parts import Part
 from tensorcheck.formats.pickles.contents import is_empty
 from tensorcheck.formats.pickles.standins import fields
-from tensorcheck.formats.pytorch import read_part
-from tensorcheck.records import Flaw
+from tensorcheck.formats.pytorch import EMPTY_STATE_DICT, read_part
 
 PADDLE_SUFFIXES = ".pdparams", ".pdopt", ".pdema"
 PADDLE_NAMES = "StructuredToParameterName@@"  # the key of its table of internal names
@@ -23,6 +22,6 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
             if tensor.dtype is U16:  # NumPy has no BF16, so Paddle saves it as this
                 tensor.dtype = BF16
     if is_empty(pickle.root) and not header.tensors:
-        header.flaws.append(Flaw("no-tensors", "The file is well formed, but its state dict is empty"))
+        header.flaws.append(EMPTY_STATE_DICT)
     limits.check_views(header.tensors, file.size)
     return header

@@ -17,6 +17,7 @@ PICKLE, CONSTANTS = "data", "constants"  # each is NAME.pkl, with its storages i
 MIN_UNKNOWN_BYTES = 4096  # of a member that is listed, since it may hold values
 SETTINGS = "version", ".format_version", ".storage_alignment", ".data/serialization_id", "byteorder"
 DIRECTORY_BYTES = 98  # at least, at the end of an archive
+EMPTY_STATE_DICT = Flaw("no-tensors", "The file is well formed, but its state dict is empty")
 
 
 def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
@@ -24,7 +25,7 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     if not any(flaw.rule == "unsafe-pickle" for flaw in header.flaws) and not _is_script(pickle):
         header.flaws += dangers.refusals(pickle.names)
     if (is_empty(pickle.root) and not header.tensors) or has_lost_its_model(pickle.root, header.tensors):
-        header.flaws.append(Flaw("no-tensors", "The file is well formed, but its state dict is empty"))
+        header.flaws.append(EMPTY_STATE_DICT)
     limits.check_views(header.tensors, file.size)
     return header
 
@@ -35,7 +36,8 @@ def read_part(part: Part, root_name: str = "") -> tuple[Header, Pickle]:
         saved = read_pickles(part, budget)
         return describe(saved, part, budget, root_name), saved.pickle
     faults = Header()
-    if (entries := archives.entries(part, faults, archives.miniz_fault)) is None:
+    entries = archives.entries(part, faults, archives.miniz_fault)
+    if entries is None:
         saved = _salvage(part, budget)
         return describe(saved, part, budget, root_name), saved.pickle
     archive = _Archive(entries)
@@ -58,7 +60,7 @@ def read_part(part: Part, root_name: str = "") -> tuple[Header, Pickle]:
 
 
 class _Archive:
-    """All members lie in one folder, of any name. Each is taken out of `members` as it is accounted for."""
+    """The members, which lie in one folder of any name. Each leaves `members` once it is accounted for."""
 
     def __init__(self, entries: list[archives.Entry]) -> None:
         pickles = (entry.name for entry in entries if f"/{entry.name}".endswith(f"/{PICKLE}.pkl"))
@@ -72,7 +74,8 @@ class _Archive:
     def load(self, name: str, budget: Budget) -> Saved:
         entry = self.members.pop(f"{name}.pkl")
         contents = entry.contents()
-        if (mismatches := list(entry.check())) or not contents:
+        mismatches = list(entry.check())
+        if mismatches or not contents:
             # `torch.load` takes no notice of the CRC, so what the pickle names still matters.
             names = unpickle(contents, 0, budget).names if contents else {}
             flaws = mismatches or [damage(f"{entry.name} cannot be inflated")]
@@ -87,7 +90,8 @@ class _Archive:
 
     def place(self, name: str, saved: Saved) -> None:
         for key, storage in saved.storages().items():
-            if (entry := self.members.pop(f"{name}/{key}", None)) and entry.size >= storage.size:
+            entry = self.members.pop(f"{name}/{key}", None)
+            if entry and entry.size >= storage.size:
                 is_plain = entry.crc is None and not entry.is_deflated
                 saved.places[key] = entry.stored.extent() if is_plain else Extent(entry.member(), 0)
 
@@ -103,7 +107,7 @@ class _Archive:
 
 
 def whole_members(part: Part, budget: Budget) -> tuple[Saved, list[archives.Entry]]:
-    """Finds those of an archive without a directory. The pickle comes first, and gives the sizes of the storages."""
+    """Finds the whole members of an archive without a directory. Its pickle gives the sizes of the storages."""
     saved, sizes = Saved(Pickle(error="it is lost")), dict[str, int]()
 
     def size_of(name: str, rest: Part) -> int | None:
@@ -138,5 +142,5 @@ def _salvage(part: Part, budget: Budget) -> Saved:
 
 
 def _is_script(pickle: Pickle) -> bool:
-    """`torch.jit.load` has an unpickler of its own."""
+    """Whether it is TorchScript, for which `torch.jit.load` has an unpickler of its own."""
     return any(name.startswith("__torch__.") for name in pickle.names)

@@ -154,7 +154,7 @@ class Tensor:
 
     @property
     def bits(self) -> float:
-        """That each value takes up, with its share of any siblings."""
+        """The bits that each value takes up, with its share of any siblings."""
         shared = sum(sibling.size for sibling in self.encoding.siblings) if self.encoding else 0
         return 8 * (self.size + shared) / self.count if self.count else self.dtype.bits
 
@@ -237,7 +237,8 @@ class Tensor:
 
     def as_stored(self) -> "Tensor":
         """The same values in the order that is quickest to read, for work to which their order does not matter."""
-        if not (axes := self.stored_axes()):
+        axes = self.stored_axes()
+        if not axes:
             return self
         if self.encoding and self.encoding.is_transposed:
             return self.transposed()

@@ -33,7 +33,7 @@ WRAPPERS = regex(  # words of a name that depend on who saved it
 
 
 class Lora(NamedTuple):
-    """MLX keeps both halves the other way round."""
+    """The two halves that adapt one weight. MLX keeps both transposed."""
 
     target: str
     a: Tensor
@@ -60,7 +60,7 @@ class Targets:
             self.by_tail[_key(name.partition(".")[2])].append(tensor)
 
     def of(self, name: str) -> list[Tensor]:
-        """One of the two may have a prefix, such as `bert.`, that the other lacks."""
+        """Gives the weights that a name may mean. Either side may have a prefix, such as `bert.`, of its own."""
         if name in self.by_name:
             return [self.by_name[name]]
         key, tail = _key(name), _key(name.removeprefix("base_model.model.").partition(".")[2])
@@ -73,43 +73,49 @@ def _key(name: str) -> str:
 
 @each_checkpoint
 def broken_adapter(contents: CheckpointContext) -> Iterator[Finding | Compared | NotChecked]:
-    halves: dict[tuple[str, str], dict[bool, Tensor]] = defaultdict(dict)
-    for tensor in roles.loras(contents.weights.values()) if contents.loras and not contents.is_of_one_rank else ():
-        if len(tensor.shape) > 1 and (found := HALF.fullmatch(tensor.name)):
-            halves[found[1], found[3]][found[2] in ("B", "b", "up")] = tensor
-    if not halves:
+    if not contents.loras or contents.is_of_one_rank:
         return
+    halves: dict[tuple[str, str], dict[bool, Tensor]] = defaultdict(dict)  # by target and adapter, then by being B
+    for tensor in roles.loras(contents.weights.values()):
+        found = HALF.fullmatch(tensor.name)
+        if found and len(tensor.shape) > 1:
+            halves[found[1], found[3]][found[2] in ("B", "b", "up")] = tensor
     loras = [Lora(target, own[False], own[True]) for (target, _), own in halves.items() if len(own) == 2]
-    empty = {tensor.name for tensor in contents.tensors.values() if not tensor.count}
+    is_gathered = all(tensor.count for tensor in contents.tensors.values())
     for is_b, what in (False, "an A without its B"), (True, "a B without its A"):
         lone = [own[is_b].name for own in halves.values() if list(own) == [is_b]]
-        if lone and contents.is_whole and not empty and contents.path:
-            yield contents.finding(
-                BROKEN_ADAPTER, f"{len(lone):,} of {counted(len(halves), 'layer')} have {what}: {listed(lone)}"
-            )
-    if uneven := [lora for lora in loras if lora.sizes[1] != lora.sizes[2] and not lora.a.name.endswith("conv.weight")]:
-        yield _one_for_all(contents, uneven, f"A has the rank {uneven[0].sizes[1]:,} and B {uneven[0].sizes[2]:,}")
-    elif (config := contents.documents.adapter_config) and (
-        stated := [(x, r) for x in loras if (r := _rank(config, x.target))]
-    ):
-        yield Compared("adapter_config.json: the ranks")
-        if wrong := [(lora, rank) for lora, rank in stated if lora.sizes[1] != rank]:
-            problem = f"adapter_config.json has the rank {wrong[0][1]:,}, but the weights have {wrong[0][0].sizes[1]:,}"
-            yield _one_for_all(contents, [lora for lora, _ in wrong], problem)
+        if lone and contents.is_whole and is_gathered and contents.path:
+            problem = f"{len(lone):,} of {counted(len(halves), 'layer')} have {what}: {listed(lone)}"
+            yield contents.finding(BROKEN_ADAPTER, problem)
+    yield from _ranks(contents, loras)
     if contents.base is not None and loras:
         yield from _against_the_base(contents, loras, Targets(contents.base.values()))
 
 
+def _ranks(contents: CheckpointContext, loras: list[Lora]) -> Iterator[Finding | Compared]:
+    """Compares each A's rank with its B's, and then with the config's."""
+    uneven = [lora for lora in loras if lora.sizes[1] != lora.sizes[2] and not lora.a.name.endswith("conv.weight")]
+    if uneven:
+        yield _one_for_all(contents, uneven, f"A has the rank {uneven[0].sizes[1]:,} and B {uneven[0].sizes[2]:,}")
+        return
+    stated = {lora: _rank(contents.documents.adapter_config, lora.target) for lora in loras}
+    if any(stated.values()):
+        yield Compared("adapter_config.json: the ranks")
+    wrong = [lora for lora, rank in stated.items() if rank and rank != lora.sizes[1]]
+    if wrong:
+        problem = f"adapter_config.json has the rank {stated[wrong[0]]:,}, but the weights have {wrong[0].sizes[1]:,}"
+        yield _one_for_all(contents, wrong, problem)
+
+
 def _rank(config: Mapping[str, Any], target: str) -> int | None:
-    """AdaLoRA's ranks vary, and those of fused experts are multiples."""
-    if isinstance(settings := config.get("lora_parameters"), dict):
-        rank = settings.get("rank")
+    """Gives the rank that a config states, if any. AdaLoRA's ranks vary, and fused experts have multiples."""
+    if isinstance(config.get("lora_parameters"), dict):
+        rank = config["lora_parameters"].get("rank")
     elif config.get("peft_type") == "LORA" and not config.get("target_parameters"):
         patterns, module = config.get("rank_pattern") or {}, target.removeprefix("base_model.model.")
         try:
-            rank = next(
-                (own for key, own in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), config.get("r")
-            )
+            ranks = (own for key, own in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+            rank = next(ranks, config.get("r"))
         except (AttributeError, re.error):
             return None
     else:
@@ -122,36 +128,30 @@ def _against_the_base(
 ) -> Iterator[Finding | Compared | NotChecked]:
     is_fused = contents.documents.adapter_config.get("target_parameters")
     found = [(lora, targets.of(f"{lora.target}.weight")) for lora in loras]
-    lacking = [
-        lora for lora, weights in found if not weights and not lora.target.endswith("lm_head")
-    ]  # which may be tied
-    is_renamed = [
-        lora for lora in lacking if lora.target.startswith("lora_") or (is_fused and "experts" in lora.target)
-    ]
-    if is_renamed and (is_fused or len(is_renamed) > len(loras) // 2):
+    absent = (lora for lora, weights in found if not weights)
+    lacking = [lora for lora in absent if not lora.target.endswith("lm_head")]  # which may be tied
+    renamed = sum(lora.target.startswith("lora_") or bool(is_fused and "experts" in lora.target) for lora in lacking)
+    if renamed and (is_fused or renamed > len(loras) // 2):
+        targets_named = listed([lora.target for lora in lacking])
         reason = f"whether {counted(len(lacking), 'target')} fit the base, whose names follow another scheme"
-        yield NotChecked(
-            path=contents.path, reason=f"{reason}: {listed([lora.target for lora in lacking])}", blocking=True
-        )
+        yield NotChecked(path=contents.path, reason=f"{reason}: {targets_named}", blocking=True)
     elif lacking:
         yield _one_for_all(contents, lacking, "The base has no such weight")
     yield Compared(f"the base: {counted(len(loras) - len(lacking), 'target')}")
-    if misfits := [
-        (lora, weights[0]) for lora, weights in found if weights and not any(_fits(lora, w) for w in weights)
-    ]:
-        (inputs, _, _, outputs), weight = misfits[0][0].sizes, misfits[0][1]
-        problem = (
-            f"The adapter is for a weight of {[outputs, inputs]}, but the base's {weight.name} is {list(weight.shape)}"
-        )
+    misfits = [(lora, weights[0]) for lora, weights in found if weights and not any(_fits(lora, w) for w in weights)]
+    if misfits:
+        lora, weight = misfits[0]
+        inputs, _, _, outputs = lora.sizes
+        problem = f"The adapter is for a weight of {[outputs, inputs]}"
+        problem += f", but the base's {weight.name} is {list(weight.shape)}"
         yield _one_for_all(contents, [lora for lora, _ in misfits], problem)
 
 
 def _fits(lora: Lora, weight: Tensor) -> bool:
-    """Embeddings and GPT-2's layers are stored the other way round."""
+    """Whether it has the shape that the halves are for. Embeddings and GPT-2's layers are stored transposed."""
     (inputs, _, _, outputs), shape = lora.sizes, weight.shape
-    own = (
-        shape[-2:] if len(lora.a.shape) == 3 and lora.a.name.endswith("lora_a") else (*shape[:1], math.prod(shape[1:]))
-    )
+    is_of_experts = len(lora.a.shape) == 3 and lora.a.name.endswith("lora_a")
+    own = shape[-2:] if is_of_experts else (*shape[:1], math.prod(shape[1:]))
     may_be_transposed = roles.is_token_table(weight) or re.search(r"\.(c_attn|c_proj|c_fc|q_attn)\.|embed", weight.name)
     return own == (outputs, inputs) or (own == (inputs, outputs) and bool(may_be_transposed))
 

@@ -1,6 +1,6 @@
 """The findings of seals and checksums, which name the bytes and the tensors."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -42,15 +42,13 @@ def changed_blocks(path: str, blocks: Sequence[range], places: Places) -> Iterat
 
     A hash cannot tell where in its block the change is, so a finding names whole blocks, and says who shares them.
     """
-    stops = [block.stop for block in blocks]
+    starts, stops = [block.start for block in blocks], [block.stop for block in blocks]
 
-    def touched(span: range) -> Iterator[range]:
-        for number in range(bisect_right(stops, span.start), len(blocks)) if span else ():
-            if blocks[number].start >= span.stop:
-                return
-            yield blocks[number]
+    def touched(span: range) -> Sequence[range]:
+        return blocks[bisect_right(stops, span.start) : bisect_left(starts, span.stop)]
 
-    hit = {name: own for name, spans in places.items() if (own := {b for span in spans for b in touched(span)})}
+    touching = ((name, {block for span in spans if span for block in touched(span)}) for name, spans in places.items())
+    hit = {name: own for name, own in touching if own}
     holders = Counter(block for own in hit.values() for block in own)
     header = min((span.start for spans in places.values() for span in spans if span), default=0)
     if bare := [block for block in blocks if block not in holders]:

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, NotChecked, Rule
 from tensorcheck.records.documents import Compared
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.sections import Claim, Section, Size, claims_of, sections_of
+from tensorcheck.rules.sections import ConfigSection, LayerCount, StatedSize, layer_counts, sections_of
 from tensorcheck.rules.stacks import NUMBERED, Stack, stacks_in, stacks_within
 from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
 
@@ -56,7 +56,8 @@ def config_mismatch(contents: CheckpointContext) -> Iterator[Finding | Compared 
         return
     comparison = _Comparison(contents)
     findings = [*comparison.layers(), *comparison.experts(), *comparison.quantisation()]
-    findings += [*comparison.vocabularies(), *comparison.widths()] or comparison.projections()
+    if comparison.has_shapes:  # a wrong width or vocabulary would be found again in the projections
+        findings += [*comparison.vocabularies(), *comparison.widths()] or comparison.projections()
     if comparison.compared:
         yield Compared(f"{documents.config_name}: {', '.join(comparison.compared)}")
     else:
@@ -66,7 +67,7 @@ def config_mismatch(contents: CheckpointContext) -> Iterator[Finding | Compared 
 
 
 class _Comparison:
-    """Call `layers` first. It finds which stacks each section describes."""
+    """Holds the weights to each section of a config. `layers` comes first, as it gives each section its stacks."""
 
     def __init__(self, contents: CheckpointContext) -> None:
         self.contents, self.config = contents, contents.documents.config
@@ -78,56 +79,49 @@ class _Comparison:
         self.has_shapes = not contents.folding.undecoded and all(tensor.count for tensor in self.tensors.values())
         self.compared: dict[str, None] = {}
 
-    def mismatch(self, size: Size, rest: str, tensor: Tensor | None = None, is_harmless: bool = False) -> Finding:
+    def mismatch(self, size: StatedSize, rest: str, tensor: Tensor | None = None) -> Finding:
         problem = f"{self.contents.documents.config_name} has {size.key} {size.number:,}, but {rest}"
-        options: dict[str, Any] = {"severity": "warning", "advice": IGNORED} if is_harmless else {}
-        return CONFIG_MISMATCH.finding(
-            problem, tensor.path if tensor else self.contents.path, tensor.name if tensor else None, **options
-        )
+        if tensor:
+            return CONFIG_MISMATCH.finding(problem, tensor.path, tensor.name)
+        return CONFIG_MISMATCH.finding(problem, self.contents.path)
 
     def layers(self) -> Iterator[Finding]:
         free = sorted((stack for stack in self.stacks if OF_LAYERS.search(stack.name)), key=lambda stack: -stack.values)
-        stacks, open_claims = list(free), []
-        for claim in (claim for section in self.sections for claim in claims_of(section)):
-            lengths = range(claim.size.number, claim.size.number + claim.section.number(*EXTRA_LAYERS) + 1)
-            fitting = [stack for stack in free if claim.may_be_of(stack) and stack.length in lengths]
-            if stack := max(fitting, key=lambda stack: self.has_width(claim.section, stack), default=None):
+        stacks, unmatched = list(free), []
+        for count in (count for section in self.sections for count in layer_counts(section)):
+            lengths = range(count.size.number, count.size.number + count.section.number(*EXTRA_LAYERS) + 1)
+            fitting = [stack for stack in free if count.may_be_of(stack) and stack.length in lengths]
+            if stack := max(fitting, key=lambda stack: self.has_width(count.section, stack), default=None):
                 free.remove(stack)
-                yield from self.judge_layers(claim, stack)
+                yield from self.judge_layers(count, stack)
             else:
-                open_claims.append(claim)
-        for claim in open_claims:
-            likely = (stack for stack in free if claim.may_be_of(stack) and self.has_width(claim.section, stack))
-            is_of_stages = claim.size.key.endswith(("depths of length", "block_types of length"))
-            if (
-                stack := next(
-                    (
-                        stack
-                        for stack in likely
-                        if _has_stages(stack) == is_of_stages and (is_of_stages or _is_plain(stack))
-                    ),
-                    None,
-                )
-            ) and not _is_explained(claim, stack, stacks):
+                unmatched.append(count)
+        for count in unmatched:
+            likely = (stack for stack in free if count.may_be_of(stack) and self.has_width(count.section, stack))
+            stack = next((stack for stack in likely if _is_of_the_kind(count, stack)), None)
+            if stack and not _is_explained(count, stack, stacks):
                 free.remove(stack)
-                yield from self.judge_layers(claim, stack)
-            elif not self.stacks and claim.section is self.sections[0] and self.takes_tokens():
-                yield self.mismatch(claim.size, "the weights have no numbered layers")
+                yield from self.judge_layers(count, stack)
+            elif not self.stacks and count.section is self.sections[0] and self.takes_tokens():
+                yield self.mismatch(count.size, "the weights have no numbered layers")
 
-    def has_width(self, section: Section, stack: Stack) -> bool:
-        return not self.has_shapes or not (width := section.number(*WIDTHS)) or width in stack.sizes
+    def has_width(self, section: ConfigSection, stack: Stack) -> bool:
+        width = section.number(*WIDTHS)
+        return not self.has_shapes or not width or width in stack.sizes
 
-    def judge_layers(self, claim: Claim, stack: Stack) -> Iterator[Finding]:
-        claim.section.stacks.append(stack)
-        self.compared["layers"], wanted = None, claim.size.number
+    def judge_layers(self, count: LayerCount, stack: Stack) -> Iterator[Finding]:
+        count.section.stacks.append(stack)
+        self.compared["layers"], wanted = None, count.size.number
         is_short = sum(number < wanted for number in stack.members) < wanted
-        if is_short or stack.length > wanted + claim.section.number(*EXTRA_LAYERS):
+        if is_short or stack.length > wanted + count.section.number(*EXTRA_LAYERS):
             rest = f"the weights have {stack.numbers('layer')} in {stack.name.rstrip('.')}"
-            yield self.mismatch(claim.size, rest, is_harmless=not is_short)
+            finding = self.mismatch(count.size, rest)
+            yield finding if is_short else replace(finding, severity="warning", advice=IGNORED)
 
     def experts(self) -> Iterator[Finding]:
         for section in self.sections:
-            if not (size := section.size(*EXPERTS)) or size.number < 2:
+            size = section.size(*EXPERTS)
+            if not size or size.number < 2:
                 continue
             inner = (inner for stack in section.stacks for inner in stacks_within(stack))
             widths = section.length("moe_intermediate_size")  # each modality may have a set of its own width
@@ -137,14 +131,16 @@ class _Comparison:
                 if stack.length not in counts or len(stack.members) != stack.length:
                     yield self.mismatch(size, f"the weights have {stack.numbers('expert')} in {stack.name.rstrip('.')}")
                     break
-            for name, tensor in self.within(section) if self.has_shapes else ():
+            if not self.has_shapes:
+                continue
+            for name, tensor in self.within(section):
                 if len(tensor.shape) == 3 and re.search(r"(^|\.)(experts|switch_mlp)\.\D|_exps\.", name):
                     self.compared["experts"] = None
                     if tensor.shape[0] != size.number:
                         yield self.mismatch(size, f"its shape is {list(tensor.shape)}", tensor)
                         break
 
-    def within(self, section: Section) -> Iterator[tuple[str, Tensor]]:
+    def within(self, section: ConfigSection) -> Iterator[tuple[str, Tensor]]:
         return (item for stack in section.stacks for member in stack.distinct.values() for item in member.items())
 
     def takes_tokens(self) -> bool:
@@ -162,17 +158,15 @@ class _Comparison:
         others = (item for section in self.sections for item in section.settings.items() if item[0] != "vocab_size")
         known = {value for key, value in others if "vocab" in key and type(value) is int}
         known |= {size.number for _, size in stated.values()}
-        for section, size in stated.values() if self.has_shapes else ():
+        for section, size in stated.values():
             yield from self.vocabulary(section, size, outside, known, is_the_only=len(stated) == 1)
 
     def vocabulary(
-        self, section: Section, size: Size, outside: list[Tensor], known: set[int], is_the_only: bool
+        self, section: ConfigSection, size: StatedSize, outside: list[Tensor], known: set[int], is_the_only: bool
     ) -> Iterator[Finding]:
-        """`outside` are the matrices that are in no layer, and `known` the sizes of all vocabularies."""
-        tables, widths = (
-            list(filter(_is_a_table, outside)),
-            {section.number(key) for key in (*WIDTHS, *EMBEDDING_WIDTHS)},
-        )
+        """Compares one. `outside` are the matrices that are in no layer, and `known` the sizes of all vocabularies."""
+        tables = list(filter(_is_a_table, outside))
+        widths = {section.number(key) for key in (*WIDTHS, *EMBEDDING_WIDTHS)}
         if any(size.number in tensor.shape for tensor in outside):
             self.compared["vocabulary"] = None
             tables = [table for table in tables if is_the_only and not NUMBERED.search(table.name)]
@@ -187,17 +181,17 @@ class _Comparison:
             yield self.mismatch(size, f"it has {odd[0].shape[0]:,} rows", odd[0])
 
     def widths(self) -> Iterator[Finding]:
-        for section in self.sections if self.has_shapes else ():
-            if not (size := section.size(*WIDTHS)) or not section.stacks:
+        for section in self.sections:
+            size = section.size(*WIDTHS)
+            if not size or not section.stacks:
                 continue
             self.compared["width"] = None
             stated = {section.number(key) for key in WIDTHS}
             members = [tensor for _, tensor in self.within(section)]
             gains = [t for name, t in self.within(section) if len(t.shape) == 1 and GAIN.search(name)]
             # Fused projections have other sizes too, so a stated width must be among their inputs.
-            sizes = {tensor.shape[0] for tensor in gains} | {
-                n for t in members if len(t.shape) > 1 for n in t.shape[1:]
-            }
+            sizes = {tensor.shape[0] for tensor in gains}
+            sizes.update(length for tensor in members for length in tensor.shape[1:])
             tables = roles.token_tables(list(self.tensors.values()))
             tables = [t for t in tables if _is_a_table(t) and t.shape[0] == section.number("vocab_size")]
             agreed = {tensor.shape[-1] for tensor in (*gains, *tables)}
@@ -208,12 +202,14 @@ class _Comparison:
                 yield self.mismatch(size, f"its shape is {list(example.shape)}", example)
 
     def projections(self) -> Iterator[Finding]:
-        for section in self.sections if self.has_shapes else ():
+        for section in self.sections:
             queries = (t.shape[0] for name, t in self.within(section) if t.shape and re.fullmatch(QUERIES, name))
             for pattern, size, rows, what in _projections(section, next(queries, 0)):
                 found = [t for name, t in self.within(section) if len(t.shape) == 2 and re.fullmatch(pattern, name)]
-                self.compared |= {what: None} if found else {}
-                if found and not any(tensor.shape[0] in rows for tensor in found):
+                if not found:
+                    continue
+                self.compared[what] = None
+                if not any(tensor.shape[0] in rows for tensor in found):
                     problem = f"its shape is {list(found[0].shape)}, and it should have {rows[0]:,} rows"
                     yield self.mismatch(size, problem, found[0])
                     break
@@ -221,12 +217,8 @@ class _Comparison:
     def quantisation(self) -> Iterator[Finding]:
         documents, folding = self.contents.documents, self.contents.folding
         owners = (section.settings for section in self.sections if section.path in ("", "text_config."))
-        declared = [
-            own
-            for settings in owners
-            for key in ("quantization_config", "quantization")
-            if isinstance(own := settings.get(key), dict) and own
-        ]
+        stated = (settings.get(key) for settings in owners for key in ("quantization_config", "quantization"))
+        declared = next((own for own in stated if isinstance(own, dict) and own), None)
         if (declared or documents.declares_quantisation) and (folding.weights or folding.undecoded):
             self.compared["quantisation"] = None
         if folding.weights and not declared and not documents.declares_quantisation and "model_type" in self.config:
@@ -235,61 +227,55 @@ class _Comparison:
                 f"config.json has no quantization_config, but {len(folding.weights):,} weights are {weight.type_name}"
             )
             yield self.contents.finding(CONFIG_MISMATCH, problem)
-        for own in declared[:1] if not (folding.weights or folding.undecoded or folding.flaws) else ():
-            method = own.get("quant_method", "MLX" if "group_size" in own else None)
-            is_compressed = own.get("quantization_status") == "compressed" and own.get("format") not in (
-                "dense",
-                "sparse-24-bitmask",
-            )
-            if method in (*QUANTISERS, "MLX") or (is_compressed and own.get("config_groups")):
-                yield self.contents.finding(
-                    CONFIG_MISMATCH, f"config.json declares {method} quantisation, but no weight is quantised"
-                )
+        if declared and not (folding.weights or folding.undecoded or folding.flaws):
+            method = declared.get("quant_method", "MLX" if "group_size" in declared else None)
+            is_packed = declared.get("format") not in ("dense", "sparse-24-bitmask") and declared.get("config_groups")
+            if method in (*QUANTISERS, "MLX") or (declared.get("quantization_status") == "compressed" and is_packed):
+                problem = f"config.json declares {method} quantisation, but no weight is quantised"
+                yield self.contents.finding(CONFIG_MISMATCH, problem)
 
 
-def _is_plain(stack: Stack) -> bool:
-    return any(IS_TRANSFORMER.search(name) for member in stack.distinct.values() for name in member)
+def _is_of_the_kind(count: LayerCount, stack: Stack) -> bool:
+    """Whether a stack has what is counted: stages with layers of their own, or else a transformer's layers."""
+    names = [name for member in stack.distinct.values() for name in member]
+    has_stages = any(map(OF_STAGES.match, names))
+    if count.size.key.endswith(("depths of length", "block_types of length")):
+        return has_stages
+    return not has_stages and any(map(IS_TRANSFORMER.search, names))
 
 
-def _has_stages(stack: Stack) -> bool:
-    """Whether each of its members has layers of its own."""
-    return any(OF_STAGES.match(name) for member in stack.distinct.values() for name in member)
-
-
-def _is_explained(claim: Claim, stack: Stack, stacks: list[Stack]) -> bool:
-    """Another key may count this stack, or the layers that the claim counts may be spread over several."""
-    settings = claim.section.settings
+def _is_explained(count: LayerCount, stack: Stack, stacks: list[Stack]) -> bool:
+    """Whether another key counts this stack, or the counted layers are spread over two. Not if it is one short."""
+    settings = count.section.settings
     others = (
         value for key, value in settings.items() if type(value) is int and re.search(r"layers|depth|blocks|groups", key)
     )
     is_shared = any(
-        other is not stack and claim.may_be_of(other) and other.length + stack.length == claim.size.number
+        other is not stack and count.may_be_of(other) and other.length + stack.length == count.size.number
         for other in stacks
     )
-    return (stack.length in others and stack.length != claim.size.number - 1) or (
-        is_shared and stack.length != claim.size.number - 1
-    )
+    return stack.length != count.size.number - 1 and (stack.length in others or is_shared)
 
 
 def _is_a_table(tensor: Tensor) -> bool:
     return roles.is_token_table(tensor) and not OF_IMAGES.search(tensor.name)
 
 
-def _has_an_embedding(tensors: list[Tensor], size: Size) -> bool:
+def _has_an_embedding(tensors: list[Tensor], size: StatedSize) -> bool:
     return any(
         not roles.is_head(tensor) and (size.number in tensor.shape or "emb" in tensor.name) for tensor in tensors
     )
 
 
-def _is_padded(table: Tensor, section: Section, size: Size) -> bool:
-    """A few models add rows: for images, for the codes of sounds, or to fill a multiple that the config gives."""
+def _is_padded(table: Tensor, section: ConfigSection, size: StatedSize) -> bool:
+    """Whether the config explains extra rows: for images, for the codes of sounds, or to fill a multiple."""
     spare, settings = table.shape[0] - size.number, section.settings
     multiples = (value for key, value in settings.items() if re.search(r"pad_vocab|vocab.*divisible", key))
     has_more_tokens = not settings.keys().isdisjoint(("cross_attention_layers", "num_codebooks", "num_channels"))
     return spare > 0 and (has_more_tokens or any(type(multiple) is int and spare < multiple for multiple in multiples))
 
 
-def _projections(section: Section, queries: int) -> Iterator[tuple[str, Size, tuple[int, ...], str]]:
+def _projections(section: ConfigSection, queries: int) -> Iterator[tuple[str, StatedSize, tuple[int, ...], str]]:
     """Gives the names of matrices, the size that decides their rows, and the numbers of rows that fit it.
 
     `queries` are the rows of a q matrix, which may hold a gate too. A config may leave out the size of a head.
@@ -299,12 +285,8 @@ def _projections(section: Section, queries: int) -> Iterator[tuple[str, Size, tu
         stated, own = section.number("head_dim"), max(queries // heads.number, 1)
         yield QUERIES, heads, tuple((stated or own) * heads.number * gates for gates in (1, 2)), "heads"
         if shared:
-            yield (
-                KEYS,
-                shared,
-                tuple(each * shared.number for each in ([stated] if stated else [own, own // 2])),
-                "heads",
-            )
+            head_sizes = [stated] if stated else [own, own // 2]
+            yield KEYS, shared, tuple(size * shared.number for size in head_sizes), "heads"
     if inner := section.size("intermediate_size"):
         rows = inner.number, 2 * inner.number, section.number("out_hidden_size")
         yield UP, inner, rows, "MLP width"

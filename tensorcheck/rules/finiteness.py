@@ -75,7 +75,7 @@ def why_inf_is_healthy(tensor: Tensor, found: TensorReport) -> str | None:
 
 
 def _has_seen_no_data(tensor: Tensor, found: TensorReport) -> bool:
-    """A running minimum starts at +Inf, and a maximum at -Inf. There is one for each channel at most."""
+    """Whether it is a running minimum that is still +Inf, or a maximum that is -Inf, in every channel."""
     named = RUNNING_EXTREME.search(tensor.name)
     if not named or roles.is_matrix(tensor):
         return False

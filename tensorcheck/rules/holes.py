@@ -189,7 +189,7 @@ def _sparse_kind(subject: TensorContext) -> str | None:
 
 
 def _swallows_a_matrix(zeros: Zeros) -> bool:
-    """What may be all zero by its name alone is left to `constant-matrix` and `noop-adapter`, which report it."""
+    """Whether they are all of a weight. If only its name excuses it, `constant-matrix` or `noop-adapter` tells."""
     tensor = zeros.subject.tensor
     if len(zeros.span) < tensor.count or not _row_length(tensor):
         return False
@@ -219,7 +219,7 @@ def _cuts_a_row(zeros: Zeros, at_start: bool) -> bool:
 
 
 def _touches_a_hole(subject: TensorContext, row: range) -> bool:
-    """A row that is all zero, or in part the longest run, says nothing of what the others should hold."""
+    """Whether a row is all zero, or in part the longest run, and so says nothing of what the others should hold."""
     longest = subject.measured.longest_zeros
     return max(row.start, longest.start) < min(row.stop, longest.stop) or not _non_zeros(subject, row)
 
@@ -232,7 +232,7 @@ def _non_zeros(subject: TensorContext, span: range) -> int:
 
 
 def _row_length(tensor: Tensor) -> int:
-    """0 for a tensor in which zeros may lie anywhere."""
+    """Gives 0 for a tensor without rows, in which zeros may lie anywhere."""
     axes = [length for length in tensor.shape if length > 1]
     if tensor.dtype is U8 and tensor.shape[1:] == (1,) and roles.is_weight(tensor):
         return tensor.count  # bitsandbytes packs a whole matrix into one column

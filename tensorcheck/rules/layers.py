@@ -48,32 +48,37 @@ def uneven_layers(contents: CheckpointContext) -> Iterator[Finding]:
 def _lacks_of_experts(stack: Stack) -> Iterator[tuple[list[str], str]]:
     sound: set[tuple[str, ...]] = set()  # the names in layers whose experts lack nothing
     for number, member in stack.members.items():
-        if (names := tuple(member)) not in sound:
-            inner = stacks_in(member.items(), f"{stack.name}{number}.")
-            lacks = [lack for experts in inner if experts.name.endswith("experts.") for lack in _lacks(experts)]
-            sound.update([] if lacks else [names])
-            yield from lacks
+        names = tuple(member)
+        if names in sound:
+            continue
+        inner = stacks_in(member.items(), f"{stack.name}{number}.")
+        lacks = [lack for experts in inner if experts.name.endswith("experts.") for lack in _lacks(experts)]
+        if not lacks:
+            sound.add(names)
+        yield from lacks
 
 
 def _lacks(stack: Stack) -> Iterator[tuple[list[str], str]]:
-    """A member is short if no other is like it, and others have all that it has and more."""
+    """Gives the names that each short member lacks, and a count of the members that have them.
+
+    A member is short if no other is like it, and others have all that it has and more.
+    """
     is_of_experts = stack.name.endswith("experts.")
     kind_of = cache(lambda names: frozenset(filterfalse(OF_EXPERTS.search, names)))
     kinds = {number: kind_of(tuple(member)) for number, member in stack.members.items()}
     counts = Counter(kinds.values())
     common = counts.most_common(8)
     for number, kind in kinds.items():
-        fuller = (
-            [(other, count) for other, count in common if kind < other] if counts[kind] == 1 or is_of_experts else []
-        )
-        if fuller:
-            other, count = min(fuller, key=lambda item: len(item[0]))
-            is_inner = count > 1 and 0 < number < stack.length - 1
-            lost = sorted(other - kind)
-            is_core = len(lost) <= 2 and any(map(CORE.search, lost))
-            is_half = count > 1 and len(lost) == 1 and KEYS_OR_VALUES.search(lost[0])
-            if is_of_experts or (is_inner and len(lost) <= 4) or is_core or is_half:
-                yield (
-                    [f"{stack.name}{number}.{name}" for name in lost],
-                    counted(count, "other expert" if is_of_experts else "other layer"),
-                )
+        if counts[kind] > 1 and not is_of_experts:
+            continue
+        fuller = [(other, count) for other, count in common if kind < other]
+        if not fuller:
+            continue
+        other, count = min(fuller, key=lambda item: len(item[0]))
+        lost = sorted(other - kind)
+        is_inner = count > 1 and 0 < number < stack.length - 1 and len(lost) <= 4
+        is_core = len(lost) <= 2 and any(map(CORE.search, lost))
+        is_half = count > 1 and len(lost) == 1 and KEYS_OR_VALUES.search(lost[0])
+        if is_of_experts or is_inner or is_core or is_half:
+            others = counted(count, "other expert" if is_of_experts else "other layer")
+            yield [f"{stack.name}{number}.{name}" for name in lost], others

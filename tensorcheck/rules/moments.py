@@ -57,8 +57,9 @@ def _pairs_with_zeros(statistics: Mapping[str, TensorReport]) -> Iterator[tuple[
 
 
 def _matters(first: TensorReport, second: TensorReport, kept: int) -> bool:
-    """The square of a gradient under 1e-22 is zero in F32 too, and no harm comes of that.
+    """Whether the lost moments would move a weight.
 
+    The square of a gradient under 1e-22 is zero in F32 too, and no harm comes of that.
     (L1 / L2)² is about the number of values that are not tiny beside the others.
     """
     l1, l2 = first.l1 or 0, first.l2 or 1

@@ -46,17 +46,16 @@ _IN_A_LAYER = regex(r"\.\d+\.|visual|vision")
 def missing_head(contents: CheckpointContext) -> Iterator[Finding]:
     config, tensors = text_settings(contents.documents.config), contents.weights.values()
     architectures = config.get("architectures")
-    causal = [
-        name for name in map(str, architectures if isinstance(architectures, list) else ()) if _CAUSAL.search(name)
-    ]
+    if not isinstance(architectures, list):
+        return
+    causal = list(filter(_CAUSAL.search, map(str, architectures)))
     if not causal or config.get("tie_word_embeddings") is not False or not contents.is_whole:
         return
     # A head under a name of its own is a second table with a row for each token.
     tables = (t.name for t in tensors if len(t.shape) == 2 and config.get("vocab_size") in t.shape)
-    owners = {
-        name.rpartition(".")[0] or name for name in tables if not _IN_A_LAYER.search(name) and "lora_" not in name
-    }
-    has_a_head = any(roles.is_head(t) or (t.name.endswith("_lm_head.weight")) for t in tensors)
+    outside = (name for name in tables if not _IN_A_LAYER.search(name) and "lora_" not in name)
+    owners = {name.rpartition(".")[0] or name for name in outside}
+    has_a_head = any(roles.is_head(t) or t.name.endswith("_lm_head.weight") for t in tensors)
     if not has_a_head and len(owners) < 2:
         problem = f"config.json says {causal[0]} with untied embeddings, but no tensor such as lm_head.weight is stored"
         yield contents.finding(MISSING_HEAD, problem)

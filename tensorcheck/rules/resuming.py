@@ -22,7 +22,7 @@ CLOSING_FILE = "trainer_state.json"  # which Trainer writes last
 Files = Mapping[str, Sequence[str]]  # names, by their kind; each rank may have one of a kind
 
 
-class Inventory(NamedTuple):
+class SaveContents(NamedTuple):
     """What a save holds."""
 
     path: str
@@ -39,7 +39,7 @@ def lacking(have: Files, want: Files) -> list[str]:
     return [name for kind in short for name in want[kind] if name not in have.get(kind, ())]
 
 
-def incomplete_saves(saves: Sequence[Inventory]) -> Iterator[Finding | None]:
+def incomplete_saves(saves: Sequence[SaveContents]) -> Iterator[Finding | None]:
     """Gives a result for each save. One that is not named after a step may be an export, and need not hold it all."""
     numbered = [save for save in saves if save.moment is not None]
     models: Files | None = None  # that all whole saves so far have
@@ -60,15 +60,19 @@ def incomplete_saves(saves: Sequence[Inventory]) -> Iterator[Finding | None]:
         yield INCOMPLETE_SAVE.finding(problem, save.path) if problem else None
 
 
-def _flaw(save: Inventory) -> str | None:
+def _flaw(save: SaveContents) -> str | None:
     if save.is_temporary:
         return "It still has the temporary name that it was written under"
     return f"{listed(save.cut)} {'is' if len(save.cut) == 1 else 'are'} cut short" if save.cut else None
 
 
-def _lost(save: Inventory, models: Files, state: Files, later: Sequence[Inventory]) -> list[str]:
-    """Training state that a later save has again was thinned out. A model that no later save has was given up."""
-    lost_models, lost_state = lacking(save.models, models) if save.models else [], lacking(save.state, state)
+def _lost(save: SaveContents, models: Files, state: Files, later: Sequence[SaveContents]) -> list[str]:
+    """Names the files that a save should have and lacks.
+
+    Training state that a later save has again was thinned out, and a model that no later save has was given up.
+    """
+    lost_models = lacking(save.models, models) if save.models else []
+    lost_state = lacking(save.state, state)
     if lost_models and later and all(lacking(other.models, models) for other in later):
         lost_models = []
     if lost_state and CLOSING_FILE not in lost_state and any(not lacking(other.state, state) for other in later):
@@ -76,7 +80,7 @@ def _lost(save: Inventory, models: Files, state: Files, later: Sequence[Inventor
     return lost_models + lost_state
 
 
-def _is_whole_twin(save: Inventory, other: Inventory, state: Files) -> bool:
-    """Beside the whole save of its step, it is an export."""
+def _is_whole_twin(save: SaveContents, other: SaveContents, state: Files) -> bool:
+    """Whether the other is a whole save of the same step, beside which this one is an export."""
     is_whole = not lacking(other.state, state) and len(other.models) >= len(save.models) and not other.is_temporary
     return other is not save and other.moment == save.moment and is_whole

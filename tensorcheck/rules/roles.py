@@ -57,17 +57,8 @@ _WEIGHT = regex(
     r"|weight_[ih]h(_l\d+\w*)?|weight\.original\d?|_blocks|\bW_q|\bw[1-3]|\bA_log|(cls|mask)_token)\Z"
 )
 
-
-_IN_TOKEN_TABLES = (
-    "emb",
-    "lm_head",
-    "wte",
-    "shared.",
-    "decoder.",
-    "vocab_projector",
-    "output",
-    "ff_out",
-)  # one, at least
+# A name that fits one of those patterns has one of these words, which are found far sooner.
+_IN_TOKEN_TABLES = "emb", "lm_head", "wte", "shared.", "decoder.", "vocab_projector", "output", "ff_out"
 _IN_OPTIMIZER_STATE = "_avg", "momentum", "opt", "state"
 _IN_UNLEARNED = (
     *_IN_OPTIMIZER_STATE,
@@ -76,7 +67,6 @@ _IN_UNLEARNED = (
 )
 _IN_MASKS = "mask", "attn_bias", "attention_bias", "causal_bias", "IGNORE", "neg_inf", "fill_value", "attn.bias"
 VARIANCES = "running_var", "exp_avg_sq", "moving_variance", ".in_sum2"
-
 
 IN_GRADIENTS = "It or its file is named like gradients or activations, which may be so. As a weight, it is damaged."
 
@@ -162,7 +152,7 @@ def is_training_state(tensor: Tensor) -> bool:
 
 
 def is_copy_of_a_rank(tensor: Tensor) -> bool:
-    """Ranks that save without collectives each keep what they all have. A copy is named after its file."""
+    """Whether it is one rank's copy of what all have. A save without collectives names those after their files."""
     return tensor.name.endswith(".distcp")
 
 
@@ -193,7 +183,7 @@ def is_learned(tensor: Tensor) -> bool:
 
 
 def is_gradient_or_activation(tensor: Tensor, path: str | None) -> bool:
-    """Gradients have the names of their weights, so their file's name may be all that tells."""
+    """Whether it or its file is named so. Gradients have the names of their weights."""
     is_named_so = _NOT_WEIGHTS.search(tensor.name.rpartition(".")[2]) or tensor.name.startswith(("grad.", "grads."))
     return bool(is_named_so or _NOT_WEIGHTS.search(os.path.basename(path or "")))
 

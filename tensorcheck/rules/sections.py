@@ -1,4 +1,4 @@
-"""A config as sections that state sizes, and claim that there are so many layers."""
+"""A config as sections, each of which states sizes and numbers of layers."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,69 +20,72 @@ MODALITIES = [regex(words) for words in (r"vision|visual|image|vit\b", r"audio|s
 MAX_DEPTH = 3
 
 
-class Size(NamedTuple):
+class StatedSize(NamedTuple):
     key: str  # with the sections that lead to it
     number: int
 
 
 @dataclass(eq=False)
-class Section:
+class ConfigSection:
     """The config, or one that is nested in it. `stacks` gains those that it is found to describe."""
 
     path: str
     settings: Mapping[str, Any]
     stacks: list[Stack] = field(default_factory=list)
 
-    def size(self, *keys: str) -> Size | None:
+    def size(self, *keys: str) -> StatedSize | None:
         stated = ((key, self.settings.get(key)) for key in keys)
-        return next((Size(self.path + key, value) for key, value in stated if type(value) is int and value > 0), None)
+        return next(
+            (StatedSize(self.path + key, value) for key, value in stated if type(value) is int and value > 0), None
+        )
 
-    def length(self, *keys: str) -> Size | None:
-        lists = ((key, value) for key in keys if isinstance(value := self.settings.get(key), list) and value)
-        return next((Size(f"{self.path}{key} of length", len(value)) for key, value in lists), None)
+    def length(self, *keys: str) -> StatedSize | None:
+        stated = ((key, self.settings.get(key)) for key in keys)
+        lists = ((key, value) for key, value in stated if isinstance(value, list) and value)
+        return next((StatedSize(f"{self.path}{key} of length", len(value)) for key, value in lists), None)
 
     def number(self, *keys: str) -> int:
-        return size.number if (size := self.size(*keys)) else 0
+        size = self.size(*keys)
+        return size.number if size else 0
 
     def may_own(self, name: str) -> bool:
-        """Tells a tower that sees or hears from the language model."""
+        """Whether a name may be of its part of the model: the language model, or a tower that sees or hears."""
         return not self.path or all(bool(words.search(self.path)) == bool(words.search(name)) for words in MODALITIES)
 
 
-class Claim(NamedTuple):
-    """That a stack has so many layers. Its name holds `word`, and not `other`."""
+class LayerCount(NamedTuple):
+    """The number of layers that a section gives for a stack, whose name holds `word` and not `other`."""
 
-    section: Section
-    size: Size
+    section: ConfigSection
+    size: StatedSize
     word: str = ""
     other: str | None = None
 
     def may_be_of(self, stack: Stack) -> bool:
-        return (
-            self.word in stack.name
-            and not (self.other and self.other in stack.name)
-            and self.section.may_own(stack.name)
-        )
+        has_the_words = self.word in stack.name and not (self.other and self.other in stack.name)
+        return has_the_words and self.section.may_own(stack.name)
 
 
-def sections_of(settings: Mapping[str, Any], path: str, depth: int) -> Iterator[Section]:
-    yield Section(path, settings)
-    for key, value in settings.items() if depth < MAX_DEPTH else ():
+def sections_of(settings: Mapping[str, Any], path: str, depth: int) -> Iterator[ConfigSection]:
+    yield ConfigSection(path, settings)
+    if depth >= MAX_DEPTH:
+        return
+    for key, value in settings.items():
         if isinstance(value, dict) and (key.endswith("_config") or key in SIDES) and "quantization" not in key:
             yield from sections_of(value, f"{path}{key}.", depth + 1)
 
 
-def claims_of(section: Section) -> Iterator[Claim]:
+def layer_counts(section: ConfigSection) -> Iterator[LayerCount]:
     settings = section.settings
     sides = {side: size for side, keys in SIDES.items() if (size := section.size(*keys))}
     size = section.size(*LAYERS) or section.length(*LISTS_OF_LAYERS)
     if size and "encoder" not in sides and not any("loop" in key for key in settings):  # which reuse their layers
         other = "decoder" if sides else "single_" if section.size("num_single_layers") else None
-        yield Claim(section, size, other=other)
+        yield LayerCount(section, size, other=other)
     if "encoder" in sides:
-        yield Claim(section, sides["encoder"], "encoder" if "decoder" in sides else "", "decoder")
+        yield LayerCount(section, sides["encoder"], "encoder" if "decoder" in sides else "", "decoder")
     if "decoder" in sides and "mask_weight" not in settings:  # a decoder of masks counts its input as a layer
-        yield Claim(section, sides["decoder"], "decoder")
+        yield LayerCount(section, sides["decoder"], "decoder")
     for key, word in NAMED_STACKS.items():
         if size := section.size(key) or section.length(key):
-            yield Claim(section, size, word)
+            yield LayerCount(section, size, word)

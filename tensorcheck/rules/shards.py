@@ -90,7 +90,8 @@ def shards_agree(shards: Shards) -> Iterator[Finding]:
         yield documents.BAD_CONFIG.finding(problem, index.path, severity="warning", advice=documents.RESAVE)
     if any(set(index.names_in(path)) != set(own) for path, own in names.items()):
         yield from _misplaced(index, names, first_seen)
-        yield from _unlisted(index, first_seen) if shards.is_whole else ()
+        if shards.is_whole:
+            yield from _unlisted(index, first_seen)
     if shards.is_whole and index.total_size is not None:
         yield from _wrong_size(index, sum(tensor.size for tensors in shards.held.values() for tensor in tensors))
 

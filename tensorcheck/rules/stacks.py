@@ -17,7 +17,10 @@ NUMBERED = regex(r"(?:\A|(?<=\.))(0|[1-9][0-9]{0,5})\.", re.ASCII)
 
 @dataclass(eq=False)
 class Stack:
-    """`name` comes before the number, as `model.layers.` does. A member has tensors by the rest of their names."""
+    """Numbered layers or experts.
+
+    `name` comes before the number, as `model.layers.` does. A member has its tensors by the rest of their names.
+    """
 
     name: str
     members: dict[int, dict[str, Tensor]] = field(default_factory=lambda: defaultdict(dict))
@@ -49,15 +52,17 @@ class Stack:
 
 
 def stacks_in(tensors: Iterable[tuple[str, Tensor]], before: str = "") -> list[Stack]:
-    """Goes by the first number in each name."""
+    """Groups tensors by the first number in their names."""
     stacks: dict[str, Stack] = {}
     member: dict[str, Tensor] = {}
     prefix = ""  # of the member that was met last, which the next name is likely to share
     for name, tensor in tensors:
         if not (prefix and name.startswith(prefix)):
-            if not (found := NUMBERED.search(name)):
+            found = NUMBERED.search(name)
+            if not found:
                 continue
-            if (start := name[: found.start()]) not in stacks:
+            start = name[: found.start()]
+            if start not in stacks:
                 stacks[start] = Stack(before + start)
             prefix, member = name[: found.end()], stacks[start].members[int(found[1])]
         member[intern(name[len(prefix) :])] = tensor  # layers repeat these, so each is kept once

@@ -60,7 +60,7 @@ def _is_sparse(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
 
 
 def _is_pruned(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
-    """AdaLoRA may leave a layer the rank 0, and then all three of its tensors are empty."""
+    """Whether AdaLoRA has left its layer the rank 0, so that all three of its tensors are empty."""
     values = tensors.get(re.sub(r"lora_[AB]\b", "lora_E", tensor.name))
     return values is not None and "lora_E" in values.name and not values.count
 

@@ -84,6 +84,12 @@ def test_a_graphs_fill_values_are_no_alarm_but_its_weights_are_judged(path):
     assert alarms(store(path, {"fill": np.float32(np.nan), "m": weights((8, 8))}, nodes)) == ["error nan"]
 
 
+def test_the_initial_state_of_a_recurrent_layer_is_no_weight(path):
+    zeros, nodes = np.zeros((2, 1, 8), np.float32), [helper.make_node("LSTM", ["x", "w", "r", "", "", "h"], ["y"])]
+    assert alarms(store(path, {"w": weights((2, 32, 8)), "h": zeros}, nodes)) == []
+    assert alarms(store(path, {"w": zeros, "h": zeros}, nodes)) == ["warning constant-matrix"]
+
+
 def test_a_weight_is_judged_in_each_branch_that_uses_its_name(path):
     x, nodes = weights((8, 8)), [helper.make_node("MatMul", ["x", "m"], ["y"])]
     for one, other in permutations([x, planted(x, (1, 2), -np.inf)]):

@@ -113,6 +113,12 @@ def test_a_weight_that_is_named_like_training_state_counts_in_every_command(tmp_
     assert [(f.rule, f.tensor) for f in tensorcheck.timeline(first.parent).findings] == [("blow-up", name)]
 
 
+def test_like_lists_what_it_leaves_out(path, tmp_path):
+    torch.save({"fc": noise(4, 4), "optimizer": {"table": noise(4)}}, path)
+    report = tensorcheck.scan(save(tmp_path / "own.safetensors", {"fc": weights((4, 4))}), like=path)
+    assert (report.passed, ["optimizer.table" in gap.reason for gap in report.not_checked]) == (True, [True])
+
+
 def test_a_live_optimizer_is_known_under_any_key():
     model, optimizer = trained(torch.optim.Rprop)  # whose step sizes are a constant matrix
     assert tensorcheck.scan({"a": model, "b": optimizer}).findings == ()

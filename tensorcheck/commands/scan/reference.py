@@ -48,6 +48,9 @@ class Reference:
         if len(tensors) == len(checkpoint.tensors) == 1 and not (model.names_tensors and checkpoint.names_tensors):
             tensors = dict(zip(checkpoint.tensors, tensors.values(), strict=True))
         spare = model.spare_state(checkpoint.tensors.values())
+        if spare:
+            reason = f"the reference's {listed(sorted(spare))}, which are taken for no weights"
+            checkpoint.not_checked.append(NotChecked(path=checkpoint.path, reason=reason, blocking=False))
         tensors = {name: tensor for name, tensor in tensors.items() if name not in spare}
         own = checkpoint.tensors.keys() - checkpoint.spare_state(model.tensors.values())
         if own.isdisjoint(tensors):

@@ -18,9 +18,9 @@ from tensorcheck.formats.trainer_state import Recorded
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.comparisons import Step, TimelineReport
 from tensorcheck.records.documents import Logged
+from tensorcheck.rules.losses import SpikeFinder
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.resuming import INCOMPLETE_SAVE
-from tensorcheck.rules.spells import SpellFinder
 from tensorcheck.storage.locate import locate
 from tensorcheck.storage.urls import is_url
 
@@ -217,13 +217,13 @@ def _last(saves: Sequence[Step], before: float) -> str | None:
     return None
 
 
-def _rising_since(losses: SpellFinder, newest: Sequence[float]) -> float:
+def _rising_since(losses: SpikeFinder, newest: Sequence[float]) -> float:
     """Gives the earliest step that the loss would condemn if it went on rising, or Inf if it is as usual.
 
     `newest` are the losses that will make the next entry.
     """
     if losses.ongoing:
-        return losses.ongoing.tainted
+        return losses.ongoing.suspect_step
     is_rising = bool(newest) and fmean(newest) > losses.usual.halfway
     for entry in reversed(losses.log):
         if entry.loss <= losses.usual.halfway:

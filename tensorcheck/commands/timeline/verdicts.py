@@ -13,7 +13,7 @@ from tensorcheck.rules.catalog import DAMAGE_RULES
 from tensorcheck.rules.growth import TENSORS_LOST
 from tensorcheck.rules.losses import LOSS_DIVERGED, Curve
 from tensorcheck.rules.moments import FLUSHED_MOMENTS
-from tensorcheck.rules.resuming import CLOSING_FILE, Inventory, incomplete_saves, lacking
+from tensorcheck.rules.resuming import CLOSING_FILE, SaveContents, incomplete_saves, lacking
 from tensorcheck.rules.shards import MISSING_WEIGHTS
 from tensorcheck.rules.structure import TRUNCATED
 from tensorcheck.words import listed
@@ -140,10 +140,10 @@ def _lacks_to_resume(reading: Reading, fullest: Reading) -> list[str]:
     return lacking(reading.save.state, needed)
 
 
-def _inventory(entry: Entry, is_in_order: bool) -> Inventory:
+def _inventory(entry: Entry, is_in_order: bool) -> SaveContents:
     save, findings = entry.placed.reading.save, entry.placed.reading.findings
     cut = [finding.path for finding in findings if finding.path and _is_cut(finding, save.documents)]
-    return Inventory(
+    return SaveContents(
         path=save.path,
         moment=entry.placed.key if entry.placed.is_numbered and is_in_order else None,
         models={track.role: [model.file] for track, model in entry.models},

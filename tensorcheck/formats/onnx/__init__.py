@@ -25,6 +25,7 @@ from tensorcheck.words import counted, listed
 # What these operators are given is learned, and so is what has such a name. Anything else may be a mask or a bound.
 TAKES_WEIGHTS = re.compile(r"Conv|Gemm|MatMul|Gather|Norm|LSTM|GRU|RNN|PRelu|[qQ]uantize|QLinear|Einsum")
 NAMES_A_WEIGHT = re.compile(r"(?i)(weight|bias|kernel|gamma|beta)(\Z|[^a-z])")
+INITIAL_STATES = slice(5, 7)  # among the inputs of a recurrent operator; they are usually zeros
 COMPILED_GRAPH = "EPContext"  # ONNX Runtime's operator for a graph that a vendor's compiler has taken, with its weights
 TENSOR_START = re.compile(rb"\x10[\x01-\x1f][\x22\x2a\x3a\x42\x4a\x52\x5a]")  # a dtype, then a name or values
 LARGE_FIELD_BYTES = 4096
@@ -110,7 +111,10 @@ class _ModelParser:
         wire, node = self.wire, self.wire.message(field, NodeProto.SCHEMA)
         operator = wire.text(node[NodeProto.OPERATOR])
         if TAKES_WEIGHTS.search(operator):
-            self.learned.update(wire.text([name]) for name in node[NodeProto.INPUTS])
+            inputs = [wire.text([name]) for name in node[NodeProto.INPUTS]]
+            if operator.endswith(("LSTM", "GRU", "RNN")):
+                del inputs[INITIAL_STATES]
+            self.learned.update(inputs)
         if operator == COMPILED_GRAPH:
             self.compiled.append(wire.text(node[NodeProto.NAME] or node[NodeProto.OUTPUTS][:1]))
         for attribute in node[NodeProto.ATTRIBUTES]:

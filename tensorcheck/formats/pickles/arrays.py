@@ -22,7 +22,7 @@ NOT_NUMBERS = "SUMmO"  # strings, dates and objects
 
 
 def is_array(node: StandIn) -> bool:
-    """An array of objects is a container."""
+    """Whether it is an array, and not one of objects, which is a container."""
     return node.maker in MAKERS and node.arguments is not None and not _holds_objects(node)
 
 
@@ -68,12 +68,14 @@ def tensor_of(name: str, node: StandIn, file: Part) -> Tensor | None:
             is_fortran, axes = order == "F", rest[0] if rest else None
         case _:
             raise ValueError("is not described as NumPy describes an array")
-    if not (dtype := _dtype(kind)):
+    dtype = _dtype(kind)
+    if not dtype:
         return None
     shape = sizes(shape)
     steps = row_major(shape[::-1])[::-1] if is_fortran else row_major(shape)
     if axes is not None:
-        if sorted(axes := sizes(axes)) != list(range(len(shape))):
+        axes = sizes(axes)
+        if sorted(axes) != list(range(len(shape))):
             raise ValueError("has an order of axes that is not a permutation")
         shape, steps = tuple(shape[axis] for axis in axes), [steps[axis] for axis in axes]
     size = dtype.size(math.prod(shape))
@@ -92,7 +94,8 @@ def _dtype(kind: Any) -> DType | None:
             name = maker.rpartition(".")[2]
         case _:
             raise UnreadableError("values of an unknown dtype")
-    if not (dtype := dtype_named(name)) or dtype.is_sub_byte:
+    dtype = dtype_named(name)
+    if not dtype or dtype.is_sub_byte:
         raise UnreadableError(f"{name} values")
     return dtype
 

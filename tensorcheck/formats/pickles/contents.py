@@ -1,19 +1,22 @@
 """From the objects in a pickle to a header."""
 
+import math
 import re
 import struct
 from collections import defaultdict
 from typing import Any
 
 from tensorcheck.dtypes import F4, F64, DType, dtype_named
+from tensorcheck.formats import limits
 from tensorcheck.formats.base import Header, Names, Skipped, damage, stem_of
 from tensorcheck.formats.parts import Part
-from tensorcheck.formats.pickles import arrays, dangers, purposes, training, unread
+from tensorcheck.formats.pickles import arrays, dangers, training
 from tensorcheck.formats.pickles.standins import PERSISTENT, Payload, StandIn, fields, is_dict
-from tensorcheck.formats.pickles.storages import Saved, Storage, read_pickles, storage_in
+from tensorcheck.formats.pickles.storages import Saved, TorchStorage, read_pickles, storage_in
 from tensorcheck.formats.pickles.unpickler import FROM_BYTES, Budget
 from tensorcheck.formats.pickles.views import UnreadableError, big_endian, sizes, view
-from tensorcheck.formats.pickles.walk import Place, Walk
+from tensorcheck.formats.pickles.walk import NamedNode, Walk
+from tensorcheck.patterns import regex
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Purpose, Tensor
 from tensorcheck.words import counted, listed
@@ -36,11 +39,16 @@ WITHOUT_VALUES = {  # by their makers
     "torch.nn.parameter.UninitializedBuffer": LAZY,
 }
 MAKERS = frozenset((PERSISTENT, FROM_BYTES, *(REBUILD + kind for kind in KINDS), *WITHOUT_VALUES))
-TRAINING_KEY = re.compile(r"(?i)[^.]*(opt|sched|callback|loop|rng|random|scaler|loss|best_(score|fitness))")
+MIN_BYTES, MIN_FLOATS = 256, 64  # in a string or a list that is listed
+OF_A_WEIGHT = regex(r"(^|\.)(weight|bias|kernel)(\.\d+)*\Z")  # the numbers are those of an object's arguments
+# How the files of torch.save, new and old, of NumPy and of safetensors begin.
+A_FILE_OF_TENSORS = regex(r'(?s)PK\x03\x04.*data\.pkl|\x80.{1,12}l\xfc\x9cF\xf9|\x93NUMPY|.{4}\0{4}\{"')
+START_BYTES = 256
+TRAINING_KEY = regex(r"(?i)[^.]*(opt|sched|callback|loop|rng|random|scaler|loss|best_(score|fitness))")
 
 
 def describe(saved: Saved, file: Part, budget: Budget, root_name: str = "") -> Header:
-    """Every name starts with `root_name`, if there is one."""
+    """Gives the tensors and flaws of a pickle. Every name starts with `root_name`, if there is one."""
     contents = _Contents(saved, file, budget)
     header, pickle = contents.header, saved.pickle
     header.flaws += *dangers.harms(pickle.names), *saved.flaws
@@ -55,19 +63,18 @@ def describe(saved: Saved, file: Part, budget: Budget, root_name: str = "") -> H
             contents.add(name or stem_of(file), place)
         for place in _without_tensors(walk):
             contents.unread[f"objects of {place.node.maker}", True].append(place.name)
-        header.skipped += (
-            Skipped(f"{listed(names)}: {what}, which are not read", has_numbers)
-            for (what, has_numbers), names in contents.unread.items()
-        )
+        for (what, has_numbers), names in contents.unread.items():
+            header.skipped.append(Skipped(f"{listed(names)}: {what}, which are not read", has_numbers))
         header.metadata = training.metadata(pickle.root)
         header.world_sizes = training.world_sizes(pickle.root)
-        header.optimised = [group for place in walk.optimizers for group in training.parameter_groups(place)]
+        for place in walk.optimizers:
+            header.optimised += training.parameter_groups(place.name, place.node)
     if saved.missing_bytes:
         header.flaws.append(_cut_short(header.tensors, file.size, saved.missing_bytes))
     return header
 
 
-def _without_tensors(walk: Walk) -> list[Place]:
+def _without_tensors(walk: Walk) -> list[NamedNode]:
     """Gives the weights that are objects of an unknown kind, in which no tensor was found."""
     objects = [place for place in walk.weights if place.node.maker not in arrays.SCALAR_MAKERS]
     if not objects:
@@ -83,7 +90,7 @@ def is_empty(root: Any) -> bool:
 
 def has_lost_its_model(root: Any, tensors: list[Tensor]) -> bool:
     """Whether a trainer's save has an empty place for the weights, and tensors only in the state of its training."""
-    places = (value for key, value in fields(root).items() if key in purposes.MODEL_KEYS)
+    places = (value for key, value in fields(root).items() if key in training.MODEL_KEYS)
     has_an_empty_place = any(value is None or (is_dict(value) and not _entries(value)) for value in places)
     return has_an_empty_place and all(map(_is_of_training, tensors))
 
@@ -99,12 +106,12 @@ class _Contents:
         self.saved, self.file, self.header, self.names = saved, file, Header(), Names()
         self.storages = saved.storages()
         self.unread: dict[tuple[str, bool], list[str]] = defaultdict(list)  # names, by what they hold, and if surely
-        self.nested: dict[StandIn, tuple[Storage, Extent]] = {}
+        self.nested: dict[StandIn, tuple[TorchStorage, Extent]] = {}
         for node in saved.pickle.nested:
             self._open_nested(node, budget)
 
     def _open_nested(self, node: StandIn, budget: Budget) -> None:
-        """`pickle.dump` writes a storage as a whole PyTorch file, which is loaded with no safeguard."""
+        """Finds a storage that `pickle.dump` wrote as a whole PyTorch file, which is loaded with no safeguard."""
         match node.arguments:
             case (bytes() as data,):
                 part: Part | None = self.file.holding(data)
@@ -113,21 +120,22 @@ class _Contents:
             case _:
                 part = None
         inner, names = read_pickles(part, budget) if part else None, self.saved.pickle.names
-        names |= inner.pickle.names if inner else {}
+        if inner:
+            names |= inner.pickle.names
         if not inner or inner.pickle.nested:
             names["torch.load"] = len("torch")  # of bytes that cannot be seen
         elif (storage := storage_in(inner.pickle.root)) and storage.key in inner.places:
             self.nested[node] = storage, inner.places[storage.key]
 
-    def add(self, name: str, place: Place) -> None:
+    def add(self, name: str, place: NamedNode) -> None:
         if not isinstance(place.node, StandIn):
             what = "Python floats" if type(place.node) is list else "bytes that may be values"
-            self.unread[what, unread.surely_holds_weights(place)].append(name)
+            self.unread[what, _surely_holds_weights(place)].append(name)
             return
         try:
             for tensor in self._tensors(name, place.node):
                 is_loose = place.purpose is Purpose.UNKNOWN
-                tensor.purpose = purposes.purpose_of_loose(tensor, place.name) if is_loose else place.purpose
+                tensor.purpose = training.purpose_of_loose(tensor, place.name) if is_loose else place.purpose
                 tensor.name = self.names.unique(tensor.name)
                 self.header.tensors.append(tensor)
         except UnreadableError as kind:
@@ -153,7 +161,7 @@ class _Contents:
         return [self._plain(name, node)]
 
     def _sparse(self, name: str, data: tuple[Any, ...]) -> list[Tensor]:
-        """The stored values take the tensor's name."""
+        """Gives the indices and the stored values, which take the tensor's name."""
         is_compressed = len(data) > 2 and isinstance(data[2], StandIn) and data[2].maker.startswith(REBUILD)
         ends = (".compressed_indices", ".plain_indices", "") if is_compressed else (".indices", "")
         if len(data) < len(ends):
@@ -169,10 +177,9 @@ class _Contents:
                 spelled = kind.removeprefix("torch.")
                 if not (dtype := F4 if spelled == "float4_e2m1fn_x2" else dtype_named(spelled)):
                     raise UnreadableError(f"{spelled} values")
-            case ("tensor_v2", (data, first, shape, steps, _, _, *flags)) | (
-                "tensor",
-                (data, first, shape, steps, *flags),
-            ):
+            case "tensor_v2", (data, first, shape, steps, _, _, *flags):
+                dtype = None
+            case "tensor", (data, first, shape, steps, *flags):
                 dtype = None
             case _:
                 raise ValueError("is not described as PyTorch describes a tensor")
@@ -182,26 +189,58 @@ class _Contents:
 
     def _view(self, name: str, data: Any, first: Any, shape: Any, steps: Any, dtype: DType | None = None) -> Tensor:
         storage, place = self._storage(data)
-        if not (dtype := dtype or storage.dtype):
+        dtype = dtype or storage.dtype
+        if not dtype:
             raise UnreadableError(f"{storage.dtype_name} values")
         start = place._replace(offset=place.offset + storage.offset) if place else self.file.extent()
         tensor = view(name, dtype, start, storage.size - storage.offset, sizes([first])[0], sizes(shape), sizes(steps))
         tensor.is_readable = place is not None
         return big_endian(tensor) if self.saved.is_big_endian else tensor
 
-    def _storage(self, node: Any) -> tuple[Storage, Extent | None]:
+    def _storage(self, node: Any) -> tuple[TorchStorage, Extent | None]:
         if isinstance(node, StandIn) and node in self.nested:
             return self.nested[node]
-        if not (storage := storage_in(node)):
+        storage = storage_in(node)
+        if not storage:
             raise ValueError("has a storage that is damaged, or of an unknown kind")
         return self.storages[storage.key]._replace(offset=storage.offset), self.saved.places.get(storage.key)
 
 
-def _is_leaf(place: Place) -> bool:
+def _is_leaf(place: NamedNode) -> bool:
     node = place.node
     if isinstance(node, StandIn):
         return (node.maker in MAKERS and node.arguments is not None) or arrays.is_array(node)
-    return unread.may_hold_values(place)
+    return _may_hold_values(place)
+
+
+def _may_hold_values(place: NamedNode) -> bool:
+    node = place.node
+    if isinstance(node, Payload):
+        return node.holds != "text"
+    if type(node) is not list:
+        return type(node) is bytes and len(node) >= MIN_BYTES
+    if len(node) >= MIN_FLOATS and all(type(arrays.scalar_in(item)) is float for item in node):
+        return True
+    return _count_nested_floats(node) >= MIN_FLOATS and bool(OF_A_WEIGHT.search(place.name))
+
+
+def _surely_holds_weights(place: NamedNode) -> bool:
+    """Whether it has a weight's name, or is a file of tensors. Transformer Engine's `_extra_state` holds scales."""
+    if OF_A_WEIGHT.search(place.name):
+        return True
+    if not isinstance(place.node, Payload) or place.purpose.is_training_state or "_extra_state" in place.name:
+        return False
+    start = place.node.part.read(0, START_BYTES)
+    return bool(A_FILE_OF_TENSORS.match(start.decode("latin-1" if place.node.holds == "bytes" else "utf-8", "ignore")))
+
+
+def _count_nested_floats(node: Any) -> int:
+    """Takes each list for as long as the first of its depth, as in what `tolist` gives."""
+    shape: list[int] = []
+    while type(node) is list and node and len(shape) < limits.MAX_RANK:
+        shape.append(len(node))
+        node = node[0]
+    return math.prod(shape) if len(shape) > 1 and type(node) is float else 0
 
 
 def _entries(node: Any) -> dict[Any, Any]:

@@ -44,7 +44,10 @@ REFUSED = (
 
 
 def harms(names: Mapping[str, int]) -> Iterator[Flaw]:
-    """`names` has the length of the module's name in each. What follows it may lead into another module."""
+    """Gives a flaw for each harm that the names could do.
+
+    `names` has the length of the module's name in each. What follows it may lead into another module.
+    """
     patterns = {harm: re.compile(rf"({pattern})(\.|\Z)") for harm, pattern in HARMS.items()}
     found: dict[str, list[str]] = {}
     for name, module_length in names.items():

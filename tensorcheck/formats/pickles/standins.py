@@ -104,7 +104,7 @@ def _subclass(arguments: tuple[Any, ...]) -> Any:
 
 
 def _jax_array(arguments: tuple[Any, ...]) -> Any:
-    """JAX keeps the call that makes a NumPy array, and that array's state."""
+    """Gives the NumPy array of a JAX array, which is saved as the call that makes it and its state."""
     match arguments:
         case (StandIn(maker=maker), tuple() as inner, state, _):
             made = StandIn(maker, inner)
@@ -123,7 +123,7 @@ def _bytes(arguments: tuple[Any, ...]) -> Any:
 
 
 def _named_array(arguments: tuple[Any, ...]) -> Any:
-    """Paddle saves a tensor as a tuple of its internal name and an array."""
+    """Gives the array of a Paddle tensor, which is saved as a tuple of its internal name and that array."""
     match arguments:
         case ((str(), StandIn() as array),):
             return array

@@ -42,8 +42,8 @@ KINDS = {  # of storage, each with its dtype and the bytes of one value
 DTYPES = {name: dtype_named(name) for name, _ in KINDS.values()}
 
 
-class Storage(NamedTuple):
-    """What a pickle says of one. The oldest files have views of storages, which start `offset` bytes into another."""
+class TorchStorage(NamedTuple):
+    """A storage as a pickle describes it. In the oldest files, one may be a view from `offset` bytes into another."""
 
     key: str
     dtype_name: str
@@ -68,13 +68,13 @@ class Saved:
     has_more_tensors: bool = False  # in a pickle that follows a plain one
     is_big_endian: bool = False
 
-    def storages(self) -> dict[str, Storage]:
-        """As in `torch.load`, what is said first of a key counts."""
+    def storages(self) -> dict[str, TorchStorage]:
+        """Gives them by their keys. As in `torch.load`, what is said first of a key counts."""
         said = filter(None, map(storage_in, reversed(self.pickle.persistent)))
         return {storage.key: storage for storage in said}
 
 
-def storage_in(node: object) -> Storage | None:
+def storage_in(node: object) -> TorchStorage | None:
     if not isinstance(node, StandIn) or node.maker != PERSISTENT:
         return None
     match node.arguments:
@@ -84,8 +84,8 @@ def storage_in(node: object) -> Storage | None:
                 name, width = kind
                 match view:
                     case [(_, int() as first, _)] if 0 <= first <= count:
-                        return Storage(str(key), name, width, count * width, first * width)
-                return Storage(str(key), name, width, count * width, 0)
+                        return TorchStorage(str(key), name, width, count * width, first * width)
+                return TorchStorage(str(key), name, width, count * width, 0)
     return None
 
 
@@ -110,7 +110,7 @@ def read_pickles(part: Part, budget: Budget) -> Saved:
 
 
 def _has_tensors_from(offset: int, part: Part, budget: Budget) -> bool:
-    """Scripts dump several objects into one file, and load them one by one."""
+    """Whether more pickles follow, with tensors. Scripts dump several objects into one file."""
     while offset < part.size and part.read(offset, 1) == PROTO:
         pickle = unpickle(part, offset, budget)
         is_of_torch = pickle.nested or (type(pickle.root) is int and pickle.root == MAGIC_NUMBER)

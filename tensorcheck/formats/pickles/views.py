@@ -28,13 +28,17 @@ def sizes(value: Any) -> tuple[int, ...]:
 def view(
     name: str, dtype: DType, place: Extent, room: int, first: int, shape: Sequence[int], steps: Sequence[int]
 ) -> Tensor:
-    """`first` and `steps` count values, from a place that has `room` bytes. An F4 value here is a pair in a byte."""
+    """Makes a tensor of a place that has `room` bytes, or raises ValueError if it does not fit.
+
+    `first` and `steps` count values. An F4 value here is a pair in a byte.
+    """
     width = max(dtype.size(1), 1)
     if len(steps) != len(shape):
         raise ValueError(f"has {len(shape)} axes and {len(steps)} strides")
     if 0 in shape:
         return Tensor(name, dtype, tuple(shape), (place,))
-    if (stop := width * (first + 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True)))) > room:
+    stop = width * (first + 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True)))
+    if stop > room:
         raise ValueError(f"needs {stop:,} bytes of a storage that has {room:,}")
     is_dense = all(n == 1 or step == dense for n, step, dense in zip(shape, steps, row_major(shape), strict=True))
     if dtype is F4:

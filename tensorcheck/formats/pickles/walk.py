@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from tensorcheck.formats import limits
 from tensorcheck.formats.pickles.arrays import objects_in, scalar_in
-from tensorcheck.formats.pickles.purposes import Holder
 from tensorcheck.formats.pickles.standins import Key, StandIn, attributes, fields, is_dict, is_module
+from tensorcheck.formats.pickles.training import Holder
 from tensorcheck.records.tensors import Purpose
 
 REGISTRIES = "_parameters", "_buffers", "_modules"  # of a torch module
@@ -16,7 +16,7 @@ SCALARS = frozenset((str, int, float, bool, type(None)))
 Children = Iterable[tuple[Any, Any]]
 
 
-class Place(NamedTuple):
+class NamedNode(NamedTuple):
     name: str
     node: Any
     depth: int
@@ -30,21 +30,21 @@ class Walk:
     endless ways. So their attributes come last, the nearest first, and name only what has no name yet.
     """
 
-    def __init__(self, root: Any, is_leaf: Callable[[Place], bool]) -> None:
-        self.leaves: list[Place] = []
-        self.optimizers: list[Place] = []
-        self.weights: list[Place] = []  # objects in a model that have a weight's name, and are no leaves
+    def __init__(self, root: Any, is_leaf: Callable[[NamedNode], bool]) -> None:
+        self.leaves: list[NamedNode] = []
+        self.optimizers: list[NamedNode] = []
+        self.weights: list[NamedNode] = []  # objects in a model that have a weight's name, and are no leaves
         self._is_leaf = is_leaf
-        self._later: deque[Place] = deque()
+        self._later: deque[NamedNode] = deque()
         self._has_leaves: dict[int, bool] = {}  # of each node that was met; False while it is being visited
         self._revisits = self._characters = 0
         self._allows_revisits = True
-        self._visit(Place("", root, 0, Purpose.UNKNOWN))
+        self._visit(NamedNode("", root, 0, Purpose.UNKNOWN))
         self._allows_revisits = False
         while self._later:
             self._visit(self._later.popleft())
 
-    def _visit(self, place: Place) -> None:
+    def _visit(self, place: NamedNode) -> None:
         node, before = place.node, len(self.leaves)
         is_new = id(node) not in self._has_leaves
         if not is_new and not (self._allows_revisits and self._has_leaves[id(node)]):
@@ -60,7 +60,7 @@ class Walk:
             self._enter(place, is_new)
         self._has_leaves[id(node)] = len(self.leaves) > before
 
-    def _enter(self, place: Place, is_new: bool) -> None:
+    def _enter(self, place: NamedNode, is_new: bool) -> None:
         node, holder = place.node, Holder(place.node, place.purpose, is_root=not place.depth)
         for child in self._places(place, _members(node), holder.purpose_of_member, is_new):
             self._visit(child)
@@ -72,21 +72,21 @@ class Walk:
                 self.weights.append(place)
 
     def _places(
-        self, parent: Place, children: Children, purpose_of: Callable[[Any, Any], Purpose], is_new: bool
-    ) -> Iterator[Place]:
+        self, parent: NamedNode, children: Children, purpose_of: Callable[[Any, Any], Purpose], is_new: bool
+    ) -> Iterator[NamedNode]:
         for key, node in children:
             self._revisits += not is_new
             if self._revisits > limits.MAX_REVISITS:
                 raise limits.beyond(limits.MAX_REVISITS, "shared references in a pickle")
             if type(key) is Key and is_new:  # an optimizer that was pickled whole has its parameters as keys
                 purpose = Purpose.MODEL if parent.purpose is Purpose.OPTIMIZER else parent.purpose
-                self._later.append(Place(_joined(parent.name, "key"), key.value, parent.depth + 1, purpose))
+                self._later.append(NamedNode(_joined(parent.name, "key"), key.value, parent.depth + 1, purpose))
             if type(node) not in SCALARS:
                 name = _joined(parent.name, _spelled(key))
                 self._characters += len(name)
                 if self._characters > limits.MAX_NAME_CHARACTERS:
                     raise limits.beyond(limits.MAX_NAME_CHARACTERS, "characters in the names of a pickle's objects")
-                yield Place(name, node, parent.depth + 1, purpose_of(key, node))
+                yield NamedNode(name, node, parent.depth + 1, purpose_of(key, node))
 
 
 def _unsaved_buffers(module: StandIn) -> dict[str, Any]:
