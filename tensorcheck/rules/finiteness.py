@@ -52,7 +52,8 @@ def inf(subject: TensorContext) -> Finding | None:
     excuse, signs = why_inf_is_healthy(tensor, found), {}
     if found.posinf:
         signs["+Inf"] = Matches(found.posinf, measured.first_posinf or 0)
-    if found.neginf and (excuse or not masks.looks_like_a_mask(tensor, found)):  # in a mask, only +Inf is at fault
+    is_a_damaged_mask = not excuse and roles.is_named_a_mask(tensor) and masks.looks_like_a_mask(tensor, found)
+    if found.neginf and not is_a_damaged_mask:  # in which only +Inf is at fault
         signs["-Inf"] = Matches(found.neginf, measured.first_neginf or 0)
     what = " and ".join(f"{where.number:,} {sign}" for sign, where in signs.items())
     counts, firsts = zip(*signs.values(), strict=True)

@@ -84,7 +84,9 @@ class Holes(Watcher):
         subjects, self.with_runs = self.with_runs, []
         has_values, self.has_values = self.has_values, False
         subjects.sort(key=lambda subject: subject.tensor.extents[0].offset)
-        return iter(list(_holes(subjects)) or ([] if has_values else _blank_file(subjects)))
+        found = list(_holes(subjects))
+        is_unexplained = not has_values and all(finding.severity == "note" for finding in found)
+        return iter((_blank_file(subjects) or found) if is_unexplained else found)
 
 
 def _blank_file(subjects: Sequence[TensorContext]) -> list[Finding]:

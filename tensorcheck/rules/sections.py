@@ -35,9 +35,8 @@ class ConfigSection:
 
     def size(self, *keys: str) -> StatedSize | None:
         stated = ((key, self.settings.get(key)) for key in keys)
-        return next(
-            (StatedSize(self.path + key, value) for key, value in stated if type(value) is int and value > 0), None
-        )
+        sizes = (StatedSize(self.path + key, value) for key, value in stated if type(value) is int and value > 0)
+        return next(sizes, None)
 
     def length(self, *keys: str) -> StatedSize | None:
         stated = ((key, self.settings.get(key)) for key in keys)

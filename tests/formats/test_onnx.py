@@ -227,7 +227,7 @@ def test_no_field_of_any_message_is_taken_for_damage(path):
         message = message_factory.GetMessageClass(field.containing_type)()
         if isinstance(message, onnx.TensorProto):
             message.CopyFrom(scalar)
-        item = {field.TYPE_STRING: "a", field.TYPE_BYTES: b"abcd", field.TYPE_ENUM: 0}.get(field.type, 1)
+        item = {field.TYPE_STRING: "a", field.TYPE_BYTES: b"abc?", field.TYPE_ENUM: 0}.get(field.type, 1)
         if field.is_repeated:
             getattr(message, field.name).append(item)
         else:
