@@ -6,7 +6,6 @@ what is named like a weight is none. A tensor of one value, or with another fill
 
 import math
 from collections.abc import Sequence
-from itertools import compress
 
 from tensorcheck.dtypes import ARITHMETIC, F16, Kind
 from tensorcheck.records import TensorReport
@@ -67,12 +66,12 @@ def is_fill(tensor: Tensor, found: TensorReport) -> bool:
 def masks_among(tensors: Sequence[Tensor], reports: Sequence[TensorReport]) -> set[Tensor]:
     """Gives the masks that have a fill or are named so. One that is named so counts even while it masks nothing."""
     masks = set()
-    has_a_fill = (
-        bool(neginf) or (low or 0) <= -SMALLEST_FILL
-        for neginf, low in zip(column_of(reports, "neginf"), column_of(reports, "min"), strict=True)
-    )
-    for place in {*compress(range(len(tensors)), has_a_fill), *roles.places_of_named_masks(tensors)}:
+    highs = enumerate(column_of(reports, "max"))
+    for place in [place for place, high in highs if high is None or high <= 0 or high == 1]:
         tensor, found = tensors[place], reports[place]
+        has_a_fill = found.neginf or (found.min or 0) <= -SMALLEST_FILL
+        if not has_a_fill and not roles.is_named_a_mask(tensor):
+            continue
         if looks_like_a_mask(tensor, found) or (found.zeros == found.count and may_be_a_mask(tensor)):
             masks.add(tensor)
     return masks

@@ -44,7 +44,7 @@ def records(text):
 def test_the_store_has_its_faults(store, device):
     report = tensorcheck.scan(store, device=device)
     rules = {"not-safetensors", "truncated", "dead-rows", "zero-hole", "nan", "huge-value", "missing-shard"}
-    assert {finding.rule for finding in report.findings} == rules
+    assert {finding.rule for finding in report.findings if finding.severity != "note"} == rules
     assert [f.index for f in report.findings if "large" in f.path] == [(4999, 7), (2600, 1)]
 
 

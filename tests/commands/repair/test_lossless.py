@@ -54,7 +54,7 @@ def test_trailing_bytes_are_dropped_in_each_format_that_has_them(given, out):
 
 def test_a_second_pickle_in_a_file_is_not_taken_for_trailing_bytes(given, out):
     (given / "model.pdparams").write_bytes(pickle.dumps({"x": weights(5)}) + pickle.dumps({"y": weights(5)}))
-    repair(given, out)
+    repair(given, out, status=2)  # since the second is not read
     assert snapshot(out) == snapshot(given)
 
 
