@@ -1,4 +1,4 @@
-"""The 22 dtypes of safetensors, one row each."""
+"""The dtypes that are read, one row each: the 22 of safetensors, and complex128."""
 
 import math
 from dataclasses import dataclass
@@ -45,6 +45,15 @@ class DType:
         return self.kind in (Kind.BOOL, Kind.UNSIGNED, Kind.SIGNED)
 
     @property
+    def is_complex(self) -> bool:
+        return self.kind is Kind.COMPLEX
+
+    @property
+    def real(self) -> "DType":
+        """The dtype of a complex value's two parts. Any other dtype is its own."""
+        return F32 if self is C64 else F64 if self is C128 else self
+
+    @property
     def is_sub_byte(self) -> bool:
         """F4 and F6, even where each value is given a byte."""
         return self.kind is Kind.FLOAT and self.exponent + self.mantissa < 7
@@ -65,6 +74,8 @@ class DType:
         """The bytes that `count` values take up."""
         return count * self.bits // 8
 
+
+MAX_VALUE_BYTES = 16  # of any dtype
 
 BOOL = DType("BOOL", "bool", Kind.BOOL, 8)
 U8 = DType("U8", "uint8", Kind.UNSIGNED, 8)
@@ -88,8 +99,10 @@ F6_E2M3 = DType("F6_E2M3", "float6_e2m3fn", Kind.FLOAT, 6, 2, 3, 1)
 F6_E3M2 = DType("F6_E3M2", "float6_e3m2fn", Kind.FLOAT, 6, 3, 2, 3)
 F4 = DType("F4", "float4_e2m1fn", Kind.FLOAT, 4, 2, 1, 1)
 C64 = DType("C64", "complex64", Kind.COMPLEX, 64)
+C128 = DType("C128", "complex128", Kind.COMPLEX, 128)
 
 DTYPES = {row.name: row for row in list(globals().values()) if isinstance(row, DType)}
+SAFETENSORS_DTYPES = {name: row for name, row in DTYPES.items() if row is not C128}
 ARITHMETIC = frozenset((F16, BF16, F32, F64))  # the floats to which results can be rounded
 _NICKNAMES = {"half": "f16", "double": "f64", "e5m2": "f8_e5m2"} | dict.fromkeys(
     ("e4m3", "e4m3fn", "f8_e4m3fn", "float8_e4m3"), "f8_e4m3"

@@ -28,6 +28,7 @@ NUMPY = {
     "F4": ml_dtypes.float4_e2m1fn,
     "C64": np.complex64,
 }
+READ = NUMPY | {"C128": np.complex128}  # with the one that safetensors lacks
 NAMES = {np.dtype(kind): name for name, kind in NUMPY.items()}
 PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 WITH_NAN = [name for name in NUMPY if name[0] in "FC" and name not in PACKED_BITS] + ["BF16"]
@@ -36,13 +37,13 @@ COMMAND = [sys.executable, "-m", "tensorcheck"]
 
 def weights(shape, dtype="F32", seed=0):
     """Random finite values that use a good part of the dtype's range."""
-    random, kind = np.random.default_rng(seed), NUMPY[dtype]
+    random, kind = np.random.default_rng(seed), READ[dtype]
     if dtype == "BOOL":
         return random.random(shape) < 0.5
     if dtype[0] in "UI":
         return random.integers(np.iinfo(kind).min, np.iinfo(kind).max, shape, kind, endpoint=True)
     x = random.standard_normal(shape)
-    if dtype == "C64":
+    if dtype[0] == "C":
         x = x + 1j * random.standard_normal(shape)
     return np.asarray(np.abs(x) + 1e-3 if dtype == "F8_E8M0" else x).astype(kind)
 

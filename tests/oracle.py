@@ -6,8 +6,8 @@ import pytest
 
 def widen(x):
     with np.errstate(invalid="ignore"):
-        if x.dtype == np.complex64:
-            return np.abs(x.astype(np.complex128)).astype(np.longdouble)
+        if x.dtype.kind == "c":
+            return np.abs(x.astype(np.clongdouble))
         return (x if x.dtype.kind in "iu" else x.astype(np.float64)).astype(np.longdouble)
 
 
@@ -29,11 +29,11 @@ def assert_statistics(report, x):
     if x.dtype.kind in "iub":
         assert (report.min, report.max) == (int(x.min()), int(x.max()))
         assert type(report.min) is int
-    elif x.dtype == np.complex64:
+    elif x.dtype.kind == "c":
         assert (report.min, report.max) == (close(finite.min(), 1e-15), close(finite.max(), 1e-15))
     else:
         assert (report.min, report.max) == (float(finite.min()), float(finite.max()))
-    tolerance = 1e-12 if x.dtype == np.float64 else 1e-6
+    tolerance = 1e-12 if x.dtype in (np.float64, np.complex128) else 1e-6
     assert report.l1 == close(np.abs(finite).sum(), tolerance)
     assert report.l2 == close(np.sqrt(np.square(finite).sum()), tolerance)
     assert report.mean == close(finite.mean(), 0, max(1e-6 * np.abs(finite).mean(), 5e-324))

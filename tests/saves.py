@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import tensorcheck
-from tests.files import NUMPY, planted, run_json, weights
+from tests.files import READ, planted, run_json, weights
 from tests.oracle import assert_statistics
 
 ABOUT_VALUES = ["nan", "inf", "huge-value", "zero-hole", "constant-matrix", "empty-tensor"]
@@ -17,7 +17,7 @@ def as_numpy(tensor):
     import torch
 
     name, dense = str(tensor.dtype).removeprefix("torch."), tensor.detach().resolve_conj().contiguous()
-    kind = next(kind for kind in NUMPY.values() if np.dtype(kind).name == name)
+    kind = next(kind for kind in READ.values() if np.dtype(kind).name == name)
     return dense.clone().flatten().view(torch.uint8).numpy().view(kind).reshape(tensor.shape)
 
 
@@ -40,7 +40,7 @@ def assert_holds(report, arrays):
     found = tensors_of(report)
     assert found.keys() == arrays.keys()
     for name, x in arrays.items():
-        assert np.dtype(NUMPY[found[name].dtype]) == x.dtype, name
+        assert np.dtype(READ[found[name].dtype]) == x.dtype, name
         assert_statistics(found[name], x)
 
 

@@ -7,7 +7,6 @@ from functools import cached_property
 from tensorcheck.checkpoints.combine import Combined, load_model
 from tensorcheck.checkpoints.match import match
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.dtypes import C64
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.formats.registry import GGUF
 from tensorcheck.records import NotChecked
@@ -90,11 +89,11 @@ class Pairs:
     @cached_property
     def comparable(self) -> list[Pair]:
         """Those that are readable, and have one shape."""
-        return [(x, y) for x, y in self.readable if x.shape == y.shape and (x.dtype is C64) == (y.dtype is C64)]
+        return [(x, y) for x, y in self.readable if x.shape == y.shape and x.dtype.is_complex == y.dtype.is_complex]
 
     @property
     def reshaped(self) -> list[Pair]:
-        return [(x, y) for x, y in self.readable if x.shape != y.shape or (x.dtype is C64) != (y.dtype is C64)]
+        return [(x, y) for x, y in self.readable if x.shape != y.shape or x.dtype.is_complex != y.dtype.is_complex]
 
     def _add(self, x: Tensor, y: Tensor, selection: Selection) -> None:
         if not x.encoding:

@@ -3,17 +3,21 @@
 import math
 from abc import ABC, abstractmethod
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Literal, NamedTuple
 
-from tensorcheck.devices.batch import Batch
-from tensorcheck.dtypes import DType
+from tensorcheck.devices.batch import MAP_PIECE, PIECE, Batch
+from tensorcheck.devices.runtime import buffers
+from tensorcheck.dtypes import F64, DType
 from tensorcheck.encodings.quantised import Decoder
 from tensorcheck.formulas import Formula
 from tensorcheck.formulas.histogram import Bins
 from tensorcheck.storage.arrays import Array
 
 MAX_GIVEN = 4
+VECTOR_BYTES = 16  # in a GPU's widest load, which must be aligned
 Tolerance = tuple[float, float]  # absolute and relative
 Given = Sequence[float | Array]  # an array is dense F64, with one number for each slot
 
@@ -50,6 +54,15 @@ class Variant(NamedTuple):
     operands: tuple[DType, ...]  # one or two
     result: DType
 
+    @property
+    def reduces(self) -> bool:
+        return self.formula.merge is not None
+
+    @property
+    def piece_values(self) -> int:
+        """Of a batch."""
+        return PIECE if self.reduces else MAP_PIECE
+
 
 Comparison = Literal["logits", "probs", "drift"]
 
@@ -79,19 +92,6 @@ class Operand(NamedTuple):
     rank: int
 
 
-class Watch(NamedTuple):
-    """A row of the table by which one launch covers many arrays: an operand's values from `first` up to `stop`."""
-
-    hit: int  # which the kernel sets
-    address: int
-    axes: int
-    rank: int
-    out: int
-    first: int
-    stop: int
-    first_warp: int
-
-
 class Workspace(ABC):
     """One call's work on a device. Results are in place, or queued on the GPU, when the `with` block ends.
 
@@ -104,8 +104,8 @@ class Workspace(ABC):
     def __enter__(self) -> None:  # noqa: B027
         pass
 
-    def __exit__(self, *_: object) -> None:  # noqa: B027
-        pass
+    @abstractmethod
+    def __exit__(self, error: object = None, *_: object) -> None: ...
 
     def apply(self, formula: Formula, operands: Sequence[Array], box: Box, out: Array, given: Given = ()) -> None:
         """A map writes one result for each value, and a reduction writes one float64 for each slot."""
@@ -126,17 +126,42 @@ class Workspace(ABC):
             self.sweep(variant, operands, box, pieces, totals.address, numbers)
             formula, operands, box = formula.joining, [totals], Box(box.outer, pieces, box.inner)
 
+    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float) -> list[bool]:
+        """Maps many arrays, and says for each whether it gave a result that is not finite. It waits only once."""
+        xs, addresses = list(map(self.bring, xs)), list(map(self.destination, outs))
+        kinds = defaultdict[tuple[DType, bool, bool], list[int]](list)
+        for i, (x, out, address) in enumerate(zip(xs, outs, addresses, strict=True)):
+            is_dense = x.strides == out.strides or x.is_dense  # the first test is the quicker
+            kinds[x.dtype, is_dense, (x.address | address) % VECTOR_BYTES == 0].append(i)
+        launched = []
+        for (dtype, is_dense, is_aligned), members in kinds.items():
+            batch = Batch([xs[i] for i in members], [addresses[i] for i in members])
+            rows = batch.table(self.place)
+            table = self.place(rows + buffers.zeros("q", batch.rows))  # with the flags, which spares a copy
+            flags = table + rows.itemsize * len(rows)
+            self.sweep_batch(Variant(formula, (dtype,), dtype), batch, is_dense and is_aligned, table, flags, number)
+            launched.append((members, flags))
+        hits = [False] * len(xs)
+        for members, flags in launched:
+            for i in compress(members, self.read_back(flags, len(members))):
+                hits[i] = True
+        return hits
+
+    def reduce_each(self, formula: Formula, batch: Batch, out: int, given: float = 0.0) -> None:
+        """Writes a float64 for each array to its own memory. `given` is a number, or the address of one for each."""
+        table, totals = self.place(batch.table(self.place)), self.temporary(batch.pieces)
+        self.sweep_batch(Variant(formula, (batch.dtype,), F64), batch, not batch.axes, table, totals.address, given)
+        self.join_batch(Variant(formula.joining, (F64,), F64), batch, table, totals.address, out, given)
+
+    def operand(self, array: Array) -> Operand:
+        if array.is_dense:
+            return Operand(array.address, 0, 0)
+        axes = array.axes
+        return Operand(array.address, self.place(buffers.table(axes)), len(axes))
+
     @abstractmethod
     def search(self, formula: Formula, x: Array) -> bool:
         """Whether a test holds for any value. It stops early, and waits for the device."""
-
-    @abstractmethod
-    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float) -> list[bool]:
-        """Maps many arrays, and says for each whether it gave a result that is not finite. It waits only once."""
-
-    @abstractmethod
-    def reduce_each(self, formula: Formula, batch: Batch, out: int, given: float = 0.0) -> None:
-        """Writes a float64 for each array to its own memory. `given` is a number, or the address of one for each."""
 
     @abstractmethod
     def deliver(self, temporary: Array) -> Callable[[], "array[float]"]:
@@ -167,13 +192,30 @@ class Workspace(ABC):
         """Room for float64 values, until the end of the call."""
 
     @abstractmethod
+    def place(self, table: "array[int]") -> int:
+        """The address at which kernels find a table until the end of the call. It does not wait for the device."""
+
+    @abstractmethod
+    def read_back(self, address: int, count: int) -> "array[int]":
+        """Integers that kernels wrote into a table. It waits for the device."""
+
+    @abstractmethod
     def pieces(self, variant: Variant, box: Box) -> int:
         """Into how many pieces the middle axis is cut. With more than one, a sweep leaves unfinished totals."""
 
     @abstractmethod
     def sweep(
         self, variant: Variant, operands: Sequence[Array], box: Box, pieces: int, out: int, numbers: Sequence[float]
-    ) -> None: ...
+    ) -> None:
+        """Runs a formula over each piece."""
+
+    @abstractmethod
+    def sweep_batch(self, variant: Variant, batch: Batch, in_vectors: bool, table: int, out: int, given: float) -> None:
+        """A reduction leaves a total for each piece. A map flags each array that gave a result that is not finite."""
+
+    @abstractmethod
+    def join_batch(self, variant: Variant, batch: Batch, table: int, totals: int, out: int, given: float) -> None:
+        """Reduces the totals of each array's pieces to its result."""
 
 
 def groups(length: int, size: int) -> int:

@@ -1,6 +1,6 @@
 """Big-endian values."""
 
-from tensorcheck.dtypes import DType, Kind
+from tensorcheck.dtypes import DType
 from tensorcheck.records.tensors import Encoding
 
 
@@ -9,7 +9,7 @@ class BigEndian(Encoding):
 
     def __init__(self, dtype: DType) -> None:
         self.block_values, self.block_bytes = 1, dtype.size(1)
-        self.word = self.block_bytes // 2 if dtype.kind is Kind.COMPLEX else self.block_bytes
+        self.word = dtype.real.size(1)
 
     def decode(self, blocks: memoryview, out: memoryview) -> None:
         import numpy as np

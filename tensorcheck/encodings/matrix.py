@@ -19,7 +19,7 @@ ALIGNED = 32  # so many fields of any width fill whole words
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 
-class Layout(NamedTuple):
+class PartLayout(NamedTuple):
     """How a kernel finds a part's numbers in its words."""
 
     dtype: DType
@@ -30,10 +30,10 @@ class Layout(NamedTuple):
     addend: int  # to each word, before it is unpacked
 
 
-class Formula(NamedTuple):
-    """The options of a kernel."""
+class MatrixOptions(NamedTuple):
+    """What a kernel that decodes a matrix is compiled for."""
 
-    layouts: tuple[tuple[str, Layout], ...]  # by the parts' roles
+    layouts: tuple[tuple[str, PartLayout], ...]  # by the parts' roles
     levels: tuple[float, ...] | DType
     offset: int
     gain: float
@@ -54,8 +54,8 @@ class Part:
     addend: int = 0
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.tensor.dtype, self.bits, self.is_down, self.order, self.width, self.addend)
+    def layout(self) -> PartLayout:
+        return PartLayout(self.tensor.dtype, self.bits, self.is_down, self.order, self.width, self.addend)
 
     @property
     def pitch(self) -> int:
@@ -118,7 +118,7 @@ class Matrix(Quantised):
     def decoder(self) -> Decoder:
         layouts, groups = tuple((role, part.layout) for role, part in self.parts.items()), self.parts.get("groups")
         axis = None if groups is None else int(groups.height == ALL)
-        return Decoder("matrix", Formula(layouts, self.levels, self.offset, self.gain, self.divides, axis))
+        return Decoder("matrix", MatrixOptions(layouts, self.levels, self.offset, self.gain, self.divides, axis))
 
     def transposed(self) -> "Matrix":
         parts = {role: part.transposed() for role, part in self.parts.items()}

@@ -7,7 +7,6 @@ from itertools import accumulate, groupby, repeat
 
 from tensorcheck.devices.base import MAX_SEGMENTS, READ_BYTES, Device, Partials, Segment, Task
 from tensorcheck.devices.runtime.buffers import thread_buffer
-from tensorcheck.dtypes import C64
 from tensorcheck.execution import plan
 from tensorcheck.execution.values import Values
 from tensorcheck.records.tensors import Member, Tensor
@@ -66,7 +65,7 @@ def bundled_pairs(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tens
         run = [pair for _, pair in numbered]
         count = run[0][0].count
         most = min(plan.room(run[0]) // count, MAX_PARTS) if count else 0
-        if min(most, len(run)) < MIN_PARTS or any(side.dtype is C64 for side in run[0]):
+        if min(most, len(run)) < MIN_PARTS or any(side.dtype.is_complex for side in run[0]):
             yield from run
             continue
         for start in range(0, len(run), most):

@@ -11,7 +11,7 @@ from tensorcheck.devices.base import Device
 from tensorcheck.devices.cpu.device import Cpu
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.workspace import Box
-from tensorcheck.dtypes import DType
+from tensorcheck.dtypes import MAX_VALUE_BYTES, DType
 from tensorcheck.execution import measure, plan
 from tensorcheck.execution.bundles import Bundle
 from tensorcheck.execution.plan import Tile
@@ -35,7 +35,7 @@ def _searched(bands: Bands, values: Values, tile: Tile) -> list[Matches] | None:
     (tensor,) = tile.tensors
     if tensor.dtype not in bands or not _is_in_one_reply(tensor):
         return None
-    (low, high), buffer = bands[tensor.dtype], thread_buffer(8 * PIECE)
+    (low, high), buffer = bands[tensor.dtype], thread_buffer(MAX_VALUE_BYTES * PIECE)
 
     def matches(part: Tensor, first: int, count: int) -> Matches:
         pieces = plan.cut((part,), Box(1, count, 1), PIECE, start=first)

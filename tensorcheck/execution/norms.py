@@ -24,7 +24,7 @@ class Norms(NamedTuple):
 class NormPlan:
     """Float64 holds any sum of squares of a narrower dtype, so a norm is finite exactly if its values are.
 
-    F64 takes two passes. The first finds the largest magnitude, which tells that, and keeps the squares in range.
+    F64 and C128 take two passes. The first finds the largest magnitude, which tells that and keeps squares in range.
     """
 
     def __init__(self, arrays: Sequence[Array]) -> None:
@@ -63,7 +63,7 @@ class NormPlan:
             results = workspace.temporary(sum(map(_results, batches)))
             out = results.address
             for batch in batches:
-                if batch.dtype is F64:
+                if batch.dtype.real is F64:
                     workspace.reduce_each(pnorm.LARGEST, batch, peaks := out + F64.size(batch.rows))
                     workspace.reduce_each(pnorm.relative_whole_norm(2), batch, out, peaks)
                 else:
@@ -73,4 +73,4 @@ class NormPlan:
 
 
 def _results(batch: Batch) -> int:
-    return batch.rows * (2 if batch.dtype is F64 else 1)
+    return batch.rows * (2 if batch.dtype.real is F64 else 1)

@@ -10,7 +10,7 @@ from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import as_array, thread_buffer, view, zeros
 from tensorcheck.devices.runtime.threads import Result
 from tensorcheck.devices.workspace import Box
-from tensorcheck.dtypes import BOOL, F64
+from tensorcheck.dtypes import BOOL, F64, MAX_VALUE_BYTES
 from tensorcheck.execution import measure, plan
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
@@ -79,7 +79,7 @@ class Rereader:
     def _in_pieces(self, tensor: Tensor, work: Callable[[Device, Tile, Array], Result]) -> Iterator[Result]:
         reader = self.reader.aside(tensor)
         tiles = plan.cut((self._readable(reader, tensor),), Box(1, tensor.count, 1), PIECE)
-        return (result for _, result in reader.map(work, tiles, 8 * PIECE))
+        return (result for _, result in reader.map(work, tiles, MAX_VALUE_BYTES * PIECE))
 
     def _readable(self, reader: Reader, tensor: Tensor) -> Tensor:
         """Copies a tensor that lies on a GPU or in a slow order, and keeps the copy until another is asked for."""

@@ -18,7 +18,7 @@ from tensorcheck.words import counted, listed
 START = struct.Struct("<LQLl")  # a version, the levels of a ragged tensor, a version, and the size of a description
 MAX_DESCRIPTION = 1500
 DTYPES = {0: d.BOOL, 1: d.I16, 2: d.I32, 3: d.I64, 4: d.F16, 5: d.F32, 6: d.F64, 20: d.U8, 21: d.I8, 22: d.BF16}
-DTYPES |= {23: d.C64, 32: d.F8_E4M3, 33: d.F8_E5M2, 36: d.U16, 37: d.U32, 38: d.U64}
+DTYPES |= {23: d.C64, 24: d.C128, 32: d.F8_E4M3, 33: d.F8_E5M2, 36: d.U16, 37: d.U32, 38: d.U64}
 DENSE_TENSOR = 7  # a kind of variable
 
 Shapes = dict[str, tuple[int, ...]]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from tensorcheck.dtypes import DTYPES, DType
+from tensorcheck.dtypes import SAFETENSORS_DTYPES, DType
 from tensorcheck.formats import limits, strict_json
 from tensorcheck.records.tensors import Extent, Source, Tensor
 
@@ -55,8 +55,8 @@ def read(text: bytes | bytearray, source: Source, data_start: int) -> tuple[list
 
 
 def _kind(dtype_name: str, shape: Shape) -> tuple[DType, Shape, int] | None:
-    if dtype_name not in DTYPES or len(shape) > limits.MAX_RANK or math.prod(filter(None, shape)) > 1 << 56:
+    dtype = SAFETENSORS_DTYPES.get(dtype_name)
+    if not dtype or len(shape) > limits.MAX_RANK or math.prod(filter(None, shape)) > 1 << 56:
         return None
-    dtype = DTYPES[dtype_name]
     size, odd_bits = divmod(math.prod(shape) * dtype.bits, 8)
     return None if odd_bits else (dtype, shape, size)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, BinaryIO
 
-from tensorcheck.dtypes import DTYPES, DType, dtype_named
+from tensorcheck.dtypes import SAFETENSORS_DTYPES, DType, dtype_named
 from tensorcheck.formats import impostors, limits, strict_json
 from tensorcheck.formats.base import Data, Folder, Format, Header, OpenFile
 from tensorcheck.records import Flaw
@@ -169,10 +169,10 @@ def _fields(entry: Any) -> Sequence[Any]:
 def _dtype(name: Any) -> DType:
     if type(name) is dict and list(name.values()) == [None]:  # the library also takes {"F32": null}
         (name,) = name
-    if isinstance(name, str) and name in DTYPES:
-        return DTYPES[name]
+    if isinstance(name, str) and name in SAFETENSORS_DTYPES:
+        return SAFETENSORS_DTYPES[name]
     meant = dtype_named(_brief(name).strip("'"))
-    hint = f", which loaders know only as {meant.name}" if meant else ""
+    hint = f", which loaders know only as {meant.name}" if meant and meant.name in SAFETENSORS_DTYPES else ""
     raise ValueError(f"has the unknown dtype {_brief(name)}{hint}")
 
 

@@ -34,7 +34,7 @@ class Units(NamedTuple):
     gap: float
 
 
-class Change(NamedTuple):
+class Gaps(NamedTuple):
     counts: Counts
     products: Products
 
@@ -46,33 +46,33 @@ class Drift(NamedTuple):
     units: Units  # in which the products are counted
 
 
-NO_CHANGE = Change(Counts(0, 0, 0, 0), Products(0.0, 0.0, 0.0, 0.0))
-NO_DRIFT = Drift(NO_CHANGE.counts, NEVER, NO_CHANGE.products, Units(TINY_UNIT, TINY_UNIT, TINY_UNIT))
+NO_GAPS = Gaps(Counts(0, 0, 0, 0), Products(0.0, 0.0, 0.0, 0.0))
+NO_DRIFT = Drift(NO_GAPS.counts, NEVER, NO_GAPS.products, Units(TINY_UNIT, TINY_UNIT, TINY_UNIT))
 PLAIN_UNITS = Units(1.0, 1.0, 1.0)
 
 
-def lift_change(a: float, b: float, gap: float, tolerance: tuple[float, float], per_unit: Units) -> Change:
+def lift_gap(a: float, b: float, gap: float, tolerance: tuple[float, float], per_unit: Units) -> Gaps:
     """Of a finite pair. Any other makes the products not finite."""
     atol, rtol = tolerance
     counts = Counts(int(gap != 0), int(abs(gap) > atol + rtol * abs(a)), 0, bits_of(abs(gap)))
     x, y, step = a * per_unit.a, b * per_unit.b, gap * per_unit.gap
-    return Change(counts, Products(x * x, y * y, x * y, step * step))
+    return Gaps(counts, Products(x * x, y * y, x * y, step * step))
 
 
-def lift_any_change(a: float, b: float, gap: float, tolerance: tuple[float, float], per_unit: Units) -> Change:
+def lift_any_gap(a: float, b: float, gap: float, tolerance: tuple[float, float], per_unit: Units) -> Gaps:
     """NaN in the place of NaN is no change, nor is Inf in that of the same Inf. No tolerance covers another."""
     if is_finite(a) & is_finite(b):
         # Where the gap overflows float64, that of the halves does not, and units of half the size make up for it.
         part, whole = (1.0, 1.0) if is_finite(gap) else (0.5, 2.0)
         step = gap if is_finite(gap) else b * part - a * part
         per_part = Units(per_unit.a * whole, per_unit.b * whole, per_unit.gap * whole)
-        counts, products = lift_change(a * part, b * part, step, (tolerance[0] * part, tolerance[1]), per_part)
-        return Change(Counts(counts.changed, counts.beyond, 0, bits_of(abs(gap))), products)
+        counts, products = lift_gap(a * part, b * part, step, (tolerance[0] * part, tolerance[1]), per_part)
+        return Gaps(Counts(counts.changed, counts.beyond, 0, bits_of(abs(gap))), products)
     both_nan = (a != a) & (b != b)
     changed = (a != b) & (not both_nan)
     mark = UNLIKE if changed else BOTH_NAN if both_nan else BOTH_POSINF if a > 0 else BOTH_NEGINF
     size = 0.0 if not changed else math.inf if gap == gap else math.nan
-    return Change(Counts(int(changed), int(changed), mark, bits_of(size)), NO_CHANGE.products)
+    return Gaps(Counts(int(changed), int(changed), mark, bits_of(size)), NO_GAPS.products)
 
 
 def add_counts(a: Counts, b: Counts) -> Counts:
@@ -83,8 +83,8 @@ def add_products(a: Products, b: Products) -> Products:
     return Products(a.aa + b.aa, a.bb + b.bb, a.ab + b.ab, a.gaps + b.gaps)
 
 
-def add_changes(a: Change, b: Change) -> Change:
-    return Change(add_counts(a.counts, b.counts), add_products(a.products, b.products))
+def add_gaps(a: Gaps, b: Gaps) -> Gaps:
+    return Gaps(add_counts(a.counts, b.counts), add_products(a.products, b.products))
 
 
 def larger_units(a: Units, b: Units) -> Units:

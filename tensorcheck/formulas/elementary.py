@@ -50,9 +50,8 @@ def log_ratio(a: float, b: float) -> float:
 def log(x: float) -> float:
     """Of a magnitude."""
     is_subnormal = x < 2.0**-1022
-    result = normal_log(x * (2.0**MANTISSA_BITS if is_subnormal else 1.0)) - (
-        MANTISSA_BITS * LN2 if is_subnormal else 0
-    )
+    normal = x * (2.0**MANTISSA_BITS if is_subnormal else 1.0)
+    result = normal_log(normal) - (MANTISSA_BITS * LN2 if is_subnormal else 0)
     return -math.inf if x == 0 else result if x < math.inf else x
 
 

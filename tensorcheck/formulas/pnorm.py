@@ -1,7 +1,7 @@
 """The p-norms and their gradients, free of overflow and underflow.
 
-float64 holds any sum of small whole powers of every dtype but F64. Otherwise, powers are taken relative to the `peak`:
-the magnitude that outweighs the others, which is the largest for p > 0 and the smallest for p < 0.
+float64 holds any sum of small whole powers of every dtype but F64 and C128. Otherwise, powers are taken relative to
+the `peak`: the magnitude that outweighs the others, which is the largest for p > 0 and the smallest for p < 0.
 """
 
 import math

@@ -18,7 +18,8 @@ def library_of(kind: type) -> Library:
     if issubclass(kind, np.ndarray | np.generic):
         return NumPy()
     for name, array_class, library in (("torch", "Tensor", Torch), ("cupy", "ndarray", CuPy)):
-        if (module := sys.modules.get(name)) and issubclass(kind, getattr(module, array_class)):
+        module = sys.modules.get(name)
+        if module and issubclass(kind, getattr(module, array_class)):
             return library(module)
     return Foreign()
 

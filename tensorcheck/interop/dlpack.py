@@ -18,7 +18,7 @@ DTYPES = {
     **{(1, row.bits): row for row in (dtypes.U8, dtypes.U16, dtypes.U32, dtypes.U64)},
     **{(2, row.bits): row for row in (dtypes.F16, dtypes.F32, dtypes.F64)},
     (4, 16): dtypes.BF16,
-    (5, 64): dtypes.C64,
+    **{(5, row.bits): row for row in (dtypes.C64, dtypes.C128)},
     (6, 8): dtypes.BOOL,
     (10, 8): dtypes.F8_E4M3,
     (11, 8): dtypes.F8_E4M3FNUZ,

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorcheck.dtypes import ARITHMETIC, U8, DType
-from tensorcheck.interop.library import BY_NUMPY_NAME, Library, Places, Twins, aligned, from_numpy_dtype
+from tensorcheck.dtypes import ARITHMETIC, MAX_VALUE_BYTES, U8, DType
+from tensorcheck.interop.library import BY_NUMPY_NAME, FlatArrays, Library, Places, aligned, from_numpy_dtype
 from tensorcheck.storage.arrays import Array, dense_strides, unpair
 
 
@@ -68,7 +68,7 @@ class Torch(Library):
             result = like.owner.new_empty(shape, dtype=self.torch_dtypes[dtype])
         return result, result.data_ptr()
 
-    def flat_twins(self, xs: list[Any]) -> Twins | None:
+    def flat_arrays(self, xs: list[Any]) -> FlatArrays | None:
         """A model has a thousand gradients, and a GPU unscales each in less time than `view` takes."""
         tensor = self.torch.Tensor
         try:
@@ -83,7 +83,7 @@ class Torch(Library):
         strides = {dtype: (dtype.size(1),) for dtype in ARITHMETIC}
         layout: Any = dtypes, list(zip(map(tensor.numel, xs))), list(map(strides.get, dtypes)), repeat(gpu)  # type: ignore[arg-type]
         outs = map(Array, map(tensor.data_ptr, results), *layout, results)
-        return Twins(list(map(Array, addresses, *layout, xs)), results, list(outs))
+        return FlatArrays(list(map(Array, addresses, *layout, xs)), results, list(outs))
 
     def places(self, xs: Sequence[Any]) -> Places | None:
         tensor = self.torch.Tensor
@@ -95,7 +95,7 @@ class Torch(Library):
         except RuntimeError:
             return None
         # The address of a tensor whose memory was freed is its offset in bytes.
-        if min(compress(addresses, counts), default=1) <= 8 * max(map(tensor.storage_offset, xs)):
+        if min(compress(addresses, counts), default=1) <= MAX_VALUE_BYTES * max(map(tensor.storage_offset, xs)):
             return None
         strided = [] if all(is_dense) else [(x.shape, x.stride()) for x in compress(xs, map(not_, is_dense))]
         kinds = list(map(attrgetter("dtype"), xs)), list(map(tensor.get_device, xs))

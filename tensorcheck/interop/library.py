@@ -14,7 +14,7 @@ from tensorcheck.storage.arrays import Array
 BY_NUMPY_NAME = {row.numpy_name: row if row.bits >= 8 else replace(row, bits=8) for row in DTYPES.values()}
 
 
-class Twins(NamedTuple):
+class FlatArrays(NamedTuple):
     """Arrays with a result for each: as the caller is to see it, and like the array as one axis."""
 
     arrays: list[Array]
@@ -38,7 +38,7 @@ class Library(ABC):
     def new(self, like: Array, dtype: DType, shape: tuple[int, ...]) -> tuple[Any, int]:
         """A dense array that lies where one of `view`'s does, and its address."""
 
-    def flat_twins(self, xs: list[Any]) -> Twins | None:
+    def flat_arrays(self, xs: list[Any]) -> FlatArrays | None:
         """A quicker `view` and `new` for many dense floats in one place, or None if they are not all such."""
         return None
 

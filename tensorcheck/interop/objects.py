@@ -77,7 +77,7 @@ class Found:
     def _add(self, name: str, x: Any) -> None:
         """The keys `a.b`, and `b` within `a`, give one name."""
         if name in self.arrays:
-            name = next(other for number in count(2) if (other := f"{name}#{number}") not in self.arrays)
+            name = next(f"{name}#{number}" for number in count(2) if f"{name}#{number}" not in self.arrays)
         self.arrays[name] = x
 
     def _children(self, x: Any) -> Children | None:

@@ -7,7 +7,7 @@ from typing import Any
 from tensorcheck import devices
 from tensorcheck.devices import Choice
 from tensorcheck.devices.runtime.threads import thread_count
-from tensorcheck.dtypes import ARITHMETIC, DType, Kind
+from tensorcheck.dtypes import ARITHMETIC, DType
 from tensorcheck.execution.calculators import Calculator, calculator_for
 from tensorcheck.interop.arrays import library_of
 from tensorcheck.interop.library import Library
@@ -52,12 +52,12 @@ class Argument:
         out = Array(address, dtype, shape, dense_strides(shape, dtype), self.array.gpu, result)
         return self.library.transposed(result, _inverse(order)) if order else result, out
 
-    def twin(self, dtype: DType | None = None) -> tuple[Any, Array]:
+    def elementwise_result(self, dtype: DType | None = None) -> tuple[Any, Array]:
         """A result for each value."""
         return self.result(dtype or self.array.dtype, self.shape, self.order)
 
 
-class Call:
+class OperatorCall:
     """A calculator whose work on a GPU follows that of the arguments' libraries, and comes before their later work."""
 
     def __init__(self, device: Choice | None, threads: int | None, *arguments: Argument | float) -> None:
@@ -99,8 +99,8 @@ def upstream(dout: Any, *shapes: tuple[int, ...]) -> Argument | float:
     if isinstance(dout, int | float):
         return real("dout", dout)
     argument = Argument("dout", dout)
-    if argument.array.dtype.kind is Kind.COMPLEX:
-        raise TypeError("dout must be real, not C64")
+    if argument.array.dtype.is_complex:
+        raise TypeError(f"dout must be real, not {argument.array.dtype.name}")
     if argument.shape not in shapes and argument.array.count != 1:
         wanted = f" or have the shape {shapes[0]}" if shapes and shapes[0] else ""
         raise ValueError(f"dout must be one number{wanted}, but has the shape {argument.shape}")

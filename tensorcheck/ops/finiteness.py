@@ -5,7 +5,7 @@ from typing import Any
 from tensorcheck.devices import Choice
 from tensorcheck.dtypes import BOOL
 from tensorcheck.formulas import Formula, finiteness
-from tensorcheck.ops.calls import Argument, Call, SelectedRows
+from tensorcheck.ops.calls import Argument, OperatorCall, SelectedRows
 
 
 def isnan(x: Any, *, device: Choice | None = None, threads: int | None = None) -> Any:
@@ -40,15 +40,15 @@ def all_finite(x: Any, *, device: Choice | None = None, threads: int | None = No
 
 def _classify(test: Formula, x: Any, device: Choice | None, threads: int | None) -> Any:
     x = _values(x)
-    result, out = x.twin(BOOL)
-    with Call(device, threads, x) as calculator:
+    result, out = x.elementwise_result(BOOL)
+    with OperatorCall(device, threads, x) as calculator:
         calculator.classify(test, x.array, out)
     return x.library.finished(result)
 
 
 def _any(test: Formula, x: Any, device: Choice | None, threads: int | None) -> bool:
     x = _values(x)
-    with Call(device, threads, x) as calculator:
+    with OperatorCall(device, threads, x) as calculator:
         return calculator.any(test, x.array)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from tensorcheck.devices import Choice
 from tensorcheck.dtypes import F64
-from tensorcheck.ops.calls import Argument, Call, upstream, values_of
+from tensorcheck.ops.calls import Argument, OperatorCall, upstream, values_of
 
 REDUCTIONS = ("none", "sum", "mean", "batchmean")
 
@@ -24,8 +24,8 @@ def kldiv_loss(
     """
     x, target = _pair(x, target)
     divisor = _divisor(reduction, x)
-    result, out = x.twin() if divisor is None else x.result(F64, ())
-    with Call(device, threads, x, target) as calculator:
+    result, out = x.elementwise_result() if divisor is None else x.result(F64, ())
+    with OperatorCall(device, threads, x, target) as calculator:
         calculator.kl(x.array, target.arranged(x.order), bool(log_target), divisor, out)
     return x.library.finished(result)
 
@@ -45,8 +45,8 @@ def kldiv_loss_grad(
     divisor = _divisor(reduction, x)
     dout = upstream(dout, x.shape if divisor is None else ())
     factors = dout.arranged(x.order) if isinstance(dout, Argument) and dout.shape == x.shape else values_of(dout)
-    result, out = x.twin()
-    with Call(device, threads, x, target, dout) as calculator:
+    result, out = x.elementwise_result()
+    with OperatorCall(device, threads, x, target, dout) as calculator:
         calculator.kl_gradient(target.arranged(x.order), bool(log_target), factors, divisor or 1, out)
     return x.library.finished(result)
 
@@ -59,7 +59,7 @@ def logits_kl(reference: Any, other: Any, *, device: Choice | None = None, threa
     if not x.shape or not x.shape[-1]:
         raise ValueError(f"reference must have logits along its last axis, but has the shape {x.shape}")
     result, out = x.result(F64, x.shape[:-1])
-    with Call(device, threads, x, y) as calculator:
+    with OperatorCall(device, threads, x, y) as calculator:
         calculator.logits_kl(x.arranged(None), y.arranged(None), x.shape[-1], out)
     return x.library.finished(result)
 

@@ -7,7 +7,7 @@ from tensorcheck.devices import Choice
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F64
 from tensorcheck.formulas.pnorm import checked_p
-from tensorcheck.ops.calls import Argument, Call, real, upstream, values_of
+from tensorcheck.ops.calls import Argument, OperatorCall, real, upstream, values_of
 
 
 def p_norm(
@@ -26,7 +26,7 @@ def p_norm(
     x, p = Argument("x", x), checked_p(real("p", p))
     reduction = _Reduction(x, axis)
     result, out = x.result(F64, reduction.shape(keepdim), reduction.order(keepdim))
-    with Call(device, threads, x) as calculator:
+    with OperatorCall(device, threads, x) as calculator:
         calculator.norm(x.array, reduction.box, p, out)
     return x.library.finished(result)
 
@@ -50,8 +50,8 @@ def p_norm_grad(
         factors = dout.array.repeated(reduction.box.slots)
     elif isinstance(dout, Argument):
         factors = dout.arranged(reduction.order(keepdim))
-    result, out = x.twin()
-    with Call(device, threads, x, dout) as calculator:
+    result, out = x.elementwise_result()
+    with OperatorCall(device, threads, x, dout) as calculator:
         calculator.norm_gradient(x.array, reduction.box, p, factors, out)
     return x.library.finished(result)
 
@@ -60,7 +60,7 @@ def squared_l2_norm(x: Any, *, device: Choice | None = None, threads: int | None
     """The sum of all squares, in float64."""
     x = Argument("x", x)
     result, out = x.result(F64, ())
-    with Call(device, threads, x) as calculator:
+    with OperatorCall(device, threads, x) as calculator:
         calculator.squares(x.array, Box.whole(x.array), out)
     return x.library.finished(result)
 
@@ -68,8 +68,8 @@ def squared_l2_norm(x: Any, *, device: Choice | None = None, threads: int | None
 def squared_l2_norm_grad(x: Any, dout: Any, *, device: Choice | None = None, threads: int | None = None) -> Any:
     """2 * x * dout, in x's dtype."""
     x, dout = Argument("x", x, floats_only=True), upstream(dout)
-    result, out = x.twin()
-    with Call(device, threads, x, dout) as calculator:
+    result, out = x.elementwise_result()
+    with OperatorCall(device, threads, x, dout) as calculator:
         calculator.squares_gradient(x.array, values_of(dout), out)
     return x.library.finished(result)
 

@@ -10,7 +10,7 @@ from typing import Any
 from tensorcheck.devices import Choice
 from tensorcheck.formulas.finiteness import checked_scale
 from tensorcheck.interop.arrays import library_of
-from tensorcheck.ops.calls import Argument, Call, SelectedRows, real
+from tensorcheck.ops.calls import Argument, OperatorCall, SelectedRows, real
 
 FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that rounds to Inf
 
@@ -22,18 +22,20 @@ def check_finite_and_unscale(
     if hasattr(xs, "shape") or isinstance(xs, Mapping | str) or not isinstance(xs, Iterable):
         raise TypeError(f"xs must be a list of arrays, not {type(xs).__name__}")
     scale, results, found = checked_scale(real("scale", scale)), list(xs), False
-    if len(kinds := set(map(type, results))) == 1 and (flat := library_of(*kinds).flat_twins(results)):
-        with Call(device, threads, Argument("xs[0]", results[0])) as calculator:
+    kinds = set(map(type, results))
+    flat = library_of(*kinds).flat_arrays(results) if len(kinds) == 1 else None
+    if flat:
+        with OperatorCall(device, threads, Argument("xs[0]", results[0])) as calculator:
             return flat.results, any(calculator.unscale(flat.arrays, flat.outs, scale))
     places: dict[int | None, dict[int, Argument]] = defaultdict(dict)
     for i, x in enumerate(results):
         argument = Argument(f"xs[{i}]", x.value if isinstance(x, SelectedRows) else x, floats_only=True)
         places[argument.array.gpu][i] = argument
     for arguments in places.values() or [{}]:
-        twins = [x.twin() for x in arguments.values()]
-        with Call(device, threads, *arguments.values()) as calculator:
-            found |= any(calculator.unscale([x.array for x in arguments.values()], [out for _, out in twins], scale))
-        for (i, x), (result, _) in zip(arguments.items(), twins, strict=True):
+        outputs = [x.elementwise_result() for x in arguments.values()]
+        with OperatorCall(device, threads, *arguments.values()) as calculator:
+            found |= any(calculator.unscale([x.array for x in arguments.values()], [out for _, out in outputs], scale))
+        for (i, x), (result, _) in zip(arguments.items(), outputs, strict=True):
             result = x.library.finished(result)
             results[i] = replace(results[i], value=result) if isinstance(results[i], SelectedRows) else result
     return results, found

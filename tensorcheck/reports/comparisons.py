@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from tensorcheck.dtypes import C64
 from tensorcheck.records.comparisons import DiffReport, GroupDiff, KlReport, KlSummary, Merge, Prefixes, TensorDiff
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.reports import View
@@ -78,7 +77,7 @@ def cosine(value: float | None) -> str:
 
 
 def _diff_row(pair: TensorDiff) -> tuple[str, ...]:
-    changed = f"{pair.changed:,} of {pair.a.count * (2 if pair.a.dtype is C64 else 1):,}"
+    changed = f"{pair.changed:,} of {pair.a.count * (2 if pair.a.dtype.is_complex else 1):,}"
     place = "-" if pair.index is None else str(list(pair.index))
     figures = changed, number(pair.max_abs), place, percent(pair.rel_l2), cosine(pair.cosine)
     return printable(pair.a.name), dtypes_of(pair), *figures

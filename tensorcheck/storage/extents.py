@@ -21,7 +21,7 @@ Fill = Callable[[Source, memoryview, int], None]  # a buffer, from an offset
 
 def gather(fill: Fill, tensor: Tensor, first: int, out: memoryview) -> None:
     """Fills `out` with the tensor's stored values in row-major order, from the position `first` on."""
-    shape, word = tensor.shape, np.dtype(f"u{tensor.bytes_for(1)}")
+    shape, word = tensor.shape, _word(tensor)
     rest = np.frombuffer(out, word)
     for box in _boxes(shape, first, first + len(rest)):
         count = math.prod(map(len, box))
@@ -36,7 +36,7 @@ def regroup(fill: Fill, tensor: Tensor) -> Tensor:
 
     Each slab becomes a row-major box. So a range of rows takes one read of each slab, and not one of each column.
     """
-    shape, word, (extent,) = tensor.shape, np.dtype(f"u{tensor.bytes_for(1)}"), tensor.extents
+    shape, word, (extent,) = tensor.shape, _word(tensor), tensor.extents
     strides = extent.strides or ()
     axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
     stored, count, most = [shape[axis] for axis in axes], math.prod(shape), SLAB_BYTES // word.itemsize
@@ -49,6 +49,12 @@ def regroup(fill: Fill, tensor: Tensor) -> Tensor:
             _copy_overlap(fill, extent, shape, box, slab)
             extents.append(Extent(file, file.append(slab.data), None, box if slab.size < count else None))
     return replace(tensor, extents=tuple(extents))
+
+
+def _word(tensor: Tensor) -> "np.dtype[Any]":
+    """A type as wide as one stored value. Copies keep every bit of it."""
+    width = tensor.bytes_for(1)
+    return np.dtype(np.complex128 if width == 16 else f"u{width}")
 
 
 def _boxes(shape: Sequence[int], first: int, stop: int) -> Iterator[Box]:

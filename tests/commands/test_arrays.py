@@ -87,11 +87,19 @@ def test_no_copy_is_made():
 
 @pytest.mark.parametrize(
     ("x", "reason"),
-    [([1.0], "not list"), (np.ones(2, complex), "complex128"), (OnlyDLPack(np.ones(2, complex)), "no dtype")],
+    [([1.0], "not list"), (np.ones(2, np.clongdouble), "complex256")],
 )
 def test_what_cannot_be_read_is_refused_by_name(x, reason):
     with pytest.raises(TypeError, match=f"cannot scan 'w'.*{reason}"):
         tensorcheck.scan({"w": x})
+
+
+def test_a_dtype_that_is_not_read_is_refused_through_dlpack():
+    import torch
+
+    assert tensorcheck.scan({"w": OnlyDLPack(np.ones(2, complex))}).files[0].tensors[0].dtype == "C128"
+    with pytest.raises(TypeError, match=r"cannot scan 'w'.*no dtype"):
+        tensorcheck.scan({"w": OnlyDLPack(torch.ones(4, dtype=torch.float16).view(torch.complex32))})
 
 
 @pytest.mark.parametrize("dtype", TORCH_DTYPES)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorcheck
-from tensorcheck.dtypes import DTYPES
+from tensorcheck.dtypes import SAFETENSORS_DTYPES
 from tests.files import NUMPY, PACKED_BITS, WITH_NAN, planted, save, save_sparse, weights
 from tests.oracle import assert_statistics, widen
 
@@ -27,8 +27,8 @@ def patterns(dtype):
 
 
 def test_the_tests_cover_all_22_dtypes():
-    assert DTYPES.keys() == NUMPY.keys()
-    assert len(DTYPES) == 22
+    assert SAFETENSORS_DTYPES.keys() == NUMPY.keys()
+    assert len(SAFETENSORS_DTYPES) == 22
 
 
 @pytest.mark.parametrize("dtype", SMALL)

@@ -1,5 +1,6 @@
 """The machine code itself."""
 
+import ctypes
 import functools
 import os
 import re
@@ -7,16 +8,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import numba
 import numpy as np
 import pytest
 
 import tensorcheck
 from tensorcheck import system
-from tensorcheck.devices.cpu import compiler, helpers, loader
+from tensorcheck.devices.cpu import compiler, helpers, linker, loader
 from tensorcheck.devices.cpu import device as cpu_device
 from tensorcheck.devices.runtime import cache
-from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.dtypes import DTYPES
 from tests.files import planted, run, run_without, save, weights
 from tests.gguf_files import quantised, write_gguf
@@ -69,7 +71,7 @@ def test_a_scan_prepares_exactly_the_kernels_that_it_calls(monkeypatch, tmp_path
 @pytest.mark.parametrize("python", [sys.executable, "/absent/python"])
 def test_kernels_are_shared_out_and_a_helper_that_fails_is_made_up_for(monkeypatch, python):
     monkeypatch.setattr(sys, "executable", python)
-    efforts = {(Kernel("cpu.kernels.gather:kernel", (width,)), (int,) * 6): 2.0 for width in (1, 2)}
+    efforts = {(Kernel("cpu.kernels.operators:gather", (width,)), (int,) * 6): 2.0 for width in (1, 2)}
     built_here, object_code = [], compiler.object_code
     monkeypatch.setattr(compiler, "object_code", lambda *given: built_here.append(1) or object_code(*given))
     with helpers.shared_out(loader.build_here, efforts, 2) as builds:
@@ -103,6 +105,37 @@ def test_cpus_are_told_apart_by_their_own_architectures_fields(monkeypatch, tmp_
     assert len({key("aarch64", neon, n1), key("aarch64", sve, n1), key("aarch64", sve, v1), key("x86_64", x86)}) == 4
     assert key("aarch64", "BogoMIPS\t: 50", neon) == key("aarch64", "BogoMIPS\t: 51", neon)
     assert key("aarch64", x86) == key("x86_64", neon) == repr(compiler.target())  # under an emulator
+
+
+@x86_only
+@pytest.mark.parametrize(
+    ("text", "model"),
+    [
+        ("@n = internal constant i64 41", "large"),
+        ("@n = internal global i64 41", "large"),  # which may be written
+        ("@n = internal constant i64 41", "small"),  # whose addresses are relative
+    ],
+)
+def test_what_the_small_linker_cannot_do_is_left_to_llvm(text, model):
+    module = llvm.parse_assembly(
+        text + "\ndefine i64 @kernel() {\n%a = load volatile i64, ptr @n\n%b = add i64 %a, 1\nret i64 %b\n}"
+    )
+    compiler.machine()  # which starts LLVM
+    layout = {"reloc": "pic" if model == "small" else "static", "codemodel": model}
+    machine = llvm.Target.from_default_triple().create_target_machine(**layout)
+    code = machine.emit_object(module)
+    assert (linker.link_plainly(code) is not None) == ("constant" in text and model == "large")
+    _owner, address = linker.link(code)
+    assert ctypes.CFUNCTYPE(ctypes.c_int64)(address)() == 42
+
+
+@pytest.mark.parametrize("settings", [{}, {"NUMBA_CPU_NAME": "generic"}, {"NUMBA_ENABLE_AVX": "0"}], ids=str)
+def test_machine_code_is_for_the_cpu_that_numba_optimises_for(settings):
+    script = (
+        "import numba; from tensorcheck.devices.cpu.compiler import target; "
+        "assert target() == numba.njit(lambda: 0).targetctx.codegen().magic_tuple()[1:]"
+    )
+    assert subprocess.run([sys.executable, "-c", script], env=os.environ | settings).returncode == 0
 
 
 def test_llvm_links_cached_code_without_numba(path):

@@ -10,9 +10,9 @@ import pytest
 import tensorcheck
 from tensorcheck.checkpoints.pair import load_side
 from tensorcheck.devices.cuda import compiler, loader
-from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.devices.workspace import Pairing, Variant
-from tensorcheck.dtypes import BF16, BOOL, DTYPES, F8_E4M3, F16, F32, F64, I8, U64
+from tensorcheck.dtypes import BF16, BOOL, C128, DTYPES, F8_E4M3, F16, F32, F64, I8, U64
 from tensorcheck.encodings.ggml import TYPES
 from tensorcheck.formulas import finiteness, kl, pnorm
 from tensorcheck.interop import driver
@@ -44,6 +44,7 @@ def build(monkeypatch):
 def test_scan_kernels(build, dtype):
     ptx = build("scan:summarise_values", dtype)
     assert "shfl.sync.bfly" in ptx
+    assert re.search(r"\.maxntid 128\b.*\n\.minnctapersm 6", ptx)
     if dtype in (BF16, F16, F32, F8_E4M3, I8):
         assert ptx.count("ld.global.nc.L1::no_allocate.v4") >= 4
         assert ".local" not in ptx
@@ -55,9 +56,9 @@ def test_merge_kernels_for_each_type_of_extremum(build, dtype):
     build("scan:merge_summaries", dtype)
 
 
-@pytest.mark.parametrize("width", [1, 2, 4, 8])
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16])
 def test_gather_kernels(build, width):
-    build("gather:kernel", width, parameters=(int,) * 6)
+    build("copies:gather", width, parameters=(int,) * 6)
 
 
 SWEEP = (int,) * 11 + (int, int, float, float)
@@ -84,19 +85,19 @@ def test_operator_kernels(build, name, variant, size):
     assert size == 1 or ptx.count("ld.global.nc.L1::no_allocate.v4") >= 4
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(BF16, 8), (F32, 1), (F64, 1)], ids=repr)
+@pytest.mark.parametrize(("dtype", "size"), [(BF16, 8), (F32, 1), (F64, 1), (C128, 1)], ids=repr)
 def test_the_kernels_of_a_batch(build, dtype, size):
-    formula, given = (pnorm.relative_whole_norm(2), int) if dtype is F64 else (pnorm.whole_norm(2), float)
-    ptx = build("batch:pieces", Variant(formula, (dtype,), F64), size, parameters=(int,) * 4 + (given,))
+    formula, given = (pnorm.relative_whole_norm(2), int) if dtype.real is F64 else (pnorm.whole_norm(2), float)
+    ptx = build("operators:pieces", Variant(formula, (dtype,), F64), size, parameters=(int,) * 4 + (given,))
     assert ".local" not in ptx
     assert size == 1 or ptx.count("ld.global.nc.L1::no_allocate.v4") >= 4
-    build("batch:join", Variant(formula.joining, (F64,), F64), parameters=(int,) * 4 + (given,))
+    build("operators:join", Variant(formula.joining, (F64,), F64), parameters=(int,) * 4 + (given,))
 
 
 @pytest.mark.parametrize("size", [1, 8])
 def test_the_kernels_that_watch_for_overflow(build, size):
     build("operators:search", Variant(finiteness.ANY_NOT_FINITE, (BF16,), BF16), size, parameters=(int,) * 7)
-    build("operators:watch", Variant(finiteness.SCALE, (BF16,), BF16), size, parameters=(int, int, int, float))
+    build("operators:pieces", Variant(finiteness.SCALE, (BF16,), BF16), size, parameters=(int,) * 4 + (float,))
 
 
 @pytest.mark.parametrize(
@@ -117,11 +118,11 @@ def test_the_oldest_gpus(build):
 
 def test_the_clash_with_new_numpy_is_explained(build, monkeypatch):
     def fail(*_, **__):
-        raise AttributeError("module 'numpy' has no attribute 'row_stack'")
+        return SimpleNamespace().row_stack
 
     monkeypatch.setattr("numba.cuda.compile_ptx", fail)
     with pytest.raises(tensorcheck.DeviceError, match=r"pip install 'numpy<2\.5'"):
-        build("gather:kernel", 1)
+        build("copies:gather", 1)
 
 
 def test_a_missing_compiler_gives_the_command_that_installs_it(monkeypatch):
@@ -152,7 +153,7 @@ def test_gpu_memory_stays_bounded(path):
 
 @pytest.mark.parametrize("number", [12, 16, 23, 39])
 def test_decoders_of_blocks(build, number):
-    build("decode:kernel", TYPES[number].decoder)
+    build("copies:decode", TYPES[number].decoder)
 
 
 @pytest.mark.parametrize(
@@ -161,4 +162,4 @@ def test_decoders_of_blocks(build, number):
 def test_decoders_of_siblings(build, case):
     (weight,) = load_side(str(FIXTURES / case)).folding.weights.values()
     for form in {weight.encoding.decoder, weight.as_stored().encoding.decoder}:
-        build("decode:kernel", form)
+        build("copies:decode", form)

@@ -14,11 +14,11 @@ from safetensors.numpy import load_file
 
 import tensorcheck
 from tensorcheck.formats import limits
-from tests.files import NUMPY, alarms, assert_refused, gaps, planted, run, run_json, save, weights
+from tests.files import NUMPY, READ, alarms, assert_refused, gaps, planted, run, run_json, save, weights
 from tests.oracle import assert_statistics
 from tests.saves import flip
 
-DTYPES = [name for name, kind in NUMPY.items() if kind.__module__ == "numpy"]
+DTYPES = [name for name, kind in READ.items() if kind.__module__ == "numpy"]
 SAVERS = {"npy": lambda path, w: np.save(path, w), "npz": np.savez, "deflated.npz": np.savez_compressed}
 LAYOUTS = {
     "C": np.asarray,
@@ -185,7 +185,7 @@ def test_arrays_that_were_appended_in_each_version(tmp_path, version):
     [
         (np.array([{"a": 1}]), "pass"),
         (np.array("text"), "pass"),
-        (X.astype(np.complex128), "incomplete"),
+        (X.astype(np.clongdouble), "incomplete"),
         (X.astype(NUMPY["BF16"]), "incomplete"),
         (np.zeros(3, "f4,i2"), "incomplete"),
     ],

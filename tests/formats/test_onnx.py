@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 import tensorcheck
 from tensorcheck.formats import limits
-from tests.files import NUMPY, alarms, essence, gaps, planted, run, save, weights
+from tests.files import READ, alarms, essence, gaps, planted, run, save, weights
 from tests.saves import (
     ABOUT_VALUES,
     assert_commands_agree,
@@ -26,7 +26,7 @@ from tests.saves import (
 )
 from tests.servers import Web
 
-DTYPES = [name for name in NUMPY if not name.startswith("F6")]
+DTYPES = [name for name in READ if not name.startswith("F6")]
 ARRAYS = {"a.weight": weights((60, 50)), "b.weight": weights((40, 30), "F16"), "ids": weights(3, "I64")}
 
 

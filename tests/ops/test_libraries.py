@@ -69,7 +69,8 @@ def test_torch_tensors_without_plain_values_are_refused():
     freed = torch.ones(8)[2:]
     freed.untyped_storage().resize_(0)
     jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
-    for x in (torch.eye(2).to_sparse(), torch.ones(2, device="meta"), freed, jagged, torch.ones(2).cdouble()):
+    complex_halves = torch.ones(4).half().view(torch.complex32)
+    for x in (torch.eye(2).to_sparse(), torch.ones(2, device="meta"), freed, jagged, complex_halves):
         with pytest.raises(TypeError, match="cannot read x"):
             ops.all_finite(x)
         with pytest.raises(TypeError, match=r"cannot read xs\[1\]"):

@@ -12,7 +12,6 @@ from tensorcheck.checkpoints.pair import Pair
 from tensorcheck.devices import as_npu
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.workspace import Tolerance
-from tensorcheck.dtypes import C64, F32
 from tensorcheck.execution import plan
 from tensorcheck.execution.bundles import Bundle, bundled_pairs
 from tensorcheck.execution.compare import compare
@@ -56,15 +55,15 @@ def drifts_of(
 
 
 def drift_of(device: Device, tile: Tile, sides: Sequence[Array], tolerance: Tolerance) -> Drift:
-    if sides[0].dtype is C64:
-        sides = [replace(side, dtype=F32, shape=(2 * side.count,), strides=(F32.size(1),)) for side in sides]
+    if sides[0].dtype.is_complex:
+        sides = [replace(x, dtype=x.dtype.real, shape=(2 * x.count,), strides=(x.dtype.real.size(1),)) for x in sides]
     (drift,) = DRIFT.unpack(compare(device, "drift", sides, sides[0].count, DRIFT.size, tolerance))
     return drift._replace(place=tile.first * reals_in(tile.tensors[0]) + drift.place)
 
 
 def reals_in(tensor: Tensor) -> int:
     """Counts the real numbers in one value, since a complex one is compared as two."""
-    return 2 if tensor.dtype is C64 else 1
+    return 2 if tensor.dtype.is_complex else 1
 
 
 def total(drifts: Iterable[Drift]) -> Drift:

@@ -16,7 +16,7 @@ from tensorcheck.commands.repair.source import Unavailable
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import blank
 from tensorcheck.devices.workspace import Box
-from tensorcheck.dtypes import ARITHMETIC, BOOL, F8_E8M0, DType
+from tensorcheck.dtypes import ARITHMETIC, BOOL, F8_E8M0, MAX_VALUE_BYTES, DType
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution import plan
 from tensorcheck.execution.plan import Tile
@@ -62,7 +62,7 @@ class BadValues:
 
     def _units(self, tiles: list[Tile], rules: Collection[str]) -> Iterator[tuple[Tile, Numbers]]:
         reader = self.reader if len(tiles) > 1 else replace(self.reader, threads=0)
-        for tile, marks in reader.map(partial(self._marks, rules), tiles, 8 * PIECE):
+        for tile, marks in reader.map(partial(self._marks, rules), tiles, MAX_VALUE_BYTES * PIECE):
             if marks is not None:
                 yield tile, np.flatnonzero(marks) + tile.first // self.patch.unit_values
 

@@ -1,27 +1,32 @@
 """From a kernel's Python source to machine code that loads without Numba."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 from numba import cfunc, config, types
-from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 
 from tensorcheck.devices.jit import Function
+from tensorcheck.devices.runtime.cache import ENTRY
 from tensorcheck.errors import DeviceError
 
-ENTRY = "kernel"
-LIBC = {"pow", "sqrt"}  # all that a kernel may call
+LIBC = {"pow", "sqrt"}  # all that a kernel may call by name
 
 
+@cache
 def target() -> tuple[str, str]:
     """The CPU name and features that Numba compiles for: the host's, unless its settings name others."""
-    _triple, name, features = cpu_target.target_context.codegen().magic_tuple()
-    return name, features
+    name = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+    if config.CPU_FEATURES is not None:
+        return name, config.CPU_FEATURES
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot tell on this system
+        return name, ""
+    if not config.ENABLE_AVX:
+        features.update({feature: False for feature in features if feature.startswith("avx")})
+    return name, features.flatten()
 
 
 def compile_kernel(function: Function, parameters: Sequence[type]) -> Any:
@@ -33,52 +38,12 @@ def compile_kernel(function: Function, parameters: Sequence[type]) -> Any:
     signature = types.int64(*(types.float64 if kind is float else types.int64 for kind in parameters))
     # Inlined into its C wrapper, a kernel that cannot raise leaves the wrapper's calls of Numba's runtime dead.
     # Of the fast-math flags, "nnan" and "ninf" would delete the very checks that matter here.
-    return cfunc(signature, error_model="numpy", forceinline=True, fastmath={"contract"}, _nrt=False)(function)
-
-
-class _IrLibrary(JITCodeLibrary):  # type: ignore[misc]
-    """Stops at the optimised IR. Numba would go on to machine code, for the kernel and all that it inlines."""
-
-    def _finalize_specific(self) -> None:
-        pass
-
-    def get_pointer_to_function(self, name: str) -> int:
-        self._ensure_finalized()
-        return 0
-
-
-class _IrCodegen(JITCPUCodegen):  # type: ignore[misc]
-    _library_class = _IrLibrary
-
-    def _add_module(self, module: Any) -> None:
-        pass
-
-    def set_env(self, name: str, environment: Any) -> None:
-        pass
-
-
-@cache
-def _ir_codegen() -> _IrCodegen:
-    return _IrCodegen("tensorcheck")
-
-
-@contextmanager
-def _without_machine_code() -> Iterator[None]:
-    """Numba's lock keeps the calling program's own compiles out meanwhile."""
-    with global_compiler_lock:
-        context = cpu_target.target_context
-        context.refresh()  # the first call builds Numba's runtime, which must be able to run
-        usual, context._internal_codegen = context._internal_codegen, _ir_codegen()
-        try:
-            yield
-        finally:
-            context._internal_codegen = usual
+    return cfunc(signature, error_model="numpy", forceinline=True, fastmath={"contract"})(function)
 
 
 def standalone_module(function: Function, parameters: Sequence[type]) -> Any:
     """The kernel under the name `ENTRY`, without the separate copies of the functions that it inlined."""
-    with _without_machine_code():
-        kernel = compile_kernel(function, parameters)
+    kernel = compile_kernel(function, parameters)
     module = llvm.parse_assembly(kernel.inspect_llvm())
     module.get_function(kernel.native_name).name = ENTRY
     for value in (*module.functions, *module.global_variables):
@@ -91,6 +56,8 @@ def standalone_module(function: Function, parameters: Sequence[type]) -> Any:
 
 
 def machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     name, features = target()
     layout = {"reloc": "static", "codemodel": "large"}  # which the linker relies on
     return llvm.Target.from_default_triple().create_target_machine(name, features, opt=3, jit=True, **layout)

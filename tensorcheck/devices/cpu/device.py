@@ -4,7 +4,7 @@ import ctypes
 import threading
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorcheck import system
 from tensorcheck.devices.base import (
@@ -19,20 +19,35 @@ from tensorcheck.devices.base import (
     Task,
 )
 from tensorcheck.devices.cpu.loader import address_of_kernel, call, prepare
-from tensorcheck.devices.cpu.steps import STEP_PARAMETERS, Steps, efforts, scan_kernel, step_kernels
 from tensorcheck.devices.cpu.threads import SCRATCH_BYTES, scratch
-from tensorcheck.devices.cpu.workspace import CpuWorkspace
+from tensorcheck.devices.cpu.workspace import CpuWorkspace, decoding_kernel
 from tensorcheck.devices.runtime.buffers import address_of, blank, table, view, zeros
-from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.devices.runtime.cache import Kernel, TypedKernel
 from tensorcheck.devices.workspace import Coded
+from tensorcheck.dtypes import F64, I64, MAX_VALUE_BYTES, U64, DType
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile, read_error
 
 TASK_BYTES = 16 << 20
-READ_ROOM = max(2 * READ_BYTES, 8 * MAX_ROW)  # for a read and its unpacked values, or for the longest row
+READ_ROOM = max(2 * READ_BYTES, MAX_VALUE_BYTES * MAX_ROW)  # for a read and its unpacked values, or for the longest row
 GATHER_BYTES = SCRATCH_BYTES - READ_ROOM
 IN_MEMORY = -1  # in place of a file descriptor
-SEE_READ = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
+ON_READ_TYPE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
+STEP_PARAMETERS: tuple[type, ...] = (int,) * 4
+SCAN_PARAMETERS: tuple[type, ...] = (int,) * 9
+SCAN_EFFORT, STEP_EFFORTS = 1.0, {"summarise": 2.3, "row_norms": 0.3, "unpack": 0.3, "decode": 0.4}  # seconds
+
+
+class Steps(NamedTuple):
+    """The addresses of the functions that the scan kernel calls, or 0 for those that it does without."""
+
+    read: int
+    summarise: int
+    row_norms: int = 0
+    unpack: int = 0
+    decode: int = 0  # makes the values a block at a time, from the inputs at the segment's offset
+    crc: int = 0  # each read passes through these two while it is still in the cache
+    on_read: int = 0
 
 
 class Cpu(Device):
@@ -42,7 +57,7 @@ class Cpu(Device):
         return GATHER_BYTES if array and not array.is_dense else TASK_BYTES
 
     def prepare(self, needs: Iterable[KernelSpec], threads: int) -> None:
-        prepare({key: effort for need in needs for key, effort in efforts(need).items()}, threads)
+        prepare({key: effort for spec in needs for key, effort in efforts(spec).items()}, threads)
 
     def gives_crcs(self) -> bool:
         return bool(_crc_function())
@@ -67,11 +82,11 @@ class Cpu(Device):
         row_norms = zeros("d", sum([segment.rows for segment in segments if segment.row]))
         descriptor = source.descriptor if isinstance(source, LocalFile) else IN_MEMORY
         crc_function, crcs = _crc_function() if task.wants_crcs else 0, zeros("q", len(segments))
-        callback = _Callback(task.on_read, view(buffer, READ_ROOM)) if task.on_read else None
-        see_function = SEE_READ(callback) if callback else None
-        need = KernelSpec(task.dtype, source.decoder if isinstance(source, Coded) else None, bool(row_norms))
-        addresses = {step: address_of_kernel(kernel, STEP_PARAMETERS) for step, kernel in step_kernels(need).items()}
-        steps = table([Steps(system.read_at_address(), **addresses, crc=crc_function, see=_address(see_function))])
+        callback = _ReadCallback(task.on_read, view(buffer, READ_ROOM)) if task.on_read else None
+        on_read = ON_READ_TYPE(callback) if callback else None
+        spec = KernelSpec(task.dtype, source.decoder if isinstance(source, Coded) else None, bool(row_norms))
+        addresses = {step: address_of_kernel(kernel, STEP_PARAMETERS) for step, kernel in step_kernels(spec).items()}
+        steps = table([Steps(system.read_at_address(), **addresses, crc=crc_function, on_read=_address(on_read))])
         inputs = descriptor, buffer, address_of(rows), len(segments), address_of(steps), task.dtype.bits
         outputs = address_of(summaries), address_of(row_norms), address_of(crcs)
         status = call(scan_kernel(task.dtype), *inputs, *outputs)
@@ -82,7 +97,7 @@ class Cpu(Device):
         return Partials(task, summaries, row_norms, crcs)
 
 
-class _Callback:
+class _ReadCallback:
     """What the kernel calls after each read into its buffer. An error stops the kernel, and is kept for its caller."""
 
     def __init__(self, on_read: OnRead, buffer: memoryview) -> None:
@@ -95,6 +110,32 @@ class _Callback:
         except Exception as error:
             self.error = error
         return self.error is not None
+
+
+@cache
+def scan_kernel(dtype: DType) -> Kernel:
+    """It calls its steps by their addresses. They compile apart, so a job builds only those that it needs."""
+    return Kernel("cpu.kernels.scan:kernel", (U64 if dtype is U64 else I64 if dtype.is_integer else F64,))
+
+
+@cache
+def step_kernels(spec: KernelSpec) -> dict[str, Kernel]:
+    """By their fields in `Steps`."""
+    kernels = {"summarise": Kernel("cpu.kernels.blocks:summary", (spec.dtype,))}
+    if spec.has_rows:
+        kernels["row_norms"] = Kernel("cpu.kernels.blocks:row_norms", (spec.dtype,))
+    if spec.dtype.is_sub_byte:
+        kernels["unpack"] = Kernel("cpu.kernels.blocks:unpack", (spec.dtype,))
+    if spec.decoder:
+        kernels["decode"] = decoding_kernel(spec.decoder)
+    return kernels
+
+
+@cache
+def efforts(spec: KernelSpec) -> dict[TypedKernel, float]:
+    """Gives all of the kernels, with the rough time that each takes to compile."""
+    steps = {(kernel, STEP_PARAMETERS): STEP_EFFORTS[step] for step, kernel in step_kernels(spec).items()}
+    return {(scan_kernel(spec.dtype), SCAN_PARAMETERS): SCAN_EFFORT, **steps}
 
 
 def _address(function: Any) -> int:
@@ -119,7 +160,7 @@ def fill(address: int, source: Origin, offset: int, size: int) -> None:
             ctypes.memmove(address, offset, size)
         case Array():
             axes, width = table(source.axes), source.dtype.size(1)
-            kernel = Kernel("cpu.kernels.gather:kernel", (width,))
+            kernel = Kernel("cpu.kernels.operators:gather", (width,))
             call(kernel, address, source.address, address_of(axes), len(source.axes), offset // width, size // width)
 
 

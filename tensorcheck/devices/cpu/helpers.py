@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from subprocess import DEVNULL, PIPE, Popen
 
-from tensorcheck.devices.runtime.kernel import Kernel, Signed
+from tensorcheck.devices.runtime.cache import Kernel, TypedKernel
 
 WORTH_A_PROCESS = 1.5  # seconds of compiling, since each process first spends one on loading Numba
 
@@ -21,32 +21,33 @@ Build = Callable[[Kernel, tuple[type, ...]], bytes]
 
 @contextmanager
 def shared_out(
-    build: Build, efforts: Mapping[Signed, float], cores: int
-) -> Iterator[dict[Signed, Callable[[], bytes]]]:
+    build: Build, efforts: Mapping[TypedKernel, float], cores: int
+) -> Iterator[dict[TypedKernel, Callable[[], bytes]]]:
     """Gives for each kernel a function that returns its code. Those that this process is to compile come first."""
     is_python = "python" in os.path.basename(sys.executable or "")  # it is not in a program that embeds one
     own, *others = _shares(efforts, cores if is_python else 1)
-    builds: dict[Signed, Callable[[], bytes]] = {key: partial(build, *key) for key in own}
+    builds: dict[TypedKernel, Callable[[], bytes]] = {key: partial(build, *key) for key in own}
     with ExitStack() as stack:
         for share in others:
-            stack.callback((helper := _Helper(build, share)).stop)
+            helper = _CompilerProcess(build, share)
+            stack.callback(helper.stop)
             builds |= {key: partial(helper.code, key) for key in share}
         yield builds
 
 
-def _shares(efforts: Mapping[Signed, float], most: int) -> list[list[Signed]]:
+def _shares(efforts: Mapping[TypedKernel, float], most: int) -> list[list[TypedKernel]]:
     """From the hardest down, each kernel goes to whoever has least to do."""
     count = max(min(most, len(efforts), int(sum(efforts.values()) / WORTH_A_PROCESS)), 1)
-    shares: list[list[Signed]] = [[] for _ in range(count)]
+    shares: list[list[TypedKernel]] = [[] for _ in range(count)]
     for key in sorted(efforts, key=efforts.__getitem__, reverse=True):
         min(shares, key=lambda share: sum(efforts[taken] for taken in share)).append(key)
     return shares
 
 
-class _Helper:
-    """If it fails, its kernels are compiled here, where any error is reported as usual."""
+class _CompilerProcess:
+    """Compiles a share of the kernels. If it fails, they are compiled here, where any error is reported as usual."""
 
-    def __init__(self, build: Build, share: list[Signed]) -> None:
+    def __init__(self, build: Build, share: list[TypedKernel]) -> None:
         self.build = build
         self.process: Popen[bytes] | None = None
         command = [sys.executable, "-P", "-m", __name__, pickle.dumps((build, share)).hex()]
@@ -55,14 +56,14 @@ class _Helper:
             self.process = Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL, env=environment)
 
     @cached_property
-    def codes(self) -> dict[Signed, bytes]:
+    def codes(self) -> dict[TypedKernel, bytes]:
         if self.process:
             output, _ = self.process.communicate()
             with suppress(pickle.UnpicklingError, EOFError):
                 return dict(pickle.loads(output))
         return {}
 
-    def code(self, key: Signed) -> bytes:
+    def code(self, key: TypedKernel) -> bytes:
         return self.codes.get(key) or self.build(*key)
 
     def stop(self) -> None:

@@ -9,14 +9,17 @@ import struct
 from typing import NamedTuple
 
 from tensorcheck import system
+from tensorcheck.devices.runtime.cache import ENTRY
 from tensorcheck.errors import DeviceError
 
+TABLE_AT, COUNT_AT = 0x28, 0x3C  # where the file's header gives the place and the number of its sections
+SECTION, SYMBOL, RELOCATION = map(struct.Struct, ("<2I4Q2I2Q", "<I2BH2Q", "<Q2Iq"))
 PROGRAM_BITS, SYMBOL_TABLE, RELOCATIONS = 1, 2, 4  # SHT_*
 WRITABLE, ALLOCATED = 1, 2  # SHF_*
 UNDEFINED, ADDRESS_64 = 0, 1  # SHN_UNDEF and R_X86_64_64
 
 
-class Section(NamedTuple):
+class ElfSection(NamedTuple):
     name: int
     kind: int
     flags: int
@@ -29,41 +32,50 @@ class Section(NamedTuple):
     entry_size: int
 
 
-def link(code: bytes, entry: str) -> tuple[object, int]:
-    """Memory that holds the object, and the address of a function in it. The object's own layout is kept."""
-    (table,), (count,) = struct.unpack_from("<Q", code, 0x28), struct.unpack_from("<H", code, 0x3C)
-    sections = [Section(*fields) for fields in struct.iter_unpack("<2I4Q2I2Q", code[table : table + 64 * count])]
+def link(code: bytes) -> tuple[object, int]:
+    """Gives what keeps the object's code in memory, and the address of its entry."""
+    return (system.MACHINE == "x86_64" and link_plainly(code)) or link_by_llvm(code)
+
+
+def link_plainly(code: bytes) -> tuple[object, int] | None:
+    """Keeps the object's own layout, and fills in addresses. Gives None for an object that needs more than that."""
+    (table,), (count,) = struct.unpack_from("<Q", code, TABLE_AT), struct.unpack_from("<H", code, COUNT_AT)
+    sections = [ElfSection(*fields) for fields in SECTION.iter_unpack(code[table : table + SECTION.size * count])]
+    loaded = [section for section in sections if section.flags & ALLOCATED]
+    if any(section.flags & WRITABLE or section.offset % max(section.alignment, 1) for section in loaded):
+        return None
     memory = system.private_memory(len(code))
     memory.write(code)
     base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
-    def contents(section: Section) -> bytes:
+    def contents(section: ElfSection) -> bytes:
         return code[section.offset : section.offset + section.size]
 
-    def is_needed(section: Section) -> bool:
-        return section.kind == PROGRAM_BITS and bool(section.flags & ALLOCATED)
-
-    assert not any(s.flags & WRITABLE or s.offset % max(s.alignment, 1) for s in sections if s.flags & ALLOCATED)
     (symbols,) = (section for section in sections if section.kind == SYMBOL_TABLE)
     text, names, addresses = contents(sections[symbols.link]), [], []
-    for start, _, _, home, value, _ in struct.iter_unpack("<I2BH2Q", contents(symbols)):
-        names.append(name := text[start : text.index(0, start)].decode())
+    for start, _, _, home, value, _ in SYMBOL.iter_unpack(contents(symbols)):
+        name = text[start : text.index(0, start)].decode()
+        names.append(name)
         if home == UNDEFINED and name:
             addresses.append(system.c_function_address(name))
+            if not addresses[-1]:
+                raise DeviceError(f"a kernel calls {name}, which this system's C library lacks")
         else:
             addresses.append(base + sections[home].offset + value if home < count else value)
-    for section in sections:
-        if section.kind == RELOCATIONS and is_needed(target := sections[section.info]):
-            for place, kind, symbol, addend in struct.iter_unpack("<Q2Iq", contents(section)):
-                assert kind == ADDRESS_64
+    for relocations in (section for section in sections if section.kind == RELOCATIONS):
+        target = sections[relocations.info]
+        if target.kind == PROGRAM_BITS and target.flags & ALLOCATED:
+            for place, kind, symbol, addend in RELOCATION.iter_unpack(contents(relocations)):
+                if kind != ADDRESS_64:
+                    return None
                 struct.pack_into("<Q", memory, target.offset + place, addresses[symbol] + addend)
     if not system.make_executable(base, len(code)):
         raise DeviceError("this system does not let a process run code that it has compiled")
-    return memory, addresses[names.index(entry)]
+    return memory, addresses[names.index(ENTRY)]
 
 
-def link_by_llvm(code: bytes, entry: str) -> tuple[object, int]:
-    """The same for Arm, whose calls need stubs and whose instruction cache needs flushing."""
+def link_by_llvm(code: bytes) -> tuple[object, int]:
+    """Links any object. Arm always needs it, since its calls take stubs and its instruction cache must be flushed."""
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()
@@ -72,4 +84,4 @@ def link_by_llvm(code: bytes, entry: str) -> tuple[object, int]:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return engine, engine.get_function_address(entry)
+    return engine, engine.get_function_address(ENTRY)

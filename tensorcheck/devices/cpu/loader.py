@@ -8,9 +8,9 @@ from typing import Any
 from tensorcheck import system
 from tensorcheck.devices.cpu import linker
 from tensorcheck.devices.runtime import cache
-from tensorcheck.devices.runtime.kernel import Kernel, Signed
+from tensorcheck.devices.runtime.cache import Kernel, TypedKernel
 
-_loaded: dict[Signed, Any] = {}
+_loaded: dict[TypedKernel, Any] = {}
 
 
 def call(kernel: Kernel, *arguments: float) -> int:
@@ -24,7 +24,7 @@ def address_of_kernel(kernel: Kernel, parameters: tuple[type, ...]) -> int:
     return int(_function(kernel, parameters).address)
 
 
-def prepare(efforts: Mapping[Signed, float], threads: int) -> None:
+def prepare(efforts: Mapping[TypedKernel, float], threads: int) -> None:
     """Compiles those that the cache lacks, side by side. Each has its effort, as a rough number of seconds."""
     if not system.LOADS_OBJECTS or threads < 2 or efforts.keys() <= _loaded.keys():
         return
@@ -39,7 +39,8 @@ def prepare(efforts: Mapping[Signed, float], threads: int) -> None:
 
 
 def _function(kernel: Kernel, parameters: tuple[type, ...]) -> Any:
-    if (key := (kernel, parameters)) not in _loaded:
+    key = kernel, parameters
+    if key not in _loaded:
         with cache.loading:
             if key not in _loaded:
                 _loaded[key] = _load(*key, functools.partial(build_here, *key))
@@ -48,8 +49,7 @@ def _function(kernel: Kernel, parameters: tuple[type, ...]) -> Any:
 
 def _load(kernel: Kernel, parameters: tuple[type, ...], build: Callable[[], bytes]) -> Any:
     if system.LOADS_OBJECTS:
-        code = cache.fetch(_identity(kernel, parameters), build)
-        owner, address = (linker.link if system.MACHINE == "x86_64" else linker.link_by_llvm)(code, "kernel")
+        owner, address = linker.link(cache.fetch(_identity(kernel, parameters), build))
     else:
         cache.log.info("compiling kernels, which cannot be kept on this platform")
         with system.working_directory():

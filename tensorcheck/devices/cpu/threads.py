@@ -1,6 +1,6 @@
 """Each thread's scratch memory, and the threads that share out an operator's work."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
@@ -20,21 +20,22 @@ def scratch() -> int:
     return thread_buffer(SCRATCH_BYTES, "scratch")
 
 
-def share(work: Callable[[int, int], object], edges: Sequence[int], threads: int) -> bool:
-    """Calls `work(first, stop)` on each range between two edges until one returns true, and says whether one did."""
-    pending, hit, stopped = iter(range(len(edges) - 1)), False, False
+def share(work: Callable[[int, int], object], count: int, step: int, threads: int) -> bool:
+    """Calls `work(first, stop)` on each `step` of `count` units until a call returns true. Says whether one did."""
+    firsts = range(0, count, step)
+    pending, hit, stopped = iter(firsts), False, False
 
     def drain() -> None:
         nonlocal hit, stopped
         try:
-            while not stopped and (i := next(pending, None)) is not None:
-                if work(edges[i], edges[i + 1]):
+            while not stopped and (first := next(pending, None)) is not None:
+                if work(first, min(first + step, count)):
                     hit = True
                     break
         finally:
             stopped = True  # there was a hit, an error or Ctrl-C, or else every range has been taken
 
-    helpers = [_pool().submit(drain) for _ in range(min(threads, len(edges) - 1) - 1)]
+    helpers = [_pool().submit(drain) for _ in range(min(threads, len(firsts)) - 1)]
     try:
         drain()
     finally:

@@ -1,27 +1,24 @@
 """Runs operators on the CPU."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tensorcheck.devices.batch import PIECE, Batch
+from tensorcheck.devices.batch import Batch
 from tensorcheck.devices.cpu.loader import call
 from tensorcheck.devices.cpu.threads import scratch, share
-from tensorcheck.devices.runtime.buffers import address_of, blank, table, zeros
-from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.devices.runtime.buffers import address_of, blank, view, zeros
+from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.devices.workspace import (
     Box,
     Coded,
     Comparison,
-    Operand,
     Pairing,
     Tolerance,
     Variant,
-    Watch,
     Workspace,
     groups,
 )
-from tensorcheck.dtypes import F64, DType
+from tensorcheck.dtypes import F64
 from tensorcheck.encodings.quantised import Decoder
 from tensorcheck.formulas import Formula
 from tensorcheck.formulas.histogram import Bins
@@ -56,7 +53,8 @@ class CpuWorkspace(Workspace):
     def destination(self, out: Array) -> int:
         if out.gpu is None:
             return out.address
-        self._deliveries.append((result := blank(out.dtype, out.count), out))
+        result = blank(out.dtype, out.count)
+        self._deliveries.append((result, out))
         return result.address
 
     def temporary(self, count: int) -> Array:
@@ -69,48 +67,28 @@ class CpuWorkspace(Workspace):
         self, variant: Variant, operands: Sequence[Array], box: Box, pieces: int, out: int, numbers: Sequence[float]
     ) -> None:
         kernel = Kernel(f"cpu.kernels.operators:{'rows' if box.inner == 1 else 'columns'}", (variant,))
-        x, y = self._operand(operands[0]), self._operand(operands[-1])
-        arguments = *x, *y, out, box.length, box.inner, pieces, *numbers
-        units = box.outer * pieces * groups(box.inner, RUN)
-        edges = [*range(0, units, groups(units, groups(box.slots * box.length, JOB_VALUES))), units]
-        share(lambda first, stop: call(kernel, first, stop, scratch(), *arguments), edges, self.threads)
+        x, y = self.operand(operands[0]), self.operand(operands[-1])
+        units, jobs = box.outer * pieces * groups(box.inner, RUN), groups(box.slots * box.length, JOB_VALUES)
+        self._share(kernel, units, groups(units, jobs), *x, *y, out, box.length, box.inner, pieces, *numbers)
+
+    def place(self, table: "array[int]") -> int:
+        self._tables.append(table)
+        return address_of(table)
+
+    def read_back(self, address: int, count: int) -> "array[int]":
+        return array("q", bytes(view(address, 8 * count)))
 
     def search(self, formula: Formula, x: Array) -> bool:
         x = self.bring(x)
-        kernel, operand = (
-            Kernel("cpu.kernels.operators:search", (Variant(formula, (x.dtype,), x.dtype),)),
-            self._operand(x),
-        )
-        count = x.count
-        edges = range(0, count + JOB_VALUES, JOB_VALUES)
-        return share(
-            lambda first, stop: call(kernel, first, min(stop, count), scratch(), *operand), edges, self.threads
-        )
+        kernel = Kernel("cpu.kernels.operators:search", (Variant(formula, (x.dtype,), x.dtype),))
+        return self._share(kernel, x.count, JOB_VALUES, *self.operand(x))
 
-    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float) -> list[bool]:
-        xs, hits = [self.bring(x) for x in xs], [False] * len(xs)
-        rows: dict[DType, list[tuple[int, Watch]]] = defaultdict(list)
-        for i, x in enumerate(xs):
-            operand, count, out = self._operand(x), x.count, self.destination(outs[i])
-            for first in range(0, count, JOB_VALUES):
-                rows[x.dtype].append((i, Watch(0, *operand, out, first, min(first + JOB_VALUES, count), 0)))
-        for dtype, group in rows.items():
-            owners, watches = zip(*group, strict=True)
-            for i, hit in zip(owners, self._watch(Variant(formula, (dtype,), dtype), watches, number), strict=True):
-                hits[i] |= bool(hit)
-        return hits
+    def sweep_batch(self, variant: Variant, batch: Batch, in_vectors: bool, table: int, out: int, given: float) -> None:
+        kernel, piece = Kernel("cpu.kernels.operators:pieces", (variant,)), variant.piece_values
+        self._share(kernel, batch.pieces, JOB_VALUES // piece, table, batch.rows, out, given)
 
-    def reduce_each(self, formula: Formula, batch: Batch, out: int, given: float = 0.0) -> None:
-        if batch.axes:
-            batch.point_at_axes(address_of(axes := batch.axes_table()))
-            self._tables.append(axes)
-        kernel = Kernel("cpu.kernels.batch:pieces", (Variant(formula, (batch.dtype,), F64),))
-        totals = self.temporary(batch.pieces)
-        arguments = address_of(batch.table), batch.rows, totals.address
-        edges = [*range(0, batch.pieces, JOB_VALUES // PIECE), batch.pieces]
-        share(lambda first, stop: call(kernel, first, stop, scratch(), *arguments, given), edges, self.threads)
-        join = Kernel("cpu.kernels.batch:join", (Variant(formula.joining, (F64,), F64),))
-        call(join, scratch(), *arguments, out, given)
+    def join_batch(self, variant: Variant, batch: Batch, table: int, totals: int, out: int, given: float) -> None:
+        call(Kernel("cpu.kernels.operators:join", (variant,)), scratch(), table, batch.rows, totals, out, given)
 
     def deliver(self, temporary: Array) -> Callable[[], "array[float]"]:
         return lambda: array("d", bytes(temporary.owner))
@@ -119,8 +97,7 @@ class CpuWorkspace(Workspace):
         x, y, rows = self.bring(x), self.bring(y), x.count // length
         kernel = Kernel("cpu.kernels.pairs:compare", (Pairing(kind, x.dtype, y.dtype),))
         arguments = x.address, y.address, length, self.destination(out), *tolerance
-        edges = [*range(0, rows, groups(JOB_VALUES, length)), rows]
-        share(lambda first, stop: call(kernel, first, stop, *arguments), edges, self.threads)
+        share(lambda first, stop: call(kernel, first, stop, *arguments), rows, groups(JOB_VALUES, length), self.threads)
 
     def tally(self, x: Array, bins: Bins) -> "array[int]":
         x, counts = self.bring(x), zeros("q", bins.number + 1)
@@ -143,24 +120,10 @@ class CpuWorkspace(Workspace):
         call(decoding_kernel(coded.decoder), coded.address, coded.positions.start, len(coded.positions), out.address)
         return out
 
-    def _watch(self, variant: Variant, watches: Sequence[Watch], number: float) -> Sequence[int]:
-        kernel, rows = Kernel("cpu.kernels.operators:watch", (variant,)), table(watches)
-        edges, held = [0], 0
-        for done, watch in enumerate(watches, 1):
-            held += watch.stop - watch.first
-            if held >= JOB_VALUES or done == len(watches):
-                edges.append(done)
-                held = 0
-
-        share(lambda first, stop: call(kernel, first, stop, scratch(), address_of(rows), number), edges, self.threads)
-        return rows[:: len(Watch._fields)]
-
-    def _operand(self, array: Array) -> Operand:
-        if array.is_dense:
-            return Operand(array.address, 0, 0)
-        self._tables.append(axes := table(array.axes))
-        return Operand(array.address, address_of(axes), len(axes) // 2)
+    def _share(self, kernel: Kernel, units: int, per_job: int, *arguments: float) -> bool:
+        """Has threads run a kernel over ranges of its units until it returns true, and says whether it did."""
+        return share(lambda first, stop: call(kernel, first, stop, scratch(), *arguments), units, per_job, self.threads)
 
 
 def decoding_kernel(decoder: Decoder) -> Kernel:
-    return Kernel("cpu.kernels.decode:kernel", (decoder,))
+    return Kernel("cpu.kernels.blocks:decode", (decoder,))

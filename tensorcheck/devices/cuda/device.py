@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from tensorcheck.devices.base import MAX_SEGMENTS, SUMMARY_BYTES, Device, Origin, Partials, Task
 from tensorcheck.devices.cuda import loader
-from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, VECTOR_BYTES, WARP, Run, warp_values
+from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
 from tensorcheck.devices.cuda.memory import Queue
 from tensorcheck.devices.cuda.workspace import CudaWorkspace, decode
 from tensorcheck.devices.runtime.buffers import table, thread_buffer, view
-from tensorcheck.devices.runtime.kernel import Kernel
-from tensorcheck.devices.workspace import Coded, groups
+from tensorcheck.devices.runtime.cache import Kernel
+from tensorcheck.devices.workspace import VECTOR_BYTES, Coded, groups
 from tensorcheck.interop import driver
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile
@@ -172,7 +172,7 @@ def _on_gpu_densely(queue: Queue, source: Origin, offset: int, size: int) -> int
         return offset
     buffer, width, axes = queue.allocate(size), source.dtype.size(1), source.axes
     arguments = buffer, source.address, queue.upload_table(table(axes)), len(axes), offset // width, size // width
-    queue.launch(Kernel("cuda.kernels.gather:kernel", (width,)), size // width, *arguments)
+    queue.launch(Kernel("cuda.kernels.copies:gather", (width,)), size // width, *arguments)
     return buffer
 
 

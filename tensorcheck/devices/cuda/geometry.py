@@ -5,10 +5,9 @@ from typing import NamedTuple
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES
 
-WARP = 32
+WARP, WARP_BITS = 32, 5
 BLOCK_THREADS = 128
-VECTOR_BYTES = 16  # in the widest load
-WATCH_VALUES = 8192  # that one warp tests or scales
+SEARCH_VALUES = 8192  # that one warp tests
 PAIR_PIECE = 1 << 16  # pairs that one warp compares
 DECODED_VALUES = 256  # that one thread decodes, which is a whole number of any decoder's units
 MERGE_FAN_IN = 256  # summaries that one warp merges

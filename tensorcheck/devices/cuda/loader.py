@@ -4,7 +4,7 @@ import importlib.util
 from functools import cache as remember
 
 from tensorcheck.devices.runtime import cache
-from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.errors import DeviceError
 from tensorcheck.interop import driver
 
@@ -29,4 +29,4 @@ def _load(gpu: driver.Gpu, kernel: Kernel, parameters: tuple[type, ...]) -> int:
 
     toolchain = cache.version_stamp("numba_cuda", "VERSION"), driver.get("cuDriverGetVersion")
     module = driver.get("cuModuleLoadData", cache.fetch(repr((kernel, parameters, gpu.capability, toolchain)), build))
-    return driver.get("cuModuleGetFunction", module, b"kernel")
+    return driver.get("cuModuleGetFunction", module, cache.ENTRY.encode())

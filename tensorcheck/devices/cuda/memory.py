@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 from tensorcheck.devices.cuda import loader
 from tensorcheck.devices.cuda.geometry import BLOCK_THREADS
 from tensorcheck.devices.runtime.buffers import address_of, view, zeros
-from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.interop import driver
 from tensorcheck.storage.arrays import Array
 
@@ -125,7 +125,8 @@ class Delivery:
 
     def __init__(self, queue: Queue, address: int, size: int) -> None:
         self.gpu, self.size = queue.gpu, size
-        idle = self._idle[queue.gpu, room := 1 << size.bit_length()]
+        room = 1 << size.bit_length()
+        idle = self._idle[queue.gpu, room]
         try:
             self.pinned, self.event = idle.pop()
         except IndexError:

@@ -1,27 +1,23 @@
 """Runs operators on a GPU, as a rule on the default stream. Only a result for the host makes the host wait."""
 
-import math
 from array import array
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import compress
 
 from tensorcheck.devices.batch import Batch
-from tensorcheck.devices.cuda.geometry import DECODED_VALUES, PAIR_PIECE, VECTOR_BYTES, WARP, WATCH_VALUES
+from tensorcheck.devices.cuda.geometry import DECODED_VALUES, PAIR_PIECE, SEARCH_VALUES, WARP
 from tensorcheck.devices.cuda.memory import Delivery, Flag, Queue
-from tensorcheck.devices.runtime.buffers import table, zeros
-from tensorcheck.devices.runtime.kernel import Kernel
+from tensorcheck.devices.runtime.buffers import zeros
+from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.devices.workspace import (
+    VECTOR_BYTES,
     Box,
     Coded,
     Comparison,
-    Operand,
     Pairing,
     Tolerance,
     Variant,
-    Watch,
     Workspace,
     groups,
 )
@@ -50,8 +46,9 @@ class CudaWorkspace(Workspace):
 
     def __exit__(self, error: object = None, *_: object) -> None:
         try:
-            for address, out in () if error else self._deliveries:
-                self.queue.download_into(out.address, address, out.dtype.size(out.count))
+            if not error:
+                for address, out in self._deliveries:
+                    self.queue.download_into(out.address, address, out.dtype.size(out.count))
         finally:
             self.queue.__exit__()
 
@@ -70,11 +67,18 @@ class CudaWorkspace(Workspace):
     def destination(self, out: Array) -> int:
         if out.gpu is not None:
             return out.address
-        self._deliveries.append((address := self.queue.allocate(out.dtype.size(out.count)), out))
+        address = self.queue.allocate(out.dtype.size(out.count))
+        self._deliveries.append((address, out))
         return address
 
     def temporary(self, count: int) -> Array:
         return Array(self.queue.allocate(8 * count), F64, (count,), (8,), self.gpu, None)
+
+    def place(self, table: "array[int]") -> int:
+        return self.queue.upload_table(table)
+
+    def read_back(self, address: int, count: int) -> "array[int]":
+        return self.queue.download(address, "q", count)
 
     def pieces(self, variant: Variant, box: Box) -> int:
         if _is_rows(box):
@@ -86,8 +90,8 @@ class CudaWorkspace(Workspace):
     def sweep(
         self, variant: Variant, operands: Sequence[Array], box: Box, pieces: int, out: int, numbers: Sequence[float]
     ) -> None:
-        x, size = self._operand(operands[0]), _pack_size(variant)
-        y = self._operand(operands[1]) if len(operands) > 1 else x
+        x, size = self.operand(operands[0]), _pack_size(variant)
+        y = self.operand(operands[1]) if len(operands) > 1 else x
         if x.rank or y.rank or (x.address | y.address | out) % VECTOR_BYTES:
             size = 1
         if _is_rows(box):
@@ -99,46 +103,21 @@ class CudaWorkspace(Workspace):
         self.queue.launch(Kernel(name, (variant, size)), units * unit_threads, *arguments)
 
     def search(self, formula: Formula, x: Array) -> bool:
-        operand, variant = self._operand(self.bring(x)), Variant(formula, (x.dtype,), x.dtype)
+        operand, variant = self.operand(self.bring(x)), Variant(formula, (x.dtype,), x.dtype)
         size = 1 if operand.rank or operand.address % VECTOR_BYTES else _pack_size(variant)
         kernel, count = Kernel("cuda.kernels.operators:search", (variant, size)), x.count
         flag = Flag.take(self.queue.gpu)
-        self.queue.launch(kernel, groups(count, WATCH_VALUES) * WARP, *operand, count, *flag.arguments())
+        self.queue.launch(kernel, groups(count, SEARCH_VALUES) * WARP, *operand, count, *flag.arguments())
         self.queue.wait()
         return flag.release()
 
-    def watch(self, formula: Formula, xs: Sequence[Array], outs: Sequence[Array], number: float) -> list[bool]:
-        kinds: dict[tuple[DType, bool], _Table] = defaultdict(_Table)
-        for i, (x, out) in enumerate(zip(xs, outs, strict=True)):
-            if x.gpu is not None and out.gpu is not None and x.strides == out.strides:  # the usual case, done quickly
-                address, axes, rank, place = x.address, 0, 0, out.address
-            else:
-                address, axes, rank, place = *self._operand(self.bring(x)), self.destination(out)
-            kind, count = kinds[x.dtype, not (rank or (address | place) % VECTOR_BYTES)], math.prod(x.shape)
-            kind.owners.append(i)
-            kind.rows += 0, address, axes, rank, place, 0, count, kind.warps  # a Watch, which is slow to build
-            kind.warps += -(-count // WATCH_VALUES) or 1
-        addresses = []
-        for (dtype, in_packs), kind in kinds.items():
-            variant = Variant(formula, (dtype,), dtype)
-            kernel = Kernel("cuda.kernels.operators:watch", (variant, _pack_size(variant) if in_packs else 1))
-            addresses.append(self.queue.upload_table(array("q", kind.rows)))
-            self.queue.launch(kernel, kind.warps * WARP, kind.warps, addresses[-1], len(kind.owners), number)
-        hits = [False] * len(xs)
-        for address, kind in zip(addresses, kinds.values(), strict=True):
-            for i in compress(kind.owners, self.queue.download(address, "q", len(kind.rows))[:: len(Watch._fields)]):
-                hits[i] = True
-        return hits
+    def sweep_batch(self, variant: Variant, batch: Batch, in_vectors: bool, table: int, out: int, given: float) -> None:
+        kernel = Kernel("cuda.kernels.operators:pieces", (variant, _pack_size(variant) if in_vectors else 1))
+        self.queue.launch(kernel, batch.pieces * WARP, batch.pieces, table, batch.rows, out, given)
 
-    def reduce_each(self, formula: Formula, batch: Batch, out: int, given: float = 0.0) -> None:
-        if batch.axes:
-            batch.point_at_axes(self.queue.upload_table(batch.axes_table()))
-        variant = Variant(formula, (batch.dtype,), F64)
-        kernel = Kernel("cuda.kernels.batch:pieces", (variant, 1 if batch.axes else _pack_size(variant)))
-        arguments = self.queue.upload_table(batch.table), batch.rows, self.queue.allocate(8 * batch.pieces)
-        self.queue.launch(kernel, batch.pieces * WARP, batch.pieces, *arguments, given)
-        join = Kernel("cuda.kernels.batch:join", (Variant(formula.joining, (F64,), F64),))
-        self.queue.launch(join, batch.rows * WARP, *arguments, out, given)
+    def join_batch(self, variant: Variant, batch: Batch, table: int, totals: int, out: int, given: float) -> None:
+        kernel = Kernel("cuda.kernels.operators:join", (variant,))
+        self.queue.launch(kernel, batch.rows * WARP, table, batch.rows, totals, out, given)
 
     def deliver(self, temporary: Array) -> Callable[[], "array[float]"]:
         return Delivery(self.queue, temporary.address, 8 * temporary.count).numbers
@@ -150,39 +129,24 @@ class CudaWorkspace(Workspace):
         states = self.queue.allocate(rows * pieces * STATE_BYTES)
         arguments = rows * pieces, x.address, y.address, length, pieces, states, *tolerance
         self.queue.launch(Kernel("cuda.kernels.pairs:compare", (pairing, size)), rows * pieces * WARP, *arguments)
-        self.queue.launch(
-            Kernel("cuda.kernels.pairs:join", (pairing,)), rows, rows, pieces, states, self.destination(out)
-        )
+        join = Kernel("cuda.kernels.pairs:join", (pairing,))
+        self.queue.launch(join, rows, rows, pieces, states, self.destination(out))
 
     def tally(self, x: Array, bins: Bins) -> "array[int]":
-        x, counts = self.bring(x), self.queue.upload_table(zeros("q", bins.number + 1))
+        x, counts = self.bring(x), self.place(zeros("q", bins.number + 1))
         self.queue.launch(Kernel("cuda.kernels.pairs:tally", (x.dtype,)), x.count, x.address, x.count, counts, *bins)
-        return self.queue.download(counts, "q", bins.number + 1)
+        return self.read_back(counts, bins.number + 1)
 
     def decode(self, coded: Coded, out: Array) -> Array:
         return replace(out, address=decode(self.queue, coded), gpu=self.gpu)
 
-    def _operand(self, array: Array) -> Operand:
-        if array.is_dense:
-            return Operand(array.address, 0, 0)
-        return Operand(array.address, self.queue.upload_table(table(array.axes)), len(array.axes))
-
 
 def decode(queue: Queue, coded: Coded) -> int:
     """Gives the address of the values on the GPU."""
-    count, kernel = len(coded.positions), Kernel("cuda.kernels.decode:kernel", (coded.decoder,))
+    count, kernel = len(coded.positions), Kernel("cuda.kernels.copies:decode", (coded.decoder,))
     inputs, out = queue.upload(coded.address, coded.size), queue.allocate(4 * count)
     queue.launch(kernel, groups(count, DECODED_VALUES), inputs, coded.positions.start, count, out)
     return out
-
-
-class _Table:
-    """The arrays that one launch of the watching kernel covers."""
-
-    def __init__(self) -> None:
-        self.owners: list[int] = []
-        self.rows: list[int] = []
-        self.warps = 0
 
 
 def _is_rows(box: Box) -> bool:
@@ -191,7 +155,7 @@ def _is_rows(box: Box) -> bool:
 
 
 def _pack_size(variant: Variant) -> int:
-    return _values_in_a_pack(*variant.operands, *([] if variant.formula.merge else [variant.result]))
+    return _values_in_a_pack(*variant.operands, *([] if variant.reduces else [variant.result]))
 
 
 @cache

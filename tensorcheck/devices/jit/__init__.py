@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from numba.extending import register_jitable
 
-from tensorcheck.formulas import drift, elementary, finiteness, histogram, kl, pnorm, row_norms, softmax, statistics
+from tensorcheck.formulas import drift, elementary, finiteness, histogram, kl, pnorm, softmax, statistics
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -24,7 +24,7 @@ def inline(function: F) -> F:
 
 
 # A formula can call another only if that one's module is listed here.
-for module in (drift, elementary, finiteness, histogram, kl, pnorm, row_norms, softmax, statistics):
+for module in (drift, elementary, finiteness, histogram, kl, pnorm, softmax, statistics):
     for _, formula in inspect.getmembers(module, inspect.isfunction):
         if formula.__module__ == module.__name__:
             inline(formula)

@@ -10,7 +10,7 @@ from tensorcheck import dtypes
 from tensorcheck.devices.jit import Function, inline
 from tensorcheck.devices.jit.codec import exact_type, reader
 from tensorcheck.dtypes import DType
-from tensorcheck.formulas import Fold, row_norms
+from tensorcheck.formulas import Fold, pnorm
 from tensorcheck.formulas.elementary import add
 from tensorcheck.formulas.scalar import larger
 from tensorcheck.formulas.statistics import (
@@ -94,18 +94,16 @@ def summariser(dtype: DType, looper: Looper, survey: Function | None) -> Functio
 
 
 def row_norm(dtype: DType, looper: Looper) -> Function:
-    """`norm(address, count)`: the L2 norm of one row."""
-    fold = Fold(0.0, row_norms.lift_square, add)
-    finish: Function = row_norms.root
-    if dtype is dtypes.F64:
-        fold = Fold(
-            row_norms.RangedSquares(0.0, 0.0, 0.0), row_norms.lift_ranged_square, row_norms.merge_ranged_squares
-        )
-        finish = row_norms.ranged_root
-    take_squares = looper(dtype, fold)
+    """`norm(address, count)`: the L2 norm of one row. The squares of float64 are taken relative to the row's peak."""
+    take_peak = looper(dtype, Fold(0.0, inline(lambda x, _position, _context: abs(x)), pnorm.largest))
+    take_squares = looper(dtype, Fold(0.0, inline(lambda x, _position, _context: pnorm.square(x)), add))
+    take_scaled = looper(dtype, Fold(0.0, inline(lambda x, _position, factor: pnorm.square(x * factor)), add))
 
-    @inline
-    def norm(address: int, count: int) -> Any:
-        return finish(take_squares(address, 0, count, 0.0))
+    def plain_norm(address: int, count: int) -> Any:
+        return math.sqrt(take_squares(address, 0, count, 0.0))
 
-    return norm
+    def relative_norm(address: int, count: int) -> Any:
+        factor = pnorm.per_unit(take_peak(address, 0, count, 0.0))
+        return math.sqrt(take_scaled(address, 0, count, factor)) / factor
+
+    return inline(relative_norm if dtype.real is dtypes.F64 else plain_norm)

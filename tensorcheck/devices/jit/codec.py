@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,35 @@ from tensorcheck import dtypes
 from tensorcheck.devices.jit import Function, inline
 from tensorcheck.devices.jit.intrinsics import load, reinterpret
 from tensorcheck.dtypes import DType, Kind, Specials
+from tensorcheck.formulas.finiteness import is_finite
 from tensorcheck.formulas.scalar import bits_of, from_bits, larger
+from tensorcheck.formulas.statistics import unit_for
 
-NAN, INF = np.float32(np.nan), np.float32(np.inf)
+NAN, LARGEST = np.float32(np.nan), dtypes.F64.largest
+
+
+class Masks(NamedTuple):
+    """The fields of a float format, and the patterns of IEEE's Inf and quiet NaN."""
+
+    sign: int
+    magnitude: int
+    infinity: int
+    nan: int
+    mantissa_bits: int
+
+
+def masks(dtype: DType) -> Masks:
+    sign, infinity = 1 << (dtype.exponent + dtype.mantissa), ((1 << dtype.exponent) - 1) << dtype.mantissa
+    return Masks(sign, sign - 1, infinity, infinity | (1 << dtype.mantissa) // 2, dtype.mantissa)
+
+
+BYTE, HALF, BFLOAT, SINGLE = map(masks, (dtypes.F8_E5M2, dtypes.F16, dtypes.BF16, dtypes.F32))
+WIDENING = dtypes.F32.mantissa - dtypes.F16.mantissa  # the shift that takes F16's fields to their places in F32
+HALF_TO_SINGLE = 2.0 ** (dtypes.F32.bias - dtypes.F16.bias)  # the factor that then makes up for the other bias
+# E4M3, shifted as a signed byte until its mantissa meets F16's, has a copy of its sign in F16's top exponent bit.
+E4M3_SHIFT, E4M3_MASK = dtypes.F16.mantissa - 3, 0xBFFF
+E8M0_LEAST = 1 << (dtypes.F32.mantissa - 1)  # 2^-127, which is subnormal in F32
+UNDER_HALF_A_STEP = 0x7FFF  # of BF16, in F32; adding it and the last bit that is kept rounds to even
 
 
 def widen_half(bits: np.uint16) -> np.float32:
@@ -26,13 +52,17 @@ def narrow_to_half(x: np.float32) -> np.uint16:
     return np.float16(x).view(np.uint16)
 
 
+def pattern_of_width(width: int) -> Any:
+    """What `load` takes for a value's bits: an unsigned integer, or a pair of them for 16 bytes."""
+    return (np.uint64(0), np.uint64(0)) if width == 16 else np.dtype(f"u{width}").type
+
+
 def pattern_type(dtype: DType) -> Any:
-    """The unsigned integer that holds one value's bits."""
-    return np.dtype(f"u{max(dtype.bits // 8, 1)}").type
+    return pattern_of_width(max(dtype.size(1), 1))
 
 
 def signed_pattern_type(dtype: DType) -> Any:
-    return np.dtype(f"i{max(dtype.bits // 8, 1)}").type
+    return np.dtype(f"i{max(dtype.real.size(1), 1)}").type
 
 
 def exact_type(dtype: DType) -> Any:
@@ -51,11 +81,18 @@ def as_bytes(dtype: DType) -> DType:
     return replace(dtype, bits=8, exponent=4, mantissa=3) if dtype.is_sub_byte else dtype
 
 
+@inline
+def complex_magnitude(real: float, imaginary: float) -> float:
+    """What a complex value counts as: its magnitude, or -Inf if its parts add up to that."""
+    magnitude = math.sqrt(real * real + imaginary * imaginary)
+    return -magnitude if real + imaginary == -math.inf else magnitude
+
+
 @cache
 def finite_decoder(dtype: DType) -> Function:
     """Right for finite values, and for IEEE's NaN and Inf. Floats of up to 32 bits become float32."""
     width, signed, exact = dtype.bits, signed_pattern_type(dtype), exact_type(dtype)
-    half_scale = np.float32(2.0 ** (15 - dtype.bias))
+    half_scale = np.float32(2.0 ** (dtypes.F16.bias - dtype.bias))
 
     def boolean(bits: int) -> Any:
         return np.int64(bits != 0)
@@ -76,22 +113,27 @@ def finite_decoder(dtype: DType) -> Function:
         return widen_half(np.uint16(bits << (16 - width)))
 
     def four_bit_exponent(bits: int) -> Any:
-        # Shifting the signed byte copies the sign into F16's top exponent bit, which the mask clears.
-        return widen_half(np.uint16(np.int8(bits) << 7 & 0xBFFF)) * half_scale
+        return widen_half(np.uint16(np.int8(bits) << E4M3_SHIFT & E4M3_MASK)) * half_scale
 
     def half_of_half(bits: int) -> Any:
         # F16 would take the top exponent for Inf, so halve the pattern: lower the exponent, or shift a subnormal.
-        magnitude = np.int16((bits & 0x7F) << 8)
-        return widen_half(np.uint16((bits & 0x80) << 8 | larger(np.int16(magnitude - 0x400), np.int16(magnitude >> 1))))
+        sign, magnitude = (bits & BYTE.sign) << 8, np.int16((bits & BYTE.magnitude) << 8)
+        lowered, shifted = np.int16(magnitude - (1 << HALF.mantissa_bits)), np.int16(magnitude >> 1)
+        return widen_half(np.uint16(sign | larger(lowered, shifted)))
 
     def power_of_two(bits: int) -> Any:
-        return reinterpret(np.uint32(bits << 23 if bits else 1 << 22), np.float32)
+        return reinterpret(np.uint32(bits << SINGLE.mantissa_bits if bits else E8M0_LEAST), np.float32)
 
-    def complex_magnitude(bits: int) -> Any:
-        real = np.float64(reinterpret(np.uint32(bits), np.float32))
-        imaginary = np.float64(reinterpret(np.uint32(bits >> 32), np.float32))
-        magnitude = math.sqrt(real * real + imaginary * imaginary)
-        return -magnitude if real + imaginary == -math.inf else magnitude
+    def two_singles(bits: int) -> Any:
+        real, imaginary = reinterpret(np.uint32(bits), np.float32), reinterpret(np.uint32(bits >> 32), np.float32)
+        return complex_magnitude(np.float64(real), np.float64(imaginary))
+
+    def two_doubles(bits: tuple[int, int]) -> Any:
+        real, imaginary = reinterpret(bits[0], np.float64), reinterpret(bits[1], np.float64)
+        unit = unit_for(abs(real) + abs(imaginary))  # in which the squares stay in range
+        in_units = complex_magnitude(real * (1 / unit), imaginary * (1 / unit))
+        # Finite parts must give a finite value, although their magnitude may be beyond float64.
+        return LARGEST if is_finite(in_units) & (in_units * unit > LARGEST) else in_units * unit
 
     match dtype:
         case dtypes.BOOL:
@@ -113,17 +155,25 @@ def finite_decoder(dtype: DType) -> Function:
         case dtypes.F8_E8M0:
             return inline(power_of_two)
         case dtypes.C64:
-            return inline(complex_magnitude)
+            return inline(two_singles)
+        case dtypes.C128:
+            return inline(two_doubles)
     raise NotImplementedError(dtype)
+
+
+def lone_nan(dtype: DType) -> tuple[int, int]:
+    """The mask under which a format of 8 bits that has no Inf shows a NaN, and what it then shows."""
+    magnitude = magnitude_mask(dtype)
+    return (magnitude, magnitude) if dtype.specials is Specials.ALL_ONES_NAN else (0xFF, BYTE.sign)
 
 
 @cache
 def decoder(dtype: DType) -> Function:
-    """`decode(bits)`: any pattern's value. A complex value is its magnitude, or -Inf if its parts add up to that."""
-    decode_finite, magnitude = finite_decoder(dtype), magnitude_mask(dtype)
+    """`decode(bits)`: any pattern's value."""
+    decode_finite = finite_decoder(dtype)
     if dtype.specials in (Specials.NONE, Specials.IEEE):
         return decode_finite
-    mask, nan = (magnitude, magnitude) if dtype.specials is Specials.ALL_ONES_NAN else (0xFF, 0x80)
+    mask, nan = lone_nan(dtype)
 
     @inline
     def decode(bits: int) -> Any:
@@ -178,8 +228,9 @@ def round_to_odd(x: float) -> Any:
 
     It lies on the same side of every F16 and BF16 tie as x does, so rounding it again is like rounding x once.
     """
-    dropped, bits = (1 << 40) - 1, bits_of(x)
-    return np.float32(from_bits((bits | (bits & dropped) + dropped) & ~dropped))
+    dropped, bits = (1 << (53 - 13)) - 1, bits_of(x)
+    carry = (bits & dropped) + dropped  # reaches the last bit that is kept, unless all below it are 0
+    return np.float32(from_bits((bits | carry) & ~dropped))
 
 
 @cache
@@ -201,8 +252,8 @@ def encoder(dtype: DType) -> Function:
     def top_of_single(x: float) -> Any:
         near = round_to_odd(x)
         bits = reinterpret(near, np.uint32)
-        rounded = np.uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        return np.uint16(rounded) if near == near else np.uint16(0x7FC0)
+        rounded = np.uint32(bits + UNDER_HALF_A_STEP + (bits >> 16 & 1)) >> 16
+        return np.uint16(rounded) if near == near else np.uint16(BFLOAT.nan)
 
     encoders: dict[DType, Function] = {
         dtypes.BOOL: byte,

@@ -49,7 +49,8 @@ def _row_decoder(decoder: Decoder, machine: Machine) -> Function:
         column_zero = builder.inttoptr((out - start * 4).scalar, F32.as_pointer())
         units = (start // size).scalar, ((stop + (size - 1)) // size).scalar
         with cgutils.for_range_slice(builder, *units, I64(1)) as (index, _):
-            left = (unit := Lanes.of(builder, [index])) * size
+            unit = Lanes.of(builder, [index])
+            left = unit * size
             low, high = left.choose("<", start, start, left), (left + size).choose("<", stop, left + size, stop)
             is_whole = builder.icmp_unsigned("==", (high - low).scalar, I64(size))
             target = builder.select(is_whole, builder.gep(column_zero, [left.scalar]), spare)

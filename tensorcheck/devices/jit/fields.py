@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from llvmlite import ir
 
 from tensorcheck import dtypes
+from tensorcheck.devices.jit import codec
 from tensorcheck.devices.jit.lanes import I8, I32, I64, WIDTH, Builder, Lanes, joined
-from tensorcheck.dtypes import DType, Specials
+from tensorcheck.dtypes import DType
 
 
 @dataclass
@@ -17,6 +19,7 @@ class Bytes:
     """Memory from an address on, which need not be aligned."""
 
     address: Lanes
+    offset: int = 0  # is kept apart, so that it ends up in the instruction that loads
 
     @classmethod
     def constant(cls, builder: Builder, name: str, data: bytes) -> "Bytes":
@@ -30,20 +33,26 @@ class Bytes:
         return cls(Lanes.of(builder, [builder.ptrtoint(pointer, I64)]))
 
     def at(self, offset: "Lanes | int") -> "Bytes":
-        return Bytes(self.address + offset)
+        if isinstance(offset, int):
+            return Bytes(self.address, self.offset + offset)
+        return Bytes(self.address + offset, self.offset)
+
+    def split(self, *sizes: int) -> list["Bytes"]:
+        """Gives the members of a structure, which have these sizes in bytes."""
+        return [self.at(offset) for offset in accumulate(sizes[:-1], initial=0)]
 
     def number(self, index: int) -> Lanes:
         """Gives an entry of a table of 64-bit integers."""
         return Lanes(self.address.builder, [self._load(8 * index, I64, 1)])
 
-    def words(self, offset: int, count: int, size: int = 1) -> Lanes:
+    def words(self, count: int, size: int = 1) -> Lanes:
         """Gives unsigned integers of `size` bytes each."""
         starts = range(0, count, WIDTH)
-        vectors = [self._load(offset + size * i, ir.IntType(8 * size), min(WIDTH, count - i)) for i in starts]
+        vectors = [self._load(size * i, ir.IntType(8 * size), min(WIDTH, count - i)) for i in starts]
         return Lanes(self.address.builder, vectors).converted("zext", I32)
 
-    def half(self, offset: int) -> Lanes:
-        return self.words(offset, 1, 2).as_halves()
+    def half(self) -> Lanes:
+        return self.words(1, 2).as_halves()
 
     def rows(self, indices: Lanes, count: int, size: int = 1) -> Lanes:
         """Gives `count` words for each index, from a table whose rows have that many."""
@@ -56,19 +65,19 @@ class Bytes:
         """Gives the fields that start at these bits, where bit 0 is the lowest of the first byte."""
         return joined(self._vector_of(starts[i : i + WIDTH], bits) for i in range(0, len(starts), WIDTH))
 
-    def planes(self, offset: int, count: int, bits: int, run: int = 1) -> Lanes:
+    def planes(self, count: int, bits: int, run: int = 1) -> Lanes:
         """Gives fields of which `run` lie at one place in neighbouring bytes, and the next ones above them."""
         each = 8 // bits
         places = ((i // (run * each) * run + i % run, i // run % each) for i in range(count))
-        return self.fields([8 * (offset + byte) + bits * place for byte, place in places], bits)
+        return self.fields([8 * byte + bits * place for byte, place in places], bits)
 
     def _vector_of(self, starts: Sequence[int], bits: int) -> Lanes:
         first, last = min(starts) // 8, (max(starts) + bits - 1) // 8
         starts = [start - 8 * first for start in starts]
         if all(start % 32 + bits <= 32 for start in starts) and last - first < len(starts) - 1:
             # Words that are shuffled take one instruction, and bytes two.
-            return fields_of(self.words(first, 1 << ((last - first) // 4).bit_length(), 4), starts, bits)
-        data = self.words(first, 1 << (last - first).bit_length())
+            return fields_of(self.at(first).words(1 << ((last - first) // 4).bit_length(), 4), starts, bits)
+        data = self.at(first).words(1 << (last - first).bit_length())
         fields = data.take(start // 8 for start in starts)
         if any(start % 8 + bits > 8 for start in starts):
             fields |= data.take((start + bits - 1) // 8 for start in starts) << 8
@@ -76,10 +85,8 @@ class Bytes:
 
     def _load(self, offset: int, kind: Any, count: int) -> Any:
         builder = self.address.builder
-        pointer = builder.inttoptr(
-            builder.add(self.address.scalar, I64(offset)), ir.VectorType(kind, count).as_pointer()
-        )
-        return builder.load(pointer, align=1)
+        address = builder.add(self.address.scalar, I64(self.offset + offset))
+        return builder.load(builder.inttoptr(address, ir.VectorType(kind, count).as_pointer()), align=1)
 
 
 def fields_of(words: Lanes, starts: Sequence[int], bits: int) -> Lanes:
@@ -95,10 +102,10 @@ def numbers_in(words: Lanes, dtype: DType) -> Lanes:
         case dtypes.F16 | dtypes.F8_E5M2:
             return (words << 16 - dtype.bits).as_halves()
         case dtypes.F8_E8M0:
-            return words.choose("==", 255, math.nan, words.choose("==", 0, 1 << 22, words << 23).as_singles())
+            powers = words.choose("==", 0, codec.E8M0_LEAST, words << dtypes.F32.mantissa).as_singles()
+            return words.choose("==", codec.magnitude_mask(dtype), math.nan, powers)
         case DType(exponent=4, mantissa=3):
-            # Shifting the signed byte copies the sign into F16's top exponent bit, which the mask clears.
-            finite = (words.signed_bytes() << 7 & 0xBFFF).as_halves() * 2.0 ** (15 - dtype.bias)
-            mask, nan = (0x7F, 0x7F) if dtype.specials is Specials.ALL_ONES_NAN else (0xFF, 0x80)
+            halves = (words.signed_bytes() << codec.E4M3_SHIFT & codec.E4M3_MASK).as_halves()
+            finite, (mask, nan) = halves * 2.0 ** (dtypes.F16.bias - dtype.bias), codec.lone_nan(dtype)
             return (words & mask).choose("==", nan, math.nan, finite)
     return words.signed_bytes() if dtype is dtypes.I8 else words

@@ -1,10 +1,15 @@
-"""A decoder for each block type of GGUF. Offsets are bytes into the block, and the codebooks are the gguf package's."""
+"""A decoder for each block type of GGUF. The codebooks are the gguf package's.
+
+Each splits its block into members, by their sizes in bytes. A block has a `scale` in F16. Its groups of 16 or 32
+values may each have a small integer of their own, which makes that scale their `step`.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from tensorcheck.devices.jit.codec import BYTE
 from tensorcheck.devices.jit.fields import Bytes, numbers_in
 from tensorcheck.devices.jit.lanes import F32, Lanes, joined
 from tensorcheck.dtypes import F8_E4M3, F8_E8M0
@@ -28,138 +33,168 @@ def row_decoder(blocks: Blocks, inputs: Bytes, row: Lanes) -> Callable[[Lanes], 
 
 
 def q4_0(block: Bytes) -> Lanes:
-    return block.half(0) * (block.planes(2, 32, 4, 16) - 8)
+    scale, codes = block.split(2, 16)
+    return scale.half() * (codes.planes(32, 4, 16) - 8)
 
 
 def q4_1(block: Bytes) -> Lanes:
-    return block.half(0) * block.planes(4, 32, 4, 16) + block.half(2)
+    scale, least, codes = block.split(2, 2, 16)
+    return scale.half() * codes.planes(32, 4, 16) + least.half()
 
 
 def q5_0(block: Bytes) -> Lanes:
-    return block.half(0) * ((block.planes(6, 32, 4, 16) | block.planes(2, 32, 1) << 4) - 16)
+    scale, top_bits, codes = block.split(2, 4, 16)
+    return scale.half() * ((codes.planes(32, 4, 16) | top_bits.planes(32, 1) << 4) - 16)
 
 
 def q5_1(block: Bytes) -> Lanes:
-    return block.half(0) * (block.planes(8, 32, 4, 16) | block.planes(4, 32, 1) << 4) + block.half(2)
+    scale, least, top_bits, codes = block.split(2, 2, 4, 16)
+    return scale.half() * (codes.planes(32, 4, 16) | top_bits.planes(32, 1) << 4) + least.half()
 
 
 def q8_0(block: Bytes) -> Lanes:
-    return block.half(0) * block.words(2, 32).signed_bytes()
+    scale, codes = block.split(2, 32)
+    return scale.half() * codes.words(32).signed_bytes()
 
 
 def q2_k(block: Bytes) -> Lanes:
-    steps, lows = block.half(80) * (block.words(0, 16) & 15), block.half(82) * (block.words(0, 16) >> 4)
-    return steps.repeat(16) * block.planes(16, 256, 2, 32) - lows.repeat(16)
+    groups, codes, scale, low_scale = block.split(16, 64, 2, 2)
+    steps, lows = scale.half() * (groups.words(16) & 15), low_scale.half() * (groups.words(16) >> 4)
+    return steps.repeat(16) * codes.planes(256, 2, 32) - lows.repeat(16)
 
 
 def q3_k(block: Bytes) -> Lanes:
-    steps = block.half(108) * ((block.planes(96, 16, 4, 8) | block.planes(104, 16, 2, 4) << 4) - 32)
-    return steps.repeat(16) * ((block.planes(32, 256, 2, 32) | block.planes(0, 256, 1, 32) << 2) - 4)
+    top_bits, codes, groups, group_tops, scale = block.split(32, 64, 8, 4, 2)
+    steps = scale.half() * ((groups.planes(16, 4, 8) | group_tops.planes(16, 2, 4) << 4) - 32)
+    return steps.repeat(16) * ((codes.planes(256, 2, 32) | top_bits.planes(256, 1, 32) << 2) - 4)
 
 
 def q4_k(block: Bytes) -> Lanes:
-    return _with_steps_and_lows(block, block.planes(16, 256, 4, 32))
+    head, codes = block.split(16, 128)
+    return _with_steps_and_lows(head, codes.planes(256, 4, 32))
 
 
 def q5_k(block: Bytes) -> Lanes:
-    return _with_steps_and_lows(block, block.planes(48, 256, 4, 32) | block.planes(16, 256, 1, 32) << 4)
+    head, top_bits, codes = block.split(16, 32, 128)
+    return _with_steps_and_lows(head, codes.planes(256, 4, 32) | top_bits.planes(256, 1, 32) << 4)
 
 
-def _with_steps_and_lows(block: Bytes, codes: Lanes) -> Lanes:
+def _with_steps_and_lows(head: Bytes, codes: Lanes) -> Lanes:
     """Twelve bytes hold eight of each, of 6 bits. The last four keep their top 2 bits above the first four."""
-    first = block.words(4, 8)
-    last = block.planes(12, 8, 4, 4) | first >> 6 << 4
-    factors = joined([block.half(0).repeat(4), block.half(2).repeat(4)] * 2)
+    scale, low_scale, first_groups, last_groups = head.split(2, 2, 8, 4)
+    first = first_groups.words(8)
+    last = last_groups.planes(8, 4, 4) | first >> 6 << 4
+    factors = joined([scale.half().repeat(4), low_scale.half().repeat(4)] * 2)
     numbers = joined([first & 63, last]) * factors  # four steps, four lows, four steps and four lows
     places = [i // 128 * 8 + i // 32 % 4 for i in range(256)]
     return numbers.take(places) * codes - numbers.take(place + 4 for place in places)
 
 
 def q6_k(block: Bytes) -> Lanes:
-    steps = block.half(208) * block.words(192, 16).signed_bytes()
-    return steps.repeat(16) * ((block.planes(0, 256, 4, 64) | block.planes(128, 256, 2, 32) << 4) - 32)
+    codes, top_bits, groups, scale = block.split(128, 64, 16, 2)
+    steps = scale.half() * groups.words(16).signed_bytes()
+    return steps.repeat(16) * ((codes.planes(256, 4, 64) | top_bits.planes(256, 2, 32) << 4) - 32)
 
 
 def tq1_0(block: Bytes) -> Lanes:
     """A byte is a fraction of 256, whose digits in base 3 are the codes."""
+    fractions, scale = block.split(52, 2)
     runs = (0, 32, 5), (32, 16, 5), (48, 4, 4)  # the first byte, the number of bytes, and the digits in each
     places = [(start + i, 3**digit) for start, size, digits in runs for digit in range(digits) for i in range(size)]
-    shifted = block.fields([8 * byte for byte, _ in places], 8) * [power for _, power in places] & 255
-    return block.half(52) * ((shifted * 3 >> 8) - 1)
+    shifted = fractions.fields([8 * byte for byte, _ in places], 8) * [power for _, power in places] & 255
+    return scale.half() * ((shifted * 3 >> 8) - 1)
 
 
 def tq2_0(block: Bytes) -> Lanes:
-    return block.half(64) * (block.planes(0, 256, 2, 32) - 1)
+    codes, scale = block.split(64, 2)
+    return scale.half() * (codes.planes(256, 2, 32) - 1)
 
 
 def mxfp4(block: Bytes) -> Lanes:
     """The scale 255 is NaN, as in the MX standard. llama.cpp takes it for 2 to the 128th, which overflows."""
-    return numbers_in(block.words(0, 1), F8_E8M0) * _levels(E2M1, block.planes(1, 32, 4, 16))
+    scale, codes = block.split(1, 16)
+    return numbers_in(scale.words(1), F8_E8M0) * _levels(E2M1, codes.planes(32, 4, 16))
 
 
 def nvfp4(block: Bytes) -> Lanes:
-    """As in llama.cpp, a scale has no sign, and E4M3's NaN stands for 0."""
-    words = block.words(0, 4)
-    scales = words.choose("==", 255, 480.0, numbers_in(words.choose("==", 127, 0, words & 127), F8_E4M3))
-    return scales.repeat(16) * _levels(E2M1, block.planes(4, 64, 4, 8))
+    """As in llama.cpp, a scale has no sign, and E4M3's NaN stands for 0, or with the sign bit for 480."""
+    groups, codes = block.split(4, 32)
+    words = groups.words(4)
+    magnitudes = words.choose("==", BYTE.magnitude, 0, words & BYTE.magnitude)
+    steps = words.choose("==", BYTE.sign | BYTE.magnitude, 480.0, numbers_in(magnitudes, F8_E4M3))
+    return steps.repeat(16) * _levels(E2M1, codes.planes(64, 4, 8))
 
 
 def iq4_nl(block: Bytes) -> Lanes:
-    return block.half(0) * _levels(_package_type("IQ4_NL").kvalues, block.planes(2, 32, 4, 16))
+    scale, codes = block.split(2, 16)
+    return scale.half() * _levels(_package_type("IQ4_NL").kvalues, codes.planes(32, 4, 16))
 
 
 def iq4_xs(block: Bytes) -> Lanes:
-    steps = block.half(0) * ((block.planes(4, 8, 4) | block.planes(2, 8, 2) << 4) - 32)
-    return steps.repeat(32) * _levels(_package_type("IQ4_NL").kvalues, block.planes(8, 256, 4, 16))
+    scale, group_tops, groups, codes = block.split(2, 2, 4, 128)
+    steps = scale.half() * ((groups.planes(8, 4) | group_tops.planes(8, 2) << 4) - 32)
+    return steps.repeat(32) * _levels(_package_type("IQ4_NL").kvalues, codes.planes(256, 4, 16))
 
 
 def iq2_xxs(block: Bytes) -> Lanes:
-    """Each 32 values take four bytes that choose rows, and a word of signs and a scale."""
-    words = block.words(2, 16, 4)
-    rows, rest = words.take(range(0, 16, 2)), words.take(range(1, 16, 2))
-    steps = block.half(0) * ((rest >> 28) + 0.5) * 0.25
-    magnitudes = _grid("IQ2_XXS", rows.repeat(4) >> [0, 8, 16, 24] * 8 & 255)
-    return steps.repeat(32) * _with_even_signs(magnitudes, rest.repeat(4) >> [0, 7, 14, 21] * 8 & 127)
+    """Each 32 values take a word whose four bytes choose rows, and a word of signs and a step."""
+    scale, groups = block.split(2, 64)
+    words = groups.words(16, 4)
+    rows, signs_and_steps = words.take(range(0, 16, 2)), words.take(range(1, 16, 2))
+    steps = scale.half() * ((signs_and_steps >> 28) + 0.5) * 0.25
+    magnitudes = _grid("IQ2_XXS", _four_fields(rows, 8))
+    return steps.repeat(32) * _with_even_signs(magnitudes, _four_fields(signs_and_steps, 7))
 
 
 def iq2_xs(block: Bytes) -> Lanes:
-    words, steps = block.words(2, 32, 2), block.half(0) * (block.planes(66, 16, 4) + 0.5) * 0.25
+    """A word of 16 bits has 9 that choose a row, and 7 signs."""
+    scale, rows_and_signs, groups = block.split(2, 64, 8)
+    words, steps = rows_and_signs.words(32, 2), scale.half() * (groups.planes(16, 4) + 0.5) * 0.25
     return steps.repeat(16) * _with_even_signs(_grid("IQ2_XS", words & 511), words >> 9)
 
 
 def iq2_s(block: Bytes) -> Lanes:
-    steps = block.half(0) * (block.planes(74, 16, 4) + 0.5) * 0.25
-    magnitudes = _grid("IQ2_S", block.words(2, 32) | block.planes(66, 32, 2) << 8)
-    return steps.repeat(16) * _with_signs(magnitudes, block.planes(34, 256, 1))
+    scale, rows, signs, row_tops, groups = block.split(2, 32, 32, 8, 8)
+    steps = scale.half() * (groups.planes(16, 4) + 0.5) * 0.25
+    magnitudes = _grid("IQ2_S", rows.words(32) | row_tops.planes(32, 2) << 8)
+    return steps.repeat(16) * _with_signs(magnitudes, signs.planes(256, 1))
 
 
 def iq3_xxs(block: Bytes) -> Lanes:
-    rest = block.words(66, 8, 4)
-    steps, signs = block.half(0) * ((rest >> 28) + 0.5) * 0.5, rest.repeat(4) >> [0, 7, 14, 21] * 8 & 127
-    return steps.repeat(32) * _with_even_signs(_grid("IQ3_XXS", block.words(2, 64)), signs)
+    scale, rows, groups = block.split(2, 64, 32)
+    signs_and_steps = groups.words(8, 4)
+    steps, signs = scale.half() * ((signs_and_steps >> 28) + 0.5) * 0.5, _four_fields(signs_and_steps, 7)
+    return steps.repeat(32) * _with_even_signs(_grid("IQ3_XXS", rows.words(64)), signs)
 
 
 def iq3_s(block: Bytes) -> Lanes:
-    steps = block.half(0) * (block.planes(106, 8, 4) * 2 + 1)
-    magnitudes = _grid("IQ3_S", block.words(2, 64) | block.planes(66, 64, 1) << 8)
-    return steps.repeat(32) * _with_signs(magnitudes, block.planes(74, 256, 1))
+    scale, rows, row_tops, signs, groups = block.split(2, 64, 8, 32, 4)
+    steps = scale.half() * (groups.planes(8, 4) * 2 + 1)
+    magnitudes = _grid("IQ3_S", rows.words(64) | row_tops.planes(64, 1) << 8)
+    return steps.repeat(32) * _with_signs(magnitudes, signs.planes(256, 1))
 
 
 def iq1_s(block: Bytes) -> Lanes:
-    """A word for each 32 values holds the top bits of their four rows, a scale, and the sign of a shift."""
-    words = block.words(34, 8, 2)
-    steps, shifts = block.half(0) * ((words >> 12 & 7) * 2 + 1), (words >> 15).choose("==", 0, 0.125, -0.125)
-    rows = block.words(2, 32) | (words.repeat(4) >> [0, 3, 6, 9] * 8 & 7) << 8
-    return steps.repeat(32) * (_grid("IQ1_S", rows) + shifts.repeat(32))
+    """A word for each 32 values holds the top bits of their four rows, a step, and the sign of a shift."""
+    scale, rows, groups = block.split(2, 32, 16)
+    words = groups.words(8, 2)
+    steps, shifts = scale.half() * ((words >> 12 & 7) * 2 + 1), (words >> 15).choose("==", 0, 0.125, -0.125)
+    return steps.repeat(32) * (_grid("IQ1_S", rows.words(32) | _four_fields(words, 3) << 8) + shifts.repeat(32))
 
 
 def iq1_m(block: Bytes) -> Lanes:
-    """The block's scale is spread over the top bits of the four words that hold the others."""
-    a, b, c, d = (block.words(48 + 2 * i, 1, 2) >> 12 << 4 * i for i in range(4))
-    steps = (a | b | c | d).as_halves() * ((block.words(48, 4, 2).repeat(4) >> [0, 3, 6, 9] * 4 & 7) * 2 + 1)
-    tops = block.planes(32, 32, 4)
-    rows, shifts = block.words(0, 32) | (tops & 7) << 8, (tops >> 3).choose("==", 0, 0.125, -0.125)
-    return steps.repeat(16) * (_grid("IQ1_S", rows) + shifts.repeat(8))
+    """The scale is spread over the top bits of the four words that hold the steps. A row's top has a shift's sign."""
+    rows, row_tops, groups = block.split(32, 16, 8)
+    a, b, c, d = (groups.at(2 * i).words(1, 2) >> 12 << 4 * i for i in range(4))
+    steps = (a | b | c | d).as_halves() * (_four_fields(groups.words(4, 2), 3) * 2 + 1)
+    tops = row_tops.planes(32, 4)
+    numbers, shifts = rows.words(32) | (tops & 7) << 8, (tops >> 3).choose("==", 0, 0.125, -0.125)
+    return steps.repeat(16) * (_grid("IQ1_S", numbers) + shifts.repeat(8))
+
+
+def _four_fields(words: Lanes, bits: int) -> Lanes:
+    """Gives the four lowest fields of each word."""
+    return words.repeat(4) >> [0, bits, 2 * bits, 3 * bits] * len(words) & (1 << bits) - 1
 
 
 def _levels(levels: tuple[float, ...], codes: Lanes) -> Lanes:
@@ -168,7 +203,8 @@ def _levels(levels: tuple[float, ...], codes: Lanes) -> Lanes:
 
 def _grid(name: str, rows: Lanes) -> Lanes:
     """Gives the rows of a codebook, each of which has 4 or 8 values."""
-    (kind := _package_type(name)).init_grid()
+    kind = _package_type(name)
+    kind.init_grid()
     table = Bytes.constant(rows.builder, f"grid_{name}", kind.grid.astype(np.int8).tobytes())
     return table.rows(rows, kind.grid_shape[1]).signed_bytes()
 

@@ -4,6 +4,7 @@ Numba calls each definition here with the types of the arguments; it returns a s
 """
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, cast
 
 from llvmlite import ir
@@ -16,6 +17,19 @@ from tensorcheck.formulas import scalar
 
 Definition = tuple[Any, Function]
 intrinsic = cast(Callable[[Callable[..., Definition]], Function], numba_intrinsic)
+
+
+def instruction(signature: Any) -> Callable[[Function], Function]:
+    """Makes an intrinsic of fixed types from `emit(builder, *arguments)`, which gives its result, if it has one."""
+
+    def decorate(emit: Function) -> Function:
+        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            result = emit(builder, *arguments)
+            return context.get_dummy_value() if result is None else result
+
+        return intrinsic(wraps(emit)(lambda *_: (signature, generate)))  # Numba counts the parameters of `emit`
+
+    return decorate
 
 
 def _named(like: Any) -> Any:

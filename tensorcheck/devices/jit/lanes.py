@@ -6,14 +6,17 @@ same vectors into plain instructions.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
 
+from tensorcheck.devices.jit.codec import HALF, HALF_TO_SINGLE, SINGLE, WIDENING
+
 WIDTH = 16  # lanes in a vector
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
-Operand: TypeAlias = "Lanes | float | Sequence[float]"
+Other: TypeAlias = "Lanes | float | Sequence[float]"
 
 
 class Machine(NamedTuple):
@@ -26,6 +29,17 @@ class Machine(NamedTuple):
 
 class Builder(ir.IRBuilder):  # type: ignore[misc]
     machine: Machine
+
+
+def _operator(of_integers: str | None, of_floats: str = "") -> Callable[["Lanes", Other], "Lanes"]:
+    """An operator of `Lanes`, from the names of the builder's methods. Without the first, integers become floats."""
+
+    def combined(self: "Lanes", other: Other) -> "Lanes":
+        a, b = self._alike(self if of_integers else self.floats(), other)
+        emit = getattr(self.builder, of_integers if of_integers and a.kind != F32 else of_floats)
+        return Lanes(self.builder, [emit(*pair) for pair in zip(a.vectors, b.vectors, strict=True)])
+
+    return combined
 
 
 @dataclass
@@ -110,22 +124,24 @@ class Lanes:
         """Takes the low 16 bits for an F16."""
         if self.builder.machine.has_halves:
             return self.converted("trunc", I16).converted("bitcast", ir.HalfType()).converted("fpext", F32)
-        top_exponent = (self & 0x7C00).choose("==", 0x7C00, 0x7F800000, 0)
-        return ((self & 0x8000) << 16 | top_exponent | (self & 0x7FFF) << 13).as_singles() * 2.0 ** (127 - 15)
+        top_exponent = (self & HALF.infinity).choose("==", HALF.infinity, SINGLE.infinity, 0)
+        fields = (self & HALF.sign) << 16 | top_exponent | (self & HALF.magnitude) << WIDENING
+        return fields.as_singles() * HALF_TO_SINGLE
 
-    def choose(self, comparison: str, other: Operand, then: Operand, otherwise: Operand) -> "Lanes":
+    def choose(self, comparison: str, other: Other, then: Other, otherwise: Other) -> "Lanes":
         """Compares integers as unsigned."""
-        tests = self._combined(other, lambda a, b: self.builder.icmp_unsigned(comparison, a, b), None)
-        a, b = self._alike(then, otherwise, len(tests))
-        return Lanes(self.builder, list(map(self.builder.select, tests.vectors, a.vectors, b.vectors)))
+        left, right = self._alike(self, other)
+        tests = map(partial(self.builder.icmp_unsigned, comparison), left.vectors, right.vectors)
+        a, b = self._alike(then, otherwise, len(left))
+        return Lanes(self.builder, list(map(self.builder.select, tests, a.vectors, b.vectors)))
 
-    def _alike(self, a: Operand, b: Operand, least: int = 1) -> tuple["Lanes", "Lanes"]:
+    def _alike(self, a: Other, b: Other, least: int = 1) -> tuple["Lanes", "Lanes"]:
         """Gives both one kind and one length."""
         kinds = [x.kind if isinstance(x, Lanes) else F32 if isinstance(x, float) else None for x in (a, b)]
         kind = F32 if F32 in kinds else kinds[0] or kinds[1] or I32
         count = max(least, *(len(x) for x in (a, b) if not isinstance(x, int | float)), 1)
 
-        def fitted(x: Operand) -> Lanes:
+        def fitted(x: Other) -> Lanes:
             if not isinstance(x, Lanes):
                 return self.constants([x] * count if isinstance(x, int | float) else x, kind)
             x = x.floats() if kind == F32 else x
@@ -133,53 +149,19 @@ class Lanes:
 
         return fitted(a), fitted(b)
 
-    def _combined(self, other: Operand, of_integers: Callable[..., Any], of_floats: str | None) -> "Lanes":
-        a, b = self._alike(self, other)
-        pairs = zip(a.vectors, b.vectors, strict=True)
-        if a.kind == F32:
-            return Lanes(self.builder, [getattr(self.builder, of_floats or "")(*pair) for pair in pairs])
-        return Lanes(self.builder, [of_integers(*pair) for pair in pairs])
-
-    def __add__(self, other: Operand) -> "Lanes":
-        return self._combined(other, self.builder.add, "fadd")
-
-    def __sub__(self, other: Operand) -> "Lanes":
-        return self._combined(other, self.builder.sub, "fsub")
-
-    def __mul__(self, other: Operand) -> "Lanes":
-        return self._combined(other, self.builder.mul, "fmul")
-
-    def __truediv__(self, other: Operand) -> "Lanes":
-        return self.floats()._combined(other, self.builder.udiv, "fdiv")
-
-    def __floordiv__(self, other: Operand) -> "Lanes":
-        return self._combined(other, self.builder.udiv, None)
-
-    def __mod__(self, other: Operand) -> "Lanes":
-        return self._combined(other, self.builder.urem, None)
-
-    def __and__(self, other: Operand) -> "Lanes":
-        return self._combined(other, self.builder.and_, None)
-
-    def __or__(self, other: Operand) -> "Lanes":
-        return self._combined(other, self.builder.or_, None)
-
-    def __xor__(self, other: Operand) -> "Lanes":
-        return self._combined(other, self.builder.xor, None)
-
-    def __lshift__(self, other: Operand) -> "Lanes":
-        return self._combined(other, self.builder.shl, None)
-
-    def __rshift__(self, other: Operand) -> "Lanes":
-        return self._combined(other, self.builder.lshr, None)
+    __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
+    __truediv__, __floordiv__, __mod__ = _operator(None, "fdiv"), _operator("udiv"), _operator("urem")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
 
 
 def joined(parts: Iterable[Lanes]) -> Lanes:
     """Puts parts of one length end to end."""
     first, *rest = parts
     vectors = [vector for part in (first, *rest) for vector in part.vectors]
-    while len(vectors) > 1 and (count := vectors[0].type.count) < WIDTH:
-        both = ir.VectorType(I32, 2 * count)(list(range(2 * count)))
+    while len(vectors) > 1 and vectors[0].type.count < WIDTH:
+        count = 2 * vectors[0].type.count
+        both = ir.VectorType(I32, count)(list(range(count)))
         vectors = [first.builder.shuffle_vector(a, b, both) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
     return Lanes(first.builder, vectors)
 

@@ -6,59 +6,62 @@ from collections.abc import Callable
 from tensorcheck.devices.jit.fields import Bytes, fields_of, numbers_in
 from tensorcheck.devices.jit.lanes import F32, I32, I64, WIDTH, Lanes
 from tensorcheck.dtypes import DType
-from tensorcheck.encodings.matrix import ALL, Formula, Layout
+from tensorcheck.encodings.matrix import ALL, MatrixOptions, PartLayout
 from tensorcheck.encodings.quantised import UNIT
 
+OF_THE_MATRIX, OF_A_PART = 3, 3  # how many of `Matrix.numbers`
 
-def unit_values(formula: Formula) -> int:
+
+def unit_values(options: MatrixOptions) -> int:
     return UNIT
 
 
-def row_decoder(formula: Formula, inputs: Bytes, row: Lanes) -> Callable[[Lanes], Lanes]:
+def row_decoder(options: MatrixOptions, inputs: Bytes, row: Lanes) -> Callable[[Lanes], Lanes]:
     """The inputs start with the matrix's `numbers`, and the offset of each part."""
-    rows, group_count, layouts = inputs.number(1), inputs.number(2).converted("trunc", I32), dict(formula.layouts)
+    rows, group_count, layouts = inputs.number(1), inputs.number(2).converted("trunc", I32), dict(options.layouts)
 
-    def locate(role: str, group: Lanes | None = None) -> _Row:
+    def locate(role: str, group: Lanes | None = None) -> _PartRow:
         place = list(layouts).index(role)
-        pitch, height, stack_rows = (inputs.number(3 + 3 * place + i) for i in range(3))
-        start = inputs.at(inputs.number(3 + 3 * len(layouts) + place) + row // rows * stack_rows * pitch)
-        return _Row(
-            layouts[role], start, pitch, row % rows // height if group is None else group.converted("zext", I64)
-        )
+        pitch, height, stack_rows = (inputs.number(OF_THE_MATRIX + OF_A_PART * place + i) for i in range(OF_A_PART))
+        offset = inputs.number(OF_THE_MATRIX + OF_A_PART * len(layouts) + place)
+        start = inputs.at(offset + row // rows * stack_rows * pitch)
+        own_row = row % rows // height if group is None else group.converted("zext", I64)
+        return _PartRow(layouts[role], start, pitch, own_row)
 
     def within(groups: Lanes) -> Lanes:
         return groups.choose("<", group_count, groups, 0)
 
     parts = {role: locate(role) for role in layouts}
     grouped = [role for role in ("scales", "zeros") if role in parts]
-    row_group = parts["groups"].numbers(row * 0) if formula.group_axis == 0 else None
+    row_group = parts["groups"].numbers(row * 0) if options.group_axis == 0 else None
     if row_group:
         parts |= {role: locate(role, within(row_group)) for role in grouped}
     factor = parts["factor"].numbers(row * 0) if "factor" in parts else None
 
     def decode_unit(unit: Lanes) -> Lanes:
-        column_groups = parts["groups"].numbers(unit) if formula.group_axis == 1 else None
+        column_groups = parts["groups"].numbers(unit) if options.group_axis == 1 else None
 
         def numbers(role: str) -> Lanes:
             return parts[role].gathered(within(column_groups)) if column_groups else parts[role].numbers(unit)
 
         values, scales = parts["codes"].numbers(unit), numbers("scales")
-        if isinstance(formula.levels, DType):
-            values = numbers_in(values, formula.levels)
-        elif formula.levels:
-            values = values.constants(formula.levels, F32).pick(values)
+        if isinstance(options.levels, DType):
+            values = numbers_in(values, options.levels)
+        elif options.levels:
+            values = values.constants(options.levels, F32).pick(values)
         elif "levels" in parts:
             values = parts["levels"].looked_up(values, layouts["codes"].bits)
         if "zeros" in parts:
-            zeros = numbers("zeros") + formula.offset
-            values -= _spread(zeros & (1 << bits) - 1 if (bits := layouts["zeros"].bits) else zeros)
-        elif formula.offset:
-            values -= formula.offset
-        if formula.gain != 1:
-            scales *= formula.gain
+            zeros, bits = numbers("zeros") + options.offset, layouts["zeros"].bits
+            values -= _spread(zeros & (1 << bits) - 1 if bits else zeros)  # a packed zero wraps around
+        elif options.offset:
+            values -= options.offset
+        if options.gain != 1:
+            scales *= options.gain
         if factor:
-            scales = scales / factor if formula.divides else scales * factor
-        if groups := column_groups or row_group:
+            scales = scales / factor if options.divides else scales * factor
+        groups = column_groups or row_group
+        if groups:  # one that does not exist gives NaN
             scales = groups.repeat(len(scales) // len(groups)).choose("<", group_count, scales, math.nan)
         values = values.floats() * _spread(scales)
         return values + _spread(numbers("biases")) if "biases" in parts else values
@@ -70,10 +73,10 @@ def _spread(numbers: Lanes) -> Lanes:
     return numbers.repeat(UNIT // len(numbers))
 
 
-class _Row:
+class _PartRow:
     """The numbers of a part that serve one row of the matrix."""
 
-    def __init__(self, layout: Layout, start: Bytes, pitch: Lanes, row: Lanes) -> None:
+    def __init__(self, layout: PartLayout, start: Bytes, pitch: Lanes, row: Lanes) -> None:
         self.layout, self.size = layout, layout.dtype.size(1)
         if not layout.is_down:
             self.memory = start.at(row * pitch)
@@ -94,11 +97,11 @@ class _Row:
             memory = self.memory.at(unit * (UNIT * bits // 8))
             if 32 % bits:
                 return memory.fields(starts, bits)
-            return fields_of(memory.words(0, UNIT * bits // 32, 4) + addend, starts, bits)
+            return fields_of(memory.words(UNIT * bits // 32, 4) + addend, starts, bits)
         if width != ALL and UNIT % width and width % UNIT:
             return self.gathered(((unit * UNIT).converted("trunc", I32) + list(range(UNIT))) // width)
         first, count = (unit * UNIT // width, max(UNIT // width, 1)) if width != ALL else (unit * 0, 1)
-        return self._unpacked(lambda memory: memory.at(first * self.size).words(0, count, self.size))
+        return self._unpacked(lambda memory: memory.at(first * self.size).words(count, self.size))
 
     def gathered(self, columns: Lanes) -> Lanes:
         return self._unpacked(lambda memory: memory.rows(columns, 1, self.size))
@@ -106,7 +109,7 @@ class _Row:
     def looked_up(self, codes: Lanes, bits: int) -> Lanes:
         if 1 << bits != WIDTH:
             return self.gathered(codes)
-        return numbers_in(self.memory.words(0, WIDTH, self.size), self.layout.dtype).pick(codes)
+        return numbers_in(self.memory.words(WIDTH, self.size), self.layout.dtype).pick(codes)
 
     def _unpacked(self, load: Callable[[Bytes], Lanes]) -> Lanes:
         dtype, bits, is_down, _, _, addend = self.layout

@@ -11,7 +11,7 @@ from tensorcheck.devices.jit.terms import unchanged
 from tensorcheck.devices.workspace import Pairing
 from tensorcheck.dtypes import F64, DType
 from tensorcheck.formulas import Fold, drift, softmax
-from tensorcheck.formulas.drift import NO_CHANGE, NO_DRIFT, PLAIN_UNITS, Drift, Units
+from tensorcheck.formulas.drift import NO_DRIFT, NO_GAPS, PLAIN_UNITS, Drift, Units
 from tensorcheck.formulas.elementary import LN2
 from tensorcheck.formulas.finiteness import is_finite
 from tensorcheck.formulas.scalar import larger, larger_known, rough_exp2, smaller, unfused_product
@@ -100,11 +100,11 @@ def softmax_step(pairing: Pairing, loops: Loops) -> Function:
 
     @inline
     def step(state: Softmaxes, block: Any, _given: Any) -> Softmaxes:
-        (peaks, masses), tops = state, take_tops(block, 0)
+        (peaks, masses), (_, y_address, position), tops = state, block[:3], take_tops(block, 0)
         if (tops[0] > peaks.x) | (tops[1] > peaks.y):
             x_offset, y_offset = take_places(block, tops)
-            x_place, y_place = block[2] + x_offset, block[2] + y_offset
-            y_at_x = np.float64(logit(read_y(block[1], x_place if x_offset < FAR else y_place)))
+            x_place, y_place = position + x_offset, position + y_offset
+            y_at_x = np.float64(logit(read_y(y_address, x_place if x_offset < FAR else y_place)))
             peaks = softmax.higher(peaks, Peaks(np.float64(tops[0]), np.float64(tops[1]), x_place, y_place, y_at_x))
             masses = softmax.rebased(state, peaks)
         bases = base_for(peaks.x), base_for(peaks.y)
@@ -119,7 +119,7 @@ def softmax_step(pairing: Pairing, loops: Loops) -> Function:
 
 def residue(dtype: DType) -> Function:
     """`residue(x)`: what float64 rounds away of a value."""
-    low_bits = codec.exact_type(dtype)(0x7FF)
+    low_bits = codec.exact_type(dtype)((1 << (64 - 53)) - 1)  # without these, any value fits float64
 
     def of_long_integer(x: Any) -> Any:
         low = x & low_bits
@@ -140,12 +140,12 @@ def drift_steps(pairing: Pairing, loops: Loops) -> tuple[Function, Function]:
     @inline
     def lift_plain(x: Any, y: Any, _offset: int, tolerance: Any) -> Any:
         a, b, gap = widened(x, y)
-        return drift.lift_change(a, b, gap, tolerance, PLAIN_UNITS)
+        return drift.lift_gap(a, b, gap, tolerance, PLAIN_UNITS)
 
     @inline
     def lift_any(x: Any, y: Any, _offset: int, context: Any) -> Any:
-        a, b, gap = widened(x, y)
-        return drift.lift_any_change(a, b, gap, context[0], context[1])
+        (a, b, gap), (tolerance, per_unit) = widened(x, y), context
+        return drift.lift_any_gap(a, b, gap, tolerance, per_unit)
 
     @inline
     def lift_units(x: Any, y: Any, _offset: int, _context: Any) -> Any:
@@ -157,8 +157,8 @@ def drift_steps(pairing: Pairing, loops: Loops) -> tuple[Function, Function]:
     def lift_place(x: Any, y: Any, offset: int, largest: int) -> Any:
         return found_at(offset, lift_any(x, y, offset, ((0.0, 0.0), PLAIN_UNITS)).counts.largest == largest)
 
-    take_plain = (loops.hot if is_narrow else loops.plain)(Fold(NO_CHANGE, lift_plain, drift.add_changes))
-    take_any = loops.plain(Fold(NO_CHANGE, lift_any, drift.add_changes))
+    take_plain = (loops.hot if is_narrow else loops.plain)(Fold(NO_GAPS, lift_plain, drift.add_gaps))
+    take_any = loops.plain(Fold(NO_GAPS, lift_any, drift.add_gaps))
     take_units = loops.plain(Fold(NO_DRIFT.units, lift_units, drift.larger_units))
     take_place = loops.plain(Fold(FAR, lift_place, earlier))
     take_place_now = inline(lambda block, largest: 0) if loops.searches_last else take_place
@@ -171,7 +171,8 @@ def drift_steps(pairing: Pairing, loops: Loops) -> tuple[Function, Function]:
             units = take_units(block, 0)
             counts, products = take_any(block, (tolerance, Units(1 / units.a, 1 / units.b, 1 / units.gap)))
         if counts.largest > state.counts.largest:
-            place = block[2] + take_place_now(block, counts.largest)
+            _, _, position = block[:3]
+            place = position + take_place_now(block, counts.largest)
         if is_plain & (state.units.a == 1) & (state.units.b == 1) & (state.units.gap == 1):  # so no division is needed
             products = drift.add_products(state.products, products)
             return Drift(drift.add_counts(state.counts, counts), place, products, units)

@@ -7,11 +7,11 @@ import numpy as np
 
 from tensorcheck.devices.jit import Function, codec, inline
 from tensorcheck.devices.jit.intrinsics import number_at
-from tensorcheck.devices.workspace import Variant, Watch
+from tensorcheck.devices.workspace import MAX_GIVEN, Variant
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.finiteness import either, is_not_finite
 
-WATCH = Watch._make([0] * len(Watch._fields))
+NOTHING_GIVEN = (0.0,) * MAX_GIVEN
 
 
 class Terms(NamedTuple):
@@ -29,6 +29,11 @@ def given_at(given: Any, slot: int) -> Any:
     """The numbers that a call was given, as they are for one result of the reduction."""
     a, b, c, d = given
     return number_at(a, slot), number_at(b, slot), number_at(c, slot), number_at(d, slot)
+
+
+@inline
+def one_given_at(number: Any, slot: int) -> Any:
+    return number_at(number, slot), 0.0, 0.0, 0.0
 
 
 @inline

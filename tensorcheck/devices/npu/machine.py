@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensorcheck.devices.base import Origin
 from tensorcheck.devices.cpu.device import Cpu, fill
+from tensorcheck.devices.cpu.threads import share
+from tensorcheck.devices.cpu.workspace import JOB_VALUES
 from tensorcheck.devices.npu import MODES
 from tensorcheck.devices.npu.memory import allocate
-from tensorcheck.devices.npu.primitives import DTYPES, FLOATS, PRIMITIVES, Shape, Unit, Work
-from tensorcheck.devices.npu.stream import Stream, describe
-from tensorcheck.devices.npu.trace import Trace
+from tensorcheck.devices.npu.primitives import DTYPES, FLOATS, PRIMITIVES, NpuSettings, Shape, Work
+from tensorcheck.devices.npu.stream import NpuStream, Trace, describe
 from tensorcheck.devices.runtime.buffers import view
 from tensorcheck.devices.runtime.threads import thread_count
 from tensorcheck.dtypes import F32, DType
@@ -65,7 +66,7 @@ class VirtualNPU:
             raise ValueError(f"unknown mode {mode!r}; choose from {', '.join(MODES)}")
         if operator.index(trace_limit) < 1:
             raise ValueError(f"trace_limit must be at least 1, not {trace_limit}")
-        self._stream = stream = Stream(Unit(mode == "saturate", thread_count(threads)), trace_limit)
+        self._stream = stream = NpuStream(NpuSettings(mode == "saturate", thread_count(threads)), trace_limit)
         self._label = ""
         self._primitives: dict[str, Callable[..., Work]] = PRIMITIVES | {
             "NPUAllocFloatStatus": lambda: Work(allocate(F32, (LANES,)), _nothing),
@@ -75,7 +76,7 @@ class VirtualNPU:
 
     @property
     def mode(self) -> str:
-        return MODES[self._stream.unit.saturates]
+        return MODES[self._stream.settings.saturates]
 
     @property
     def trace(self) -> Trace:
@@ -164,7 +165,7 @@ def load(npu: VirtualNPU, source: Origin, offset: int, dtype: DType, shape: Shap
     def copy(first: int, stop: int) -> None:
         fill(memory.address + dtype.size(first), source, offset + dtype.size(first), dtype.size(stop - first))
 
-    npu._stream.unit.share(copy, memory.count)
+    share(copy, memory.count, JOB_VALUES, npu._stream.settings.threads)
     npu._stream.put("to_device", (), Work(memory, _nothing), npu._label)
     return NPUTensor(npu, memory)
 
@@ -191,7 +192,7 @@ def wait_for(tensor: NPUTensor) -> Array:
     return memory
 
 
-def _nothing(_: Unit) -> bool:
+def _nothing(_: NpuSettings) -> bool:
     return False
 
 
@@ -200,8 +201,8 @@ def _check_status(status: Array) -> None:
         raise ValueError(f"a status is F32 [{LANES}], from NPUAllocFloatStatus, not {describe(status)}")
 
 
-def _status_work(stream: Stream, status: Array, clears: bool) -> Work:
-    def do(_: Unit) -> bool:
+def _status_work(stream: NpuStream, status: Array, clears: bool) -> Work:
+    def do(_: NpuSettings) -> bool:
         stream.register &= not clears
         view(status.address, F32.size(LANES))[:] = bytes(array("f", [stream.register] * LANES))
         return False

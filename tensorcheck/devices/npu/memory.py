@@ -27,6 +27,7 @@ def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
 
 def _block(size: int) -> "array[int]":
     with suppress(IndexError):
-        if len(block := _spare.pop()) >= size:
+        block = _spare.pop()
+        if len(block) >= size:
             return block
     return zeros("B", size)

@@ -1,16 +1,37 @@
 """The NPU's queue of work, its status register, and the record of both."""
 
+import os
 import threading
 import time
 from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorcheck.devices.npu.primitives import Unit, Work
-from tensorcheck.devices.npu.trace import Trace
+from tensorcheck.devices.npu.primitives import NpuSettings, Work
 from tensorcheck.records import TraceEvent
+from tensorcheck.reports import trace as rendering
 from tensorcheck.storage.arrays import Array
+from tensorcheck.storage.outputs import write_file
 
 MAX_QUEUED, MAX_QUEUED_BYTES = 256, 8 << 20
+
+
+@dataclass(frozen=True, repr=False)
+class Trace:
+    """The latest `events`, after `dropped` earlier ones. `host_waits` and `first_set` cover the dropped ones too."""
+
+    events: tuple[TraceEvent, ...]
+    dropped: int
+    host_waits: int
+    first_set: TraceEvent | None  # the operation that first set the flag
+
+    def __repr__(self) -> str:
+        return "\n".join(rendering.table_lines(self.events, self.first_set))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As Chrome's trace JSON, which Perfetto opens."""
+        with write_file(os.fspath(path)) as file:
+            file.writelines(f"{line}\n".encode() for line in rendering.chrome_lines(self.events, self.first_set))
 
 
 class _Queued(NamedTuple):
@@ -25,11 +46,11 @@ class _Queued(NamedTuple):
         return self.work.out.dtype.size(self.work.out.count)
 
 
-class Stream:
+class NpuStream:
     """Work is done in order, when the host waits for it or the queue is full."""
 
-    def __init__(self, unit: Unit, trace_limit: int) -> None:
-        self.unit, self.register = unit, False
+    def __init__(self, settings: NpuSettings, trace_limit: int) -> None:
+        self.settings, self.register = settings, False
         self._queue: deque[_Queued] = deque()
         self._queued_bytes = self._done = self._waits = 0
         self._events: deque[TraceEvent] = deque(maxlen=trace_limit)
@@ -38,7 +59,8 @@ class Stream:
 
     def put(self, operation: str, inputs: tuple[Array, ...], work: Work, label: str, is_wait: bool = False) -> None:
         with self._lock:
-            self._queue.append(queued := _Queued(operation, inputs, work, label, is_wait))
+            queued = _Queued(operation, inputs, work, label, is_wait)
+            self._queue.append(queued)
             self._queued_bytes += queued.size
             if is_wait or len(self._queue) > MAX_QUEUED or self._queued_bytes > MAX_QUEUED_BYTES:
                 self._drain()
@@ -56,7 +78,7 @@ class Stream:
 
     def _do(self, queued: _Queued) -> None:
         start = time.perf_counter()
-        overflowed = queued.work.do(self.unit)
+        overflowed = queued.work.do(self.settings)
         event = TraceEvent(
             number=self._done + 1,
             operation=queued.operation,

@@ -1,1 +1,1 @@
-"""What every device needs at run time: compiled kernels, the layout of their records, buffers and cores."""
+"""What every device needs at run time: compiled kernels, buffers and threads."""

@@ -33,9 +33,10 @@ def as_array(values: "array[Any]", dtype: DType) -> Array:
 
 def thread_buffer(size: int, purpose: str = "values") -> int:
     """The address of memory that only this thread uses. Only the pages that are touched are ever allocated."""
-    if (held := vars(_thread).get(key := f"{size} {purpose}")) is None:
-        held = vars(_thread)[key] = ctypes.c_char.from_buffer(system.private_memory(size))
-    return ctypes.addressof(held)
+    buffers, key = vars(_thread), f"{size} {purpose}"
+    if key not in buffers:
+        buffers[key] = ctypes.c_char.from_buffer(system.private_memory(size))
+    return ctypes.addressof(buffers[key])
 
 
 def table(rows: Iterable[Iterable[int]]) -> "array[int]":

@@ -10,20 +10,38 @@ import importlib.util
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache
+from typing import Any, NamedTuple
 
 from tensorcheck import system
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))  # not by pathlib, which is slow to import
 KERNEL_SOURCES = "encodings", "formulas", "devices"  # and dtypes.py
 DIGEST_BYTES = 32
+ENTRY = "kernel"  # the name of the function in a kernel's machine code
 
 log = logging.getLogger("tensorcheck.compile")
 
 # Held while any device loads a kernel. A forked child would inherit a compile that no thread of its own finishes.
 loading = threading.Lock()
 system.around_fork(loading.acquire, loading.release)
+
+
+class Kernel(NamedTuple):
+    """The name of a kernel, which is enough to find it in the cache without importing its source."""
+
+    factory: str  # "module:function", below `tensorcheck.devices`
+    options: tuple[Hashable, ...]  # the factory's arguments; their repr is part of the cache key
+
+    def define(self) -> Callable[..., Any]:
+        import pkgutil
+
+        function: Callable[..., Any] = pkgutil.resolve_name(f"tensorcheck.devices.{self.factory}")(*self.options)
+        return function
+
+
+TypedKernel = tuple[Kernel, tuple[type, ...]]  # a kernel with the types of its parameters
 
 
 def folder() -> str:

@@ -33,18 +33,18 @@ MISFIT = "No loader can use this layer. Quantise it again, or fetch the files ag
 
 def fold(tensors: Mapping[str, Tensor], config: Config, read: Callable[[Tensor], bytes], is_whole: bool) -> Folding:
     """Unless the checkpoint `is_whole`, a sibling that is missing may lie in another file."""
-    folder = _Folder(tensors, config, read, is_whole)
+    search = _SchemeSearch(tensors, config, read, is_whole)
     schemes = [scheme for scheme in SCHEMES if config.method in ("", *scheme.methods)]
     for scheme in schemes:
         signed = (name for name in tensors if name.endswith(scheme.signs))
         stems = (name.removesuffix(sign) for name in signed for sign in scheme.signs if name.endswith(sign))
         for stem in dict.fromkeys(stems):
-            folder.try_layer(scheme, stem)
-    folder.judge_the_rest(is_known=bool(schemes))
-    return folder.found
+            search.try_layer(scheme, stem)
+    search.judge_the_rest(is_known=bool(schemes))
+    return search.found
 
 
-class _Folder:
+class _SchemeSearch:
     def __init__(self, tensors: Mapping[str, Tensor], config: Config, read: Callable[[Tensor], bytes], is_whole: bool):
         self.tensors, self.config, self.read, self.is_whole = tensors, config, read, is_whole
         self.found, self.claimed = Folding(), set[str]()

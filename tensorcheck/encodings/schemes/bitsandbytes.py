@@ -37,7 +37,8 @@ def fold_4_bits(layer: Layer) -> Tensor | None:
     except (ValueError, LookupError, TypeError, RecursionError, OverflowError, struct.error):
         raise MisfitError(state, "It does not give the weight's shape and the size of its blocks") from None
     count = math.prod(shape)
-    if codes.size != (needed := -(-count // 2)) or codes.encoding:
+    needed = -(-count // 2)
+    if codes.size != needed or codes.encoding:
         raise MisfitError(codes, f"It has {codes.size:,} bytes, and the shape {list(shape)} takes {needed:,}")
     if codes.dtype is not U8:  # `quant_storage` only disguises the bytes
         layer.taken["codes"] = codes = replace(shaped(codes, (needed, 1)), dtype=U8)
@@ -53,7 +54,8 @@ def fold_4_bits(layer: Layer) -> Tensor | None:
 
 def _nested_scales(layer: Layer, count: int, size: int, offset: bytes) -> Tensor:
     codes = _row(layer.take("codes of scales", ".absmax", U8), count)
-    file = source.file if isinstance(source := codes.extents[0].source, Member) else source
+    source = codes.extents[0].source
+    file = source.file if isinstance(source, Member) else source
     held = Extent(Member(file.path, file, 0, 0, len(offset), None, None, offset), 0)
     parts = {
         "codes": Part(codes),

@@ -19,7 +19,8 @@ NV_BLOCK, MX_BLOCK = 16, 32
 def fold(layer: Layer) -> Tensor | None:
     """compressed-tensors divides by its factor, and ModelOpt, which does not rename the weight, multiplies."""
     ending = "weight_packed" if layer.get("weight_packed") else "weight"
-    if not (codes := layer.get(ending)) or codes.dtype is not U8:
+    codes = layer.get(ending)
+    if not codes or codes.dtype is not U8:
         return None
     *outer, rows, pairs = rank_at_least_2(layer.take("codes", ending))
     scales, shape = layer.take("scales", "weight_scale", F8_E4M3, F8_E8M0, U8), (*outer, rows, 2 * pairs)

@@ -76,7 +76,8 @@ class Layer:
         return self.tensors.get(self.stem + ending)
 
     def take(self, role: str, ending: str, *dtypes: DType) -> Tensor:
-        if not (tensor := self.get(ending)):
+        tensor = self.get(ending)
+        if not tensor:
             raise LacksError(self.stem + ending)
         self.taken[role] = tensor
         if role == "codes" and dtypes and tensor.dtype in d.ARITHMETIC and self.config.method:

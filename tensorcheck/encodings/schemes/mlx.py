@@ -34,7 +34,8 @@ def fold(layer: Layer) -> Tensor | None:
         raise MisfitError(codes, f"Its rows of {words:,} words do not hold whole groups of {size:,} times {bits} bits")
     shape = *outer, rows, words * 32 // bits
     expect(scales, (*outer, rows, shape[-1] // size))
-    matrix = Matrix(f"MLX{bits}", rows, shape[-1], parts := {"codes": Part(codes, bits=bits)})
+    parts = {"codes": Part(codes, bits=bits)}
+    matrix = Matrix(f"MLX{bits}", rows, shape[-1], parts)
     if scales.dtype is not U8:
         biases = expect(layer.take("biases", "biases", *SCALE_DTYPES), scales.shape)
         parts |= {"scales": Part(scales, width=size), "biases": Part(biases, width=size)}

@@ -20,7 +20,8 @@ PADS_ITS_WORDS = re.compile(r"0\.(\d|1[0-7])\.")  # these versions let no code s
 
 
 def fold(layer: Layer) -> Tensor | None:
-    if (codes := layer.get("weight_packed")) and codes.dtype is not I32:
+    codes = layer.get("weight_packed")
+    if codes and codes.dtype is not I32:
         return None
     codes, scales = layer.take("codes", "weight_packed"), layer.take("scales", "weight_scale", *SCALE_DTYPES)
     rows, words = rank_at_least_2(codes, False)
@@ -36,7 +37,8 @@ def fold(layer: Layer) -> Tensor | None:
         raise MisfitError(stated, f"It says {list(shape)}, which does not fit codes of the shape {list(codes.shape)}")
     parts = {"codes": Part(codes, bits=bits)}
     if layer.get("weight_g_idx"):
-        index, size = layer.groups("weight_g_idx", shape[1], count := rank_at_least_2(scales, False)[1])
+        count = rank_at_least_2(scales, False)[1]
+        index, size = layer.groups("weight_g_idx", shape[1], count)
         parts["scales"] = Part(expect(scales, (rows, count)), width=size)
         parts |= {"groups": Part(shaped(index, (1, shape[1])), height=ALL)} if index else {}
     else:

@@ -35,7 +35,7 @@ class DirectCalculator:
         self.apply(test, [x], Box.whole(x), out)
 
     def any(self, test: Formula, x: Array) -> bool:
-        can_hold_one = x.dtype.specials is not Specials.NONE or x.dtype.kind is Kind.COMPLEX
+        can_hold_one = x.dtype.real.specials is not Specials.NONE
         return can_hold_one and x.count > 0 and self.workspace.search(test, x)
 
     def unscale(self, xs: Sequence[Array], outs: Sequence[Array], scale: float) -> list[bool]:
@@ -60,7 +60,8 @@ class DirectCalculator:
             self.apply(pnorm.LISTED_NORM, [patterns], box, out, [float(table.address), p])
         else:
             relative = pnorm.relative_whole_norm(int(p)) if p in pnorm.WHOLE else pnorm.RELATIVE_NORM
-            self.apply(relative, [x := self.workspace.bring(x)], box, out, [self._reduced(_peak(p), x, box), p])
+            x = self.workspace.bring(x)
+            self.apply(relative, [x], box, out, [self._reduced(_peak(p), x, box), p])
 
     def norm_gradient(self, x: Array, box: Box, p: float, dout: float | Array, out: Array) -> None:
         if not x.count:
@@ -106,13 +107,15 @@ class DirectCalculator:
         return copy
 
     def _reduced(self, formula: Formula, x: Array, box: Box, given: Given = ()) -> Array:
-        self.apply(formula, [x], box, out := self.workspace.temporary(box.slots), given)
+        out = self.workspace.temporary(box.slots)
+        self.apply(formula, [x], box, out, given)
         return out
 
     def _given(self, number: float | Array) -> float | Array:
         if not isinstance(number, Array) or (number.dtype is F64 and number.is_dense):
             return number
-        self.apply(COPY, [number], Box.whole(number), dense := self.workspace.temporary(number.count))
+        dense = self.workspace.temporary(number.count)
+        self.apply(COPY, [number], Box.whole(number), dense)
         return dense
 
 
@@ -126,7 +129,8 @@ def _powers(dtype: DType, p: float) -> Array | None:
     if dtype.kind is not Kind.FLOAT or dtype.bits not in (8, 16) or not 0.5 <= p <= _most_p(dtype):
         return None
     patterns = as_array(array("B" if dtype.bits == 8 else "H", range(1 << dtype.bits)), dtype)
-    CpuWorkspace(1).apply(pnorm.POWER, [patterns], Box.whole(patterns), table := blank(F64, patterns.count), [p])
+    table = blank(F64, patterns.count)
+    CpuWorkspace(1).apply(pnorm.POWER, [patterns], Box.whole(patterns), table, [p])
     return table
 
 
@@ -135,4 +139,4 @@ def _most_p(dtype: DType) -> float:
 
 
 def _fits_float64(x: Array, p: float) -> bool:
-    return p in pnorm.WHOLE and x.dtype is not F64
+    return p in pnorm.WHOLE and x.dtype.real is not F64

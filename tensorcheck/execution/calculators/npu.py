@@ -205,7 +205,8 @@ class NpuCalculator:
         return self.host.bring(x) if x.dtype in FLOATS else self._on_host_as_f32(x)
 
     def _on_host_as_f32(self, x: Array) -> Array:
-        self.host.apply(COPY, [x], Box.whole(x), wide := blank(F32, x.count))
+        wide = blank(F32, x.count)
+        self.host.apply(COPY, [x], Box.whole(x), wide)
         return wide
 
     def _deliver(self, result: NPUTensor, out: Array) -> None:

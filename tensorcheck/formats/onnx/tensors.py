@@ -32,6 +32,7 @@ DTYPES = {
     12: d.U32,
     13: d.U64,
     14: d.C64,
+    15: d.C128,
     16: d.BF16,
     17: d.F8_E4M3,
     18: d.F8_E4M3FNUZ,
@@ -43,7 +44,6 @@ DTYPES = {
 PACKED_BITS = {21: 4, 22: 4, 23: 4, 25: 2, 26: 2}  # are read as their bytes, but for F4 that fills whole ones
 LISTS = {  # that hold the values of these dtypes, if they are not raw; those of the others are in INT32S
     d.F32: TensorProto.FLOATS,
-    d.C64: TensorProto.FLOATS,
     d.F64: TensorProto.DOUBLES,
     d.I64: TensorProto.INT64S,
     d.U32: TensorProto.UINT64S,
@@ -109,7 +109,7 @@ class Tensors:
             self._check_unused(message, TensorProto.EXTERNAL)
             return self._note_external(tensor, message)
         raw, size = message[TensorProto.RAW], tensor.size
-        number = TensorProto.RAW if raw else LISTS.get(tensor.dtype, TensorProto.INT32S)
+        number = TensorProto.RAW if raw else LISTS.get(tensor.dtype.real, TensorProto.INT32S)
         self._check_unused(message, number if len(message[number]) == 1 else None)
         part = self.wire.joined(raw[-1:] or message[number])
         extent = part.extent() if part.size == size else None

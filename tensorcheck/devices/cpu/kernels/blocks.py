@@ -7,14 +7,20 @@ from typing import Any
 import numpy as np
 
 from tensorcheck import dtypes
-from tensorcheck.devices.cpu.kernels.loops import LANES, in_lanes, loop
+from tensorcheck.devices.cpu.compiler import target
+from tensorcheck.devices.cpu.kernels.intrinsics import HAS_HALVES, LANES, in_lanes
 from tensorcheck.devices.jit import Function, blocks, codec, inline
+from tensorcheck.devices.jit.decoding import range_decoder
 from tensorcheck.devices.jit.intrinsics import load, reinterpret, store, unrolled
+from tensorcheck.devices.jit.lanes import Machine
 from tensorcheck.dtypes import DType
+from tensorcheck.encodings.quantised import Decoder
+from tensorcheck.formulas import Fold
 from tensorcheck.formulas.scalar import larger, smaller
 from tensorcheck.formulas.statistics import NEVER, NO_SUMS, Census, Sums, finite_census, merge_sums, rough_sums
 
 LANE_VALUES = 16  # more additions in one float32 would miss the stated accuracy on constant data
+HIGH_HALF = 0xFFFF0000
 NO_ROUGH_SUMS = Sums._make([np.float32(-0.0)] * 3)  # adding -0.0 changes nothing, so LLVM drops it
 
 
@@ -69,6 +75,36 @@ def unpack(dtype: DType) -> Function:
     return kernel
 
 
+def decode(decoder: Decoder) -> Function:
+    """Decodes quantised values to F32."""
+    features = target()[1].split(",")
+    has_short_tables = "+avx2" in features and "+avx512f" not in features
+    machine = Machine(is_gpu=False, has_halves=HAS_HALVES, has_short_tables=has_short_tables)
+    decode_range = range_decoder(decoder, machine)
+
+    def kernel(inputs: int, first: int, count: int, out: int) -> int:
+        decode_range(inputs, first, count, out)
+        return 0
+
+    return kernel
+
+
+def loop(dtype: DType, fold: Fold) -> Function:
+    """The plain loop of a formula, in a form that LLVM vectorises."""
+    read, (start, lift, merge) = codec.reader(dtype), fold
+
+    @inline
+    def add_value(state: Any, i: int, where: tuple[int, int, Any]) -> Any:
+        address, first, context = where
+        return merge(state, lift(read(address, i), first + i, context))
+
+    @inline
+    def run(address: int, first: int, count: int, context: Any) -> Any:
+        return in_lanes(add_value, start, count, (address, first, context))
+
+    return run
+
+
 def surveyor(dtype: DType) -> Function:
     """The tuned path: the census from the integer patterns alone, then sums in float32."""
     unsigned, signed = codec.pattern_type(dtype), codec.signed_pattern_type(dtype)
@@ -121,7 +157,7 @@ def rough_summer(dtype: DType) -> Function:
         # BF16 is the top half of a float32, so a word gives two values for a shift and a mask.
         address, lane, lanes = where
         word = load(address, lane + step * lanes, np.uint32)
-        x, y = reinterpret(np.uint32(word << 16), np.float32), reinterpret(np.uint32(word & 0xFFFF0000), np.float32)
+        x, y = reinterpret(np.uint32(word << 16), np.float32), reinterpret(np.uint32(word & HIGH_HALF), np.float32)
         return merge_sums(merge_sums(sums, rough_sums(x)), rough_sums(y))
 
     add, steps = (add_bf16_pair, LANE_VALUES // 2) if dtype is dtypes.BF16 else (add_value, LANE_VALUES)
@@ -129,7 +165,8 @@ def rough_summer(dtype: DType) -> Function:
 
     @inline
     def add_lane(sums: Sums, lane: int, where: tuple[int, int]) -> Sums:
-        return merge_sums(sums, repeat(add, NO_ROUGH_SUMS, (where[0], lane, where[1])))
+        address, lanes = where
+        return merge_sums(sums, repeat(add, NO_ROUGH_SUMS, (address, lane, lanes)))
 
     @inline
     def add_one(sums: Sums, i: int, address: int) -> Sums:

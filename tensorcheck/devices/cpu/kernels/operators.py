@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorcheck.devices.cpu.kernels import gather
-from tensorcheck.devices.cpu.kernels.intrinsics import prefetch
-from tensorcheck.devices.cpu.kernels.loops import in_lanes
+from tensorcheck.devices.cpu.kernels.intrinsics import in_lanes, prefetch
 from tensorcheck.devices.cpu.workspace import RUN
 from tensorcheck.devices.jit import Function, codec, inline
 from tensorcheck.devices.jit.intrinsics import load, store
-from tensorcheck.devices.jit.terms import WATCH, given_at, terms
+from tensorcheck.devices.jit.tables import AXIS, byte_offset, piece_of, pieces_of
+from tensorcheck.devices.jit.terms import NOTHING_GIVEN, given_at, one_given_at, terms
 from tensorcheck.devices.workspace import Variant
-from tensorcheck.dtypes import DType
+from tensorcheck.dtypes import MAX_VALUE_BYTES, DType
 from tensorcheck.formulas.scalar import smaller
 
 PAGE, LINE, HEAD_START = 4096, 64, 512  # bytes
@@ -21,7 +20,7 @@ PAGE, LINE, HEAD_START = 4096, 64, 512  # bytes
 
 def rows(variant: Variant) -> Function:
     """For an `inner` of 1. A unit is one piece of a row."""
-    run, finish, reduces = runner(variant), terms(variant).finish, bool(variant.formula.merge)
+    run, finish, reduces = runner(variant), terms(variant).finish, variant.reduces
 
     def kernel(first, stop, scratch, x, x_axes, x_rank, y, y_axes, y_rank, out, length, inner, pieces, a, b, c, d):  # type: ignore[no-untyped-def]
         operands, share = ((x, x_axes, x_rank), (y, y_axes, y_rank)), (length + pieces - 1) // pieces
@@ -40,7 +39,7 @@ def rows(variant: Variant) -> Function:
 def columns(variant: Variant) -> Function:
     """A unit is one piece of a strip of columns. Their totals grow in `out`, so rows are read in the order they lie."""
     _, _, merge, start, finish = terms(variant)
-    (fetch, evaluate), reduces = reader(variant), bool(variant.formula.merge)
+    (fetch, evaluate), reduces = reader(variant), variant.reduces
 
     @inline
     def step(out: int, i: int, context: Any) -> int:
@@ -83,21 +82,37 @@ def search(variant: Variant) -> Function:
 
     def kernel(first: int, stop: int, scratch: int, address: int, axes: int, rank: int) -> int:
         x = address, axes, rank
-        return int(run((x, x), 0, first, stop, (0.0, 0.0, 0.0, 0.0), scratch))
+        return int(run((x, x), 0, first, stop, NOTHING_GIVEN, scratch))
 
     return kernel
 
 
-def watch(variant: Variant) -> Function:
-    """A unit is a row of the table."""
-    run, row_bytes = runner(variant), 8 * len(WATCH)
+def pieces(variant: Variant) -> Function:
+    """A unit is a piece of an array in a batch. A reduction leaves its total, and a map may set its array's flag."""
+    run, reduces, piece_values = runner(variant), variant.reduces, variant.piece_values
 
-    def kernel(first: int, stop: int, scratch: int, table: int, number: float) -> int:
-        for unit in range(first, stop):
-            row = load(table, unit, WATCH)
+    def kernel(first: int, stop: int, scratch: int, table: int, rows: int, out: int, number: Any) -> int:
+        for piece in range(first, stop):
+            index, row, start, end = piece_of(piece, piece_values, table, rows)
             x = row.address, row.axes, row.rank
-            hit = int(run((x, x), row.out, row.first, row.stop, (number, 0.0, 0.0, 0.0), scratch))
-            store(table + unit * row_bytes, 0, hit)
+            total = run((x, x), row.out, start, end, one_given_at(number, index), scratch)
+            if reduces:
+                store(out, piece, total)
+            elif total:
+                store(out, index, np.int64(1))
+        return 0
+
+    return kernel
+
+
+def join(variant: Variant) -> Function:
+    """Reduces the totals of each array in a batch, on one thread."""
+    run, finish = runner(variant), terms(variant).finish
+
+    def kernel(scratch: int, table: int, rows: int, totals: int, out: int, number: Any) -> int:
+        for index in range(rows):
+            x, (start, stop), given = (totals, 0, 0), pieces_of(index, table), one_given_at(number, index)
+            store(out, index, finish(run((x, x), 0, start, stop, given, scratch), given))
         return 0
 
     return kernel
@@ -106,7 +121,7 @@ def watch(variant: Variant) -> Function:
 def runner(variant: Variant) -> Function:
     """`run(operands, out, position, stop, given, scratch)`: the total of consecutive values. A map also writes them."""
     _, term, merge, start, _ = terms(variant)
-    (fetch, evaluate), writes = reader(variant), not variant.formula.merge
+    (fetch, evaluate), writes = reader(variant), not variant.reduces
 
     @inline
     def step(state: Any, i: int, context: Any) -> Any:
@@ -142,7 +157,7 @@ def reader(variant: Variant) -> tuple[Function, Function]:
     def fetch(operands: Any, position: int, count: int, step: int, scratch: int) -> Any:
         x = y = fetch_x(operands[0], position, count, step, scratch)
         if is_binary:
-            y = fetch_y(operands[1], position, count, step, scratch + 8 * RUN)
+            y = fetch_y(operands[1], position, count, step, scratch + MAX_VALUE_BYTES * RUN)
         return x, y
 
     @inline
@@ -157,7 +172,7 @@ def reader(variant: Variant) -> tuple[Function, Function]:
 def fetcher(dtype: DType) -> Function:
     """For one operand: an address and an index from which the values lie side by side."""
     width = dtype.size(1)
-    copy = gather.kernel(max(dtype.size(1), 1))  # packed values are always dense
+    copy = gather(max(width, 1))  # packed values are always dense
 
     @inline
     def fetch(operand: Any, position: int, count: int, step: int, scratch: int) -> Any:
@@ -172,3 +187,26 @@ def fetcher(dtype: DType) -> Function:
         return address, position
 
     return fetch
+
+
+@cache
+def gather(width: int) -> Function:
+    """Copies part of a strided array into a dense buffer."""
+    pattern = codec.pattern_of_width(width)
+
+    @inline
+    def kernel(buffer: int, address: int, axes: int, rank: int, first: int, count: int) -> int:
+        last, done = load(axes, 0, AXIS), 0
+        while done < count:
+            start = address + byte_offset(first + done, axes, rank)
+            run = smaller(last.length - (first + done) % last.length, count - done)
+            if last.stride == width:  # which vectorises
+                for i in range(run):
+                    store(buffer, done + i, load(start, i, pattern))
+            else:
+                for i in range(run):
+                    store(buffer, done + i, load(start + i * last.stride, 0, pattern))
+            done += run
+        return 0
+
+    return kernel

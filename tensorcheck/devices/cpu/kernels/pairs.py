@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorcheck.devices.cpu.kernels.intrinsics import prefetch
-from tensorcheck.devices.cpu.kernels.loops import in_lanes
+from tensorcheck.devices.cpu.kernels.intrinsics import in_lanes, prefetch
 from tensorcheck.devices.cpu.workspace import WORDS
 from tensorcheck.devices.jit import Function, codec, inline
 from tensorcheck.devices.jit.intrinsics import load, store
@@ -17,6 +16,8 @@ from tensorcheck.formulas.histogram import Bins, bin_of
 from tensorcheck.formulas.scalar import smaller
 
 BLOCK = 2048  # pairs, which stay in the L1 cache from one pass to the next
+HEAD_START, PREFETCH_STEP = 256, 32  # values, of the block after the next
+WORD_MASK = WORDS - 1
 
 
 def compare(pairing: Pairing) -> Function:
@@ -31,7 +32,12 @@ def compare(pairing: Pairing) -> Function:
             (x, y, position, _), context = where
             return merge(state, lift(read_x(x, position + i), read_y(y, position + i), np.int32(i), context))
 
-        return inline(lambda block, context: in_lanes(add_pair, start, block[3], (block, context)))
+        @inline
+        def run(block: Any, context: Any) -> Any:
+            _, _, _, count = block
+            return in_lanes(add_pair, start, count, (block, context))
+
+        return run
 
     start, step, _, finish, _ = comparer(pairing, Loops(loop, loop, loop))
 
@@ -39,7 +45,7 @@ def compare(pairing: Pairing) -> Function:
         for row in range(first, stop):
             state, end = start, (row + 1) * length
             for position in range(row * length, end, BLOCK):
-                for ahead in range(position + 2 * BLOCK, position + 2 * BLOCK + 256, 32):
+                for ahead in range(position + 2 * BLOCK, position + 2 * BLOCK + HEAD_START, PREFETCH_STEP):
                     prefetch(x + (ahead * x_bits >> 3))
                     prefetch(y + (ahead * y_bits >> 3))
                 state = step(state, (x, y, position, smaller(BLOCK, end - position)), (a, b))
@@ -75,8 +81,8 @@ def count_words() -> Function:
     def kernel(x: int, words: int, table: int) -> int:
         for i in range(words >> 2):
             four = load(x, i, np.int64)
-            if (four ^ four >> 16) << 16 == 0:
-                add(table, four & 0xFFFF, 4)
+            if (four ^ four >> 16) << 16 == 0:  # each of the first three equals the next
+                add(table, four & WORD_MASK, 4)
             else:
                 for k in range(4):
                     add(table, load(x, 4 * i + k, np.uint16), 1)

@@ -1,8 +1,8 @@
 """The scan kernel: reads each segment through a small buffer, and summarises it in blocks that fit the L1 cache."""
 
 from tensorcheck.devices.base import READ_BYTES, SUMMARY_BYTES, Segment
+from tensorcheck.devices.cpu.device import Steps
 from tensorcheck.devices.cpu.kernels.intrinsics import call_at
-from tensorcheck.devices.cpu.steps import Steps
 from tensorcheck.devices.jit import Function, blocks, inline
 from tensorcheck.devices.jit.intrinsics import load, store
 from tensorcheck.dtypes import DType
@@ -10,6 +10,7 @@ from tensorcheck.formulas.scalar import larger, smaller
 from tensorcheck.formulas.statistics import merge
 
 BLOCK_BYTES = 16 << 10
+CRC_MASK = 0xFFFFFFFF  # the upper half of the register is undefined
 SEGMENT = Segment(0, 0, 0, 0)
 STEPS = Steps._make([0] * len(Steps._fields))
 
@@ -41,15 +42,16 @@ def kernel(extremum: DType) -> Function:
             summary, done, crc = empty, 0, 0
             while done < segment.length:  # a range with a variable step can raise, which needs Numba's runtime
                 count, address = smaller(step, segment.length - done), segment.offset + (done * bits >> 3)
+                size = count * bits >> 3
                 if descriptor >= 0:
-                    status = read_fully(steps.read, descriptor, buffer, count * bits >> 3, address)
-                    if steps.see and not status:
-                        status = call_at(steps.see, address, count * bits >> 3, 0, 0)
+                    status = read_fully(steps.read, descriptor, buffer, size, address)
+                    if steps.on_read and not status:
+                        status = call_at(steps.on_read, address, size, 0, 0)
                     if status:
                         return status
                     address = buffer
                 if steps.crc:
-                    crc = call_at(steps.crc, crc, address, count * bits >> 3, 0) & 0xFFFFFFFF
+                    crc = call_at(steps.crc, crc, address, size, 0) & CRC_MASK
                 if steps.decode:
                     call_at(steps.decode, segment.offset, segment.first + done, count, buffer)
                     address = buffer

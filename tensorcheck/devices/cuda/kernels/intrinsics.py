@@ -8,11 +8,12 @@ from numba import types
 from numba.cuda.extending import overload
 
 from tensorcheck.devices.jit import INLINED, Function, codec
-from tensorcheck.devices.jit.intrinsics import Definition, intrinsic
+from tensorcheck.devices.jit.intrinsics import Definition, instruction, intrinsic
 from tensorcheck.formulas import scalar
 
 I1, I32, I64 = map(ir.IntType, (1, 32, 64))
-BUTTERFLY = 3  # the mode of NVVM's shuffle in which lane i reads lane i ^ distance
+ALL_LANES, LAST_LANE = I32(-1), I32(31)
+BUTTERFLY = I32(3)  # the mode of NVVM's shuffle in which lane i reads lane i ^ distance
 
 
 def _ptx(builder: Any, result: Any, text: str, constraints: str, arguments: Any, side_effect: bool = False) -> Any:
@@ -47,9 +48,6 @@ def word_loader(words: int) -> Function:
     return load_words
 
 
-load16 = word_loader(4)
-
-
 @intrinsic
 def store_words(_: Any, address: Any, words: Any) -> Definition:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -61,31 +59,20 @@ def store_words(_: Any, address: Any, words: Any) -> Definition:
     return types.none(types.int64, types.UniTuple(types.uint32, len(words))), generate
 
 
-@intrinsic
-def load_fresh(_: Any, address: Any) -> Definition:
+@instruction(types.int64(types.int64))
+def load_fresh(builder: Any, address: Any) -> Any:
     """A word that other blocks may have written since this multiprocessor last read it."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _ptx(builder, I64, "ld.volatile.global.u64 $0, [$1];", "=l,l", arguments, side_effect=True)
-
-    return types.int64(types.int64), generate
+    return _ptx(builder, I64, "ld.volatile.global.u64 $0, [$1];", "=l,l", [address], side_effect=True)
 
 
-@intrinsic
-def count_one(_: Any, address: Any) -> Definition:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        _ptx(builder, ir.VoidType(), "red.global.add.u64 [$0], 1;", "l", arguments, side_effect=True)
-        return context.get_dummy_value()
-
-    return types.none(types.int64), generate
+@instruction(types.none(types.int64))
+def count_one(builder: Any, address: Any) -> None:
+    _ptx(builder, ir.VoidType(), "red.global.add.u64 [$0], 1;", "l", [address], side_effect=True)
 
 
-@intrinsic
-def _multiply(_: Any, a: Any, b: Any) -> Definition:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _ptx(builder, ir.FloatType(), "mul.rn.f32 $0, $1, $2;", "=f,f,f", arguments)
-
-    return types.float32(types.float32, types.float32), generate
+@instruction(types.float32(types.float32, types.float32))
+def _multiply(builder: Any, a: Any, b: Any) -> Any:
+    return _ptx(builder, ir.FloatType(), "mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b])
 
 
 @intrinsic
@@ -98,7 +85,7 @@ def exchange(_: Any, value: Any, distance: Any) -> Definition:
         distance = builder.trunc(arguments[1], I32)
 
         def word(x: Any) -> Any:
-            return builder.extract_value(builder.call(shuffle, (I32(-1), I32(BUTTERFLY), x, distance, I32(31))), 0)
+            return builder.extract_value(builder.call(shuffle, (ALL_LANES, BUTTERFLY, x, distance, LAST_LANE)), 0)
 
         def whole(x: Any) -> Any:
             if isinstance(x.type, ir.Aggregate):
@@ -117,21 +104,14 @@ def exchange(_: Any, value: Any, distance: Any) -> Definition:
     return value(value, types.int64), generate
 
 
-def _instruction(text: str, constraints: str, result: Any, operand: Any) -> Function:
-    @intrinsic
-    def instruction(_: Any, x: Any) -> Definition:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return _ptx(builder, context.get_value_type(result), f"{text} $0, $1;", constraints, arguments)
-
-        return result(operand), generate
-
-    return instruction
+def _unary(name: str, constraints: str, signature: Any, result: Any) -> Function:
+    return instruction(signature)(lambda builder, x: _ptx(builder, result, f"{name} $0, $1;", constraints, [x]))
 
 
-_extend_half = _instruction("cvt.f32.f16", "=f,h", types.float32, types.uint16)
-_truncate_to_half = _instruction("cvt.rn.f16.f32", "=h,f", types.uint16, types.float32)
-_exp2 = _instruction("ex2.approx.ftz.f32", "=f,f", types.float32, types.float32)
-_rough_reciprocal = _instruction("rcp.approx.ftz.f64", "=d,d", types.float64, types.float64)
+_extend_half = _unary("cvt.f32.f16", "=f,h", types.float32(types.uint16), ir.FloatType())
+_truncate_to_half = _unary("cvt.rn.f16.f32", "=h,f", types.uint16(types.float32), ir.IntType(16))
+_exp2 = _unary("ex2.approx.ftz.f32", "=f,f", types.float32(types.float32), ir.FloatType())
+_rough_reciprocal = _unary("rcp.approx.ftz.f64", "=d,d", types.float64(types.float64), ir.DoubleType())
 
 
 def _quotient(a: float, b: float) -> Any:

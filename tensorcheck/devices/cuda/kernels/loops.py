@@ -4,10 +4,12 @@ from typing import Any
 
 from numba import cuda
 
-from tensorcheck.devices.cuda.geometry import VECTOR_BYTES, WARP
-from tensorcheck.devices.cuda.kernels.intrinsics import exchange, load16
+from tensorcheck.devices.cuda.geometry import WARP, WARP_BITS
+from tensorcheck.devices.cuda.kernels.intrinsics import exchange, word_loader
+from tensorcheck.devices.cuda.kernels.packs import pack_loader
 from tensorcheck.devices.jit import Function, codec, inline
-from tensorcheck.devices.jit.intrinsics import unrolled
+from tensorcheck.devices.jit.intrinsics import store, unrolled
+from tensorcheck.devices.workspace import VECTOR_BYTES
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas import Fold
 from tensorcheck.formulas.scalar import smaller
@@ -20,7 +22,14 @@ def lane_number() -> Any:
 
 @inline
 def warp_number() -> Any:
-    return cuda.grid(1) >> 5
+    return cuda.grid(1) >> WARP_BITS
+
+
+@inline
+def store_once(address: int, index: int, value: Any) -> None:
+    """Stores what lane 0 holds."""
+    if lane_number() == 0:
+        store(address, index, value)
 
 
 def across_warp(merge: Function) -> Function:
@@ -28,7 +37,7 @@ def across_warp(merge: Function) -> Function:
 
     @inline
     def merge_lanes(state: Any) -> Any:
-        for level in range(5):
+        for level in range(WARP_BITS):
             state = merge(state, exchange(state, 1 << level))
         return state
 
@@ -66,14 +75,15 @@ def wide_loop(dtype: DType, fold: Fold) -> Function:
     if codec.as_bytes(dtype) is not dtype or dtype.bits > 32:
         return loop(dtype, fold)
     start, lift, merge = fold
-    bits, width, decode, pattern = dtype.bits, dtype.size(1), codec.decoder(dtype), codec.pattern_type(dtype)
+    width = dtype.size(1)
     per_vector, stride = VECTOR_BYTES // width, WARP * VECTOR_BYTES // width
+    (_, pick), load16 = pack_loader(dtype, per_vector), word_loader(VECTOR_BYTES // 4)
     add_values, merge_lanes, repeat = lane_loop(dtype, fold), across_warp(merge), unrolled(per_vector - 1)
 
     @inline
     def lift_part(k: int, vector: Any) -> Any:
         words, position, context = vector
-        return lift(decode(pattern(words[k * bits >> 5] >> (k * bits & 31))), position + k, context)
+        return lift(pick(words, k), position + k, context)
 
     @inline
     def add_part(state: Any, k: int, vector: Any) -> Any:

@@ -5,34 +5,34 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from tensorcheck.devices.cuda.geometry import WARP, WATCH_VALUES
-from tensorcheck.devices.cuda.kernels import cuda_jit
+from tensorcheck.devices.cuda.geometry import SEARCH_VALUES, WARP
 from tensorcheck.devices.cuda.kernels.intrinsics import load_fresh
-from tensorcheck.devices.cuda.kernels.loops import across_warp, lane_number, warp_number
+from tensorcheck.devices.cuda.kernels.loops import across_warp, lane_number, store_once, warp_number
 from tensorcheck.devices.cuda.kernels.packs import pack_loader, pack_storer
 from tensorcheck.devices.jit import Function, inline
-from tensorcheck.devices.jit.intrinsics import load, store, tabulated, unrolled
-from tensorcheck.devices.jit.tables import finder
-from tensorcheck.devices.jit.terms import WATCH, given_at, terms
+from tensorcheck.devices.jit.intrinsics import store, tabulated, unrolled
+from tensorcheck.devices.jit.tables import piece_of, pieces_of
+from tensorcheck.devices.jit.terms import NOTHING_GIVEN, given_at, one_given_at, terms
 from tensorcheck.devices.workspace import Variant
 from tensorcheck.dtypes import BF16, F16, F32
 from tensorcheck.formulas.pnorm import largest, smallest
 from tensorcheck.formulas.scalar import smaller
 
+LINE_VALUES = 64  # of 16 bits in a cache line
 IN_FLIGHT = 4  # packs that a thread loads before it looks at the first
 
 
 def rows(variant: Variant, size: int) -> Function:
     """For an `inner` of 1. A warp takes one piece of a row."""
-    run, reduces = warp_runner(variant, size), bool(variant.formula.merge)
+    run, reduces = warp_runner(variant, size), variant.reduces
     finish, merge_lanes = terms(variant).finish, across_warp(terms(variant).merge)
 
-    @cuda_jit
     def kernel(units, x, x_axes, x_rank, y, y_axes, y_rank, out, length, inner, pieces, a, b, c, d):  # type: ignore[no-untyped-def]
         unit = warp_number()
         if unit < units:
             operands, row = ((x, x_axes, x_rank), (y, y_axes, y_rank)), unit // pieces
-            share, end = ((length + pieces - 1) // pieces + 63) & -64, (row + 1) * length  # whole cache lines
+            share = ((length + pieces - 1) // pieces + LINE_VALUES - 1) & -LINE_VALUES  # rounded up
+            end = (row + 1) * length
             start, given = smaller(row * length + (unit - row * pieces) * share, end), given_at((a, b, c, d), row)
             state = run(operands, out, start, smaller(start + share, end), given)
             if reduces:
@@ -45,13 +45,14 @@ def rows(variant: Variant, size: int) -> Function:
 
 def columns(variant: Variant, size: int) -> Function:
     """A thread takes a pack of columns, in every `pieces`th row. So neighbouring threads read neighbouring bytes."""
-    reduces, each_column, tabulate = bool(variant.formula.merge), unrolled(size), tabulated(size)
+    reduces, each_column, tabulate = variant.reduces, unrolled(size), tabulated(size)
     # A reduction has few threads, since each leaves totals behind, so each must keep more loads going.
     walk, finish = walker(variant, size, IN_FLIGHT * (2 if reduces else 1)), terms(variant).finish
 
     @inline
     def given_for(k: int, context: Any) -> Any:
-        return given_at(context[0], context[1] + k)
+        given, first_slot = context
+        return given_at(given, first_slot + k)
 
     @inline
     def store_total(address: int, k: int, context: Any) -> int:
@@ -59,7 +60,6 @@ def columns(variant: Variant, size: int) -> Function:
         store(address, k, finish(totals[k], givens[k]) if is_last else totals[k])
         return address
 
-    @cuda_jit
     def kernel(units, x, x_axes, x_rank, y, y_axes, y_rank, out, length, inner, pieces, a, b, c, d):  # type: ignore[no-untyped-def]
         unit = cuda.grid(1)
         if unit < units:
@@ -78,31 +78,47 @@ def search(variant: Variant, size: int) -> Function:
     """A warp tests one piece, unless another has set the flag."""
     run = warp_runner(variant, size)
 
-    @cuda_jit
     def kernel(address: int, axes: int, rank: int, count: int, flag: int, host_flag: int, use: int) -> None:
-        x, start = (address, axes, rank), warp_number() * WATCH_VALUES
+        x, start = (address, axes, rank), warp_number() * SEARCH_VALUES
         if start >= count or load_fresh(flag) == use:
             return
-        if run((x, x), 0, start, smaller(start + WATCH_VALUES, count), (0.0, 0.0, 0.0, 0.0)):
+        if run((x, x), 0, start, smaller(start + SEARCH_VALUES, count), NOTHING_GIVEN):
             store(flag, 0, use)
             store(host_flag, 0, use)
 
     return kernel
 
 
-def watch(variant: Variant, size: int) -> Function:
-    """A warp takes one piece of a row of the table."""
-    run, row_of, row_bytes = warp_runner(variant, size), finder(WATCH), 8 * len(WATCH)
+def pieces(variant: Variant, size: int) -> Function:
+    """A warp takes a piece of an array in a batch. A reduction leaves its total, and a map may set its array's flag."""
+    run, merge_lanes = warp_runner(variant, size), across_warp(terms(variant).merge)
+    reduces, piece_values, width = variant.reduces, variant.piece_values, variant.operands[0].size(1) or 1
 
-    @cuda_jit
-    def kernel(warps: int, table: int, table_rows: int, number: float) -> None:
-        warp = warp_number()
-        if warp < warps:
-            index = row_of(warp, table, table_rows)
-            row, hit = load(table, index, WATCH), table + index * row_bytes
-            x, start = (row.address, row.axes, row.rank), row.first + (warp - row.first_warp) * WATCH_VALUES
-            if run((x, x), row.out, start, smaller(start + WATCH_VALUES, row.stop), (number, 0.0, 0.0, 0.0)):
-                store(hit, 0, np.int64(1))
+    def kernel(warps: int, table: int, rows: int, out: int, number: Any) -> None:
+        piece = warp_number()
+        if piece < warps:
+            index, row, start, stop = piece_of(piece, piece_values, table, rows)
+            # Positions count from the start of a pack, which is aligned. The arrays of a map are aligned themselves.
+            lead = (row.address // width) & (size - 1) if reduces else 0
+            x = row.address - lead * width, row.axes, row.rank
+            state = run((x, x), row.out, lead + start, lead + stop, one_given_at(number, index))
+            if reduces:
+                store_once(out, piece, merge_lanes(state))
+            elif state:
+                store(out, index, np.int64(1))
+
+    return kernel
+
+
+def join(variant: Variant) -> Function:
+    """A warp reduces the totals of one array in a batch."""
+    run, merge_lanes, finish = warp_runner(variant, 1), across_warp(terms(variant).merge), terms(variant).finish
+
+    def kernel(table: int, rows: int, totals: int, out: int, number: Any) -> None:
+        index = warp_number()
+        if index < rows:
+            x, (start, stop), given = (totals, 0, 0), pieces_of(index, table), one_given_at(number, index)
+            store_once(out, index, finish(merge_lanes(run((x, x), 0, start, stop, given)), given))
 
     return kernel
 
@@ -138,7 +154,7 @@ def walker(variant: Variant, size: int, in_flight: int = IN_FLIGHT) -> Function:
     """`walk(operands, out, position, stop, stride, givens)`: the total of each place in packs `stride` apart."""
     evaluate, term, merge, start, _ = terms(variant)
     (load_x, pick_x), (load_y, pick_y) = (pack_loader(variant.operands[i], size) for i in (0, -1))
-    is_binary, writes, store_pack = len(variant.operands) == 2, not variant.formula.merge, pack_storer(variant, size)
+    is_binary, writes, store_pack = len(variant.operands) == 2, not variant.reduces, pack_storer(variant, size)
     tabulate, load_batch, each_pack = tabulated(size), tabulated(in_flight), unrolled(in_flight)
 
     @inline

@@ -8,7 +8,7 @@ import numpy as np
 from tensorcheck.devices.cuda.kernels.intrinsics import store_words, word_loader
 from tensorcheck.devices.jit import Function, codec, inline
 from tensorcheck.devices.jit.intrinsics import store, tabulated, unrolled
-from tensorcheck.devices.jit.strides import byte_offset
+from tensorcheck.devices.jit.tables import byte_offset
 from tensorcheck.devices.workspace import Variant
 from tensorcheck.dtypes import DType
 
@@ -36,14 +36,15 @@ def pack_loader(dtype: DType, size: int) -> tuple[Function, Function]:
 
     @inline
     def pick(words: Any, k: int) -> Any:
-        return decode(pattern(words[k * bits >> 5] >> (k * bits & 31)))
+        word, shift = k * bits >> 5, k * bits & 31  # since a word has 32 bits
+        return decode(pattern(words[word] >> shift))
 
     return load_pack, pick
 
 
 def pack_storer(variant: Variant, size: int) -> Function:
     """`store(out, position, patterns)`"""
-    if size == 1 or variant.formula.merge:
+    if size == 1 or variant.reduces:
         return inline(lambda out, position, patterns: store(out, position, patterns[0]))
     bits, width, per_word = variant.result.bits, variant.result.size(1), 32 // variant.result.bits
     tabulate, repeat = tabulated(size // per_word), unrolled(per_word)

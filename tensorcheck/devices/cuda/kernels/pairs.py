@@ -6,9 +6,9 @@ import numpy as np
 from numba import cuda
 
 from tensorcheck.devices.cuda.geometry import PAIR_PIECE, WARP
-from tensorcheck.devices.cuda.kernels import bounded_jit, cuda_jit
+from tensorcheck.devices.cuda.kernels import bounded
 from tensorcheck.devices.cuda.kernels.intrinsics import count_one
-from tensorcheck.devices.cuda.kernels.loops import across_warp, lane_number, warp_number
+from tensorcheck.devices.cuda.kernels.loops import across_warp, lane_number, store_once, warp_number
 from tensorcheck.devices.cuda.kernels.packs import pack_loader
 from tensorcheck.devices.jit import Function, codec, inline
 from tensorcheck.devices.jit.intrinsics import load, store, tabulated, unrolled
@@ -36,7 +36,7 @@ def compare(pairing: Pairing, size: int) -> Function:
         x, y, position = where
         return load_x((x, 0, 0), position + j * WARP * size), load_y((y, 0, 0), position + j * WARP * size)
 
-    @bounded_jit(blocks=4)
+    @bounded(blocks=4)
     def kernel(warps: int, x: int, y: int, length: int, pieces: int, states: int, a: float, b: float) -> None:
         warp, lane = warp_number(), lane_number()
         if warp < warps:
@@ -49,12 +49,10 @@ def compare(pairing: Pairing, size: int) -> Function:
                 block = x, y, end, end + span, load_all(load_packs, (x, y, end + lane * size))
                 state, end = add_block(state, block, (a, b)), end + span
             state = search(state, x, y, span)
-            for edge in ((first, body), (end, stop)):
-                if edge[0] < edge[1]:
-                    state = merge(state, add_values(start, (x, y, edge[0], edge[1]), (a, b)))
-            state = merge_lanes(state)
-            if lane == 0:
-                store(states, warp, state)
+            for edge, edge_stop in ((first, body), (end, stop)):
+                if edge < edge_stop:
+                    state = merge(state, add_values(start, (x, y, edge, edge_stop), (a, b)))
+            store_once(states, warp, merge_lanes(state))
 
     return kernel
 
@@ -63,7 +61,6 @@ def join(pairing: Pairing) -> Function:
     """A thread merges the states of one row's pieces, and leaves its record."""
     start, _, merge, finish, _ = comparer(pairing, one_by_one(pairing))
 
-    @cuda_jit
     def kernel(rows: int, pieces: int, states: int, out: int) -> None:
         row = cuda.grid(1)
         if row < rows:
@@ -92,7 +89,8 @@ def memory_loops(pairing: Pairing, size: int) -> Function:
             state, (x, y, position, stop), offset = start, block[:4], lane_number() * size
             while position + offset < stop:
                 pair = lift(read_x(x, position + offset), read_y(y, position + offset), np.int32(offset), context)
-                state, offset = merge(state, pair), offset + (1 if (offset + 1) % size else (WARP - 1) * size + 1)
+                state = merge(state, pair)
+                offset += 1 if (offset + 1) % size else (WARP - 1) * size + 1  # on to this lane's next pack
             return state
 
         return run
@@ -117,14 +115,16 @@ def register_loops(pairing: Pairing, size: int) -> Function:
 
         @inline
         def pack(j: int, held: Any) -> Any:
-            where = held[0][j], j, held[1]
+            packs, context = held
+            where = packs[j], j, context
             return each_value(add_value, value(0, where), where)
 
         add_pack = inline(lambda state, j, held: merge(state, pack(j + 1, held)))
 
         @inline
         def run(block: Any, context: Any) -> Any:
-            held = block[4], context
+            _, _, _, _, packs = block
+            held = packs, context
             return merge(start, each_pack(add_pack, pack(0, held), held))
 
         return run
@@ -145,7 +145,6 @@ def whole_warp(loops: Function) -> Function:
 def tally(dtype: DType) -> Function:
     read = codec.reader(dtype)
 
-    @cuda_jit
     def kernel(x: int, length: int, counts: int, low: float, unit: float, scale: float, count: int) -> None:
         i = cuda.grid(1)
         if i < length:

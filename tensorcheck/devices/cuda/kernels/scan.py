@@ -7,10 +7,10 @@ import numpy as np
 
 from tensorcheck import dtypes
 from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
-from tensorcheck.devices.cuda.kernels import bounded_jit, cuda_jit
-from tensorcheck.devices.cuda.kernels.loops import across_warp, lane_number, loop, warp_number, wide_loop
+from tensorcheck.devices.cuda.kernels import bounded
+from tensorcheck.devices.cuda.kernels.loops import across_warp, lane_number, loop, store_once, warp_number, wide_loop
 from tensorcheck.devices.jit import Function, blocks, codec, inline
-from tensorcheck.devices.jit.intrinsics import load, store
+from tensorcheck.devices.jit.intrinsics import load
 from tensorcheck.devices.jit.tables import finder
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas import Fold
@@ -26,17 +26,14 @@ def summarise_values(dtype: DType) -> Function:
     fits_float32 = bits <= 16 or dtype is dtypes.F32
     summarise = blocks.summariser(dtype, loop, surveyor(dtype) if fits_float32 else None)
 
-    @bounded_jit(blocks=6)
+    @bounded(blocks=6)
     def kernel(runs: int, run_count: int, warps: int, summaries: int) -> None:
         warp = warp_number()
         if warp < warps:
             run = run_of(warp, runs, run_count)
             start = (warp - run.first_warp) * share
-            summary = summarise(
-                run.address + (start * bits >> 3), run.first + start, smaller(share, run.length - start)
-            )
-            if lane_number() == 0:
-                store(summaries, warp, summary)
+            address, count = run.address + (start * bits >> 3), smaller(share, run.length - start)
+            store_once(summaries, warp, summarise(address, run.first + start, count))
 
     return kernel
 
@@ -44,7 +41,6 @@ def summarise_values(dtype: DType) -> Function:
 def merge_summaries(dtype: DType) -> Function:
     empty, merge_lanes = blocks.empty_summary(dtype), across_warp(merge)
 
-    @cuda_jit
     def kernel(runs: int, run_count: int, warps: int, summaries: int) -> None:
         warp = warp_number()
         if warp < warps:
@@ -55,9 +51,7 @@ def merge_summaries(dtype: DType) -> Function:
             summary, mine = empty, start + lane_number() * per_lane
             for i in range(mine, smaller(mine + per_lane, stop)):
                 summary = merge(summary, load(run.address, i, empty))
-            summary = merge_lanes(summary)
-            if lane_number() == 0:
-                store(summaries, warp, summary)
+            store_once(summaries, warp, merge_lanes(summary))
 
     return kernel
 
@@ -65,13 +59,11 @@ def merge_summaries(dtype: DType) -> Function:
 def row_norms(dtype: DType) -> Function:
     bits, row_norm = dtype.bits, blocks.row_norm(dtype, wide_loop)
 
-    @bounded_jit(blocks=8)
+    @bounded(blocks=8)
     def kernel(address: int, rows: int, length: int, norms: int) -> None:
         row = warp_number()
         if row < rows:
-            norm = row_norm(address + (row * length * bits >> 3), length)
-            if lane_number() == 0:
-                store(norms, row, norm)
+            store_once(norms, row, row_norm(address + (row * length * bits >> 3), length))
 
     return kernel
 
@@ -81,7 +73,7 @@ def run_of(warp: int, runs: int, run_count: int) -> Any:
     return load(runs, find_run(warp, runs, run_count), RUN)
 
 
-class Sketch(NamedTuple):
+class RoughSummary(NamedTuple):
     """All in float32, until the sums of a few loads join a lane's float64 ones. Void if a value is not finite."""
 
     low: Any
@@ -91,24 +83,24 @@ class Sketch(NamedTuple):
 
 
 @inline
-def lift_sketch(value: float, _position: int, _context: float) -> Sketch:
+def lift_rough(value: float, _position: int, _context: float) -> RoughSummary:
     x: Any = np.float32(value)
-    return Sketch(x, x, np.float32(1) if x == np.float32(0) else np.float32(0), rough_sums(x))
+    return RoughSummary(x, x, np.float32(1) if x == np.float32(0) else np.float32(0), rough_sums(x))
 
 
 @inline
-def merge_sketches(a: Sketch, b: Sketch) -> Sketch:
-    return Sketch(smaller(a.low, b.low), larger(a.high, b.high), a.zeros + b.zeros, merge_sums(a.sums, b.sums))
+def merge_rough(a: RoughSummary, b: RoughSummary) -> RoughSummary:
+    return RoughSummary(smaller(a.low, b.low), larger(a.high, b.high), a.zeros + b.zeros, merge_sums(a.sums, b.sums))
 
 
 def surveyor(dtype: DType) -> Function:
     """The tuned path. The sum of the magnitudes reveals any NaN or Inf."""
-    blank = Sketch(np.float32(math.inf), np.float32(-math.inf), np.float32(0), NO_SUMS)
-    take_sketch, exact = wide_loop(dtype, Fold(blank, lift_sketch, merge_sketches)), codec.exact_type(dtype)
+    blank = RoughSummary(np.float32(math.inf), np.float32(-math.inf), np.float32(0), NO_SUMS)
+    take_rough, exact = wide_loop(dtype, Fold(blank, lift_rough, merge_rough)), codec.exact_type(dtype)
 
     @inline
     def survey(address: int, first: int, count: int) -> tuple[bool, Census, Sums]:
-        low, high, zeros, sums = take_sketch(address, first, count, 0.0)
+        low, high, zeros, sums = take_rough(address, first, count, 0.0)
         return (count > 0) & (sums.absolute < math.inf), finite_census(int(zeros), exact(low), exact(high)), sums
 
     return survey
