@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 from tensorcheck.checkpoints.group import FileGroup, Role
-from tensorcheck.encodings.folding import Folding, matrix_of
+from tensorcheck.encodings.folding import QuantisedWeights, matrix_of
 from tensorcheck.formats.base import Format, Header
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.tensors import Member, Tensor
@@ -62,7 +62,7 @@ class Checkpoint:
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[NotChecked] = field(default_factory=list)
     is_whole: bool = True  # whether every tensor that it has is known
-    folding: Folding = field(default_factory=Folding)
+    folding: QuantisedWeights = field(default_factory=QuantisedWeights)
     # These are for arrays in memory.
     is_nameless: bool = False  # it is one array, which was given by itself
     is_a_piece: bool = False  # other ranks hold the rest

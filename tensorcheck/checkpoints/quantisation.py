@@ -13,7 +13,7 @@ from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.dtypes import ARITHMETIC
 from tensorcheck.encodings import schemes
-from tensorcheck.encodings.folding import Folding
+from tensorcheck.encodings.folding import QuantisedWeights
 from tensorcheck.encodings.schemes.layer import Config
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
@@ -43,7 +43,7 @@ def fold(checkpoint: Checkpoint, group: FileGroup, selection: Selection) -> None
         checkpoint.files[:] = (_with_weights(file, folding, selection) for file in checkpoint.files)
 
 
-def _with_weights(file: CheckpointFile, folding: Folding, selection: Selection) -> CheckpointFile:
+def _with_weights(file: CheckpointFile, folding: QuantisedWeights, selection: Selection) -> CheckpointFile:
     """A selection that takes a weight by its own name takes all that it is made of."""
 
     def is_chosen(tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import blank, view
 from tensorcheck.devices.workspace import Box, groups
 from tensorcheck.dtypes import U8, Specials
-from tensorcheck.encodings.folding import Folding
+from tensorcheck.encodings.folding import QuantisedWeights
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution import plan
@@ -67,7 +67,7 @@ def show(path: str, name: str | None, is_decoded: bool, reader: Reader) -> Close
 
 
 def _tree(model: Combined, is_decoded: bool) -> TreeReport:
-    def listed_of(tensors: Sequence[Tensor], folding: Folding) -> Iterable[Tensor]:
+    def listed_of(tensors: Sequence[Tensor], folding: QuantisedWeights) -> Iterable[Tensor]:
         return folding.applied_to({tensor.name: tensor for tensor in tensors}).values() if is_decoded else tensors
 
     files = (
@@ -97,7 +97,7 @@ def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
     )
     stored = own.encoding.stored["codes"] if isinstance(own.encoding, Matrix) else own
     is_codes = own is stored and own.name in part.folding.weights  # which are then judged as plain numbers
-    runner, path = RuleRunner(replace(part, folding=Folding()) if is_codes else part, Policy()), own.path or ""
+    runner, path = RuleRunner(replace(part, folding=QuantisedWeights()) if is_codes else part, Policy()), own.path or ""
     reader.meter.total = 2 * tensor.size
     if own.is_readable:
         runner.take([measure(reader, [own], is_token_table)], Rereader(reader), path)

@@ -21,7 +21,9 @@ class Use(NamedTuple):
 
 
 @dataclass
-class Folding:
+class QuantisedWeights:
+    """A checkpoint's quantised weights, each folded from its stored tensors into one."""
+
     weights: dict[str, Tensor] = field(default_factory=dict)  # by the names of their codes
     uses: dict[str, Use] = field(default_factory=dict)  # of all that those are made of
     undecoded: dict[str, str | None] = field(default_factory=dict)  # codes, with the cause unless a flaw gives it
@@ -35,7 +37,7 @@ class Folding:
             dtype = matrix.parts[role].tensor.dtype if role in matrix.parts else tensor.dtype
             self.uses[tensor.name] = Use(weight, role, dtype)
 
-    def take_in(self, other: "Folding", place: str) -> None:
+    def take_in(self, other: "QuantisedWeights", place: str) -> None:
         """Adds another's, with `place` in front of each name."""
         weights = {weight: replace(weight, name=place + weight.name) for weight in other.weights.values()}
         self.weights |= {place + name: weights[weight] for name, weight in other.weights.items()}

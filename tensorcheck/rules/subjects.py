@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
-from tensorcheck.encodings.folding import Folding, Use
+from tensorcheck.encodings.folding import QuantisedWeights, Use
 from tensorcheck.records import Finding, Index, Measurement, NotChecked, Rule, Severity, TensorReport, Threshold
 from tensorcheck.records.documents import Compared, Documents
 from tensorcheck.records.tensors import Tensor
@@ -112,7 +112,7 @@ class CheckpointContext:
     reference: Mapping[str, Tensor] | None  # the selected tensors of what it should be like
     policy: "Policy"
     is_of_one_rank: bool = False  # so that its tensors are pieces, under the names of a wrapper
-    folding: Folding = field(default_factory=Folding)
+    folding: QuantisedWeights = field(default_factory=QuantisedWeights)
     base: Mapping[str, Tensor] | None = None  # the model for which it should be an adapter
 
     @cached_property

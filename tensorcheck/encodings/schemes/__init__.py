@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from tensorcheck.encodings.folding import Folding, may_be_codes
+from tensorcheck.encodings.folding import QuantisedWeights, may_be_codes
 from tensorcheck.encodings.schemes import awq, bitsandbytes, fp4, gptq, mlx, packed, scaled
 from tensorcheck.encodings.schemes.layer import Config, LacksError, Layer, MisfitError, Scheme, UnknownError
 from tensorcheck.records import Flaw
@@ -31,7 +31,9 @@ MIN_CODES = 64
 MISFIT = "No loader can use this layer. Quantise it again, or fetch the files again if they are of two saves."
 
 
-def fold(tensors: Mapping[str, Tensor], config: Config, read: Callable[[Tensor], bytes], is_whole: bool) -> Folding:
+def fold(
+    tensors: Mapping[str, Tensor], config: Config, read: Callable[[Tensor], bytes], is_whole: bool
+) -> QuantisedWeights:
     """Unless the checkpoint `is_whole`, a sibling that is missing may lie in another file."""
     search = _SchemeSearch(tensors, config, read, is_whole)
     schemes = [scheme for scheme in SCHEMES if config.method in ("", *scheme.methods)]
@@ -47,7 +49,7 @@ def fold(tensors: Mapping[str, Tensor], config: Config, read: Callable[[Tensor],
 class _SchemeSearch:
     def __init__(self, tensors: Mapping[str, Tensor], config: Config, read: Callable[[Tensor], bytes], is_whole: bool):
         self.tensors, self.config, self.read, self.is_whole = tensors, config, read, is_whole
-        self.found, self.claimed = Folding(), set[str]()
+        self.found, self.claimed = QuantisedWeights(), set[str]()
         self.extras: dict[str, list[str]] = defaultdict(list)  # the last parts that tell of quantisation, by modules
         for name in tensors:
             module, _, last = name.rpartition(".")
