@@ -15,6 +15,26 @@ class ReadError(TensorcheckError):
         return self
 
 
+class LimitError(ReadError):
+    """A file is past a stated limit. It may well be sound, so it is refused and not failed."""
+
+    @classmethod
+    def beyond(cls, limit: int, what: str) -> "LimitError":
+        return cls(f"it is past tensorcheck's limit of {limit:,} {what}")
+
+
+class AbsentError(ReadError):
+    """A server has no such file."""
+
+
+class ForbiddenError(ReadError):
+    """A server refuses a file. A store that may not be listed says this of an absent one too."""
+
+
+class TargetIsReadError(TensorcheckError):
+    """The job was about to read the file that its output would replace."""
+
+
 class OtherFormatError(ReadError):
     """A file may well be sound, but its format is not read."""
 

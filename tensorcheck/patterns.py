@@ -1,11 +1,11 @@
 """Regular expressions that are compiled when they are first used, since a run needs few of them."""
 
 import re
-from typing import Any, cast
+from typing import Any, AnyStr, cast
 
 
 class _Pattern:
-    def __init__(self, pattern: str, flags: int) -> None:
+    def __init__(self, pattern: str | bytes, flags: int) -> None:
         self.pattern, self._flags = pattern, flags
 
     def __getattr__(self, name: str) -> Any:
@@ -13,6 +13,6 @@ class _Pattern:
         return member
 
 
-def regex(pattern: str, flags: int = 0) -> re.Pattern[str]:
+def regex(pattern: AnyStr, flags: int = 0) -> re.Pattern[AnyStr]:
     """It has the methods of what `re.compile` gives, but cannot be passed to the functions of `re`."""
-    return cast(re.Pattern[str], _Pattern(pattern, flags))
+    return cast(re.Pattern[AnyStr], _Pattern(pattern, flags))

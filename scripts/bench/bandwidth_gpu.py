@@ -8,8 +8,8 @@ from harness import Table, race, repeat, timed
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from tensorcheck import devices, ops
-from tensorcheck.execution.measure import measure
 from tensorcheck.execution.run import Reader
+from tensorcheck.execution.summaries import measure
 from tensorcheck.interop.arrays import as_array
 from tensorcheck.storage.arrays import Memory
 

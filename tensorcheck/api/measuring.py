@@ -120,7 +120,7 @@ def _live(target: Any, selection: Selection, names_parameters: bool) -> Combined
     if live.tensors:
         return live
     gap = NotChecked(path=live.path, reason="it holds no array", blocking=True)
-    return replace(live, not_checked=[*live.not_checked, gap])
+    return replace(live, not_checked=(*live.not_checked, gap))
 
 
 def _selected(live: Combined, selection: Selection) -> Combined:
@@ -129,7 +129,7 @@ def _selected(live: Combined, selection: Selection) -> Combined:
     again = [name for names in live.tied for name in list(filter(selection.covers, names))[1:]]
     tied = [NotChecked(path=None, reason=f"{listed(again)}: tied to another", blocking=False)] if again else []
     arrays = [tensor for tensor in tensors if tensor.name not in again]
-    return replace(live, arrays=arrays, not_checked=[*live.not_checked, *tied, *selection.gaps()])
+    return replace(live, arrays=arrays, not_checked=(*live.not_checked, *tied, *selection.gaps()))
 
 
 def _reading(

@@ -61,10 +61,9 @@ def scan(
         if paths is not None:
             return scanner.report(map(with_records, scanner.scan_paths(paths)))
         from tensorcheck.checkpoints.live import load_live  # which imports NumPy
-        from tensorcheck.commands.scan.arrays import scan_arrays
 
         live = load_live(target, selection)
-        return scanner.report([with_records(scan_arrays(scanner, live, device))] if live.tensors else [])
+        return scanner.report([with_records(scanner.scan_arrays(live, device))] if live.tensors else [])
 
 
 def timeline(

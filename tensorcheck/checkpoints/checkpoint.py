@@ -1,17 +1,35 @@
 """A checkpoint whose headers have been read, and its files."""
 
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
-from tensorcheck.checkpoints.group import FileGroup, Role
+from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.encodings.folding import QuantisedWeights, matrix_of
 from tensorcheck.formats.base import Format, Header
-from tensorcheck.records import Finding, NotChecked
+from tensorcheck.records import Finding, NotChecked, Role
+from tensorcheck.records.documents import Documents
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.rules import roles
 from tensorcheck.storage.base import FileVersion
+from tensorcheck.storage.location import Location
+
+if TYPE_CHECKING:  # a scan that meets no seal starts sooner without them
+    from tensorcheck.checkpoints.checksums import Checksum
+    from tensorcheck.formats.seal import SealedFile
+
+
+class Expected(NamedTuple):
+    """What seals and lists of sums say of one file, which may be gone."""
+
+    location: Location
+    seal: str | None = None  # the nearest that lists it, or else one that should
+    sealed: "SealedFile | None" = None
+    nearness: int = 0  # of that seal
+    seal_gap: NotChecked | None = None  # if a seal that is meant for it cannot be used
+    checksums: "tuple[Checksum, ...]" = ()
+    new_block_bytes: int = 0  # if it is to be hashed for a new seal
 
 
 class CheckpointFile(NamedTuple):
@@ -51,22 +69,36 @@ class CheckpointFile(NamedTuple):
         return [self.version, *cast(list[FileVersion], self.header.companions)]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Checkpoint:
-    """Tensors that are loaded together. Arrays in memory have no path, group or files."""
+    """Tensors that are loaded together, and all that describes them. Arrays in memory have no path, group or files."""
 
     path: str | None
     group: FileGroup | None = None
-    files: list[CheckpointFile] = field(default_factory=list)
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # selected or not
-    findings: list[Finding] = field(default_factory=list)
-    not_checked: list[NotChecked] = field(default_factory=list)
+    files: Sequence[CheckpointFile] = ()
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # selected or not
+    findings: tuple[Finding, ...] = ()
+    not_checked: tuple[NotChecked, ...] = ()
     is_whole: bool = True  # whether every tensor that it has is known
     folding: QuantisedWeights = field(default_factory=QuantisedWeights)
+    documents: Documents = field(default_factory=Documents)
+    expected: tuple[Expected, ...] = ()  # of its files, and of those beside it that belong to no other
+    state: tuple["Checkpoint", ...] = ()  # the optimizer's and the like, which was saved with it
     # These are for arrays in memory.
     is_nameless: bool = False  # it is one array, which was given by itself
     is_a_piece: bool = False  # other ranks hold the rest
     tied: Sequence[Sequence[str]] = ()  # the names that share one array
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    @property
+    def with_state(self) -> tuple["Checkpoint", ...]:
+        return self, *self.state
+
+    @property
+    def size(self) -> int:
+        return sum(version.size for version in (*(file.version for file in self.files), *self.companions))
 
     @property
     def role(self) -> Role:

@@ -8,14 +8,14 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.names.seals import SUMS_NAME, folders_above, path_in
-from tensorcheck.checkpoints.walk import is_checkpoint_name
 from tensorcheck.errors import ReadError
-from tensorcheck.formats import limits
+from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.formats.sums import MAX_SUMS_BYTES, Sum, parse
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Algorithm
-from tensorcheck.storage.base import FileVersion, Storage
+from tensorcheck.storage.base import FileVersion
 from tensorcheck.storage.files import LOCAL
+from tensorcheck.storage.location import Location
 from tensorcheck.words import listed, plural
 
 # Hugging Face knows a large file by its SHA-256, and a small one by its name in Git.
@@ -37,25 +37,25 @@ def from_tag(origin: str, tag: str) -> list[Checksum]:
     return [Checksum(origin, ALGORITHMS[len(tag)], bytes.fromhex(tag))] if is_a_hash else []
 
 
-def of_a_download(storage: Storage, version: FileVersion) -> list[Checksum]:
+def of_a_download(location: Location, version: FileVersion) -> list[Checksum]:
     """Gives what the Hub says of a file, or what huggingface_hub has noted of a local one."""
-    if storage is not LOCAL:
-        return from_tag("the Hub", version.tag) if storage.tags_are_hashes else []
-    return _noted(version.path, _notebooks(os.path.dirname(version.path)))
+    if not location.is_local:
+        return from_tag("the Hub", version.tag) if location.storage.tags_are_hashes else []
+    return _noted(version.path, _metadata_folders(os.path.dirname(version.path)))
 
 
-def downloads_in(storage: Storage, folder: str, names: list[str]) -> list[str]:
+def downloads_in(location: Location, names: list[str]) -> list[str]:
     """Names the files that have such checksums. The cache's blobs are met by way of their links."""
-    if storage is not LOCAL:
-        return names if storage.tags_are_hashes else []
-    if os.path.basename(os.path.realpath(folder)) == BLOBS:
+    if not location.is_local:
+        return names if location.storage.tags_are_hashes else []
+    if location.real().name == BLOBS:
         return []
-    notebooks = _notebooks(folder)
-    return [name for name in names if _noted(os.path.join(folder, name), notebooks)]
+    metadata_folders = _metadata_folders(location.path)
+    return [name for name in names if _noted((location / name).path, metadata_folders)]
 
 
-def _noted(path: str, notebooks: Sequence[str]) -> list[Checksum]:
-    tag = _noted_tag(os.path.basename(path), notebooks)
+def _noted(path: str, metadata_folders: Sequence[str]) -> list[Checksum]:
+    tag = _noted_tag(os.path.basename(path), metadata_folders)
     return from_tag("the Hugging Face cache", _blob_name(path)) + from_tag("the download's metadata", tag)
 
 
@@ -71,32 +71,29 @@ def _blob_name(path: str) -> str:
     return ""
 
 
-def _notebooks(folder: str) -> list[str]:
+def _metadata_folders(folder: str) -> list[str]:
     """Lists the folders in which `hf download --local-dir` has left notes on the files of this one."""
     real = os.path.realpath(folder)
     places = ((top, os.path.join(top, downloads)) for top in (real, *folders_above(real)) for downloads in DOWNLOADS)
     return [os.path.join(place, os.path.relpath(real, top)) for top, place in places if os.path.isdir(place)]
 
 
-def _noted_tag(name: str, notebooks: Sequence[str]) -> str:
+def _noted_tag(name: str, metadata_folders: Sequence[str]) -> str:
     """The lines of a note are the commit, the tag and the time."""
-    for notebook in notebooks:
-        with suppress(ReadError, IndexError), LOCAL.open(os.path.join(notebook, f"{name}.metadata")) as file:
+    for folder in metadata_folders:
+        with suppress(ReadError, IndexError), LOCAL.open(os.path.join(folder, f"{name}.metadata")) as file:
             return file.read(0, 1000).decode(errors="replace").split()[1]
     return ""
 
 
-def read_sums(storage: Storage, path: str, beside: Sequence[str]) -> Iterator[tuple[str, Checksum] | NotChecked]:
+def read_sums(location: Location, beside: Sequence[str]) -> Iterator[tuple[Location, Checksum] | NotChecked]:
     """Gives the files that a list of sums is about, and what cannot be used of it. `beside` are its neighbours."""
 
     def gap(reason: str) -> NotChecked:
-        return NotChecked(path=path, reason=reason, blocking=False)
+        return NotChecked(path=location.path, reason=reason, blocking=False)
 
     try:
-        with storage.open(path) as file:
-            if file.size > MAX_SUMS_BYTES:
-                raise limits.beyond(MAX_SUMS_BYTES, "bytes in a list of checksums")
-            sums, bad = parse(file.read(0, file.size))
+        sums, bad = parse(location.read(MAX_SUMS_BYTES, "bytes in a list of checksums"))
     except (ReadError, ValueError) as error:
         yield gap(str(error) if isinstance(error, ReadError) else "it is not text")
         return
@@ -104,35 +101,33 @@ def read_sums(storage: Storage, path: str, beside: Sequence[str]) -> Iterator[tu
         yield gap(f"{plural('line', len(bad))} {listed(list(map(str, bad)))}, where no SHA-256 was found")
     elif not sums:
         yield gap("it holds no SHA-256")
-    folder, origin = os.path.split(path)
-    for (digest, stated), name in zip(sums, _names(storage, path, sums, beside), strict=True):
+    for (digest, stated), name in zip(sums, _names(location, sums, beside), strict=True):
         if name is None:
             yield gap("a hash without a name, since it is unclear which file it is for")
         elif not {"", os.pardir}.isdisjoint(name.split("/")):
             yield gap(f"{stated}, which is not in its folder")
         else:
-            yield path_in(folder, name), Checksum(origin, "SHA-256", digest)
+            yield location.at(path_in(location.parent.path, name)), Checksum(location.name, "SHA-256", digest)
 
 
-def _names(storage: Storage, path: str, sums: Sequence[Sum], beside: Sequence[str]) -> list[str | None]:
+def _names(location: Location, sums: Sequence[Sum], beside: Sequence[str]) -> list[str | None]:
     """Gives the ways from the list's folder to its files. The list may have been made in another folder."""
-    folder, own = os.path.split(path)
 
     def exists(name: str | None) -> bool:
         is_inside = name and not os.path.isabs(name) and os.pardir not in name.split("/")
-        return bool(is_inside) and storage.exists(path_in(folder, name or ""))
+        return bool(is_inside) and location.at(path_in(location.parent.path, name or "")).exists()
 
     names = [name and os.path.normpath(name) for _, name in sums]
     if any(map(exists, names[:MAX_TRIED])):
         return names
-    stem = match["stem"] if (match := re.fullmatch(SUMS_NAME, own)) else None
+    stem = match["stem"] if (match := re.fullmatch(SUMS_NAME, location.name)) else None
     if len(names) == 1 and stem:
         twins = [name for name in beside if os.path.splitext(name)[0] == stem and is_checkpoint_name(name)]
         if exists(stem) or (len(twins) == 1 and not names[0]):
             return [stem if exists(stem) else twins[0]]
     columns = zip(*(name.split("/")[:-1] for name in names if name), strict=False)
     steps = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]  # that all share
-    here = os.path.basename(storage.real(folder))
+    here = location.parent.real().name
     if here in steps:
         steps = steps[: len(steps) - steps[::-1].index(here)]
     elif not (steps and re.fullmatch("([A-Za-z]:)?", steps[0])):  # which is how an absolute path begins

@@ -2,41 +2,39 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
-from tensorcheck.checkpoints.discover import discover_weights
+from tensorcheck.checkpoints.find import find_weights
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.load import load, unless_read
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
+from tensorcheck.encodings.folding import QuantisedWeights
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.storage.locate import locate
+from tensorcheck.storage.location import Location, locate
 from tensorcheck.storage.urls import is_url
-from tensorcheck.words import below
 
 REQUESTS = 8  # for headers, at once
 
 
-@dataclass
+@dataclass(frozen=True)
 class Combined(Checkpoint):
-    parts: list[tuple[str, Checkpoint]] = field(default_factory=list)  # each with what its names gain in front
-    arrays: list[Tensor] = field(default_factory=list)  # those that are selected of a live object
+    parts: Sequence[tuple[str, Checkpoint]] = ()  # each with what its names gain in front
+    arrays: Sequence[Tensor] = ()  # those that are selected of a live object
 
     @property
     def readable(self) -> list[Tensor]:
         """The selected tensors whose bytes are there, in the order of their data and under their files' own names."""
-        return self.arrays + [tensor for file in self.files for tensor in file.tensors]
+        return [*self.arrays, *(tensor for file in self.files for tensor in file.tensors)]
 
 
 def load_all(paths: Sequence[str], selection: Selection) -> Combined:
     """Every tensor keeps its name."""
-    combined = Combined(None)
-    groups = discover_weights(paths, combined.not_checked)
-    _add(combined, (("", part) for part in load(groups, selection, _requests(paths))))
-    combined.not_checked += selection.gaps()
-    return combined
+    groups, gaps = find_weights(paths)
+    combined = _combined(None, [("", part) for part in load(groups, selection, _requests(paths))], gaps)
+    return combined.but(not_checked=(*combined.not_checked, *selection.gaps()))
 
 
 def load_model(path: str, *, model_only: bool = True) -> Combined:
@@ -44,46 +42,42 @@ def load_model(path: str, *, model_only: bool = True) -> Combined:
 
     `model_only` leaves out an optimizer's state and earlier saves, if they lie beside a model.
     """
-    storage, public = locate(path)
-    combined, top = Combined(public), public if storage.is_folder(public) else os.path.dirname(public)
-    groups = discover_weights([path], combined.not_checked)
+    named = locate(path)
+    top, (groups, gaps) = named if named.is_folder() else named.parent, find_weights([path])
     if model_only and (model := [group for group in groups if not _is_aside(group, top)]):
         aside = (group.path for group in groups if _is_aside(group, top))
-        combined.not_checked += (NotChecked(path=p, reason="not a part of the model", blocking=False) for p in aside)
+        gaps += (NotChecked(path=other, reason="not a part of the model", blocking=False) for other in aside)
         groups = model
     parts: list[tuple[str, Checkpoint]] = []
     taken: set[str] = set()
     for group, part in zip(groups, load(groups, Selection(), _requests([path])), strict=True):
-        folder, stem = group.place
-        is_implied = saves.USUAL_STEM.fullmatch(stem) or not part.names_tensors
-        names = *below(folder, top).split(os.sep), "" if is_implied else stem
+        is_implied = saves.USUAL_STEM.fullmatch(group.stem) or not part.names_tensors
+        names = *group.folder.way_from(top).split(os.sep), "" if is_implied else group.stem
         place = "".join(f"{name}/" for name in names if name not in ("", os.curdir))
         claims = {place} if part.names_tensors else {place + name for name in part.tensors}
-        place = place if taken.isdisjoint(claims) else f"{below(group.path, top)}/"
+        place = place if taken.isdisjoint(claims) else f"{group.location.way_from(top)}/"
         taken |= claims
         parts.append((place if len(groups) > 1 else "", part))
-    _add(combined, parts)
-    return combined
+    return _combined(named.path, parts, gaps)
 
 
-def _add(combined: Combined, parts: Iterable[tuple[str, Checkpoint]]) -> None:
+def _combined(path: str | None, parts: Sequence[tuple[str, Checkpoint]], gaps: Sequence[NotChecked]) -> Combined:
+    tensors, folding = dict[str, Tensor](), QuantisedWeights()
     for place, part in parts:
-        combined.parts.append((place, part))
-        combined.files += part.files
-        combined.findings += part.findings
-        combined.not_checked += part.not_checked
-        combined.folding.take_in(part.folding, place)
+        folding.take_in(part.folding, place)
         placed = {place + name: replace(tensor, name=place + name) for name, tensor in part.tensors.items() if place}
-        combined.tensors |= placed or part.tensors
-    combined.files = list({file.path: file for file in combined.files}.values())  # two indexes may share one
-    combined.not_checked = unless_read(combined.not_checked, {version.path for version in combined.companions})
-    if not combined.tensors and not combined.findings and not any(gap.blocking for gap in combined.not_checked):
-        combined.not_checked.append(NotChecked(path=combined.path, reason="no tensor could be read", blocking=True))
+        tensors.update(placed or part.tensors)
+    files = {file.path: file for _, part in parts for file in part.files}  # two indexes may share one
+    findings = tuple(finding for _, part in parts for finding in part.findings)
+    companions = {version.path for _, part in parts for version in part.companions}
+    gaps = unless_read((*gaps, *(gap for _, part in parts for gap in part.not_checked)), companions)
+    if not tensors and not findings and not any(gap.blocking for gap in gaps):
+        gaps.append(NotChecked(path=path, reason="no tensor could be read", blocking=True))
+    return Combined(path, None, tuple(files.values()), tensors, findings, tuple(gaps), folding=folding, parts=parts)
 
 
-def _is_aside(group: FileGroup, top: str) -> bool:
-    folder, stem = group.place
-    names = *below(folder, top).split(os.sep), stem
+def _is_aside(group: FileGroup, top: Location) -> bool:
+    names = *group.folder.way_from(top).split(os.sep), group.stem
     return any(saves.SAVE_FOLDER.fullmatch(name) or saves.is_training_state(name) for name in names)
 
 

@@ -22,20 +22,22 @@ DERIVED = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.w
 MAX_BLOCKS, MAX_HEADS = 2000, 1024
 
 
-def undo(converted: Combined, original: Combined) -> None:
+def undo(converted: Combined, original: Combined) -> tuple[Combined, Combined]:
     """Lists the GGUF side's tensors under the original's names, as views that have its shapes and order."""
     model, left = _Converted(converted), dict(converted.tensors)
-    undone: dict[str, Tensor] = {}
+    undone, transposed = dict[str, Tensor](), dict[str, Tensor]()
     for name, tensor in original.tensors.items():
         if (found := model.counterpart(name, tensor)) and name not in left:
             undone[name], sources = found
             for source in sources:
                 left.pop(source, None)
             if model.architecture == "gpt2" and CONV_1D.fullmatch(name) and len(tensor.shape) == 2:
-                original.tensors[name] = tensor.transposed()
-    if undone:
-        undone |= model.unclaimed_experts()
-        converted.tensors = undone | {name: tensor for name, tensor in left.items() if name not in DERIVED}
+                transposed[name] = tensor.transposed()
+    if not undone:
+        return converted, original
+    undone |= model.unclaimed_experts()
+    undone |= {name: tensor for name, tensor in left.items() if name not in DERIVED}
+    return converted.but(tensors=undone), original.but(tensors={**original.tensors, **transposed})
 
 
 class _Converted:

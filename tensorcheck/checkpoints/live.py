@@ -10,7 +10,7 @@ from tensorcheck.interop.arrays import is_a_piece, library_of, parts_of
 from tensorcheck.interop.library import Library
 from tensorcheck.interop.objects import Found
 from tensorcheck.records import NotChecked
-from tensorcheck.records.tensors import Purpose
+from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.words import counted
 
@@ -31,18 +31,25 @@ def load_live(target: Any, selection: Selection, names_parameters: bool = True) 
         if gpu is not None:
             library.lend(gpu)
     pieces = {name for name, x in found.arrays.items() if is_a_piece(x)}
-    live = Combined(None, is_nameless=found.is_lone, is_a_piece=bool(pieces))
     memories = {gpu: Memory(gpu, arrays) for gpu in {array.gpu for array in arrays.values()}}
+    tensors, gaps = dict[str, Tensor](), list[NotChecked]()
     places = defaultdict[object, list[str]](list)
     for name, array in arrays.items():
         if (count := array.count) or name not in pieces:  # a rank's piece may be empty
-            live.tensors[name] = memories[array.gpu].tensor(name, array)
+            tensors[name] = memories[array.gpu].tensor(name, array)
         if count:
             places[array.address, array.dtype, array.shape, array.strides].append(name)
-    for name in found.of_optimizers & live.tensors.keys():
-        live.tensors[name].purpose = Purpose.OPTIMIZER
-    live.parts, live.tied = [("", Checkpoint(None))], [names for names in places.values() if len(names) > 1]
+    for name in found.of_optimizers & tensors.keys():
+        tensors[name].purpose = Purpose.OPTIMIZER
     if pieces:
         reason = f"the other ranks' pieces of {counted(len(pieces), 'tensor')}; indices count within this rank's"
-        live.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
-    return live
+        gaps.append(NotChecked(path=None, reason=reason, blocking=False))
+    return Combined(
+        None,
+        tensors=tensors,
+        not_checked=tuple(gaps),
+        is_nameless=found.is_lone,
+        is_a_piece=bool(pieces),
+        tied=[names for names in places.values() if len(names) > 1],
+        parts=[("", Checkpoint(None))],
+    )

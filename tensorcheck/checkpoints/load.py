@@ -1,39 +1,52 @@
-"""From a checkpoint's files to its tensors. Every command loads checkpoints this way, before it reads any value."""
+"""The second stage: from a checkpoint's files to its tensors. Every command loads this way before it reads a value."""
 
-import os
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice, tee
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
-from tensorcheck.checkpoints.group import FileGroup, Role
+from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.names import saves
+from tensorcheck.checkpoints.ranks import lost_neighbours
 from tensorcheck.checkpoints.select import SKIPPED, Selection, path_matcher
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.encodings.folding import may_hold_parts
 from tensorcheck.errors import OtherFormatError, ReadError
-from tensorcheck.formats.base import Format, Header
-from tensorcheck.formats.registry import GGUF, read_header
-from tensorcheck.records import Finding, Flaw, NotChecked
-from tensorcheck.records.tensors import Tensor
+from tensorcheck.formats.base import Claim, Format, Header
+from tensorcheck.formats.registry import GGUF, SNIFF_BYTES, read_header
+from tensorcheck.records import Cause, Finding, Flaw, NotChecked, Role
 from tensorcheck.rules.catalog import finding_for
-from tensorcheck.rules.shards import MISSING_SHARD
-from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, UNSAFE_PICKLE
-from tensorcheck.rules.subjects import Shards, each_loading
-from tensorcheck.storage.base import FileVersion, Storage
-from tensorcheck.storage.neighbours import Neighbours
+from tensorcheck.rules.shards import MISSING_SHARD, shards_agree
+from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, TRUNCATED, UNSAFE_PICKLE
+from tensorcheck.rules.subjects import Shards
+from tensorcheck.storage.base import FileVersion
+from tensorcheck.storage.location import Location, Neighbours
 
 SPLIT_TENSORS = "split.tensors.count"
-Opened = tuple[FileVersion, Format, Header] | ReadError
+BESIDE_WEIGHTS = "Other files here hold the weights, so there is nothing to do unless this one should have some too."
+
+Opened = tuple[FileVersion, Format, Header]
 
 
 def load(groups: Iterable[FileGroup], selection: Selection, requests: int = 0) -> Iterator[Checkpoint]:
-    """`requests` says how many headers to read ahead at once, which pays at URLs."""
+    """Gives each with its training state. `requests` says how many headers to read ahead, which pays at URLs."""
     ahead, behind = tee(groups)
-    files = ((group.storage, path) for group in ahead for path in group.files)
-    with closing(in_order(_open, files, requests)) as opened:
+    files = ((file, part.claim) for group in ahead for part in group.with_state for file in part.files)
+    with closing(in_order(lambda pair: open_header(*pair), files, requests)) as opened:
         for group in behind:
-            yield _checkpoint(group, islice(opened, len(group.files)), selection)
+            model, *state = (_checkpoint(part, islice(opened, len(part.files)), selection) for part in group.with_state)
+            yield model.but(state=tuple(state)) if state else model
+
+
+def open_header(location: Location, claim: Claim | None = None) -> Opened | ReadError:
+    try:
+        with location.open() as file:
+            if claim:
+                header = claim.format.read(file, bytes(file.read(0, SNIFF_BYTES)), Neighbours(location))
+                return file.version, claim.format, header
+            return file.version, *read_header(file, location.path, Neighbours(location))
+    except ReadError as error:
+        return error.with_traceback(None)
 
 
 def unless_read(gaps: Iterable[NotChecked], companions: Container[str | None]) -> list[NotChecked]:
@@ -41,106 +54,106 @@ def unless_read(gaps: Iterable[NotChecked], companions: Container[str | None]) -
     return [gap for gap in gaps if gap.blocking or gap.path not in companions]
 
 
-def _open(place: tuple[Storage, str]) -> Opened:
-    storage, path = place
-    try:
-        with storage.open(path) as file:
-            return file.version, *read_header(file, path, Neighbours(storage, path))
-    except ReadError as error:
-        return error.with_traceback(None)
+def _checkpoint(group: FileGroup, opened: Iterable[Opened | ReadError], selection: Selection) -> Checkpoint:
+    files, findings, gaps = list[CheckpointFile](), list(group.findings), list(group.not_checked)
+    is_whole = not findings and not gaps
+    for location, result in zip(group.files, opened, strict=True):
+        if isinstance(result, ReadError):
+            is_missed = group.role is Role.WEIGHTS or not isinstance(result, OtherFormatError)
+            gaps.append(NotChecked(path=location.path, reason=str(result), blocking=is_missed))
+            is_whole = False
+            continue
+        file, skipped = _with_selection(location.path, *result, selection)
+        if group.is_of_one_rank and not group.was_named:
+            findings += lost_neighbours(location, file.header.world_sizes)
+        flaws = _flaws(file, group)
+        files.append(file)
+        findings += (finding_for(flaw, file.path) for flaw in flaws)
+        gaps += *skipped, *_gaps(file, group, flaws)
+        is_whole &= _shows_all_its_tensors(file, flaws)
 
+    held = {file.path: file.header.tensors for file in files if file.header.tensors}
+    tensors = {tensor.name: tensor for own in held.values() for tensor in own}
+    findings += shards_agree(Shards(group.index, held, is_whole))
+    findings += _lost_splits(group, files, len(tensors)) if is_whole else ()
+    checkpoint = Checkpoint(group.path, group, tuple(files), tensors, tuple(findings), tuple(gaps), is_whole)
+    if may_hold_parts(tensors):
+        from tensorcheck.checkpoints.quantisation import with_folding
 
-def _checkpoint(group: FileGroup, files: Iterable[Opened], selection: Selection) -> Checkpoint:
-    checkpoint = Checkpoint(group.path, group, findings=list(group.findings), not_checked=list(group.not_checked))
-    checkpoint.is_whole = not group.findings and not group.not_checked
-    opened: dict[str, tuple[FileVersion, Format, Header]] = {}
-    for path, file in zip(group.files, files, strict=True):
-        if isinstance(file, ReadError):
-            is_missed = group.role is Role.WEIGHTS or not isinstance(file, OtherFormatError)
-            checkpoint.not_checked.append(NotChecked(path=path, reason=str(file), blocking=is_missed))
-            checkpoint.is_whole = False
-        else:
-            opened[path] = file
-    if opened and (group.is_joined or group.is_of_one_rank):
-        _check_ranks(checkpoint, group, [(version, header) for version, _, header in opened.values()])
-    for path, (version, format_, header) in opened.items():
-        selected = selection.of(header.tensors)
-        if selection.skip_files and header.companions:
-            selected = _outside_skipped_files(checkpoint, header, selected, selection)
-        readable = [tensor for tensor in selected if tensor.is_readable]
-        _add(checkpoint, CheckpointFile(path, version, format_, header, selected, readable), group)
-    held = {file.path: file.header.tensors for file in checkpoint.files if file.header.tensors}
-    shards = Shards(group.index, held, checkpoint.is_whole)
-    checkpoint.findings += (finding for check in each_loading for finding in check(shards))
-    checkpoint.tensors = {tensor.name: tensor for tensors in held.values() for tensor in tensors}
-    checkpoint.findings += _lost_splits(checkpoint)
-    if may_hold_parts(checkpoint.tensors):
-        from tensorcheck.checkpoints import quantisation
-
-        quantisation.fold(checkpoint, group, selection)
+        return with_folding(checkpoint, group, selection)
     return checkpoint
 
 
-def _lost_splits(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Each split of a GGUF model says how many tensors all have, whatever the files were renamed to."""
-    counts = {file.header.metadata.get(SPLIT_TENSORS) for file in checkpoint.files if file.format is GGUF} - {None}
-    if checkpoint.is_whole and (wrong := counts - {str(len(checkpoint.tensors))}):
-        problem = f"It is split, with {wrong.pop()} tensors in all, and {len(checkpoint.tensors):,} are here"
-        yield MISSING_SHARD.finding(problem, checkpoint.path)
-
-
-def _outside_skipped_files(
-    checkpoint: Checkpoint, header: Header, tensors: list[Tensor], selection: Selection
-) -> list[Tensor]:
+def _with_selection(
+    path: str, version: FileVersion, format_: Format, header: Header, selection: Selection
+) -> tuple[CheckpointFile, list[NotChecked]]:
+    """Also lists the files that hold its values, and that are left out."""
+    selected = selection.of(header.tensors)
     skipped = list(filter(path_matcher(selection.skip_files), (source.path or "" for source in header.companions)))
-    checkpoint.not_checked += (NotChecked(path=path, reason=SKIPPED, blocking=False) for path in skipped)
-    return [tensor for tensor in tensors if not any(extent.source.path in skipped for extent in tensor.extents)]
+    if skipped:
+        selected = [tensor for tensor in selected if not any(e.source.path in skipped for e in tensor.extents)]
+    file = CheckpointFile(path, version, format_, header, selected, [t for t in selected if t.is_readable])
+    return file, [NotChecked(path=other, reason=SKIPPED, blocking=False) for other in skipped]
 
 
-def _check_ranks(checkpoint: Checkpoint, group: FileGroup, files: list[tuple[FileVersion, Header]]) -> None:
-    from tensorcheck.checkpoints import ranks
+def _flaws(file: CheckpointFile, group: FileGroup) -> list[Flaw]:
+    """Gives those that matter where the file lies."""
+    header, name = file.header, group.location.at(file.path).name
+    flaws = []
+    for flaw in header.flaws:
+        if flaw.rule == UNSAFE_PICKLE.name and flaw.severity == "note":
+            if not group.was_named and saves.LOADED_BY_TRAINERS.fullmatch(name):
+                continue
+        elif flaw.rule == NO_TENSORS.name and file.format.is_pickled:
+            if group.is_training_state or group.is_of_one_rank:
+                continue
+            if group.has_neighbours and not saves.SURELY_WEIGHTS.fullmatch(name) and not saves.NUMBERED.search(name):
+                flaw = flaw._replace(severity="note", advice=BESIDE_WEIGHTS)
+        elif flaw.rule == TRUNCATED.name or not file.version.size:
+            flaw = flaw._replace(cause=Cause.CUT_SHORT)
+        flaws.append(flaw)
+    is_reported = any(flaw.rule == NO_TENSORS.name for flaw in flaws)
+    if _lacks_its_tensors(file, group, flaws) and not header.skipped and not is_reported:
+        flaws.append(Flaw(NO_TENSORS.name, "The file is well formed, but holds no tensors"))
+    return flaws
 
-    if group.is_joined:
-        try:
-            ranks.join_pieces(files, checkpoint.is_whole)
-        except ReadError as error:
-            checkpoint.not_checked.append(NotChecked(path=group.path, reason=str(error), blocking=True))
-    elif group.was_found:
-        checkpoint.findings += ranks.lost_neighbours(group.storage, group.files[0], files[0][1].world_sizes)
 
-
-def _add(checkpoint: Checkpoint, file: CheckpointFile, group: FileGroup) -> None:
-    header, notes = file.header, [file.version.caveat] if file.version.caveat else []
+def _gaps(file: CheckpointFile, group: FileGroup, flaws: Sequence[Flaw]) -> Iterator[NotChecked]:
+    if file.version.caveat:
+        yield NotChecked(path=file.path, reason=file.version.caveat, blocking=False)
     if lost := len(file.selected) - len(file.tensors):
-        notes.append(f"the values of {lost:,} of {len(file.selected):,} tensors, whose bytes are missing or misplaced")
-    checkpoint.files.append(file)
-    checkpoint.not_checked += (NotChecked(path=file.path, reason=note, blocking=False) for note in notes)
-    flaws = [flaw for flaw in header.flaws if _matters(flaw, file, group)]
-    checkpoint.findings += [finding_for(flaw, file.path) for flaw in flaws]
-    is_blank = not header.tensors and not group.is_joined and all(flaw.severity for flaw in flaws)
-    for reason, has_numbers in header.skipped:
-        is_missed = group.role is not Role.DATA and (has_numbers or (is_blank and _must_hold_tensors(file, group)))
-        checkpoint.not_checked.append(NotChecked(path=file.path, reason=reason, blocking=is_missed))
-    if is_blank and not header.skipped and _must_hold_tensors(file, group):
-        checkpoint.findings.append(NO_TENSORS.finding("The file is well formed, but holds no tensors", file.path))
-    is_parsed = all(flaw.rule != BAD_HEADER.name for flaw in flaws)
-    has_tensors = bool(header.tensors) or ((group.is_joined or SPLIT_TENSORS in header.metadata) and not flaws)
-    checkpoint.is_whole &= is_parsed and has_tensors and not any(has for _, has in header.skipped)
+        reason = f"the values of {lost:,} of {len(file.selected):,} tensors, whose bytes are missing or misplaced"
+        yield NotChecked(path=file.path, reason=reason, blocking=False)
+    for reason, has_numbers in file.header.skipped:
+        is_missed = group.role is not Role.DATA and (has_numbers or _lacks_its_tensors(file, group, flaws))
+        yield NotChecked(path=file.path, reason=reason, blocking=is_missed)
 
 
-def _matters(flaw: Flaw, file: CheckpointFile, group: FileGroup) -> bool:
-    if flaw.rule == UNSAFE_PICKLE.name and flaw.severity == "note":
-        return not (group.was_found and saves.LOADED_BY_TRAINERS.fullmatch(os.path.basename(file.path)))
-    is_state = group.role is Role.STATE or group.is_training_state or group.is_of_one_rank
-    return flaw.rule != NO_TENSORS.name or not (is_state and file.format.is_pickled)
+def _lacks_its_tensors(file: CheckpointFile, group: FileGroup, flaws: Sequence[Flaw]) -> bool:
+    """Whether it has no tensor and no error, though it should have tensors.
 
-
-def _must_hold_tensors(file: CheckpointFile, group: FileGroup) -> bool:
-    """A pickle may well hold only settings or a vocabulary, and a model in ONNX only operators."""
-    is_partial = SPLIT_TENSORS in file.header.metadata or "vocab" in os.path.basename(file.path)
-    if file.format.write or (file.format is GGUF and not is_partial):
+    A pickle may well hold only settings or a vocabulary, and a model in ONNX only operators.
+    """
+    if file.header.tensors or not all(flaw.severity for flaw in flaws):
+        return False
+    name = group.location.at(file.path).name
+    if file.format.write or (file.format is GGUF and SPLIT_TENSORS not in file.header.metadata and "vocab" not in name):
         return True
-    is_state = group.role is Role.STATE or group.is_training_state or group.is_of_one_rank
-    was_trained = any(os.path.basename(state.path).lower().startswith("optim") for state in group.state)
-    is_named_so = bool(saves.SURELY_WEIGHTS.fullmatch(os.path.basename(file.path)))
-    return not is_state and file.format.is_pickled and (is_named_so or was_trained)
+    was_trained = any(state.location.name.lower().startswith("optim") for state in group.state)
+    is_state = group.is_training_state or group.is_of_one_rank
+    return file.format.is_pickled and not is_state and (was_trained or bool(saves.SURELY_WEIGHTS.fullmatch(name)))
+
+
+def _shows_all_its_tensors(file: CheckpointFile, flaws: Sequence[Flaw]) -> bool:
+    header = file.header
+    if any(flaw.rule == BAD_HEADER.name for flaw in flaws) or any(skipped.has_numbers for skipped in header.skipped):
+        return False
+    return bool(header.tensors) or (SPLIT_TENSORS in header.metadata and not flaws)
+
+
+def _lost_splits(group: FileGroup, files: Iterable[CheckpointFile], found: int) -> Iterator[Finding]:
+    """Each split of a GGUF model says how many tensors all have, whatever the files were renamed to."""
+    counts = {file.header.metadata.get(SPLIT_TENSORS) for file in files if file.format is GGUF}
+    if wrong := counts - {None, str(found)}:
+        problem = f"It is split, with {wrong.pop()} tensors in all, and {found:,} are here"
+        yield MISSING_SHARD.finding(problem, group.path)

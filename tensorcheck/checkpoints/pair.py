@@ -25,8 +25,7 @@ def name_of(side: Side) -> str:
 def load_side(given: Side) -> Combined:
     """Loads a model for comparing, with each quantised weight as one tensor."""
     side = load_model(given) if isinstance(given, str) else given
-    side.tensors = side.folding.applied_to(side.tensors)
-    return side
+    return side.but(tensors=side.folding.applied_to(side.tensors))
 
 
 class Pairs:
@@ -45,13 +44,10 @@ class Pairs:
     ) -> None:
         self.keeps_stored = keeps_stored
         if not renames and not (a.names_tensors and b.names_tensors) and len(a.parts) == len(b.parts) == 1:
-            pair_lone_tensors(a, b, selection)
-        for side, other in (a, b), (b, a):
-            _unfold_what_the_other_stores(side, other)
-            if _is_gguf(side) and other.tensors and not _is_gguf(other):
-                from tensorcheck.checkpoints.conversion import undo
-
-                undo(side, other)
+            a, b = pair_lone_tensors(a, b, selection)
+        a, b = _unfolded_as_the_other(a, b), _unfolded_as_the_other(b, a)
+        a, b = _with_the_conversion_undone(a, b)
+        b, a = _with_the_conversion_undone(b, a)
         spare_a, spare_b = _spare(a, b), _spare(b, a)
         matching = match(
             [x for x in a.tensors if x not in spare_a], [y for y in b.tensors if y not in spare_b], renames
@@ -108,6 +104,14 @@ class Pairs:
             self.decoded.append((x, y))
 
 
+def _with_the_conversion_undone(side: Combined, other: Combined) -> tuple[Combined, Combined]:
+    if not _is_gguf(side) or not other.tensors or _is_gguf(other):
+        return side, other
+    from tensorcheck.checkpoints.conversion import undo
+
+    return undo(side, other)
+
+
 def _is_gguf(side: Combined) -> bool:
     return len(side.parts) == 1 and any(file.format is GGUF for file in side.files)
 
@@ -129,20 +133,29 @@ def _are_stored_alike(x: Tensor, y: Tensor) -> bool:
     return isinstance(a, Matrix) and isinstance(b, Matrix) and a.storage == b.storage
 
 
-def _unfold_what_the_other_stores(side: Combined, other: Combined) -> None:
+def _unfolded_as_the_other(side: Combined, other: Combined) -> Combined:
     """The other may hold the same codes and be unable to decode them, as for want of a config."""
-    for name, weight in side.folding.weights.items():
-        if name in other.folding.undecoded and weight.name in side.tensors:
-            del side.tensors[weight.name]
-            side.tensors |= {tensor.name: tensor for tensor in _stored(weight)}
+    weights = side.folding.weights
+    undecoded = [
+        weights[name] for name in weights if name in other.folding.undecoded and weights[name].name in side.tensors
+    ]
+    if not undecoded:
+        return side
+    names = {weight.name for weight in undecoded}
+    kept = {name: tensor for name, tensor in side.tensors.items() if name not in names}
+    return side.but(tensors=kept | {tensor.name: tensor for weight in undecoded for tensor in _stored(weight)})
 
 
-def pair_lone_tensors(a: Combined, b: Combined, selection: Selection) -> None:
+def pair_lone_tensors(a: Combined, b: Combined, selection: Selection) -> tuple[Combined, Combined]:
     """Lists one tensor on each side under a common name. A .npy file has no name to offer, so it needs no remark."""
     xs, ys = (list(s.tensors if len(s.tensors) == 1 else filter(selection.covers, s.tensors)) for s in (a, b))
-    if len(xs) == len(ys) == 1 and xs[0] not in b.tensors and ys[0] not in a.tensors:
-        side, old, new = (b, ys[0], xs[0]) if selection.covers(xs[0]) else (a, xs[0], ys[0])
-        side.tensors[new] = side.tensors.pop(old)
-        if a.names_tensors and b.names_tensors:
-            reason = f"the names: {xs[0]} was paired with {ys[0]}, since each side has no other"
-            side.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
+    if not len(xs) == len(ys) == 1 or xs[0] in b.tensors or ys[0] in a.tensors:
+        return a, b
+    reason = f"the names: {xs[0]} was paired with {ys[0]}, since each side has no other"
+    gaps = [NotChecked(path=None, reason=reason, blocking=False)] if a.names_tensors and b.names_tensors else []
+
+    def renamed(side: Combined, old: str, new: str) -> Combined:
+        tensors = {new if name == old else name: tensor for name, tensor in side.tensors.items()}
+        return side.but(tensors=tensors, not_checked=(*side.not_checked, *gaps))
+
+    return (a, renamed(b, ys[0], xs[0])) if selection.covers(xs[0]) else (renamed(a, xs[0], ys[0]), b)

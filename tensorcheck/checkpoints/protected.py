@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from tensorcheck.checkpoints.checksums import downloads_in
 from tensorcheck.checkpoints.documents import read_config
-from tensorcheck.checkpoints.holdings import sort
+from tensorcheck.checkpoints.identify import Tier, identify
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.seals import is_list_of_sums, is_seal_name
 from tensorcheck.checkpoints.names.shards import is_index_name, stem_of
@@ -13,6 +13,7 @@ from tensorcheck.checkpoints.seals import find_sealed
 from tensorcheck.errors import ReadError
 from tensorcheck.patterns import regex
 from tensorcheck.storage.files import LOCAL
+from tensorcheck.storage.location import locate
 
 # The names by which loaders look for a config, a tokenizer, a template or a model's own code, and those of a policy
 # and of the checksums that `--verify` does not read.
@@ -42,14 +43,14 @@ def as_hashed(path: str) -> str | None:
     if os.path.exists(path) and any(map(BLOB.fullmatch, _names(path))):
         return "is a blob in a cache of models"
     try:
-        return "is sealed" if find_sealed(LOCAL, path) else None
+        return "is sealed" if find_sealed(locate(path)) else None
     except ReadError as error:
         return f"may be listed in {error.path}" if os.path.lexists(path) else None
 
 
 def _is_described(folder: str) -> bool:
     """Whether a folder has the config of a model, an adapter or a pipeline."""
-    config = read_config(LOCAL, os.path.join(folder, saves.CONFIG))
+    config = read_config(locate(folder) / saves.CONFIG)
     if isinstance(config, dict) and config.keys() & {"model_type", "architectures", "_class_name"}:
         return True
     return any(os.path.exists(os.path.join(folder, name)) for name in DESCRIPTIONS)
@@ -64,11 +65,10 @@ def is_a_checkpoints_folder(folder: str) -> bool:
         _, subfolders, names, _ = LOCAL.listing(folder)
     except ReadError:
         return True
-    if _is_described(folder) or downloads_in(LOCAL, folder, names):
+    if _is_described(folder) or downloads_in(locate(folder), names):
         return True
-    files = sort(LOCAL, folder, names, is_code=False)
-    weights = (name for name in (*files.safetensors, *files.readable, *files.unread) if not saves.DATA.fullmatch(name))
-    stems = set(map(stem_of, weights))
+    found = {name: identify(locate(folder) / name) for name in names if not saves.DATA.fullmatch(name)}
+    stems = {stem_of(name) for name, kind in found.items() if isinstance(kind, Tier) or (kind and kind.is_weights)}
     is_published = any(map(saves.MODEL_OF_A_FOLDER.fullmatch, stems)) or {saves.CONFIG, ".gitattributes"} & set(names)
     return bool(stems) and bool(is_published or len(stems) == 1 or not subfolders)
 

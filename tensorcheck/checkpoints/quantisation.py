@@ -1,6 +1,5 @@
 """Finds a checkpoint's declaration of its scheme, and has the schemes fold its tensors."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
@@ -23,24 +22,23 @@ from tensorcheck.storage.base import FileVersion
 from tensorcheck.words import counted
 
 
-def fold(checkpoint: Checkpoint, group: FileGroup, selection: Selection) -> None:
-    """Gives the checkpoint its folding, and each file its quantised weights."""
+def with_folding(checkpoint: Checkpoint, group: FileGroup, selection: Selection) -> Checkpoint:
+    """Gives the checkpoint with its folding, and each file with its quantised weights."""
     config = {"quant_method": "of one rank"} if group.is_of_one_rank else _declaration(group)  # whose layout is its own
-    tensors = checkpoint.tensors
+    tensors, findings, gaps = checkpoint.tensors, list(checkpoint.findings), list(checkpoint.not_checked)
     try:
-        checkpoint.folding = folding = schemes.fold(tensors, Config(config), _read, checkpoint.is_whole)
+        folding = schemes.fold(tensors, Config(config), _read, checkpoint.is_whole)
     except ReadError as error:
-        checkpoint.not_checked.append(NotChecked(path=group.path, reason=str(error), blocking=True))
-        return
-    paths = (tensors[flaw.tensor].path if flaw.tensor else None for flaw in folding.flaws)
-    checkpoint.findings += (
-        finding_for(flaw, path or group.path) for flaw, path in zip(folding.flaws, paths, strict=True)
-    )
+        return checkpoint.but(not_checked=(*gaps, NotChecked(path=group.path, reason=str(error), blocking=True)))
+    for flaw in folding.flaws:
+        findings.append(finding_for(flaw, (tensors[flaw.tensor].path if flaw.tensor else None) or group.path))
     for cause, count in Counter(filter(None, folding.undecoded.values())).items():
         reason = f"{counted(count, 'quantised weight')} not decoded, and taken as stored: {cause}"
-        checkpoint.not_checked.append(NotChecked(path=group.path, reason=reason, blocking=False))
+        gaps.append(NotChecked(path=group.path, reason=reason, blocking=False))
+    files = checkpoint.files
     if folding.weights or folding.undecoded:
-        checkpoint.files[:] = (_with_weights(file, folding, selection) for file in checkpoint.files)
+        files = tuple(_with_weights(file, folding, selection) for file in files)
+    return checkpoint.but(files=files, folding=folding, findings=tuple(findings), not_checked=tuple(gaps))
 
 
 def _with_weights(file: CheckpointFile, folding: QuantisedWeights, selection: Selection) -> CheckpointFile:
@@ -64,11 +62,10 @@ def _with_weights(file: CheckpointFile, folding: QuantisedWeights, selection: Se
 
 
 def _declaration(group: FileGroup) -> Mapping[str, Any]:
-    folder, stem = group.place
+    stem = group.stem
 
     def read(name: str) -> dict[str, Any]:
-        path = os.path.join(folder, name)
-        config = read_config(group.storage, path)
+        config = read_config(group.folder / name)
         return config if isinstance(config, dict) else {}
 
     config = read(saves.CONFIG) if saves.MODEL_OF_A_FOLDER.fullmatch(stem) else {}

@@ -1,75 +1,83 @@
-"""Finds the lost ranks of a distributed save, and joins the pieces of its tensors."""
+"""Files of which each rank of a job writes its own, and each of which is a checkpoint by itself."""
 
-import json
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
+from typing import NamedTuple
 
-from tensorcheck.checkpoints.names.ranks import PIECES, axes_of
-from tensorcheck.formats import pieces
-from tensorcheck.formats.base import Header, Skipped, damage
-from tensorcheck.records import Finding, Flaw
-from tensorcheck.records.tensors import Source, Tensor
+from tensorcheck.formats.registry import folder_format_of
+from tensorcheck.patterns import regex
+from tensorcheck.records import Finding
 from tensorcheck.rules.shards import MISSING_SHARD
-from tensorcheck.storage.base import Storage
+from tensorcheck.storage.location import Location
 from tensorcheck.words import counted, listed
 
+# Each group is a rank's number along an axis. `of` says how many there are along the axis `model`.
+_PATTERNS = [
+    regex(pattern, re.ASCII)
+    for pattern in (
+        r"(zero_pp_rank_(?P<data>\d{1,6})_)?mp_rank_(?P<model>\d{1,6})_\w+_states\.pt\Z",  # DeepSpeed
+        r"mp_rank_(?P<model>\d\d)(_(?P<pipeline>\d{3}))?(_\d{3})?/model_(optim_)?rng\.pt\Z",  # Megatron
+        r"tp(-rank)?-(?P<model>\d{1,6})-of-(?P<of>\d{1,6})[^/]*\Z",  # nanotron
+        r"pp-rank-\d+-of-\d+[^/]*\Z",
+        r"-rank-(?P<model>\d{1,6})-part-(?P<part>\d{1,6})\.safetensors\Z",  # vLLM
+        r"world_size_(?P<of>\d{1,6})_rank_(?P<model>\d{1,6})\.pt\Z",  # verl
+        r"(\A|/)consolidated\.(?P<model>\d\d)\.pth\Z",
+    )
+]
 MAX_TRIED = 1024  # neighbours on each side
-OFFSETS = "DCP_SHARDING_INFO"  # a key of the metadata
-LAST_RANK = "whether its last rank is lost: these files give no whole shapes, so compare with --like"
+_PADDED = [_PATTERNS[place].pattern for place in (0, 1, -1)]  # which write their numbers with zeros in front
+SERVED = regex(r".*-rank-\d+-part-\d+\.safetensors", re.ASCII | re.DOTALL)  # vLLM copies the old index beside them
 
 
-def lost_neighbours(storage: Storage, path: str, world_sizes: Mapping[str, int]) -> Iterator[Finding]:
+class Axis(NamedTuple):
+    """A rank's place along one axis, and its path on both sides of that number."""
+
+    name: str
+    number: int
+    size: int | None
+    before: str
+    digits: int
+    after: str
+
+    def path_of(self, number: int) -> str:
+        return f"{self.before}{number:0{self.digits}}{self.after}"
+
+
+def is_rank_name(path: str) -> bool:
+    return _match(path) is not None or bool(folder_format_of(os.path.basename(path)))
+
+
+def lost_neighbours(file: Location, world_sizes: Mapping[str, int]) -> Iterator[Finding]:
     """Each rank tells of those that are missing just before it. The last one that is there tells of those after it."""
+
+    def missing(axis: Axis, numbers: range) -> list[str]:
+        return list(takewhile(lambda path: not file.at(path).exists(), map(axis.path_of, numbers)))
+
     lost = []
-    for axis in axes_of(path):
+    for axis in _axes_of(file.path):
         size = axis.size or world_sizes.get(axis.name, 0)
         before, after = range(axis.number)[::-1][:MAX_TRIED], range(axis.number + 1, size)[:MAX_TRIED]
-        earlier, later = (
-            list(takewhile(lambda other: not storage.exists(other), map(axis.path_of, side)))
-            for side in (before, after)
-        )
-        lost += earlier[::-1] + (later if len(later) == len(after) else [])
+        lost += missing(axis, before)[::-1]
+        if len(later := missing(axis, after)) == len(after):
+            lost += later
     if lost:
-        names = [os.path.relpath(other, os.path.dirname(path)).removeprefix("../") for other in lost]
-        yield MISSING_SHARD.finding(f"The save lacks {counted(len(lost), 'other rank')}: {listed(names)}", path)
+        names = [file.at(path).way_from(file.parent).removeprefix("../") for path in lost]
+        yield MISSING_SHARD.finding(f"The save lacks {counted(len(lost), 'other rank')}: {listed(names)}", file.path)
 
 
-def join_pieces(files: Sequence[tuple[Source, Header]], is_every_file: bool) -> None:
-    """Puts the whole tensors in the first header, in place of the pieces that `HuggingFaceStorageWriter` wrote."""
-    first, found = files[0][1], defaultdict[str, list[pieces.Piece]](list)
-    for _, header in files:
-        try:
-            for name, piece in list(_pieces(header)):
-                found[name].append(piece)
-        except (ValueError, LookupError, TypeError, RecursionError):
-            header.flaws.append(damage(f"Its metadata does not give each tensor's offsets in {OFFSETS}"))
-        header.tensors = []
-    is_sound = is_every_file and not any(header.flaws for _, header in files)
-    first.tensors = [_joined(name, parts) for name, parts in found.items()]
-    first.companions += (source for source, _ in files[1:])
-    first.skipped.append(Skipped(LAST_RANK))
-    ranks = {int(PIECES.findall(source.path or "")[-1]) for source, _ in files}
-    if is_sound and (gapped := [tensor.name for tensor in first.tensors if not tensor.is_readable]):
-        absent = [str(rank) for rank in range(1, max(ranks)) if rank not in ranks]
-        problem = f"The pieces leave a gap in {listed(gapped)}, or overlap"
-        first.flaws.append(
-            Flaw("missing-shard", f"{problem}; no file has the rank {listed(absent)}" if absent else problem)
-        )
+def _axes_of(path: str) -> Iterator[Axis]:
+    found = _match(path)
+    numbers = found.groupdict() if found else {}
+    size = int(numbers.pop("of")) if "of" in numbers else None
+    for name, number in numbers.items():
+        if found and number is not None:
+            digits = len(number) if found.re.pattern in _PADDED and name != "data" else 1
+            yield Axis(name, int(number), size, path[: found.start(name)], digits, path[found.end(name) :])
 
 
-def _pieces(header: Header) -> Iterator[tuple[str, pieces.Piece]]:
-    places = json.loads(header.metadata[OFFSETS]) if header.tensors else {}
-    for tensor in header.tensors:
-        offsets = tuple(places[tensor.name]["saved_offsets"])
-        if len(offsets) != len(tensor.shape) or not all(type(n) is int and 0 <= n < 1 << 63 for n in offsets):
-            raise ValueError
-        yield tensor.name, pieces.Piece(offsets, tensor)
-
-
-def _joined(name: str, parts: list[pieces.Piece]) -> Tensor:
-    if len({len(piece.offsets) for piece in parts}) > 1:
-        return Tensor(name, parts[0].tensor.dtype, parts[0].tensor.shape, parts[0].tensor.extents, is_readable=False)
-    boxes = [piece.box for piece in parts if piece.tensor.count] or [parts[0].box]
-    return pieces.join(name, tuple(max(axis.stop for axis in axes) for axes in zip(*boxes, strict=True)), parts)
+def _match(path: str) -> re.Match[str] | None:
+    if "rank" not in path and "tp-" not in path and "consolidated" not in path:  # as most have not
+        return None
+    return next(filter(None, (pattern.search(path) for pattern in _PATTERNS)), None)

@@ -10,7 +10,7 @@ from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
 from tensorcheck.formats.seal import MAX_SEAL_BYTES, SealedFile, encode, parse
 from tensorcheck.records import NotChecked
-from tensorcheck.storage.base import Storage
+from tensorcheck.storage.location import Location
 from tensorcheck.storage.outputs import write_file
 
 
@@ -30,20 +30,17 @@ class Seal(NamedTuple):
         return path_in(self.folder, file.name)
 
 
-def read_seal(storage: Storage, path: str) -> Seal:
+def read_seal(location: Location) -> Seal:
     """Raises ReadError if it cannot be read, is damaged, or has a later version."""
     try:
-        with storage.open(path) as file:
-            if file.size > MAX_SEAL_BYTES:
-                raise limits.beyond(MAX_SEAL_BYTES, "bytes in a seal")
-            files = parse(file.read(0, file.size))
+        files = parse(location.read(MAX_SEAL_BYTES, "bytes in a seal"))
     except ValueError as error:
-        raise ReadError(f"the seal {error}").at(path) from None
+        raise ReadError(f"the seal {error}").at(location.path) from None
     except ReadError as error:
-        raise error.at(path) from None
-    if (name := os.path.basename(path)) != SEAL:  # a file may have been renamed together with its seal
-        files[0] = files[0]._replace(name=name.removesuffix(f".{SEAL}"))
-    return Seal(path, files)
+        raise error.at(location.path) from None
+    if location.name != SEAL:  # a file may have been renamed together with its seal
+        files[0] = files[0]._replace(name=location.name.removesuffix(f".{SEAL}"))
+    return Seal(location.path, files)
 
 
 def write_seal(seal: Seal) -> None:
@@ -53,26 +50,25 @@ def write_seal(seal: Seal) -> None:
         file.write(data)
 
 
-def find_sealed(storage: Storage, path: str) -> tuple[Seal, SealedFile] | None:
+def find_sealed(file: Location) -> tuple[Seal, SealedFile] | None:
     """Gives the nearest seal that lists a file, which may be gone, and its entry. Raises as `read_seal` does."""
-    folder, name = os.path.split(path)
-    for place in filter(storage.exists, (seal_of_file(path), os.path.join(folder, SEAL), *seals_above(folder))):
-        seal = read_seal(storage, place)
-        for file in seal.files:
-            its_folder, its_name = os.path.split(seal.path_of(file))
-            if its_name == name and storage.real(its_folder) == storage.real(folder):
-                return seal, file
+    places = seal_of_file(file.path), (file.parent / SEAL).path, *seals_above(file.parent.path)
+    for seal in (read_seal(place) for place in map(file.at, places) if place.exists()):
+        for sealed in seal.files:
+            listed = file.at(seal.path_of(sealed))
+            if listed.name == file.name and listed.parent.real() == file.parent.real():
+                return seal, sealed
     return None
 
 
-def files_to_seal(storage: Storage, top: str) -> Iterator[str]:
+def files_to_seal(top: Location) -> Iterator[str]:
     """Gives the paths of all files in a folder and below it, but for seals and what is hidden. Raises ReadError."""
-    inside = os.path.join(storage.real(top), "")
+    inside = (top.real() / "").path
 
     def skips(name: str, target: str | None) -> bool:
         return is_hidden_folder(name) or (target or "").startswith(inside)
 
-    for folder in walk(storage, top, set(), skips):
+    for folder in walk(top, set(), skips):
         if isinstance(folder, NotChecked):
             raise ReadError(folder.reason).at(folder.path)
-        yield from (os.path.join(folder.path, name) for name in folder.names if is_sealable(name))
+        yield from ((folder.location / name).path for name in folder.names if is_sealable(name))

@@ -10,7 +10,10 @@ from tensorcheck.words import matcher, matches
 SKIPPED = "left out by --skip-files"
 
 
-def path_matcher(globs: Sequence[str]) -> Callable[[str], bool]:
+PathTest = Callable[[str], bool]
+
+
+def path_matcher(globs: Sequence[str]) -> PathTest:
     """A glob may fit the whole path, or its end from any folder on."""
     if not globs:
         return lambda path: False

@@ -8,8 +8,8 @@ from itertools import islice
 
 import click
 
-from tensorcheck.checkpoints.walk import is_checkpoint_name
 from tensorcheck.errors import TensorcheckError
+from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.patterns import regex
 from tensorcheck.records import Report
 from tensorcheck.reports.findings import why_incomplete

@@ -97,7 +97,7 @@ class _LiveView:
         self.is_parsed = last_good or (job.written_format != "text" and not job.output)
 
     def follow(self, scanner: Scanner) -> TimelineReport:
-        follower, scanner.meter.progress = self.follower, None
+        follower, scanner.reader.meter.progress = self.follower, None
         self.tell([text.watching(follower.run, os.path.isdir(follower.run))])
         report, took = None, 0.0
         try:

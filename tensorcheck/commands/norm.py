@@ -23,6 +23,7 @@ from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.operators import NormReport, TensorNorm
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.operators import HIDDEN_OVERFLOW, NON_FINITE_NORM
+from tensorcheck.rules.structure import crc_findings
 from tensorcheck.storage.arrays import Array
 from tensorcheck.storage.spool import Spool
 from tensorcheck.words import counted
@@ -67,7 +68,7 @@ def norm(inputs: Combined, wanted: NormOptions, selection: Selection, reader: Re
     refuse_what_it_lacks(reader.device, tensors, "leave it out with --exclude")
     job = _NormReader(wanted, reader)
     job.read(tensors)
-    mismatches = reader.verify(tensors)
+    mismatches = crc_findings(reader.verify(tensors))
     (whole,) = job.total.result() or [0.0 if job.results else None]
     if whole is not None and not math.isfinite(whole) and not job.findings:
         job.findings.append(NON_FINITE_NORM.finding("The total is beyond the range of float64", None))

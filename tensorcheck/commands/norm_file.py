@@ -11,8 +11,8 @@ from tensorcheck.formats import safetensors
 from tensorcheck.formats.registry import read_header
 from tensorcheck.records.operators import NormReport
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.storage.files import LOCAL, open_file
-from tensorcheck.storage.neighbours import Neighbours
+from tensorcheck.storage.files import open_file
+from tensorcheck.storage.location import Neighbours, locate
 from tensorcheck.storage.outputs import Abandoned, write_file
 
 MARK = {"tensorcheck": "norm"}
@@ -46,5 +46,5 @@ def norm_file(path: str | None) -> Iterator[Callable[[NormReport], None]]:
 
 def _holds_norms(path: str) -> bool:
     with contextlib.suppress(ReadError), open_file(path) as file:
-        return MARK.items() <= read_header(file, path, Neighbours(LOCAL, path))[1].metadata.items()
+        return MARK.items() <= read_header(file, path, Neighbours(locate(path)))[1].metadata.items()
     return False

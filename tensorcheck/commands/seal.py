@@ -3,8 +3,9 @@
 import os
 from dataclasses import fields, replace
 
-from tensorcheck.checkpoints.discover import discover
+from tensorcheck.checkpoints.find import find, groups_of
 from tensorcheck.checkpoints.load import load
+from tensorcheck.checkpoints.manifest import Manifest
 from tensorcheck.checkpoints.names.seals import SEAL, is_seal_name, name_in, seal_of_file
 from tensorcheck.checkpoints.seals import Seal, files_to_seal, write_seal
 from tensorcheck.checkpoints.select import Selection
@@ -12,11 +13,12 @@ from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
-from tensorcheck.formats.seal import SealedFile, block_bytes_for
+from tensorcheck.formats.seal import block_bytes_for
 from tensorcheck.records import ScanReport
 from tensorcheck.records.seals import SealReport
 from tensorcheck.rules.policy import Policy
 from tensorcheck.storage.files import LOCAL
+from tensorcheck.storage.location import locate
 from tensorcheck.storage.urls import is_url, public
 
 
@@ -41,22 +43,23 @@ def place_for(path: str, force: bool) -> str:
 def seal(path: str, place: str, policy: Policy, force: bool, reader: Reader) -> SealReport:
     """The files are hashed in the pass that scans them, so the bytes that passed are the bytes that are sealed."""
     scanner, paths = Scanner(reader, Cache(None), Selection(), policy), _files_of(path)
-    scanner.scout.pass_over(place)
+    scanner.manifest = Manifest(replaced_seal=locate(place))
     sizes = list(map(_size_of, paths))
-    total, entries = sum(sizes), [scanner.scout.ledger.entry(LOCAL, file) for file in paths]
-    for entry, file, size in zip(entries, paths, sizes, strict=True):
-        entry.draft = SealedFile(name_in(os.path.dirname(place), file), size, block_bytes_for(size, total), b"")
+    total = sum(sizes)
+    for file, size in zip(paths, sizes, strict=True):
+        scanner.manifest.note(locate(file), new_block_bytes=block_bytes_for(size, total))
     scan = scanner.report(scanner.scan_paths([path]))
     report = SealReport(**{field.name: getattr(scan, field.name) for field in fields(ScanReport)})
-    versions = scanner.auditor.drafted
-    if not (scan.passed or force) or not entries or len(versions) < len(entries):
-        return replace(report, can_be_forced=len(versions) == len(entries) > 0)
-    reader.confirm(versions.values())
+    by_place = {_place_of(own.path): own for own in scanner.measurer.hasher.for_a_new_seal}
+    hashed = {file: by_place[_place_of(file)] for file in paths if _place_of(file) in by_place}
+    if not (scan.passed or force) or not paths or len(hashed) < len(paths):
+        return replace(report, can_be_forced=len(hashed) == len(paths) > 0)
+    reader.confirm(own.version for own in hashed.values() if own.version)
     if os.path.isdir(path) and _files_of(path) != paths:
         raise TensorcheckError(
             f"{path}: files were added or removed while it was being read; try again once it is complete"
         )
-    files = [entry.draft for entry in entries if entry.draft]
+    files = [own.sealed_as(name_in(os.path.dirname(place), file)) for file, own in hashed.items()]
     write_seal(Seal(place, files))
     return replace(report, written=place, sealed=tuple(file.name for file in files), sealed_bytes=total)
 
@@ -64,10 +67,15 @@ def seal(path: str, place: str, policy: Policy, force: bool, reader: Reader) -> 
 def _files_of(path: str) -> list[str]:
     """A file comes first, and then those that are loaded by way of it: shards, or external data."""
     if os.path.isdir(path):
-        return list(files_to_seal(LOCAL, path))
-    checkpoints = load(discover([path], []), Selection())
+        return list(files_to_seal(locate(path)))
+    checkpoints = load(groups_of(find([path]), []), Selection())
     parts = (version.path for checkpoint in checkpoints for file in checkpoint.files for version in file.versions)
     return list(dict.fromkeys([path, *parts]))
+
+
+def _place_of(path: str) -> tuple[str, str]:
+    """The scan may reach a folder by another link."""
+    return os.path.realpath(os.path.dirname(path)), os.path.basename(path)
 
 
 def _size_of(path: str) -> int:

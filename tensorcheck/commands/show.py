@@ -6,28 +6,31 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.combine import Combined, load_model
-from tensorcheck.commands.scan.runner import RuleRunner
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.commands.scan.judge import judge
+from tensorcheck.commands.scan.reference import Counterparts
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import blank, view
 from tensorcheck.devices.workspace import Box, groups
 from tensorcheck.dtypes import U8, Specials
 from tensorcheck.encodings.folding import QuantisedWeights
 from tensorcheck.encodings.matrix import Matrix
-from tensorcheck.errors import TensorcheckError
+from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.execution import plan
+from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.compare import histograms
-from tensorcheck.execution.measure import measure
-from tensorcheck.execution.reread import Rereader
-from tensorcheck.execution.run import Reader
+from tensorcheck.execution.measure import Measurer, Wanted
+from tensorcheck.execution.run import Meter, Reader
 from tensorcheck.formulas.bands import GRADE
 from tensorcheck.formulas.histogram import bins_between
-from tensorcheck.records import Finding, NotChecked, TensorReport
+from tensorcheck.records import CheckpointReport, Finding, NotChecked, TensorReport
 from tensorcheck.records.comparisons import BadValues, CloseUp, DamageMap, FileHeader, Histogram, TreeReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.magnitudes import HUGE_VALUE, SATURATED, WARNING_ABOVE
 from tensorcheck.rules.policy import Policy
-from tensorcheck.rules.roles import is_token_table
+from tensorcheck.rules.roles import token_tables
 from tensorcheck.storage.arrays import Array
 from tensorcheck.words import listed, matches, nearest
 
@@ -60,7 +63,7 @@ def show(path: str, name: str | None, is_decoded: bool, reader: Reader) -> Close
     if name is None or not model.tensors:
         return _tree(model, is_decoded)
     weights = {weight.name: weight for weight in model.folding.weights.values()}
-    tensor = _find(model, model.tensors | weights if is_decoded else weights | model.tensors, name)
+    tensor = _find(model, {**model.tensors, **weights} if is_decoded else {**weights, **model.tensors}, name)
     use = model.folding.uses.get(tensor.name)
     is_disguised = use is not None and use.role == "codes" and use.dtype is not tensor.dtype
     return _close_up(model, use.weight if use and is_disguised else tensor, reader)
@@ -89,6 +92,26 @@ def _tree(model: Combined, is_decoded: bool) -> TreeReport:
     )
 
 
+def _judged_alone(part: Checkpoint, tensor: Tensor, stored: Tensor, reader: Reader) -> CheckpointReport:
+    """`stored` is the tensor itself, or its codes. Codes that are asked for alone are judged as plain numbers."""
+    file = next(file for file in part.files if stored.name in (own.name for own in file.header.tensors))
+    readable, weights = (
+        [stored] if tensor.is_readable else [],
+        [tensor] if tensor is not stored and tensor.is_readable else [],
+    )
+    alone = part.but(
+        files=[file._replace(selected=[part.tensors[stored.name]], tensors=readable, weights=weights)], state=()
+    )
+    if tensor is stored and tensor.name in part.folding.weights:
+        alone = alone.but(folding=QuantisedWeights())
+    measurer = Measurer(replace(reader, meter=Meter()), Cache(None), Selection(), Wanted(token_tables, {}))
+    ((_, statistics),) = measurer.measure([alone], file.version.is_remote)
+    if failure := statistics.files[0].failure:
+        raise ReadError(failure).at(file.path)
+    reader.meter.advance(tensor.size)
+    return judge(alone, statistics, Policy(), Counterparts())
+
+
 def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
     """Reads one tensor. The rules see it as in a scan: among the others of its checkpoint, under its own name."""
     known = ((part, own) for _, part in model.parts for own in (*part.tensors.values(), *part.folding.weights.values()))
@@ -96,19 +119,14 @@ def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
         (part, own) for part, own in known if own.extents is tensor.extents and own.encoding is tensor.encoding
     )
     stored = own.encoding.stored["codes"] if isinstance(own.encoding, Matrix) else own
-    is_codes = own is stored and own.name in part.folding.weights  # which are then judged as plain numbers
-    runner, path = RuleRunner(replace(part, folding=QuantisedWeights()) if is_codes else part, Policy()), own.path or ""
-    reader.meter.total = 2 * tensor.size
-    if own.is_readable:
-        runner.take([measure(reader, [own], is_token_table)], Rereader(reader), path)
-        runner.reject(reader.verify([own]))
-    runner.record(path, own.size, [stored])
+    path, reader.meter.total = own.path or "", 2 * tensor.size
+    report = _judged_alone(part, own, stored, reader)
     findings = [
         replace(finding, tensor=tensor.name) if finding.tensor == own.name else finding
-        for finding in runner.conclude().findings
+        for finding in report.findings
         if finding.tensor == own.name or (finding.path == path and finding in part.findings)
     ]
-    (found,) = runner.files[0].tensors if own is stored else runner.files[0].decoded
+    (found,) = report.files[0].tensors if own is stored else report.files[0].decoded
     statistics, placed = None if found.nan is None else found, [finding for finding in findings if finding.index]
     histogram = _histogram(tensor, statistics, reader) if statistics else None
     damage, bad = _damage(tensor, placed, reader) if placed else (None, None)

@@ -29,6 +29,7 @@ from tensorcheck.records import Finding
 from tensorcheck.records.operators import UnscaleReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.operators import OVERFLOW, UNDERFLOW
+from tensorcheck.rules.structure import crc_findings
 from tensorcheck.storage.arrays import Array
 from tensorcheck.storage.outputs import Abandoned
 
@@ -63,7 +64,7 @@ def unscale(source: str, target: str, scale: float, reader: Reader) -> UnscaleRe
             for file in inputs.files:
                 with create(file.path) as out:
                     found = _rewrite(file, output.format_for(file), out, scale, reader)
-                    mismatches = reader.verify(file.tensors)
+                    mismatches = crc_findings(reader.verify(file.tensors))
                     findings += mismatches or found
                     if mismatches:
                         raise Abandoned

@@ -16,9 +16,8 @@ from tensorcheck.formats import npy
 from tensorcheck.formats.base import Format
 from tensorcheck.formats.registry import format_named, format_of, read_header
 from tensorcheck.rules import roles
-from tensorcheck.storage.files import LOCAL, open_file, same_file
-from tensorcheck.storage.locate import locate
-from tensorcheck.storage.neighbours import Neighbours
+from tensorcheck.storage.files import open_file, same_file
+from tensorcheck.storage.location import Neighbours, locate
 from tensorcheck.storage.outputs import write_file, write_folder
 from tensorcheck.words import below
 
@@ -29,9 +28,10 @@ class Output:
     """A file for a file, and a new folder for a folder or an index, unless that leads to one file of another format."""
 
     def __init__(self, source: str, target: str, inputs: Combined) -> None:
-        self.storage, self.source = locate(source)
+        self.location = locate(source)
+        self.source = self.location.path
         self.target, self.inputs = target, inputs
-        self.top = self.source if self.storage.is_folder(self.source) else os.path.dirname(self.source)
+        self.top = self.source if self.location.is_folder() else os.path.dirname(self.source)
         is_converted = len(inputs.files) == 1 and not inputs.files[0].format.write
         self.is_folder = not is_converted and (self.top == self.source or is_index_name(os.path.basename(self.source)))
         self.may_be_a_model = False
@@ -55,7 +55,7 @@ class Output:
                 return open(counterpart, "xb")
 
             for index in (part.group.index for _, part in self.inputs.parts if part.group and part.group.index):
-                with self.storage.open(index.path) as file, create(index.path) as out:
+                with self.location.at(index.path).open() as file, create(index.path) as out:
                     out.write(file.read(0, file.size))
             yield create
 
@@ -94,7 +94,7 @@ class Output:
         if format_of(protected.start_of(self.target)) is not written:
             raise self._refusal(f"is not {written.name}")
         with open_file(self.target) as older:
-            tensors = read_header(older, self.target, Neighbours(LOCAL, self.target))[1].tensors
+            tensors = read_header(older, self.target, Neighbours(locate(self.target)))[1].tensors
         is_alike = {(t.name, t.shape) for t in tensors} == {(t.name, t.shape) for t in file.tensors}
         if not is_alike and any(map(roles.is_weight, tensors)):
             raise self._refusal("holds other tensors, and may be a model's weights")

@@ -4,15 +4,14 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tensorcheck import dtypes
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.workspace import Coded, Workspace
 from tensorcheck.dtypes import DType
 from tensorcheck.encodings.quantised import Decoder
-from tensorcheck.formulas.layout import Layout
-from tensorcheck.formulas.statistics import NO_MOMENTS, NO_RUNS, Summary, finite_census
+from tensorcheck.formulas.statistics import Summary
+from tensorcheck.statistics import layout_for
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile
 
@@ -25,11 +24,6 @@ OnRead = Callable[[int, memoryview], None]  # of the bytes at an offset of a fil
 MAX_ROW = 1 << 16  # values in a row whose norm is asked for
 MAX_SEGMENTS = 1024  # in a task
 READ_BYTES = 512 << 10  # stays in the L2 cache between the CPU's copy and its arithmetic
-
-# By the `struct` code of the two extrema, which alone depends on the dtype.
-_EXAMPLE = Summary(finite_census(0, 0.0, 0.0), NO_MOMENTS, NO_RUNS, 0)
-SUMMARIES = {code: Layout(_EXAMPLE, low=code, high=code) for code in "Qqd"}
-SUMMARY_BYTES = SUMMARIES["d"].size
 
 
 class Segment(NamedTuple):
@@ -80,24 +74,15 @@ class Partials:
     """What a kernel stored for the segments of a task."""
 
     def __init__(self, task: Task, summaries: "array[int]", row_norms: "array[float]", crcs: Sequence[int]) -> None:
-        self.extremum = "Q" if task.dtype is dtypes.U64 else "q" if task.dtype.is_integer else "d"
+        self.layout = layout_for(task.dtype)
         self.summaries, self.row_norms, self.crcs = summaries, row_norms, crcs
         self.rows = [segment.rows for segment in task.segments] if row_norms else [0] * len(task.segments)
 
     def __iter__(self) -> Iterator[Partial]:
-        summaries, done = SUMMARIES[self.extremum].unpack(self.summaries), 0
+        summaries, done = self.layout.unpack(self.summaries), 0
         for summary, rows, crc in zip(summaries, self.rows, self.crcs, strict=True):
             yield Partial(summary, self.row_norms[done : done + rows], crc)
             done += rows
-
-    def summary(self, segment: int) -> Summary:
-        return next(
-            SUMMARIES[self.extremum].unpack(memoryview(self.summaries)[segment * SUMMARY_BYTES :][:SUMMARY_BYTES])
-        )
-
-    def column(self, field: str) -> "array[Any]":
-        """Gives one number of each segment's summary."""
-        return SUMMARIES[self.extremum].column(self.summaries, field)
 
 
 class Device(ABC):

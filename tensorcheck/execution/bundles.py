@@ -23,8 +23,12 @@ class Bundle(Tensor):
     counts: Sequence[int] = ()
 
 
-def bundled(tensors: Iterable[Tensor], most_bytes: int, apart: set[Tensor]) -> Iterator[Tensor]:
+def bundled(tensors: Sequence[Tensor], most_bytes: int, apart: set[Tensor]) -> list[Tensor]:
     """Puts a bundle in the place of each long run of plain tensors. Those that must stay `apart` end a run."""
+    return list(tensors if len(tensors) < MIN_PARTS else _runs(tensors, most_bytes, apart))
+
+
+def _runs(tensors: Iterable[Tensor], most_bytes: int, apart: set[Tensor]) -> Iterator[Tensor]:
     run: list[Tensor] = []
     counts: list[int] = []
     is_open, source, dtype, end, size = False, None, None, 0, 0  # of the run

@@ -2,109 +2,108 @@
 
 import hashlib
 import json
-import math
-import struct
+from array import array
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from itertools import compress
+from typing import TYPE_CHECKING, Any, Self
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.encodings.folding import matrix_of
 from tensorcheck.errors import ReadError
-from tensorcheck.records import Finding, Measurement, TensorReport
-from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import Matches, Question, Values
+from tensorcheck.execution.tables import Bands
+from tensorcheck.records.tensors import Mismatch, Tensor
+from tensorcheck.statistics import SUMMARY_BYTES, Matches, Measurement, Question, StatisticsTable, Values
 from tensorcheck.storage.base import FileVersion
 
 if TYPE_CHECKING:
     from tensorcheck.formats.seal import SealedFile
 
-# Raise it when a fix changes what is measured of some file, so that older entries become misses.
-MEASUREMENTS_VERSION = 1
+# Raise it when a fix changes what is measured of some file, or the fields of `Summary` change. Entries of version 1 are
+# migrated, which then has to stop.
+VERSION = 2
 MATCHED = b"true"
-STATISTICS = "nan", "posinf", "neginf", "zeros", "min", "max", "mean", "std", "l1", "l2"
-POSITIONS = "first_nan", "first_posinf", "first_neginf", "leading_zeros", "trailing_zeros"
 
-Place = tuple[str, str, tuple[int, ...], int]  # a tensor's name, dtype, shape and offset
-Search = tuple[Place, float, float, bool]  # the arguments of `Values.find`
-Measured = Iterator[tuple[Tensor, Measurement]]
+Label = tuple[str, str]  # a lasting name for a file, and the stamp of one version of it
 
 
 @dataclass
 class CacheEntry:
-    """What is known of one version of a file. Nothing is gathered unless it `is_wanted` later."""
+    """What is known of one version of a file. Its table has no tensors, so `keys` name the rows."""
 
-    is_wanted: bool = False
-    label: tuple[str, str] | None = None
-    measurements: dict[Place, Measurement] = field(default_factory=dict)
-    with_rows: set[Place] = field(default_factory=set)  # whose row norms were asked for
-    matches: dict[Search, Matches] = field(default_factory=dict)
-    answers: dict[tuple[Place, str], Sequence[float]] = field(default_factory=dict)
+    is_wanted: bool = False  # later, or else nothing is kept
+    label: Label | None = None
+    keys: list[str] = field(default_factory=list)
+    table: StatisticsTable = field(default_factory=lambda: StatisticsTable((), b"", {}))
+    bands: str = ""  # for which the table has counted the flushed values
+    answers: dict[tuple[Any, ...], Sequence[Any]] = field(default_factory=dict)  # by a key, and a rule's question
     is_cached: bool = False
     has_news: bool = False
     failure: ReadError | None = None
-    mismatches: Sequence[Finding] = ()  # of checksums
+    mismatches: Sequence[Mismatch] = ()
 
-    def covers(self, tensors: Iterable[Tensor]) -> bool:
-        return all(_place(t) in (self.with_rows if roles.is_token_table(t) else self.measurements) for t in tensors)
+    def covers(self, tensors: Sequence[Tensor], with_rows: set[Tensor]) -> bool:
+        rows = self._rows(tensors)
+        return rows is not None and all(
+            row in self.table.row_norms for row in compress(rows, map(with_rows.__contains__, tensors))
+        )
 
-    def learn(self, measurements: Measured) -> Measured:
-        return map(self._note, measurements) if self.is_wanted else measurements
+    def learn(self, table: StatisticsTable, bands: Bands, mismatches: Sequence[Mismatch]) -> None:
+        self.mismatches = mismatches
+        if self.is_wanted:
+            self.keys, self.table, self.bands, self.has_news = _keys(table.tensors), table, _spelled(bands), True
 
-    def _note(self, pair: tuple[Tensor, Measurement]) -> tuple[Tensor, Measurement]:
-        tensor, measured = pair
-        self.measurements[_place(tensor)], self.has_news = measured, True
-        if roles.is_token_table(tensor):
-            self.with_rows.add(_place(tensor))
-        return pair
-
-    def recall(self, tensors: Iterable[Tensor]) -> Measured:
+    def recall(self, tensors: Sequence[Tensor]) -> StatisticsTable:
         if self.failure:
             raise self.failure
-        yield from ((tensor, self.measurements[_place(tensor)]) for tensor in tensors)
+        rows, table = self._rows(tensors), self.table
+        assert rows is not None
+        if isinstance(rows, range):
+            return StatisticsTable(tensors, table.summaries, table.row_norms, table.flushed)
+        return table.take(rows, tensors)
+
+    def _rows(self, tensors: Sequence[Tensor]) -> Sequence[int] | None:
+        """Gives a range if the table has just these tensors, and None if it lacks one."""
+        keys = _keys(tensors)
+        if keys == self.keys:
+            return range(len(keys))
+        rows = {key: row for row, key in enumerate(self.keys)}
+        return [rows[key] for key in keys] if rows.keys() >= set(keys) else None
 
     def encode(self) -> tuple[bytes, bytes]:
-        """Gives the record and the row norms, as docs/store.md describes them."""
-        tensors = [
-            [
-                place,
-                [getattr(found.statistics, name) for name in STATISTICS],
-                [getattr(found, name) for name in POSITIONS],
-                [found.longest_zeros.start, found.longest_zeros.stop],
-                len(found.row_norms) if place in self.with_rows else None,
-            ]
-            for place, found in self.measurements.items()
-        ]
-        matches = [[place, bands, found] for (place, *bands), found in self.matches.items()]
-        members = {"version": MEASUREMENTS_VERSION, "tensors": tensors, "matches": matches}
-        members["flat"] = [found.flat for found in self.measurements.values()]
-        members["answers"] = [[place, question, answer] for (place, question), answer in self.answers.items()]
-        record = json.dumps(members, separators=(",", ":"))
-        rows = (found.row_norms for found in self.measurements.values() if found.row_norms)
-        return record.encode(), b"".join(struct.pack(f"<{len(norms)}d", *norms) for norms in rows)
+        """Gives the record and the numbers, as docs/store.md describes them."""
+        table = self.table
+        record = {
+            "version": VERSION,
+            "keys": self.keys,
+            "bands": self.bands,
+            "row_norms": [[row, len(norms)] for row, norms in table.row_norms.items()],
+            "answers": list(self.answers.items()),
+        }
+        row_norms = (array("d", norms).tobytes() for norms in table.row_norms.values())
+        numbers = b"".join([table.summaries, array("q", table.flushed).tobytes(), *row_norms])
+        return json.dumps(record, separators=(",", ":")).encode(), numbers
 
     @classmethod
-    def decode(cls, record: bytes, row_norms: bytes) -> Self:
-        """An entry of another version comes out empty. Release 0.1.0 wrote version 1, and did not say so."""
-        entry, members, norms = cls(), json.loads(record), memoryview(row_norms).cast("d")
-        if members.get("version", 1) != MEASUREMENTS_VERSION:
-            return entry
-        for (name, dtype, lengths, offset), statistics, positions, longest, rows in members["tensors"]:
-            shape, figures = tuple(lengths), dict(zip(STATISTICS, statistics, strict=True))
-            report = TensorReport(name=name, dtype=dtype, shape=shape, count=math.prod(shape), **figures)
-            own, norms = (norms[:rows], norms[rows:]) if rows else ((), norms)
-            entry.measurements[name, dtype, shape, offset] = Measurement(report, *positions, range(*longest), own)  # type: ignore[call-arg]
-            if rows is not None:
-                entry.with_rows.add((name, dtype, shape, offset))
-        for (name, dtype, lengths, offset), (low, high, either_sign), found in members["matches"]:
-            entry.matches[(name, dtype, tuple(lengths), offset), low, high, either_sign] = Matches(*found)
-        for measured, flat in zip(entry.measurements.values(), members.get("flat", ()), strict=False):
-            measured.flat = flat
-        for (name, dtype, lengths, offset), question, answer in members.get("answers", ()):
-            entry.answers[(name, dtype, tuple(lengths), offset), question] = answer
-        return entry
+    def decode(cls, text: bytes, numbers: bytes) -> Self:
+        """An entry of an unknown version comes out empty."""
+        record = json.loads(text)
+        if record.get("version", 1) == 1:
+            from tensorcheck.execution.migration import from_version_1
+
+            record, numbers = from_version_1(record, numbers)
+        elif record["version"] != VERSION:
+            return cls()
+        count, row_norms = len(record["keys"]), dict[int, Sequence[float]]()
+        start = count * SUMMARY_BYTES
+        stop = start + 8 * count * bool(record["bands"])
+        flushed, norms = array("q", numbers[start:stop]), memoryview(numbers)[stop:].cast("d")
+        for row, length in record["row_norms"]:
+            row_norms[row], norms = norms[:length], norms[length:]
+        answers = {tuple(question): answer for question, answer in record["answers"]}
+        table = StatisticsTable((), numbers[:start], row_norms, flushed)
+        return cls(keys=record["keys"], table=table, bands=record["bands"], answers=answers)
 
 
 @dataclass
@@ -113,20 +112,22 @@ class CachedValues:
 
     values: Values
     entry: CacheEntry
+    cache: "Cache"
 
     def find(self, tensor: Tensor, low: float, high: float, either_sign: bool) -> Matches:
-        question = _place(tensor), low, high, either_sign
-        if question not in self.entry.matches:
-            self.entry.matches[question], self.entry.has_news = self.values.find(tensor, low, high, either_sign), True
-        return self.entry.matches[question]
+        question = *_keys([tensor]), low, high, either_sign
+        if question not in self.entry.answers:
+            self.cache.add_answer(self.entry, question, self.values.find(tensor, low, high, either_sign))
+        return Matches(*self.entry.answers[question])
+
+    def ask(self, tensor: Tensor, question: Question) -> Sequence[float]:
+        key = *_keys([tensor]), question
+        if key not in self.entry.answers:
+            self.cache.add_answer(self.entry, key, self.values.ask(tensor, question))
+        return self.entry.answers[key]
 
     def measure(self, tensor: Tensor, spans: Iterable[range]) -> Iterable[Measurement]:
         return self.values.measure(tensor, spans)
-
-    def ask(self, tensor: Tensor, question: Question) -> Sequence[float]:
-        if (key := (_place(tensor), question)) not in self.entry.answers:
-            self.entry.answers[key], self.entry.has_news = self.values.ask(tensor, question), True
-        return self.entry.answers[key]
 
 
 class Cache:
@@ -136,7 +137,8 @@ class Cache:
         """Unless it `answers`, every file is read, and the folder only learns."""
         self.answers = answers
         self.visits: Counter[Hashable] = Counter()  # still to come, to files that have several names
-        self.shared: dict[Hashable, tuple[CacheEntry, list[Place]]] = {}
+        self.shared: dict[Hashable, tuple[CacheEntry, list[str]]] = {}  # each with the keys that it will have
+        self.unsaved: list[CacheEntry] = []
         self.database = None
         if folder is not None:
             from tensorcheck.execution.database import Database
@@ -144,28 +146,38 @@ class Cache:
             self.database = Database(folder)
 
     def close(self) -> None:
+        self._save()
         if self.database:
             self.database.close()
 
-    def entry_for(self, file: CheckpointFile) -> tuple[CacheEntry, bool]:
+    def expect_again(self, version: FileVersion) -> None:
+        self.visits[version.identity] = self.visits.get(version.identity, 1) + 1
+
+    def entry_for(self, file: CheckpointFile, with_rows: set[Tensor], bands: Bands) -> tuple[CacheEntry, bool]:
         """Gives what will be known of the file by the time its turn comes, and says whether it has to be read."""
         identity = file.version.identity
-        entry, places = self.shared.pop(identity, (None, None))
+        entry, keys = self.shared.pop(identity, (None, None))
         must_read = False
         # A tensor may go by its file's name, and a link in another folder has other companions.
-        if not entry or places != list(map(_place, file.measured)) or file.header.companions or file.weights:
-            entry = self._load(file)
-            must_read = not entry.is_cached
+        if not entry or keys != _keys(file.measured) or file.header.companions or file.weights:
+            entry = self._load(file, with_rows)
+            must_read = not entry.is_cached or (bool(bands) and entry.bands != _spelled(bands))
         if (visits := self.visits.pop(identity, 0) - 1) > 0:
             self.visits[identity], entry.is_wanted = visits, True
-            self.shared[identity] = entry, list(map(_place, file.measured))
+            self.shared[identity] = entry, _keys(file.measured)
         return entry, must_read
 
     def keep(self, entry: CacheEntry) -> None:
-        """Call it once the file has been verified. One that fails a checksum is not kept, so that it fails again."""
-        if self.database and entry.label and entry.has_news and not entry.mismatches:
-            self.database.store(entry.label, *entry.encode())
-            entry.has_news = False
+        """Call it once the file has been verified."""
+        self.unsaved.append(entry)
+        self._save()
+
+    def add_answer(self, entry: CacheEntry, question: tuple[Any, ...], answer: Sequence[Any]) -> None:
+        """It is saved with the next file, or at the end."""
+        entry.answers[question] = answer
+        if not entry.has_news:
+            entry.has_news = True
+            self.unsaved.append(entry)
 
     def forget(self, entry: CacheEntry) -> None:
         """For a file that has failed a checksum. Bytes can rot and leave its stamp as it was."""
@@ -184,16 +196,34 @@ class Cache:
         if self.database and (label := _seal_label(version, sealed)):
             self.database.store(label, MATCHED if has_matched else b"false", b"")
 
-    def _load(self, file: CheckpointFile) -> CacheEntry:
+    def _save(self) -> None:
+        """A file that fails a CRC is not kept, so that it fails again."""
+        while self.unsaved:
+            entry = self.unsaved.pop()
+            if self.database and entry.label and entry.has_news and not entry.mismatches:
+                self.database.store(entry.label, *entry.encode())
+            entry.has_news = False
+
+    def _load(self, file: CheckpointFile, with_rows: set[Tensor]) -> CacheEntry:
         if not (self.database and file.measured and (label := _label(file))):
             return CacheEntry()
         stored = self.database.load(label) if self.answers else None
         entry = CacheEntry.decode(*stored) if stored else CacheEntry()
-        entry.is_wanted, entry.label, entry.is_cached = True, label, entry.covers(file.measured)
+        entry.is_wanted, entry.label = True, label
+        entry.is_cached = bool(stored) and entry.covers(file.measured, with_rows)
         return entry
 
 
-def _label(file: CheckpointFile) -> tuple[str, str] | None:
+def _keys(tensors: Iterable[Tensor]) -> list[str]:
+    """A quantised weight may have the name of its codes, and never has their type."""
+    return [f"{tensor.type_name} {tensor.name}" for tensor in tensors]
+
+
+def _spelled(bands: Bands) -> str:
+    return " ".join(f"{dtype.name}:{low!r}:{high!r}" for dtype, (low, high) in bands.items())
+
+
+def _label(file: CheckpointFile) -> Label | None:
     """A change of any file that holds its values alters the stamp, as does a config that changes how they decode."""
     versions = [*file.versions, *file.sibling_versions]
     if len(labels := [label for version in versions if (label := version.label())]) < len(versions):
@@ -204,13 +234,9 @@ def _label(file: CheckpointFile) -> tuple[str, str] | None:
     return name, "; ".join([stamp, *(" ".join(label) for label in others), *digests])
 
 
-def _seal_label(version: FileVersion, sealed: "SealedFile") -> tuple[str, str] | None:
+def _seal_label(version: FileVersion, sealed: "SealedFile") -> Label | None:
     """No path has a zero byte, so this names no file's measurements."""
     if not (label := version.label()):
         return None
     name, stamp = label
     return f"{name}\0seal", f"{stamp}; {sealed.size} {hashlib.sha256(sealed.hashes).hexdigest()}"
-
-
-def _place(tensor: Tensor) -> Place:
-    return tensor.name, tensor.type_name, tensor.shape, tensor.extents[0].offset

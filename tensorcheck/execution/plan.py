@@ -15,7 +15,7 @@ TILE_BYTES = 4 << 20  # of all its sides together
 MAX_SLOTS = 1 << 15  # results of one tile
 JOB_BYTES = 16 << 20  # of tiles, for which it pays to open their files
 SLOT_BYTES = JOB_BYTES // MAX_SLOTS  # a job is charged this for each result, if that is more than it reads
-MAX_TASKS, MAX_TENSORS = 128, 1024  # in a job, and so in memory for each job that is under way
+MAX_ITEMS, MAX_TENSORS = 128, 1024  # in a job, and so in memory for each job that is under way
 
 Sides = tuple[Tensor, ...]  # that have one shape, and are read side by side
 Hashings = Mapping[Source, Sequence[Hashing]]  # through which the reads of each file are to pass
@@ -90,7 +90,7 @@ def flat(*tensors: Tensor, tile_bytes: int = 0) -> Iterator[Tile]:
 
 
 @dataclass
-class Order(Generic[Key]):
+class FileRead(Generic[Key]):
     """Tiles whose results stand or fall together, as those of one file do."""
 
     key: Key
@@ -100,47 +100,38 @@ class Order(Generic[Key]):
     is_cancelled: bool = False
 
 
-class Errand(NamedTuple):
-    """What a worker is told of a task."""
+class WorkItem(NamedTuple):
+    """What one job holds of a read, as a worker is told it."""
 
     tiles: list[Tile]
     hashings: Hashings
-
-
-class Task(NamedTuple, Generic[Key]):
-    """What a job holds of one order."""
-
-    order: Order[Key]
-    tiles: list[Tile]
     is_last: bool
 
-    @property
-    def errand(self) -> Errand:
-        return Errand(self.tiles, self.order.hashings)
 
-
-def deal(orders: Iterable[Order[Key]], job_bytes: Callable[[int], int]) -> Iterator[list[Task[Key]]]:
-    """Small orders share a job, and a large one is split among many. `job_bytes` is told how much has been dealt."""
-    job: list[Task[Key]] = []
+def deal(
+    reads: Iterable[FileRead[Key]], job_bytes: Callable[[int], int]
+) -> Iterator[list[tuple[FileRead[Key], WorkItem]]]:
+    """Small reads share a job, and a large one is split among many. `job_bytes` is told how much has been dealt."""
+    job: list[tuple[FileRead[Key], WorkItem]] = []
     dealt = size = held = 0
     most = job_bytes(dealt)
-    for order in orders:
+    for read in reads:
         tiles: list[Tile] = []
-        may_split = not is_sequential(order.hashings)
-        for tile in order.tiles:
+        may_split = not is_sequential(read.hashings)
+        for tile in read.tiles:
             more = max(tile.size, tile.box.outer * tile.box.inner * SLOT_BYTES)
             if held and (size + more > most or held >= MAX_TENSORS) and may_split:
-                yield [*job, Task(order, tiles, False)] if tiles else job
+                yield [*job, (read, WorkItem(tiles, read.hashings, False))] if tiles else job
                 job, tiles, dealt, size, held = [], [], dealt + size, 0, 0
                 most = job_bytes(dealt)
-                if order.is_cancelled:  # on a dead disk or server, each further tile would wait for its own timeout
+                if read.is_cancelled:  # on a dead disk or server, each further tile would wait for its own timeout
                     break
             tiles.append(tile)
             size, held = size + more, held + 1
-        job.append(Task(order, tiles, True))
-        held += order.tensors
+        job.append((read, WorkItem(tiles, read.hashings, True)))
+        held += read.tensors
         # A request takes long whatever its size, so no other file waits behind it.
-        if size >= most or held >= MAX_TENSORS or len(job) == MAX_TASKS or is_remote(tiles):
+        if size >= most or held >= MAX_TENSORS or len(job) == MAX_ITEMS or is_remote(tiles):
             yield job
             job, dealt, size, held = [], dealt + size, 0, 0
     if job:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple, Protocol
 
 from tensorcheck.devices.runtime.threads import Result, in_order
-from tensorcheck.execution.plan import Errand, is_remote
+from tensorcheck.execution.plan import WorkItem, is_remote
 
-LIGHT_BYTES = 256 << 10  # with less to a task, threads lose more by passing the GIL around than they gain
+LIGHT_BYTES = 256 << 10  # with less to an item, threads lose more by passing the GIL around than they gain
 JOBS_LEFT = 4  # for each thread, at least, while jobs are larger than wanted
 
-Job = list[Errand]
+Job = list[WorkItem]
 
 
 class Pool(Protocol):
@@ -33,5 +33,5 @@ class Threads(NamedTuple):
 
 
 def _is_light(job: Job) -> bool:
-    size = sum([tile.size for tiles, _ in job for tile in tiles])
-    return size <= LIGHT_BYTES * len(job) and not any(is_remote(tiles) for tiles, _ in job)
+    size = sum([tile.size for item in job for tile in item.tiles])
+    return size <= LIGHT_BYTES * len(job) and not any(is_remote(item.tiles) for item in job)

@@ -11,14 +11,14 @@ from tensorcheck.devices.runtime.buffers import as_array, thread_buffer, view, z
 from tensorcheck.devices.runtime.threads import Result
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import BOOL, F64, MAX_VALUE_BYTES
-from tensorcheck.execution import measure, plan
+from tensorcheck.execution import plan, summaries
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas import COPY
 from tensorcheck.formulas.bands import IN_BANDS
-from tensorcheck.records import Measurement, TensorReport
-from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.subjects import Matches, Question
+from tensorcheck.records import TensorReport
+from tensorcheck.records.tensors import Member, Source, Tensor
+from tensorcheck.statistics import Matches, Measurement, Question, measurement_of
 from tensorcheck.storage.arrays import Array, Memory
 
 PIECE = 1 << 18  # values
@@ -33,15 +33,18 @@ class Rereader:
 
     def find(self, tensor: Tensor, low: float, high: float, either_sign: bool) -> Matches:
         bands = low, high, *((-high, -low) if either_sign else (low, high))
-        return joined(self._in_pieces(tensor, partial(search, bands)), tensor)
+        found = [matches for matches in self._in_pieces(tensor, partial(search, bands)) if matches.number]
+        return Matches(sum(matches.number for matches in found), found[0].first if found else tensor.count)
 
     def measure(self, tensor: Tensor, spans: Iterable[range]) -> Iterator[Measurement]:
         reader, spans = self.reader.aside(tensor), list(spans)
         readable = self._readable(reader, tensor)
-        size = measure.task_bytes(reader.device, readable)
-        tiles = (tile for span in spans for tile in measure.cut(readable, size, Box(1, len(span), 1), span.start))
-        results = reader.run(measure.summarise, tiles, size)
-        return (measure.join(tensor, len(span), results) for span in spans)
+        size = summaries.task_bytes(reader.device, readable)
+        tiles = (tile for span in spans for tile in summaries.cut(readable, size, Box(1, len(span), 1), span.start))
+        results = reader.run(summaries.summarise, tiles, size)
+        measured = [measurement_of(tensor, summaries.join(len(span), results).summary) for span in spans]
+        reader.confirm(_files_of(tensor))
+        return iter(measured)
 
     def ask(self, tensor: Tensor, question: Question) -> Sequence[float]:
         return {"typical": self._typical, "fill": self._fill, "fractions": self._fractions}[question](tensor)
@@ -79,7 +82,8 @@ class Rereader:
     def _in_pieces(self, tensor: Tensor, work: Callable[[Device, Tile, Array], Result]) -> Iterator[Result]:
         reader = self.reader.aside(tensor)
         tiles = plan.cut((self._readable(reader, tensor),), Box(1, tensor.count, 1), PIECE)
-        return (result for _, result in reader.map(work, tiles, MAX_VALUE_BYTES * PIECE))
+        yield from (result for _, result in reader.map(work, tiles, MAX_VALUE_BYTES * PIECE))
+        reader.confirm(_files_of(tensor))
 
     def _readable(self, reader: Reader, tensor: Tensor) -> Tensor:
         """Copies a tensor that lies on a GPU or in a slow order, and keeps the copy until another is asked for."""
@@ -98,16 +102,20 @@ def statistics_of(tensor: Tensor, reader: Reader) -> TensorReport:
     return next(Rereader(reader).measure(tensor, [range(tensor.count)])).statistics
 
 
-def joined(pieces: Iterable[Matches], tensor: Tensor) -> Matches:
-    """Adds up the matches in pieces of a tensor, which come in their order."""
-    found = [matches for matches in pieces if matches.number]
-    return Matches(sum(matches.number for matches in found), found[0].first if found else tensor.count)
+def _files_of(tensor: Tensor) -> set[Source]:
+    sources = (extent.source for extent in tensor.extents)
+    return {source.file if isinstance(source, Member) else source for source in sources}
+
+
+def marks_in(bands: tuple[float, ...], device: Device, values: Array) -> bytes:
+    """Gives a 1 for each value that lies in either band, and a 0 for any other."""
+    marks = Array(thread_buffer(PIECE, "marks"), BOOL, (values.count,), (1,), None, None)
+    device.workspace(1).apply(IN_BANDS, [values], Box.whole(values), marks, bands)
+    return bytes(view(marks.address, values.count))
 
 
 def search(bands: tuple[float, ...], device: Device, tile: Tile, values: Array) -> Matches:
-    marks = Array(thread_buffer(PIECE, "marks"), BOOL, (tile.length,), (1,), None, None)
-    device.workspace(1).apply(IN_BANDS, [values], Box.whole(values), marks, bands)
-    text = bytes(view(marks.address, tile.length))
+    text = marks_in(bands, device, values)
     place = text.find(1)
     return Matches(text.count(1, place), tile.first + place) if place >= 0 else Matches(0, 0)
 

@@ -14,12 +14,11 @@ from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.runtime.threads import Result, thread_count
 from tensorcheck.errors import ReadError
 from tensorcheck.execution import plan
-from tensorcheck.execution.plan import Key, Order, Sides, Task, Tile
+from tensorcheck.execution.plan import FileRead, Key, Sides, Tile, WorkItem
 from tensorcheck.execution.pools import Job, Pool, Threads
 from tensorcheck.execution.values import Pieces, Values, is_scattered
-from tensorcheck.records import Finding, NpuReport
-from tensorcheck.records.tensors import CrcPiece, Hashes, Member, Source, Tensor
-from tensorcheck.rules.structure import checksum_mismatch
+from tensorcheck.records import NpuReport
+from tensorcheck.records.tensors import CrcPiece, Hashes, Member, Mismatch, Source, Tensor
 from tensorcheck.storage.base import FileVersion
 from tensorcheck.storage.urls import is_url
 
@@ -28,7 +27,7 @@ ALL_BUFFERS = 48 << 20  # bytes, for the tiles of all threads
 
 Progress = Callable[[int, int], None]
 Work = Callable[[Device, Values, list[Tile]], Sequence[Result]]  # gives a result for each tile
-Outcome = tuple[Sequence[Any], Pieces, Hashes] | ReadError  # of a task
+Outcome = tuple[Sequence[Any], Pieces, Hashes] | ReadError  # of a work item
 
 
 @dataclass
@@ -54,39 +53,45 @@ class Reader:
     meter: Meter = field(default_factory=Meter)
     cluster: Pool | None = None
     pieces: Pieces = field(default_factory=lambda: defaultdict(list))
-    hashes: Hashes = field(default_factory=lambda: defaultdict(dict))  # for whoever ordered them to take out
+    hashes: Hashes = field(default_factory=lambda: defaultdict(dict))  # for whoever asked for them to take out
 
     def stream(
-        self, work: Work[Result], orders: Iterable[Order[Key]], job_bytes: int, growth: int = 1
+        self, work: Work[Result], reads: Iterable[FileRead[Key]], job_bytes: int, growth: int = 1
     ) -> Generator[tuple[Key, Iterator[tuple[Tile, Result]]], None, None]:
-        """Gives each order's results, which raise ReadError if it fails. Workers go on across the ends of orders.
+        """Gives each read's results, which raise ReadError if it fails. Workers go on across the ends of reads.
 
-        As with `itertools.groupby`, asking for the next order drops what is left of this one. Work whose
+        As with `itertools.groupby`, asking for the next read drops what is left of this one. Work whose
         results are small may let jobs be `growth` times as large, while much is left to read.
         """
-        pool, under_way = self.cluster or Threads(self.device.workers(self.threads), growth), deque[Task[Key]]()
+        pool = self.cluster or Threads(self.device.workers(self.threads), growth)
+        under_way: deque[tuple[FileRead[Key], WorkItem]] = deque()
 
         def jobs() -> Iterator[Job]:
-            for job in plan.deal(orders, lambda dealt: pool.job_bytes(job_bytes, self.meter.total - dealt)):
+            for job in plan.deal(reads, lambda dealt: pool.job_bytes(job_bytes, self.meter.total - dealt)):
                 under_way.extend(job)
-                yield [task.errand for task in job]
+                yield [item for _, item in job]
+
+        def up_to_the_last(item: WorkItem, outcome: Outcome) -> Iterator[tuple[WorkItem, Outcome]]:
+            yield item, outcome
+            while not item.is_last:
+                _, item, outcome = next(finished)
+                yield item, outcome
 
         with closing(pool.map(partial(run_job, work, self.device), jobs())) as done:
-            finished = ((under_way.popleft(), outcome) for outcomes in done for outcome in outcomes)
-            for task, outcome in finished:
-                tasks = _up_to_the_last(task, outcome, finished)
-                yield task.order.key, self._results(tasks)
-                task.order.is_cancelled = True
-                deque(tasks, 0)
+            finished = ((*under_way.popleft(), outcome) for outcomes in done for outcome in outcomes)
+            for read, item, outcome in finished:
+                items = up_to_the_last(item, outcome)
+                yield read.key, self._results(items)
+                read.is_cancelled = True
+                deque(items, 0)
 
     def run(self, work: Work[Result], tiles: Iterable[Tile], job_bytes: int) -> Iterator[tuple[Tile, Result]]:
         """Gives the result of each tile, or raises ReadError."""
         if not self.threads and not self.cluster:  # a plain loop starts sooner, which counts in a small job
-            for (task,) in plan.deal([Order(None, tiles)], lambda _: job_bytes):
-                (outcome,) = run_job(work, self.device, [task.errand])
-                yield from self._results([(task, outcome)])
+            for ((_, item),) in plan.deal([FileRead(None, tiles)], lambda _: job_bytes):
+                yield from self._results(zip([item], run_job(work, self.device, [item]), strict=True))
             return
-        with closing(self.stream(work, [Order(None, tiles)], job_bytes)) as stream:
+        with closing(self.stream(work, [FileRead(None, tiles)], job_bytes)) as stream:
             for _, results in stream:
                 yield from results
 
@@ -115,7 +120,7 @@ class Reader:
         cluster = self.cluster if is_large and is_direct else None  # workers cannot see a temporary copy
         return Reader(Cpu(), self.threads if is_large else 0, Meter(total=tensor.size), cluster)
 
-    def verify(self, tensors: Iterable[Tensor]) -> list[Finding]:
+    def verify(self, tensors: Iterable[Tensor]) -> list[Mismatch]:
         """Finds the tensors whose bytes fail a checksum, and raises ReadError if one of their files has changed."""
         tensors = list(tensors)
         parts = [*tensors, *(sibling for tensor in tensors if tensor.encoding for sibling in tensor.encoding.siblings)]
@@ -123,9 +128,12 @@ class Reader:
         members = [source for source in sources if isinstance(source, Member)]
         damaged = {member for member in members if not self._is_intact(member)}
         self.confirm(dict.fromkeys([*sources, *(member.file for member in members)]) if members else sources)
-        spoiled = ((part, extent.source) for part in parts for extent in part.extents if extent.source in damaged)
-        findings = (checksum_mismatch(part, source) for part, source in spoiled)
-        return list(dict.fromkeys(findings)) if damaged else []
+        placed = ((part, extent.source) for part in parts for extent in part.extents) if damaged else ()
+        return [
+            Mismatch(part, source)
+            for part, source in dict.fromkeys(placed)
+            if isinstance(source, Member) and source in damaged
+        ]
 
     def confirm(self, sources: Iterable[Source]) -> None:
         """Raises ReadError if a file among the sources has changed."""
@@ -140,16 +148,16 @@ class Reader:
         npu = devices.as_npu(self.device)
         return npu.report() if npu else None
 
-    def _results(self, tasks: Iterable[tuple[Task[Key], Outcome]]) -> Iterator[tuple[Tile, Any]]:
-        for task, outcome in tasks:
+    def _results(self, items: Iterable[tuple[WorkItem, Outcome]]) -> Iterator[tuple[Tile, Any]]:
+        for item, outcome in items:
             if isinstance(outcome, ReadError):
                 raise outcome
             results, pieces, hashes = outcome
             self._keep(pieces)
             for hashing, more in hashes.items():
                 self.hashes[hashing] |= more
-            self.meter.advance(sum([tile.size for tile in task.tiles]))
-            yield from zip(task.tiles, results, strict=True)
+            self.meter.advance(sum([tile.size for tile in item.tiles]))
+            yield from zip(item.tiles, results, strict=True)
 
     def _keep(self, pieces: Pieces) -> None:
         for member, more in pieces.items():
@@ -187,9 +195,9 @@ def reading(
 
 
 def run_job(work: Work[Any], device: Device, job: Job) -> list[Outcome]:
-    """A task that fails does not stop the others."""
+    """An item that fails does not stop the others."""
     outcomes: list[Outcome] = []
-    for tiles, hashings in job:
+    for tiles, hashings, _ in job:
         try:
             with Values(tiles, hashings) as values:
                 outcomes.append((work(device, values, tiles) if tiles else (), values.pieces, values.finish_hashes()))
@@ -209,12 +217,3 @@ def _on_each_tile(
             with (decoder := device.workspace(1)):
                 results.append(work(device, tile, *[values.tile(tile, *place, decoder) for place in places]))
     return results
-
-
-def _up_to_the_last(
-    task: Task[Key], outcome: Outcome, rest: Iterator[tuple[Task[Key], Outcome]]
-) -> Iterator[tuple[Task[Key], Outcome]]:
-    yield task, outcome
-    while not task.is_last:
-        task, outcome = next(rest)
-        yield task, outcome

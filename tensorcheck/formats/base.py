@@ -68,13 +68,32 @@ class Header:
     names_tensors: bool = True  # or else a tensor takes its file's name
 
 
+Read = Callable[[OpenFile, bytes, Folder], Header]  # is given a file's first bytes, and raises ReadError past a limit
+
+
 class Format(NamedTuple):
     name: str
     suffixes: tuple[str, ...]
     recognises: Callable[[bytes], bool]  # by a file's first bytes
-    read: Callable[[OpenFile, bytes, Folder], Header]  # which is given those too, and raises ReadError past a limit
+    read: Read
     write: Callable[[BinaryIO, Sequence[Tensor], Data, Mapping[str, str]], None] | None = None  # with metadata
     is_pickled: bool = False  # so that tensors may share their bytes, and training state may lie among the weights
+
+
+class Claim(NamedTuple):
+    """The one checkpoint that some files of a folder make up. Its format reads `entry`, and opens the others."""
+
+    format: Format
+    entry: str | None  # None if that file is lost
+    label: str = ""  # what it is called in its folder, unless it goes by the folder's name
+    flaws: tuple[Flaw, ...] = ()
+
+
+class FolderFormat(NamedTuple):
+    """A format whose checkpoint is many files of one folder."""
+
+    members: Callable[[str], object]  # by their names
+    claim: Callable[[Folder, Sequence[str]], Claim | None]  # is given those of them that were found or named
 
 
 def stem_of(file: OpenFile) -> str:

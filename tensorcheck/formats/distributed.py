@@ -1,18 +1,22 @@
-"""`torch.distributed.checkpoint`: `.metadata` says in which rank's file each chunk of each tensor lies.
+"""The saves of `torch.distributed.checkpoint`, in which each rank writes its pieces of every tensor.
 
-A chunk is a small PyTorch file of its own. So is each object that is no tensor.
+In the native form, `.metadata` says in which rank's file each chunk lies. A chunk is a small PyTorch file of its own,
+and so is each object that is no tensor. `HuggingFaceStorageWriter` writes safetensors, with offsets in their metadata.
 """
 
+import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from tensorcheck.dtypes import U8, dtype_named
 from tensorcheck.errors import ReadError
-from tensorcheck.formats import limits, pieces, safetensors
-from tensorcheck.formats.base import Folder, Header, Names, OpenFile, Skipped, damage, leads_out
+from tensorcheck.formats import impostors, limits, pieces, safetensors
+from tensorcheck.formats.base import Claim, Folder, Format, Header, Names, OpenFile, Skipped, damage, leads_out
 from tensorcheck.formats.chunks import ChunkReader
 from tensorcheck.formats.parts import Part, for_each
 from tensorcheck.formats.pickles import dangers
@@ -20,11 +24,15 @@ from tensorcheck.formats.pickles.standins import Key, StandIn, fields
 from tensorcheck.formats.pickles.unpickler import Budget, unpickle
 from tensorcheck.formats.pickles.views import sizes
 from tensorcheck.records import Flaw
-from tensorcheck.records.tensors import Tensor
+from tensorcheck.records.tensors import Source, Tensor
 from tensorcheck.words import counted, listed, natural
 
 OWN_METADATA = re.compile(r"__\d+\.metadata")  # each rank writes one if the save used no collectives
 LAST_RANK = "whether the last rank is lost, where its chunks were not needed: no file says how many there were"
+SIGNATURE = re.compile(rb"(?s)\x80.{2,12}torch\.distributed\.checkpoint\.metadata.{1,4}Metadata")
+NO_METADATA = "The save has no .metadata, which is written last and without which it cannot be loaded"
+PIECE_RANK, OFFSETS = re.compile(r"shard-(\d+)-"), "DCP_SHARDING_INFO"  # in a file's name, and in its metadata
+NO_SHAPES = "whether its last rank is lost: these files give no whole shapes, so compare with --like"
 
 
 class Chunk(NamedTuple):
@@ -37,7 +45,24 @@ class Chunk(NamedTuple):
     size: int
 
 
+def claim_chunks(folder: Folder, names: Sequence[str]) -> Claim:
+    """Any of a save's files stands for all of it."""
+    own = (name for name in names if name.endswith(".metadata"))
+    entry = next(filter(folder.has, chain((".metadata", "__0.metadata"), own)), None)
+    return Claim(FORMAT, entry, flaws=() if entry else (Flaw("missing-shard", NO_METADATA),))
+
+
+def claim_pieces(folder: Folder, names: Sequence[str]) -> Claim | None:
+    """One file that was named by itself, among others, is only a safetensors file."""
+    if len(names) == 1 and sum(bool(PIECE_RANK.match(name)) for name in folder.names()) != 1:
+        return None
+    first, *others = sorted(names)
+    return Claim(safetensors.FORMAT._replace(read=partial(_read_pieces, others)), first, "shard-*.safetensors")
+
+
 def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
+    if not FORMAT.recognises(start):
+        return impostors.header_of(FORMAT.name, start)
     names = folder.names()
     reader = _Reader(folder, file, ranks=sum(name.endswith(".distcp") for name in names))
     reader.describe(file)
@@ -48,6 +73,15 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
         reader.join()
     limits.check_views(reader.header.tensors, reader.stored)
     return reader.header
+
+
+FORMAT = Format(
+    "the metadata of a distributed checkpoint",
+    (),
+    lambda start: bool(SIGNATURE.match(start)),
+    read_file,
+    is_pickled=True,
+)
 
 
 class _Reader:
@@ -215,3 +249,58 @@ def _fits(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     """Megatron describes a layer's tensor as a slice of all layers, with one more axis than it has."""
     has_same_axes = [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]
     return tensor.shape == shape or (has_same_axes and tensor.is_dense)
+
+
+def _read_pieces(others: Sequence[str], file: OpenFile, start: bytes, folder: Folder) -> Header:
+    """Joins the safetensors of all ranks. `file` is the first, and `others` name the rest."""
+    header, found = Header(), defaultdict[str, list[pieces.Piece]](list)
+
+    def read(name: str) -> tuple[Source, Header] | Skipped:
+        try:
+            with folder.open(name) as other:
+                return other.version, safetensors.read_file(other, bytes(other.read(0, len(start))), folder)
+        except ReadError as error:
+            return Skipped(f"{name}: {error}", has_numbers=True)
+
+    for rank in chain([(file.version, safetensors.read_file(file, start, folder))], for_each(file, read, others)):
+        if isinstance(rank, Skipped):
+            header.skipped.append(rank)
+            continue
+        source, own = rank
+        try:
+            for name, piece in list(_pieces_in(own)):
+                found[name].append(piece)
+        except (ValueError, LookupError, TypeError, RecursionError):
+            own.flaws.append(damage(f"Its metadata does not give each tensor's offsets in {OFFSETS}"))
+        header.flaws += (flaw._replace(path=source.path) for flaw in own.flaws)
+        if source is file.version:
+            header.metadata = own.metadata
+        else:
+            header.companions.append(source)
+    header.tensors = [_joined(name, parts) for name, parts in found.items()]
+    gapped = [tensor.name for tensor in header.tensors if not tensor.is_readable]
+    if gapped and not header.flaws and not header.skipped:
+        ranks = {int(PIECE_RANK.findall(name)[-1]) for name in (file.version.path or "", *others)}
+        absent = [str(rank) for rank in range(1, max(ranks)) if rank not in ranks]  # they count from 1
+        problem = f"The pieces leave a gap in {listed(gapped)}, or overlap"
+        header.flaws.append(
+            Flaw("missing-shard", problem + (f"; no file has the rank {listed(absent)}" if absent else ""))
+        )
+    header.skipped.append(Skipped(NO_SHAPES))
+    return header
+
+
+def _pieces_in(header: Header) -> Iterator[tuple[str, pieces.Piece]]:
+    places = json.loads(header.metadata[OFFSETS]) if header.tensors else {}
+    for tensor in header.tensors:
+        offsets = tuple(places[tensor.name]["saved_offsets"])
+        if len(offsets) != len(tensor.shape) or not all(type(n) is int and 0 <= n < 1 << 63 for n in offsets):
+            raise ValueError
+        yield tensor.name, pieces.Piece(offsets, tensor)
+
+
+def _joined(name: str, parts: list[pieces.Piece]) -> Tensor:
+    if len({len(piece.offsets) for piece in parts}) > 1:
+        return Tensor(name, parts[0].tensor.dtype, parts[0].tensor.shape, parts[0].tensor.extents, is_readable=False)
+    boxes = [piece.box for piece in parts if piece.tensor.count] or [parts[0].box]
+    return pieces.join(name, tuple(max(axis.stop for axis in axes) for axes in zip(*boxes, strict=True)), parts)

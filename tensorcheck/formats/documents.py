@@ -6,6 +6,10 @@ from typing import Any
 from tensorcheck.formats import impostors, limits
 
 
+class InvalidJsonError(ValueError):
+    """As a document is that was cut short."""
+
+
 def parse_json(data: bytes | bytearray) -> dict[str, Any]:
     """Python's `NaN` and `Infinity` are fine."""
     check_present(data)
@@ -13,7 +17,7 @@ def parse_json(data: bytes | bytearray) -> dict[str, Any]:
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"is not valid JSON: {error}") from None
+        raise InvalidJsonError(f"is not valid JSON: {error}") from None
     if not isinstance(document, dict):
         raise ValueError("is not a JSON object")
     return document

@@ -1,9 +1,10 @@
-"""Formats of weights that are not read."""
+"""Files that are not read: weights in other formats, archives, and what is known to hold no tensors."""
 
 import re
 from typing import NamedTuple
 
 from tensorcheck.errors import OtherFormatError
+from tensorcheck.patterns import regex
 
 
 class Kind(NamedTuple):
@@ -12,19 +13,20 @@ class Kind(NamedTuple):
     signature: bytes = rb"(?!)"  # and one for its first bytes
 
 
+HDF5 = "an HDF5 file"
 KINDS = (
     Kind("a Keras archive", r"\.keras"),
     Kind("a NeMo archive", r"\.nemo"),
     Kind("a torch.export archive", r"\.pt2"),
     Kind("a GGML file", r"\.ggml", rb"lmgg|fmgg|tjgg"),
-    Kind("an HDF5 file", r"\.(h5|hdf5)", rb"\x89HDF"),
-    Kind("a Flax msgpack file", r"\.msgpack"),
+    Kind(HDF5, r"\.(h5|hdf5)", rb"\x89HDF"),
+    Kind("a Flax msgpack file", r"\.msgpack", rb"[\x81-\x8f\xde][^\xc7-\xc9]{3,300}[\xc7-\xc9].{1,4}\x01\x93"),
     Kind("a TFLite file", r"\.(tflite|litertlm)", rb"....TFL3"),
     Kind("an ONNX Runtime file", r"\.ort", rb"....ORTM"),
     Kind("an ExecuTorch file", r"\.pte", rb"....ET\d\d"),
     Kind("a TensorRT engine", r"\.(engine|plan|trt)", rb"[fp]trt"),
     Kind("a part of an Orbax checkpoint", r"\.ocdbt|(\A|/)_CHECKPOINT_METADATA", rb"\x0c\xdb(\x3a\x2a|\x20\xde)"),
-    Kind("a Zarr array", r"\.zarray"),
+    Kind("a Zarr array", r"\.zarray|(\A|/)zarr\.json"),
     Kind("a part of a TensorFlow checkpoint", r"\.data-\d+-of-\d+"),
     Kind("a TensorFlow graph", r"(model|graph|frozen)[^/]*\.pb"),
     Kind("a Core ML model", r"\.mlmodel"),
@@ -36,7 +38,48 @@ KINDS = (
     Kind("a tar archive", r"\.(pt|pth|ckpt)\.tar", rb".{257}ustar"),
     Kind("a compressed file", r"(?!)", rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]1AY"),
 )
+OF_WEIGHTS = {kind.name for kind in KINDS[:-2]}
 ENDINGS = "|".join(kind.ending for kind in KINDS)
+CONTAINERS = (Kind("a zip archive", "", rb"PK\x03\x04"), *KINDS[-2:])
+
+# A file with one of these suffixes is not opened, so that a folder of a million pictures stays quick.
+SPARED_SUFFIXES = frozenset(
+    """
+    avif bmp dcm exr gif heic ico jpeg jpg png psd svg tga tif tiff webp
+    aac avi flac m4a mid mkv mov mp3 mp4 ogg opus wav webm
+    arrow csv db feather jsonl ndjson orc parquet sqlite tfrecord tsv xls xlsx
+    bib doc docx htm html ipynb log md pdf pptx rst tex ttf txt woff woff2
+    cfg conf ini jinja json lock sarif seal sha256 tiktoken toml xml yaml yml gitattributes gitignore
+    bat c cc cpp css cu cuh dll dylib exe go h hpp jar java js o py pyc pyd pyi rs sh so ts whl
+    """.split()  # noqa: SIM905
+)
+NO_TENSORS = regex(
+    rb"(?s)\x89PNG|\xff\xd8\xff|GIF8|RIFF|%PDF|\x7fELF|PAR1|ARROW1|SQLite format"
+    rb"|\0\0\0\x01Bud1|\xff\xfe|\xfe\xff"  # macOS's .DS_Store, and text in UTF-16
+    rb"|\n.\n.[^\0]{1,40}\x15"  # a SentencePiece model
+    rb"|.{12,40}brain\.Event"  # TensorBoard's log
+    rb"|[^\0-\x06\x0e-\x1a]*\Z"  # text
+)
+# What the keys near the start of a file say of it.
+WEIGHT_KEYS = regex(rb"[./_](weight|bias|kernel)\b|\.weight|state_dict|model_weights|layer_names|keras|params")
+OPTIMIZER_KEYS = regex(rb"param_groups|exp_avg|momentum|square_avg|optimizer|opt_state")
+
+
+def is_spared(name: str) -> bool:
+    _, dot, suffix = name.rpartition(".")
+    return bool(dot) and suffix.lower() in SPARED_SUFFIXES and name != "zarr.json"
+
+
+def holds_no_tensors(start: bytes) -> bool:
+    return bool(NO_TENSORS.match(start))
+
+
+def names_weights(start: bytes) -> bool:
+    return bool(WEIGHT_KEYS.search(start))
+
+
+def container_of(start: bytes) -> str | None:
+    return next((kind.name for kind in CONTAINERS if re.match(kind.signature, start, re.DOTALL)), None)
 
 
 def kind_named(path: str) -> str | None:

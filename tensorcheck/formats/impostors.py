@@ -3,6 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from tensorcheck.formats.base import Header
+from tensorcheck.records import Flaw
+
 # The first bytes, what such a file is, and how it usually came to be there.
 NOT_WEIGHTS = (
     (rb"\Z", "an empty file", "a save or a download stopped before its first byte"),
@@ -30,3 +33,10 @@ def identify(start: bytes, signatures: Sequence[tuple[bytes, str, str]] = NOT_WE
     """What a file that begins with these bytes is, if it is a known kind."""
     start = start.removeprefix(b"\xef\xbb\xbf") or start
     return next((f"{kind} ({cause})" for pattern, kind, cause in signatures if re.match(pattern, start)), None)
+
+
+def header_of(claimed: str, start: bytes) -> Header:
+    """Gives the header of a file that is not of the format that its name claims."""
+    kind = identify(start)
+    problem = f"This is {kind}" if kind else f"The file does not begin as {claimed} does, but with {start[:40]!r}"
+    return Header(flaws=[Flaw("not-safetensors", problem, advice="Download or save the file again.")])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from tensorcheck.errors import ReadError
+from tensorcheck.errors import LimitError
 from tensorcheck.records.tensors import Tensor
 
 MAX_TENSORS = 1_000_000
@@ -28,12 +28,7 @@ SLICE_BYTES = 1 << 20
 PLAIN = bytes(set(range(256)) - set(b'",[{'))
 
 
-class LimitError(ReadError):
-    pass
-
-
-def beyond(limit: int, what: str) -> LimitError:
-    return LimitError(f"it is past tensorcheck's limit of {limit:,} {what}")
+beyond = LimitError.beyond
 
 
 def is_possible(shape: Iterable[int], item_bytes: int) -> bool:

@@ -6,7 +6,7 @@ Most files have none, so what reads a pickle is imported only when one is met.
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tensorcheck.formats import limits
+from tensorcheck.errors import LimitError
 from tensorcheck.formats.base import Header, Skipped
 from tensorcheck.formats.parts import Part
 
@@ -42,7 +42,7 @@ class Objects:
                 return holder.size  # it cannot be inflated, which its CRC shows
             pickle = unpickle(part, offset, self.budget)
             found = describe(Saved(pickle), part, self.budget, prefix)
-        except limits.LimitError as error:
+        except LimitError as error:
             rest = " and any array after it" if isinstance(holder, Part) else ""
             self.header.skipped.append(Skipped(f"{name}{rest}: {error}", has_numbers=True))
             return holder.size

@@ -6,19 +6,27 @@ from collections.abc import Callable
 from importlib import import_module
 
 from tensorcheck.formats import foreign, impostors, npy, npz, safetensors
-from tensorcheck.formats.base import Folder, Format, Header, OpenFile, first_member
+from tensorcheck.formats.base import Folder, FolderFormat, Format, Header, OpenFile, Read, first_member
 from tensorcheck.patterns import regex
 from tensorcheck.records import Flaw
 
 SNIFF_BYTES = 4096
 # Other programs use these suffixes too, so only the names that libraries give say what such a file must be.
 VAGUE_NAME = regex(r"(?is)(?!(\w*pytorch_|adapter_(model|weights)|optimizer|scheduler|training_args)).*\.(bin|ckpt)")
-TEXT_NAME = regex(r"(?s).*(\.zarray|_METADATA)")
+TEXT_NAME = regex(r"(?s).*(\.zarray|_METADATA)|zarr\.json")
 
 
-def _reader(module: str) -> Callable[[OpenFile, bytes, Folder], Header]:
+def _reader(module: str) -> Read:
     """Imports it on first use, which keeps the start quick."""
     return lambda *arguments: import_module(f"tensorcheck.formats.{module}").read_file(*arguments)
+
+
+def _folder(members: str, module: str, claim: str) -> FolderFormat:
+    pattern = regex(members)
+    return FolderFormat(
+        lambda name: pattern.fullmatch(name),
+        lambda *arguments: getattr(import_module(f"tensorcheck.formats.{module}"), claim)(*arguments),
+    )
 
 
 def _begins(pattern: bytes) -> Callable[[bytes], bool]:
@@ -37,13 +45,6 @@ PYTORCH = Format(
     _reader("pytorch"),
     is_pickled=True,
 )
-DISTRIBUTED = Format(
-    "the metadata of a distributed checkpoint",
-    (),
-    _begins(rb"\x80.{2,12}torch\.distributed\.checkpoint\.metadata.{1,4}Metadata"),
-    _reader("distributed"),
-    is_pickled=True,
-)
 PICKLE = Format(
     "a pickle",
     (".pdparams", ".pdopt", ".pdema"),
@@ -56,7 +57,26 @@ PICKLE = Format(
 ONNX = Format("an ONNX model", (".onnx",), _begins(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"), _reader("onnx"))
 PADDLE = Format("a .pdiparams file", (".pdiparams",), _begins(rb"\0{16}[\x02-\xff]\0\0\0\x08"), _reader("paddle"))
 GGUF = Format("a GGUF file", (".gguf",), _begins(rb"GGUF"), _reader("gguf"))
-FORMATS = [npy.FORMAT, npz.FORMAT, SAFETENSORS, PYTORCH, DISTRIBUTED, PICKLE, ONNX, PADDLE, GGUF]
+FORMATS = [npy.FORMAT, npz.FORMAT, SAFETENSORS, PYTORCH, PICKLE, ONNX, PADDLE, GGUF]
+FOLDER_FORMATS = [
+    _folder(r"(?is)(__\d+)?\.metadata|.*\.distcp", "distributed", "claim_chunks"),
+    _folder(r"(?a)shard-\d{1,6}-model-\d+-of-\d+\.safetensors", "distributed", "claim_pieces"),
+]
+
+
+def is_checkpoint_name(name: str) -> bool:
+    return format_named(name) is not None and not name.startswith("._")
+
+
+def is_safetensors_name(name: str) -> bool:
+    return name.lower().endswith(SAFETENSORS.suffixes) and not name.startswith("._")
+
+
+def folder_format_of(name: str) -> FolderFormat | None:
+    for known in FOLDER_FORMATS:
+        if known.members(name):
+            return known
+    return None
 
 
 def format_named(path: str) -> Format | None:
@@ -72,8 +92,6 @@ def format_of(start: bytes) -> Format | None:
 def read_header(file: OpenFile, path: str, folder: Folder) -> tuple[Format, Header]:
     """A file is known by its first bytes, unless it is named as safetensors, whose loader goes by the suffix."""
     start, claimed = bytes(file.read(0, SNIFF_BYTES)), format_named(path)
-    if re.fullmatch(r"(__\d+)?\.metadata", os.path.basename(path)):
-        claimed = DISTRIBUTED
     if found := SAFETENSORS if claimed is SAFETENSORS else format_of(start):
         return found, _with_its_tail_judged(file, found, found.read(file, start, folder))
     if start.startswith(b"PK") and claimed in (npz.FORMAT, PYTORCH, None):  # its first member need not tell
@@ -82,9 +100,7 @@ def read_header(file: OpenFile, path: str, folder: Folder) -> tuple[Format, Head
         raise foreign.refusal(kind)
     if not claimed:
         return SAFETENSORS, SAFETENSORS.read(file, start, folder)
-    kind = impostors.identify(start)
-    problem = f"This is {kind}" if kind else f"The file does not begin as {claimed.name} does, but with {start[:40]!r}"
-    return claimed, Header(flaws=[Flaw("not-safetensors", problem, advice="Download or save the file again.")])
+    return claimed, impostors.header_of(claimed.name, start)
 
 
 def _with_its_tail_judged(file: OpenFile, format_: Format, header: Header) -> Header:

@@ -3,7 +3,7 @@
 import struct
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, Generic, TypeVar
 
 Record = TypeVar("Record", bound=tuple[Any, ...])
@@ -24,6 +24,9 @@ class Layout(Generic[Record]):
             self._names += (field for field, _ in fields)
         self._struct = struct.Struct(f"={text}")
         self.size = self._struct.size
+
+    def pack(self, record: Record) -> bytes:
+        return self._struct.pack(*chain.from_iterable(part if isinstance(part, tuple) else (part,) for part in record))
 
     def unpack(self, data: Any) -> Iterator[Record]:
         new = tuple.__new__

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Literal, NamedTuple, Self
 
 from tensorcheck.errors import CheckFailedError
@@ -10,6 +11,31 @@ from tensorcheck.printing import Printable
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["pass", "fail", "incomplete"]
+
+
+class Role(Enum):
+    """What a checkpoint is for. What was named, and all safetensors, are taken for weights."""
+
+    WEIGHTS = auto()
+    COPY = auto()  # of weights that are there in a format with a better claim
+    STATE = auto()  # of training
+    DATA = auto()
+
+
+class Scope(Enum):
+    """The checkpoints to which a rule applies, by their roles."""
+
+    ALL = frozenset(Role)
+    TRAINING = ALL - {Role.DATA}
+    MODELS = TRAINING - {Role.STATE}
+    OWN_WEIGHTS = MODELS - {Role.COPY}
+
+
+class Cause(Enum):
+    """What other code must know of a finding, where its rule has several causes."""
+
+    CUT_SHORT = auto()  # a file that is empty or ends early
+    UNLISTED = auto()  # tensors that an index leaves out
 
 
 class Flaw(NamedTuple):
@@ -20,6 +46,8 @@ class Flaw(NamedTuple):
     tensor: str | None = None
     severity: Severity | None = None
     advice: str | None = None
+    cause: Cause | None = None
+    path: str | None = None  # if it lies in another file than the one that was read
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,24 +70,6 @@ class TensorReport:
     l2: float | None = None
 
 
-@dataclass(slots=True)
-class Measurement:
-    """All that one pass learns about a tensor. It is not frozen, as that would slow large headers.
-
-    The first NaN and Inf are row-major positions. Runs of zeros follow the bytes, and so are those of `as_stored()`.
-    """
-
-    statistics: TensorReport
-    first_nan: int | None
-    first_posinf: int | None
-    first_neginf: int | None
-    leading_zeros: int
-    trailing_zeros: int
-    longest_zeros: range  # empty unless the run takes up 32 KiB or more
-    row_norms: Sequence[float]  # empty unless they were asked for
-    flat: int | None = None  # values in blocks that hold one number other than 0; older cache entries do not know
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
     """Something that is wrong, and where. `path` is None for an array in memory."""
@@ -71,6 +81,7 @@ class Finding:
     index: tuple[int, ...] | None
     problem: str
     advice: str
+    cause: Cause | None = field(default=None, compare=False, repr=False)
     was_lowered: bool = field(default=False, compare=False, repr=False)  # by a policy, from a severity that fails
 
     @property
@@ -102,6 +113,8 @@ class Rule(NamedTuple):
     finds: str
     advice: str  # the likely cause, and what to do
     thresholds: tuple[Threshold, ...] = ()
+    scope: Scope = Scope.MODELS
+    is_damage: bool = False  # whether what it finds went wrong in writing or copying, and says nothing of the training
 
     def finding(
         self,
@@ -112,6 +125,7 @@ class Rule(NamedTuple):
         *,
         severity: Severity | None = None,
         advice: str | None = None,
+        cause: Cause | None = None,
     ) -> Finding:
         return Finding(
             rule=self.name,
@@ -121,6 +135,7 @@ class Rule(NamedTuple):
             index=index,
             problem=problem,
             advice=advice or self.advice,
+            cause=cause,
         )
 
 
@@ -202,9 +217,15 @@ class Report(Printable):
 
     @property
     def verdict(self) -> Verdict:
-        if any(item.blocking for item in self.not_checked):
+        """The one place where a verdict is given. A checkpoint with an error has failed, whatever else is unknown.
+
+        A job that was not done in full is incomplete even so, since there may be more faults than it reports.
+        """
+        is_incomplete = any(gap.blocking for gap in self.not_checked)
+        has_failed = any(map(self.fails_on, self.findings))
+        if is_incomplete and (isinstance(self, JobReport) or not has_failed):
             return "incomplete"
-        return "fail" if any(map(self.fails_on, self.findings)) else "pass"
+        return "fail" if has_failed else "pass"
 
     def fails_on(self, finding: Finding) -> bool:
         return finding.severity == "error" or (self.strict and finding.severity == "warning")

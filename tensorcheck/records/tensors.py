@@ -244,3 +244,10 @@ class Tensor:
             return self.transposed()
         shape = tuple(self.shape[axis] for axis in axes)
         return replace(self, shape=shape, extents=(self.extents[0]._replace(strides=None),))
+
+
+class Mismatch(NamedTuple):
+    """A tensor, and a member of an archive that holds it and fails its CRC or cannot be unpacked."""
+
+    tensor: Tensor
+    member: Member

@@ -14,7 +14,7 @@ from tensorcheck.rules import (
     garbage,
     growth,
     holes,
-    layers,  # noqa: F401
+    layers,
     losses,
     magnitudes,
     moments,
@@ -27,9 +27,9 @@ from tensorcheck.rules import (
     structure,
     untrained,
 )
-from tensorcheck.rules.subjects import each_checkpoint, each_codes, each_save, each_tensor, watchers
+from tensorcheck.rules.subjects import each_checkpoint, each_codes, each_file, each_save, each_tensor
 
-__all__ = ["each_checkpoint", "each_codes", "each_save", "each_tensor", "watchers"]  # once all have been listed
+__all__ = ["each_checkpoint", "each_codes", "each_file", "each_save", "each_tensor"]  # once all have been listed
 
 
 def _rules(module: ModuleType) -> list[Rule]:
@@ -54,17 +54,17 @@ _OF_SCAN = (
     cast,
 )
 SCAN_RULES = {rule.name: rule for module in _OF_SCAN for rule in _rules(module)}
-# The rules for what is not the model itself.
-DATA_RULES = {rule.name for module in (structure, shards, finiteness) for rule in _rules(module)}
-STATE_RULES = DATA_RULES | {rule.name for module in (magnitudes, moments) for rule in _rules(module)}
-COPY_RULES = SCAN_RULES.keys() - {rule.name for module in (expectations, cast) for rule in _rules(module)}
 _OF_TIMELINE = growth, losses, resuming
 POLICY_RULES = SCAN_RULES | {rule.name: rule for module in (*_OF_TIMELINE, repairs) for rule in _rules(module)}
 CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, *_OF_TIMELINE, repairs, comparisons, operators)}
-# What these find went wrong in writing or copying a save, and says nothing of the training that went on.
-_OF_DAMAGE = structure, shards, documents, configs, holes, resuming
-DAMAGE_RULES = {rule.name for module in _OF_DAMAGE for rule in _rules(module)}
+
+# Checks run in the order of their modules here, whichever was imported first.
+_PLACES = {module.__name__: place for place, module in enumerate((*_OF_SCAN, layers, *_OF_TIMELINE))}
+for _checks in each_tensor, each_codes, each_file, each_checkpoint, each_save:
+    _checks.sort(key=lambda check: _PLACES[check.__module__])
 
 
 def finding_for(flaw: Flaw, path: str) -> Finding:
-    return SCAN_RULES[flaw.rule].finding(flaw.problem, path, flaw.tensor, severity=flaw.severity, advice=flaw.advice)
+    return SCAN_RULES[flaw.rule].finding(
+        flaw.problem, flaw.path or path, flaw.tensor, severity=flaw.severity, advice=flaw.advice, cause=flaw.cause
+    )

@@ -24,6 +24,7 @@ CONFIG_MISMATCH = Rule(
     "prediction. Only sizes that the config states are compared. A GGUF file's metadata is its config.",
     "A loader will crash, or fill what is missing with random weights. The config belongs to another model, or the "
     "weights were pruned, resized or only partly saved. Save both again together.",
+    is_damage=True,
 )
 IGNORED = "A loader ignores the extra layers. If the model was meant to have fewer layers, there is nothing to do."
 

@@ -21,6 +21,7 @@ BAD_CONFIG = Rule(
     "adapter's config and `trainer_state.json` count too. It is a warning if the file has a byte order mark (BOM) or "
     "is in UTF-16, which tensorcheck reads and transformers does not.",
     "The model will not load. Fetch or save this file again.",
+    is_damage=True,
 )
 RESAVE = "Save it as UTF-8 without a BOM."
 
@@ -31,6 +32,7 @@ TOKENIZER_MISMATCH = Rule(
     "such tokens are mask, image or audio tokens, which a text model is never given.",
     "Tokens were added without `resize_token_embeddings`, or this is another model's tokenizer. Using one of them "
     "crashes.",
+    is_damage=True,
 )
 PLACEHOLDER = regex(r"(?i)<.*(mask|image|audio|video|soft_token).*>|\[mask\]")
 NEVER_GIVEN = "Published models have such tokens too. There is nothing to do unless you give them to this model."
@@ -62,6 +64,7 @@ UNTIED_HEAD = Rule(
     "An output head that differs from the embedding that it is tied to. The config says that they are tied, but both "
     "are stored, and their statistics differ.",
     "A loader that ties them throws the trained head away. Set `tie_word_embeddings` to false, if both were trained.",
+    is_damage=True,
 )
 
 
@@ -70,11 +73,14 @@ def untied_head(contents: CheckpointContext) -> Iterator[Finding]:
     if text_settings(contents.documents.config).get("tie_word_embeddings") is not True:
         return
     tables = roles.token_tables(list(contents.tensors.values()))
-    tables = [t for t in tables if t.count and t.name not in contents.folding.uses and t.name in contents.statistics]
-    heads = [table for table in tables if roles.is_head(table)]
+    stored = (table for table in tables if table.count and table.name not in contents.folding.uses)
+    read = {table: found for table in stored if (found := contents.statistics(table.name))}
+    heads = [table for table in read if roles.is_head(table)]
     for head in heads if len(heads) == 1 else ():
-        embeddings = [contents.statistics[t.name] for t in tables if t is not head and t.shape == head.shape]
-        found = contents.statistics[head.name]
+        embeddings, found = (
+            [read[table] for table in read if table is not head and table.shape == head.shape],
+            read[head],
+        )
         if embeddings and not any(_are_alike(found, embedding) for embedding in embeddings):
             problem = f"config.json ties it to {embeddings[0].name}, but they differ"
             norms = f"their norms are {number(found.l2)} and {number(embeddings[0].l2)}"

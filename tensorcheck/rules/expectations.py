@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from tensorcheck.records import Finding, Rule, Threshold
+from tensorcheck.records import Finding, Rule, Scope, Threshold
 from tensorcheck.records.documents import Compared
 from tensorcheck.rules.subjects import CheckpointContext, TensorContext, each_checkpoint, each_tensor
 from tensorcheck.words import counted, matches, number
@@ -17,6 +17,7 @@ UNLIKE_REFERENCE = Rule(
     "another shape, or a missing subfolder, such as a pipeline's component. Dtypes may differ.",
     "The save dropped, renamed or resized it, or this is another architecture. Save the whole, unwrapped model, or "
     "choose another reference.",
+    scope=Scope.OWN_WEIGHTS,
 )
 
 
@@ -43,6 +44,7 @@ MISSING_TENSOR = Rule(
     "error",
     "A tensor that the policy requires is missing. No tensor of the checkpoint matches a name or glob in `required`.",
     "The save left it out, or gave it another name. Save the whole model, or correct the policy.",
+    scope=Scope.OWN_WEIGHTS,
 )
 
 
@@ -58,6 +60,7 @@ WRONG_DTYPE = Rule(
     "error",
     "A dtype that is not among the policy's `dtypes`.",
     "The model was loaded or saved in another precision than intended. Convert it, or allow the dtype for this tensor.",
+    scope=Scope.OWN_WEIGHTS,
 )
 
 
@@ -81,10 +84,11 @@ OUT_OF_BOUNDS = Rule(
     "A tensor that breaks a bound of the policy. One that holds NaN or Inf breaks every bound.",
     "Training has drifted or diverged, or the bound is too tight. Compare with an earlier checkpoint.",
     (MAX_ABS, MIN_NORM, MAX_NORM),
+    scope=Scope.OWN_WEIGHTS,
 )
 
 
-@each_tensor.among(lambda sheet, settings: sheet.all if settings.limits else ())
+@each_tensor.among(lambda table, settings: table.all if settings.limits else ())
 def out_of_bounds(subject: TensorContext) -> Finding | None:
     if not subject.settings.limits:
         return None

@@ -1,10 +1,11 @@
 """Rules about NaN and Inf."""
 
 from tensorcheck.patterns import regex
-from tensorcheck.records import Finding, Rule, TensorReport
+from tensorcheck.records import Finding, Rule, Scope, TensorReport
 from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.rules import masks, roles
-from tensorcheck.rules.subjects import Matches, TensorContext, each_tensor, no_sheet
+from tensorcheck.rules.subjects import TensorContext, each_tensor, no_other_rows
+from tensorcheck.statistics import Matches
 
 TITLE = "NaN and Inf"
 
@@ -14,11 +15,12 @@ NAN = Rule(
     "Any NaN, in any dtype. In a log or a metric that was pickled beside the weights, it is a note.",
     "Training diverged, or a merge or conversion went wrong. Go back to an earlier checkpoint, or redo that step. If "
     "only a few values are bad, `tensorcheck repair` can replace them, with `--from` or `--fill zero`.",
+    scope=Scope.ALL,
 )
 IN_LOG = "It is in a log or a metric, on which no weight depends. Loss scaling logs the steps that it skips."
 
 
-@each_tensor.among(no_sheet)
+@each_tensor.among(no_other_rows)
 def nan(subject: TensorContext) -> Finding | None:
     count = subject.found.nan
     if not count:
@@ -37,6 +39,7 @@ INF = Rule(
     "A value overflowed, in training or in a cast to a narrower dtype. Go back to an earlier checkpoint, or convert to "
     "a dtype with more range. If only a few values are bad, `tensorcheck repair` can replace them, with `--from` or "
     "`--fill zero`.",
+    scope=Scope.ALL,
 )
 IN_BOOKKEEPING = "A score or a loss starts at Inf on purpose, and no weight depends on it."
 IN_BOUND = "It means that nothing is clipped on this side, so there is nothing to do."
@@ -44,7 +47,7 @@ IN_OBSERVER = "An observer or a metric holds Inf until it has seen data. Calibra
 RUNNING_EXTREME = regex(r"(?:^|\.)(min|max)_val(?:ue)?\Z")  # of torch's observers, and of torchmetrics
 
 
-@each_tensor.among(no_sheet)
+@each_tensor.among(no_other_rows)
 def inf(subject: TensorContext) -> Finding | None:
     tensor, found, measured = subject.tensor, subject.found, subject.measured
     if not found.posinf and not found.neginf:

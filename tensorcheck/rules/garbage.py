@@ -7,8 +7,8 @@ from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules import masks, roles
 from tensorcheck.rules.magnitudes import WARNING_ABOVE
 from tensorcheck.rules.policy import Settings
-from tensorcheck.rules.sheets import Rows, Sheet, rows_where
-from tensorcheck.rules.subjects import Matches, TensorContext, each_codes, each_tensor
+from tensorcheck.rules.subjects import TensorContext, each_codes, each_tensor
+from tensorcheck.statistics import Matches, Rows, StatisticsTable
 from tensorcheck.words import counted, number
 
 TITLE = "Values that do not belong"
@@ -28,7 +28,7 @@ LEAST = 2.0  # that flipping the top bit of an exponent can make of a value
 HEAVY_TAIL = 2.5  # the RMS over the mean magnitude, which is 1.25 for a normal distribution
 
 
-@each_tensor.among(lambda sheet, _: () if sheet.is_of_integers else sheet.reaching(LEAST))
+@each_tensor.among(lambda table, _: table.reaching(LEAST))
 def outlier(subject: TensorContext) -> Finding | None:
     tensor, found, peak = subject.tensor, subject.found, subject.peak
     if peak < LEAST or not found.l1 or tensor.dtype.bits <= 8:  # FP8 is scaled so that its peak meets its limit
@@ -62,9 +62,9 @@ FILLED_HOLE = Rule(
 MAY_REPEAT = "It is a mask, a constant or a scale, whose values may repeat. As a weight, it is damaged."
 
 
-def _large_and_flat(sheet: Sheet, settings: Settings) -> Rows:
+def _large_and_flat(table: StatisticsTable, settings: Settings) -> Rows:
     least = settings.limit(MIN_BYTES)
-    return () if sheet.is_of_integers else (row for row in rows_where(sheet.flat) if sheet.tensors[row].size >= least)
+    return (row for row in table.where("flat") if table.tensors[row].size >= least)
 
 
 @each_codes
@@ -106,7 +106,7 @@ FRACTIONAL_IDS = Rule(
 MAX_IDS = 1 << 20
 
 
-@each_tensor.among(lambda sheet, _: sheet.named("position_ids"))
+@each_tensor.among(lambda table, _: table.named("position_ids"))
 def fractional_ids(subject: TensorContext) -> Finding | None:
     tensor = subject.tensor
     if (

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
+from operator import ne
 from typing import NamedTuple
 
 from tensorcheck.dtypes import BOOL, U8
-from tensorcheck.records import Finding, Measurement, Rule, Threshold
+from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.records.tensors import Member, Purpose, Tensor
 from tensorcheck.rules import masks, roles
-from tensorcheck.rules.policy import Policy
-from tensorcheck.rules.sheets import Rows, Sheet, rows_where
-from tensorcheck.rules.subjects import TensorContext, Watcher, watchers
+from tensorcheck.rules.subjects import FileContext, TensorContext, each_file
+from tensorcheck.statistics import Measurement, rows_where
 from tensorcheck.words import listed
 
 TITLE = "Ranges that were never written"
@@ -31,6 +31,7 @@ ZERO_HOLE = Rule(
     "A download or copy reserved the whole file and never wrote this range. Delete the file and fetch it again: its "
     "size is right, so resuming will not fix it. `tensorcheck repair --from` restores it from another copy.",
     (MIN_BYTES, MIN_POSITIONS),
+    is_damage=True,
 )
 MAY_BE_SPARSE = "It holds {}, in which zeros may lie anywhere. As a weight, it is damaged."
 LEAST_ID, MOST_ID = -100, 1 << 31  # the first marks a label that the loss leaves out
@@ -62,31 +63,24 @@ class Zeros(NamedTuple):
         return tuple(index[axes.index(axis)] for axis in range(len(axes))) if axes else index
 
 
-@watchers
-class Holes(Watcher):
-    def __init__(self, policy: Policy) -> None:
-        self.with_runs: list[TensorContext] = []
-        self.has_values = False  # whether any tensor of this file is not all zero
+@each_file
+def zero_holes(file: FileContext) -> Iterable[Finding]:
+    """A weight that is made of siblings is left out, since its stored tensors show the holes."""
+    table = file.table
 
-    def skim(self, sheet: Sheet) -> Rows:
-        self.has_values |= sum(sheet.found.column("zeros")) < sum(sheet.found.column("count"))
-        return chain.from_iterable(map(rows_where, sheet.zero_runs))
+    def is_stored(row: int) -> bool:
+        encoding = table.tensors[row].encoding
+        return not (encoding and encoding.siblings)
 
-    def see(self, subject: TensorContext) -> Iterable[Finding]:
-        measured, encoding = subject.measured, subject.tensor.encoding
-        self.has_values |= subject.found.zeros != subject.found.count and not (encoding and encoding.siblings)
-        has_runs = subject.found.zeros and (measured.leading_zeros or measured.trailing_zeros or measured.longest_zeros)
-        if has_runs and not (encoding and encoding.siblings):  # whose stored tensors show the holes
-            self.with_runs.append(subject)
+    rows = filter(is_stored, sorted(set(table.where("leading", "trailing", "longest"))))
+    subjects = sorted(map(file.tensor, rows), key=lambda subject: subject.tensor.extents[0].offset)
+    if not subjects:
         return ()
-
-    def end_file(self) -> Iterator[Finding]:
-        subjects, self.with_runs = self.with_runs, []
-        has_values, self.has_values = self.has_values, False
-        subjects.sort(key=lambda subject: subject.tensor.extents[0].offset)
-        found = list(_holes(subjects))
-        is_unexplained = not has_values and all(finding.severity == "note" for finding in found)
-        return iter((_blank_file(subjects) or found) if is_unexplained else found)
+    with_values = rows_where(map(ne, table.column("zeros"), table.column("count")))
+    found = list(_holes(subjects))
+    if any(finding.severity != "note" for finding in found) or any(map(is_stored, with_values)):
+        return found
+    return _blank_file(subjects) or found
 
 
 def _blank_file(subjects: Sequence[TensorContext]) -> list[Finding]:

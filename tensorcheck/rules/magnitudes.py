@@ -3,13 +3,13 @@
 import math
 
 from tensorcheck.dtypes import F8_E8M0, F16
-from tensorcheck.records import Finding, Rule, Severity, Threshold
+from tensorcheck.records import Finding, Rule, Scope, Severity, Threshold
 from tensorcheck.records.tensors import Purpose
 from tensorcheck.rules import masks, roles
 from tensorcheck.rules.finiteness import IN_LOG
 from tensorcheck.rules.policy import Settings
-from tensorcheck.rules.sheets import Rows, Sheet
 from tensorcheck.rules.subjects import LARGEST, TensorContext, each_tensor
+from tensorcheck.statistics import Rows, StatisticsTable
 from tensorcheck.words import counted, number
 
 TITLE = "Values that are finite, but cannot be right"
@@ -25,15 +25,16 @@ HUGE_VALUE = Rule(
     "Memory was saved before it was initialised, a bit flipped, or training is diverging. Compare with an earlier "
     "checkpoint or another copy, and check that every weight was loaded before the save.",
     (WARNING_ABOVE, ERROR_ABOVE),
+    scope=Scope.TRAINING,
 )
 IN_COUNTER = "It is named like a counter, a score or a bound, which may be so large. As a weight, it is damaged."
 MAX_COUNT = 2.0**64
 
 
-def _large(sheet: Sheet, settings: Settings) -> Rows:
+def _large(table: StatisticsTable, settings: Settings) -> Rows:
     """The limit of a variance is the square, which is less if it is under 1."""
     limit = min(settings.limit(WARNING_ABOVE), settings.limit(ERROR_ABOVE))
-    return () if sheet.is_of_integers else sheet.reaching(min(limit, limit * limit))
+    return table.reaching(min(limit, limit * limit))
 
 
 @each_tensor.among(_large)
@@ -79,10 +80,11 @@ SATURATED = Rule(
     "Larger values were clamped in a cast to F16, or by hardware that saturates. Convert from the original again, to "
     "BF16 or F32.",
     (MIN_COUNT,),
+    scope=Scope.TRAINING,
 )
 
 
-@each_tensor.among(lambda sheet, _: () if sheet.is_of_integers else sheet.reaching(F16.largest))
+@each_tensor.among(lambda table, _: table.reaching(F16.largest))
 def saturated(subject: TensorContext) -> Finding | None:
     if subject.tensor.dtype is not F16 or subject.peak < F16.largest:
         return None
@@ -100,10 +102,11 @@ NEGATIVE_VARIANCE = Rule(
     "A variance below 0. It checks tensors named `running_var`, `exp_avg_sq` or `moving_variance`.",
     "Its square root will be NaN. A merge that subtracts or extrapolates treated it as a weight, or the bytes are "
     "damaged. Copy it from one of the original models.",
+    scope=Scope.TRAINING,
 )
 
 
-@each_tensor.among(lambda sheet, _: sheet.named(*roles.VARIANCES))
+@each_tensor.among(lambda table, _: table.named(*roles.VARIANCES))
 def negative_variance(subject: TensorContext) -> Finding | None:
     least = subject.found.min or 0
     if least >= 0 or subject.tensor.dtype.is_integer or not roles.is_variance(subject.tensor):

@@ -1,12 +1,12 @@
 """The rule about the moments that Adam keeps."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from tensorcheck.patterns import regex
-from tensorcheck.records import Finding, Rule, TensorReport, Threshold
+from tensorcheck.records import Finding, Rule, Scope, TensorReport, Threshold
 from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
-from tensorcheck.words import containing, counted, percent
+from tensorcheck.words import counted, percent
 
 TITLE = "Optimizer state"
 
@@ -19,6 +19,7 @@ FLUSHED_MOMENTS = Rule(
     "They were cast to F16, which rounds values under 6e-8 to zero. Adam divides by their square root, so the first "
     "steps after resuming will be far too large. Save them as F32 or BF16.",
     (SHARE,),
+    scope=Scope.TRAINING,
 )
 
 # The first moment's name for each name of the second: in PyTorch, optax, Paddle and MLX.
@@ -31,7 +32,7 @@ NEGLIGIBLE = 1e-15  # a first moment that moves no weight, even when it is divid
 @each_checkpoint
 def flushed_moments(contents: CheckpointContext) -> Iterator[Finding]:
     flushed = []
-    for first, second in _pairs_with_zeros(contents.statistics):
+    for first, second in _pairs_with_zeros(contents):
         moving, kept = (moments.count - (moments.zeros or 0) for moments in (first, second))
         limit = contents.policy.settings(second.name).limit(SHARE)
         if moving >= MIN_VALUES and moving - kept > limit * moving and _matters(first, second, kept):
@@ -45,13 +46,14 @@ def flushed_moments(contents: CheckpointContext) -> Iterator[Finding]:
         yield contents.finding(FLUSHED_MOMENTS, problem + others, second.name)
 
 
-def _pairs_with_zeros(statistics: Mapping[str, TensorReport]) -> Iterator[tuple[TensorReport, TensorReport]]:
-    names = list(statistics)
-    for name in (names[place] for place in containing(names, "exp_avg_sq", "nu", "moment2", ".v")):
+def _pairs_with_zeros(contents: CheckpointContext) -> Iterator[tuple[TensorReport, TensorReport]]:
+    words = "exp_avg_sq", "nu", "moment2", ".v"
+    for table, row in ((file.table, row) for file in contents.files for row in file.table.named(*words)):
+        name = table.names[row]
         matches = list(_SECOND.finditer(name))
-        if matches and (second := statistics[name]).zeros and second.dtype[0] not in "IU":
+        if matches and (second := table[row]).zeros and second.dtype[0] not in "IU":
             match = matches[-1]
-            first = statistics.get(name[: match.start()] + FIRST_OF[match[0]] + name[match.end() :])
+            first = contents.statistics(name[: match.start()] + FIRST_OF[match[0]] + name[match.end() :])
             if first and first.shape == second.shape and first.l2:
                 yield first, second
 

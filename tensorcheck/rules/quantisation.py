@@ -3,7 +3,8 @@
 from tensorcheck.dtypes import F8_E4M3, F8_E8M0, U8
 from tensorcheck.encodings.folding import Use, matrix_of
 from tensorcheck.records import Finding, Rule
-from tensorcheck.rules.subjects import Matches, TensorContext, each_tensor
+from tensorcheck.rules.subjects import TensorContext, each_tensor
+from tensorcheck.statistics import Matches
 from tensorcheck.words import counted
 
 TITLE = "Quantised weights"
@@ -32,7 +33,7 @@ PACKED_BY_SCALES = {"scales": "blocks", "weight_scale": "weight_packed"}
 DIVISORS = ("input_scale", "input_global_scale", "k_scale", "v_scale", "kv_scale")
 
 
-@each_tensor.among(lambda sheet, _: sheet.named(*PACKED_BY_SCALES, *DIVISORS))
+@each_tensor.among(lambda table, _: table.named(*PACKED_BY_SCALES, *DIVISORS))
 def bad_scale(subject: TensorContext) -> Finding | None:
     name, found = subject.tensor.name, subject.found
     if subject.use and subject.use.role in ("scales", "factor", "scales of scales"):

@@ -16,6 +16,7 @@ INCOMPLETE_SAVE = Rule(
     "older saves whose training state was deleted to free space, exported models, and runs that save only the model.",
     "The run was killed, or its disk filled up, while it was saving. Resume from the last good checkpoint, and delete "
     "this one, since a trainer resumes from the newest.",
+    is_damage=True,
 )
 CLOSING_FILE = "trainer_state.json"  # which Trainer writes last
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import filterfalse
 
-from tensorcheck.records import Finding, Index, Rule
+from tensorcheck.records import Cause, Finding, Index, Rule, Scope
 from tensorcheck.rules import documents
-from tensorcheck.rules.subjects import Shards, each_loading
+from tensorcheck.rules.subjects import Shards
 
 TITLE = "Folders and shards"
 
@@ -18,6 +18,8 @@ MISSING_WEIGHTS = Rule(
     "whose other models have weights. Earlier saves in an adapter's subfolders do not count as its weights. It is a "
     "warning if the folder of a pipeline's component is missing altogether.",
     "A save crashed, a download stopped, or either is still going on. Use an earlier checkpoint, or fetch it again.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 MISSING_SHARD = Rule(
     "missing-shard",
@@ -26,12 +28,16 @@ MISSING_SHARD = Rule(
     "rank's file, the `.metadata` of a distributed save, or the external data of an ONNX model. It is only a note if "
     "all shards in the index are there and the file names count more, or if you asked for one shard alone.",
     "A download, copy or save stopped early. Fetch what is missing, or save again.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 MISSING_INDEX = Rule(
     "missing-index",
     "error",
     "Numbered shards that have no index. It is only a note if there is no `config.json` beside them.",
     "transformers finds shards only by their index. Fetch it, or rebuild it with `tensorcheck repair`.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 SHADOWED_WEIGHTS = Rule(
     "shadowed-weights",
@@ -39,6 +45,8 @@ SHADOWED_WEIGHTS = Rule(
     "One model saved both as a single file and as shards. An example is `model.safetensors` beside "
     "`model-00001-of-00002.safetensors`.",
     "transformers loads the single file, which is usually the older. Delete the one that you do not want.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 STALE_INDEX = Rule(
     "stale-index",
@@ -46,6 +54,8 @@ STALE_INDEX = Rule(
     "An index that lists another set of shards than the one on disk. The set on disk is complete.",
     "The weights were saved again beside an old index, which loaders will follow. Save into an empty folder, or "
     "rebuild the index with `tensorcheck repair`.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 INDEX_MISMATCH = Rule(
     "index-mismatch",
@@ -55,6 +65,8 @@ INDEX_MISMATCH = Rule(
     "leaves out, give a note.",
     "The index is damaged, or belongs to another save than the shards. Fetch or save them again, together. If the "
     "shards all come from one save, `tensorcheck repair` rebuilds the index.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 HARMLESS = "Loaders ignore this, so there is nothing to do unless the index is from another save."
 UNLISTED = "A loader that goes by the index will not find them. `tensorcheck repair` adds them."
@@ -63,16 +75,19 @@ DUPLICATE_TENSOR = Rule(
     "error",
     "The same tensor name in two shards of one checkpoint.",
     "Shards of two saves are mixed, and a loader takes whichever it reads last. Save into an empty folder.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 STRAY_SHARDS = Rule(
     "stray-shards",
     "warning",
     "A second set of shards for the same model, which is not in the index.",
     "They are left from another save, and a loader that takes every file will mix them in. Delete them.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 
 
-@each_loading
 def shards_agree(shards: Shards) -> Iterator[Finding]:
     index = shards.listed_in
     if not index and len(shards.held) < 2:
@@ -115,7 +130,7 @@ def _unlisted(index: Index, held: Collection[str]) -> Iterator[Finding]:
     listed = {name for home in index.listed for name in index.names_in(home)}
     if unlisted := [name for name in held if name not in listed]:
         problem = f"The index leaves out {len(unlisted):,} of {len(held):,} tensors, such as {unlisted[0]}"
-        yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=UNLISTED)
+        yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=UNLISTED, cause=Cause.UNLISTED)
 
 
 def _wrong_size(index: Index, size: int) -> Iterator[Finding]:

@@ -1,7 +1,9 @@
 """Rules about the file itself."""
 
-from tensorcheck.records import Finding, Rule
-from tensorcheck.records.tensors import Member, Tensor
+from collections.abc import Iterable
+
+from tensorcheck.records import Finding, Rule, Scope
+from tensorcheck.records.tensors import Member, Mismatch, Tensor
 
 TITLE = "Files"
 
@@ -12,6 +14,8 @@ NOT_SAFETENSORS = Rule(
     "archive or GGUF, or any weights file that is empty, all zeros, a Git LFS pointer, a web page or a JSON error "
     "reply. The message says which.",
     "Download or save the checkpoint again, or convert it to safetensors.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 TRUNCATED = Rule(
     "truncated",
@@ -20,6 +24,8 @@ TRUNCATED = Rule(
     "complete tensors are still read.",
     "A download, copy or save stopped early, or the disk was full. Fetch or save the file again, or complete it "
     "with `tensorcheck repair --from`.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 TRAILING_BYTES = Rule(
     "trailing-bytes",
@@ -28,6 +34,8 @@ TRAILING_BYTES = Rule(
     "is only a warning if the bytes are plainly no values.",
     "A resumed download repeated a range, which shifts all later values, or appended to the file; or it was written "
     "over a longer file. Fetch or save it again. `tensorcheck repair` drops the extra bytes if it can locate them.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 BAD_HEADER = Rule(
     "bad-header",
@@ -37,6 +45,8 @@ BAD_HEADER = Rule(
     "refuses. In other formats, it is a damaged archive, pickle, protobuf or tensor description, or a path to external "
     "data that leads out of the folder.",
     "The file was damaged, or written by a faulty tool. Fetch it again, or save it with safetensors.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 NO_TENSORS = Rule(
     "no-tensors",
@@ -44,6 +54,8 @@ NO_TENSORS = Rule(
     "A valid file that holds no tensors.",
     "An empty state dict was saved, often because the weights were sharded (ZeRO-3, FSDP) or an adapter's names did "
     "not match. Gather the weights and save again.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 CHECKSUM_MISMATCH = Rule(
     "checksum-mismatch",
@@ -53,12 +65,16 @@ CHECKSUM_MISMATCH = Rule(
     "another size.",
     "The file was damaged after it was written. Fetch or save it again. `tensorcheck repair --from` restores it "
     "from another copy.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 UNSEALED_FILE = Rule(
     "unsealed-file",
     "warning",
     "A file in a sealed folder that the seal does not list.",
     "It was added after the folder was sealed. Remove it, or seal the folder again with `tensorcheck seal --force`.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 UNSAFE_PICKLE = Rule(
     "unsafe-pickle",
@@ -67,10 +83,16 @@ UNSAFE_PICKLE = Rule(
     "opening a file or a socket. A note names any other class that `torch.load(weights_only=True)` refuses. This is "
     "not a malware scanner: it knows only the usual attacks, so a pass does not make a stranger's pickle safe to load.",
     "Do not load it unless you know why it does that. Ask its publisher for safetensors.",
+    scope=Scope.ALL,
+    is_damage=True,
 )
 
 
-def checksum_mismatch(tensor: Tensor, member: Member) -> Finding:
+def crc_findings(mismatches: Iterable[Mismatch]) -> list[Finding]:
+    return list(dict.fromkeys(_crc_finding(*mismatch) for mismatch in mismatches))
+
+
+def _crc_finding(tensor: Tensor, member: Member) -> Finding:
     if member.crc is None:
         problem, advice = "Its bytes do not unpack to the values that its shape takes", CHECKSUM_MISMATCH.advice
         return BAD_HEADER.finding(problem, member.path, tensor.name, advice=advice)

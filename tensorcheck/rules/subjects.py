@@ -5,42 +5,20 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tensorcheck.encodings.folding import QuantisedWeights, Use
-from tensorcheck.records import Finding, Index, Measurement, NotChecked, Rule, Severity, TensorReport, Threshold
+from tensorcheck.encodings.matrix import Matrix
+from tensorcheck.records import Finding, Index, NotChecked, Rule, Severity, TensorReport, Threshold
 from tensorcheck.records.documents import Compared, Documents
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.sheets import Rows, Sheet
+from tensorcheck.statistics import Matches, Measurement, Rows, StatisticsTable, Values
 
 if TYPE_CHECKING:  # commands that apply no policy start sooner without it
     from tensorcheck.rules.policy import Policy, Settings
 
 LARGEST = sys.float_info.max
-
-
-# "typical": the RMS of a typical block. "fill": the offset, the length and the byte of the longest run of one byte
-# other than 0. "fractions": how many values are not whole, and the position of the first.
-Question = Literal["typical", "fill", "fractions"]
-
-
-class Matches(NamedTuple):
-    """How many values, and the position of the first."""
-
-    number: int
-    first: int
-
-
-class Values(Protocol):
-    """Reads a tensor again. A rule asks only once the measurement has shown it something."""
-
-    def find(self, tensor: Tensor, low: float, high: float, either_sign: bool) -> Matches: ...
-
-    def measure(self, tensor: Tensor, spans: Iterable[range]) -> Iterable[Measurement]:
-        """Measures each span of positions by itself. They come in rising order, and start on whole bytes."""
-
-    def ask(self, tensor: Tensor, question: Question) -> Sequence[float]: ...
 
 
 @dataclass(slots=True)
@@ -100,13 +78,37 @@ class TensorContext:
 
 
 @dataclass(frozen=True)
+class FileContext:
+    """A file whose values have been read, or the arrays of one call."""
+
+    path: str | None
+    table: StatisticsTable
+    values: Values
+    policy: "Policy"
+    siblings: Mapping[str, Tensor]  # all of the checkpoint's tensors
+    uses: Mapping[str, Use]  # of those that are parts of quantised weights
+
+    def tensor(self, row: int) -> TensorContext:
+        tensor, measured = self.table.tensors[row], self.table.measurement(row)
+        settings, use = self.policy.settings(tensor.name), self.use_of(tensor)
+        return TensorContext(
+            tensor, measured.statistics, measured, self.path, settings, self.values, self.siblings, use
+        )
+
+    def use_of(self, tensor: Tensor) -> Use | None:
+        """A decoded weight may have the name of its codes."""
+        return None if isinstance(tensor.encoding, Matrix) else self.uses.get(tensor.name)
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckpointContext:
     """A checkpoint, after its values have been read."""
 
     path: str | None
     tensors: Mapping[str, Tensor]
     selected: Sequence[Tensor]
-    statistics: Mapping[str, TensorReport]  # of those that were read
+    files: Sequence[FileContext]  # whose values were read
+    findings: Sequence[Finding]  # about its files and tensors
     is_whole: bool  # whether `tensors` is all that the checkpoint has
     documents: Documents
     reference: Mapping[str, Tensor] | None  # the selected tensors of what it should be like
@@ -114,6 +116,16 @@ class CheckpointContext:
     is_of_one_rank: bool = False  # so that its tensors are pieces, under the names of a wrapper
     folding: QuantisedWeights = field(default_factory=QuantisedWeights)
     base: Mapping[str, Tensor] | None = None  # the model for which it should be an adapter
+
+    def statistics(self, name: str) -> TensorReport | None:
+        """Gives those of a stored tensor, if it was read."""
+        table, row = self._rows.get(name, (None, 0))
+        return table[row] if table else None
+
+    @cached_property
+    def _rows(self) -> dict[str, tuple[StatisticsTable, int]]:
+        """A weight's codes come after it, so they keep a name that both have."""
+        return {name: (file.table, row) for file in self.files for row, name in enumerate(file.table.names)}
 
     @cached_property
     def loras(self) -> list[Tensor]:
@@ -158,31 +170,6 @@ class Save(NamedTuple):
     policy: "Policy"
 
 
-class Watcher:
-    """A check that remembers the tensors that it has seen. Each checkpoint gets a new one."""
-
-    def __init__(self, policy: "Policy") -> None:
-        pass
-
-    @staticmethod
-    def is_on(policy: "Policy") -> bool:
-        return True
-
-    def skim(self, sheet: Sheet) -> Rows:
-        """Gives the rows that it must `see`."""
-        return sheet.all
-
-    def see(self, subject: TensorContext) -> Iterable[Finding]:
-        return ()
-
-    def end_file(self) -> Iterable[Finding]:
-        """It is called even if the file could not be read to its end."""
-        return ()
-
-    def end_checkpoint(self, contents: CheckpointContext) -> Iterable[Finding]:
-        return ()
-
-
 Check = TypeVar("Check")
 
 
@@ -195,11 +182,14 @@ class Checks(list[Check]):
 
 
 TensorCheck = Callable[[TensorContext], Finding | None]
-Screen = Callable[[Sheet, "Settings"], Rows]
+Screen = Callable[[StatisticsTable, "Settings"], Rows]
 
 
 class TensorChecks(Checks[TensorCheck]):
-    """There may be a million tensors, so a check should say `among` which rows of a sheet it can find anything."""
+    """There may be a million tensors, so a check should say `among` which rows of a table it can find anything.
+
+    It is given every row that has a NaN, an Inf or row norms in any case.
+    """
 
     def __init__(self) -> None:
         self.screens: dict[TensorCheck, Screen] = {}
@@ -211,21 +201,17 @@ class TensorChecks(Checks[TensorCheck]):
 
         return register
 
-    def suspects(self, sheet: Sheet, settings: "Settings") -> Rows:
+    def suspects(self, table: StatisticsTable, settings: "Settings") -> Rows:
         for check in self:
-            yield from self.screens[check](sheet, settings) if check in self.screens else sheet.all
+            yield from self.screens[check](table, settings) if check in self.screens else table.all
 
 
-def no_sheet(sheet: Sheet, settings: "Settings") -> Rows:
-    """The screen of a check for what no sheet holds."""
+def no_other_rows(table: StatisticsTable, settings: "Settings") -> Rows:
     return ()
 
 
 each_tensor = TensorChecks()
 each_codes = Checks[TensorCheck]()  # in place of those, for the codes of a quantised weight
+each_file = Checks[Callable[[FileContext], Iterable[Finding]]]()
 each_checkpoint = Checks[Callable[[CheckpointContext], Iterable[Finding | Compared | NotChecked]]]()
-each_loading = Checks[
-    Callable[[Shards], Iterable[Finding]]
-]()  # by any command, so these stand in `shards`, which all import
 each_save = Checks[Callable[[Save], Iterable[Finding]]]()
-watchers = Checks[type[Watcher]]()

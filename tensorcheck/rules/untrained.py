@@ -10,15 +10,15 @@ from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.rules import masks, roles
 from tensorcheck.rules.policy import Settings
-from tensorcheck.rules.sheets import Rows, Sheet, rows_where
 from tensorcheck.rules.subjects import (
     CheckpointContext,
     TensorContext,
     each_checkpoint,
     each_codes,
     each_tensor,
-    no_sheet,
+    no_other_rows,
 )
+from tensorcheck.statistics import Rows, StatisticsTable, rows_where
 from tensorcheck.words import counted, listed, number, ranges
 
 TITLE = "Weights that hold nothing"
@@ -77,9 +77,9 @@ CONSTANT_MATRIX = Rule(
 NO_WEIGHT = "It is named like a mask, a scale or training state, which may be so. As a weight, it is damaged."
 
 
-def _constant_matrices(sheet: Sheet, settings: Settings) -> Rows:
-    constant = rows_where(map(eq, sheet.found.column("min"), sheet.found.column("max")))
-    return () if sheet.is_of_integers else (row for row in constant if len(sheet.tensors[row].shape) > 1)
+def _constant_matrices(table: StatisticsTable, settings: Settings) -> Rows:
+    constant = rows_where(map(eq, table.column("min"), table.column("max")))
+    return (row for row in constant if len(table.tensors[row].shape) > 1)
 
 
 @each_tensor.among(_constant_matrices)
@@ -120,7 +120,7 @@ NOOP_ADAPTER = Rule(
 def noop_adapter(contents: CheckpointContext) -> Iterator[Finding]:
     halves = [tensor.name for tensor in contents.loras if roles.is_lora_b(tensor) and tensor.count]
     halves = [own if (own := name.replace("lora_B", "lora_E")) in contents.tensors else name for name in halves]
-    read = (contents.statistics[name] for name in halves if name in contents.statistics)
+    read = filter(None, map(contents.statistics, halves))
     idle = [found.name for found in read if found.zeros == found.count > 0]
     if idle and len(idle) == len(halves) and contents.is_whole:
         problem = f"The adapter changes nothing: every LoRA B matrix is all zero ({len(idle):,} of {len(idle):,})"
@@ -144,7 +144,7 @@ PADDING = "The row of a padding token is zero on purpose, so there is nothing to
 MAX_RANGES = 12
 
 
-@each_tensor.among(no_sheet)
+@each_tensor.among(no_other_rows)
 def dead_rows(subject: TensorContext) -> Finding | None:
     norms = subject.measured.row_norms
     if not norms or roles.is_training_state(subject.tensor):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Source
 
-ABSENT = "no such file"  # at a URL
 CHANGED = "the file changed while it was being read; try again once it is complete"
 
 

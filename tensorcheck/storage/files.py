@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 from tensorcheck import system
-from tensorcheck.errors import ReadError, TensorcheckError
+from tensorcheck.errors import ReadError, TargetIsReadError
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import CHANGED, File, FileVersion, Listing, Storage
 from tensorcheck.storage.urls import hub_hint
@@ -154,7 +154,7 @@ def _open(path: str) -> LocalFile:
     file = LocalFile(descriptor, path)
     if target := _targets.get(file.version.identity[:2]):
         file.close()
-        raise TensorcheckError(f"will not write over the input, {target}; give another name")
+        raise TargetIsReadError(f"will not write over the input, {target}; give another name")
     return file
 
 

@@ -11,7 +11,7 @@ import pytest
 import tensorcheck
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.scanner import Scanner
-from tensorcheck.execution import measure
+from tensorcheck.execution import summaries
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import reading
 from tensorcheck.rules.policy import Policy
@@ -73,8 +73,8 @@ def test_a_file_that_fails_half_way_leaves_the_next_intact(tmp_path):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_file_that_has_failed_is_read_no_further(path, monkeypatch, threads):
-    tries, summarise = [], measure.summarise
-    monkeypatch.setattr(measure, "summarise", lambda *arguments: tries.append(1) or summarise(*arguments))
+    tries, summarise = [], summaries.summarise
+    monkeypatch.setattr(summaries, "summarise", lambda *arguments: tries.append(1) or summarise(*arguments))
     save_sparse(path, "F32", 1 << 32)  # 1,024 tasks
     report = tensorcheck.scan(path, threads=threads, progress=lambda *_: os.truncate(path, 1000))
     assert report.verdict == "incomplete"

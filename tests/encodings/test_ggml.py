@@ -10,7 +10,7 @@ import pytest
 import tensorcheck
 from tensorcheck.checkpoints.pair import load_side
 from tensorcheck.encodings.ggml import TYPES
-from tensorcheck.execution import measure
+from tensorcheck.execution import summaries
 from tensorcheck.execution.values import Values
 from tests.files import run_json, run_process, run_without, save
 from tests.gguf_files import random_blocks, write_gguf
@@ -41,7 +41,7 @@ def test_random_bytes_decode_to_the_same_values(tmp_path, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_statistics_and_diff_on_each_device(tmp_path, path, monkeypatch, device, name):
-    monkeypatch.setattr(measure, "CODE_BYTES", 50_000)
+    monkeypatch.setattr(summaries, "CODE_BYTES", 50_000)
     blocks, x = random_blocks(name, (301, 768))
     model = write_gguf(tmp_path / "m.gguf", {"token_embd.weight": blocks})
     (found,) = tensorcheck.scan(model, device=device).files[0].tensors

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import tensorcheck
 from tensorcheck.checkpoints.pair import load_side
-from tensorcheck.execution import measure, plan
+from tensorcheck.execution import plan, summaries
 from tensorcheck.execution.values import Values
 from tests.files import alarms, essence, run, run_json, save
 from tests.oracle import assert_statistics
@@ -63,7 +63,7 @@ def edited(tmp_path):
 @pytest.fixture(params=["whole", "in small tiles"])
 def tiles(request, monkeypatch):
     if request.param != "whole":
-        monkeypatch.setattr(measure, "CODE_BYTES", 300)
+        monkeypatch.setattr(summaries, "CODE_BYTES", 300)
         monkeypatch.setattr(plan, "TILE_BYTES", 8 * 500)
 
 

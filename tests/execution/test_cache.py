@@ -8,6 +8,7 @@ import sqlite3
 import struct
 import subprocess
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,9 +17,9 @@ import tensorcheck
 from tensorcheck.dtypes import BF16
 from tensorcheck.execution import cache as caching
 from tensorcheck.execution import database as storing
-from tensorcheck.records import Measurement, TensorReport
 from tensorcheck.records.tensors import Extent, Tensor
 from tensorcheck.rules import roles
+from tensorcheck.statistics import Measurement
 from tests.files import COMMAND, assert_refused, essence, pack, planted, run, run_json, save, save_sparse, weights
 
 HEALTHY = {"a": weights((8, 8)), "b": weights((8, 8), seed=1)}
@@ -88,7 +89,7 @@ def test_a_changed_policy_takes_effect(tmp_path, path, cache):
     save(path, {"w": planted(weights((8, 8)), (3, 4), 70000)})
     assert tensorcheck.scan(path, cache=cache, ignore="huge-value").passed
     report = tensorcheck.scan(path, cache=cache, ignore="huge-value", cast="fp16")
-    assert (report.verdict, cached(report), report.findings[-1].index) == ("fail", [True], (3, 4))
+    assert (report.verdict, cached(report), report.findings[0].index) == ("fail", [True], (3, 4))
 
 
 def test_a_run_that_needs_more_reads_again(path, cache):
@@ -144,7 +145,7 @@ def test_any_damage_is_a_miss(path, cache, database):
     truth = essence(tensorcheck.scan(save(path, BROKEN), cache=cache), "")
     whole, chance = database.read_bytes(), random.Random(0)
     used = [place for place, byte in enumerate(whole) if byte]
-    damaged = [b"not a database" * 99, whole[:5000], whole.replace(b"[1,0,0,", b"[0,0,0,")]
+    damaged = [b"not a database" * 99, whole[:5000], whole.replace(b'"F32 b"', b'"F32 c"')]
     for place in chance.sample(used, 150):
         damaged.append(whole[:place] + bytes([whole[place] ^ 1 << chance.randrange(8)]) + whole[place + 1 :])
     for number, data in enumerate(damaged):
@@ -172,11 +173,14 @@ def test_what_cannot_be_a_cache_is_refused(path):
         tensorcheck.scan(HEALTHY, cache=path.parent)
 
 
-def test_format_1_opens(cache, database):
-    """Built as docs/store.md describes it."""
+def test_an_entry_of_version_1_comes_back_to_the_last_bit(cache, database):
+    """Built as release 0.2.0 wrote it."""
+    x = np.array([[0, 0, 3], [-1.5, np.nan, 1]], np.float32)
+    (found,) = tensorcheck.scan({"lm_head.weight": x}).files[0].tensors
     place, label = ["lm_head.weight", "BF16", [2, 3], 88], ("/store/model.safetensors", "12 100 5 6")
-    measured = [place, [1, 0, 0, 2, -1.5, 3.0, 0.5, 1.25, 5.5, 3.5], [4, None, None, 2, 0], [0, 0], 2]
-    record = json.dumps({"tensors": [measured], "matches": [[place, [2.0, 9.0, True], [1, 5]]]}).encode()
+    figures = [1, 0, 0, 2, -1.5, 3.0, found.mean, found.std, found.l1, found.l2]
+    measured = [place, figures, [4, None, None, 2, 0], [0, 0], 2]
+    record = json.dumps({"tensors": [measured], "matches": [[place, [2.0, 9.0, True], [1, 2]]]}).encode()
     norms = struct.pack("<2d", 1.5, 3.25)
     digest = hashlib.sha256(json.dumps([*label, len(record)]).encode() + record + norms).digest()
     cache.mkdir()
@@ -186,19 +190,15 @@ def test_format_1_opens(cache, database):
     with closing(storing.Database(str(cache))) as opened:
         entry = caching.CacheEntry.decode(*opened.load(label))
     tensor = Tensor("lm_head.weight", BF16, (2, 3), (Extent(None, 88),))
-    counts = {"count": 6, "nan": 1, "posinf": 0, "neginf": 0, "zeros": 2}
-    figures = {"min": -1.5, "max": 3.0, "mean": 0.5, "std": 1.25, "l1": 5.5, "l2": 3.5}
-    statistics = TensorReport(name=tensor.name, dtype="BF16", shape=(2, 3), **counts, **figures)
-    ((_, found),) = entry.recall([tensor])
-    assert found == Measurement(statistics, 4, None, None, 2, 0, range(0), found.row_norms)
-    assert (list(found.row_norms), list(entry.matches.values())) == ([1.5, 3.25], [(1, 5)])
-    assert caching.CachedValues(None, entry).find(tensor, 2.0, 9.0, True) == (1, 5)
-    assert entry.covers([tensor])
+    migrated = entry.recall([tensor]).measurement(0)
+    assert migrated == Measurement(replace(found, dtype="BF16"), 4, None, None, 2, 0, range(0), migrated.row_norms, -1)
+    assert list(migrated.row_norms) == [1.5, 3.25]
+    assert caching.CachedValues(None, entry, None).find(tensor, 2.0, 9.0, True) == (1, 2)
+    assert entry.covers([tensor], {tensor})
 
 
 def test_a_new_version_of_the_measurements_expires_the_entries(path, cache, monkeypatch):
     runs = [cached(tensorcheck.scan(save(path, BROKEN), cache=cache)), cached(tensorcheck.scan(path, cache=cache))]
-    monkeypatch.setattr(caching, "MEASUREMENTS_VERSION", 2)
+    monkeypatch.setattr(caching, "VERSION", caching.VERSION + 1)
     runs += [cached(tensorcheck.scan(path, cache=cache)) for _ in range(2)]
     assert runs == [[False], [True], [False], [True]]
-    assert not caching.CacheEntry.decode(b'{"tensors": [["of 0.1.0"]], "matches": []}', b"").measurements

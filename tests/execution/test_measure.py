@@ -11,7 +11,7 @@ from tensorcheck import devices
 from tensorcheck.checkpoints.combine import load_model
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.dtypes import DTYPES
-from tensorcheck.execution import measure as measuring
+from tensorcheck.execution import summaries
 from tensorcheck.execution.pools import Threads
 from tensorcheck.execution.run import Reader
 from tests.files import NUMPY, save, weights
@@ -20,7 +20,7 @@ from tests.oracle import widen, zero_runs
 
 def measure(path, device, tensors, **options):
     model, reader = load_model(str(save(path, tensors, misalign=5))), Reader(devices.select(device), 2)
-    return {tensor.name: found for tensor, found in measuring.measure(reader, model.readable, **options)}
+    return {tensor.name: found for tensor, found in summaries.measure(reader, model.readable, **options)}
 
 
 def assert_runs(measured, x):

@@ -9,7 +9,7 @@ import xxhash
 from tensorcheck.checkpoints.seals import Seal, find_sealed, read_seal, write_seal
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.seal import SealedFile, block_bytes_for, encode, parse
-from tensorcheck.storage.files import LOCAL
+from tensorcheck.storage.location import locate
 
 DATA = random.Random(0).randbytes(10_000)
 HASHES = b"".join(xxhash.xxh3_128(DATA[start : start + 4096]).digest() for start in (0, 4096, 8192))
@@ -99,18 +99,18 @@ def test_blocks_are_small_enough_to_fetch_and_few_enough_to_list():
 def test_the_nearest_seal_that_lists_a_file_is_found(tmp_path):
     path, other = tmp_path / FILES[0].name, FILES[1]._replace(name="old name")
     path.parent.mkdir()
-    assert find_sealed(LOCAL, str(path)) is None
+    assert find_sealed(locate(str(path))) is None
     write_seal(outer := Seal(str(tmp_path / "tensorcheck.seal"), FILES))
     write_seal(Seal(str(path.with_name("tensorcheck.seal")), [other]))
-    assert find_sealed(LOCAL, str(path)) == (outer, FILES[0])
+    assert find_sealed(locate(str(path))) == (outer, FILES[0])
     write_seal(Seal(f"{path}.tensorcheck.seal", [other]))
-    assert find_sealed(LOCAL, str(path))[1] == other._replace(name=path.name)
+    assert find_sealed(locate(str(path)))[1] == other._replace(name=path.name)
 
 
 def test_a_link_in_its_place_is_not_written_through(tmp_path):
     (tmp_path / "blob").write_text("shared")
     (path := tmp_path / "tensorcheck.seal").symlink_to("blob")
     with pytest.raises(ReadError, match="the seal is damaged: it is not valid JSON"):
-        read_seal(LOCAL, str(path))
+        read_seal(locate(str(path)))
     write_seal(Seal(str(path), FILES))
-    assert ((tmp_path / "blob").read_text(), read_seal(LOCAL, str(path)).files) == ("shared", FILES)
+    assert ((tmp_path / "blob").read_text(), read_seal(locate(str(path))).files) == ("shared", FILES)

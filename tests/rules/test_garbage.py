@@ -1,6 +1,6 @@
 """Values of a possible size that do not belong."""
 
-import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -98,8 +98,7 @@ def test_an_older_cache_entry_gains_what_it_lacks(path, tmp_path, monkeypatch, r
     encode = cache.CacheEntry.encode
 
     def as_before(entry):
-        record, norms = encode(entry)
-        return json.dumps({key: json.loads(record)[key] for key in ("tensors", "matches")}).encode(), norms
+        return encode(replace(entry, answers={}))
 
     with monkeypatch.context() as patch:
         patch.setattr(cache.CacheEntry, "encode", as_before)

@@ -19,17 +19,17 @@ UNFINISHED = _pattern(rf".*{_WEIGHTS}\.(part|partial|filepart|tmp|temp|crdownloa
 LEFTOVER = _pattern(rf".*{_WEIGHTS}(~|[._-]?part[._-]?\w+|\.(\d+|gz|zst|xz|bz2|lz4|zip|7z|bak|backup|old|orig|enc))")
 TRAINING_STATE = _pattern(
     r"(optim(izer)?|(lr_)?scheduler|scaler|sampler|rng_state|random_states|ema_state|(training_)?args|hparams)[._-].*"
-    r"|(data_?loader|dl_state_dict|custom_checkpoint)[._-].*|opt[\d._-].*|\d+\.state"
+    r"|(data_?loader|dl_state_dict|custom_checkpoint)[._-].*|\d+\.state"
     r"|.*optim_states\.pt|distrib_optim\.pt|common\.pt|extra_state_.*\.pt|.*\.pdopt"
 )
+OPTIMIZER_OR_MODEL = _pattern(r"opt[\d._-].*")  # as in opt_100.pt and opt-125m.pt
 # Outside the folder of a model or a save, these are more often data than weights.
 _SAYS_WEIGHTS = r".*(model|weight|adapter|lora|checkpoint|ckpt|snapshot|ggml|consolidated|params\.np)"
-DATA = _pattern(rf"(?!{_SAYS_WEIGHTS}).*\.(bin|npy|npz|incomplete|hdf5|joblib|zarray|plan|pkl|pickle)(\.\w+)?")
+DATA = _pattern(rf"(?!{_SAYS_WEIGHTS}).*\.(bin|npy|npz|incomplete|hdf5|joblib|plan|pkl|pickle)(\.\w+)?")
 SURELY_WEIGHTS = _pattern(rf"{_SAYS_WEIGHTS}.*|.*\.(onnx|gguf|pdi?params|metadata)|(best|last|final)\..*")
+NUMBERED = _pattern(r"\d")  # as one of a series of saves is
 # Their trainers load these with the classes that they need, so what `torch.load` would refuse is of no interest.
 LOADED_BY_TRAINERS = _pattern(r"(rng_state|random_states|training_args)[._].*|.*_states\.pt")
-METADATA = _pattern(r"(__\d+)?\.metadata")  # of a distributed checkpoint
-RANK_DATA = _pattern(r".*\.distcp")
 LOADED_AS_A_MODEL = _pattern(r"((diffusion_)?pytorch|adapter|tf|flax)_model.*")  # by Hugging Face's libraries
 SAVE_MARKER = _pattern(r"trainer_state\.json|adapter_config\.json")
 
@@ -48,6 +48,9 @@ DESCRIPTIONS = CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "trainer_state.json"
 QUANTISATION = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 OPTIONAL_COMPONENTS = "safety_checker", "feature_extractor"  # of a pipeline
 HUB_MODEL = "models--"  # begins the name of a model's folder in the Hugging Face cache
+FOLDERS_OF_OBJECTS = "blobs", ".git"
+OLLAMA_BLOB = _pattern(r"sha256[-:].*")
+CHUNKED_MARKERS = {"zarr.json", ".zarray", "_CHECKPOINT_METADATA", "manifest.ocdbt"}  # above the chunks of arrays
 
 
 def is_training_state(stem: str) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 
-from tensorcheck.checkpoints.names.saves import METADATA
+from tensorcheck.formats.registry import folder_format_of
 from tensorcheck.storage.urls import is_url
 from tensorcheck.words import absolute, below
 
@@ -32,7 +32,7 @@ def is_list_of_sums(name: str) -> bool:
 
 
 def is_sealable(name: str) -> bool:
-    return not is_seal_name(name) and (not name.startswith(".") or bool(METADATA.fullmatch(name)))
+    return not is_seal_name(name) and (not name.startswith(".") or bool(folder_format_of(name)))
 
 
 def is_hidden_folder(name: str) -> bool:

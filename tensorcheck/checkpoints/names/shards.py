@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from tensorcheck.checkpoints.names.ranks import is_rank_name
+from tensorcheck.checkpoints.ranks import is_rank_name
 from tensorcheck.patterns import regex
 
 _SUFFIX = r"\.(?:safetensors|sft|bin|pth?|gguf)"

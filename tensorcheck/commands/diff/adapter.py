@@ -1,7 +1,6 @@
 """A LoRA adapter as PEFT saves it: for each weight that it targets, the two factors of its change."""
 
 import math
-import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -63,8 +62,8 @@ class Adapter:
     def _read_config(self) -> Mapping[str, Any]:
         group = self.side.parts[0][1].group
         assert group
-        path = os.path.join(group.place[0], ADAPTER_CONFIG)
-        config = read_config(group.storage, path)
+        path = (group.folder / ADAPTER_CONFIG).path
+        config = read_config(group.folder / ADAPTER_CONFIG)
         if isinstance(config, NotChecked):
             raise TensorcheckError(f"{path} gives the adapter's scale, and cannot be read: {config.reason}")
         return config

@@ -26,6 +26,7 @@ from tensorcheck.records import Finding
 from tensorcheck.records.comparisons import Allowance, DiffReport, Merge, Renames
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.comparisons import MERGE_LOST, WRONG_MERGE
+from tensorcheck.rules.structure import crc_findings
 from tensorcheck.storage.arrays import Array
 from tensorcheck.storage.urls import public
 from tensorcheck.words import counted, listed, percent
@@ -78,7 +79,7 @@ def check_merge(
     report = report_of(base, merged, pairs, drifts, allowance, reader, sums)
     merges = sorted((_judged(name, own) for name, own in sums.items()), key=lambda m: (m.outcome == "merged", -m.lost))
     lost = _share(sum(own.error for own in sums.values()), sum(own.change for own in sums.values())) if sums else None
-    damage = reader.verify(tensor for name in sums for tensor in adapter.changes[name][:2])
+    damage = crc_findings(reader.verify(tensor for name in sums for tensor in adapter.changes[name][:2]))
     findings = (*report.findings, *damage, *_findings(merges, lost))
     return replace(report, adapter=public(adapter_path), merges=tuple(merges), lost=lost, findings=findings)
 

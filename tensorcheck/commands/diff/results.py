@@ -15,6 +15,7 @@ from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import masks, roles
 from tensorcheck.rules.comparisons import SHARED_INF, SHARED_NAN, TENSORS_DIFFER, VALUES_DIFFER
 from tensorcheck.rules.finiteness import why_inf_is_healthy
+from tensorcheck.rules.structure import crc_findings
 from tensorcheck.words import counted, listed
 
 BOTH_INF = BOTH_POSINF | BOTH_NEGINF
@@ -31,7 +32,7 @@ def report_of(
 ) -> DiffReport:
     """Makes the report. The caller gives the findings of the tensors that are `judged_apart`."""
     alike, reshaped = pairs.comparable, tuple(pairs.reshaped)
-    mismatches = reader.verify(chain.from_iterable(alike))
+    mismatches = crc_findings(reader.verify(chain.from_iterable(alike)))
     drifts = drifts | _without_healthy_inf(alike, drifts, reader)
     tensors = [result_of(x, y, drifts[x.name], Allowance() if x.name in judged_apart else allowance) for x, y in alike]
     idle = _idle_masks([pair.a for pair in tensors if not pair.changed], drifts, reader)

@@ -19,6 +19,7 @@ from tensorcheck.records.comparisons import KlInput, KlReport, KlSummary, Rename
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.comparisons import KL_EXCEEDED, NOT_LOGITS
+from tensorcheck.rules.structure import crc_findings
 from tensorcheck.words import listed, nearest, number
 
 BINS, MAX_BINS = 256, 1 << 16
@@ -51,7 +52,7 @@ def kl(
         a, b = _without(a, {wanted.mask}), _without(b, {wanted.mask})
     if not of_weights:
         a, b = _outputs_of(a, selection), _outputs_of(b, selection)
-        pair_lone_tensors(a, b, selection)
+        a, b = pair_lone_tensors(a, b, selection)
     pairs = Pairs(a, b, selection, renames)
     if of_weights:
         tally, findings = compare_histograms(pairs.readable, bins, is_gate, reader)
@@ -59,7 +60,7 @@ def kl(
         tally, findings = compare_rows(pairs.readable, wanted.input, mask, reader)
     if wanted.input == "logits" and tally.summaries:
         findings += _misread(pairs, tally.summaries[0].worst[0], is_gate)
-    findings[:0] = reader.verify([*chain(*pairs.readable), *filter(None, [mask])])
+    findings[:0] = crc_findings(reader.verify([*chain(*pairs.readable), *filter(None, [mask])]))
     if max_mean is not None and is_gate:
         findings += _exceeded(tally.summaries, max_mean, is_default=wanted.max_mean is None)
     gaps = [*pairs.not_checked, *_unpaired(pairs, reference, other, is_gate or not of_weights)]
@@ -131,7 +132,7 @@ def _outputs_of(side: Combined, selection: Selection) -> Combined:
     if not 0 < len(others) < len(tensors):
         return side
     gap = NotChecked(path=side.path, reason=f"{listed(others)}: no logits", blocking=False)
-    return replace(_without(side, set(others)), not_checked=[*side.not_checked, gap])
+    return replace(_without(side, set(others)), not_checked=(*side.not_checked, gap))
 
 
 def _unpaired(pairs: Pairs, reference: str, other: str, needs_all: bool) -> Iterator[NotChecked]:

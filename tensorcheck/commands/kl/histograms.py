@@ -18,15 +18,16 @@ from tensorcheck.devices.workspace import Box, Given
 from tensorcheck.dtypes import BF16, F16, F64, DType
 from tensorcheck.execution import plan
 from tensorcheck.execution.compare import histograms
-from tensorcheck.execution.measure import measure
 from tensorcheck.execution.run import Reader
+from tensorcheck.execution.summaries import measure
 from tensorcheck.formulas import COPY, Formula
 from tensorcheck.formulas.histogram import BIN, Bins, bins_between, smoothed_kl
-from tensorcheck.records import Finding, Measurement
+from tensorcheck.records import Finding
 from tensorcheck.records.comparisons import WorstRow
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.comparisons import NO_DISTRIBUTION, TENSORS_DIFFER
 from tensorcheck.rules.finiteness import why_inf_is_healthy
+from tensorcheck.statistics import Measurement
 
 MAX_COUNTS = 1 << 17  # of a side, that are kept at once
 SEE_SCAN = "`tensorcheck scan` says what else is wrong."

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import chain
 
 from tensorcheck.checkpoints.names.seals import seal_of_file
-from tensorcheck.checkpoints.walk import is_checkpoint_name, is_safetensors_name
 from tensorcheck.commands.repair import differences, finiteness, losses, lossless, surplus
 from tensorcheck.commands.repair.archives import Crcs
 from tensorcheck.commands.repair.copies import Copy
@@ -20,6 +19,7 @@ from tensorcheck.commands.repair.source import Source
 from tensorcheck.commands.repair.sums import Sums
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.run import Reader
+from tensorcheck.formats.registry import is_checkpoint_name, is_safetensors_name
 from tensorcheck.records import Finding, ScanReport
 from tensorcheck.records.repairs import RepairReport
 from tensorcheck.rules.finiteness import INF, NAN

@@ -15,7 +15,7 @@ from tensorcheck.records import Finding, NotChecked, Severity
 from tensorcheck.records.repairs import Action, Change, Unmended
 from tensorcheck.rules.structure import CHECKSUM_MISMATCH
 from tensorcheck.storage.copying import Copier
-from tensorcheck.storage.files import DANGLING, LOCAL, open_file
+from tensorcheck.storage.files import DANGLING, open_file
 from tensorcheck.storage.outputs import Draft
 from tensorcheck.words import counted, listed
 
@@ -41,24 +41,24 @@ class Copy:
         """Each link to a file becomes a file, so that no edit can reach what it leads to."""
         tree = self.tree
         os.mkdir(self.draft.path)
-        if tree.storage is LOCAL:
+        if tree.location.is_local:
             meter.total += sum(os.path.getsize(path) for path in map(tree.path_of, tree.files) if os.path.isfile(path))
         for name in tree.folders:
             os.makedirs(self.path_of(name), exist_ok=True)
-            if tree.storage is LOCAL:
+            if tree.location.is_local:
                 os.chmod(self.path_of(name), os.stat(tree.path_of(name)).st_mode & 0o7777 | 0o700)
         for name, target in tree.links.items():
             os.symlink(os.path.relpath(self.path_of(target), os.path.dirname(self.path_of(name))), self.path_of(name))
         for name in filter(self._is_there, tree.files):
             try:
-                with tree.storage.open(tree.path_of(name)) as file:
+                with tree.at(name).open() as file:
                     self.copier.copy(file, self.path_of(name), meter.advance)
             except ReadError as error:
                 raise error.at(tree.path_of(name)) from None
 
     def _is_there(self, name: str) -> bool:
         """A seal may bring back what is not."""
-        return self.tree.storage is not LOCAL or os.path.exists(self.tree.path_of(name))
+        return not self.tree.location.is_local or os.path.exists(self.tree.path_of(name))
 
     def gaps(self) -> list[NotChecked]:
         """Lists the input's files that the copy lacks."""

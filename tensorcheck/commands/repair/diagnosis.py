@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
-from tensorcheck.checkpoints.discover import discover
+from tensorcheck.checkpoints.find import find, groups_of
 from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.scanner import Scanner
@@ -35,8 +35,7 @@ class Diagnosis:
 
     def __init__(self, path: str, reader: Reader, policy: Policy, header_only: bool) -> None:
         self.findings = scan(path, reader, replace(policy, like=None), header_only).findings
-        groups = (part for group in discover([path], []) for part in (group, *group.state))
-        self.checkpoints = list(load(groups, Selection()))
+        self.checkpoints = [part for one in load(groups_of(find([path]), []), Selection()) for part in one.with_state]
         files = ((checkpoint, file) for checkpoint in self.checkpoints for file in checkpoint.files)
         self.owners = {version.path: (checkpoint, file) for checkpoint, file in files for version in file.versions}
         self.tensors: dict[tuple[str, str | None], Tensor] = {}

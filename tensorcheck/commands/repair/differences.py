@@ -27,7 +27,6 @@ from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.rules.finiteness import INF, NAN
 from tensorcheck.rules.repairs import UNPROVEN_REPAIR
 from tensorcheck.rules.structure import CHECKSUM_MISMATCH
-from tensorcheck.storage.files import LOCAL
 from tensorcheck.words import joined, listed
 
 PIECE = 4 << 20
@@ -56,7 +55,7 @@ def mend(mender: Mender, diagnosis: Diagnosis, vouched_for: Container[str]) -> s
 def _mend(mender: Mender, file: CheckpointFile, faults: Sequence[Fault]) -> bool:
     copy, path, expected = mender.copy, file.path, Expected(mender, file)
     assert mender.source
-    if mender.source.storage is not LOCAL and not _may_reach_further(mender, expected, path, faults):
+    if not mender.source.location.is_local and not _may_reach_further(mender, expected, path, faults):
         reason = "whether the values in which no fault was found are SOURCE's, since that would fetch them all"
         copy.not_checked.append(NotChecked(path=copy.final(path), reason=reason, blocking=False))
         return True

@@ -13,7 +13,7 @@ from tensorcheck.commands.repair.mender import Mender, lies_in_its_file, unmenda
 from tensorcheck.commands.repair.patches import MAX_WRITE, Patch
 from tensorcheck.commands.repair.runs import long_runs, overlap
 from tensorcheck.commands.repair.source import Unavailable
-from tensorcheck.execution.measure import distinct
+from tensorcheck.execution.tables import distinct
 from tensorcheck.execution.values import Values
 from tensorcheck.formats.gguf import ALIGNMENT, DEFAULT_ALIGNMENT
 from tensorcheck.formats.registry import GGUF, PYTORCH
@@ -128,7 +128,7 @@ def holes(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
 def take(mender: Mender, file: CheckpointFile, loss: Loss) -> None:
     """Takes each value that has a byte in the loss."""
     hit = (tensor for tensor in file.tensors if overlap(tensor.bytes_in(tensor.extents[0])[1], loss.span))
-    for tensor in distinct(filter(lies_in_its_file, hit))[0]:
+    for tensor in distinct(filter(lies_in_its_file, hit), set())[0]:
         patch = Patch(mender.copy, tensor)
         try:
             donor = mender.donor_for(patch)

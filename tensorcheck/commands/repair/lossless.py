@@ -16,10 +16,10 @@ from tensorcheck.formats.index import encode_index, parse_index
 from tensorcheck.formats.pytorch_layout import pickle_span
 from tensorcheck.formats.registry import PYTORCH, SAFETENSORS
 from tensorcheck.formats.safetensors import PREFIX_BYTES
-from tensorcheck.records import Finding
+from tensorcheck.records import Cause, Finding
 from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.names import WRAPPER_PREFIX
-from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_INDEX, MISSING_SHARD, STALE_INDEX, UNLISTED
+from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_INDEX, MISSING_SHARD, STALE_INDEX
 from tensorcheck.words import counted, listed
 
 COMPILED, PARALLEL = "_orig_mod.", "module."
@@ -50,7 +50,7 @@ def _place_of(checkpoint: Checkpoint) -> str:
 def _is_of_the_index(finding: Finding, index: str | None) -> bool:
     """Healthy indexes often have another `total_size`, so that alone is left as it is."""
     if finding.rule == INDEX_MISMATCH.name:
-        return finding.severity != "note" or finding.advice == UNLISTED
+        return finding.severity != "note" or finding.cause is Cause.UNLISTED
     is_oddly_encoded = finding.rule == BAD_CONFIG.name and finding.path == index
     return is_oddly_encoded or finding.rule in (MISSING_INDEX.name, STALE_INDEX.name)
 

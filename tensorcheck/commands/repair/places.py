@@ -9,9 +9,8 @@ from tensorcheck.checkpoints.names.shards import is_index_name
 from tensorcheck.checkpoints.seals import find_sealed
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats.registry import format_named
-from tensorcheck.storage.base import Storage
-from tensorcheck.storage.files import LOCAL, same_file
-from tensorcheck.storage.locate import locate
+from tensorcheck.storage.files import same_file
+from tensorcheck.storage.location import Location, locate
 from tensorcheck.storage.urls import hub_hint
 from tensorcheck.words import below, listed
 
@@ -19,12 +18,18 @@ from tensorcheck.words import below, listed
 class Tree(NamedTuple):
     """A file, or a folder with all below it. Names are the ways from `folder`."""
 
-    storage: Storage
-    path: str
+    location: Location
     is_folder: bool
     folders: list[str]
     files: list[str]  # among them the links to files, and those that lead nowhere
     links: dict[str, str]  # to folders of the tree, each with that folder's name
+
+    @property
+    def path(self) -> str:
+        return self.location.path
+
+    def at(self, name: str) -> Location:
+        return self.location.at(self.path_of(name))
 
     @property
     def folder(self) -> str:
@@ -35,19 +40,20 @@ class Tree(NamedTuple):
 
 
 def tree_at(given: str) -> Tree:
-    storage, path = locate(given)
-    if not storage.is_folder(path):
-        if not storage.exists(path) and not (storage is LOCAL and find_sealed(storage, path)):
+    location = locate(given)
+    path = location.path
+    if not location.is_folder():
+        if not location.exists() and not (location.is_local and find_sealed(location)):
             raise ReadError(f"no such file or folder{hub_hint(path)}").at(path)
         if is_index_name(os.path.basename(path)):
             raise TensorcheckError(f"{path} is an index; name its folder, so that the shards are copied too")
-        return Tree(storage, path, False, [], [os.path.basename(path)], {})
-    tree, pending = Tree(storage, path, True, [], [], {}), [""]
-    top, met = storage.real(path), dict[Hashable, str]()
+        return Tree(location, False, [], [os.path.basename(path)], {})
+    tree, pending = Tree(location, True, [], [], {}), [""]
+    top, met = location.real().path, dict[Hashable, str]()
     while pending:
         name = pending.pop()
         try:
-            listing = storage.listing(tree.path_of(name) if name else path)
+            listing = (tree.at(name) if name else location).listing()
         except ReadError as error:
             raise error.at(tree.path_of(name)) from None
         if met.setdefault(listing.identity, name) != name:
@@ -69,7 +75,7 @@ def check_target(tree: Tree, source: str | None, target: str, force: bool) -> No
         raise TensorcheckError(f"will not replace {target}; give the name of the copy")
     _check_outside(tree, target)
     exists = os.path.lexists(target)
-    if source is not None and locate(source)[0] is LOCAL and exists:
+    if source is not None and locate(source).is_local and exists:
         is_a_part = os.path.isdir(source) and _is_within(_place(target), os.path.realpath(source))
         if is_a_part or same_file(source, target) or _leads_through(source, _place(target)):
             raise TensorcheckError(f"will not write {target}, as that would change SOURCE")
@@ -79,7 +85,7 @@ def check_target(tree: Tree, source: str | None, target: str, force: bool) -> No
     if not tree.is_folder and os.path.lexists(seal := seal_of_file(target)):
         if not force:
             raise TensorcheckError(f"{seal} exists; give another name, or --force to replace the file that it seals")
-        if tree.storage is LOCAL and _leads_through(seal_of_file(tree.path), _place(seal)):
+        if tree.location.is_local and _leads_through(seal_of_file(tree.path), _place(seal)):
             raise TensorcheckError(f"will not replace {seal}, which is the input's seal")
     if exists:
         _check_replaceable(tree, target, force)
@@ -112,7 +118,7 @@ def check_report(tree: Tree, target: str, report: str) -> None:
 
 def _check_outside(tree: Tree, target: str) -> None:
     """Raises if writing the target would change the tree, by whatever link."""
-    if tree.storage is not LOCAL:
+    if not tree.location.is_local:
         return
     places = _place(target), os.path.realpath(target)
     paths = [tree.path, *map(tree.path_of, (*tree.folders, *tree.files))]

@@ -14,7 +14,8 @@ from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.seal import SealedFile, block_bytes_for, encode, hash_block
 from tensorcheck.storage.base import File
-from tensorcheck.storage.files import LOCAL, open_file
+from tensorcheck.storage.files import open_file
+from tensorcheck.storage.location import Location, locate
 from tensorcheck.words import below, counted, joined, listed
 
 REQUEST_BYTES, JOB_BYTES = 4 << 20, 32 << 20
@@ -39,33 +40,33 @@ class Seals:
         for name in self.copy.tree.files:
             if is_seal_name(os.path.basename(name)):
                 try:
-                    yield read_seal(LOCAL, self.copy.path_of(name))
+                    yield read_seal(locate(self.copy.path_of(name)))
                 except ReadError as error:
                     yield from self._restore_seal(name, str(error))
 
     def _restore_seal(self, name: str, problem: str) -> Iterator[Seal]:
         """SOURCE may be another save with a seal of its own. What is left of ours must show that they are the same."""
         path, twin = self.copy.path_of(name), self.source and self.source.copy_of(name)
-        if self.source and twin:
+        if twin:
             with suppress(ReadError):
-                files = read_seal(self.source.storage, twin).files
+                files = read_seal(twin).files
                 text, remains = encode(files), contents(path)
                 head, _, body = text.partition(b"\n")
                 if head in remains or body in remains:
                     write_seal(Seal(path, files))
-                    self.copy.note("restored", path, f"the seal, from {twin}", count=len(text))
-                    yield read_seal(LOCAL, path)
+                    self.copy.note("restored", path, f"the seal, from {twin.path}", count=len(text))
+                    yield read_seal(locate(path))
                     return
         self.copy.leave(path, f"{problem}, so it was not used")
 
     def _inherited(self) -> Seal | None:
         tree = self.copy.tree
         if not tree.is_folder:
-            found = find_sealed(tree.storage, tree.path)
+            found = find_sealed(tree.location)
             return found and Seal(seal_of_file(self.copy.path), [found[1]._replace(name=tree.files[0])])
-        for place in filter(tree.storage.exists, seals_above(tree.path)):
-            seal, top = read_seal(tree.storage, place), tree.storage.real(tree.path)
-            ways = {file: below(os.path.join(tree.storage.real(seal.folder), file.name), top) for file in seal.files}
+        for place in (place for place in map(tree.location.at, seals_above(tree.path)) if place.exists()):
+            seal, top = read_seal(place), tree.location.real()
+            ways = {file: (place.parent.real() / file.name).way_from(top) for file in seal.files}
             if files := [file._replace(name=way) for file, way in ways.items() if not way.startswith(f"{os.pardir}/")]:
                 return Seal(self.copy.path_of(SEAL), files)
         return None
@@ -99,12 +100,14 @@ class Seals:
             write_at(path, 0, b"")
         healed = self._fetch(twin, path, sealed, wrong) if twin else []
         if healed or (size is None and not wrong):
-            count, origin = sum(len(sealed.span(block)) for block in healed), f", from {twin}" if twin else ""
+            count, origin = sum(len(sealed.span(block)) for block in healed), f", from {twin.path}" if twin else ""
             what = "the missing file" if size is None and healed == wrong else _places(sealed, healed)
             self.copy.note("restored", path, what + origin, count=count)
         if left := sorted(set(wrong).difference(healed)):
             self.damaged[path] = set(left)
-            why = f"{twin} has bytes there that do not match the seal either" if twin else "SOURCE has no such file"
+            why = (
+                f"{twin.path} has bytes there that do not match the seal either" if twin else "SOURCE has no such file"
+            )
             self.copy.leave(path, f"{_places(sealed, left)}: {why if self.source else 'only --from can restore them'}")
         if size and size > sealed.size and not left:  # or else they may be bytes that have shifted
             os.truncate(path, sealed.size)
@@ -127,17 +130,16 @@ class Seals:
             jobs = list(_runs(range(sealed.blocks), JOB_BYTES // sealed.block_bytes))
             return [block for wrong in in_order(wrong_among, jobs, self._workers(jobs)) for block in wrong]
 
-    def _fetch(self, twin: str, path: str, sealed: SealedFile, blocks: list[int]) -> list[int]:
+    def _fetch(self, twin: Location, path: str, sealed: SealedFile, blocks: list[int]) -> list[int]:
         """Gives those of the blocks that it has healed."""
-        assert self.source
         requests = list(_runs(blocks, REQUEST_BYTES // sealed.block_bytes))
         try:
-            with self.source.storage.open(twin) as file:
+            with twin.open() as file:
                 workers = min(self._workers(requests), MAX_REQUESTS)
                 replies = in_order(partial(_heal, file, path, sealed), requests, workers)
                 return [block for healed in replies for block in healed]
         except ReadError as error:
-            raise error.at(twin) from None
+            raise error.at(twin.path) from None
 
     def _workers(self, jobs: Sequence[range]) -> int:
         return self.threads if len(jobs) > 1 else 0

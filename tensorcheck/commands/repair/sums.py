@@ -18,8 +18,8 @@ from tensorcheck.formats.sums import with_another_digest
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Algorithm, Hashing
 from tensorcheck.storage.copying import EditedVersion
-from tensorcheck.storage.files import LOCAL
 from tensorcheck.storage.hashing import start_hash
+from tensorcheck.storage.location import Location, locate
 from tensorcheck.words import below
 
 DIFFERS = "The input was damaged or changed. If that was not meant, repair it --from a copy of the original."
@@ -43,21 +43,21 @@ class Sums:
     def _of_downloads(self) -> Iterator[tuple[str, Statement]]:
         tree = self.copy.tree
         for name in tree.files:
-            with suppress(ReadError), tree.storage.open(tree.path_of(name)) as file:
-                checksums = of_a_download(tree.storage, file.version)
+            with suppress(ReadError), tree.at(name).open() as file:
+                checksums = of_a_download(tree.location, file.version)
                 yield from ((self.copy.path_of(name), Statement(checksum)) for checksum in checksums)
 
     def _of_lists(self) -> Iterator[tuple[str, Statement]]:
         """A single file has its lists beside it, and they are not copied."""
         tree, names = self.copy.tree, self.copy.tree.files
         with suppress(ReadError):
-            names = names if tree.is_folder else tree.storage.listing(tree.folder or os.curdir).files
+            names = names if tree.is_folder else tree.location.parent.listing().files
         for name in (name for name in names if is_list_of_sums(os.path.basename(name))):
             beside = [os.path.basename(other) for other in names if os.path.dirname(other) == os.path.dirname(name)]
-            for item in read_sums(tree.storage, tree.path_of(name), beside):
+            for item in read_sums(tree.at(name), beside):
                 if not isinstance(item, NotChecked):
                     statement = Statement(item[1], self.copy.path_of(name) if tree.is_folder else None)
-                    yield self.copy.path_of(below(item[0], tree.folder)), statement
+                    yield self.copy.path_of(below(item[0].path, tree.folder)), statement
 
     def restore(self, spared: Container[str], sealed: Container[str]) -> None:
         """A sum cannot say where a file is wrong, so SOURCE's file takes its place whole, if it has that sum.
@@ -70,16 +70,16 @@ class Sums:
             if path in sealed:
                 del self.failed[path]
             elif self.source and (twin := self.source.copy_of(self.copy.name_of(path), os.path.getsize(path))):
-                self._take_whole(self.source, twin, path)
+                self._take_whole(twin, path)
 
-    def _take_whole(self, source: Source, twin: str, path: str) -> None:
+    def _take_whole(self, twin: Location, path: str) -> None:
         fetched = self.copy.draft.scratch
         try:
-            with source.storage.open(twin) as file:
+            with twin.open() as file:
                 self.reader.meter.total += file.size
                 self.copy.copier.copy(file, fetched, self.reader.meter.advance)
         except ReadError as error:
-            raise error.at(twin) from None
+            raise error.at(twin.path) from None
         if self._failures(path, fetched):
             os.unlink(fetched)
             return
@@ -87,7 +87,7 @@ class Sums:
         os.replace(fetched, path)
         self.copy.note_rewritten(path)
         origin = self.failed.pop(path)[0].checksum.origin
-        self.copy.note("restored", path, f"the whole file, checked against {origin}, from {twin}", count=file.size)
+        self.copy.note("restored", path, f"the whole file, checked against {origin}, from {twin.path}", count=file.size)
         self.restored.add(path)
 
     def confirms_without(self, path: str, span: range) -> str | None:
@@ -114,7 +114,7 @@ class Sums:
                     self.copy.warn(path, problem, DIFFERS, "warning" if path in approximate else "error")
                 elif statement.listed_in:
                     self._relist(statement.listed_in, path, digest)
-                elif of_a_download(LOCAL, EditedVersion(path)):
+                elif of_a_download(locate(path), EditedVersion(path)):
                     self.copy.leave(path, f"{origin} describes the file as it was published, so --verify will fail")
 
     def _relist(self, sums: str, path: str, old: bytes) -> None:

@@ -55,14 +55,14 @@ def _by_a_copy(mender: Mender, file: CheckpointFile, surplus: int) -> Cuts | Non
     if not source or not (twin := source.copy_of(mender.copy.name_of(file.path), size - surplus)):
         return None
     try:
-        with source.storage.open(twin) as theirs:
+        with twin.open() as theirs:
             if not 0 < theirs.size < size or surplus not in (0, size - theirs.size):
                 return None
             spans = _cuts_to(file.path, lambda span: theirs.read(span.start, len(span)), range(theirs.size), size)
     except ReadError as error:
-        raise error.at(twin) from None
+        raise error.at(twin.path) from None
     is_a_prefix = spans == [range(theirs.size, size)]  # as a copy that was cut short is too
-    return Cuts(spans, f"the rest is {twin}") if spans and (surplus or not is_a_prefix) else None
+    return Cuts(spans, f"the rest is {twin.path}") if spans and (surplus or not is_a_prefix) else None
 
 
 def _by_values(mender: Mender, file: CheckpointFile) -> Cuts | None:

@@ -2,55 +2,60 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
-from tensorcheck.checkpoints.discover import discover_weights
-from tensorcheck.checkpoints.group import FileGroup, Role
+from tensorcheck.checkpoints.find import find_weights
+from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, is_training_state
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.errors import PolicyError
-from tensorcheck.records import NotChecked
+from tensorcheck.records import NotChecked, Role
 from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
 from tensorcheck.rules.expectations import UNLIKE_REFERENCE
-from tensorcheck.storage.locate import locate
+from tensorcheck.rules.policy import Policy
+from tensorcheck.storage.location import locate
 from tensorcheck.words import absolute, listed
 
 CONTAINERS = "state_dict.", "model_state_dict.", "app.model.", "model.", "net."
 Place = tuple[str, ...]  # the folders that lead to a checkpoint, and its stem
 
 
-class Reference:
-    """If it holds several checkpoints, as a pipeline does, each stands for those whose path ends like its own."""
+class Counterparts(NamedTuple):
+    """What a checkpoint is held to, or why that cannot be told."""
 
-    def __init__(self, path: str, selection: Selection) -> None:
-        self.selection, self.models, self.unused = selection, dict[Place, Checkpoint](), dict[Place, str]()
-        gaps: list[NotChecked] = []
-        groups, (storage, path) = discover_weights([path], gaps), locate(path)
-        problems = [gap.reason for gap in gaps if gap.blocking]
-        top = _parts(path if storage.is_folder(path) else os.path.dirname(path))
-        for group, model in zip(groups, load(groups, Selection()), strict=True):
-            if model.is_whole:
-                place = _place(group)[len(top) :]
-                self.models[place], self.unused[place] = model, group.path
-            elif all(finding.severity == "error" for finding in group.findings):  # stray shards do no harm
-                problems += [g.reason if g.blocking else f"it is only a part: {g.reason}" for g in model.not_checked]
-                problems += [finding.problem for finding in model.findings]
-        if problems or not self.models:
-            raise PolicyError(f"cannot use {path} as a reference: {(problems or ['it is not whole'])[0]}")
+    reference: Mapping[str, Tensor] | None = None  # the selected tensors that it should have
+    base: Mapping[str, Tensor] | None = None  # the model for which it should be an adapter
+    gaps: tuple[NotChecked, ...] = ()
 
-    def model_for(self, checkpoint: Checkpoint) -> Mapping[str, Tensor] | None:
-        """Gives the selected tensors that the checkpoint should have, or adds to its gaps why that cannot be told."""
-        if isinstance(model := self._choose(checkpoint), NotChecked):
-            checkpoint.not_checked.append(model)
-            return None
+
+class References:
+    """If `--like` names several checkpoints, as a pipeline has, each stands for those whose path ends like its own."""
+
+    def __init__(self, policy: Policy, selection: Selection) -> None:
+        self.selection, self.models = selection, {} if policy.like is None else _load_models(policy.like)
+        self.unused = {place: model.path for place, model in self.models.items()}
+        self.base, self.has_met_an_adapter = None if policy.base is None else _load_base(policy.base), False
+
+    def of(self, checkpoint: Checkpoint) -> Counterparts:
+        self.has_met_an_adapter |= self.base is not None and any(map(roles.is_lora, checkpoint.tensors.values()))
+        model = self._choose(checkpoint) if self.models and checkpoint.tensors else None
+        if isinstance(model, NotChecked):
+            return Counterparts(None, self.base, (model,))
+        if not model:
+            return Counterparts(None, self.base)
+        spare = model.spare_state(checkpoint.tensors.values())
+        reason = f"the reference's {listed(sorted(spare))}, which are taken for no weights" if spare else ""
+        gaps = (NotChecked(path=checkpoint.path, reason=reason, blocking=False),) if spare else ()
+        return Counterparts(self._tensors_for(checkpoint, model, spare), self.base, gaps)
+
+    def _tensors_for(self, checkpoint: Checkpoint, model: Checkpoint, spare: Collection[str]) -> Mapping[str, Tensor]:
+        """Gives the reference's selected tensors, under the names that the checkpoint should have for them."""
         tensors = model.tensors
         if len(tensors) == len(checkpoint.tensors) == 1 and not (model.names_tensors and checkpoint.names_tensors):
             tensors = dict(zip(checkpoint.tensors, tensors.values(), strict=True))
-        spare = model.spare_state(checkpoint.tensors.values())
-        if spare:
-            reason = f"the reference's {listed(sorted(spare))}, which are taken for no weights"
-            checkpoint.not_checked.append(NotChecked(path=checkpoint.path, reason=reason, blocking=False))
         tensors = {name: tensor for name, tensor in tensors.items() if name not in spare}
         own = checkpoint.tensors.keys() - checkpoint.spare_state(model.tensors.values())
         if own.isdisjoint(tensors):
@@ -77,29 +82,51 @@ class Reference:
 
     def with_absent_parts(self, paths: Sequence[str], groups: Iterable[FileGroup]) -> Iterator[FileGroup]:
         """At the end come the reference's subfolders that are missing from a folder which is otherwise like it."""
+        if not self.models:
+            yield from groups
+            return
         parents: set[Place] = set()
         for group in groups:
             place = _place(group)
             parents.update(place[: -len(known)] for known in self.models if place[-len(known) :] == known)
             yield group
         absent = {}
-        for storage, top in map(locate, paths):
-            for known in self.models if _parts(top) in parents else ():
-                folder, model = os.path.join(top, *known[:-1]), self.models[known]
-                if not model.names_tensors and known in self.unused and storage.exists(folder):
-                    folder = os.path.join(folder, os.path.basename(self.unused[known]))  # a tensor that is a file
-                if not storage.exists(folder) and not any(map(SAVE_FOLDER.fullmatch, known)):
-                    finding = UNLIKE_REFERENCE.finding("It is missing; the reference has weights there", folder)
-                    absent[folder] = FileGroup(storage, folder, findings=(finding,))
+        for top in (top for top in map(locate, paths) if _parts(top.path) in parents):
+            for known, model in self.models.items():
+                part = top.at(os.path.join(top.path, *known[:-1]))
+                if not model.names_tensors and known in self.unused and part.exists():
+                    part /= os.path.basename(model.path or "")  # a tensor that is a file
+                if not part.exists() and not any(map(SAVE_FOLDER.fullmatch, known)):
+                    finding = UNLIKE_REFERENCE.finding("It is missing; the reference has weights there", part.path)
+                    absent[part] = FileGroup(part, findings=(finding,))
                     self.unused.pop(known, None)
         yield from absent.values()
 
     def gaps(self) -> Iterator[NotChecked]:
+        if self.base is not None and not self.has_met_an_adapter:
+            yield NotChecked(path=None, reason="--base was given, and no LoRA adapter was found", blocking=True)
         for path in self.unused.values():
             yield NotChecked(path=path, reason="nothing was compared with this part of the reference", blocking=False)
 
 
-def load_base(path: str) -> Mapping[str, Tensor]:
+def _load_models(path: str) -> dict[Place, Checkpoint]:
+    named, (groups, gaps), models = locate(path), find_weights([path]), {}
+    problems = [gap.reason for gap in gaps if gap.blocking]
+    top = _parts((named if named.is_folder() else named.parent).path)
+    for group, model in zip(groups, load(groups, Selection()), strict=True):
+        if model.is_whole:
+            models[_place(group)[len(top) :]] = model
+        elif all(finding.severity == "error" for finding in group.findings):  # stray shards do no harm
+            problems += [
+                gap.reason if gap.blocking else f"it is only a part: {gap.reason}" for gap in model.not_checked
+            ]
+            problems += [finding.problem for finding in model.findings]
+    if problems or not models:
+        raise PolicyError(f"cannot use {named.path} as a reference: {(problems or ['it is not whole'])[0]}")
+    return models
+
+
+def _load_base(path: str) -> Mapping[str, Tensor]:
     from tensorcheck.checkpoints.combine import load_model
 
     base = load_model(path)
@@ -119,8 +146,7 @@ def _container(checkpoint: Checkpoint, names: Collection[str]) -> str:
 
 
 def _place(group: FileGroup) -> Place:
-    folder, stem = group.place
-    return *_parts(folder), stem
+    return *_parts(group.folder.path), group.stem
 
 
 def _parts(path: str) -> Place:

@@ -1,6 +1,5 @@
 """A run's checkpoints in the order of their steps, where it went wrong, and which to resume from."""
 
-import os
 from collections.abc import Sequence
 
 from tensorcheck.checkpoints.load import load
@@ -14,18 +13,18 @@ from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.records.comparisons import TimelineReport
 from tensorcheck.rules.resuming import CLOSING_FILE
-from tensorcheck.storage.locate import locate
-from tensorcheck.storage.urls import is_url
+from tensorcheck.storage.location import locate
 
 __all__ = ["Follower", "timeline"]
 
 
 def timeline(run: str, scanner: Scanner) -> TimelineReport:
-    (storage, folder), gaps = locate(run), list[NotChecked]()
-    if os.path.isfile(run) or (is_url(run) and not storage.is_folder(folder) and storage.exists(folder)):
+    location, gaps = locate(run), list[NotChecked]()
+    folder = location.path
+    if not location.is_folder() and location.is_file():
         raise TensorcheckError(f"{folder} is a file; name the folder that holds a run's checkpoints")
     saves = find_saves(run, gaps)
-    if not _has_steps(saves) and any(storage.exists(save.path) for save in saves):
+    if not _has_steps(saves) and any(save.location.exists() for save in saves):
         raise TensorcheckError(
             f"no checkpoint in {folder} has a step in its name; `tensorcheck scan` checks any folder"
         )

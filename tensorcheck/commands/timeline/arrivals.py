@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tensorcheck.checkpoints.documents import Shelf
+from tensorcheck.checkpoints.documents import ConfigFiles
 from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.timeline.saves import SaveFiles
@@ -25,7 +25,7 @@ Stamps = Mapping[str, tuple[int, int, int]]  # each file's inode, size and time 
 
 def stamps_of(save: SaveFiles) -> Stamps:
     """It takes all files of a folder, since one that is being written may have any name."""
-    paths = [path for part in save.parts for path in part.group.files]
+    paths = [file.path for part in save.parts for file in part.group.files]
     if save.folder and save.place:
         paths += (os.path.join(folder, name) for folder, _, names in os.walk(save.folder) for name in names)
     return _stamps([*paths, *save.documents])
@@ -33,7 +33,7 @@ def stamps_of(save: SaveFiles) -> Stamps:
 
 def stamps_of_what_loads(save: SaveFiles) -> Stamps:
     """A sample or a README that is added later makes no new save."""
-    return _stamps([*(path for part in save.parts for path in part.group.files), *save.documents])
+    return _stamps([*(file.path for part in save.parts for file in part.group.files), *save.documents])
 
 
 def _stamps(paths: Sequence[str]) -> Stamps:
@@ -120,4 +120,4 @@ def _models(save: SaveFiles) -> int:
 
 
 def _is_closed(save: SaveFiles) -> bool:
-    return bool(save.folder and Shelf(save.storage, save.folder).read(CLOSING_FILE, parse_trainer_state, MAX_LOG_BYTES))
+    return bool(save.folder and ConfigFiles(save.location).read(CLOSING_FILE, parse_trainer_state, MAX_LOG_BYTES))

@@ -12,7 +12,7 @@ from tensorcheck.commands.timeline.saves import SaveFiles, find_saves
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.records.comparisons import Step, TimelineReport
-from tensorcheck.rules.catalog import DAMAGE_RULES
+from tensorcheck.rules.catalog import POLICY_RULES
 from tensorcheck.rules.policy import Policy
 from tensorcheck.storage.urls import is_url
 
@@ -68,7 +68,7 @@ class Follower:
 
     def is_final(self, reading: Reading) -> bool:
         """A save that changed as it was read is read again. So is a damaged one, once it has had more time."""
-        is_damaged = any(f.severity == "error" and f.rule in DAMAGE_RULES for f in reading.findings)
+        is_damaged = any(f.severity == "error" and POLICY_RULES[f.rule].is_damage for f in reading.findings)
         return self.arrivals.is_unchanged(reading.save) and not (is_damaged and self.arrivals.distrust(reading.save))
 
     def add(self, readings: Sequence[Reading], stamps: dict[str, Stamps]) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 from tensorcheck import devices
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.live import load_live
-from tensorcheck.commands.scan.arrays import scan_arrays
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.judge import Judge
 from tensorcheck.records.comparisons import TimelineReport
@@ -30,7 +29,7 @@ def timeline_of_objects(objects: Mapping[Any, Any], scanner: Scanner, choice: de
                 f"step {step} shares its tensors with the step before it; keep copy.deepcopy(model.state_dict()), "
                 "since training changes them in place"
             )
-        judge.readings.append(judge.reader.read_live(int(step), live, scan_arrays(scanner, live, choice)))
+        judge.readings.append(judge.reader.read_live(int(step), live, scanner.scan_arrays(live, choice)))
         before = live
     return judge.report(scanner, ())
 

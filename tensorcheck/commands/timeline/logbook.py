@@ -21,7 +21,7 @@ from tensorcheck.records.documents import Logged
 from tensorcheck.rules.losses import SpikeFinder
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.resuming import INCOMPLETE_SAVE
-from tensorcheck.storage.locate import locate
+from tensorcheck.storage.location import locate
 from tensorcheck.storage.urls import is_url
 
 
@@ -99,7 +99,7 @@ class Logbook:
         """Judges the files at a path as if they were the save of a step, and keeps no record of them."""
         gaps: list[NotChecked] = []
         save = save_at(path, step, gaps)
-        save.parts = [part for part in save.parts if not leaves_out(next(iter(part.group.files), part.group.path))]
+        save.parts = [part for part in save.parts if not leaves_out(part.group.first.path)]
         gaps = [gap for gap in gaps if not (gap.path and leaves_out(gap.path))]
         if not save.parts:
             return _without_weights(path, step, gaps)
@@ -119,7 +119,7 @@ class Logbook:
     def move(self, path: str, new_path: str) -> None:
         self.forget(new_path)
         known = self.saves[identity(new_path)] = self.saves.pop(identity(path))
-        known.reading.save.path = new_path
+        known.reading.save.location = locate(new_path)
 
     def failures(self, save: Step) -> list[Finding]:
         return list(filter(self.policy.fails_on, save.findings))
@@ -191,9 +191,8 @@ def _without_weights(path: str, step: int, gaps: Sequence[NotChecked]) -> Checke
 
 
 def _exists(path: str) -> bool:
-    storage, place = locate(path)
     try:
-        return storage.exists(place) or storage.is_folder(place)
+        return locate(path).exists() or locate(path).is_folder()
     except ReadError:  # a server that does not answer has not lost it
         return True
 

@@ -11,16 +11,15 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
-from tensorcheck.checkpoints.discover import without_skipped
-from tensorcheck.checkpoints.documents import Shelf
-from tensorcheck.checkpoints.group import Role
+from tensorcheck.checkpoints.documents import ConfigFiles
+from tensorcheck.checkpoints.find import without_skipped
 from tensorcheck.checkpoints.select import path_matcher
-from tensorcheck.checkpoints.walk import is_checkpoint_name
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.saves import Part, SaveFiles
 from tensorcheck.formats.limits import MAX_LOG_BYTES
+from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.formats.trainer_state import Recorded, TrainerState, parse_trainer_state, recorded_in
-from tensorcheck.records import CheckpointReport, Finding, NotChecked, Suppressed, TensorReport
+from tensorcheck.records import CheckpointReport, Finding, NotChecked, Role, Suppressed, TensorReport
 from tensorcheck.records.columns import column_of
 from tensorcheck.records.documents import Logged
 from tensorcheck.records.tensors import Tensor
@@ -30,6 +29,7 @@ from tensorcheck.rules.masks import masks_among
 from tensorcheck.rules.resuming import CLOSING_FILE
 from tensorcheck.rules.structure import CHECKSUM_MISMATCH
 from tensorcheck.storage.files import LOCAL
+from tensorcheck.storage.location import Location
 from tensorcheck.words import counted
 
 UNREAD = -1.0  # in place of a norm
@@ -102,8 +102,7 @@ class SaveReader:
         """`known` are the saves that were read before."""
         readings, logged = [Reading(save) for save in saves], [reading.log[-1].step for reading in known if reading.log]
         parts = [_to_scan(reading, scanner.selection.skip_files) for reading in readings]
-        scanner.expect(groups := [part.group for some in parts for part in some])
-        scanned = scanner.scan(groups, any(group.storage is not LOCAL for group in groups))
+        scanned = scanner.scan_found([part.group for some in parts for part in some])
         for reading, some in zip(readings, parts, strict=True):
             has_tensors = False
             for part, (checkpoint, report) in zip(some, islice(scanned, len(some)), strict=True):
@@ -119,13 +118,13 @@ class SaveReader:
                 reading.log = [entry for entry in state.log if entry.step > start]
                 logged.append(end)
         for reading in readings:
-            for report in scanner.audit_the_rest(reading.save.folder) if reading.save.folder else ():
+            for report in scanner.scan_the_rest(reading.save.location) if reading.save.folder else ():
                 reading.include(report)
         return readings
 
     def read_live(self, step: int, live: Checkpoint, report: CheckpointReport) -> Reading:
         path = f"step {step}"
-        reading = Reading(SaveFiles(LOCAL, path, None), Recorded(step))
+        reading = Reading(SaveFiles(Location(LOCAL, path), None), Recorded(step))
         reading.include(replace(report, findings=tuple(replace(finding, path=path) for finding in report.findings)))
         reading.has_optimizer = reading.has_moments = any(roles.optimizer_states(list(live.tensors.values())))
         learned = _Learned()
@@ -148,7 +147,7 @@ class SaveReader:
         if part.is_model or part.group.role is Role.COPY:
             reading.recorded = reading.recorded or recorded_by(checkpoint)
         if part.is_model:
-            file = save.name_of(next(iter(part.group.files), part.group.path))
+            file = save.name_of(part.group.first.path)
             is_named = checkpoint.names_tensors or bool(save.folder)  # or else after its file, and so after the step
             learned = _learned(checkpoint, report)
             reading.models.append(self._model(part.role, file, learned, _culprits(report), is_named))
@@ -171,7 +170,7 @@ class SaveReader:
 
 def _about(save: SaveFiles, report: CheckpointReport) -> CheckpointReport:
     """Saves that are files in one sealed folder come and go, and one that has gone is no fault of its neighbour."""
-    own = {path for part in save.parts for path in (part.group.path, *part.group.files)}
+    own = {file.path for part in save.parts for file in (part.group.location, *part.group.files)}
     sealed = (f for f in report.findings if f.rule == CHECKSUM_MISMATCH.name and f.path and f.path not in own)
     gone = [f for f in sealed if not save.folder and is_checkpoint_name(os.path.basename(f.path or ""))]
     gaps = (NotChecked(path=finding.path, reason="it was sealed, and has gone", blocking=False) for finding in gone)
@@ -184,7 +183,8 @@ def _culprits(report: CheckpointReport) -> list[str]:
 
 
 def _has_moments(part: Part, checkpoint: Checkpoint, report: CheckpointReport) -> bool:
-    beside = (file for file in report.files if file.path not in part.group.files or not part.is_model)
+    own = {file.path for file in part.group.files}
+    beside = (file for file in report.files if file.path not in own or not part.is_model)
     has_a_file = any(file.tensors and "opt" in os.path.basename(file.path or "").lower() for file in beside)
     return has_a_file or any(roles.optimizer_states(list(checkpoint.tensors.values())))
 
@@ -236,14 +236,14 @@ def _trainer_state(reading: Reading, scanner: Scanner) -> TrainerState | None:
     save = reading.save
     if not save.folder or (path := os.path.join(save.folder, CLOSING_FILE)) not in save.documents:
         return None
-    shelf = Shelf(save.storage, save.folder)
-    state = shelf.read(CLOSING_FILE, parse_trainer_state, MAX_LOG_BYTES)
-    reading.gaps = [gap for gap in reading.gaps if gap.path != path] + shelf.gaps
+    files = ConfigFiles(save.location)
+    state = files.read(CLOSING_FILE, parse_trainer_state, MAX_LOG_BYTES)
+    reading.gaps = [gap for gap in reading.gaps if gap.path != path] + files.gaps
     if state and state.unusable:
         reason = f"{counted(state.unusable, 'item')} of its log_history, whose step or loss is not a number"
         reading.gaps.append(NotChecked(path=path, reason=reason, blocking=False))
     if not any(finding.path == path and finding.rule == BAD_CONFIG.name for finding in reading.findings):
-        findings, suppressed = scanner.policy.judge(shelf.findings)
+        findings, suppressed = scanner.policy.judge(files.findings)
         reading.findings += findings
         reading.suppressed += (item for item in suppressed if item not in reading.suppressed)
     return state

@@ -9,17 +9,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from tensorcheck.checkpoints.discover import discover, not_weights
-from tensorcheck.checkpoints.group import FileGroup, Role
+from tensorcheck.checkpoints.find import find, groups_of, not_weights
+from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.names import saves as names
 from tensorcheck.checkpoints.names.series import Place, Position, places_of
 from tensorcheck.checkpoints.names.steps import Unit, moment_of, parse, role_of
 from tensorcheck.errors import ReadError, TensorcheckError
-from tensorcheck.records import NotChecked
+from tensorcheck.records import NotChecked, Role
 from tensorcheck.rules.resuming import CLOSING_FILE
 from tensorcheck.rules.shards import MISSING_WEIGHTS
-from tensorcheck.storage.base import Storage
-from tensorcheck.storage.locate import locate
+from tensorcheck.storage.location import Location, locate
 from tensorcheck.words import below, listed, natural
 
 # A change of precision ends the scaler's file, and one of the number of GPUs changes how many generators there are.
@@ -51,22 +50,25 @@ class Part(NamedTuple):
 class SaveFiles:
     """All that was saved at one time. It has no place if its name holds no step."""
 
-    storage: Storage
-    path: str
+    location: Location
     place: Place | None
     parts: list[Part] = field(default_factory=list)
 
     @property
+    def path(self) -> str:
+        return self.location.path
+
+    @property
     def name(self) -> str:
-        return os.path.basename(self.path)
+        return self.location.name
 
     @cached_property
     def folder(self) -> str | None:
         """Its own folder, unless it is files among those of other saves."""
         inside = os.path.join(self.path, "")
-        holds = any(part.group.path == self.path and self.path not in part.group.files for part in self.parts)
+        holds = any(part.group.path == self.path and self.location not in part.group.files for part in self.parts)
         is_a_folder = holds or any(part.group.path.startswith(inside) for part in self.parts)
-        return self.path if is_a_folder and self.storage.is_folder(self.path) else None
+        return self.path if is_a_folder and self.location.is_folder() else None
 
     @property
     def is_temporary(self) -> bool:
@@ -77,9 +79,9 @@ class SaveFiles:
         """The paths of the configs and the trainer's state, without which it does not load."""
         if not self.folder:
             return []
-        folders = dict.fromkeys(part.group.place[0] for part in self.parts if part.is_model and part.group.files)
-        configs = (os.path.join(folder, name) for folder in folders for name in _LOADED_BY_NAME)
-        return list(filter(self.storage.exists, (*configs, os.path.join(self.folder, CLOSING_FILE))))
+        folders = dict.fromkeys(part.group.folder for part in self.parts if part.is_model and part.group.files)
+        configs = (folder / name for folder in folders for name in _LOADED_BY_NAME)
+        return [file.path for file in (*configs, self.location / CLOSING_FILE) if file.exists()]
 
     @cached_property
     def state(self) -> dict[str, list[str]]:
@@ -103,16 +105,16 @@ class SaveFiles:
 
 def find_saves(run: str, gaps: list[NotChecked], earlier: Collection[str] = ()) -> list[SaveFiles]:
     """Gives them in the order of their names. `earlier` names parts that may be gone, but show what a step is."""
-    storage, top = locate(run)
+    top = locate(run)
     groups = _groups(run, gaps)
     gaps += (not_weights(group) for group in groups if group.role is Role.DATA)
     named = [(_name(group, top), group) for group in groups if group.role is not Role.DATA]
-    numbered, rest = _numbered(storage, top, named, earlier)
+    numbered, rest = _numbered(top, named, earlier)
     _refuse_several_runs(top, numbered)
     others = list(_of_the_run(rest, numbered, gaps))
-    if empty := list(_empty_folders(storage, top, numbered, (name for name, _ in named))):
-        numbered, _ = _numbered(storage, top, named + [(_name(group, top), group) for group in empty], earlier)
-    saves = [*_without_leftovers(numbered, gaps), *_unnumbered(storage, top, others, numbered)]
+    if empty := list(_empty_folders(top, numbered, (name for name, _ in named))):
+        numbered, _ = _numbered(top, named + [(_name(group, top), group) for group in empty], earlier)
+    saves = [*_without_leftovers(numbered, gaps), *_unnumbered(top, others, numbered)]
     for save in saves:
         if not any(part.is_model for part in save.parts):
             save.parts = [_as_weights(part) for part in save.parts]
@@ -121,9 +123,9 @@ def find_saves(run: str, gaps: list[NotChecked], earlier: Collection[str] = ()) 
 
 def save_at(path: str, step: int, gaps: list[NotChecked]) -> SaveFiles:
     """Takes a file, or all that a folder holds, as the save of a step that the caller knows."""
-    storage, top = locate(path)
+    top = locate(path)
     label = f"step-{step}"
-    save = SaveFiles(storage, path, Place(label, Position((), step), Unit.STEP, ""))
+    save = SaveFiles(top, Place(label, Position((), step), Unit.STEP, ""))
     for group in _groups(path, gaps):
         inside = "" if top in group.files else _name(group, top)
         if group.role is not Role.DATA:
@@ -135,18 +137,15 @@ def save_at(path: str, step: int, gaps: list[NotChecked]) -> SaveFiles:
 
 def _groups(path: str, gaps: list[NotChecked]) -> list[FileGroup]:
     """Training state stands by itself among them."""
-    return [replace(part, state=()) for group in discover([path], gaps) for part in (group, *group.state)]
+    return [replace(part, state=()) for group in groups_of(find([path]), gaps) for part in group.with_state]
 
 
-def _name(group: FileGroup, top: str) -> str:
-    if group.files or group.index:
-        return below(next(iter(group.files), group.path), top)
-    return os.path.join(below(group.path, top), "")
+def _name(group: FileGroup, top: Location) -> str:
+    way = group.first.way_from(top)
+    return way if group.files or group.index else os.path.join(way, "")
 
 
-def _numbered(
-    storage: Storage, top: str, named: Sequence[_Named], earlier: Collection[str]
-) -> tuple[list[SaveFiles], list[_Named]]:
+def _numbered(top: Location, named: Sequence[_Named], earlier: Collection[str]) -> tuple[list[SaveFiles], list[_Named]]:
     """Gives the saves whose names have a step, and the checkpoints that are left."""
     places = places_of([*earlier, *(name for name, _ in named)])
     entries: dict[Place, list[Part]] = defaultdict(list)
@@ -155,7 +154,7 @@ def _numbered(
             entries[place].append(Part(_role(place.tag, name[len(place.path) :]), group, name))
     steps: dict[object, list[tuple[SaveFiles, set[str]]]] = defaultdict(list)
     for place in sorted(entries, key=lambda place: (place.position, len(place.tag), len(place.path), place.path)):
-        new = SaveFiles(storage, os.path.join(top, place.path), place, entries[place])
+        new = SaveFiles(top / place.path, place, entries[place])
         peers = steps[place.position, place.is_sure]
         if home := next((peer for peer in peers if _belongs_to(new, *peer)), None):
             home[0].parts += new.parts
@@ -184,27 +183,26 @@ def _role(tag: str, inside: str) -> str:
     return "/".join(filter(None, (tag, *map(role_of, inside.split(os.sep)))))
 
 
-def _refuse_several_runs(top: str, saves: Iterable[SaveFiles]) -> None:
+def _refuse_several_runs(top: Location, saves: Iterable[SaveFiles]) -> None:
     """Folders of epochs belong to one run."""
 
     def home(save: SaveFiles) -> str:
         return re.sub(r"(?i)/(epoch|stage|phase)[-_=]?\d+(?=/|\Z)", "", os.path.dirname(save.path))
 
     if len(folders := set(map(home, saves))) > 1:
-        raise TensorcheckError(f"{top} holds several runs; name one of {listed(sorted(folders, key=natural))}")
+        raise TensorcheckError(f"{top.path} holds several runs; name one of {listed(sorted(folders, key=natural))}")
 
 
-def _empty_folders(storage: Storage, top: str, saves: Sequence[SaveFiles], known: Iterable[str]) -> Iterator[FileGroup]:
+def _empty_folders(top: Location, saves: Sequence[SaveFiles], known: Iterable[str]) -> Iterator[FileGroup]:
     """Gives the folders that are named as the saves are, and in which no checkpoint was found."""
     patterns = {parse(save.name, True).pattern for save in saves if save.folder}
     found = {os.sep.join(name.split(os.sep)[:depth]) for name in known for depth in range(1, name.count(os.sep) + 1)}
-    for home in {os.path.dirname(save.path) for save in saves if save.folder}:
+    for home in {save.location.parent for save in saves if save.folder}:
         with suppress(ReadError):  # which the search has reported
-            for name, target in storage.listing(home).folders.items():
-                path = os.path.join(home, name)
-                if not target and parse(name, True).pattern in patterns and below(path, top) not in found:
-                    finding = MISSING_WEIGHTS.finding("The folder is named as a save, and holds no weights", path)
-                    yield FileGroup(storage, path, findings=(finding,))
+            for name, target in home.listing().folders.items():
+                if not target and parse(name, True).pattern in patterns and (home / name).way_from(top) not in found:
+                    problem = "The folder is named as a save, and holds no weights"
+                    yield FileGroup(home / name, findings=(MISSING_WEIGHTS.finding(problem, (home / name).path),))
 
 
 def _without_leftovers(saves: Sequence[SaveFiles], gaps: list[NotChecked]) -> Iterator[SaveFiles]:
@@ -228,28 +226,28 @@ def _of_the_run(named: Iterable[_Named], numbered: Sequence[SaveFiles], gaps: li
             gaps.append(not_weights(group))
 
 
-def _unnumbered(storage: Storage, top: str, named: Sequence[_Named], numbered: Sequence[SaveFiles]) -> list[SaveFiles]:
+def _unnumbered(top: Location, named: Sequence[_Named], numbered: Sequence[SaveFiles]) -> list[SaveFiles]:
     """Checkpoints that are laid out like a numbered save are one save, such as a final model and its `2_Dense/`."""
     insides = {
         part.name[len(save.place.path) :] for save in numbered if save.place and save.folder for part in save.parts
     }
-    folders: dict[str, SaveFiles] = {}
+    folders: dict[Location, SaveFiles] = {}
     saves: list[SaveFiles] = []
     for name, group in sorted(named, key=lambda pair: pair[1].role is Role.STATE):
         inside = max((known for known in insides if f"{os.sep}{name}".endswith(known)), key=len, default="")
         home, part = name[: max(len(name) - len(inside), 0)], Part(_role("", inside or name), group, name)
         if inside.strip(os.sep):
-            path = os.path.join(top, home) if home else top
+            path = top / home if home else top
             if path not in folders:
-                saves.append(folders.setdefault(path, SaveFiles(storage, path, None)))
+                saves.append(folders.setdefault(path, SaveFiles(path, None)))
             folders[path].parts.append(part)
         elif owner := _owner(part, saves):
             owner.parts.append(part._replace(role=role_of(os.path.basename(name))))
         else:
-            saves.append(SaveFiles(storage, group.path, None, [part]))
+            saves.append(SaveFiles(group.location, None, [part]))
     for save in folders.values():
-        if len(save.parts) == 1 and save.path == top:
-            save.path = save.parts[0].group.path
+        if len(save.parts) == 1 and save.location == top:
+            save.location = save.parts[0].group.location
     return saves
 
 
@@ -257,7 +255,7 @@ def _owner(part: Part, saves: Sequence[SaveFiles]) -> SaveFiles | None:
     """Finds the weights with which training state was saved: `model_last.pt` for `optimizer_last.pt`."""
     if not part.is_state and not part.group.is_training_state:
         return None
-    beside = [save for save in saves if save.parts[0].group.place[0] == part.group.place[0]]
+    beside = [save for save in saves if save.parts[0].group.folder == part.group.folder]
     moment = moment_of(os.path.basename(part.name))
     return max(beside, key=lambda save: moment_of(os.path.basename(save.parts[0].name)) == moment, default=None)
 

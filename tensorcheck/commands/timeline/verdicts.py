@@ -7,15 +7,15 @@ from dataclasses import replace
 from tensorcheck.commands.timeline.history import Entry, History
 from tensorcheck.commands.timeline.order import Placed
 from tensorcheck.commands.timeline.reading import UNREAD, Reading
-from tensorcheck.records import Finding, NotChecked, Report, Suppressed
+from tensorcheck.records import Cause, Finding, NotChecked, Report, Suppressed
 from tensorcheck.records.comparisons import Step
-from tensorcheck.rules.catalog import DAMAGE_RULES
+from tensorcheck.rules.catalog import POLICY_RULES
+from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.growth import TENSORS_LOST
 from tensorcheck.rules.losses import LOSS_DIVERGED, Curve
 from tensorcheck.rules.moments import FLUSHED_MOMENTS
 from tensorcheck.rules.resuming import CLOSING_FILE, SaveContents, incomplete_saves, lacking
 from tensorcheck.rules.shards import MISSING_WEIGHTS
-from tensorcheck.rules.structure import TRUNCATED
 from tensorcheck.words import listed
 
 UNSOUND = {FLUSHED_MOMENTS.name: "its optimizer state was rounded to zero", TENSORS_LOST.name: "it has lost weights"}
@@ -67,7 +67,7 @@ class Verdicts:
                 step = replace(step, caveat=next(iter(caveats), None))
             failures = {finding.rule for finding in step.findings if self.policy.fails_on(finding)}
             is_an_export = placed.key in (None, key_before)
-            has_diverged |= not is_an_export and not failures <= DAMAGE_RULES
+            has_diverged |= not is_an_export and not all(POLICY_RULES[rule].is_damage for rule in failures)
             before, key_before = before if at is None else at, placed.key
             yield step
 
@@ -82,7 +82,7 @@ class Verdicts:
         return Step(
             path=reading.save.path,
             step=entry.placed.step,
-            verdict="fail" if any(map(outcome.fails_on, findings)) else outcome.verdict,
+            verdict=outcome.verdict,
             l2=_l2(reading),
             findings=findings,
             loss=logged.loss if logged else None,
@@ -155,8 +155,8 @@ def _inventory(entry: Entry, is_in_order: bool) -> SaveContents:
 
 
 def _is_cut(finding: Finding, documents: Container[str]) -> bool:
-    is_cut_json = finding.path in documents and "is not valid JSON" in finding.problem
-    return finding.rule == TRUNCATED.name or is_cut_json or "an empty file" in finding.problem
+    """A tokenizer that is cut does not keep a run from resuming."""
+    return finding.cause is Cause.CUT_SHORT and (finding.rule != BAD_CONFIG.name or finding.path in documents)
 
 
 def _l2(reading: Reading) -> float | None:

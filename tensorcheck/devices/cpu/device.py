@@ -7,17 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tensorcheck import system
-from tensorcheck.devices.base import (
-    MAX_ROW,
-    READ_BYTES,
-    SUMMARY_BYTES,
-    Device,
-    KernelSpec,
-    OnRead,
-    Origin,
-    Partials,
-    Task,
-)
+from tensorcheck.devices.base import MAX_ROW, READ_BYTES, Device, KernelSpec, OnRead, Origin, Partials, Task
 from tensorcheck.devices.cpu.loader import address_of_kernel, call, prepare
 from tensorcheck.devices.cpu.threads import SCRATCH_BYTES, scratch
 from tensorcheck.devices.cpu.workspace import CpuWorkspace, decoding_kernel
@@ -25,6 +15,7 @@ from tensorcheck.devices.runtime.buffers import address_of, blank, table, view, 
 from tensorcheck.devices.runtime.cache import Kernel, TypedKernel
 from tensorcheck.devices.workspace import Coded
 from tensorcheck.dtypes import F64, I64, MAX_VALUE_BYTES, U64, DType
+from tensorcheck.statistics import SUMMARY_BYTES
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile, read_error
 

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from itertools import accumulate, repeat
 from typing import NamedTuple
 
-from tensorcheck.devices.base import MAX_SEGMENTS, SUMMARY_BYTES, Device, Origin, Partials, Task
+from tensorcheck.devices.base import MAX_SEGMENTS, Device, Origin, Partials, Task
 from tensorcheck.devices.cuda import loader
 from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
 from tensorcheck.devices.cuda.memory import Queue
@@ -20,6 +20,7 @@ from tensorcheck.devices.runtime.buffers import table, thread_buffer, view
 from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.devices.workspace import VECTOR_BYTES, Coded, groups
 from tensorcheck.interop import driver
+from tensorcheck.statistics import SUMMARY_BYTES
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile
 

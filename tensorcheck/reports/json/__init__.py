@@ -18,7 +18,7 @@ from tensorcheck.records import (
     ScanReport,
     TensorReport,
 )
-from tensorcheck.records.columns import FIELDS, Columns, Joined
+from tensorcheck.records.columns import FIELDS, Columns
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.reports import View
 from tensorcheck.reports.json.writer import SCHEMA, document, picked, picked_from_each, rows, rows_of_columns, text_of
@@ -214,9 +214,9 @@ def _file(file: FileReport, listing: Callable[[Sequence[TensorReport]], object])
 
 
 def _tensor_rows(tensors: Sequence[TensorReport]) -> Iterator[str]:
-    if isinstance(tensors, Joined):
-        return chain.from_iterable(map(_tensor_rows, tensors.parts))
-    return rows_of_columns(FIELDS, tensors.columns()) if isinstance(tensors, Columns) else rows(tensors, TENSOR)
+    if isinstance(tensors, Columns):
+        return chain.from_iterable(rows_of_columns(FIELDS, batch) for batch in tensors.batches())
+    return rows(tensors, TENSOR)
 
 
 def _header(tensor: Tensor) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, TypeVar
 
 import fsspec
 
-from tensorcheck.errors import ReadError
+from tensorcheck.errors import AbsentError, ReadError
 from tensorcheck.records import NotChecked
-from tensorcheck.storage.base import ABSENT, Listing
+from tensorcheck.storage.base import Listing
 from tensorcheck.storage.remote.objects import Remote, Stamp, explained
 
 TAGS = {"s3": "ETag", "gs": "generation"}
@@ -63,6 +63,6 @@ class Buckets(Remote):
                 return True
             return not info["size"] and any(self.listing(path)[1:])  # an empty object may stand beside a folder
         except ReadError as error:
-            if str(error) != ABSENT:
+            if not isinstance(error, AbsentError):
                 raise error.at(path) from None
             return False

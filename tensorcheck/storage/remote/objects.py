@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from tensorcheck.errors import ReadError
-from tensorcheck.storage.base import ABSENT, CHANGED, File, FileVersion, Storage
+from tensorcheck.errors import AbsentError, ForbiddenError, ReadError
+from tensorcheck.storage.base import CHANGED, File, FileVersion, Storage
 from tensorcheck.storage.urls import public
+
+FORBIDDEN = re.compile("Forbidden|Access Denied")  # gcsfs raises a plain OSError, and says so only in its text
 
 
 class Stamp(NamedTuple):
@@ -131,9 +133,10 @@ def explained() -> Iterator[None]:
     except (ReadError, MemoryError):
         raise
     except FileNotFoundError:
-        raise ReadError(ABSENT) from None
+        raise AbsentError("no such file") from None
     except Exception as error:
-        raise ReadError(problem_of(error)) from None
+        is_forbidden = isinstance(error, PermissionError) or FORBIDDEN.match(str(error))
+        raise (ForbiddenError if is_forbidden else ReadError)(problem_of(error)) from None
 
 
 def problem_of(error: Exception) -> str:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import aiohttp
 import fsspec
 
-from tensorcheck.errors import ReadError
+from tensorcheck.errors import ForbiddenError, ReadError
 from tensorcheck.storage.base import CHANGED, Listing
 from tensorcheck.storage.remote.objects import Remote, Stamp, problem_of
 from tensorcheck.storage.remote.retries import TRANSIENT_STATUSES, TransientError, retried
@@ -105,7 +105,8 @@ def _stamp_of(reply: Any, start: int, stop: int) -> Stamp:
     if reply.status in TRANSIENT_STATUSES:
         raise TransientError(f"the server answered {reply.status} {reply.reason}", reply.headers.get("Retry-After", ""))
     if reply.status != 206:
-        raise ReadError(f"the server answered {reply.status} {reply.reason}")
+        kind = ForbiddenError if reply.status in (400, 401, 403) else ReadError  # as for a URL signed for another file
+        raise kind(f"the server answered {reply.status} {reply.reason}")
     if not sent or sent.group(1, 2) != (str(start), str(stop - 1)):
         raise ReadError("the server sent another range than the one that was asked for")
     if reply.headers.get("Content-Encoding", "identity") != "identity":

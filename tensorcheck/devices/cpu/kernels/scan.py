@@ -1,6 +1,6 @@
 """The scan kernel: reads each segment through a small buffer, and summarises it in blocks that fit the L1 cache."""
 
-from tensorcheck.devices.base import READ_BYTES, SUMMARY_BYTES, Segment
+from tensorcheck.devices.base import READ_BYTES, Segment
 from tensorcheck.devices.cpu.device import Steps
 from tensorcheck.devices.cpu.kernels.intrinsics import call_at
 from tensorcheck.devices.jit import Function, blocks, inline
@@ -8,6 +8,7 @@ from tensorcheck.devices.jit.intrinsics import load, store
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.scalar import larger, smaller
 from tensorcheck.formulas.statistics import merge
+from tensorcheck.statistics import SUMMARY_BYTES
 
 BLOCK_BYTES = 16 << 10
 CRC_MASK = 0xFFFFFFFF  # the upper half of the register is undefined

@@ -1,0 +1,213 @@
+"""The first stage: from the paths that a user names to the files of checkpoints, and to the files that are not read.
+
+It goes one folder at a time, so that a store may be of any size.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from typing import NamedTuple
+
+from tensorcheck.checkpoints.group import FileGroup
+from tensorcheck.checkpoints.identify import is_of_safetensors
+from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, USUAL_STEM
+from tensorcheck.checkpoints.names.seals import subject_of
+from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
+from tensorcheck.checkpoints.ranks import SERVED
+from tensorcheck.checkpoints.select import SKIPPED, PathTest, path_matcher
+from tensorcheck.checkpoints.shards import gather
+from tensorcheck.checkpoints.survey import SurveyedFolder, survey
+from tensorcheck.checkpoints.walk import ABSENCE_MARKERS, Folder, walk
+from tensorcheck.errors import ReadError
+from tensorcheck.formats.registry import is_checkpoint_name
+from tensorcheck.records import NotChecked, Role
+from tensorcheck.storage.location import Location, locate
+from tensorcheck.storage.urls import is_url
+
+MAX_COMPARED = 100  # checkpoints of a folder, in search of the one to which its training state belongs
+NO_WEIGHTS = "no .safetensors files in this folder, and no weights in another format that is read"
+
+
+class Inventory(NamedTuple):
+    """Accounts for the files of one folder, or for a file that was named. Any that is not here holds no tensors."""
+
+    groups: Iterable[FileGroup]
+    not_checked: Sequence[NotChecked] = ()
+    folder: Folder | None = None
+
+
+def find(paths: Iterable[str], skip_files: Sequence[str] = ()) -> Iterator[Inventory]:
+    """Each path is a file, an index, a folder to search, or a URL of one. Use up an inventory before the next."""
+    named = [location.at(subject_of(location.path)) for location in map(locate, paths)]
+    search = _Search(named, path_matcher(skip_files))
+    for location in named:
+        yield from search.at(location)
+
+
+def groups_of(inventories: Iterable[Inventory], gaps: list[NotChecked]) -> Iterator[FileGroup]:
+    """Gives the groups, and adds to `gaps` what is not read."""
+    for inventory in inventories:
+        yield from inventory.groups
+        gaps += inventory.not_checked
+
+
+def find_weights(paths: Iterable[str]) -> tuple[list[FileGroup], list[NotChecked]]:
+    """Leaves out the copies, data and training state that lie beside weights, and lists them too."""
+    groups, gaps = list[FileGroup](), list[NotChecked]()
+    for group in groups_of(find(paths), gaps):
+        if group.role is Role.WEIGHTS:
+            groups.append(replace(group, state=()))
+        gaps += (not_weights(part) for part in group.with_state if part.role is not Role.WEIGHTS)
+    return groups, gaps
+
+
+def likely_files(paths: Iterable[str], skip_files: Sequence[str]) -> Iterator[str]:
+    """Lists the local files that will most likely be read, by their suffixes alone, to tell the size of a job."""
+    seen, leaves_out = set[Hashable](), path_matcher(skip_files)
+    for top in (locate(path) for path in dict.fromkeys(paths) if not is_url(path)):
+        if not top.is_folder():
+            yield top.path
+            continue
+        for folder in (folder for folder in walk(top, seen) if isinstance(folder, Folder)):
+            names = list(filter(is_checkpoint_name, folder.names))
+            files = folder.location.children(names)
+            if sum(map(is_index_name, names)) > 1:  # which may share a file
+                files = [file for group in gather(files, set()) if group for file in group.files]
+            yield from (file.path for file in files if not leaves_out(file.path))
+
+
+def not_weights(group: FileGroup) -> NotChecked:
+    return NotChecked(path=group.path, reason="not the model's own weights", blocking=False)
+
+
+def without_skipped(group: FileGroup, leaves_out: PathTest, gaps: list[NotChecked]) -> list[FileGroup]:
+    """Gives what is left of a group, which may be only its training state."""
+    state = tuple(kept for part in group.state for kept in without_skipped(part, leaves_out, gaps))
+    files = tuple(file for file in group.files if not leaves_out(file.path))
+    skipped = [NotChecked(path=file.path, reason=SKIPPED, blocking=False) for file in group.files if file not in files]
+    if skipped and not files and not group.findings:
+        gaps += skipped
+        return list(state)
+    if not skipped and not group.state:
+        return [group]
+    return [replace(group, files=files, state=state, not_checked=(*group.not_checked, *skipped))]
+
+
+class _Search:
+    """Gives each file once, however many of the named paths lead to it. Call `at` with each of those, in order."""
+
+    def __init__(self, named: Sequence[Location], leaves_out: PathTest) -> None:
+        self.leaves_out = leaves_out
+        self.seen: set[Hashable] = set()  # folders
+        self.taken: set[Location] = set()  # files that an earlier index or set of shards has
+        self.reals: dict[Location, Location] = {}
+        self.spellings: dict[Location, Location] = {}  # of each real folder, as it was first met
+        self.tops: set[Location] = set()
+        self.unreachable: dict[Location, ReadError] = {}  # which may be files or folders
+        for location in named:
+            try:
+                if location.is_folder():
+                    self.tops.add(location)
+            except ReadError as error:
+                self.unreachable[location] = error
+        self.real_tops = set(map(self.real, self.tops))
+        files = (file for file in named if file not in self.tops and file not in self.unreachable)
+        self.waiting = dict.fromkeys(self.spell(file) for file in files if not self.is_found_by_a_search(file))
+        self.named_in: defaultdict[Location, set[str]] = defaultdict(set)  # by their real folders
+        for file in self.waiting if self.tops else ():
+            self.named_in[self.real(file.parent)].add(file.name)
+        self.groups_of_named = gather(list(self.waiting), self.taken, self.spell)
+
+    def at(self, location: Location) -> Iterator[Inventory]:
+        if error := self.unreachable.get(location):
+            yield Inventory((), [NotChecked(path=location.path, reason=str(error), blocking=True)])
+        elif location in self.tops:
+            yield from self.below(location)
+        elif (file := self.spell(location)) in self.waiting:
+            del self.waiting[file]
+            group, gaps = next(self.groups_of_named), list[NotChecked]()
+            yield Inventory(
+                without_skipped(replace(group, was_named=True), self.leaves_out, gaps) if group else (), gaps
+            )
+
+    def below(self, top: Location) -> Iterator[Inventory]:
+        is_barren = True
+        for folder in survey(top, self.seen, self.is_met_elsewhere):
+            if isinstance(folder, NotChecked):
+                is_barren = False
+                yield Inventory((), [folder])
+                continue
+            lacking, gaps = folder.what_is_lacking(self.leaves_out)
+            is_barren &= not lacking and not folder.has_any_weights
+            groups = chain(self.groups_in(folder, gaps), lacking)
+            kept = (part for group in groups for part in without_skipped(group, self.leaves_out, gaps))
+            yield Inventory(kept, gaps, folder.folder)
+        again = survey(top, set(), lambda name, target: False)  # since an earlier search may have taken what it holds
+        if is_barren and not any(isinstance(folder, NotChecked) or folder.has_any_weights for folder in again):
+            yield Inventory((), [NotChecked(path=top.path, reason=NO_WEIGHTS, blocking=True)])
+
+    def groups_in(self, folder: SurveyedFolder, gaps: list[NotChecked]) -> Iterator[FileGroup]:
+        """The only weights here, or the only ones with a usual name, take the training state that lies beside them.
+
+        They go by the folder's name if they are alone, and have a usual name.
+        """
+        others = list(self.others_in(folder))
+        found = chain(self.safetensors_in(folder, gaps), (group for group in others if group.role is Role.WEIGHTS))
+        weights = list(islice(found, MAX_COMPARED))
+        rest = [group for group in others if group.role is not Role.WEIGHTS]
+        usual = [group for group in weights if group.claim or USUAL_STEM.fullmatch(stem_of(group.location.name))]
+        if len(weights) == 1 and usual and not (weights[0].claim and not weights[0].claim.label):
+            weights = usual = [replace(weights[0], location=weights[0].location.folder)]
+        owners = usual or weights
+        if len(owners) == 1 and rest:
+            state = tuple(group for group in rest if group.role is Role.STATE)
+            weights = [replace(group, state=state) if group is owners[0] else group for group in weights]
+            rest = [group for group in rest if group.role is not Role.STATE]
+        yield from chain(weights, found, rest)
+        if self.taken:
+            self.taken.difference_update(folder.location / name for name in (*folder.safetensors, *folder.readable))
+
+    def safetensors_in(self, folder: SurveyedFolder, gaps: list[NotChecked]) -> Iterator[FileGroup]:
+        names = folder.safetensors
+        if any(map(SERVED.fullmatch, names)) and not any(map(split_of, names)):
+            reason = "an index that was copied beside the files of ranks, and does not describe them"
+            indexes = (folder.location / name for name in names if is_index_name(name))
+            gaps += (NotChecked(path=index.path, reason=reason, blocking=False) for index in indexes)
+            names = [name for name in names if not is_index_name(name)]
+        return filter(None, gather(folder.location.children(names), self.taken))
+
+    def others_in(self, folder: SurveyedFolder) -> Iterator[FileGroup]:
+        named = self.named_in.get(self.real(folder.location), ()) if self.named_in else ()
+        names = [name for name in folder.readable if name not in named]
+        has_neighbours = len(folder.safetensors) + len(folder.readable) > 1
+        for name, group in zip(names, gather(folder.location.children(names), self.taken), strict=True):
+            role = folder.roles[name]
+            # An index alone is that of weights which were not downloaded, since they are there in another format.
+            if group and not (group.index and role is Role.COPY and not group.files):
+                yield replace(group, role=role, has_neighbours=has_neighbours)
+
+    def is_met_elsewhere(self, name: str, target: str | None) -> bool:
+        """A folder is judged by its name and its place, so `best` gives way to the `checkpoint-200` behind it."""
+        return target is not None and not SAVE_FOLDER.fullmatch(name) and self.is_searched(locate(target))
+
+    def is_found_by_a_search(self, file: Location) -> bool:
+        is_below_a_top = bool(self.tops) and is_of_safetensors(file.name) and self.is_searched(self.real(file.parent))
+        return is_below_a_top and file.exists()
+
+    def is_searched(self, real: Location) -> bool:
+        while real not in self.real_tops:
+            if real.name in ("", ABSENCE_MARKERS):
+                return False
+            real = real.parent
+        return True
+
+    def spell(self, file: Location) -> Location:
+        """Spells each folder as it was first met, so that one file has one path."""
+        first = self.spellings.setdefault(self.real(file.parent), file.parent)
+        return file if first == file.parent else first / file.name
+
+    def real(self, folder: Location) -> Location:
+        if folder not in self.reals:
+            self.reals[folder] = folder.real()
+        return self.reals[folder]

@@ -1,0 +1,124 @@
+"""Says what a file that a search has met is: weights that can be read, something that is not read, or no tensors."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from tensorcheck.checkpoints.names import saves
+from tensorcheck.checkpoints.names.seals import is_list_of_sums
+from tensorcheck.checkpoints.names.shards import is_index_name
+from tensorcheck.errors import ReadError, TargetIsReadError
+from tensorcheck.formats import foreign, registry
+from tensorcheck.formats.base import Format, OpenFile
+from tensorcheck.storage.location import Location
+
+UNKNOWN = "a file of an unknown format"
+
+
+class Tier(IntEnum):
+    """Weights of a later tier are taken for a copy if they lie with those of an earlier one."""
+
+    SAFETENSORS = 0
+    PYTORCH = 1
+    EXPORT = 2  # any other format that is read
+    UNREAD = 3
+
+
+class Unread(NamedTuple):
+    """A file that is listed and not read. If it holds a model's only weights, the job is incomplete."""
+
+    kind: str
+    is_weights: bool
+    may_be_weights: bool = True  # so that it counts as weights in the folder of a model or a save
+
+
+def is_of_safetensors(name: str) -> bool:
+    return registry.is_safetensors_name(name) or (is_index_name(name) and ".safetensors.index" in name.lower())
+
+
+def identify(file: Location) -> Tier | Unread | None:
+    """Gives None for a file that holds no tensors. A file is opened unless its name settles the matter."""
+    name = file.name
+    if is_of_safetensors(name):
+        return Tier.SAFETENSORS
+    if saves.UNFINISHED.fullmatch(name):
+        return _by_name("an unfinished download or save", name)
+    if is_index_name(name) or registry.folder_format_of(name):
+        return Tier.PYTORCH
+    claimed = registry.format_named(name)
+    if claimed and not (claimed is registry.PYTORCH and registry.VAGUE_NAME.fullmatch(name)):
+        return _tier_of(claimed)
+    if saves.LEFTOVER.fullmatch(name):
+        return _by_name("a leftover or a compressed copy", name)
+    if foreign.is_spared(name) or is_list_of_sums(name):
+        return None
+    is_named_as_weights = bool(claimed or saves.OTHER_FORMAT.fullmatch(name))
+    try:
+        with file.open() as opened:
+            start = bytes(opened.read(0, registry.SNIFF_BYTES))
+            return _as_named(opened, start, file) if is_named_as_weights else _by_contents(opened, start, name)
+    except TargetIsReadError:  # an earlier output, which this job is about to write again
+        return None
+    except ReadError as error:  # which the reader will explain, if it matters
+        is_a_file = not file.is_local or file.is_file()
+        if is_named_as_weights or (is_a_file and saves.SURELY_WEIGHTS.fullmatch(name)):
+            return Tier.EXPORT
+        return Unread(f"a file that cannot be opened ({error})", False, False) if is_a_file else None
+
+
+def holds_an_optimizer(file: Location) -> bool:
+    """Whether a file's first keys are those of an optimizer's state."""
+    try:
+        with file.open() as opened:
+            return bool(foreign.OPTIMIZER_KEYS.search(opened.read(0, registry.SNIFF_BYTES)))
+    except ReadError:
+        return False
+
+
+def _as_named(opened: OpenFile, start: bytes, file: Location) -> Tier | Unread:
+    """A pointer or a damaged file in the place of weights is left for the reader, which reports it."""
+    found, name = registry.format_of(start), file.name
+    if not found and registry.format_named(name) is registry.PYTORCH and registry.ends_as_pytorch(opened):
+        return Tier.PYTORCH
+    if found and found is not registry.PICKLE and _is_sure(found, start):
+        return _tier_of(found)
+    is_a_container = found or start.startswith(b"PK")
+    kind = foreign.kind_named(file.path) if is_a_container else registry.other_kind(start, file.path)
+    if kind:
+        return Unread(kind, not saves.DATA.fullmatch(name) or foreign.names_weights(start))
+    if not is_a_container and saves.DATA.fullmatch(name):
+        return Unread("a file without weights", False)
+    return Tier.EXPORT
+
+
+def _by_contents(opened: OpenFile, start: bytes, name: str) -> Tier | Unread | None:
+    found = registry.format_of(start)
+    if found is registry.PICKLE and not foreign.names_weights(start):
+        return Unread("a pickle that is not named as weights", False)
+    if found and _is_sure(found, start):
+        return _tier_of(found)
+    if kind := foreign.container_of(start):
+        from tensorcheck.formats.containers import holds_weights
+
+        has_weights = holds_weights(opened)
+        return Unread(kind, has_weights, has_weights)
+    if kind := foreign.kind_of(start, name):
+        return Unread(kind, kind != foreign.HDF5 or foreign.names_weights(start))
+    if saves.PICKLE.fullmatch(name):
+        return Unread("a pickle that is not named as weights", False)
+    if foreign.holds_no_tensors(start):
+        return None
+    is_weights = bool(saves.SURELY_WEIGHTS.fullmatch(name))
+    return Unread(UNKNOWN, is_weights, is_weights)
+
+
+def _is_sure(found: Format, start: bytes) -> bool:
+    """TensorFlow's saved models begin as ONNX would if it had the version 1."""
+    return found is not registry.ONNX or start[1] > 1
+
+
+def _tier_of(found: Format) -> Tier:
+    return Tier.PYTORCH if found in (registry.PYTORCH, registry.SAFETENSORS) else Tier.EXPORT
+
+
+def _by_name(kind: str, name: str) -> Unread:
+    return Unread(kind, not saves.DATA.fullmatch(name))

@@ -1,0 +1,246 @@
+"""The fourth stage: applies the rules and the policy to a checkpoint and its statistics."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tensorcheck.checkpoints.checkpoint import Checkpoint
+from tensorcheck.commands.scan.reference import Counterparts
+from tensorcheck.encodings.folding import Use
+from tensorcheck.errors import ReadError
+from tensorcheck.execution.measure import FileStatistics, Statistics
+from tensorcheck.records import CheckpointReport, FileReport, Finding, NotChecked, Role, TensorReport
+from tensorcheck.records.documents import Compared
+from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.rules import roles
+from tensorcheck.rules.catalog import POLICY_RULES, each_checkpoint, each_codes, each_file, each_tensor
+from tensorcheck.rules.policy import Policy, add_up
+from tensorcheck.rules.structure import crc_findings
+from tensorcheck.rules.subjects import CheckpointContext, FileContext
+from tensorcheck.statistics import StatisticsTable, rows_where
+
+FEW_ROWS = 16  # up to which it is quicker to look at every tensor, and smaller to keep records
+CONSEQUENCES = "nan", "inf", "huge-value", "constant-matrix", "dead-rows"
+HOLES = "zero-hole", "filled-hole"
+NOT_WEIGHTS = (
+    "This file was taken for data or training state, in which such runs are usual. Name it to judge it as weights."
+)
+
+Result = Finding | NotChecked | Compared
+
+
+def judge(
+    checkpoint: Checkpoint,
+    statistics: Statistics,
+    policy: Policy,
+    counterparts: Counterparts,
+    needs_checksums: bool = False,
+) -> CheckpointReport:
+    """The report covers the training state that was saved with the checkpoint."""
+    report = _judge(checkpoint, statistics, policy, counterparts, needs_checksums, checkpoint)
+    for part, its_statistics in zip(checkpoint.state, statistics.state, strict=True):
+        state = _judge(part, its_statistics, policy, Counterparts(), needs_checksums, checkpoint)
+        report = replace(
+            report,
+            files=report.files + state.files,
+            findings=report.findings + state.findings,
+            not_checked=report.not_checked + state.not_checked,
+            suppressed=add_up(report.suppressed + state.suppressed),
+        )
+    return report
+
+
+def _judge(
+    checkpoint: Checkpoint,
+    statistics: Statistics,
+    policy: Policy,
+    counterparts: Counterparts,
+    needs_checksums: bool,
+    model: Checkpoint,
+) -> CheckpointReport:
+    """`model` is the checkpoint itself, or that of which it is the training state."""
+    policy = policy if checkpoint.role is Role.WEIGHTS else replace(policy, required=())
+    results: list[Result] = [*checkpoint.findings, *checkpoint.not_checked, *counterparts.gaps]
+    read, contexts = list[FileStatistics](), list[FileContext]()
+    for file in statistics.files:
+        try:
+            file, context, findings = _judge_file(checkpoint, file, policy)
+        except ReadError as error:  # as a rule read it again
+            file = file._replace(failure=str(error))
+        if file.failure:
+            results.append(NotChecked(path=file.path, reason=file.failure, blocking=True))
+        else:
+            read.append(file)
+            contexts += [context] if context else []
+            results += findings
+    if statistics.hashed:
+        from tensorcheck.commands.scan.verify import verify
+
+        verified = list(verify(checkpoint, statistics.hashed, needs_checksums))
+    else:
+        verified = []
+    results += (result for result in verified if not isinstance(result, Compared))
+    results += _judge_the_whole(checkpoint, read, contexts, policy, counterparts, results)
+    results += (result for result in verified if isinstance(result, Compared))
+
+    found = _in_scope((result for result in results if isinstance(result, Finding)), checkpoint)
+    kept, suppressed = policy.judge(_with_parameters(list(found), checkpoint, model))
+    return CheckpointReport(
+        path=checkpoint.path,
+        files=tuple(_file_reports(checkpoint, read, statistics.files)),
+        findings=_without_consequences(kept, checkpoint.folding.uses),
+        not_checked=tuple(dict.fromkeys(result for result in results if isinstance(result, NotChecked))),
+        strict=policy.strict,
+        suppressed=suppressed,
+        compared=tuple(result.what for result in results if isinstance(result, Compared)),
+    )
+
+
+def _judge_file(
+    checkpoint: Checkpoint, file: FileStatistics, policy: Policy
+) -> tuple[FileStatistics, FileContext | None, list[Finding]]:
+    """Gives the findings in the order of the file's tensors."""
+    if file.table is None or file.values is None:
+        return file, None, []
+    table, findings = file.table, crc_findings(file.mismatches)
+    if findings:
+        findings = [finding if file.companions else replace(finding, path=file.path) for finding in findings]
+        table = _without_what_cannot_be_unpacked(table, {finding.tensor for finding in findings}, checkpoint)
+    context = FileContext(file.path, table, file.values, policy, checkpoint.tensors, checkpoint.folding.uses)
+    for tensor in map(context.tensor, _suspects(context)):
+        findings += filter(None, (check(tensor) for check in (each_codes if tensor.is_codes else each_tensor)))
+    findings += (finding for check in each_file for finding in check(context))
+    if findings:
+        weights = checkpoint.folding.weights
+        places = {weights[t.name].name: place for place, t in enumerate(file.selected) if t.name in weights}
+        places |= {tensor.name: place for place, tensor in enumerate(file.selected)}
+        findings.sort(key=lambda finding: places[finding.tensor or ""])
+        findings = [_in_its_file(finding, file.selected[places[finding.tensor or ""]]) for finding in findings]
+    return file._replace(table=table), context, findings
+
+
+def _suspects(file: FileContext) -> Iterable[int]:
+    """Gives the rows that a rule's screen picks, and those for which the screens cannot speak."""
+    table = file.table
+    if len(table) <= FEW_ROWS:
+        return table.all
+    rows = {
+        *each_tensor.suspects(table, file.policy.everywhere),
+        *table.where("nan", "posinf", "neginf"),
+        *table.row_norms,
+    }
+    rows.update(row for scope in file.policy.scopes for row in rows_where(map(scope.covers, table.names)))
+    if file.uses:
+        rows.update(rows_where(map(file.uses.__contains__, table.names)))
+    return sorted(rows)
+
+
+def _judge_the_whole(
+    checkpoint: Checkpoint,
+    read: Sequence[FileStatistics],
+    files: Sequence[FileContext],
+    policy: Policy,
+    counterparts: Counterparts,
+    so_far: Iterable[Result],
+) -> list[Result]:
+    reference, selected = counterparts.reference, [tensor for file in read for tensor in file.selected]
+    if reference is not None and (spare := checkpoint.spare_state(reference.values())):
+        selected = [tensor for tensor in selected if tensor.name not in spare]
+    context = CheckpointContext(
+        path=checkpoint.path,
+        tensors=checkpoint.tensors,
+        selected=selected,
+        files=files,
+        findings=[result for result in so_far if isinstance(result, Finding)],
+        is_whole=checkpoint.is_whole,
+        documents=checkpoint.documents,
+        reference=reference,
+        policy=policy,
+        is_of_one_rank=checkpoint.is_of_one_rank,
+        folding=checkpoint.folding,
+        base=counterparts.base,
+    )
+    results: list[Result] = [result for check in each_checkpoint for result in check(context)]
+    if checkpoint.tensors and not checkpoint.is_whole and (policy.required or reference is not None):
+        reason = "whether a tensor is missing, since only a part of the checkpoint is known"
+        results.append(NotChecked(path=checkpoint.path, reason=reason, blocking=False))
+    return results
+
+
+def _in_scope(findings: Iterable[Finding], checkpoint: Checkpoint) -> Iterator[Finding]:
+    """A file's role may rest on its name. So a hole in its weights still counts, and one in other values is noted."""
+    for finding in findings:
+        tensor = checkpoint.tensors.get(finding.tensor or "")
+        if checkpoint.role in POLICY_RULES[finding.rule].scope.value:
+            yield finding
+        elif finding.rule in HOLES and tensor and not roles.is_training_state(tensor):
+            yield finding if roles.is_weight(tensor) else replace(finding, severity="note", advice=NOT_WEIGHTS)
+
+
+def _with_parameters(findings: list[Finding], state: Checkpoint, model: Checkpoint) -> Iterable[Finding]:
+    """Says of a finding in an optimizer's state to which weight that belongs."""
+    if not any(finding.tensor for finding in findings) or not any(file.header.optimised for file in state.files):
+        return findings
+    from tensorcheck.checkpoints.parameters import Parameters
+
+    parameters = Parameters(state, model)
+    owners = (parameters.of(finding.tensor or "") for finding in findings)
+    return (
+        replace(finding, problem=f"{finding.problem}; it is the optimizer's state for {owner}") if owner else finding
+        for finding, owner in zip(findings, owners, strict=True)
+    )
+
+
+def _without_consequences(findings: tuple[Finding, ...], uses: Mapping[str, Use]) -> tuple[Finding, ...]:
+    """An error in a scale is reported once, and not again for the weight that it spoils."""
+    faulty = (uses[f.tensor] for f in findings if f.tensor and f.tensor in uses and f.severity == "error")
+    spoiled = {use.weight.name for use in faulty if use.role != "codes"}
+    return tuple(f for f in findings if f.tensor not in spoiled or f.rule not in CONSEQUENCES) if spoiled else findings
+
+
+def _without_what_cannot_be_unpacked(
+    table: StatisticsTable, damaged: set[str | None], checkpoint: Checkpoint
+) -> StatisticsTable:
+    """What a damaged stream unpacks to is not the file's, so it is neither judged nor reported."""
+
+    def is_packed(tensor: Tensor) -> bool:
+        return any(isinstance(extent.source, Member) and extent.source.packing for extent in tensor.extents)
+
+    rows = [row for row, tensor in enumerate(table.tensors) if not (tensor.name in damaged and is_packed(tensor))]
+    return table.take(rows, [table.tensors[row] for row in rows])
+
+
+def _in_its_file(finding: Finding, tensor: Tensor) -> Finding:
+    """Values may lie in another file than their header, or in several."""
+    paths = [extent.source.path for extent in tensor.extents]
+    if finding.path in paths and (len(paths) == 1 or not finding.index):
+        return finding
+    for extent in tensor.extents:
+        if not extent.box or not finding.index or all(map(range.__contains__, extent.box, finding.index)):
+            return replace(finding, path=extent.source.path)
+    return finding
+
+
+def _file_reports(
+    checkpoint: Checkpoint, read: Sequence[FileStatistics], every: Sequence[FileStatistics]
+) -> Iterator[FileReport]:
+    weights = checkpoint.folding.weights
+    for file in read:
+        folded = [weights[tensor.name] for tensor in file.selected if tensor.name in weights] if weights else []
+        stored, decoded = _records(file.table, file.selected), tuple(_records(file.table, folded))
+        yield FileReport(path=file.path, bytes=file.size, tensors=stored, cached=file.is_cached, decoded=decoded)
+    for file in every:
+        for path, size in file.companions:
+            yield FileReport(path=path, bytes=size, tensors=(), cached=file.is_cached)
+
+
+def _records(table: StatisticsTable | None, tensors: Sequence[Tensor]) -> Sequence[TensorReport]:
+    """Gives the statistics of each tensor. Codes that are disguised as floats were measured as bytes, and have none."""
+    if not tensors:
+        return ()
+    if table and table.tensors == tensors:
+        return tuple(table) if len(table) <= FEW_ROWS else StatisticsTable(tensors, table.summaries, {})
+    found = {(record.name, record.dtype): record for record in table or ()}
+    return tuple(
+        found.get((t.name, t.type_name)) or TensorReport(name=t.name, dtype=t.type_name, shape=t.shape, count=t.count)
+        for t in tensors
+    )

@@ -1,0 +1,49 @@
+"""Reads the cache entries of releases 0.1.0 and 0.2.0, which held finished statistics in JSON."""
+
+import math
+from typing import Any
+
+from tensorcheck.dtypes import DTYPES, F32
+from tensorcheck.formulas.statistics import (
+    NEVER,
+    NO_MOMENTS,
+    Census,
+    Moments,
+    Summary,
+    ZeroRuns,
+    finish_moments,
+    unit_for,
+)
+from tensorcheck.statistics import layout_for
+
+UNKNOWN_FLAT = -1  # which makes `filled-hole` look for itself
+
+
+def from_version_1(record: dict[str, Any], row_norms: bytes) -> tuple[dict[str, Any], bytes]:
+    keys, summaries, with_rows = [], [], []
+    flats = record.get("flat") or [None] * len(record["tensors"])
+    for row, ((name, dtype, shape, _), statistics, positions, (start, stop), rows) in enumerate(record["tensors"]):
+        nan, posinf, neginf, zeros, low, high, *finished = statistics
+        *firsts, leading, trailing = (NEVER if position is None else position for position in positions)
+        count = math.prod(shape)
+        finite, flat = count - nan - posinf - neginf, UNKNOWN_FLAT if flats[row] is None else flats[row]
+        census = Census(nan, posinf, neginf, zeros, firsts[0], firsts[1], firsts[2], low or 0, high or 0)
+        moments = _moments(finite, max(-low, high), finished) if finite else NO_MOMENTS
+        summary = Summary(census, moments, ZeroRuns(count, leading, trailing, stop - start, start), flat)
+        keys.append(f"{dtype} {name}")
+        summaries.append(layout_for(DTYPES.get(dtype, F32)).pack(summary))
+        with_rows += [] if rows is None else [[row, rows]]
+    answers = [[[f"{dtype} {name}", *bands], found] for (name, dtype, _, _), bands, found in record["matches"]]
+    answers += (
+        [[f"{dtype} {name}", question], found] for (name, dtype, _, _), question, found in record.get("answers", ())
+    )
+    return {"keys": keys, "bands": "", "row_norms": with_rows, "answers": answers}, b"".join(summaries) + row_norms
+
+
+def _moments(finite: int, peak: float, finished: list[float]) -> Moments:
+    """Squaring the deviation gives the scatter to within a few last bits, among which one finishes as it did."""
+    (mean, std, l1, _), unit = finished, unit_for(peak)
+    scatter = (std / unit) ** 2 * finite
+    nearby = (scatter + steps * math.ulp(scatter) for steps in (0, 1, -1, 2, -2, 3, -3, 4, -4))
+    candidates = [Moments(finite, unit, mean / unit, max(near, 0.0), l1 / unit) for near in nearby]
+    return next((moments for moments in candidates if list(finish_moments(moments)) == finished), candidates[0])

@@ -1,0 +1,207 @@
+"""The work of a scan: it summarises tiles, and merges their summaries in order into each tensor's measurement."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from tensorcheck.devices.base import MAX_ROW, MAX_SEGMENTS, Device, KernelSpec, Partial, Partials, Segment, Task
+from tensorcheck.devices.runtime.buffers import thread_buffer
+from tensorcheck.devices.workspace import Box
+from tensorcheck.dtypes import F32
+from tensorcheck.encodings.matrix import Matrix
+from tensorcheck.encodings.quantised import Quantised
+from tensorcheck.execution import bundles, plan
+from tensorcheck.execution.bundles import Bundle
+from tensorcheck.execution.plan import Tile
+from tensorcheck.execution.run import Reader
+from tensorcheck.execution.values import Values, start_of
+from tensorcheck.formulas import statistics
+from tensorcheck.formulas.statistics import Summary
+from tensorcheck.records.tensors import Extent, Member, Tensor
+from tensorcheck.statistics import Measurement, measurement_of
+from tensorcheck.storage.arrays import Array, Memory
+
+MAX_ROWS = 1 << 21  # in a tensor whose row norms are kept
+CODE_BYTES = 4 << 20  # in a tile of a quantised tensor
+
+Results = Iterator[tuple[Tile, Any]]  # a `Partial` for each tile, but `Partials` for a bundle
+
+
+def measure(reader: Reader, tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Measurement]]:
+    """Reads each value once. The tensors are all of files, or all dense arrays in one place, or one strided array."""
+    planned = by_dtype(tensors)
+    size = task_bytes(reader.device, planned[0]) if planned else 0
+    results = reader.run(summarise, tiles_of(planned, size, set()), size)
+    for tensor in planned:
+        for own, summary, _ in merged(reader, tensor, results, with_rows=False):
+            yield own, measurement_of(own, summary)
+
+
+def by_dtype(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Sorts tensors as they are best read, since a device's task holds one dtype."""
+    return sorted(tensors, key=lambda tensor: tensor.dtype.name)
+
+
+def prepare(reader: Reader, tensors: list[Tensor], with_rows: set[Tensor]) -> None:
+    """Tells the device which kernels a scan of these tensors takes."""
+    if reader.cluster:
+        return
+    needs = {KernelSpec(dtype) for dtype in {tensor.dtype for tensor in tensors}}
+    needs |= {KernelSpec(table.dtype, has_rows=True) for table in with_rows if _rows(table).outer > 1}
+    for encoding in (tensor.as_stored().encoding for tensor in tensors if tensor.encoding):
+        if isinstance(encoding, Quantised):
+            needs.add(KernelSpec(F32, encoding.decoder))
+        if isinstance(encoding, Matrix) and not encoding.is_transposed:
+            needs.add(KernelSpec(encoding.parts["codes"].tensor.dtype))
+    reader.device.prepare(needs, reader.threads)
+
+
+def task_bytes(device: Device, tensor: Tensor) -> int:
+    source = tensor.extents[0].source
+    return device.task_bytes(source.array(tensor) if isinstance(source, Memory) else None)
+
+
+def tiles_of(tensors: Iterable[Tensor], size: int, with_rows: set[Tensor]) -> Iterator[Tile]:
+    """Cuts each tensor in the order of its bytes, into tiles of at most `size` bytes."""
+    for tensor in tensors:
+        stored, count = tensor.as_stored() if tensor.extents[0].strides or tensor.encoding else tensor, tensor.count
+        frame = _rows(tensor) if stored is tensor and tensor in with_rows else Box(1, count, 1)
+        if len(tensor.extents) > 1 and (runs := _runs(tensor, frame)):
+            for piece, box, start in runs:
+                yield from (tile._replace(frame=frame) for tile in cut(piece, size, box, start))
+        elif (needed := tensor.dtype.size(count)) < size and not tensor.encoding:  # as most of 100,000 tensors are
+            yield Tile((stored,), frame, frame, 0, count, needed)
+        else:
+            yield from cut(stored, size, frame)
+
+
+def cut(tensor: Tensor, size: int, frame: Box, start: int = 0) -> Iterator[Tile]:
+    most = size * 8 // tensor.dtype.bits // 4 * 4  # any 4 values fill whole bytes
+    if isinstance(tensor.encoding, Quantised):
+        most = tensor.encoding.tile_values(min(size, CODE_BYTES))
+    return plan.cut((tensor,), frame, most, MAX_ROWS, start)
+
+
+def _runs(tensor: Tensor, frame: Box) -> list[tuple[Tensor, Box, int]]:
+    """Extents that each hold a range of positions, as the rows of a rank do, are read as dense tensors.
+
+    Gives for each a tensor that is right only within that range, the range's part of the frame, and its start.
+    """
+    runs = []
+    for extent in tensor.extents:
+        if not (run := tensor.positions_in(extent)) or (frame.outer > 1 and len(run) % frame.length):
+            return []
+        dense = Extent(extent.source, extent.offset - tensor.bytes_for(run.start))
+        box = Box(len(run) // frame.length, frame.length, 1) if frame.outer > 1 else Box(1, len(run), 1)
+        runs.append((replace(tensor, extents=(dense,)), box, run.start))
+    return sorted(runs, key=lambda run: run[2])
+
+
+def _rows(tensor: Tensor) -> Box:
+    """Gives a frame with a slot for each row, or with one slot if the tensor is past the limits on row norms."""
+    count, rows = tensor.count, tensor.shape[0] if tensor.shape else 0
+    row = count // rows if 0 < rows <= MAX_ROWS else 0
+    return Box(rows, row, 1) if 0 < row <= MAX_ROW and row * tensor.dtype.bits % 8 == 0 else Box(1, count, 1)
+
+
+def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Any]:
+    """Hands the device as many tiles at once as it can take. What it cannot read by itself is first put in a buffer."""
+    partials: list[Partial | Partials] = []
+    for _, alike in groupby(tiles, _way_of_reading):
+        rest = list(alike)
+        tensor = rest[0].tensors[0]
+        if isinstance(tensor, Bundle):
+            partials.append(bundles.summarise(device, values, tensor))
+            continue
+        if isinstance(tensor.encoding, Quantised) and tensor.count:
+            partials += (_decoded(device, values, tile) for tile in rest)
+            continue
+        wants_crcs = isinstance(tensor.extents[0].source, Member) and device.gives_crcs()
+        origin, most = values.origin(tensor, wants_crcs, device.shows_reads()), task_bytes(device, tensor)
+        on_read = values.on_read(origin)
+        dtype, is_gathered = tensor.dtype, isinstance(origin, Array)
+        for batch in _batches(rest, 0 if is_gathered else most):  # a strided array is gathered into one buffer
+            free, segments, names = 0 if origin else thread_buffer(most), [], []
+            for (tensor,), (rows, row, _), _, first, length, size in batch:
+                if origin:
+                    offset = start_of(tensor) + first * dtype.bits // 8
+                else:
+                    offset, free = free, free + size
+                    values.read(tensor, first, length, offset)
+                segments.append(Segment(offset, first, length, row if rows > 1 else 0))
+                names.append(tensor.name)
+            task = Task(origin or Memory(None, None), dtype, segments, names, wants_crcs and bool(origin), on_read)
+            partials += (found := device.summarise(task))
+            if task.wants_crcs:
+                values.note_crcs(batch, found.crcs)
+    return partials
+
+
+def _decoded(device: Device, values: Values, tile: Tile) -> Partial:
+    """Codes that are a stored tensor have statistics of their own, which are taken while they are at hand."""
+    (tensor,), (rows, row, _), _, first, length, _ = tile
+    coded, codes_address = values.coded(tensor, range(first, first + length))
+    segment = Segment(coded.address, first, length, row if rows > 1 else 0)
+    (partial,) = device.summarise(Task(coded, F32, [segment], [tensor.name]))
+    if not isinstance(matrix := tensor.encoding, Matrix) or matrix.is_transposed:
+        return partial
+    codes, start, stop = matrix.parts["codes"].tensor, matrix.code_at(first), matrix.code_at(first + length)
+    stop = codes.count if first + length == tensor.count else stop
+    segment = Segment(codes_address + codes.dtype.size(start), start, stop - start, 0)
+    (of_codes,) = device.summarise(Task(Memory(None, None), codes.dtype, [segment], [codes.name]))
+    return partial._replace(codes=of_codes.summary)
+
+
+def _way_of_reading(tile: Tile) -> object:
+    """Plain dense tensors of one dtype and one source share a task, as do the members of one file."""
+    (tensor,) = tile.tensors
+    if not tensor.is_dense or tensor.encoding or isinstance(tensor, Bundle):
+        return tensor
+    source = tensor.extents[0].source
+    if isinstance(source, Member):
+        return tensor.dtype, source.file, source.is_plain
+    return tensor.dtype, source
+
+
+def _batches(tiles: list[Tile], most: int) -> Iterator[list[Tile]]:
+    start = size = 0
+    for stop, tile in enumerate(tiles):
+        if stop > start and (size + tile.size > most or stop - start == MAX_SEGMENTS):
+            yield tiles[start:stop]
+            start, size = stop, 0
+        size += tile.size
+    yield tiles[start:]
+
+
+def merged(
+    reader: Reader, tensor: Tensor, results: Results, with_rows: bool
+) -> Iterator[tuple[Tensor, Summary, Sequence[float]]]:
+    """Merges the next results, which are those of the tensor's tiles, and gives its summary and its row norms.
+
+    A weight that is made of siblings is followed by its codes.
+    """
+    total = join(tensor.count, results)
+    summary, row_norms = total.summary, total.row_norms
+    is_transposed = (tensor.extents[0].strides or tensor.encoding) and tensor.stored_axes()
+    if is_transposed and (with_rows or summary.moments.finite < tensor.count):
+        # It was read in the order of its bytes, which shows neither its rows nor its first NaN.
+        aside = reader.aside(tensor)
+        (in_rows,), size = aside.in_row_order(tensor), aside.device.task_bytes()
+        tiles = cut(in_rows, size, _rows(tensor) if with_rows else Box(1, tensor.count, 1))
+        again = join(tensor.count, aside.run(summarise, tiles, size))
+        summary, row_norms = summary._replace(census=again.summary.census), again.row_norms
+    yield tensor, summary, row_norms
+    if total.codes and isinstance(tensor.encoding, Matrix):
+        yield tensor.encoding.stored["codes"], total.codes, ()
+
+
+def join(count: int, results: Results) -> Partial:
+    """Merges the next results, which cover so many values."""
+    total: Partial = next(results)[1]
+    while total.summary.runs.length < count:
+        _, more = next(results)
+        total.row_norms.extend(more.row_norms)
+        codes = total.codes and more.codes and statistics.merge(total.codes, more.codes)
+        total = Partial(statistics.merge(total.summary, more.summary), total.row_norms, 0, codes)
+    return total
