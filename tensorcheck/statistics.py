@@ -67,7 +67,7 @@ class Measurement:
     flat: int  # values in blocks that hold one number other than 0
 
 
-class Values(Protocol):
+class ValueReader(Protocol):
     """Reads a tensor again. A rule asks only once the table has shown it something."""
 
     def find(self, tensor: Tensor, low: float, high: float, either_sign: bool) -> Matches: ...

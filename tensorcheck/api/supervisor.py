@@ -30,7 +30,7 @@ from tensorcheck.words import listed, printable
 logger = logging.getLogger("tensorcheck")
 
 
-class Settings(NamedTuple):
+class SupervisorSettings(NamedTuple):
     patience: int | None
     selection: Selection
     policy: Policy
@@ -46,12 +46,12 @@ def settings_of(
     strict: bool | None,
     ignore: Globs,
     threads: int | None,
-) -> Settings:
+) -> SupervisorSettings:
     """Refuses bad options before a run begins."""
     if patience is not None and patience < 1:
         raise ValueError(f"patience must be at least 1, not {patience!r}")
     policy = policy_file.load(optional_path(config), strict, globs(ignore), None, None)
-    return Settings(patience, Selection(include, exclude, skip_files=skip_files), policy, threads)
+    return SupervisorSettings(patience, Selection(include, exclude, skip_files=skip_files), policy, threads)
 
 
 class Outcome(NamedTuple):
@@ -83,7 +83,7 @@ class Supervisor:
     ) -> None:
         self._begin(settings_of(patience, include, exclude, skip_files, config, strict, ignore, threads), patience)
 
-    def _begin(self, settings: Settings, loss_patience: int, device: Any = None) -> None:
+    def _begin(self, settings: SupervisorSettings, loss_patience: int, device: Any = None) -> None:
         """`device` is where this rank's collectives run."""
         self._settings, self._device = settings, device
         self._logbook = Logbook(settings.policy, self._scanning)  # which stays empty on a rank that reads no saves

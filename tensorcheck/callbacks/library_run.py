@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from typing import Any
 
-from tensorcheck.api.supervisor import Settings, Supervisor
+from tensorcheck.api.supervisor import Supervisor, SupervisorSettings
 from tensorcheck.callbacks.wrappers import Method, wrapped
 from tensorcheck.commands.timeline.logbook import Checked, identity
 from tensorcheck.records import Finding
@@ -17,7 +17,7 @@ SCALED_PATIENCE = 25  # steps, in which a scaler that halves its scale at each g
 class LibraryRun(Supervisor, ABC):
     """One run of a library's trainer, on one rank. It replaces the trainer's earlier run, if there was one."""
 
-    def __init__(self, settings: Settings, trainer: Any, device: Any, scales_loss: bool) -> None:
+    def __init__(self, settings: SupervisorSettings, trainer: Any, device: Any, scales_loss: bool) -> None:
         self._begin(settings, SCALED_PATIENCE if scales_loss else 1, device)
         self.trainer = trainer
         self.discarded: list[str] = []  # which the library has asked to delete

@@ -17,7 +17,7 @@ import torch
 from fsspec.core import url_to_fs
 
 from tensorcheck.api import ranks
-from tensorcheck.api.supervisor import Settings, logger
+from tensorcheck.api.supervisor import SupervisorSettings, logger
 from tensorcheck.callbacks.library_run import LibraryRun
 from tensorcheck.callbacks.options import Options
 from tensorcheck.commands.timeline.logbook import folder_of, identity
@@ -72,7 +72,7 @@ class Hooks(Options):
 class Fit(LibraryRun):
     """One call of `fit`, on one rank."""
 
-    def __init__(self, settings: Settings, trainer: Any) -> None:
+    def __init__(self, settings: SupervisorSettings, trainer: Any) -> None:
         super().__init__(settings, trainer, trainer.strategy.root_device, trainer.precision == "16-mixed")
         self.losses: list[Any] = []  # which stay on their device until an entry is due
         self.logged_step = trainer.global_step

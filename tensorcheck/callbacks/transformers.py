@@ -18,7 +18,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from tensorcheck.api import ranks
-from tensorcheck.api.supervisor import Settings, logger, outcome_of, stop_error
+from tensorcheck.api.supervisor import SupervisorSettings, logger, outcome_of, stop_error
 from tensorcheck.callbacks.library_run import LibraryRun
 from tensorcheck.callbacks.options import Options
 from tensorcheck.callbacks.wrappers import Method, wrapped
@@ -81,7 +81,7 @@ class TensorcheckCallback(Options, TrainerCallback):  # type: ignore[misc]
 class Training(LibraryRun):
     """One call of `train`, on one rank, and the pushes that follow it."""
 
-    def __init__(self, settings: Settings, trainer: Any, callback: object) -> None:
+    def __init__(self, settings: SupervisorSettings, trainer: Any, callback: object) -> None:
         super().__init__(settings, trainer, trainer.args.device, trainer.args.fp16)
         self.callback = callback if callback in trainer.callback_handler.callbacks else None  # or another holds it
         self.has_logged = False  # since the losses were last checked

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.encodings.folding import QuantisedWeights, matrix_of
+from tensorcheck.encodings.weights import QuantisedWeights, matrix_of
 from tensorcheck.formats.base import Format, Header
 from tensorcheck.records import Finding, NotChecked, Role
 from tensorcheck.records.documents import Documents
@@ -80,7 +80,7 @@ class Checkpoint:
     findings: tuple[Finding, ...] = ()
     not_checked: tuple[NotChecked, ...] = ()
     is_whole: bool = True  # whether every tensor that it has is known
-    folding: QuantisedWeights = field(default_factory=QuantisedWeights)
+    quantised: QuantisedWeights = field(default_factory=QuantisedWeights)
     documents: Documents = field(default_factory=Documents)
     expected: tuple[Expected, ...] = ()  # of its files, and of those beside it that belong to no other
     state: tuple["Checkpoint", ...] = ()  # the optimizer's and the like, which was saved with it

@@ -10,7 +10,7 @@ from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.load import load, unless_read
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.encodings.folding import QuantisedWeights
+from tensorcheck.encodings.weights import QuantisedWeights
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.location import Location, locate
@@ -62,9 +62,9 @@ def load_model(path: str, *, model_only: bool = True) -> Combined:
 
 
 def _combined(path: str | None, parts: Sequence[tuple[str, Checkpoint]], gaps: Sequence[NotChecked]) -> Combined:
-    tensors, folding = dict[str, Tensor](), QuantisedWeights()
+    tensors, quantised = dict[str, Tensor](), QuantisedWeights()
     for place, part in parts:
-        folding.take_in(part.folding, place)
+        quantised.take_in(part.quantised, place)
         placed = {place + name: replace(tensor, name=place + name) for name, tensor in part.tensors.items() if place}
         tensors.update(placed or part.tensors)
     files = {file.path: file for _, part in parts for file in part.files}  # two indexes may share one
@@ -73,7 +73,7 @@ def _combined(path: str | None, parts: Sequence[tuple[str, Checkpoint]], gaps: S
     gaps = unless_read((*gaps, *(gap for _, part in parts for gap in part.not_checked)), companions)
     if not tensors and not findings and not any(gap.blocking for gap in gaps):
         gaps.append(NotChecked(path=path, reason="no tensor could be read", blocking=True))
-    return Combined(path, None, tuple(files.values()), tensors, findings, tuple(gaps), folding=folding, parts=parts)
+    return Combined(path, None, tuple(files.values()), tensors, findings, tuple(gaps), quantised=quantised, parts=parts)
 
 
 def _is_aside(group: FileGroup, top: Location) -> bool:

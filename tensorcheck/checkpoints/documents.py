@@ -111,7 +111,7 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
     if saves.DESCRIBED_AS_AN_ADAPTER.fullmatch(stem):
         documents = Documents(adapter_config=files.json(saves.ADAPTER_CONFIG))
     elif saves.DESCRIBED_BY_CONFIG.fullmatch(stem):
-        is_declared = bool(checkpoint.folding.weights) and any(map(files.has, saves.QUANTISATION))
+        is_declared = bool(checkpoint.quantised.weights) and any(map(files.has, saves.QUANTISATION))
         documents = Documents(files.json(saves.CONFIG), declares_quantisation=is_declared)
     else:
         return checkpoint

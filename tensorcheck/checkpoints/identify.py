@@ -49,7 +49,7 @@ def identify(file: Location) -> Tier | Unread | None:
         return _tier_of(claimed)
     if saves.LEFTOVER.fullmatch(name):
         return _by_name("a leftover or a compressed copy", name)
-    if foreign.is_spared(name) or is_list_of_sums(name):
+    if foreign.is_spared(name):
         return None
     is_named_as_weights = bool(claimed or saves.OTHER_FORMAT.fullmatch(name))
     try:
@@ -105,7 +105,7 @@ def _by_contents(opened: OpenFile, start: bytes, name: str) -> Tier | Unread | N
         return Unread(kind, kind != foreign.HDF5 or foreign.names_weights(start))
     if saves.PICKLE.fullmatch(name):
         return Unread("a pickle that is not named as weights", False)
-    if foreign.holds_no_tensors(start):
+    if foreign.holds_no_tensors(start.replace(b"\0", b"\n") if is_list_of_sums(name) else start):
         return None
     is_weights = bool(saves.SURELY_WEIGHTS.fullmatch(name))
     return Unread(UNKNOWN, is_weights, is_weights)

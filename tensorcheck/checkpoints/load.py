@@ -10,15 +10,15 @@ from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.ranks import lost_neighbours
 from tensorcheck.checkpoints.select import SKIPPED, Selection, path_matcher
 from tensorcheck.devices.runtime.threads import in_order
-from tensorcheck.encodings.folding import may_hold_parts
+from tensorcheck.encodings.weights import may_hold_parts
 from tensorcheck.errors import OtherFormatError, ReadError
 from tensorcheck.formats.base import Claim, Format, Header
 from tensorcheck.formats.registry import GGUF, SNIFF_BYTES, read_header
 from tensorcheck.records import Cause, Finding, Flaw, NotChecked, Role
 from tensorcheck.rules.catalog import finding_for
+from tensorcheck.rules.contexts import Shards
 from tensorcheck.rules.shards import MISSING_SHARD, shards_agree
 from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, TRUNCATED, UNSAFE_PICKLE
-from tensorcheck.rules.subjects import Shards
 from tensorcheck.storage.base import FileVersion
 from tensorcheck.storage.location import Location, Neighbours
 

@@ -25,7 +25,7 @@ def name_of(side: Side) -> str:
 def load_side(given: Side) -> Combined:
     """Loads a model for comparing, with each quantised weight as one tensor."""
     side = load_model(given) if isinstance(given, str) else given
-    return side.but(tensors=side.folding.applied_to(side.tensors))
+    return side.but(tensors=side.quantised.applied_to(side.tensors))
 
 
 class Pairs:
@@ -60,10 +60,10 @@ class Pairs:
         has_both = bool(a.tensors and b.tensors)  # or else the findings say why not
         self.only_in_a = tuple(name for name in matching.only_in_a if has_both and selection.takes(name))
         self.only_in_b = tuple(name for name in matching.only_in_b if has_both and selection.takes(name))
-        self.skipped = [name for name in self.only_in_a if name in a.folding.undecoded]
-        self.skipped += (name for name in self.only_in_b if name in b.folding.undecoded)
+        self.skipped = [name for name in self.only_in_a if name in a.quantised.undecoded]
+        self.skipped += (name for name in self.only_in_b if name in b.quantised.undecoded)
         for x, y in matching.pairs.items():
-            if (x in a.folding.undecoded or y in b.folding.undecoded) and a.tensors[x].type_name != b.tensors[
+            if (x in a.quantised.undecoded or y in b.quantised.undecoded) and a.tensors[x].type_name != b.tensors[
                 y
             ].type_name:
                 self.skipped += [x] if selection.takes(x, y) else []
@@ -117,8 +117,8 @@ def _is_gguf(side: Combined) -> bool:
 
 
 def _spare(side: Combined, other: Combined) -> set[str]:
-    is_calibrated = bool(side.folding.weights) and not other.folding.of_activations
-    return side.spare_state(other.tensors.values()) | (side.folding.of_activations if is_calibrated else set())
+    is_calibrated = bool(side.quantised.weights) and not other.quantised.of_activations
+    return side.spare_state(other.tensors.values()) | (side.quantised.of_activations if is_calibrated else set())
 
 
 def _stored(weight: Tensor) -> Iterator[Tensor]:
@@ -135,9 +135,9 @@ def _are_stored_alike(x: Tensor, y: Tensor) -> bool:
 
 def _unfolded_as_the_other(side: Combined, other: Combined) -> Combined:
     """The other may hold the same codes and be unable to decode them, as for want of a config."""
-    weights = side.folding.weights
+    weights = side.quantised.weights
     undecoded = [
-        weights[name] for name in weights if name in other.folding.undecoded and weights[name].name in side.tensors
+        weights[name] for name in weights if name in other.quantised.undecoded and weights[name].name in side.tensors
     ]
     if not undecoded:
         return side

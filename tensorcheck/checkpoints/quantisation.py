@@ -12,8 +12,8 @@ from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.dtypes import ARITHMETIC
 from tensorcheck.encodings import schemes
-from tensorcheck.encodings.folding import QuantisedWeights
 from tensorcheck.encodings.schemes.layer import Config
+from tensorcheck.encodings.weights import QuantisedWeights
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Member, Tensor
@@ -27,36 +27,36 @@ def with_folding(checkpoint: Checkpoint, group: FileGroup, selection: Selection)
     config = {"quant_method": "of one rank"} if group.is_of_one_rank else _declaration(group)  # whose layout is its own
     tensors, findings, gaps = checkpoint.tensors, list(checkpoint.findings), list(checkpoint.not_checked)
     try:
-        folding = schemes.fold(tensors, Config(config), _read, checkpoint.is_whole)
+        quantised = schemes.fold(tensors, Config(config), _read, checkpoint.is_whole)
     except ReadError as error:
         return checkpoint.but(not_checked=(*gaps, NotChecked(path=group.path, reason=str(error), blocking=True)))
-    for flaw in folding.flaws:
+    for flaw in quantised.flaws:
         findings.append(finding_for(flaw, (tensors[flaw.tensor].path if flaw.tensor else None) or group.path))
-    for cause, count in Counter(filter(None, folding.undecoded.values())).items():
+    for cause, count in Counter(filter(None, quantised.undecoded.values())).items():
         reason = f"{counted(count, 'quantised weight')} not decoded, and taken as stored: {cause}"
         gaps.append(NotChecked(path=group.path, reason=reason, blocking=False))
     files = checkpoint.files
-    if folding.weights or folding.undecoded:
-        files = tuple(_with_weights(file, folding, selection) for file in files)
-    return checkpoint.but(files=files, folding=folding, findings=tuple(findings), not_checked=tuple(gaps))
+    if quantised.weights or quantised.undecoded:
+        files = tuple(_with_weights(file, quantised, selection) for file in files)
+    return checkpoint.but(files=files, quantised=quantised, findings=tuple(findings), not_checked=tuple(gaps))
 
 
-def _with_weights(file: CheckpointFile, folding: QuantisedWeights, selection: Selection) -> CheckpointFile:
+def _with_weights(file: CheckpointFile, quantised: QuantisedWeights, selection: Selection) -> CheckpointFile:
     """A selection that takes a weight by its own name takes all that it is made of."""
 
     def is_chosen(tensor: Tensor) -> bool:
-        use = folding.uses.get(tensor.name)
+        use = quantised.uses.get(tensor.name)
         return tensor.name in chosen or (use is not None and selection.takes_too(use.weight.name, tensor.name))
 
     def is_plain_or_decoded(tensor: Tensor) -> bool:
         """Codes that are disguised as floats must not be read as such."""
-        use = folding.uses.get(tensor.name)
-        is_stranded = tensor.name in folding.undecoded or (use and use.role == "codes" and not use.weight.is_readable)
+        use = quantised.uses.get(tensor.name)
+        is_stranded = tensor.name in quantised.undecoded or (use and use.role == "codes" and not use.weight.is_readable)
         return not (is_stranded and tensor.dtype in ARITHMETIC)
 
     chosen = {tensor.name for tensor in file.selected}
     selected = list(filter(is_chosen, file.header.tensors))
-    weights = (folding.weights[tensor.name] for tensor in selected if tensor.name in folding.weights)
+    weights = (quantised.weights[tensor.name] for tensor in selected if tensor.name in quantised.weights)
     readable = [tensor for tensor in selected if tensor.is_readable and is_plain_or_decoded(tensor)]
     return file._replace(selected=selected, tensors=readable, weights=[w for w in weights if w.is_readable])
 

@@ -65,9 +65,10 @@ class SurveyedFolder:
     def _is_opaque(self, parent: "SurveyedFolder") -> bool:
         """Whether files without a telling name are here only as the parts of something else.
 
-        The Hub's blobs are read by way of their links, Git's objects are history, and chunks belong to their array.
+        The Hub's blobs are read by way of their links, and chunks belong to their array.
         """
-        return self.name in saves.FOLDERS_OF_OBJECTS or not saves.CHUNKED_MARKERS.isdisjoint(parent.names)
+        is_of_the_hub = self.name == "blobs" and saves.HUB_REPOSITORY.fullmatch(parent.name)
+        return bool(is_of_the_hub) or not saves.CHUNKED_MARKERS.isdisjoint(parent.names)
 
     def _add(self, name: str) -> None:
         if is_of_safetensors(name):
@@ -234,5 +235,5 @@ def _may_be_weights(name: str) -> bool:
 
 
 def _has_a_telling_name(name: str) -> bool:
-    patterns = saves.OTHER_FORMAT, saves.UNFINISHED, saves.OLLAMA_BLOB
+    patterns = saves.OTHER_FORMAT, saves.UNFINISHED
     return is_checkpoint_name(name) or any(pattern.fullmatch(name) for pattern in patterns)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from tensorcheck.errors import ReadError
-from tensorcheck.formats.registry import is_checkpoint_name, is_safetensors_name
+from tensorcheck.formats.foreign import is_spared
+from tensorcheck.formats.registry import SNIFF_BYTES, format_of, is_checkpoint_name, is_safetensors_name
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.location import Location
 from tensorcheck.storage.outputs import DRAFT_NAME
@@ -42,15 +43,26 @@ def walk(
         for name in sorted(folders, key=natural, reverse=True):
             if name != ABSENCE_MARKERS and not _is_a_draft(name) and not skips(name, folders[name]):
                 pending.append((location / name, depth + 1, folders[name]))
-        # macOS keeps a file's attributes beside it, in `._name`, on disks that cannot hold them.
-        names = sorted((name for name in names if not name.startswith("._")), key=natural)
+        attributes = {name for name in names if name.startswith("._") and _holds_attributes(location / name)}
+        names = sorted((name for name in names if name not in attributes), key=natural)
         yield Folder(location, identity, names, depth, target)
         if not names and not folders and is_safetensors_name(location.name):
             yield NotChecked(path=location.path, reason="an empty folder in place of a file", blocking=True)
         for gap in sorted(gaps, key=lambda gap: natural(gap.path or "")):
             name = location.at(gap.path or "").name
-            if not is_checkpoint_name(name) and not name.startswith("._"):  # opening a checkpoint will say the same
+            if not is_checkpoint_name(name) and name not in attributes:  # opening a checkpoint will say the same
                 yield gap
+
+
+def _holds_attributes(file: Location) -> bool:
+    """macOS keeps a file's attributes beside it, in `._name`, on disks that cannot hold them."""
+    if is_spared(file.name):
+        return True
+    try:
+        with file.open() as opened:
+            return not format_of(bytes(opened.read(0, SNIFF_BYTES)))
+    except ReadError:
+        return True
 
 
 def _is_a_draft(name: str) -> bool:

@@ -49,6 +49,6 @@ def repair(job: Job[RepairReport], given: str, target: str, source: str | None, 
     target = target.rstrip(os.sep) if tree.is_folder or os.path.isdir(target) else target
     for report in filter(None, (job.output, job.trace)):
         check_report(tree, target, report)
-    work = partial(command.repair, tree, target, command.Options(source, fill is not None, force, decided))
+    work = partial(command.repair, tree, target, command.RepairOptions(source, fill is not None, force, decided))
     inputs = [given] if source is None else [given, source]
     return conclude(job.run(inputs, work, others={"OUT": target, "the policy": decided.path}))

@@ -89,17 +89,17 @@ def norm(inputs: Combined, wanted: NormOptions, selection: Selection, reader: Re
 
 def _chosen(inputs: Combined, wanted: NormOptions, selection: Selection) -> tuple[list[Tensor], list[str]]:
     """Gives the tensors whose norms are wanted, and says what that leaves out."""
-    tensors, remarks, folding = inputs.readable, [], inputs.folding
+    tensors, remarks, quantised = inputs.readable, [], inputs.quantised
     spare = set() if selection.include else inputs.spare_state(())
     if 0 < len(spare) < len(inputs.tensors):  # what a trainer pickles beside the weights is no part of their norm
         tensors = [tensor for tensor in tensors if tensor.name not in spare]
         remarks.append(f"{counted(len(spare), 'tensor')} of training state or constants, which --include can take")
-    has_codes_as_floats = any(inputs.tensors[name].dtype in ARITHMETIC for name in folding.weights)
+    has_codes_as_floats = any(inputs.tensors[name].dtype in ARITHMETIC for name in quantised.weights)
     if wanted.decoded or has_codes_as_floats:
         weights = [weight for file in inputs.files for weight in file.weights]
-        tensors = [tensor for tensor in tensors if tensor.name not in folding.uses] + weights
-    elif folding.weights:
-        remarks.append(f"the values of {counted(len(folding.weights), 'quantised weight')}, which --decoded takes")
+        tensors = [tensor for tensor in tensors if tensor.name not in quantised.uses] + weights
+    elif quantised.weights:
+        remarks.append(f"the values of {counted(len(quantised.weights), 'quantised weight')}, which --decoded takes")
     return tensors, remarks
 
 

@@ -15,7 +15,7 @@ from tensorcheck.records import Rule, Threshold
 from tensorcheck.rules.cast import CAST_OVERFLOW, TARGETS
 from tensorcheck.rules.catalog import POLICY_RULES
 from tensorcheck.rules.expectations import OUT_OF_BOUNDS, UNLIKE_REFERENCE
-from tensorcheck.rules.policy import Ignore, Policy, Scope, Settings
+from tensorcheck.rules.policy import Ignore, Policy, Settings, TensorScope
 from tensorcheck.rules.tightening import tightened
 from tensorcheck.storage.urls import is_url
 from tensorcheck.words import nearest, plainly
@@ -151,9 +151,9 @@ def _policy(given: Any, path: str) -> Policy:
     )
 
 
-def _scope(given: Any) -> Scope:
+def _scope(given: Any) -> TensorScope:
     table = _table(given, ("match", *SETTINGS_KEYS), needs=("match",))
-    return Scope(_texts(table, "match"), _settings(table))
+    return TensorScope(_texts(table, "match"), _settings(table))
 
 
 def _ignore(given: Any) -> Ignore:

@@ -15,8 +15,8 @@ from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import blank, view
 from tensorcheck.devices.workspace import Box, groups
 from tensorcheck.dtypes import U8, Specials
-from tensorcheck.encodings.folding import QuantisedWeights
 from tensorcheck.encodings.matrix import Matrix
+from tensorcheck.encodings.weights import QuantisedWeights
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.execution import plan
 from tensorcheck.execution.cache import Cache
@@ -62,16 +62,16 @@ def show(path: str, name: str | None, is_decoded: bool, reader: Reader) -> Close
     model = load_model(path, model_only=False)
     if name is None or not model.tensors:
         return _tree(model, is_decoded)
-    weights = {weight.name: weight for weight in model.folding.weights.values()}
+    weights = {weight.name: weight for weight in model.quantised.weights.values()}
     tensor = _find(model, {**model.tensors, **weights} if is_decoded else {**weights, **model.tensors}, name)
-    use = model.folding.uses.get(tensor.name)
+    use = model.quantised.uses.get(tensor.name)
     is_disguised = use is not None and use.role == "codes" and use.dtype is not tensor.dtype
     return _close_up(model, use.weight if use and is_disguised else tensor, reader)
 
 
 def _tree(model: Combined, is_decoded: bool) -> TreeReport:
-    def listed_of(tensors: Sequence[Tensor], folding: QuantisedWeights) -> Iterable[Tensor]:
-        return folding.applied_to({tensor.name: tensor for tensor in tensors}).values() if is_decoded else tensors
+    def listed_of(tensors: Sequence[Tensor], quantised: QuantisedWeights) -> Iterable[Tensor]:
+        return quantised.applied_to({tensor.name: tensor for tensor in tensors}).values() if is_decoded else tensors
 
     files = (
         FileHeader(
@@ -79,7 +79,7 @@ def _tree(model: Combined, is_decoded: bool) -> TreeReport:
             bytes=file.version.size,
             metadata=file.header.metadata,
             tensors=tuple(
-                replace(t, name=place + t.name) if place else t for t in listed_of(file.selected, part.folding)
+                replace(t, name=place + t.name) if place else t for t in listed_of(file.selected, part.quantised)
             ),
         )
         for place, part in model.parts
@@ -102,8 +102,8 @@ def _judged_alone(part: Checkpoint, tensor: Tensor, stored: Tensor, reader: Read
     alone = part.but(
         files=[file._replace(selected=[part.tensors[stored.name]], tensors=readable, weights=weights)], state=()
     )
-    if tensor is stored and tensor.name in part.folding.weights:
-        alone = alone.but(folding=QuantisedWeights())
+    if tensor is stored and tensor.name in part.quantised.weights:
+        alone = alone.but(quantised=QuantisedWeights())
     measurer = Measurer(replace(reader, meter=Meter()), Cache(None), Selection(), Wanted(token_tables, {}))
     ((_, statistics),) = measurer.measure([alone], file.version.is_remote)
     if failure := statistics.files[0].failure:
@@ -114,7 +114,9 @@ def _judged_alone(part: Checkpoint, tensor: Tensor, stored: Tensor, reader: Read
 
 def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
     """Reads one tensor. The rules see it as in a scan: among the others of its checkpoint, under its own name."""
-    known = ((part, own) for _, part in model.parts for own in (*part.tensors.values(), *part.folding.weights.values()))
+    known = (
+        (part, own) for _, part in model.parts for own in (*part.tensors.values(), *part.quantised.weights.values())
+    )
     part, own = next(
         (part, own) for part, own in known if own.extents is tensor.extents and own.encoding is tensor.encoding
     )

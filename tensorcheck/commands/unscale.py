@@ -84,7 +84,7 @@ def unscale(source: str, target: str, scale: float, reader: Reader) -> UnscaleRe
 
 def _refuse_what_is_skipped(inputs: Combined) -> None:
     for file in inputs.files:
-        is_disguised = any(t.dtype in ARITHMETIC and t.name in inputs.folding.weights for t in file.tensors)
+        is_disguised = any(t.dtype in ARITHMETIC and t.name in inputs.quantised.weights for t in file.tensors)
         if is_disguised or (inputs.is_sound and len(file.tensors) < len(file.selected)):
             raise TensorcheckError(f"cannot unscale {file.path}, which holds quantised codes")
         if file.header.skipped:

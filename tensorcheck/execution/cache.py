@@ -10,11 +10,11 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
-from tensorcheck.encodings.folding import matrix_of
+from tensorcheck.encodings.weights import matrix_of
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.tables import Bands
 from tensorcheck.records.tensors import Mismatch, Tensor
-from tensorcheck.statistics import SUMMARY_BYTES, Matches, Measurement, Question, StatisticsTable, Values
+from tensorcheck.statistics import SUMMARY_BYTES, Matches, Measurement, Question, StatisticsTable, ValueReader
 from tensorcheck.storage.base import FileVersion
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class CacheEntry:
 class CachedValues:
     """Reads a tensor again only for a question that the entry cannot answer, and keeps the answer."""
 
-    values: Values
+    values: ValueReader
     entry: CacheEntry
     cache: "Cache"
 

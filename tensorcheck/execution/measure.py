@@ -20,7 +20,7 @@ from tensorcheck.execution.reread import Rereader
 from tensorcheck.execution.run import Reader
 from tensorcheck.execution.tables import Bands, Tabulator, summarise_and_count
 from tensorcheck.records.tensors import Mismatch, Tensor
-from tensorcheck.statistics import StatisticsTable, Values
+from tensorcheck.statistics import StatisticsTable, ValueReader
 from tensorcheck.storage.files import LocalVersion
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class FileStatistics(NamedTuple):
     size: int
     selected: Sequence[Tensor]
     table: StatisticsTable | None = None
-    values: Values | None = None  # by which a rule reads a tensor again
+    values: ValueReader | None = None  # by which a rule reads a tensor again
     mismatches: Sequence[Mismatch] = ()  # of CRCs
     is_cached: bool = False
     failure: str | None = None  # why it could not be read

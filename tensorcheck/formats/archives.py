@@ -10,7 +10,7 @@ from zlib_ng import zlib_ng
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import Header, damage
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.packings import unpacker
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Member
@@ -61,7 +61,7 @@ class Entry(NamedTuple):
     """A member as the directory lists it. `stored` is its form in the archive."""
 
     name: str
-    stored: Part
+    stored: FilePart
     size: int
     is_deflated: bool
     crc: int | None
@@ -70,7 +70,7 @@ class Entry(NamedTuple):
     def member(self, head: bytes = b"") -> Member:
         return self.stored.member(self.size, "deflate" if self.is_deflated else None, self.crc, head)
 
-    def contents(self) -> Part | None:
+    def contents(self) -> FilePart | None:
         """Gives its own bytes, or None if they cannot be inflated."""
         return self.stored.unpacked("deflate") if self.is_deflated else self.stored
 
@@ -100,7 +100,7 @@ class Entry(NamedTuple):
 
 
 def entries(
-    part: Part, header: Header, fault: Callable[[Part, zipfile.ZipFile], str | None] = lambda *_: None
+    part: FilePart, header: Header, fault: Callable[[FilePart, zipfile.ZipFile], str | None] = lambda *_: None
 ) -> list[Entry] | None:
     """Gives the sound members in their order, and the header a flaw for each other. None if the directory is lost.
 
@@ -149,7 +149,7 @@ def entries(
     return found
 
 
-def miniz_fault(part: Part, archive: zipfile.ZipFile) -> str | None:
+def miniz_fault(part: FilePart, archive: zipfile.ZipFile) -> str | None:
     """Finds damage to a directory that `zipfile` lets through, and for which PyTorch's reader, miniz, refuses it."""
     members, start = archive.infolist(), archive.start_dir
     directory, size = part.read(start, part.size), 0
@@ -167,13 +167,13 @@ def miniz_fault(part: Part, archive: zipfile.ZipFile) -> str | None:
     return None if is_right else "its end disagrees with its records"
 
 
-def cut_short(part: Part) -> Flaw:
+def cut_short(part: FilePart) -> Flaw:
     return Flaw(
         "truncated", f"The file ends after {part.size:,} bytes, without the directory that closes a zip archive"
     )
 
 
-def salvage(part: Part, size_of: Callable[[str, Part], int | None]) -> Iterator[Entry]:
+def salvage(part: FilePart, size_of: Callable[[str, FilePart], int | None]) -> Iterator[Entry]:
     """Gives the whole members at the start of an archive that has no directory.
 
     Their own headers need not give their sizes. So `size_of` is asked, with a name and all that follows it.
@@ -201,14 +201,14 @@ def salvage(part: Part, size_of: Callable[[str, Part], int | None]) -> Iterator[
         offset += own.length + size + descriptor
 
 
-def crc_of(part: Part) -> int:
+def crc_of(part: FilePart) -> int:
     crc = 0
     for data in _pieces(part):
         crc = zlib_ng.crc32(data, crc)
     return crc
 
 
-def _pieces(part: Part) -> Iterator[bytes | bytearray]:
+def _pieces(part: FilePart) -> Iterator[bytes | bytearray]:
     return (part.read(offset, STEP) for offset in range(0, part.size, STEP))
 
 
@@ -224,14 +224,14 @@ def _inflated(pieces: Iterator[bytes | bytearray]) -> Iterator[bytes]:
             packed = packed[taken:]
 
 
-def _has_an_end(part: Part) -> bool:
+def _has_an_end(part: FilePart) -> bool:
     try:
         return zipfile.is_zipfile(part.stream())
     except zipfile.BadZipFile:  # about what the end says
         return True
 
 
-def _entry(part: Part, info: zipfile.ZipInfo, data: bytes | bytearray) -> Entry:
+def _entry(part: FilePart, info: zipfile.ZipInfo, data: bytes | bytearray) -> Entry:
     own = LocalHeader.of(data)
     if not own or own.name_in(data) != info.orig_filename:
         raise ValueError("its own header disagrees with the directory")

@@ -26,7 +26,7 @@ class OpenFile(Protocol):
     def read(self, offset: int, size: int) -> bytes | bytearray: ...
 
 
-class Folder(Protocol):
+class Neighbourhood(Protocol):
     """Where a file lies, for a format that keeps its values in other files. Names are relative to it."""
 
     def has(self, name: str) -> bool: ...
@@ -68,7 +68,9 @@ class Header:
     names_tensors: bool = True  # or else a tensor takes its file's name
 
 
-Read = Callable[[OpenFile, bytes, Folder], Header]  # is given a file's first bytes, and raises ReadError past a limit
+Read = Callable[
+    [OpenFile, bytes, Neighbourhood], Header
+]  # is given a file's first bytes, and raises ReadError past a limit
 
 
 class Format(NamedTuple):
@@ -93,7 +95,7 @@ class FolderFormat(NamedTuple):
     """A format whose checkpoint is many files of one folder."""
 
     members: Callable[[str], object]  # by their names
-    claim: Callable[[Folder, Sequence[str]], Claim | None]  # is given those of them that were found or named
+    claim: Callable[[Neighbourhood, Sequence[str]], Claim | None]  # is given those of them that were found or named
 
 
 def stem_of(file: OpenFile) -> str:

@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 
 from tensorcheck.formats import pytorch
 from tensorcheck.formats.base import Header
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.records.tensors import Member, Tensor
 
 MAX_FRAME_BYTES = 8 << 10
@@ -23,7 +23,7 @@ class ChunkReader:
     def __init__(self) -> None:
         self.frames: dict[object, _Frame] = {}
 
-    def read(self, part: Part, name: str, shape: tuple[int, ...] | None) -> Header:
+    def read(self, part: FilePart, name: str, shape: tuple[int, ...] | None) -> Header:
         """`shape` is None for an object that is no tensor."""
         if (frame := self.frames.get((part.size, shape))) and (tensor := frame.tensor_in(part, name)):
             return Header([tensor])
@@ -44,7 +44,7 @@ class _Frame(NamedTuple):
     id: slice
 
     @classmethod
-    def around(cls, tensor: Tensor, part: Part) -> "_Frame | None":
+    def around(cls, tensor: Tensor, part: FilePart) -> "_Frame | None":
         member = tensor.extents[0].source
         if not isinstance(member, Member) or not member.is_plain or part.size - member.size > MAX_FRAME_BYTES:
             return None
@@ -55,7 +55,7 @@ class _Frame(NamedTuple):
             return None
         return cls(tensor, before, after, slice(at := after.index(crc), at + len(crc)), slice(*found.span()))
 
-    def tensor_in(self, part: Part, name: str) -> Tensor | None:
+    def tensor_in(self, part: FilePart, name: str) -> Tensor | None:
         after = bytes(part.read(part.size - len(self.after), len(self.after)))
         own_id, other_id = self.after[self.id], after[self.id]
         expected = self.after.replace(self.after[self.crc], after[self.crc])

@@ -13,7 +13,7 @@ from typing import IO
 from tensorcheck.errors import LimitError
 from tensorcheck.formats import foreign, npy, npz, registry
 from tensorcheck.formats.base import OpenFile
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 
 MAX_MEMBERS = 100
 MAX_INFLATED_BYTES = 16 << 20  # of a compressed tar archive, whose members can only be reached in turn
@@ -38,7 +38,7 @@ def _is_weights(name: str, start: bytes) -> bool:
 
 def _members(file: OpenFile) -> Iterator[tuple[str, bytes]]:
     """Gives the name and the first bytes of each. A compressed file that is no archive is its own one member."""
-    stream, magic = Part.whole(file).stream(), bytes(file.read(0, 2))
+    stream, magic = FilePart.whole(file).stream(), bytes(file.read(0, 2))
     if magic == b"PK":
         archive = zipfile.ZipFile(stream)
         for info in archive.infolist():

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 from tensorcheck.dtypes import U8, dtype_named
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import impostors, limits, pieces, safetensors
-from tensorcheck.formats.base import Claim, Folder, Format, Header, Names, OpenFile, Skipped, damage, leads_out
+from tensorcheck.formats.base import Claim, Format, Header, Names, Neighbourhood, OpenFile, Skipped, damage, leads_out
 from tensorcheck.formats.chunks import ChunkReader
-from tensorcheck.formats.parts import Part, for_each
+from tensorcheck.formats.parts import FilePart, for_each
 from tensorcheck.formats.pickles import dangers
 from tensorcheck.formats.pickles.standins import Key, StandIn, fields
 from tensorcheck.formats.pickles.unpickler import Budget, unpickle
@@ -45,14 +45,14 @@ class Chunk(NamedTuple):
     size: int
 
 
-def claim_chunks(folder: Folder, names: Sequence[str]) -> Claim:
+def claim_chunks(folder: Neighbourhood, names: Sequence[str]) -> Claim:
     """Any of a save's files stands for all of it."""
     own = (name for name in names if name.endswith(".metadata"))
     entry = next(filter(folder.has, chain((".metadata", "__0.metadata"), own)), None)
     return Claim(FORMAT, entry, flaws=() if entry else (Flaw("missing-shard", NO_METADATA),))
 
 
-def claim_pieces(folder: Folder, names: Sequence[str]) -> Claim | None:
+def claim_pieces(folder: Neighbourhood, names: Sequence[str]) -> Claim | None:
     """One file that was named by itself, among others, is only a safetensors file."""
     if len(names) == 1 and sum(bool(PIECE_RANK.match(name)) for name in folder.names()) != 1:
         return None
@@ -60,7 +60,7 @@ def claim_pieces(folder: Folder, names: Sequence[str]) -> Claim | None:
     return Claim(safetensors.FORMAT._replace(read=partial(_read_pieces, others)), first, "shard-*.safetensors")
 
 
-def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
+def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     if not FORMAT.recognises(start):
         return impostors.header_of(FORMAT.name, start)
     names = folder.names()
@@ -85,9 +85,9 @@ FORMAT = Format(
 
 
 class _Reader:
-    def __init__(self, folder: Folder, file: OpenFile, ranks: int) -> None:
+    def __init__(self, folder: Neighbourhood, file: OpenFile, ranks: int) -> None:
         self.folder, self.header, self.stored, self.names = folder, Header(), 0, Names()
-        self.nowhere = Part.whole(file).extent()
+        self.nowhere = FilePart.whole(file).extent()
         scale = min(max(ranks, 1), limits.MAX_METADATA_SCALE)
         self.budget = Budget(scale * limits.MAX_STEPS, scale * limits.MAX_PICKLE_BYTES)
         self.wholes: dict[str, Tensor] = {}  # as the metadata describes them
@@ -97,7 +97,7 @@ class _Reader:
         self.is_by_rank, self.reader = False, ChunkReader()
 
     def describe(self, file: OpenFile) -> None:
-        pickle = unpickle(Part.whole(file), 0, self.budget)
+        pickle = unpickle(FilePart.whole(file), 0, self.budget)
         self.header.flaws += dangers.harms(pickle.names)
         if pickle.error:
             self.header.flaws.append(pickle.flaw(file.size))
@@ -172,7 +172,7 @@ class _Reader:
             header.flaws.append(Flaw("missing-shard", problem))
 
     def _read_rank(self, name: str, file: OpenFile, chunks: list[Chunk]) -> None:
-        whole, last, self.stored = Part.whole(file), chunks[-1], self.stored + file.size
+        whole, last, self.stored = FilePart.whole(file), chunks[-1], self.stored + file.size
         self.header.companions.append(file.version)
         if last.shape is not None and safetensors.recognises(start := bytes(file.read(last.start, 16))):
             self._read_safetensors(name, whole.part(last.start, file.size), start, chunks)
@@ -193,7 +193,7 @@ class _Reader:
         for chunk, inner in zip(there, headers, strict=True):
             self._take(name, chunk, inner)
 
-    def _read_safetensors(self, name: str, part: Part, start: bytes, chunks: list[Chunk]) -> None:
+    def _read_safetensors(self, name: str, part: FilePart, start: bytes, chunks: list[Chunk]) -> None:
         """With `SerializationFormat.SAFETENSORS`, one such file follows the other objects and holds all the tensors."""
         inner = safetensors.read_file(part, start, self.folder)
         self.header.flaws += (flaw._replace(problem=f"In {name}: {flaw.problem}") for flaw in inner.flaws)
@@ -251,7 +251,7 @@ def _fits(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     return tensor.shape == shape or (has_same_axes and tensor.is_dense)
 
 
-def _read_pieces(others: Sequence[str], file: OpenFile, start: bytes, folder: Folder) -> Header:
+def _read_pieces(others: Sequence[str], file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     """Joins the safetensors of all ranks. `file` is the first, and `others` name the rest."""
     header, found = Header(), defaultdict[str, list[pieces.Piece]](list)
 

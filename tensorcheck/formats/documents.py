@@ -26,7 +26,7 @@ def parse_json(data: bytes | bytearray) -> dict[str, Any]:
 def check_present(data: bytes | bytearray) -> None:
     start = bytes(data[:4096])
     if kind := impostors.identify(start, impostors.NOT_WEIGHTS[:-1]):  # the last of which is JSON
-        raise ValueError(f"is {kind}".replace("fetches the weights", "fetches it"))
+        raise ValueError(f"is {kind}")
 
 
 def odd_encoding(data: bytes | bytearray) -> str | None:

@@ -7,7 +7,7 @@ from tensorcheck.errors import OtherFormatError
 from tensorcheck.patterns import regex
 
 
-class Kind(NamedTuple):
+class FileKind(NamedTuple):
     name: str
     ending: str  # a pattern for the end of a file's name
     signature: bytes = rb"(?!)"  # and one for its first bytes
@@ -15,32 +15,32 @@ class Kind(NamedTuple):
 
 HDF5 = "an HDF5 file"
 KINDS = (
-    Kind("a Keras archive", r"\.keras"),
-    Kind("a NeMo archive", r"\.nemo"),
-    Kind("a torch.export archive", r"\.pt2"),
-    Kind("a GGML file", r"\.ggml", rb"lmgg|fmgg|tjgg"),
-    Kind(HDF5, r"\.(h5|hdf5)", rb"\x89HDF"),
-    Kind("a Flax msgpack file", r"\.msgpack", rb"[\x81-\x8f\xde][^\xc7-\xc9]{3,300}[\xc7-\xc9].{1,4}\x01\x93"),
-    Kind("a TFLite file", r"\.(tflite|litertlm)", rb"....TFL3"),
-    Kind("an ONNX Runtime file", r"\.ort", rb"....ORTM"),
-    Kind("an ExecuTorch file", r"\.pte", rb"....ET\d\d"),
-    Kind("a TensorRT engine", r"\.(engine|plan|trt)", rb"[fp]trt"),
-    Kind("a part of an Orbax checkpoint", r"\.ocdbt|(\A|/)_CHECKPOINT_METADATA", rb"\x0c\xdb(\x3a\x2a|\x20\xde)"),
-    Kind("a Zarr array", r"\.zarray|(\A|/)zarr\.json"),
-    Kind("a part of a TensorFlow checkpoint", r"\.data-\d+-of-\d+"),
-    Kind("a TensorFlow graph", r"(model|graph|frozen)[^/]*\.pb"),
-    Kind("a Core ML model", r"\.mlmodel"),
-    Kind("a Caffe model", r"\.caffemodel"),
-    Kind("an MXNet file", r"-\d+\.params"),
-    Kind("a joblib file", r"\.joblib"),
-    Kind("OpenVINO's weights", r"openvino_[^/]*\.bin"),
-    Kind("the external data of an ONNX model", r"\.onnx[._]data(_\d+)?"),
-    Kind("a tar archive", r"\.(pt|pth|ckpt)\.tar", rb".{257}ustar"),
-    Kind("a compressed file", r"(?!)", rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]1AY"),
+    FileKind("a Keras archive", r"\.keras"),
+    FileKind("a NeMo archive", r"\.nemo"),
+    FileKind("a torch.export archive", r"\.pt2"),
+    FileKind("a GGML file", r"\.ggml", rb"lmgg|fmgg|tjgg"),
+    FileKind(HDF5, r"\.(h5|hdf5)", rb"\x89HDF"),
+    FileKind("a Flax msgpack file", r"\.msgpack", rb"[\x81-\x8f\xde][^\xc7-\xc9]{3,300}[\xc7-\xc9].{1,4}\x01\x93"),
+    FileKind("a TFLite file", r"\.(tflite|litertlm)", rb"....TFL3"),
+    FileKind("an ONNX Runtime file", r"\.ort", rb"....ORTM"),
+    FileKind("an ExecuTorch file", r"\.pte", rb"....ET\d\d"),
+    FileKind("a TensorRT engine", r"\.(engine|plan|trt)", rb"[fp]trt"),
+    FileKind("a part of an Orbax checkpoint", r"\.ocdbt|(\A|/)_CHECKPOINT_METADATA", rb"\x0c\xdb(\x3a\x2a|\x20\xde)"),
+    FileKind("a Zarr array", r"\.zarray|(\A|/)zarr\.json"),
+    FileKind("a part of a TensorFlow checkpoint", r"\.data-\d+-of-\d+"),
+    FileKind("a TensorFlow graph", r"(model|graph|frozen)[^/]*\.pb"),
+    FileKind("a Core ML model", r"\.mlmodel"),
+    FileKind("a Caffe model", r"\.caffemodel"),
+    FileKind("an MXNet file", r"-\d+\.params"),
+    FileKind("a joblib file", r"\.joblib"),
+    FileKind("OpenVINO's weights", r"openvino_[^/]*\.bin"),
+    FileKind("the external data of an ONNX model", r"\.onnx[._]data(_\d+)?"),
+    FileKind("a tar archive", r"\.(pt|pth|ckpt)\.tar", rb".{257}ustar"),
+    FileKind("a compressed file", r"(?!)", rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]1AY"),
 )
 OF_WEIGHTS = {kind.name for kind in KINDS[:-2]}
 ENDINGS = "|".join(kind.ending for kind in KINDS)
-CONTAINERS = (Kind("a zip archive", "", rb"PK\x03\x04"), *KINDS[-2:])
+CONTAINERS = (FileKind("a zip archive", "", rb"PK\x03\x04"), *KINDS[-2:])
 
 # A file with one of these suffixes is not opened, so that a folder of a million pictures stays quick.
 SPARED_SUFFIXES = frozenset(

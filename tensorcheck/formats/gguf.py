@@ -9,7 +9,7 @@ from tensorcheck import dtypes as d
 from tensorcheck.encodings.ggml import TYPES
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Folder, Header, OpenFile, Skipped, damage
+from tensorcheck.formats.base import Header, Neighbourhood, OpenFile, Skipped, damage
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Tensor
 from tensorcheck.words import counted, listed
@@ -34,7 +34,7 @@ class _Description(NamedTuple):
     offset: int  # into the data
 
 
-def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
+def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     parser = _HeaderParser(file)
     try:
         described = parser.header()

@@ -10,7 +10,7 @@ from tensorcheck.records import Flaw
 NOT_WEIGHTS = (
     (rb"\Z", "an empty file", "a save or a download stopped before its first byte"),
     (rb"\0+\Z", "a file that begins with nothing but zero bytes", "its space was reserved and never written"),
-    (rb"version https://git-lfs", "a Git LFS pointer", "`git lfs pull` fetches the weights"),
+    (rb"version https://git-lfs", "a Git LFS pointer", "`git lfs pull` fetches what it stands for"),
     (
         rb"(?i)\s*<(!doctype html|html|head|body)",
         "a web page",

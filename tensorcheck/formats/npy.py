@@ -12,7 +12,7 @@ from tensorcheck.dtypes import BF16, dtype_named
 from tensorcheck.encodings.byte_order import BigEndian
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Data, Folder, Format, Header, Names, OpenFile, Skipped, damage, stem_of
+from tensorcheck.formats.base import Data, Format, Header, Names, Neighbourhood, OpenFile, Skipped, damage, stem_of
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Source, Tensor
 from tensorcheck.words import counted
@@ -30,9 +30,9 @@ IGNORED_TAIL = "numpy.load ignores them, but a resumed download may have appende
 _filters = threading.Lock()  # those of `warnings` belong to all threads
 
 
-def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
+def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     from tensorcheck.formats.npy_objects import Objects
-    from tensorcheck.formats.parts import Part
+    from tensorcheck.formats.parts import FilePart
 
     header, stem, offset, number = Header(names_tensors=False), stem_of(file), 0, 0
     objects = Objects(header)
@@ -44,7 +44,7 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
         if number == limits.MAX_ARRAYS:
             raise limits.beyond(limits.MAX_ARRAYS, "arrays in a NumPy file")
         name = f"{stem}.{number}" if number else stem
-        add_objects = partial(objects.add, name, name if number else "", Part.whole(file))
+        add_objects = partial(objects.add, name, name if number else "", FilePart.whole(file))
         offset, number = add_array(header, name, text, file.version, offset, file.size, add_objects), number + 1
     Names().tell_apart(header.tensors)
     return header

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tensorcheck.errors import LimitError
 from tensorcheck.formats.base import Header, Skipped
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 
 if TYPE_CHECKING:
     from tensorcheck.formats.archives import Entry
@@ -27,7 +27,7 @@ class Objects:
 
         return Budget()
 
-    def add(self, name: str, prefix: str, holder: "Part | Entry", offset: int) -> int:
+    def add(self, name: str, prefix: str, holder: "FilePart | Entry", offset: int) -> int:
         """Reads the pickle at `offset`, and gives its end. The names of its arrays begin with `prefix`.
 
         A pickle past a limit is listed and not refused, since a million strings beside a model may be mere data.
@@ -38,12 +38,12 @@ class Objects:
 
         self.header.has_objects = True
         try:
-            if not (part := holder if isinstance(holder, Part) else self._contents(holder)):
+            if not (part := holder if isinstance(holder, FilePart) else self._contents(holder)):
                 return holder.size  # it cannot be inflated, which its CRC shows
             pickle = unpickle(part, offset, self.budget)
             found = describe(Saved(pickle), part, self.budget, prefix)
         except LimitError as error:
-            rest = " and any array after it" if isinstance(holder, Part) else ""
+            rest = " and any array after it" if isinstance(holder, FilePart) else ""
             self.header.skipped.append(Skipped(f"{name}{rest}: {error}", has_numbers=True))
             return holder.size
         self.header.tensors += found.tensors
@@ -57,6 +57,6 @@ class Objects:
             self.header.skipped.append(Skipped(f"{name}: its values are objects, and none is an array of numbers"))
         return pickle.end
 
-    def _contents(self, entry: "Entry") -> Part | None:
+    def _contents(self, entry: "Entry") -> FilePart | None:
         self.budget.spend(0, entry.size if entry.is_deflated else 0)  # since it stays in memory
         return entry.contents()

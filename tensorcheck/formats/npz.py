@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, cast
 
 from tensorcheck.formats import npy
-from tensorcheck.formats.base import Data, Folder, Format, Header, Names, OpenFile, Skipped, damage, first_member
+from tensorcheck.formats.base import Data, Format, Header, Names, Neighbourhood, OpenFile, Skipped, damage, first_member
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.words import counted
@@ -21,12 +21,12 @@ def recognises(start: bytes) -> bool:
     return first_member(start).endswith(b".npy")
 
 
-def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
+def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     from tensorcheck.formats import archives
     from tensorcheck.formats.npy_objects import Objects
-    from tensorcheck.formats.parts import Part, for_each
+    from tensorcheck.formats.parts import FilePart, for_each
 
-    header, whole = Header(), Part.whole(file)
+    header, whole = Header(), FilePart.whole(file)
     entries = archives.entries(whole, header)
     if entries is None:
         return Header(flaws=[archives.cut_short(whole)])

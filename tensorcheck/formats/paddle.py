@@ -8,8 +8,8 @@ import struct
 from tensorcheck import dtypes as d
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Folder, Header, OpenFile, Skipped, damage, stem_of
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.base import Header, Neighbourhood, OpenFile, Skipped, damage, stem_of
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.protobuf import Wire
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Tensor
@@ -24,13 +24,13 @@ DENSE_TENSOR = 7  # a kind of variable
 Shapes = dict[str, tuple[int, ...]]
 
 
-def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
+def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     header, offset = Header(), 0
     while offset < file.size and not header.flaws:
         if len(header.tensors) == limits.MAX_ARRAYS:
             raise limits.beyond(limits.MAX_ARRAYS, "tensors in a .pdiparams file")
         try:
-            tensor = _tensor(Part(file, offset, file.size - offset), str(len(header.tensors)))
+            tensor = _tensor(FilePart(file, offset, file.size - offset), str(len(header.tensors)))
         except EOFError:
             header.flaws.append(Flaw("truncated", f"The file ends after {counted(len(header.tensors), 'tensor')}"))
         except ValueError as error:
@@ -48,7 +48,7 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     return header
 
 
-def _tensor(rest: Part, name: str) -> Tensor:
+def _tensor(rest: FilePart, name: str) -> Tensor:
     data = bytes(rest.read(0, START.size + MAX_DESCRIPTION))
     if len(data) < START.size:
         raise EOFError
@@ -82,7 +82,7 @@ def _give_names(header: Header, shapes: Shapes) -> list[str]:
     return names[len(header.tensors) :]
 
 
-def _read_program(folder: Folder, stem: str, header: Header) -> Shapes | None:
+def _read_program(folder: Neighbourhood, stem: str, header: Header) -> Shapes | None:
     reason = f"there is no {stem}.json or {stem}.pdmodel"
     for name in filter(folder.has, (f"{stem}.json", f"{stem}.pdmodel")):
         try:
@@ -105,7 +105,7 @@ def _in_json(file: OpenFile) -> Shapes:
 
 def _in_protobuf(file: OpenFile) -> Shapes:
     """Finds the saved variables. The numbers are framework.proto's: a program's blocks, their variables, and so on."""
-    wire, shapes = Wire(Part.whole(file)), {}
+    wire, shapes = Wire(FilePart.whole(file)), {}
     for block in wire.message(wire.whole)[1]:
         for variable in map(wire.message, wire.message(block)[3]):
             kind = wire.message(variable[2][0])

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class FilePart:
     """`size` bytes of a file from `offset` on, or of `held` if they are in memory."""
 
     file: OpenFile
@@ -27,7 +27,7 @@ class Part:
     held: Member | None = None
 
     @classmethod
-    def whole(cls, file: OpenFile) -> "Part":
+    def whole(cls, file: OpenFile) -> "FilePart":
         return cls(file, 0, file.size)
 
     @property
@@ -43,13 +43,15 @@ class Part:
         start, size = self.offset + offset, max(min(size, self.size - offset), 0)
         return self.held.head[start : start + size] if self.held else self.file.read(start, size)
 
-    def part(self, offset: int, size: int) -> "Part":
+    def part(self, offset: int, size: int) -> "FilePart":
         """Gives a part of this one, without what would lie past its end."""
-        return Part(self.file, self.offset + offset, max(min(size, self.size - offset), 0), self.held)
+        return FilePart(self.file, self.offset + offset, max(min(size, self.size - offset), 0), self.held)
 
-    def holding(self, data: bytes) -> "Part":
+    def holding(self, data: bytes) -> "FilePart":
         """Gives a part for bytes of this file that have been read or unpacked already."""
-        return Part(self.file, 0, len(data), Member(self.version.path, self.version, 0, 0, len(data), None, None, data))
+        return FilePart(
+            self.file, 0, len(data), Member(self.version.path, self.version, 0, 0, len(data), None, None, data)
+        )
 
     def extent(self) -> Extent:
         return Extent(self.held or self.version, self.offset)
@@ -59,7 +61,7 @@ class Part:
         assert not self.held
         return Member(self.version.path, self.version, self.offset, self.size, size, packing, crc, head)
 
-    def unpacked(self, packing: Packing) -> "Part | None":
+    def unpacked(self, packing: Packing) -> "FilePart | None":
         """Unpacks it into memory, or gives None if it is damaged."""
         from tensorcheck.packings import unpacker
 
@@ -107,7 +109,7 @@ def for_each(file: OpenFile, read: Callable[[Item], Result], items: Iterable[Ite
 class _Stream(io.RawIOBase):
     """A part as the standard library reads it."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: FilePart) -> None:
         self.part, self.position = part, 0
 
     def readable(self) -> bool:

@@ -2,8 +2,8 @@
 
 from tensorcheck.dtypes import BF16, U16
 from tensorcheck.formats import foreign, limits
-from tensorcheck.formats.base import Folder, Header, OpenFile
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.base import Header, Neighbourhood, OpenFile
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.contents import is_empty
 from tensorcheck.formats.pickles.standins import fields
 from tensorcheck.formats.pytorch import EMPTY_STATE_DICT, read_part
@@ -12,8 +12,8 @@ PADDLE_SUFFIXES = ".pdparams", ".pdopt", ".pdema"
 PADDLE_NAMES = "StructuredToParameterName@@"  # the key of its table of internal names
 
 
-def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
-    header, pickle = read_part(Part.whole(file))
+def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
+    header, pickle = read_part(FilePart.whole(file))
     is_safe = all(flaw.rule != "unsafe-pickle" for flaw in header.flaws)
     if is_safe and any(name.endswith("joblib.numpy_pickle.NumpyArrayWrapper") for name in pickle.names):
         raise foreign.refusal("a joblib file")  # whose arrays lie between the opcodes

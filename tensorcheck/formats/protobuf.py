@@ -7,7 +7,7 @@ from itertools import repeat
 from typing import NamedTuple
 
 from tensorcheck.formats import limits
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.packings import MAX_VARINT_BYTES
 
 VARINT, FIXED_64, SIZED, FIXED_32 = 0, 1, 2, 5  # the kinds of field, which are the lowest three bits of its tag
@@ -59,7 +59,7 @@ class Schema:
 class Wire:
     """Reads the messages of a file. It raises ValueError at damage, and takes note if the file ends early."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: FilePart) -> None:
         self.part, self.whole = part, Field(SIZED, 0, part.size, 0)
         self.buffer, self.buffer_start = b"", 0
         self.needed = part.size  # bytes, to hold every field that has begun
@@ -175,7 +175,7 @@ class Wire:
             raise limits.beyond(limits.MAX_NAME_CHARACTERS, "characters in a protobuf's names")
         return self.read(start, size).decode(errors="replace")
 
-    def joined(self, fields: list[Field]) -> Part:
+    def joined(self, fields: list[Field]) -> FilePart:
         """Gives the values of a repeated field as they would lie if it were packed."""
         if len(fields) == 1:
             return self.part.part(fields[0].start, fields[0].stop - fields[0].start)

@@ -3,8 +3,8 @@
 import re
 
 from tensorcheck.formats import archives, foreign, limits
-from tensorcheck.formats.base import Folder, Header, OpenFile, Skipped, damage
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.base import Header, Neighbourhood, OpenFile, Skipped, damage
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles import dangers
 from tensorcheck.formats.pickles.contents import describe, has_lost_its_model, is_empty
 from tensorcheck.formats.pickles.storages import Saved, read_pickles
@@ -20,8 +20,8 @@ DIRECTORY_BYTES = 98  # at least, at the end of an archive
 EMPTY_STATE_DICT = Flaw("no-tensors", "The file is well formed, but its state dict is empty")
 
 
-def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
-    header, pickle = read_part(Part.whole(file))
+def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
+    header, pickle = read_part(FilePart.whole(file))
     if not any(flaw.rule == "unsafe-pickle" for flaw in header.flaws) and not _is_script(pickle):
         header.flaws += dangers.refusals(pickle.names)
     if (is_empty(pickle.root) and not header.tensors) or has_lost_its_model(pickle.root, header.tensors):
@@ -30,7 +30,7 @@ def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
     return header
 
 
-def read_part(part: Part, root_name: str = "") -> tuple[Header, Pickle]:
+def read_part(part: FilePart, root_name: str = "") -> tuple[Header, Pickle]:
     budget = Budget()
     if part.read(0, len(archives.MAGIC)) != archives.MAGIC:
         saved = read_pickles(part, budget)
@@ -106,11 +106,11 @@ class _Archive:
                 header.skipped.append(Skipped(f"{name}: {counted(entry.size, 'byte')} that no tensor holds"))
 
 
-def whole_members(part: Part, budget: Budget) -> tuple[Saved, list[archives.Entry]]:
+def whole_members(part: FilePart, budget: Budget) -> tuple[Saved, list[archives.Entry]]:
     """Finds the whole members of an archive without a directory. Its pickle gives the sizes of the storages."""
     saved, sizes = Saved(Pickle(error="it is lost")), dict[str, int]()
 
-    def size_of(name: str, rest: Part) -> int | None:
+    def size_of(name: str, rest: FilePart) -> int | None:
         if name.partition("/")[2] != f"{PICKLE}.pkl" or not saved.pickle.error:
             return sizes.get(name.partition("/")[2])
         saved.pickle = unpickle(rest, 0, budget)
@@ -123,7 +123,7 @@ def whole_members(part: Part, budget: Budget) -> tuple[Saved, list[archives.Entr
     return saved, entries
 
 
-def _salvage(part: Part, budget: Budget) -> Saved:
+def _salvage(part: FilePart, budget: Budget) -> Saved:
     saved, entries = whole_members(part, budget)
     if saved.pickle.error:
         saved.flaws.append(archives.cut_short(part))

@@ -17,7 +17,7 @@ from tensorcheck.formats.archives import (
     UTF_8,
     LocalHeader,
 )
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.unpickler import Budget, unpickle
 from tensorcheck.formats.pytorch import PICKLE, whole_members
 
@@ -64,7 +64,7 @@ class Frame(NamedTuple):
         return struct.pack(layout, DESCRIPTOR, crc, self.size, self.size) if self.size else b""
 
 
-class Checksum(NamedTuple):
+class MemberCrc(NamedTuple):
     """A member's CRC-32, the bytes that it covers, and the offsets at which the archive states it."""
 
     name: str
@@ -73,7 +73,7 @@ class Checksum(NamedTuple):
     places: tuple[int, ...]
 
 
-def checksums(part: Part) -> list[Checksum]:
+def checksums(part: FilePart) -> list[MemberCrc]:
     """Lists those of a whole archive, but for members whose own header is lost. An archive may have none."""
     if not is_archive(part):
         return []
@@ -85,16 +85,16 @@ def checksums(part: Part) -> list[Checksum]:
             data = range(start, start + info.compress_size)
             after = data.stop + (len(DESCRIPTOR) if part.read(data.stop, len(DESCRIPTOR)) == DESCRIPTOR else 0)
             own_place = after if own.flags & SIZE_FOLLOWS else info.header_offset + OWN_CRC
-            found.append(Checksum(info.filename, data, info.CRC, (own_place, archive.start_dir + record + LISTED_CRC)))
+            found.append(MemberCrc(info.filename, data, info.CRC, (own_place, archive.start_dir + record + LISTED_CRC)))
         record += RECORD.size + sum(RECORD.unpack_from(directory, record))
     return found if any(checksum.crc for checksum in found) else []
 
 
-def is_archive(part: Part) -> bool:
+def is_archive(part: FilePart) -> bool:
     return part.read(0, len(MAGIC)) == MAGIC
 
 
-def surplus(part: Part) -> int:
+def surplus(part: FilePart) -> int:
     """Counts the bytes by which an archive's directory lies later than it says. `zipfile` moves all members by them."""
     with suppress(zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
         if is_archive(part):
@@ -102,7 +102,7 @@ def surplus(part: Part) -> int:
     return 0
 
 
-def pickle_span(part: Part) -> range:
+def pickle_span(part: FilePart) -> range:
     """Gives the bytes of the pickle of the saved object. Raises ValueError if they are compressed."""
     if not is_archive(part):
         start = 0
@@ -118,7 +118,7 @@ def pickle_span(part: Part) -> range:
     return range(start, start + info.file_size)
 
 
-def listed_frames(part: Part) -> dict[Frame, int]:
+def listed_frames(part: FilePart) -> dict[Frame, int]:
     """Gives the members in the directory, with their CRCs. Raises ValueError unless they lie as PyTorch lays them."""
     try:
         archive = zipfile.ZipFile(part.stream())
@@ -138,7 +138,7 @@ class Remains(NamedTuple):
     version: Frame | None  # unless it is among the whole ones
 
 
-def remains(part: Part) -> Remains:
+def remains(part: FilePart) -> Remains:
     """Raises ValueError if the pickle is lost, or the members do not lie as PyTorch lays them."""
     saved, entries = whole_members(part, Budget())
     if saved.pickle.error:
@@ -158,7 +158,7 @@ def remains(part: Part) -> Remains:
     return Remains(whole, lost, None if version.name in names else version)
 
 
-def end_of_directory(part: Part, frames: Mapping[Frame, int]) -> int | None:
+def end_of_directory(part: FilePart, frames: Mapping[Frame, int]) -> int | None:
     """Gives the offset after a directory that follows just these members, if there is one."""
     start, most = list(frames)[-1].end, sum(RECORD.size + len(frame.header) for frame in frames) + MAX_HEADER_BYTES
     found = part.read(start, most).find(END_MAGIC)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 from tensorcheck.formats import foreign, impostors, npy, npz, safetensors
-from tensorcheck.formats.base import Folder, FolderFormat, Format, Header, OpenFile, Read, first_member
+from tensorcheck.formats.base import FolderFormat, Format, Header, Neighbourhood, OpenFile, Read, first_member
 from tensorcheck.patterns import regex
 from tensorcheck.records import Flaw
 
@@ -65,11 +65,11 @@ FOLDER_FORMATS = [
 
 
 def is_checkpoint_name(name: str) -> bool:
-    return format_named(name) is not None and not name.startswith("._")
+    return format_named(name) is not None
 
 
 def is_safetensors_name(name: str) -> bool:
-    return name.lower().endswith(SAFETENSORS.suffixes) and not name.startswith("._")
+    return name.lower().endswith(SAFETENSORS.suffixes)
 
 
 def folder_format_of(name: str) -> FolderFormat | None:
@@ -89,7 +89,7 @@ def format_of(start: bytes) -> Format | None:
     return next((known for known in FORMATS if known.recognises(start)), None)
 
 
-def read_header(file: OpenFile, path: str, folder: Folder) -> tuple[Format, Header]:
+def read_header(file: OpenFile, path: str, folder: Neighbourhood) -> tuple[Format, Header]:
     """A file is known by its first bytes, unless it is named as safetensors, whose loader goes by the suffix."""
     start, claimed = bytes(file.read(0, SNIFF_BYTES)), format_named(path)
     if found := SAFETENSORS if claimed is SAFETENSORS else format_of(start):

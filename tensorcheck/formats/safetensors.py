@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from tensorcheck.dtypes import SAFETENSORS_DTYPES, DType, dtype_named
 from tensorcheck.formats import impostors, limits, strict_json
-from tensorcheck.formats.base import Data, Folder, Format, Header, OpenFile
+from tensorcheck.formats.base import Data, Format, Header, Neighbourhood, OpenFile
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Tensor
 from tensorcheck.words import counted, listed
@@ -31,7 +31,7 @@ def recognises(start: bytes) -> bool:
     return 0 < length <= MAX_HEADER_BYTES and start[PREFIX_BYTES:].lstrip().startswith(b"{")
 
 
-def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
+def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     length = int.from_bytes(start[:PREFIX_BYTES], "little")
     if flaw := _check_frame(start, length, file.size):
         return Header(flaws=[flaw])

@@ -11,7 +11,7 @@ from tensorcheck.records import Finding, NotChecked, Rule
 from tensorcheck.records.documents import Compared
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
+from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
 from tensorcheck.words import counted, listed
 
 TITLE = "Adapters"
@@ -72,39 +72,39 @@ def _key(name: str) -> str:
 
 
 @each_checkpoint
-def broken_adapter(contents: CheckpointContext) -> Iterator[Finding | Compared | NotChecked]:
-    if not contents.loras or contents.is_of_one_rank:
+def broken_adapter(checkpoint: CheckpointContext) -> Iterator[Finding | Compared | NotChecked]:
+    if not checkpoint.loras or checkpoint.is_of_one_rank:
         return
     halves: dict[tuple[str, str], dict[bool, Tensor]] = defaultdict(dict)  # by target and adapter, then by being B
-    for tensor in roles.loras(contents.weights.values()):
+    for tensor in roles.loras(checkpoint.weights.values()):
         found = HALF.fullmatch(tensor.name)
         if found and len(tensor.shape) > 1:
             halves[found[1], found[3]][found[2] in ("B", "b", "up")] = tensor
     loras = [Lora(target, own[False], own[True]) for (target, _), own in halves.items() if len(own) == 2]
-    is_gathered = all(tensor.count for tensor in contents.tensors.values())
+    is_gathered = all(tensor.count for tensor in checkpoint.tensors.values())
     for is_b, what in (False, "an A without its B"), (True, "a B without its A"):
         lone = [own[is_b].name for own in halves.values() if list(own) == [is_b]]
-        if lone and contents.is_whole and is_gathered and contents.path:
+        if lone and checkpoint.is_whole and is_gathered and checkpoint.path:
             problem = f"{len(lone):,} of {counted(len(halves), 'layer')} have {what}: {listed(lone)}"
-            yield contents.finding(BROKEN_ADAPTER, problem)
-    yield from _ranks(contents, loras)
-    if contents.base is not None and loras:
-        yield from _against_the_base(contents, loras, Targets(contents.base.values()))
+            yield checkpoint.finding(BROKEN_ADAPTER, problem)
+    yield from _ranks(checkpoint, loras)
+    if checkpoint.base is not None and loras:
+        yield from _against_the_base(checkpoint, loras, Targets(checkpoint.base.values()))
 
 
-def _ranks(contents: CheckpointContext, loras: list[Lora]) -> Iterator[Finding | Compared]:
+def _ranks(checkpoint: CheckpointContext, loras: list[Lora]) -> Iterator[Finding | Compared]:
     """Compares each A's rank with its B's, and then with the config's."""
     uneven = [lora for lora in loras if lora.sizes[1] != lora.sizes[2] and not lora.a.name.endswith("conv.weight")]
     if uneven:
-        yield _one_for_all(contents, uneven, f"A has the rank {uneven[0].sizes[1]:,} and B {uneven[0].sizes[2]:,}")
+        yield _one_for_all(checkpoint, uneven, f"A has the rank {uneven[0].sizes[1]:,} and B {uneven[0].sizes[2]:,}")
         return
-    stated = {lora: _rank(contents.documents.adapter_config, lora.target) for lora in loras}
+    stated = {lora: _rank(checkpoint.documents.adapter_config, lora.target) for lora in loras}
     if any(stated.values()):
         yield Compared("adapter_config.json: the ranks")
     wrong = [lora for lora, rank in stated.items() if rank and rank != lora.sizes[1]]
     if wrong:
         problem = f"adapter_config.json has the rank {stated[wrong[0]]:,}, but the weights have {wrong[0].sizes[1]:,}"
-        yield _one_for_all(contents, wrong, problem)
+        yield _one_for_all(checkpoint, wrong, problem)
 
 
 def _rank(config: Mapping[str, Any], target: str) -> int | None:
@@ -124,9 +124,9 @@ def _rank(config: Mapping[str, Any], target: str) -> int | None:
 
 
 def _against_the_base(
-    contents: CheckpointContext, loras: list[Lora], targets: Targets
+    checkpoint: CheckpointContext, loras: list[Lora], targets: Targets
 ) -> Iterator[Finding | Compared | NotChecked]:
-    is_fused = contents.documents.adapter_config.get("target_parameters")
+    is_fused = checkpoint.documents.adapter_config.get("target_parameters")
     found = [(lora, targets.of(f"{lora.target}.weight")) for lora in loras]
     absent = (lora for lora, weights in found if not weights)
     lacking = [lora for lora in absent if not lora.target.endswith("lm_head")]  # which may be tied
@@ -134,9 +134,9 @@ def _against_the_base(
     if renamed and (is_fused or renamed > len(loras) // 2):
         targets_named = listed([lora.target for lora in lacking])
         reason = f"whether {counted(len(lacking), 'target')} fit the base, whose names follow another scheme"
-        yield NotChecked(path=contents.path, reason=f"{reason}: {targets_named}", blocking=True)
+        yield NotChecked(path=checkpoint.path, reason=f"{reason}: {targets_named}", blocking=True)
     elif lacking:
-        yield _one_for_all(contents, lacking, "The base has no such weight")
+        yield _one_for_all(checkpoint, lacking, "The base has no such weight")
     yield Compared(f"the base: {counted(len(loras) - len(lacking), 'target')}")
     misfits = [(lora, weights[0]) for lora, weights in found if weights and not any(_fits(lora, w) for w in weights)]
     if misfits:
@@ -144,7 +144,7 @@ def _against_the_base(
         inputs, _, _, outputs = lora.sizes
         problem = f"The adapter is for a weight of {[outputs, inputs]}"
         problem += f", but the base's {weight.name} is {list(weight.shape)}"
-        yield _one_for_all(contents, [lora for lora, _ in misfits], problem)
+        yield _one_for_all(checkpoint, [lora for lora, _ in misfits], problem)
 
 
 def _fits(lora: Lora, weight: Tensor) -> bool:
@@ -156,6 +156,6 @@ def _fits(lora: Lora, weight: Tensor) -> bool:
     return own == (outputs, inputs) or (own == (inputs, outputs) and bool(may_be_transposed))
 
 
-def _one_for_all(contents: CheckpointContext, loras: list[Lora], problem: str) -> Finding:
+def _one_for_all(checkpoint: CheckpointContext, loras: list[Lora], problem: str) -> Finding:
     more = f"; the same goes for {counted(len(loras) - 1, 'more layer')}" if len(loras) > 1 else ""
-    return contents.finding(BROKEN_ADAPTER, problem + more, loras[0].a.name)
+    return checkpoint.finding(BROKEN_ADAPTER, problem + more, loras[0].a.name)

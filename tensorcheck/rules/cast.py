@@ -7,7 +7,7 @@ from functools import cache
 from tensorcheck.dtypes import DTYPES, F8_E8M0, DType, Kind, Specials
 from tensorcheck.records import Finding, Rule, Scope
 from tensorcheck.rules import masks
-from tensorcheck.rules.subjects import CheckpointContext, FileContext, each_checkpoint, each_file
+from tensorcheck.rules.contexts import CheckpointContext, FileContext, each_checkpoint, each_file
 from tensorcheck.statistics import Rows, rows_where
 from tensorcheck.words import counted, number
 
@@ -41,27 +41,27 @@ def cast_overflow(file: FileContext) -> Iterator[Finding]:
     tie = target.largest + math.ldexp(0.5, math.frexp(target.largest)[1] - 1 - target.mantissa)
     overflow = math.nextafter(tie, math.inf) if target.specials is Specials.ALL_ONES_NAN else tie
     for row in _castable(file, file.table.reaching(overflow)):
-        subject, flushed = file.tensor(row), file.table.flushed[row] if file.table.flushed else 0
-        where = subject.magnitudes(overflow)
+        context, flushed = file.tensor(row), file.table.flushed[row] if file.table.flushed else 0
+        where = context.magnitudes(overflow)
         what = f"{where.number:,} beyond {target.name}'s ±{target.largest:g}"
-        more = f"; the largest magnitude is {number(subject.peak)}"
+        more = f"; the largest magnitude is {number(context.peak)}"
         more += f"; {flushed:,} would flush to zero" if flushed else ""
-        if masks.is_mask(subject):
-            yield subject.located(CAST_OVERFLOW, what, where, more, "note", IN_MASK)
+        if masks.is_mask(context):
+            yield context.located(CAST_OVERFLOW, what, where, more, "note", IN_MASK)
         else:
-            yield subject.located(CAST_OVERFLOW, what, where, more)
+            yield context.located(CAST_OVERFLOW, what, where, more)
 
 
 @each_checkpoint
-def cast_summary(contents: CheckpointContext) -> Iterator[Finding]:
-    files, target = [file for file in contents.files if file.table], contents.policy.cast
+def cast_summary(checkpoint: CheckpointContext) -> Iterator[Finding]:
+    files, target = [file for file in checkpoint.files if file.table], checkpoint.policy.cast
     if not target or not files:
         return
-    read = sum(len(file.table) for file in files) - len(contents.folding.weights)
+    read = sum(len(file.table) for file in files) - len(checkpoint.quantised.weights)
     weights = (
-        "Weights" if contents.is_whole and read >= len(contents.tensors) else "Of those that were read, the weights"
+        "Weights" if checkpoint.is_whole and read >= len(checkpoint.tensors) else "Of those that were read, the weights"
     )
-    overflows = any(found.rule == CAST_OVERFLOW.name and found.severity == "error" for found in contents.findings)
+    overflows = any(found.rule == CAST_OVERFLOW.name and found.severity == "error" for found in checkpoint.findings)
     problem = f"{weights} {'do not fit' if overflows else 'fit'} {target.name}; activations not checked"
     flushing = [
         (file.table.flushed[row], file.table.tensors[row])
@@ -74,7 +74,7 @@ def cast_summary(contents: CheckpointContext) -> Iterator[Finding]:
             f". {counted(sum(flushed for flushed, _ in flushing), 'value')} in {counted(len(flushing), 'tensor')} "
             f"would flush to zero, at worst {100 * share:.3g}% of {name}"
         )
-    yield CAST_OVERFLOW.finding(problem, contents.path, severity="note", advice=ACTIVATIONS)
+    yield CAST_OVERFLOW.finding(problem, checkpoint.path, severity="note", advice=ACTIVATIONS)
 
 
 def _castable(file: FileContext, rows: Rows) -> Iterator[int]:

@@ -27,7 +27,7 @@ from tensorcheck.rules import (
     structure,
     untrained,
 )
-from tensorcheck.rules.subjects import each_checkpoint, each_codes, each_file, each_save, each_tensor
+from tensorcheck.rules.contexts import each_checkpoint, each_codes, each_file, each_save, each_tensor
 
 __all__ = ["each_checkpoint", "each_codes", "each_file", "each_save", "each_tensor"]  # once all have been listed
 

@@ -9,9 +9,9 @@ from tensorcheck.records import Finding, NotChecked, Rule
 from tensorcheck.records.documents import Compared
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
+from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
 from tensorcheck.rules.sections import ConfigSection, LayerCount, StatedSize, layer_counts, sections_of
 from tensorcheck.rules.stacks import NUMBERED, Stack, stacks_in, stacks_within
-from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
 
 TITLE = "Weights and their config"
 
@@ -51,11 +51,11 @@ QUANTISERS = "gptq", "awq", "bitsandbytes", "fp8", "modelopt", "mxfp4"
 
 
 @each_checkpoint
-def config_mismatch(contents: CheckpointContext) -> Iterator[Finding | Compared | NotChecked]:
-    documents = contents.documents
-    if not documents.config or contents.is_of_one_rank:
+def config_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Compared | NotChecked]:
+    documents = checkpoint.documents
+    if not documents.config or checkpoint.is_of_one_rank:
         return
-    comparison = _Comparison(contents)
+    comparison = _Comparison(checkpoint)
     findings = [*comparison.layers(), *comparison.experts(), *comparison.quantisation()]
     if comparison.has_shapes:  # a wrong width or vocabulary would be found again in the projections
         findings += [*comparison.vocabularies(), *comparison.widths()] or comparison.projections()
@@ -63,28 +63,28 @@ def config_mismatch(contents: CheckpointContext) -> Iterator[Finding | Compared 
         yield Compared(f"{documents.config_name}: {', '.join(comparison.compared)}")
     else:
         reason = f"whether it fits {documents.config_name}, which has no known setting for the sizes of these weights"
-        yield NotChecked(path=contents.path, reason=reason, blocking=False)
+        yield NotChecked(path=checkpoint.path, reason=reason, blocking=False)
     yield from dict.fromkeys(findings)
 
 
 class _Comparison:
     """Holds the weights to each section of a config. `layers` comes first, as it gives each section its stacks."""
 
-    def __init__(self, contents: CheckpointContext) -> None:
-        self.contents, self.config = contents, contents.documents.config
+    def __init__(self, checkpoint: CheckpointContext) -> None:
+        self.checkpoint, self.config = checkpoint, checkpoint.documents.config
         self.sections = list(sections_of(self.config, "", 0))[:MAX_SECTIONS]
-        self.tensors = contents.weights
-        if contents.loras:
+        self.tensors = checkpoint.weights
+        if checkpoint.loras:
             self.tensors = {name: tensor for name, tensor in self.tensors.items() if not roles.is_lora(tensor)}
         self.stacks = stacks_in(self.tensors.items())
-        self.has_shapes = not contents.folding.undecoded and all(tensor.count for tensor in self.tensors.values())
+        self.has_shapes = not checkpoint.quantised.undecoded and all(tensor.count for tensor in self.tensors.values())
         self.compared: dict[str, None] = {}
 
     def mismatch(self, size: StatedSize, rest: str, tensor: Tensor | None = None) -> Finding:
-        problem = f"{self.contents.documents.config_name} has {size.key} {size.number:,}, but {rest}"
+        problem = f"{self.checkpoint.documents.config_name} has {size.key} {size.number:,}, but {rest}"
         if tensor:
             return CONFIG_MISMATCH.finding(problem, tensor.path, tensor.name)
-        return CONFIG_MISMATCH.finding(problem, self.contents.path)
+        return CONFIG_MISMATCH.finding(problem, self.checkpoint.path)
 
     def layers(self) -> Iterator[Finding]:
         free = sorted((stack for stack in self.stacks if OF_LAYERS.search(stack.name)), key=lambda stack: -stack.values)
@@ -216,24 +216,24 @@ class _Comparison:
                     break
 
     def quantisation(self) -> Iterator[Finding]:
-        documents, folding = self.contents.documents, self.contents.folding
+        documents, quantised = self.checkpoint.documents, self.checkpoint.quantised
         owners = (section.settings for section in self.sections if section.path in ("", "text_config."))
         stated = (settings.get(key) for settings in owners for key in ("quantization_config", "quantization"))
         declared = next((own for own in stated if isinstance(own, dict) and own), None)
-        if (declared or documents.declares_quantisation) and (folding.weights or folding.undecoded):
+        if (declared or documents.declares_quantisation) and (quantised.weights or quantised.undecoded):
             self.compared["quantisation"] = None
-        if folding.weights and not declared and not documents.declares_quantisation and "model_type" in self.config:
-            weight = next(iter(folding.weights.values()))
+        if quantised.weights and not declared and not documents.declares_quantisation and "model_type" in self.config:
+            weight = next(iter(quantised.weights.values()))
             problem = (
-                f"config.json has no quantization_config, but {len(folding.weights):,} weights are {weight.type_name}"
+                f"config.json has no quantization_config, but {len(quantised.weights):,} weights are {weight.type_name}"
             )
-            yield self.contents.finding(CONFIG_MISMATCH, problem)
-        if declared and not (folding.weights or folding.undecoded or folding.flaws):
+            yield self.checkpoint.finding(CONFIG_MISMATCH, problem)
+        if declared and not (quantised.weights or quantised.undecoded or quantised.flaws):
             method = declared.get("quant_method", "MLX" if "group_size" in declared else None)
             is_packed = declared.get("format") not in ("dense", "sparse-24-bitmask") and declared.get("config_groups")
             if method in (*QUANTISERS, "MLX") or (declared.get("quantization_status") == "compressed" and is_packed):
                 problem = f"config.json declares {method} quantisation, but no weight is quantised"
-                yield self.contents.finding(CONFIG_MISMATCH, problem)
+                yield self.checkpoint.finding(CONFIG_MISMATCH, problem)
 
 
 def _is_of_the_kind(count: LayerCount, stack: Stack) -> bool:

@@ -9,7 +9,7 @@ from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, TensorReport
 from tensorcheck.records.documents import Compared
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
+from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
 from tensorcheck.words import counted, listed, number
 
 TITLE = "Configs and tokenizers"
@@ -39,10 +39,10 @@ NEVER_GIVEN = "Published models have such tokens too. There is nothing to do unl
 
 
 @each_checkpoint
-def tokenizer_mismatch(contents: CheckpointContext) -> Iterator[Finding | Compared]:
-    if not (tokens := contents.documents.tokens) or contents.is_of_one_rank:
+def tokenizer_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Compared]:
+    if not (tokens := checkpoint.documents.tokens) or checkpoint.is_of_one_rank:
         return
-    tables = [t for t in roles.token_tables(list(contents.weights.values())) if not roles.is_head(t) and t.count]
+    tables = [t for t in roles.token_tables(list(checkpoint.weights.values())) if not roles.is_head(t) and t.count]
     if not (table := max(tables, key=lambda table: table.shape[0], default=None)):
         return
     rows, name = table.shape[0], os.path.basename(tokens.path)
@@ -69,12 +69,12 @@ UNTIED_HEAD = Rule(
 
 
 @each_checkpoint
-def untied_head(contents: CheckpointContext) -> Iterator[Finding]:
-    if text_settings(contents.documents.config).get("tie_word_embeddings") is not True:
+def untied_head(checkpoint: CheckpointContext) -> Iterator[Finding]:
+    if text_settings(checkpoint.documents.config).get("tie_word_embeddings") is not True:
         return
-    tables = roles.token_tables(list(contents.tensors.values()))
-    stored = (table for table in tables if table.count and table.name not in contents.folding.uses)
-    read = {table: found for table in stored if (found := contents.statistics(table.name))}
+    tables = roles.token_tables(list(checkpoint.tensors.values()))
+    stored = (table for table in tables if table.count and table.name not in checkpoint.quantised.uses)
+    read = {table: found for table in stored if (found := checkpoint.statistics(table.name))}
     heads = [table for table in read if roles.is_head(table)]
     for head in heads if len(heads) == 1 else ():
         embeddings, found = (
@@ -84,7 +84,7 @@ def untied_head(contents: CheckpointContext) -> Iterator[Finding]:
         if embeddings and not any(_are_alike(found, embedding) for embedding in embeddings):
             problem = f"config.json ties it to {embeddings[0].name}, but they differ"
             norms = f"their norms are {number(found.l2)} and {number(embeddings[0].l2)}"
-            yield contents.finding(UNTIED_HEAD, f"{problem}: {norms}", head.name)
+            yield checkpoint.finding(UNTIED_HEAD, f"{problem}: {norms}", head.name)
 
 
 def _are_alike(a: TensorReport, b: TensorReport) -> bool:

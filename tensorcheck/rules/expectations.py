@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tensorcheck.records import Finding, Rule, Scope, Threshold
 from tensorcheck.records.documents import Compared
-from tensorcheck.rules.subjects import CheckpointContext, TensorContext, each_checkpoint, each_tensor
+from tensorcheck.rules.contexts import CheckpointContext, TensorContext, each_checkpoint, each_tensor
 from tensorcheck.words import counted, matches, number
 
 TITLE = "`--like` and a policy's expectations"
@@ -22,21 +22,21 @@ UNLIKE_REFERENCE = Rule(
 
 
 @each_checkpoint
-def unlike_reference(contents: CheckpointContext) -> Iterator[Finding | Compared]:
-    if (reference := contents.reference) is None:
+def unlike_reference(checkpoint: CheckpointContext) -> Iterator[Finding | Compared]:
+    if (reference := checkpoint.reference) is None:
         return
     yield Compared(f"the reference: {counted(len(reference), 'tensor')}")
     for name, model in reference.items():
-        if name not in contents.tensors and contents.is_whole:
-            yield contents.finding(
+        if name not in checkpoint.tensors and checkpoint.is_whole:
+            yield checkpoint.finding(
                 UNLIKE_REFERENCE, f"It is missing; the reference has it as {list(model.shape)}", name
             )
-    for tensor in contents.selected:
+    for tensor in checkpoint.selected:
         if tensor.name not in reference:
-            yield contents.finding(UNLIKE_REFERENCE, "It is extra: the reference has no such tensor", tensor.name)
+            yield checkpoint.finding(UNLIKE_REFERENCE, "It is extra: the reference has no such tensor", tensor.name)
         elif tensor.shape != (shape := reference[tensor.name].shape):
             problem = f"Its shape is {list(tensor.shape)}, but {list(shape)} in the reference"
-            yield contents.finding(UNLIKE_REFERENCE, problem, tensor.name)
+            yield checkpoint.finding(UNLIKE_REFERENCE, problem, tensor.name)
 
 
 MISSING_TENSOR = Rule(
@@ -49,10 +49,10 @@ MISSING_TENSOR = Rule(
 
 
 @each_checkpoint
-def missing_tensor(contents: CheckpointContext) -> Iterator[Finding]:
-    for glob in contents.policy.required if contents.is_whole else ():
-        if not any(matches(name, glob) for name in contents.tensors):
-            yield contents.finding(MISSING_TENSOR, "The policy requires it, and no tensor matches", glob)
+def missing_tensor(checkpoint: CheckpointContext) -> Iterator[Finding]:
+    for glob in checkpoint.policy.required if checkpoint.is_whole else ():
+        if not any(matches(name, glob) for name in checkpoint.tensors):
+            yield checkpoint.finding(MISSING_TENSOR, "The policy requires it, and no tensor matches", glob)
 
 
 WRONG_DTYPE = Rule(
@@ -65,14 +65,14 @@ WRONG_DTYPE = Rule(
 
 
 @each_checkpoint
-def wrong_dtype(contents: CheckpointContext) -> Iterator[Finding]:
-    policy = contents.policy
+def wrong_dtype(checkpoint: CheckpointContext) -> Iterator[Finding]:
+    policy = checkpoint.policy
     if not policy.everywhere.dtypes and not any(scope.settings.dtypes for scope in policy.scopes):
         return  # spares a long policy a second match of each name
-    for tensor in contents.selected:
+    for tensor in checkpoint.selected:
         if (allowed := policy.settings(tensor.name).dtypes) and tensor.type_name not in (d.name for d in allowed):
             problem = f"It is {tensor.type_name}, and the policy allows {', '.join(dtype.name for dtype in allowed)}"
-            yield contents.finding(WRONG_DTYPE, problem, tensor.name)
+            yield checkpoint.finding(WRONG_DTYPE, problem, tensor.name)
 
 
 MAX_ABS = Threshold("max-abs", math.inf, "the largest magnitude that a value may have")
@@ -89,20 +89,20 @@ OUT_OF_BOUNDS = Rule(
 
 
 @each_tensor.among(lambda table, settings: table.all if settings.limits else ())
-def out_of_bounds(subject: TensorContext) -> Finding | None:
-    if not subject.settings.limits:
+def out_of_bounds(context: TensorContext) -> Finding | None:
+    if not context.settings.limits:
         return None
-    found, (max_abs, least, most) = subject.found, map(subject.limit, OUT_OF_BOUNDS.thresholds)
-    if subject.peak > max_abs:
-        where = subject.beyond(max_abs)
+    found, (max_abs, least, most) = context.found, map(context.limit, OUT_OF_BOUNDS.thresholds)
+    if context.peak > max_abs:
+        where = context.beyond(max_abs)
         what, more = (
             f"{counted(where.number, 'magnitude')} over {max_abs:g}",
-            f"; the largest is {number(subject.peak)}",
+            f"; the largest is {number(context.peak)}",
         )
-        return subject.located(OUT_OF_BOUNDS, what, where, more)
+        return context.located(OUT_OF_BOUNDS, what, where, more)
     if (found.nan or found.posinf or found.neginf) and (least or min(max_abs, most) < math.inf):
-        return subject.finding(OUT_OF_BOUNDS, "It holds NaN or Inf, which is within no bound")
+        return context.finding(OUT_OF_BOUNDS, "It holds NaN or Inf, which is within no bound")
     if not least <= (norm := found.l2 or 0.0) <= most:
         bound = f"over {most:g}" if norm > most else f"under {least:g}"
-        return subject.finding(OUT_OF_BOUNDS, f"Its L2 norm is {norm:.7g}, which is {bound}")
+        return context.finding(OUT_OF_BOUNDS, f"Its L2 norm is {norm:.7g}, which is {bound}")
     return None

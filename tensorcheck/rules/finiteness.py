@@ -4,7 +4,7 @@ from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, Scope, TensorReport
 from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.rules import masks, roles
-from tensorcheck.rules.subjects import TensorContext, each_tensor, no_other_rows
+from tensorcheck.rules.contexts import TensorContext, each_tensor, no_other_rows
 from tensorcheck.statistics import Matches
 
 TITLE = "NaN and Inf"
@@ -21,12 +21,12 @@ IN_LOG = "It is in a log or a metric, on which no weight depends. Loss scaling l
 
 
 @each_tensor.among(no_other_rows)
-def nan(subject: TensorContext) -> Finding | None:
-    count = subject.found.nan
+def nan(context: TensorContext) -> Finding | None:
+    count = context.found.nan
     if not count:
         return None
-    finding = subject.located(NAN, f"{count:,} NaN", Matches(count, subject.measured.first_nan or 0))
-    return finding.excused(IN_LOG if subject.tensor.purpose is Purpose.LOG else None)
+    finding = context.located(NAN, f"{count:,} NaN", Matches(count, context.measured.first_nan or 0))
+    return finding.excused(IN_LOG if context.tensor.purpose is Purpose.LOG else None)
 
 
 INF = Rule(
@@ -48,8 +48,8 @@ RUNNING_EXTREME = regex(r"(?:^|\.)(min|max)_val(?:ue)?\Z")  # of torch's observe
 
 
 @each_tensor.among(no_other_rows)
-def inf(subject: TensorContext) -> Finding | None:
-    tensor, found, measured = subject.tensor, subject.found, subject.measured
+def inf(context: TensorContext) -> Finding | None:
+    tensor, found, measured = context.tensor, context.found, context.measured
     if not found.posinf and not found.neginf:
         return None
     excuse, signs = why_inf_is_healthy(tensor, found), {}
@@ -60,7 +60,7 @@ def inf(subject: TensorContext) -> Finding | None:
         signs["-Inf"] = Matches(found.neginf, measured.first_neginf or 0)
     what = " and ".join(f"{where.number:,} {sign}" for sign, where in signs.items())
     counts, firsts = zip(*signs.values(), strict=True)
-    return subject.located(INF, what, Matches(sum(counts), min(firsts))).excused(excuse)
+    return context.located(INF, what, Matches(sum(counts), min(firsts))).excused(excuse)
 
 
 def why_inf_is_healthy(tensor: Tensor, found: TensorReport) -> str | None:

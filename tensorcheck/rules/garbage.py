@@ -5,9 +5,9 @@ import math
 from tensorcheck.dtypes import F8_E8M0, F16, Kind
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules import masks, roles
+from tensorcheck.rules.contexts import TensorContext, each_codes, each_tensor
 from tensorcheck.rules.magnitudes import WARNING_ABOVE
 from tensorcheck.rules.policy import Settings
-from tensorcheck.rules.subjects import TensorContext, each_codes, each_tensor
 from tensorcheck.statistics import Matches, Rows, StatisticsTable
 from tensorcheck.words import counted, number
 
@@ -29,24 +29,24 @@ HEAVY_TAIL = 2.5  # the RMS over the mean magnitude, which is 1.25 for a normal 
 
 
 @each_tensor.among(lambda table, _: table.reaching(LEAST))
-def outlier(subject: TensorContext) -> Finding | None:
-    tensor, found, peak = subject.tensor, subject.found, subject.peak
+def outlier(context: TensorContext) -> Finding | None:
+    tensor, found, peak = context.tensor, context.found, context.peak
     if peak < LEAST or not found.l1 or tensor.dtype.bits <= 8:  # FP8 is scaled so that its peak meets its limit
         return None
-    mean, rms, ratio = found.l1 / found.count, (found.l2 or 0) / math.sqrt(found.count), subject.limit(RATIO)
+    mean, rms, ratio = found.l1 / found.count, (found.l2 or 0) / math.sqrt(found.count), context.limit(RATIO)
     # A few outliers stand far above the mean. Many lift the mean, but lift the RMS more.
     if peak < ratio / 4 * mean and rms < HEAVY_TAIL * mean and peak < ratio / 2:
         return None
-    is_reported = peak > subject.limit(WARNING_ABOVE) or (tensor.dtype is F16 and peak == F16.largest)
-    if is_reported or subject.use or not roles.is_matrix(tensor) or not roles.is_trained(tensor):
+    is_reported = peak > context.limit(WARNING_ABOVE) or (tensor.dtype is F16 and peak == F16.largest)
+    if is_reported or context.use or not roles.is_matrix(tensor) or not roles.is_trained(tensor):
         return None
-    typical = subject.values.ask(tensor, "typical")
+    typical = context.values.ask(tensor, "typical")
     if not typical or peak <= (limit := ratio * typical[0]):
         return None
-    where = subject.magnitudes(max(math.nextafter(limit, math.inf), LEAST))
+    where = context.magnitudes(max(math.nextafter(limit, math.inf), LEAST))
     what = f"{counted(where.number, 'magnitude')} over {ratio:,g} times its typical {number(typical[0])}"
-    finding = subject.located(OUTLIER, what, where, f"; the largest is {number(peak)}")
-    return finding.excused(roles.IN_GRADIENTS if roles.is_gradient_or_activation(tensor, subject.path) else None)
+    finding = context.located(OUTLIER, what, where, f"; the largest is {number(peak)}")
+    return finding.excused(roles.IN_GRADIENTS if roles.is_gradient_or_activation(tensor, context.path) else None)
 
 
 MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts; at least 65536", least=64 << 10)
@@ -69,31 +69,31 @@ def _large_and_flat(table: StatisticsTable, settings: Settings) -> Rows:
 
 @each_codes
 @each_tensor.among(_large_and_flat)
-def filled_hole(subject: TensorContext) -> Finding | None:
-    tensor = subject.tensor
-    least = subject.limit(MIN_BYTES)
-    if subject.measured.flat == 0 or tensor.size < least:
+def filled_hole(context: TensorContext) -> Finding | None:
+    tensor = context.tensor
+    least = context.limit(MIN_BYTES)
+    if context.measured.flat == 0 or tensor.size < least:
         return None
     is_plain = not tensor.dtype.is_sub_byte and tensor.type_name == tensor.dtype.name
-    is_a_small_scale = tensor.dtype is F8_E8M0 or (tensor.dtype.bits == 8 and subject.use and not subject.is_codes)
+    is_a_small_scale = tensor.dtype is F8_E8M0 or (tensor.dtype.bits == 8 and context.use and not context.is_codes)
     if tensor.dtype.kind is not Kind.FLOAT or not is_plain or is_a_small_scale:
         return None
-    run = subject.values.ask(tensor, "fill")
+    run = context.values.ask(tensor, "fill")
     if not run or run[1] < least:
         return None
     start, length, byte = map(int, run)
     index, axes = tensor.as_stored().index(start // tensor.dtype.size(1)), tensor.stored_axes()
     index = tuple(index[axes.index(axis)] for axis in range(len(axes))) if axes else index
     problem = f"{length:,} consecutive bytes are 0x{byte:02X}, from {list(index)}"
-    finding = FILLED_HOLE.finding(problem, subject.path, tensor.name, index)
-    return finding.excused(MAY_REPEAT if _may_repeat(subject) else None)
+    finding = FILLED_HOLE.finding(problem, context.path, tensor.name, index)
+    return finding.excused(MAY_REPEAT if _may_repeat(context) else None)
 
 
-def _may_repeat(subject: TensorContext) -> bool:
-    tensor, found = subject.tensor, subject.found
+def _may_repeat(context: TensorContext) -> bool:
+    tensor, found = context.tensor, context.found
     if roles.is_scale(tensor) and (tensor.dtype.bits == 8 or found.min == found.max):
         return True
-    return roles.is_constant(tensor) or (tensor.dtype.bits == 8 and masks.is_mask(subject))
+    return roles.is_constant(tensor) or (tensor.dtype.bits == 8 and masks.is_mask(context))
 
 
 FRACTIONAL_IDS = Rule(
@@ -107,14 +107,14 @@ MAX_IDS = 1 << 20
 
 
 @each_tensor.among(lambda table, _: table.named("position_ids"))
-def fractional_ids(subject: TensorContext) -> Finding | None:
-    tensor = subject.tensor
+def fractional_ids(context: TensorContext) -> Finding | None:
+    tensor = context.tensor
     if (
         not tensor.name.endswith("position_ids")
         or tensor.dtype.kind is not Kind.FLOAT
         or not 0 < tensor.count <= MAX_IDS
     ):
         return None
-    if not (found := subject.values.ask(tensor, "fractions")):
+    if not (found := context.values.ask(tensor, "fractions")):
         return None
-    return subject.located(FRACTIONAL_IDS, f"{int(found[0]):,} not whole", Matches(int(found[0]), int(found[1])))
+    return context.located(FRACTIONAL_IDS, f"{int(found[0]):,} not whole", Matches(int(found[0]), int(found[1])))

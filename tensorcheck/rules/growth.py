@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules import roles
+from tensorcheck.rules.contexts import Save, Trend, each_save
 from tensorcheck.rules.policy import Policy
-from tensorcheck.rules.subjects import Save, Trend, each_save
 from tensorcheck.words import counted, listed, number
 
 TITLE = "The weights of a run"
@@ -18,9 +18,10 @@ NEAR_ZERO = Threshold("near-zero", 0.001, "the root mean square under which a ma
 BLOW_UP = Rule(
     "blow-up",
     "error",
-    "A matrix whose norm more than triples from one checkpoint to the next, or over several in which it keeps "
-    "multiplying: by more than the cube root of the factor at each, and in the end faster than the square of the "
-    "steps, which no warm-up does. All checkpoints fail from where the growth began, until the norm comes down again. "
+    "A matrix whose norm more than triples from one checkpoint to the next. It also counts if it triples over "
+    "several in which it keeps multiplying: by more than the cube root of the factor at each, and in the end faster "
+    "than the square of the steps, which no warm-up does. "
+    "All checkpoints fail from where the growth began, until the norm comes down again. "
     "Matrices that start near zero, such as LoRA B, are expected to grow. For those it is a warning, and only once "
     "their root mean square is above 1. Masks and optimizer state are exempt.",
     "Training is diverging, though the values are still finite. Go back to the last good checkpoint, and look at the "

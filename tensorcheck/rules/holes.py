@@ -10,7 +10,7 @@ from tensorcheck.dtypes import BOOL, U8
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.records.tensors import Member, Purpose, Tensor
 from tensorcheck.rules import masks, roles
-from tensorcheck.rules.subjects import FileContext, TensorContext, each_file
+from tensorcheck.rules.contexts import FileContext, TensorContext, each_file
 from tensorcheck.statistics import Measurement, rows_where
 from tensorcheck.words import listed
 
@@ -41,25 +41,25 @@ MAX_ROWS_TRIED = 64  # on each side, in search of an intact one
 class Zeros(NamedTuple):
     """The part of a run that lies in one tensor. The subject has the tensor `as_stored`, and `original` is itself."""
 
-    subject: TensorContext
+    context: TensorContext
     span: range
     original: Tensor
 
     @property
     def bytes(self) -> range:
-        tensor, offset = self.subject.tensor, self.subject.tensor.extents[0].offset
+        tensor, offset = self.context.tensor, self.context.tensor.extents[0].offset
         return range(offset + tensor.bytes_for(self.span.start), offset + tensor.bytes_for(self.span.stop))
 
     @property
     def is_in_a_file(self) -> bool:
         """Whether `bytes` are those of a file, in which the run may go on into the next tensor."""
-        tensor = self.subject.tensor
+        tensor = self.context.tensor
         return tensor.is_dense and tensor.path is not None and not isinstance(tensor.extents[0].source, Member)
 
     @property
     def first(self) -> tuple[int, ...]:
         """The index in the original of the first zero."""
-        index, axes = self.subject.tensor.index(self.span.start), self.original.stored_axes()
+        index, axes = self.context.tensor.index(self.span.start), self.original.stored_axes()
         return tuple(index[axes.index(axis)] for axis in range(len(axes))) if axes else index
 
 
@@ -73,36 +73,36 @@ def zero_holes(file: FileContext) -> Iterable[Finding]:
         return not (encoding and encoding.siblings)
 
     rows = filter(is_stored, sorted(set(table.where("leading", "trailing", "longest"))))
-    subjects = sorted(map(file.tensor, rows), key=lambda subject: subject.tensor.extents[0].offset)
-    if not subjects:
+    contexts = sorted(map(file.tensor, rows), key=lambda context: context.tensor.extents[0].offset)
+    if not contexts:
         return ()
     with_values = rows_where(map(ne, table.column("zeros"), table.column("count")))
-    found = list(_holes(subjects))
+    found = list(_holes(contexts))
     if any(finding.severity != "note" for finding in found) or any(map(is_stored, with_values)):
         return found
-    return _blank_file(subjects) or found
+    return _blank_file(contexts) or found
 
 
-def _blank_file(subjects: Sequence[TensorContext]) -> list[Finding]:
+def _blank_file(contexts: Sequence[TensorContext]) -> list[Finding]:
     """Finds a file that holds nothing but zeros, though it has a matrix of weights."""
-    weights = (s for s in subjects if _swallows_a_matrix(Zeros(s, range(s.tensor.count), s.tensor)))
-    subject, size = next(weights, None), sum(subject.tensor.size for subject in subjects)
-    if not subject or not subject.path or size < subject.limit(MIN_BYTES):
+    weights = (s for s in contexts if _swallows_a_matrix(Zeros(s, range(s.tensor.count), s.tensor)))
+    context, size = next(weights, None), sum(context.tensor.size for context in contexts)
+    if not context or not context.path or size < context.limit(MIN_BYTES):
         return []
     is_all = sum(
-        tensor.path == subject.tensor.path and tensor.count > 0 for tensor in subject.siblings.values()
-    ) == len(subjects)
-    if not is_all or roles.is_gradient_or_activation(subject.tensor, subject.path):
+        tensor.path == context.tensor.path and tensor.count > 0 for tensor in context.siblings.values()
+    ) == len(contexts)
+    if not is_all or roles.is_gradient_or_activation(context.tensor, context.path):
         return []
     problem = f"All {size:,} bytes of the file's data are zero"
-    return [ZERO_HOLE.finding(problem, subject.path, subject.tensor.name, (0,) * len(subject.tensor.shape))]
+    return [ZERO_HOLE.finding(problem, context.path, context.tensor.name, (0,) * len(context.tensor.shape))]
 
 
-def _holes(subjects: Iterable[TensorContext]) -> Iterator[Finding]:
+def _holes(contexts: Iterable[TensorContext]) -> Iterator[Finding]:
     run: list[Zeros] = []
-    for subject in subjects:
-        stored = subject if subject.tensor.is_dense else replace(subject, tensor=subject.tensor.as_stored())
-        for zeros in (Zeros(stored, span, subject.tensor) for span in _spans(stored)):
+    for context in contexts:
+        stored = context if context.tensor.is_dense else replace(context, tensor=context.tensor.as_stored())
+        for zeros in (Zeros(stored, span, context.tensor) for span in _spans(stored)):
             if run and not (zeros.is_in_a_file and run[-1].is_in_a_file and zeros.bytes.start == run[-1].bytes.stop):
                 yield from _judge(run)
                 run = []
@@ -111,17 +111,17 @@ def _holes(subjects: Iterable[TensorContext]) -> Iterator[Finding]:
         yield from _judge(run)
 
 
-def _spans(subject: TensorContext) -> Iterable[range]:
+def _spans(context: TensorContext) -> Iterable[range]:
     """The runs at a tensor's two ends, and the long ones between them."""
-    tensor, count = subject.tensor, subject.found.count
-    known = list(_joined(_runs(subject.measured, 0)))
-    least = int(min(subject.limit(MIN_BYTES) * 8 / tensor.bits, count + 1))
-    others = (subject.found.zeros or 0) - sum(map(len, known))
-    if min(others, len(subject.measured.longest_zeros)) < least or not _row_length(tensor) or _sparse_kind(subject):
+    tensor, count = context.tensor, context.found.count
+    known = list(_joined(_runs(context.measured, 0)))
+    least = int(min(context.limit(MIN_BYTES) * 8 / tensor.bits, count + 1))
+    others = (context.found.zeros or 0) - sum(map(len, known))
+    if min(others, len(context.measured.longest_zeros)) < least or not _row_length(tensor) or _sparse_kind(context):
         return known
     # Only the longest run was kept. Any other that is long enough touches the edge of one of these windows.
     starts = range(0, count, step := least // 4 * 4)
-    windows = subject.values.measure(tensor, (range(start, min(start + step, count)) for start in starts))
+    windows = context.values.measure(tensor, (range(start, min(start + step, count)) for start in starts))
     return _joined(chain.from_iterable(map(_runs, windows, starts)))
 
 
@@ -144,9 +144,9 @@ def _joined(spans: Iterable[range]) -> Iterator[range]:
 def _judge(run: Sequence[Zeros]) -> Iterator[Finding]:
     first, last = run[0], run[-1]
     size = last.bytes.stop - first.bytes.start
-    if size < first.subject.limit(MIN_BYTES):
+    if size < first.context.limit(MIN_BYTES):
         return
-    kinds = [_sparse_kind(zeros.subject) if _row_length(zeros.subject.tensor) else None for zeros in run]
+    kinds = [_sparse_kind(zeros.context) if _row_length(zeros.context.tensor) else None for zeros in run]
     swallowed = [zeros for zeros in run if _swallows_a_matrix(zeros)]
     if not kinds[0] and _cuts_a_row(first, at_start=True):
         yield _finding(run, first)
@@ -164,15 +164,15 @@ def _finding(run: Sequence[Zeros], culprit: Zeros) -> Finding:
     problem = f"{stop - start:,} consecutive zero bytes, from {list(culprit.first)} in this tensor"
     if culprit.is_in_a_file:
         problem += f": bytes {start:,} to {stop - 1:,} of the file"
-    if others := [zeros.subject.tensor.name for zeros in run if zeros is not culprit]:
+    if others := [zeros.context.tensor.name for zeros in run if zeros is not culprit]:
         problem += f", which also cover {listed(others)}"
-    return ZERO_HOLE.finding(problem, culprit.subject.path, culprit.subject.tensor.name, culprit.first)
+    return ZERO_HOLE.finding(problem, culprit.context.path, culprit.context.tensor.name, culprit.first)
 
 
-def _sparse_kind(subject: TensorContext) -> str | None:
+def _sparse_kind(context: TensorContext) -> str | None:
     """Says what a tensor holds, if that is a reason for zeros that do not follow its rows."""
-    tensor, found = subject.tensor, subject.found
-    if tensor.dtype is BOOL or masks.is_mask(subject):
+    tensor, found = context.tensor, context.found
+    if tensor.dtype is BOOL or masks.is_mask(context):
         return "a mask"
     if roles.is_constant(tensor) or tensor.purpose is Purpose.LOG:
         return "a constant or a metric"
@@ -180,13 +180,13 @@ def _sparse_kind(subject: TensorContext) -> str | None:
         return "ids"
     if tensor.dtype.bits <= 8 and roles.is_optimizer_state(tensor):  # whose blocks pay no heed to rows
         return "an optimizer's 8-bit state"
-    is_blank = found.zeros == found.count and not subject.use
+    is_blank = found.zeros == found.count and not context.use
     return "integers" if is_blank and tensor.dtype.is_integer else None
 
 
 def _swallows_a_matrix(zeros: Zeros) -> bool:
     """Whether they are all of a weight. If only its name excuses it, `constant-matrix` or `noop-adapter` tells."""
-    tensor = zeros.subject.tensor
+    tensor = zeros.context.tensor
     if len(zeros.span) < tensor.count or not _row_length(tensor):
         return False
     is_weight = roles.is_matrix(tensor) or (roles.is_weight(tensor) and tensor.dtype.is_integer)
@@ -194,36 +194,36 @@ def _swallows_a_matrix(zeros: Zeros) -> bool:
 
 
 def _cuts_a_row(zeros: Zeros, at_start: bool) -> bool:
-    subject, span = zeros.subject, zeros.span
-    if not (row := _row_length(subject.tensor)):
+    context, span = zeros.context, zeros.span
+    if not (row := _row_length(context.tensor)):
         return False
     number, column = divmod(span.start if at_start else span.stop, row)
     here = range(max(span.start, number * row), min(span.stop, (number + 1) * row))
-    axes = [length for length in subject.tensor.shape if length > 1]
+    axes = [length for length in context.tensor.shape if length > 1]
     is_padding = len(axes) == 3 and axes[-1] >= MIN_POSITIONS.default and column % axes[-1] == 0
-    if not column or is_padding or len(here) < (enough := subject.limit(MIN_POSITIONS)):
+    if not column or is_padding or len(here) < (enough := context.limit(MIN_POSITIONS)):
         return False
-    before, after = range(span.start // row - 1, -1, -1), range(-(-span.stop // row), subject.found.count // row)
+    before, after = range(span.start // row - 1, -1, -1), range(-(-span.stop // row), context.found.count // row)
     for other in chain(*(islice(side, MAX_ROWS_TRIED) for side in ((before, after) if at_start else (after, before)))):
         shift = (other - number) * row
         whole = range(other * row, (other + 1) * row)
-        if not _touches_a_hole(subject, whole):
-            return _non_zeros(subject, range(here.start + shift, here.stop + shift)) >= enough
+        if not _touches_a_hole(context, whole):
+            return _non_zeros(context, range(here.start + shift, here.stop + shift)) >= enough
     # No row is intact, so what is left of this one must do: a dense row does not stop short by itself.
     rest = range(number * row, span.start) if at_start else range(span.stop, (number + 1) * row)
-    return _non_zeros(subject, rest) >= max(enough, 0.75 * len(rest))
+    return _non_zeros(context, rest) >= max(enough, 0.75 * len(rest))
 
 
-def _touches_a_hole(subject: TensorContext, row: range) -> bool:
+def _touches_a_hole(context: TensorContext, row: range) -> bool:
     """Whether a row is all zero, or in part the longest run, and so says nothing of what the others should hold."""
-    longest = subject.measured.longest_zeros
-    return max(row.start, longest.start) < min(row.stop, longest.stop) or not _non_zeros(subject, row)
+    longest = context.measured.longest_zeros
+    return max(row.start, longest.start) < min(row.stop, longest.stop) or not _non_zeros(context, row)
 
 
-def _non_zeros(subject: TensorContext, span: range) -> int:
-    if subject.tensor.dtype.bits < 8:
+def _non_zeros(context: TensorContext, span: range) -> int:
+    if context.tensor.dtype.bits < 8:
         span = range(-(-span.start // 4) * 4, span.stop // 4 * 4)  # any 4 values fill whole bytes
-    windows = subject.values.measure(subject.tensor, filter(None, [span]))
+    windows = context.values.measure(context.tensor, filter(None, [span]))
     return sum(window.statistics.count - (window.statistics.zeros or 0) for window in windows)
 
 

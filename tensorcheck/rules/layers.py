@@ -10,9 +10,9 @@ from tensorcheck.patterns import regex
 from tensorcheck.records import Finding
 from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.rules import roles
+from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
 from tensorcheck.rules.quantisation import MISSING_SIBLING
 from tensorcheck.rules.stacks import Stack, stacks_in
-from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
 from tensorcheck.words import counted, listed
 
 OF_A_KIND = regex(r"(^|[._])(layers?|h|blocks?|blk|experts)\.\Z")
@@ -27,22 +27,22 @@ ADVICE = "A loader will crash, or fill it with random values. A conversion or a 
 
 
 @each_checkpoint
-def uneven_layers(contents: CheckpointContext) -> Iterator[Finding]:
-    folding = contents.folding
-    if not contents.is_whole or contents.is_of_one_rank or not contents.path or len(contents.tensors) < 5:
+def uneven_layers(checkpoint: CheckpointContext) -> Iterator[Finding]:
+    quantised = checkpoint.quantised
+    if not checkpoint.is_whole or checkpoint.is_of_one_rank or not checkpoint.path or len(checkpoint.tensors) < 5:
         return
-    if folding.undecoded or folding.flaws or contents.path.endswith(".onnx"):
+    if quantised.undecoded or quantised.flaws or checkpoint.path.endswith(".onnx"):
         return
-    named: Iterable[tuple[str, Tensor]] = contents.weights.items()
-    if folding.of_activations or Purpose.CONSTANT in map(attrgetter("purpose"), contents.weights.values()):
-        named = ((name, t) for name, t in named if name not in folding.of_activations and not roles.is_constant(t))
+    named: Iterable[tuple[str, Tensor]] = checkpoint.weights.items()
+    if quantised.of_activations or Purpose.CONSTANT in map(attrgetter("purpose"), checkpoint.weights.values()):
+        named = ((name, t) for name, t in named if name not in quantised.of_activations and not roles.is_constant(t))
     stacks = [stack for stack in stacks_in(named) if OF_A_KIND.search(stack.name)]
     lost = [lack for find in (_lacks, _lacks_of_experts) for stack in stacks for lack in find(stack)]
-    if lost and not contents.loras:
+    if lost and not checkpoint.loras:
         names, others = [name for names, _ in lost for name in names], lost[0][1]
         problem = f"It is missing, though {others} have theirs"
         problem += f"; so {'is' if len(names) == 2 else 'are'} {listed(names[1:])}" if names[1:] else ""
-        yield MISSING_SIBLING.finding(problem, contents.path, names[0], advice=ADVICE)
+        yield MISSING_SIBLING.finding(problem, checkpoint.path, names[0], advice=ADVICE)
 
 
 def _lacks_of_experts(stack: Stack) -> Iterator[tuple[list[str], str]]:

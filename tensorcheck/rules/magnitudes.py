@@ -6,9 +6,9 @@ from tensorcheck.dtypes import F8_E8M0, F16
 from tensorcheck.records import Finding, Rule, Scope, Severity, Threshold
 from tensorcheck.records.tensors import Purpose
 from tensorcheck.rules import masks, roles
+from tensorcheck.rules.contexts import LARGEST, TensorContext, each_tensor
 from tensorcheck.rules.finiteness import IN_LOG
 from tensorcheck.rules.policy import Settings
-from tensorcheck.rules.subjects import LARGEST, TensorContext, each_tensor
 from tensorcheck.statistics import Rows, StatisticsTable
 from tensorcheck.words import counted, number
 
@@ -38,38 +38,38 @@ def _large(table: StatisticsTable, settings: Settings) -> Rows:
 
 
 @each_tensor.among(_large)
-def huge_value(subject: TensorContext) -> Finding | None:
-    tensor, peak, fatal = subject.tensor, subject.peak, subject.limit(ERROR_ABOVE)
-    limit = min(subject.limit(WARNING_ABOVE), fatal)
+def huge_value(context: TensorContext) -> Finding | None:
+    tensor, peak, fatal = context.tensor, context.peak, context.limit(ERROR_ABOVE)
+    limit = min(context.limit(WARNING_ABOVE), fatal)
     if peak <= limit and limit >= 1:
         return None
     if roles.is_variance(tensor):
         limit, fatal = limit * limit, fatal * fatal
-    is_a_factor = subject.use is not None and subject.use.role == "factor"  # which may be an inverse
+    is_a_factor = context.use is not None and context.use.role == "factor"  # which may be an inverse
     if peak <= limit or tensor.dtype.is_integer or tensor.dtype is F8_E8M0 or is_a_factor:
         return None
-    if tensor.purpose is Purpose.OPTIMIZER and _is_a_count(subject):
+    if tensor.purpose is Purpose.OPTIMIZER and _is_a_count(context):
         return None
     severity: Severity = "error" if peak > fatal else "warning"
     broken = fatal if peak > fatal else limit
-    where = subject.beyond(broken)
+    where = context.beyond(broken)
     what, more = f"{counted(where.number, 'magnitude')} over {broken:g}", f"; the largest is {number(peak)}"
-    return subject.located(HUGE_VALUE, what, where, more, severity).excused(_why_large_is_healthy(subject))
+    return context.located(HUGE_VALUE, what, where, more, severity).excused(_why_large_is_healthy(context))
 
 
-def _why_large_is_healthy(subject: TensorContext) -> str | None:
-    tensor, found = subject.tensor, subject.found
-    if masks.is_fill(tensor, found) or masks.is_mask(subject):
+def _why_large_is_healthy(context: TensorContext) -> str | None:
+    tensor, found = context.tensor, context.found
+    if masks.is_fill(tensor, found) or masks.is_mask(context):
         return masks.IN_MASK
     if roles.is_rope_table(tensor) and (found.min or 0) > 0:
         return masks.IN_MASK
     if tensor.purpose is Purpose.LOG:
         return IN_LOG
-    return IN_COUNTER if _is_a_count(subject) or roles.is_bookkeeping(tensor) or roles.is_bound(tensor) else None
+    return IN_COUNTER if _is_a_count(context) or roles.is_bookkeeping(tensor) or roles.is_bound(tensor) else None
 
 
-def _is_a_count(subject: TensorContext) -> bool:
-    return roles.is_counter(subject.tensor) and (subject.found.min or 0) >= 0 and subject.peak <= MAX_COUNT
+def _is_a_count(context: TensorContext) -> bool:
+    return roles.is_counter(context.tensor) and (context.found.min or 0) >= 0 and context.peak <= MAX_COUNT
 
 
 MIN_COUNT = Threshold("min-count", 1, "how many such values it takes", least=1)
@@ -85,14 +85,14 @@ SATURATED = Rule(
 
 
 @each_tensor.among(lambda table, _: table.reaching(F16.largest))
-def saturated(subject: TensorContext) -> Finding | None:
-    if subject.tensor.dtype is not F16 or subject.peak < F16.largest:
+def saturated(context: TensorContext) -> Finding | None:
+    if context.tensor.dtype is not F16 or context.peak < F16.largest:
         return None
-    where = subject.magnitudes(F16.largest)
-    if where.number < subject.limit(MIN_COUNT):
+    where = context.magnitudes(F16.largest)
+    if where.number < context.limit(MIN_COUNT):
         return None
-    is_mask = masks.is_fill(subject.tensor, subject.found) or masks.is_mask(subject)
-    finding = subject.located(SATURATED, f"{where.number:,} pinned at ±65504", where)
+    is_mask = masks.is_fill(context.tensor, context.found) or masks.is_mask(context)
+    finding = context.located(SATURATED, f"{where.number:,} pinned at ±65504", where)
     return finding.excused(masks.IN_MASK if is_mask else None)
 
 
@@ -107,9 +107,9 @@ NEGATIVE_VARIANCE = Rule(
 
 
 @each_tensor.among(lambda table, _: table.named(*roles.VARIANCES))
-def negative_variance(subject: TensorContext) -> Finding | None:
-    least = subject.found.min or 0
-    if least >= 0 or subject.tensor.dtype.is_integer or not roles.is_variance(subject.tensor):
+def negative_variance(context: TensorContext) -> Finding | None:
+    least = context.found.min or 0
+    if least >= 0 or context.tensor.dtype.is_integer or not roles.is_variance(context.tensor):
         return None
-    where = subject.between(-LARGEST, -math.ulp(0))
-    return subject.located(NEGATIVE_VARIANCE, f"{where.number:,} below 0", where, f"; the least is {number(least)}")
+    where = context.between(-LARGEST, -math.ulp(0))
+    return context.located(NEGATIVE_VARIANCE, f"{where.number:,} below 0", where, f"; the least is {number(least)}")

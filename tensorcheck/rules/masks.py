@@ -12,22 +12,22 @@ from tensorcheck.records import TensorReport
 from tensorcheck.records.columns import column_of
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.subjects import TensorContext
+from tensorcheck.rules.contexts import TensorContext
 
 IN_MASK = "Masks and fill values hold such values on purpose, so there is nothing to do."
 LOWEST = frozenset(-dtype.largest for dtype in ARITHMETIC)  # a mask keeps its fill when it is cast to a wider dtype
 SMALLEST_FILL = F16.largest  # in magnitude, unless a name vouches for it
 
 
-def is_mask(subject: TensorContext) -> bool:
+def is_mask(context: TensorContext) -> bool:
     """Reads the tensor again if it has a finite fill, beside which the statistics lose the other values."""
-    found = subject.found
-    if not looks_like_a_mask(subject.tensor, found):
+    found = context.found
+    if not looks_like_a_mask(context.tensor, found):
         return False
     if found.min is None or found.min >= 0:
         return True
-    ones = subject.between(1, 1).number if found.max == 1 else 0
-    return subject.between(found.min, found.min).number + ones == _finite_non_zeros(found)
+    ones = context.between(1, 1).number if found.max == 1 else 0
+    return context.between(found.min, found.min).number + ones == _finite_non_zeros(found)
 
 
 def looks_like_a_mask(tensor: Tensor, found: TensorReport) -> bool:

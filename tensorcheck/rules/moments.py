@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, Scope, TensorReport, Threshold
-from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
+from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
 from tensorcheck.words import counted, percent
 
 TITLE = "Optimizer state"
@@ -30,11 +30,11 @@ NEGLIGIBLE = 1e-15  # a first moment that moves no weight, even when it is divid
 
 
 @each_checkpoint
-def flushed_moments(contents: CheckpointContext) -> Iterator[Finding]:
+def flushed_moments(checkpoint: CheckpointContext) -> Iterator[Finding]:
     flushed = []
-    for first, second in _pairs_with_zeros(contents):
+    for first, second in _pairs_with_zeros(checkpoint):
         moving, kept = (moments.count - (moments.zeros or 0) for moments in (first, second))
-        limit = contents.policy.settings(second.name).limit(SHARE)
+        limit = checkpoint.policy.settings(second.name).limit(SHARE)
         if moving >= MIN_VALUES and moving - kept > limit * moving and _matters(first, second, kept):
             flushed.append((moving - kept, moving, second))
     if flushed:
@@ -43,17 +43,17 @@ def flushed_moments(contents: CheckpointContext) -> Iterator[Finding]:
             f"At least {percent(lost / moving)} of these {second.dtype} values are zero where the first moment is not"
         )
         others = f"; the same goes for {counted(len(flushed) - 1, 'more tensor')}" if len(flushed) > 1 else ""
-        yield contents.finding(FLUSHED_MOMENTS, problem + others, second.name)
+        yield checkpoint.finding(FLUSHED_MOMENTS, problem + others, second.name)
 
 
-def _pairs_with_zeros(contents: CheckpointContext) -> Iterator[tuple[TensorReport, TensorReport]]:
+def _pairs_with_zeros(checkpoint: CheckpointContext) -> Iterator[tuple[TensorReport, TensorReport]]:
     words = "exp_avg_sq", "nu", "moment2", ".v"
-    for table, row in ((file.table, row) for file in contents.files for row in file.table.named(*words)):
+    for table, row in ((file.table, row) for file in checkpoint.files for row in file.table.named(*words)):
         name = table.names[row]
         matches = list(_SECOND.finditer(name))
         if matches and (second := table[row]).zeros and second.dtype[0] not in "IU":
             match = matches[-1]
-            first = contents.statistics(name[: match.start()] + FIRST_OF[match[0]] + name[match.end() :])
+            first = checkpoint.statistics(name[: match.start()] + FIRST_OF[match[0]] + name[match.end() :])
             if first and first.shape == second.shape and first.l2:
                 yield first, second
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule
 from tensorcheck.rules import roles
+from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
 from tensorcheck.rules.documents import text_settings
-from tensorcheck.rules.subjects import CheckpointContext, each_checkpoint
 
 TITLE = "Which tensors a checkpoint has"
 
@@ -21,13 +21,13 @@ WRAPPER_PREFIX = Rule(
 
 
 @each_checkpoint
-def wrapper_prefix(contents: CheckpointContext) -> Iterator[Finding]:
-    names = () if contents.is_of_one_rank else contents.tensors
+def wrapper_prefix(checkpoint: CheckpointContext) -> Iterator[Finding]:
+    names = () if checkpoint.is_of_one_rank else checkpoint.tensors
     if compiled := [name for name in names if "_orig_mod." in name]:
         problem = f"`_orig_mod.` is in {len(compiled):,} of {len(names):,} names, such as {compiled[0]}"
-        yield contents.finding(WRAPPER_PREFIX, problem)
+        yield checkpoint.finding(WRAPPER_PREFIX, problem)
     elif names and all(name.startswith("module.") for name in names):
-        yield contents.finding(WRAPPER_PREFIX, f"Every name starts with `module.`, such as {next(iter(names))}")
+        yield checkpoint.finding(WRAPPER_PREFIX, f"Every name starts with `module.`, such as {next(iter(names))}")
 
 
 MISSING_HEAD = Rule(
@@ -43,13 +43,13 @@ _IN_A_LAYER = regex(r"\.\d+\.|visual|vision")
 
 
 @each_checkpoint
-def missing_head(contents: CheckpointContext) -> Iterator[Finding]:
-    config, tensors = text_settings(contents.documents.config), contents.weights.values()
+def missing_head(checkpoint: CheckpointContext) -> Iterator[Finding]:
+    config, tensors = text_settings(checkpoint.documents.config), checkpoint.weights.values()
     architectures = config.get("architectures")
     if not isinstance(architectures, list):
         return
     causal = list(filter(_CAUSAL.search, map(str, architectures)))
-    if not causal or config.get("tie_word_embeddings") is not False or not contents.is_whole:
+    if not causal or config.get("tie_word_embeddings") is not False or not checkpoint.is_whole:
         return
     # A head under a name of its own is a second table with a row for each token.
     tables = (t.name for t in tensors if len(t.shape) == 2 and config.get("vocab_size") in t.shape)
@@ -58,4 +58,4 @@ def missing_head(contents: CheckpointContext) -> Iterator[Finding]:
     has_a_head = any(roles.is_head(t) or t.name.endswith("_lm_head.weight") for t in tensors)
     if not has_a_head and len(owners) < 2:
         problem = f"config.json says {causal[0]} with untied embeddings, but no tensor such as lm_head.weight is stored"
-        yield contents.finding(MISSING_HEAD, problem)
+        yield checkpoint.finding(MISSING_HEAD, problem)

@@ -27,7 +27,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Scope:
+class TensorScope:
     globs: tuple[str, ...]
     settings: Settings
 
@@ -57,7 +57,7 @@ class Policy:
     base: str | None = None
     required: tuple[str, ...] = ()
     everywhere: Settings = Settings()
-    scopes: tuple[Scope, ...] = ()  # a later one wins
+    scopes: tuple[TensorScope, ...] = ()  # a later one wins
     ignores: tuple[Ignore, ...] = ()
     not_applied: tuple[NotChecked, ...] = ()  # of a policy that came with a checkpoint
 

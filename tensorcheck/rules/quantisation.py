@@ -1,9 +1,9 @@
 """Rules about the scales and other siblings of quantised weights."""
 
 from tensorcheck.dtypes import F8_E4M3, F8_E8M0, U8
-from tensorcheck.encodings.folding import Use, matrix_of
+from tensorcheck.encodings.weights import Use, matrix_of
 from tensorcheck.records import Finding, Rule
-from tensorcheck.rules.subjects import TensorContext, each_tensor
+from tensorcheck.rules.contexts import TensorContext, each_tensor
 from tensorcheck.statistics import Matches
 from tensorcheck.words import counted
 
@@ -34,39 +34,39 @@ DIVISORS = ("input_scale", "input_global_scale", "k_scale", "v_scale", "kv_scale
 
 
 @each_tensor.among(lambda table, _: table.named(*PACKED_BY_SCALES, *DIVISORS))
-def bad_scale(subject: TensorContext) -> Finding | None:
-    name, found = subject.tensor.name, subject.found
-    if subject.use and subject.use.role in ("scales", "factor", "scales of scales"):
-        return _of_a_weight(subject, subject.use)
-    if found.max == 255 and subject.tensor.dtype is U8:  # in memory, or in a layout that is not decoded
+def bad_scale(context: TensorContext) -> Finding | None:
+    name, found = context.tensor.name, context.found
+    if context.use and context.use.role in ("scales", "factor", "scales of scales"):
+        return _of_a_weight(context, context.use)
+    if found.max == 255 and context.tensor.dtype is U8:  # in memory, or in a layout that is not decoded
         packed = (name.removesuffix(end) + other for end, other in PACKED_BY_SCALES.items() if name.endswith(end))
-        if any(other in subject.siblings for other in packed):
-            return _nan_bytes(subject, 255)
+        if any(other in context.siblings for other in packed):
+            return _nan_bytes(context, 255)
     if found.zeros and any(f".{name}".endswith((f".{end}", f"_{end}")) for end in DIVISORS):
-        return _zeros(subject, "values are divided by this scale")
+        return _zeros(context, "values are divided by this scale")
     return None
 
 
-def _of_a_weight(subject: TensorContext, use: Use) -> Finding | None:
-    found, weight = subject.found, use.weight.name
+def _of_a_weight(context: TensorContext, use: Use) -> Finding | None:
+    found, weight = context.found, use.weight.name
     if found.nan:
-        where = Matches(found.nan, subject.measured.first_nan or 0)
-        return subject.located(BAD_SCALE, f"{found.nan:,} NaN", where, f"; it spoils {weight}")
-    for byte in NAN_BYTES.get(use.dtype, ()) if subject.tensor.dtype is U8 else ():
-        if byte <= (found.max or 0) and (finding := _nan_bytes(subject, byte)):
+        where = Matches(found.nan, context.measured.first_nan or 0)
+        return context.located(BAD_SCALE, f"{found.nan:,} NaN", where, f"; it spoils {weight}")
+    for byte in NAN_BYTES.get(use.dtype, ()) if context.tensor.dtype is U8 else ():
+        if byte <= (found.max or 0) and (finding := _nan_bytes(context, byte)):
             return finding
     if found.zeros and use.role == "factor":
-        return _zeros(subject, f"{weight} is {'divided' if matrix_of(use.weight).divides else 'multiplied'} by it")
+        return _zeros(context, f"{weight} is {'divided' if matrix_of(use.weight).divides else 'multiplied'} by it")
     if found.zeros == found.count and (use.role == "scales" or found.count > 1):
-        return subject.finding(BAD_SCALE, f"Every scale is zero ({found.count:,} of them), which wipes out {weight}")
+        return context.finding(BAD_SCALE, f"Every scale is zero ({found.count:,} of them), which wipes out {weight}")
     return None
 
 
-def _nan_bytes(subject: TensorContext, byte: int) -> Finding | None:
-    where = subject.between(byte, byte)
-    return subject.located(BAD_SCALE, f"{where.number:,} NaN (byte {byte})", where) if where.number else None
+def _nan_bytes(context: TensorContext, byte: int) -> Finding | None:
+    where = context.between(byte, byte)
+    return context.located(BAD_SCALE, f"{where.number:,} NaN (byte {byte})", where) if where.number else None
 
 
-def _zeros(subject: TensorContext, effect: str) -> Finding:
-    where = subject.between(0, 0)
-    return subject.located(BAD_SCALE, counted(where.number, "zero"), where, f"; {effect}")
+def _zeros(context: TensorContext, effect: str) -> Finding:
+    where = context.between(0, 0)
+    return context.located(BAD_SCALE, counted(where.number, "zero"), where, f"; {effect}")

@@ -6,7 +6,7 @@ from itertools import filterfalse
 
 from tensorcheck.records import Cause, Finding, Index, Rule, Scope
 from tensorcheck.rules import documents
-from tensorcheck.rules.subjects import Shards
+from tensorcheck.rules.contexts import Shards
 
 TITLE = "Folders and shards"
 

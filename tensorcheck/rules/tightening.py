@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from tensorcheck.records import NotChecked, Threshold
 from tensorcheck.rules.catalog import POLICY_RULES
-from tensorcheck.rules.policy import Policy, Scope, Settings
+from tensorcheck.rules.policy import Policy, Settings, TensorScope
 from tensorcheck.words import listed
 
 
 def tightened(trusted: Policy, other: Policy) -> Policy:
     """Adds to a policy all that another makes stricter, and lists the rest as not applied."""
     loosened = [f"an ignore of {ignore.rule}" for ignore in other.ignores]
-    scopes = tuple(Scope(scope.globs, _stricter(scope.settings, trusted, loosened)) for scope in other.scopes)
+    scopes = tuple(TensorScope(scope.globs, _stricter(scope.settings, trusted, loosened)) for scope in other.scopes)
     everywhere = trusted.everywhere.under(_stricter(other.everywhere, trusted, loosened))
     reason = (
         f"what it loosens ({listed(list(dict.fromkeys(loosened)))}), since it lies in a checkpoint's own folder; "

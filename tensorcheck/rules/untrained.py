@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 from operator import eq
 
 from tensorcheck.dtypes import ARITHMETIC, F8_E8M0
-from tensorcheck.records import Finding, Rule, Threshold
+from tensorcheck.records import Finding, NotChecked, Rule, Threshold
 from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.rules import masks, roles
-from tensorcheck.rules.policy import Settings
-from tensorcheck.rules.subjects import (
+from tensorcheck.rules.contexts import (
     CheckpointContext,
     TensorContext,
     each_checkpoint,
@@ -18,6 +17,7 @@ from tensorcheck.rules.subjects import (
     each_tensor,
     no_other_rows,
 )
+from tensorcheck.rules.policy import Settings
 from tensorcheck.statistics import Rows, StatisticsTable, rows_where
 from tensorcheck.words import counted, listed, number, ranges
 
@@ -35,21 +35,21 @@ MARKER = "Models keep empty tensors as markers, so there is nothing to do unless
 
 
 @each_checkpoint
-def empty_tensor(contents: CheckpointContext) -> Iterator[Finding]:
-    if contents.is_of_one_rank:
+def empty_tensor(checkpoint: CheckpointContext) -> Iterator[Finding]:
+    if checkpoint.is_of_one_rank:
         return
-    tensors, markers = contents.tensors, []
-    all_empty = contents.is_whole and all(0 in tensor.shape for tensor in tensors.values())
-    for tensor in (tensor for tensor in contents.selected if 0 in tensor.shape):
+    tensors, markers = checkpoint.tensors, []
+    all_empty = checkpoint.is_whole and all(0 in tensor.shape for tensor in tensors.values())
+    for tensor in (tensor for tensor in checkpoint.selected if 0 in tensor.shape):
         if roles.is_constant(tensor) or _is_sparse(tensor, tensors):
             continue
         if all_empty or (roles.is_weight(tensor) and not _is_pruned(tensor, tensors)):
-            yield contents.finding(EMPTY_TENSOR, "It has no values", tensor.name)
+            yield checkpoint.finding(EMPTY_TENSOR, "It has no values", tensor.name)
         elif tensor.dtype in ARITHMETIC and not tensor.purpose.is_training_state and not _is_pruned(tensor, tensors):
             markers.append(tensor.name)
     if markers:
         problem = "It has no values" + (f", and nor have {listed(markers[1:])}" if markers[1:] else "")
-        yield contents.finding(EMPTY_TENSOR, problem, markers[0]).excused(MARKER)
+        yield checkpoint.finding(EMPTY_TENSOR, problem, markers[0]).excused(MARKER)
 
 
 def _is_sparse(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
@@ -83,27 +83,27 @@ def _constant_matrices(table: StatisticsTable, settings: Settings) -> Rows:
 
 
 @each_tensor.among(_constant_matrices)
-def constant_matrix(subject: TensorContext) -> Finding | None:
-    tensor, found = subject.tensor, subject.found
+def constant_matrix(context: TensorContext) -> Finding | None:
+    tensor, found = context.tensor, context.found
     if found.min != found.max or found.nan or found.posinf or found.neginf or not found.count:
         return None
-    if subject.use or tensor.purpose not in (Purpose.UNKNOWN, Purpose.MODEL) or not roles.is_matrix(tensor):
+    if context.use or tensor.purpose not in (Purpose.UNKNOWN, Purpose.MODEL) or not roles.is_matrix(tensor):
         return None
     if (tensor.dtype is F8_E8M0) if found.min else roles.is_lora_b(tensor):
         return None
-    finding = subject.finding(CONSTANT_MATRIX, f"All {found.count:,} values are {number(found.min)}")
-    if roles.is_gradient_or_activation(tensor, subject.path):
+    finding = context.finding(CONSTANT_MATRIX, f"All {found.count:,} values are {number(found.min)}")
+    if roles.is_gradient_or_activation(tensor, context.path):
         return finding.excused(roles.IN_GRADIENTS)
-    is_no_weight = roles.is_training_state(tensor) or masks.is_mask(subject) or (found.min and roles.is_scale(tensor))
+    is_no_weight = roles.is_training_state(tensor) or masks.is_mask(context) or (found.min and roles.is_scale(tensor))
     return finding.excused(NO_WEIGHT if is_no_weight else None)
 
 
 @each_codes
-def wiped_codes(subject: TensorContext) -> Finding | None:
-    found = subject.found
-    if found.zeros != found.count or not subject.tensor.dtype.is_integer:
+def wiped_codes(context: TensorContext) -> Finding | None:
+    found = context.found
+    if found.zeros != found.count or not context.tensor.dtype.is_integer:
         return None
-    return subject.finding(CONSTANT_MATRIX, f"All {counted(subject.tensor.size, 'byte')} of its codes are zero")
+    return context.finding(CONSTANT_MATRIX, f"All {counted(context.tensor.size, 'byte')} of its codes are zero")
 
 
 NOOP_ADAPTER = Rule(
@@ -117,17 +117,17 @@ NOOP_ADAPTER = Rule(
 
 
 @each_checkpoint
-def noop_adapter(contents: CheckpointContext) -> Iterator[Finding]:
-    halves = [tensor.name for tensor in contents.loras if roles.is_lora_b(tensor) and tensor.count]
-    halves = [own if (own := name.replace("lora_B", "lora_E")) in contents.tensors else name for name in halves]
-    read = filter(None, map(contents.statistics, halves))
+def noop_adapter(checkpoint: CheckpointContext) -> Iterator[Finding]:
+    halves = [tensor.name for tensor in checkpoint.loras if roles.is_lora_b(tensor) and tensor.count]
+    halves = [own if (own := name.replace("lora_B", "lora_E")) in checkpoint.tensors else name for name in halves]
+    read = filter(None, map(checkpoint.statistics, halves))
     idle = [found.name for found in read if found.zeros == found.count > 0]
-    if idle and len(idle) == len(halves) and contents.is_whole:
+    if idle and len(idle) == len(halves) and checkpoint.is_whole:
         problem = f"The adapter changes nothing: every LoRA B matrix is all zero ({len(idle):,} of {len(idle):,})"
-        yield contents.finding(NOOP_ADAPTER, problem, idle[0] if len(idle) == 1 else None)
+        yield checkpoint.finding(NOOP_ADAPTER, problem, idle[0] if len(idle) == 1 else None)
     else:
         problem = f"It is all zero, so it changes nothing ({len(idle):,} of the {len(halves):,} LoRA B matrices are)"
-        yield from (contents.finding(NOOP_ADAPTER, problem, name, "warning") for name in idle)
+        yield from (checkpoint.finding(NOOP_ADAPTER, problem, name, "warning") for name in idle)
 
 
 RATIO = Threshold("ratio", 0.01, "the share of the median norm under which a row is dead", higher_is_stricter=True)
@@ -144,13 +144,23 @@ PADDING = "The row of a padding token is zero on purpose, so there is nothing to
 MAX_RANGES = 12
 
 
+@each_checkpoint
+def tables_without_row_norms(checkpoint: CheckpointContext) -> Iterator[NotChecked]:
+    for file in checkpoint.files:
+        for row, norms in file.table.row_norms.items():
+            tensor = file.table.tensors[row]
+            if tensor.count and max(len(norms), 1) < tensor.shape[0]:
+                reason = f"dead-rows in {tensor.name}, which has too many rows or too long ones"
+                yield NotChecked(path=file.path, reason=reason, blocking=False)
+
+
 @each_tensor.among(no_other_rows)
-def dead_rows(subject: TensorContext) -> Finding | None:
-    norms = subject.measured.row_norms
-    if not norms or roles.is_training_state(subject.tensor):
+def dead_rows(context: TensorContext) -> Finding | None:
+    norms = context.measured.row_norms
+    if not norms or roles.is_training_state(context.tensor):
         return None
-    ratio = subject.limit(RATIO)
-    if not subject.found.nan and min(norms) >= ratio * max(norms):  # spares most tables the sort
+    ratio = context.limit(RATIO)
+    if not context.found.nan and min(norms) >= ratio * max(norms):  # spares most tables the sort
         return None
     live = sorted(norm for norm in norms if 0 < norm < math.inf)
     if not live:
@@ -164,7 +174,7 @@ def dead_rows(subject: TensorContext) -> Finding | None:
         f"{counted(len(dead), 'row')} of {len(norms):,} under {ratio:g} of the median norm ({number(median)}): "
         f"id{'s' * (len(dead) > 1)} {', '.join(ids[:MAX_RANGES])}{' and more' * (len(ids) > MAX_RANGES)}"
     )
-    finding = DEAD_ROWS.finding(problem, subject.path, subject.tensor.name, (dead[0], 0))
-    if roles.is_gradient_or_activation(subject.tensor, subject.path):
+    finding = DEAD_ROWS.finding(problem, context.path, context.tensor.name, (dead[0], 0))
+    if roles.is_gradient_or_activation(context.tensor, context.path):
         return finding.excused(roles.IN_GRADIENTS)
     return finding.excused(PADDING if len(dead) == 1 else None)

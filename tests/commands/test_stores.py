@@ -111,7 +111,7 @@ def test_paths_that_overlap_give_each_checkpoint_once(tmp_path):
 
 def test_a_named_file_that_a_search_would_skip_is_still_read(tmp_path):
     save(tmp_path / "good.safetensors", HEALTHY)
-    hidden = [save(tmp_path / name, BROKEN) for name in ("blob", "._x.safetensors", ".no_exist/a/x.safetensors")]
+    hidden = [save(tmp_path / name, BROKEN) for name in ("blob.jpg", ".no_exist/a/x.safetensors")]
     assert [f.path for f in tensorcheck.scan([tmp_path, *hidden]).findings] == list(map(str, hidden))
 
 

@@ -160,6 +160,6 @@ def test_decoders_of_blocks(build, number):
     "case", ["gptq-3bit-g32-sym", "gptq-4bit-g32-actorder", "awq-4bit-g32", "bnb-nf4-b64", "ct-nvfp4"]
 )
 def test_decoders_of_siblings(build, case):
-    (weight,) = load_side(str(FIXTURES / case)).folding.weights.values()
+    (weight,) = load_side(str(FIXTURES / case)).quantised.weights.values()
     for form in {weight.encoding.decoder, weight.as_stored().encoding.decoder}:
         build("copies:decode", form)

@@ -107,3 +107,9 @@ def test_dead_rows_under_rarer_names(name):
 @pytest.mark.parametrize("name", ["weight_ih_l0", "experts.w1", "up_proj_blocks", "A_log", "weight.original1"])
 def test_empty_weights_under_rarer_names(name):
     assert alarms({"fc.weight": weights(4), f"block.{name}": weights(0)}) == ["error empty-tensor"]
+
+
+def test_a_table_whose_rows_are_too_long_for_their_norms_is_listed():
+    report = tensorcheck.scan({"embed_tokens.weight": weights((2, 70_000)), "lm_head.weight": weights((1, 8))})
+    assert report.passed
+    assert [gap.reason.partition(",")[0] for gap in report.not_checked] == ["dead-rows in embed_tokens.weight"]

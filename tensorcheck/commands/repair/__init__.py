@@ -12,11 +12,11 @@ from tensorcheck.commands.repair import differences, finiteness, losses, lossles
 from tensorcheck.commands.repair.archives import Crcs
 from tensorcheck.commands.repair.copies import Copy
 from tensorcheck.commands.repair.diagnosis import Diagnosis, scan
-from tensorcheck.commands.repair.mender import Mender
 from tensorcheck.commands.repair.places import Tree, check_nothing_is_lost, check_target
+from tensorcheck.commands.repair.repairer import Repairer
 from tensorcheck.commands.repair.sealed import Seals
-from tensorcheck.commands.repair.source import Source
-from tensorcheck.commands.repair.sums import Sums
+from tensorcheck.commands.repair.source import SourceFiles
+from tensorcheck.commands.repair.sums import SumLists
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.run import Reader
 from tensorcheck.formats.registry import is_checkpoint_name, is_safetensors_name
@@ -43,16 +43,16 @@ REFUSALS = {rule.name for rule in (BAD_HEADER, NO_TENSORS, NOT_SAFETENSORS, TRAI
 
 
 @dataclass(frozen=True)
-class Options:
+class RepairOptions:
     source: str | None
     fills: bool
     force: bool
     policy: Policy
 
 
-def repair(tree: Tree, target: str, options: Options, reader: Reader) -> RepairReport:
+def repair(tree: Tree, target: str, options: RepairOptions, reader: Reader) -> RepairReport:
     check_target(tree, options.source, target, options.force)
-    source = None if options.source is None else Source(options.source, tree)
+    source = None if options.source is None else SourceFiles(options.source, tree)
     with draft_for(target) as draft, closing(Copier()) as copier:
         copy = Copy(tree, draft, copier, target)
         copy.fill(reader.meter)
@@ -81,7 +81,7 @@ def repair(tree: Tree, target: str, options: Options, reader: Reader) -> RepairR
     )
 
 
-def _mend(copy: Copy, source: Source | None, options: Options, reader: Reader) -> dict[str, set[str]]:
+def _mend(copy: Copy, source: SourceFiles | None, options: RepairOptions, reader: Reader) -> dict[str, set[str]]:
     """Exact bytes come first, then values from another save, and zeros last. Checksums follow what was changed.
 
     Gives the files whose new values are approximate, each with its tensors that held stray bytes.
@@ -90,13 +90,13 @@ def _mend(copy: Copy, source: Source | None, options: Options, reader: Reader) -
     seals.restore()
     if not os.path.exists(copy.path):
         raise ReadError("the file is gone, and only --from with a copy of it can bring it back").at(copy.tree.path)
-    sums = Sums(copy, source, reader)
+    sums = SumLists(copy, source, reader)
     sums.restore(seals.restored | seals.damaged.keys(), seals.nearest)
     exact = seals.restored | sums.restored  # these files take no other values from SOURCE
     spared = exact | seals.damaged.keys()  # and these keep their headers
     weights = (copy.path_of(name) for name in copy.tree.files if is_checkpoint_name(name) or not copy.tree.is_folder)
     wants_values = options.fills or (source is not None and not exact.issuperset(weights))
-    mender = Mender(copy, source, reader, Crcs(copy))
+    repairer = Repairer(copy, source, reader, Crcs(copy))
     found, number_of_changes = Diagnosis(copy.path, reader, options.policy, not wants_values), len(copy.changes)
 
     def look_again() -> None:
@@ -105,27 +105,27 @@ def _mend(copy: Copy, source: Source | None, options: Options, reader: Reader) -
         if len(copy.changes) > number_of_changes:
             found, number_of_changes = Diagnosis(copy.path, reader, options.policy, not wants_values), len(copy.changes)
 
-    shifted = surplus.mend(mender, sums, found.faults(TRAILING_BYTES, BAD_HEADER, TRUNCATED, but=spared))
+    shifted = surplus.mend(repairer, sums, found.faults(TRAILING_BYTES, BAD_HEADER, TRUNCATED, but=spared))
     spared |= shifted
     look_again()
-    lost = list(losses.make_room(mender, found.faults(TRUNCATED, BAD_HEADER, but=spared)))
+    lost = list(losses.make_room(repairer, found.faults(TRUNCATED, BAD_HEADER, but=spared)))
     look_again()
     if source:
-        losses.restore_storages(mender, found.faults(CHECKSUM_MISMATCH, but=spared))
-        for loss in chain(lost, losses.holes(mender, found.faults(ZERO_HOLE, FILLED_HOLE, NAN, but=spared))):
-            losses.take(mender, found.owners[loss.path][1], loss)
+        losses.restore_storages(repairer, found.faults(CHECKSUM_MISMATCH, but=spared))
+        for loss in chain(lost, losses.holes(repairer, found.faults(ZERO_HOLE, FILLED_HOLE, NAN, but=spared))):
+            losses.take(repairer, found.owners[loss.path][1], loss)
         look_again()
     if wants_values:
-        finiteness.mend(mender, found.faults(NAN, INF, but=shifted), exact, options.fills, options.force)
+        finiteness.mend(repairer, found.faults(NAN, INF, but=shifted), exact, options.fills, options.force)
     vouched_for = spared | seals.nearest.keys() | {path for path, failures in sums.failed.items() if not failures}
-    same = differences.mend(mender, found, vouched_for) if source and wants_values else set()
-    lossless.mend(copy, mender.crcs, found, spared)
+    same = differences.mend(repairer, found, vouched_for) if source and wants_values else set()
+    lossless.mend(copy, repairer.crcs, found, spared)
     zeroed = {change.path for change in copy.changes if change.action == "zeroed"}
-    approximate = {p for p, spans in mender.replaced.items() if spans and (p not in same or copy.final(p) in zeroed)}
-    mender.crcs.renew()
+    approximate = {p for p, spans in repairer.replaced.items() if spans and (p not in same or copy.final(p) in zeroed)}
+    repairer.crcs.renew()
     sums.renew(approximate)
     seals.renew()
-    return {copy.final(path): {name for its, name in mender.garbled if its == path} for path in approximate}
+    return {copy.final(path): {name for its, name in repairer.garbled if its == path} for path in approximate}
 
 
 def _signs_of_more(scanned: ScanReport, copy: Copy, approximate: Mapping[str, set[str]]) -> Iterator[Finding]:

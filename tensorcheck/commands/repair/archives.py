@@ -8,7 +8,7 @@ from tensorcheck.commands.repair.copies import Copy, read_at, whole
 from tensorcheck.commands.repair.runs import overlap, run_at
 from tensorcheck.formats import pytorch_layout as layout
 from tensorcheck.formats.archives import MAGIC, MAX_DESCRIPTOR, crc_of
-from tensorcheck.formats.pytorch_layout import Checksum, Frame
+from tensorcheck.formats.pytorch_layout import Frame, MemberCrc
 from tensorcheck.words import counted, listed
 
 MIN_UNWRITTEN = 512  # equal bytes at the end of a file or in a header, which are then taken for a hole
@@ -19,8 +19,8 @@ class Crcs:
 
     def __init__(self, copy: Copy) -> None:
         self.copy = copy
-        self.listed: dict[str, list[Checksum]] = {}
-        self.before_edits: dict[str, dict[Checksum, int]] = {}  # the CRC that each member really had
+        self.listed: dict[str, list[MemberCrc]] = {}
+        self.before_edits: dict[str, dict[MemberCrc, int]] = {}  # the CRC that each member really had
 
     def before(self, path: str, span: range) -> None:
         """The span lies in one member, if the file is an archive."""

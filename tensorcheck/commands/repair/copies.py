@@ -9,7 +9,7 @@ from typing import Any
 from tensorcheck.commands.repair.places import Tree
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.run import Meter
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.seal import MIN_BLOCK_BYTES
 from tensorcheck.records import Finding, NotChecked, Severity
 from tensorcheck.records.repairs import Action, Change, Unmended
@@ -163,10 +163,10 @@ def contents(path: str) -> bytes:
 
 
 @contextmanager
-def whole(path: str) -> Iterator[Part]:
+def whole(path: str) -> Iterator[FilePart]:
     """Opens a file for a format to read. It must not be edited meanwhile."""
     with open_file(path) as file:
-        yield Part.whole(file)
+        yield FilePart.whole(file)
 
 
 def _pages(span: range) -> range:

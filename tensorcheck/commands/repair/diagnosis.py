@@ -40,7 +40,7 @@ class Diagnosis:
         self.owners = {version.path: (checkpoint, file) for checkpoint, file in files for version in file.versions}
         self.tensors: dict[tuple[str, str | None], Tensor] = {}
         for checkpoint, file in self.owners.values():
-            weights = checkpoint.folding.weights
+            weights = checkpoint.quantised.weights
             self.tensors |= {(file.path, t.name): t for t in file.header.tensors}
             self.tensors |= {(file.path, weights[t.name].name): t for t in file.header.tensors if t.name in weights}
 

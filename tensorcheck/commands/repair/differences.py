@@ -16,9 +16,9 @@ from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair import losses
 from tensorcheck.commands.repair.copies import PAGE, read_at
 from tensorcheck.commands.repair.diagnosis import Diagnosis, Fault
-from tensorcheck.commands.repair.expected import Expected, Layout
-from tensorcheck.commands.repair.mender import Mender, unmendable_kind
-from tensorcheck.commands.repair.patches import Donor, Patch
+from tensorcheck.commands.repair.expected import SourceImage, TensorLayout
+from tensorcheck.commands.repair.patches import Patch, Replacement
+from tensorcheck.commands.repair.repairer import Repairer, unmendable_kind
 from tensorcheck.commands.repair.runs import overlap
 from tensorcheck.commands.repair.source import Unavailable
 from tensorcheck.execution.reread import Rereader
@@ -43,36 +43,36 @@ class Difference(NamedTuple):
     size: int
 
 
-def mend(mender: Mender, diagnosis: Diagnosis, vouched_for: Container[str]) -> set[str]:
+def mend(repairer: Repairer, diagnosis: Diagnosis, vouched_for: Container[str]) -> set[str]:
     """Gives the files of which SOURCE has the same save. Those for which a checksum vouches are left alone."""
     faults = defaultdict(list)
     for fault in diagnosis.faults():
         faults[fault.file.path].append(fault)
     files = (file for checkpoint in diagnosis.checkpoints for file in checkpoint.files if file.path not in vouched_for)
-    return {file.path for file in files if not unmendable_kind(file) and _mend(mender, file, faults[file.path])}
+    return {file.path for file in files if not unmendable_kind(file) and _mend(repairer, file, faults[file.path])}
 
 
-def _mend(mender: Mender, file: CheckpointFile, faults: Sequence[Fault]) -> bool:
-    copy, path, expected = mender.copy, file.path, Expected(mender, file)
-    assert mender.source
-    if not mender.source.location.is_local and not _may_reach_further(mender, expected, path, faults):
+def _mend(repairer: Repairer, file: CheckpointFile, faults: Sequence[Fault]) -> bool:
+    copy, path, expected = repairer.copy, file.path, SourceImage(repairer, file)
+    assert repairer.source
+    if not repairer.source.location.is_local and not _may_reach_further(repairer, expected, path, faults):
         reason = "whether the values in which no fault was found are SOURCE's, since that would fetch them all"
         copy.not_checked.append(NotChecked(path=copy.final(path), reason=reason, blocking=False))
         return True
-    differences = _differences(mender, path, expected.layout, _in_doubt(mender, file, faults))
+    differences = _differences(repairer, path, expected.layout, _in_doubt(repairer, file, faults))
     if differences is None:
         if any(change.action == "taken" and change.path == copy.final(path) for change in copy.changes):
             copy.findings.append(UNPROVEN_REPAIR.finding(ANOTHER_SAVE, copy.final(path), severity="note"))
         return False
     faulty = [tensor.bytes_in(tensor.extents[0])[1] for *_, tensor in faults if tensor]
-    damaged, unexplained = [*mender.replaced[path], *faulty], []
+    damaged, unexplained = [*repairer.replaced[path], *faulty], []
     for span, _ in differences:
         with suppress(Unavailable):
             if _is_a_hole(expected.read(span[:PAGE])):
                 continue  # in SOURCE
         nearby = range(span.start - FEW_BYTES, span.stop + FEW_BYTES)
         if _is_a_hole(read_at(path, span[:PAGE])) or any(overlap(nearby, other) for other in damaged):
-            losses.take(mender, file, losses.Loss(path, span, "in a damaged range"))
+            losses.take(repairer, file, losses.Loss(path, span, "in a damaged range"))
         else:
             unexplained.append(f"{span.start:,} to {span.stop - 1:,}")
     if unexplained:
@@ -81,11 +81,11 @@ def _mend(mender: Mender, file: CheckpointFile, faults: Sequence[Fault]) -> bool
     return True
 
 
-def _may_reach_further(mender: Mender, expected: Expected, path: str, faults: Sequence[Fault]) -> bool:
+def _may_reach_further(repairer: Repairer, expected: SourceImage, path: str, faults: Sequence[Fault]) -> bool:
     """Whether a fault is left, or the neighbours of the replaced values differ from SOURCE's."""
     if any(finding.rule not in (NAN.name, INF.name) for finding, *_ in faults):
         return True
-    edges = (edge for span in mender.replaced[path][:MAX_RANGES] for edge in (span.start, span.stop))
+    edges = (edge for span in repairer.replaced[path][:MAX_RANGES] for edge in (span.start, span.stop))
     margins = (range(edge - FEW_BYTES, edge + FEW_BYTES) for edge in edges)
     parts = (overlap(margin, own) for margin in margins for own, _ in expected.layout.within(margin))
     with suppress(Unavailable):
@@ -93,26 +93,30 @@ def _may_reach_further(mender: Mender, expected: Expected, path: str, faults: Se
     return True
 
 
-def _in_doubt(mender: Mender, file: CheckpointFile, faults: Sequence[Fault]) -> set[Tensor]:
+def _in_doubt(repairer: Repairer, file: CheckpointFile, faults: Sequence[Fault]) -> set[Tensor]:
     """Gives the tensors for which no CRC vouches, but for those that were filled since SOURCE's were no better."""
-    path = mender.copy.final(file.path)
-    filled = {change.tensor for change in mender.copy.changes if change.action == "zeroed" and change.path == path}
+    path = repairer.copy.final(file.path)
+    filled = {change.tensor for change in repairer.copy.changes if change.action == "zeroed" and change.path == path}
     failed = {t.extents[0].source for finding, *_, t in faults if t and finding.rule == CHECKSUM_MISMATCH.name}
 
     def is_in_doubt(tensor: Tensor) -> bool:
         source = tensor.extents[0].source
         has_no_crc = not isinstance(source, Member) or source.crc is None
-        return has_no_crc or source in failed or mender.copy.is_edited(file.path, tensor.bytes_in(tensor.extents[0])[1])
+        return (
+            has_no_crc or source in failed or repairer.copy.is_edited(file.path, tensor.bytes_in(tensor.extents[0])[1])
+        )
 
     return {tensor for tensor in file.tensors if is_in_doubt(tensor) and tensor.name not in filled}
 
 
-def _differences(mender: Mender, path: str, layout: Layout, in_doubt: Collection[Tensor]) -> list[Difference] | None:
+def _differences(
+    repairer: Repairer, path: str, layout: TensorLayout, in_doubt: Collection[Tensor]
+) -> list[Difference] | None:
     """Gives None as soon as they show that SOURCE is another save."""
-    found, edits, has_compared = list[Difference](), mender.replaced[path], False
+    found, edits, has_compared = list[Difference](), repairer.replaced[path], False
     for tensor in filter(in_doubt.__contains__, layout.tensors):
         with suppress(Unavailable):
-            for span, size in _in_a_tensor(mender, mender.donor_for(Patch(mender.copy, tensor))):
+            for span, size in _in_a_tensor(repairer, repairer.replacement_for(Patch(repairer.copy, tensor))):
                 if found and span.start - found[-1].span.stop < PAGE:
                     earlier = found.pop()
                     span, size = range(earlier.span.start, max(span.stop, earlier.span.stop)), earlier.size + size
@@ -124,19 +128,19 @@ def _differences(mender: Mender, path: str, layout: Layout, in_doubt: Collection
     return found if has_compared and not any(_may_be_training(one, layout, edits) for one in found) else None
 
 
-def _in_a_tensor(mender: Mender, donor: Donor) -> Iterator[Difference]:
+def _in_a_tensor(repairer: Repairer, replacement: Replacement) -> Iterator[Difference]:
     """Raises Unavailable if SOURCE's tensor differs, and is itself not finite."""
-    patch, is_checked = donor.patch, False
+    patch, is_checked = replacement.patch, False
     step = PIECE // patch.unit_bytes * patch.unit_bytes
     for start in patch.span[::step]:
         piece = range(start, min(start + step, patch.span.stop))
-        if any(piece.start in span and piece.stop - 1 in span for span in mender.lost[patch.path]):
+        if any(piece.start in span and piece.stop - 1 in span for span in repairer.lost[patch.path]):
             continue
-        own, theirs = read_at(patch.path, piece), donor.read(range(start - patch.start, piece.stop - patch.start))
+        own, theirs = read_at(patch.path, piece), replacement.read(range(start - patch.start, piece.stop - patch.start))
         if own == theirs:
             continue
         if not is_checked:
-            _require_finite(mender, donor.tensor)
+            _require_finite(repairer, replacement.tensor)
             is_checked = True
         unit = np.dtype((np.void, patch.unit_bytes))
         offsets = start + np.flatnonzero(np.frombuffer(own, unit) != np.frombuffer(theirs, unit)) * patch.unit_bytes
@@ -144,13 +148,13 @@ def _in_a_tensor(mender: Mender, donor: Donor) -> Iterator[Difference]:
             yield Difference(range(int(some[0]), int(some[-1]) + patch.unit_bytes), len(some) * patch.unit_bytes)
 
 
-def _require_finite(mender: Mender, tensor: Tensor) -> None:
-    (measured,) = Rereader(mender.reader).measure(tensor.as_stored(), [range(tensor.count)])
+def _require_finite(repairer: Repairer, tensor: Tensor) -> None:
+    (measured,) = Rereader(repairer.reader).measure(tensor.as_stored(), [range(tensor.count)])
     if measured.statistics.nan or measured.statistics.posinf or measured.statistics.neginf:
         raise Unavailable("SOURCE's tensor is not finite")
 
 
-def _may_be_training(difference: Difference, layout: Layout, edits: Sequence[range]) -> bool:
+def _may_be_training(difference: Difference, layout: TensorLayout, edits: Sequence[range]) -> bool:
     """Whether it is sparse, or has both ends at the edges of rows. Values that were replaced may hide an end."""
     span, size = difference
     if size <= FEW_BYTES:

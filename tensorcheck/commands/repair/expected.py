@@ -8,8 +8,8 @@ import numpy as np
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair.copies import read_at
-from tensorcheck.commands.repair.mender import Mender, lies_in_its_file
 from tensorcheck.commands.repair.patches import Patch
+from tensorcheck.commands.repair.repairer import Repairer, lies_in_its_file
 from tensorcheck.commands.repair.runs import overlap
 from tensorcheck.records.tensors import Tensor
 
@@ -19,7 +19,7 @@ MIN_ROW_BYTES = 256
 CLEAR_LEAD = 0.1  # in the share of equal bytes
 
 
-class Layout:
+class TensorLayout:
     """Where the tensors of a file lie, and their rows."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -44,11 +44,11 @@ class Layout:
         return False
 
 
-class Expected:
+class SourceImage:
     """SOURCE's values in the dtypes and at the offsets of one file, with zeros between the tensors."""
 
-    def __init__(self, mender: Mender, file: CheckpointFile) -> None:
-        self.mender, self.layout = mender, Layout(file.header.tensors)
+    def __init__(self, repairer: Repairer, file: CheckpointFile) -> None:
+        self.repairer, self.layout = repairer, TensorLayout(file.header.tensors)
         self.start = self.layout.spans[0].start if self.layout.spans else file.version.size
 
     def read(self, span: range) -> bytearray:
@@ -56,8 +56,8 @@ class Expected:
         data = bytearray(len(span))
         for own, tensor in self.layout.within(span):
             if part := overlap(own, span):
-                donor = self.mender.donor_for(Patch(self.mender.copy, tensor))
-                theirs = donor.read(range(part.start - own.start, part.stop - own.start))
+                replacement = self.repairer.replacement_for(Patch(self.repairer.copy, tensor))
+                theirs = replacement.read(range(part.start - own.start, part.stop - own.start))
                 data[part.start - span.start : part.stop - span.start] = theirs
         return data
 

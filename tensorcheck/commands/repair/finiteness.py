@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorcheck.commands.repair.diagnosis import Fault
-from tensorcheck.commands.repair.mender import Mender, lies_in_its_file
 from tensorcheck.commands.repair.patches import PIECE, Numbers, Patch, Rows
+from tensorcheck.commands.repair.repairer import Repairer, lies_in_its_file
 from tensorcheck.commands.repair.source import Unavailable
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import blank
@@ -32,16 +32,18 @@ from tensorcheck.words import percent
 MAX_FILLED = 0.01  # of a tensor's values, unless the fill is forced
 
 
-class BadValues:
+class NonFiniteValues:
     """Those of one tensor. Only the kinds that a rule found fault with count, and a mask keeps its -Inf."""
 
-    def __init__(self, mender: Mender, tensor: Tensor, rules: set[str]) -> None:
-        self.mender, self.patch, self.rules = mender, Patch(mender.copy, tensor), rules
-        is_mask = INF.name in rules and masks.looks_like_a_mask(tensor, statistics_of(self.patch.tensor, mender.reader))
+    def __init__(self, repairer: Repairer, tensor: Tensor, rules: set[str]) -> None:
+        self.repairer, self.patch, self.rules = repairer, Patch(repairer.copy, tensor), rules
+        is_mask = INF.name in rules and masks.looks_like_a_mask(
+            tensor, statistics_of(self.patch.tensor, repairer.reader)
+        )
         infinite = (IN_BANDS, [math.inf] * 4) if is_mask else (IS_INF, [])
         self.tests = {NAN.name: (IS_NAN, []), INF.name: infinite}
         self.tiles = list(plan.cut((self.patch.tensor,), Box(1, tensor.count, 1), PIECE))
-        self.reader = mender.reader.aside(tensor)
+        self.reader = repairer.reader.aside(tensor)
         self.count = self._look_again()
         self.odd_nans = 0  # among the values that were replaced
 
@@ -51,7 +53,7 @@ class BadValues:
         if self.patch.tensor.dtype in ARITHMETIC and not self.patch.tensor.encoding:
             self.odd_nans += _count_odd_nans(old, self.patch.tensor.dtype)
         if self.odd_nans > 1:  # one flipped bit can make one
-            self.mender.garbled.add((self.patch.path, self.patch.original.name))
+            self.repairer.garbled.add((self.patch.path, self.patch.original.name))
         return old
 
     def _look_again(self) -> int:
@@ -78,18 +80,18 @@ class BadValues:
     def take(self) -> str | None:
         """Takes them from SOURCE. If any are left, it says why."""
         try:
-            donor = self.mender.donor_for(self.patch)
+            replacement = self.repairer.replacement_for(self.patch)
         except Unavailable as reason:
             return str(reason)
-        tally = self.mender.begin(self.patch)
+        changed_values = self.repairer.begin(self.patch)
         for tile, units in self._units(self.tiles, self.rules):
-            old = self._replace(units, donor.rows(units))
+            old = self._replace(units, replacement.rows(units))
             for _, bad in self._units([tile], self.tests):  # what is no better in SOURCE is put back
                 if (is_still_bad := np.isin(units, bad)).any():
                     self.patch.swap(units[is_still_bad], old[is_still_bad])
                     units = units[~is_still_bad]
-            tally.add(units)
-        tally.note("taken", "not finite", donor.tensor.path)
+            changed_values.add(units)
+        changed_values.note("taken", "not finite", replacement.tensor.path)
         self.count = self._look_again()
         return "SOURCE has no finite value there either" if self.count else None
 
@@ -97,7 +99,7 @@ class BadValues:
         tensor = self.patch.original
         if self.count > MAX_FILLED * tensor.count:
             raise TensorcheckError(
-                f"{self.mender.copy.original(self.patch.path)}: {self.count:,} of the {tensor.count:,} values of "
+                f"{self.repairer.copy.original(self.patch.path)}: {self.count:,} of the {tensor.count:,} values of "
                 f"{tensor.name} ({percent(self.count / tensor.count)}) are not finite. Over {percent(MAX_FILLED)} "
                 "means that the model has diverged; go back to an earlier save, or give --force to fill them anyway"
             )
@@ -105,13 +107,13 @@ class BadValues:
     def fill(self) -> None:
         """Bytes of 0 are the number 0 in every dtype that has it, and make a GGUF block of zeros."""
         if self.patch.tensor.dtype is F8_E8M0:
-            self.mender.copy.leave(self.patch.path, f"{F8_E8M0.name} has no zero", self.patch.original.name)
+            self.repairer.copy.leave(self.patch.path, f"{F8_E8M0.name} has no zero", self.patch.original.name)
             return
-        tally = self.mender.begin(self.patch)
+        changed_values = self.repairer.begin(self.patch)
         for _, units in self._units(self.tiles, self.rules):
             self._replace(units, np.zeros((len(units), self.patch.unit_bytes), np.uint8))
-            tally.add(units)
-        tally.note("zeroed", "not finite")
+            changed_values.add(units)
+        changed_values.note("zeroed", "not finite")
 
 
 def _count_odd_nans(values: Rows, dtype: DType) -> int:
@@ -121,28 +123,28 @@ def _count_odd_nans(values: Rows, dtype: DType) -> int:
     return int(np.count_nonzero(inverted & (inverted + np.uint64(1))))
 
 
-def mend(mender: Mender, faults: Iterable[Fault], exact: set[str], fills: bool, force: bool) -> None:
+def mend(repairer: Repairer, faults: Iterable[Fault], exact: set[str], fills: bool, force: bool) -> None:
     """The files in `exact` take nothing from SOURCE. Tensors may overlap, so all are judged before any is filled."""
     rules: defaultdict[Tensor, set[str]] = defaultdict(set)
     for finding, checkpoint, file, tensor in faults:
         if not fills and file.path in exact:
             continue
-        mender.require_mendable(file)
+        repairer.require_mendable(file)
         assert tensor
-        use = checkpoint.folding.uses.get(tensor.name)
+        use = checkpoint.quantised.uses.get(tensor.name)
         if lies_in_its_file(tensor) and not tensor.dtype.is_integer and (not use or use.dtype is tensor.dtype):
             rules[tensor].add(finding.rule)
         else:
-            mender.copy.leave(file.path, "its values are not stored as plain numbers", finding.tensor)
+            repairer.copy.leave(file.path, "its values are not stored as plain numbers", finding.tensor)
     to_fill = []
     for tensor, its_rules in rules.items():
-        bad = BadValues(mender, tensor, its_rules)
-        reason = bad.take() if bad.count and mender.source and tensor.path not in exact else None
+        bad = NonFiniteValues(repairer, tensor, its_rules)
+        reason = bad.take() if bad.count and repairer.source and tensor.path not in exact else None
         if fills and bad.count:
             to_fill.append(bad)
             if not force:
                 bad.refuse_if_diverged()
         elif reason:
-            mender.copy.leave(bad.patch.path, f"{bad.count:,} not finite: {reason}", tensor.name)
+            repairer.copy.leave(bad.patch.path, f"{bad.count:,} not finite: {reason}", tensor.name)
     for bad in to_fill:
         bad.fill()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorcheck.commands.repair.copies import read_at
-from tensorcheck.commands.repair.expected import Layout
+from tensorcheck.commands.repair.expected import TensorLayout
 
 PIECE = 4 << 20
 MIN_BYTES = 32  # since shorter ranges of any of these kinds turn up by chance
@@ -22,7 +22,7 @@ class Insertion(NamedTuple):
     is_evident: bool  # or else it may be the model's own, and only a checksum can tell
 
 
-def search(path: str, length: int, layout: Layout) -> Iterator[Insertion]:
+def search(path: str, length: int, layout: TensorLayout) -> Iterator[Insertion]:
     """Gives each range that repeats the bytes before it, is text, or is one byte over and over."""
     if length < MIN_BYTES:
         return

@@ -8,9 +8,9 @@ from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair import archives
 from tensorcheck.commands.repair.copies import read_at
 from tensorcheck.commands.repair.diagnosis import Fault
-from tensorcheck.commands.repair.expected import CLEAR_LEAD, Expected, first_difference, likeness
-from tensorcheck.commands.repair.mender import Mender, lies_in_its_file, unmendable_kind
+from tensorcheck.commands.repair.expected import CLEAR_LEAD, SourceImage, first_difference, likeness
 from tensorcheck.commands.repair.patches import MAX_WRITE, Patch
+from tensorcheck.commands.repair.repairer import Repairer, lies_in_its_file, unmendable_kind
 from tensorcheck.commands.repair.runs import long_runs, overlap
 from tensorcheck.commands.repair.source import Unavailable
 from tensorcheck.execution.tables import distinct
@@ -34,7 +34,7 @@ class Loss(NamedTuple):
     what: str
 
 
-def make_room(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
+def make_room(repairer: Repairer, faults: Iterable[Fault]) -> Iterator[Loss]:
     """Gives a cut file its full length, and an archive its headers, but only if SOURCE has all that is lost.
 
     Otherwise the file would load, with zeros in place of those values.
@@ -44,31 +44,31 @@ def make_room(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
         rules.setdefault(file.path, (file, set()))[1].add(finding.rule)
     for file, found in rules.values():
         is_cut = found == {TRUNCATED.name}
-        if is_cut and mender.source:
-            mender.require_mendable(file)
+        if is_cut and repairer.source:
+            repairer.require_mendable(file)
         try:
-            if file.format is PYTORCH and not unmendable_kind(file) and (is_cut or mender.source):
-                yield from _in_an_archive(mender, file, is_cut)
-            elif is_cut and mender.source:
-                _require_donors(mender, file)
-                yield _lengthened(mender, file)
+            if file.format is PYTORCH and not unmendable_kind(file) and (is_cut or repairer.source):
+                yield from _in_an_archive(repairer, file, is_cut)
+            elif is_cut and repairer.source:
+                _require_donors(repairer, file)
+                yield _lengthened(repairer, file)
         except (Unavailable, ValueError) as reason:
-            mender.copy.leave(file.path, f"it was not made whole, since {reason}")
+            repairer.copy.leave(file.path, f"it was not made whole, since {reason}")
 
 
-def _in_an_archive(mender: Mender, file: CheckpointFile, is_cut: bool) -> Iterator[Loss]:
-    if not mender.source and not (file.header.tensors and all(t.is_readable for t in file.header.tensors)):
+def _in_an_archive(repairer: Repairer, file: CheckpointFile, is_cut: bool) -> Iterator[Loss]:
+    if not repairer.source and not (file.header.tensors and all(t.is_readable for t in file.header.tensors)):
         return
-    _require_donors(mender, file)
+    _require_donors(repairer, file)
     if not is_cut:
-        yield from (Loss(file.path, hole, IN_A_HOLE) for hole in archives.reframe(mender.copy, file.path))
-    elif not archives.unbury(mender.copy, file.path, ending := archives.ending_of(file.path)):
-        archives.rebuild(mender.copy, file.path, ending)
+        yield from (Loss(file.path, hole, IN_A_HOLE) for hole in archives.reframe(repairer.copy, file.path))
+    elif not archives.unbury(repairer.copy, file.path, ending := archives.ending_of(file.path)):
+        archives.rebuild(repairer.copy, file.path, ending)
         if lost := ending.remains.lost:
             yield Loss(file.path, range(ending.lost_from, lost[-1].end), CUT_OFF)
 
 
-def _require_donors(mender: Mender, file: CheckpointFile) -> None:
+def _require_donors(repairer: Repairer, file: CheckpointFile) -> None:
     if not file.header.tensors:
         raise Unavailable("its header is lost, and can be restored only with a seal")
     if file.header.skipped:
@@ -76,27 +76,27 @@ def _require_donors(mender: Mender, file: CheckpointFile) -> None:
     for tensor in file.header.tensors:
         if not tensor.is_readable and tensor.count:
             try:
-                mender.donor_for(Patch(mender.copy, tensor))
+                repairer.replacement_for(Patch(repairer.copy, tensor))
             except Unavailable as reason:
                 raise Unavailable(f"{tensor.name} is lost, and {reason}") from None
 
 
-def _lengthened(mender: Mender, file: CheckpointFile) -> Loss:
+def _lengthened(repairer: Repairer, file: CheckpointFile) -> Loss:
     end = max(tensor.extents[0].offset + tensor.size for tensor in file.header.tensors)
     padding = -end % int(file.header.metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT)) if file.format is GGUF else 0
-    start = _start_of_the_loss(mender, file, end + padding)
-    mender.copy.resize(file.path, end + padding)
+    start = _start_of_the_loss(repairer, file, end + padding)
+    repairer.copy.resize(file.path, end + padding)
     added = end + padding - file.version.size
-    mender.copy.note("rebuilt", file.path, f"its length, with {counted(added, 'byte')} more", count=added)
+    repairer.copy.note("rebuilt", file.path, f"its length, with {counted(added, 'byte')} more", count=added)
     return Loss(file.path, range(start, end), CUT_OFF)
 
 
-def _start_of_the_loss(mender: Mender, file: CheckpointFile, end: int) -> int:
+def _start_of_the_loss(repairer: Repairer, file: CheckpointFile, end: int) -> int:
     """A file is also too short if a range was dropped from its middle. Then it ends with the values that should.
 
     Raises Unavailable if that is so, and SOURCE does not show where.
     """
-    expected, path, size = Expected(mender, file), file.path, file.version.size
+    expected, path, size = SourceImage(repairer, file), file.path, file.version.size
     last, missing = expected.before(size, NEAR), end - size
     try:
         in_place = likeness(read_at(path, last), expected.read(last))
@@ -111,12 +111,12 @@ def _start_of_the_loss(mender: Mender, file: CheckpointFile, end: int) -> int:
     return gap
 
 
-def holes(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
+def holes(repairer: Repairer, faults: Iterable[Fault]) -> Iterator[Loss]:
     """Each is looked for only once those before it have been mended, since one hole may have several findings."""
     for finding, _, file, tensor in faults:
-        mender.require_mendable(file)
+        repairer.require_mendable(file)
         assert tensor
-        patch = Patch(mender.copy, tensor)
+        patch = Patch(repairer.copy, tensor)
         if finding.rule == ZERO_HOLE.name:
             first = patch.offset_of(finding.index or ())
             runs = [run for run, byte in long_runs(file.path, range(first, first + NEAR), NEAR) if not byte]
@@ -125,45 +125,45 @@ def holes(mender: Mender, faults: Iterable[Fault]) -> Iterator[Loss]:
         yield from (Loss(file.path, run, IN_A_HOLE) for run in runs)
 
 
-def take(mender: Mender, file: CheckpointFile, loss: Loss) -> None:
+def take(repairer: Repairer, file: CheckpointFile, loss: Loss) -> None:
     """Takes each value that has a byte in the loss."""
     hit = (tensor for tensor in file.tensors if overlap(tensor.bytes_in(tensor.extents[0])[1], loss.span))
     for tensor in distinct(filter(lies_in_its_file, hit), set())[0]:
-        patch = Patch(mender.copy, tensor)
+        patch = Patch(repairer.copy, tensor)
         try:
-            donor = mender.donor_for(patch)
+            replacement = repairer.replacement_for(patch)
         except Unavailable as reason:
-            mender.copy.leave(file.path, f"its values {loss.what}: {reason}", tensor.name)
+            repairer.copy.leave(file.path, f"its values {loss.what}: {reason}", tensor.name)
             continue
-        tally, is_changed = mender.begin(patch), False
+        changed_values, is_changed = repairer.begin(patch), False
         for units in patch.units_in(loss.span):
-            rows = donor.rows(units)
+            rows = replacement.rows(units)
             is_changed |= bool((patch.swap(units, rows) != rows).any())
-            tally.add(units, most_indices=1)
+            changed_values.add(units, most_indices=1)
         if is_changed or loss.what == CUT_OFF:
-            tally.note("taken", loss.what, donor.tensor.path)
-    mender.lost[file.path].append(loss.span)
+            changed_values.note("taken", loss.what, replacement.tensor.path)
+    repairer.lost[file.path].append(loss.span)
 
 
-def restore_storages(mender: Mender, faults: Iterable[Fault]) -> None:
+def restore_storages(repairer: Repairer, faults: Iterable[Fault]) -> None:
     """A storage that fails its CRC comes back exactly, if SOURCE has one of that CRC."""
     done: set[Member] = set()
     for _, _, file, tensor in faults:
         member = tensor and tensor.extents[0].source
         if tensor and file.format is PYTORCH and isinstance(member, Member) and member.is_plain and member not in done:
             with suppress(Unavailable):
-                donor = mender.donor_for(Patch(mender.copy, tensor))
-                twin = donor.tensor.extents[0].source
+                replacement = repairer.replacement_for(Patch(repairer.copy, tensor))
+                twin = replacement.tensor.extents[0].source
                 if isinstance(twin, Member) and (twin.size, twin.crc) == (member.size, member.crc):
-                    _copy_member(mender, twin, member, file.path)
+                    _copy_member(repairer, twin, member, file.path)
                     description = f"its storage of {counted(twin.size, 'byte')}, from {twin.path}"
-                    mender.copy.note("restored", file.path, description, tensor=tensor.name, count=tensor.count)
+                    repairer.copy.note("restored", file.path, description, tensor=tensor.name, count=tensor.count)
                     done.add(member)
 
 
-def _copy_member(mender: Mender, twin: Member, member: Member, path: str) -> None:
+def _copy_member(repairer: Repairer, twin: Member, member: Member, path: str) -> None:
     with Values() as values:
         for start in range(0, member.size, MAX_WRITE):
             values.fill(twin, memoryview(data := bytearray(min(MAX_WRITE, member.size - start))), start)
             if data != read_at(path, range(offset := member.offset + start, offset + len(data))):
-                mender.copy.write(path, offset, data)
+                repairer.copy.write(path, offset, data)

@@ -82,7 +82,7 @@ class Patch:
         return old.view(np.uint8).reshape(rows.shape)
 
 
-class Donor:
+class Replacement:
     """A tensor of SOURCE, which gives its values in the order and the dtype of a patch."""
 
     def __init__(self, patch: Patch, tensor: Tensor) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from tensorcheck.checkpoints.names.seals import SEAL, is_seal_name, seal_of_file, seals_above
 from tensorcheck.checkpoints.seals import Seal, find_sealed, read_seal, write_seal
 from tensorcheck.commands.repair.copies import Copy, contents, cut_out, read_at, write_at
-from tensorcheck.commands.repair.source import Source
+from tensorcheck.commands.repair.source import SourceFiles
 from tensorcheck.devices.runtime.buffers import thread_buffer, view
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import ReadError
@@ -25,7 +25,7 @@ MAX_REQUESTS = 8  # at once
 class Seals:
     """The seals of the copy. One that covers the input from outside it gives the copy a seal of its own."""
 
-    def __init__(self, copy: Copy, source: Source | None, threads: int) -> None:
+    def __init__(self, copy: Copy, source: SourceFiles | None, threads: int) -> None:
         self.copy, self.source, self.threads = copy, source, threads
         self.damaged: dict[str, set[int]] = {}  # the blocks of each file that are still wrong
         self.restored: set[str] = set()  # the files of each seal that SOURCE was needed for, which must stay exact

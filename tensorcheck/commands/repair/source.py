@@ -25,7 +25,7 @@ class Unavailable(Exception):
     """Values cannot be had. The message says why."""
 
 
-class Source:
+class SourceFiles:
     """Files are named by their way from the input's folder. A web server's folders cannot be listed, only tried."""
 
     def __init__(self, given: str, tree: Tree) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensorcheck.checkpoints.checksums import Checksum, of_a_download, read_sums
 from tensorcheck.checkpoints.names.seals import is_list_of_sums
 from tensorcheck.commands.repair.copies import Copy, contents, pieces_of
-from tensorcheck.commands.repair.source import Source
+from tensorcheck.commands.repair.source import SourceFiles
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.run import Reader
@@ -30,8 +30,8 @@ class Statement(NamedTuple):
     listed_in: str | None = None  # a list of sums in the copy
 
 
-class Sums:
-    def __init__(self, copy: Copy, source: Source | None, reader: Reader) -> None:
+class SumLists:
+    def __init__(self, copy: Copy, source: SourceFiles | None, reader: Reader) -> None:
         self.copy, self.source, self.reader = copy, source, reader
         self.statements: defaultdict[str, list[Statement]] = defaultdict(list)
         self.failed: dict[str, list[Statement]] = {}  # for each file that was checked, before any edit

@@ -9,11 +9,11 @@ from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair import insertions
 from tensorcheck.commands.repair.copies import read_at, whole
 from tensorcheck.commands.repair.diagnosis import Fault
-from tensorcheck.commands.repair.expected import CLEAR_LEAD, Expected, Layout, Read, first_difference, likeness
+from tensorcheck.commands.repair.expected import CLEAR_LEAD, Read, SourceImage, TensorLayout, first_difference, likeness
 from tensorcheck.commands.repair.insertions import Insertion
-from tensorcheck.commands.repair.mender import Mender
+from tensorcheck.commands.repair.repairer import Repairer
 from tensorcheck.commands.repair.source import Unavailable
-from tensorcheck.commands.repair.sums import Sums
+from tensorcheck.commands.repair.sums import SumLists
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import pytorch_layout, tails
 from tensorcheck.words import counted
@@ -32,27 +32,27 @@ class Cuts(NamedTuple):
     evidence: str
 
 
-def mend(mender: Mender, sums: Sums, faults: Iterable[Fault]) -> set[str]:
+def mend(repairer: Repairer, sums: SumLists, faults: Iterable[Fault]) -> set[str]:
     """Gives the files that stay too long. No value may be written to those, since its place is not known."""
     unsettled = set()
     for file in {fault.file.path: fault.file for fault in faults}.values():
         with whole(file.path) as part:
             surplus = file.header.surplus or pytorch_layout.surplus(part)
-        cuts = _by_a_copy(mender, file, surplus)
+        cuts = _by_a_copy(repairer, file, surplus)
         if surplus and not cuts:
-            cuts = _by_values(mender, file) or _by_a_search(sums, file, surplus)
+            cuts = _by_values(repairer, file) or _by_a_search(sums, file, surplus)
         if cuts:
-            mender.copy.drop(file.path, *cuts)
+            repairer.copy.drop(file.path, *cuts)
         elif surplus:
-            mender.copy.leave(file.path, f"{counted(surplus, 'byte')} too many: {UNSETTLED}")
+            repairer.copy.leave(file.path, f"{counted(surplus, 'byte')} too many: {UNSETTLED}")
             unsettled.add(file.path)
     return unsettled
 
 
-def _by_a_copy(mender: Mender, file: CheckpointFile, surplus: int) -> Cuts | None:
+def _by_a_copy(repairer: Repairer, file: CheckpointFile, surplus: int) -> Cuts | None:
     """Finds the cuts that leave SOURCE's file. This needs no header, so it works for any format."""
-    source, size = mender.source, file.version.size
-    if not source or not (twin := source.copy_of(mender.copy.name_of(file.path), size - surplus)):
+    source, size = repairer.source, file.version.size
+    if not source or not (twin := source.copy_of(repairer.copy.name_of(file.path), size - surplus)):
         return None
     try:
         with twin.open() as theirs:
@@ -65,11 +65,11 @@ def _by_a_copy(mender: Mender, file: CheckpointFile, surplus: int) -> Cuts | Non
     return Cuts(spans, f"the rest is {twin.path}") if spans and (surplus or not is_a_prefix) else None
 
 
-def _by_values(mender: Mender, file: CheckpointFile) -> Cuts | None:
+def _by_values(repairer: Repairer, file: CheckpointFile) -> Cuts | None:
     """SOURCE may have another format, or be an earlier save. Then its last values still show where ours lie."""
-    if not mender.source or not (surplus := file.header.surplus):
+    if not repairer.source or not (surplus := file.header.surplus):
         return None
-    expected, path, size = Expected(mender, file), file.path, file.version.size
+    expected, path, size = SourceImage(repairer, file), file.path, file.version.size
 
     def lies_in_place(span: range) -> bool:
         theirs, shifted = expected.read(span), range(span.start + surplus, span.stop + surplus)
@@ -83,10 +83,10 @@ def _by_values(mender: Mender, file: CheckpointFile) -> Cuts | None:
     return None
 
 
-def _by_a_search(sums: Sums, file: CheckpointFile, surplus: int) -> Cuts | None:
+def _by_a_search(sums: SumLists, file: CheckpointFile, surplus: int) -> Cuts | None:
     """Takes the explanation that a sum confirms, or else the only one that is evident."""
     path, size = file.path, file.version.size
-    found = list(islice(insertions.search(path, surplus, Layout(file.header.tensors)), MAX_INSERTIONS))
+    found = list(islice(insertions.search(path, surplus, TensorLayout(file.header.tensors)), MAX_INSERTIONS))
     if file.header.surplus:
         with whole(path) as part:
             is_foreign = tails.is_foreign(part, file.header)

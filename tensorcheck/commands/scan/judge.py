@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.commands.scan.reference import Counterparts
-from tensorcheck.encodings.folding import Use
+from tensorcheck.encodings.weights import Use
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.measure import FileStatistics, Statistics
 from tensorcheck.records import CheckpointReport, FileReport, Finding, NotChecked, Role, TensorReport
@@ -13,9 +13,9 @@ from tensorcheck.records.documents import Compared
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.catalog import POLICY_RULES, each_checkpoint, each_codes, each_file, each_tensor
+from tensorcheck.rules.contexts import CheckpointContext, FileContext
 from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.rules.structure import crc_findings
-from tensorcheck.rules.subjects import CheckpointContext, FileContext
 from tensorcheck.statistics import StatisticsTable, rows_where
 
 FEW_ROWS = 16  # up to which it is quicker to look at every tensor, and smaller to keep records
@@ -87,7 +87,7 @@ def _judge(
     return CheckpointReport(
         path=checkpoint.path,
         files=tuple(_file_reports(checkpoint, read, statistics.files)),
-        findings=_without_consequences(kept, checkpoint.folding.uses),
+        findings=_without_consequences(kept, checkpoint.quantised.uses),
         not_checked=tuple(dict.fromkeys(result for result in results if isinstance(result, NotChecked))),
         strict=policy.strict,
         suppressed=suppressed,
@@ -105,12 +105,12 @@ def _judge_file(
     if findings:
         findings = [finding if file.companions else replace(finding, path=file.path) for finding in findings]
         table = _without_what_cannot_be_unpacked(table, {finding.tensor for finding in findings}, checkpoint)
-    context = FileContext(file.path, table, file.values, policy, checkpoint.tensors, checkpoint.folding.uses)
+    context = FileContext(file.path, table, file.values, policy, checkpoint.tensors, checkpoint.quantised.uses)
     for tensor in map(context.tensor, _suspects(context)):
         findings += filter(None, (check(tensor) for check in (each_codes if tensor.is_codes else each_tensor)))
     findings += (finding for check in each_file for finding in check(context))
     if findings:
-        weights = checkpoint.folding.weights
+        weights = checkpoint.quantised.weights
         places = {weights[t.name].name: place for place, t in enumerate(file.selected) if t.name in weights}
         places |= {tensor.name: place for place, tensor in enumerate(file.selected)}
         findings.sort(key=lambda finding: places[finding.tensor or ""])
@@ -156,7 +156,7 @@ def _judge_the_whole(
         reference=reference,
         policy=policy,
         is_of_one_rank=checkpoint.is_of_one_rank,
-        folding=checkpoint.folding,
+        quantised=checkpoint.quantised,
         base=counterparts.base,
     )
     results: list[Result] = [result for check in each_checkpoint for result in check(context)]
@@ -172,8 +172,9 @@ def _in_scope(findings: Iterable[Finding], checkpoint: Checkpoint) -> Iterator[F
         tensor = checkpoint.tensors.get(finding.tensor or "")
         if checkpoint.role in POLICY_RULES[finding.rule].scope.value:
             yield finding
-        elif finding.rule in HOLES and tensor and not roles.is_training_state(tensor):
-            yield finding if roles.is_weight(tensor) else replace(finding, severity="note", advice=NOT_WEIGHTS)
+        elif finding.rule in HOLES and tensor:
+            is_a_weight = roles.is_weight(tensor) and not roles.is_training_state(tensor)
+            yield finding.excused(None if is_a_weight else NOT_WEIGHTS)
 
 
 def _with_parameters(findings: list[Finding], state: Checkpoint, model: Checkpoint) -> Iterable[Finding]:
@@ -223,7 +224,7 @@ def _in_its_file(finding: Finding, tensor: Tensor) -> Finding:
 def _file_reports(
     checkpoint: Checkpoint, read: Sequence[FileStatistics], every: Sequence[FileStatistics]
 ) -> Iterator[FileReport]:
-    weights = checkpoint.folding.weights
+    weights = checkpoint.quantised.weights
     for file in read:
         folded = [weights[tensor.name] for tensor in file.selected if tensor.name in weights] if weights else []
         stored, decoded = _records(file.table, file.selected), tuple(_records(file.table, folded))

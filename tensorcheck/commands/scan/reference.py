@@ -133,7 +133,7 @@ def _load_base(path: str) -> Mapping[str, Tensor]:
     if not base.tensors or not all(part.is_whole for _, part in base.parts):
         causes = [*(finding.problem for finding in base.findings), *(gap.reason for gap in base.not_checked)]
         raise PolicyError(f"cannot use {base.path} as a base: {(causes or ['it is not whole'])[0]}")
-    tensors, undecoded = base.folding.applied_to(base.tensors), base.folding.undecoded
+    tensors, undecoded = base.quantised.applied_to(base.tensors), base.quantised.undecoded
     if undecoded:
         raise PolicyError(f"cannot use {base.path} as a base: the shapes of its quantised weights are not known")
     return tensors

@@ -10,10 +10,10 @@ from tensorcheck.commands.timeline.reading import UNREAD, Model
 from tensorcheck.records import Finding, Suppressed
 from tensorcheck.rules import growth
 from tensorcheck.rules.catalog import each_save
+from tensorcheck.rules.contexts import Save, Trend
 from tensorcheck.rules.growth import BLOW_UP, Rise
 from tensorcheck.rules.losses import Curve
 from tensorcheck.rules.policy import Policy
-from tensorcheck.rules.subjects import Save, Trend
 
 Key = tuple[str, bool]  # a weight's name, and whether it is FP8, which can be compared only with its like
 Streaks = dict[Key, list[Rise]]  # of the norms that have multiplied at each of the latest saves
@@ -74,7 +74,7 @@ def _steps_between(earlier: Placed | None, later: Placed) -> range | None:
     return range(earlier.step, later.step)
 
 
-class Entry(NamedTuple):
+class HistoryEntry(NamedTuple):
     """A save beside those before it."""
 
     placed: Placed
@@ -91,7 +91,7 @@ class Entry(NamedTuple):
 class History:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.entries: list[Entry] = []
+        self.entries: list[HistoryEntry] = []
         self.tracks: dict[str, Track] = {}  # by each role that they have had
         self.curve = Curve(policy.everywhere)
 
@@ -121,7 +121,7 @@ class History:
         for entry in reading.log:
             if not self.curve.log or entry.step > self.curve.log[-1].step:
                 self.curve.add(entry)
-        self.entries.append(Entry(placed, tracks, found, suppressed, culprits))
+        self.entries.append(HistoryEntry(placed, tracks, found, suppressed, culprits))
 
     def trace_back(self, track: Track, streaks: Streaks, findings: Sequence[Finding]) -> list[Finding]:
         """Fails the saves in which a norm that has now blown up was already multiplying, and says how many it took."""

@@ -15,7 +15,7 @@ from tensorcheck.checkpoints.documents import ConfigFiles
 from tensorcheck.checkpoints.find import without_skipped
 from tensorcheck.checkpoints.select import path_matcher
 from tensorcheck.commands.scan.scanner import Scanner
-from tensorcheck.commands.timeline.saves import Part, SaveFiles
+from tensorcheck.commands.timeline.saves import SaveFiles, SavePart
 from tensorcheck.formats.limits import MAX_LOG_BYTES
 from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.formats.trainer_state import Recorded, TrainerState, parse_trainer_state, recorded_in
@@ -135,7 +135,7 @@ class SaveReader:
         reading.models.append(self._model("", path, learned, _culprits(report), is_named=True))
         return reading
 
-    def _take(self, reading: Reading, part: Part, checkpoint: Checkpoint, report: CheckpointReport) -> None:
+    def _take(self, reading: Reading, part: SavePart, checkpoint: Checkpoint, report: CheckpointReport) -> None:
         save = reading.save
         reading.include(report)
         reading.has_moments |= _has_moments(part, checkpoint, report)
@@ -182,7 +182,7 @@ def _culprits(report: CheckpointReport) -> list[str]:
     return [finding.tensor for finding in report.findings if finding.tensor is not None and report.fails_on(finding)]
 
 
-def _has_moments(part: Part, checkpoint: Checkpoint, report: CheckpointReport) -> bool:
+def _has_moments(part: SavePart, checkpoint: Checkpoint, report: CheckpointReport) -> bool:
     own = {file.path for file in part.group.files}
     beside = (file for file in report.files if file.path not in own or not part.is_model)
     has_a_file = any(file.tensors and "opt" in os.path.basename(file.path or "").lower() for file in beside)
@@ -193,7 +193,7 @@ def recorded_by(checkpoint: Checkpoint) -> Recorded | None:
     return next(filter(None, (recorded_in(file.header.metadata) for file in checkpoint.files)), None)
 
 
-def _to_scan(reading: Reading, skip_files: Sequence[str]) -> list[Part]:
+def _to_scan(reading: Reading, skip_files: Sequence[str]) -> list[SavePart]:
     """An optimizer's files are scanned with the weights beside them, so that a finding can name its parameter."""
     parts, leaves_out = reading.save.parts, path_matcher(skip_files)
     if skip_files:
@@ -208,15 +208,15 @@ def _to_scan(reading: Reading, skip_files: Sequence[str]) -> list[Part]:
 
 def _learned(checkpoint: Checkpoint, report: CheckpointReport) -> _Learned:
     """Gives each weight that the report has. A quantised one takes the place of its codes and scales."""
-    reports, folding, learned = {file.path: file for file in report.files}, checkpoint.folding, _Learned()
+    reports, quantised, learned = {file.path: file for file in report.files}, checkpoint.quantised, _Learned()
     for file in checkpoint.files:
         if found := reports.get(file.path):
             tensors, norms = file.selected, _norms(found.tensors)
             unwanted = roles.unlearned(tensors) | masks_among(tensors, found.tensors)
-            if folding.uses:
-                unwanted.update(tensor for tensor in tensors if tensor.name in folding.uses)
+            if quantised.uses:
+                unwanted.update(tensor for tensor in tensors if tensor.name in quantised.uses)
                 decoded = dict(zip(column_of(found.decoded, "name"), _norms(found.decoded), strict=True))
-                tensors = [folding.weights.get(tensor.name, tensor) for tensor in tensors]
+                tensors = [quantised.weights.get(tensor.name, tensor) for tensor in tensors]
                 norms = [decoded.get(tensor.name, norm) for tensor, norm in zip(tensors, norms, strict=True)]
             paths = (tensor.path or file.path for tensor in tensors) if file.header.companions else repeat(file.path)
             learned.add(tensors, paths, norms, unwanted)

@@ -28,7 +28,7 @@ _LOADED_BY_NAME = names.CONFIG, names.ADAPTER_CONFIG
 _Named = tuple[str, FileGroup]  # a checkpoint, and the way to it from the run's folder
 
 
-class Part(NamedTuple):
+class SavePart(NamedTuple):
     """A checkpoint of a save. Its role, such as `unet`, tells its tensors from those of the same name in another."""
 
     role: str
@@ -52,7 +52,7 @@ class SaveFiles:
 
     location: Location
     place: Place | None
-    parts: list[Part] = field(default_factory=list)
+    parts: list[SavePart] = field(default_factory=list)
 
     @property
     def path(self) -> str:
@@ -129,7 +129,7 @@ def save_at(path: str, step: int, gaps: list[NotChecked]) -> SaveFiles:
     for group in _groups(path, gaps):
         inside = "" if top in group.files else _name(group, top)
         if group.role is not Role.DATA:
-            save.parts.append(Part(_role("", inside), group, os.path.join(label, inside) if inside else label))
+            save.parts.append(SavePart(_role("", inside), group, os.path.join(label, inside) if inside else label))
     if not any(part.is_model for part in save.parts):
         save.parts = [_as_weights(part) for part in save.parts]
     return save
@@ -148,10 +148,10 @@ def _name(group: FileGroup, top: Location) -> str:
 def _numbered(top: Location, named: Sequence[_Named], earlier: Collection[str]) -> tuple[list[SaveFiles], list[_Named]]:
     """Gives the saves whose names have a step, and the checkpoints that are left."""
     places = places_of([*earlier, *(name for name, _ in named)])
-    entries: dict[Place, list[Part]] = defaultdict(list)
+    entries: dict[Place, list[SavePart]] = defaultdict(list)
     for name, group in named:
         if place := places.get(name):
-            entries[place].append(Part(_role(place.tag, name[len(place.path) :]), group, name))
+            entries[place].append(SavePart(_role(place.tag, name[len(place.path) :]), group, name))
     steps: dict[object, list[tuple[SaveFiles, set[str]]]] = defaultdict(list)
     for place in sorted(entries, key=lambda place: (place.position, len(place.tag), len(place.path), place.path)):
         new = SaveFiles(top / place.path, place, entries[place])
@@ -235,7 +235,7 @@ def _unnumbered(top: Location, named: Sequence[_Named], numbered: Sequence[SaveF
     saves: list[SaveFiles] = []
     for name, group in sorted(named, key=lambda pair: pair[1].role is Role.STATE):
         inside = max((known for known in insides if f"{os.sep}{name}".endswith(known)), key=len, default="")
-        home, part = name[: max(len(name) - len(inside), 0)], Part(_role("", inside or name), group, name)
+        home, part = name[: max(len(name) - len(inside), 0)], SavePart(_role("", inside or name), group, name)
         if inside.strip(os.sep):
             path = top / home if home else top
             if path not in folders:
@@ -251,7 +251,7 @@ def _unnumbered(top: Location, named: Sequence[_Named], numbered: Sequence[SaveF
     return saves
 
 
-def _owner(part: Part, saves: Sequence[SaveFiles]) -> SaveFiles | None:
+def _owner(part: SavePart, saves: Sequence[SaveFiles]) -> SaveFiles | None:
     """Finds the weights with which training state was saved: `model_last.pt` for `optimizer_last.pt`."""
     if not part.is_state and not part.group.is_training_state:
         return None
@@ -260,5 +260,5 @@ def _owner(part: Part, saves: Sequence[SaveFiles]) -> SaveFiles | None:
     return max(beside, key=lambda save: moment_of(os.path.basename(save.parts[0].name)) == moment, default=None)
 
 
-def _as_weights(part: Part) -> Part:
+def _as_weights(part: SavePart) -> SavePart:
     return part._replace(group=replace(part.group, role=Role.WEIGHTS)) if part.group.role is Role.COPY else part

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tensorcheck.commands.timeline.history import Entry, History
+from tensorcheck.commands.timeline.history import History, HistoryEntry
 from tensorcheck.commands.timeline.order import Placed
 from tensorcheck.commands.timeline.reading import UNREAD, Reading
 from tensorcheck.records import Cause, Finding, NotChecked, Report, Suppressed
@@ -71,7 +71,7 @@ class Verdicts:
             before, key_before = before if at is None else at, placed.key
             yield step
 
-    def _judged(self, entry: Entry, at: float | None, found: Iterable[Finding | None]) -> Step:
+    def _judged(self, entry: HistoryEntry, at: float | None, found: Iterable[Finding | None]) -> Step:
         """`found` is what only the whole run shows of this save. `at` is its place in the log."""
         reading = entry.placed.reading
         own, suppressed = self.policy.judge(filter(None, found))
@@ -97,7 +97,7 @@ class Verdicts:
             return MISSING_WEIGHTS.finding("This save has training state, and no weights", reading.save.path)
         return None
 
-    def _caveats(self, entry: Entry, findings: Iterable[Finding], step: float | None) -> Iterator[str]:
+    def _caveats(self, entry: HistoryEntry, findings: Iterable[Finding], step: float | None) -> Iterator[str]:
         """Says why a save that passed is not safe to resume from."""
         reading, fullest = entry.placed.reading, self.fullest
         assert fullest
@@ -140,7 +140,7 @@ def _lacks_to_resume(reading: Reading, fullest: Reading) -> list[str]:
     return lacking(reading.save.state, needed)
 
 
-def _inventory(entry: Entry, is_in_order: bool) -> SaveContents:
+def _inventory(entry: HistoryEntry, is_in_order: bool) -> SaveContents:
     save, findings = entry.placed.reading.save, entry.placed.reading.findings
     cut = [finding.path for finding in findings if finding.path and _is_cut(finding, save.documents)]
     return SaveContents(

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from tensorcheck.encodings.folding import QuantisedWeights, may_be_codes
 from tensorcheck.encodings.schemes import awq, bitsandbytes, fp4, gptq, mlx, packed, scaled
 from tensorcheck.encodings.schemes.layer import Config, LacksError, Layer, MisfitError, Scheme, UnknownError
+from tensorcheck.encodings.weights import QuantisedWeights, may_be_codes
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Tensor
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Folder, Header, OpenFile, Skipped, damage
+from tensorcheck.formats.base import Header, Neighbourhood, OpenFile, Skipped, damage
 from tensorcheck.formats.onnx.schema import (
     OPSET,
     PAIR,
@@ -16,7 +16,7 @@ from tensorcheck.formats.onnx.schema import (
     TrainingProto,
 )
 from tensorcheck.formats.onnx.tensors import Tensors
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.protobuf import Field, Wire
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Purpose
@@ -31,8 +31,8 @@ TENSOR_START = re.compile(rb"\x10[\x01-\x1f][\x22\x2a\x3a\x42\x4a\x52\x5a]")  # 
 LARGE_FIELD_BYTES = 4096
 
 
-def read_file(file: OpenFile, start: bytes, folder: Folder) -> Header:
-    wire = Wire(Part.whole(file))
+def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
+    wire = Wire(FilePart.whole(file))
     parser = _ModelParser(wire, Tensors(wire, folder))
     header = parser.tensors.header
     try:

@@ -9,7 +9,7 @@ from typing import cast
 from tensorcheck import dtypes as d
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Folder, Header, Names, Skipped, damage, leads_out
+from tensorcheck.formats.base import Header, Names, Neighbourhood, Skipped, damage, leads_out
 from tensorcheck.formats.onnx.schema import PAIR, SparseProto, TensorProto
 from tensorcheck.formats.protobuf import SIZED, VARINT, Field, Message, Wire
 from tensorcheck.records import Flaw
@@ -58,7 +58,7 @@ ELSEWHERE = "Loaders refuse it, and it was not opened. Save the model again, wit
 class Tensors:
     """Collects a model's tensors in a header. Call `find_external_data` once all have been added."""
 
-    def __init__(self, wire: Wire, folder: Folder) -> None:
+    def __init__(self, wire: Wire, folder: Neighbourhood) -> None:
         self.wire, self.folder, self.header, self.names = wire, folder, Header(), Names()
         self.external: dict[str, list[Tensor]] = defaultdict(list)  # by their files
         self.external_bytes = 0

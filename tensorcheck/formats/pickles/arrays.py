@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tensorcheck.dtypes import DType, dtype_named
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.standins import Payload, StandIn
 from tensorcheck.formats.pickles.views import UnreadableError, big_endian, row_major, sizes, view
 from tensorcheck.records.tensors import Extent, Tensor
@@ -59,7 +59,7 @@ def _holds_objects(node: StandIn) -> bool:
     return type(node.state) is tuple and len(node.state) > 0 and type(node.state[-1]) is list
 
 
-def tensor_of(name: str, node: StandIn, file: Part) -> Tensor | None:
+def tensor_of(name: str, node: StandIn, file: FilePart) -> Tensor | None:
     """Gives None for an array that holds no numbers. Raises ValueError if it is damaged."""
     match node.arguments, node.state:
         case _, ((_, shape, kind, is_fortran, data) | (shape, kind, is_fortran, data)):
@@ -100,7 +100,7 @@ def _dtype(kind: Any) -> DType | None:
     return dtype
 
 
-def _place(data: Any, size: int, file: Part) -> Extent:
+def _place(data: Any, size: int, file: FilePart) -> Extent:
     match data:
         case Payload(part, "bytes as text") if not part.held and size <= part.size <= 2 * size:
             return Extent(part.member(size, "text"), 0)

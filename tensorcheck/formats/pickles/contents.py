@@ -9,7 +9,7 @@ from typing import Any
 from tensorcheck.dtypes import F4, F64, DType, dtype_named
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import Header, Names, Skipped, damage, stem_of
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles import arrays, dangers, training
 from tensorcheck.formats.pickles.standins import PERSISTENT, Payload, StandIn, fields, is_dict
 from tensorcheck.formats.pickles.storages import Saved, TorchStorage, read_pickles, storage_in
@@ -47,7 +47,7 @@ START_BYTES = 256
 TRAINING_KEY = regex(r"(?i)[^.]*(opt|sched|callback|loop|rng|random|scaler|loss|best_(score|fitness))")
 
 
-def describe(saved: Saved, file: Part, budget: Budget, root_name: str = "") -> Header:
+def describe(saved: Saved, file: FilePart, budget: Budget, root_name: str = "") -> Header:
     """Gives the tensors and flaws of a pickle. Every name starts with `root_name`, if there is one."""
     contents = _Contents(saved, file, budget)
     header, pickle = contents.header, saved.pickle
@@ -102,7 +102,7 @@ def _is_of_training(tensor: Tensor) -> bool:
 
 
 class _Contents:
-    def __init__(self, saved: Saved, file: Part, budget: Budget) -> None:
+    def __init__(self, saved: Saved, file: FilePart, budget: Budget) -> None:
         self.saved, self.file, self.header, self.names = saved, file, Header(), Names()
         self.storages = saved.storages()
         self.unread: dict[tuple[str, bool], list[str]] = defaultdict(list)  # names, by what they hold, and if surely
@@ -114,7 +114,7 @@ class _Contents:
         """Finds a storage that `pickle.dump` wrote as a whole PyTorch file, which is loaded with no safeguard."""
         match node.arguments:
             case (bytes() as data,):
-                part: Part | None = self.file.holding(data)
+                part: FilePart | None = self.file.holding(data)
             case (Payload(stored, holds),):
                 part = stored if holds == "bytes" else stored.unpacked("text")
             case _:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 
 PERSISTENT = "a persistent id"  # the maker of an object that lies outside the pickle, as a tensor's storage does
 DICTS = "collections.OrderedDict", "collections.defaultdict"
@@ -44,7 +44,7 @@ class Key:
 class Payload:
     """A long string, which stays in the file. Before protocol 3, bytes are written as text."""
 
-    part: Part
+    part: FilePart
     holds: Literal["bytes", "text", "bytes as text"]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorcheck.dtypes import DType, dtype_named
 from tensorcheck.formats.base import damage
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles import arrays
 from tensorcheck.formats.pickles.standins import PERSISTENT, StandIn
 from tensorcheck.formats.pickles.unpickler import Budget, Pickle, unpickle
@@ -89,7 +89,7 @@ def storage_in(node: object) -> TorchStorage | None:
     return None
 
 
-def read_pickles(part: Part, budget: Budget) -> Saved:
+def read_pickles(part: FilePart, budget: Budget) -> Saved:
     """Reads a file in the older format, or one that is a plain pickle."""
     pickles = [unpickle(part, 0, budget)]
     is_plain = type(pickles[0].root) is not int or pickles[0].root != MAGIC_NUMBER
@@ -109,7 +109,7 @@ def read_pickles(part: Part, budget: Budget) -> Saved:
     return saved
 
 
-def _has_tensors_from(offset: int, part: Part, budget: Budget) -> bool:
+def _has_tensors_from(offset: int, part: FilePart, budget: Budget) -> bool:
     """Whether more pickles follow, with tensors. Scripts dump several objects into one file."""
     while offset < part.size and part.read(offset, 1) == PROTO:
         pickle = unpickle(part, offset, budget)
@@ -120,7 +120,7 @@ def _has_tensors_from(offset: int, part: Part, budget: Budget) -> bool:
     return False
 
 
-def _place_storages(saved: Saved, keys: object, part: Part, end: int) -> Iterator[Flaw]:
+def _place_storages(saved: Saved, keys: object, part: FilePart, end: int) -> Iterator[Flaw]:
     storages = saved.storages()
     if type(keys) is not list or not all(type(key) is str for key in keys) or sorted(keys) != sorted(storages):
         yield damage("Its list of storages is not that of its tensors")

@@ -15,7 +15,7 @@ from typing import Any
 
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import damage
-from tensorcheck.formats.parts import Part
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.standins import PERSISTENT, Payload, StandIn, call, key_for
 from tensorcheck.records import Flaw
 
@@ -78,7 +78,7 @@ class Budget:
             raise limits.beyond(limits.MAX_PICKLE_BYTES, "bytes in a pickle, apart from its arrays")
 
 
-def unpickle(part: Part, offset: int, budget: Budget) -> Pickle:
+def unpickle(part: FilePart, offset: int, budget: Budget) -> Pickle:
     """Reads the pickle that starts at `offset`. Raises ReadError past a limit."""
     budget.spend(STEPS_TO_START, 0)
     unpickler = _Unpickler(part, offset)
@@ -97,7 +97,7 @@ def unpickle(part: Part, offset: int, budget: Budget) -> Pickle:
 class _Unpickler(pickle._Unpickler):
     """Each method that begins with `load_` takes the place of the standard one for its opcode."""
 
-    def __init__(self, part: Part, offset: int) -> None:
+    def __init__(self, part: FilePart, offset: int) -> None:
         self.part, self.stream, self.found = part, part.stream(), Pickle()
         super().__init__(self.stream, encoding="latin-1")
         self.stream.seek(offset)

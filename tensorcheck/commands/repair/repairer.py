@@ -8,8 +8,8 @@ import numpy as np
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair.archives import Crcs
 from tensorcheck.commands.repair.copies import PAGE, Copy, whole
-from tensorcheck.commands.repair.patches import Donor, Numbers, Patch
-from tensorcheck.commands.repair.source import Source, Unavailable
+from tensorcheck.commands.repair.patches import Numbers, Patch, Replacement
+from tensorcheck.commands.repair.source import SourceFiles, Unavailable
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution.run import Reader
 from tensorcheck.formats.pytorch_layout import is_archive
@@ -20,9 +20,9 @@ from tensorcheck.words import counted
 
 
 @dataclass
-class Mender:
+class Repairer:
     copy: Copy
-    source: Source | None
+    source: SourceFiles | None
     reader: Reader
     crcs: Crcs
     is_intact: dict[Tensor, bool] = field(default_factory=dict)  # of SOURCE's tensors, by their CRCs
@@ -38,21 +38,21 @@ class Mender:
                 "they can be mended in safetensors, PyTorch zip and GGUF files"
             )
 
-    def donor_for(self, patch: Patch) -> Donor:
+    def replacement_for(self, patch: Patch) -> Replacement:
         """Raises Unavailable."""
         assert self.source
         found = self.source.tensor_like(self.copy.name_of(patch.path), patch.original)
-        donor = Donor(patch, found)
+        replacement = Replacement(patch, found)
         if found not in self.is_intact:
             self.is_intact[found] = not self.reader.aside(found).verify([found])
         if not self.is_intact[found]:
             raise Unavailable("SOURCE's tensor fails its own CRC-32")
-        return donor
+        return replacement
 
-    def begin(self, patch: Patch) -> "Tally":
+    def begin(self, patch: Patch) -> "ChangedValues":
         """Call this before a tensor is written to."""
         self.crcs.before(patch.path, patch.span)
-        return Tally(patch, self.replaced[patch.path])
+        return ChangedValues(patch, self.replaced[patch.path])
 
 
 def unmendable_kind(file: CheckpointFile) -> str | None:
@@ -73,7 +73,7 @@ def lies_in_its_file(tensor: Tensor) -> bool:
 
 
 @dataclass
-class Tally:
+class ChangedValues:
     patch: Patch
     spans: list[range]  # of its file, to which it adds
     values: int = 0

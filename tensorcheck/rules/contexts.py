@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from tensorcheck.encodings.folding import QuantisedWeights, Use
 from tensorcheck.encodings.matrix import Matrix
+from tensorcheck.encodings.weights import QuantisedWeights, Use
 from tensorcheck.records import Finding, Index, NotChecked, Rule, Severity, TensorReport, Threshold
 from tensorcheck.records.documents import Compared, Documents
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.statistics import Matches, Measurement, Rows, StatisticsTable, Values
+from tensorcheck.statistics import Matches, Measurement, Rows, StatisticsTable, ValueReader
 
 if TYPE_CHECKING:  # commands that apply no policy start sooner without it
     from tensorcheck.rules.policy import Policy, Settings
@@ -30,7 +30,7 @@ class TensorContext:
     measured: Measurement
     path: str | None
     settings: "Settings"
-    values: Values
+    values: ValueReader
     siblings: Mapping[str, Tensor]  # all of the checkpoint's tensors
     use: Use | None = None  # if it is a part of a quantised weight
 
@@ -83,7 +83,7 @@ class FileContext:
 
     path: str | None
     table: StatisticsTable
-    values: Values
+    values: ValueReader
     policy: "Policy"
     siblings: Mapping[str, Tensor]  # all of the checkpoint's tensors
     uses: Mapping[str, Use]  # of those that are parts of quantised weights
@@ -114,7 +114,7 @@ class CheckpointContext:
     reference: Mapping[str, Tensor] | None  # the selected tensors of what it should be like
     policy: "Policy"
     is_of_one_rank: bool = False  # so that its tensors are pieces, under the names of a wrapper
-    folding: QuantisedWeights = field(default_factory=QuantisedWeights)
+    quantised: QuantisedWeights = field(default_factory=QuantisedWeights)
     base: Mapping[str, Tensor] | None = None  # the model for which it should be an adapter
 
     def statistics(self, name: str) -> TensorReport | None:
@@ -135,7 +135,7 @@ class CheckpointContext:
     @cached_property
     def weights(self) -> Mapping[str, Tensor]:
         """Its tensors, with each quantised weight as one."""
-        return self.folding.applied_to(self.tensors) if self.folding.weights else self.tensors
+        return self.quantised.applied_to(self.tensors) if self.quantised.weights else self.tensors
 
     def finding(self, rule: Rule, problem: str, name: str | None = None, severity: Severity | None = None) -> Finding:
         path = self.tensors[name].path if name is not None and name in self.tensors else self.path
