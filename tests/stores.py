@@ -16,7 +16,9 @@ def store(tmp_path_factory):
     top = tmp_path_factory.mktemp("store")
     matrix, table = weights((300, 200)), weights((4000, 64), "BF16")
     large = planted(planted(weights((5000, 4000), "BF16"), (4999, 7), np.nan), (2600, 1), 1e30)
-    save(top / "healthy/model.safetensors", {"a.weight": matrix, "ids": weights(9, "I64"), "none": weights(0)}, 3)
+    save(
+        top / "healthy/model.safetensors", {"a.weight": matrix, "ids": weights(9, "I64"), "none": weights(0, "I64")}, 3
+    )
     (top / "healthy/config.json").write_text(json.dumps({"model_type": "any"}))
     save(top / "large/model.safetensors", {"a.weight": large, "b.weight": weights((33, 7), "BF16")})
     save(top / "dead/model.safetensors", {"lm_head.weight": planted(table, slice(100, 140), 0)})

@@ -70,11 +70,11 @@ def likely_files(paths: Iterable[str], skip_files: Sequence[str]) -> Iterator[st
             yield top.path
             continue
         for folder in (folder for folder in walk(top, seen) if isinstance(folder, Folder)):
-            names = list(filter(is_checkpoint_name, folder.names))
+            names = [name for name in folder.names if is_checkpoint_name(name) or is_index_name(name)]
             files = folder.location.children(names)
             if sum(map(is_index_name, names)) > 1:  # which may share a file
                 files = [file for group in gather(files, set()) if group for file in group.files]
-            yield from (file.path for file in files if not leaves_out(file.path))
+            yield from (file.path for file in files if not is_index_name(file.name) and not leaves_out(file.path))
 
 
 def not_weights(group: FileGroup) -> NotChecked:

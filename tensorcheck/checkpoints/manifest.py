@@ -118,7 +118,7 @@ class Manifest:
         expected = [self._take(file, self.with_checksums) for file in dict.fromkeys(opened)]
         others = dict.fromkeys((*group.files, *index, *(group.folder / name for name in self._beside(checkpoint))))
         known = {file.location for file in expected if file}
-        expected = [*(self._take(file, False) for file in others if file not in known), *expected]
+        expected += (self._take(file, False) for file in others if file not in known)
         state = tuple(map(self._with_expected, checkpoint.state))
         return checkpoint.but(expected=tuple(filter(None, expected)), state=state)
 

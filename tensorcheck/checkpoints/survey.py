@@ -67,8 +67,8 @@ class SurveyedFolder:
 
         The Hub's blobs are read by way of their links, and chunks belong to their array.
         """
-        is_of_the_hub = self.name == "blobs" and saves.HUB_REPOSITORY.fullmatch(parent.name)
-        return bool(is_of_the_hub) or not saves.CHUNKED_MARKERS.isdisjoint(parent.names)
+        is_of_the_hub = self.name == "blobs" and (parent.location / "snapshots").exists()
+        return is_of_the_hub or not saves.CHUNKED_MARKERS.isdisjoint(parent.names)
 
     def _add(self, name: str) -> None:
         if is_of_safetensors(name):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.encodings.weights import matrix_of
 from tensorcheck.errors import ReadError
-from tensorcheck.execution.tables import Bands
+from tensorcheck.execution.tables import Bands, spelled
 from tensorcheck.records.tensors import Mismatch, Tensor
 from tensorcheck.statistics import SUMMARY_BYTES, Matches, Measurement, Question, StatisticsTable, ValueReader
 from tensorcheck.storage.base import FileVersion
@@ -52,7 +52,7 @@ class CacheEntry:
     def learn(self, table: StatisticsTable, bands: Bands, mismatches: Sequence[Mismatch]) -> None:
         self.mismatches = mismatches
         if self.is_wanted:
-            self.keys, self.table, self.bands, self.has_news = _keys(table.tensors), table, _spelled(bands), True
+            self.keys, self.table, self.bands, self.has_news = _keys(table.tensors), table, spelled(bands), True
 
     def recall(self, tensors: Sequence[Tensor]) -> StatisticsTable:
         if self.failure:
@@ -86,13 +86,13 @@ class CacheEntry:
         return json.dumps(record, separators=(",", ":")).encode(), numbers
 
     @classmethod
-    def decode(cls, text: bytes, numbers: bytes) -> Self:
+    def decode(cls, text: bytes, numbers: bytes, bands: Bands) -> Self:
         """An entry of an unknown version comes out empty."""
         record = json.loads(text)
         if record.get("version", 1) == 1:
             from tensorcheck.execution.migration import from_version_1
 
-            record, numbers = from_version_1(record, numbers)
+            record, numbers = from_version_1(record, numbers, bands)
         elif record["version"] != VERSION:
             return cls()
         count, row_norms = len(record["keys"]), dict[int, Sequence[float]]()
@@ -160,8 +160,8 @@ class Cache:
         must_read = False
         # A tensor may go by its file's name, and a link in another folder has other companions.
         if not entry or keys != _keys(file.measured) or file.header.companions or file.weights:
-            entry = self._load(file, with_rows)
-            must_read = not entry.is_cached or (bool(bands) and entry.bands != _spelled(bands))
+            entry = self._load(file, with_rows, bands)
+            must_read = not entry.is_cached or (bool(bands) and entry.bands != spelled(bands))
         if (visits := self.visits.pop(identity, 0) - 1) > 0:
             self.visits[identity], entry.is_wanted = visits, True
             self.shared[identity] = entry, _keys(file.measured)
@@ -204,11 +204,11 @@ class Cache:
                 self.database.store(entry.label, *entry.encode())
             entry.has_news = False
 
-    def _load(self, file: CheckpointFile, with_rows: set[Tensor]) -> CacheEntry:
+    def _load(self, file: CheckpointFile, with_rows: set[Tensor], bands: Bands) -> CacheEntry:
         if not (self.database and file.measured and (label := _label(file))):
             return CacheEntry()
         stored = self.database.load(label) if self.answers else None
-        entry = CacheEntry.decode(*stored) if stored else CacheEntry()
+        entry = CacheEntry.decode(stored[0], stored[1], bands) if stored else CacheEntry()
         entry.is_wanted, entry.label = True, label
         entry.is_cached = bool(stored) and entry.covers(file.measured, with_rows)
         return entry
@@ -217,10 +217,6 @@ class Cache:
 def _keys(tensors: Iterable[Tensor]) -> list[str]:
     """A quantised weight may have the name of its codes, and never has their type."""
     return [f"{tensor.type_name} {tensor.name}" for tensor in tensors]
-
-
-def _spelled(bands: Bands) -> str:
-    return " ".join(f"{dtype.name}:{low!r}:{high!r}" for dtype, (low, high) in bands.items())
 
 
 def _label(file: CheckpointFile) -> Label | None:

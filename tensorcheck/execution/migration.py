@@ -1,9 +1,11 @@
 """Reads the cache entries of releases 0.1.0 and 0.2.0, which held finished statistics in JSON."""
 
 import math
+from array import array
 from typing import Any
 
 from tensorcheck.dtypes import DTYPES, F32
+from tensorcheck.execution.tables import NOT_COUNTED, Bands, spelled
 from tensorcheck.formulas.statistics import (
     NEVER,
     NO_MOMENTS,
@@ -19,8 +21,10 @@ from tensorcheck.statistics import layout_for
 UNKNOWN_FLAT = -1  # which makes `filled-hole` look for itself
 
 
-def from_version_1(record: dict[str, Any], row_norms: bytes) -> tuple[dict[str, Any], bytes]:
-    keys, summaries, with_rows = [], [], []
+def from_version_1(record: dict[str, Any], row_norms: bytes, bands: Bands) -> tuple[dict[str, Any], bytes]:
+    """The values in `bands` are counted if the entry has a match for each tensor that could have any."""
+    keys, summaries, with_rows, flushed = [], [], [], []
+    counts = {(name, *band): number for (name, *_), band, (number, _) in record["matches"]}
     flats = record.get("flat") or [None] * len(record["tensors"])
     for row, ((name, dtype, shape, _), statistics, positions, (start, stop), rows) in enumerate(record["tensors"]):
         nan, posinf, neginf, zeros, low, high, *finished = statistics
@@ -33,11 +37,15 @@ def from_version_1(record: dict[str, Any], row_norms: bytes) -> tuple[dict[str, 
         keys.append(f"{dtype} {name}")
         summaries.append(layout_for(DTYPES.get(dtype, F32)).pack(summary))
         with_rows += [] if rows is None else [[row, rows]]
-    answers = [[[f"{dtype} {name}", *bands], found] for (name, dtype, _, _), bands, found in record["matches"]]
+        band = bands.get(DTYPES.get(dtype, F32))
+        flushed.append(counts.get((name, *band, True), NOT_COUNTED) if band and (low or high) else 0)
+    answers = [[[f"{dtype} {name}", *band], found] for (name, dtype, _, _), band, found in record["matches"]]
     answers += (
         [[f"{dtype} {name}", question], found] for (name, dtype, _, _), question, found in record.get("answers", ())
     )
-    return {"keys": keys, "bands": "", "row_norms": with_rows, "answers": answers}, b"".join(summaries) + row_norms
+    counted = bands if NOT_COUNTED not in flushed else {}
+    numbers = b"".join([*summaries, array("q", flushed if counted else ()).tobytes(), row_norms])
+    return {"keys": keys, "bands": spelled(counted), "row_norms": with_rows, "answers": answers}, numbers
 
 
 def _moments(finite: int, peak: float, finished: list[float]) -> Moments:

@@ -60,6 +60,10 @@ class Tabulator:
         return table_of(self.reader, self.order, rows, bands)
 
 
+def spelled(bands: Bands) -> str:
+    return " ".join(f"{dtype.name}:{low!r}:{high!r}" for dtype, (low, high) in bands.items())
+
+
 def distinct(tensors: Iterable[Tensor], apart: set[Tensor]) -> tuple[list[Tensor], dict[Tensor, Tensor]]:
     """Tied weights are one view under several names. Gives the first of each, and for each other its first."""
     firsts: dict[object, Tensor] = {}

@@ -38,11 +38,11 @@ def test_a_folder_is_searched_in_name_order(tmp_path):
 
 def test_links_are_followed_without_looping(tmp_path):
     blob = save(tmp_path / "blobs/0123abc", BROKEN)
-    (tmp_path / "snapshot").mkdir()
-    (tmp_path / "snapshot/model.safetensors").symlink_to(blob)
-    (tmp_path / "snapshot/loop").symlink_to(tmp_path)
+    (tmp_path / "snapshots").mkdir()
+    (tmp_path / "snapshots/model.safetensors").symlink_to(blob)
+    (tmp_path / "snapshots/loop").symlink_to(tmp_path)
     report = tensorcheck.scan(tmp_path)
-    assert (names(report, tmp_path), report.verdict) == (["snapshot/model.safetensors"], "fail")
+    assert (names(report, tmp_path), report.verdict) == (["snapshots/model.safetensors"], "fail")
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "checkpoint-500"])

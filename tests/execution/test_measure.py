@@ -8,19 +8,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorcheck import devices
-from tensorcheck.checkpoints.combine import load_model
+from tensorcheck.checkpoints.find import find_weights
+from tensorcheck.checkpoints.load import load
+from tensorcheck.checkpoints.select import Selection
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.dtypes import DTYPES
-from tensorcheck.execution import summaries
+from tensorcheck.execution.cache import Cache
+from tensorcheck.execution.measure import Measurer, Wanted
 from tensorcheck.execution.pools import Threads
 from tensorcheck.execution.run import Reader
 from tests.files import NUMPY, save, weights
 from tests.oracle import widen, zero_runs
 
 
-def measure(path, device, tensors, **options):
-    model, reader = load_model(str(save(path, tensors, misalign=5))), Reader(devices.select(device), 2)
-    return {tensor.name: found for tensor, found in summaries.measure(reader, model.readable, **options)}
+def measure(path, device, tensors, wants_rows=lambda tensor: False):
+    wanted = Wanted(lambda every: list(filter(wants_rows, every)), {})
+    measurer = Measurer(Reader(devices.select(device), 2), Cache(None), Selection(), wanted)
+    groups, _ = find_weights([str(save(path, tensors, misalign=5))])
+    ((_, statistics),) = measurer.measure(load(groups, Selection()), is_remote=False)
+    table = statistics.files[0].table
+    return {name: table.measurement(row) for row, name in enumerate(table.names)}
 
 
 def assert_runs(measured, x):

@@ -22,7 +22,7 @@ def test_the_counts_are_those_of_a_real_cast(target):
     with np.errstate(all="ignore"):
         cast = x.astype(NUMPY[target]).astype(np.float32)
     lost, flushed = ~np.isfinite(cast), np.count_nonzero((cast == 0) & (x != 0))
-    summary, finding = tensorcheck.scan({"x": x}, cast=target, ignore="huge-value").findings
+    finding, summary = tensorcheck.scan({"x": x}, cast=target, ignore="huge-value").findings
     assert (finding.severity, finding.index) == ("error", (lost.argmax(),))
     assert finding.problem.startswith(f"{lost.sum():,} beyond {target}")
     assert finding.problem.endswith(f"; {flushed:,} would flush to zero")
@@ -51,7 +51,7 @@ def test_a_mask_may_overflow_downwards():
 
 def test_packed_values(path):
     x = planted(np.ones((4, 6), NUMPY["F6_E3M2"]), (2, 5), 7)
-    assert tensorcheck.scan(save(path, {"x": x}), cast="fp4").findings[1].index == (2, 5)
+    assert tensorcheck.scan(save(path, {"x": x}), cast="fp4").findings[0].index == (2, 5)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,6 @@ DESCRIPTIONS = CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "trainer_state.json"
 QUANTISATION = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 OPTIONAL_COMPONENTS = "safety_checker", "feature_extractor"  # of a pipeline
 HUB_MODEL = "models--"  # begins the name of a model's folder in the Hugging Face cache
-HUB_REPOSITORY = _pattern(r"(models|datasets|spaces)--.*")
 CHUNKED_MARKERS = {"zarr.json", ".zarray", "_CHECKPOINT_METADATA", "manifest.ocdbt"}  # above the chunks of arrays
 
 
