@@ -34,6 +34,7 @@ _LAYOUTS = {code: Layout(_EXAMPLE, low=code, high=code) for code in "Qqd"}
 SUMMARY_BYTES = _LAYOUTS["d"].size
 FINISHED = "mean", "std", "l1", "l2"  # as `finish_moments` gives them
 BATCH_ROWS = 1024
+FEW_ROWS = 16  # up to which records are quicker than columns
 OF_NO_VALUES = None, None, 0.0, 0.0
 
 Rows = Iterable[int]
@@ -125,11 +126,12 @@ class StatisticsTable(Columns):
     def __init__(
         self,
         tensors: Sequence[Tensor],
-        summaries: bytes,
+        summaries: bytes | bytearray,
         row_norms: Mapping[int, Sequence[float]],
         flushed: Sequence[int] = (),
     ) -> None:
         self.tensors, self.summaries, self.row_norms, self.flushed = tensors, summaries, row_norms, flushed
+        self._records: dict[int, Measurement] = {}  # which only a small table keeps
 
     def __len__(self) -> int:
         return len(self.tensors)
@@ -137,9 +139,21 @@ class StatisticsTable(Columns):
     def __getitem__(self, row: Any) -> Any:
         return self.measurement(range(len(self))[row]).statistics
 
+    def __iter__(self) -> Iterator[TensorReport]:
+        return (self.measurement(row).statistics for row in self.all) if self.is_small else super().__iter__()
+
+    @property
+    def is_small(self) -> bool:
+        return len(self.tensors) <= FEW_ROWS
+
     def measurement(self, row: int) -> Measurement:
+        if row in self._records:
+            return self._records[row]
         (summary,) = layout_for(self.tensors[row].dtype).unpack(self._bytes(row, row + 1))
-        return measurement_of(self.tensors[row], summary, self.row_norms.get(row, ()))
+        record = measurement_of(self.tensors[row], summary, self.row_norms.get(row, ()))
+        if self.is_small:
+            self._records[row] = record
+        return record
 
     def take(self, rows: Sequence[int], tensors: Sequence[Tensor]) -> "StatisticsTable":
         """Gives a table of some rows, for tensors that may be the same ones under other paths."""

@@ -98,7 +98,7 @@ class Checkpoint:
 
     @property
     def size(self) -> int:
-        return sum(version.size for version in (*(file.version for file in self.files), *self.companions))
+        return sum([file.version.size for file in self.files]) + sum([version.size for version in self.companions])
 
     @property
     def role(self) -> Role:
@@ -116,8 +116,9 @@ class Checkpoint:
     @property
     def companions(self) -> list[FileVersion]:
         """The files that are read only by way of its own."""
-        own = {file.path for file in self.files}
-        return [version for file in self.files for version in file.versions[1:] if version.path not in own]
+        others = [version for file in self.files if file.header.companions for version in file.versions[1:]]
+        own = {file.path for file in self.files} if others else ()
+        return [version for version in others if version.path not in own]
 
     @property
     def is_sound(self) -> bool:

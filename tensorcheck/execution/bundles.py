@@ -12,7 +12,7 @@ from tensorcheck.execution.values import Values
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.storage.arrays import Memory
 
-MIN_PARTS, MAX_PARTS = 8, MAX_SEGMENTS
+MIN_PARTS, MAX_PARTS = 2, MAX_SEGMENTS
 
 
 @dataclass(slots=True, eq=False)

@@ -20,9 +20,8 @@ def measure_arrays(tensors: list[Tensor], reader: Reader, choice: devices.Choice
     reader.meter.total += unread.size
     if not wanted.values:
         return Statistics([unread])
-    table = table_of(
-        reader, tensors, _rows(tensors, reader, choice, set(wanted.row_norms(tensors))), wanted.flush_bands
-    )
+    rows = _rows(tensors, reader, choice, set(wanted.row_norms(tensors)))
+    table = table_of(reader, tensors, rows.items(), wanted.flush_bands)
     return Statistics([unread._replace(table=table, values=Rereader(reader))])
 
 
@@ -35,7 +34,7 @@ def _rows(tensors: list[Tensor], reader: Reader, choice: devices.Choice, with_ro
         there = Reader(chosen.get(gpu, reader.device), threads, reader.meter)
         size, planned = summaries.task_bytes(there.device, some[0]), summaries.by_dtype(some)
         results = there.run(summaries.summarise, summaries.tiles_of(planned, size, apart), size)
-        return rows_of(there, planned, results, apart)
+        return dict(rows_of(there, planned, results, apart))
 
     rows, in_place = dict[Tensor, Rows](), defaultdict[Memory, list[Tensor]](list)
     for memory, run in groupby(tensors, _memory_of):

@@ -2,13 +2,13 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.devices.base import Device, Partials
 from tensorcheck.devices.cpu.device import Cpu
-from tensorcheck.devices.runtime.buffers import thread_buffer
+from tensorcheck.devices.runtime.buffers import thread_buffer, zeros
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import MAX_VALUE_BYTES, DType
 from tensorcheck.execution import plan, summaries
@@ -18,7 +18,7 @@ from tensorcheck.execution.reread import PIECE, Rereader, marks_in
 from tensorcheck.execution.run import Reader
 from tensorcheck.execution.values import Values
 from tensorcheck.records.tensors import Member, Tensor
-from tensorcheck.statistics import StatisticsTable, layout_for
+from tensorcheck.statistics import SUMMARY_BYTES, StatisticsTable, layout_for
 
 Bands = Mapping[DType, tuple[float, float]]  # the lowest and highest magnitude to count in a tensor of each dtype
 NOT_COUNTED = -1
@@ -27,7 +27,6 @@ NOT_COUNTED = -1
 class Rows(NamedTuple):
     """The rows of one tensor, or of the parts of a bundle."""
 
-    count: int  # type: ignore[assignment]
     summaries: bytes
     row_norms: Sequence[float] | None
     flushed: Sequence[int]
@@ -56,7 +55,9 @@ class Tabulator:
 
     def table(self, results: summaries.Results, bands: Bands) -> StatisticsTable:
         rows = rows_of(self.reader, self.planned, results, self.with_rows, has_counts=bool(bands))
-        rows |= {alias: rows[first] for alias, first in self.aliases.items()}
+        if self.aliases:
+            known = dict(rows)
+            rows = chain(known.items(), ((alias, known[first]) for alias, first in self.aliases.items()))
         return table_of(self.reader, self.order, rows, bands)
 
 
@@ -82,9 +83,9 @@ def rows_of(
     results: summaries.Results,
     with_rows: set[Tensor],
     has_counts: bool = False,
-) -> dict[Tensor, Rows]:
+) -> Iterator[tuple[Tensor, Rows]]:
     """Merges the results of the tensors' tiles. A bundle's rows go by its first part, and need no merging."""
-    rows, counts = {}, list[Sequence[int]]()
+    counts: list[Sequence[int]] = []
 
     def without_counts() -> summaries.Results:
         for tile, (result, own) in results:
@@ -97,30 +98,34 @@ def rows_of(
         if isinstance(tensor, Bundle):
             partials: Partials = next(plain)[1]
             flushed = counts[0] if counts else [NOT_COUNTED] * len(tensor.parts)
-            rows[tensor.parts[0]] = Rows(len(tensor.parts), bytes(partials.summaries), None, flushed)
+            yield tensor.parts[0], Rows(bytes(partials.summaries), None, flushed)
             continue
         for own, summary, row_norms in summaries.merged(reader, tensor, plain, tensor in with_rows):
             is_counted = own is tensor and counts and [NOT_COUNTED] not in counts
             flushed = [sum(count for (count,) in counts) if is_counted else NOT_COUNTED]
-            rows[own] = Rows(1, layout_for(own.dtype).pack(summary), row_norms if own in with_rows else None, flushed)
-    return rows
+            yield own, Rows(layout_for(own.dtype).pack(summary), row_norms if own in with_rows else None, flushed)
 
 
-def table_of(reader: Reader, order: Sequence[Tensor], rows: Mapping[Tensor, Rows], bands: Bands) -> StatisticsTable:
+def table_of(
+    reader: Reader, order: Sequence[Tensor], rows: Iterable[tuple[Tensor, Rows]], bands: Bands
+) -> StatisticsTable:
     """Puts the rows in the order of the tensors. Those that were not counted as they were read are read again."""
-    parts, row_norms, flushed, row = [], {}, array("q"), 0
-    while row < len(order):
-        own = rows[order[row]]
-        parts.append(own.summaries)
+    places, row_norms, row = dict[Tensor, int](), {}, 0
+    packed, flushed = bytearray(len(order) * SUMMARY_BYTES), zeros("q", len(order) if bands else 0)
+    for first, own in rows:
+        if row == len(order) or order[row] is not first:  # most come in order, and a million places take 50 MB
+            places = places or {tensor: place for place, tensor in enumerate(order)}
+            row = places[first]
+        packed[row * SUMMARY_BYTES : row * SUMMARY_BYTES + len(own.summaries)] = own.summaries
         if own.row_norms is not None:
             row_norms[row] = own.row_norms
         if bands:
-            flushed.extend(own.flushed)
-        row += own.count
+            flushed[row : row + len(own.flushed)] = array("q", own.flushed)
+        row += len(own.summaries) // SUMMARY_BYTES
     for row in [row for row, count in enumerate(flushed) if count == NOT_COUNTED]:
         band = bands.get(order[row].dtype)
         flushed[row] = Rereader(reader).find(order[row], *band, True).number if band and order[row].count else 0
-    return StatisticsTable(order, b"".join(parts), row_norms, flushed)
+    return StatisticsTable(order, packed, dict(sorted(row_norms.items())), flushed)
 
 
 def summarise_and_count(bands: Bands, device: Device, values: Values, tiles: list[Tile]) -> list[tuple[Any, Any]]:

@@ -1,4 +1,4 @@
-"""Reads a large safetensors header quickly, if it is just as the library writes one. Others take the careful way."""
+"""Reads a safetensors header quickly, if it is just as the library writes one. Others take the careful way."""
 
 import math
 from typing import Annotated

@@ -4,6 +4,7 @@ A file has no flaw here exactly when the safetensors library opens it, with thre
 through: a repeated tensor name, a file without tensors, and some numbers at the very end of float64's range.
 """
 
+import itertools
 import json
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,8 @@ from tensorcheck.words import counted, listed
 
 PREFIX_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000
-LARGE_HEADER_BYTES = 40_000  # from which the quick way pays for its import
+LARGE_HEADER_BYTES, MANY_HEADERS = 40_000, 100  # from either of which on the quick way pays for its import
+_headers_read = itertools.count()
 METADATA = "__metadata__"
 FIELDS = ("dtype", "shape", "data_offsets")
 _FIELDS_OF: Callable[[Any], Sequence[Any]] = itemgetter(*FIELDS)
@@ -35,9 +37,11 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     length = int.from_bytes(start[:PREFIX_BYTES], "little")
     if flaw := _check_frame(start, length, file.size):
         return Header(flaws=[flaw])
-    text = file.read(PREFIX_BYTES, length)
+    end = PREFIX_BYTES + length
+    text = start[PREFIX_BYTES:end] if end <= len(start) else file.read(PREFIX_BYTES, length)
     limits.check_header(text)
-    if length >= LARGE_HEADER_BYTES and (regular := _regular(text, file)):
+    is_worth_it = length >= LARGE_HEADER_BYTES or next(_headers_read) >= MANY_HEADERS
+    if is_worth_it and (regular := _regular(text, file)):
         return regular
     try:
         entries = strict_json.parse(text)

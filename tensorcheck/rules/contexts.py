@@ -77,7 +77,7 @@ class TensorContext:
         return rule.finding(what + more, self.path, self.tensor.name, index, severity=severity, advice=advice)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class FileContext:
     """A file whose values have been read, or the arrays of one call."""
 
@@ -100,7 +100,7 @@ class FileContext:
         return None if isinstance(tensor.encoding, Matrix) else self.uses.get(tensor.name)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class CheckpointContext:
     """A checkpoint, after its values have been read."""
 

@@ -115,7 +115,7 @@ def test_the_command_prints_the_same(model, path, options, one_by_one):
 
 @pytest.mark.parametrize("dtype", ["BF16", "F4", "F6_E2M3", "U64", "BOOL", "C64"])
 def test_any_dtype(path, dtype, one_by_one):
-    save(path, {f"t{i}": weights(4 * i + 4, dtype, i) for i in range(bundles.MIN_PARTS)})
+    save(path, {f"t{i}": weights(4 * i + 4, dtype, i) for i in range(8)})
     report = tensorcheck.scan(path)
     one_by_one()
     assert_same_bits(report, tensorcheck.scan(path))

@@ -188,7 +188,7 @@ def test_an_entry_of_version_1_comes_back_to_the_last_bit(cache, database):
         connection.execute("CREATE TABLE files (name BLOB PRIMARY KEY, digest BLOB, record BLOB, row_norms BLOB)")
         connection.execute("INSERT INTO files VALUES (?, ?, ?, ?)", (label[0].encode(), digest, record, norms))
     with closing(storing.Database(str(cache))) as opened:
-        entry = caching.CacheEntry.decode(*opened.load(label))
+        entry = caching.CacheEntry.decode(*opened.load(label), {})
     tensor = Tensor("lm_head.weight", BF16, (2, 3), (Extent(None, 88),))
     migrated = entry.recall([tensor]).measurement(0)
     assert migrated == Measurement(replace(found, dtype="BF16"), 4, None, None, 2, 0, range(0), migrated.row_norms, -1)

@@ -21,11 +21,11 @@ TEXT = json.dumps({"a": ENTRY}).encode()
 GOOD = pack({"a": weights((4, 4)), "b": weights(8, "BF16"), "c": weights(3, "U8")})
 
 
-@pytest.fixture(autouse=True, scope="module", params=["as small", "as large"])
+@pytest.fixture(autouse=True, scope="module", params=["carefully", "quickly"])
 def _both_ways(request):
     with pytest.MonkeyPatch.context() as patch:
-        if request.param == "as large":
-            patch.setattr("tensorcheck.formats.safetensors.LARGE_HEADER_BYTES", 0)
+        for name in "LARGE_HEADER_BYTES", "MANY_HEADERS":
+            patch.setattr(f"tensorcheck.formats.safetensors.{name}", 0 if request.param == "quickly" else 1 << 60)
         yield
 
 

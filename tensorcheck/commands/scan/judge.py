@@ -18,7 +18,6 @@ from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.rules.structure import crc_findings
 from tensorcheck.statistics import StatisticsTable, rows_where
 
-FEW_ROWS = 16  # up to which it is quicker to look at every tensor, and smaller to keep records
 CONSEQUENCES = "nan", "inf", "huge-value", "constant-matrix", "dead-rows"
 HOLES = "zero-hole", "filled-hole"
 NOT_WEIGHTS = (
@@ -107,7 +106,7 @@ def _judge_file(
         table = _without_what_cannot_be_unpacked(table, {finding.tensor for finding in findings}, checkpoint)
     context = FileContext(file.path, table, file.values, policy, checkpoint.tensors, checkpoint.quantised.uses)
     for tensor in map(context.tensor, _suspects(context)):
-        findings += filter(None, (check(tensor) for check in (each_codes if tensor.is_codes else each_tensor)))
+        findings += filter(None, [check(tensor) for check in (each_codes if tensor.is_codes else each_tensor)])
     findings += (finding for check in each_file for finding in check(context))
     if findings:
         weights = checkpoint.quantised.weights
@@ -121,7 +120,7 @@ def _judge_file(
 def _suspects(file: FileContext) -> Iterable[int]:
     """Gives the rows that a rule's screen picks, and those for which the screens cannot speak."""
     table = file.table
-    if len(table) <= FEW_ROWS:
+    if table.is_small:
         return table.all
     rows = {
         *each_tensor.suspects(table, file.policy.everywhere),
@@ -239,7 +238,7 @@ def _records(table: StatisticsTable | None, tensors: Sequence[Tensor]) -> Sequen
     if not tensors:
         return ()
     if table and table.tensors == tensors:
-        return tuple(table) if len(table) <= FEW_ROWS else StatisticsTable(tensors, table.summaries, {})
+        return tuple(table) if table.is_small else StatisticsTable(tensors, table.summaries, {})
     found = {(record.name, record.dtype): record for record in table or ()}
     return tuple(
         found.get((t.name, t.type_name)) or TensorReport(name=t.name, dtype=t.type_name, shape=t.shape, count=t.count)
