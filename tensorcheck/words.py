@@ -1,15 +1,12 @@
 """Names, numbers and tables as a person reads them."""
 
 import math
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import translate
 from functools import lru_cache
 from itertools import compress, repeat
 from operator import contains
-
-from tensorcheck.errors import TensorcheckError
 
 # The last character of what GitHub's and Azure's runners take for a command in a job's log.
 _RUNNER_COMMAND = re.compile(r"(\A *:|##(?:vso)?)((?<=:):|(?<!:)\[)")
@@ -21,28 +18,6 @@ def printable(text: str) -> str:
     """Escapes what would move the cursor, start a line or command CI, since anyone may have written a name."""
     text = _RUNNER_COMMAND.sub(lambda match: f"{match[1]}\\x{ord(match[2]):x}", text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def absolute(path: str) -> str:
-    """Needs the working directory, which may have been deleted, only for a relative path."""
-    try:
-        return path if os.path.isabs(path) or "://" in path else os.path.join(os.getcwd(), path)
-    except FileNotFoundError:
-        raise TensorcheckError(f"{path}: the working directory has been deleted; give an absolute path") from None
-
-
-def below(path: str, folder: str) -> str:
-    """Gives the way from a folder to a path that was found in it. Either may be a URL."""
-    return os.path.relpath(os.path.join(os.sep, path), os.path.join(os.sep, folder))
-
-
-def relative(path: str) -> str:
-    """Gives a path from the working directory if it lies below it, which is how CI services know a file."""
-    try:
-        inside = path if "://" in path else os.path.relpath(path)
-    except FileNotFoundError:  # the working directory has been deleted
-        return path
-    return os.path.abspath(path) if inside.split(os.sep)[0] == os.pardir else inside
 
 
 @lru_cache(1 << 15)

@@ -1,15 +1,16 @@
-import fcntl
 import gc
 import hashlib
 import os
 import signal
+import time
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tensorcheck import system
 from tensorcheck.devices.runtime import cache
 
-pytest_plugins = ["tests.stores"]
+pytest_plugins = ["tests.light", "tests.stores"]
 pytest.register_assert_rewrite("tests.files", "tests.saves", "tests.repairs", "tests.oracle", "tests.ops.oracle")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -39,12 +40,21 @@ def _each_kernel_is_compiled_once(run_folder):
 
     def fetch_in_turn(identity, build):
         with (locks / hashlib.sha256(identity.encode()).hexdigest()).open("w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+            while not _locked(lock):
+                time.sleep(0.05)
             return fetch(identity, build)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache, "fetch", fetch_in_turn)
         yield
+
+
+def _locked(file):
+    try:
+        system.lock(file, wait=False)
+    except OSError:
+        return False
+    return True
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,12 +2,12 @@
 
 import json
 import os
-import resource
 import subprocess
 import sys
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import tensorcheck
 from tests.in_process import TIMEOUT_SECONDS, run_command
@@ -133,6 +133,9 @@ def mismatches(target, **options):
 def bytes_read(work):
     """What this process reads from files during the work, once it has done it before."""
 
+    if not os.path.exists("/proc/self/io"):
+        pytest.skip("needs Linux's count of the bytes read")
+
     def so_far():
         with open("/proc/self/io") as counts:
             return int(counts.readline().split()[1])
@@ -164,6 +167,8 @@ def assert_refused(done, *words):
 
 def on_a_full_disk():
     """For `preexec_fn`: no file can grow past 64 KiB."""
+    import resource
+
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
 
 

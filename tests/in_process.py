@@ -55,7 +55,7 @@ def _redirected(descriptor, file):
 def _plain_streams():
     """Output that the command does not flush is lost, as it is at `os._exit`."""
     with (
-        open(1, "w", encoding="utf-8", closefd=False) as output,
+        open(1, "w", encoding="utf-8", newline="\n", closefd=False) as output,
         mock.patch.object(sys, "stdout", output),
         mock.patch.object(sys, "stderr", sys.__stderr__),  # which stays open, since a library may keep it for its log
     ):
@@ -90,6 +90,9 @@ def _time_limit():
     def give_up(*_):
         pytest.fail(f"the command did not finish in {TIMEOUT_SECONDS} s")
 
+    if not hasattr(signal, "SIGALRM"):
+        yield
+        return
     handler = signal.signal(signal.SIGALRM, give_up)
     signal.alarm(TIMEOUT_SECONDS)
     try:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from tensorcheck.paths import as_typed
+
 Path = str | os.PathLike[str]
 Globs = str | Iterable[str]
 Progress = Callable[[int, int], None]
@@ -13,7 +15,7 @@ Progress = Callable[[int, int], None]
 def sorted_out(target: Any) -> tuple[list[str] | None, Any]:
     """Gives the paths that a target names, or else None and the live object. An iterator is used up."""
     if isinstance(target, str | os.PathLike):
-        return [os.fsdecode(target)], None
+        return [as_typed(target)], None
     is_numbers = hasattr(target, "__dlpack__") and getattr(getattr(target, "dtype", None), "kind", "f") not in "OSUT"
     is_whole = is_numbers or any(hasattr(target, name) for name in ("__cuda_array_interface__", "state_dict"))
     if is_whole or isinstance(target, Mapping) or not isinstance(target, Iterable):
@@ -23,14 +25,14 @@ def sorted_out(target: Any) -> tuple[list[str] | None, Any]:
     items = list(target)
     paths = [item for item in items if isinstance(item, str | bytes | os.PathLike)]
     if len(paths) == len(items):
-        return list(map(os.fsdecode, paths)), None
+        return list(map(as_typed, paths)), None
     if paths or isinstance(target, bytes):
         raise TypeError("expected a path, several paths, or an object that holds arrays, and not a mixture of them")
     return None, target if isinstance(target, list | tuple) else items
 
 
 def optional_path(path: Path | None) -> str | None:
-    return None if path is None else os.fsdecode(path)
+    return None if path is None else as_typed(path)
 
 
 def globs(given: Globs) -> list[str]:

@@ -12,6 +12,7 @@ from tensorcheck.commands import policy_file
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader, reading
+from tensorcheck.paths import as_typed
 from tensorcheck.records import ScanReport
 from tensorcheck.records.columns import with_records
 from tensorcheck.records.comparisons import TimelineReport
@@ -90,11 +91,11 @@ def timeline(
     policy = policy_file.load(optional_path(config), strict, globs(ignore), None, None)
     if not isinstance(run, str | bytes | os.PathLike | Mapping):
         raise TypeError(f"expected a run's folder, or a mapping from steps to live objects, not {type(run).__name__}")
-    paths = None if isinstance(run, Mapping) else [os.fsdecode(run)]
+    paths = None if isinstance(run, Mapping) else [as_typed(run)]
     with _opened(paths, device, threads, cache, scheduler, progress) as (reader, entries):
         scanner = Scanner(reader, entries, Selection(include, exclude, skip_files=skip_files), policy)
         if not isinstance(run, Mapping):
-            return command.timeline(os.fsdecode(run), scanner)
+            return command.timeline(as_typed(run), scanner)
         from tensorcheck.commands.timeline.live import timeline_of_objects  # which imports NumPy
 
         return timeline_of_objects(run, scanner, device)

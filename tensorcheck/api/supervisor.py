@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -20,6 +19,7 @@ from tensorcheck.commands.timeline.logbook import Checked, Logbook, folder_of, i
 from tensorcheck.errors import RunStoppedError
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import reading
+from tensorcheck.paths import as_typed
 from tensorcheck.records import Finding
 from tensorcheck.records.documents import Logged
 from tensorcheck.reports.findings import complaint, finding_lines, place_of
@@ -112,12 +112,12 @@ class Supervisor:
     def check_save(self, step: int, path: Path) -> bool:
         """Reads a finished save, and stops the run if it is bad. Gives False if it could not be read in full."""
         ranks.gather(None)  # each rank may have a file of its own to finish
-        return self._agree(step, lambda: self._outcome(self._logbook.add(os.fsdecode(path), step)))
+        return self._agree(step, lambda: self._outcome(self._logbook.add(as_typed(path), step)))
 
     def check_resumed(self, step: int, path: Path, earlier: Mapping[int, Path] | None = None) -> bool:
         """As `check_save`, for the save from which the run resumes. It is compared with the `earlier` ones, by step."""
-        others = {other_step: os.fsdecode(other) for other_step, other in (earlier or {}).items()}
-        return self._agree(step, lambda: self._outcome(self._logbook.resume(os.fsdecode(path), step, others)))
+        others = {other_step: as_typed(other) for other_step, other in (earlier or {}).items()}
+        return self._agree(step, lambda: self._outcome(self._logbook.resume(as_typed(path), step, others)))
 
     def deletable(self, keep: int = 1) -> list[str]:
         """Gives the saves that may now be deleted, each once: all but the newest `keep` and those that may be needed.

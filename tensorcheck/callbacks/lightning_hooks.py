@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from fsspec.core import url_to_fs
 
+from tensorcheck import system
 from tensorcheck.api import ranks
 from tensorcheck.api.supervisor import SupervisorSettings, logger
 from tensorcheck.callbacks.library_run import LibraryRun
@@ -102,7 +103,7 @@ class Fit(LibraryRun):
 
     def resume(self, path: str, notes: Mapping[str, Any]) -> None:
         """Checks the resumed save, and takes over those beside it that the run had kept, unless they have changed."""
-        path = os.path.realpath(path) if os.path.islink(path) else path  # `last.ckpt` will lead elsewhere
+        path = system.real_path(path) if system.is_link(path) else path  # `last.ckpt` will lead elsewhere
         for step, loss in notes.get("losses", ()):
             self._logbook.log(Logged(step, loss, None, None))
         folders = (getattr(saver, "dirpath", None) for saver in self.trainer.checkpoint_callbacks)

@@ -1,16 +1,21 @@
 """The checksums that other tools have left for files, which `--verify` checks."""
 
+import json
 import os
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tensorcheck import system
 from tensorcheck.checkpoints.names.seals import SUMS_NAME, folders_above, path_in
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.formats.sums import MAX_SUMS_BYTES, Sum, parse
+from tensorcheck.paths import join, slashed, stays_inside
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Algorithm
 from tensorcheck.storage.base import FileVersion
@@ -56,14 +61,33 @@ def downloads_in(location: Location, names: list[str]) -> list[str]:
 
 def _noted(path: str, metadata_folders: Sequence[str]) -> list[Checksum]:
     tag = _noted_tag(os.path.basename(path), metadata_folders)
-    return from_tag("the Hugging Face cache", _blob_name(path)) + from_tag("the download's metadata", tag)
+    in_the_cache = _blob_name(path) or _listed_tag(path)
+    return from_tag("the Hugging Face cache", in_the_cache) + from_tag("the download's metadata", tag)
+
+
+def _listed_tag(path: str) -> str:
+    """Where it cannot make links, the cache has no blobs. Newer versions also keep a list of each commit's files."""
+    folder, name = os.path.split(path)
+    repository, is_in_a_snapshot, inside = f"{slashed(system.real_path(folder))}/{name}".rpartition(f"/{SNAPSHOTS}/")
+    commit, _, way = inside.partition("/")
+    with suppress(OSError, ReadError, ValueError, LookupError, TypeError, AttributeError):
+        if is_in_a_snapshot:
+            tree = join(repository, f"trees/{commit}.json")
+            entry = _tree(tree, system.status_of(tree).st_mtime_ns)["files"][way]
+            return str(entry.get("lfs_sha256") or entry["blob_id"])
+    return ""
+
+
+@lru_cache(1)
+def _tree(path: str, modified: int) -> Any:
+    return json.loads(Location(LOCAL, path).read(MAX_SUMS_BYTES, "bytes in a list of files"))
 
 
 def _blob_name(path: str) -> str:
     """The blob may itself be a link to a store with other names, so each link is followed in turn."""
     with suppress(OSError):
         for _ in range(MAX_LINKS):
-            folder, name = os.path.realpath(os.path.dirname(path)), os.path.basename(path)
+            folder, name = system.real_path(os.path.dirname(path)), os.path.basename(path)
             repository, kind = os.path.split(folder)
             if kind == BLOBS and os.path.isdir(os.path.join(repository, SNAPSHOTS)):
                 return name
@@ -73,8 +97,8 @@ def _blob_name(path: str) -> str:
 
 def _metadata_folders(folder: str) -> list[str]:
     """Lists the folders in which `hf download --local-dir` has left notes on the files of this one."""
-    real = os.path.realpath(folder)
-    places = ((top, os.path.join(top, downloads)) for top in (real, *folders_above(real)) for downloads in DOWNLOADS)
+    real = system.real_path(folder)
+    places = ((top, join(top, downloads)) for top in (real, *folders_above(real)) for downloads in DOWNLOADS)
     return [os.path.join(place, os.path.relpath(real, top)) for top, place in places if os.path.isdir(place)]
 
 
@@ -104,7 +128,7 @@ def read_sums(location: Location, beside: Sequence[str]) -> Iterator[tuple[Locat
     for (digest, stated), name in zip(sums, _names(location, sums, beside), strict=True):
         if name is None:
             yield gap("a hash without a name, since it is unclear which file it is for")
-        elif not {"", os.pardir}.isdisjoint(name.split("/")):
+        elif not stays_inside(name):
             yield gap(f"{stated}, which is not in its folder")
         else:
             yield location.at(path_in(location.parent.path, name)), Checksum(location.name, "SHA-256", digest)
@@ -114,10 +138,9 @@ def _names(location: Location, sums: Sequence[Sum], beside: Sequence[str]) -> li
     """Gives the ways from the list's folder to its files. The list may have been made in another folder."""
 
     def exists(name: str | None) -> bool:
-        is_inside = name and not os.path.isabs(name) and os.pardir not in name.split("/")
-        return bool(is_inside) and location.at(path_in(location.parent.path, name or "")).exists()
+        return bool(name and stays_inside(name) and location.at(path_in(location.parent.path, name)).exists())
 
-    names = [name and os.path.normpath(name) for _, name in sums]
+    names = [name and posixpath.normpath(name) for _, name in sums]
     if any(map(exists, names[:MAX_TRIED])):
         return names
     stem = match["stem"] if (match := re.fullmatch(SUMS_NAME, location.name)) else None

@@ -52,7 +52,7 @@ def load_model(path: str, *, model_only: bool = True) -> Combined:
     taken: set[str] = set()
     for group, part in zip(groups, load(groups, Selection(), _requests([path])), strict=True):
         is_implied = saves.USUAL_STEM.fullmatch(group.stem) or not part.names_tensors
-        names = *group.folder.way_from(top).split(os.sep), "" if is_implied else group.stem
+        names = *group.folder.way_from(top).split("/"), "" if is_implied else group.stem
         place = "".join(f"{name}/" for name in names if name not in ("", os.curdir))
         claims = {place} if part.names_tensors else {place + name for name in part.tensors}
         place = place if taken.isdisjoint(claims) else f"{group.location.way_from(top)}/"
@@ -77,7 +77,7 @@ def _combined(path: str | None, parts: Sequence[tuple[str, Checkpoint]], gaps: S
 
 
 def _is_aside(group: FileGroup, top: Location) -> bool:
-    names = *group.folder.way_from(top).split(os.sep), group.stem
+    names = *group.folder.way_from(top).split("/"), group.stem
     return any(saves.SAVE_FOLDER.fullmatch(name) or saves.is_training_state(name) for name in names)
 
 

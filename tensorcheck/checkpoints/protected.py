@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 
+from tensorcheck import system
 from tensorcheck.checkpoints.checksums import downloads_in
 from tensorcheck.checkpoints.documents import read_config
 from tensorcheck.checkpoints.identify import Tier, identify
@@ -81,4 +82,4 @@ def start_of(path: str) -> bytes:
 
 
 def _names(path: str) -> tuple[str, str]:
-    return os.path.basename(path), os.path.basename(os.path.realpath(path))
+    return os.path.basename(path), os.path.basename(system.real_path(path))

@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tensorcheck.formats.registry import folder_format_of
+from tensorcheck.paths import slashed
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding
 from tensorcheck.rules.shards import MISSING_SHARD
@@ -80,4 +81,4 @@ def _axes_of(path: str) -> Iterator[Axis]:
 def _match(path: str) -> re.Match[str] | None:
     if "rank" not in path and "tp-" not in path and "consolidated" not in path:  # as most have not
         return None
-    return next(filter(None, (pattern.search(path) for pattern in _PATTERNS)), None)
+    return next(filter(None, (pattern.search(slashed(path)) for pattern in _PATTERNS)), None)

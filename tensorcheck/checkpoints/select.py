@@ -1,8 +1,8 @@
 """Which tensors a job covers."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from tensorcheck.paths import slashed
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.words import matcher, matches
@@ -17,8 +17,8 @@ def path_matcher(globs: Sequence[str]) -> PathTest:
     """A glob may fit the whole path, or its end from any folder on."""
     if not globs:
         return lambda path: False
-    fits = matcher(*globs)
-    return lambda path: any(fits(path.split(os.sep, n)[-1]) for n in range(path.count(os.sep) + 1))
+    fits = matcher(*map(slashed, globs))
+    return lambda path: any(fits(slashed(path).split("/", n)[-1]) for n in range(slashed(path).count("/") + 1))
 
 
 class Selection:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from tensorcheck.formats.documents import odd_encoding
 from tensorcheck.formats.index import parse_index
 from tensorcheck.formats.limits import MAX_INDEX_BYTES
 from tensorcheck.formats.registry import folder_format_of
+from tensorcheck.paths import slashed
 from tensorcheck.records import Finding, Index, NotChecked
 from tensorcheck.rules.catalog import finding_for
 from tensorcheck.rules.shards import (
@@ -203,11 +205,11 @@ def _read_index(location: Location, spell: Spelling) -> Index:
     for name in sorted(listed_in):
         if os.path.basename(name) in ("", os.curdir) or not name.isprintable():
             raise ValueError(f"names {name!r}, which is not the name of a file")
-        if os.path.isabs(name) or os.pardir in name.split(os.sep):
+        if os.path.splitdrive(name)[0] or slashed(name).startswith("/") or os.pardir in slashed(name).split("/"):
             raise ValueError(f"names {name!r}, which leads out of its folder")
     names = defaultdict[str, list[str]](list)
     for name, tensors in listed_in.items():
-        names[spell(location.parent / os.path.normpath(name)).path] += tensors
+        names[spell(location.parent / posixpath.normpath(slashed(name))).path] += tensors
     listed = {home: json.dumps(tensors) for home, tensors in names.items()}
     return Index(location.path, listed, total_size, odd_encoding(data))
 

@@ -54,6 +54,7 @@ def cli() -> None:
 
 
 def main() -> NoReturn:
+    system.prepare_streams()
     # Leaving directly skips waiting for busy threads and tearing down LLVM. All output has been flushed.
     os._exit(_run_until_signalled())
 

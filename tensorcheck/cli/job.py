@@ -10,19 +10,19 @@ from typing import Any, Concatenate, Generic, TypeVar
 
 import click
 
-from tensorcheck import devices
+from tensorcheck import devices, system
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.cli import options
 from tensorcheck.cli.output import Writer, complain, destination, show
 from tensorcheck.cli.progress import watching
 from tensorcheck.errors import OptionError, TensorcheckError
 from tensorcheck.execution.run import Reader, reading
+from tensorcheck.paths import absolute
 from tensorcheck.records import Report
 from tensorcheck.reports import View
 from tensorcheck.reports.trace import chrome_lines, table_lines
 from tensorcheck.storage.files import same_file
 from tensorcheck.storage.urls import is_url, public
-from tensorcheck.words import absolute
 
 R = TypeVar("R", bound=Report)
 Renderer = Callable[[R, View], Iterable[str]]
@@ -182,6 +182,6 @@ def _keep_apart(files: Mapping[str, str | None]) -> None:
             raise click.UsageError(f"{name} must be a local path, and not {public(path)}")
         if same_file(path, options.STANDARD_OUTPUT) and not same_file(path, os.devnull):
             raise click.UsageError(f"{name} cannot be standard output, where the report goes")
-        other = seen.setdefault(os.path.realpath(absolute(path)), name)
+        other = seen.setdefault(system.real_path(absolute(path)), name)
         if other != name:
             raise click.UsageError(f"{other} and {name} name the same file")

@@ -8,13 +8,24 @@ from typing import Any
 import click
 
 from tensorcheck import devices
+from tensorcheck.cli.lists import with_globs
 from tensorcheck.devices.npu import MODES
+from tensorcheck.paths import as_typed
 from tensorcheck.storage.files import same_file
 
 Decorator = Callable[[Any], Any]
 
 STANDARD_OUTPUT = 1
-PATH = click.Path(readable=False)  # for the shell's completion; the job says what is wrong with a path
+
+
+class _Path(click.Path):
+    """It serves the shell's completion. The job says what is wrong with a path."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return as_typed(value)
+
+
+PATH = _Path()
 
 
 def together(*options: Decorator) -> Decorator:
@@ -22,7 +33,9 @@ def together(*options: Decorator) -> Decorator:
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
-paths = click.argument("paths", metavar="PATH...", type=PATH, nargs=-1, required=True)
+paths = click.argument(
+    "paths", metavar="PATH...", type=PATH, nargs=-1, required=True, callback=lambda _, __, given: with_globs(given)
+)
 decoded = click.option("--decoded", is_flag=True, help="Take each quantised weight in place of its codes and scales.")
 include = click.option("--include", metavar="GLOB", multiple=True, help="Only tensors whose names match. Repeatable.")
 exclude = click.option("--exclude", metavar="GLOB", multiple=True, help="Skip tensors whose names match. Repeatable.")

@@ -8,6 +8,7 @@ from itertools import islice
 
 import click
 
+from tensorcheck import system
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.patterns import regex
@@ -48,10 +49,9 @@ def show(lines: Iterable[str]) -> None:
         for text in _batches(lines):
             printed = text.encode(encoding, "backslashreplace").decode(encoding)
             click.echo(printed, nl=False, color=False if os.environ.get("NO_COLOR") else None)
-    except BrokenPipeError:
-        pass
     except OSError as error:
-        raise TensorcheckError(f"cannot write to standard output: {str(error.strerror).lower()}") from None
+        if not system.is_a_closed_pipe(error):
+            raise TensorcheckError(f"cannot write to standard output: {system.explain(error)}") from None
 
 
 @contextlib.contextmanager
@@ -75,7 +75,7 @@ def _against_a_report(path: str) -> str | None:
     """Says why a report may not go there. Every format of weights has a zero byte near its start, and no report has."""
     from tensorcheck.checkpoints import protected
 
-    start, names = protected.start_of(path), map(os.path.basename, (path, os.path.realpath(path)))
+    start, names = protected.start_of(path), map(os.path.basename, (path, system.real_path(path)))
     if any(map(is_checkpoint_name, names)):
         return "names a checkpoint"
     if 0 in start:
@@ -94,7 +94,7 @@ def append(path: str, lines: Iterable[str]) -> None:
         with open(path, "a", encoding="utf-8") as file:
             file.writelines(_batches(lines))
     except OSError as error:
-        raise TensorcheckError(f"cannot write {path}: {str(error.strerror).lower()}") from None
+        raise TensorcheckError(f"cannot write {path}: {system.explain(error)}") from None
 
 
 def _batches(lines: Iterable[str]) -> Iterator[str]:

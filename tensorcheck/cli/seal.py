@@ -5,6 +5,7 @@ from functools import partial
 
 import click
 
+from tensorcheck import system
 from tensorcheck.checkpoints.names.seals import is_sealable, reaches
 from tensorcheck.cli import options, policy
 from tensorcheck.cli.help import Command
@@ -42,5 +43,5 @@ def seal(job: Job[SealReport], path: str, force: bool) -> int:
 
 
 def _would_be_sealed(path: str, top: str) -> bool:
-    folder, name = os.path.split(os.path.realpath(path))
-    return is_sealable(name) and (folder == os.path.realpath(top) or reaches(os.path.realpath(top), folder))
+    folder, name = os.path.split(system.real_path(path))
+    return is_sealable(name) and (folder == system.real_path(top) or reaches(system.real_path(top), folder))

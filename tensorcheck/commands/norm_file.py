@@ -1,9 +1,9 @@
 """Saves norms as safetensors: F64 tensors of the same names, with the total and the settings as metadata."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 
+from tensorcheck import system
 from tensorcheck.checkpoints import protected
 from tensorcheck.dtypes import F64
 from tensorcheck.errors import ReadError, TensorcheckError
@@ -25,7 +25,7 @@ def norm_file(path: str | None) -> Iterator[Callable[[NormReport], None]]:
     if path is None:
         yield reports.append
         return
-    if os.path.realpath(path).lower().endswith(".json"):
+    if system.real_path(path).lower().endswith(".json"):
         raise TensorcheckError(f"will not write safetensors to {path}; for JSON, use -o")
     if reason := protected.as_a_part(path):
         raise TensorcheckError(f"will not write norms to {path}, which {reason}")

@@ -9,8 +9,10 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any, TypeVar
 
+from tensorcheck import system
 from tensorcheck.dtypes import DTYPES, DType, dtype_named
 from tensorcheck.errors import PolicyError
+from tensorcheck.paths import join
 from tensorcheck.records import Rule, Threshold
 from tensorcheck.rules.cast import CAST_OVERFLOW, TARGETS
 from tensorcheck.rules.catalog import POLICY_RULES
@@ -108,7 +110,7 @@ def _text(path: str) -> str:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise PolicyError(str(error.strerror).lower()) from None
+        raise PolicyError(system.explain(error)) from None
     except UnicodeDecodeError:
         raise PolicyError("it is not UTF-8 text; save it as UTF-8") from None
     if len(text) > MAX_BYTES:
@@ -143,7 +145,7 @@ def _policy(given: Any, path: str) -> Policy:
         path=path,
         strict=bool(_get(table, "strict", bool)),
         cast=target,
-        like=like if like is None or is_url(like) else os.path.join(os.path.dirname(path), os.path.expanduser(like)),
+        like=like if like is None or is_url(like) else join(os.path.dirname(path), os.path.expanduser(like)),
         required=_texts(table, "required"),
         everywhere=_settings(table),
         scopes=tuple(_entries(table, "tensors", _scope)),

@@ -3,6 +3,7 @@
 import os
 from dataclasses import fields, replace
 
+from tensorcheck import system
 from tensorcheck.checkpoints.find import find, groups_of
 from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.manifest import Manifest
@@ -33,7 +34,7 @@ def place_for(path: str, force: bool) -> str:
     place = os.path.join(path, SEAL) if os.path.isdir(path) else seal_of_file(path)
     if os.path.lexists(place) and not force:
         raise TensorcheckError(f"{place} exists; `tensorcheck scan` verifies it, and `seal --force` replaces it")
-    if os.path.lexists(place) and not (os.path.isfile(place) or os.path.islink(place)):
+    if os.path.lexists(place) and not (os.path.isfile(place) or system.is_link(place)):
         raise TensorcheckError(f"will not write a seal over {place}, which is not a regular file")
     if not os.access(os.path.dirname(place) or os.curdir, os.W_OK):
         raise TensorcheckError(f"cannot write {place}: the folder is read-only")
@@ -75,7 +76,7 @@ def _files_of(path: str) -> list[str]:
 
 def _place_of(path: str) -> tuple[str, str]:
     """The scan may reach a folder by another link."""
-    return os.path.realpath(os.path.dirname(path)), os.path.basename(path)
+    return system.real_path(os.path.dirname(path)), os.path.basename(path)
 
 
 def _size_of(path: str) -> int:

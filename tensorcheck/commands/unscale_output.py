@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import BinaryIO
 
+from tensorcheck import system
 from tensorcheck.checkpoints import protected
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.checkpoints.combine import Combined
@@ -15,11 +16,11 @@ from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats import npy
 from tensorcheck.formats.base import Format
 from tensorcheck.formats.registry import format_named, format_of, read_header
+from tensorcheck.paths import below, join
 from tensorcheck.rules import roles
 from tensorcheck.storage.files import open_file, same_file
 from tensorcheck.storage.location import Neighbours, locate
 from tensorcheck.storage.outputs import write_file, write_folder
-from tensorcheck.words import below
 
 Creator = Callable[[str], AbstractContextManager[BinaryIO]]
 
@@ -50,7 +51,7 @@ class Output:
         with write_folder(self.target) as folder:
 
             def create(path: str) -> BinaryIO:
-                counterpart = os.path.join(folder, below(path, self.top))
+                counterpart = join(folder, below(path, self.top))
                 os.makedirs(os.path.dirname(counterpart), exist_ok=True)
                 return open(counterpart, "xb")
 
@@ -79,7 +80,7 @@ class Output:
             raise self._refusal("is part of a sharded checkpoint")
         if reason := protected.as_hashed(target):
             raise self._refusal(reason)
-        if os.path.isdir(source) and os.path.realpath(target).startswith(os.path.join(os.path.realpath(source), "")):
+        if os.path.isdir(source) and system.real_path(target).startswith(os.path.join(system.real_path(source), "")):
             raise TensorcheckError(f"will not write {target} inside the input, {source}")
         for file in self.inputs.files:
             written = self.format_for(file)

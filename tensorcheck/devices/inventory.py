@@ -4,7 +4,7 @@ from tensorcheck.devices.cuda import loader
 from tensorcheck.errors import DeviceError
 from tensorcheck.interop import driver
 from tensorcheck.records import DeviceInfo
-from tensorcheck.system import usable_cores
+from tensorcheck.system import MACHINE, usable_cores
 
 NPU = DeviceInfo("npu", True, "a model of an Ascend-style accelerator, not hardware; it runs on the CPU")
 
@@ -16,7 +16,7 @@ def list_devices() -> list[DeviceInfo]:
 def _cpu() -> DeviceInfo:
     import llvmlite.binding as llvm
 
-    features = llvm.get_host_cpu_features()
+    features = llvm.get_host_cpu_features() if MACHINE == "x86_64" else {}
     vectors = next((name for flag, name in (("avx512bw", "AVX-512"), ("avx2", "AVX2")) if features.get(flag)), None)
     threads = usable_cores()
     parts = llvm.get_host_cpu_name(), vectors, f"{threads} thread{'s' * (threads != 1)}"

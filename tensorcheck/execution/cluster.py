@@ -17,8 +17,8 @@ from typing import Any
 
 from tensorcheck.devices.runtime.threads import Job, Result
 from tensorcheck.errors import TensorcheckError, missing_extra
+from tensorcheck.paths import absolute
 from tensorcheck.version import __version__
-from tensorcheck.words import absolute
 
 CONNECT_SECONDS, SILENT_SECONDS = 5, 60
 DESERTED_SECONDS = 600  # a cluster that scales up from zero may first have to start a machine

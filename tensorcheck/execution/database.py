@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.words import absolute
+from tensorcheck.paths import absolute
 
 FILE = "measurements-1.sqlite"
 TABLE = "CREATE TABLE IF NOT EXISTS files (name BLOB PRIMARY KEY, digest BLOB, record BLOB, row_norms BLOB)"
@@ -76,9 +76,10 @@ class Database:
         log.warning("the cache %s is damaged, so it starts afresh", self.path)
         self.may_renew = False
         with suppress(OSError, sqlite3.Error):
-            os.unlink(self.path)
-            self.database, damaged = self._connect(), self.database
-            damaged.close()
+            self.database.close()  # Windows deletes no file that is open
+            with suppress(OSError):
+                os.unlink(self.path)
+            self.database = self._connect()
         self._prepare()
 
 

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
+from tensorcheck import system
 from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.errors import ReadError
@@ -91,7 +92,7 @@ class Measurer:
         met: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))  # 8 bytes to a file, where a set takes 80
         for path in paths:
             with suppress(OSError, ValueError):  # opening it will say why
-                version = LocalVersion(path, os.stat(path))
+                version = LocalVersion(path, system.status_of(path))
                 self.reader.meter.total += version.size
                 self.unplanned += version.size
                 key = hash(version.identity)

@@ -5,6 +5,7 @@ and so is each object that is no tensor. `HuggingFaceStorageWriter` writes safet
 """
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -66,7 +67,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     names = folder.names()
     reader = _Reader(folder, file, ranks=sum(name.endswith(".distcp") for name in names))
     reader.describe(file)
-    if OWN_METADATA.fullmatch(own := (file.version.path or "").rpartition("/")[2]):
+    if OWN_METADATA.fullmatch(own := os.path.basename(file.version.path or "")):
         reader.describe_other_ranks(own, names)
     if all(flaw.severity for flaw in reader.header.flaws if flaw.rule != "missing-shard"):
         reader.read_chunks()

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
 
+from tensorcheck.paths import stays_inside
+
 FORMAT, VERSION = "tensorcheck seal", 1
 HASH_BYTES = 16
 MAX_SEAL_BYTES = 200_000_000
@@ -92,7 +94,7 @@ def parse(data: bytes | bytearray) -> list[SealedFile]:
 def _sealed_file(entry: object) -> SealedFile:
     name, text = _field(entry, "name", str), _field(entry, "xxh3_128", str)
     size, block_bytes = _field(entry, "size", int), _field(entry, "block_bytes", int)
-    if "\0" in name or not {"", ".", ".."}.isdisjoint(name.split("/")):
+    if "\0" in name or not stays_inside(name):
         raise ValueError(f"{name!r} is not the name of a file in its folder")
     if size < 0 or block_bytes.bit_count() != 1 or not MIN_BLOCK_BYTES <= block_bytes <= MAX_BLOCK_BYTES:
         raise ValueError(f"the sizes of {name!r} are impossible")

@@ -7,10 +7,11 @@ from itertools import chain, zip_longest
 
 from click import unstyle
 
+from tensorcheck.paths import relative, slashed
 from tensorcheck.records import Finding, ScanReport
 from tensorcheck.reports import View, text
 from tensorcheck.reports.findings import complaint, gap_lines, suppressed_lines, why_incomplete, worst_first
-from tensorcheck.words import counted, printable, relative
+from tensorcheck.words import counted, printable
 
 MAX_ANNOTATIONS = 10  # of each level; the runner drops the rest of a step's
 MAX_SUMMARY_BYTES = 500_000  # it drops a summary of over 1 MiB
@@ -41,7 +42,7 @@ def _annotation_lines(report: ScanReport) -> Iterator[str]:
 
 
 def _annotation_of(finding: Finding, level: str) -> str:
-    path, title = relative(finding.path or ""), f"tensorcheck {finding.rule}"
+    path, title = slashed(relative(finding.path or "")), f"tensorcheck {finding.rule}"
     message = finding.message if finding.tensor is None else f"{finding.tensor}: {finding.message}"
     if "://" in path:  # `file` is for the repository's own files
         return _annotation(level, f"{path}: {message}", title=title)

@@ -5,11 +5,12 @@ from itertools import groupby
 
 from click import style
 
+from tensorcheck.paths import below, join
 from tensorcheck.records.repairs import RepairReport
 from tensorcheck.reports import View
 from tensorcheck.reports.findings import badge, finding_lines, gap_lines
 from tensorcheck.reports.text import scan_lines
-from tensorcheck.words import below, counted, printable
+from tensorcheck.words import counted, printable
 
 INDENT = " " * 12
 SHOWN = 20  # of one kind in a row
@@ -19,7 +20,7 @@ def repair_lines(report: RepairReport, view: View) -> Iterator[str]:
     def entries(word: str, items: list[tuple[str, str | None, str]]) -> Iterator[str]:
         label = style(f"{word:8}", fg="yellow" if word == "left" else None, bold=True)
         for path, tensor, detail in items[:SHOWN]:
-            name = below(path, report.written) if path.startswith(f"{report.written}/") else path
+            name = below(path, report.written) if path.startswith(join(report.written, "")) else path
             yield f"  {label}  {printable(name if tensor is None else f'{tensor}  in {name}')}"
             yield INDENT + printable(detail)
         if len(items) > SHOWN:

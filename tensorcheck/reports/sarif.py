@@ -5,16 +5,18 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from tensorcheck.paths import relative, slashed
 from tensorcheck.records import Rule, ScanReport
 from tensorcheck.reports import View
 from tensorcheck.reports.findings import complaint, suppressed_lines, worst_first
 from tensorcheck.reports.rules import gist
 from tensorcheck.rules.catalog import SCAN_RULES
 from tensorcheck.version import __version__
-from tensorcheck.words import printable, relative
+from tensorcheck.words import printable
 
 MAX_RESULTS = 5_000  # GitHub keeps no more, and rejects a run of over 25,000
 
@@ -78,8 +80,8 @@ def _location(path: str, tensor: str | None) -> dict[str, Any]:
 
     GitHub rejects a log in which a result has no file, or a URL for one. So `s3://bucket/key` becomes `s3/bucket/key`.
     """
-    uri = quote(os.fsencode(path.replace("://", "/", 1)))
-    artifact = {"uri": f"file://{uri}" if os.path.isabs(path) else uri}
+    uri = Path(path).as_uri() if os.path.isabs(path) else quote(os.fsencode(slashed(path).replace("://", "/", 1)))
+    artifact = {"uri": uri}
     location: dict[str, Any] = {"physicalLocation": {"artifactLocation": artifact}}
     if tensor is not None:
         location["logicalLocations"] = [{"fullyQualifiedName": tensor, "kind": "variable"}]

@@ -1,9 +1,9 @@
 """The text of `timeline`."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 
+from tensorcheck.paths import join
 from tensorcheck.records import Finding
 from tensorcheck.records.comparisons import Step, TimelineReport
 from tensorcheck.reports import View
@@ -93,7 +93,7 @@ def turning_points(report: TimelineReport) -> dict[str, str]:
 
 
 def step_name(report: TimelineReport, step: Step) -> str:
-    return printable(step.path.removeprefix(os.path.join(report.run, "")) or step.path)
+    return printable(step.path.removeprefix(join(report.run, "")) or step.path)
 
 
 def norm_of(step: Step) -> str:

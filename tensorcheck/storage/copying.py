@@ -15,7 +15,7 @@ class EditedVersion(LocalVersion):
     """A file of a draft, which is read between the writes of this process."""
 
     def __init__(self, path: str) -> None:
-        super().__init__(path, os.stat(path))
+        super().__init__(path, system.status_of(path))
 
     def reopen(self) -> LocalFile:
         return LocalFile(system.open_to_read(self.path), self.path)

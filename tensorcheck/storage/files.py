@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 from tensorcheck import system
 from tensorcheck.errors import ReadError, TargetIsReadError
+from tensorcheck.paths import absolute
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import CHANGED, File, FileVersion, Listing, Storage
 from tensorcheck.storage.urls import hub_hint
-from tensorcheck.words import absolute
 
 DANGLING = "a symbolic link whose target is missing"
+MAX_NAME = 255  # characters
 FINE_TICK, COARSE_TICK = 0.025, 2.0  # seconds for which a file system's clock may stand still
 
 _targets: dict[tuple[int, ...], str] = {}  # of the outputs that are being written, by device and inode
@@ -23,7 +24,7 @@ class LocalFile(File):
     version: "LocalVersion"
 
     def __init__(self, descriptor: int, path: str) -> None:
-        self.descriptor, self.path, self.version = descriptor, path, LocalVersion(path, os.fstat(descriptor))
+        self.descriptor, self.path, self.version = descriptor, path, LocalVersion(path, system.status_of(descriptor))
         self.size = self.version.size
 
     def read(self, offset: int, size: int) -> bytearray:
@@ -36,7 +37,7 @@ class LocalFile(File):
             try:
                 got = system.read_at(self.descriptor, buffer, offset)
             except OSError as error:
-                raise read_error(error.errno, self.path) from None
+                raise read_error(error, self.path) from None
             if not got:
                 raise read_error(None, self.path)
             buffer, offset = buffer[got:], offset + got
@@ -68,9 +69,9 @@ class LocalVersion(FileVersion):
 
     def verify(self) -> None:
         try:
-            now = os.stat(self.path)  # by name: a verdict on a file that has been replaced says nothing of the new one
+            now = system.status_of(self.path)  # by name, since a verdict on a replaced file says nothing of the new one
         except OSError as error:
-            raise read_error(None if isinstance(error, FileNotFoundError) else error.errno) from None
+            raise read_error(None if isinstance(error, FileNotFoundError) else error) from None
         if self._differs(now) or not os.path.samestat(now, self.status):
             raise ReadError(CHANGED)
 
@@ -82,14 +83,17 @@ class LocalVersion(FileVersion):
         return is_touched or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
 
     def label(self) -> tuple[str, str] | None:
-        """No program can set a file's ctime. A write within the same tick would keep it, so the tick is waited out."""
+        """Any change moves a file's ctime, on a disk that keeps one.
+
+        A write within the same tick would keep it, so the tick is waited out.
+        """
         changed = system.change_time(self.status)
         wait = changed / 1e9 + (FINE_TICK if changed % 10**7 else COARSE_TICK) - time.time()
-        if wait > COARSE_TICK:
+        if wait > COARSE_TICK or not changed:
             return None
         if wait > 0:
             time.sleep(wait)
-        return os.path.realpath(self.path), f"{self.status.st_ino} {self.size} {self.status.st_mtime_ns} {changed}"
+        return system.real_path(self.path), f"{self.status.st_ino} {self.size} {self.status.st_mtime_ns} {changed}"
 
 
 class Local(Storage):
@@ -98,37 +102,38 @@ class Local(Storage):
 
     def listing(self, folder: str) -> Listing:
         try:
-            status = os.stat(folder)
+            status = os.stat(system.reachable(folder))
             found = Listing(status.st_dev << 64 | status.st_ino, {}, [], [])
-            with os.scandir(folder) as entries:
+            with os.scandir(system.reachable(folder, MAX_NAME)) as entries:
                 for entry in entries:
-                    is_link = entry.is_symlink()
+                    is_link = system.is_link(entry)
                     if os.path.isdir(entry) if is_link else entry.is_dir():
-                        found.folders[entry.name] = os.path.realpath(entry) if is_link else None
+                        found.folders[entry.name] = system.real_path(entry.path) if is_link else None
                     else:
                         found.files.append(entry.name)
                     if is_link and not os.path.exists(entry):
-                        found.gaps.append(NotChecked(path=entry.path, reason=DANGLING, blocking=True))
+                        path = os.path.join(folder, entry.name)
+                        found.gaps.append(NotChecked(path=path, reason=DANGLING, blocking=True))
         except OSError as error:
-            raise read_error(error.errno) from None
+            raise read_error(error) from None
         return found
 
     def is_folder(self, path: str) -> bool:
-        return os.path.isdir(path)
+        return os.path.isdir(system.reachable(path))
 
     def exists(self, path: str) -> bool:
-        return os.path.lexists(path)
+        return os.path.lexists(system.reachable(path))
 
     def real(self, folder: str) -> str:
-        return os.path.realpath(folder)
+        return system.real_path(folder)
 
 
 LOCAL = Local()
 
 
-def read_error(errno: int | None, path: str | None = None) -> ReadError:
-    """A failed read. Without an error number, the file ended early."""
-    return ReadError(os.strerror(errno).lower() if errno else CHANGED).at(path)
+def read_error(error: OSError | None, path: str | None = None) -> ReadError:
+    """A failed read. Without an error, the file ended early."""
+    return ReadError(system.explain(error) if error else CHANGED).at(path)
 
 
 @contextmanager
@@ -142,15 +147,15 @@ def open_file(path: str) -> Iterator[LocalFile]:
 def _open(path: str) -> LocalFile:
     try:
         # Checked before opening, which would wait for a pipe's writer, or release one that waits for its reader.
-        if not stat.S_ISREG(os.stat(path).st_mode):
+        if not stat.S_ISREG(os.stat(system.reachable(path)).st_mode):
             raise ReadError("not a regular file; save a pipe or stream to a file first")
         descriptor = system.open_to_read(path)
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and os.path.islink(path):
+        if isinstance(error, FileNotFoundError) and system.is_link(path):
             raise ReadError(DANGLING) from None
         if isinstance(error, FileNotFoundError):
-            raise ReadError(f"{read_error(error.errno)}{hub_hint(path)}") from None
-        raise read_error(error.errno) from None
+            raise ReadError(f"{read_error(error)}{hub_hint(path)}") from None
+        raise read_error(error) from None
     file = LocalFile(descriptor, path)
     if target := _targets.get(file.version.identity[:2]):
         file.close()
@@ -163,7 +168,7 @@ def not_to_be_read(target: str) -> Iterator[None]:
     """Makes it an error to open, by whatever name, the file that an output is about to replace."""
     key: tuple[int, ...] = ()
     with suppress(OSError):
-        key = LocalVersion(target, os.stat(target)).identity[:2]
+        key = LocalVersion(target, system.status_of(target)).identity[:2]
         _targets[key] = target
     try:
         yield
@@ -174,6 +179,6 @@ def not_to_be_read(target: str) -> Iterator[None]:
 def same_file(a: str | int, b: str | int) -> bool:
     """Each is a path or a descriptor."""
     try:
-        return os.path.samestat(os.stat(a), os.stat(b))
+        return os.path.samestat(system.status_of(a), system.status_of(b))
     except OSError:
         return False

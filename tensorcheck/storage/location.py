@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from tensorcheck import system
 from tensorcheck.errors import LimitError, ReadError, missing_extra
+from tensorcheck.paths import absolute, below, join
 from tensorcheck.storage.base import File, Listing, Storage
 from tensorcheck.storage.files import LOCAL
 from tensorcheck.storage.urls import Access, is_url, split
-from tensorcheck.words import absolute, below
 
 LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub", "https": "aiohttp", "http": "aiohttp"}
 RETRIED = "hf", "https", "http"  # by tenacity
@@ -23,7 +24,7 @@ class Location(NamedTuple):
     path: str
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.storage, os.path.join(self.path, name))
+        return Location(self.storage, join(self.path, name))
 
     def at(self, path: str) -> "Location":
         """Gives another path of the same storage."""
@@ -72,10 +73,10 @@ class Location(NamedTuple):
         return self.storage.exists(self.path)
 
     def is_file(self) -> bool:
-        return os.path.isfile(self.path) if self.is_local else self.exists()
+        return os.path.isfile(system.reachable(self.path)) if self.is_local else self.exists()
 
     def is_link(self) -> bool:
-        return self.is_local and os.path.islink(self.path)
+        return self.is_local and system.is_link(self.path)
 
     def is_folder(self) -> bool:
         """Raises ReadError if a server does not say."""

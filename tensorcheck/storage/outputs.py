@@ -18,6 +18,7 @@ from tensorcheck.storage.files import not_to_be_read
 
 DRAFT_NAME = regex(r"\.tensorcheck-[0-9a-f]{8}-[0-9a-f]{12}\.part")
 LOCK = "lock"
+DRAFT_ROOM = 160  # characters, for the paths inside a draft
 
 
 class Abandoned(Exception):
@@ -58,10 +59,11 @@ def draft_for(target: str) -> Iterator[Draft]:
     import shutil
 
     folder, name = os.path.split(target)
-    stem = os.path.join(folder, f".tensorcheck-{zlib.crc32(os.fsencode(name)):08x}-")
+    stem = system.reachable(os.path.join(folder, f".tensorcheck-{zlib.crc32(os.fsencode(name)):08x}-"), DRAFT_ROOM)
     for other in glob.glob(f"{glob.escape(stem)}*.part"):
-        with contextlib.suppress(OSError), open(os.path.join(other, LOCK), "r+b") as lock:
-            system.lock(lock, wait=False)
+        with contextlib.suppress(OSError):
+            with open(os.path.join(other, LOCK), "r+b") as lock:
+                system.lock(lock, wait=False)
             shutil.rmtree(other)
     home = f"{stem}{os.urandom(6).hex()}.part"
     with explained(target), not_to_be_read(target):
@@ -116,7 +118,7 @@ def write_log(path: str) -> Iterator[Callable[[bytes], None]]:
             yield partial(_send, stream)
         return
     visible, size = partial_of(path) if os.path.lexists(path) else path, 0
-    with draft_for(path) as draft, open(draft.path, "xb", buffering=0) as file:
+    with draft_for(path) as draft, open(system.create(draft.path), "wb", buffering=0) as file:
         _keep_mode(path, draft.path)
 
         def write(data: bytes) -> None:
@@ -150,7 +152,7 @@ def explained(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TensorcheckError(f"cannot write {path}: {str(error.strerror).lower()}") from error
+        raise TensorcheckError(f"cannot write {path}: {system.explain(error)}") from error
 
 
 def _send(stream: BinaryIO, data: bytes) -> None:
@@ -163,4 +165,4 @@ def _send(stream: BinaryIO, data: bytes) -> None:
 
 def _keep_mode(target: str, draft: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
+        system.set_mode(draft, stat.S_IMODE(os.stat(target).st_mode))

@@ -3,9 +3,10 @@
 import os
 import re
 
+from tensorcheck import system
 from tensorcheck.formats.registry import folder_format_of
+from tensorcheck.paths import absolute, below, join
 from tensorcheck.storage.urls import is_url
-from tensorcheck.words import absolute, below
 
 SEAL = "tensorcheck.seal"  # of the folder in which it lies
 SUMS = "SHA256SUMS"
@@ -46,7 +47,7 @@ def is_document(name: str) -> bool:
 
 def path_in(folder: str, name: str) -> str:
     """Seals and lists of sums give names in UTF-8, whatever the locale."""
-    return os.path.join(folder, name if is_url(folder) else os.fsdecode(name.encode("utf-8", "surrogateescape")))
+    return join(folder, name if is_url(folder) else os.fsdecode(name.encode("utf-8", "surrogateescape")))
 
 
 def name_in(folder: str, path: str) -> str:
@@ -70,9 +71,9 @@ def seals_above(folder: str) -> list[str]:
 
 def reaches(above: str, folder: str) -> bool:
     """Whether the way down from one folder to another passes no hidden one. The step `..` counts as hidden."""
-    ways = (os.path.relpath(place, above).split(os.sep) for place in _spellings(folder))
+    ways = (below(place, above).split("/") for place in _spellings(folder))
     return any(not any(map(is_hidden_folder, way)) for way in ways)
 
 
 def _spellings(path: str) -> dict[str, None]:
-    return dict.fromkeys((os.path.normpath(absolute(path)), os.path.realpath(path)))
+    return dict.fromkeys((os.path.normpath(absolute(path)), system.real_path(path)))

@@ -46,10 +46,10 @@ def places_of(paths: Iterable[str]) -> dict[str, Place]:
 
 
 def _levels(path: str) -> list[_Level]:
-    names, levels = path.split(os.sep), []
+    names, levels = path.split("/"), []
     for depth, name in enumerate(names, 1):
         if (parsed := parse(name, depth < len(names))).numbers:
-            levels.append(_Level(os.path.join(*names[:depth]), parsed))
+            levels.append(_Level("/".join(names[:depth]), parsed))
         if SAVE_FOLDER.fullmatch(name):  # DeepSpeed's `global_step100` lies in a Trainer's save
             break
     return levels

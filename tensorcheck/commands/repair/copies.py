@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from tensorcheck import system
 from tensorcheck.commands.repair.places import Tree
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.run import Meter
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.seal import MIN_BLOCK_BYTES
+from tensorcheck.paths import below, join
 from tensorcheck.records import Finding, NotChecked, Severity
 from tensorcheck.records.repairs import Action, Change, Unmended
 from tensorcheck.rules.structure import CHECKSUM_MISMATCH
@@ -42,13 +44,15 @@ class Copy:
         tree = self.tree
         os.mkdir(self.draft.path)
         if tree.location.is_local:
-            meter.total += sum(os.path.getsize(path) for path in map(tree.path_of, tree.files) if os.path.isfile(path))
+            paths = (system.reachable(tree.path_of(name)) for name in tree.files)
+            meter.total += sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
         for name in tree.folders:
             os.makedirs(self.path_of(name), exist_ok=True)
             if tree.location.is_local:
-                os.chmod(self.path_of(name), os.stat(tree.path_of(name)).st_mode & 0o7777 | 0o700)
+                system.set_mode(self.path_of(name), system.status_of(tree.path_of(name)).st_mode & 0o7777 | 0o700)
         for name, target in tree.links.items():
-            os.symlink(os.path.relpath(self.path_of(target), os.path.dirname(self.path_of(name))), self.path_of(name))
+            link = self.path_of(name)
+            os.symlink(os.path.relpath(self.path_of(target), os.path.dirname(link)), link, target_is_directory=True)
         for name in filter(self._is_there, tree.files):
             try:
                 with tree.at(name).open() as file:
@@ -58,7 +62,7 @@ class Copy:
 
     def _is_there(self, name: str) -> bool:
         """A seal may bring back what is not."""
-        return not self.tree.location.is_local or os.path.exists(self.tree.path_of(name))
+        return not self.tree.location.is_local or os.path.exists(system.reachable(self.tree.path_of(name)))
 
     def gaps(self) -> list[NotChecked]:
         """Lists the input's files that the copy lacks."""
@@ -67,17 +71,17 @@ class Copy:
         return [NotChecked(path=self.tree.path_of(name), reason=reason, blocking=True) for name in absent]
 
     def path_of(self, name: str) -> str:
-        return os.path.join(self.draft.path, name)
+        return join(self.draft.path, name)
 
     def name_of(self, path: str) -> str:
-        return os.path.relpath(path, self.draft.path)
+        return below(path, self.draft.path)
 
     def original(self, path: str) -> str:
         return self.tree.path_of(self.name_of(path))
 
     def final(self, path: str) -> str:
         if self.tree.is_folder:
-            return os.path.join(self.target, self.name_of(path))
+            return join(self.target, self.name_of(path))
         return self.target + self.name_of(path).removeprefix(self.name_of(self.path))  # its seal's name has more
 
     def write(self, path: str, offset: int, data: bytes | bytearray | memoryview) -> None:

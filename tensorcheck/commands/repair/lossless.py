@@ -16,6 +16,7 @@ from tensorcheck.formats.index import encode_index, parse_index
 from tensorcheck.formats.pytorch_layout import pickle_span
 from tensorcheck.formats.registry import PYTORCH, SAFETENSORS
 from tensorcheck.formats.safetensors import PREFIX_BYTES
+from tensorcheck.paths import below, join
 from tensorcheck.records import Cause, Finding
 from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.names import WRAPPER_PREFIX
@@ -63,7 +64,7 @@ def _index_for(checkpoint: Checkpoint) -> str:
 def _rebuild_index(copy: Copy, checkpoint: Checkpoint, path: str) -> str | None:
     """Gives the index, if there is one by then."""
     older, folder = contents(path), os.path.dirname(path)
-    homes = {t.name: os.path.relpath(file.path, folder) for file in checkpoint.files for t in file.header.tensors}
+    homes = {t.name: below(file.path, folder) for file in checkpoint.files for t in file.header.tensors}
     if reason := _against_an_index(checkpoint.files, homes, older, folder):
         copy.leave(path, f"it was not rebuilt, since {reason}")
     else:
@@ -88,7 +89,7 @@ def _against_an_index(
     except ValueError:
         return None if split else "it cannot be read, and the names of the shards do not say how many there are"
     else:
-        present = {name for name in named if os.path.exists(os.path.join(folder, name))}
+        present = {name for name in named if os.path.exists(join(folder, name))}
         if present and present.isdisjoint(homes.values()):
             return "some of the shards that it names are here too, so it is not known which save is meant"
         held = set(map(bare, homes))

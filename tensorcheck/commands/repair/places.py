@@ -1,18 +1,21 @@
 """What `repair` copies, and where it refuses to write."""
 
 import os
+import posixpath
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
+from tensorcheck import system
 from tensorcheck.checkpoints.names.seals import is_seal_name, seal_of_file
 from tensorcheck.checkpoints.names.shards import is_index_name
 from tensorcheck.checkpoints.seals import find_sealed
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats.registry import format_named
+from tensorcheck.paths import below, join
 from tensorcheck.storage.files import same_file
 from tensorcheck.storage.location import Location, locate
 from tensorcheck.storage.urls import hub_hint
-from tensorcheck.words import below, listed
+from tensorcheck.words import listed
 
 
 class Tree(NamedTuple):
@@ -36,7 +39,7 @@ class Tree(NamedTuple):
         return self.path if self.is_folder else os.path.dirname(self.path)
 
     def path_of(self, name: str) -> str:
-        return os.path.join(self.folder, name)
+        return join(self.folder, name)
 
 
 def tree_at(given: str) -> Tree:
@@ -60,12 +63,12 @@ def tree_at(given: str) -> Tree:
             tree.links[name] = met[listing.identity]
             continue
         tree.folders.append(name)
-        tree.files.extend(os.path.join(name, file) for file in sorted(listing.files))
+        tree.files.extend(posixpath.join(name, file) for file in sorted(listing.files))
         for child, target in listing.folders.items():
             if target and _is_within(target, top):
-                tree.links[os.path.join(name, child)] = below(target, top)
+                tree.links[posixpath.join(name, child)] = below(target, top)
             else:
-                pending.append(os.path.join(name, child))
+                pending.append(posixpath.join(name, child))
     return tree
 
 
@@ -76,7 +79,7 @@ def check_target(tree: Tree, source: str | None, target: str, force: bool) -> No
     _check_outside(tree, target)
     exists = os.path.lexists(target)
     if source is not None and locate(source).is_local and exists:
-        is_a_part = os.path.isdir(source) and _is_within(_place(target), os.path.realpath(source))
+        is_a_part = os.path.isdir(source) and _is_within(_place(target), system.real_path(source))
         if is_a_part or same_file(source, target) or _leads_through(source, _place(target)):
             raise TensorcheckError(f"will not write {target}, as that would change SOURCE")
     named, own = format_named(target), format_named(tree.path)
@@ -97,7 +100,7 @@ def check_target(tree: Tree, source: str | None, target: str, force: bool) -> No
 def check_nothing_is_lost(target: str, is_in_the_copy: Callable[[str], bool]) -> None:
     """Raises if a folder that is to be replaced has more, at any depth, than the copy and the seals of its files."""
     lost: list[str] = []
-    for folder, folders, files in () if os.path.islink(target) else os.walk(target, onerror=_refuse_to_guess):
+    for folder, folders, files in () if system.is_link(target) else os.walk(target, onerror=_refuse_to_guess):
         names = {name: below(os.path.join(folder, name), target) for name in (*folders, *files)}
         lost += (way for name, way in names.items() if not is_in_the_copy(way) and not is_seal_name(name))
         folders[:] = (name for name in folders if is_in_the_copy(names[name]))
@@ -112,7 +115,7 @@ def _refuse_to_guess(error: OSError) -> None:
 
 def check_report(tree: Tree, target: str, report: str) -> None:
     _check_outside(tree, report)
-    if _is_within(os.path.realpath(report), os.path.realpath(target)) and tree.is_folder:
+    if _is_within(system.real_path(report), system.real_path(target)) and tree.is_folder:
         raise TensorcheckError(f"will not write the report inside {target}, which is to appear in one step")
 
 
@@ -120,12 +123,12 @@ def _check_outside(tree: Tree, target: str) -> None:
     """Raises if writing the target would change the tree, by whatever link."""
     if not tree.location.is_local:
         return
-    places = _place(target), os.path.realpath(target)
+    places = _place(target), system.real_path(target)
     paths = [tree.path, *map(tree.path_of, (*tree.folders, *tree.files))]
     exists = os.path.lexists(target)
     if exists and any(same_file(path, target) or _leads_through(path, places[0]) for path in paths):
         raise TensorcheckError(f"will not write over the input, {target}; give another name")
-    tops = {os.path.realpath(tree.path_of(name)) for name in tree.folders}
+    tops = {system.real_path(tree.path_of(name)) for name in tree.folders}
     if any(_is_within(place, top) for place in places for top in tops):
         raise TensorcheckError(f"will not write {target} inside the input, {tree.path}")
 
@@ -136,7 +139,7 @@ def _check_replaceable(tree: Tree, target: str, force: bool) -> None:
         raise TensorcheckError(f"{target} is a folder; the copy of a file needs the name of a file")
     if not force:
         raise TensorcheckError(f"{target} exists; give another name, or --force to replace it")
-    if os.path.islink(target):
+    if system.is_link(target):
         return
     if not is_folder and (tree.is_folder or not os.path.isfile(target)):
         raise TensorcheckError(f"will not write a {'folder' if tree.is_folder else 'file'} over {target}")
@@ -147,17 +150,17 @@ def _check_replaceable(tree: Tree, target: str, force: bool) -> None:
 def _place(path: str) -> str:
     """Gives the real path of a name itself, which may be a link."""
     folder, name = os.path.split(path)
-    return os.path.join(os.path.realpath(folder), name)
+    return os.path.join(system.real_path(folder), name)
 
 
 def _leads_through(path: str, place: str) -> bool:
     """Whether the path would lead elsewhere if what lies at a real place were replaced."""
-    return any(_is_within(step, place) for step in (os.path.realpath(path), *_links_on(path, set())))
+    return any(_is_within(step, place) for step in (system.real_path(path), *_links_on(path, set())))
 
 
 def _links_on(path: str, met: set[str]) -> Iterator[str]:
     while os.path.dirname(path) != path:
-        if os.path.islink(path) and (link := _place(path)) not in met:
+        if system.is_link(path) and (link := _place(path)) not in met:
             met.add(link)
             yield link
             yield from _links_on(os.path.join(os.path.dirname(link), os.readlink(link)), met)
@@ -165,4 +168,4 @@ def _links_on(path: str, met: set[str]) -> Iterator[str]:
 
 
 def _is_within(path: str, folder: str) -> bool:
-    return os.path.join(path, "").startswith(os.path.join(folder, ""))
+    return os.path.normcase(join(path, "")).startswith(os.path.normcase(join(folder, "")))

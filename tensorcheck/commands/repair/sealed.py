@@ -13,10 +13,11 @@ from tensorcheck.devices.runtime.buffers import thread_buffer, view
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.seal import SealedFile, block_bytes_for, encode, hash_block
+from tensorcheck.paths import below
 from tensorcheck.storage.base import File
 from tensorcheck.storage.files import open_file
 from tensorcheck.storage.location import Location, locate
-from tensorcheck.words import below, counted, joined, listed
+from tensorcheck.words import counted, joined, listed
 
 REQUEST_BYTES, JOB_BYTES = 4 << 20, 32 << 20
 MAX_REQUESTS = 8  # at once

@@ -15,12 +15,12 @@ from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.run import Reader
 from tensorcheck.formats.sums import with_another_digest
+from tensorcheck.paths import below
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Algorithm, Hashing
 from tensorcheck.storage.copying import EditedVersion
 from tensorcheck.storage.hashing import start_hash
 from tensorcheck.storage.location import Location, locate
-from tensorcheck.words import below
 
 DIFFERS = "The input was damaged or changed. If that was not meant, repair it --from a copy of the original."
 

@@ -1,6 +1,7 @@
 """The known-good checkpoint of `--like` and the model of `--base`, of which only the headers are read."""
 
 import os
+import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,13 +12,14 @@ from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, is_training_state
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.errors import PolicyError
+from tensorcheck.paths import absolute, slashed
 from tensorcheck.records import NotChecked, Role
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.expectations import UNLIKE_REFERENCE
 from tensorcheck.rules.policy import Policy
 from tensorcheck.storage.location import locate
-from tensorcheck.words import absolute, listed
+from tensorcheck.words import listed
 
 CONTAINERS = "state_dict.", "model_state_dict.", "app.model.", "model.", "net."
 Place = tuple[str, ...]  # the folders that lead to a checkpoint, and its stem
@@ -93,7 +95,7 @@ class References:
         absent = {}
         for top in (top for top in map(locate, paths) if _parts(top.path) in parents):
             for known, model in self.models.items():
-                part = top.at(os.path.join(top.path, *known[:-1]))
+                part = top / "/".join(known[:-1]) if known[:-1] else top
                 if not model.names_tensors and known in self.unused and part.exists():
                     part /= os.path.basename(model.path or "")  # a tensor that is a file
                 if not part.exists() and not any(map(SAVE_FOLDER.fullmatch, known)):
@@ -150,4 +152,4 @@ def _place(group: FileGroup) -> Place:
 
 
 def _parts(path: str) -> Place:
-    return tuple(os.path.normpath(absolute(path)).rstrip(os.sep).split(os.sep))
+    return tuple(posixpath.normpath(slashed(absolute(path))).rstrip("/").split("/"))

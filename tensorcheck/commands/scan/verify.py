@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from tensorcheck.checkpoints.checkpoint import Checkpoint, Expected
 from tensorcheck.checkpoints.select import SKIPPED
 from tensorcheck.execution.hashing import HashedFile
+from tensorcheck.paths import relative
 from tensorcheck.records import Finding, NotChecked, Role
 from tensorcheck.records.documents import Compared
 from tensorcheck.records.tensors import Member
 from tensorcheck.rules import checksums
 from tensorcheck.storage.base import CHANGED
-from tensorcheck.words import counted, relative
+from tensorcheck.words import counted
 
 UNCOVERED = "--verify finds no checksum, CRC or seal that covers it"
 

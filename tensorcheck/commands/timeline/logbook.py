@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from statistics import fmean
 from typing import NamedTuple
 
+from tensorcheck import system
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline import timeline
 from tensorcheck.commands.timeline.arrivals import Stamps, stamps_of
@@ -41,7 +42,7 @@ class Checked(NamedTuple):
 
 def identity(path: str) -> str:
     """Gives one spelling for all the paths of a save."""
-    return path.rstrip("/") if is_url(path) else os.path.realpath(path)
+    return path.rstrip("/") if is_url(path) else system.real_path(path)
 
 
 def folder_of(path: str) -> str:

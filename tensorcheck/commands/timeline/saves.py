@@ -15,11 +15,12 @@ from tensorcheck.checkpoints.names import saves as names
 from tensorcheck.checkpoints.names.series import Place, Position, places_of
 from tensorcheck.checkpoints.names.steps import Unit, moment_of, parse, role_of
 from tensorcheck.errors import ReadError, TensorcheckError
+from tensorcheck.paths import below, join, slashed
 from tensorcheck.records import NotChecked, Role
 from tensorcheck.rules.resuming import CLOSING_FILE
 from tensorcheck.rules.shards import MISSING_WEIGHTS
 from tensorcheck.storage.location import Location, locate
-from tensorcheck.words import below, listed, natural
+from tensorcheck.words import listed, natural
 
 # A change of precision ends the scaler's file, and one of the number of GPUs changes how many generators there are.
 _OPTIONAL, _OF_ANY_NUMBER = re.compile(r"(.*/)?scaler"), re.compile(r"(.*/)?(rng_state|random_states)")
@@ -65,7 +66,7 @@ class SaveFiles:
     @cached_property
     def folder(self) -> str | None:
         """Its own folder, unless it is files among those of other saves."""
-        inside = os.path.join(self.path, "")
+        inside = join(self.path, "")
         holds = any(part.group.path == self.path and self.location not in part.group.files for part in self.parts)
         is_a_folder = holds or any(part.group.path.startswith(inside) for part in self.parts)
         return self.path if is_a_folder and self.location.is_folder() else None
@@ -99,7 +100,7 @@ class SaveFiles:
         return bool(names.SAVE_FOLDER.fullmatch(self.name)) and "training_args" in self.state
 
     def name_of(self, path: str) -> str:
-        is_inside = self.folder and path.startswith(os.path.join(self.folder, ""))
+        is_inside = self.folder and path.startswith(join(self.folder, ""))
         return below(path, self.path) if is_inside else os.path.basename(path)
 
 
@@ -129,7 +130,7 @@ def save_at(path: str, step: int, gaps: list[NotChecked]) -> SaveFiles:
     for group in _groups(path, gaps):
         inside = "" if top in group.files else _name(group, top)
         if group.role is not Role.DATA:
-            save.parts.append(SavePart(_role("", inside), group, os.path.join(label, inside) if inside else label))
+            save.parts.append(SavePart(_role("", inside), group, f"{label}/{inside}" if inside else label))
     if not any(part.is_model for part in save.parts):
         save.parts = [_as_weights(part) for part in save.parts]
     return save
@@ -142,7 +143,7 @@ def _groups(path: str, gaps: list[NotChecked]) -> list[FileGroup]:
 
 def _name(group: FileGroup, top: Location) -> str:
     way = group.first.way_from(top)
-    return way if group.files or group.index else os.path.join(way, "")
+    return way if group.files or group.index else f"{way}/"
 
 
 def _numbered(top: Location, named: Sequence[_Named], earlier: Collection[str]) -> tuple[list[SaveFiles], list[_Named]]:
@@ -180,14 +181,14 @@ def _belongs_to(new: SaveFiles, save: SaveFiles, tags: set[str]) -> bool:
 
 
 def _role(tag: str, inside: str) -> str:
-    return "/".join(filter(None, (tag, *map(role_of, inside.split(os.sep)))))
+    return "/".join(filter(None, (tag, *map(role_of, inside.split("/")))))
 
 
 def _refuse_several_runs(top: Location, saves: Iterable[SaveFiles]) -> None:
     """Folders of epochs belong to one run."""
 
     def home(save: SaveFiles) -> str:
-        return re.sub(r"(?i)/(epoch|stage|phase)[-_=]?\d+(?=/|\Z)", "", os.path.dirname(save.path))
+        return re.sub(r"(?i)/(epoch|stage|phase)[-_=]?\d+(?=/|\Z)", "", slashed(os.path.dirname(save.path)))
 
     if len(folders := set(map(home, saves))) > 1:
         raise TensorcheckError(f"{top.path} holds several runs; name one of {listed(sorted(folders, key=natural))}")
@@ -196,7 +197,7 @@ def _refuse_several_runs(top: Location, saves: Iterable[SaveFiles]) -> None:
 def _empty_folders(top: Location, saves: Sequence[SaveFiles], known: Iterable[str]) -> Iterator[FileGroup]:
     """Gives the folders that are named as the saves are, and in which no checkpoint was found."""
     patterns = {parse(save.name, True).pattern for save in saves if save.folder}
-    found = {os.sep.join(name.split(os.sep)[:depth]) for name in known for depth in range(1, name.count(os.sep) + 1)}
+    found = {"/".join(name.split("/")[:depth]) for name in known for depth in range(1, name.count("/") + 1)}
     for home in {save.location.parent for save in saves if save.folder}:
         with suppress(ReadError):  # which the search has reported
             for name, target in home.listing().folders.items():
@@ -234,9 +235,9 @@ def _unnumbered(top: Location, named: Sequence[_Named], numbered: Sequence[SaveF
     folders: dict[Location, SaveFiles] = {}
     saves: list[SaveFiles] = []
     for name, group in sorted(named, key=lambda pair: pair[1].role is Role.STATE):
-        inside = max((known for known in insides if f"{os.sep}{name}".endswith(known)), key=len, default="")
+        inside = max((known for known in insides if f"/{name}".endswith(known)), key=len, default="")
         home, part = name[: max(len(name) - len(inside), 0)], SavePart(_role("", inside or name), group, name)
-        if inside.strip(os.sep):
+        if inside.strip("/"):
             path = top / home if home else top
             if path not in folders:
                 saves.append(folders.setdefault(path, SaveFiles(path, None)))

@@ -60,7 +60,13 @@ def machine() -> Any:
     llvm.initialize_native_asmprinter()
     name, features = target()
     layout = {"reloc": "static", "codemodel": "large"}  # which the linker relies on
-    return llvm.Target.from_default_triple().create_target_machine(name, features, opt=3, jit=True, **layout)
+    return llvm.Target.from_triple(triple()).create_target_machine(name, features, opt=3, jit=True, **layout)
+
+
+def triple() -> str:
+    """On Windows, LLVM would write COFF, which neither of our linkers takes."""
+    own = str(llvm.get_process_triple())
+    return f"{own}-elf" if llvm.get_object_format(own) == "COFF" else own
 
 
 def object_code(function: Function, parameters: Sequence[type]) -> bytes:
@@ -68,4 +74,6 @@ def object_code(function: Function, parameters: Sequence[type]) -> bytes:
     needed = {value.name for value in (*module.functions, *module.global_variables) if value.is_declaration}
     missing = {name for name in needed - LIBC if not name.startswith("llvm.")}
     assert not missing, f"the bare loader would crash on {missing}"
-    return bytes(machine().emit_object(module))
+    emitter = machine()
+    module.triple, module.data_layout = emitter.triple, str(emitter.target_data)
+    return bytes(emitter.emit_object(module))

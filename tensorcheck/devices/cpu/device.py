@@ -71,20 +71,20 @@ class Cpu(Device):
             segments = [segment._replace(offset=buffer + READ_ROOM)]
         rows, summaries = table(segments), zeros("B", len(segments) * SUMMARY_BYTES)
         row_norms = zeros("d", sum([segment.rows for segment in segments if segment.row]))
-        descriptor = source.descriptor if isinstance(source, LocalFile) else IN_MEMORY
+        descriptor = system.handle_of(source.descriptor) if isinstance(source, LocalFile) else IN_MEMORY
         crc_function, crcs = _crc_function() if task.wants_crcs else 0, zeros("q", len(segments))
         callback = _ReadCallback(task.on_read, view(buffer, READ_ROOM)) if task.on_read else None
         on_read = ON_READ_TYPE(callback) if callback else None
         spec = KernelSpec(task.dtype, source.decoder if isinstance(source, Coded) else None, bool(row_norms))
         addresses = {step: address_of_kernel(kernel, STEP_PARAMETERS) for step, kernel in step_kernels(spec).items()}
-        steps = table([Steps(system.read_at_address(), **addresses, crc=crc_function, on_read=_address(on_read))])
+        steps = table([Steps(_read_function(), **addresses, crc=crc_function, on_read=_address(on_read))])
         inputs = descriptor, buffer, address_of(rows), len(segments), address_of(steps), task.dtype.bits
         outputs = address_of(summaries), address_of(row_norms), address_of(crcs)
         status = call(scan_kernel(task.dtype), *inputs, *outputs)
         if callback and callback.error:
             raise callback.error
         if status and isinstance(source, LocalFile):
-            raise read_error(ctypes.get_errno() if status < 0 else None, source.path)
+            raise read_error(system.last_read_error() if status < 0 else None, source.path)
         return Partials(task, summaries, row_norms, crcs)
 
 
@@ -132,6 +132,11 @@ def efforts(spec: KernelSpec) -> dict[TypedKernel, float]:
 def _address(function: Any) -> int:
     """`ctypes.cast` would make a cycle, which keeps a callback and all that it holds until the next collection."""
     return (ctypes.c_void_p.from_buffer(function).value or 0) if function else 0
+
+
+@cache
+def _read_function() -> int:
+    return system.c_function_address("ReadFile" if system.READS_ARE_OVERLAPPED else "pread")
 
 
 @cache

@@ -24,8 +24,7 @@ def shared_out(
     build: Build, efforts: Mapping[TypedKernel, float], cores: int
 ) -> Iterator[dict[TypedKernel, Callable[[], bytes]]]:
     """Gives for each kernel a function that returns its code. Those that this process is to compile come first."""
-    is_python = "python" in os.path.basename(sys.executable or "")  # it is not in a program that embeds one
-    own, *others = _shares(efforts, cores if is_python else 1)
+    own, *others = _shares(efforts, cores)
     builds: dict[TypedKernel, Callable[[], bytes]] = {key: partial(build, *key) for key in own}
     with ExitStack() as stack:
         for share in others:
@@ -33,6 +32,15 @@ def shared_out(
             stack.callback(helper.stop)
             builds |= {key: partial(helper.code, key) for key in share}
         yield builds
+
+
+def start_python(module: str, *arguments: str) -> Popen[bytes]:
+    """Runs a module with the import path of this process. Raises OSError in a program that only embeds Python."""
+    if "python" not in os.path.basename(sys.executable or "").lower():
+        raise OSError("there is no Python to run")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    command = [sys.executable, "-P", "-m", module, *arguments]
+    return Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment)
 
 
 def _shares(efforts: Mapping[TypedKernel, float], most: int) -> list[list[TypedKernel]]:
@@ -50,10 +58,8 @@ class _CompilerProcess:
     def __init__(self, build: Build, share: list[TypedKernel]) -> None:
         self.build = build
         self.process: Popen[bytes] | None = None
-        command = [sys.executable, "-P", "-m", __name__, pickle.dumps((build, share)).hex()]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         with suppress(OSError):
-            self.process = Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL, env=environment)
+            self.process = start_python(__name__, pickle.dumps((build, share)).hex())
 
     @cached_property
     def codes(self) -> dict[TypedKernel, bytes]:

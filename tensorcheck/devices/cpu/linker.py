@@ -1,11 +1,12 @@
-"""Makes an ELF object runnable.
+"""Makes an object runnable.
 
-Loading LLVM takes a quarter of a warm run's start-up, so x86-64 does without. There the compiler's large code model
-leaves only one kind of relocation: a whole 64-bit address.
+Loading LLVM takes a quarter of a warm run's start-up, so ELF on x86-64 does without. There the compiler's large
+code model leaves only one kind of relocation: a whole 64-bit address.
 """
 
 import ctypes
 import struct
+import sys
 from typing import NamedTuple
 
 from tensorcheck import system
@@ -34,7 +35,17 @@ class ElfSection(NamedTuple):
 
 def link(code: bytes) -> tuple[object, int]:
     """Gives what keeps the object's code in memory, and the address of its entry."""
-    return (system.MACHINE == "x86_64" and link_plainly(code)) or link_by_llvm(code)
+    is_plain = (system.MACHINE, system.OBJECT_FORMAT) == ("x86_64", "ELF")
+    return (is_plain and link_plainly(code)) or link_by_llvm(code)
+
+
+def can_link(code: bytes) -> bool:
+    """Tries it in another process, since LLVM ends one in which it cannot link an object."""
+    from tensorcheck.devices.cpu.helpers import start_python
+
+    with start_python(__name__) as trial:
+        trial.communicate(code)
+    return not trial.returncode
 
 
 def link_plainly(code: bytes) -> tuple[object, int] | None:
@@ -44,8 +55,8 @@ def link_plainly(code: bytes) -> tuple[object, int] | None:
     loaded = [section for section in sections if section.flags & ALLOCATED]
     if any(section.flags & WRITABLE or section.offset % max(section.alignment, 1) for section in loaded):
         return None
-    memory = system.private_memory(len(code))
-    memory.write(code)
+    memory = system.memory_for_code(len(code))
+    memory[:] = code
     base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
     def contents(section: ElfSection) -> bytes:
@@ -84,4 +95,10 @@ def link_by_llvm(code: bytes) -> tuple[object, int]:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return engine, engine.get_function_address(ENTRY)
+    if not (address := engine.get_function_address(ENTRY)):
+        raise DeviceError("LLVM cannot link a kernel on this system")
+    return engine, address
+
+
+if __name__ == "__main__":
+    link(sys.stdin.buffer.read())

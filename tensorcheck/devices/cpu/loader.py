@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from tensorcheck import system
@@ -26,7 +27,7 @@ def address_of_kernel(kernel: Kernel, parameters: tuple[type, ...]) -> int:
 
 def prepare(efforts: Mapping[TypedKernel, float], threads: int) -> None:
     """Compiles those that the cache lacks, side by side. Each has its effort, as a rough number of seconds."""
-    if not system.LOADS_OBJECTS or threads < 2 or efforts.keys() <= _loaded.keys():
+    if threads < 2 or efforts.keys() <= _loaded.keys():
         return
     with cache.loading:
         missing = {key: efforts[key] for key in efforts if key not in _loaded and not cache.holds(_identity(*key))}
@@ -48,25 +49,32 @@ def _function(kernel: Kernel, parameters: tuple[type, ...]) -> Any:
 
 
 def _load(kernel: Kernel, parameters: tuple[type, ...], build: Callable[[], bytes]) -> Any:
-    if system.LOADS_OBJECTS:
-        owner, address = linker.link(cache.fetch(_identity(kernel, parameters), build))
-    else:
-        cache.log.info("compiling kernels, which cannot be kept on this platform")
-        with system.working_directory():
-            from tensorcheck.devices.cpu.compiler import compile_kernel
-
-            owner = compiled = compile_kernel(kernel.define(), parameters)
-        address = compiled.address
+    code = cache.fetch(_identity(kernel, parameters), build)
+    owner, address = linker.link(code) if code else _compile_in_memory(kernel, parameters)
     c_types = (ctypes.c_double if kind is float else ctypes.c_int64 for kind in parameters)
-    function: Any = ctypes.CFUNCTYPE(ctypes.c_int64, *c_types, use_errno=True)(address)
+    function: Any = ctypes.CFUNCTYPE(ctypes.c_int64, *c_types, use_errno=True, use_last_error=True)(address)
     function.owner, function.address = owner, address  # the code lives as long as its owner does
     return function
 
 
 def build_here(kernel: Kernel, parameters: tuple[type, ...]) -> bytes:
+    """Gives no code if it would not load. The cache keeps that answer too."""
     from tensorcheck.devices.cpu.compiler import object_code
 
-    return object_code(kernel.define(), parameters)
+    code = object_code(kernel.define(), parameters)
+    with suppress(OSError):
+        if system.IS_LINKING_TESTED or linker.can_link(code):
+            return code
+    return b""
+
+
+def _compile_in_memory(kernel: Kernel, parameters: tuple[type, ...]) -> tuple[object, int]:
+    cache.log.info("compiling kernels, which cannot be kept on this system")
+    with system.working_directory():
+        from tensorcheck.devices.cpu.compiler import compile_kernel
+
+        compiled = compile_kernel(kernel.define(), parameters)
+    return compiled, compiled.address
 
 
 def _identity(kernel: Kernel, parameters: tuple[type, ...]) -> str:
@@ -76,9 +84,11 @@ def _identity(kernel: Kernel, parameters: tuple[type, ...]) -> str:
 @functools.cache
 def _processor() -> str:
     """What tells this CPU from one that must not run its code. Where the system does not say, LLVM does."""
-    description = system.cpu_description()
-    if description:
+    if description := system.cpu_description():
         return description
-    from tensorcheck.devices.cpu.compiler import target
+    import llvmlite.binding as llvm
 
-    return repr(target())
+    features = ""
+    with suppress(RuntimeError):  # it cannot tell on an Apple processor, whose name says all
+        features = llvm.get_host_cpu_features().flatten()
+    return f"{llvm.get_process_triple()} {llvm.get_host_cpu_name()} {features}"

@@ -103,11 +103,11 @@ def _contents(place: str, name: str) -> bytes:
 def _read(path: str, key: bytes) -> bytes | None:
     try:
         with open(path, "rb") as file:
-            status = os.fstat(file.fileno())
+            is_private = system.is_private(file.fileno())
             digest, code = file.read(DIGEST_BYTES), file.read()
     except OSError:
         return None
-    return code if system.is_private(status) and hashlib.sha256(key + code).digest() == digest else None
+    return code if is_private and hashlib.sha256(key + code).digest() == digest else None
 
 
 def _write(path: str, entry: bytes) -> None:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import SupportsIndex, TypeVar
 
 from tensorcheck import system
@@ -40,11 +41,19 @@ def in_order(
             else:
                 pending.append(pool.submit(work, job))
             while pending and (len(pending) > 4 * workers or pending[0].done()):
-                yield pending.popleft().result()
+                yield _result_of(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield _result_of(pending.popleft())
     except KeyboardInterrupt:
         waits = False  # for a compile or a slow disk
         raise
     finally:
         pool.shutdown(wait=waits, cancel_futures=True)
+
+
+def _result_of(future: Future[Result]) -> Result:
+    """On Windows, Ctrl-C does not end a wait."""
+    while not future.done():
+        with suppress(TimeoutError):
+            future.exception(0.1)
+    return future.result()

@@ -7,6 +7,7 @@ from html import escape
 from itertools import takewhile
 from typing import Literal
 
+from tensorcheck.paths import slashed
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding
 from tensorcheck.words import printable
@@ -31,7 +32,7 @@ def model_name(path: str) -> str:
     """Gives the end of a path, from the last part that is more than `model.safetensors` or `checkpoint-200`."""
     with suppress(FileNotFoundError):  # the working directory has been deleted
         path = path if "://" in path else os.path.abspath(path)
-    *folders, name = _HUB_CACHE.sub(r"/\1", path).rstrip("/").split("/")
+    *folders, name = _HUB_CACHE.sub(r"/\1", slashed(path)).rstrip("/").split("/")
     parts = [name]
     while folders and len(parts) < 3 and _NAMES_NO_MODEL.fullmatch(parts[0]):
         parts.insert(0, folders.pop())
@@ -40,8 +41,9 @@ def model_name(path: str) -> str:
 
 def shared_folder(paths: Sequence[str]) -> str:
     """Gives the start that all paths have, up to its last slash."""
-    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
-    return "".join(f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, levels))
+    levels = zip(*(slashed(path).split("/")[:-1] for path in paths), strict=False)
+    length = sum(len(names[0]) + 1 for names in takewhile(lambda names: len(set(names)) == 1, levels))
+    return paths[0][:length] if length else ""
 
 
 def level_of(findings: Iterable[Finding]) -> Level:

@@ -62,7 +62,7 @@ def scan_lines(report: ScanReport, view: View) -> Iterator[str]:
         maps = [_map("The whole model", checkpoints[0], entries[0])]
     else:
         names = listed([model_name(name_of(checkpoint)) for checkpoint in checkpoints[:3]], len(checkpoints))
-        has_home = bool(folder.rpartition("://")[2].strip("/"))
+        has_home = bool(folder.rpartition("://")[2].strip("/\\"))
         count = counted(len(checkpoints), "checkpoint")
         subject = f"{count} in {model_name(folder)}" if has_home else names or "nothing"
         heading = Heading("scan", subject, str(Tally(checkpoints)), ({"in": folder} if folder else {}) | facts)

@@ -60,6 +60,19 @@ def call_at(builder: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     return builder.call(builder.inttoptr(function, kind.as_pointer()), (a, b, c, d))
 
 
+@instruction(types.int64(*[types.int64] * 5))
+def call_read_file(builder: Any, function: Any, handle: Any, buffer: Any, size: Any, offset: Any) -> Any:
+    """Calls Windows' `ReadFile` at an address, and gives what `pread` would. The offset goes in an OVERLAPPED."""
+    word, flag = ir.IntType(64), ir.IntType(32)
+    overlapped = ir.ArrayType(word, 4)([0] * 4)
+    place = cgutils.alloca_once_value(builder, builder.insert_value(overlapped, offset, 2))
+    done = cgutils.alloca_once_value(builder, flag(0))
+    kind = ir.FunctionType(flag, [word, word, flag, done.type, place.type])
+    arguments = handle, buffer, builder.trunc(size, flag), done, place
+    has_read = builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
+    return builder.select(cgutils.is_not_null(builder, has_read), builder.zext(builder.load(done), word), word(-1))
+
+
 @instruction(types.float32(types.uint16))
 def _extend_half(builder: Any, bits: Any) -> Any:
     return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())

@@ -1,8 +1,9 @@
 """The scan kernel: reads each segment through a small buffer, and summarises it in blocks that fit the L1 cache."""
 
+from tensorcheck import system
 from tensorcheck.devices.base import READ_BYTES, Segment
 from tensorcheck.devices.cpu.device import Steps
-from tensorcheck.devices.cpu.kernels.intrinsics import call_at
+from tensorcheck.devices.cpu.kernels.intrinsics import call_at, call_read_file
 from tensorcheck.devices.jit import Function, blocks, inline
 from tensorcheck.devices.jit.intrinsics import load, store
 from tensorcheck.dtypes import DType
@@ -13,6 +14,7 @@ from tensorcheck.statistics import SUMMARY_BYTES
 BLOCK_BYTES = 16 << 10
 CRC_MASK = 0xFFFFFFFF  # the upper half of the register is undefined
 SEGMENT = Segment(0, 0, 0, 0)
+read_at = call_read_file if system.READS_ARE_OVERLAPPED else call_at
 STEPS = Steps._make([0] * len(Steps._fields))
 
 
@@ -76,10 +78,10 @@ def kernel(extremum: DType) -> Function:
 
 @inline
 def read_fully(read: int, descriptor: int, buffer: int, size: int, offset: int) -> int:
-    """0 on success, 1 if the file ended, and -1 if `errno` tells what went wrong."""
+    """0 on success, 1 if the file ended, and -1 if `last_read_error` tells what went wrong."""
     done = 0
     while done < size:
-        got = call_at(read, descriptor, buffer + done, size - done, offset + done)
+        got = read_at(read, descriptor, buffer + done, size - done, offset + done)
         if got <= 0:
             return 1 if got == 0 else -1
         done += got

@@ -1,4 +1,4 @@
-"""What differs among operating systems. No other module uses a call, a flag or a path that only some of them have.
+"""Linux and macOS.
 
 Every run imports this module, so what only some runs need is imported where it is used.
 """
@@ -11,20 +11,75 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import takewhile
-from typing import TYPE_CHECKING, BinaryIO
+from typing import Any, BinaryIO
 
 from tensorcheck.patterns import regex
 
-if TYPE_CHECKING:
-    from mmap import mmap
+assert sys.platform != "win32"
 
-# Files
+IS_MACOS = sys.platform == "darwin"
+
+# Paths
 
 DESCRIPTOR_PATH = regex(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
 
 
+def from_a_shell(path: str) -> str:
+    """Does to a typed path what the system's shells leave undone."""
+    return path
+
+
+def reachable(path: str, room: int = 0) -> str:
+    """Spells a path so that the system takes it at any length, and with `room` more characters after it."""
+    return path
+
+
+def real_path(path: str) -> str:
+    """Gives one spelling for all the paths that lead to a place."""
+    return os.path.realpath(path)
+
+
+def stored_name(path: str) -> str:
+    """Gives the name as the disk spells it, where letter case does not matter. That of a link may be its target's."""
+    if sys.platform == "darwin" and os.path.isfile(path):
+        import fcntl
+
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            path = os.fsdecode(fcntl.fcntl(file, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return os.path.basename(path)
+
+
+def is_link(path: "str | os.DirEntry[str]") -> bool:
+    return os.path.islink(path) if isinstance(path, str) else path.is_symlink()
+
+
+def decode_path(data: bytes) -> str:
+    """Decodes one that another program has written to a pipe."""
+    return os.fsdecode(data)
+
+
+# Files
+
+READS_ARE_OVERLAPPED = False  # or else a kernel reads by Windows' `ReadFile`, and not by `pread`
+
+
 def open_to_read(path: str) -> int:
     return os.open(path, os.O_RDONLY)
+
+
+def create(path: str) -> int:
+    """Opens a new file to write. It may be renamed while it is open."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+
+def status_of(file: str | int) -> os.stat_result:
+    """Takes a path or a descriptor. The result suits `change_time` and `attributes`."""
+    return os.stat(file)
+
+
+def handle_of(descriptor: int) -> int:
+    """Gives the number by which a kernel reads the file."""
+    return descriptor
 
 
 def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
@@ -32,10 +87,11 @@ def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
     return os.preadv(descriptor, [buffer], offset)
 
 
-@cache
-def read_at_address() -> int:
-    """The address of a C function that does the same for kernels. It is called, and fails, as POSIX's `pread` is."""
-    return c_function_address("pread")
+def last_read_error() -> OSError | None:
+    """Says why a kernel's read failed on this thread, unless the file had ended."""
+    import ctypes
+
+    return OSError(ctypes.get_errno(), "")
 
 
 def write_at(descriptor: int, data: bytes | bytearray | memoryview, offset: int) -> int:
@@ -44,7 +100,7 @@ def write_at(descriptor: int, data: bytes | bytearray | memoryview, offset: int)
 
 def copy_at(source: int, target: int, size: int, offset: int) -> int:
     """Has the system copy up to `size` bytes between descriptors, sharing blocks if it can. Gives 0 if it cannot."""
-    if hasattr(os, "copy_file_range"):
+    if sys.platform == "linux" and hasattr(os, "copy_file_range"):
         with contextlib.suppress(OSError):
             return os.copy_file_range(source, target, size, offset, offset)
     return 0
@@ -64,6 +120,10 @@ def sync_data(descriptor: int) -> None:
     getattr(os, "fdatasync", os.fsync)(descriptor)
 
 
+def set_mode(path: str, mode: int) -> None:
+    os.chmod(path, mode)
+
+
 def lock(file: BinaryIO, *, wait: bool) -> None:
     """Takes a lock that lasts until the file is closed or the process dies. Raises OSError if it cannot."""
     import fcntl
@@ -72,7 +132,10 @@ def lock(file: BinaryIO, *, wait: bool) -> None:
 
 
 def change_time(status: os.stat_result) -> int:
-    """When a file's bytes or attributes last changed, in nanoseconds. Unlike the mtime, no program can set it."""
+    """When a file's bytes or attributes last changed, in nanoseconds, or 0 if the disk does not keep that.
+
+    Programs that restore the mtime leave this as it is.
+    """
     return status.st_ctime_ns
 
 
@@ -81,17 +144,31 @@ def attributes(status: os.stat_result) -> tuple[int, ...]:
     return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
 
 
-def is_private(status: os.stat_result) -> bool:
+def is_private(descriptor: int) -> bool:
     """Whether no other user could have written the file."""
+    status = os.fstat(descriptor)
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def cache_folder() -> str:
     """Where the user's programs keep their caches."""
-    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/Library/Caches" if IS_MACOS else "~/.cache")
+
+
+def explain(error: OSError) -> str:
+    """Gives its cause, for the end of a message."""
+    return (os.strerror(error.errno) if error.errno else str(error)).lower()
+
+
+def is_a_closed_pipe(error: OSError) -> bool:
+    return isinstance(error, BrokenPipeError)
 
 
 # The process
+
+
+def prepare_streams() -> None:
+    """Makes standard output and standard error fit for a command's text."""
 
 
 def stop_signals() -> tuple[int, ...]:
@@ -138,7 +215,8 @@ CUDA_DRIVER = "libcuda.so.1"
 
 def cpu_description() -> str | None:
     """What tells this CPU from one that must not run its code. An emulator may show only another machine's fields."""
-    fields = CPU_FIELDS[MACHINE]
+    if not (fields := CPU_FIELDS.get(MACHINE)):
+        return None
     with contextlib.suppress(OSError), open(CPU_INFO, errors="replace") as file:
         lines = [line for line in takewhile(str.strip, file) if line.startswith(fields)]
         if any(line.startswith(fields[0]) for line in lines):
@@ -184,19 +262,23 @@ def _text(path: str) -> str:
 
 # Memory and machine code
 
-# Elsewhere linking is untested, so each process compiles its kernels and calls Numba's own copies.
-LOADS_OBJECTS = sys.platform == "linux" and MACHINE in CPU_FIELDS
+OBJECT_FORMAT = "Mach-O" if IS_MACOS else "ELF"
+IS_LINKING_TESTED = sys.platform == "linux" and MACHINE in CPU_FIELDS
 
 
-def private_memory(size: int) -> "mmap":
+def private_memory(size: int) -> Any:
     """Zeroed pages, which are allocated when they are first touched. A forked child gets its own copy."""
     import mmap
 
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
 
+def memory_for_code(size: int) -> Any:
+    return private_memory(size)
+
+
 def make_executable(address: int, size: int) -> bool:
-    """Lets pages of `private_memory` be run and no longer written. Says whether the system allowed it."""
+    """Lets pages of `memory_for_code` be run and no longer written. Says whether the system allowed it."""
     import ctypes
     import mmap
 
