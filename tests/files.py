@@ -92,13 +92,19 @@ def save_shards(folder, shards, stem="model", index="model.safetensors.index.jso
     return paths
 
 
+def lengthen(file, size):
+    if sys.platform == "win32" and size > 1 << 28:
+        pytest.skip("Windows would write all those zeros")
+    file.truncate(size)
+
+
 def save_sparse(path, dtype, count, patches=()):
     """One tensor of zeros that takes no room on the disk, but for the values at some positions."""
     width = np.dtype(NUMPY[dtype]).itemsize
     header = frame({"x": {"dtype": dtype, "shape": [count], "data_offsets": [0, count * width]}})
     with path.open("wb") as file:
         file.write(header)
-        file.truncate(len(header) + count * width)
+        lengthen(file, len(header) + count * width)
         for position, value in patches:
             file.seek(len(header) + position * width)
             file.write(np.array(value, NUMPY[dtype]).tobytes())

@@ -1,6 +1,9 @@
 """`pytest --light` skips the tests that need a library which is not installed, such as torch, or a Unix facility."""
 
+import os
 import sys
+import tempfile
+from contextlib import suppress
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -9,10 +12,14 @@ from types import ModuleType
 import pytest
 
 HEAVY = """
-    accelerate aiohttp boto3 dask distributed fsspec huggingface_hub lightning moto peft playwright pytorch_lightning
-    s3fs tenacity tokenizers torch transformers werkzeug
+    accelerate aiohttp boto3 dask distributed fsspec grimp huggingface_hub lightning moto peft playwright
+    pytorch_lightning s3fs tenacity tokenizers torch torchmetrics transformers werkzeug
     fcntl pty resource termios
 """.split()  # noqa: SIM905
+LEFT_OUT = (  # these need servers, a browser, CUDA's compiler or a Unix shell throughout
+    *(f"tests/storage/test_{name}.py" for name in ("hub", "replies", "retries", "urls")),
+    *("tests/reports/html", "tests/devices/test_cuda.py", "tests/execution/test_cluster.py", "tests/test_docs.py"),
+)
 
 
 class Absent(ModuleType):
@@ -49,14 +56,40 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("light"):
         sys.meta_path.append(AbsentFinder())
+        if not _has_links():
+            os.symlink = _refuse_a_link
+        if sys.platform == "win32":
+            vars(sys.modules["_winapi"]).pop("CopyFile2", None)  # Wine 8 aborts in it, and shutil can do without
+
+
+class NoLinks(pytest.skip.Exception, OSError):
+    """It skips a test, and is a failure like any other to code that can do without a link."""
+
+
+def _refuse_a_link(*_, **__):
+    raise NoLinks("needs symbolic links")
+
+
+def _has_links():
+    """Windows wants a privilege for them, and Wine 8 only says that it has made one."""
+    with tempfile.TemporaryDirectory() as folder:
+        with suppress(OSError):
+            os.symlink(folder, os.path.join(folder, "link"))
+        return bool(os.listdir(folder))
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    try:
-        return (yield)
-    finally:
-        _forget_absent_modules()
+def pytest_make_collect_report(collector):
+    report = yield
+    _forget_absent_modules()
+    if report.skipped:  # another file that imports this one must be skipped too, and not find it half made
+        sys.modules.pop(collector.nodeid.removesuffix(".py").replace("/", "."), None)
+    return report
+
+
+def pytest_ignore_collect(collection_path, config):
+    way = collection_path.relative_to(config.rootpath).as_posix() if config.getoption("light") else ""
+    return way in LEFT_OUT or None
 
 
 def pytest_runtest_setup():

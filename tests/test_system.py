@@ -1,13 +1,16 @@
 import ast
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
 from tensorcheck import system
 
-# All that the package may use of these modules outside system.py: what Python has on Linux, macOS and Windows alike.
+SYSTEM = Path(system.__file__).parent
+
+# All that the package may use of these modules outside `system`: what Python has on Linux, macOS and Windows alike.
 PORTABLE = {
     "os": """DirEntry O_CREAT PathLike W_OK _exit access altsep chdir chmod close cpu_count curdir devnull dup environ
         fdopen fsdecode fsencode fspath fstat getcwd getpid isatty link listdir lstat makedirs mkdir open pardir
@@ -38,12 +41,20 @@ def unportable(source):
 
 
 def test_only_one_module_depends_on_the_system():
-    package = Path(system.__file__).parent
-    found = {str(path.relative_to(package)): unportable(path.read_text()) for path in package.rglob("*.py")}
-    assert {"preadv", "fcntl", "SIGHUP", "O_RDONLY", "CDLL(None", '"/proc/'} <= set(found.pop("system.py"))
-    assert {path: names for path, names in found.items() if names} == {}
+    found = {path: unportable(path.read_text("utf-8")) for path in SYSTEM.parent.rglob("*.py")}
+    assert {"preadv", "fcntl", "SIGHUP", "O_RDONLY", "CDLL(None", '"/proc/'} <= set(found[SYSTEM / "posix.py"])
+    assert {path: names for path, names in found.items() if names and path.parent != SYSTEM} == {}
 
 
+def test_every_system_has_the_same_functions():
+    def signatures(name):
+        functions = (node for node in ast.parse((SYSTEM / name).read_text()).body if isinstance(node, ast.FunctionDef))
+        return {node.name: ast.unparse(node.args) for node in functions if not node.name.startswith("_")}
+
+    assert signatures("windows.py") == signatures("posix.py")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no control groups")
 @pytest.mark.parametrize(
     ("membership", "files", "expected"),
     [
@@ -60,8 +71,8 @@ def test_affinity_and_quotas_bound_the_threads(tmp_path, monkeypatch, membership
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(system, "CGROUPS", tmp_path)
-    monkeypatch.setattr(system, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(system.posix, "CGROUPS", tmp_path)
+    monkeypatch.setattr(system.posix, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
-    monkeypatch.setattr(system, "_quotas", system._quotas.__wrapped__)
+    monkeypatch.setattr(system.posix, "_quotas", system.posix._quotas.__wrapped__)
     assert system.usable_cores() == expected

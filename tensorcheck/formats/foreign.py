@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from tensorcheck.errors import OtherFormatError
+from tensorcheck.paths import slashed
 from tensorcheck.patterns import regex
 
 
@@ -83,7 +84,7 @@ def container_of(start: bytes) -> str | None:
 
 
 def kind_named(path: str) -> str | None:
-    return next((kind.name for kind in KINDS if re.search(rf"(?i)({kind.ending})\Z", path)), None)
+    return next((kind.name for kind in KINDS if re.search(rf"(?i)({kind.ending})\Z", slashed(path))), None)
 
 
 def kind_of(start: bytes, path: str) -> str | None:

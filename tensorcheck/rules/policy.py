@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tensorcheck.dtypes import DType
+from tensorcheck.paths import slashed
 from tensorcheck.records import Finding, NotChecked, Report, Severity, Suppressed, Threshold
 from tensorcheck.words import matcher, matches
 
@@ -44,8 +45,11 @@ class Ignore(NamedTuple):
     reason: str
 
     def covers(self, finding: Finding) -> bool:
-        name = finding.path or "" if finding.tensor is None else finding.tensor
-        return finding.rule == self.rule and matches(name, *self.globs)
+        if finding.rule != self.rule:
+            return False
+        if finding.tensor is not None:
+            return matches(finding.tensor, *self.globs)
+        return matches(slashed(finding.path or ""), *map(slashed, self.globs))
 
 
 @dataclass(frozen=True)

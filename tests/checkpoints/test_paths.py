@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tensorcheck
+from tensorcheck.paths import below
 from tests.files import pack, planted, save, save_sparse, weights
 
 HEALTHY = {"a.weight": weights((8, 8)), "b.weight": weights((8, 8))}
@@ -18,7 +19,7 @@ BROKEN = HEALTHY | {"b.weight": planted(weights((8, 8)), (1, 2), np.nan)}
 
 
 def names(report, root):
-    return [os.path.relpath(file.path, root) for file in report.files]
+    return [below(file.path, str(root)) for file in report.files]
 
 
 def reasons(report):

@@ -20,11 +20,11 @@ from tensorcheck.devices.cpu import device as cpu_device
 from tensorcheck.devices.runtime import cache
 from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.dtypes import DTYPES
+from tests.devices import mach_o
 from tests.files import planted, run, run_without, save, weights
 from tests.gguf_files import quantised, write_gguf
-from tests.oracle import assert_statistics
 
-pytestmark = pytest.mark.skipif(not system.LOADS_OBJECTS, reason="this platform does not load cached machine code")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it is about /proc/cpuinfo")
 x86_only = pytest.mark.skipif(system.MACHINE != "x86_64", reason="it is about x86's instructions")
 
 
@@ -49,14 +49,43 @@ def test_a_kernel_that_needs_numbas_runtime_is_never_stored():
         compiler.object_code(raises, [int])
 
 
-def test_the_path_for_other_platforms_gives_the_same_results(monkeypatch):
+@pytest.mark.parametrize("loads", [True, False])
+def test_where_linking_is_untested_it_is_tried_once_and_may_fail(monkeypatch, tmp_path, loads):
     arrays = {"x": planted(weights(50_000, "BF16"), 30_000, np.nan)}
-    expected = tensorcheck.scan(arrays)
-    monkeypatch.setattr(system, "LOADS_OBJECTS", False)
-    monkeypatch.setattr(loader, "_loaded", {})
-    monkeypatch.setattr(cache, "fetch", None)
-    assert tensorcheck.scan(arrays) == expected
-    assert_statistics(expected.files[0].tensors[0], arrays["x"])
+    expected, object_code, builds = tensorcheck.scan(arrays), compiler.object_code, []
+
+    def build(*given):
+        builds.append(given)
+        return object_code(*given) if loads else b"no linker takes this"
+
+    monkeypatch.setattr(compiler, "object_code", build)
+    monkeypatch.setattr(system, "IS_LINKING_TESTED", False)
+    monkeypatch.setenv("TENSORCHECK_CACHE_DIR", str(tmp_path))
+    for _ in range(2):
+        monkeypatch.setattr(loader, "_loaded", {})
+        assert tensorcheck.scan(arrays, threads=1) == expected
+        assert len(builds) == len(loader._loaded)
+        assert {hasattr(function.owner, "inspect_llvm") for function in loader._loaded.values()} == {not loads}
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "cpu_type", "relocations"),
+    [  # those of mach-o/arm64/reloc.h and x86_64/reloc.h that LLVM's linker takes
+        ("arm64-apple-darwin23", "apple-m1", 0x0100000C, {0, 1, 2, 3, 4, 5, 6, 7, 10}),
+        ("x86_64-apple-darwin23", "haswell", 0x01000007, {0, 1, 2, 3, 4, 5}),
+    ],
+)
+def test_the_objects_for_macos(monkeypatch, triple, cpu, cpu_type, relocations):
+    module = scan_kernel("BF16").clone()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    monkeypatch.setattr(compiler, "standalone_module", lambda *_: module)
+    monkeypatch.setattr(compiler, "target", lambda: (cpu, ""))
+    monkeypatch.setattr(llvm, "get_process_triple", lambda: triple)
+    found = mach_o.read(compiler.object_code(None, []))
+    assert (found.cpu_type, found.defined) == (cpu_type, {"_kernel"})
+    assert found.undefined <= {"_pow", "_sqrt", "_bzero", "_memset", "_memcpy"}  # which are all in libSystem
+    assert set() < found.relocations <= relocations
 
 
 def test_a_scan_prepares_exactly_the_kernels_that_it_calls(monkeypatch, tmp_path):
@@ -75,7 +104,9 @@ def test_kernels_are_shared_out_and_a_helper_that_fails_is_made_up_for(monkeypat
     built_here, object_code = [], compiler.object_code
     monkeypatch.setattr(compiler, "object_code", lambda *given: built_here.append(1) or object_code(*given))
     with helpers.shared_out(loader.build_here, efforts, 2) as builds:
-        assert [build()[:4] for build in builds.values()] == [b"\x7fELF"] * 2
+        assert [build()[:4] for build in builds.values()] == [
+            b"\x7fELF" if system.OBJECT_FORMAT == "ELF" else mach_o.MAGIC
+        ] * 2
     assert len(built_here) == (1 if os.path.exists(python) else 2)
 
 
@@ -84,6 +115,7 @@ def test_the_calling_programs_own_numba_code_still_runs():
     assert numba.njit(lambda x: int(np.arange(x).sum() * 0.5))(5) == 5
 
 
+@linux_only
 def test_another_cpu_gets_code_of_its_own(monkeypatch):
     keys, fetch = [], cache.fetch
     monkeypatch.setattr(cache, "fetch", lambda key, build: keys.append(key) or fetch(key, build))
@@ -93,18 +125,20 @@ def test_another_cpu_gets_code_of_its_own(monkeypatch):
     assert flags.partition(":")[2] in keys[0]
 
 
+@linux_only
 def test_cpus_are_told_apart_by_their_own_architectures_fields(monkeypatch, tmp_path):
     def key(machine, *lines):
         (tmp_path / "cpuinfo").write_text("\n".join(lines))
-        monkeypatch.setattr(system, "MACHINE", machine)
+        monkeypatch.setattr(system.posix, "MACHINE", machine)
         return loader._processor.__wrapped__()
 
-    monkeypatch.setattr(system, "CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(system.posix, "CPU_INFO", tmp_path / "cpuinfo")
     neon, sve, x86 = "Features\t: fp asimd", "Features\t: fp asimd sve", "flags\t: sse2"
     n1, v1 = "CPU part\t: 0xd0c", "CPU part\t: 0xd40"
     assert len({key("aarch64", neon, n1), key("aarch64", sve, n1), key("aarch64", sve, v1), key("x86_64", x86)}) == 4
     assert key("aarch64", "BogoMIPS\t: 50", neon) == key("aarch64", "BogoMIPS\t: 51", neon)
-    assert key("aarch64", x86) == key("x86_64", neon) == repr(compiler.target())  # under an emulator
+    assert key("aarch64", x86) == key("x86_64", neon)  # under an emulator
+    assert llvm.get_host_cpu_name() in key("aarch64", x86)
 
 
 @x86_only
@@ -122,7 +156,7 @@ def test_what_the_small_linker_cannot_do_is_left_to_llvm(text, model):
     )
     compiler.machine()  # which starts LLVM
     layout = {"reloc": "pic" if model == "small" else "static", "codemodel": model}
-    machine = llvm.Target.from_default_triple().create_target_machine(**layout)
+    machine = llvm.Target.from_triple(compiler.triple()).create_target_machine(**layout)
     code = machine.emit_object(module)
     assert (linker.link_plainly(code) is not None) == ("constant" in text and model == "large")
     _owner, address = linker.link(code)

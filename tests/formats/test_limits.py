@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
-from tests.files import assert_refused, frame, run, run_process
+from tests.files import assert_refused, frame, lengthen, run, run_process
 
 EMPTY = b'{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'
 INDEX = "model.safetensors.index.json"
@@ -42,7 +42,7 @@ def test_past_a_limit(tmp_path, name, content, words):
 
 def test_vast_files_in_place_of_an_index_and_a_policy(tmp_path):
     with (tmp_path / INDEX).open("wb") as file:
-        file.truncate(10**11)
+        lengthen(file, 10**11)
     assert_refused(in_a_gigabyte("scan", tmp_path), "200,000,000 bytes in an index")
     assert_refused(in_a_gigabyte("scan", tmp_path, "--config", tmp_path / INDEX), "longer than")
 

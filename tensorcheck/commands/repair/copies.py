@@ -51,14 +51,22 @@ class Copy:
             if tree.location.is_local:
                 system.set_mode(self.path_of(name), system.status_of(tree.path_of(name)).st_mode & 0o7777 | 0o700)
         for name, target in tree.links.items():
-            link = self.path_of(name)
-            os.symlink(os.path.relpath(self.path_of(target), os.path.dirname(link)), link, target_is_directory=True)
+            self._link(name, target)
         for name in filter(self._is_there, tree.files):
             try:
                 with tree.at(name).open() as file:
                     self.copier.copy(file, self.path_of(name), meter.advance)
             except ReadError as error:
                 raise error.at(tree.path_of(name)) from None
+
+    def _link(self, name: str, target: str) -> None:
+        """Windows wants a privilege for a link, and some disks have none."""
+        link = self.path_of(name)
+        try:
+            os.symlink(os.path.relpath(self.path_of(target), os.path.dirname(link)), link, target_is_directory=True)
+        except OSError as error:
+            reason = f"a link to {target}, which the copy leaves out: {system.explain(error)}"
+            self.not_checked.append(NotChecked(path=self.tree.path_of(name), reason=reason, blocking=False))
 
     def _is_there(self, name: str) -> bool:
         """A seal may bring back what is not."""
