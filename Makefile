@@ -1,7 +1,7 @@
 PYTHON ?= python3
 COMMA := ,
 
-.PHONY: demo test test-floors browser test-gpu lint docs bench
+.PHONY: demo test test-windows test-floors browser test-gpu lint lint-workflows docs bench
 
 demo: .venv/installed
 	.venv/bin/python scripts/demo.py
@@ -19,6 +19,10 @@ browser: .venv-dev/installed
 test-gpu: .venv-dev/installed
 	.venv-dev/bin/pytest -n auto --maxprocesses 8 -m gpu
 
+# Under Wine. For some of the tests: make test-windows TESTS=tests/cli
+test-windows:
+	scripts/wine.sh -m pytest --light -n auto --dist worksteal -m "not gpu" $(TESTS)
+
 # Each dependency is at the lowest version that pyproject.toml allows. None of these tests needs torch.
 FLOOR_TESTS = tests/release tests/storage tests/test_integrations.py tests/test_surface.py \
 	tests/checkpoints/test_conversion.py tests/encodings/test_ggml.py::test_random_bytes_decode_to_the_same_values \
@@ -34,7 +38,16 @@ lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
+	.venv-dev/bin/mypy --platform win32
+	.venv-dev/bin/mypy --platform darwin
 	.venv-dev/bin/lint-imports
+
+lint-workflows: .venv-actionlint
+	.venv-actionlint/bin/actionlint -shellcheck .venv-actionlint/bin/shellcheck
+	.venv-actionlint/bin/shellcheck scripts/wine.sh .ci/run
+
+.venv-actionlint:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge actionlint shellcheck
 
 docs: .venv/installed
 	.venv/bin/tensorcheck rules --format markdown > docs/rules.md

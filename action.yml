@@ -24,7 +24,7 @@ runs:
   using: composite
   steps:
     # The job's later steps keep their own Python. So each step here must itself tell the loader where libpython is:
-    # these builds look for it only under /opt/hostedtoolcache, which a self-hosted runner or a container may not have.
+    # on Linux they look for it only under /opt/hostedtoolcache, which a self-hosted runner or a container may not have.
     - id: python
       uses: actions/setup-python@v5
       with:
@@ -34,6 +34,7 @@ runs:
       shell: bash
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
+        SCRIPTS: ${{ runner.os == 'Windows' && 'Scripts' || 'bin' }}
         INPUTS: ${{ inputs.paths }} ${{ inputs.args }}
       run: |
         export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
@@ -42,26 +43,31 @@ runs:
           package+="[remote]"
         fi
         "$PYTHON" -m venv "$RUNNER_TEMP/tensorcheck"
-        "$RUNNER_TEMP/tensorcheck/bin/pip" install --quiet "$package"
+        "$RUNNER_TEMP/tensorcheck/$SCRIPTS/pip" install --quiet "$package"
     - id: scan
       name: Scan
       shell: bash
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
+        SCRIPTS: ${{ runner.os == 'Windows' && 'Scripts' || 'bin' }}
         PATHS: ${{ inputs.paths }}
         ARGS: ${{ inputs.args }}
         REPORT: ${{ inputs.report }}
       run: |
         export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
-        options=()
-        if [[ $ARGS =~ [^[:space:]] ]]; then
-          words=$(xargs printf '%s\n' <<< "$ARGS") # heeds quotes, and expands nothing
-          mapfile -t options <<< "$words"
-        fi
-        mapfile -t paths < <(sed 's/\r$//; /^[[:space:]]*$/d' <<< "$PATHS")
+        read_lines() { # macOS has bash 3, which lacks mapfile
+          lines=()
+          while IFS= read -r line; do
+            if [[ $line =~ [^[:space:]] ]]; then lines+=("${line%$'\r'}"); fi
+          done <<< "$1"
+        }
+        words=$(xargs printf '%s\n' <<< "${ARGS//$'\r'/}") # heeds quotes, and expands nothing
+        read_lines "$words"
+        options=("${lines[@]}")
+        read_lines "$PATHS"
         status=0
-        "$RUNNER_TEMP/tensorcheck/bin/tensorcheck" scan --format github ${REPORT:+-o "$REPORT"} "${options[@]}" \
-          -- "${paths[@]}" || status=$?
+        "$RUNNER_TEMP/tensorcheck/$SCRIPTS/tensorcheck" scan --format github ${REPORT:+-o "$REPORT"} "${options[@]}" \
+          -- "${lines[@]}" || status=$?
         verdicts=(pass fail)
         echo "verdict=${verdicts[status]:-incomplete}" >> "$GITHUB_OUTPUT"
         exit "$status"

@@ -2,8 +2,10 @@ import gc
 import hashlib
 import os
 import signal
+import sys
 import time
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -17,6 +19,20 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # a child whose disk is made to fill up would leave half a .pyc file
 gc.set_threshold(200_000)  # as the command does; with Numba and torch loaded, each search for cycles is slow
+
+
+IS_AT_HAND = {
+    "linux": sys.platform == "linux",
+    "unix": sys.platform != "win32",
+    "windows": sys.platform == "win32",
+    "long_double": np.finfo(np.longdouble).nmant > np.finfo(np.float64).nmant,
+}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for name in (marker.name for marker in list(item.iter_markers()) if not IS_AT_HAND.get(marker.name, True)):
+            item.add_marker(pytest.mark.skip(f"needs {name}"))
 
 
 @pytest.fixture(scope="session")

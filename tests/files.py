@@ -168,7 +168,7 @@ def run_json(*arguments, status=0):
 def assert_refused(done, *words):
     assert done.returncode == 2
     assert "Traceback" not in done.stderr
-    assert all(word in done.stderr for word in words), done.stderr
+    assert all(word in done.stderr or word.replace("/", os.sep) in done.stderr for word in words), done.stderr
 
 
 def on_a_full_disk():

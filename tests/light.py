@@ -12,9 +12,9 @@ from types import ModuleType
 import pytest
 
 HEAVY = """
-    accelerate aiohttp boto3 dask distributed fsspec grimp huggingface_hub lightning moto peft playwright
-    pytorch_lightning s3fs tenacity tokenizers torch torchmetrics transformers werkzeug
-    fcntl pty resource termios
+    accelerate boto3 dask distributed grimp huggingface_hub lightning moto peft playwright pytorch_lightning s3fs
+    tokenizers torch torchmetrics transformers werkzeug
+    fcntl resource termios
 """.split()  # noqa: SIM905
 LEFT_OUT = (  # these need servers, a browser, CUDA's compiler or a Unix shell throughout
     *(f"tests/storage/test_{name}.py" for name in ("hub", "replies", "retries", "urls")),

@@ -34,10 +34,16 @@ def assert_statistics(report, x):
     else:
         assert (report.min, report.max) == (float(finite.min()), float(finite.max()))
     tolerance = 1e-12 if x.dtype in (np.float64, np.complex128) else 1e-6
-    assert report.l1 == close(np.abs(finite).sum(), tolerance)
-    assert report.l2 == close(np.sqrt(np.square(finite).sum()), tolerance)
-    assert report.mean == close(finite.mean(), 0, max(1e-6 * np.abs(finite).mean(), 5e-324))
-    assert report.std == close((finite - finite[0]).std(), 1e-5)
+    exponent = np.frexp(np.abs(finite).max())[1]
+    scaled = np.ldexp(finite, -exponent)  # so that nothing overflows where the widest float has 64 bits
+    sums = np.abs(scaled).sum(), np.sqrt(np.square(scaled).sum())
+    with np.errstate(over="ignore"):
+        l1, l2, mean, size, std = np.ldexp(
+            [*sums, scaled.mean(), np.abs(scaled).mean(), (scaled - scaled[0]).std()], exponent
+        )
+    assert (report.l1, report.l2) == (close(l1, tolerance), close(l2, tolerance))
+    assert report.mean == close(mean, 0, max(1e-6 * size, 5e-324))
+    assert report.std == close(std, 1e-5)
 
 
 def zero_runs(x):

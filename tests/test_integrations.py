@@ -22,6 +22,7 @@ def bash(script, **environment):
     return subprocess.run(["bash", "-eo", "pipefail", "-c", script], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize(
     ("inputs", "status", "verdict"),
     [
@@ -35,7 +36,8 @@ def test_the_actions_scan_step(tmp_path, monkeypatch, inputs, status, verdict):
     monkeypatch.chdir(save(tmp_path / "work/good/model.safetensors", {"x": weights(2)}).parents[1])
     save(Path("$(my) model/model.safetensors"), {"a b": np.float32([np.nan])})
     (tmp_path / "tensorcheck").symlink_to(BIN.parent)
-    runner = {"RUNNER_TEMP": str(tmp_path), "GITHUB_OUTPUT": "outputs", "GITHUB_STEP_SUMMARY": "summary"}
+    runner = {"RUNNER_TEMP": str(tmp_path), "SCRIPTS": "bin", "GITHUB_OUTPUT": "outputs"}
+    runner |= {"GITHUB_STEP_SUMMARY": "summary"}
     done = bash(
         STEPS[-1]["run"], **{"PYTHON": sys.executable, "PATHS": ".", "ARGS": "", "REPORT": ""} | runner | inputs
     )
@@ -45,16 +47,19 @@ def test_the_actions_scan_step(tmp_path, monkeypatch, inputs, status, verdict):
     assert Path("my report.sarif").exists() == ("REPORT" in inputs)
 
 
+@pytest.mark.unix
+@pytest.mark.parametrize("scripts", ["bin", "Scripts"])
 @pytest.mark.parametrize(("given", "extra"), [("models/ --strict", ""), (". --like hf://org/model", "[remote]")])
-def test_the_actions_steps_find_libpython_and_install_what_urls_need(tmp_path, given, extra):
+def test_the_actions_steps_find_libpython_and_install_what_urls_need(tmp_path, given, extra, scripts):
     """A script that notes its calls stands in for Python, pip and the command."""
-    for name in ("python/bin/python", "tensorcheck/bin/pip", "tensorcheck/bin/tensorcheck"):
+    for name in ("python/bin/python", f"tensorcheck/{scripts}/pip", f"tensorcheck/{scripts}/tensorcheck"):
         (program := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         program.write_text('#!/bin/bash\necho "$LD_LIBRARY_PATH ${@: -1}"')
         program.chmod(0o755)
     runner = {"RUNNER_TEMP": str(tmp_path), "GITHUB_ACTION_PATH": "/action", "GITHUB_OUTPUT": os.devnull}
     runner |= {"LD_LIBRARY_PATH": "/own"}
     values = {"PYTHON": f"{tmp_path}/python/bin/python", "INPUTS": given, "PATHS": ".", "ARGS": "", "REPORT": ""}
+    values |= {"SCRIPTS": scripts}
     calls = [bash(step["run"], **runner, **{name: values[name] for name in step["env"]}).stdout for step in STEPS[1:]]
     last_arguments = f"{tmp_path}/tensorcheck", f"/action{extra}", "."
     assert "".join(calls).splitlines() == [f"{tmp_path}/python/lib:/own {last}" for last in last_arguments]
@@ -68,6 +73,7 @@ def test_the_hook_takes_weights_and_indexes():
     assert [name for name in taken + others if re.search(hook["files"], name)] == taken
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize(
     ("line", "offered"),
     [("sc", "scan"), ("scan --format sa", "sarif"), ("scan --ignore zer", "zero-hole"), ("rules dea", "dead-rows")],

@@ -42,6 +42,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize("arguments", WRITERS.values(), ids=WRITERS)
 def test_the_older_output_outlasts_a_full_disk_and_a_kill(folder, arguments):
     status, out = run(*arguments, cwd=folder).returncode, folder / arguments[-1]
@@ -53,6 +54,7 @@ def test_the_older_output_outlasts_a_full_disk_and_a_kill(folder, arguments):
     assert run(*arguments, cwd=folder).returncode == status < 2
 
 
+@pytest.mark.unix
 def test_a_seal_is_whole_or_absent_after_a_full_disk_and_a_kill(folder):
     for name in "abcdef":
         (folder / "good" / name).write_text(name)
@@ -72,6 +74,7 @@ def test_a_seal_is_whole_or_absent_after_a_full_disk_and_a_kill(folder):
     assert run("scan", "--strict", "good", cwd=folder).returncode == 0
 
 
+@pytest.mark.unix
 def test_a_folder_is_not_left_half_written(folder):
     arguments = "unscale", "good", "out", "--scale", "2"
     assert run("unscale", "good", "warm", "--scale", "2", cwd=folder).returncode == 0
@@ -80,6 +83,7 @@ def test_a_folder_is_not_left_half_written(folder):
     assert run(*arguments, cwd=folder).returncode == 0
 
 
+@pytest.mark.unix
 def test_the_cache_of_measurements_outlasts_a_full_disk_and_a_kill(folder):
     expected, arguments = run("scan", "bad", cwd=folder).stdout, ("scan", "bad", "--cache", "cache")
     assert run("scan", "good", "--cache", "cache", cwd=folder).returncode == 0
@@ -93,13 +97,14 @@ def test_the_cache_of_measurements_outlasts_a_full_disk_and_a_kill(folder):
 def test_eight_first_runs_at_once_after_one_that_was_killed(folder):
     expected, environment = run("scan", "bad", cwd=folder).stdout, os.environ | {"TENSORCHECK_CACHE_DIR": "kernels"}
     options = {"cwd": folder, "env": environment}
-    assert killed_while_writing("scan", "bad", **options)
+    assert sys.platform == "win32" or killed_while_writing("scan", "bad", **options)
     jobs = [subprocess.Popen([*COMMAND, "scan", "bad"], stdout=subprocess.PIPE, text=True, **options) for _ in range(8)]
     assert [(job.communicate()[0], job.returncode) for job in jobs] == [(expected, 1)] * 8
     warm = run_process("scan", "bad", **options)
     assert (warm.stdout, warm.stderr) == (expected, "")
 
 
+@pytest.mark.unix
 def test_a_home_folder_that_cannot_be_written(folder):
     """Not even root can write below a device."""
     environment = {k: v for k, v in os.environ.items() if k not in ("TENSORCHECK_CACHE_DIR", "XDG_CACHE_HOME")}
@@ -151,12 +156,14 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize("script", [FORKS, FORK_BESIDE_A_GPU], ids=["cpu", "cuda"])
 def test_a_fork_during_a_compile_and_after_threads_have_run(folder, script):
     environment = os.environ | {"TENSORCHECK_CACHE_DIR": "kernels"}
     assert subprocess.run([sys.executable, "-c", script], cwd=folder, env=environment, timeout=500).returncode == 0
 
 
+@pytest.mark.unix
 def test_kernels_compile_although_the_working_directory_is_deleted(tmp_path, path, device):
     save(path, {"x": weights(4, "U8")})
     (gone := tmp_path / "gone").mkdir()
@@ -165,6 +172,7 @@ def test_kernels_compile_although_the_working_directory_is_deleted(tmp_path, pat
     assert (done.returncode, done.stdout[:4], "compiling" in done.stderr) == (0, "PASS", True), done.stderr
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize(
     "command",
     [

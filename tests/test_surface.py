@@ -17,7 +17,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def words_in(page):
-    return set(re.findall(r"\w+", (DOCS / page).read_text()))
+    return set(re.findall(r"\w+", (DOCS / page).read_text("utf-8")))
 
 
 def members_of(kind):

@@ -12,7 +12,7 @@ import pytest
 
 import tensorcheck
 from tensorcheck.paths import below
-from tests.files import pack, planted, save, save_sparse, weights
+from tests.files import assert_refused, pack, planted, run, run_json, save, save_sparse, weights
 
 HEALTHY = {"a.weight": weights((8, 8)), "b.weight": weights((8, 8))}
 BROKEN = HEALTHY | {"b.weight": planted(weights((8, 8)), (1, 2), np.nan)}
@@ -193,3 +193,18 @@ def test_bad_arguments_raise(path):
             tensorcheck.scan(path, threads=threads)
     with pytest.raises(TypeError, match="an object that holds arrays"):
         tensorcheck.scan(7)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [
+        ("run[1]/step-*", ["run[1]/step-2/model.safetensors", "run[1]/step-10/model.safetensors"]),
+        ("**/step-?/*.safetensors", ["run[1]/step-2/model.safetensors"]),
+    ],
+)
+def test_a_glob_that_no_shell_has_expanded(tmp_path, pattern, found):
+    for step in 10, 2:
+        save(tmp_path / f"run[1]/step-{step}/model.safetensors", HEALTHY)
+    report = run_json("scan", tmp_path / pattern)
+    assert [below(file["path"], str(tmp_path)) for file in report["files"]] == found
+    assert_refused(run("scan", tmp_path / "none-*"), "none-*")

@@ -1,13 +1,13 @@
 """Folders as training runs and downloads leave them."""
 
 import json
-import os
 
 import numpy as np
 import pytest
 import torch
 
 import tensorcheck
+from tensorcheck.paths import below
 from tests.files import save, save_shards, weights
 
 W = {"fc.weight": weights((4, 4))}
@@ -23,7 +23,7 @@ def verdicts(top, names):
         elif path.suffix != ".safetensors":
             path.write_text("{}")
     report = tensorcheck.scan(top)
-    return report, {os.path.relpath(checkpoint.path, top): checkpoint.verdict for checkpoint in report.checkpoints}
+    return report, {below(checkpoint.path, str(top)): checkpoint.verdict for checkpoint in report.checkpoints}
 
 
 @pytest.mark.parametrize(

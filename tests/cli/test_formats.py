@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
@@ -20,7 +21,7 @@ from tests.files import assert_refused, run, save, save_shards, strict_json, wei
 DOCS = Path(__file__).parents[2] / "docs"
 NAME = '=1+1,"<b>&]]>\n::error::%0A ##[error]{0} [a](b) \x1b\ufffe é'
 SHOWN = '=1+1,"<b>&]]>\\n::error::%0A ##\\x5berror]{0} [a](b) \\x1b\\ufffe é'
-FOLDER = os.fsdecode(b"b, 100%:\xff")
+FOLDER = os.fsdecode(b"b, 100%:\xff") if sys.platform == "linux" else "b, 100%"  # the others refuse that name
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +106,7 @@ def test_sarif(store):
     assert {result.rule_id for result in job.results} <= {rule.id for rule in job.tool.driver.rules}
     assert job.invocations[0].execution_successful is False
     (place,) = job.results[0].locations
-    assert unquote_to_bytes(place.physical_location.artifact_location.uri) == b"b, 100%:\xff/model.safetensors"
+    assert unquote_to_bytes(place.physical_location.artifact_location.uri) == os.fsencode(f"{FOLDER}/model.safetensors")
     assert place.logical_locations[0].fully_qualified_name == NAME
     assert "{{0}} [a] (b)" in job.results[0].message.text
 
@@ -116,7 +117,8 @@ def test_github(store, tmp_path):
     log = scan(store, "--format", "github", "--stats", "-o", tmp_path / "report.sarif", env=environment)
     commands = [line for line in log.splitlines() if re.search(r"^\s*::|##\[", line)]
     assert [line.split()[0] for line in commands] == ["::error", "::error", "::error", "::warning"]
-    properties = "file=b%2C 100%25%3A\\udcff/model.safetensors,title=tensorcheck nan"
+    folder = "b%2C 100%25%3A\\udcff" if sys.platform == "linux" else "b%2C 100%25"
+    properties = f"file={folder}/model.safetensors,title=tensorcheck nan"
     assert commands[1].startswith(f"::error {properties}::{SHOWN.replace('%', '%25')}: 1 NaN")
     assert strict_json((tmp_path / "report.sarif").read_text())["version"] == "2.1.0"
     tags, texts, page = set(), [], HTMLParser()

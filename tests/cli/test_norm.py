@@ -98,7 +98,7 @@ def test_a_total_of_part_of_a_checkpoint_fails_and_is_not_saved(tmp_path):
         ("--write other.safetensors", ["checkpoint"]),
         ("--write no/folder", ["cannot write no/folder"]),
         ("--write model.safetensors.index.json", ["use -o"]),
-        ("--write /dev/stdout", ["standard output"]),
+        pytest.param("--write /dev/stdout", ["standard output"], marks=pytest.mark.unix),
         ("-o norms.st", ["same file"]),
     ],
 )
@@ -109,6 +109,7 @@ def test_bad_input_is_named_and_nothing_is_written(path, tmp_path, options, word
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize("rows", [20_000, 1_100_000], ids=["the output", "the spool"])
 def test_a_full_disk_leaves_no_file(path, tmp_path, rows):
     save(path, {"x": weights((rows, 1))})

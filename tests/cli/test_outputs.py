@@ -98,6 +98,7 @@ def test_a_report_may_be_written_into_a_model_again_and_again(top, suffix):
     assert [run("scan", "m", "-o", f"m/report.{suffix}", cwd=top).returncode for _ in range(2)] == [0, 0]
 
 
+@pytest.mark.unix
 def test_a_descriptor_that_leads_to_a_file_is_written_to(top):
     with (top / "log").open("w") as log:
         assert run_process("scan", "m", "-o", "/dev/stderr", cwd=top, stderr=log).returncode == 0

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -13,6 +12,8 @@ import numpy as np
 import pytest
 
 import tensorcheck
+from tensorcheck import system
+from tensorcheck.paths import slashed
 from tests.files import (
     COMMAND,
     assert_refused,
@@ -123,7 +124,7 @@ def test_names_stay_text(tmp_path):
     [
         (["missing"], "missing: no such file"),
         (["empty"], "empty: no .safetensors files"),
-        (["pipe"], "pipe: not a regular file"),
+        pytest.param(["pipe"], "pipe: not a regular file", marks=pytest.mark.unix),
         (["model.safetensors", "--include", "fc"], "'fc' matches no tensor"),
         (["model.safetensors", "--device", "cuda"], "CUDA is not available"),
         (["model.safetensors", "-o", "missing/report.json"], "cannot write missing/report.json"),
@@ -138,15 +139,17 @@ def test_names_stay_text(tmp_path):
 def test_a_job_that_cannot_be_done_gives_one_line_and_status_2(tmp_path, path, arguments, complaint):
     content = save(path, HEALTHY).read_bytes()
     (tmp_path / "empty").mkdir()
-    os.mkfifo(tmp_path / "pipe")
+    if "pipe" in arguments:
+        os.mkfifo(tmp_path / "pipe")
     os.link(path, tmp_path / "hard-link")
+    names = os.listdir(tmp_path)
     if "cuda" in arguments:  # the driver reads this setting once in a process
         done = run_process("scan", *arguments, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     else:
         done = run("scan", *arguments, cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert complaint in done.stderr
-    assert (path.read_bytes(), len(os.listdir(tmp_path))) == (content, 4)
+    assert complaint in slashed(done.stderr)
+    assert (path.read_bytes(), os.listdir(tmp_path)) == (content, names)
 
 
 def test_2_wins_over_1(path):
@@ -182,18 +185,21 @@ def test_a_job_leaves_logging_as_it_was(path, target):
 
 
 def test_an_output_file_gets_the_report_and_the_terminal_the_summary(tmp_path, path):
-    target = tmp_path / "report.json"
+    target, has_modes = tmp_path / "report.json", sys.platform != "win32"
     done = run_process("scan", save(path, BROKEN), "-o", target, umask=0o027)
     assert (done.returncode, done.stdout[:4]) == (1, "FAIL")
-    assert (strict_json(target.read_text())["verdict"], target.stat().st_mode & 0o777) == ("fail", 0o640)
+    assert strict_json(target.read_text())["verdict"] == "fail"
+    assert not has_modes or target.stat().st_mode & 0o777 == 0o640
     assert run("scan", path, "-o", target, "--format", "text").stdout == target.read_text()
 
 
+@pytest.mark.unix
 def test_an_output_that_is_a_pipe_is_written_to(path):
     done = run_process("scan", save(path, HEALTHY), "-q", "--format", "json", "-o", "/dev/stderr")
     assert strict_json(done.stderr)["verdict"] == "pass"
 
 
+@pytest.mark.unix
 def test_standard_output_by_name_gets_the_report_alone(path):
     done = run_process("scan", save(path, HEALTHY), "--format", "json", "-o", "/dev/stdout")
     assert strict_json(done.stdout)["verdict"] == "pass"
@@ -221,6 +227,7 @@ def test_a_closed_pipe_keeps_the_verdict(path, tensors, status):
     assert (done.returncode, done.stderr) == (status, "")
 
 
+@pytest.mark.linux
 def test_a_full_disk_is_not_a_pass(path):
     with open("/dev/full", "w") as full:
         done = run_process("scan", save(path, HEALTHY), stdout=full)
@@ -241,6 +248,7 @@ def start_reading(path, *arguments):
     return process
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_an_interrupted_run_leaves_the_old_report(tmp_path, path, number, status):
     target = tmp_path / "report.json"
@@ -252,6 +260,7 @@ def test_an_interrupted_run_leaves_the_old_report(tmp_path, path, number, status
     assert (target.read_text(), len(os.listdir(tmp_path))) == ("old", 2)
 
 
+@pytest.mark.unix
 def test_ctrl_c_during_the_first_compile(tmp_path, path):
     environment = os.environ | {"TENSORCHECK_CACHE_DIR": str(tmp_path / "cache")}
     process = subprocess.Popen([*COMMAND, "scan", save(path, HEALTHY)], stderr=subprocess.PIPE, env=environment)
@@ -267,6 +276,7 @@ def test_ctrl_c_during_the_imports(tmp_path):
     assert (done.returncode, done.stderr) == (130, "")
 
 
+@pytest.mark.linux
 def test_a_file_that_shrinks_gives_one_line(path):
     process = start_reading(path)
     os.truncate(path, 1000)
@@ -275,8 +285,9 @@ def test_a_file_that_shrinks_gives_one_line(path):
     assert b"changed while it was being read" in errors
 
 
+@pytest.mark.unix
 def test_a_terminal_shows_a_bar_with_the_rate(path):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
     process = subprocess.Popen([*COMMAND, "scan", save_sparse(path, "F32", VAST)], stderr=theirs, env=environment)
     os.close(theirs)
@@ -295,7 +306,7 @@ def test_a_warm_run_imports_nothing_slow(path):
     packages = {line.split("|")[-1].strip().split(".")[0] for line in imports.splitlines()}
     assert "click" in packages
     assert not packages & {"numba", "sqlite3", "numpy", "rich", "torch", "safetensors"}
-    if os.uname().machine == "x86_64":
+    if (system.MACHINE, system.OBJECT_FORMAT) == ("x86_64", "ELF"):
         assert "llvmlite" not in packages
         assert run_without("pathlib", "scan", path).returncode == 0  # an editable install has imported it already
 

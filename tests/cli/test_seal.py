@@ -157,6 +157,7 @@ def test_what_cannot_be_sealed_is_refused(model, tmp_path):
     assert_refused(run("seal", model / SEAL), "is a seal")
     assert_refused(run("seal", model, "-o", model / "parts/report.json"), "-o must lie outside")
     assert_refused(run("scan", model, "-o", model / SEAL), "names a seal")
-    os.mkfifo(model / "pipe")
-    assert_refused(run("seal", model, "--force"), "pipe: not a regular file")
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(model / "pipe")
+        assert_refused(run("seal", model, "--force"), "pipe: not a regular file")
     assert list(tmp_path.rglob("*.seal")) == []

@@ -1,8 +1,10 @@
 import math
+import os
 
 import numpy as np
 import pytest
 
+from tensorcheck.paths import slashed
 from tests.files import assert_refused, planted, run, run_json, save, save_shards, weights
 
 W = weights((32, 32)) * 0.02
@@ -15,7 +17,7 @@ def save_run(folder, steps):
 
 
 def turning_points(report):
-    return [path and path.rpartition("/")[2] for path in (report["last_good"], report["first_bad"])]
+    return [path and os.path.basename(path) for path in (report["last_good"], report["first_bad"])]
 
 
 def test_steps_come_in_order_and_the_first_fault_is_named(tmp_path, device):
@@ -102,7 +104,7 @@ def test_the_text_and_the_policy(tmp_path):
     save_run(tmp_path / "run", {step: {"fc.weight": W * scale} for step, scale in ((1, 1), (2, 1), (10, 4))})
     done = run("timeline", "run", cwd=tmp_path)
     assert done.stdout.startswith("FAIL  run   3 checkpoints, 1 bad   L2 ▁▁█\n")
-    assert "last good: run/checkpoint-2\nfirst bad: run/checkpoint-10\n" in done.stdout
+    assert "last good: run/checkpoint-2\nfirst bad: run/checkpoint-10\n" in slashed(done.stdout)
     (tmp_path / "tensorcheck.toml").write_text("rules.blow-up.factor = 5")
     done = run("timeline", "run", cwd=tmp_path)
     assert (done.returncode, "last good: run/checkpoint-10\nfirst bad: none" in done.stdout) == (0, True)

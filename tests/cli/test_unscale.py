@@ -96,6 +96,7 @@ def test_gradients_that_mostly_flush_to_zero_give_a_warning(path, out, device):
     assert finding["message"].startswith("2,999,983 of the 2,999,990 values")
 
 
+@pytest.mark.unix
 def test_an_empty_folder_keeps_its_mode(tmp_path):
     save_shards(tmp_path / "in", [{"a": weights(4)}])
     (private := tmp_path / "private").mkdir(0o700)
@@ -104,8 +105,10 @@ def test_an_empty_folder_keeps_its_mode(tmp_path):
     assert (private.stat().st_mode & 0o777, len(os.listdir(private))) == (0o700, 2)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
-def test_a_signal_leaves_no_part(path, out, tmp_path, number):
+@pytest.mark.unix
+@pytest.mark.parametrize("name", ["SIGINT", "SIGHUP"])
+def test_a_signal_leaves_no_part(path, out, tmp_path, name):
+    number = signal.Signals[name]
     command = [*COMMAND, "unscale", save_sparse(path, "F32", 1 << 31), out, "--scale", "2"]
     with subprocess.Popen(command, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as process:
         while process.poll() is None and not any(part.stat().st_size for part in tmp_path.glob(".*.part")):
@@ -130,7 +133,7 @@ def test_a_damaged_input_gives_no_output(path, out):
         ("model.safetensors soft --scale 2", ["over the input"]),
         ("model.safetensors no/out --scale 2", ["cannot write no/out"]),
         ("model.safetensors out --scale 2 -o out", ["same file"]),
-        ("model.safetensors /dev/stdout --scale 2", ["standard output"]),
+        pytest.param("model.safetensors /dev/stdout --scale 2", ["standard output"], marks=pytest.mark.unix),
         (". out --scale 2", ["inside the input"]),
         ("absent out --scale 2", ["absent"]),
         ("fp8 out --scale 2", ["quantised", "F8_E4M3"]),
@@ -138,7 +141,8 @@ def test_a_damaged_input_gives_no_output(path, out):
 )
 def test_bad_input_is_named_and_nothing_is_written(path, tmp_path, arguments, words):
     os.link(save(path, {"x": weights(4)}), tmp_path / "hard")
-    os.symlink(path, tmp_path / "soft")
+    if "soft" in arguments:
+        os.symlink(path, tmp_path / "soft")
     save(tmp_path / "fp8", {"quantised": weights(4, "F8_E4M3")})
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     runner = run_process if "/dev/stdout" in arguments else run
@@ -146,6 +150,7 @@ def test_bad_input_is_named_and_nothing_is_written(path, tmp_path, arguments, wo
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+@pytest.mark.unix
 def test_a_full_disk_leaves_things_as_they_were(tmp_path, out):
     paths = save_shards(tmp_path / "in", [{"a": weights(4)}, {"b": weights(100_000)}])
     out.write_bytes(old := pack({"old": weights(1)}))

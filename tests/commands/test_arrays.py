@@ -87,7 +87,7 @@ def test_no_copy_is_made():
 
 @pytest.mark.parametrize(
     ("x", "reason"),
-    [([1.0], "not list"), (np.ones(2, np.clongdouble), "complex256")],
+    [([1.0], "not list"), pytest.param(np.ones(2, np.clongdouble), "complex256", marks=pytest.mark.long_double)],
 )
 def test_what_cannot_be_read_is_refused_by_name(x, reason):
     with pytest.raises(TypeError, match=f"cannot scan 'w'.*{reason}"):

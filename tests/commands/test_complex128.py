@@ -29,6 +29,7 @@ def stored(path, x):
     return path
 
 
+@pytest.mark.long_double
 @pytest.mark.parametrize("scale", [1e-300, 1e-160, 1e-120, 1, 1e120, 1e160, 1e300])
 def test_statistics_and_norms_at_any_magnitude(device, scale):
     x = X[:40] * scale
@@ -126,6 +127,7 @@ def test_safetensors_has_no_such_dtype(path, tensors, name):
     )
 
 
+@pytest.mark.long_double
 @pytest.mark.parametrize("dtype", ["F64", "C128"])
 @pytest.mark.parametrize("scale", [1e-300, 1, 1e300])
 def test_row_norms_at_any_magnitude(device, dtype, scale):

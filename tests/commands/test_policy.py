@@ -1,3 +1,4 @@
+import os
 import re
 
 import numpy as np
@@ -147,7 +148,7 @@ def test_the_command_finds_it_from_the_working_directory_only(tmp_path, policy):
     def scan(*arguments):
         return run("scan", model, *arguments, cwd=model.parent)
 
-    assert (scan().returncode, scan().stdout.splitlines()[-1]) == (1, "policy: ../pyproject.toml")
+    assert (scan().returncode, scan().stdout.splitlines()[-1]) == (1, f"policy: ..{os.sep}pyproject.toml")
     assert scan("--no-strict").returncode == scan("--no-config").returncode == 0
     assert "suppressed: 2 huge-value" in scan("--config", model / "tensorcheck.toml").stdout
     assert_refused(scan("--config", "pyproject.toml"), "no [tool.tensorcheck]")

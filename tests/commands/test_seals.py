@@ -126,7 +126,7 @@ def test_files_that_are_gone_resized_or_added(model):
         (FIRST, "error", f"It has 300,000 bytes, and was sealed with {size:,}; the missing end holds b"),
         (FIRST, "error", "Bytes 16,384 to 32,767 of the file do not match the seal"),
         ("config.json", "error", "It was sealed with 11 bytes, and is gone"),
-        ("new.md", "warning", f"It is not listed in {model}/tensorcheck.seal"),
+        ("new.md", "warning", f"It is not listed in {model / 'tensorcheck.seal'}"),
         ("notes.md", "error", "It was sealed with 5 bytes, and is gone"),
     ]
 

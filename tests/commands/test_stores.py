@@ -1,7 +1,6 @@
 """Folders of many files, lists of paths, and results that come as they are ready."""
 
 import os
-import signal
 import subprocess
 import tracemalloc
 
@@ -225,7 +224,7 @@ def test_lines_come_while_the_job_goes_on(endless):
     assert [line["verdict"] for line in lines] == ["pass", "fail"]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [subprocess.Popen.kill, subprocess.Popen.terminate])
 @pytest.mark.parametrize("is_there", [False, True])
 def test_a_stopped_job_keeps_its_lines_and_the_older_log(endless, tmp_path, stop, is_there):
     log = tmp_path / "log.jsonl"
@@ -234,7 +233,7 @@ def test_a_stopped_job_keeps_its_lines_and_the_older_log(endless, tmp_path, stop
         log.write_text("older\n")
     with subprocess.Popen([*COMMAND, "scan", endless, "-o", log], stdout=subprocess.DEVNULL) as job:
         wait_until(lambda: growing.exists() and growing.read_text().count("\n") == 2)
-        job.send_signal(stop)
+        stop(job)
     assert [line["type"] for line in records(growing.read_text())] == ["checkpoint"] * 2
     assert not is_there or log.read_text() == "older\n"
 
@@ -245,6 +244,7 @@ def test_a_stopped_job_keeps_its_lines_and_the_older_log(endless, tmp_path, stop
     assert sorted(os.listdir(tmp_path)) == ["log.jsonl", "store"]
 
 
+@pytest.mark.unix
 def test_a_log_on_a_full_disk_ends_with_a_whole_line(tmp_path):
     for i in range(300):
         save(tmp_path / f"store/{i}.safetensors", HEALTHY)

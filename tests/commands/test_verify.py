@@ -1,6 +1,7 @@
 """`scan --verify`"""
 
 import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -194,3 +195,13 @@ def test_the_metadata_of_a_download_into_a_folder(download, tmp_path):
     assert mismatches(folder / NAME, verify=True) == mismatches(tmp_path, verify=True) == [(NAME, None)]
     (folder / f".cache/huggingface/download/{NAME}.metadata").write_text("")
     assert gaps(tensorcheck.scan(folder, verify=True)) == [UNCOVERED]
+
+
+def test_a_hugging_face_cache_that_has_copies_and_no_links(tmp_path):
+    repository, commit = tmp_path / "models--demo--tiny", "c" * 40
+    path = save(repository / "snapshots" / commit / "unet" / NAME, {"w": X})
+    assert gaps(tensorcheck.scan(path, verify=True)) == [UNCOVERED]
+    (repository / "trees").mkdir()
+    files = {f"unet/{NAME}": {"blob_id": "b" * 40, "lfs_sha256": HASH}}
+    (repository / f"trees/{commit}.json").write_text(json.dumps({"files": files}))
+    assert_is_verified(path, repository)

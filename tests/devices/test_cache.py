@@ -21,7 +21,7 @@ def fetch_again(identity="kernel"):
 
 def test_an_entry_is_reused_and_private(folder):
     assert (fetch_again(), fetch_again("other")) == (b"first", b"rebuilt")
-    assert {path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())} == {0}
+    assert sys.platform == "win32" or {path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())} == {0}
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_an_entry_is_reused_and_private(folder):
         lambda entry: entry.write_bytes(b""),
         lambda entry: entry.write_bytes(entry.read_bytes()[:-1]),
         lambda entry: entry.write_bytes(entry.read_bytes().replace(b"first", b"fir5t")),
-        lambda entry: entry.chmod(0o666),
+        pytest.param(lambda entry: entry.chmod(0o666), marks=pytest.mark.unix),
     ],
     ids=["empty", "cut", "changed", "writable by others"],
 )
@@ -40,6 +40,7 @@ def test_a_doubtful_entry_is_a_miss_and_is_replaced(folder, damage):
     assert cache.fetch("kernel", lambda: b"third") == b"rebuilt"
 
 
+@pytest.mark.unix
 def test_another_users_entry_is_a_miss(folder, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
     assert fetch_again() == b"rebuilt"

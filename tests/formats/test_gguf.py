@@ -204,4 +204,5 @@ def test_what_passes_after_random_damage_is_what_the_package_reads(path):
             values = [gguf.quants.dequantize(tensor.data, tensor.tensor_type) for tensor in theirs]
             expected = [(x.size, int(np.isnan(x).sum()), int((x == 0).sum())) for x in values]
             assert [(found.count, found.nan, found.zeros) for found in report.files[0].tensors] == expected
+            del theirs, values  # Windows lets nobody write to a file that is mapped
     assert failures > 600

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import sys
 
 import pytest
 from hypothesis import given
@@ -16,6 +17,8 @@ INDEX = "model.safetensors.index.json"
 
 
 def in_a_gigabyte(*arguments):
+    if sys.platform != "linux":  # the others have no such limit
+        return run_process(*arguments)
     return run_process(*arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9)))
 
 

@@ -164,7 +164,7 @@ def test_links_of_other_names_to_one_file(stored, tmp_path):
 
 def test_a_file_is_known_by_its_bytes(stored, tmp_path):
     for saver in SAVERS:
-        assert tensorcheck.scan(stored(X, saver).rename(tmp_path / "blob")).passed
+        assert tensorcheck.scan(stored(X, saver).replace(tmp_path / "blob")).passed
         assert alarms(stored(X, saver).rename(tmp_path / "x.safetensors")) == ["error not-safetensors"]
     assert tensorcheck.scan(stored(X, "npz").rename(tmp_path / "W.NPY")).passed
     assert tensorcheck.scan(save(tmp_path / "w.npz", {"w": X})).passed
@@ -185,7 +185,7 @@ def test_arrays_that_were_appended_in_each_version(tmp_path, version):
     [
         (np.array([{"a": 1}]), "pass"),
         (np.array("text"), "pass"),
-        (X.astype(np.clongdouble), "incomplete"),
+        pytest.param(X.astype(np.clongdouble), "incomplete", marks=pytest.mark.long_double),
         (X.astype(NUMPY["BF16"]), "incomplete"),
         (np.zeros(3, "f4,i2"), "incomplete"),
     ],

@@ -2,11 +2,13 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 from tests.files import NUMPY, weights
 
 FLOATS = ["F16", "BF16", "F32", "F64"]
+TO_THE_LAST_BIT = [*FLOATS[:-1], pytest.param("F64", marks=pytest.mark.long_double)]
 ACCURACY = {"cpu": 1e-12, "cuda": 1e-12, "npu": 1e-5}
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tensorcheck import ops
 from tests.files import NUMPY, weights
-from tests.ops.oracle import ACCURACY, FLOATS, arrays, assert_gradient, assert_rounded, kl_terms, wide
+from tests.ops.oracle import ACCURACY, TO_THE_LAST_BIT, arrays, assert_gradient, assert_rounded, kl_terms, wide
 
 INF, NAN = math.inf, math.nan
 REDUCTIONS = ["none", "sum", "mean", "batchmean"]
@@ -54,7 +54,7 @@ def test_every_positive_f16_target(device):
     assert_terms(ops.kldiv_loss(x, target, "none", device=device), x, target, False, device)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", TO_THE_LAST_BIT)
 @pytest.mark.parametrize("log_target", [False, True])
 @settings(max_examples=50)
 @given(data=st.data())

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tensorcheck import ops
 from tests.files import NUMPY, planted, weights
 from tests.ops import oracle
-from tests.ops.oracle import ACCURACY, FLOATS, arrays, assert_close, assert_gradient
+from tests.ops.oracle import ACCURACY, FLOATS, TO_THE_LAST_BIT, arrays, assert_close, assert_gradient
 
 INF, NAN = math.inf, math.nan
 POWERS = [0, 1, 2, 3, 4, INF, -INF, 0.5, 2.5, 7, 1000, -1, -2.5]
@@ -78,7 +78,7 @@ def test_known_gradients(device, values, options, expected):
     np.testing.assert_allclose(ops.p_norm_grad(f32(values), 1, **options, device=device), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", TO_THE_LAST_BIT)
 @pytest.mark.parametrize("powers", [POWERS[:3], POWERS[3:5], POWERS[5:7], POWERS[7:]], ids=str)
 @settings(max_examples=60)
 @given(data=st.data())

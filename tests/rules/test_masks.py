@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tensorcheck
+from tensorcheck.paths import slashed
 from tensorcheck.rules import roles
 from tests.files import NUMPY, pack, planted, run, save, weights
 
@@ -175,7 +176,8 @@ def test_no_name_hides_damage(tmp_path, seed, suffix, kind):
     WRITERS[suffix](path, tensors)
     findings = tensorcheck.scan(path).findings
     told = {f.tensor for f in findings if re.search(expected, f"{f.severity} {f.rule}")}
-    assert [name for name in names if name not in told] == []
+    stored = map(slashed, names) if suffix == "npz" else names  # as Python's zipfile writes them
+    assert [name for name in stored if name not in told] == []
 
 
 @pytest.mark.parametrize(("seed", "suffix"), list(enumerate(WRITERS)))

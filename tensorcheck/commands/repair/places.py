@@ -12,7 +12,7 @@ from tensorcheck.checkpoints.seals import find_sealed
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats.registry import format_named
 from tensorcheck.paths import below, join
-from tensorcheck.storage.files import same_file
+from tensorcheck.storage.files import LOCAL, MAX_NAME, same_file
 from tensorcheck.storage.location import Location, locate
 from tensorcheck.storage.urls import hub_hint
 from tensorcheck.words import listed
@@ -99,9 +99,11 @@ def check_target(tree: Tree, source: str | None, target: str, force: bool) -> No
 
 def check_nothing_is_lost(target: str, is_in_the_copy: Callable[[str], bool]) -> None:
     """Raises if a folder that is to be replaced has more, at any depth, than the copy and the seals of its files."""
-    lost: list[str] = []
-    for folder, folders, files in () if system.is_link(target) else os.walk(target, onerror=_refuse_to_guess):
-        names = {name: below(os.path.join(folder, name), target) for name in (*folders, *files)}
+    if system.is_link(target) or not LOCAL.is_folder(target):
+        return
+    lost, top = list[str](), system.reachable(target, MAX_NAME)
+    for folder, folders, files in os.walk(top, onerror=_refuse_to_guess):
+        names = {name: below(os.path.join(folder, name), top) for name in (*folders, *files)}
         lost += (way for name, way in names.items() if not is_in_the_copy(way) and not is_seal_name(name))
         folders[:] = (name for name in folders if is_in_the_copy(names[name]))
     if lost:
@@ -109,8 +111,7 @@ def check_nothing_is_lost(target: str, is_in_the_copy: Callable[[str], bool]) ->
 
 
 def _refuse_to_guess(error: OSError) -> None:
-    if not isinstance(error, NotADirectoryError | FileNotFoundError):
-        raise TensorcheckError(f"will not replace {error.filename}, which cannot be listed")
+    raise TensorcheckError(f"will not replace {error.filename}, which cannot be listed")
 
 
 def check_report(tree: Tree, target: str, report: str) -> None:

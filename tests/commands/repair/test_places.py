@@ -124,6 +124,7 @@ def test_an_out_that_is_a_link_is_replaced_and_not_followed(top):
     assert ((top / "hops/1").is_symlink(), (top / "blobs/1").read_bytes()) == (False, blob)
 
 
+@pytest.mark.unix
 def test_the_copy_is_as_private_as_the_input(top):
     (top / "source").chmod(0o700)
     (top / "source/model.safetensors").chmod(0o400)
@@ -131,6 +132,7 @@ def test_the_copy_is_as_private_as_the_input(top):
     assert [stat.S_IMODE((top / name).stat().st_mode) for name in ("out", "out/model.safetensors")] == [0o700, 0o600]
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize("given", ["store/in", "store/in/model.safetensors"])
 def test_a_full_disk_leaves_the_older_copy_and_nothing_else(top, given):
     assert run("repair", given, "out", cwd=top).returncode == 1
@@ -140,8 +142,10 @@ def test_a_full_disk_leaves_the_older_copy_and_nothing_else(top, given):
     assert (snapshot(top), os.listdir(top)) == (before, names)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda number: number.name)
-def test_a_kill_at_any_write_leaves_a_whole_copy_or_none(top, number):
+@pytest.mark.unix
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+def test_a_kill_at_any_write_leaves_a_whole_copy_or_none(top, name):
+    number = signal.Signals[name]
     assert run("repair", "source", "out", cwd=top).returncode == 0
     assert run("repair", "store/in", "whole", *FILL, cwd=top).returncode == 0
     older, whole, before = snapshot(top / "out"), snapshot(top / "whole"), snapshot(top / "store")

@@ -1,13 +1,12 @@
 """Which files make a save, and in which order the saves come."""
 
-import os
-
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save_file
 
+from tensorcheck.paths import below
 from tests.files import assert_refused, run, run_json, save, weights
 
 W = weights((32, 32)) * 0.02
@@ -30,7 +29,7 @@ def steps_of(report):
 
 
 def name_in(folder, path):
-    return path and os.path.relpath(path, folder).removesuffix(".safetensors")
+    return path and below(path, str(folder)).removesuffix(".safetensors")
 
 
 @pytest.mark.parametrize(
