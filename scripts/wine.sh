@@ -14,6 +14,7 @@ WINEPATH="$(on_drive_z "$python");$(on_drive_z "$python/Library/bin")"
 export WINEPATH
 # Nothing may open a window. Numba aborts in Wine's WMI, and NumPy in its C runtime, so Python's own is used.
 export WINEDLLOVERRIDES='mscoree,mshtml,winedbg.exe,wbemprox=;ucrtbase=n,b'
+unset PYTHONDONTWRITEBYTECODE # reading a module takes long enough here
 
 install() {
   if ! command -v wine && [ "$(id -u)" = 0 ]; then
@@ -41,6 +42,9 @@ install() {
 }
 
 [ "$home/installed" -nt "$root/pyproject.toml" ] || install >&2 < /dev/null
+
+# Wine's services take two seconds to start, and would hold our pipes open. So they start apart, and stay for a minute.
+if wineserver --persistent=60 < /dev/null &> /dev/null; then wineboot < /dev/null &> /dev/null; fi
 
 # Python under Wine cannot start on a redirected file, so each stream is a pipe.
 { : | wine "$python/python.exe" "$@" 2>&1 >&3 | cat >&2; } 3>&1 | cat

@@ -189,7 +189,7 @@ def essence(report, top):
     """What must not depend on how the files were reached."""
 
     def inside(path):
-        return path.removeprefix(str(top))
+        return path.removeprefix(str(top)).replace(os.sep, "/")
 
     files = [(inside(file.path), file.bytes, file.tensors) for file in report.files]
     findings = [(inside(f.path), f.rule, f.severity, f.tensor, f.index, f.message) for f in report.findings]
@@ -202,4 +202,4 @@ def gaps(report):
 
 def run_without(module, *arguments, setup="pass"):
     script = f"import sys; sys.modules[{module!r}] = None; {setup}; from tensorcheck.__main__ import main; main()"
-    return subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True)
+    return subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, encoding="utf-8")

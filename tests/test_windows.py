@@ -181,8 +181,12 @@ def test_ctrl_c_and_ctrl_break_end_a_wait_and_leave_nothing(tmp_path, name, stat
     assert run("scan", tmp_path).returncode == 0
     command = [sys.executable, "-c", INTERRUPTED.format(name), "timeline", "run", "--watch", "-o", "out.json"]
     with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        assert b"step-1" in process.stdout.readline()
-        process.communicate(b"!", timeout=20)
+        lines = process.stdout.readline() + process.stdout.readline()
+        try:
+            process.communicate(b"!", timeout=20)
+        finally:
+            process.kill()
+    assert b"step-1" in lines
     assert (process.returncode, list(tmp_path.glob(".tensorcheck-*"))) == (status, [])
 
 

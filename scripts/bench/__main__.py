@@ -25,6 +25,7 @@ CPU_PARTS, GPU_PARTS = (
         "cluster",
         "urls",
         "limits",
+        "windows",
     ],
     ["bandwidth_gpu", "scan_gpu", "guard_gpu", "compare_gpu", "diff_gpu", "operators_gpu"],
 )

@@ -46,7 +46,7 @@ def as_hashed(path: str) -> str | None:
     try:
         return "is sealed" if find_sealed(locate(path)) else None
     except ReadError as error:
-        return f"may be listed in {error.path}" if os.path.lexists(path) else None
+        return f"may be listed in {error.path}" if os.path.isfile(path) else None
 
 
 def _is_described(folder: str) -> bool:

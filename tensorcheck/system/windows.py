@@ -61,7 +61,10 @@ def reachable(path: str, room: int = 0) -> str:
 
 
 def real_path(path: str) -> str:
-    real = os.path.realpath(reachable(path))
+    try:
+        real = os.path.realpath(reachable(path))
+    except OSError:  # some drivers cannot name a file by its handle
+        real = os.path.abspath(path)
     return real.replace(f"{UNLIMITED}UNC", "\\", 1).removeprefix(UNLIMITED)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from sarif_pydantic import Sarif
 
+from tensorcheck.paths import slashed
 from tests.files import assert_refused, run, save, save_shards, strict_json, weights
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -43,7 +44,7 @@ def scan(store, *arguments, **options):
 def validate(report, definition=None):
     """The published schema lets later releases add fields. Here, one that it does not describe is a fault."""
     schema = json.loads(
-        (DOCS / "scan.schema.json").read_text(),
+        (DOCS / "scan.schema.json").read_text("utf-8"),
         object_hook=lambda part: part | {"additionalProperties": False} if "properties" in part else part,
     )
     jsonschema.validate(report, {"$defs": schema["$defs"], "$ref": f"#/$defs/{definition}"} if definition else schema)
@@ -89,7 +90,7 @@ def test_junit(store):
     (suite,) = junitparser.JUnitXml.fromstring(scan(store, "--format", "junit").encode())
     assert (suite.tests, suite.failures, suite.errors) == (4, 2, 1)
     good, bad, _, absent = suite
-    assert (good.name, good.is_passed, type(absent.result[0])) == ("./a", True, junitparser.Error)
+    assert (good.name, good.is_passed, type(absent.result[0])) == (f".{os.sep}a", True, junitparser.Error)
     assert bad.result[0].message == f"nan: {SHOWN}: 1 NaN, at [1] (and 1 more)"
 
 
@@ -120,10 +121,10 @@ def test_github(store, tmp_path):
     folder = "b%2C 100%25%3A\\udcff" if sys.platform == "linux" else "b%2C 100%25"
     properties = f"file={folder}/model.safetensors,title=tensorcheck nan"
     assert commands[1].startswith(f"::error {properties}::{SHOWN.replace('%', '%25')}: 1 NaN")
-    assert strict_json((tmp_path / "report.sarif").read_text())["version"] == "2.1.0"
+    assert strict_json((tmp_path / "report.sarif").read_text("utf-8"))["version"] == "2.1.0"
     tags, texts, page = set(), [], HTMLParser()
     page.handle_starttag, page.handle_data = lambda tag, _: tags.add(tag), texts.append
-    page.feed(text := summary.read_text())
+    page.feed(text := summary.read_text("utf-8"))
     assert text.startswith("earlier\n### tensorcheck: INCOMPLETE")
     assert (tags, SHOWN in "".join(texts)) == ({"table", "tr", "th", "td", "code", "pre"}, True)
     assert "\n\n" not in text[text.index("<table>") :].rstrip()
@@ -138,8 +139,8 @@ def test_a_name_cannot_command_a_runner_from_the_table(path):
     [("r.jsonl", '{"schema"'), ("r.CSV", "checkpoint,"), ("r.xml", "<?xml"), ("r.sarif.json", '{\n "$schema"')],
 )
 def test_a_files_name_chooses_its_format_and_the_terminal_gets_the_summary(store, tmp_path, name, start):
-    lines = scan(store, "-o", tmp_path / name).splitlines()
-    assert (tmp_path / name).read_text().startswith(start)
+    lines = slashed(scan(store, "-o", tmp_path / name)).splitlines()
+    assert (tmp_path / name).read_text("utf-8").startswith(start)
     assert re.fullmatch(r"PASS  \./a +3 tensors  5 values  F32 F64 I64  \d+ B in 2 shards", lines[0])
     assert lines[-3:] == [
         "not checked: ./a/tf_model.h5: it is an HDF5 file, which is not read",
@@ -149,7 +150,7 @@ def test_a_files_name_chooses_its_format_and_the_terminal_gets_the_summary(store
 
 
 def test_the_docs_and_the_command_explain_the_rules_in_the_same_words():
-    page = (DOCS / "rules.md").read_text()
+    page = (DOCS / "rules.md").read_text("utf-8")
     assert run("rules", "--format", "markdown").stdout == page, "run `make docs`"
     _, explanation = run("rules", "Zero_Hole").stdout.split("\n", 1)
     assert " ".join(explanation.split()) in " ".join(page.split())

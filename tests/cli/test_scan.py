@@ -109,7 +109,8 @@ def test_many_findings_are_summed_up(path):
 
 def test_names_stay_text(tmp_path):
     name = "\x1b[2Jx\nPASS\u202e \u00e9"
-    save(tmp_path / os.fsdecode(b"\xff\n.safetensors"), {name: np.full(2, np.nan, np.float32)})
+    stem = os.fsdecode(b"\xff\n") if sys.platform == "linux" else "\u202e"  # the others refuse the first
+    save(tmp_path / f"{stem}.safetensors", {name: np.full(2, np.nan, np.float32)})
     done = run_process(
         "scan", tmp_path, "--stats", env=os.environ | {"PYTHONIOENCODING": "latin-1"}, encoding="latin-1"
     )

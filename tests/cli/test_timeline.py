@@ -107,7 +107,7 @@ def test_the_text_and_the_policy(tmp_path):
     assert "last good: run/checkpoint-2\nfirst bad: run/checkpoint-10\n" in slashed(done.stdout)
     (tmp_path / "tensorcheck.toml").write_text("rules.blow-up.factor = 5")
     done = run("timeline", "run", cwd=tmp_path)
-    assert (done.returncode, "last good: run/checkpoint-10\nfirst bad: none" in done.stdout) == (0, True)
+    assert (done.returncode, "last good: run/checkpoint-10\nfirst bad: none" in slashed(done.stdout)) == (0, True)
 
 
 def test_a_crashed_save_is_bad_and_an_unreadable_one_is_not_good(tmp_path):

@@ -1,6 +1,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -39,6 +40,7 @@ def test_floats_are_divided_and_integers_are_copied(path, out, device):
     assert (report["found_inf"], report["unscaled"], report["copied"], report["written"]) == (False, 6, 2, str(out))
 
 
+@pytest.mark.unix
 def test_metadata_is_kept_and_the_umask_holds(path, out):
     save_file({"g": np.array([65504], np.float16)}, path, {"step": "7"})
     done = run_process("unscale", path, out, "--scale", "65536", umask=0o027)
@@ -64,7 +66,7 @@ def test_shards_go_to_a_new_folder(tmp_path, source):
     paths = save_shards(tmp_path / "in", [{"a": weights(4)}, {"b": weights(5)}])
     assert run_process("unscale", source, "out", "--scale", 2, cwd=tmp_path, umask=0o022).returncode == 0
     assert sorted(os.listdir(tmp_path / "out")) == sorted(os.listdir(tmp_path / "in"))
-    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o755
+    assert sys.platform == "win32" or (tmp_path / "out").stat().st_mode & 0o777 == 0o755
     np.testing.assert_array_equal(load_file(tmp_path / "out" / paths[1].name)["b"], weights(5) / 2)
     assert_refused(run("unscale", source, "out", "--scale", 2, cwd=tmp_path), "not an empty folder")
 

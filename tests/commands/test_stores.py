@@ -54,7 +54,7 @@ def test_files_that_share_a_job_keep_their_own_results(tmp_path, device):
         )
     report = tensorcheck.scan(tmp_path, device=device, threads=3)
     assert [(file.tensors[0].count, file.tensors[0].max) for file in report.files] == [(1 + i, i) for i in range(700)]
-    assert [f.path for f in report.findings] == [f"{tmp_path}/{i}.safetensors" for i in range(0, 700, 97)]
+    assert [f.path for f in report.findings] == [str(tmp_path / f"{i}.safetensors") for i in range(0, 700, 97)]
 
 
 def test_results_do_not_depend_on_the_threads_or_the_neighbours(store):
@@ -188,7 +188,7 @@ def test_a_log_keeps_no_results_in_memory(tmp_path):
 )
 def test_paths_on_standard_input(tmp_path, text):
     paths = save(tmp_path / "z é.safetensors", HEALTHY), save(tmp_path / "a/model.safetensors", BROKEN).parent
-    done = run_process("scan", "-", "--format", "json", input=text.format(*paths))
+    done = run_process("scan", "-", "--format", "json", input=text.format(*paths), encoding="utf-8")
     found = [(one["path"], one["verdict"]) for one in strict_json(done.stdout)["checkpoints"]]
     assert (done.returncode, found) == (1, [(str(paths[0]), "pass"), (str(paths[1]), "fail")])
 

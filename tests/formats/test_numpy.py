@@ -165,7 +165,7 @@ def test_links_of_other_names_to_one_file(stored, tmp_path):
 def test_a_file_is_known_by_its_bytes(stored, tmp_path):
     for saver in SAVERS:
         assert tensorcheck.scan(stored(X, saver).replace(tmp_path / "blob")).passed
-        assert alarms(stored(X, saver).rename(tmp_path / "x.safetensors")) == ["error not-safetensors"]
+        assert alarms(stored(X, saver).replace(tmp_path / "x.safetensors")) == ["error not-safetensors"]
     assert tensorcheck.scan(stored(X, "npz").rename(tmp_path / "W.NPY")).passed
     assert tensorcheck.scan(save(tmp_path / "w.npz", {"w": X})).passed
 
