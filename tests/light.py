@@ -98,5 +98,5 @@ def pytest_runtest_setup():
 
 def _forget_absent_modules():
     """The product looks among the loaded modules for a caller's libraries."""
-    for name in [name for name, module in sys.modules.items() if isinstance(module, Absent)]:
+    for name in [name for name, module in sys.modules.copy().items() if type(module) is Absent]:
         del sys.modules[name]
