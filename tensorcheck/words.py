@@ -1,5 +1,6 @@
 """Names, numbers and tables as a person reads them."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -117,6 +118,14 @@ def value_count(count: int) -> str:
 def number(value: float | None) -> str:
     text = "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
     return text.replace("nan", "NaN").replace("inf", "Inf")
+
+
+def spelled(setting: object) -> str:
+    """Gives a value of a config as it would stand there, but no longer than fits in a message."""
+    if isinstance(setting, float):
+        return f"{setting:.9g}"
+    text = "unset" if setting is None else json.dumps(setting, ensure_ascii=False)
+    return text if len(text) <= 70 else f"{text[:67]}..."
 
 
 def percent(share: float | None) -> str:

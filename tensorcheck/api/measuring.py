@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, cast, get_args
 
 from tensorcheck import devices
-from tensorcheck.api.arguments import Globs, Path, Progress, bound, optional_path, sorted_out
+from tensorcheck.api.arguments import Globs, Path, Progress, bound, globs, optional_path, sorted_out
 from tensorcheck.checkpoints.combine import Combined, load_all
 from tensorcheck.checkpoints.live import load_live
 from tensorcheck.checkpoints.pair import Side
@@ -35,6 +35,7 @@ def diff(
     rename: Mapping[str, str] | None = None,
     include: Globs = (),
     exclude: Globs = (),
+    ignore: Globs = (),
     device: devices.Choice = "auto",
     threads: int | None = None,
     progress: Progress | None = None,
@@ -42,13 +43,14 @@ def diff(
     """Says how far each tensor of `b` is from that of `a`. Each is a path, a URL or a live object.
 
     With no bound, it passes only if all values are equal. `adapter` checks that `b` is `a` with that LoRA merged in.
-    `rename` pairs names as if those of `a` had each value in place of its key.
+    `rename` pairs names as if those of `a` had each value in place of its key. Configs and tokenizers are compared
+    too, and `ignore` names rules to suppress.
     """
     allowance = Allowance(bound("rtol", rtol), bound("atol", atol), bound("max_rel_l2", max_rel_l2))
     selection, renames = Selection(include, exclude), list((rename or {}).items())
     sides = _side(a, selection), _side(b, selection)
     with _reading(sides, device, threads, progress) as reader:
-        return diff_command.diff(*sides, allowance, selection, renames, optional_path(adapter), reader)
+        return diff_command.diff(*sides, allowance, selection, renames, optional_path(adapter), globs(ignore), reader)
 
 
 def kl(

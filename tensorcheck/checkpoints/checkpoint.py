@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.encodings.weights import QuantisedWeights, matrix_of
 from tensorcheck.formats.base import Format, Header
+from tensorcheck.formats.registry import GGUF
 from tensorcheck.records import Finding, NotChecked, Role
 from tensorcheck.records.documents import Documents
 from tensorcheck.records.tensors import Member, Tensor
@@ -107,6 +108,10 @@ class Checkpoint:
     @property
     def is_of_one_rank(self) -> bool:
         return self.group.is_of_one_rank if self.group else self.is_a_piece
+
+    @property
+    def is_gguf(self) -> bool:
+        return any(file.format is GGUF for file in self.files)
 
     @property
     def names_tensors(self) -> bool:

@@ -25,6 +25,10 @@ class Combined(Checkpoint):
     arrays: Sequence[Tensor] = ()  # those that are selected of a live object
 
     @property
+    def is_gguf(self) -> bool:
+        return len(self.parts) == 1 and super().is_gguf
+
+    @property
     def readable(self) -> list[Tensor]:
         """The selected tensors whose bytes are there, in the order of their data and under their files' own names."""
         return [*self.arrays, *(tensor for file in self.files for tensor in file.tensors)]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from tensorcheck.checkpoints.combine import Combined
+from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.dtypes import F32
 from tensorcheck.encodings.rewritten import Rewritten
 from tensorcheck.records.tensors import Extent, Tensor
@@ -22,7 +22,7 @@ DERIVED = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.w
 MAX_BLOCKS, MAX_HEADS = 2000, 1024
 
 
-def undo(converted: Combined, original: Combined) -> tuple[Combined, Combined]:
+def undo(converted: Checkpoint, original: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
     """Lists the GGUF side's tensors under the original's names, as views that have its shapes and order."""
     model, left = _Converted(converted), dict(converted.tensors)
     undone, transposed = dict[str, Tensor](), dict[str, Tensor]()
@@ -41,7 +41,7 @@ def undo(converted: Combined, original: Combined) -> tuple[Combined, Combined]:
 
 
 class _Converted:
-    def __init__(self, side: Combined) -> None:
+    def __init__(self, side: Checkpoint) -> None:
         self.tensors = side.tensors
         self.metadata = {key: value for file in side.files for key, value in file.header.metadata.items()}
         self.architecture = self.metadata.get("general.architecture", "")

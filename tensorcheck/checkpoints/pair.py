@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
+from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.combine import Combined, load_model
-from tensorcheck.checkpoints.match import match
+from tensorcheck.checkpoints.match import Matching, match
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.encodings.matrix import Matrix
-from tensorcheck.formats.registry import GGUF
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.urls import public
@@ -28,6 +29,32 @@ def load_side(given: Side) -> Combined:
     return side.but(tensors=side.quantised.applied_to(side.tensors))
 
 
+class Alignment(NamedTuple):
+    """Two checkpoints whose tensors can be paired by name. Each side's `spare` tensors are not weights."""
+
+    a: Checkpoint
+    b: Checkpoint
+    matching: Matching
+    spare_a: set[str]
+    spare_b: set[str]
+
+
+def align(a: Checkpoint, b: Checkpoint, renames: Sequence[tuple[str, str]] = ()) -> Alignment:
+    """Needs only their headers. Each must list a quantised weight as one tensor."""
+    a, b = _unfolded_as_the_other(a, b), _unfolded_as_the_other(b, a)
+    a, b = _with_the_conversion_undone(a, b)
+    b, a = _with_the_conversion_undone(b, a)
+    spare_a, spare_b = _spare(a, b), _spare(b, a)
+    matching = match([x for x in a.tensors if x not in spare_a], [y for y in b.tensors if y not in spare_b], renames)
+    return Alignment(a, b, matching, spare_a, spare_b)
+
+
+def is_undecoded(a: Checkpoint, x: str, b: Checkpoint, y: str) -> bool:
+    """Whether one of two tensors holds codes that cannot be compared with the other."""
+    has_codes = x in a.quantised.undecoded or y in b.quantised.undecoded
+    return has_codes and a.tensors[x].type_name != b.tensors[y].type_name
+
+
 class Pairs:
     """A selection takes a pair by either of its names. `readable` are the pairs whose bytes are all there.
 
@@ -45,13 +72,10 @@ class Pairs:
         self.keeps_stored = keeps_stored
         if not renames and not (a.names_tensors and b.names_tensors) and len(a.parts) == len(b.parts) == 1:
             a, b = pair_lone_tensors(a, b, selection)
-        a, b = _unfolded_as_the_other(a, b), _unfolded_as_the_other(b, a)
-        a, b = _with_the_conversion_undone(a, b)
-        b, a = _with_the_conversion_undone(b, a)
-        spare_a, spare_b = _spare(a, b), _spare(b, a)
-        matching = match(
-            [x for x in a.tensors if x not in spare_a], [y for y in b.tensors if y not in spare_b], renames
-        )
+        self._take(align(a, b, renames), selection)
+
+    def _take(self, alignment: Alignment, selection: Selection) -> None:
+        a, b, matching, spare_a, spare_b = alignment
         self.findings = list(dict.fromkeys((*a.findings, *b.findings)))
         self.not_checked = list(dict.fromkeys((*a.not_checked, *b.not_checked)))
         self.prefixes = matching.prefixes
@@ -63,9 +87,7 @@ class Pairs:
         self.skipped = [name for name in self.only_in_a if name in a.quantised.undecoded]
         self.skipped += (name for name in self.only_in_b if name in b.quantised.undecoded)
         for x, y in matching.pairs.items():
-            if (x in a.quantised.undecoded or y in b.quantised.undecoded) and a.tensors[x].type_name != b.tensors[
-                y
-            ].type_name:
+            if is_undecoded(a, x, b, y):
                 self.skipped += [x] if selection.takes(x, y) else []
             else:
                 self._add(a.tensors[x], b.tensors[y], selection)
@@ -104,19 +126,15 @@ class Pairs:
             self.decoded.append((x, y))
 
 
-def _with_the_conversion_undone(side: Combined, other: Combined) -> tuple[Combined, Combined]:
-    if not _is_gguf(side) or not other.tensors or _is_gguf(other):
+def _with_the_conversion_undone(side: Checkpoint, other: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
+    if not side.is_gguf or not other.tensors or other.is_gguf:
         return side, other
     from tensorcheck.checkpoints.conversion import undo
 
     return undo(side, other)
 
 
-def _is_gguf(side: Combined) -> bool:
-    return len(side.parts) == 1 and any(file.format is GGUF for file in side.files)
-
-
-def _spare(side: Combined, other: Combined) -> set[str]:
+def _spare(side: Checkpoint, other: Checkpoint) -> set[str]:
     is_calibrated = bool(side.quantised.weights) and not other.quantised.of_activations
     return side.spare_state(other.tensors.values()) | (side.quantised.of_activations if is_calibrated else set())
 
@@ -133,7 +151,7 @@ def _are_stored_alike(x: Tensor, y: Tensor) -> bool:
     return isinstance(a, Matrix) and isinstance(b, Matrix) and a.storage == b.storage
 
 
-def _unfolded_as_the_other(side: Combined, other: Combined) -> Combined:
+def _unfolded_as_the_other(side: Checkpoint, other: Checkpoint) -> Checkpoint:
     """The other may hold the same codes and be unable to decode them, as for want of a config."""
     weights = side.quantised.weights
     undecoded = [

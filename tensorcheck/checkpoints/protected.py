@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from tensorcheck import system
 from tensorcheck.checkpoints.checksums import downloads_in
-from tensorcheck.checkpoints.documents import read_config
+from tensorcheck.checkpoints.documents.files import read_config
 from tensorcheck.checkpoints.identify import Tier, identify
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.seals import is_list_of_sums, is_seal_name

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any, cast
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
-from tensorcheck.checkpoints.documents import read_config
+from tensorcheck.checkpoints.documents.files import read_config
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection

@@ -3,14 +3,16 @@
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 
-from tensorcheck.checkpoints.documents import of_a_pipeline, read_config
+from tensorcheck.checkpoints.documents import of_a_pipeline
+from tensorcheck.checkpoints.documents.files import read_config
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.identify import Tier, Unread, holds_an_optimizer, identify, is_of_safetensors
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import SKIPPED, PathTest
 from tensorcheck.checkpoints.walk import Folder, Skips, walk
 from tensorcheck.formats.registry import folder_format_of, is_checkpoint_name
-from tensorcheck.records import NotChecked, Role
+from tensorcheck.records import Finding, NotChecked, Role
+from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.shards import MISSING_WEIGHTS
 from tensorcheck.storage.location import Location
 from tensorcheck.words import listed, natural
@@ -218,16 +220,25 @@ class SurveyedFolder:
                 yield FileGroup(self.location, findings=tuple(files.findings), not_checked=tuple(files.gaps))
 
     def _absent_components(self) -> Iterator[FileGroup]:
-        """A caller may supply a component of a pipeline from elsewhere, so an absent one is only a warning."""
         if saves.PIPELINE_INDEX not in self.names or not self._holds_any:
             return
         index = read_config(self.location / saves.PIPELINE_INDEX)
         for name, kind in index.items() if isinstance(index, dict) else ():
             is_a_component = isinstance(kind, list) and list(map(type, kind)) == [str, str] and name.isidentifier()
-            if is_a_component and name not in saves.OPTIONAL_COMPONENTS and not (self.location / name).exists():
-                problem = f"{saves.PIPELINE_INDEX} names this component, and its folder is absent"
-                finding = MISSING_WEIGHTS.finding(problem, (self.location / name).path, severity="warning")
+            if is_a_component and (finding := _what_it_lacks(self.location / name, kind[1])):
                 yield FileGroup(self.location / name, findings=(finding,))
+
+
+def _what_it_lacks(component: Location, kind: str) -> Finding | None:
+    """`kind` is the name of its class. It may be meant to do without an optional component, but not to break one."""
+    named = f"{saves.PIPELINE_INDEX} names this component"
+    if not component.exists():
+        finding = MISSING_WEIGHTS.finding(f"{named}, and its folder is absent", component.path)
+        return None if component.name in saves.OPTIONAL_COMPONENTS else finding
+    configs = next((names for word, names in saves.COMPONENT_CONFIGS.items() if word in kind), (saves.CONFIG,))
+    if component.is_folder() and not any((component / name).exists() for name in configs):
+        return BAD_CONFIG.finding(f"{named}, and it has no {configs[0]}", (component / configs[0]).path)
+    return None
 
 
 def _may_be_weights(name: str) -> bool:

@@ -32,11 +32,12 @@ from tensorcheck.reports.comparisons import diff_lines
 @options.rename
 @options.include
 @options.exclude
+@options.ignore
 @options.in_full("--all", "List every pair, and not only the 20 that moved most.")
 @as_job(diff_lines, "json", "html")
 def diff(
     job: Job[DiffReport], a: str, b: str, adapter: str | None, rename: list[tuple[str, str]], **bounds: float | None
 ) -> int:
     """Say how far each tensor of checkpoint B is from that of A."""
-    work = partial(command.diff, a, b, Allowance(**bounds), job.selection(), rename, adapter)
+    work = partial(command.diff, a, b, Allowance(**bounds), job.selection(), rename, adapter, job.ignore)
     return conclude(job.run([a, b] if adapter is None else [a, b, adapter], work))

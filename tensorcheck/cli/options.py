@@ -28,6 +28,12 @@ class _Path(click.Path):
 PATH = _Path()
 
 
+def complete_rule(_context: object, _parameter: object, start: str) -> list[str]:
+    from tensorcheck.rules.catalog import RULES  # which only the shell's completion needs
+
+    return [name for name in RULES if name.startswith(start)]
+
+
 def together(*options: Decorator) -> Decorator:
     """Adds several options, in the order in which `--help` lists them."""
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
@@ -35,6 +41,13 @@ def together(*options: Decorator) -> Decorator:
 
 paths = click.argument(
     "paths", metavar="PATH...", type=PATH, nargs=-1, required=True, callback=lambda _, __, given: with_globs(given)
+)
+ignore = click.option(
+    "--ignore",
+    metavar="RULE[:GLOB]",
+    multiple=True,
+    shell_complete=complete_rule,
+    help="Suppress a rule, or only for the tensors that match. Repeatable.",
 )
 decoded = click.option("--decoded", is_flag=True, help="Take each quantised weight in place of its codes and scales.")
 include = click.option("--include", metavar="GLOB", multiple=True, help="Only tensors whose names match. Repeatable.")

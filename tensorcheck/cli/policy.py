@@ -5,19 +5,11 @@ from typing import Any
 import click
 
 from tensorcheck.cli.job import Job
-from tensorcheck.cli.options import PATH, together
-from tensorcheck.cli.rules import complete
+from tensorcheck.cli.options import PATH, ignore, together
 from tensorcheck.commands import policy_file
 from tensorcheck.rules.policy import Policy
 
 strict = click.option("--strict/--no-strict", default=None, help="Fail on warnings too.")
-ignore = click.option(
-    "--ignore",
-    metavar="RULE[:GLOB]",
-    multiple=True,
-    shell_complete=complete,
-    help="Suppress a rule, or only for the tensors that match. Repeatable.",
-)
 config = click.option(
     "--config",
     metavar="FILE",

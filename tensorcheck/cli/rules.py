@@ -3,16 +3,11 @@
 import click
 
 from tensorcheck.cli.help import Command
+from tensorcheck.cli.options import complete_rule
 from tensorcheck.cli.output import show
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.rules.catalog import CHAPTERS
+from tensorcheck.rules.catalog import CHAPTERS, RULES
 from tensorcheck.words import nearest, plainly
-
-RULES = {rule.name: rule for chapter in CHAPTERS.values() for rule in chapter}
-
-
-def complete(_context: object, _parameter: object, start: str) -> list[str]:
-    return [name for name in RULES if name.startswith(start)]
 
 
 @click.command(
@@ -22,7 +17,7 @@ def complete(_context: object, _parameter: object, start: str) -> list[str]:
         ("rules zero-hole", "Say what one finds, and what to do about it."),
     ],
 )
-@click.argument("name", metavar="[RULE]", required=False, shell_complete=complete)
+@click.argument("name", metavar="[RULE]", required=False, shell_complete=complete_rule)
 @click.option(
     "--format", "report_format", type=click.Choice(("text", "json", "markdown"), case_sensitive=False), default="text"
 )

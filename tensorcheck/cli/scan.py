@@ -40,7 +40,7 @@ from tensorcheck.reports import View, text
     "--verify", is_flag=True, help="Check the SHA-256 sums that are there, and require a checksum of each file."
 )
 @policy.strict
-@policy.ignore
+@options.ignore
 @click.option("--cast", metavar="DTYPE", help="Fail on values that this dtype, such as fp16, cannot hold.")
 @click.option(
     "--like", metavar="REFERENCE", type=options.PATH, help="Fail unless names and shapes are those of this checkpoint."

@@ -15,7 +15,7 @@ from tensorcheck.errors import PolicyError
 from tensorcheck.paths import join
 from tensorcheck.records import Rule, Threshold
 from tensorcheck.rules.cast import CAST_OVERFLOW, TARGETS
-from tensorcheck.rules.catalog import POLICY_RULES
+from tensorcheck.rules.catalog import POLICY_RULES, RULES
 from tensorcheck.rules.expectations import OUT_OF_BOUNDS, UNLIKE_REFERENCE
 from tensorcheck.rules.policy import Ignore, Policy, Settings, TensorScope
 from tensorcheck.rules.tightening import tightened
@@ -87,9 +87,7 @@ def load(
 ) -> Policy:
     """Gives the policy of a job. `source` is a policy or its file, and the other arguments win over it."""
     policy = read(source) if isinstance(source, str) else source or Policy()
-    with _inside("--ignore"):
-        parts = (text.partition(":") for text in ignore)
-        ignores = tuple(Ignore(_rule(rule), (glob if colon else "*",), "--ignore") for rule, colon, glob in parts)
+    ignores = _ignores(ignore, POLICY_RULES)
     with _inside("--cast"):
         target = policy.cast if cast is None else _dtype(cast, TARGETS)
     asked_for = {rule.name for rule, option in ((CAST_OVERFLOW, cast), (UNLIKE_REFERENCE, like)) if option is not None}
@@ -103,6 +101,19 @@ def load(
         base=base,
         ignores=ignores + policy.ignores,
     )
+
+
+def for_comparisons(ignore: Iterable[str]) -> Policy:
+    """Gives the policy of `diff`, which reads no file, and may ignore any rule."""
+    return Policy(ignores=_ignores(ignore, RULES))
+
+
+def _ignores(options: Iterable[str], rules: Collection[str]) -> tuple[Ignore, ...]:
+    with _inside("--ignore"):
+        parts = (text.partition(":") for text in options)
+        return tuple(
+            Ignore(_choice(rule, rules, "rule"), (glob if colon else "*",), "--ignore") for rule, colon, glob in parts
+        )
 
 
 def _text(path: str) -> str:

@@ -23,6 +23,13 @@ def parse_json(data: bytes | bytearray) -> dict[str, Any]:
     return document
 
 
+def text_of(data: bytes | bytearray) -> str:
+    try:
+        return data.decode(json.detect_encoding(bytes(data[:4])))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"is not text: {error}") from None
+
+
 def check_present(data: bytes | bytearray) -> None:
     start = bytes(data[:4096])
     if kind := impostors.identify(start, impostors.NOT_WEIGHTS[:-1]):  # the last of which is JSON

@@ -18,6 +18,7 @@ PLAIN_TYPES = {0: d.F32, 1: d.F16, 24: d.I8, 25: d.I16, 26: d.I32, 27: d.I64, 28
 NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # `struct` codes of metadata
 U32, STRING, ARRAY = 4, 8, 9
 ALIGNMENT, DEFAULT_ALIGNMENT = "general.alignment", 32
+TOKENS = "tokenizer.ggml.tokens"
 READ_BYTES = 1 << 20
 MAX_LISTED = 256  # numbers of an array that are kept in the metadata
 MAX_ARRAY_DEPTH = 8
@@ -42,7 +43,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         return Header(flaws=[Flaw("truncated", f"The file ends after {file.size:,} bytes, inside its header")])
     except ValueError as error:
         return Header(flaws=[damage(f"The header is damaged near byte {parser.position:,}: {error}")])
-    header = Header(metadata=parser.metadata)
+    header = Header(metadata=parser.metadata, tokens=parser.tokens)
     _place(header, file, sorted(described, key=lambda tensor: tensor.offset), parser.position, parser.alignment)
     if _is_for_llama_cpp(parser.metadata) and not header.flaws:
         header.flaws += _llama_cpp_refusals(described, parser.nested_keys)
@@ -131,6 +132,7 @@ class _HeaderParser:
         self.data, self.start, self.position = b"", 0, 0  # some of its bytes, where those start, and the next to take
         self.items, self.alignment = 0, DEFAULT_ALIGNMENT
         self.metadata: dict[str, str] = {}
+        self.tokens: list[bytes] = []
         self.nested_keys: list[str] = []  # of arrays of arrays
 
     def header(self) -> list[_Description]:
@@ -173,7 +175,7 @@ class _HeaderParser:
         if kind in NUMBERS:
             self.position += count * struct.calcsize(NUMBERS[kind])
         elif kind == STRING:
-            self.skip_strings(count)
+            self.strings(count, self.tokens if key == TOKENS else None)
         elif kind == ARRAY:
             self.count(12 * count, 16 * count)
             if not depth:
@@ -228,16 +230,19 @@ class _HeaderParser:
         except UnicodeDecodeError:
             raise ValueError(f"a {what} is not UTF-8: {repr(data[:80])[1:]}") from None
 
-    def skip_strings(self, count: int) -> None:
-        """Passes over an array of strings. A vocabulary has hundreds of thousands, so the loop is kept tight."""
+    def strings(self, count: int, kept: list[bytes] | None) -> None:
+        """Takes an array of strings. A vocabulary has hundreds of thousands, so the loop is kept tight."""
         self.count(8 * count, count)
         unpack = LENGTH.unpack_from
         while count:
-            if self.position + LENGTH.size > self.start + len(self.data):
-                self.fetch(LENGTH.size)
+            first, count = self.string(), count - 1  # which fetches more of the file, if need be
+            if kept is not None:
+                kept.append(first)
             data, at, last = self.data, self.position - self.start, len(self.data) - LENGTH.size
-            while count and at <= last:
-                at, count = at + 8 + unpack(data, at)[0], count - 1
+            while count and at <= last and (end := at + 8 + unpack(data, at)[0]) <= last:
+                if kept is not None:
+                    kept.append(data[at + 8 : end])
+                at, count = end, count - 1
             self.position = self.start + at
 
 

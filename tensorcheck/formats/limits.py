@@ -11,6 +11,7 @@ MAX_RANK = 128
 MAX_ITEMS = 12 * MAX_TENSORS  # in a header's objects and arrays together
 MAX_INDEX_BYTES = 200_000_000
 MAX_CONFIG_BYTES, MAX_CONFIG_ITEMS, MAX_TOKENIZER_BYTES = 20_000_000, 1_000_000, 100_000_000
+MAX_TEMPLATES, MAX_TEMPLATE_CHARACTERS = 100, 200_000
 MAX_LOG_BYTES = 200_000_000  # of a trainer's state, which holds over a million entries
 MAX_ARRAYS = 200_000  # in a NumPy file or an archive, where each has a header of its own
 MAX_DIRECTORY_BYTES = 20_000_000

@@ -1,34 +1,93 @@
-"""tokenizer.json, which may take 30 MB. msgspec checks all of it, and builds only what is needed."""
+"""The files that hold a vocabulary. Each parser gives a `Vocabulary`, or raises ValueError with a phrase."""
 
 import json
+from collections.abc import Iterator
+from itertools import count
+from operator import itemgetter
+from typing import NamedTuple
 
-import msgspec
+from tensorcheck.formats.documents import check_present, parse_json, text_of
 
-from tensorcheck.formats.documents import check_present, odd_encoding
-
-
-class _Added(msgspec.Struct):
-    id: int
-    content: str
-
-
-class _Model(msgspec.Struct):
-    vocab: dict[str, int] | list[msgspec.Raw] = []  # the latter for Unigram, whose ids are the places
+# In SentencePiece's protobuf, a piece is a text and a score, and then a type unless it is an ordinary one.
+PIECE, SCORE_BYTES, CONTROL_TYPES = 0x0A, 5, (b"\x18\x02", b"\x18\x03")
 
 
-class _Tokenizer(msgspec.Struct):
-    model: _Model
-    added_tokens: list[_Added] = []
+class Vocabulary(NamedTuple):
+    plain: dict[str, int]
+    added: dict[str, int]
 
 
-def parse_tokenizer(data: bytes | bytearray) -> tuple[int, dict[int, str]]:
-    """Gives a bound on the ids of its vocabulary, and the added tokens. Raises ValueError with a phrase."""
+def parse_tokenizer(data: bytes | bytearray) -> Vocabulary:
+    """Reads tokenizer.json, which may take 30 MB. msgspec checks all of it, and builds only what is needed."""
+    import msgspec
+
+    class Added(msgspec.Struct):
+        id: int
+        content: str
+
+    class Model(msgspec.Struct):
+        vocab: dict[str, int] | list[tuple[str, float]] = []  # the latter for Unigram, whose ids are the places
+
+    class Tokenizer(msgspec.Struct):
+        model: Model
+        added_tokens: list[Added] = []
+
     check_present(data)
     try:
-        text = data.decode(json.detect_encoding(bytes(data[:4]))) if odd_encoding(data) else data
-        tokenizer = msgspec.json.decode(text, type=_Tokenizer)
+        is_plain = json.detect_encoding(bytes(data[:4])) == "utf-8"
+        tokenizer = msgspec.json.decode(data if is_plain else text_of(data), type=Tokenizer)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ValueError(f"is not a tokenizer's JSON: {error}") from None
-    vocabulary = tokenizer.model.vocab
-    bound = max(vocabulary.values(), default=-1) + 1 if isinstance(vocabulary, dict) else len(vocabulary)
-    return bound, {token.id: token.content for token in tokenizer.added_tokens}
+    words = tokenizer.model.vocab
+    plain = words if isinstance(words, dict) else dict(zip(map(itemgetter(0), words), count()))
+    return Vocabulary(plain, {token.content: token.id for token in tokenizer.added_tokens})
+
+
+def parse_ids(data: bytes | bytearray) -> Vocabulary:
+    """Reads vocab.json or added_tokens.json."""
+    return Vocabulary({token: number for token, number in parse_json(data).items() if type(number) is int}, {})
+
+
+def parse_lines(data: bytes | bytearray) -> Vocabulary:
+    """Reads vocab.txt. Tokens may be characters at which `splitlines` would split too."""
+    check_present(data)
+    return Vocabulary(dict(zip(text_of(data).replace("\r\n", "\n").rstrip("\n").split("\n"), count())), {})
+
+
+def parse_sentencepiece(data: bytes | bytearray) -> Vocabulary:
+    """Its control pieces count as added. A file of another kind, such as tiktoken's, gives no tokens."""
+    check_present(data)
+    vocabulary, tag = Vocabulary({}, {}), PIECE
+    if data[0] != PIECE:
+        return vocabulary
+    try:
+        for number, (tag, start, stop) in enumerate(_sized_fields(data)):
+            if tag == PIECE:
+                start, end = _span(data, start + 1)
+                tokens = vocabulary.added if data[end + SCORE_BYTES : stop] in CONTROL_TYPES else vocabulary.plain
+                tokens[data[start:end].decode()] = number
+    except (IndexError, UnicodeDecodeError):
+        tag = PIECE
+    if tag == PIECE:  # the trainer's settings follow the pieces
+        raise ValueError("is a SentencePiece model that is cut short or damaged")
+    return vocabulary
+
+
+def _sized_fields(data: bytes | bytearray) -> Iterator[tuple[int, int, int]]:
+    stop = 0
+    while stop < len(data):
+        tag = data[stop]
+        start, stop = _span(data, stop + 1)
+        yield tag, start, stop
+
+
+def _span(data: bytes | bytearray, position: int) -> tuple[int, int]:
+    """Reads a length, and gives where so many bytes after it start and stop."""
+    length = 0
+    for shift in range(0, 35, 7):
+        length, position = length | (data[position] & 0x7F) << shift, position + 1
+        if data[position - 1] < 0x80:
+            break
+    if position + length > len(data):
+        raise IndexError
+    return position, position + length

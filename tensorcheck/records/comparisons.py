@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tensorcheck.records import Finding, JobReport, TensorReport, Verdict
+from tensorcheck.records.documents import Change, Kind
 from tensorcheck.records.tensors import Tensor
 
 KlInput = Literal["logits", "logprobs", "probs", "histogram"]
@@ -99,6 +100,8 @@ class DiffReport(JobReport):
     decoded: tuple[TensorDiff, ...] = ()  # weights whose stored tensors are among `tensors`
     by_layer: tuple[GroupDiff, ...] = ()  # the worst first
     by_kind: tuple[GroupDiff, ...] = ()
+    documents: tuple[Kind, ...] = ()  # that both sides have, and that were compared
+    changes: tuple[Change, ...] = ()  # of settings and tokens
     adapter: str | None = None  # with one, `tensors` compares B with an exact merge
     merges: tuple[Merge, ...] = ()
     lost: float | None = None  # of all merges as one vector

@@ -1,25 +1,116 @@
 """What the files beside a model's weights say of it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from tensorcheck.records import Severity
+
+Kind = Literal["config", "tokenizer", "chat template"]
 
 
-class Tokens(NamedTuple):
-    """The ids that a tokenizer can give."""
+@dataclass(frozen=True)
+class Tokenizer:
+    """The id of each token. A loader may add to a tokenizer that is not `is_exact`, and shift its ids."""
 
     path: str
-    plain: int  # all ids of its own vocabulary are below this
-    added: Mapping[int, str]
+    plain: Mapping[str, int]
+    added: Mapping[str, int]
+    is_exact: bool = True
+    reserved: int = 0  # so many ids exist, even if the last have no token
+
+    @cached_property
+    def plain_size(self) -> int:
+        return max(self.plain.values(), default=-1) + 1
+
+    @cached_property
+    def last_id(self) -> int:
+        return max(self.plain_size - 1, max(self.added.values(), default=-1))
+
+    @property
+    def size(self) -> int:
+        return max(self.last_id + 1, self.reserved)
+
+    def id_of(self, token: str) -> int | None:
+        return self.added.get(token, self.plain.get(token))
 
 
-@dataclass
+class TokenId(NamedTuple):
+    """The id that a config gives a token with a role."""
+
+    path: str
+    key: str  # as that file spells it
+    role: str  # eos, bos, pad or decoder_start
+    number: int
+
+
+class Template(NamedTuple):
+    """A chat template. Two that have equal `tree`s give the same text, however they are laid out."""
+
+    path: str
+    text: str
+    tree: str | None = None
+    fault: str | None = None  # why it cannot be parsed
+
+
+class Settings(NamedTuple):
+    """A config under one spelling for each key and value, without what does not bear on the model."""
+
+    values: Mapping[str, Any] = {}
+    library: str = ""  # whose defaults fill the gaps
+    version: tuple[int, ...] = ()  # of that library, when it saved them
+
+
+@dataclass(frozen=True, kw_only=True)
 class Documents:
-    config: Mapping[str, Any] = field(default_factory=dict)
+    """One description of a model, whichever files or format it came from."""
+
+    config: Mapping[str, Any] = field(default_factory=dict)  # that its tensors should fit, under transformers' keys
     config_name: str = "config.json"
+    settings: Settings = field(default_factory=Settings)
+    generates_text: bool = False
+    token_ids: Collection[TokenId] = ()
+    stops: frozenset[int] | None = None  # the ids at which generation ends, if a config speaks of that
+    tokenizer: Tokenizer | None = None
+    special_tokens: Mapping[str, str] = field(default_factory=dict)  # by their keys, such as `eos_token`
+    templates: Mapping[str, Template] = field(default_factory=dict)  # by their names
+    unreadable: frozenset[Kind] = frozenset()  # which are there, and could not be used
+    components: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the configs of those that feed it
     adapter_config: Mapping[str, Any] = field(default_factory=dict)
-    tokens: Tokens | None = None
     declares_quantisation: bool = False  # in a file of its own
+
+    @property
+    def names_a_model(self) -> bool:
+        """Whether transformers or diffusers would build a model from its config, and match the names with that."""
+        return "model_type" in self.config or "_class_name" in self.config
+
+    @property
+    def is_tied(self) -> bool | None:
+        """Says whether its head is its embedding, if its config does."""
+        stated = self.settings.values.get("tie_word_embeddings")
+        return stated if isinstance(stated, bool) else None
+
+    @property
+    def kinds(self) -> list[Kind]:
+        """Lists what it has that can be used."""
+        parts: dict[Kind, object] = {
+            "config": self.settings.library,
+            "tokenizer": self.tokenizer,
+            "chat template": self.templates,
+        }
+        return [kind for kind, part in parts.items() if part and kind not in self.unreadable]
+
+
+class Change(NamedTuple):
+    """A setting or a token that differs between two models. A token's value is its id, and None stands for absence."""
+
+    kind: Literal["setting", "token"]
+    name: str
+    a: Any
+    b: Any
+    severity: Severity
+    place: str = ""  # the subfolder, in a pipeline
 
 
 class Logged(NamedTuple):

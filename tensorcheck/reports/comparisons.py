@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorcheck.records.comparisons import DiffReport, GroupDiff, KlReport, KlSummary, Merge, Prefixes, TensorDiff
+from tensorcheck.records.documents import Change
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.reports import View
 from tensorcheck.reports.findings import ROWS, badge, capped_lines, finding_lines, footer_lines, table_lines
-from tensorcheck.words import counted, nan_last, natural, number, percent, printable
+from tensorcheck.words import counted, nan_last, natural, number, percent, printable, spelled
 
 
 def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
@@ -18,6 +19,8 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     yield "  " + printable(f"A: {report.a}")
     yield "  " + printable(f"B: {report.b}")
     yield from ("  " + note for note in prefix_notes(report.prefixes, "A", "B"))
+    if report.documents and not quiet:
+        yield f"  also compared: {', '.join(report.documents)}"
     if report.adapter is not None:
         yield "  " + printable(f"adapter: {report.adapter}")
         merges = [merge for merge in report.merges if not quiet or merge.outcome != "merged"]
@@ -36,6 +39,11 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     reshaped = [f"{a.name}  {described(a)} in A, {described(b)} in B" for a, b in report.reshaped]
     for title, names in (("reshaped", reshaped), ("only in A", report.only_in_a), ("only in B", report.only_in_b)):
         yield from capped_lines((title,), sorted(names, key=natural), lambda name: (printable(name),), 1, every)
+    for kind in "setting", "token":
+        changes = [
+            change for change in report.changes if change.kind == kind and not (quiet and change.severity == "note")
+        ]
+        yield from capped_lines((kind, "in A", "in B"), changes, _change_row, 3, every)
     yield from finding_lines(report.findings)
     yield from footer_lines(report, quiet)
 
@@ -44,6 +52,8 @@ def diff_summary(report: DiffReport) -> str:
     pairs, changed = counted(len(report.tensors), "pair"), sum(bool(pair.changed) for pair in report.tensors)
     unpaired = len({*report.only_in_a, *report.only_in_b, *report.skipped}) + len(report.reshaped)
     rest = f"   {counted(unpaired, 'tensor')} not compared" if unpaired else ""
+    kinds = dict.fromkeys(change.kind for change in report.changes if change.severity != "note")
+    rest += "".join(f"   the {kind}s differ" for kind in kinds)
     if report.adapter is not None:
         right = sum(merge.outcome == "merged" for merge in report.merges)
         lost = f"   rounding lost {percent(report.lost)} of the change" if 0 < right == len(report.merges) else ""
@@ -91,6 +101,15 @@ def _weight_row(pair: TensorDiff) -> tuple[str, ...]:
 def _group_row(group: GroupDiff) -> tuple[str, ...]:
     figures = f"{group.tensors:,}", percent(group.rel_l2), _decibels(group.snr_db), f"{group.bits_per_weight:.2f}"
     return printable(group.name), *figures
+
+
+def _change_row(change: Change) -> tuple[str, ...]:
+    return tuple(map(printable, change_cells(change)))
+
+
+def change_cells(change: Change) -> tuple[str, str, str]:
+    a, b = ("-" if value is None else spelled(value) for value in (change.a, change.b))
+    return change.place + change.name, a, b
 
 
 def _merge_row(merge: Merge) -> tuple[str, ...]:

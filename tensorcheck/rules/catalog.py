@@ -8,6 +8,7 @@ from tensorcheck.rules import (
     cast,
     comparisons,
     configs,
+    descriptions,
     documents,
     expectations,
     finiteness,
@@ -25,6 +26,7 @@ from tensorcheck.rules import (
     resuming,
     shards,
     structure,
+    tokens,
     untrained,
 )
 from tensorcheck.rules.contexts import each_checkpoint, each_codes, each_file, each_save, each_tensor
@@ -40,6 +42,7 @@ _OF_SCAN = (
     structure,
     shards,
     documents,
+    tokens,
     configs,
     finiteness,
     magnitudes,
@@ -51,12 +54,14 @@ _OF_SCAN = (
     names,
     adapters,
     expectations,
+    descriptions,
     cast,
 )
 SCAN_RULES = {rule.name: rule for module in _OF_SCAN for rule in _rules(module)}
 _OF_TIMELINE = growth, losses, resuming
 POLICY_RULES = SCAN_RULES | {rule.name: rule for module in (*_OF_TIMELINE, repairs) for rule in _rules(module)}
 CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, *_OF_TIMELINE, repairs, comparisons, operators)}
+RULES = {rule.name: rule for chapter in CHAPTERS.values() for rule in chapter}
 
 # Checks run in the order of their modules here, whichever was imported first.
 _PLACES = {module.__name__: place for place, module in enumerate((*_OF_SCAN, layers, *_OF_TIMELINE))}

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.encodings.weights import QuantisedWeights, Use
 from tensorcheck.records import Finding, Index, NotChecked, Rule, Severity, TensorReport, Threshold
-from tensorcheck.records.documents import Compared, Documents
+from tensorcheck.records.documents import Compared, Documents, Kind
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.statistics import Matches, Measurement, Rows, StatisticsTable, ValueReader
 
 if TYPE_CHECKING:  # commands that apply no policy start sooner without it
+    from tensorcheck.records.comparisons import Prefixes
     from tensorcheck.rules.policy import Policy, Settings
 
 LARGEST = sys.float_info.max
@@ -33,6 +34,7 @@ class TensorContext:
     values: ValueReader
     siblings: Mapping[str, Tensor]  # all of the checkpoint's tensors
     use: Use | None = None  # if it is a part of a quantised weight
+    tokens: int | None = None  # how many ids the model's tokenizer has
 
     @property
     def is_codes(self) -> bool:
@@ -87,17 +89,30 @@ class FileContext:
     policy: "Policy"
     siblings: Mapping[str, Tensor]  # all of the checkpoint's tensors
     uses: Mapping[str, Use]  # of those that are parts of quantised weights
+    tokens: int | None = None  # how many ids the model's tokenizer has
 
     def tensor(self, row: int) -> TensorContext:
         tensor, measured = self.table.tensors[row], self.table.measurement(row)
         settings, use = self.policy.settings(tensor.name), self.use_of(tensor)
         return TensorContext(
-            tensor, measured.statistics, measured, self.path, settings, self.values, self.siblings, use
+            tensor, measured.statistics, measured, self.path, settings, self.values, self.siblings, use, self.tokens
         )
 
     def use_of(self, tensor: Tensor) -> Use | None:
         """A decoded weight may have the name of its codes."""
         return None if isinstance(tensor.encoding, Matrix) else self.uses.get(tensor.name)
+
+
+class Reference(NamedTuple):
+    """How a checkpoint's selected tensors pair with those of the model that it should be like."""
+
+    pairs: Sequence[tuple[Tensor, Tensor]]  # the reference's first
+    missing: Sequence[Tensor]
+    extra: Sequence[Tensor]
+    prefixes: "Sequence[Prefixes]"  # in spite of which names were paired
+    tensors: Sequence[Tensor]  # all of the reference's
+    documents: Documents
+    wanted: Sequence[Kind]  # the documents that the checkpoint should have too
 
 
 @dataclass(kw_only=True)
@@ -111,7 +126,7 @@ class CheckpointContext:
     findings: Sequence[Finding]  # about its files and tensors
     is_whole: bool  # whether `tensors` is all that the checkpoint has
     documents: Documents
-    reference: Mapping[str, Tensor] | None  # the selected tensors of what it should be like
+    reference: Reference | None
     policy: "Policy"
     is_of_one_rank: bool = False  # so that its tensors are pieces, under the names of a wrapper
     quantised: QuantisedWeights = field(default_factory=QuantisedWeights)
@@ -136,6 +151,11 @@ class CheckpointContext:
     def weights(self) -> Mapping[str, Tensor]:
         """Its tensors, with each quantised weight as one."""
         return self.quantised.applied_to(self.tensors) if self.quantised.weights else self.tensors
+
+    @cached_property
+    def embedding(self) -> Tensor | None:
+        """The embedding with the most rows, if this is a whole model."""
+        return None if self.is_of_one_rank else roles.embedding_among(list(self.weights.values()))
 
     def finding(self, rule: Rule, problem: str, name: str | None = None, severity: Severity | None = None) -> Finding:
         path = self.tensors[name].path if name is not None and name in self.tensors else self.path

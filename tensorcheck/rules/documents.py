@@ -1,62 +1,29 @@
-"""Rules about the configs and tokenizers beside a model's weights."""
+"""Rules about the configs beside a model's weights."""
 
 import math
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, TensorReport
-from tensorcheck.records.documents import Compared
+from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
-from tensorcheck.words import counted, listed, number
+from tensorcheck.words import number
 
-TITLE = "Configs and tokenizers"
+TITLE = "Configs"
 
 BAD_CONFIG = Rule(
     "bad-config",
     "error",
     "A config or a tokenizer that its loader cannot parse. It may be cut short, empty, or a Git LFS pointer. An "
-    "adapter's config and `trainer_state.json` count too. It is a warning if the file has a byte order mark (BOM) or "
-    "is in UTF-16, which tensorcheck reads and transformers does not.",
+    "adapter's config and `trainer_state.json` count too, and so does the absent config of a pipeline's component. It "
+    "is a warning for `generation_config.json`, without which a model loads, and for a file that has a byte order mark "
+    "(BOM) or is in UTF-16, which tensorcheck reads and transformers does not.",
     "The model will not load. Fetch or save this file again.",
     is_damage=True,
 )
 RESAVE = "Save it as UTF-8 without a BOM."
-
-TOKENIZER_MISMATCH = Rule(
-    "tokenizer-mismatch",
-    "warning",
-    "A token whose id is past the embedding's last row. An embedding with extra rows is fine. It is only a note if all "
-    "such tokens are mask, image or audio tokens, which a text model is never given.",
-    "Tokens were added without `resize_token_embeddings`, or this is another model's tokenizer. Using one of them "
-    "crashes.",
-    is_damage=True,
-)
-PLACEHOLDER = regex(r"(?i)<.*(mask|image|audio|video|soft_token).*>|\[mask\]")
-NEVER_GIVEN = "Published models have such tokens too. There is nothing to do unless you give them to this model."
-
-
-@each_checkpoint
-def tokenizer_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Compared]:
-    if not (tokens := checkpoint.documents.tokens) or checkpoint.is_of_one_rank:
-        return
-    tables = [t for t in roles.token_tables(list(checkpoint.weights.values())) if not roles.is_head(t) and t.count]
-    if not (table := max(tables, key=lambda table: table.shape[0], default=None)):
-        return
-    rows, name = table.shape[0], os.path.basename(tokens.path)
-    beyond = [token for number, token in sorted(tokens.added.items()) if number >= rows]
-    yield Compared(f"{name}: highest token id")
-    if beyond or tokens.plain > rows:
-        highest = max(tokens.plain - 1, *tokens.added, 0)
-        problem = f"{name} has ids up to {highest:,}, but {table.name} has {counted(rows, 'row')}"
-        if tokens.plain <= rows + len(beyond):
-            problem += f", and so none for {listed(beyond)}"
-        is_harmless = beyond and tokens.plain <= rows + len(beyond) and all(map(PLACEHOLDER.fullmatch, beyond))
-        options: dict[str, Any] = {"severity": "note", "advice": NEVER_GIVEN} if is_harmless else {}
-        yield TOKENIZER_MISMATCH.finding(problem, tokens.path, **options)
-
+DEFAULTS_ARE_USED = "The model loads, but loses its stop tokens and its settings for sampling. Fetch or save it again."
 
 UNTIED_HEAD = Rule(
     "untied-head",
@@ -70,21 +37,28 @@ UNTIED_HEAD = Rule(
 
 @each_checkpoint
 def untied_head(checkpoint: CheckpointContext) -> Iterator[Finding]:
-    if text_settings(checkpoint.documents.config).get("tie_word_embeddings") is not True:
+    if not checkpoint.documents.config or checkpoint.documents.is_tied is not True:
         return
-    tables = roles.token_tables(list(checkpoint.tensors.values()))
-    stored = (table for table in tables if table.count and table.name not in checkpoint.quantised.uses)
-    read = {table: found for table in stored if (found := checkpoint.statistics(table.name))}
-    heads = [table for table in read if roles.is_head(table)]
-    for head in heads if len(heads) == 1 else ():
-        embeddings, found = (
-            [read[table] for table in read if table is not head and table.shape == head.shape],
-            read[head],
-        )
-        if embeddings and not any(_are_alike(found, embedding) for embedding in embeddings):
-            problem = f"config.json ties it to {embeddings[0].name}, but they differ"
-            norms = f"their norms are {number(found.l2)} and {number(embeddings[0].l2)}"
+    stored = [tensor for name, tensor in checkpoint.tensors.items() if name not in checkpoint.quantised.uses]
+    if found := head_and_embedding(stored, lambda tensor: checkpoint.statistics(tensor.name)):
+        head, embedding, are_alike = found
+        if not are_alike:
+            problem = f"config.json ties it to {embedding.name}, but they differ"
+            norms = f"their norms are {number(head.l2)} and {number(embedding.l2)}"
             yield checkpoint.finding(UNTIED_HEAD, f"{problem}: {norms}", head.name)
+
+
+def head_and_embedding(
+    tensors: Sequence[Tensor], statistics: Callable[[Tensor], TensorReport | None]
+) -> tuple[TensorReport, TensorReport, bool] | None:
+    """Gives the statistics of both, if both are stored and known, and says whether one is a copy of the other."""
+    read = {table: found for table in roles.token_tables(tensors) if table.count and (found := statistics(table))}
+    heads = [table for table in read if roles.is_head(table)]
+    if len(heads) != 1:
+        return None
+    head = read.pop(heads[0])
+    embeddings = [found for table, found in read.items() if table.shape == head.shape]
+    return (head, embeddings[0], any(_are_alike(head, other) for other in embeddings)) if embeddings else None
 
 
 def _are_alike(a: TensorReport, b: TensorReport) -> bool:

@@ -1,11 +1,17 @@
 """Rules that hold a checkpoint to a reference or a policy."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
 
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, Scope, Threshold
 from tensorcheck.records.documents import Compared
-from tensorcheck.rules.contexts import CheckpointContext, TensorContext, each_checkpoint, each_tensor
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
+from tensorcheck.rules.contexts import CheckpointContext, Reference, TensorContext, each_checkpoint, each_tensor
+from tensorcheck.rules.descriptions import Comparison, tying_matters
 from tensorcheck.words import counted, matches, number
 
 TITLE = "`--like` and a policy's expectations"
@@ -13,30 +19,95 @@ TITLE = "`--like` and a policy's expectations"
 UNLIKE_REFERENCE = Rule(
     "unlike-reference",
     "error",
-    "With `--like`, names or shapes that differ from the reference's. That is a tensor that is missing, extra or of "
-    "another shape, or a missing subfolder, such as a pipeline's component. Dtypes may differ.",
+    "With `--like`, something is missing, extra or of another shape. That is a tensor; or a config, a tokenizer, a "
+    "chat template or a subfolder that only the reference has. Names pair as in `diff`, and dtypes and quantisation "
+    "may differ. These are fine: rows for added tokens; a tied head that only one side stores; buffers that "
+    "transformers no longer saves, such as `position_ids`; and a trainer's save or a file that was named alone, "
+    "without the reference's documents.",
     "The save dropped, renamed or resized it, or this is another architecture. Save the whole, unwrapped model, or "
     "choose another reference.",
     scope=Scope.OWN_WEIGHTS,
 )
+SAVE_IT_TOO = "Save it beside the weights, as `save_pretrained` of the model and of the tokenizer do."
+OLD_BUFFERS = regex(r"\.(position_ids|masked_bias|rotary_emb\.inv_freq)\Z")
+BASE_MODELS = "model", "transformer", "backbone", "language_model"
+TAKEN_EITHER_WAY = "transformers takes the names of a base model with or without its prefix, and other loaders may not."
 
 
 @each_checkpoint
 def unlike_reference(checkpoint: CheckpointContext) -> Iterator[Finding | Compared]:
     if (reference := checkpoint.reference) is None:
         return
-    yield Compared(f"the reference: {counted(len(reference), 'tensor')}")
-    for name, model in reference.items():
-        if name not in checkpoint.tensors and checkpoint.is_whole:
-            yield checkpoint.finding(
-                UNLIKE_REFERENCE, f"It is missing; the reference has it as {list(model.shape)}", name
-            )
-    for tensor in checkpoint.selected:
-        if tensor.name not in reference:
-            yield checkpoint.finding(UNLIKE_REFERENCE, "It is extra: the reference has no such tensor", tensor.name)
-        elif tensor.shape != (shape := reference[tensor.name].shape):
-            problem = f"Its shape is {list(tensor.shape)}, but {list(shape)} in the reference"
+    own, other = checkpoint.documents, reference.documents
+    common = [kind for kind in other.kinds if kind in own.kinds]
+    yield Compared(
+        f"the reference: {', '.join([counted(len(reference.pairs) + len(reference.missing), 'tensor'), *common])}"
+    )
+    yield from _prefixes(checkpoint, reference)
+    yield from _tensors(checkpoint, reference)
+    lost = [kind for kind in reference.wanted if kind not in own.kinds and kind not in own.unreadable]
+    for kind in lost:
+        if kind != "chat template" or "tokenizer" not in lost:
+            problem = f"It has no {kind}, and the reference has one"
+            yield UNLIKE_REFERENCE.finding(problem, checkpoint.path, advice=SAVE_IT_TOO)
+    if common:
+        tensors = list(checkpoint.weights.values())
+        matters = partial(tying_matters, other, reference.tensors, tensors, lambda t: checkpoint.statistics(t.name))
+        yield from Comparison(other, own, ("the reference", "this model"), checkpoint.path, matters).run("warning")[1]
+
+
+def _prefixes(checkpoint: CheckpointContext, reference: Reference) -> Iterator[Finding]:
+    model_type = str(checkpoint.documents.settings.values.get("model_type") or "").replace("-", "_")
+    for theirs, ours, count in reference.prefixes:
+        how = " in place of ".join(f"`{x}` {side}" for x, side in ((ours, "here"), (theirs, "in the reference")) if x)
+        finding = checkpoint.finding(UNLIKE_REFERENCE, f"{counted(count, 'name')} paired only despite the prefix {how}")
+        if not all(word in BASE_MODELS or word in model_type for word in f"{theirs}{ours}".split(".")):
+            yield finding
+        else:
+            yield replace(finding, severity="note" if model_type else "warning", advice=TAKEN_EITHER_WAY)
+
+
+def _tensors(checkpoint: CheckpointContext, reference: Reference) -> Iterator[Finding]:
+    own, other = checkpoint.documents, reference.documents
+    may_be_tied = bool(other.settings.library) and other.is_tied is not False
+    is_tied = may_be_tied if own.is_tied is None else own.is_tied
+    for tensor in reference.missing if checkpoint.is_whole else ():
+        if not _is_a_buffer(tensor) and not (is_tied and _has_a_twin(tensor, checkpoint.weights.values())):
+            problem = f"It is missing; the reference has it as {list(tensor.shape)}"
             yield checkpoint.finding(UNLIKE_REFERENCE, problem, tensor.name)
+    for tensor in reference.extra:
+        if not _is_a_buffer(tensor) and not (may_be_tied and _has_a_twin(tensor, reference.tensors)):
+            yield checkpoint.finding(UNLIKE_REFERENCE, "It is extra: the reference has no such tensor", tensor.name)
+    reshaped = [(theirs, ours) for theirs, ours in reference.pairs if theirs.shape != ours.shape]
+    resizing = _resizing(checkpoint, reference) if reshaped else {}
+    for theirs, ours in reshaped:
+        if tuple(resizing.get(length, length) for length in theirs.shape[:1]) + theirs.shape[1:] == ours.shape:
+            continue
+        if theirs.shape[:-1] != (1,) or (1, resizing.get(theirs.shape[-1])) != ours.shape:  # as a head's bias may be
+            problem = f"Its shape is {list(ours.shape)}, but {list(theirs.shape)} in the reference"
+            yield checkpoint.finding(UNLIKE_REFERENCE, problem, ours.name)
+
+
+def _is_a_buffer(tensor: Tensor) -> bool:
+    """Whether it is one that transformers used to save, and now computes. GPT-2's `attn.bias` is its causal mask."""
+    return bool(OLD_BUFFERS.search(tensor.name)) or (tensor.name.endswith(".bias") and tensor.shape[:-2] == (1, 1))
+
+
+def _has_a_twin(table: Tensor, others: Collection[Tensor]) -> bool:
+    """Whether it is an embedding or a head, for which one of the others can stand in."""
+    widths = (other.shape[1] for other in roles.token_tables(list(others)))
+    return roles.is_token_table(table) and table.shape[1] in widths
+
+
+def _resizing(checkpoint: CheckpointContext, reference: Reference) -> dict[int, int]:
+    """Maps the rows of the reference's embedding to the checkpoint's, if its tokenizer explains the change."""
+    theirs, ours = roles.embedding_among(reference.tensors), checkpoint.embedding
+    before, now = reference.documents.tokenizer, checkpoint.documents.tokenizer
+    if not theirs or not ours or not now or ours.shape[0] <= now.last_id:
+        return {}
+    has_more_tokens = now.last_id > (before.last_id if before else theirs.shape[0] - 1)
+    lost_only_padding = ours.shape[0] < theirs.shape[0] and now.is_exact
+    return {theirs.shape[0]: ours.shape[0]} if has_more_tokens or lost_only_padding else {}
 
 
 MISSING_TENSOR = Rule(

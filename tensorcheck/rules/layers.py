@@ -22,6 +22,7 @@ CORE = regex(
     r"|intermediate\.dense|output\.dense)\.weight\Z|(input|post_attention)_layernorm\.weight\Z"
 )
 KEYS_OR_VALUES = regex(r"([kv]_proj|attn_[kv])\.weight\Z")  # which a layer may share with another, but only both
+RESAMPLES = regex(r"(up|down)sampl|time_conv|shortcut")  # which only some stages of a network do
 OF_EXPERTS = regex(r"(^|\.)experts\.\d+\.")
 ADVICE = "A loader will crash, or fill it with random values. A conversion or a merge dropped it, so redo that step."
 
@@ -76,7 +77,9 @@ def _lacks(stack: Stack) -> Iterator[tuple[list[str], str]]:
             continue
         other, count = min(fuller, key=lambda item: len(item[0]))
         lost = sorted(other - kind)
-        is_inner = count > 1 and 0 < number < stack.length - 1 and len(lost) <= 4
+        is_inner = (
+            count > 1 and 0 < number < stack.length - 1 and len(lost) <= 4 and not any(map(RESAMPLES.search, lost))
+        )
         is_core = len(lost) <= 2 and any(map(CORE.search, lost))
         is_half = count > 1 and len(lost) == 1 and KEYS_OR_VALUES.search(lost[0])
         if is_of_experts or is_inner or is_core or is_half:

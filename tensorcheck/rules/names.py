@@ -3,31 +3,46 @@
 from collections.abc import Iterator
 
 from tensorcheck.patterns import regex
-from tensorcheck.records import Finding, Rule
+from tensorcheck.records import Finding, Rule, Severity
 from tensorcheck.rules import roles
 from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
 from tensorcheck.rules.documents import text_settings
+from tensorcheck.words import containing
 
 TITLE = "Which tensors a checkpoint has"
 
 WRAPPER_PREFIX = Rule(
     "wrapper-prefix",
     "warning",
-    "Tensor names that carry a wrapper's prefix. That is `_orig_mod.` in any name, or `module.` at the start of all of "
-    "them.",
+    "Tensor names that carry a wrapper's prefix. That is `_orig_mod.` in any name, `module.` at the start of all of "
+    "them, or the name of FSDP's or activation checkpointing's wrapper in a LoRA's. It is an error beside a config, "
+    "whose loader would leave those weights random.",
     "The wrapper of torch.compile or DistributedDataParallel was saved, and a loader may skip every such name. Save "
     "the model inside it, or strip the prefix with `tensorcheck repair`.",
 )
+OF_TRAINERS = "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."
+UNWRAP = "A loader will skip these names. Take the model out of its wrapper, and save it again."
 
 
 @each_checkpoint
 def wrapper_prefix(checkpoint: CheckpointContext) -> Iterator[Finding]:
-    names = () if checkpoint.is_of_one_rank else checkpoint.tensors
-    if compiled := [name for name in names if "_orig_mod." in name]:
-        problem = f"`_orig_mod.` is in {len(compiled):,} of {len(names):,} names, such as {compiled[0]}"
-        yield checkpoint.finding(WRAPPER_PREFIX, problem)
+    names = [] if checkpoint.is_of_one_rank else list(checkpoint.tensors)
+    severity: Severity = "error" if checkpoint.documents.names_a_model else "warning"
+    if problem := wrapped_in(names, "_orig_mod."):
+        yield checkpoint.finding(WRAPPER_PREFIX, problem, severity=severity)
     elif names and all(name.startswith("module.") for name in names):
-        yield checkpoint.finding(WRAPPER_PREFIX, f"Every name starts with `module.`, such as {next(iter(names))}")
+        problem = f"Every name starts with `module.`, such as {names[0]}"
+        yield checkpoint.finding(WRAPPER_PREFIX, problem, severity=severity)
+    elif checkpoint.loras and not checkpoint.documents.names_a_model and (problem := wrapped_in(names, *OF_TRAINERS)):
+        yield WRAPPER_PREFIX.finding(problem, checkpoint.path, advice=UNWRAP)
+
+
+def wrapped_in(names: list[str], *wrappers: str) -> str | None:
+    """Says which names hold the first of the wrappers that any holds."""
+    for wrapper in wrappers:
+        if places := containing(names, wrapper):
+            return f"`{wrapper}` is in {len(places):,} of {len(names):,} names, such as {names[places[0]]}"
+    return None
 
 
 MISSING_HEAD = Rule(

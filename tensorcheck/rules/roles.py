@@ -75,6 +75,12 @@ def token_tables(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(filter(is_token_table, named(tensors, *_IN_TOKEN_TABLES)))
 
 
+def embedding_among(tensors: Sequence[Tensor]) -> Tensor | None:
+    """Gives the one with the most rows."""
+    tables = (table for table in token_tables(tensors) if not is_head(table) and table.count)
+    return max(tables, key=lambda table: table.shape[0], default=None)
+
+
 def unlearned(tensors: Sequence[Tensor]) -> set[Tensor]:
     """Gives those that `is_learned` is false of."""
     suspects = named(tensors, *_IN_UNLEARNED, any_case=True)

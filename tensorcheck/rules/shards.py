@@ -15,8 +15,8 @@ MISSING_WEIGHTS = Rule(
     "error",
     "A checkpoint folder that has no weights in it or below it. A folder should have weights if it is named "
     "`checkpoint-N`, has a `trainer_state.json` or an `adapter_config.json`, or is a model of a diffusers pipeline "
-    "whose other models have weights. Earlier saves in an adapter's subfolders do not count as its weights. It is a "
-    "warning if the folder of a pipeline's component is missing altogether.",
+    "whose other models have weights. Earlier saves in an adapter's subfolders do not count as its weights. It also "
+    "reports a pipeline's component whose folder is absent, unless that is a safety checker or a feature extractor.",
     "A save crashed, a download stopped, or either is still going on. Use an earlier checkpoint, or fetch it again.",
     scope=Scope.ALL,
     is_damage=True,

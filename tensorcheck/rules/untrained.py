@@ -135,7 +135,8 @@ DEAD_ROWS = Rule(
     "dead-rows",
     "warning",
     "Rows of a token embedding or an output head that are nearly zero. Their norm is far below the median of the "
-    "non-zero rows. The message gives their token ids. A single such row is taken to be padding, and gives a note.",
+    "non-zero rows. The message gives their token ids. A single such row is taken to be padding, and gives a note. "
+    "Rows past the tokenizer's last id are left out.",
     "These tokens were never trained, and using them in a fine-tune can give NaN gradients. Set their rows to the mean "
     "of the others, or ignore the rule if they only pad the vocabulary.",
     (RATIO,),
@@ -166,7 +167,7 @@ def dead_rows(context: TensorContext) -> Finding | None:
     if not live:
         return None
     median = (live[len(live) // 2] + live[(len(live) - 1) // 2]) / 2
-    dead = [row for row, norm in enumerate(norms) if norm < ratio * median]
+    dead = [row for row, norm in enumerate(norms[: context.tokens]) if norm < ratio * median]
     if not dead:
         return None
     ids = ranges(dead)

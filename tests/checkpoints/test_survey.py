@@ -105,8 +105,9 @@ def test_a_pipeline_that_lacks_a_component(tmp_path):
     save(tmp_path / "vae/diffusion_pytorch_model.safetensors", W)
     index = dict.fromkeys(["vae", "unet", "safety_checker"], ("diffusers", "Model")) | {"image_encoder": [None, None]}
     (tmp_path / "model_index.json").write_text(json.dumps(index | {"_class_name": "Pipeline"}))
+    (tmp_path / "vae/config.json").write_text("{}")
     (finding,) = tensorcheck.scan(tmp_path).findings
-    assert (finding.severity, finding.rule, finding.path) == ("warning", "missing-weights", str(tmp_path / "unet"))
+    assert (finding.severity, finding.rule, finding.path) == ("error", "missing-weights", str(tmp_path / "unet"))
 
 
 def test_checkpoints_are_named_and_ordered_as_people_know_them(tmp_path):

@@ -12,7 +12,7 @@ from tensorcheck.checkpoints.pair import load_side
 from tensorcheck.encodings.ggml import TYPES
 from tensorcheck.execution import summaries
 from tensorcheck.execution.values import Values
-from tests.files import run_json, run_process, run_without, save
+from tests.files import alarms, run_json, run_process, run_without, save, weights
 from tests.gguf_files import random_blocks, write_gguf
 from tests.oracle import assert_statistics
 
@@ -66,3 +66,9 @@ def test_older_processors(tmp_path, path, name, features):
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     done = run_process("diff", save(path, {kind: x for kind, (_, x) in made.items()}), model, env=environment)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(0.5, []), (0, ["error bad-scale"])])
+def test_the_scale_of_a_whole_weight(tmp_path, scale, expected):
+    tensors = {"blk.0.attn_q.weight": weights((8, 32)), "blk.0.attn_q.scale": np.full(1, scale, np.float32)}
+    assert alarms(write_gguf(tmp_path / "model.gguf", tensors)) == expected

@@ -345,3 +345,14 @@ def test_norm_never_reads_codes_as_floats():
     assert [t["dtype"] for t in run_json("norm", FIXTURES / "bnb-nf4-bf16-storage/model.safetensors")["tensors"]] == [
         "NF4"
     ]
+
+
+@pytest.mark.parametrize(
+    "case", ["gptq-2bit-g32-sym", "gptq-3bit-g32-sym", "gptq-4bit-g128-sym", "gptq-8bit-channel-sym"]
+)
+def test_symmetric_zero_points_of_the_other_format(edited, case):
+    config = edited(case) / "config.json"
+    config.write_text(config.read_text().replace('format": "gptq"', 'format": "gptq_v2"'))
+    (finding,) = tensorcheck.scan(config.parent).findings
+    assert (finding.rule, finding.tensor) == ("bad-scale", f"{LAYER}.qzeros")
+    assert finding.problem.endswith("as the format gptq stores them, but the config's format is gptq_v2")

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file, save_file
 
 import tensorcheck
@@ -17,6 +18,7 @@ from tests.servers import Web
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4}
 KINDS = "llama gpt2 bert t5 bart whisper mixtral deepseek_v3 gemma3 qwen2_vl clip vit mamba2 jamba modernbert wav2vec2"
+KINDS += " UNet2DConditionModel FluxTransformer2DModel"
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,9 @@ def test_an_architecture_passes_whole_and_fails_damaged(kind):
     assert architectures.alarms(model) == []
     for damage in architectures.DAMAGES.values():
         if broken := damage(model):
-            assert [(f.severity, f.rule) for f in architectures.alarms(broken)] == [("error", "config-mismatch")]
+            (finding,) = architectures.alarms(broken)
+            assert finding.severity == "error"
+            assert finding.rule == ("wrapper-prefix" if "`module.`" in finding.problem else "config-mismatch")
 
 
 @pytest.mark.parametrize(
@@ -70,8 +74,14 @@ def test_an_architecture_passes_whole_and_fails_damaged(kind):
         ({"drop": "embed_tokens"}, "vocab_size 96, but the weights have no embedding"),
         ({"hidden_size": 64}, "hidden_size 64, but its shape is [32]"),
         ({"num_key_value_heads": 4}, "num_key_value_heads 4, but its shape is [16, 32], and it should have 32 rows"),
-        ({"head_dim": 6}, "num_attention_heads 4, but its shape is [32, 32], and it should have 24 rows"),
-        ({"intermediate_size": 64}, "intermediate_size 64, but its shape is [48, 32], and it should have 64 rows"),
+        ({"head_dim": 6}, "num_attention_heads 4, but its shape is [32, 32], and it should have 24 columns"),
+        ({"intermediate_size": 64}, "intermediate_size 64, but its shape is [32, 48]"),
+        ({"intermediate_size": 24}, "intermediate_size 24, but its shape is [32, 48]"),
+        ({"intermediate_size": 96}, "intermediate_size 96, but its shape is [32, 48]"),
+        ({"num_attention_heads": 2}, "num_attention_heads 2, but its shape is [32, 32], and it should have 16 columns"),
+        ({"layer_types": ["full_attention"] * 3}, "num_hidden_layers 4, but layer_types of length 3"),
+        ({"hidden_size": "32"}, 'hidden_size "32", where the loader takes only an integer'),
+        ({"num_hidden_layers": 4.0}, "num_hidden_layers 4.0, where the loader takes only an integer"),
         ({"kind": "mixtral", "num_local_experts": 8}, "num_local_experts 8, but the weights have experts 0 to 3"),
         (
             {"kind": "mixtral", "drop": "1.block_sparse_moe.experts.2"},
@@ -84,7 +94,7 @@ def test_what_transformers_cannot_load_is_one_error_that_gives_both_sides(folder
     assert (severity, rule, said.startswith(f"config.json has {problem}")) == ("error", "config-mismatch", True), said
     try:
         _, loaded = transformers.AutoModelForCausalLM.from_pretrained(model, output_loading_info=True)
-    except RuntimeError:
+    except (RuntimeError, StrictDataclassError):
         return
     assert loaded["missing_keys"]
 
@@ -179,3 +189,62 @@ def test_any_value_of_any_key_gives_a_verdict(folder, value):
     for key in *config, "text_config", "quantization_config", "depths", "decoder_layers":
         (model / "config.json").write_text(json.dumps(config | {key: value}))
         assert tensorcheck.scan(model, header_only=True).verdict in ("pass", "fail")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "convbert",
+        "glm4v_vision",
+        "gte",
+        "lilt",
+        "mask2former",
+        "mobilebert",
+        "moshi",
+        "recurrent_gemma",
+        "AutoencoderKLLTX2Video",
+        "I2VGenXLUNet",
+        "StableCascadeUNet",
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_an_architecture_with_conventions_of_its_own_passes(kind):
+    assert architectures.alarms(architectures.build(kind)) == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rule"),
+    [
+        ("model.", "base_model.model.model.", "config-mismatch"),
+        ("q_proj.", "q_proj.base_layer.", "config-mismatch"),
+        (".mlp.", "._checkpoint_wrapped_module.mlp.", "config-mismatch"),
+        ("model.", "model._orig_mod.", "wrapper-prefix"),
+    ],
+)
+def test_names_that_the_loader_will_not_match(folder, old, new, rule):
+    file = folder() / "model.safetensors"
+    save_file({name.replace(old, new): x for name, x in load_file(file).items()}, file)
+    assert alarms(file.parent) == [f"error {rule}"]
+    assert transformers.AutoModelForCausalLM.from_pretrained(file.parent, output_loading_info=True)[1]["missing_keys"]
+
+
+def test_the_report_names_only_what_was_held_to_the_config(folder):
+    def compared(model):
+        return [checkpoint.compared for checkpoint in tensorcheck.scan(model).checkpoints]
+
+    assert compared(folder()) == [("config.json: layers, vocabulary, width, heads, MLP width",)]
+    assert compared(folder(head_dim=None)) == [("config.json: layers, vocabulary, width, heads' ratio, MLP width",)]
+    file = folder() / "model.safetensors"
+    save_file({f"base_model.model.{name}": x for name, x in load_file(file).items()}, file)
+    assert compared(file.parent) == [()]
+
+
+def test_a_tied_model_may_store_only_its_head(folder):
+    assert alarms(folder(drop="embed_tokens", tie_word_embeddings=True)) == []
+
+
+@pytest.mark.parametrize(("count", "expected"), [(3, []), (4, ["error config-mismatch"])])
+def test_gguf_may_leave_out_its_prediction_layers(tmp_path, count, expected):
+    tensors = {f"blk.{n}.attn_q.weight": weights((8, 8), seed=n) for n in range(2)}
+    metadata = {"llama.block_count": count, "llama.nextn_predict_layers": 1}
+    assert alarms(write_gguf(tmp_path / "model.gguf", tensors, metadata=metadata)) == expected

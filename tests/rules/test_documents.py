@@ -31,7 +31,7 @@ def test_a_document_that_cannot_be_parsed(model, name, data, cause):
     (path := model / f"{name}.json").write_bytes(data)
     (finding,) = tensorcheck.scan(model, header_only=True).findings
     assert (finding.severity, finding.rule, finding.path, cause in finding.problem) == (
-        "error",
+        "warning" if name == "generation_config" else "error",
         "bad-config",
         str(path),
         True,
@@ -53,6 +53,8 @@ def test_the_documents_of_adapters_and_pipelines(tmp_path):
     save(tmp_path / "lora/adapter_model.safetensors", SHARDS[0])
     (tmp_path / "model_index.json").write_text('{"unet": ["diffusers", "U"], "select_layers": [2, 5]}')
     (tmp_path / "tokenizer").mkdir()
+    assert alarms(tmp_path) == ["error bad-config"]
+    (tmp_path / "unet/config.json").write_text("{}")
     assert alarms(tmp_path) == []
     for name in (
         "unet/config.json",

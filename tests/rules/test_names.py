@@ -62,3 +62,9 @@ def test_the_head_may_be_in_another_shard_and_companions_need_none(tmp_path):
 def test_an_empty_head_is_not_called_absent(tmp_path, path):
     (tmp_path / "config.json").write_text(json.dumps(UNTIED))
     assert alarms(save(path, BACKBONE | {"lm_head.weight": W[0, :0]})) == ["error empty-tensor"]
+
+
+def test_a_trainers_wrapper_in_the_names_of_a_lora(tmp_path):
+    module = "base_model.model.layers.0._checkpoint_wrapped_module.q_proj"
+    halves = {f"{module}.lora_A.weight": weights((2, 8)), f"{module}.lora_B.weight": weights((8, 2))}
+    assert alarms(save(tmp_path / "adapter_model.safetensors", halves)) == ["warning wrapper-prefix"]

@@ -47,6 +47,14 @@ CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX = "config.json", "adapter_config.json", "
 DESCRIPTIONS = CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "trainer_state.json"
 QUANTISATION = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 OPTIONAL_COMPONENTS = "safety_checker", "feature_extractor"  # of a pipeline
+COMPONENT_CONFIGS = {  # by a word of a component's class; any one of these will do, and the others have a config.json
+    "Scheduler": ("scheduler_config.json",),
+    "Tokenizer": ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", CONFIG),
+    "Processor": ("preprocessor_config.json", "processor_config.json", "tokenizer_config.json", CONFIG),
+    "Extractor": ("preprocessor_config.json",),
+    "Guidance": ("guider_config.json",),
+    "Onnx": ("model.onnx", CONFIG),
+}
 HUB_MODEL = "models--"  # begins the name of a model's folder in the Hugging Face cache
 CHUNKED_MARKERS = {"zarr.json", ".zarray", "_CHECKPOINT_METADATA", "manifest.ocdbt"}  # above the chunks of arrays
 

@@ -1,9 +1,12 @@
 """How far the tensors of one checkpoint are from those of another."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from tensorcheck.checkpoints.combine import Combined
 from tensorcheck.checkpoints.pair import Pairs, Side, load_side
 from tensorcheck.checkpoints.select import Selection
+from tensorcheck.commands.diff.documents import with_documents_compared
 from tensorcheck.commands.diff.drifts import drifts_of, kind_of, layer_of, losses
 from tensorcheck.commands.diff.results import ranked, report_of, result_of
 from tensorcheck.execution.run import Reader
@@ -13,14 +16,37 @@ from tensorcheck.words import listed
 
 
 def diff(
-    a: Side, b: Side, allowance: Allowance, selection: Selection, renames: Renames, adapter: str | None, reader: Reader
+    a: Side,
+    b: Side,
+    allowance: Allowance,
+    selection: Selection,
+    renames: Renames,
+    adapter: str | None,
+    ignore: Sequence[str],
+    reader: Reader,
 ) -> DiffReport:
     """Compares B with A, or with what A would be if the adapter were merged into it."""
-    if adapter is not None:
+    policy = None
+    if ignore:
+        from tensorcheck.commands.policy_file import for_comparisons  # which imports every rule
+
+        policy = for_comparisons(ignore)
+    x, y = load_side(a), load_side(b)
+    if adapter is None:
+        report = _compare_values(x, y, allowance, selection, renames, reader)
+    else:
         from tensorcheck.commands.diff.merge import check_merge  # which imports NumPy
 
-        return check_merge(a, b, adapter, allowance, selection, renames, reader)
-    pairs = Pairs(load_side(a), load_side(b), selection, renames, keeps_stored=True)
+        report = check_merge(x, y, adapter, allowance, selection, renames, reader)
+    report = with_documents_compared(report, x, y, selection, reader)
+    findings, suppressed = policy.judge(report.findings) if policy else (report.findings, ())
+    return replace(report, findings=findings, suppressed=suppressed)
+
+
+def _compare_values(
+    a: Combined, b: Combined, allowance: Allowance, selection: Selection, renames: Renames, reader: Reader
+) -> DiffReport:
+    pairs = Pairs(a, b, selection, renames, keeps_stored=True)
     tolerance = allowance.atol or 0.0, allowance.rtol or 0.0
     if reader.meter.progress:
         reader.meter.total = sum(x.size + y.size for x, y in (*pairs.comparable, *pairs.decoded))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tensorcheck.checkpoints.combine import load_model
-from tensorcheck.checkpoints.documents import read_config
+from tensorcheck.checkpoints.documents.files import read_config
 from tensorcheck.checkpoints.names.saves import ADAPTER_CONFIG
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import NotChecked

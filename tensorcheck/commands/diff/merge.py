@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorcheck.checkpoints.pair import Pairs, Side, load_side
+from tensorcheck.checkpoints.combine import Combined
+from tensorcheck.checkpoints.pair import Pairs
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.diff.adapter import Adapter, LoraFactors
 from tensorcheck.commands.diff.drifts import drift_of, drifts_of, total
@@ -49,17 +50,15 @@ class _MergeSums(NamedTuple):
 
 
 def check_merge(
-    base: Side,
-    merged: Side,
+    a: Combined,
+    b: Combined,
     adapter_path: str,
     allowance: Allowance,
     selection: Selection,
     renames: Renames,
     reader: Reader,
 ) -> DiffReport:
-    a = load_side(base)
     adapter = Adapter(adapter_path, a.tensors)
-    b = load_side(merged)
     additions = {name: tensor for name, tensor in adapter.additions.items() if name in b.tensors}
     saved_whole = {name: replace(tensor, name=name) for name, tensor in (adapter.replacements | additions).items()}
     a = replace(a, tensors={**a.tensors, **saved_whole})
@@ -76,7 +75,7 @@ def check_merge(
     drifts = drifts_of([pair for pair in pairs.comparable if pair[0].name not in adapter.changes], tolerance, reader)
     sums = {x.name: _sums(x, y, adapter.changes[x.name], reader) for x, y in targets}
     drifts |= {name: own.drift for name, own in sums.items()}
-    report = report_of(base, merged, pairs, drifts, allowance, reader, sums)
+    report = report_of(a, b, pairs, drifts, allowance, reader, sums)
     merges = sorted((_judged(name, own) for name, own in sums.items()), key=lambda m: (m.outcome == "merged", -m.lost))
     lost = _share(sum(own.error for own in sums.values()), sum(own.change for own in sums.values())) if sums else None
     damage = crc_findings(reader.verify(tensor for name in sums for tensor in adapter.changes[name][:2]))

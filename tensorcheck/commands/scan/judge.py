@@ -104,7 +104,9 @@ def _judge_file(
     if findings:
         findings = [finding if file.companions else replace(finding, path=file.path) for finding in findings]
         table = _without_what_cannot_be_unpacked(table, {finding.tensor for finding in findings}, checkpoint)
-    context = FileContext(file.path, table, file.values, policy, checkpoint.tensors, checkpoint.quantised.uses)
+    tokenizer, uses = checkpoint.documents.tokenizer, checkpoint.quantised.uses
+    tokens = tokenizer.last_id + 1 if tokenizer and tokenizer.is_exact else None
+    context = FileContext(file.path, table, file.values, policy, checkpoint.tensors, uses, tokens)
     for tensor in map(context.tensor, _suspects(context)):
         findings += filter(None, [check(tensor) for check in (each_codes if tensor.is_codes else each_tensor)])
     findings += (finding for check in each_file for finding in check(context))
@@ -141,13 +143,11 @@ def _judge_the_whole(
     counterparts: Counterparts,
     so_far: Iterable[Result],
 ) -> list[Result]:
-    reference, selected = counterparts.reference, [tensor for file in read for tensor in file.selected]
-    if reference is not None and (spare := checkpoint.spare_state(reference.values())):
-        selected = [tensor for tensor in selected if tensor.name not in spare]
+    reference = counterparts.reference
     context = CheckpointContext(
         path=checkpoint.path,
         tensors=checkpoint.tensors,
-        selected=selected,
+        selected=[tensor for file in read for tensor in file.selected],
         files=files,
         findings=[result for result in so_far if isinstance(result, Finding)],
         is_whole=checkpoint.is_whole,

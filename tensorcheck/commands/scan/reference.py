@@ -2,10 +2,11 @@
 
 import os
 import posixpath
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
+from tensorcheck.checkpoints.documents import with_documents
 from tensorcheck.checkpoints.find import find_weights
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.load import load
@@ -16,19 +17,19 @@ from tensorcheck.paths import absolute, slashed
 from tensorcheck.records import NotChecked, Role
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
+from tensorcheck.rules.contexts import Reference
 from tensorcheck.rules.expectations import UNLIKE_REFERENCE
 from tensorcheck.rules.policy import Policy
 from tensorcheck.storage.location import locate
 from tensorcheck.words import listed
 
-CONTAINERS = "state_dict.", "model_state_dict.", "app.model.", "model.", "net."
 Place = tuple[str, ...]  # the folders that lead to a checkpoint, and its stem
 
 
 class Counterparts(NamedTuple):
     """What a checkpoint is held to, or why that cannot be told."""
 
-    reference: Mapping[str, Tensor] | None = None  # the selected tensors that it should have
+    reference: Reference | None = None
     base: Mapping[str, Tensor] | None = None  # the model for which it should be an adapter
     gaps: tuple[NotChecked, ...] = ()
 
@@ -48,22 +49,10 @@ class References:
             return Counterparts(None, self.base, (model,))
         if not model:
             return Counterparts(None, self.base)
-        spare = model.spare_state(checkpoint.tensors.values())
-        reason = f"the reference's {listed(sorted(spare))}, which are taken for no weights" if spare else ""
-        gaps = (NotChecked(path=checkpoint.path, reason=reason, blocking=False),) if spare else ()
-        return Counterparts(self._tensors_for(checkpoint, model, spare), self.base, gaps)
+        from tensorcheck.commands.scan.likeness import beside  # which only `--like` needs
 
-    def _tensors_for(self, checkpoint: Checkpoint, model: Checkpoint, spare: Collection[str]) -> Mapping[str, Tensor]:
-        """Gives the reference's selected tensors, under the names that the checkpoint should have for them."""
-        tensors = model.tensors
-        if len(tensors) == len(checkpoint.tensors) == 1 and not (model.names_tensors and checkpoint.names_tensors):
-            tensors = dict(zip(checkpoint.tensors, tensors.values(), strict=True))
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in spare}
-        own = checkpoint.tensors.keys() - checkpoint.spare_state(model.tensors.values())
-        if own.isdisjoint(tensors):
-            old, new = _container(model, tensors), _container(checkpoint, own)
-            tensors = {new + name.removeprefix(old): tensor for name, tensor in tensors.items()}
-        return {name: tensor for name, tensor in tensors.items() if self.selection.covers(name)}
+        reference, gaps = beside(checkpoint, model, self.selection)
+        return Counterparts(reference, self.base, tuple(gaps))
 
     def _choose(self, checkpoint: Checkpoint) -> Checkpoint | NotChecked:
         group, path = checkpoint.group, checkpoint.path
@@ -117,7 +106,7 @@ def _load_models(path: str) -> dict[Place, Checkpoint]:
     top = _parts((named if named.is_folder() else named.parent).path)
     for group, model in zip(groups, load(groups, Selection()), strict=True):
         if model.is_whole:
-            models[_place(group)[len(top) :]] = model
+            models[_place(group)[len(top) :]] = with_documents(model)
         elif all(finding.severity == "error" for finding in group.findings):  # stray shards do no harm
             problems += [
                 gap.reason if gap.blocking else f"it is only a part: {gap.reason}" for gap in model.not_checked
@@ -139,12 +128,6 @@ def _load_base(path: str) -> Mapping[str, Tensor]:
     if undecoded:
         raise PolicyError(f"cannot use {base.path} as a base: the shapes of its quantised weights are not known")
     return tensors
-
-
-def _container(checkpoint: Checkpoint, names: Collection[str]) -> str:
-    """Gives the key under which a trainer keeps all the weights beside its own state, if it does."""
-    is_pickled = any(file.format.is_pickled for file in checkpoint.files)
-    return next((key for key in CONTAINERS if is_pickled and all(name.startswith(key) for name in names)), "")
 
 
 def _place(group: FileGroup) -> Place:

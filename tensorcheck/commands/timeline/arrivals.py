@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tensorcheck.checkpoints.documents import ConfigFiles
+from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.timeline.saves import SaveFiles

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
-from tensorcheck.checkpoints.documents import ConfigFiles
+from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.find import without_skipped
 from tensorcheck.checkpoints.select import path_matcher
 from tensorcheck.commands.scan.scanner import Scanner

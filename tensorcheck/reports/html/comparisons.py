@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from tensorcheck.records.comparisons import Allowance, DiffReport, GroupDiff, KlReport, TensorDiff
+from tensorcheck.records.documents import Change
 from tensorcheck.reports import View, comparisons
 from tensorcheck.reports.comparisons import described, dtypes_of
 from tensorcheck.reports.html import plots
@@ -50,6 +51,7 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     merges = (("" if merge.outcome == "merged" else "error", *merge) for merge in report.merges)
     tables = [
         DataTable("Merges", {"target": "name", "outcome": "text", "moved by": "number", "lost": "percent"}, merges),
+        *(_changes(kind, report.changes) for kind in ("setting", "token")),
         _pairs("Pairs", [(level(pair), pair) for pair in report.tensors]),
         _pairs("Decoded weights", [(level(pair), pair) for pair in report.decoded]),
         DataTable("Not compared", {"tensor": "name", "why": "prose"}, unpaired),
@@ -57,6 +59,12 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
         _losses("kind", report.by_kind),
     ]
     return page(report, Heading("diff", subject, comparisons.diff_summary(report), facts), [drift], tables)
+
+
+def _changes(kind: str, changes: Sequence[Change]) -> DataTable:
+    own = (change for change in changes if change.kind == kind)
+    rows = (("" if change.severity == "note" else change.severity, *comparisons.change_cells(change)) for change in own)
+    return DataTable(f"{kind.title()}s", {kind: "name", "in A": "prose", "in B": "prose"}, rows)
 
 
 def _doubt(pair: TensorDiff) -> Level:

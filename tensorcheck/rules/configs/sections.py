@@ -47,6 +47,9 @@ class ConfigSection:
         size = self.size(*keys)
         return size.number if size else 0
 
+    def numbers_ending(self, *endings: str) -> list[int]:
+        return [value for key, value in self.settings.items() if key.endswith(endings) and type(value) is int]
+
     def may_own(self, name: str) -> bool:
         """Whether a name may be of its part of the model: the language model, or a tower that sees or hears."""
         return not self.path or all(bool(words.search(self.path)) == bool(words.search(name)) for words in MODALITIES)

@@ -1,0 +1,128 @@
+"""Reads what lies beside a model's weights, or the metadata of a GGUF file, into one description of the model."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tensorcheck.checkpoints.checkpoint import Checkpoint
+from tensorcheck.checkpoints.documents.files import GENERATION_CONFIG, SCHEDULER_CONFIG, ConfigFiles
+from tensorcheck.checkpoints.documents.settings import settings_of
+from tensorcheck.checkpoints.documents.tokenizers import VOCABULARIES, read_tokenizer
+from tensorcheck.checkpoints.names import saves
+from tensorcheck.errors import LimitError
+from tensorcheck.formats.registry import ONNX, PADDLE
+from tensorcheck.patterns import regex
+from tensorcheck.records import NotChecked, Role, Scope
+from tensorcheck.records.documents import Documents, TokenId
+from tensorcheck.storage.location import Location
+
+ROLES = "eos", "bos", "pad", "decoder_start"
+TEXT_MODELS = "text_config", "llm_config", "language_config", "decoder"  # the keys of their nested configs
+GENERATES = regex(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|EncoderDecoderModel|MTModel)\Z")
+DENOISERS, TEXT_ENCODER = ("unet", "transformer"), "text_encoder"
+FEEDERS = "vae", TEXT_ENCODER, f"{TEXT_ENCODER}_2", f"{TEXT_ENCODER}_3"
+
+
+def with_documents(checkpoint: Checkpoint) -> Checkpoint:
+    """Gives it with what describes it, and with what is wrong with those files."""
+    group = checkpoint.group
+    if not group or not checkpoint.files or not checkpoint.is_whole or group.role not in Scope.MODELS.value:
+        return checkpoint
+    if checkpoint.is_gguf:
+        return _with_its_metadata(checkpoint)
+    files = ConfigFiles(group.folder)
+    if saves.DESCRIBED_AS_AN_ADAPTER.fullmatch(group.stem):
+        config, adapter_config = {}, files.json(saves.ADAPTER_CONFIG)
+    elif saves.DESCRIBED_BY_CONFIG.fullmatch(group.stem):
+        config, adapter_config = files.json(saves.CONFIG), {}
+    else:
+        return checkpoint
+    documents = Documents()
+    if config or adapter_config or (group.folder.is_local and _has_documents(group.folder)):
+        is_declared = bool(checkpoint.quantised.weights) and any(map(files.has, saves.QUANTISATION))
+        documents = replace(_describe(files, config), adapter_config=adapter_config, declares_quantisation=is_declared)
+    if saves.CONFIG in files.unusable:
+        documents = replace(documents, unreadable=documents.unreadable | {"config"})
+    if config and checkpoint.files[0].format in (ONNX, PADDLE):
+        reason = f"whether it fits {saves.CONFIG}: an exported graph has names of its own"
+        files.gaps.append(NotChecked(path=checkpoint.path, reason=reason, blocking=False))
+        documents = replace(documents, config={}, components={})
+    findings = (*checkpoint.findings, *(files.findings if group.role is Role.WEIGHTS else ()))
+    return checkpoint.but(documents=documents, findings=findings, not_checked=(*checkpoint.not_checked, *files.gaps))
+
+
+def of_a_pipeline(folder: Location) -> ConfigFiles:
+    """Checks a folder of a pipeline that has no weights: its top, a tokenizer or a scheduler."""
+    files = ConfigFiles(folder)
+    files.json(saves.PIPELINE_INDEX)
+    read_tokenizer(files)
+    files.check_the_rest()
+    return files
+
+
+def _with_its_metadata(checkpoint: Checkpoint) -> Checkpoint:
+    from tensorcheck.checkpoints.documents import gguf
+
+    first = checkpoint.files[0]
+    try:
+        return checkpoint.but(documents=gguf.describe(first.path, first.header, checkpoint.tensors))
+    except LimitError as error:
+        gap = NotChecked(path=first.path, reason=str(error), blocking=True)
+        return checkpoint.but(not_checked=(*checkpoint.not_checked, gap))
+
+
+def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
+    """In a pipeline, a text encoder's tokenizer and a denoiser's scheduler have folders of their own.
+
+    What is wrong with those is found when they are checked in their turn.
+    """
+    name, pipeline = files.folder.own_name, ConfigFiles(files.folder.parent)
+    is_a_component = name.startswith((*DENOISERS, TEXT_ENCODER)) and pipeline.has(saves.PIPELINE_INDEX)
+    own_files, settings, components = files, config, {}
+    if is_a_component and name.startswith(TEXT_ENCODER):
+        own_files = ConfigFiles(pipeline.folder / name.replace(TEXT_ENCODER, "tokenizer"))
+    elif is_a_component and config:
+        settings = config | {"scheduler": pipeline.json(f"scheduler/{SCHEDULER_CONFIG}")}
+        components = {other: own for other in FEEDERS if (own := pipeline.json(f"{other}/{saves.CONFIG}"))}
+
+    generation, tokenizer = files.json(GENERATION_CONFIG), read_tokenizer(own_files)
+    sections = [(GENERATION_CONFIG, "", generation), (saves.CONFIG, "", config)]
+    sections += ((saves.CONFIG, f"{key}.", config[key]) for key in TEXT_MODELS if isinstance(config.get(key), dict))
+    ids = [own for name, path, section in sections for own in _token_ids(files.path(name), path, section)]
+    files.check_the_rest()
+    return replace(
+        tokenizer,
+        config=config,
+        settings=settings_of(settings),
+        generates_text=bool(generation) or any(map(GENERATES.search, _names(config.get("architectures")))),
+        token_ids=ids,
+        stops=_stops(ids) if any("eos_token_id" in section for _, _, section in sections) else None,
+        components=components,
+    )
+
+
+def _token_ids(path: str, section_path: str, section: Mapping[str, Any]) -> Iterator[TokenId]:
+    for role in ROLES:
+        stated = section.get(key := f"{role}_token_id")
+        for number in stated if isinstance(stated, list) else [stated]:
+            if isinstance(number, int | float) and 0 <= number < 2**63:
+                yield TokenId(path, section_path + key, role, int(number))
+
+
+def _stops(ids: list[TokenId]) -> frozenset[int]:
+    """Generation follows the first config that names any."""
+    stops = [own for own in ids if own.role == "eos"]
+    return frozenset(own.number for own in stops if (own.path, own.key) == (stops[0].path, stops[0].key))
+
+
+def _names(architectures: object) -> list[str]:
+    return list(map(str, architectures)) if isinstance(architectures, list) else []
+
+
+def _has_documents(folder: Location) -> bool:
+    """A store may have 100,000 folders with nothing but weights, and each would cost two dozen calls."""
+    try:
+        return any(name.endswith((".json", ".jinja", *VOCABULARIES)) for name in os.listdir(folder.path or os.curdir))
+    except OSError:
+        return True

@@ -1,0 +1,94 @@
+"""Reads the small files beside a model's weights, and keeps what is wrong with them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tensorcheck.errors import ForbiddenError, LimitError, ReadError
+from tensorcheck.formats import limits
+from tensorcheck.formats.documents import InvalidJsonError, check_present, odd_encoding, parse_json
+from tensorcheck.records import Cause, Finding, NotChecked
+from tensorcheck.rules.documents import BAD_CONFIG, DEFAULTS_ARE_USED, RESAVE
+from tensorcheck.storage.location import Location
+
+GENERATION_CONFIG, SCHEDULER_CONFIG = "generation_config.json", "scheduler_config.json"
+TRAINER_STATE = "trainer_state.json"
+OTHER_JSON = GENERATION_CONFIG, "preprocessor_config.json", SCHEDULER_CONFIG, TRAINER_STATE
+SENTENCEPIECE = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"
+
+Parsed = TypeVar("Parsed")
+
+
+class ConfigFiles:
+    """The documents of one folder. Each is read once, when it is first asked for."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self.findings: list[Finding] = []
+        self.gaps: list[NotChecked] = []
+        self.unusable: set[str] = set()  # the names of those that are there, and could not be read
+        self._asked_for: set[str] = set()
+
+    def path(self, name: str) -> str:
+        return (self.folder / name).path
+
+    def json(self, name: str) -> dict[str, Any]:
+        return self.read(name, parse_json) or {}
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def read(self, name: str, parse: Callable[[bytes | bytearray], Parsed], most: int = 0) -> Parsed | None:
+        """Gives None if it is absent or cannot be used."""
+        self._asked_for.add(name)
+        data: bytes | bytearray = b""
+        if not self.has(name):
+            return None
+        try:
+            data = (self.folder / name).read(most or limits.MAX_CONFIG_BYTES, "bytes in such a file")
+            parsed = parse(data)
+        except ReadError as error:
+            self.leave_out(name, error)
+            return None
+        except ValueError as error:
+            cause = Cause.CUT_SHORT if not data or isinstance(error, InvalidJsonError) else None
+            is_needed = name != GENERATION_CONFIG
+            options: dict[str, Any] = {} if is_needed else {"severity": "warning", "advice": DEFAULTS_ARE_USED}
+            self.findings.append(BAD_CONFIG.finding(f"{name} {error}", self.path(name), cause=cause, **options))
+            self.unusable.add(name)
+            return None
+        if name.endswith((".json", ".jinja")) and (oddity := odd_encoding(data)):
+            effect = "for which transformers refuses it" if name.endswith(".json") else "which transformers misreads"
+            problem = f"{name} {oddity}, {effect}"
+            self.findings.append(BAD_CONFIG.finding(problem, self.path(name), severity="warning", advice=RESAVE))
+        return parsed
+
+    def leave_out(self, name: str, error: ReadError) -> None:
+        """Object stores refuse a request for a file that is absent, so a refusal is no sign that it is there."""
+        is_harmless = isinstance(error, ForbiddenError) or (name == TRAINER_STATE and isinstance(error, LimitError))
+        self.gaps.append(NotChecked(path=self.path(name), reason=str(error), blocking=not is_harmless))
+        if not is_harmless:
+            self.unusable.add(name)
+
+    def check_the_rest(self) -> None:
+        """Parses those that nothing has looked into."""
+        for name in OTHER_JSON:
+            if name not in self._asked_for:
+                self.json(name)
+        for name in *SENTENCEPIECE, "merges.txt":
+            if name not in self._asked_for:
+                self.read(name, _unless_empty, limits.MAX_TOKENIZER_BYTES)
+
+
+def read_config(location: Location) -> dict[str, Any] | NotChecked:
+    """For a reader that leaves its faults to `bad-config`."""
+    files = ConfigFiles(location.parent)
+    if (config := files.read(location.name, parse_json)) is not None:
+        return config
+    causes = [*(gap.reason for gap in files.gaps), *(finding.problem for finding in files.findings), "it is absent"]
+    return NotChecked(path=location.path, reason=causes[0], blocking=False)
+
+
+def _unless_empty(data: bytes | bytearray) -> None:
+    """Rejects Git LFS pointers. An empty file is allowed, since a tokenizer of single characters has no merges."""
+    if data:
+        check_present(data)

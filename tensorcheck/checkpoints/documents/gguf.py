@@ -1,0 +1,116 @@
+"""Translates a GGUF file's metadata, which is its config and its tokenizer, into transformers' terms."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from tensorcheck.checkpoints.documents.settings import settings_of
+from tensorcheck.formats.base import Header
+from tensorcheck.patterns import regex
+from tensorcheck.records.documents import Documents, Template, TokenId, Tokenizer
+
+KEYS = {  # each with the key of a config that means the same
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "context_length": "max_position_embeddings",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "attention.layer_norm_epsilon": "layer_norm_eps",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_weights_scale": "routed_scaling_factor",
+    "nextn_predict_layers": "num_nextn_predict_layers",
+    "rope.freq_base": "rope_theta",
+    "rope.freq_base_swa": "local_rope_theta",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+}
+ROLES = {"bos": "bos", "eos": "eos", "eot": "eos", "eom": "eos", "padding": "pad"}
+NO_TOKEN = 2**32 - 1  # which is -1
+SCALED_BY_TENSORS = "rope_freqs.weight", "rope_factors_long.weight"
+TEMPLATE = "tokenizer.chat_template"
+PADDING = regex(r"\[PAD[0-9]+\]")
+
+
+def describe(path: str, header: Header, names: Collection[str]) -> Documents:
+    """`names` are those of the model's tensors. Raises LimitError for a template that is too long."""
+    metadata = header.metadata
+    if metadata.get("general.type", "model") != "model":  # an adapter, a projector or an importance matrix
+        return Documents()
+    config = _config(metadata, len(header.tokens), names)
+    stated = ((f"tokenizer.ggml.{own}_token_id", role) for own, role in ROLES.items())
+    numbers = ((key, role, _value(metadata.get(key, ""))) for key, role in stated)
+    ids = [TokenId(path, key, role, n) for key, role, n in numbers if type(n) is int and 0 <= n != NO_TOKEN]
+    has_sizes = not config.keys().isdisjoint((*KEYS.values(), "vocab_size"))
+    return Documents(
+        config=config if has_sizes else {},
+        config_name="the metadata",
+        settings=settings_of(
+            config | {"model_type": metadata.get("general.architecture")} if has_sizes else {}, "llama.cpp"
+        ),
+        generates_text=True,
+        token_ids=ids,
+        stops=frozenset(own.number for own in ids if own.role == "eos") or None,
+        tokenizer=_tokenizer(path, header.tokens, metadata.get("tokenizer.ggml.model")),
+        templates=_templates(path, metadata),
+    )
+
+
+def _config(metadata: Mapping[str, str], tokens: int, names: Collection[str]) -> dict[str, Any]:
+    architecture = metadata.get("general.architecture", "")
+    own = {key.partition(".")[2]: text for key, text in metadata.items() if key.startswith(f"{architecture}.")}
+    config = {KEYS.get(key, key): _value(text) for key, text in own.items()}
+    if tokens:
+        config.setdefault("vocab_size", tokens)
+    if architecture == "qwen":  # which states twice the width that it has
+        config.pop("intermediate_size", None)
+    layers, extra = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
+    if type(layers) is type(extra) is int:  # the count includes the prediction layers, which may be left out
+        config["num_hidden_layers"] -= extra
+    kind, factor = config.pop("rope.scaling.type", "none"), config.pop("rope.scaling.factor", None)
+    if kind != "none":
+        config["rope_scaling"] = {"rope_type": kind, "factor": factor}
+    elif any(name in names for name in SCALED_BY_TENSORS):
+        config["rope_scaling"] = {"rope_type": "by a tensor"}
+    return config
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text.lower())
+    except (ValueError, RecursionError):
+        return text
+
+
+def _tokenizer(path: str, tokens: Sequence[bytes], kind: str | None) -> Tokenizer | None:
+    """The converter makes up tokens for the embedding's spare rows, and respells WordPiece's."""
+    words = [token.decode(errors="replace") for token in tokens]
+    ids = dict(zip(words, count()))
+    for word in list(filter(PADDING.fullmatch, ids)):
+        del ids[word]
+    if kind == "bert":
+        ids = {_as_a_wordpiece(word): number for word, number in ids.items()}
+    return Tokenizer(path, ids, {}, reserved=len(words)) if words else None
+
+
+def _as_a_wordpiece(word: str) -> str:
+    """GGUF marks the pieces that begin a word, where WordPiece marks those that go on."""
+    is_special = len(word) > 2 and word[0] + word[-1] in ("[]", "<>")
+    return word[1:] if word.startswith("▁") else word if is_special else f"##{word}"
+
+
+def _templates(path: str, metadata: Mapping[str, str]) -> dict[str, Template]:
+    texts = {key[len(TEMPLATE) + 1 :]: text for key, text in metadata.items() if f"{key}.".startswith(f"{TEMPLATE}.")}
+    if not texts:
+        return {}
+    from tensorcheck.formats.templates import parse_template  # which imports jinja2
+
+    return {name or "default": parse_template(path, text) for name, text in texts.items() if text}

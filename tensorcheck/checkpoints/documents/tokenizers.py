@@ -1,0 +1,118 @@
+"""A folder's tokenizer, special tokens and chat templates, from whichever of their files the loader would take."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from tensorcheck.checkpoints.documents.files import SENTENCEPIECE, ConfigFiles
+from tensorcheck.errors import LimitError, ReadError
+from tensorcheck.formats import limits, tokenizers
+from tensorcheck.formats.documents import check_present, text_of
+from tensorcheck.records.documents import Documents, Kind, Template, Tokenizer
+
+TOKENIZER, TOKENIZER_CONFIG, ADDED_TOKENS = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
+VOCABULARIES = {TOKENIZER: tokenizers.parse_tokenizer, "vocab.json": tokenizers.parse_ids}
+VOCABULARIES |= {"vocab.txt": tokenizers.parse_lines} | dict.fromkeys(SENTENCEPIECE, tokenizers.parse_sentencepiece)
+TEMPLATE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+OF_PROCESSORS = "chat_template.json", "processor_config.json"
+DEFAULT = "default"
+
+
+def read_tokenizer(files: ConfigFiles) -> Documents:
+    """Gives a description with nothing else in it."""
+    config = files.json(TOKENIZER_CONFIG)
+    special = dict(_special_tokens(config | files.json("special_tokens_map.json")))
+    if "added_tokens_decoder" in config:  # and then the loader does not look at the older file
+        special |= _special_tokens(config)
+    tokenizer, templates = _tokenizer(files, config), _templates(files, config)
+    homes: dict[Kind, tuple[str, ...]] = {
+        "tokenizer": (*VOCABULARIES, TOKENIZER_CONFIG, ADDED_TOKENS),
+        "chat template": (TEMPLATE,) if templates else (TEMPLATE, TOKENIZER_CONFIG, *OF_PROCESSORS),
+    }
+    unreadable = frozenset(kind for kind, names in homes.items() if not files.unusable.isdisjoint(names))
+    return Documents(tokenizer=tokenizer, special_tokens=special, templates=templates, unreadable=unreadable)
+
+
+def _tokenizer(files: ConfigFiles, config: Mapping[str, Any]) -> Tokenizer | None:
+    name, vocabulary = TOKENIZER_CONFIG, None
+    for candidate, parse in VOCABULARIES.items():
+        vocabulary = files.read(candidate, parse, limits.MAX_TOKENIZER_BYTES)
+        if vocabulary or candidate in files.unusable:
+            name = candidate
+            break
+    plain, own = vocabulary or ({}, {})
+    added = _added_tokens(config)
+    if name != TOKENIZER and (more := files.read(ADDED_TOKENS, tokenizers.parse_ids)):
+        added |= more.plain
+    if not plain and not added and not own:
+        return None
+    # Only Llama's family takes the ids of a SentencePiece model as they are.
+    is_exact = bool(plain) and name not in SENTENCEPIECE[1:]
+    return Tokenizer(files.path(name), plain, added | own, is_exact)
+
+
+def _added_tokens(config: Mapping[str, Any]) -> dict[str, int]:
+    tokens, found = config.get("added_tokens_decoder"), {}
+    for key, token in tokens.items() if isinstance(tokens, Mapping) else ():
+        with suppress(ValueError, LookupError, TypeError):
+            found[str(token["content"])] = int(key)
+    return found
+
+
+def _special_tokens(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """A token is a text or a record of one, and stands under a key of its own or in a collection."""
+    for key, value in config.items():
+        if key.endswith("special_tokens") and isinstance(value, dict):
+            yield from _special_tokens(value)
+        elif key.endswith("special_tokens") and isinstance(value, list):
+            yield from _special_tokens({f"extra_{place}_token": token for place, token in enumerate(value)})
+        elif key.endswith("_token"):
+            text = value.get("content") if isinstance(value, dict) else value
+            if isinstance(text, str) and text:
+                yield key, text
+
+
+def _templates(files: ConfigFiles, config: Mapping[str, Any]) -> dict[str, Template]:
+    templates = {}
+    for name, home, text in islice(_template_texts(files, config), limits.MAX_TEMPLATES):
+        from tensorcheck.formats.templates import parse_template  # which imports jinja2
+
+        try:
+            templates[name] = parse_template(files.path(home), text)
+        except LimitError as error:
+            files.leave_out(home, error)
+    return templates
+
+
+def _template_texts(files: ConfigFiles, config: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Gives the name, the file and the text of each. Files of their own win over those inside a config."""
+    text = files.read(TEMPLATE, _template_text)
+    if text is not None:
+        yield DEFAULT, TEMPLATE, text
+        with suppress(ReadError):  # it is absent, or on a server that lists no folders
+            for name in sorted((files.folder / MORE_TEMPLATES).listing().files):
+                home = f"{MORE_TEMPLATES}/{name}"
+                if name.endswith(".jinja") and (text := files.read(home, _template_text)) is not None:
+                    yield name.removesuffix(".jinja"), home, text
+    elif TEMPLATE not in files.unusable:
+        own = {name: (TOKENIZER_CONFIG, text) for name, text in _inside(config).items()}
+        for home in OF_PROCESSORS:
+            for name, text in _inside(files.json(home)).items():
+                if own.setdefault(name, (home, text))[1] != text:
+                    own[f"the processor's {name}"] = home, text
+        yield from ((name, home, text) for name, (home, text) in own.items())
+
+
+def _inside(config: Mapping[str, Any]) -> dict[str, str]:
+    """A config holds one template, or several by their names, or a list of records."""
+    stated = config.get("chat_template")
+    if isinstance(stated, list):
+        stated = {str(item.get("name")): item.get("template") for item in stated if isinstance(item, dict)}
+    named = stated if isinstance(stated, dict) else {DEFAULT: stated}
+    return {name: text for name, text in named.items() if isinstance(text, str) and text}
+
+
+def _template_text(data: bytes | bytearray) -> str:
+    check_present(data)
+    return text_of(data)

@@ -1,0 +1,69 @@
+"""Compares the configs, tokenizers and templates of two models."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from tensorcheck.checkpoints.checkpoint import Checkpoint
+from tensorcheck.checkpoints.combine import Combined
+from tensorcheck.checkpoints.documents import with_documents
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.execution.run import Reader
+from tensorcheck.records import Finding, NotChecked, TensorReport
+from tensorcheck.records.comparisons import DiffReport
+from tensorcheck.records.documents import Change, Kind
+from tensorcheck.records.tensors import Tensor
+
+
+def with_documents_compared(
+    report: DiffReport, a: Combined, b: Combined, selection: Selection, reader: Reader
+) -> DiffReport:
+    changes, findings, gaps = list[Change](), list(report.findings), list(report.not_checked)
+    kinds: list[Kind] = []
+    for place, x, y in _parts(a, b, selection):
+        for side, other in (x, y), (y, x):
+            findings += side.findings
+            gaps += side.not_checked
+            gaps += _one_sided(side, other)
+        if common := [kind for kind in x.documents.kinds if kind in y.documents.kinds]:
+            kinds += common
+            own_changes, own_findings = _compare(x, y, reader)
+            changes += (change._replace(place=place) for change in own_changes)
+            findings += own_findings
+    return replace(
+        report,
+        documents=tuple(dict.fromkeys(kinds)),
+        changes=tuple(changes),
+        findings=tuple(dict.fromkeys(findings)),
+        not_checked=tuple(dict.fromkeys(gaps)),
+    )
+
+
+def _parts(a: Combined, b: Combined, selection: Selection) -> Iterator[tuple[str, Checkpoint, Checkpoint]]:
+    """Gives the checkpoints that lie at the same place of each side, with only the findings of their documents."""
+    others = dict(b.parts)
+    for place, part in dict(a.parts).items():
+        if place in others and any(
+            selection.covers(place + name) for side in (part, others[place]) for name in side.tensors
+        ):
+            x, y = (with_documents(side.but(findings=(), not_checked=())) for side in (part, others[place]))
+            yield place, x, y
+
+
+def _one_sided(side: Checkpoint, other: Checkpoint) -> Iterator[NotChecked]:
+    known = {*other.documents.kinds, *other.documents.unreadable}
+    if lone := [kind for kind in side.documents.kinds if kind not in known]:
+        yield NotChecked(path=side.path, reason=f"its {' and '.join(lone)}, which the other side lacks", blocking=False)
+
+
+def _compare(a: Checkpoint, b: Checkpoint, reader: Reader) -> tuple[list[Change], list[Finding]]:
+    from tensorcheck.rules.descriptions import Comparison, tying_matters  # which bare weights do without
+
+    def statistics(tensor: Tensor) -> TensorReport | None:
+        from tensorcheck.execution.reread import statistics_of
+
+        return statistics_of(tensor, reader) if tensor.is_readable else None
+
+    of_a, of_b = (list(side.quantised.applied_to(side.tensors).values()) for side in (a, b))
+    matters = partial(tying_matters, a.documents, of_a, of_b, statistics)
+    return Comparison(a.documents, b.documents, ("A", "B"), b.path, matters).run("error")

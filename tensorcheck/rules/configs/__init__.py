@@ -1,0 +1,84 @@
+"""The rule that holds the weights to their config. It knows the keys that configs use, and no model by name."""
+
+from collections.abc import Iterator
+
+from tensorcheck.patterns import regex
+from tensorcheck.records import Finding, NotChecked
+from tensorcheck.records.documents import Compared
+from tensorcheck.rules.configs import attention, counts, diffusion, mlps, tables, twins
+from tensorcheck.rules.configs.fit import CONFIG_MISMATCH, WIDTHS, Fit
+from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
+from tensorcheck.rules.names import OF_TRAINERS, wrapped_in
+from tensorcheck.words import spelled
+
+TITLE = "Weights and their config"
+
+WRAPPERS = "base_model.model.", ".base_layer.", *OF_TRAINERS  # `wrapper-prefix` has those that `repair` strips
+UNWRAP = (
+    "The loader will not match these names, and will leave those weights random. Merge the adapter or take the model "
+    "out of its wrapper, and save it again."
+)
+SIZES = *WIDTHS, *attention.HEADS, *attention.SHARED_HEADS, "vocab_size", "num_hidden_layers", "intermediate_size"
+NUMERAL = regex(r"\s*[0-9][0-9_,.e+]*\s*")
+QUANTISERS = "gptq", "awq", "bitsandbytes", "fp8", "modelopt", "mxfp4"
+
+
+@each_checkpoint
+def config_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Compared | NotChecked]:
+    documents = checkpoint.documents
+    if not documents.config or checkpoint.is_of_one_rank:
+        return
+    if documents.names_a_model and (problem := wrapped_in(list(checkpoint.tensors), *WRAPPERS)):
+        yield CONFIG_MISMATCH.finding(f"{problem}, but config.json is a plain model's", checkpoint.path, advice=UNWRAP)
+        return
+    fit = Fit(checkpoint)
+    findings = list(counts.layers(fit)) or [*counts.lists_of_layers(fit), *counts.uncounted_layers(fit)][:1]
+    counts.adopt_the_rest(fit)
+    findings += (*_sizes_of_another_type(fit), *counts.experts(fit), *_quantisation(fit))
+    if fit.has_shapes:
+        findings += _shapes(fit)
+    findings = findings or list(diffusion.feeders(fit))
+    if fit.compared:
+        yield Compared(f"{documents.config_name}: {', '.join(fit.compared)}")
+    else:
+        reason = f"whether it fits {documents.config_name}, which has no known setting for the sizes of these weights"
+        yield NotChecked(path=checkpoint.path, reason=reason, blocking=False)
+    yield from dict.fromkeys(findings)
+
+
+def _shapes(fit: Fit) -> list[Finding]:
+    """A fault that an earlier step finds would be found again by the later ones."""
+    findings = [*tables.vocabularies(fit), *tables.widths(fit), *diffusion.channels(fit)]
+    findings = findings or list(twins.odd_matrices(fit))
+    return findings or [*attention.attention(fit), *mlps.mlps(fit)]
+
+
+def _sizes_of_another_type(fit: Fit) -> Iterator[Finding]:
+    for section in fit.sections:
+        for key in SIZES:
+            value = section.settings.get(key)
+            if isinstance(value, float) or (isinstance(value, str) and NUMERAL.fullmatch(value)):
+                stated = value if isinstance(value, float) else spelled(value)
+                problem = f"{fit.checkpoint.documents.config_name} has {section.path}{key} {stated}"
+                yield fit.checkpoint.finding(CONFIG_MISMATCH, f"{problem}, where the loader takes only an integer")
+
+
+def _quantisation(fit: Fit) -> Iterator[Finding]:
+    documents, quantised = fit.checkpoint.documents, fit.checkpoint.quantised
+    owners = (section.settings for section in fit.sections if section.path in ("", "text_config."))
+    stated = (settings.get(key) for settings in owners for key in ("quantization_config", "quantization"))
+    declared = next((own for own in stated if isinstance(own, dict) and own), None)
+    if (declared or documents.declares_quantisation) and (quantised.weights or quantised.undecoded):
+        fit.compared["quantisation"] = None
+    if quantised.weights and not declared and not documents.declares_quantisation and "model_type" in fit.config:
+        weight = next(iter(quantised.weights.values()))
+        problem = (
+            f"config.json has no quantization_config, but {len(quantised.weights):,} weights are {weight.type_name}"
+        )
+        yield fit.checkpoint.finding(CONFIG_MISMATCH, problem)
+    if declared and not (quantised.weights or quantised.undecoded or quantised.flaws):
+        method = declared.get("quant_method", "MLX" if "group_size" in declared else None)
+        is_packed = declared.get("format") not in ("dense", "sparse-24-bitmask") and declared.get("config_groups")
+        if method in (*QUANTISERS, "MLX") or (declared.get("quantization_status") == "compressed" and is_packed):
+            problem = f"config.json declares {method} quantisation, but no weight is quantised"
+            yield fit.checkpoint.finding(CONFIG_MISMATCH, problem)

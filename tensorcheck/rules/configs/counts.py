@@ -1,0 +1,168 @@
+"""Holds the numbers of layers and experts to the config."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tensorcheck.patterns import regex
+from tensorcheck.records import Finding
+from tensorcheck.rules.configs.fit import CONFIG_MISMATCH, OF_LAYERS, WIDTHS, Fit
+from tensorcheck.rules.configs.sections import ConfigSection, LayerCount, StatedSize, layer_counts
+from tensorcheck.rules.stacks import Stack, stacks_within
+
+IGNORED = "A loader ignores the extra layers. If the model was meant to have fewer layers, there is nothing to do."
+
+EXTRA_LAYERS = (
+    "num_nextn_predict_layers",
+    "mtp_num_layers",
+    "num_mtp_layers",
+    "num_mtp_modules",
+    "mtp_num_hidden_layers",
+)
+EXPERTS = "num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts"
+IS_TRANSFORMER = regex(r"(?i)attn|attention|mixer|mamba|mlp|ffn|feed_forward|intermediate")
+OF_STAGES = regex(r"(\w+\.)?(blocks|layers|albert_layers|resnets)\.\d")
+COUNTS = regex(r"layers|depth|blocks|groups|stages|^num_\w*_per_")
+OF_EACH_STAGE = regex(
+    r"(up_)?(block_out_)?channels|\w*(sizes|mults?|multipliers?|ratios|rates|strides|layers|depths|blocks)"
+)
+LARGE_SHARE = 0.15  # of a model's values, in one stack
+
+
+def layers(fit: Fit) -> Iterator[Finding]:
+    """Also gives each section the stacks that it describes."""
+    free = sorted((stack for stack in fit.stacks if OF_LAYERS.search(stack.name)), key=lambda stack: -stack.values)
+    stacks, unmatched = list(free), []
+    for count in (count for section in fit.sections for count in layer_counts(section)):
+        lengths = range(count.size.number, count.size.number + count.section.number(*EXTRA_LAYERS) + 1)
+        fitting = [stack for stack in free if count.may_be_of(stack) and stack.length in lengths]
+        if stack := max(fitting, key=lambda stack: _has_width(fit, count.section, stack), default=None):
+            free.remove(stack)
+            yield from _judge(fit, count, stack)
+        else:
+            unmatched.append(count)
+    for count in unmatched:
+        likely = (stack for stack in free if count.may_be_of(stack) and _has_width(fit, count.section, stack))
+        stack = next((stack for stack in likely if _is_of_the_kind(count, stack)), None)
+        if stack and not _is_explained(count, stack, stacks):
+            free.remove(stack)
+            yield from _judge(fit, count, stack)
+        elif not fit.stacks and count.section is fit.sections[0] and fit.takes_tokens:
+            yield fit.mismatch(count.size, "the weights have no numbered layers")
+
+
+def adopt_the_rest(fit: Fit) -> None:
+    """If no count has led to any stack, a config with one section describes those of its width."""
+    section = fit.sections[0]
+    if len(fit.sections) == 1 and not section.stacks:
+        own = (stack for stack in fit.stacks if OF_LAYERS.search(stack.name) and _has_width(fit, section, stack))
+        section.stacks += filter(_is_a_transformer, own)
+
+
+def _has_width(fit: Fit, section: ConfigSection, stack: Stack) -> bool:
+    width = section.number(*WIDTHS)
+    return not fit.has_shapes or not width or width in stack.sizes
+
+
+def _judge(fit: Fit, count: LayerCount, stack: Stack) -> Iterator[Finding]:
+    count.section.stacks.append(stack)
+    fit.compared["layers"], wanted = None, count.size.number
+    is_short = sum(number < wanted for number in stack.members) < wanted
+    if is_short or stack.length > wanted + count.section.number(*EXTRA_LAYERS):
+        rest = f"the weights have {stack.numbers('layer')} in {stack.name.rstrip('.')}"
+        finding = fit.mismatch(count.size, rest)
+        yield finding if is_short else replace(finding, severity="warning", advice=IGNORED)
+
+
+def experts(fit: Fit) -> Iterator[Finding]:
+    for section in fit.sections:
+        size = section.size(*EXPERTS)
+        if not size or size.number < 2:
+            continue
+        inner = (inner for stack in section.stacks for inner in stacks_within(stack))
+        widths = section.length("moe_intermediate_size")  # each modality may have a set of its own width
+        counts = size.number, size.number * (widths.number if widths else 1)
+        for stack in (stack for stack in inner if stack.name.endswith(".experts.")):
+            fit.compared["experts"] = None
+            if stack.length not in counts or len(stack.members) != stack.length:
+                yield fit.mismatch(size, f"the weights have {stack.numbers('expert')} in {stack.name.rstrip('.')}")
+                break
+        if not fit.has_shapes:
+            continue
+        for name, tensor in fit.within(section):
+            if len(tensor.shape) == 3 and re.search(r"(^|\.)(experts|switch_mlp)\.\D|_exps\.", name):
+                fit.compared["experts"] = None
+                if tensor.shape[0] != size.number:
+                    yield fit.mismatch(size, f"its shape is {list(tensor.shape)}", tensor)
+                    break
+
+
+def uncounted_layers(fit: Fit) -> Iterator[Finding]:
+    """Judges the large stacks for which no known key gives a count, by every number that may be one."""
+    counted = [stack for section in fit.sections for stack in section.stacks]
+    total = sum(tensor.count for tensor in fit.tensors.values())
+    counts = {size.number: size for section in reversed(fit.sections) for size in _possible_counts(section)}
+    own_stages = {len(value) for key, value in fit.config.items() if "coder_block" in key and isinstance(value, list)}
+    for stack in fit.stacks:
+        if stack in counted or stack.values < LARGE_SHARE * total or len(stack.members) < 2:
+            continue
+        rest = f"the weights have {stack.numbers('layer')} in {stack.name.rstrip('.')}"
+        if _has_a_gap(stack):
+            yield fit.checkpoint.finding(CONFIG_MISMATCH, f"One layer is missing: {rest}")
+        elif len(stack.members) == stack.length not in (*counts, *own_stages) and "resnets" not in stack.name:
+            yield from (fit.mismatch(size, rest) for length, size in counts.items() if length == stack.length + 1)
+
+
+def _possible_counts(section: ConfigSection) -> Iterator[StatedSize]:
+    """A list may have an item for each layer or stage. The last make the clearest message."""
+    yield from filter(None, map(section.length, filter(OF_EACH_STAGE.fullmatch, section.settings)))
+    if "mask_weight" in section.settings:  # a decoder of masks counts its input as a layer
+        return
+    for key in filter(COUNTS.search, section.settings):
+        value = section.settings[key]
+        if isinstance(value, list) and all(type(depth) is int for depth in value):
+            yield StatedSize(f"{section.path}{key} that add up to", sum(value))
+        elif size := section.size(key):
+            yield size
+
+
+def _has_a_gap(stack: Stack) -> bool:
+    """Numbers are also skipped for modules without weights, but those stand between single layers, not blocks."""
+    missing = [number for number in range(min(stack.length, len(stack.members) + 2)) if number not in stack.members]
+    return len(missing) == 1 and missing[0] > 0 and all(len(stack.members[missing[0] + step]) > 2 for step in (-1, 1))
+
+
+def lists_of_layers(fit: Fit) -> Iterator[Finding]:
+    for section in fit.sections:
+        count, kinds = section.size("num_hidden_layers"), section.length("layer_types")
+        if count and kinds and section.stacks and not 0 <= kinds.number - count.number <= section.number(*EXTRA_LAYERS):
+            yield fit.mismatch(count, f"{kinds.key} {kinds.number:,}")
+
+
+def _is_of_the_kind(count: LayerCount, stack: Stack) -> bool:
+    """Whether a stack has what is counted: stages with layers of their own, or else a transformer's layers."""
+    if count.size.key.endswith(("depths of length", "block_types of length")):
+        return _has_stages(stack)
+    return _is_a_transformer(stack)
+
+
+def _has_stages(stack: Stack) -> bool:
+    return any(OF_STAGES.match(name) for member in stack.distinct.values() for name in member)
+
+
+def _is_a_transformer(stack: Stack) -> bool:
+    names = (name for member in stack.distinct.values() for name in member)
+    return not _has_stages(stack) and any(map(IS_TRANSFORMER.search, names))
+
+
+def _is_explained(count: LayerCount, stack: Stack, stacks: list[Stack]) -> bool:
+    """Whether another key counts this stack, or the counted layers are spread over two. Not if it is one short."""
+    settings = count.section.settings
+    others = (
+        value for key, value in settings.items() if type(value) is int and re.search(r"layers|depth|blocks|groups", key)
+    )
+    is_shared = any(
+        other is not stack and count.may_be_of(other) and other.length + stack.length == count.size.number
+        for other in stacks
+    )
+    return stack.length != count.size.number - 1 and (stack.length in others or is_shared)

@@ -1,0 +1,104 @@
+"""Holds the vocabulary and the width to the config."""
+
+import re
+from collections.abc import Iterator
+
+from tensorcheck.patterns import regex
+from tensorcheck.records import Finding
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
+from tensorcheck.rules.configs.fit import OF_LAYERS, WIDTHS, Fit
+from tensorcheck.rules.configs.sections import ConfigSection, StatedSize
+from tensorcheck.rules.stacks import NUMBERED
+
+EMBEDDING_WIDTHS = "embedding_size", "word_embed_proj_dim", "d_embed", "embedding_dim", "input_embedding_size"
+GAIN = regex(r"(?i)norm|ln")
+OF_IMAGES = regex(r"quantize|vq|audio|codebook")  # which are tables of other tokens
+
+
+def vocabularies(fit: Fit) -> Iterator[Finding]:
+    layers = (member for stack in fit.stacks if OF_LAYERS.search(stack.name) for member in stack.members.values())
+    inside = {tensor for member in layers for tensor in member.values()}
+    outside = [tensor for tensor in fit.tensors.values() if tensor not in inside and len(tensor.shape) == 2]
+    stated = {section.path: (section, size) for section in fit.sections if (size := section.size("vocab_size"))}
+    if "text_config." in stated:
+        names = [tensor.name for tensor in outside if _is_a_table(tensor)]
+        stated.pop("", None)  # which older versions left at its default
+        towers = [path for path in stated if path != "text_config." and not any(map(stated[path][0].may_own, names))]
+        stated = {
+            path: own for path, own in stated.items() if path not in towers
+        }  # which copy the key, and have no table
+    others = (item for section in fit.sections for item in section.settings.items() if item[0] != "vocab_size")
+    known = {value for key, value in others if "vocab" in key and type(value) is int}
+    known |= {size.number for _, size in stated.values()}
+    for section, size in stated.values():
+        yield from _vocabulary(fit, section, size, outside, known, is_the_only=len(stated) == 1)
+
+
+def _vocabulary(
+    fit: Fit, section: ConfigSection, size: StatedSize, outside: list[Tensor], known: set[int], is_the_only: bool
+) -> Iterator[Finding]:
+    """Compares one. `outside` are the matrices that are in no layer, and `known` the sizes of all vocabularies."""
+    tables = list(filter(_is_a_table, outside))
+    widths = {section.number(key) for key in (*WIDTHS, *EMBEDDING_WIDTHS)}
+    if any(size.number in tensor.shape for tensor in outside):
+        fit.compared["vocabulary"] = None
+        tables = [table for table in tables if is_the_only and not NUMBERED.search(table.name)]
+        is_absent = bool(tables) and not _has_an_embedding(outside, size) and not fit.checkpoint.documents.is_tied
+    else:
+        is_absent = not tables
+        tables = [t for t in tables if section.may_own(t.name) and (is_the_only or t.shape[1] in widths)]
+    if is_absent and is_the_only and fit.takes_tokens:
+        yield fit.mismatch(size, "the weights have no embedding")
+    elif odd := [table for table in tables if table.shape[0] not in known and not _is_padded(table, section, size)]:
+        fit.compared["vocabulary"] = None
+        yield fit.mismatch(size, f"it has {odd[0].shape[0]:,} rows", odd[0])
+
+
+def widths(fit: Fit) -> Iterator[Finding]:
+    for section in fit.sections:
+        size = section.size(*WIDTHS)
+        if size and not section.path and not any(other.stacks for other in fit.sections):
+            yield from _anywhere(fit, size)
+        if not size or not section.stacks:
+            continue
+        fit.compared["width"] = None
+        stated = {section.number(key) for key in WIDTHS}
+        members = [tensor for _, tensor in fit.within(section)]
+        gains = [t for name, t in fit.within(section) if len(t.shape) == 1 and GAIN.search(name)]
+        # Fused projections have other sizes too, so a stated width must be among their inputs.
+        sizes = {tensor.shape[0] for tensor in gains}
+        sizes.update(length for tensor in members for length in tensor.shape[1:])
+        tables = roles.token_tables(list(fit.tensors.values()))
+        tables = [t for t in tables if _is_a_table(t) and t.shape[0] == section.number("vocab_size")]
+        agreed = {tensor.shape[-1] for tensor in (*gains, *tables)}
+        if tables and gains and len(agreed) == 1:
+            sizes = agreed
+        if sizes and sizes.isdisjoint(stated):
+            example = next(iter(gains), members[0])
+            yield fit.mismatch(size, f"its shape is {list(example.shape)}", example)
+
+
+def _anywhere(fit: Fit, width: StatedSize) -> Iterator[Finding]:
+    """Where no layers were found, some matrix must still have the width."""
+    matrices = [tensor for tensor in fit.tensors.values() if len(tensor.shape) > 1]
+    if fit.stacks and matrices and not any(width.number in tensor.shape for tensor in matrices):
+        yield fit.mismatch(width, "no weight has an axis of that length")
+
+
+def _is_a_table(tensor: Tensor) -> bool:
+    return roles.is_token_table(tensor) and not OF_IMAGES.search(tensor.name)
+
+
+def _has_an_embedding(tensors: list[Tensor], size: StatedSize) -> bool:
+    return any(
+        not roles.is_head(tensor) and (size.number in tensor.shape or "emb" in tensor.name) for tensor in tensors
+    )
+
+
+def _is_padded(table: Tensor, section: ConfigSection, size: StatedSize) -> bool:
+    """Whether the config explains extra rows: for images, for the codes of sounds, or to fill a multiple."""
+    spare, settings = table.shape[0] - size.number, section.settings
+    multiples = (value for key, value in settings.items() if re.search(r"pad_vocab|vocab.*divisible", key))
+    has_more_tokens = not settings.keys().isdisjoint(("cross_attention_layers", "num_codebooks", "num_channels"))
+    return spare > 0 and (has_more_tokens or any(type(multiple) is int and spare < multiple for multiple in multiples))

@@ -1,0 +1,245 @@
+"""Rules that compare the settings and the tokenizers of two models, for `diff` and `--like`."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from tensorcheck.patterns import regex
+from tensorcheck.records import Finding, Rule, Severity, TensorReport
+from tensorcheck.records.documents import Change, Documents, Settings, Tokenizer
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
+from tensorcheck.rules.documents import head_and_embedding
+from tensorcheck.words import counted, listed, spelled
+
+TITLE = "Two models' settings and tokenizers"
+
+SETTINGS_DIFFER = Rule(
+    "settings-differ",
+    "error",
+    "Settings that change what the same weights compute. Those are the model's type, heads, rope, windows, epsilons, "
+    "activations and scales, and tying if it changes which head is loaded. It is an error in `diff`, and a warning "
+    "with `--like`. Other stop tokens or another chat template are a warning in both, and any other key is a note. "
+    "Spellings, dtypes, paths, versions, the quantisation's keys and the defaults that a newer library writes out "
+    "do not count.",
+    "A conversion or a save lost or changed them. Restore them, or ignore the rule if the change is meant.",
+)
+FOR_INFORMATION = "They are not known to change what the model computes."
+CHANGES_THE_OUTPUT = regex(
+    r"(.*\.)?(model_type|.*(rope|rotary|alibi|window|scal(e|ing|ar)|multiplier|softcap).*|\w*eps(ilon)?|\w*act(ivation)?(_fn)?"
+    r"|\w*_(heads|layers)|head_dim|layer_types|feed_forward_proj|position_embedding_type|relative_attention_max_distance"
+    r"|num_experts_per_tok|norm_topk_prob|scoring_func|topk_\w+|n_group|attention_chunk_size|clip_qkv|use_parallel_residual"
+    r"|do_layer_norm_before|(is_)?causal|head_count\w*|expert_(gating_func|weights_norm)|prediction_type|beta_\w+|shift"
+    r"|num_train_timesteps|original_max_position_embeddings)"
+)
+ROPE_TYPE, TIED = "rope_scaling.rope_type", "tie_word_embeddings"
+# These mean the same to every library. The others' sizes and names follow each one's own conventions.
+COMMON = regex(
+    r"(local_)?rope_theta|rope_scaling\.(rope_type|factor)|norm_eps|sliding_window|num_attention_heads|num_experts_per_tok"
+    r"|routed_scaling_factor|\w+_(multiplier|softcapping)"
+)
+NO_COMMON_ROPE = "by a tensor", "dynamic"  # which only one of the libraries can state
+NO_EFFECT: tuple[Any, ...] = None, False, "", [], "absolute", "none"
+
+TOKENIZER_DIFFERS = Rule(
+    "tokenizer-differs",
+    "error",
+    "A token that has another id than in the first model, or is gone. The files' formats may differ. Added tokens, and "
+    "reserved ones that were renamed, are a note.",
+    "The weights were trained with other ids, so the model will read and write nonsense. Use its own tokenizer.",
+)
+WERE_ADDED = "There is nothing to do if they were meant to be added, and their rows were trained."
+RESERVED = regex(r"(?i)[<\[].*(reserved|unused|placeholder|dummy|extra|control|special|pad)[_ a-z]*[0-9]+.*[>\]]")
+MAX_TOKENS = 1000  # that are listed as changes
+
+
+@dataclass
+class Comparison:
+    """The differences of two descriptions. `names` are what a message calls them."""
+
+    a: Documents
+    b: Documents
+    names: tuple[str, str]
+    path: str | None
+    tying_matters: Callable[[], bool]
+
+    def run(self, severity: Severity) -> tuple[list[Change], list[Finding]]:
+        """`severity` is that of a setting which changes the output."""
+        common = set(self.a.kinds) & set(self.b.kinds)
+        changes = [*self._settings(severity), *self._stops()] if "config" in common else []
+        changes += self._templates() if "chat template" in common else ()
+        findings = list(self._of_settings(changes))
+        if "tokenizer" in common and self.a.tokenizer and self.b.tokenizer:
+            tokens, finding = self._tokens(self.a.tokenizer, self.b.tokenizer)
+            changes += tokens
+            findings += filter(None, [finding])
+        return changes, findings
+
+    def _settings(self, severity: Severity) -> Iterator[Change]:
+        a, b = self.a.settings, self.b.settings
+        x, y = _with_defaults(a, b), _with_defaults(b, a)
+        keys = list(x | y)
+        if a.library != b.library:
+            keys = [key for key in keys if COMMON.fullmatch(key) and _is_a_number_or_name(x.get(key), y.get(key))]
+        if x[ROPE_TYPE] != y[ROPE_TYPE]:  # of which the other keys follow
+            is_unknown = a.library != b.library and any(own[ROPE_TYPE] in NO_COMMON_ROPE for own in (x, y))
+            keys = [key for key in keys if not key.startswith("rope_scaling.") or (key == ROPE_TYPE and not is_unknown)]
+        for key in keys:
+            if _are_equal(x.get(key), y.get(key)) or (a.version != b.version and _was_renamed(key, x, y)):
+                continue
+            level = severity if CHANGES_THE_OUTPUT.fullmatch(key) and key != "scheduler.model_type" else "note"
+            if key not in x or key not in y:
+                value = x.get(key, y.get(key))
+                if key == TIED or _has_no_effect(key, value) or (key in y and b.version > a.version):
+                    continue
+                if level != "note" and not key.startswith("rope_scaling."):
+                    # Its default is unknown, and only a version that has been left behind explains its loss.
+                    level = "warning" if key in y else "note" if a.version > b.version else level
+            elif key == TIED and self.tying_matters():
+                level = severity
+            yield Change("setting", key, x.get(key), y.get(key), level)
+
+    def _stops(self) -> Iterator[Change]:
+        """llama.cpp keeps one id of a list, and knows others by their text."""
+        a, b = self.a.stops, self.b.stops
+        if self.a.settings.library != self.b.settings.library:
+            differ = bool(a and b and a.isdisjoint(b))
+        else:
+            differ = (a or None) != (b or None) and (
+                a is not None or self.b.settings.version <= self.a.settings.version
+            )
+        if differ and (self.a.generates_text or self.b.generates_text):
+            yield Change("setting", "eos_token_id", sorted(a or ()), sorted(b or ()), "warning")
+
+    def _templates(self) -> Iterator[Change]:
+        """A change shows each from just before the first character that differs."""
+        for name, a in self.a.templates.items():
+            b = self.b.templates.get(name)
+            if b and (a.tree == b.tree or a.fault or b.fault):
+                continue
+            differences = (place for place, (x, y) in enumerate(zip_longest(a.text, b.text if b else "")) if x != y)
+            start = max(next(differences) - 15, 0)
+            x, y = (own and "..." * bool(start) + own.text[start : start + 50] + "..." for own in (a, b))
+            yield Change("setting", "chat_template" + ("" if name == "default" else f" ({name})"), x, y, "warning")
+
+    def _of_settings(self, changes: Sequence[Change]) -> Iterator[Finding]:
+        for change in changes:
+            if change.severity != "note":
+                yield SETTINGS_DIFFER.finding(self._both_sides(change), self.path, severity=change.severity)
+        if others := [change for change in changes if change.severity == "note"]:
+            rest = f"; others that differ: {listed([change.name for change in others[1:]])}" if others[1:] else ""
+            yield SETTINGS_DIFFER.finding(self._both_sides(others[0]) + rest, self.path).excused(FOR_INFORMATION)
+
+    def _both_sides(self, change: Change) -> str:
+        return f"{change.name} is {spelled(change.a)} in {self.names[0]}, and {spelled(change.b)} in {self.names[1]}"
+
+    def _tokens(self, a: Tokenizer, b: Tokenizer) -> tuple[list[Change], Finding | None]:
+        old, new = _comparable_ids(a, b)
+        if old == new:
+            return [], None
+        lost = [token for token, number in old.items() if new.get(token) != number and not RESERVED.fullmatch(token)]
+        tokens = lost or [token for token in new if token not in old and not RESERVED.fullmatch(token)]
+        if not tokens:
+            return [], None
+        level: Severity = "error" if lost else "note"
+        changes = [Change("token", token, old.get(token), new.get(token), level) for token in tokens[:MAX_TOKENS]]
+        if not lost:
+            problem = f"{counted(len(tokens), 'token')} that {self.names[0]} lacks: {listed(tokens)}"
+            return changes, TOKENIZER_DIFFERS.finding(f"It adds {problem}", b.path).excused(WERE_ADDED)
+        _, token, before, now, *_ = changes[0]
+        problem = (
+            f"{token} has the id {before} in {self.names[0]}, and {'none' if now is None else now} in {self.names[1]}"
+        )
+        problem += f"; {len(lost):,} of {counted(len(old), 'token')} differ" if lost[1:] else ""
+        return changes, TOKENIZER_DIFFERS.finding(problem, b.path)
+
+
+def tying_matters(
+    first: Documents,
+    of_first: Sequence[Tensor],
+    of_second: Sequence[Tensor],
+    statistics: Callable[[Tensor], TensorReport | None],
+) -> bool:
+    """Whether two models of which only one is tied get other heads by that. `statistics` are the second's."""
+    tied, untied = (of_first, of_second) if first.is_tied else (of_second, of_first)
+    if not any(map(roles.is_head, roles.token_tables(untied))):
+        return first.generates_text  # whose head is then random
+    if not any(map(roles.is_head, roles.token_tables(tied))):
+        return False  # the tensors' names show it
+    found = head_and_embedding(of_second, statistics)
+    return not found or not found[2]
+
+
+def _with_defaults(own: Settings, other: Settings) -> dict[str, Any]:
+    """Fills in what every model takes for a key that is left out. A nested config leaves out its own defaults."""
+    values = dict(own.values)
+    defaults: dict[str, Any] = {"num_key_value_heads": values.get("num_attention_heads")}
+    width, heads = values.get("hidden_size"), values.get("num_attention_heads")
+    if type(width) is int and type(heads) is int and heads:
+        defaults["head_dim"] = width // heads
+    if own.library in ("llama.cpp", other.library) and "text_config.model_type" not in values:
+        defaults["rope_theta"] = 10_000.0
+    is_derived = (key for key in defaults if values.get(key) is None and other.values.get(key) is not None)
+    values |= {key: defaults[key] for key in is_derived if key == "rope_theta" or defaults[key] == other.values[key]}
+    return {ROPE_TYPE: "default"} | values
+
+
+def _was_renamed(key: str, x: Mapping[str, Any], y: Mapping[str, Any]) -> bool:
+    """Versions of a library give a nested config's type a longer name, and drop the second name of a count."""
+    if key.endswith(".model_type"):
+        shorter, longer = sorted((str(own.get(key) or "").lower() for own in (x, y)), key=len)
+        return shorter in longer
+    ending = key.rpartition("_")[2]
+    if ending not in ("layers", "heads") or (key in x and key in y):
+        return False
+    having, lacking = (x, y) if key in x else (y, x)
+    counts = (value for other, value in lacking.items() if other.endswith(ending) and "key_value" not in other)
+    return "key_value" not in key and having[key] in counts
+
+
+def _is_a_number_or_name(*values: Any) -> bool:
+    """GGUF has 0 for what a model lacks, and a list where each layer has its own."""
+    return all(value and isinstance(value, int | float | str) for value in values)
+
+
+def _has_no_effect(key: str, value: Any) -> bool:
+    if key.endswith("layer_types") and isinstance(value, list):
+        return all(kind == "full_attention" for kind in value)
+    return value in NO_EFFECT or (value == 1 and value is not True)
+
+
+def _are_equal(x: Any, y: Any) -> bool:
+    """GGUF keeps numbers in 32 bits."""
+    if isinstance(x, list) and isinstance(y, list):
+        return len(x) == len(y) and all(map(_are_equal, x, y))
+    if isinstance(x, float) or isinstance(y, float):
+        return repr(x) == repr(y) or (_is_real(x) and _is_real(y) and math.isclose(x, y, rel_tol=1e-6))
+    return bool(x == y)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e300)
+
+
+def _comparable_ids(a: Tokenizer, b: Tokenizer) -> tuple[Mapping[str, int], Mapping[str, int]]:
+    """Where only one is exact, its loader's special tokens and its shift of all other ids are left out."""
+    old, new = {**a.plain, **a.added}, {**b.plain, **b.added}
+    if bool(a.reserved) != bool(b.reserved):  # llama.cpp's converter puts spaces for the marks in added tokens
+        own, other = (old, new) if b.reserved else (new, old)
+        for token in [token for token in own if token not in other and token.replace("▁", " ") in other]:
+            other[token] = other.pop(token.replace("▁", " "))
+    if a.is_exact == b.is_exact and a.plain and b.plain:
+        return old, new
+    if not a.plain or not b.plain:  # it is in a format that is not read, so that only its added tokens are known
+        return a.added, {token: new[token] for token in (*a.added, *b.added) if token in new}
+    pieces, exact = (b.plain, old) if a.is_exact else (a.plain, new)
+    shifts = Counter(exact[token] - number for token, number in pieces.items() if token in exact)
+    shift = max(shifts, key=shifts.__getitem__, default=0)
+    shifted = {token: number + shift for token, number in pieces.items()}
+    # A loader puts its special tokens before and after the pieces.
+    span = range(min(shifted.values()), max(shifted.values()) + 1) if shifted else range(0)
+    exact = {token: number for token, number in exact.items() if token in pieces or number in span}
+    return (exact, shifted) if a.is_exact else (shifted, exact)
