@@ -129,7 +129,8 @@ class Comparison:
         for change in changes:
             if change.severity != "note":
                 yield SETTINGS_DIFFER.finding(self._both_sides(change), self.path, severity=change.severity)
-        if others := [change for change in changes if change.severity == "note"]:
+        notes = (change for change in changes if change.severity == "note")
+        if others := [change for change in notes if change.name != "vocab_size"]:  # which the tensors' shapes show
             rest = f"; others that differ: {listed([change.name for change in others[1:]])}" if others[1:] else ""
             yield SETTINGS_DIFFER.finding(self._both_sides(others[0]) + rest, self.path).excused(FOR_INFORMATION)
 
