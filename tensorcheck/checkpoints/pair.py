@@ -1,19 +1,17 @@
 """The tensors of two checkpoints, side by side."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
-from tensorcheck.checkpoints.checkpoint import Checkpoint
+from tensorcheck.checkpoints.align import Alignment, align, skipped_gaps, stored_tensors
 from tensorcheck.checkpoints.combine import Combined, load_model
-from tensorcheck.checkpoints.match import Matching, match
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.encodings.matrix import Matrix
+from tensorcheck.encodings.views import View
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.urls import public
-from tensorcheck.words import counted, listed
+from tensorcheck.words import listed
 
 Pair = tuple[Tensor, Tensor]
 Side = str | Combined  # a path, or a live object
@@ -27,32 +25,6 @@ def load_side(given: Side) -> Combined:
     """Loads a model for comparing, with each quantised weight as one tensor."""
     side = load_model(given) if isinstance(given, str) else given
     return side.but(tensors=side.quantised.applied_to(side.tensors))
-
-
-class Alignment(NamedTuple):
-    """Two checkpoints whose tensors can be paired by name. Each side's `spare` tensors are not weights."""
-
-    a: Checkpoint
-    b: Checkpoint
-    matching: Matching
-    spare_a: set[str]
-    spare_b: set[str]
-
-
-def align(a: Checkpoint, b: Checkpoint, renames: Sequence[tuple[str, str]] = ()) -> Alignment:
-    """Needs only their headers. Each must list a quantised weight as one tensor."""
-    a, b = _unfolded_as_the_other(a, b), _unfolded_as_the_other(b, a)
-    a, b = _with_the_conversion_undone(a, b)
-    b, a = _with_the_conversion_undone(b, a)
-    spare_a, spare_b = _spare(a, b), _spare(b, a)
-    matching = match([x for x in a.tensors if x not in spare_a], [y for y in b.tensors if y not in spare_b], renames)
-    return Alignment(a, b, matching, spare_a, spare_b)
-
-
-def is_undecoded(a: Checkpoint, x: str, b: Checkpoint, y: str) -> bool:
-    """Whether one of two tensors holds codes that cannot be compared with the other."""
-    has_codes = x in a.quantised.undecoded or y in b.quantised.undecoded
-    return has_codes and a.tensors[x].type_name != b.tensors[y].type_name
 
 
 class Pairs:
@@ -75,7 +47,7 @@ class Pairs:
         self._take(align(a, b, renames), selection)
 
     def _take(self, alignment: Alignment, selection: Selection) -> None:
-        a, b, matching, spare_a, spare_b = alignment
+        a, b, matching, skipped, gaps = alignment
         self.findings = list(dict.fromkeys((*a.findings, *b.findings)))
         self.not_checked = list(dict.fromkeys((*a.not_checked, *b.not_checked)))
         self.prefixes = matching.prefixes
@@ -84,25 +56,13 @@ class Pairs:
         has_both = bool(a.tensors and b.tensors)  # or else the findings say why not
         self.only_in_a = tuple(name for name in matching.only_in_a if has_both and selection.takes(name))
         self.only_in_b = tuple(name for name in matching.only_in_b if has_both and selection.takes(name))
-        self.skipped = [name for name in self.only_in_a if name in a.quantised.undecoded]
-        self.skipped += (name for name in self.only_in_b if name in b.quantised.undecoded)
+        self.skipped = {name: cause for name, cause in skipped.items() if selection.takes(name)}
         for x, y in matching.pairs.items():
-            if is_undecoded(a, x, b, y):
-                self.skipped += [x] if selection.takes(x, y) else []
-            else:
-                self._add(a.tensors[x], b.tensors[y], selection)
-        self.not_checked += selection.gaps()
-        for side, spare in (a, spare_a), (b, spare_b):
-            if spare:
-                reason = f"{counted(len(spare), 'tensor')} that the other side lacks, and that are not weights"
-                reason += f", such as {min(spare)}"
-                self.not_checked.append(NotChecked(path=side.path, reason=reason, blocking=False))
+            self._add(a.tensors[x], b.tensors[y], selection)
+        self.not_checked += (*selection.gaps(), *gaps, *skipped_gaps(self.skipped, None))
         if unsure := list(filter(selection.covers, matching.ambiguous)):
             reason = f"{listed(unsure)}: more than one prefix would pair such names; choose with --rename"
             self.not_checked.append(NotChecked(path=None, reason=reason, blocking=False))
-        if self.skipped:
-            reason = f"{listed(self.skipped)}: codes that are not decoded cannot be compared with weights"
-            self.not_checked.append(NotChecked(path=None, reason=reason, blocking=True))
 
     @cached_property
     def comparable(self) -> list[Pair]:
@@ -114,54 +74,26 @@ class Pairs:
         return [(x, y) for x, y in self.readable if x.shape != y.shape or x.dtype.is_complex != y.dtype.is_complex]
 
     def _add(self, x: Tensor, y: Tensor, selection: Selection) -> None:
-        if not x.encoding:
+        if not x.encoding and not y.encoding:
             if selection.takes(x.name, y.name) and x.is_readable and y.is_readable:
                 self.readable.append((x, y))
             return
+        names = [
+            tensor.name
+            for side in (x, y)
+            for tensor in (side, *([side.derived.origin] if isinstance(side, View) else ()))
+        ]
         is_alike = self.keeps_stored and _are_stored_alike(x, y)
-        pairs = list(zip(_stored(x), _stored(y), strict=True)) if is_alike else [(x, y)]
-        taken = [(a, b) for a, b in pairs if selection.takes(a.name, b.name, x.name, y.name)]
+        pairs = list(zip(stored_tensors(x), stored_tensors(y), strict=True)) if is_alike else [(x, y)]
+        taken = [(a, b) for a, b in pairs if selection.takes(a.name, b.name, *names)]
         self.readable += ((a, b) for a, b in taken if a.is_readable and b.is_readable)
         if is_alike and taken == pairs and x.is_readable and y.is_readable:
             self.decoded.append((x, y))
 
 
-def _with_the_conversion_undone(side: Checkpoint, other: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
-    if not side.is_gguf or not other.tensors or other.is_gguf:
-        return side, other
-    from tensorcheck.checkpoints.conversion import undo
-
-    return undo(side, other)
-
-
-def _spare(side: Checkpoint, other: Checkpoint) -> set[str]:
-    is_calibrated = bool(side.quantised.weights) and not other.quantised.of_activations
-    return side.spare_state(other.tensors.values()) | (side.quantised.of_activations if is_calibrated else set())
-
-
-def _stored(weight: Tensor) -> Iterator[Tensor]:
-    """Gives the tensors that a weight is made of, under the place that its own name has."""
-    place = weight.name[: weight.name.rfind("/") + 1]
-    for tensor in weight.encoding.stored.values() if isinstance(weight.encoding, Matrix) else ():
-        yield tensor if tensor.name.startswith(place) else replace(tensor, name=place + tensor.name)
-
-
 def _are_stored_alike(x: Tensor, y: Tensor) -> bool:
     a, b = x.encoding, y.encoding
     return isinstance(a, Matrix) and isinstance(b, Matrix) and a.storage == b.storage
-
-
-def _unfolded_as_the_other(side: Checkpoint, other: Checkpoint) -> Checkpoint:
-    """The other may hold the same codes and be unable to decode them, as for want of a config."""
-    weights = side.quantised.weights
-    undecoded = [
-        weights[name] for name in weights if name in other.quantised.undecoded and weights[name].name in side.tensors
-    ]
-    if not undecoded:
-        return side
-    names = {weight.name for weight in undecoded}
-    kept = {name: tensor for name, tensor in side.tensors.items() if name not in names}
-    return side.but(tensors=kept | {tensor.name: tensor for weight in undecoded for tensor in _stored(weight)})
 
 
 def pair_lone_tensors(a: Combined, b: Combined, selection: Selection) -> tuple[Combined, Combined]:

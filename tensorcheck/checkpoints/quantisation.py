@@ -12,7 +12,7 @@ from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.dtypes import ARITHMETIC
 from tensorcheck.encodings import schemes
-from tensorcheck.encodings.schemes.layer import Config
+from tensorcheck.encodings.schemes.declaration import Config
 from tensorcheck.encodings.weights import QuantisedWeights
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
@@ -24,7 +24,8 @@ from tensorcheck.words import counted
 
 def with_folding(checkpoint: Checkpoint, group: FileGroup, selection: Selection) -> Checkpoint:
     """Gives the checkpoint with its folding, and each file with its quantised weights."""
-    config = {"quant_method": "of one rank"} if group.is_of_one_rank else _declaration(group)  # whose layout is its own
+    own_layout = "of one rank" if group.is_of_one_rank else "gguf" if checkpoint.is_gguf else None
+    config = {"quant_method": own_layout} if own_layout else _declaration(group)
     tensors, findings, gaps = checkpoint.tensors, list(checkpoint.findings), list(checkpoint.not_checked)
     try:
         quantised = schemes.fold(tensors, Config(config), _read, checkpoint.is_whole)

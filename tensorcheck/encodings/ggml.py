@@ -24,11 +24,11 @@ class Blocks(Quantised):
     def spans(self, tensor: Tensor, positions: range) -> list[Span]:
         start = positions.start - positions.start % max(UNIT, self.block_values)
         stop = positions.stop + -positions.stop % self.block_values
-        return [Span(_bytes_of(tensor), range(tensor.bytes_for(start), tensor.bytes_for(stop)))]
+        return [Span(bytes_of(tensor), range(tensor.bytes_for(start), tensor.bytes_for(stop)))]
 
 
 @lru_cache(16)
-def _bytes_of(tensor: Tensor) -> Tensor:
+def bytes_of(tensor: Tensor) -> Tensor:
     def in_bytes(extent: Extent) -> Extent:
         """A box holds whole rows."""
         strides, box = extent.strides, extent.box
@@ -63,4 +63,6 @@ TYPES = {  # by their numbers in a file
     35: Blocks("TQ2_0", 256, 66),
     39: Blocks("MXFP4", 32, 17),
     40: Blocks("NVFP4", 64, 36),
+    41: Blocks("Q1_0", 128, 18),
+    42: Blocks("Q2_0", 64, 18),
 }

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tensorcheck.dtypes import DType
+from tensorcheck.encodings.ggml import Blocks
 from tensorcheck.encodings.quantised import UNIT, Decoder, Quantised, Span
 from tensorcheck.records.tensors import Tensor
 
@@ -28,6 +29,7 @@ class PartLayout(NamedTuple):
     order: tuple[int, ...]  # the place of each field in its word, unless they come in turn
     width: int
     addend: int  # to each word, before it is unpacked
+    blocks: Blocks | None  # if its words are the bytes of a block type of GGUF
 
 
 class MatrixOptions(NamedTuple):
@@ -52,10 +54,11 @@ class Part:
     is_down: bool = False
     order: tuple[int, ...] = ()
     addend: int = 0
+    blocks: Blocks | None = None
 
     @property
     def layout(self) -> PartLayout:
-        return PartLayout(self.tensor.dtype, self.bits, self.is_down, self.order, self.width, self.addend)
+        return PartLayout(self.tensor.dtype, self.bits, self.is_down, self.order, self.width, self.addend, self.blocks)
 
     @property
     def pitch(self) -> int:
@@ -68,6 +71,9 @@ class Part:
 
     def words(self, start: int, stop: int, is_down: bool) -> range:
         """Gives the rows or the columns of the words that hold those of its numbers."""
+        if self.blocks and not is_down:
+            values, size = self.blocks.block_values, self.blocks.block_bytes
+            return range(start // values * size, -(-stop // values) * size)
         if not self.bits or is_down != self.is_down:
             return range(start, stop)
         word = self.tensor.dtype.bits
@@ -93,7 +99,7 @@ class Matrix(Quantised):
     levels: tuple[float, ...] | DType = ()  # 16 of them, or the dtype whose bit patterns the codes are
     offset: int = 0  # is added to the zero
     gain: float = 1.0  # multiplies all scales
-    divides: bool = False  # by the factor
+    divides: bool = False  # by the factor, or by the scales if there is none
     is_transposed: bool = False  # so that its parts are views, which are slower to read
     stored: dict[str, Tensor] = field(default_factory=dict)  # the tensors that it is made of, by their roles
 
@@ -102,6 +108,8 @@ class Matrix(Quantised):
     def __post_init__(self) -> None:
         codes = self.parts["codes"]
         self.block_bytes = ALIGNED * (codes.bits or codes.tensor.dtype.bits) // 8
+        if codes.blocks:
+            self.block_values, self.block_bytes = codes.blocks.block_values, codes.blocks.block_bytes
 
     @property
     def siblings(self) -> tuple[Tensor, ...]:
@@ -125,7 +133,8 @@ class Matrix(Quantised):
         return replace(self, rows=self.columns, columns=self.rows, parts=parts, is_transposed=not self.is_transposed)
 
     def tile_values(self, most_bytes: int) -> int:
-        values, step = super().tile_values(most_bytes), ALIGNED * (self.columns if self.parts["codes"].is_down else 1)
+        values = super().tile_values(most_bytes)
+        step = self.block_values * (self.columns if self.parts["codes"].is_down else 1)
         return max(values // step, 1) * step
 
     def numbers(self, tensor: Tensor) -> list[int]:

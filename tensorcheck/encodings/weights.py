@@ -27,6 +27,7 @@ class QuantisedWeights:
     weights: dict[str, Tensor] = field(default_factory=dict)  # by the names of their codes
     uses: dict[str, Use] = field(default_factory=dict)  # of all that those are made of
     undecoded: dict[str, str | None] = field(default_factory=dict)  # codes, with the cause unless a flaw gives it
+    unknown: set[str] = field(default_factory=set)  # settings that are not understood, for which none is decoded
     of_activations: set[str] = field(default_factory=set)  # scales, which are no part of a weight
     flaws: list[Flaw] = field(default_factory=list)
 
@@ -43,6 +44,7 @@ class QuantisedWeights:
         self.weights |= {place + name: weights[weight] for name, weight in other.weights.items()}
         self.uses |= {place + name: use._replace(weight=weights[use.weight]) for name, use in other.uses.items()}
         self.undecoded |= {place + name: cause for name, cause in other.undecoded.items()}
+        self.unknown |= other.unknown
         self.of_activations |= {place + name for name in other.of_activations}
 
     def applied_to(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -70,5 +72,5 @@ def may_be_codes(tensor: Tensor) -> bool:
 def may_hold_parts(tensors: Mapping[str, Tensor]) -> bool:
     """A checkpoint that cannot have a part of a quantised weight is spared the schemes."""
     one_of_each = dict(zip(map(attrgetter("dtype.name", "shape"), tensors.values()), tensors.values(), strict=True))
-    has_scales = any(map(str.endswith, tensors, repeat(("weight_scale", "weight_scale_inv", ".scales"))))
+    has_scales = any(map(str.endswith, tensors, repeat(("weight_scale", "weight_scale_inv", ".scales", ".scale"))))
     return has_scales or any(map(may_be_codes, one_of_each.values()))

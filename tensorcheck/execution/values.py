@@ -5,17 +5,19 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from tensorcheck.devices.base import OnRead, Origin
 from tensorcheck.devices.cpu.device import fill
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.runtime.buffers import blank, thread_buffer, view
 from tensorcheck.devices.workspace import Box, Coded, Workspace
-from tensorcheck.dtypes import F16, F32
+from tensorcheck.dtypes import F16, F32, DType
 from tensorcheck.encodings.matrix import Matrix, Part
 from tensorcheck.encodings.quantised import SLACK_BYTES, Quantised
+from tensorcheck.encodings.views import Derived
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.plan import Hashings, Tile, loaded
 from tensorcheck.formulas import COPY
@@ -26,6 +28,8 @@ from tensorcheck.storage.files import LocalFile
 from tensorcheck.storage.prefetch import Prefetched
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from tensorcheck.storage.hashing import Hashed
 
 MAX_OPEN_FILES = 8
@@ -111,6 +115,8 @@ class Values:
             return
         if origin := self.origin(tensor):
             _copy(address, origin, start_of(tensor) + tensor.dtype.size(first), size)
+        elif isinstance(encoding, Derived):
+            encoding.make(partial(self._read_as, encoding.origin, tensor.dtype), first, view(address, size))
         elif isinstance(encoding, Quantised):
             out = Array(address, F32, (count,), (F32.size(1),), None, None)
             CpuWorkspace(1).decode(self.coded(tensor, range(first, first + count))[0], out)
@@ -150,6 +156,8 @@ class Values:
             is_slow = is_scattered(part.tensor, REGROUP_PART_BYTES)
             return replace(part, tensor=regroup(self.fill, part.tensor)) if is_slow else part
 
+        if isinstance(derived := tensor.encoding, Derived):
+            return replace(tensor, encoding=replace(derived, origin=self.regrouped(derived.origin)))
         if isinstance(matrix := tensor.encoding, Matrix):
             parts = {role: in_order(part) for role, part in matrix.parts.items()}
             return replace(tensor, encoding=replace(matrix, parts=parts))
@@ -174,6 +182,15 @@ class Values:
             from tensorcheck.storage.extents import gather
 
             gather(self.fill, tensor, first, out)
+
+    def _read_as(self, tensor: Tensor, dtype: DType, first: int, out: "NDArray[Any]") -> None:
+        if dtype is tensor.dtype:
+            self.read(tensor, first, out.size, out.ctypes.data)
+            return
+        stored = blank(tensor.dtype, out.size)
+        self.read(tensor, first, out.size, stored.address)
+        target = Array(out.ctypes.data, dtype, (out.size,), (dtype.size(1),), None, None)
+        CpuWorkspace(1).apply(COPY, [stored], Box.whole(stored), target)
 
     def _spread(self, tensor: Tensor, first: int, count: int, address: int) -> None:
         lead = first % 4  # any 4 values fill whole bytes
@@ -220,6 +237,8 @@ class Values:
         """Gives the bytes of a file that hold the dense tensors of the tiles, or their codes."""
         wanted = ((tensor, run) for tile in self.tiles if tile.length for tensor in tile.tensors for run in tile.runs())
         for tensor, run in wanted:
+            if isinstance(tensor.encoding, Derived):
+                continue
             if isinstance(tensor.encoding, Quantised):
                 tensor, run = tensor.encoding.spans(tensor, run)[0]
             source, offset, _, _ = tensor.extents[0]
@@ -249,6 +268,8 @@ def start_of(tensor: Tensor) -> int:
 
 def is_scattered(tensor: Tensor, least_bytes: int = REGROUP_BYTES) -> bool:
     """Whether it is a large tensor of a file, whose rows lie closer together than the values in one of them."""
+    if isinstance(tensor.encoding, Derived):
+        return is_scattered(tensor.encoding.origin)
     if isinstance(tensor.encoding, Matrix):
         return any(is_scattered(part.tensor, REGROUP_PART_BYTES) for part in tensor.encoding.parts.values())
     if len(tensor.extents) > 1 or not tensor.extents[0].strides or tensor.path is None or tensor.size <= least_bytes:

@@ -14,7 +14,7 @@ from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Tensor
 from tensorcheck.words import counted, listed
 
-PLAIN_TYPES = {0: d.F32, 1: d.F16, 24: d.I8, 25: d.I16, 26: d.I32, 27: d.I64, 28: d.F64, 30: d.BF16}
+PLAIN_TYPES = {0: d.F32, 1: d.F16, 24: d.I8, 25: d.I16, 26: d.I32, 27: d.I64, 28: d.F64, 30: d.BF16, 43: d.F8_E4M3}
 NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # `struct` codes of metadata
 U32, STRING, ARRAY = 4, 8, 9
 ALIGNMENT, DEFAULT_ALIGNMENT = "general.alignment", 32

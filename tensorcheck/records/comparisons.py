@@ -50,7 +50,7 @@ class TensorDiff:
     @property
     def is_quantised(self) -> bool:
         a, b = self.a, self.b
-        return bool(a.encoding or b.encoding) and (a.type_name != a.dtype.name or b.type_name != b.dtype.name)
+        return bool((a.encoding and a.encoding.name) or (b.encoding and b.encoding.name))
 
     @property
     def snr_db(self) -> float:
@@ -96,7 +96,7 @@ class DiffReport(JobReport):
     only_in_a: tuple[str, ...]
     only_in_b: tuple[str, ...]
     prefixes: tuple[Prefixes, ...]
-    skipped: tuple[str, ...] = ()  # codes that are not decoded
+    skipped: tuple[str, ...] = ()  # what is not decoded, or not understood
     decoded: tuple[TensorDiff, ...] = ()  # weights whose stored tensors are among `tensors`
     by_layer: tuple[GroupDiff, ...] = ()  # the worst first
     by_kind: tuple[GroupDiff, ...] = ()

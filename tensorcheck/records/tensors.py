@@ -224,7 +224,7 @@ class Tensor:
     def stored_axes(self) -> list[int] | None:
         """Its axes in the order of its bytes, if it is a dense tensor of a file but for being transposed."""
         strides, encoding, rank = self.extents[0].strides, self.encoding, len(self.shape)
-        if encoding and encoding.block_values > 1:
+        if encoding and (encoding.block_values > 1 or encoding.siblings):
             return [*range(rank - 2), rank - 1, rank - 2] if encoding.is_transposed else None
         if strides is None or len(self.extents) > 1 or self.path is None:
             return None

@@ -18,7 +18,7 @@ from tensorcheck.words import counted, listed
 OF_A_KIND = regex(r"(^|[._])(layers?|h|blocks?|blk|experts)\.\Z")
 # No design leaves these out of a first or a last layer and keeps the rest of it.
 CORE = regex(
-    r"(^|[._])((q|o|out|gate|up|down)_proj|query|key|value|c_attn|c_proj|c_fc|fc[12]|w[123]|qkv|attn_(q|output)|ffn_(gate|up|down)"
+    r"(^|[._])((q|o|out|gate|up|down)_proj|(?<!_)(query|key|value)|c_attn|c_proj|c_fc|fc[12]|w[123]|qkv|attn_(q|output)|ffn_(gate|up|down)"
     r"|intermediate\.dense|output\.dense)\.weight\Z|(input|post_attention)_layernorm\.weight\Z"
 )
 KEYS_OR_VALUES = regex(r"([kv]_proj|attn_[kv])\.weight\Z")  # which a layer may share with another, but only both

@@ -66,8 +66,10 @@ def _of_a_weight(context: TensorContext, use: Use) -> Finding | None:
     for byte in NAN_BYTES.get(use.dtype, ()) if context.tensor.dtype is U8 else ():
         if byte <= (found.max or 0) and (finding := _nan_bytes(context, byte)):
             return finding
-    if found.zeros and use.role == "factor":
-        return _zeros(context, f"{weight} is {'divided' if matrix_of(use.weight).divides else 'multiplied'} by it")
+    matrix = matrix_of(use.weight)
+    is_whole = use.role == "factor" or context.tensor.name.endswith(".scale")
+    if found.zeros and (is_whole or (matrix.divides and "factor" not in matrix.parts)):
+        return _zeros(context, f"{weight} is {'divided' if matrix.divides else 'multiplied'} by it")
     if found.zeros == found.count and (use.role == "scales" or found.count > 1):
         return context.finding(BAD_SCALE, f"Every scale is zero ({found.count:,} of them), which wipes out {weight}")
     return None

@@ -94,7 +94,8 @@ def bad_token_id(checkpoint: CheckpointContext) -> Iterator[Finding]:
     elif table and tokenizer:
         size, whose = max(rows, tokenizer.size), "the vocabulary"
     elif table and TAKES_A_PADDING_ID.search(table.name):
-        size, whose = max(rows, stated), table.name
+        sizes = (value for key, value in documents.settings.values.items() if key.endswith("vocab_size"))
+        size, whose = max([rows, *(size for size in sizes if type(size) is int)]), table.name
         ids = [own for own in ids if own.role == "pad" and os.path.basename(own.path) == documents.config_name]
     else:
         return

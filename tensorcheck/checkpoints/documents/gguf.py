@@ -26,6 +26,7 @@ KEYS = {  # each with the key of a config that means the same
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "expert_count": "num_experts",
+    "expert_shared_count": "n_shared_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_weights_scale": "routed_scaling_factor",
     "nextn_predict_layers": "num_nextn_predict_layers",
@@ -72,6 +73,8 @@ def _config(metadata: Mapping[str, str], tokens: int, names: Collection[str]) ->
         config.setdefault("vocab_size", tokens)
     if architecture == "qwen":  # which states twice the width that it has
         config.pop("intermediate_size", None)
+    if config.get("attention.causal") is False:  # and then the two libraries measure a window differently
+        config.pop("sliding_window", None)
     layers, extra = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
     if type(layers) is type(extra) is int:  # the count includes the prediction layers, which may be left out
         config["num_hidden_layers"] -= extra

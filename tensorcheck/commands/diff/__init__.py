@@ -9,8 +9,11 @@ from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.diff.documents import with_documents_compared
 from tensorcheck.commands.diff.drifts import drifts_of, kind_of, layer_of, losses
 from tensorcheck.commands.diff.results import ranked, report_of, result_of
+from tensorcheck.devices.workspace import Tolerance
+from tensorcheck.encodings.views import View
 from tensorcheck.execution.run import Reader
 from tensorcheck.records.comparisons import Allowance, DiffReport, Renames
+from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.comparisons import VALUES_DIFFER
 from tensorcheck.words import listed
 
@@ -47,11 +50,14 @@ def _compare_values(
     a: Combined, b: Combined, allowance: Allowance, selection: Selection, renames: Renames, reader: Reader
 ) -> DiffReport:
     pairs = Pairs(a, b, selection, renames, keeps_stored=True)
-    tolerance = allowance.atol or 0.0, allowance.rtol or 0.0
+
+    def tolerance(x: Tensor, y: Tensor) -> Tolerance:
+        own = sum(tensor.derived.error for tensor in (x, y) if isinstance(tensor, View))
+        return allowance.atol or 0.0, (allowance.rtol or 0.0) + own
+
     if reader.meter.progress:
         reader.meter.total = sum(x.size + y.size for x, y in (*pairs.comparable, *pairs.decoded))
-    drifts = drifts_of(pairs.comparable, lambda *_: tolerance, reader)
-    of_decoded = drifts_of(pairs.decoded, lambda *_: tolerance, reader)
+    drifts, of_decoded = drifts_of(pairs.comparable, tolerance, reader), drifts_of(pairs.decoded, tolerance, reader)
     report = report_of(a, b, pairs, drifts, allowance, reader)
     decoded = ranked(result_of(x, y, of_decoded[x.name], allowance) for x, y in pairs.decoded)
     drifts |= of_decoded

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from tensorcheck.checkpoints.align import align, skipped_gaps
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.names import saves
-from tensorcheck.checkpoints.pair import align, is_undecoded
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.records import NotChecked
 from tensorcheck.records.documents import Kind
@@ -20,28 +20,20 @@ def beside(checkpoint: Checkpoint, model: Checkpoint, selection: Selection) -> t
     """Also lists what could not be compared."""
     ours, theirs = (side.but(tensors=side.quantised.applied_to(side.tensors)) for side in (checkpoint, model))
     spare = sorted(model.spare_state(checkpoint.tensors.values()))
-    a, b, matching, _, _ = align(_under_its_names(theirs, ours, spare), ours)
-
+    a, b, matching, skipped, _ = align(_under_its_names(theirs, ours, spare), ours)
     pairs = {x: y for x, y in matching.pairs.items() if selection.covers(x) or selection.covers(y)}
     missing, extra = (list(filter(selection.covers, names)) for names in (matching.only_in_a, matching.only_in_b))
-    undecoded = [y for x, y in pairs.items() if is_undecoded(a, x, b, y)]
-    undecoded += (name for name in extra if name in b.quantised.undecoded and not a.quantised.undecoded)
-    undecoded += (name for name in missing if name in a.quantised.undecoded and not b.quantised.undecoded)
-    modules = {name.rpartition(".")[0] for name in undecoded}
-
-    def is_known(name: str) -> bool:
-        return not modules or name.rpartition(".")[0] not in modules
-
+    skipped = {name: cause for name, cause in skipped.items() if selection.covers(name)}
     reference = Reference(
-        pairs=[(a.tensors[x], b.tensors[y]) for x, y in pairs.items() if is_known(y)],
-        missing=[_named(a, name) for name in missing if is_known(name)],
-        extra=[_named(b, name) for name in extra if is_known(name)],
+        pairs=[(a.tensors[x], b.tensors[y]) for x, y in pairs.items()],
+        missing=[_named(a, name) for name in missing],
+        extra=[_named(b, name) for name in extra],
         prefixes=matching.prefixes,
         tensors=list(a.tensors.values()),
         documents=model.documents,
         wanted=_wanted(checkpoint, model),
     )
-    return reference, list(_gaps(checkpoint, model, spare, undecoded))
+    return reference, [*_gaps(checkpoint, model, spare), *skipped_gaps(skipped, checkpoint.path)]
 
 
 def _under_its_names(model: Checkpoint, checkpoint: Checkpoint, spare: Collection[str]) -> Checkpoint:
@@ -81,15 +73,12 @@ def _wanted(checkpoint: Checkpoint, model: Checkpoint) -> list[Kind]:
     return model.documents.kinds
 
 
-def _gaps(checkpoint: Checkpoint, model: Checkpoint, spare: list[str], undecoded: list[str]) -> Iterator[NotChecked]:
+def _gaps(checkpoint: Checkpoint, model: Checkpoint, spare: list[str]) -> Iterator[NotChecked]:
     path = checkpoint.path
     if spare:
         yield NotChecked(
             path=path, reason=f"the reference's {listed(spare)}, which are taken for no weights", blocking=False
         )
-    if undecoded:
-        reason = f"--like: {listed(undecoded)}: codes that are not decoded cannot be compared with weights"
-        yield NotChecked(path=path, reason=reason, blocking=True)
     for kind in checkpoint.documents.kinds:
         if kind in model.documents.unreadable:
             reason = f"--like: the reference's {kind} cannot be read; scan {model.path} to see why"

@@ -104,6 +104,9 @@ def numbers_in(words: Lanes, dtype: DType) -> Lanes:
         case dtypes.F8_E8M0:
             powers = words.choose("==", 0, codec.E8M0_LEAST, words << dtypes.F32.mantissa).as_singles()
             return words.choose("==", codec.magnitude_mask(dtype), math.nan, powers)
+        case dtypes.F6_E2M3:  # whose sign and magnitude are moved to where F16 has them
+            halves = ((words & 32) << 10 | (words & 31) << dtypes.F16.mantissa - dtype.mantissa).as_halves()
+            return halves * 2.0 ** (dtypes.F16.bias - dtype.bias)
         case DType(exponent=4, mantissa=3):
             halves = (words.signed_bytes() << codec.E4M3_SHIFT & codec.E4M3_MASK).as_halves()
             finite, (mask, nan) = halves * 2.0 ** (dtypes.F16.bias - dtype.bias), codec.lone_nan(dtype)

@@ -5,6 +5,7 @@ values may each have a small integer of their own, which makes that scale their 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,22 @@ def unit_values(blocks: Blocks) -> int:
 
 
 def row_decoder(blocks: Blocks, inputs: Bytes, row: Lanes) -> Callable[[Lanes], Lanes]:
-    data, decode = inputs.at(inputs.number(1)), globals()[blocks.name.lower()]
-    size = unit_values(blocks) // blocks.block_values * blocks.block_bytes
+    return partial(decode_unit, blocks, inputs.at(inputs.number(1)))
 
-    def decode_unit(unit: Lanes) -> Lanes:
-        return joined(decode(data.at(unit * size + offset)) for offset in range(0, size, blocks.block_bytes))
 
-    return decode_unit
+def decode_unit(blocks: Blocks, data: Bytes, unit: Lanes) -> Lanes:
+    decode, size = globals()[blocks.name.lower()], unit_values(blocks) // blocks.block_values * blocks.block_bytes
+    return joined(decode(data.at(unit * size + offset)) for offset in range(0, size, blocks.block_bytes))
+
+
+def q1_0(block: Bytes) -> Lanes:
+    scale, signs = block.split(2, 16)
+    return scale.half() * (signs.planes(128, 1) * 2 - 1)
+
+
+def q2_0(block: Bytes) -> Lanes:
+    scale, codes = block.split(2, 16)
+    return scale.half() * (codes.planes(64, 2) - 1)
 
 
 def q4_0(block: Bytes) -> Lanes:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from tensorcheck.devices.jit import ggml
 from tensorcheck.devices.jit.fields import Bytes, fields_of, numbers_in
 from tensorcheck.devices.jit.lanes import F32, I32, I64, WIDTH, Lanes
 from tensorcheck.dtypes import DType
@@ -60,6 +61,8 @@ def row_decoder(options: MatrixOptions, inputs: Bytes, row: Lanes) -> Callable[[
             scales *= options.gain
         if factor:
             scales = scales / factor if options.divides else scales * factor
+        elif options.divides:
+            scales = scales.constants([1.0] * len(scales), F32) / scales
         groups = column_groups or row_group
         if groups:  # one that does not exist gives NaN
             scales = groups.repeat(len(scales) // len(groups)).choose("<", group_count, scales, math.nan)
@@ -91,7 +94,9 @@ class _PartRow:
 
     def numbers(self, unit: Lanes) -> Lanes:
         """Gives those that serve a unit of columns. Each serves as many as the others."""
-        _, bits, is_down, order, width, addend = self.layout
+        _, bits, is_down, order, width, addend, blocks = self.layout
+        if blocks:
+            return ggml.decode_unit(blocks, self.memory, unit)
         if bits and not is_down:
             starts = [bits * (i - i % len(order) + order[i % len(order)] if order else i) for i in range(UNIT)]
             memory = self.memory.at(unit * (UNIT * bits // 8))
@@ -112,7 +117,7 @@ class _PartRow:
         return numbers_in(self.memory.words(WIDTH, self.size), self.layout.dtype).pick(codes)
 
     def _unpacked(self, load: Callable[[Bytes], Lanes]) -> Lanes:
-        dtype, bits, is_down, _, _, addend = self.layout
+        dtype, bits, is_down, _, _, addend, _ = self.layout
         if not is_down:
             return numbers_in(load(self.memory), dtype)
         fields = load(self.memory) + addend >> self.shift

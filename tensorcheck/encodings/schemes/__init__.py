@@ -1,11 +1,14 @@
 """Schemes, which recognise the sibling tensors of a quantised weight in any format, and fold them into one tensor."""
 
 import re
-from collections import defaultdict
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from itertools import takewhile
 
-from tensorcheck.encodings.schemes import awq, bitsandbytes, fp4, gptq, mlx, packed, scaled
-from tensorcheck.encodings.schemes.layer import Config, LacksError, Layer, MisfitError, Scheme, UnknownError
+from tensorcheck.encodings.schemes import awq, bitsandbytes, fp4, gguf, gptq, mlx, packed, scaled
+from tensorcheck.encodings.schemes.declaration import Config
+from tensorcheck.encodings.schemes.layer import LacksError, Layer, MisfitError, Scheme, UnknownError
 from tensorcheck.encodings.weights import QuantisedWeights, may_be_codes
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Tensor
@@ -24,9 +27,7 @@ SCHEMES = [
 # Each is searched for in the last part of a name.
 OF_QUANTISATION = re.compile(r"scale|zero|quant|absmax|shift|lookup|bitmask|SCB|^meta$")
 OF_ACTIVATIONS = re.compile(r"^(input|output|[qkv]|kv|prob|act\w*)_(global_)?(scale|zero_point)$|^scale_input$")
-OF_A_SCHEME = re.compile(
-    r"^(qzeros|scales|SCB|global_scale|weight_(scale(_inv|_2)?|zero_point|global_scale))$|_scale(s|_inv)$"
-)
+OF_NO_SCHEME = re.compile(r"(?<!quant_)bias\Z|lora_|\A(input|output)_quantizer\.")  # in the rest of a name
 MIN_CODES = 64
 MISFIT = "No loader can use this layer. Quantise it again, or fetch the files again if they are of two saves."
 
@@ -37,12 +38,15 @@ def fold(
     """Unless the checkpoint `is_whole`, a sibling that is missing may lie in another file."""
     search = _SchemeSearch(tensors, config, read, is_whole)
     schemes = [scheme for scheme in SCHEMES if config.method in ("", *scheme.methods)]
+    if config.method == "gguf":
+        schemes = [gguf.SCHEME]
     for scheme in schemes:
         signed = (name for name in tensors if name.endswith(scheme.signs))
         stems = (name.removesuffix(sign) for name in signed for sign in scheme.signs if name.endswith(sign))
         for stem in dict.fromkeys(stems):
             search.try_layer(scheme, stem)
-    search.judge_the_rest(is_known=bool(schemes))
+    if config.method != "gguf":  # whose types say all that there is to know
+        search.judge_the_rest(is_known=bool(schemes))
     return search.found
 
 
@@ -50,16 +54,17 @@ class _SchemeSearch:
     def __init__(self, tensors: Mapping[str, Tensor], config: Config, read: Callable[[Tensor], bytes], is_whole: bool):
         self.tensors, self.config, self.read, self.is_whole = tensors, config, read, is_whole
         self.found, self.claimed = QuantisedWeights(), set[str]()
-        self.extras: dict[str, list[str]] = defaultdict(list)  # the last parts that tell of quantisation, by modules
+        self.names, self.widths = sorted(tensors), cache(self._widths)
+        self.with_scales = set[str]()  # the modules in which a name tells of quantisation
         for name in tensors:
             module, _, last = name.rpartition(".")
             if OF_ACTIVATIONS.search(last):
                 self.found.of_activations.add(name)
             elif OF_QUANTISATION.search(last):
-                self.extras[module].append(last)
+                self.with_scales.add(module)
 
     def try_layer(self, scheme: Scheme, stem: str) -> None:
-        layer = Layer(stem, self.tensors, self.config, self.read)
+        layer = Layer(stem, self.tensors, self.config, self.read, self.widths)
         flaw = reason = None
         try:
             weight = scheme.fold(layer)
@@ -74,7 +79,10 @@ class _SchemeSearch:
         names = {tensor.name for tensor in layer.taken.values()}
         if not (weight or flaw or reason) or not names.isdisjoint(self.claimed):
             return
-        if foreign := next(self._foreign_extras(stem, names), None):
+        if self.config.unknown:
+            weight, reason = None, self.config.unknown
+            self.found.unknown.add(reason)
+        elif foreign := next(self._foreign_tensors(layer, is_folded=bool(weight)), None):
             weight, reason = None, f"a scheme with `{foreign}`"
         self.claimed |= names
         if weight:
@@ -85,11 +93,23 @@ class _SchemeSearch:
         if codes := layer.taken.get("codes"):
             self.found.undecoded[codes.name] = reason
 
-    def _foreign_extras(self, stem: str, names: set[str]) -> Iterator[str]:
-        """Another scheme may use the same names, and more besides."""
-        module = stem.rpartition(".")[0]
-        others = (last for last in self.extras.get(module, ()) if f"{module}.{last}".lstrip(".") not in names)
-        return (last for last in others if not OF_A_SCHEME.search(last))
+    def _foreign_tensors(self, layer: Layer, is_folded: bool) -> Iterator[str]:
+        """Gives the layer's tensors that the scheme does not understand, since another may use the same names too."""
+        start = layer.stem.removesuffix("weight")
+        known = {tensor.name for tensor in layer.taken.values()}
+        if not is_folded:  # so that it has not come to all of them, and the layer may be of another scheme
+            stems = start, f"{start}weight", layer.stem
+            known |= {stem + end for other in SCHEMES for end in (*other.signs, *other.others) for stem in stems}
+        places = range(bisect_left(self.names, start), len(self.names))
+        for name in takewhile(lambda name: name.startswith(start), map(self.names.__getitem__, places)):
+            rest = name.removeprefix(start)
+            is_own = bool(start) or "." not in rest or rest.startswith("weight.")
+            if is_own and not (name in known or name in self.found.of_activations or OF_NO_SCHEME.search(rest)):
+                yield rest.lstrip("._")
+
+    def _widths(self) -> set[int]:
+        plain = (t for name, t in self.tensors.items() if t.shape and name.endswith(".weight"))
+        return {tensor.shape[-2 if tensor.dtype.is_integer and len(tensor.shape) > 1 else -1] for tensor in plain}
 
     def judge_the_rest(self, is_known: bool) -> None:
         """Codes that no scheme took are of an unknown one, or have lost all their siblings, or are plain numbers."""
@@ -103,8 +123,11 @@ class _SchemeSearch:
                 tensor.dtype.bits <= 8 or tensor.dtype.is_integer or method == "bitsandbytes"
             ):
                 continue
-            has_scales = module in self.extras or module.rpartition(".")[0].endswith("weight")
-            if has_scales or (method and not is_known):
+            has_scales = module in self.with_scales or module.rpartition(".")[0].endswith("weight")
+            if is_known and method and self.config.unknown:
+                found.undecoded[name] = self.config.unknown
+                found.unknown.add(self.config.unknown)
+            elif has_scales or (method and not is_known):
                 found.undecoded[name] = f"the scheme {method}" if method else "an unknown scheme"
             elif last == "weight" and (method or tensor.dtype in coded) and tensor.count >= MIN_CODES:
                 found.undecoded[name] = None if self.is_whole else "siblings that are in other files"

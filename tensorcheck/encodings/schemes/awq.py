@@ -30,4 +30,4 @@ def fold(layer: Layer) -> Tensor | None:
     return layer.weight("weight", (inputs, 8 * words), Matrix("AWQ4", inputs, 8 * words, parts)).transposed()
 
 
-SCHEME = Scheme(("awq", "auto-round"), ("qweight", "qzeros"), fold)
+SCHEME = Scheme(("awq", "auto-round"), ("qweight", "qzeros"), ("scales",), fold)

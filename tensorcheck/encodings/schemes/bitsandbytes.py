@@ -19,6 +19,7 @@ from tensorcheck.encodings.schemes.layer import (
 from tensorcheck.records.tensors import Extent, Member, Tensor
 
 STATES = ".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4"
+ROW_SCALES = "SCB", "weight_scb"  # the latter is GPTQModel's
 HIGH_FIRST = 1, 0
 
 
@@ -77,7 +78,10 @@ def _size(number: object) -> int:
 
 
 def fold_8_bits(layer: Layer) -> Tensor | None:
-    codes, scales = layer.take("codes", "weight", I8), layer.take("scales", "SCB", F32)
+    codes, scales = (
+        layer.take("codes", "weight", I8),
+        layer.take("scales", next(filter(layer.get, ROW_SCALES), "SCB"), F32),
+    )
     rows, columns = rank_at_least_2(codes, False)
     if layer.get("weight_format") and any(layer.read(layer.take("format", "weight_format"))):
         raise UnknownError("int8 in the tiles of one GPU")
@@ -85,5 +89,7 @@ def fold_8_bits(layer: Layer) -> Tensor | None:
     return layer.weight("weight", codes.shape, Matrix("INT8", rows, columns, parts, gain=1 / 127))
 
 
-FOUR_BITS = Scheme(("bitsandbytes",), (*STATES, ".quant_map"), fold_4_bits)
-EIGHT_BITS = Scheme(("bitsandbytes",), ("SCB", "weight_format"), fold_8_bits)
+FOUR_BITS = Scheme(
+    ("bitsandbytes",), (*STATES, ".quant_map"), ("", ".absmax", ".nested_absmax", ".nested_quant_map"), fold_4_bits
+)
+EIGHT_BITS = Scheme(("bitsandbytes",), (*ROW_SCALES, "weight_format"), ("weight",), fold_8_bits)

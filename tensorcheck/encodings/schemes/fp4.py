@@ -1,8 +1,9 @@
-"""Two E2M1 codes in a byte. NVFP4 has E4M3 scales and a factor for the tensor, and MXFP4 has powers of two."""
+"""Floats of 4 or 6 bits, packed in bytes. NVFP4 has E4M3 scales and a factor, and the MX formats powers of two."""
 
-from tensorcheck.dtypes import F8_E4M3, F8_E8M0, F32, U8
+from tensorcheck.dtypes import F6_E2M3, F8_E8M0, F32, U8
 from tensorcheck.encodings.matrix import E2M1, Matrix, Part
 from tensorcheck.encodings.schemes.layer import (
+    SCALE_DTYPES,
     Layer,
     Scheme,
     UnknownError,
@@ -22,18 +23,30 @@ def fold(layer: Layer) -> Tensor | None:
     codes = layer.get(ending)
     if not codes or codes.dtype is not U8:
         return None
-    *outer, rows, pairs = rank_at_least_2(layer.take("codes", ending))
-    scales, shape = layer.take("scales", "weight_scale", F8_E4M3, F8_E8M0, U8), (*outer, rows, 2 * pairs)
-    size, divides = NV_BLOCK if scales.dtype is F8_E4M3 else MX_BLOCK, ending == "weight_packed"
-    if size == MX_BLOCK and layer.get("weight_scale_2"):
+    *outer, rows, size = rank_at_least_2(layer.take("codes", ending))
+    scales = as_exponents(layer.take("scales", "weight_scale", U8, *SCALE_DTYPES))
+    is_mx = scales.dtype is F8_E8M0
+    bits = (
+        6 if is_mx and scales.shape[-1:] == (size * 8 / 6 / MX_BLOCK,) and 6 in layer.config.values("num_bits") else 4
+    )
+    shape = *outer, rows, size * 8 // bits
+    if is_mx and layer.get("weight_scale_2"):
         raise UnknownError("NVFP4 whose scales are bytes")
-    expect(scales, (*outer, rows, -(-2 * pairs // size)))
-    parts = {"codes": Part(codes, bits=4), "scales": Part(as_exponents(scales), width=size)}
-    if size == NV_BLOCK:
-        factor = layer.take("factor", "weight_global_scale" if divides else "weight_scale_2", F32)
+    formats = layer.config.values("format")
+    if not is_mx and "mxfp4-pack-quantized" in formats and "nvfp4-pack-quantized" not in formats:
+        raise UnknownError(f"MXFP4 whose scales are {scales.dtype.name}")
+    blocks = MX_BLOCK if is_mx else NV_BLOCK, *sorted(block for block in layer.config.sizes if block > 0)
+    block = next((block for block in blocks if scales.shape[-1:] == (-(-shape[-1] // block),)), blocks[0])
+    expect(scales, (*outer, rows, -(-shape[-1] // block)))
+    parts = {"codes": Part(codes, bits=bits), "scales": Part(scales, width=block)}
+    divides = ending == "weight_packed"
+    of_factor = "weight_global_scale" if divides else "weight_scale_2"
+    if layer.get(of_factor) or (not is_mx and "group" not in layer.config.values("strategy")):
+        factor = layer.take("factor", of_factor, F32)
         parts["factor"] = layer.grid(factor if factor.count == 1 else expect(factor, tuple(outer)), shape)
-    name = "NVFP4" if size == NV_BLOCK else "MXFP4"
-    return layer.weight("weight", shape, Matrix(name, rows, 2 * pairs, parts, E2M1, divides=divides))
+    name, levels = f"MXFP{bits}" if is_mx else "NVFP4", E2M1 if bits == 4 else F6_E2M3
+    matrix = Matrix(name, rows, shape[-1], parts, levels, divides=divides and "factor" in parts)
+    return layer.weight("weight", shape, matrix)
 
 
 def fold_blocks(layer: Layer) -> Tensor | None:
@@ -54,6 +67,9 @@ def fold_blocks(layer: Layer) -> Tensor | None:
 
 
 SCHEME = Scheme(
-    ("compressed-tensors", "modelopt", "auto-round"), ("weight_packed", "weight_scale", "weight_scale_2"), fold
+    ("compressed-tensors", "modelopt", "auto-round"),
+    ("weight_packed", "weight_scale", "weight_scale_2"),
+    ("weight", "weight_global_scale"),
+    fold,
 )
-BLOCKS = Scheme(("mxfp4",), ("_blocks", "_scales"), fold_blocks)
+BLOCKS = Scheme(("mxfp4",), ("_blocks", "_scales"), (), fold_blocks)

@@ -63,4 +63,4 @@ def is_awq(layer: Layer) -> bool:
     return bool(codes and zeros and codes.shape[-1:] == zeros.shape[-1:])
 
 
-SCHEME = Scheme(("gptq", "auto-round"), ("qweight", "qzeros", "scales"), fold)
+SCHEME = Scheme(("gptq", "auto-round"), ("qweight", "qzeros", "scales"), ("g_idx",), fold)

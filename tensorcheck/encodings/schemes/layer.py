@@ -1,20 +1,19 @@
 """What a scheme is given, and the checks that all of them make."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorcheck import dtypes as d
 from tensorcheck.dtypes import DType
 from tensorcheck.encodings.matrix import ALL, Matrix, Part
+from tensorcheck.encodings.schemes.declaration import Config
 from tensorcheck.records.tensors import Tensor
 
 SCALE_DTYPES = d.F32, d.F16, d.BF16, d.F8_E4M3, d.F8_E8M0
 MAX_COLUMNS = 1 << 22  # of words that are packed down the rows, since 32 such rows are read at once
 MAX_READ_BYTES = 16 << 20
-SIZE_KEYS = "group_size", "q_group_size", "block_structure", "weight_block_size"
 
 
 class LacksError(Exception):
@@ -33,35 +32,6 @@ class UnknownError(Exception):
     """They are laid out in a way that may be sound, and that is not decoded. The message names it."""
 
 
-class Config:
-    """A checkpoint's declaration of its scheme, which may hold anything."""
-
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.settings = settings
-        self.method = str(settings.get("quant_method") or ("mlx" if "group_size" in settings else "")).lower()
-
-    def values(self, key: str) -> list[Any]:
-        """Gives a key's values at any depth, as layers may have their own."""
-        return self._by_key.get(key, [])
-
-    @cached_property
-    def sizes(self) -> set[int]:
-        """The sizes of groups and blocks that it mentions."""
-        found = (value for key in SIZE_KEYS for value in self.values(key))
-        return {n for value in found for n in (value if type(value) is list else [value]) if type(n) is int and n}
-
-    @cached_property
-    def _by_key(self) -> dict[str, list[Any]]:
-        found: dict[str, list[Any]] = {}
-        pending = [self.settings]
-        while pending:
-            for key, value in pending.pop().items():
-                found.setdefault(key, []).append(value)
-                if type(value) is dict and not key.endswith("activations"):
-                    pending.append(value)
-        return found
-
-
 @dataclass
 class Layer:
     """The tensors whose names are `stem` and an ending. It notes those that a scheme takes, by their roles."""
@@ -70,6 +40,7 @@ class Layer:
     tensors: Mapping[str, Tensor]
     config: Config
     read_bytes: Callable[[Tensor], bytes]
+    widths: Callable[[], Container[int]]  # the lengths that the model's plain tensors and its outputs have
     taken: dict[str, Tensor] = field(default_factory=dict)
 
     def get(self, ending: str) -> Tensor | None:
@@ -145,6 +116,7 @@ class Scheme(NamedTuple):
 
     methods: tuple[str, ...]  # by which a config may declare it
     signs: tuple[str, ...]
+    others: tuple[str, ...]  # the endings of the other tensors that it understands
     fold: Callable[[Layer], Tensor | None]
 
 

@@ -16,20 +16,19 @@ from tensorcheck.encodings.schemes.layer import (
 )
 from tensorcheck.records.tensors import Tensor
 
+DEFAULTS = {"affine": (4, 64), "mxfp4": (4, 32), "nvfp4": (4, 16), "mxfp8": (8, 32)}  # bits and groups, by the mode
+AFFINE = [(bits, size) for bits in (2, 3, 4, 5, 6, 8) for size in (32, 64, 128)]
 NV_RANGE = 448 * 6  # the largest scale times the largest code, in which MLX counts a global scale
 
 
 def fold(layer: Layer) -> Tensor | None:
-    codes, settings = layer.get("weight"), layer.config.settings
+    codes = layer.get("weight")
     has_lost_its_codes = not codes and layer.config.method == "mlx" and layer.get("scales") and layer.get("biases")
     if not has_lost_its_codes and not (codes and codes.dtype is U32):
         return None
     codes, scales = layer.take("codes", "weight"), layer.take("scales", "scales", U8, *SCALE_DTYPES)
     *outer, rows, words = rank_at_least_2(codes)
-    own = settings.get(layer.stem.removesuffix("."))
-    bits, size = ((own if type(own) is dict else settings).get(key) for key in ("bits", "group_size"))
-    if type(bits) is not int or type(size) is not int or bits not in range(1, 9) or size < 1:
-        raise UnknownError("MLX codes without a config that gives their bits")
+    bits, size = _bits_and_size(layer, words, scales)
     if words * 32 % (bits * size):
         raise MisfitError(codes, f"Its rows of {words:,} words do not hold whole groups of {size:,} times {bits} bits")
     shape = *outer, rows, words * 32 // bits
@@ -53,4 +52,24 @@ def fold(layer: Layer) -> Tensor | None:
     return layer.weight("weight", shape, matrix)
 
 
-SCHEME = Scheme(("mlx",), ("scales", "biases"), fold)
+def _bits_and_size(layer: Layer, words: int, scales: Tensor) -> tuple[int, int]:
+    """For a layer that the config does not list, the loader works them out from the shapes and the layer's width."""
+    own = layer.config.settings.get(layer.stem.removesuffix("."))
+    settings = own if type(own) is dict else layer.config.settings
+    defaults = DEFAULTS.get(str(settings.get("mode")), DEFAULTS["affine"])
+    bits, size = (settings.get(key) or default for key, default in zip(("bits", "group_size"), defaults, strict=True))
+    if layer.config.method != "mlx" or type(bits) is not int or type(size) is not int or not (0 < bits <= 8 <= size):
+        raise UnknownError("MLX codes without a config that gives their bits")
+    if settings is own:
+        return bits, size
+    kinds = list(DEFAULTS.values())[1:] if scales.dtype is U8 else AFFINE
+    fitting = [(b, s) for b, s in kinds if scales.shape[-1:] == (words * 32 / (b * s),)]
+    likely = [(b, s) for b, s in fitting if words * 32 // b in layer.widths()] or fitting
+    if not likely or (bits, size) in likely:
+        return bits, size
+    if len(likely) > 1:
+        raise UnknownError("MLX codes whose bits neither the config nor the shapes give")
+    return likely[0]
+
+
+SCHEME = Scheme(("mlx",), ("scales", "biases"), ("weight", "global_scale"), fold)

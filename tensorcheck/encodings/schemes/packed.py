@@ -60,4 +60,9 @@ def zero_points(layer: Layer, ending: str, scales: Part, bits: int) -> Part | No
     return Part(shaped(expect(zeros, layer.taken["scales"].shape), shape), scales.height, scales.width)
 
 
-SCHEME = Scheme(("compressed-tensors", "auto-round"), ("weight_packed", "weight_shape"), fold)
+SCHEME = Scheme(
+    ("compressed-tensors", "auto-round"),
+    ("weight_packed", "weight_shape"),
+    ("weight_scale", "weight_zero_point", "weight_g_idx"),
+    fold,
+)

@@ -7,7 +7,7 @@ from tensorcheck.encodings.schemes.packed import zero_points
 from tensorcheck.records.tensors import Tensor
 
 CODES = F8_E4M3, F8_E4M3FNUZ, F8_E5M2, I8
-SCALES = "_scale_inv", "_scale"  # despite its name, the first multiplies too
+SCALES = "_scale_inv", "_scale"  # despite its name, the first multiplies too, unless the config says that it divides
 
 
 def fold(layer: Layer) -> Tensor | None:
@@ -27,8 +27,11 @@ def fold(layer: Layer) -> Tensor | None:
     parts = {"codes": Part(codes), "scales": layer.grid(as_exponents(scales), codes.shape)}
     if zeros := zero_points(layer, "_zero_point", parts["scales"], 0):
         parts["zeros"] = zeros
+    divides = "inverse" in layer.config.values("weight_scale_semantics")
     name = "INT8" if codes.dtype is I8 else "MXFP8" if scales.dtype is U8 and parts["scales"].width == 32 else "FP8"
-    return layer.weight("", codes.shape, Matrix(name, rows, columns, parts))
+    return layer.weight("", codes.shape, Matrix(name, rows, columns, parts, divides=divides))
 
 
-SCHEME = Scheme(("compressed-tensors", "fp8", "fbgemm_fp8", "mxfp8", "modelopt", "auto-round"), SCALES, fold)
+SCHEME = Scheme(
+    ("compressed-tensors", "fp8", "fbgemm_fp8", "mxfp8", "modelopt", "auto-round"), SCALES, ("", "_zero_point"), fold
+)

@@ -75,7 +75,7 @@ def _unpaired(report: DiffReport) -> Iterator[tuple[Level, str, str]]:
     yield from (("error", a.name, f"{described(a)} in A, {described(b)} in B") for a, b in report.reshaped)
     yield from (("error", name, "only in A") for name in report.only_in_a)
     yield from (("error", name, "only in B") for name in report.only_in_b)
-    yield from (("warning", name, "not decoded") for name in report.skipped)
+    yield from (("warning", name, "not decoded, or not understood") for name in report.skipped)
 
 
 def _pairs(title: str, pairs: Sequence[tuple[Level, TensorDiff]]) -> DataTable:

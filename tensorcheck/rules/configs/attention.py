@@ -12,7 +12,8 @@ HEADS = "num_attention_heads", "num_heads", "n_head", "n_heads"
 SHARED_HEADS = "num_key_value_heads", "num_kv_heads"
 HEAD_WIDTHS = "head_dim", "attention_head_dim", "d_kv", "kv_channels", "dim_head"
 OF_ANOTHER_KIND = r"linear_att|cross|encoder_att|EncDec|attn2|indexer|compress|audio"  # whose heads have other keys
-SELF_ATTENTION = rf"(?!.*({OF_ANOTHER_KIND}))(.*[._]|\w*)(attn1?|[aA]ttention|temporal_block)(\.self)?[._]"
+OF_ATTENTION = r"attn1?|[aA]ttention|temporal_block|mixer(?=\.[qkvo]_proj)"
+SELF_ATTENTION = rf"(?!.*({OF_ANOTHER_KIND}))(.*[._]|\w*)({OF_ATTENTION})(\.self|\.\d)?[._]"
 PROJECTIONS = {
     role: regex(rf"{SELF_ATTENTION}({names})(\.linear)?\.weight")
     for role, names in {
@@ -20,14 +21,14 @@ PROJECTIONS = {
         "k": "k|k_proj|key|to_k|wk",
         "v": "v|v_proj|value|to_v|wv",
         "qkv": "qkv|qkv_proj|query_key_value|to_qkv",
-        "o": r"o|o_proj|out_proj|output|output\.dense|dense|proj|to_out(\.0)?|wo(_ud)?|att(n|ention)_out",
+        "o": r"o|o_proj|out_proj|output|output\.dense|dense|proj|to_out(\.0)?|wo(_ud)?|(att(n|ention)_)?out",
         "q_norm": "q_norm|norm_q|q_layernorm",
     }.items()
 }
 # Tables of positions have an entry for each head, or are as wide as one.
 FOR_EACH_HEAD = regex(
     r"(relative_attention_bias|rel_attn_embed|rel_pos_bias|igate_preact|attention\.self\.conv)(\.weight)?\Z"
-    r"|\.(sinks|(pos_)?bias_[uv]|r_[rws]_bias)\Z"
+    r"|\.(sinks|attn_sink|(pos_)?bias_[uv]|r_[rws]_bias)\Z"
 )
 AS_WIDE_AS_A_HEAD = regex(r"\.(rel_pos_[hw]|emb_rel_[kv]|distance_embedding\.weight|per_dim_scale)\Z")
 

@@ -13,10 +13,10 @@ from tensorcheck.rules.stacks import Stack
 
 OF_ATTENTION = regex(r"[aA]tt(n|ention)[._]")
 DOWN = regex(
-    r"((.*[._])?(down_proj|ffn_down(_\w+)?|fc2|w2|dense_4h_to_h|output[._]dense|mlp\.c_proj|linear_?2|fc_out|net\.2"
+    r"((.*[._])?(down_proj|ffn_down(_exps|_shexp)?|fc2|w2|dense_4h_to_h|output[._]dense|mlp\.c_proj|linear_?2|fc_out|net\.2"
     r"|output_linear|ffn_output|lin2)|.*\.[wW]o)(\.weight)?"
 )
-UP = regex(r"(.*\.)?((gate|up)_proj|ffn_(gate|up)(_\w+)?|intermediate\.dense)(\.weight)?")
+UP = regex(r"(.*\.)?((gate|up)_proj|ffn_(gate|up)(_exps|_shexp)?|intermediate\.dense)(\.weight)?")
 FUSED = regex(r"(.*\.)?(gate_up|up_gate)_proj(\.weight)?")
 MLP_WIDTHS = regex(r"intermediate_(size|dim)|ffn_(hidden_size|dim)|d_ff\Z|n_inner|mlp_dim|feed_forward_length")
 SHARED_EXPERTS = "n_shared_experts", "num_shared_experts", "moe_num_shared_experts"

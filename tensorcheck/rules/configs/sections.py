@@ -81,7 +81,9 @@ def layer_counts(section: ConfigSection) -> Iterator[LayerCount]:
     settings = section.settings
     sides = {side: size for side, keys in SIDES.items() if (size := section.size(*keys))}
     size = section.size(*LAYERS) or section.length(*LISTS_OF_LAYERS)
-    if size and "encoder" not in sides and not any("loop" in key for key in settings):  # which reuse their layers
+    if (
+        size and "encoder" not in sides and not any("loop" in key or "cycles" in key for key in settings)
+    ):  # which reuse their layers
         other = "decoder" if sides else "single_" if section.size("num_single_layers") else None
         yield LayerCount(section, size, other=other)
     if "encoder" in sides:

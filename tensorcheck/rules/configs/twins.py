@@ -60,8 +60,8 @@ def _fits_its_layer(tensor: Tensor, member: Mapping[str, Tensor], twin: Tensor) 
 
 def _unlike_its_bias(fit: Fit) -> Iterator[Finding]:
     for name, bias in fit.tensors.items():
-        # A router may have rows for shared experts, and no bias for those.
-        if name.endswith(".bias") and len(bias.shape) == 1 and not name.endswith(".gate.bias"):
+        # A router may have rows for shared experts and no bias for those, and a gate may have a bias for each head.
+        if name.endswith(".bias") and len(bias.shape) == 1 and not name.endswith("gate.bias"):
             weight = fit.tensors.get(name.removesuffix("bias") + "weight")
             if weight and len(weight.shape) == 2 and bias.count not in weight.shape:
                 problem = f"Its shape is {list(weight.shape)}, but its bias has {bias.count:,} values"

@@ -1,0 +1,138 @@
+"""Finds which tensors of two checkpoints belong together, and which cannot be compared."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tensorcheck.checkpoints.checkpoint import Checkpoint
+from tensorcheck.checkpoints.match import Matching, match
+from tensorcheck.encodings.matrix import Matrix
+from tensorcheck.encodings.views import Derived
+from tensorcheck.patterns import regex
+from tensorcheck.records import NotChecked
+from tensorcheck.records.tensors import Tensor
+from tensorcheck.words import counted, listed
+
+CONV_1D = regex(r"\.(c_attn|c_proj|c_fc|q_attn)\.weight\Z")
+
+
+class Alignment(NamedTuple):
+    """Two checkpoints whose tensors are paired by name. What cannot be compared is left out of the matching."""
+
+    a: Checkpoint
+    b: Checkpoint
+    matching: Matching
+    skipped: dict[str, str]  # why, for each name
+    gaps: list[NotChecked]  # for what is no weight, or was left out on purpose
+
+
+def align(a: Checkpoint, b: Checkpoint, renames: Sequence[tuple[str, str]] = ()) -> Alignment:
+    """Needs only their headers. Each must list a quantised weight as one tensor."""
+    a, b = _unfolded_as_the_other(a, b), _unfolded_as_the_other(b, a)
+    gaps: list[NotChecked] = []
+    skipped: dict[str, str] = {}
+    a, b = _without_spare_state(a, b, gaps), _without_spare_state(b, a, gaps)
+    if a.is_gguf != b.is_gguf and a.tensors and b.tensors:
+        a, b = _converted(a, b, skipped, gaps) if b.is_gguf else _converted(b, a, skipped, gaps)[::-1]
+    matching = match(list(a.tensors), list(b.tensors), renames)
+    if a.quantised.undecoded or b.quantised.undecoded:
+        matching = _without_the_undecoded(a, b, matching, skipped)
+    if a.quantised.weights or b.quantised.weights:
+        a, b = (
+            _with_conv_1d_turned(a, b, matching.pairs),
+            _with_conv_1d_turned(b, a, {y: x for x, y in matching.pairs.items()}),
+        )
+    return Alignment(a, b, matching, skipped, gaps)
+
+
+def skipped_gaps(skipped: Mapping[str, str], path: str | None) -> Iterator[NotChecked]:
+    for cause in dict.fromkeys(skipped.values()):
+        names = listed([name for name, own in skipped.items() if own == cause])
+        yield NotChecked(path=path, reason=f"{names} cannot be compared: {cause}", blocking=True)
+
+
+def _without_spare_state(side: Checkpoint, other: Checkpoint, gaps: list[NotChecked]) -> Checkpoint:
+    is_calibrated = bool(side.quantised.weights) and (other.is_gguf or not other.quantised.of_activations)
+    spare = side.spare_state(other.tensors.values()) | (side.quantised.of_activations if is_calibrated else set())
+    if not spare:
+        return side
+    reason = (
+        f"{counted(len(spare), 'tensor')} that the other side lacks, and that are not weights, such as {min(spare)}"
+    )
+    gaps.append(NotChecked(path=side.path, reason=reason, blocking=False))
+    return side.but(tensors={name: tensor for name, tensor in side.tensors.items() if name not in spare})
+
+
+def _converted(
+    original: Checkpoint, gguf: Checkpoint, skipped: dict[str, str], gaps: list[NotChecked]
+) -> tuple[Checkpoint, Checkpoint]:
+    from tensorcheck.checkpoints.conversion import convert  # which imports NumPy
+
+    if not (found := convert(original, gguf)):
+        return original, gguf
+    skipped |= dict.fromkeys(found.unknown, found.cause)
+    if found.dropped:
+        reason = f"{counted(len(found.dropped), 'tensor')} that llama.cpp leaves out of it, such as {found.dropped[0]}"
+        gaps.append(NotChecked(path=gguf.path, reason=reason, blocking=False))
+    return original.but(tensors=found.original), gguf.but(tensors=found.converted)
+
+
+def _without_the_undecoded(a: Checkpoint, b: Checkpoint, matching: Matching, skipped: dict[str, str]) -> Matching:
+    """Leaves out each layer that has codes which are not decoded, unless both sides store them alike."""
+    is_read_alike = a.quantised.unknown == b.quantised.unknown
+    alike = {
+        x: y for x, y in matching.pairs.items() if is_read_alike and a.tensors[x].type_name == b.tensors[y].type_name
+    }
+    causes: dict[str, str] = {}
+    for side, compared in (a, set(alike)), (b, set(alike.values())):
+        own = ((name, cause) for name, cause in side.quantised.undecoded.items() if name in side.tensors)
+        causes |= {_layer_of(name): cause or "a sibling is at fault" for name, cause in own if name not in compared}
+
+    def is_kept(name: str, *others: str) -> bool:
+        cause = next(filter(None, (causes.get(_layer_of(own)) for own in (name, *others))), None)
+        if cause and not name.endswith("bias"):
+            skipped[name] = f"their codes are not decoded, because of {cause}"
+        return name not in skipped
+
+    return replace(
+        matching,
+        pairs={x: y for x, y in matching.pairs.items() if is_kept(x, y)},
+        only_in_a=list(filter(is_kept, matching.only_in_a)),
+        only_in_b=list(filter(is_kept, matching.only_in_b)),
+    )
+
+
+def _layer_of(name: str) -> str:
+    return name.partition(".weight.")[0] if ".weight." in name else name.rpartition(".")[0]
+
+
+def _with_conv_1d_turned(side: Checkpoint, other: Checkpoint, pairs: Mapping[str, str]) -> Checkpoint:
+    """GPT-2's layers have their inputs first, and quantisers transpose them. Other models use the same names."""
+    named = ((x, side.tensors[x], other.tensors[y]) for x, y in pairs.items() if CONV_1D.search(x))
+    plain = {
+        name: (x, y) for name, x, y in named if isinstance(y.encoding, Matrix) and not x.encoding and len(x.shape) == 2
+    }
+    if not any(x.shape != y.shape == x.shape[::-1] for x, y in plain.values()):
+        return side
+    turned = {name: Derived(x.transposed(), is_of_a_transpose=True).view(x.name) for name, (x, _) in plain.items()}
+    return side.but(tensors={**side.tensors, **turned})
+
+
+def stored_tensors(weight: Tensor) -> Iterator[Tensor]:
+    """Gives the tensors that a weight is made of, under the place that its own name has."""
+    place = weight.name[: weight.name.rfind("/") + 1]
+    for tensor in weight.encoding.stored.values() if isinstance(weight.encoding, Matrix) else ():
+        yield tensor if tensor.name.startswith(place) else replace(tensor, name=place + tensor.name)
+
+
+def _unfolded_as_the_other(side: Checkpoint, other: Checkpoint) -> Checkpoint:
+    """The other may hold the same codes and be unable to decode them, as for want of a config."""
+    weights = side.quantised.weights
+    undecoded = [
+        weights[name] for name in weights if name in other.quantised.undecoded and weights[name].name in side.tensors
+    ]
+    if not undecoded:
+        return side
+    names = {weight.name for weight in undecoded}
+    kept = {name: tensor for name, tensor in side.tensors.items() if name not in names}
+    return side.but(tensors=kept | {tensor.name: tensor for weight in undecoded for tensor in stored_tensors(weight)})
