@@ -13,6 +13,7 @@ from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.words import counted, listed
 
+MAX_DEPTH = 4  # of the names within a quantised layer, as in `weight.quant_state.bitsandbytes__nf4`
 CONV_1D = regex(r"\.(c_attn|c_proj|c_fc|q_attn)\.weight\Z")
 
 
@@ -89,7 +90,8 @@ def _without_the_undecoded(a: Checkpoint, b: Checkpoint, matching: Matching, ski
         causes |= {_layer_of(name): cause or "a sibling is at fault" for name, cause in own if name not in compared}
 
     def is_kept(name: str, *others: str) -> bool:
-        cause = next(filter(None, (causes.get(_layer_of(own)) for own in (name, *others))), None)
+        layers = (own.rsplit(".", depth)[0] for own in (name, *others) for depth in range(1, MAX_DEPTH))
+        cause = next(filter(None, map(causes.get, layers)), None)
         if cause and not name.endswith("bias"):
             skipped[name] = f"their codes are not decoded, because of {cause}"
         return name not in skipped
@@ -103,7 +105,7 @@ def _without_the_undecoded(a: Checkpoint, b: Checkpoint, matching: Matching, ski
 
 
 def _layer_of(name: str) -> str:
-    return name.partition(".weight.")[0] if ".weight." in name else name.rpartition(".")[0]
+    return name.rsplit(".", 1)[0].removesuffix(".weight")
 
 
 def _with_conv_1d_turned(side: Checkpoint, other: Checkpoint, pairs: Mapping[str, str]) -> Checkpoint:

@@ -70,6 +70,7 @@ class SurveyedFolder:
         The Hub's blobs are read by way of their links, and chunks belong to their array.
         """
         is_of_the_hub = self.name == "blobs" and (parent.location / "snapshots").exists()
+        is_of_the_hub |= ".huggingface-shared-blobs" in parent.names
         return is_of_the_hub or not saves.CHUNKED_MARKERS.isdisjoint(parent.names)
 
     def _add(self, name: str) -> None:

@@ -14,11 +14,11 @@ class FileKind(NamedTuple):
     signature: bytes = rb"(?!)"  # and one for its first bytes
 
 
-HDF5 = "an HDF5 file"
+HDF5, EXPORTED = "an HDF5 file", "a torch.export archive"
 KINDS = (
     FileKind("a Keras archive", r"\.keras"),
     FileKind("a NeMo archive", r"\.nemo"),
-    FileKind("a torch.export archive", r"\.pt2"),
+    FileKind(EXPORTED, r"\.pt2"),
     FileKind("a GGML file", r"\.ggml", rb"lmgg|fmgg|tjgg"),
     FileKind(HDF5, r"\.(h5|hdf5)", rb"\x89HDF"),
     FileKind("a Flax msgpack file", r"\.msgpack", rb"[\x81-\x8f\xde][^\xc7-\xc9]{3,300}[\xc7-\xc9].{1,4}\x01\x93"),
@@ -36,10 +36,11 @@ KINDS = (
     FileKind("a joblib file", r"\.joblib"),
     FileKind("OpenVINO's weights", r"openvino_[^/]*\.bin"),
     FileKind("the external data of an ONNX model", r"\.onnx[._]data(_\d+)?"),
+    FileKind("a file of llama.cpp's logits", r"(?!)", rb"_logits_"),
     FileKind("a tar archive", r"\.(pt|pth|ckpt)\.tar", rb".{257}ustar"),
     FileKind("a compressed file", r"(?!)", rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]1AY"),
 )
-OF_WEIGHTS = {kind.name for kind in KINDS[:-2]}
+OF_WEIGHTS = {kind.name for kind in KINDS[:-3]}
 ENDINGS = "|".join(kind.ending for kind in KINDS)
 CONTAINERS = (FileKind("a zip archive", "", rb"PK\x03\x04"), *KINDS[-2:])
 

@@ -8,7 +8,7 @@ from tensorcheck.formats.pickles.contents import is_empty
 from tensorcheck.formats.pickles.standins import fields
 from tensorcheck.formats.pytorch import EMPTY_STATE_DICT, read_part
 
-PADDLE_SUFFIXES = ".pdparams", ".pdopt", ".pdema"
+PADDLE_SUFFIXES = ".pdparams", ".pdopt", ".pdema", ".distcp"
 PADDLE_NAMES = "StructuredToParameterName@@"  # the key of its table of internal names
 
 

@@ -16,6 +16,7 @@ from tensorcheck.words import counted, listed
 PICKLE, CONSTANTS = "data", "constants"  # each is NAME.pkl, with its storages in NAME/; only TorchScript has constants
 MIN_UNKNOWN_BYTES = 4096  # of a member that is listed, since it may hold values
 SETTINGS = "version", ".format_version", ".storage_alignment", ".data/serialization_id", "byteorder"
+OF_AN_EXPORT = "archive_format", "serialized_exported_program.json"
 DIRECTORY_BYTES = 98  # at least, at the end of an archive
 EMPTY_STATE_DICT = Flaw("no-tensors", "The file is well formed, but its state dict is empty")
 
@@ -23,7 +24,7 @@ EMPTY_STATE_DICT = Flaw("no-tensors", "The file is well formed, but its state di
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     header, pickle = read_part(FilePart.whole(file))
     if not any(flaw.rule == "unsafe-pickle" for flaw in header.flaws) and not _is_script(pickle):
-        header.flaws += dangers.refusals(pickle.names)
+        header.flaws += dangers.refusals(pickle.names, pickle.protocol)
     if (is_empty(pickle.root) and not header.tensors) or has_lost_its_model(pickle.root, header.tensors):
         header.flaws.append(EMPTY_STATE_DICT)
     limits.check_views(header.tensors, file.size)
@@ -42,6 +43,8 @@ def read_part(part: FilePart, root_name: str = "") -> tuple[Header, Pickle]:
         return describe(saved, part, budget, root_name), saved.pickle
     archive = _Archive(entries)
     if f"{PICKLE}.pkl" not in archive.members:
+        if not faults.flaws and not archive.members.keys().isdisjoint(OF_AN_EXPORT):
+            raise foreign.refusal(foreign.EXPORTED)
         if faults.flaws or any(name.startswith(f"{PICKLE}/") for name in archive.members):
             return Header(flaws=faults.flaws or [damage(f"The archive has no {PICKLE}.pkl")]), Pickle()
         raise foreign.refusal(foreign.kind_named(part.version.path or "") or "a zip archive of other files")

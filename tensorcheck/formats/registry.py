@@ -59,6 +59,7 @@ PADDLE = Format("a .pdiparams file", (".pdiparams",), _begins(rb"\0{16}[\x02-\xf
 GGUF = Format("a GGUF file", (".gguf",), _begins(rb"GGUF"), _reader("gguf"))
 FORMATS = [npy.FORMAT, npz.FORMAT, SAFETENSORS, PYTORCH, PICKLE, ONNX, PADDLE, GGUF]
 FOLDER_FORMATS = [
+    _folder(r"(?a)\d{1,9}\.metadata|\d{1,9}_\d{1,9}\.distcp", "paddle_ranks", "claim"),
     _folder(r"(?is)(__\d+)?\.metadata|.*\.distcp", "distributed", "claim_chunks"),
     _folder(r"(?a)shard-\d{1,6}-model-\d+-of-\d+\.safetensors", "distributed", "claim_pieces"),
 ]

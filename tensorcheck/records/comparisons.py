@@ -77,6 +77,7 @@ class Merge(NamedTuple):
     outcome: Literal["merged", "not merged", "merged twice", "wrong"]
     factor: float  # how many times the change the weight has moved along it
     lost: float  # the distance from an exact merge, as a share of the change
+    is_along: bool = True  # whether it has moved along the change, so that `factor` is the strength of the merge
 
 
 def decibels(rel_l2: float) -> float:

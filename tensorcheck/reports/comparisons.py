@@ -24,7 +24,7 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     if report.adapter is not None:
         yield "  " + printable(f"adapter: {report.adapter}")
         merges = [merge for merge in report.merges if not quiet or merge.outcome != "merged"]
-        yield from capped_lines(("target", "outcome", "moved by", "lost"), merges, _merge_row, 2, every)
+        yield from capped_lines(("target", "outcome", "strength", "lost"), merges, _merge_row, 2, every)
     targets = {merge.name for merge in report.merges}
     pairs = [pair for pair in report.tensors if every or (not pair.allowed if quiet or targets else pair.changed)]
     plain = [pair for pair in pairs if not pair.is_quantised and pair.name not in targets]
@@ -55,9 +55,7 @@ def diff_summary(report: DiffReport) -> str:
     kinds = dict.fromkeys(change.kind for change in report.changes if change.severity != "note")
     rest += "".join(f"   the {kind}s differ" for kind in kinds)
     if report.adapter is not None:
-        right = sum(merge.outcome == "merged" for merge in report.merges)
-        lost = f"   rounding lost {percent(report.lost)} of the change" if 0 < right == len(report.merges) else ""
-        return f"{right:,} of {counted(len(report.merges), 'target')} merged rightly{lost}{rest}"
+        return _merge_summary(report) + rest
     if not report.tensors:
         return "no pair to compare"
     if not changed:
@@ -66,6 +64,22 @@ def diff_summary(report: DiffReport) -> str:
     worst = max((pair.rel_l2 for pair in (*report.tensors, *report.decoded)), key=nan_last)
     overall = f"relative L2 {percent(report.rel_l2)} overall, {percent(worst)} at worst"
     return f"{pairs}, {changed:,} changed   {overall}   cosine {cosine(report.cosine)}{rest}"
+
+
+def _merge_summary(report: DiffReport) -> str:
+    """It begins with what is wrong."""
+    targets, wrong = counted(len(report.merges), "target"), sum(merge.outcome != "merged" for merge in report.merges)
+    names = {merge.name for merge in report.merges}
+    others = sum(not pair.allowed and pair.name not in names for pair in report.tensors)
+    if not report.tensors:
+        return "the merge was not checked"
+    if others:
+        rest = f"{wrong:,} of {targets} not merged rightly" if wrong else f"{targets} merged rightly"
+        return f"{counted(others, 'tensor')} unlike the base or the adapter's own copy   {rest}"
+    if wrong:
+        return f"{wrong:,} of {targets} not merged rightly"
+    lost = f"   rounding lost {_lost(report.lost)} of the change" if report.merges else ""
+    return f"{len(report.merges):,} of {targets} merged rightly{lost}"
 
 
 def prefix_notes(prefixes: Sequence[Prefixes], a: str, b: str) -> Iterator[str]:
@@ -113,7 +127,14 @@ def change_cells(change: Change) -> tuple[str, str, str]:
 
 
 def _merge_row(merge: Merge) -> tuple[str, ...]:
-    return printable(merge.name), merge.outcome, f"{merge.factor:.3f} x", percent(merge.lost)
+    """A strength means nothing if the weight went another way, and only a right merge loses by rounding."""
+    is_right = merge.outcome == "merged"
+    strength = f"{round(merge.factor, 2) + 0.0:.2f}" if merge.is_along or (is_right and merge.lost < 1) else "-"
+    return printable(merge.name), merge.outcome, strength, _lost(merge.lost) if is_right else "-"
+
+
+def _lost(share: float | None) -> str:
+    return "all" if share is not None and share >= 1 else percent(share)
 
 
 def _decibels(value: float) -> str:

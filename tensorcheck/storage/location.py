@@ -1,6 +1,7 @@
 """One type for the place of a file or a folder, on a disk or at a URL."""
 
 import os
+import posixpath
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorcheck import system
 from tensorcheck.errors import LimitError, ReadError, missing_extra
-from tensorcheck.paths import absolute, below, join
+from tensorcheck.paths import absolute, below, join, slashed
 from tensorcheck.storage.base import File, Listing, Storage
 from tensorcheck.storage.files import LOCAL
 from tensorcheck.storage.urls import Access, is_url, split
@@ -123,9 +124,13 @@ class Neighbours(NamedTuple):
             return []
 
     def open(self, name: str) -> AbstractContextManager[File]:
-        """In the Hugging Face cache the file and its neighbours are all links, into one other folder."""
-        neighbour = self.file.parent / name
-        if not any(home.holds(neighbour.real()) for home in (self.file.parent.real(), self.file.real().parent)):
+        """In the Hugging Face cache they are all links, to the blobs of the repository or those that all share."""
+        neighbour, folder = self.file.parent / name, self.file.parent.real()
+        homes = [folder, self.file.real().parent]
+        repository, is_in_a_snapshot, _ = slashed(folder.path).rpartition("/snapshots/")
+        if is_in_a_snapshot and folder.is_local:
+            homes += ((Location(LOCAL, top) / "blobs").real() for top in (repository, posixpath.dirname(repository)))
+        if not any(home.holds(neighbour.real()) for home in homes):
             raise ReadError("it is a link that leads out of the model's folder, so it was not opened")
         return neighbour.open()
 

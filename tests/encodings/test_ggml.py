@@ -4,6 +4,7 @@ import os
 import platform
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -13,17 +14,18 @@ from tensorcheck.encodings.ggml import TYPES
 from tensorcheck.execution import summaries
 from tensorcheck.execution.values import Values
 from tests.files import alarms, run_json, run_process, run_without, save, weights
-from tests.gguf_files import random_blocks, write_gguf
+from tests.gguf_files import SIMPLE_TYPES, random_blocks, write_gguf
 from tests.oracle import assert_statistics
 
-NAMES = [blocks.name for blocks in TYPES.values() if blocks.name in gguf.GGMLQuantizationType.__members__]
+KNOWN = {*gguf.GGMLQuantizationType.__members__, *SIMPLE_TYPES}
+NAMES = [blocks.name for blocks in TYPES.values() if blocks.name in KNOWN]
 
 
 @pytest.mark.skipif("NVFP4" not in NAMES, reason="this package is older than the table")
 def test_the_table_has_every_type_that_the_package_decodes():
     theirs = {kind.value: (kind.name, *gguf.GGML_QUANT_SIZES[kind]) for kind in gguf.quants._type_traits}
     del theirs[gguf.GGMLQuantizationType.BF16]
-    assert {number: (b.name, b.block_values, b.block_bytes) for number, b in TYPES.items()} == theirs
+    assert {number: (b.name, b.block_values, b.block_bytes) for number, b in TYPES.items()}.items() >= theirs.items()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -72,3 +74,42 @@ def test_older_processors(tmp_path, path, name, features):
 def test_the_scale_of_a_whole_weight(tmp_path, scale, expected):
     tensors = {"blk.0.attn_q.weight": weights((8, 32)), "blk.0.attn_q.scale": np.full(1, scale, np.float32)}
     assert alarms(write_gguf(tmp_path / "model.gguf", tensors)) == expected
+
+
+def with_scales(name, shape):
+    """Gives a weight with a `.scale` for each matrix, and its values."""
+    if name == "FP8":
+        codes = (100 * weights(shape)).astype(ml_dtypes.float8_e4m3fn)
+        stored, x = (codes.view(np.uint8), 43), codes.astype(np.float32)
+    else:
+        stored, x = random_blocks(name, shape)
+    scales = np.float32([3e-4, 2e-4, 5e-4])[: shape[0] if len(shape) == 3 else 1]
+    tensors = {"a.weight": stored, "a.scale": scales, "a.input_scale": scales}
+    return tensors, x * (scales[:, None, None] if len(shape) == 3 else scales)
+
+
+@pytest.mark.parametrize("shape", [(301, 192), (3, 50, 320), (5, 64)])
+@pytest.mark.parametrize("name", ["NVFP4", "FP8"])
+def test_a_scale_multiplies_its_weight(tmp_path, path, monkeypatch, device, name, shape):
+    monkeypatch.setattr(summaries, "CODE_BYTES", 5000)
+    tensors, x = with_scales(name, shape)
+    model = write_gguf(tmp_path / "m.gguf", tensors)
+    (found,) = tensorcheck.scan(model, device=device).files[0].decoded
+    assert found.dtype == name
+    assert_statistics(found, x)
+    assert run_json("diff", save(path, {"a.weight": x}), model, "--device", device)["tensors"][0]["changed"] == 0
+
+
+@pytest.mark.parametrize("scales", [[0, 1, 1], [1, 1], [1, np.nan, 1]])
+@pytest.mark.parametrize("name", ["NVFP4", "FP8"])
+def test_scales_that_cannot_be_right(tmp_path, name, scales):
+    tensors = with_scales(name, (3, 4, 64))[0] | {"a.scale": np.float32(scales)}
+    assert "error bad-scale" in alarms(write_gguf(tmp_path / "m.gguf", tensors))
+
+
+def test_nan_in_fp8_is_found_with_a_scale_and_without(tmp_path):
+    tensors, _ = with_scales("FP8", (4, 64))
+    tensors["a.weight"][0][2, 5] = 127
+    for own in tensors, {"a.weight": tensors["a.weight"]}:
+        (finding,) = tensorcheck.scan(write_gguf(tmp_path / "m.gguf", own)).findings
+        assert (finding.rule, finding.index) == ("nan", (2, 5))

@@ -15,7 +15,7 @@ import tensorcheck
 from tensorcheck.checkpoints.pair import load_side
 from tensorcheck.execution import plan, summaries
 from tensorcheck.execution.values import Values
-from tests.files import alarms, essence, run, run_json, save
+from tests.files import alarms, essence, gaps, run, run_json, save, weights
 from tests.oracle import assert_statistics
 from tests.saves import as_numpy, rules_of
 from tests.servers import Web
@@ -356,3 +356,66 @@ def test_symmetric_zero_points_of_the_other_format(edited, case):
     (finding,) = tensorcheck.scan(config.parent).findings
     assert (finding.rule, finding.tensor) == ("bad-scale", f"{LAYER}.qzeros")
     assert finding.problem.endswith("as the format gptq stores them, but the config's format is gptq_v2")
+
+
+def with_settings(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization" if "quantization" in config else "quantization_config"] |= changes
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def assert_not_judged(case, folder, path, cause):
+    """A scan takes the tensors as they are stored. A comparison neither passes nor accuses."""
+    scan, diff = tensorcheck.scan(folder), tensorcheck.diff(save(path, expected(case)), folder, max_rel_l2=9)
+    assert (scan.verdict, scan.files[0].decoded, cause in scan.not_checked[0].reason) == ("pass", (), True)
+    assert (diff.verdict, diff.findings, cause in gaps(diff)[0]) == ("incomplete", (), True)
+    assert tensorcheck.scan(folder, like=path).verdict == "incomplete"
+
+
+@pytest.mark.parametrize("case", [*SCALES, "bnb-nf4-double", "bnb-int8", "gpt-oss-mxfp4"])
+def test_a_setting_that_is_not_understood(edited, path, case):
+    assert tensorcheck.scan(with_settings(edited(case), rotation=None, fused=False)).not_checked == ()
+    assert_not_judged(case, folder := with_settings(edited(case), rotation="hadamard"), path, "`rotation`")
+    assert (
+        tensorcheck.diff(
+            edited(case).rename(folder.with_name("plain")), with_settings(edited(case), rotation="hadamard")
+        ).verdict
+        == "incomplete"
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("fp8-block", {"weight_scale_semantics": "logarithmic"}),
+        ("ct-mxfp4", {"format": "lut-b"}),
+        ("ct-nvfp4", {"transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}}),
+    ],
+)
+def test_a_value_that_is_not_understood(edited, path, case, changes):
+    assert_not_judged(case, with_settings(edited(case), **changes), path, f"`{next(iter(changes))}`")
+
+
+@pytest.mark.parametrize("sibling", ["perm", "weight_order", "input_transform.weight"])
+@pytest.mark.parametrize("case", [*SCALES, "bnb-nf4-double"])
+def test_a_sibling_that_is_not_understood(edited, path, case, sibling):
+    folder = edited(case, lambda tensors: tensors.update({f"{LAYER}.{sibling}": torch.ones(4)}))
+    assert WEIGHT not in [weight.name for weight in tensorcheck.scan(folder).files[0].decoded]
+    diff = tensorcheck.diff(save(path, expected(case)), folder, max_rel_l2=9)
+    assert (diff.verdict, diff.findings, f"`{sibling}`" in gaps(diff)[0]) == ("incomplete", (), True)
+
+
+def test_a_zero_scale_that_divides(edited):
+    folder = edited("fp8-dividing-row", lambda tensors: tensors[f"{LAYER}.weight_scale_inv"][3:4].zero_())
+    assert "error bad-scale" in alarms(folder)
+
+
+@pytest.mark.parametrize("is_conv_1d", [True, False])
+def test_quantisers_transpose_the_layers_of_gpt2(tmp_path, path, is_conv_1d):
+    shapes = {"h.0.attn.c_attn": (96, 32), "h.0.attn.c_proj": (32, 32)}
+    codes = {name: weights(shape, "I8") for name, shape in shapes.items()}
+    stored = {f"{name}.weight": x for name, x in codes.items()}
+    stored |= {f"{name}.SCB": np.full(len(x), 127, "f") for name, x in codes.items()}
+    original = {f"{name}.weight": (x.T if is_conv_1d else x).astype("f", order="C") for name, x in codes.items()}
+    assert tensorcheck.diff(save(path, original), save(tmp_path / "int8.safetensors", stored), rtol=1e-6).passed

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorcheck
-from tests.files import NUMPY, alarms, run_json
+from tests.files import NUMPY, alarms, run_json, save
 from tests.oracle import assert_statistics
 from tests.saves import ABOUT_VALUES, damaged, tensors_of
 
@@ -69,3 +69,24 @@ def test_a_nan_in_the_optimizer_fails_the_save(tmp_path):
     (tmp_path / "model.pdopt").write_bytes(pickle.dumps(state, 4))
     (checkpoint,) = tensorcheck.scan(tmp_path).checkpoints
     assert [(finding.rule, finding.tensor) for finding in checkpoint.findings] == [("nan", name)]
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    return shutil.copytree(FIXTURES.with_name("paddle_ranks"), tmp_path / "save")
+
+
+def test_the_pieces_of_a_distributed_save_are_joined(ranks, path):
+    whole = {"weight": np.arange(1, 33, dtype="f").reshape(8, 4) / 32, "bias": np.arange(1, 5, dtype="f")}
+    assert tensorcheck.scan(ranks, strict=True).passed
+    assert tensorcheck.diff(ranks, save(path, whole)).passed
+
+
+@pytest.mark.parametrize("file", ["0.metadata", "0_0.distcp", "1_0.distcp"])
+def test_a_distributed_save_with_a_file_that_is_lost_or_cut(ranks, file):
+    whole = (ranks / file).read_bytes()
+    for size in range(0, len(whole), 7):
+        (ranks / file).write_bytes(whole[:size])
+        assert tensorcheck.scan(ranks).verdict == "fail"
+    (ranks / file).unlink()
+    assert [finding.rule for finding in tensorcheck.scan(ranks).findings] == ["missing-shard"]

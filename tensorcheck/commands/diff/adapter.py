@@ -1,97 +1,193 @@
-"""A LoRA adapter as PEFT saves it: for each weight that it targets, the two factors of its change."""
+"""What an adapter does to a base. Each of its tensors and settings is accounted for, or nothing is compared."""
 
+import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from tensorcheck.checkpoints.combine import load_model
 from tensorcheck.checkpoints.documents.files import read_config
 from tensorcheck.checkpoints.names.saves import ADAPTER_CONFIG
+from tensorcheck.commands.diff.changes import Bias, Change, LowRank, Read, TrainedRows
+from tensorcheck.commands.diff.experts import OF_EXPERTS, changes_to_experts
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.adapters import Targets
+from tensorcheck.rules import loras, roles
+from tensorcheck.rules.loras import Lora, Targets
 from tensorcheck.words import listed
 
 WRAPPER = "base_model.model."
-PART = re.compile(r"(.*)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.(?!bias\Z)\w+)?(?:\.weight)?", re.DOTALL)
-COPY = re.compile(r"\.(base_layer|modules_to_save(\.\w+)?)(?=\.\w+\Z)")  # of a weight that is saved whole
+TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
+OF_A_METHOD = re.compile(r"(?i)lora|dora|alpha|hada_|lokr_|oft_|\.diff(_b)?\Z")  # in a name that is no weight's
+DIFFUSERS_CONFIG = "lora_adapter_metadata"  # in the file's metadata, with a component in front of each key
 
 
-class LoraFactors(NamedTuple):
-    """A weight's change is `scale` times `b` times `a`. DoRA then brings each row's norm to its `magnitudes`."""
-
-    a: Tensor
-    b: Tensor
-    scale: float
-    is_transposed: bool
-    magnitudes: Tensor | None
+class NotUnderstoodError(Exception):
+    """The message names a setting or a tensor of the adapter."""
 
 
 class Adapter:
-    """What an adapter does to a base. `changes` and `replacements` go by the names in the base."""
+    """`start` is the base with what the adapter saves whole. `changes` are to its tensors, by their names."""
 
-    def __init__(self, path: str, base: Mapping[str, Tensor]) -> None:
-        self.side, parts, whole = load_model(path), defaultdict[str, dict[str, Tensor]](dict), dict[str, Tensor]()
-        self.changes: dict[str, LoraFactors] = {}
-        for name, tensor in self.side.tensors.items():
-            name = name.removeprefix(WRAPPER)
-            if found := PART.fullmatch(name):
-                parts[f"{found[1]}.weight"][found[2]] = tensor
-            else:
-                whole[COPY.sub("", name)] = tensor
+    def __init__(self, path: str, base: Mapping[str, Tensor], merged: Mapping[str, Tensor], read: Read) -> None:
+        self.side, self.read = load_model(path), read
         if not self.side.is_sound:
             cause = [finding.problem for finding in self.side.findings]
             cause += [gap.reason for gap in self.side.not_checked if gap.blocking]
             raise TensorcheckError(f"cannot use {self.side.path} as an adapter: {cause[0]}")
-        if not parts:
-            raise TensorcheckError(f"{self.side.path} has no lora_A or lora_B, so it is not a LoRA adapter of PEFT's")
-        targets = Targets(base.values())
-        names = {name: weights[0].name for name in (*parts, *whole) if len(weights := targets.of(name)) == 1}
-        if lacking := [name for name in parts if name not in names]:
-            problem = f"the base has no weight for the adapter's {listed(lacking)}; is it the right base?"
-            raise TensorcheckError(f"{problem} Merges into tied heads and fused experts cannot be checked")
+        self.left = dict(self.side.tensors)  # those that are not yet accounted for
         self.config = self._read_config()
-        self.replacements = {names[name]: tensor for name, tensor in whole.items() if name in names}
-        self.additions = {name: tensor for name, tensor in whole.items() if name not in names}  # such as a new head
-        for name, own in parts.items():
-            self.changes[names[name]] = self._change(name, own, self.replacements.get(names[name], base[names[name]]))
+        if unknown := loras.unknown_setting(self.config):
+            raise NotUnderstoodError(unknown)
+        self.start = dict(base)
+        self.changes: dict[str, list[Change]] = defaultdict(list)
+        self.elsewhere: list[str] = []  # targets in a text encoder, if the base is only a denoiser
+        self._untie(merged)
+        self.targets = Targets(self.start.values())
+        self._take_whole_tensors()
+        self._take_pairs()
+        self._take_trained_tokens()
+        if self.left:
+            raise NotUnderstoodError(f"the adapter's tensor {listed(list(self.left))}")
 
     def _read_config(self) -> Mapping[str, Any]:
-        group = self.side.parts[0][1].group
+        """Only PEFT needs one. Others keep it in the file, or an `alpha` beside each pair, or have a scale of 1."""
+        group, names = self.side.parts[0][1].group, self.side.tensors
         assert group
-        path = (group.folder / ADAPTER_CONFIG).path
         config = read_config(group.folder / ADAPTER_CONFIG)
-        if isinstance(config, NotChecked):
+        if not isinstance(config, NotChecked):
+            return config
+        if not roles.loras(names.values()) and not any(map(OF_A_METHOD.search, names)):
+            raise TensorcheckError(f"{self.side.path} has no lora_A or lora_B, so it is not a LoRA adapter")
+        if (group.folder / ADAPTER_CONFIG).exists() or any(name.startswith(WRAPPER) for name in names):
+            path = (group.folder / ADAPTER_CONFIG).path
             raise TensorcheckError(f"{path} gives the adapter's scale, and cannot be read: {config.reason}")
-        return config
+        return {}
 
-    def _change(self, name: str, parts: Mapping[str, Tensor], weight: Tensor) -> LoraFactors:
-        is_embedding = "lora_embedding_A" in parts
-        a, b = (parts.get(f"lora_{'embedding_' * is_embedding}{half}") for half in "AB")
-        if not a or not b or min(len(a.shape), len(b.shape), len(weight.shape)) < 2 or not a.count:
-            raise TensorcheckError(f"the adapter does not have both an A and a B matrix for {name}")
-        rank, outputs, inputs = a.shape[0], b.shape[0], a.count // a.shape[0]
-        own = weight.shape[0], math.prod(weight.shape[1:])
-        if inputs == outputs:  # the shape cannot tell
-            is_transposed = is_embedding or self.config.get("fan_in_fan_out") is True
-        else:
-            is_transposed = is_embedding or own != (outputs, inputs)
-        if b.count != outputs * rank or own != ((inputs, outputs) if is_transposed else (outputs, inputs)):
-            change = f"the adapter's {list(b.shape)} times {list(a.shape)}"
-            raise TensorcheckError(f"{change} does not fit {name}, which is {list(weight.shape)} in the base")
-        magnitudes = parts.get("lora_magnitude_vector")
-        if magnitudes and (is_transposed or magnitudes.count != outputs):
-            raise TensorcheckError(f"cannot check the DoRA merge of {name}, whose rows are not its outputs")
-        scale = self._alpha(name.removesuffix(".weight")) / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
-        return LoraFactors(a, b, scale, is_transposed, magnitudes)
-
-    def _alpha(self, module: str) -> float:
-        patterns = self.config.get("alpha_pattern") or {}
+    def _config_for(self, target: str) -> tuple[Mapping[str, Any], str]:
+        """Also gives the target's name as that config knows it."""
+        component, _, module = target.partition(".")
         try:
-            own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-            return float(next(own, self.config["lora_alpha"]))
-        except (LookupError, TypeError, ValueError, AttributeError, OverflowError, re.error):
-            raise TensorcheckError(f"{ADAPTER_CONFIG} has no valid lora_alpha or alpha_pattern") from None
+            stated = json.loads(self.side.files[0].header.metadata.get(DIFFUSERS_CONFIG, "{}")).items()
+        except (ValueError, AttributeError, RecursionError):
+            raise NotUnderstoodError(f"the adapter's {DIFFUSERS_CONFIG}") from None
+        own = {key.partition(".")[2]: value for key, value in stated if key.startswith(f"{component}.")}
+        if unknown := loras.unknown_setting(own):
+            raise NotUnderstoodError(unknown)
+        return (own, module) if own else (self.config, target)
+
+    def _untie(self, merged: Mapping[str, Tensor]) -> None:
+        """A base that has no head has its embedding for one. The merged model may store that twice."""
+        tables = roles.token_tables(list(self.start.values()))
+        is_tied = not any(map(roles.is_head, tables))
+        self.tied = roles.embedding_among(tables) if is_tied else None
+        for head in filter(roles.is_head, roles.token_tables(list(merged.values()))):
+            if self.tied:
+                self.start[head.name] = replace(self.tied, name=head.name)
+
+    def _weight(self, name: str, found: list[Tensor]) -> Tensor | None:
+        if len(found) > 1:
+            raise NotUnderstoodError(f"the adapter's {name}, which may be for {listed([t.name for t in found])}")
+        own = found[0] if found else self.tied if "lm_head" in name and name.endswith("weight") else None
+        return own and self.start[own.name]
+
+    def _take_whole_tensors(self) -> None:
+        """They replace the base's, or are new, as the head for another task is."""
+        for name in list(self.left):
+            if not OF_A_METHOD.search(name) and not name.endswith(TRAINED_TOKENS):
+                weight = self._weight(name, self.targets.of(name))
+                own = (
+                    weight.name
+                    if weight
+                    else re.sub(r"\.modules_to_save(\.\w+(?=\.))?", "", name.removeprefix(WRAPPER))
+                )
+                self.start[own] = replace(self.left.pop(name), name=own)
+
+    def _take_pairs(self) -> None:
+        pairs, lacking, of_experts = loras.pairs_among(self.left.values())[0], [], []
+        has_encoders = any(loras.encoder_of(name) is not None for name in self.start)
+        for lora in pairs:
+            del self.left[lora.a.name], self.left[lora.b.name]
+            weight = self._weight(f"{lora.target}.weight", self.targets.of_a_pair(lora))
+            if weight:
+                self._take_pair(lora, weight)
+            elif OF_EXPERTS.fullmatch(lora.target):
+                of_experts.append(lora)
+            elif loras.encoder_of(lora.target) is not None and not has_encoders:
+                self.elsewhere.append(lora.target)
+                self.left.pop(f"{lora.target}.alpha", None)
+            else:
+                lacking.append(lora.target)
+        if of_experts:
+            self._take_experts(of_experts)
+        if pairs and not self.changes:
+            problem = f"the base has no weight for the adapter's {listed(lacking or self.elsewhere)}"
+            raise TensorcheckError(f"{problem}; is it the right base, and are its names of the same scheme?")
+        if lacking:
+            raise NotUnderstoodError(f"the adapter's {listed(lacking)}, for which the base has no weight of that name")
+
+    def _take_pair(self, lora: Lora, weight: Tensor) -> None:
+        inputs, rank, other_rank, outputs = lora.sizes
+        stored = weight.shape[:1], math.prod(weight.shape[1:])
+        is_transposed = self.targets.is_transposed(lora, weight)
+        rows, columns = (inputs, outputs) if is_transposed else (outputs, inputs)
+        has_added_tokens = roles.is_token_table(weight) and rows > weight.shape[0]
+        if lora.a.name.endswith("lora_a") or not rank or lora.b.count != outputs * rank:
+            raise NotUnderstoodError(
+                f"the adapter's {lora.a.name}, whose rank is {rank:,} where its partner's is {other_rank:,}"
+            )
+        if stored[1] != columns or (stored[0] != (rows,) and not has_added_tokens):
+            change = f"the adapter's {list(lora.b.shape)} times {list(lora.a.shape)}"
+            raise TensorcheckError(f"{change} does not fit {weight.name}, which is {list(weight.shape)} in the base")
+        magnitudes = next(
+            filter(None, (self.left.pop(f"{lora.target}.lora_magnitude_vector{end}", None) for end in ("", ".weight"))),
+            None,
+        )
+        if magnitudes and (is_transposed or magnitudes.count != outputs):
+            raise NotUnderstoodError(f"DoRA on {weight.name}, whose rows are not its outputs")
+        scale = self._scale(lora, rank)
+        self.changes[weight.name].append(LowRank(lora.a, lora.b, scale, is_transposed, magnitudes))
+        bias, own = (
+            tensors.get(tensor.name.removesuffix("weight") + "bias")
+            for tensors, tensor in ((self.start, weight), (self.left, lora.b))
+        )
+        if bias and own and bias.shape == own.shape:
+            self.changes[bias.name].append(Bias(self.left.pop(own.name), scale))
+
+    def _take_experts(self, pairs: list[Lora]) -> None:
+        try:
+            changes = list(changes_to_experts(pairs, self.start.values(), self._scale))
+        except LookupError as error:
+            raise NotUnderstoodError(
+                f"the adapter's {error}, whose shapes do not say which weights it is for"
+            ) from None
+        for weight, change in changes:
+            self.changes[weight.name].append(change)
+
+    def _scale(self, lora: Lora, rank: int) -> float:
+        config, module = self._config_for(lora.target)
+        if own := self.left.pop(f"{lora.target}.alpha", None):
+            alpha = float(self.read(own).item()) if own.count == 1 else None
+        else:
+            alpha = loras.stated_for(config, "lora_alpha", "alpha_pattern", module) if config else rank
+        if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
+            raise TensorcheckError(f"the adapter has no valid lora_alpha or alpha_pattern for {lora.target}")
+        return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+    def _take_trained_tokens(self) -> None:
+        stated = self.config.get("trainable_token_indices")
+        for name in [name for name in self.left if name.endswith(TRAINED_TOKENS)]:
+            module, values = name.removesuffix(TRAINED_TOKENS), self.left[name]
+            weight = self._weight(f"{module}.weight", self.targets.of(f"{module}.weight"))
+            tokens = (
+                next((own for key, own in stated.items() if module.endswith(key)), None)
+                if isinstance(stated, dict)
+                else stated
+            )
+            are_ids = isinstance(tokens, list) and all(type(token) is int and 0 <= token < 2**31 for token in tokens)
+            if weight and tokens and are_ids and values.shape == (len(tokens), *weight.shape[1:]):
+                self.changes[weight.name].append(TrainedRows(self.left.pop(name), tokens))

@@ -1,31 +1,37 @@
 """Checks a merged model against its base plus its adapter's change."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorcheck.checkpoints.combine import Combined
-from tensorcheck.checkpoints.pair import Pairs
+from tensorcheck.checkpoints.pair import Pair, Pairs
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.commands.diff.adapter import Adapter, LoraFactors
+from tensorcheck.commands.diff.adapter import Adapter, NotUnderstoodError
+from tensorcheck.commands.diff.changes import Change, Floats, LowRank, Read, TrainedRows
 from tensorcheck.commands.diff.drifts import drift_of, drifts_of, total
 from tensorcheck.commands.diff.results import report_of
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.workspace import Box, Tolerance
 from tensorcheck.dtypes import ARITHMETIC, F32
+from tensorcheck.encodings.views import View, slab
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution import plan
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas import COPY
 from tensorcheck.formulas.drift import Drift
-from tensorcheck.records import Finding
+from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.comparisons import Allowance, DiffReport, Merge, Renames
 from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules import roles
 from tensorcheck.rules.comparisons import MERGE_LOST, WRONG_MERGE
 from tensorcheck.rules.structure import crc_findings
 from tensorcheck.storage.arrays import Array
@@ -34,9 +40,7 @@ from tensorcheck.words import counted, listed, percent
 
 OWN_ROUNDING = 2.0**-21  # of the float32 sums here
 MAX_LOST = 0.5
-PROBLEMS = {"not merged": "still those of the base", "merged twice": "the base plus twice the adapter's change"}
-
-Floats = NDArray[np.float32]
+MAX_ASKEW = 0.1  # the share of a weight's movement that may lie off the adapter's change, if only the strength is wrong
 
 
 class _MergeSums(NamedTuple):
@@ -58,14 +62,18 @@ def check_merge(
     renames: Renames,
     reader: Reader,
 ) -> DiffReport:
-    adapter = Adapter(adapter_path, a.tensors)
-    additions = {name: tensor for name, tensor in adapter.additions.items() if name in b.tensors}
-    saved_whole = {name: replace(tensor, name=name) for name, tensor in (adapter.replacements | additions).items()}
-    a = replace(a, tensors={**a.tensors, **saved_whole})
-    pairs = Pairs(a, b, selection, renames)
-    targets = [pair for pair in pairs.comparable if pair[0].name in adapter.changes]
-    if coded := [y.name for _, y in targets if y.type_name not in (d.name for d in ARITHMETIC)]:
-        raise TensorcheckError(f"cannot check a merge that was then quantised, as {listed(coded)} was")
+    read = lru_cache(4)(partial(_whole, reader))
+    try:
+        adapter = Adapter(adapter_path, a.tensors, b.tensors, read)
+        a, (b, added) = a.but(tensors=adapter.start), _without_added_tokens(adapter.start, b)
+        pairs = Pairs(a, b, selection, renames)
+        targets = _targets(adapter, pairs)
+    except NotUnderstoodError as error:
+        gap = NotChecked(
+            path=public(adapter_path), reason=f"the merge cannot be checked, because of {error}", blocking=True
+        )
+        a, b = (side.but(tensors={}, not_checked=(*side.not_checked, gap)) for side in (a, b))
+        return replace(report_of(a, b, Pairs(a, b, Selection(), ()), {}, allowance, reader), adapter=gap.path)
 
     def tolerance(x: Tensor, y: Tensor) -> Tolerance:
         cast = x.type_name != y.type_name and y.dtype in ARITHMETIC
@@ -73,14 +81,75 @@ def check_merge(
 
     reader.meter.total = sum(x.size + y.size for x, y in pairs.comparable)
     drifts = drifts_of([pair for pair in pairs.comparable if pair[0].name not in adapter.changes], tolerance, reader)
-    sums = {x.name: _sums(x, y, adapter.changes[x.name], reader) for x, y in targets}
+    sums = {
+        x.name: _total(_sums(*part, read, reader) for part in _parts(x, y, added.get(x.name), adapter.changes[x.name]))
+        for x, y in targets
+    }
     drifts |= {name: own.drift for name, own in sums.items()}
     report = report_of(a, b, pairs, drifts, allowance, reader, sums)
     merges = sorted((_judged(name, own) for name, own in sums.items()), key=lambda m: (m.outcome == "merged", -m.lost))
     lost = _share(sum(own.error for own in sums.values()), sum(own.change for own in sums.values())) if sums else None
-    damage = crc_findings(reader.verify(tensor for name in sums for tensor in adapter.changes[name][:2]))
-    findings = (*report.findings, *damage, *_findings(merges, lost))
-    return replace(report, adapter=public(adapter_path), merges=tuple(merges), lost=lost, findings=findings)
+    damage = crc_findings(reader.verify(adapter.side.tensors.values()))
+    return replace(
+        report,
+        adapter=public(adapter_path),
+        merges=tuple(merges),
+        lost=lost,
+        findings=(*report.findings, *damage, *_findings(merges, lost)),
+        not_checked=(*report.not_checked, *_gaps(adapter, added)),
+    )
+
+
+def _without_added_tokens(start: Mapping[str, Tensor], merged: Combined) -> tuple[Combined, dict[str, Tensor]]:
+    """Cuts off the rows for which neither the base nor the adapter has a start, and gives those too."""
+    kept, added = dict(merged.tensors), {}
+    for table in roles.token_tables(list(kept.values())):
+        before = start.get(table.name)
+        if before and before.shape[1:] == table.shape[1:] and before.count < table.count and table.is_dense:
+            rest = table.shape[0] - before.shape[0], *table.shape[1:]
+            kept[table.name] = slab(table, table.name, 0, before.shape)
+            added[table.name] = slab(table, table.name, before.count, rest)
+    return merged.but(tensors=kept), added
+
+
+def _targets(adapter: Adapter, pairs: Pairs) -> list[Pair]:
+    for x, y in pairs.comparable:
+        if any(isinstance(side, View) and side.derived.origin.name in adapter.changes for side in (x, y)):
+            raise NotUnderstoodError(f"{x.name}, which was rearranged on one side")
+    targets = [pair for pair in pairs.comparable if pair[0].name in adapter.changes]
+    if coded := [y.name for _, y in targets if y.type_name not in (d.name for d in ARITHMETIC)]:
+        raise TensorcheckError(f"cannot check a merge that was then quantised, as {listed(coded)} was")
+    return targets
+
+
+def _gaps(adapter: Adapter, added: Mapping[str, Tensor]) -> Iterator[NotChecked]:
+    for name, rows in added.items():
+        reason = f"{counted(rows.shape[0], 'added row')} of {name}, but for those that the adapter has trained whole"
+        yield NotChecked(path=rows.path, reason=reason, blocking=False)
+    if adapter.elsewhere:
+        reason = f"{counted(len(adapter.elsewhere), 'target')} in a text encoder, which the base does not have"
+        yield NotChecked(path=adapter.side.path, reason=reason, blocking=False)
+
+
+def _parts(
+    base: Tensor, merged: Tensor, added: Tensor | None, changes: list[Change]
+) -> Iterator[tuple[Tensor, Tensor, list[Change], int]]:
+    """Gives matrices of both sides, each with its changes and the number of its first row."""
+    of_experts = [change for change in changes if isinstance(change, LowRank) and change.experts > 1]
+    if of_experts and len(base.shape) == 3:
+        for change in of_experts:
+            start = change.expert * base.count // change.experts
+            yield (
+                slab(base, base.name, start, base.shape[1:]),
+                slab(merged, base.name, start, base.shape[1:]),
+                [change],
+                0,
+            )
+    else:
+        yield base, merged, changes, 0
+    trained: list[Change] = [change for change in changes if isinstance(change, TrainedRows)]
+    if added and trained:
+        yield added, added, trained, base.shape[0]
 
 
 def _rounding(*tensors: Tensor) -> float:
@@ -88,23 +157,24 @@ def _rounding(*tensors: Tensor) -> float:
     return max(OWN_ROUNDING, *(2.0 ** -(t.dtype.mantissa + 1) for t in tensors if t.dtype in ARITHMETIC), 0)
 
 
-def _sums(base: Tensor, merged: Tensor, change: LoraFactors, reader: Reader) -> _MergeSums:
-    rank, rows = change.a.shape[0], base.shape[0]
-    a, b = _whole(change.a, reader).reshape(rank, -1), _whole(change.b, reader).reshape(-1, rank) * change.scale
-    left, right = (a.T, b.T) if change.is_transposed else (b, a)
-    magnitudes = _whole(change.magnitudes, reader) if change.magnitudes else None
-    # The change is rounded up to three times before it is added, and so is a base of another dtype or DoRA's factor.
-    of_change, of_sum = 4 * _rounding(base, merged, change.a, change.b), _rounding(base, merged) + OWN_ROUNDING
-    of_sum *= 6 if change.magnitudes else 1 if base.type_name == merged.type_name else 2
+def _sums(
+    base: Tensor, merged: Tensor, changes: list[Change], first_row: int, read: Read, reader: Reader
+) -> _MergeSums:
+    steps, rows = [change.step(read) for change in changes], base.shape[0]
+    # A change is rounded up to three times before it is added, and so is a base of another dtype or DoRA's factor.
+    of_change = 4 * _rounding(base, merged, *(tensor for change in changes for tensor in change.tensors))
+    is_dora = any(isinstance(change, LowRank) and change.magnitudes for change in changes)
+    roundings = 6 if is_dora else len(changes) + (base.type_name != merged.type_name)
+    of_sum = roundings * (_rounding(base, merged) + OWN_ROUNDING)
 
     def work(device: Device, tile: Tile, x: Array, y: Array) -> _MergeSums:
         top, column = divmod(tile.first, tile.frame.length)
         before, after = (_floats(device, side).reshape(tile.box.outer, -1) for side in (x, y))
+        place = slice(first_row + top, first_row + top + len(before)), slice(column, column + tile.box.length)
         with np.errstate(all="ignore"):
-            step = left[top : top + len(before)] @ right[:, column : column + tile.box.length]
-            if magnitudes is not None:
-                norms = np.linalg.norm(before + step, axis=1)
-                step = (before + step) * (magnitudes[top : top + len(before)] / norms)[:, None] - before
+            step = steps[0](before, *place)
+            for further in steps[1:]:
+                step = step + further(before + step, *place)
             exact, atol = before + step, of_change * float(max(step.max(), -step.min())) + merged.dtype.smallest
             drift = drift_of(device, tile, (_array(exact), y), (atol, of_sum))
             twice = drift
@@ -115,13 +185,17 @@ def _sums(base: Tensor, merged: Tensor, change: LoraFactors, reader: Reader) -> 
 
     sides = reader.in_row_order(base, merged)
     tiles = plan.cut(sides, Box(rows, base.count // rows, 1), min(plan.room(sides), plan.TILE_BYTES // 8))
-    drifts, *columns = zip(*(sums for _, sums in reader.map(work, tiles)), strict=True)
+    return _total(sums for _, sums in reader.map(work, tiles))
+
+
+def _total(parts: Iterable[_MergeSums]) -> _MergeSums:
+    drifts, *columns = zip(*parts, strict=True)
     return _MergeSums(total(drifts), *map(sum, columns))
 
 
-def _whole(tensor: Tensor, reader: Reader) -> Floats:
+def _whole(reader: Reader, tensor: Tensor) -> Floats:
     parts = reader.map(lambda device, tile, x: _floats(device, x), plan.flat(tensor))
-    return np.concatenate([part for _, part in parts])
+    return np.concatenate([part for _, part in parts]).reshape(tensor.shape)
 
 
 def _floats(device: Device, x: Array) -> Floats:
@@ -141,18 +215,29 @@ def _share(squares: float, of_squares: float) -> float:
 
 def _judged(name: str, sums: _MergeSums) -> Merge:
     factor = (sums.moved + sums.change - sums.error) / (2 * sums.change) if sums.change else 1.0
-    merge = Merge(name, "merged", factor, _share(sums.error, sums.change))
+    is_along = sums.moved - factor**2 * sums.change <= MAX_ASKEW * sums.moved
+    merge = Merge(name, "merged", factor, _share(sums.error, sums.change), is_along)
     if not sums.drift.counts.beyond:
         return merge
     return merge._replace(outcome="not merged" if not sums.moved else "wrong" if sums.beyond_twice else "merged twice")
 
 
 def _findings(merges: Sequence[Merge], lost: float | None) -> Iterator[Finding]:
-    for outcome in "not merged", "merged twice", "wrong":
-        if found := [merge for merge in merges if merge.outcome == outcome]:
-            factor = sorted(merge.factor for merge in found)[len(found) // 2]
-            how = PROBLEMS.get(outcome, f"not the base plus the adapter's change; they moved by {factor:.3g} times it")
-            problem = f"The values of {len(found):,} of {counted(len(merges), 'target')} are {how}"
-            yield WRONG_MERGE.finding(f"{problem}: {listed([merge.name for merge in found])}", None)
-    if lost is not None and lost > MAX_LOST and all(merge.outcome == "merged" for merge in merges):
-        yield MERGE_LOST.finding(f"The rounding error is {percent(lost)} of the adapter's change", None)
+    by_problem = defaultdict(list)
+    weak = [merge.factor for merge in merges if merge.outcome == "wrong" and merge.is_along]
+    problems = {
+        "not merged": "still as in the base",
+        "merged twice": "merged twice",
+        "wrong": "not the base plus the adapter's change, at any strength",
+    }
+    for merge in merges:
+        if merge.outcome == "wrong" and merge.is_along and abs(merge.factor - 1) > 0.005:
+            by_problem[f"merged at {median(weak):.3g} times the adapter's strength"].append(merge.name)
+        elif merge.outcome != "merged":
+            by_problem[problems[merge.outcome]].append(merge.name)
+    for problem, names in by_problem.items():
+        count = f"{len(names):,} of {counted(len(merges), 'target')} {'is' if len(names) == 1 else 'are'}"
+        yield WRONG_MERGE.finding(f"{count} {problem}: {listed(names)}", None)
+    if lost is not None and lost > MAX_LOST and not by_problem:
+        size = "larger than" if lost > 1 else f"{percent(lost)} of"
+        yield MERGE_LOST.finding(f"The rounding error is {size} the adapter's change", None)

@@ -40,8 +40,18 @@ DTYPES = {
     20: d.F8_E5M2FNUZ,
     23: d.F4,
     24: d.F8_E8M0,
+    27: d.F6_E2M3,
+    28: d.F6_E3M2,
 }
-PACKED_BITS = {21: 4, 22: 4, 23: 4, 25: 2, 26: 2}  # are read as their bytes, but for F4 that fills whole ones
+PACKED_BITS = {
+    21: 4,
+    22: 4,
+    23: 4,
+    25: 2,
+    26: 2,
+    27: 6,
+    28: 6,
+}  # are read as bytes, but for floats that fill whole ones
 LISTS = {  # that hold the values of these dtypes, if they are not raw; those of the others are in INT32S
     d.F32: TensorProto.FLOATS,
     d.F64: TensorProto.DOUBLES,
@@ -70,7 +80,9 @@ class Tensors:
         name = self.names.unique(wire.text(message[TensorProto.NAME]) if name is None else name)
         code, shape = wire.integer(message[TensorProto.TYPE]), tuple(wire.integers(message[TensorProto.SHAPE]))
         is_cut, dtype, has_shape = field.stop > wire.part.size, DTYPES.get(code), min(shape, default=0) >= 0
-        if code in PACKED_BITS and (not dtype or math.prod(shape) % 2) and has_shape:
+        if PACKED_BITS.get(code) == 6 and message[TensorProto.INT32S] and not message[TensorProto.RAW]:
+            dtype = d.U8  # since the list has a number for each value
+        elif code in PACKED_BITS and (not dtype or math.prod(shape) * PACKED_BITS[code] % 8) and has_shape:
             dtype, shape = d.U8, (-(-math.prod(shape) * PACKED_BITS[code] // 8),)
         if dtype and has_shape:
             tensor = Tensor(name, dtype, shape, (wire.part.extent(),), is_readable=False)

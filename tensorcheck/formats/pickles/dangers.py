@@ -37,6 +37,8 @@ WEIGHTS_ONLY = (  # what `torch.load(weights_only=True)` accepts, after `import 
     r"|torch\.(q?u?int|b?float|complex|bool|bits|per_(tensor|channel)_)\w*"
 )
 MAX_SHOWN = 20
+MAX_PROTOCOL = 3
+TOO_NEW = "Since PyTorch 2.6 that is the default. Save without `pickle_protocol`, or load with `weights_only=False`."
 REFUSED = (
     "Since PyTorch 2.6 that is the default. If you trust the file, load it with `weights_only=False`, or allow these "
     "with `torch.serialization.add_safe_globals`."
@@ -60,7 +62,10 @@ def harms(names: Mapping[str, int]) -> Iterator[Flaw]:
         yield Flaw("unsafe-pickle", f"Loading it would {harm}: its pickle names {listed(culprits)}")
 
 
-def refusals(names: Mapping[str, int]) -> Iterator[Flaw]:
+def refusals(names: Mapping[str, int], protocol: int) -> Iterator[Flaw]:
+    if protocol > MAX_PROTOCOL:
+        problem = f"`torch.load(weights_only=True)` refuses the pickle protocol {protocol}"
+        yield Flaw("unsafe-pickle", problem, severity="note", advice=TOO_NEW)
     if refused := [name for name in names if not re.fullmatch(WEIGHTS_ONLY, name)]:
         shown = ", ".join(refused) if len(refused) <= MAX_SHOWN else f"{', '.join(refused[:MAX_SHOWN])} and more"
         yield Flaw("unsafe-pickle", f"`torch.load(weights_only=True)` refuses {shown}", severity="note", advice=REFUSED)

@@ -55,6 +55,7 @@ class Pickle:
     nested: list[StandIn] = field(default_factory=list)  # storages, each of which is a PyTorch file in a string
     error: str | None = None  # why it could not be read to its end
     is_cut: bool = False
+    protocol: int = 0
 
     def flaw(self, size: int) -> Flaw:
         """Says why it could not be read, in a file of that size."""
@@ -88,7 +89,7 @@ def unpickle(part: FilePart, offset: int, budget: Budget) -> Pickle:
     except ERRORS as error:
         found.is_cut = unpickler.stream.tell() >= part.size
         found.error = f"{type(error).__name__}: {str(error)[:200]}"
-    found.end = unpickler.stream.tell()
+    found.end, found.protocol = unpickler.stream.tell(), unpickler.proto
     if EVAL in found.names and unpickler.other_evals == 0:
         del found.names[EVAL]
     return found

@@ -48,9 +48,9 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     if report.adapter is not None:
         title, unit = "Distance from an exact merge", DRIFT._replace(zero="exact")
     drift = heat_map(title, unit, marks, (finding for finding in faults if finding.tensor is None))
-    merges = (("" if merge.outcome == "merged" else "error", *merge) for merge in report.merges)
+    merges = (("" if merge.outcome == "merged" else "error", *merge[:4]) for merge in report.merges)
     tables = [
-        DataTable("Merges", {"target": "name", "outcome": "text", "moved by": "number", "lost": "percent"}, merges),
+        DataTable("Merges", {"target": "name", "outcome": "text", "strength": "number", "lost": "percent"}, merges),
         *(_changes(kind, report.changes) for kind in ("setting", "token")),
         _pairs("Pairs", [(level(pair), pair) for pair in report.tensors]),
         _pairs("Decoded weights", [(level(pair), pair) for pair in report.decoded]),

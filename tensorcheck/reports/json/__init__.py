@@ -119,7 +119,7 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
         by_layer=rows(report.by_layer, QUANTISATION_ERROR),
         by_kind=rows(report.by_kind, QUANTISATION_ERROR),
         **picked(report, "adapter lost"),
-        merges=rows(report.merges, "name outcome factor lost"),
+        merges=rows(report.merges, "name outcome factor lost is_along"),
         decoded=map(_difference, report.decoded),
         tensors=map(_difference, report.tensors),
     )
