@@ -11,7 +11,8 @@ from harness import HERE, TENSORCHECK, Run, Table, dd, race, run, scan, timed
 
 from tensorcheck.system import usable_cores
 
-TARGETS = dict.fromkeys(("Q4_K", "Q6_K", "Q4_0", "GPTQ", "AWQ", "NF4", "NVFP4"), 3.5) | {"Q8_0": 2.5, "FP8": 2.5}
+TARGETS = dict.fromkeys(("Q4_K", "Q6_K", "Q4_0", "GPTQ", "AWQ", "NF4", "NVFP4", "NVFP4_GGUF", "MXFP6"), 3.5)
+TARGETS |= {"Q8_0": 2.5, "FP8": 2.5}
 LAYERS = 10  # of 4 GB in BF16
 PACKAGE_SCRIPT = """
 import sys, gguf, numpy as np

@@ -1,6 +1,7 @@
 """Writes a Llama of random quantised weights, for a benchmark: python quantised_models.py KIND FOLDER [LAYERS]
 
-KIND is a block type of GGUF, `GPTQ`, `AWQ`, `NF4`, `NVFP4`, `FP8` or `BF16`. Without LAYERS it takes about 4 GB.
+KIND is a block type of GGUF, `GPTQ`, `AWQ`, `NF4`, `NVFP4`, `MXFP6`, `FP8` or `BF16`. `NVFP4_GGUF` has a scale beside
+each weight. Without LAYERS it takes about 4 GB.
 """
 
 import functools
@@ -29,6 +30,7 @@ CONFIGS = {
     "AWQ": {"quant_method": "awq", "bits": 4, "group_size": 128},
     "NF4": {"quant_method": "bitsandbytes"},
     "NVFP4": {"quant_method": "modelopt", "group_size": 16},
+    "MXFP6": {"quant_method": "compressed-tensors", "num_bits": 6},
     "FP8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 SCALE_BYTES = {"Q4_K": (0, 2), "Q6_K": (208,)}  # where the F16 scales lie in a block, if not at its start
@@ -68,6 +70,15 @@ def stored(kind: str, rows: int, columns: int) -> dict[str, np.ndarray]:
         case "NVFP4":
             block_scales = (scales(rows, columns // 16) * 1e5).astype(ml_dtypes.float8_e4m3fn)
             return {"weight": nibbles, "weight_scale": block_scales, "weight_scale_2": scales(1) / 100}
+        case "MXFP6":
+            codes, exponents = (
+                words(rows, columns * 6 // 32),
+                RANDOM.integers(118, 121, (rows, columns // 32), np.uint8),
+            )
+            return {"weight_packed": codes.view(np.uint8), "weight_scale": exponents}
+        case "NVFP4_GGUF":
+            steps = RANDOM.integers(100, 120, (rows * columns // 64, 4), np.uint8)
+            return {"weight": np.hstack([steps, nibbles.reshape(-1, 32)]).reshape(rows, -1), "scale": scales(1) / 100}
         case "FP8":
             codes = noise(rows, columns, spread=50).astype(ml_dtypes.float8_e4m3fn)
             return {"weight": codes, "weight_scale_inv": scales(rows // 128, columns // 128)}
@@ -85,7 +96,7 @@ def stored(kind: str, rows: int, columns: int) -> dict[str, np.ndarray]:
 def type_of(kind: str, name: str) -> str:
     """Q4_K_M is a mix, which keeps more bits in some tensors."""
     if kind != "Q4_K_M":
-        return kind
+        return kind.removesuffix("_GGUF")
     return "Q6_K" if "v_proj" in name or "down_proj" in name else "Q4_K"
 
 
@@ -97,7 +108,7 @@ def model(kind: str, layers: int) -> dict[str, np.ndarray]:
     for layer in (f"model.layers.{i}" for i in range(layers)):
         tensors |= {f"{layer}.{name}_layernorm.weight": gain for name in ("input", "post_attention")}
         for name, shape in SHAPES.items():
-            parts = stored(type_of(kind, name), *shape)
+            parts = stored(type_of(kind, name) if kind == "Q4_K_M" else kind, *shape)
             tensors |= {f"{layer}.{name}.{ending}": x for ending, x in parts.items()}
     return tensors
 
@@ -124,7 +135,7 @@ def write_gguf(kind: str, tensors: dict[str, np.ndarray], layers: int) -> None:
     writer.add_tokenizer_model("none")
     for name, x in tensors.items():
         block_type = gguf.GGMLQuantizationType[type_of(kind, name)] if x.dtype == np.uint8 else None
-        writer.add_tensor(names.get_name(name, [".weight"]), x, raw_dtype=block_type)
+        writer.add_tensor(names.get_name(name, [".weight", ".scale"]), x, raw_dtype=block_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -133,7 +144,7 @@ def write_gguf(kind: str, tensors: dict[str, np.ndarray], layers: int) -> None:
 
 def main(kind: str, folder: str, layers: str = "0") -> None:
     os.chdir(folder)
-    layer_bytes = sum(x.nbytes for name, shape in SHAPES.items() for x in stored(type_of(kind, name), *shape).values())
+    layer_bytes = sum(x.nbytes for name, x in model(kind, 1).items() if ".layers." in name)
     tensors = model(kind, count := int(layers) or math.ceil(4e9 / layer_bytes))
     if kind in (*CONFIGS, "BF16"):
         write_safetensors(kind, tensors)

@@ -11,6 +11,8 @@ from tensorcheck.records.tensors import Encoding, Tensor
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+Read = Callable[[int, "NDArray[Any]"], None]  # fills an array with the origin's values from a position on
+
 MAX_GAP_BYTES = 64 << 10  # that are cheaper to read than to skip
 EXP_ERROR = 2.0**-21  # by which two libraries' results may differ
 
@@ -65,14 +67,16 @@ class Derived(Encoding):
             shape = math.prod(shape[:-1]) // self.turned, shape[-1], self.turned
         return View(name, self.dtype, shape, self.origin.extents, self, self.origin.is_readable, self.origin.purpose)
 
-    def make(self, read: "Callable[[int, NDArray[Any]], None]", first: int, out: memoryview) -> None:
-        """`read` fills an array with the origin's values from a position on, in this one's dtype."""
+    def make(self, read: Read, first: int, out: memoryview) -> None:
         import numpy as np
 
         width, together = self.taken_shape[-1], self.turned or 1
-        unit, count = width * together, len(out) // self.block_bytes
-        lines = self._source_lines(np.arange(first // unit * together, -(-(first + count) // unit) * together))
-        values = self._lines(read, lines)
+        unit, result = width * together, np.frombuffer(out, np.float32 if self.rewrites else self._word)
+        lines = self._source_lines(np.arange(first // unit * together, -(-(first + len(result)) // unit) * together))
+        if len(lines) * width == len(result) and not (self.rewrites or self.turned or self._takes_columns):
+            self._read_lines(read, lines, result.reshape(-1, width))
+            return
+        self._read_lines(read, lines, values := np.empty((len(lines), self._width), result.dtype))
         with np.errstate(all="ignore"):
             for rewrite in self.rewrites:
                 factors = np.asarray(rewrite.factor, np.float32)
@@ -82,7 +86,7 @@ class Derived(Encoding):
             values = values.take(cast(Any, self.order), axis=1)
         if self.turned:
             values = values.reshape(-1, together, width).swapaxes(1, 2)
-        np.frombuffer(out, values.dtype)[:] = values.reshape(-1)[first % unit :][:count]
+        result[:] = values.reshape(-1)[first % unit :][: len(result)]
 
     def source_position(self, position: int) -> int:
         width = self.taken_shape[-1]
@@ -92,7 +96,16 @@ class Derived(Encoding):
             line, column = group * self.turned + rest % self.turned, rest // self.turned
         if self._takes_columns:
             column = cast(Any, self.order)[column]
-        return int(self._source_lines(line) * (self.origin.shape or (1,))[-1] + column)
+        return int(self._source_lines(line) * self._width + column)
+
+    @property
+    def _width(self) -> int:
+        return (self.origin.shape or (1,))[-1]
+
+    @property
+    def _word(self) -> str:
+        """A type of NumPy's that is as wide as one value."""
+        return "c16" if self.block_bytes == 16 else f"u{self.block_bytes}"
 
     @property
     def _takes_columns(self) -> bool:
@@ -105,19 +118,19 @@ class Derived(Encoding):
         outer, index = divmod(lines // inner, len(self.order))
         return (outer * self.origin.shape[self.axis] + self.order[index]) * inner + lines % inner
 
-    def _lines(self, read: "Callable[[int, NDArray[Any]], None]", lines: "NDArray[Any]") -> "NDArray[Any]":
+    def _read_lines(self, read: Read, lines: "NDArray[Any]", out: "NDArray[Any]") -> None:
         """Reads those that lie near each other at once."""
         import numpy as np
 
-        width = (self.origin.shape or (1,))[-1]
-        word = np.dtype(np.float32 if self.rewrites else f"V{self.block_bytes}")
-        values, places = np.empty((len(lines), width), word), np.argsort(lines)
-        gaps = (np.diff(lines[places]) - 1) * width * word.itemsize
+        places = np.argsort(lines)
+        gaps = (np.diff(lines[places]) - 1) * out[0].nbytes
         for near in np.split(places, np.flatnonzero(gaps > MAX_GAP_BYTES) + 1):
             top, bottom = int(lines[near[0]]), int(lines[near[-1]]) + 1
-            read(top * width, span := np.empty((bottom - top, width), word))
-            values[near] = span[lines[near] - top]
-        return values
+            read(top * self._width, span := np.empty((bottom - top, self._width), out.dtype))
+            if len(near) == len(lines):
+                span.take(lines - top, axis=0, out=out, mode="clip")  # in which mode NumPy makes no copy first
+            else:
+                out[near] = span[lines[near] - top]
 
 
 @dataclass(slots=True, eq=False)

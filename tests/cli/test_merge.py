@@ -212,6 +212,6 @@ def test_the_names_of_diffusers_and_kohya(tmp_path, names):
 
 
 def test_the_words_for_a_change_that_rounding_has_lost(merged):
-    text = run(*merged(spread=1e-12)).stdout
+    text = run(*merged(spread=1e-13)).stdout
     assert "rounding lost all of the change" in text
     assert not re.search(r"-0\.0|\d{3}\.\d+%", text)

@@ -177,10 +177,10 @@ def _sums(
                 step = step + further(before + step, *place)
             exact, atol = before + step, of_change * float(max(step.max(), -step.min())) + merged.dtype.smallest
             drift = drift_of(device, tile, (_array(exact), y), (atol, of_sum))
-            twice = drift
+            twice, moved = drift, after - before
             if drift.counts.beyond:
                 twice = drift_of(device, tile, (_array(exact + step), y), (3 * atol, 3 * of_sum))
-            squares = (float(np.vdot(gap, gap)) for gap in (step, after - before, after - exact))
+            squares = (float(np.vdot(gap, gap)) for gap in (step, moved, moved - step))
         return _MergeSums(drift, next(squares), next(squares), next(squares), twice.counts.beyond)
 
     sides = reader.in_row_order(base, merged)
