@@ -53,7 +53,7 @@ def _parts(a: Combined, b: Combined, selection: Selection) -> Iterator[tuple[str
 def _one_sided(side: Checkpoint, other: Checkpoint) -> Iterator[NotChecked]:
     known = {*other.documents.kinds, *other.documents.unreadable}
     if lone := [kind for kind in side.documents.kinds if kind not in known]:
-        yield NotChecked(path=side.path, reason=f"its {' and '.join(lone)}, which the other side lacks", blocking=False)
+        yield NotChecked(path=side.path, reason=f"its {', '.join(lone)}, which the other side lacks", blocking=False)
 
 
 def _compare(a: Checkpoint, b: Checkpoint, reader: Reader) -> tuple[list[Change], list[Finding]]:
