@@ -73,6 +73,8 @@ class Web(ThreadingHTTPServer):
     With a status of None, the connection is closed without a reply.
     """
 
+    request_queue_size = 256
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.replies, self.meddle = {}, [], lambda reply: None

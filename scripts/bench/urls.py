@@ -58,7 +58,10 @@ def curls(url: str, size: int, count: int) -> Run:
 
 def one_file(table: Table, folder: Path, url: str) -> None:
     path = checkpoint(str(folder), "BF16")
-    for way, place, count, target in ("at 50 MB/s for each connection", "limited/", 64, 1.3), ("with no limit", "", 4, 1.8):
+    for way, place, count, target in (
+        ("at 50 MB/s for each connection", "limited/", 64, 1.3),
+        ("with no limit", "", 4, 1.8),
+    ):
         own = f"{url}/{place}{path.name}"
         ours, peer = race(partial(scan, own), partial(curls, own, path.stat().st_size, count), rounds=3)
         measured = f"{ours.seconds:.2f} s; {count} curls {peer.seconds:.2f} s"
@@ -71,10 +74,21 @@ def small_objects(table: Table, folder: Path, url: str) -> None:
     for number in range(OBJECTS):
         os.link(first, folder / f"{number}.safetensors")
     urls = [f"{url}/distant/{number}.safetensors" for number in range(OBJECTS)]
-    download = ["curl", "-fs", "--parallel", "--parallel-immediate", "--parallel-max", "64", *urls]
+    download = [
+        "curl",
+        "-f",
+        "--no-progress-meter",
+        "--parallel",
+        "--parallel-immediate",
+        "--parallel-max",
+        "64",
+        *urls,
+    ]
     ours, peer = race(partial(scan, *urls), partial(run, download), rounds=3)
     measured = f"{ours.seconds:.2f} s and {ours.peak_mb:.0f} MB; curl with 64 connections {peer.seconds:.2f} s"
-    table.add(f"{OBJECTS:,} small objects, with 30 ms for each request", measured, ours.seconds / peer.seconds, "x", 1.3)
+    table.add(
+        f"{OBJECTS:,} small objects, with 30 ms for each request", measured, ours.seconds / peer.seconds, "x", 1.3
+    )
 
 
 def with_a_cast(table: Table, folder: Path, url: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.find import find_weights
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.load import load, unless_read
+from tensorcheck.checkpoints.load import HEADERS_AT_ONCE, load, unless_read
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.encodings.weights import QuantisedWeights
@@ -15,8 +15,6 @@ from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.location import Location, locate
 from tensorcheck.storage.urls import is_url
-
-REQUESTS = 8  # for headers, at once
 
 
 @dataclass(frozen=True)
@@ -86,4 +84,4 @@ def _is_aside(group: FileGroup, top: Location) -> bool:
 
 
 def _requests(paths: Iterable[str]) -> int:
-    return REQUESTS if any(map(is_url, paths)) else 0
+    return HEADERS_AT_ONCE if any(map(is_url, paths)) else 0

@@ -22,6 +22,7 @@ from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, TRUNCATED, UNSAF
 from tensorcheck.storage.base import FileVersion
 from tensorcheck.storage.location import Location, Neighbours
 
+HEADERS_AT_ONCE = 64  # at URLs
 SPLIT_TENSORS = "split.tensors.count"
 BESIDE_WEIGHTS = "Other files here hold the weights, so there is nothing to do unless this one should have some too."
 

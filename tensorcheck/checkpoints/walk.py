@@ -1,18 +1,22 @@
 """Lists a folder and all below it, one folder at a time."""
 
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import NamedTuple
 
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.foreign import is_spared
 from tensorcheck.formats.registry import SNIFF_BYTES, format_of, is_checkpoint_name, is_safetensors_name
 from tensorcheck.records import NotChecked
+from tensorcheck.storage.base import Listing
 from tensorcheck.storage.location import Location
 from tensorcheck.storage.outputs import DRAFT_NAME
 from tensorcheck.words import natural
 
 # The Hugging Face cache remembers which files a repository lacks as empty files in this folder.
 ABSENCE_MARKERS = ".no_exist"
+LISTINGS_AHEAD = 32  # that are asked of a server before their turn
 
 Skips = Callable[[str, str | None], object]  # by a subfolder's name, and its real path if it is a link
 
@@ -30,10 +34,14 @@ def walk(
 ) -> Iterator[Folder | NotChecked]:
     """Gives each folder before those in it, and `step-2` before `step-10`. It follows links, but to none in `seen`."""
     pending: list[tuple[Location, int, str | None]] = [(top, 0, None)]
+    asked: dict[Location, Future[Listing]] = {}
     while pending:
+        for folder, _, _ in () if top.is_local else reversed(pending[-LISTINGS_AHEAD:]):
+            if folder not in asked:
+                asked[folder] = _listers().submit(folder.listing)
         location, depth, target = pending.pop()
         try:
-            identity, folders, names, gaps = location.listing()
+            identity, folders, names, gaps = asked.pop(location).result() if asked else location.listing()
         except ReadError as error:
             yield NotChecked(path=location.path, reason=str(error), blocking=True)
             continue
@@ -52,6 +60,11 @@ def walk(
             name = location.at(gap.path or "").name
             if not is_checkpoint_name(name) and name not in attributes:  # opening a checkpoint will say the same
                 yield gap
+
+
+@cache
+def _listers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(LISTINGS_AHEAD, "tensorcheck")
 
 
 def _holds_attributes(file: Location) -> bool:

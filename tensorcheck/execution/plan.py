@@ -9,7 +9,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F16, DType
-from tensorcheck.records.tensors import Hashing, Source, Tensor
+from tensorcheck.records.tensors import Hashing, Member, Source, Tensor
+from tensorcheck.storage.base import File, FileVersion
 
 TILE_BYTES = 4 << 20  # of all its sides together
 MAX_SLOTS = 1 << 15  # results of one tile
@@ -106,6 +107,7 @@ class WorkItem(NamedTuple):
     tiles: list[Tile]
     hashings: Hashings
     is_last: bool
+    fetched: Mapping[Source, File] = {}  # remote files whose requests have been sent
 
 
 def deal(
@@ -144,4 +146,7 @@ def is_sequential(hashings: Hashings) -> bool:
 
 
 def is_remote(tiles: list[Tile]) -> bool:
-    return bool(tiles) and any(tensor.extents[0].source.is_remote for tensor in tiles[0].tensors)
+    """Whether they take requests. All of a small file has come with its header."""
+    sources = (tensor.extents[0].source for tile in tiles[:1] for tensor in tile.tensors)
+    files = (source.file if isinstance(source, Member) else source for source in sources)
+    return any(isinstance(file, FileVersion) and file.is_remote and file.held < file.size for file in files)

@@ -22,7 +22,6 @@ from tensorcheck.records.tensors import CrcPiece, Hashes, Member, Mismatch, Sour
 from tensorcheck.storage.base import FileVersion
 from tensorcheck.storage.urls import is_url
 
-REQUESTS = 8  # at once, at least: a thread that reads a URL mostly waits
 ALL_BUFFERS = 48 << 20  # bytes, for the tiles of all threads
 
 Progress = Callable[[int, int], None]
@@ -52,6 +51,7 @@ class Reader:
     threads: int  # with 0, the caller does the work
     meter: Meter = field(default_factory=Meter)
     cluster: Pool | None = None
+    is_remote: bool = False  # whether some of what it reads may lie at URLs
     pieces: Pieces = field(default_factory=lambda: defaultdict(list))
     hashes: Hashes = field(default_factory=lambda: defaultdict(dict))  # for whoever asked for them to take out
 
@@ -63,7 +63,7 @@ class Reader:
         As with `itertools.groupby`, asking for the next read drops what is left of this one. Work whose
         results are small may let jobs be `growth` times as large, while much is left to read.
         """
-        pool = self.cluster or Threads(self.device.workers(self.threads), growth)
+        pool = self.cluster or self._pool(growth)
         under_way: deque[tuple[FileRead[Key], WorkItem]] = deque()
 
         def jobs() -> Iterator[Job]:
@@ -118,7 +118,7 @@ class Reader:
         is_large = tensor.size > plan.TILE_BYTES
         is_direct = tensor.is_dense and not (tensor.encoding and tensor.encoding.siblings)
         cluster = self.cluster if is_large and is_direct else None  # workers cannot see a temporary copy
-        return Reader(Cpu(), self.threads if is_large else 0, Meter(total=tensor.size), cluster)
+        return Reader(Cpu(), self.threads if is_large else 0, Meter(total=tensor.size), cluster, self.is_remote)
 
     def verify(self, tensors: Iterable[Tensor]) -> list[Mismatch]:
         """Finds the tensors whose bytes fail a checksum, and raises ReadError if one of their files has changed."""
@@ -147,6 +147,14 @@ class Reader:
     def npu_report(self) -> NpuReport | None:
         npu = devices.as_npu(self.device)
         return npu.report() if npu else None
+
+    def _pool(self, growth: int) -> Pool:
+        workers = self.device.workers(self.threads)
+        if self.is_remote and workers:
+            from tensorcheck.execution.downloads import Downloads
+
+            return Downloads(workers)
+        return Threads(workers, growth)
 
     def _results(self, items: Iterable[tuple[WorkItem, Outcome]]) -> Iterator[tuple[Tile, Any]]:
         for item, outcome in items:
@@ -184,9 +192,9 @@ def reading(
     gpu: int | None = None,
 ) -> Iterator[Reader]:
     """Gives a reader for these paths, and for arrays on `gpu`, with its device chosen and its cluster reached."""
-    count = max(thread_count(None), REQUESTS) if threads is None and any(map(is_url, paths)) else thread_count(threads)
+    count = thread_count(threads)
     if scheduler is None:
-        yield Reader(devices.select(choice, gpu, threads), count, Meter(progress))
+        yield Reader(devices.select(choice, gpu, threads), count, Meter(progress), is_remote=any(map(is_url, paths)))
         return
     from tensorcheck.execution.cluster import Cluster
 
@@ -197,9 +205,9 @@ def reading(
 def run_job(work: Work[Any], device: Device, job: Job) -> list[Outcome]:
     """An item that fails does not stop the others."""
     outcomes: list[Outcome] = []
-    for tiles, hashings, _ in job:
+    for tiles, hashings, _, fetched in job:
         try:
-            with Values(tiles, hashings) as values:
+            with Values(tiles, hashings, fetched) as values:
                 outcomes.append((work(device, values, tiles) if tiles else (), values.pieces, values.finish_hashes()))
         except ReadError as error:
             outcomes.append(error.with_traceback(None))

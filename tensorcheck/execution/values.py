@@ -3,7 +3,7 @@
 import ctypes
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -25,7 +25,6 @@ from tensorcheck.records.tensors import CrcPiece, Hashes, Member, Source, Tensor
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.base import File, FileVersion
 from tensorcheck.storage.files import LocalFile
-from tensorcheck.storage.prefetch import Prefetched
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -47,8 +46,10 @@ class Values:
     What is read of a file passes through its `hashings`.
     """
 
-    def __init__(self, tiles: Sequence[Tile] = (), hashings: Hashings | None = None) -> None:
-        self.tiles, self.hashings = tiles, hashings or {}
+    def __init__(
+        self, tiles: Sequence[Tile] = (), hashings: Hashings | None = None, fetched: Mapping[Source, File] | None = None
+    ) -> None:
+        self.tiles, self.hashings, self.fetched = tiles, hashings or {}, fetched or {}
         self.files: dict[Source, File] = {}
         self.hashed: dict[Source, Hashed] = {}  # of those files, the ones that have hashings
         self.hashes: Hashes = {}
@@ -209,22 +210,24 @@ class Values:
                 file = cast(FileVersion, source).reopen()
             except ReadError as error:
                 raise error.at(source.path) from None
+            if source.is_remote:
+                file = self.fetched.get(source) or self._with_requests_joined(source, file)
             if source in self.hashings:
-                self.files[source] = self._with_hashings(source, file)
-            else:
-                self.files[source] = Prefetched(file, self._spans(source)) if source.is_remote else file
+                from tensorcheck.storage.hashing import Hashed
+
+                file = self.hashed[source] = Hashed(file, self.hashings[source])
+            self.files[source] = file
         return self.files[source]
 
-    def _with_hashings(self, source: Source, file: File) -> File:
+    def _with_requests_joined(self, source: Source, file: File) -> File:
+        from tensorcheck.execution.fetching import requests_of
         from tensorcheck.storage.ahead import ReadAhead
-        from tensorcheck.storage.hashing import Hashed
+        from tensorcheck.storage.prefetch import Prefetched
 
-        hashings = self.hashings[source]
-        is_streamed = source.is_remote and any(hashing.is_sequential for hashing in hashings)
-        hashed = self.hashed[source] = Hashed(ReadAhead(file) if is_streamed else file, hashings)
-        return (
-            Prefetched(hashed, self._spans(source), hashed.widened) if source.is_remote and not is_streamed else hashed
-        )
+        if any(hashing.is_sequential for hashing in self.hashings.get(source, ())):
+            return ReadAhead(file)
+        hashings = {source: self.hashings.get(source, ())}
+        return Prefetched(file, requests_of(self.tiles, hashings)[0].get(source, []))
 
     def _finish(self, source: Source) -> None:
         try:
@@ -232,21 +235,6 @@ class Values:
                 self.hashes.setdefault(hashing, {}).update(hashes)
         except ReadError as error:
             raise error.at(source.path) from None
-
-    def _spans(self, file: Source) -> Iterator[range]:
-        """Gives the bytes of a file that hold the dense tensors of the tiles, or their codes."""
-        wanted = ((tensor, run) for tile in self.tiles if tile.length for tensor in tile.tensors for run in tile.runs())
-        for tensor, run in wanted:
-            if isinstance(tensor.encoding, Derived):
-                continue
-            if isinstance(tensor.encoding, Quantised):
-                tensor, run = tensor.encoding.spans(tensor, run)[0]
-            source, offset, _, _ = tensor.extents[0]
-            if isinstance(source, Member) and source.is_plain:
-                offset += source.offset
-                source = source.file
-            if source is file and tensor.is_dense:
-                yield range(offset + tensor.bytes_for(run.start), offset + tensor.bytes_for(run.stop))
 
 
 def _copy(address: int, origin: Origin, offset: int, size: int) -> None:

@@ -24,6 +24,11 @@ class Source:
     def is_remote(self) -> bool:
         return False
 
+    @property
+    def held(self) -> int:
+        """How many of the first bytes of a remote file take no further request."""
+        return 0
+
 
 @dataclass(frozen=True)
 class Member(Source):

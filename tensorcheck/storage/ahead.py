@@ -4,7 +4,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from tensorcheck.storage.base import File
 
-CHUNK_BYTES, REQUESTS = 8 << 20, 4
+CHUNK_BYTES, REQUESTS = 4 << 20, 16
 
 
 class ReadAhead(File):

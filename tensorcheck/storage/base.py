@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Source
 
+MAX_REQUESTS = 128  # to one server, at once
 CHANGED = "the file changed while it was being read; try again once it is complete"
 
 

@@ -40,14 +40,6 @@ class Hashed(File):
         for hasher in self.hashers:
             hasher.see(offset, data)
 
-    def widened(self, span: range) -> range:
-        """Adds the rest of a block that begins in the span, which would otherwise take a request of its own."""
-        stop = span.stop
-        for hashing in (hasher.hashing for hasher in self.hashers if not hasher.hashing.is_sequential):
-            last = hashing.span((span.stop - 1) // hashing.block_bytes)
-            stop = max(stop, last.stop) if last.start in span else stop
-        return range(span.start, stop)
-
     def finish(self) -> Hashes:
         """Completes each block that was begun."""
         return {hasher.hashing: hasher.finish() for hasher in self.hashers}

@@ -14,8 +14,7 @@ from tensorcheck.storage.base import File, Listing, Storage
 from tensorcheck.storage.files import LOCAL
 from tensorcheck.storage.urls import Access, is_url, split
 
-LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub", "https": "aiohttp", "http": "aiohttp"}
-RETRIED = "hf", "https", "http"  # by tenacity
+LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub", "https": "urllib3", "http": "urllib3"}
 
 
 class Location(NamedTuple):
@@ -150,7 +149,7 @@ def _remote(url: str, access: Access) -> Storage:
     scheme = url.partition(":")[0]
     if scheme not in LIBRARIES:
         return Unusable(f"a URL must start with one of {', '.join(f'{s}://' for s in LIBRARIES)}")
-    if not find_spec("fsspec") or not find_spec(LIBRARIES[scheme]) or (scheme in RETRIED and not find_spec("tenacity")):
+    if not all(map(find_spec, ("fsspec", "tenacity", LIBRARIES[scheme]))):
         raise missing_extra(f"reading {scheme}:// URLs", "remote")
     if scheme.startswith("http"):
         from tensorcheck.storage.remote.web import Web

@@ -1,41 +1,57 @@
-"""Joins the reads of a remote file into few requests."""
+"""Joins the reads of a remote file into few requests, which may be made ahead of those reads."""
 
+import ctypes
+import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 
 from tensorcheck.storage.base import File
 
 MAX_GAP = 64 << 10  # bytes that are fetched for nothing, to save a request
-MAX_REQUEST = 16 << 20
+MAX_REQUEST = 4 << 20
+
+
+def requests_for(spans: Iterable[range]) -> list[range]:
+    joined: list[range] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        if joined and span.start - joined[-1].stop <= MAX_GAP:
+            joined[-1] = range(joined[-1].start, max(joined[-1].stop, span.stop))
+        elif span:
+            joined.append(span)
+    return [request for span in joined for request in _in_equal_parts(span)]
+
+
+def _in_equal_parts(span: range) -> list[range]:
+    size = math.ceil(len(span) / math.ceil(len(span) / MAX_REQUEST))
+    return [span[start : start + size] for start in range(0, len(span), size)]
 
 
 class Prefetched(File):
-    """A file of which the given spans are about to be read. It holds one reply at a time.
+    """A file of which `requests` are about to be read. `reply` gives the bytes of one, or else it is sent then."""
 
-    `widen` may add to the end of each request.
-    """
+    def __init__(
+        self, file: File, requests: Sequence[range], reply: Callable[[range], memoryview] | None = None
+    ) -> None:
+        self.file, self.version, self.size, self.requests = file, file.version, file.size, requests
+        self.reply = reply or lru_cache(4)(lambda span: memoryview(bytearray(file.read(span.start, len(span)))))
 
-    def __init__(self, file: File, spans: Iterable[range], widen: Callable[[range], range] | None = None) -> None:
-        self.file, self.version, self.size = file, file.version, file.size
-        self.requests = [range(0)]
-        for span in sorted(spans, key=lambda span: span.start):
-            last = self.requests[-1]
-            if last and span.start - last.stop <= MAX_GAP and span.stop - last.start <= MAX_REQUEST:
-                self.requests[-1] = range(last.start, max(last.stop, span.stop))
-            else:
-                self.requests.append(span)
-        if widen:
-            self.requests[1:] = map(widen, self.requests[1:])
-        self.fetched, self.reply = range(0), memoryview(b"")
-
-    def read(self, offset: int, size: int) -> bytes | bytearray:
-        return self.file.read(offset, size)
+    def read(self, offset: int, size: int) -> bytearray:
+        data = bytearray(max(min(size, self.size - offset), 0))
+        self.fill(memoryview(data), offset)
+        return data
 
     def fill(self, buffer: memoryview, offset: int) -> None:
-        request = self.requests[bisect_right(self.requests, offset, key=lambda span: span.start) - 1]
-        if offset + len(buffer) > request.stop:
-            self.file.fill(buffer, offset)
-            return
-        if request is not self.fetched:
-            self.fetched, self.reply = request, memoryview(self.file.read(request.start, len(request)))
-        buffer[:] = self.reply[offset - request.start :][: len(buffer)]
+        while buffer:
+            place = bisect_right(self.requests, offset, key=lambda span: span.stop)
+            request = self.requests[place] if place < len(self.requests) else range(offset + len(buffer), 0)
+            if offset < request.start:
+                self.file.fill(part := buffer[: request.start - offset], offset)
+            else:
+                part = self.reply(request)[offset - request.start :][: len(buffer)]
+                ctypes.memmove(_address(buffer), _address(part), len(part))  # which lets other threads run
+            buffer, offset = buffer[len(part) :], offset + len(part)
+
+
+def _address(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))

@@ -1,10 +1,15 @@
 """Wrong replies of a web server, and the secrets in URLs."""
 
 import base64
+import math
+import os
+import time
+from base64 import b64encode
 
 import pytest
 
 import tensorcheck
+from tensorcheck.execution import downloads
 from tensorcheck.storage.urls import public
 from tests.files import (
     assert_refused,
@@ -55,7 +60,7 @@ def fails(reply):
     ("fault", "words"),
     [
         (ignores_ranges, "ignores range requests"),
-        (cuts_the_body, "bytes when asked for"),
+        (cuts_the_body, "fewer bytes"),
         (breaks_off, "broke off"),
         (sends_another_range, "another range"),
         (sends_another_version, "changed"),
@@ -179,3 +184,52 @@ def test_nothing_is_copied_to_disk(web, tmp_path):
 )
 def test_the_missing_extra_is_named(module, url):
     assert_refused(run_without(module, "scan", url), "pip install 'tensorcheck-cli[remote]'")
+
+
+def most_at_once(web, delay, most=math.inf):
+    """Delays each reply, and refuses those beyond `most`. Gives a list that gains the count as each request comes."""
+    running, counts = set(), []
+
+    def meddle(reply):
+        running.add(reply)
+        counts.append(count := len(running))
+        if count > most:
+            reply.status, reply.body = 429, b""
+        else:
+            time.sleep(delay)
+        running.discard(reply)
+
+    web.meddle = meddle
+    web.files = {f"{number}.safetensors": pack({"w": weights(8)}) for number in range(300)}
+    return counts
+
+
+def test_the_requests_in_flight_grow_whatever_the_threads(web):
+    counts = most_at_once(web, 0.15)
+    assert tensorcheck.scan([f"{web.url}/{name}" for name in web.files], threads=1).passed
+    assert max(counts[:16]) <= 16 < 32 <= max(counts)
+
+
+def test_a_server_that_asks_for_fewer_requests_gets_fewer(web):
+    counts = most_at_once(web, 0.005, most=3)
+    assert tensorcheck.scan([f"{web.url}/{name}" for name in web.files]).passed
+    assert max(counts[-200:]) < 10
+
+
+def test_a_small_file_takes_one_request(web):
+    web.files["m.safetensors"] = pack({"w": weights(8)})
+    assert tensorcheck.scan(web.file).passed
+    assert sum(reply.status == 206 for reply in web.replies) == 1
+
+
+def test_downloads_wait_for_room(web, monkeypatch):
+    monkeypatch.setattr(downloads, "MIN_BYTES", 1)
+    monkeypatch.setattr(downloads, "BYTES_PER_WORKER", 1)
+    assert tensorcheck.scan(web.file).passed
+
+
+def test_a_login_from_netrc_and_a_proxy(web, tmp_path):
+    (netrc := tmp_path / "netrc").write_text("machine models.invalid login me password secret")
+    environment = os.environ | {"NETRC": str(netrc), "http_proxy": web.url, "no_proxy": "", "NO_PROXY": ""}
+    assert run_process("scan", "http://models.invalid/m.safetensors", env=environment).returncode == 0
+    assert {reply.headers["Authorization"] for reply in web.replies} == {f"Basic {b64encode(b'me:secret').decode()}"}

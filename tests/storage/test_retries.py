@@ -4,11 +4,11 @@ import random
 import time
 from email.utils import formatdate
 
-import aiohttp
 import numpy as np
 import pytest
 
 import tensorcheck
+from tensorcheck.commands.scan import scanner
 from tensorcheck.storage.remote import web as client
 from tests.files import essence, gaps, pack, planted, run, save_shards, weights
 from tests.servers import Web, free_port
@@ -29,7 +29,7 @@ def answer(status, **fields):
 
 
 def break_off(reply):
-    reply.fields["Content-Length"] = len(reply.body) + 1
+    reply.fields["Content-Length"], reply.body = len(reply.body), reply.body[:-1]
 
 
 def at_first(server, count, fault):
@@ -43,19 +43,19 @@ FAULTS = [*map(answer, (408, 429, 500, 502, 503, 504, None)), break_off]
 def test_a_failure_that_passes_is_waited_out_with_growing_waits(web, waits, fault):
     at_first(web, 5, fault)
     assert tensorcheck.scan(web.file).passed
-    assert len(waits) >= 2  # aiohttp itself sends a request once more if the connection drops
+    assert len(waits) == 5
     assert all(0.1 * 2**i <= wait <= 0.1 * 2**i + 0.1 for i, wait in enumerate(waits))
 
 
 def test_a_reply_that_never_comes_is_asked_for_again(web, monkeypatch):
-    monkeypatch.setitem(client.SESSION, "timeout", aiohttp.ClientTimeout(sock_read=0.3))
+    monkeypatch.setattr(client, "PATIENCE", 0.3)
     stalls = [1]
     web.meddle = lambda reply: stalls and time.sleep(stalls.pop())
     assert tensorcheck.scan(web.file).passed
 
 
 def test_the_report_is_the_local_one_when_15_percent_of_the_replies_fail(web, waits, tmp_path):
-    shards = [{f"{i}.weight": planted(weights((8, 8), seed=i), (i % 8, 1), np.nan)} for i in range(40)]
+    shards = [{f"{i}.weight": planted(weights((8, 4096), seed=i), (i % 8, 1), np.nan)} for i in range(40)]
     save_shards(tmp_path, shards)
     web.files, dice = {path.name: path.read_bytes() for path in tmp_path.iterdir()}, random.Random(0)
     web.meddle = lambda reply: dice.random() < 0.15 and dice.choice(FAULTS)(reply)
@@ -94,7 +94,8 @@ def test_a_wait_past_the_bound_is_refused_at_once(web, waits):
 
 
 @pytest.mark.parametrize("fault", [answer(503), answer(None)])
-def test_a_dead_server_is_waited_out_only_once_and_is_forgiven_when_it_answers(web, waits, fault):
+def test_a_dead_server_is_waited_out_only_once_and_is_forgiven_when_it_answers(web, waits, fault, monkeypatch):
+    monkeypatch.setattr(scanner, "HEADERS_AT_ONCE", 1)
     web.meddle = fault
     assert len(gaps(tensorcheck.scan([f"{web.url}/{i}.safetensors" for i in range(10)], threads=1))) == 10
     assert (20 < sum(waits) < 35, sum(wait > 4 for wait in waits)) == (True, 3)
@@ -104,7 +105,7 @@ def test_a_dead_server_is_waited_out_only_once_and_is_forgiven_when_it_answers(w
 
 
 def test_a_server_that_was_never_there_fails_at_once(waits):
-    assert "Cannot connect" in gaps(tensorcheck.scan(f"http://127.0.0.1:{free_port()}/m.safetensors"))[0]
+    assert "cannot connect" in gaps(tensorcheck.scan(f"http://127.0.0.1:{free_port()}/m.safetensors"))[0]
     assert sum(waits) < 2
 
 
@@ -119,8 +120,9 @@ def test_a_server_that_goes_away_is_given_time_to_restart(web, waits):
 def test_a_file_that_is_replaced_between_attempts_is_not_a_pass(web):
     def replace(reply):
         if reply.start > 8 and reply.data == original:
-            web.files["m.safetensors"] = pack({"w": weights((8, 8), seed=1)})
+            web.files["m.safetensors"] = pack({"w": weights((8, 4096), seed=1)})
             answer(503)(reply)
 
-    original, web.meddle = web.files["m.safetensors"], replace
+    original = web.files["m.safetensors"] = pack({"w": weights((8, 4096))})
+    web.meddle = replace
     assert ["changed" in reason for reason in gaps(tensorcheck.scan(web.file))] == [True]

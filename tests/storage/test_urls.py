@@ -14,8 +14,9 @@ import s3fs
 from huggingface_hub import hf_hub_download
 
 import tensorcheck
+from tensorcheck.storage.remote import hub
 from tensorcheck.storage.remote.buckets import Buckets
-from tensorcheck.storage.remote.hub import Hub
+from tensorcheck.storage.remote.objects import put
 from tests.files import (
     assert_refused,
     essence,
@@ -172,8 +173,7 @@ def test_the_hubs_own_sums_are_verified(monkeypatch):
     report = tensorcheck.scan(os.path.dirname(url), verify=True, skip_files="*.bin")
     assert report.passed
     assert re.fullmatch(r"the Hub: \d files", report.checkpoints[0].compared[-1])
-    fetch = Hub.fetch
-    monkeypatch.setattr(Hub, "fetch", lambda *request: fetch(*request).replace(b"resnet18", b"resnet19"))
+    monkeypatch.setattr(hub, "put", lambda data, out: put(data.replace(b"resnet18", b"resnet19"), out))
     assert ("config.json", None) in mismatches(os.path.dirname(url), verify=True, skip_files=["*.bin", "*.safetensors"])
 
 

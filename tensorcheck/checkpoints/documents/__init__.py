@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
-from tensorcheck.checkpoints.documents.files import GENERATION_CONFIG, SCHEDULER_CONFIG, ConfigFiles
+from tensorcheck.checkpoints.documents.files import GENERATION_CONFIG, OTHER_JSON, SCHEDULER_CONFIG, ConfigFiles
 from tensorcheck.checkpoints.documents.settings import settings_of
-from tensorcheck.checkpoints.documents.tokenizers import VOCABULARIES, read_tokenizer
+from tensorcheck.checkpoints.documents.tokenizers import OF_A_TOKENIZER, VOCABULARIES, read_tokenizer
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.errors import LimitError
 from tensorcheck.formats.registry import ONNX, PADDLE
@@ -86,6 +86,7 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
         settings = config | {"scheduler": pipeline.json(f"scheduler/{SCHEDULER_CONFIG}")}
         components = {other: own for other in FEEDERS if (own := pipeline.json(f"{other}/{saves.CONFIG}"))}
 
+    own_files.look_for([*OF_A_TOKENIZER, *OTHER_JSON, "merges.txt"])
     generation, tokenizer = files.json(GENERATION_CONFIG), read_tokenizer(own_files)
     sections = [(GENERATION_CONFIG, "", generation), (saves.CONFIG, "", config)]
     sections += ((saves.CONFIG, f"{key}.", config[key]) for key in TEXT_MODELS if isinstance(config.get(key), dict))

@@ -1,8 +1,9 @@
 """Reads the small files beside a model's weights, and keeps what is wrong with them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import ForbiddenError, LimitError, ReadError
 from tensorcheck.formats import limits
 from tensorcheck.formats.documents import InvalidJsonError, check_present, odd_encoding, parse_json
@@ -27,6 +28,7 @@ class ConfigFiles:
         self.gaps: list[NotChecked] = []
         self.unusable: set[str] = set()  # the names of those that are there, and could not be read
         self._asked_for: set[str] = set()
+        self._are_there: dict[str, bool] = {}
 
     def path(self, name: str) -> str:
         return (self.folder / name).path
@@ -35,7 +37,12 @@ class ConfigFiles:
         return self.read(name, parse_json) or {}
 
     def has(self, name: str) -> bool:
-        return (self.folder / name).exists()
+        return self._are_there[name] if name in self._are_there else (self.folder / name).exists()
+
+    def look_for(self, names: Sequence[str]) -> None:
+        """Asks a server for all at once whether they are there."""
+        if not self.folder.is_local:
+            self._are_there |= zip(names, in_order(self.has, names, len(names)), strict=True)
 
     def read(self, name: str, parse: Callable[[bytes | bytearray], Parsed], most: int = 0) -> Parsed | None:
         """Gives None if it is absent or cannot be used."""

@@ -16,13 +16,15 @@ VOCABULARIES = {TOKENIZER: tokenizers.parse_tokenizer, "vocab.json": tokenizers.
 VOCABULARIES |= {"vocab.txt": tokenizers.parse_lines} | dict.fromkeys(SENTENCEPIECE, tokenizers.parse_sentencepiece)
 TEMPLATE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 OF_PROCESSORS = "chat_template.json", "processor_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+OF_A_TOKENIZER = *VOCABULARIES, TOKENIZER_CONFIG, ADDED_TOKENS, SPECIAL_TOKENS, TEMPLATE, *OF_PROCESSORS
 DEFAULT = "default"
 
 
 def read_tokenizer(files: ConfigFiles) -> Documents:
     """Gives a description with nothing else in it."""
     config = files.json(TOKENIZER_CONFIG)
-    special = dict(_special_tokens(config | files.json("special_tokens_map.json")))
+    special = dict(_special_tokens(config | files.json(SPECIAL_TOKENS)))
     if "added_tokens_decoder" in config:  # and then the loader does not look at the older file
         special |= _special_tokens(config)
     tokenizer, templates = _tokenizer(files, config), _templates(files, config)

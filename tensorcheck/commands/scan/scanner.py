@@ -8,7 +8,7 @@ from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.documents import with_documents
 from tensorcheck.checkpoints.find import find, groups_of, likely_files
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.load import load, unless_read
+from tensorcheck.checkpoints.load import HEADERS_AT_ONCE, load, unless_read
 from tensorcheck.checkpoints.manifest import Manifest
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.judge import judge
@@ -68,9 +68,9 @@ class Scanner:
         return self._scan(self.manifest.entering(groups), not all(group.location.is_local for group in groups))
 
     def _scan(self, groups: Iterable[FileGroup], is_remote: bool) -> Iterator[tuple[Checkpoint, CheckpointReport]]:
-        requests = self.reader.threads if is_remote else 0
-        checkpoints = map(with_documents, load(groups, self.selection, requests))
-        for checkpoint, statistics in self.measurer.measure(self.manifest.attach(checkpoints, requests), is_remote):
+        requests = HEADERS_AT_ONCE if is_remote else 0
+        checkpoints = map(with_documents, self.manifest.attach(load(groups, self.selection, requests), requests))
+        for checkpoint, statistics in self.measurer.measure(checkpoints, is_remote):
             yield checkpoint, self.judge(checkpoint, statistics)
 
     def scan_the_rest(self, inside: Location | None = None) -> Iterator[CheckpointReport]:

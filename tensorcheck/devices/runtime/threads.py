@@ -26,6 +26,7 @@ def in_order(
     jobs: Iterable[Job],
     workers: int,
     is_light: Callable[[Job], bool] = lambda job: False,
+    ahead: int = 0,
 ) -> Generator[Result, None, None]:
     """Like `map`, on threads that stay a bounded number of jobs ahead. The caller does the light jobs itself."""
     if not workers:
@@ -40,7 +41,7 @@ def in_order(
                 pending[-1].set_result(work(job))
             else:
                 pending.append(pool.submit(work, job))
-            while pending and (len(pending) > 4 * workers or pending[0].done()):
+            while pending and (len(pending) > (ahead or 4 * workers) or pending[0].done()):
                 yield _result_of(pending.popleft())
         while pending:
             yield _result_of(pending.popleft())

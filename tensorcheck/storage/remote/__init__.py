@@ -1,1 +1,1 @@
-"""Files at URLs, read through fsspec."""
+"""Files at URLs."""

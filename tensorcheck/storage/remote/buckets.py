@@ -9,7 +9,8 @@ import fsspec
 from tensorcheck.errors import AbsentError, ReadError
 from tensorcheck.records import NotChecked
 from tensorcheck.storage.base import Listing
-from tensorcheck.storage.remote.objects import Remote, Stamp, explained
+from tensorcheck.storage.remote.objects import Remote, Stamp, explained, put
+from tensorcheck.storage.remote.throttle import throttle_of
 
 TAGS = {"s3": "ETag", "gs": "generation"}
 Result = TypeVar("Result")
@@ -27,16 +28,16 @@ class Buckets(Remote):
 
     def ask(self, request: Callable[[], Result]) -> Result:
         """Makes a request, which s3fs and gcsfs retry for themselves."""
-        return request()
+        return throttle_of(self.scheme).run(request)
 
     def describe(self, url: str) -> Stamp:
-        info = self.system.info(url, refresh=True)
+        info = self.ask(lambda: self.system.info(url, refresh=True))
         if info["type"] != "file":
             raise ReadError("a folder in place of a file")
         return Stamp(int(info["size"]), str(info.get(TAGS[self.scheme]) or ""), str(info.get("LastModified") or ""))
 
-    def fetch(self, url: str, stamp: Stamp, start: int, stop: int) -> bytes:
-        return bytes(self.system.cat_file(url, start=start, end=stop))
+    def fetch(self, url: str, stamp: Stamp, start: int, out: memoryview) -> None:
+        put(self.ask(lambda: self.system.cat_file(url, start=start, end=start + len(out))), out)
 
     def listing(self, folder: str) -> Listing:
         with explained():

@@ -11,7 +11,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNot
 
 from tensorcheck.errors import ReadError
 from tensorcheck.storage.remote.buckets import Buckets
-from tensorcheck.storage.remote.objects import Stamp, problem_of
+from tensorcheck.storage.remote.objects import Stamp, problem_of, put
 from tensorcheck.storage.remote.retries import TRANSIENT_STATUSES, Result, TransientError, retried
 
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
@@ -44,9 +44,9 @@ class Hub(Buckets):
             raise ReadError("the Hub does not say how large it is")
         return Stamp(metadata.size, metadata.etag or "", "")
 
-    def fetch(self, url: str, stamp: Stamp, start: int, stop: int) -> bytes:
-        download = partial(self.system.cat_file, url, start=start, end=stop, size=stamp.size, cache_type="none")
-        return bytes(self.ask(download))
+    def fetch(self, url: str, stamp: Stamp, start: int, out: memoryview) -> None:
+        download = partial(self.system.cat_file, url, start=start, end=start + len(out))
+        put(self.ask(partial(download, size=stamp.size, cache_type="none")), out)
 
 
 def _translated(request: Callable[[], Result]) -> Result:
@@ -63,7 +63,7 @@ def _meaning_of(error: Exception) -> Exception:
     if isinstance(error, HfHubHTTPError) and error.response is not None:
         status = error.response.status_code
         if status in TRANSIENT_STATUSES:
-            return TransientError(f"the Hub answered {status}", _asked_wait(error.response.headers))
+            return TransientError(f"the Hub answered {status}", _asked_wait(error.response.headers), status=status)
         return FileNotFoundError() if status == 404 else error
     wrapped = error.args[:1]  # requests has urllib3's error there
     kinds = {kind.__name__ for each in (error, *wrapped) for kind in type(each).__mro__}

@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from tensorcheck.errors import AbsentError, ForbiddenError, ReadError
@@ -12,6 +12,7 @@ from tensorcheck.storage.base import CHANGED, File, FileVersion, Storage
 from tensorcheck.storage.urls import public
 
 FORBIDDEN = re.compile("Forbidden|Access Denied")  # gcsfs raises a plain OSError, and says so only in its text
+HEAD_BYTES = 64 << 10  # that come with the first request: most headers, and all of a small file
 
 
 class Stamp(NamedTuple):
@@ -28,7 +29,14 @@ class Remote(Storage):
         """Asks the server afresh."""
 
     @abstractmethod
-    def fetch(self, url: str, stamp: Stamp, start: int, stop: int) -> bytes: ...
+    def fetch(self, url: str, stamp: Stamp, start: int, out: memoryview) -> None:
+        """Fills all of `out`."""
+
+    def begin(self, url: str) -> "RemoteFile":
+        """Gives the file with its first bytes."""
+        file = RemoteFile(self, url, self.describe(url))
+        file.head = bytes(file.read(0, HEAD_BYTES))
+        return file
 
     def name_of(self, url: str) -> str:
         """What tells it from every other file, with no secret in it."""
@@ -37,7 +45,7 @@ class Remote(Storage):
     @contextmanager
     def open(self, path: str) -> Iterator[File]:
         with explained():
-            file = RemoteFile(self, path, self.describe(path))
+            file = self.begin(path)
         yield file
         file.verify()
 
@@ -74,10 +82,14 @@ class Unusable(Remote):
 
 @dataclass(eq=False)
 class RemoteFile(File, FileVersion):
+    """Once it has been verified, it need not be again until more is fetched."""
+
     is_remote = True
     storage: Remote
     path: str
     stamp: Stamp
+    head: bytes = field(default=b"", repr=False)
+    is_verified: bool = False
 
     def __post_init__(self) -> None:
         self.version, self.size = self, self.stamp.size
@@ -88,34 +100,52 @@ class RemoteFile(File, FileVersion):
 
     @property
     def caveat(self) -> str | None:
-        if self.stamp.tag or self.stamp.time:
+        if self.stamp.tag or self.stamp.time or self.held == self.size:
             return None
         return "whether it was replaced while it was read, since the server sends no ETag or Last-Modified"
+
+    @property
+    def held(self) -> int:
+        return len(self.head)
 
     @property
     def tag(self) -> str:
         return self.stamp.tag
 
-    def read(self, offset: int, size: int) -> bytes:
-        if (size := min(size, self.size - offset)) <= 0:
-            return b""
+    def read(self, offset: int, size: int) -> bytearray:
+        data = bytearray(max(min(size, self.size - offset), 0))
+        self.fill(memoryview(data), offset)
+        return data
+
+    def fill(self, buffer: memoryview, offset: int) -> None:
+        held = self.head[offset : offset + len(buffer)]
+        buffer[: len(held)] = held
+        if len(held) == len(buffer):
+            return
         try:
             with explained():
-                data = self.storage.fetch(self.path, self.stamp, offset, offset + size)
-            if len(data) != size:
-                raise ReadError(f"the server sent {len(data):,} bytes when asked for {size:,}")
+                self.storage.fetch(self.path, self.stamp, offset + len(held), buffer[len(held) :])
         except ReadError:
-            self.verify()  # a change is the likelier cause
+            self._compare()  # a change is the likelier cause
             raise
-        return data
+        self.is_verified = False
 
     def reopen(self) -> File:
         return self
 
     def verify(self) -> None:
-        with explained():
-            if self.storage.describe(self.path) != self.stamp:
-                raise ReadError(CHANGED)
+        if not self.is_verified:
+            self.is_verified = True  # first, so that a reply which ends meanwhile takes it back
+            self._compare()
+
+    def _compare(self) -> None:
+        try:
+            with explained():
+                if self.storage.describe(self.path) != self.stamp:
+                    raise ReadError(CHANGED)
+        except ReadError:
+            self.is_verified = False
+            raise
 
     def label(self) -> tuple[str, str] | None:
         """Web servers make a tag of the size and the time, which a rewrite may keep."""
@@ -123,6 +153,13 @@ class RemoteFile(File, FileVersion):
         if not tag or tag.startswith("W/") or (parts[1:] and {f"{self.size:x}", str(self.size)}.intersection(parts)):
             return None
         return self.storage.name_of(self.path), f"{self.size} {tag}"
+
+
+def put(data: bytes, out: memoryview) -> None:
+    """Copies a reply that a library has made."""
+    if len(data) != len(out):
+        raise ReadError(f"the server sent {len(data):,} bytes when asked for {len(out):,}")
+    out[:] = data
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import tenacity
 
 from tensorcheck.errors import ReadError
+from tensorcheck.storage.remote.throttle import throttle_of
 
 Result = TypeVar("Result")
 
@@ -24,6 +25,7 @@ class Patience(NamedTuple):
 PATIENT, BRIEF = Patience(10, 120), Patience(2, 2)
 BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=5) + tenacity.wait_random(0, 0.1)
 TRANSIENT_STATUSES = {408, 429, *range(500, 600)} - {501, 505}  # those two say that the server never does this
+TOO_BUSY = 429, 503
 NOTICEABLE_SECONDS = 1
 
 log = logging.getLogger("tensorcheck.remote")
@@ -33,8 +35,9 @@ _is_up: dict[str, bool] = {}  # for each server, whether the last request to end
 class TransientError(ReadError):
     """The same request may succeed later. `retry_after` is the reply's header of that name."""
 
-    def __init__(self, problem: str, retry_after: str = "", was_connected: bool = True) -> None:
+    def __init__(self, problem: str, retry_after: str = "", was_connected: bool = True, status: int = 0) -> None:
         super().__init__(problem)
+        self.status = status
         self.asked_wait, self.was_connected = _seconds_until(retry_after), was_connected
 
 
@@ -51,6 +54,8 @@ def retried(server: str, request: Callable[[], Result]) -> Result:
         return state.attempt_number >= patience.attempts or next_start > patience.seconds
 
     def announce(state: tenacity.RetryCallState) -> None:
+        if _failure(state).status in TOO_BUSY:
+            throttle_of(server).back_off()
         if state.upcoming_sleep >= NOTICEABLE_SECONDS:
             log.info("%s is busy or failing; waiting to try again", server)
 
@@ -63,7 +68,7 @@ def retried(server: str, request: Callable[[], Result]) -> Result:
         reraise=True,
     )
     try:
-        result = retrying(request)
+        result: Result = retrying(throttle_of(server).run, request)
     except TransientError as error:
         _is_up[server] = False
         asked = f", and asks for a wait of {error.asked_wait:,.0f} s" if error.asked_wait else ""

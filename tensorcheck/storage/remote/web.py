@@ -1,29 +1,33 @@
-"""Web servers. fsspec takes any reply for the range that it asked for, so each is checked before its body is read."""
+"""Web servers. Each reply is checked before its body is read. Blocking sockets on threads copy a byte only once."""
 
 import hashlib
+import http.client
+import netrc
+import os
 import re
-from collections.abc import Callable
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-import aiohttp
-import fsspec
+import urllib3
+from urllib3 import exceptions
 
 from tensorcheck.errors import ForbiddenError, ReadError
-from tensorcheck.storage.base import CHANGED, Listing
-from tensorcheck.storage.remote.objects import Remote, Stamp, problem_of
+from tensorcheck.storage.base import CHANGED, MAX_REQUESTS, Listing
+from tensorcheck.storage.remote.objects import HEAD_BYTES, Remote, RemoteFile, Stamp
 from tensorcheck.storage.remote.retries import TRANSIENT_STATUSES, TransientError, retried
 from tensorcheck.storage.urls import Access
 
-PATIENCE = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)
-SESSION = {"trust_env": True, "timeout": PATIENCE, "requote_redirect_url": False}
-UNQUOTED = "%/:@!$&'()*+,;=?[]"  # a signature covers the URL as it was given
+PATIENCE = urllib3.Timeout(connect=20, read=60)
+REDIRECTS = urllib3.Retry(total=None, connect=False, read=False, other=0, redirect=10, respect_retry_after_header=False)
+MAX_DRAINED = 64 << 10  # bytes of a refusal that are read, so that its connection can be used again
+EMPTY = Stamp(0, "", "empty")
 _RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+)", re.IGNORECASE)
-
-
-class _Empty(Exception):
-    """No range of an empty file can be sent."""
 
 
 @dataclass(frozen=True)
@@ -32,56 +36,43 @@ class Web(Remote):
 
     def describe(self, url: str) -> Stamp:
         """By a GET, since a signed URL allows no HEAD."""
-        stamps: list[Stamp] = []
-        try:
-            self._get(url, 0, 1, stamps.append)
-        except _Empty:
-            return Stamp(0, "", "empty")
-        return stamps[-1]
+        return self._get(url, range(1))[0]
 
-    def fetch(self, url: str, stamp: Stamp, start: int, stop: int) -> bytes:
-        def compare(sent: Stamp) -> None:
-            if sent != stamp:
-                raise ReadError(CHANGED)
+    def begin(self, url: str) -> RemoteFile:
+        """One reply gives both the version and the first bytes."""
+        stamp, head = self._get(url, range(HEAD_BYTES))
+        return RemoteFile(self, url, stamp, bytes(head), is_verified=True)
 
-        return self._get(url, start, stop, compare)
+    def fetch(self, url: str, stamp: Stamp, start: int, out: memoryview) -> None:
+        self._get(url, range(start, start + len(out)), stamp, out)
 
-    def _get(self, url: str, start: int, stop: int, note: Callable[[Stamp], None]) -> bytes:
-        server = url.partition("://")[2].partition("/")[0]
-        return retried(server, lambda: self._get_once(url, start, stop, note))
-
-    def _get_once(self, url: str, start: int, stop: int, note: Callable[[Stamp], None]) -> bytes:
-        async def check(reply: Any) -> None:
-            try:
-                note(_stamp_of(reply, start, stop))
-            except Exception:
-                reply.close()
-                raise
-
-        login, query = self.access
+    def _get(
+        self, url: str, span: range, expected: Stamp | None = None, out: memoryview | None = None
+    ) -> tuple[Stamp, memoryview]:
         scheme, _, place = url.partition("://")
-        before, after = f"{quote(login, '%:')}@" if login else "", f"?{query}" if query else ""
-        whole = f"{scheme}://{before}{place}{after}"
-        system = fsspec.filesystem("http", encoded=True, client_kwargs=SESSION)
-        options = {"headers": {"Accept-Encoding": "identity"}, "raise_for_status": check}
-        try:
-            return bytes(system.cat_file(quote(whole, UNQUOTED), start=start, end=stop, **options))
-        except aiohttp.ClientPayloadError:
-            raise TransientError("the server's reply broke off") from None
-        except aiohttp.ClientSSLError:  # a bad certificate stays bad
-            raise
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise TransientError(problem_of(error), was_connected=False) from None
-        except TimeoutError:
-            raise TransientError("the server has stopped answering") from None
-        except aiohttp.ClientConnectionError:
-            raise TransientError("the server dropped the connection") from None
-        except aiohttp.TooManyRedirects:
-            raise ReadError("the server redirects without end") from None
-        except aiohttp.ClientResponseError:
-            raise ReadError("the server's reply is not valid HTTP") from None
-        except (aiohttp.InvalidURL, ValueError):  # their message is the URL, secrets and all
-            raise ReadError("not a valid URL") from None
+        server, (login, query), stamps = place.partition("/")[0], self.access, []
+        headers = {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
+
+        def once() -> memoryview:
+            try:
+                reply = _connections(scheme, server).urlopen(
+                    "GET",
+                    f"{url}?{query}" if query else url,
+                    headers=headers | _authorisation(login, server),
+                    retries=REDIRECTS,
+                    timeout=PATIENCE,
+                    preload_content=False,
+                )
+            except (exceptions.HTTPError, ValueError) as error:
+                raise _meaning_of(error) from None
+            with _released(reply):
+                stamps.append(stamp := _stamp_of(reply, span))
+                if expected and stamp != expected:
+                    raise ReadError(CHANGED)
+                return _filled(reply, out or memoryview(bytearray(min(len(span), stamp.size))))
+
+        data = retried(server, once)
+        return stamps[-1], data
 
     def name_of(self, url: str) -> str:
         return f"{url} {hashlib.sha256(ascii(self.access).encode()).hexdigest()}"
@@ -93,21 +84,100 @@ class Web(Remote):
         raise ReadError("a web server's folders cannot be listed; name a file or an index")
 
 
-def _stamp_of(reply: Any, start: int, stop: int) -> Stamp:
+@cache
+def _connections(scheme: str, server: str) -> urllib3.PoolManager:
+    """All share one context, since loading the certificates takes longer than a request."""
+    options: dict[str, Any] = {"maxsize": MAX_REQUESTS, "ssl_context": _tls() if scheme == "https" else None}
+    proxy = None if proxy_bypass(server) else getproxies().get(scheme)
+    if not proxy:
+        return urllib3.PoolManager(**options)
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    login = unquote(urlsplit(proxy).netloc.rpartition("@")[0])
+    return urllib3.ProxyManager(proxy, proxy_headers=urllib3.make_headers(proxy_basic_auth=login or None), **options)
+
+
+_tls = cache(ssl.create_default_context)
+
+
+@cache
+def _authorisation(login: str, server: str) -> dict[str, str]:
+    with suppress(OSError, netrc.NetrcParseError):
+        if not login and (
+            found := netrc.netrc(os.environ.get("NETRC")).authenticators(urlsplit(f"//{server}").hostname or "")
+        ):
+            return urllib3.make_headers(basic_auth=f"{found[0]}:{found[2]}")
+    return urllib3.make_headers(basic_auth=unquote(login if ":" in login else f"{login}:") if login else None)
+
+
+@contextmanager
+def _released(reply: Any) -> Iterator[None]:
+    """A connection can be used again only if all of its reply was read."""
+    try:
+        yield
+    finally:
+        if not reply.isclosed() and reply.length_remaining is not None and reply.length_remaining <= MAX_DRAINED:
+            reply.drain_conn()
+        if not reply.isclosed():
+            reply.close()
+        reply.release_conn()
+
+
+def _filled(reply: Any, out: memoryview) -> memoryview:
+    """Reads from the standard library's reply inside urllib3's, whose own `readinto` makes a copy."""
+    try:
+        size = reply._fp.readinto(out) if out else 0
+        if size < len(out) and reply._fp.length:
+            raise http.client.IncompleteRead(b"")
+        if size < len(out) or (out and reply._fp.read(1)):
+            raise ReadError(f"the server sent {'fewer' if size < len(out) else 'more'} bytes than it was asked for")
+    except TimeoutError:
+        raise TransientError("the server has stopped answering") from None
+    except (OSError, http.client.HTTPException):
+        raise TransientError("the server's reply broke off") from None
+    return out
+
+
+def _meaning_of(error: Exception) -> ReadError:
+    """urllib3's own messages hold the URL, secrets and all."""
+    cause = error.reason if isinstance(error, exceptions.MaxRetryError) else error
+    match cause:
+        case exceptions.SSLError():  # a bad certificate stays bad
+            return ReadError(f"no secure connection: {cause}")
+        case exceptions.ConnectTimeoutError() | exceptions.ProxyError():
+            reason = cause.__cause__.strerror if isinstance(cause.__cause__, OSError) else None
+            return TransientError(
+                f"cannot connect to the server: {reason or 'it does not answer'}", was_connected=False
+            )
+        case exceptions.TimeoutError():
+            return TransientError("the server has stopped answering")
+        case exceptions.ResponseError():
+            return ReadError("the server redirects without end")
+        case exceptions.ProtocolError(args=[_, ConnectionError()]):
+            return TransientError("the server dropped the connection")
+        case exceptions.ProtocolError() | exceptions.InvalidHeader():
+            return ReadError("the server's reply is not valid HTTP")
+    return ReadError("not a valid URL")
+
+
+def _stamp_of(reply: urllib3.BaseHTTPResponse, span: range) -> Stamp:
     if reply.status in (404, 410):
         raise FileNotFoundError
     sent = _RANGE.fullmatch(reply.headers.get("Content-Range", "").strip())
-    is_empty = reply.status == 416 or (reply.status == 200 and reply.content_length == 0)
-    if is_empty and stop == 1:
-        raise _Empty
+    is_empty = reply.status == 416 or (reply.status == 200 and reply.length_remaining == 0)
+    if is_empty and not span.start:
+        return EMPTY
     if reply.status == 200:
         raise ReadError("the server ignores range requests; download the file, and scan that")
     if reply.status in TRANSIENT_STATUSES:
-        raise TransientError(f"the server answered {reply.status} {reply.reason}", reply.headers.get("Retry-After", ""))
+        raise TransientError(
+            f"the server answered {reply.status} {reply.reason}",
+            reply.headers.get("Retry-After", ""),
+            status=reply.status,
+        )
     if reply.status != 206:
         kind = ForbiddenError if reply.status in (400, 401, 403) else ReadError  # as for a URL signed for another file
         raise kind(f"the server answered {reply.status} {reply.reason}")
-    if not sent or sent.group(1, 2) != (str(start), str(stop - 1)):
+    if not sent or sent.group(1, 2) != (str(span.start), str(min(span.stop, int(sent[3])) - 1)):
         raise ReadError("the server sent another range than the one that was asked for")
     if reply.headers.get("Content-Encoding", "identity") != "identity":
         raise ReadError("the server compresses the file, so its ranges are not the file's")
