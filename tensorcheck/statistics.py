@@ -31,6 +31,7 @@ from tensorcheck.words import containing
 # By the `struct` code of the two extrema, which alone depends on the dtype.
 _EXAMPLE = Summary(finite_census(0, 0.0, 0.0), NO_MOMENTS, NO_RUNS, 0)
 _LAYOUTS = {code: Layout(_EXAMPLE, low=code, high=code) for code in "Qqd"}
+LEAST_HOLE_BYTES = 32 << 10  # a shorter run of zeros is never one
 SUMMARY_BYTES = _LAYOUTS["d"].size
 FINISHED = "mean", "std", "l1", "l2"  # as `finish_moments` gives them
 BATCH_ROWS = 1024
@@ -54,7 +55,8 @@ class Matches(NamedTuple):
 class Measurement:
     """All that one pass learns about a tensor.
 
-    The first NaN and Inf are row-major positions. Runs of zeros follow the bytes, and so are those of `as_stored()`.
+    The first NaN and Inf are row-major positions. In a file, runs of zeros are those of `as_stored()`, as holes are.
+    In memory they are row-major, if there are zeros enough for a hole.
     """
 
     statistics: TensorReport

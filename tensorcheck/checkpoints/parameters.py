@@ -1,8 +1,9 @@
 """Finds the weight to which an optimizer's state belongs. An optimizer only numbers its parameters."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from functools import cache
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.formats.base import Parameter
@@ -20,13 +21,21 @@ class Parameters:
     """Optimizers are usually given a model's weights in its order. So among those of one shape, the places agree."""
 
     def __init__(self, state: Checkpoint, model: Checkpoint) -> None:
-        self.groups = [group for file in state.files for group in file.header.optimised]
-        self.places = {parameter.prefix: (parameter, group) for group in self.groups for parameter in group}
         self.shapes: dict[str, Shape] = {}
         for tensor in state.tensors.values():
             prefix, _, kind = tensor.name.rpartition(".")
             if kind in ("exp_avg", "momentum_buffer", "square_avg", "sum"):
                 self.shapes[prefix] = tensor.shape
+        self.counts = Counter[Shape | None]()
+        self.places: dict[str, tuple[Parameter, int, list[Parameter]]] = {}  # among its group's of the same shape
+        for group in (group for file in state.files for group in file.header.optimised):
+            by_shape = defaultdict[Shape | None, list[Parameter]](list)
+            for parameter in group:
+                alike = by_shape[shape := self.shapes.get(parameter.prefix)]
+                self.places[parameter.prefix] = parameter, len(alike), alike
+                alike.append(parameter)
+                self.counts[shape] += 1
+        self.layers = cache(lambda shape: _layers(self.weights[shape]))
         self.is_in_order = all(file.format.is_pickled for file in model.files)  # safetensors sorts its names
         self.weights: dict[Shape, list[str]] = defaultdict(list)
         for tensor in _distinct(model.tensors.values()) if model.is_whole else ():
@@ -37,23 +46,18 @@ class Parameters:
         """Says which weight it belongs to, or which few it may belong to. It is empty if that cannot be told."""
         if not (place := self.places.get(name.rpartition(".")[0])):
             return ""
-        parameter, group = place
+        parameter, number, alike = place
         if parameter.name:
             return parameter.name
         if (shape := self.shapes.get(parameter.prefix)) is None:
             return ""
-        names, alike = self.weights[shape], self._alike(group, shape)
-        if len(names) < sum(len(self._alike(other, shape)) for other in self.groups):
+        names, proviso = self.weights[shape], ""
+        if len(names) < self.counts[shape]:
             return ""  # these are not the weights that it was given
-        proviso = ""
         if len(names) == len(alike) > 1:
-            number = alike.index(parameter)
-            names = [names[number]] if self.is_in_order else _in_the_layer(names, number)
+            names = [names[number]] if self.is_in_order else self.layers(shape)[number]
             proviso = ", if it was given the weights in the model's order"
         return " or ".join(names) + proviso if len(names) <= MAX_CANDIDATES else ""
-
-    def _alike(self, group: Sequence[Parameter], shape: Shape) -> list[Parameter]:
-        return [parameter for parameter in group if self.shapes.get(parameter.prefix) == shape]
 
 
 def _distinct(tensors: Iterable[Tensor]) -> Iterable[Tensor]:
@@ -64,10 +68,11 @@ def _distinct(tensors: Iterable[Tensor]) -> Iterable[Tensor]:
     return firsts.values()
 
 
-def _in_the_layer(names: list[str], number: int) -> list[str]:
-    """The order of the layers of one stack is known, and the order within a layer is not."""
-    layers = {name: found[0] if (found := _LAYER.match(name)) else "" for name in names}
-    if "" in layers.values() or len({layer.rstrip(".0123456789") for layer in layers.values()}) > 1:
-        return names
-    layer = sorted(layers.values(), key=natural)[number]
-    return [name for name in names if layers[name] == layer]
+def _layers(names: list[str]) -> list[list[str]]:
+    """Gives the names that each place may have. The order of a stack's layers is known, and that within one is not."""
+    layers = defaultdict(list)
+    for name in names:
+        layers[found[0] if (found := _LAYER.match(name)) else ""].append(name)
+    if "" in layers or len({layer.rstrip(".0123456789") for layer in layers}) > 1:
+        return [names] * len(names)
+    return [layers[layer] for layer in sorted(layers, key=natural) for _ in layers[layer]]

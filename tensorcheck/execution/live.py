@@ -32,7 +32,7 @@ def _rows(tensors: list[Tensor], reader: Reader, choice: devices.Choice, with_ro
     def read(some: list[Tensor], apart: set[Tensor], gpu: int | None, is_on_gpu: bool) -> dict[Tensor, Rows]:
         threads = 0 if is_on_gpu else reader.threads  # there is nothing for the host to feed
         there = Reader(chosen.get(gpu, reader.device), threads, reader.meter)
-        size, planned = summaries.task_bytes(there.device, some[0]), summaries.by_dtype(some)
+        size, planned = summaries.task_bytes(there.device, some[0].as_stored()), summaries.by_dtype(some)
         results = there.run(summaries.summarise, summaries.tiles_of(planned, size, apart), size)
         return dict(rows_of(there, planned, results, apart))
 
@@ -45,7 +45,7 @@ def _rows(tensors: list[Tensor], reader: Reader, choice: devices.Choice, with_ro
         for tensor in neighbours:
             array = memory.array(tensor)
             readable = array if isinstance(tensor, Bundle) else device.adopt(array)
-            if readable is array and tensor.is_dense:
+            if readable is array and (tensor.is_dense or tensor.stored_axes()):
                 in_place[memory].append(tensor)
             else:
                 copy = Memory(readable.gpu, readable).tensor(tensor.name, readable)

@@ -19,7 +19,7 @@ from tensorcheck.execution.values import Values, start_of
 from tensorcheck.formulas import statistics
 from tensorcheck.formulas.statistics import Summary
 from tensorcheck.records.tensors import Extent, Member, Tensor
-from tensorcheck.statistics import Measurement, measurement_of
+from tensorcheck.statistics import LEAST_HOLE_BYTES, Measurement, measurement_of
 from tensorcheck.storage.arrays import Array, Memory
 
 MAX_ROWS = 1 << 21  # in a tensor whose row norms are kept
@@ -183,17 +183,23 @@ def merged(
     """
     total = join(tensor.count, results)
     summary, row_norms = total.summary, total.row_norms
-    is_transposed = (tensor.extents[0].strides or tensor.encoding) and tensor.stored_axes()
-    if is_transposed and (with_rows or summary.moments.finite < tensor.count):
+    if (tensor.extents[0].strides or tensor.encoding) and tensor.stored_axes():
         # It was read in the order of its bytes, which shows neither its rows nor its first NaN.
-        aside = reader.aside(tensor)
-        (in_rows,), size = aside.in_row_order(tensor), aside.device.task_bytes()
-        tiles = cut(in_rows, size, _rows(tensor) if with_rows else Box(1, tensor.count, 1))
-        again = join(tensor.count, aside.run(summarise, tiles, size))
-        summary, row_norms = summary._replace(census=again.summary.census), again.row_norms
+        wants_runs = tensor.path is None and tensor.bytes_for(summary.census.zeros) >= LEAST_HOLE_BYTES
+        if with_rows or wants_runs or summary.moments.finite < tensor.count:
+            again = _in_row_order(reader.aside(tensor), tensor, with_rows)
+            runs = again.summary.runs if wants_runs else summary.runs
+            summary, row_norms = summary._replace(census=again.summary.census, runs=runs), again.row_norms
     yield tensor, summary, row_norms
     if total.codes and isinstance(tensor.encoding, Matrix):
         yield tensor.encoding.stored["codes"], total.codes, ()
+
+
+def _in_row_order(reader: Reader, tensor: Tensor, with_rows: bool) -> Partial:
+    (in_rows,) = reader.in_row_order(tensor)
+    size = task_bytes(reader.device, in_rows)
+    tiles = cut(in_rows, size, _rows(tensor) if with_rows else Box(1, tensor.count, 1))
+    return join(tensor.count, reader.run(summarise, tiles, size))
 
 
 def join(count: int, results: Results) -> Partial:

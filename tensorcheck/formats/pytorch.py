@@ -87,12 +87,12 @@ class _Archive:
         if saved.pickle.error:
             saved.flaws.append(damage(f"{entry.name} is damaged ({saved.pickle.error})"))
         self.place(name, saved)
-        if lost := [f"{name}/{key}" for key in saved.storages() if key not in saved.places]:
+        if lost := [f"{name}/{key}" for key in saved.storages if key not in saved.places]:
             saved.flaws.append(damage(f"The archive lacks {listed(sorted(lost))}, or holds another number of bytes"))
         return saved
 
     def place(self, name: str, saved: Saved) -> None:
-        for key, storage in saved.storages().items():
+        for key, storage in saved.storages.items():
             entry = self.members.pop(f"{name}/{key}", None)
             if entry and entry.size >= storage.size:
                 is_plain = entry.crc is None and not entry.is_deflated
@@ -114,10 +114,11 @@ def whole_members(part: FilePart, budget: Budget) -> tuple[Saved, list[archives.
     saved, sizes = Saved(Pickle(error="it is lost")), dict[str, int]()
 
     def size_of(name: str, rest: FilePart) -> int | None:
+        nonlocal saved
         if name.partition("/")[2] != f"{PICKLE}.pkl" or not saved.pickle.error:
             return sizes.get(name.partition("/")[2])
-        saved.pickle = unpickle(rest, 0, budget)
-        sizes.update({f"{PICKLE}/{key}": storage.size for key, storage in saved.storages().items()})
+        saved = Saved(unpickle(rest, 0, budget))
+        sizes.update({f"{PICKLE}/{key}": storage.size for key, storage in saved.storages.items()})
         return saved.pickle.end
 
     entries = list(archives.salvage(part, size_of))
@@ -135,11 +136,11 @@ def _salvage(part: FilePart, budget: Budget) -> Saved:
     archive.place(PICKLE, saved)
     saved.is_big_endian = archive.is_big_endian
     end = entries[-1].stored.offset - part.offset + entries[-1].size
-    lost = sum(storage.size for key, storage in saved.storages().items() if key not in saved.places)
+    lost = sum(storage.size for key, storage in saved.storages.items() if key not in saved.places)
     saved.missing_bytes = end + lost + DIRECTORY_BYTES - part.size
     if saved.missing_bytes <= 0:
         saved.missing_bytes = 0
-        whole = f"{len(saved.places):,} of its {counted(len(saved.storages()), 'storage')} are whole"
+        whole = f"{len(saved.places):,} of its {counted(len(saved.storages), 'storage')} are whole"
         saved.flaws.append(Flaw("truncated", f"{archives.cut_short(part).problem}; {whole}"))
     return saved
 

@@ -147,7 +147,7 @@ def remains(part: FilePart) -> Remains:
     if [frame.data.start for frame in frames] != [entry.stored.offset for entry in entries]:
         raise ValueError("its members are not laid out as torch.save writes them")
     top, end, names = entries[0].name.partition("/")[0], frames[-1].end, {entry.name for entry in entries}
-    sizes = {f"{top}/{PICKLE}/{key}": storage.size for key, storage in saved.storages().items()}
+    sizes = {f"{top}/{PICKLE}/{key}": storage.size for key, storage in saved.storages.items()}
     following = part.read(end, MAX_HEADER_BYTES)
     own = LocalHeader.of(following)
     begun = own.name_in(following) if own and own.length <= len(following) else None

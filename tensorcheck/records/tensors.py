@@ -25,6 +25,10 @@ class Source:
         return False
 
     @property
+    def is_on_a_gpu(self) -> bool:
+        return False
+
+    @property
     def held(self) -> int:
         """How many of the first bytes of a remote file take no further request."""
         return 0
@@ -227,11 +231,11 @@ class Tensor:
         return replace(self, shape=exchanged(self.shape), extents=tuple(map(turned, self.extents)))
 
     def stored_axes(self) -> list[int] | None:
-        """Its axes in the order of its bytes, if it is a dense tensor of a file but for being transposed."""
+        """Its axes in the order of its bytes, if it is dense but for being transposed. A GPU reads any order."""
         strides, encoding, rank = self.extents[0].strides, self.encoding, len(self.shape)
         if encoding and (encoding.block_values > 1 or encoding.siblings):
             return [*range(rank - 2), rank - 1, rank - 2] if encoding.is_transposed else None
-        if strides is None or len(self.extents) > 1 or self.path is None:
+        if strides is None or len(self.extents) > 1 or self.extents[0].source.is_on_a_gpu:
             return None
         axes, step = sorted(range(len(strides)), key=lambda axis: -strides[axis]), self.bytes_for(1)
         for axis in reversed(axes):

@@ -11,12 +11,12 @@ from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.records.tensors import Member, Purpose, Tensor
 from tensorcheck.rules import masks, roles
 from tensorcheck.rules.contexts import FileContext, TensorContext, each_file
-from tensorcheck.statistics import Measurement, rows_where
+from tensorcheck.statistics import LEAST_HOLE_BYTES, Measurement, rows_where
 from tensorcheck.words import listed
 
 TITLE = "Ranges that were never written"
 
-MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts; at least 32768", least=32 << 10)
+MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts; at least 32768", least=LEAST_HOLE_BYTES)
 MIN_POSITIONS = Threshold(
     "min-positions", 16, "how many of the run's positions must be non-zero in the intact row", least=1
 )
@@ -39,7 +39,7 @@ MAX_ROWS_TRIED = 64  # on each side, in search of an intact one
 
 
 class Zeros(NamedTuple):
-    """The part of a run that lies in one tensor. The subject has the tensor `as_stored`, and `original` is itself."""
+    """The part of a run that lies in one tensor. The context has a file's tensor `as_stored`; `original` is itself."""
 
     context: TensorContext
     span: range
@@ -59,7 +59,7 @@ class Zeros(NamedTuple):
     @property
     def first(self) -> tuple[int, ...]:
         """The index in the original of the first zero."""
-        index, axes = self.context.tensor.index(self.span.start), self.original.stored_axes()
+        index, axes = self.context.tensor.index(self.span.start), self.original.path and self.original.stored_axes()
         return tuple(index[axes.index(axis)] for axis in range(len(axes))) if axes else index
 
 
@@ -101,7 +101,8 @@ def _blank_file(contexts: Sequence[TensorContext]) -> list[Finding]:
 def _holes(contexts: Iterable[TensorContext]) -> Iterator[Finding]:
     run: list[Zeros] = []
     for context in contexts:
-        stored = context if context.tensor.is_dense else replace(context, tensor=context.tensor.as_stored())
+        is_in_order = context.tensor.is_dense or context.tensor.path is None
+        stored = context if is_in_order else replace(context, tensor=context.tensor.as_stored())
         for zeros in (Zeros(stored, span, context.tensor) for span in _spans(stored)):
             if run and not (zeros.is_in_a_file and run[-1].is_in_a_file and zeros.bytes.start == run[-1].bytes.stop):
                 yield from _judge(run)

@@ -81,6 +81,10 @@ class Memory(Source):
     gpu: int | None
     owner: object
 
+    @property
+    def is_on_a_gpu(self) -> bool:
+        return self.gpu is not None
+
     def tensor(self, name: str, array: Array) -> Tensor:
         extent = Extent(self, array.address, None if array.is_dense else array.strides)
         return Tensor(name, array.dtype, array.shape, (extent,))

@@ -124,3 +124,14 @@ def test_a_hole_in_a_strided_array():
     x = weights((500, 1000))
     x.reshape(-1)[1100:60_000] = x.reshape(-1)[200_100:230_000] = 0
     assert [finding.index for finding in tensorcheck.scan({"w": x.T.copy().T}).findings] == [(1, 100), (200, 100)]
+
+
+def test_an_array_gives_the_same_findings_and_statistics_however_it_lies_in_memory():
+    x = weights((40, 50, 60))
+    x[3, 4, 5], x[2, 49, 59], x[0, 0, :7] = np.nan, np.nan, 0
+    for tensor in (x, np.nan_to_num(x)):
+        dense, turned = (tensorcheck.scan({"w": w}).checkpoints[0] for w in (tensor, np.asfortranarray(tensor)))
+        assert turned.findings == dense.findings
+        (a,), (b,) = turned.files[0].tensors, dense.files[0].tensors
+        assert (a.nan, a.zeros, a.min, a.max, a.l2) == (b.nan, b.zeros, b.min, b.max, pytest.approx(b.l2, rel=1e-6))
+    assert [finding.index for finding in tensorcheck.scan({"w": np.asfortranarray(x)}).findings] == [(2, 49, 59)]

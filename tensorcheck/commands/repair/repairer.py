@@ -30,13 +30,15 @@ class Repairer:
     # By file, the ranges in which values were replaced, and those that were taken whole.
     replaced: defaultdict[str, list[range]] = field(default_factory=lambda: defaultdict(list))
     lost: defaultdict[str, list[range]] = field(default_factory=lambda: defaultdict(list))
+    mendable: set[str] = field(default_factory=set)  # files that have been found so
 
     def require_mendable(self, file: CheckpointFile) -> None:
-        if kind := unmendable_kind(file):
+        if file.path not in self.mendable and (kind := unmendable_kind(file)):
             raise TensorcheckError(
                 f"cannot mend values in {self.copy.original(file.path)}, which is {kind}; "
                 "they can be mended in safetensors, PyTorch zip and GGUF files"
             )
+        self.mendable.add(file.path)
 
     def replacement_for(self, patch: Patch) -> Replacement:
         """Raises Unavailable."""

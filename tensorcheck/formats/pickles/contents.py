@@ -104,7 +104,6 @@ def _is_of_training(tensor: Tensor) -> bool:
 class _Contents:
     def __init__(self, saved: Saved, file: FilePart, budget: Budget) -> None:
         self.saved, self.file, self.header, self.names = saved, file, Header(), Names()
-        self.storages = saved.storages()
         self.unread: dict[tuple[str, bool], list[str]] = defaultdict(list)  # names, by what they hold, and if surely
         self.nested: dict[StandIn, tuple[TorchStorage, Extent]] = {}
         for node in saved.pickle.nested:
@@ -192,7 +191,7 @@ class _Contents:
         dtype = dtype or storage.dtype
         if not dtype:
             raise UnreadableError(f"{storage.dtype_name} values")
-        start = place._replace(offset=place.offset + storage.offset) if place else self.file.extent()
+        start = Extent(place.source, place.offset + storage.offset) if place else self.file.extent()
         tensor = view(name, dtype, start, storage.size - storage.offset, sizes([first])[0], sizes(shape), sizes(steps))
         tensor.is_readable = place is not None
         return big_endian(tensor) if self.saved.is_big_endian else tensor
@@ -200,10 +199,11 @@ class _Contents:
     def _storage(self, node: Any) -> tuple[TorchStorage, Extent | None]:
         if isinstance(node, StandIn) and node in self.nested:
             return self.nested[node]
-        storage = storage_in(node)
+        storage = self.saved.said.get(node) if isinstance(node, StandIn) else None
         if not storage:
             raise ValueError("has a storage that is damaged, or of an unknown kind")
-        return self.storages[storage.key]._replace(offset=storage.offset), self.saved.places.get(storage.key)
+        first = self.saved.storages[storage.key]
+        return first if first is storage else first._replace(offset=storage.offset), self.saved.places.get(storage.key)
 
 
 def _is_leaf(place: NamedNode) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pickle import PROTO
 from typing import NamedTuple
 
@@ -68,10 +69,14 @@ class Saved:
     has_more_tensors: bool = False  # in a pickle that follows a plain one
     is_big_endian: bool = False
 
+    @cached_property
+    def said(self) -> dict[StandIn, TorchStorage]:
+        return {node: storage for node in self.pickle.persistent if (storage := storage_in(node))}
+
+    @cached_property
     def storages(self) -> dict[str, TorchStorage]:
-        """Gives them by their keys. As in `torch.load`, what is said first of a key counts."""
-        said = filter(None, map(storage_in, reversed(self.pickle.persistent)))
-        return {storage.key: storage for storage in said}
+        """By their keys. As in `torch.load`, what is said first of a key counts."""
+        return {storage.key: storage for storage in reversed(self.said.values())}
 
 
 def storage_in(node: object) -> TorchStorage | None:
@@ -121,7 +126,7 @@ def _has_tensors_from(offset: int, part: FilePart, budget: Budget) -> bool:
 
 
 def _place_storages(saved: Saved, keys: object, part: FilePart, end: int) -> Iterator[Flaw]:
-    storages = saved.storages()
+    storages = saved.storages
     if type(keys) is not list or not all(type(key) is str for key in keys) or sorted(keys) != sorted(storages):
         yield damage("Its list of storages is not that of its tensors")
         return

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from tensorcheck.dtypes import F4, DType
@@ -37,16 +38,22 @@ def view(
         raise ValueError(f"has {len(shape)} axes and {len(steps)} strides")
     if 0 in shape:
         return Tensor(name, dtype, tuple(shape), (place,))
-    stop = width * (first + 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True)))
-    if stop > room:
+    reach, is_dense = _layout(tuple(shape), tuple(steps))
+    if (stop := width * (first + reach)) > room:
         raise ValueError(f"needs {stop:,} bytes of a storage that has {room:,}")
-    is_dense = all(n == 1 or step == dense for n, step, dense in zip(shape, steps, row_major(shape), strict=True))
     if dtype is F4:
         if not is_dense or not shape:
             raise UnreadableError("strided F4 values")
         shape = (*shape[:-1], 2 * shape[-1])
     strides = None if is_dense else tuple(width * step if n > 1 else 0 for n, step in zip(shape, steps, strict=True))
     return Tensor(name, dtype, tuple(shape), (Extent(place.source, place.offset + width * first, strides),))
+
+
+@lru_cache(1024)
+def _layout(shape: tuple[int, ...], steps: tuple[int, ...]) -> tuple[int, bool]:
+    """Gives how many values a view stretches over, and whether it is dense."""
+    reach = 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
+    return reach, all(n == 1 or step == dense for n, step, dense in zip(shape, steps, row_major(shape), strict=True))
 
 
 def row_major(shape: Sequence[int]) -> list[int]:
