@@ -70,7 +70,7 @@ class CheckpointFile(NamedTuple):
         return [self.version, *cast(list[FileVersion], self.header.companions)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
     """Tensors that are loaded together, and all that describes them. Arrays in memory have no path, group or files."""
 

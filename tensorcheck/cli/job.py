@@ -39,7 +39,7 @@ FORMATS_BY_SUFFIX = {
 }
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Job(Generic[R]):
     """One run of a command. The fields from `device` on are the options that commands share."""
 

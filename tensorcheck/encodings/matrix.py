@@ -84,7 +84,7 @@ class Part:
         return replace(self, tensor=self.tensor.transposed(), height=self.width, width=self.height, is_down=is_down)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Matrix(Quantised):
     """`parts` has the `codes` first, then the `scales`, and any of these:
 

@@ -26,7 +26,7 @@ class Rewrite:
     is_minus_exp: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Derived(Encoding):
     """A line runs along the origin's last axis. The steps come in the order of the fields."""
 

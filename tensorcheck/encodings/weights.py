@@ -20,7 +20,7 @@ class Use(NamedTuple):
     dtype: DType  # as which the decoder takes it
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class QuantisedWeights:
     """A checkpoint's quantised weights, each folded from its stored tensors into one."""
 

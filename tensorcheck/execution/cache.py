@@ -28,7 +28,7 @@ MATCHED = b"true"
 Label = tuple[str, str]  # a lasting name for a file, and the stamp of one version of it
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CacheEntry:
     """What is known of one version of a file. Its table has no tensors, so `keys` name the rows."""
 
@@ -106,7 +106,7 @@ class CacheEntry:
         return cls(keys=record["keys"], table=table, bands=record["bands"], answers=answers)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CachedValues:
     """Reads a tensor again only for a question that the entry cannot answer, and keeps the answer."""
 

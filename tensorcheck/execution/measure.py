@@ -59,7 +59,7 @@ class Statistics(NamedTuple):
     state: Sequence["Statistics"] = ()  # of each part of the checkpoint's training state
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _FilePlan:
     file: CheckpointFile
     entry: CacheEntry
@@ -68,7 +68,7 @@ class _FilePlan:
     tabulator: Tabulator | None = None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Plan:
     checkpoint: Checkpoint
     files: list[_FilePlan]

@@ -90,7 +90,7 @@ def flat(*tensors: Tensor, tile_bytes: int = 0) -> Iterator[Tile]:
     return cut(tensors, Box(1, count, 1), room(tensors, tile_bytes)) if count else iter(())
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class FileRead(Generic[Key]):
     """Tiles whose results stand or fall together, as those of one file do."""
 

@@ -26,7 +26,7 @@ SAMPLES, SAMPLE_VALUES = 32, 8192
 PROBE_BYTES = 64 << 10  # the shortest run that `filled-hole` may be asked for
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Rereader:
     reader: Reader
     _latest: tuple[Tensor, Tensor] | None = None

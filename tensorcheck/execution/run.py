@@ -29,7 +29,7 @@ Work = Callable[[Device, Values, list[Tile]], Sequence[Result]]  # gives a resul
 Outcome = tuple[Sequence[Any], Pieces, Hashes] | ReadError  # of a work item
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Meter:
     """Counts the bytes that have been read, and tells `progress`."""
 
@@ -43,7 +43,7 @@ class Meter:
             self.progress(self.done, max(self.total, self.done))
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Reader:
     """What it has read counts only once `verify` has passed."""
 

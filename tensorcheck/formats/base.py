@@ -52,7 +52,7 @@ class Parameter(NamedTuple):
     name: str | None  # if the optimizer was told it
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Header:
     """What a file says that it holds, checked against its size."""
 

@@ -62,7 +62,7 @@ class Settings(NamedTuple):
     version: tuple[int, ...] = ()  # of that library, when it saved them
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Documents:
     """One description of a model, whichever files or format it came from."""
 

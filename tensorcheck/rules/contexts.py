@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # commands that apply no policy start sooner without it
 LARGEST = sys.float_info.max
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class TensorContext:
     """A tensor whose values have been read."""
 
@@ -79,7 +79,7 @@ class TensorContext:
         return rule.finding(what + more, self.path, self.tensor.name, index, severity=severity, advice=advice)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class FileContext:
     """A file whose values have been read, or the arrays of one call."""
 
@@ -115,7 +115,7 @@ class Reference(NamedTuple):
     wanted: Sequence[Kind]  # the documents that the checkpoint should have too
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False, repr=False)
 class CheckpointContext:
     """A checkpoint, after its values have been read."""
 

@@ -56,7 +56,7 @@ RESERVED = regex(r"(?i)[<\[].*(reserved|unused|placeholder|dummy|extra|control|s
 MAX_TOKENS = 1000  # that are listed as changes
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Comparison:
     """The differences of two descriptions. `names` are what a message calls them."""
 

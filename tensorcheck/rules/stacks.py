@@ -15,7 +15,7 @@ from tensorcheck.words import ranges
 NUMBERED = regex(r"(?:\A|(?<=\.))(0|[1-9][0-9]{0,5})\.", re.ASCII)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Stack:
     """Numbered layers or experts.
 

@@ -73,7 +73,7 @@ class Array:
         return -sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + self.dtype.size(1)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Memory(Source):
     """The address space of the host or of one GPU, in which arrays are read in place while `owner` keeps them alive."""
 

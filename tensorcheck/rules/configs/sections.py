@@ -25,7 +25,7 @@ class StatedSize(NamedTuple):
     number: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ConfigSection:
     """The config, or one that is nested in it. `stacks` gains those that it is found to describe."""
 
