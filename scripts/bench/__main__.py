@@ -12,6 +12,7 @@ CPU_PARTS, GPU_PARTS = (
     [
         "scan",
         "many",
+        "neighbours",
         "commands",
         "compare",
         "tokenizer",

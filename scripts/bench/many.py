@@ -11,10 +11,10 @@ LOAD_SCRIPT = "import sys, safetensors.numpy; safetensors.numpy.load_file(sys.ar
 
 
 def start(table: Table, folder: str) -> None:
-    entrants = partial(scan, checkpoint(folder, "tiny")), partial(run, [sys.executable, "-c", "import numba"])
-    ours, numba = race(*entrants, rounds=15)
-    measured = f"{ours.seconds:.3f} s; `import numba` {numba.seconds:.3f} s"
-    table.add("A tiny file", measured, ours.seconds / numba.seconds, "x", 0.25)
+    entrants = partial(scan, checkpoint(folder, "tiny")), partial(run, [sys.executable, "-c", "import click"])
+    ours, click = race(*entrants, rounds=25)
+    measured = f"{ours.seconds:.3f} s; `import click` {click.seconds:.3f} s"
+    table.add("A tiny file", measured, ours.seconds / click.seconds, "x", 1.7)
 
 
 def many(table: Table, folder: str) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import guard_gpu
 import torch
 from guard_gpu import LAYER, random_tensors
-from harness import TENSORCHECK, Run, Table, checkpoint, race, run, timed
+from harness import TENSORCHECK, Run, Table, checkpoint, race, repeat, run, timed
 from safetensors.torch import load_file
 
 import tensorcheck
@@ -61,6 +62,24 @@ def live_model(table: Table) -> None:
     table.add("A live 7B model in 288 tensors", measured, 100 * plain.seconds / ours.seconds, "%", least=70)
 
 
+def beside_foreach_norm(table: Table) -> None:
+    for work, shapes, most in ("2,000 small tensors", [(256, 256)] * 2000, 1.5), ("A live 7B model", LAYER * 32, 0.9):
+        named = random_tensors(shapes)
+        ours, peer = race(
+            on_gpu(partial(scan, named)), on_gpu(partial(guard_gpu.peer, list(named.values()))), rounds=30
+        )
+        measured = f"{ours.seconds * 1e3:.2f} ms; `_foreach_norm` {peer.seconds * 1e3:.2f} ms"
+        table.add(work, measured, ours.seconds / peer.seconds, "x", most)
+
+
+def small_norm(table: Table) -> None:
+    x, calls = torch.randn(1 << 21, device="cuda"), 200
+    norms = tensorcheck.ops.p_norm, torch.linalg.vector_norm
+    ours, peer = race(*(on_gpu(partial(repeat, partial(norm, x), calls)) for norm in norms))
+    measured = f"{ours.seconds / calls * 1e6:.1f} µs; torch {peer.seconds / calls * 1e6:.1f} µs"
+    table.add("`p_norm` of 8 MB, queued", measured, ours.seconds / peer.seconds, "x", 1.5)
+
+
 def feed(table: Table, path: Path) -> None:
     pinned = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
     ours, copy = race(on_gpu(lambda: scan(path, device="cuda")), on_gpu(pinned.cuda), rounds=5)
@@ -89,6 +108,8 @@ if __name__ == "__main__":
         resident(results, kind)
     by_size(results)
     live_model(results)
+    beside_foreach_norm(results)
+    small_norm(results)
     with tempfile.TemporaryDirectory() as scratch:
         from_file(results, scratch)
     results.exit()
