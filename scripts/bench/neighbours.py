@@ -16,7 +16,7 @@ CALLS = 1000
 
 
 def layers(count: int) -> dict[str, torch.Tensor]:
-    return {f"layers.{number}.weight": torch.randn(8, 8) for number in range(count)}
+    return {f"layers.{number}.weight": 0.02 * torch.randn(8, 8) for number in range(count)}
 
 
 def saved(contents: object, *path: str) -> Path:

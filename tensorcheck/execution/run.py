@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from tensorcheck import devices
@@ -126,7 +127,7 @@ class Reader:
         parts = [*tensors, *(sibling for tensor in tensors if tensor.encoding for sibling in tensor.encoding.siblings)]
         sources = dict.fromkeys([extent.source for part in parts for extent in part.extents])
         members = [source for source in sources if isinstance(source, Member)]
-        damaged = {member for member in members if not self._is_intact(member)}
+        damaged = self._damaged(members) if members else set()
         self.confirm(dict.fromkeys([*sources, *(member.file for member in members)]) if members else sources)
         placed = ((part, extent.source) for part in parts for extent in part.extents) if damaged else ()
         return [
@@ -171,15 +172,18 @@ class Reader:
         for member, more in pieces.items():
             self.pieces[member] += more
 
-    def _is_intact(self, member: Member) -> bool:
+    def _damaged(self, members: list[Member]) -> set[Member]:
         from tensorcheck.storage.members import is_intact
 
-        def read(offset: int, size: int) -> CrcPiece:
+        def read(member: Member, offset: int, size: int) -> CrcPiece:
             values.fill(member, memoryview(bytearray(size)), offset)
             return values.pieces[member].pop()
 
-        with Values() as values:
-            return is_intact(member, self.pieces.pop(member, ()), read)
+        damaged = set[Member]()
+        for _, run in groupby(members, lambda member: member.file):
+            with Values() as values:
+                damaged.update(one for one in run if not is_intact(one, self.pieces.pop(one, ()), partial(read, one)))
+        return damaged
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """`diff`, `kl` and `norm` as functions, and how reports show themselves."""
 
 import copy
+import itertools
 import math
 import pickle
 import subprocess
@@ -138,3 +139,10 @@ def test_no_training_library_is_imported():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "tensorcheck.api.guard" in modules
     assert not {"torch", "transformers", "lightning", "pytorch_lightning"} & set(modules)
+
+
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
+def test_an_array_equals_its_dense_copy_in_any_order_of_axes(axes):
+    x = np.random.default_rng(0).standard_normal((37, 201, 99), np.float32).transpose(axes)
+    for view in (x, x[::-1, 1:], x[:, ::2, ::-1]):
+        assert tensorcheck.diff({"w": view}, {"w": view.copy()}).passed

@@ -156,7 +156,9 @@ def fill(address: int, source: Origin, offset: int, size: int) -> None:
             ctypes.memmove(address, offset, size)
         case Array():
             axes, width = table(source.axes), source.dtype.size(1)
-            kernel = Kernel("cpu.kernels.operators:gather", (width,))
+            (_, last), *above = source.axes
+            name = "gather_turned" if above and abs(above[0][1]) < abs(last) else "gather"
+            kernel = Kernel(f"cpu.kernels.operators:{name}", (width,))
             call(kernel, address, source.address, address_of(axes), len(source.axes), offset // width, size // width)
 
 

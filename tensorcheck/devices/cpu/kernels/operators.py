@@ -16,6 +16,7 @@ from tensorcheck.dtypes import MAX_VALUE_BYTES, DType
 from tensorcheck.formulas.scalar import smaller
 
 PAGE, LINE, HEAD_START = 4096, 64, 512  # bytes
+ROWS_GATHERED, COLUMNS_GATHERED = 32, 8
 
 
 def rows(variant: Variant) -> Function:
@@ -207,6 +208,29 @@ def gather(width: int) -> Function:
                 for i in range(run):
                     store(buffer, done + i, load(start + i * last.stride, 0, pattern))
             done += run
+        return 0
+
+    return kernel
+
+
+def gather_turned(width: int) -> Function:
+    """The same for a transposed array. Its rows share their cache lines, so they are taken many at a time."""
+    pattern = codec.pattern_of_width(width)
+
+    def kernel(buffer: int, address: int, axes: int, rank: int, first: int, count: int) -> int:
+        last, above, done = load(axes, 0, AXIS), load(axes, 1, AXIS), 0
+        while done < count:
+            start, rows = address + byte_offset(first + done, axes, rank), 1
+            run = smaller(last.length - (first + done) % last.length, count - done)
+            if run == last.length:
+                left = smaller(above.length - (first + done) // run % above.length, (count - done) // run)
+                rows = smaller(left, ROWS_GATHERED)
+            for column in range(0, run, COLUMNS_GATHERED):
+                for row in range(rows):
+                    for i in range(column, smaller(column + COLUMNS_GATHERED, run)):
+                        value = load(start + row * above.stride + i * last.stride, 0, pattern)
+                        store(buffer, done + row * run + i, value)
+            done += rows * run
         return 0
 
     return kernel
