@@ -24,7 +24,7 @@ load_module /usr/lib/nginx/modules/ngx_http_echo_module.so;
 daemon off; worker_processes 2; pid FOLDER/nginx.pid; error_log stderr;
 events { worker_connections 2000; }
 http {
-  sendfile on; access_log FOLDER/requests.log combined buffer=1m flush=100ms;
+  sendfile on; log_not_found off; access_log FOLDER/requests.log combined buffer=1m flush=100ms;
   server {
     listen 127.0.0.1:PORT backlog=2000; root FOLDER;
     location /limited/ { alias FOLDER/; limit_rate 50m; }
