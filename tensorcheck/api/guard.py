@@ -89,15 +89,16 @@ class GuardResult:
 
     @cached_property
     def bad(self) -> list[str]:
-        """The names of those that do. A mask may hold -Inf, and a bound Inf."""
+        """The names of those that do. A mask may hold -Inf, and a bound Inf. Gradients come last layer first."""
         if all(self._found.is_finite):
             return []
         rows = enumerate(zip(self._plan.names, *self._found, strict=True))
-        return [
+        names = [
             name
             for place, (name, norm, is_finite) in rows
             if not is_finite and (math.isnan(norm) or place not in self._masks)
         ]
+        return names if self._tensors else names[::-1]
 
     @cached_property
     def norm(self) -> float:

@@ -70,6 +70,7 @@ def scan(
 def timeline(
     run: Any,
     *,
+    loss: str | None = None,
     include: Globs = (),
     exclude: Globs = (),
     skip_files: Globs = (),
@@ -84,18 +85,21 @@ def timeline(
 ) -> TimelineReport:
     """Scans a run's saves in the order of their steps, and finds the last one that is safe to resume from.
 
-    `run` is the folder or URL that holds them, or a mapping from steps to live objects. The options are `scan`'s.
+    `run` is the folder or URL that holds them, or a mapping from steps to live objects.
+    `loss` names the series of its logs to judge, in place of the training loss. The other options are `scan`'s.
     """
     from tensorcheck.commands import timeline as command
 
     policy = policy_file.load(optional_path(config), strict, globs(ignore), None, None)
     if not isinstance(run, str | bytes | os.PathLike | Mapping):
         raise TypeError(f"expected a run's folder, or a mapping from steps to live objects, not {type(run).__name__}")
+    if loss is not None and isinstance(run, Mapping):
+        raise ValueError("loss names a series in a run's logs, and objects in memory have none")
     paths = None if isinstance(run, Mapping) else [as_typed(run)]
     with _opened(paths, device, threads, cache, scheduler, progress) as (reader, entries):
         scanner = Scanner(reader, entries, Selection(include, exclude, skip_files=skip_files), policy)
         if not isinstance(run, Mapping):
-            return command.timeline(as_typed(run), scanner)
+            return command.timeline(as_typed(run), scanner, loss)
         from tensorcheck.commands.timeline.live import timeline_of_objects  # which imports NumPy
 
         return timeline_of_objects(run, scanner, device)

@@ -13,6 +13,7 @@ from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import FAILED, PASSED, complain, conclude, say, show
 from tensorcheck.commands import timeline as command
 from tensorcheck.commands.scan.scanner import Scanner
+from tensorcheck.commands.timeline.arrivals import ABANDONED, STALLED
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
 from tensorcheck.records.comparisons import TimelineReport
@@ -38,22 +39,24 @@ SHORTEST_PAUSE, LONGEST_PAUSE = 0.5, 30  # seconds between looks at a live run
     "--last-good", is_flag=True, help="Print only the path of the save to resume from, and exit 0 if there is one."
 )
 @click.option("--watch", is_flag=True, help="Follow a live run, and exit 1 at its first bad save.")
+@click.option("--loss", metavar="NAME", help="Judge this series of the logs. By default, the training loss.")
 @options.include
 @options.exclude
 @options.skip_files
 @policy.options
 @as_job(text.timeline_lines, "json", "html", for_stores=True)
-def timeline(job: Job[TimelineReport], run: str, last_good: bool, watch: bool) -> int:
+def timeline(job: Job[TimelineReport], run: str, last_good: bool, watch: bool, loss: str | None) -> int:
     """Scan a run's checkpoints in step order: where it went wrong, and which is safe to resume from."""
     if last_good and not job.output and job.written_format != "text":
         raise click.UsageError("--last-good prints only a path; add -o FILE to get the report too")
     decided = policy.of(job)
-    watcher = _LiveView(command.Follower(run, decided), job, last_good) if watch else None
+    follower = command.Follower(run, decided, loss, job.selection().skip_files) if watch else None
+    watcher = follower and _LiveView(follower, job, last_good)
 
     def work(reader: Reader) -> TimelineReport:
         with closing(Cache(job.cache)) as cache:
             scanner = Scanner(reader, cache, job.selection(), decided)
-            return watcher.follow(scanner) if watcher else command.timeline(run, scanner)
+            return watcher.follow(scanner) if watcher else command.timeline(run, scanner, loss)
 
     if last_good and not job.output:
         job.text = _nothing
@@ -77,6 +80,8 @@ def _name_the_last_good(report: TimelineReport, quiet: bool) -> None:
         return
     if not quiet and (skipped := text.passed_over(report)):
         complain(skipped)
+    if not quiet and not report.loss_source:
+        complain(text.NO_LOSS)
     path = report.last_good.path
     if os.isatty(1):
         show([printable(path)])
@@ -105,6 +110,7 @@ class _LiveView:
                 started = time.monotonic()
                 report = follower.update(scanner)
                 self.tell(text.news_line(report, step) for step in follower.news)
+                self.tell(text.stalled_line(path, STALLED, ABANDONED) for path in follower.stalled)
                 took_before, took = took, 0.0 if follower.news else time.monotonic() - started
                 if not report.first_bad:
                     time.sleep(_pause(min(took, took_before)))

@@ -49,7 +49,7 @@ def parse_trainer_state(data: bytes | bytearray) -> TrainerState:
     if not isinstance(state, dict):
         raise ValueError("is not a JSON object")
     step, history = state.get("global_step"), state.get("log_history") or []
-    if step is not None and _step(step) is None:
+    if step is not None and step_in(step) is None:
         raise ValueError("has a global_step that is not a whole number")
     if not isinstance(history, list):
         raise ValueError("has a log_history that is not a list")
@@ -62,17 +62,17 @@ def _entry(entry: Any) -> Logged | None:
     """Reads an entry of the log. A writer of strict JSON puts null in place of a NaN."""
     if not isinstance(entry, dict):
         return None
-    step, loss = _step(entry.get("step")), math.nan if entry["loss"] is None else _number(entry["loss"])
+    step, loss = step_in(entry.get("step")), math.nan if entry["loss"] is None else number_in(entry["loss"])
     if step is None or loss is None:
         return None
-    return Logged(step, loss, _number(entry.get("grad_norm")), _number(entry.get("learning_rate")))
+    return Logged(step, loss, number_in(entry.get("grad_norm")), number_in(entry.get("learning_rate")))
 
 
-def _step(value: Any) -> int | None:
+def step_in(value: Any) -> int | None:
     return int(value) if type(value) in (int, float) and 0 <= value < 1e18 and value == int(value) else None
 
 
-def _number(value: Any) -> float | None:
+def number_in(value: Any) -> float | None:
     """Reads a number, which some loggers write as a string."""
     with suppress(ValueError, OverflowError):
         return float(value) if type(value) in (float, int, str) else None

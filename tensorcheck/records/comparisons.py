@@ -170,12 +170,24 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class LossSource:
+    """The series by which a run's loss was judged."""
+
+    name: str
+    paths: tuple[str, ...]  # of the logs that hold it
+    unit: str  # "step" or "epoch"
+    last: int  # the latest one that it has
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TimelineReport(JobReport):
     run: str
     steps: tuple[Step, ...]
     last_good: Step | None  # the latest that is safe to resume from
     first_bad: Step | None
     went_first: Mapping[str, Sequence[float | None]]  # each such tensor's norm at every step
+    went_first_in: Step | None  # the save in which they failed
+    loss_source: LossSource | None
     policy: str | None
 
 

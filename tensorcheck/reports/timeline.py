@@ -19,6 +19,7 @@ from tensorcheck.words import counted, listed, number, printable
 
 LOGGED = {"loss": "loss", "grad norm": "grad_norm", "learning rate": "learning_rate"}  # the field of each column
 TOLD_NOTES = ("loss-diverged",)  # the others are about each save alike, and `scan` shows them
+NO_LOSS = "no loss was read, so the saves were judged by their tensors alone"
 LEVELS, WIDTH = "▁▂▃▄▅▆▇█", 60  # of a sparkline
 
 
@@ -44,6 +45,8 @@ def timeline_lines(report: TimelineReport, view: View) -> Iterator[str]:
     heading = "verdict", "checkpoint", "findings", "step", "L2 norm", *columns
     yield from table_lines(heading, [] if quiet else rows, 3)
     yield from (f"{name}: {value}" for name, value in turning_points(report).items())
+    if not quiet:
+        yield f"loss: {loss_source(report)}" if report.loss_source else NO_LOSS
     went = [(printable(name), _sparkline(norms)) for name, norms in report.went_first.items()]
     yield from capped_lines(("went first", "norm by step"), went, lambda row: row, 2, False, "--format json")
     yield from finding_lines(_told(report, quiet))
@@ -92,6 +95,13 @@ def turning_points(report: TimelineReport) -> dict[str, str]:
     return {name: printable(step.path) if step else "none" for name, step in steps.items()}
 
 
+def loss_source(report: TimelineReport) -> str:
+    if not (source := report.loss_source):
+        return NO_LOSS
+    logs = listed([path.removeprefix(join(report.run, "")) for path in source.paths])
+    return printable(f"{source.name}, up to {source.unit} {source.last:,}, from {logs}")
+
+
 def step_name(report: TimelineReport, step: Step) -> str:
     return printable(step.path.removeprefix(join(report.run, "")) or step.path)
 
@@ -118,6 +128,11 @@ def passed_over(report: TimelineReport) -> str | None:
 
 def watching(run: str, exists: bool) -> str:
     return f"watching {printable(run)}{'' if exists else ', which does not exist yet'}; Ctrl-C ends it"
+
+
+def stalled_line(path: str, seconds: float, patience: float) -> str:
+    problem = f"{printable(path)} looks unfinished, and has not changed for {seconds:g} s"
+    return f"{problem}; it will be judged as it is after {patience / 60:g} minutes"
 
 
 def news_line(report: TimelineReport, step: Step) -> str:

@@ -113,6 +113,7 @@ class SpikeFinder:
         self.usual = Baseline(factor, margin)
         self.log: list[Logged] = []
         self.spikes: list[LossSpike] = []
+        self.hidden: set[int] = set()  # the steps at which a 0 stands for NaN
 
     @property
     def ongoing(self) -> LossSpike | None:
@@ -120,6 +121,8 @@ class SpikeFinder:
 
     def add(self, entry: Logged) -> None:
         spike, is_nan = self.ongoing, self._is_nan(entry)
+        if is_nan and entry.loss == 0:
+            self.hidden.add(entry.step)
         if is_nan or entry.loss > self.usual.ceiling:
             spike = spike or self._begin(entry, is_nan)
             spike.last, spike.is_nan, spike.entries, spike.good_entries = entry, is_nan, spike.entries + 1, 0
@@ -178,7 +181,9 @@ class SpikeFinder:
 class Curve:
     """A run's log. It is searched entry by entry, and in the means of blocks, which show a rise that noise hides."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, unit: str = "step") -> None:
+        """`unit` is what the steps of its entries count."""
+        self.unit = unit
         self.factor, self.margin, self.patience, self.extreme = map(settings.limit, (FACTOR, MARGIN, PATIENCE, EXTREME))
         self._clear()
 
@@ -206,9 +211,10 @@ class Curve:
             self.block = []
 
     def at(self, step: float) -> Logged | None:
-        """Gives the latest entry up to a step."""
+        """Gives the latest entry up to a step, with NaN for a 0 that stands for it."""
         place = bisect_right(self.log, step, key=_step)
-        return self.log[place - 1] if place else None
+        entry = self.log[place - 1] if place else None
+        return entry._replace(loss=math.nan) if entry and entry.step in self.entries.hidden else entry
 
     def was_high_at(self, step: float) -> bool:
         """Whether the weights of a step may have to do with a spike, even one from which the run recovered."""
@@ -229,10 +235,10 @@ class Curve:
             spike, severity = lasting, "error"
         if spike and severity:
             advice = None if severity == "error" else TOO_EARLY
-            return LOSS_DIVERGED.finding(_describe(spike), path, severity=severity, advice=advice)
+            return LOSS_DIVERGED.finding(_describe(spike, self.unit), path, severity=severity, advice=advice)
         if past := self._worst_spike(before, step):
-            problem = f"The loss spiked to {number(past.peak)} at step {past.first.step:,}"
-            problem += f", and had recovered by step {past.end:,}"
+            problem = f"The loss spiked to {number(past.peak)} at {self.unit} {past.first.step:,}"
+            problem += f", and had recovered by {self.unit} {past.end:,}"
             return LOSS_DIVERGED.finding(problem, path, severity="note", advice=RECOVERED)
         return None
 
@@ -272,11 +278,11 @@ def _step(entry: Logged) -> int:
     return entry.step
 
 
-def _describe(spike: LossSpike) -> str:
+def _describe(spike: LossSpike, unit: str) -> str:
     first, last = spike.first, spike.last
     if spike.is_nan:
-        since = "" if last is first else f" went wrong at step {first.step:,}, and"
+        since = "" if last is first else f" went wrong at {unit} {first.step:,}, and"
         hidden = "" if last.loss else ", for which the trainer logs 0"
-        return f"The loss{since} is not finite at step {last.step:,}{hidden}"
-    rise = f"The loss rose from {number(spike.best)} to {number(first.loss)} at step {first.step:,}"
-    return rise if last is first else f"{rise}, and is {number(last.loss)} at step {last.step:,}"
+        return f"The loss{since} is not finite at {unit} {last.step:,}{hidden}"
+    rise = f"The loss rose from {number(spike.best)} to {number(first.loss)} at {unit} {first.step:,}"
+    return rise if last is first else f"{rise}, and is {number(last.loss)} at {unit} {last.step:,}"

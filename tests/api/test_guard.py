@@ -233,3 +233,11 @@ def test_cupy_arrays_and_a_tensor_of_over_four_billion_values():
     large = torch.ones(2**32 + 3, dtype=torch.bfloat16, device="cuda")
     large[-1] = 4096
     assert Guard(large).check().norm == pytest.approx(math.sqrt(2**32 + 2 + 4096**2), rel=1e-14)
+
+
+def test_bad_gradients_are_listed_in_the_order_in_which_they_were_made():
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(3)))
+    middle = model[:2](torch.ones(2))
+    middle.register_hook(lambda gradient: gradient * torch.nan)
+    model[2](middle).sum().backward()
+    assert Guard.gradients(model).check().bad == ["1.weight", "0.weight"]

@@ -7,6 +7,7 @@ from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.follower import Follower
 from tensorcheck.commands.timeline.judge import Judge
+from tensorcheck.commands.timeline.losses import LossFinder
 from tensorcheck.commands.timeline.reading import recorded_by
 from tensorcheck.commands.timeline.saves import SaveFiles, find_saves
 from tensorcheck.errors import TensorcheckError
@@ -18,7 +19,7 @@ from tensorcheck.storage.location import locate
 __all__ = ["Follower", "timeline"]
 
 
-def timeline(run: str, scanner: Scanner) -> TimelineReport:
+def timeline(run: str, scanner: Scanner, loss: str | None = None) -> TimelineReport:
     location, gaps = locate(run), list[NotChecked]()
     folder = location.path
     if not location.is_folder() and location.is_file():
@@ -28,7 +29,9 @@ def timeline(run: str, scanner: Scanner) -> TimelineReport:
         raise TensorcheckError(
             f"no checkpoint in {folder} has a step in its name; `tensorcheck scan` checks any folder"
         )
-    judge = Judge(folder, scanner.policy)
+    judge = Judge(
+        folder, scanner.policy, LossFinder(run, loss, scanner.policy.everywhere, scanner.selection.skip_files)
+    )
     judge.readings += judge.read(saves, scanner)
     return judge.report(scanner, gaps)
 

@@ -19,6 +19,7 @@ from tensorcheck.rules.resuming import CLOSING_FILE, lacking
 SETTLED = 1.0  # if it looks whole
 OVERTAKEN = 10.0  # if it does not, but the run has gone on to a later save; or if nothing shows what whole is
 ABANDONED = 600.0  # otherwise, since gathering an optimizer's state from many ranks takes minutes
+STALLED = 30.0  # after which the user is told of such a save
 
 Stamps = Mapping[str, tuple[int, int, int]]  # each file's inode, size and time of change
 
@@ -56,6 +57,7 @@ class _Arrival:
     since: float
     is_going: bool = False  # its last change was a deletion
     looks_whole: bool | None = None  # until it has been looked at
+    has_stalled: bool = False
 
 
 class Arrivals:
@@ -93,6 +95,16 @@ class Arrivals:
         later = (other for other in numbered if place and other.place and other.place.position > place.position)
         is_overtaken = any(other.path not in self.waiting or self.waiting[other.path].looks_whole for other in later)
         return OVERTAKEN if is_overtaken or _is_closed(save) else ABANDONED
+
+    def newly_stalled(self, paths: Sequence[str]) -> list[str]:
+        """Gives those of the saves that look unfinished and have stopped changing, each once for each stop."""
+        now, stalled = time.monotonic(), []
+        for path in paths:
+            arrival = self.waiting[path]
+            if not (arrival.has_stalled or arrival.is_going) and now - arrival.since >= STALLED:
+                arrival.has_stalled = True
+                stalled.append(path)
+        return stalled
 
     def is_unchanged(self, save: SaveFiles) -> bool:
         return stamps_of(save) == self.waiting[save.path].stamps

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.arrivals import Arrivals, Stamps, has_shrunk, stamps_of_what_loads
 from tensorcheck.commands.timeline.judge import Judge
+from tensorcheck.commands.timeline.losses import LossFinder
 from tensorcheck.commands.timeline.order import in_order
 from tensorcheck.commands.timeline.reading import Reading
 from tensorcheck.commands.timeline.saves import SaveFiles, find_saves
@@ -23,15 +24,17 @@ class Follower:
     After an update, `news` are the saves that it read, and `waiting` the paths of those that may be in progress.
     """
 
-    def __init__(self, run: str, policy: Policy) -> None:
+    def __init__(self, run: str, policy: Policy, loss: str | None = None, skip_files: Sequence[str] = ()) -> None:
         if is_url(run):
             raise TensorcheckError("only a run in a local folder can be followed")
         if os.path.isfile(run):
             raise TensorcheckError(f"{run} is a file; name the folder that holds a run's checkpoints")
-        self.run, self.judge, self.arrivals = run, Judge(run, policy), Arrivals()
+        self.run, self.arrivals = run, Arrivals()
+        self.judge = Judge(run, policy, LossFinder(run, loss, policy.everywhere, skip_files))
         self.seen: dict[str, tuple[Stamps, Reading]] = {}  # the latest at each path
         self.news: tuple[Step, ...] = ()
         self.waiting: tuple[str, ...] = ()
+        self.stalled: list[str] = []  # of those, the ones that have just been found to make no progress
 
     def update(self, scanner: Scanner) -> TimelineReport:
         """Judges the saves that are new and finished."""
@@ -46,6 +49,7 @@ class Follower:
         self.add(readings, stamps)
         done = {reading.save.path for reading in readings}
         self.waiting = tuple(save.path for save in new if save.path not in done)
+        self.stalled = self.arrivals.newly_stalled(self.waiting)
         report = self.judge.report(scanner, self.lasting(gaps))
         entries = zip(self.judge.history.entries, report.steps, strict=True)
         self.news = tuple(step for entry, step in entries if entry.placed.reading in readings)

@@ -84,6 +84,10 @@ class HistoryEntry(NamedTuple):
     culprits: list[tuple[Track, str]]
 
     @property
+    def has_culprits(self) -> bool:
+        return bool(self.culprits or self.placed.reading.culprits)
+
+    @property
     def models(self) -> Iterator[tuple[Track, Model]]:
         return zip(self.tracks, self.placed.reading.models, strict=True)
 

@@ -24,6 +24,7 @@ class Placed(NamedTuple):
     is_numbered: bool  # its name has a step
     counts_steps: bool  # `step` counts them from the start of the run, as a log does
     is_sure: bool = True
+    counts_epochs: bool = False
 
     @property
     def is_of_any_time(self) -> bool:
@@ -48,7 +49,7 @@ def in_order(readings: Sequence[Reading]) -> list[Placed]:
         counts_steps = agree and place.unit is not Unit.EPOCH and not place.position.epochs
         key = _flat(place.position) if agree else _between(place.position, both)
         step = int(place.position.step) if agree else None
-        return Placed(reading, step, key, True, counts_steps, place.is_sure)
+        return Placed(reading, step, key, True, counts_steps, place.is_sure, agree and place.unit is Unit.EPOCH)
 
     def rank(save: Placed) -> tuple[object, ...]:
         moment = _MOMENTS.get(moment_of(save.reading.save.name), len(_MOMENTS))

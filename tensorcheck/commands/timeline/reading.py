@@ -25,6 +25,7 @@ from tensorcheck.records.columns import column_of
 from tensorcheck.records.documents import Logged
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
+from tensorcheck.rules.catalog import POLICY_RULES
 from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.masks import masks_among
 from tensorcheck.rules.resuming import CLOSING_FILE
@@ -180,7 +181,9 @@ def _about(save: SaveFiles, report: CheckpointReport) -> CheckpointReport:
 
 
 def _culprits(report: CheckpointReport) -> list[str]:
-    return [finding.tensor for finding in report.findings if finding.tensor is not None and report.fails_on(finding)]
+    """A tensor that was cut off or damaged in its file did not go wrong in training."""
+    failures = (finding for finding in report.findings if report.fails_on(finding))
+    return [f.tensor for f in failures if f.tensor is not None and not POLICY_RULES[f.rule].is_damage]
 
 
 def _has_moments(part: SavePart, checkpoint: Checkpoint, report: CheckpointReport) -> bool:

@@ -59,7 +59,7 @@ class Verdicts:
         entries, has_diverged, before, key_before = self.history.entries, False, -1.0, None
         inventories = [_inventory(entry, not self.doubtful) for entry in entries]
         for entry, incomplete in zip(entries, incomplete_saves(inventories), strict=True):
-            placed, at = entry.placed, _step_in_the_log(entry.placed)
+            placed, at = entry.placed, _step_in_the_log(entry.placed, self.curve.unit)
             loss = None if at is None else self.curve.judge(before, at, placed.reading.save.path)
             step = self._judged(entry, at, (self._weightless(placed.reading), incomplete, loss))
             if step.verdict == "pass":
@@ -123,11 +123,12 @@ class Verdicts:
         return bool(self.policy.judge([LOSS_DIVERGED.finding("", reading.save.path)])[0])
 
 
-def _step_in_the_log(placed: Placed) -> float | None:
+def _step_in_the_log(placed: Placed, unit: str) -> float | None:
     """A final model comes after all of the log."""
     if placed.key is None:
         return None if placed.is_of_any_time else math.inf
-    return placed.step if placed.counts_steps else None
+    is_in_that_unit = placed.counts_steps if unit == "step" else placed.counts_epochs
+    return placed.step if is_in_that_unit else None
 
 
 def _fullness(reading: Reading) -> tuple[bool, bool, int]:

@@ -35,6 +35,7 @@ def timeline_lines(report: TimelineReport, view: View) -> Iterator[str]:
         for place, (step, point, *values) in enumerate(zip(steps, points, *curves.values(), strict=True), 1)
     )
     facts = timeline.turning_points(report)
+    facts["loss"] = timeline.loss_source(report)
     if report.went_first:
         facts["went first"] = listed(list(report.went_first))
     if report.policy is not None:
@@ -66,7 +67,7 @@ def _point(report: TimelineReport, step: Step, tick: str) -> SavePoint:
 
 
 def _culprits(report: TimelineReport) -> DataTable:
-    bad = report.steps.index(report.first_bad) if report.first_bad else 0
-    columns: dict[str, ColumnKind] = {"tensor": "name", "L2 norm before": "number", "at the first bad save": "number"}
+    bad = report.steps.index(report.went_first_in) if report.went_first_in else 0
+    columns: dict[str, ColumnKind] = {"tensor": "name", "L2 norm before": "number", "when it failed": "number"}
     rows = (("error", name, norms[bad - 1] if bad else None, norms[bad]) for name, norms in report.went_first.items())
     return DataTable("Tensors that went first", columns, rows)

@@ -98,6 +98,7 @@ def timeline_lines(report: TimelineReport, view: View) -> Iterator[str]:
         suppressed=rows(report.suppressed, SUPPRESSED),
         last_good=report.last_good and report.last_good.path,
         first_bad=report.first_bad and report.first_bad.path,
+        loss_source=report.loss_source and picked(report.loss_source, "name paths unit last"),
         went_first=(text_of({"name": name, "l2": norms}) for name, norms in report.went_first.items()),
         checkpoints=rows(report.steps, "path step verdict l2 loss grad_norm learning_rate resumable caveat"),
     )

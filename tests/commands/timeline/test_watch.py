@@ -67,6 +67,25 @@ def test_a_writer_may_stall_anywhere_in_a_save(tmp_path, watch):
     assert watch.told.count((20, "pass")) == 1  # the first save is told of twice, since its weights alone look whole
 
 
+def test_a_save_that_has_stalled_is_told_of_once(tmp_path, watch):
+    write_save(tmp_path, 10)
+    stalled, told = write_save(tmp_path, 20, without=["optimizer.pt", "trainer_state.json"]), []
+    for watch.now in range(0, 100, 5):
+        watch.update()
+        told += ((watch.now, path) for path in watch.follower.stalled)
+    assert told == [(30, str(stalled))]
+
+
+def test_a_log_that_grows_condemns_a_save_that_had_passed(tmp_path, watch):
+    for step in 50, 100:
+        (tmp_path / f"step-{step}.safetensors").write_bytes(pack({"w": W}))
+    with (tmp_path / "log.csv").open("w", buffering=1) as log:
+        log.writelines(["step,loss\n", *(f"{step},0.5\n" for step in range(70))])
+        assert watch.wait(2).last_good.step == 100
+        log.writelines(f"{step},9\n" for step in range(70, 101))
+        assert watch.wait(2).first_bad.step == 100
+
+
 def test_files_that_lie_side_by_side_and_a_last_one_that_is_written_over(tmp_path, watch):
     for step, scale in (1, 1), (2, 1), (3, 9):
         data = pickled({"global_step": step, "state_dict": {"w": torch.from_numpy(W * scale)}})
