@@ -69,7 +69,7 @@ def test_a_bad_save_neither_deletes_nor_overwrites_the_good_one(tmp_path, saving
 
 def test_a_save_on_exception_does_not_overwrite_the_good_one(tmp_path):
     stop = stop_of(tmp_path, Faults(nan=13), ONLY_LAST | {"save_on_exception": True}, {"gradients": True})
-    assert "at step 13: the gradients of model.model.embed_tokens.weight" in str(stop)
+    assert "at step 13: the gradients of model.lm_head.weight" in str(stop)
     assert (os.path.basename(stop.last_good), step_of(stop.last_good)) == ("last.ckpt", 10)
 
 

@@ -150,7 +150,7 @@ def test_bad_gradients_stop_the_run_before_they_reach_the_weights(tmp_path):
             models.append(model)
 
     stop = stop_of(tmp_path, Faults(nan=3), [Keep()], {"gradients": True})
-    assert str(stop).startswith("tensorcheck stopped the run at step 3: the gradients of model.embed_tokens.weight")
+    assert str(stop).startswith("tensorcheck stopped the run at step 3: the gradients of lm_head.weight")
     assert (str(stop).endswith("No save is known to be good."), stop.last_good) == (True, None)
     assert tensorcheck.scan(models[0]).passed
 

@@ -187,7 +187,7 @@ def test_at_a_url(path):
         remote = tensorcheck.scan(f"{web.url}/{path.name}")
         web.shutdown()
     assert essence(remote, web.url) == essence(tensorcheck.scan(path), path.parent)
-    assert sum(len(reply.body) > 4096 for reply in web.replies) == 3  # the header, and two jobs
+    assert sum(len(reply.body) > 4096 for reply in web.replies) == 7  # the header, and two jobs in requests of 4 MB
     assert web.sent() < 1.1 * path.stat().st_size
 
 

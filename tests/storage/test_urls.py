@@ -16,7 +16,7 @@ from huggingface_hub import hf_hub_download
 import tensorcheck
 from tensorcheck.storage.remote import hub
 from tensorcheck.storage.remote.buckets import Buckets
-from tensorcheck.storage.remote.objects import put
+from tensorcheck.storage.remote.objects import HEAD_BYTES, put
 from tests.files import (
     assert_refused,
     essence,
@@ -294,9 +294,9 @@ def test_a_list_with_urls_that_are_quoted_or_unusable(web):
     assert (done.returncode, done.stdout.startswith(f"PASS  {web.file} "), "SECRET" in done.stderr) == (2, True, False)
 
 
-def test_header_only_fetches_the_header_alone(web):
+def test_header_only_fetches_no_more_than_the_first_reply_holds(web):
     assert tensorcheck.scan(web.file, header_only=True).files[0].bytes == len(HEALTHY)
-    assert web.sent() < 10_000
+    assert web.sent() == HEAD_BYTES < len(HEALTHY)
 
 
 def test_small_tensors_share_a_request(web):

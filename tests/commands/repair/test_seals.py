@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 
+from tensorcheck.storage.remote.objects import HEAD_BYTES
 from tests.files import assert_refused, pack, planted, run, save, save_shards, weights
 from tests.repairs import actions, alarms, append, flip, overwrite, reasons, repair, snapshot
 
@@ -75,7 +76,7 @@ def test_a_server_sends_only_the_damaged_blocks(tmp_path, out, web):
         web.replies.clear()
         report = repair(given, out, "--force", "--from", f"{web.url}/{source}?key=secret")
         assert (out / WEIGHTS).read_bytes() == web.files[f"models/{WEIGHTS}"]
-        assert 2 * block <= web.sent() < 2 * block + 20 < 16_000_000 / 100  # a byte tells a file's size and version
+        assert 0 <= web.sent() - HEAD_BYTES - 2 * block < 20  # a byte tells a file's size and version
         assert "secret" not in json.dumps(report)
 
 
@@ -84,7 +85,7 @@ def test_without_a_seal_a_server_sends_the_header_and_the_values(tmp_path, path,
     web.files[WEIGHTS] = pack({"x": x})
     save(path, {"x": planted(x, [7, 2_000_000], np.nan)})
     repair(path, out := tmp_path / "out.safetensors", "--from", f"{web.url}/{WEIGHTS}")
-    assert (out.read_bytes(), web.sent() < 5000) == (web.files[WEIGHTS], True)
+    assert (out.read_bytes(), web.sent() - HEAD_BYTES < 5000) == (web.files[WEIGHTS], True)
 
 
 @pytest.mark.parametrize("sealed", [True, False])

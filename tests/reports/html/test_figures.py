@@ -106,7 +106,8 @@ def test_the_timeline_names_a_lone_culprit_and_plots_the_loss(view, tmp_path):
         state = {"global_step": step, "log_history": log}
         (tmp_path / f"run/checkpoint-{step}/trainer_state.json").write_text(json.dumps(state))
     page = view("timeline", "run", status=1)
-    assert page.locator("dd").all_inner_texts() == ["run/checkpoint-200", "run/checkpoint-1000", "fc.weight"]
+    source = "loss, up to step 1,000, from checkpoint-1000/trainer_state.json"
+    assert page.locator("dd").all_inner_texts() == ["run/checkpoint-200", "run/checkpoint-1000", source, "fc.weight"]
     expect(figure(page, "What went first").locator(".legend")).to_contain_text("fc.weight")
     assert first_cells(table(page, "Checkpoints")) == ["checkpoint-30", "checkpoint-200", "checkpoint-1000"]
     loss = figure(page, "Loss")
