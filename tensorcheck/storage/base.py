@@ -74,6 +74,10 @@ class Storage(ABC):
 
     tags_are_hashes = False  # of the files' bytes
 
+    def size(self, path: str) -> int:
+        with self.open(path) as file:
+            return file.size
+
     @abstractmethod
     def open(self, path: str) -> AbstractContextManager[File]:
         """Opens a file, and fails on leaving if what was read was not all of one version."""

@@ -89,6 +89,10 @@ class Location(NamedTuple):
         """Raises ReadError, also on leaving if what was read was not all of one version."""
         return self.storage.open(self.path)
 
+    def size(self) -> int:
+        """Raises ReadError. Unlike `open`, it fetches none of a remote file."""
+        return self.storage.size(self.path)
+
     def read(self, most: int, what: str) -> bytes | bytearray:
         """Gives all of a small file. `what` names its bytes for the LimitError that more than `most` raise."""
         with self.open() as file:

@@ -96,8 +96,7 @@ class SourceFiles:
 
 def _size_of(location: Location) -> int:
     try:
-        with location.open() as file:
-            return file.size
+        return location.size()
     except ReadError as error:
         raise error.at(location.path) from None
 

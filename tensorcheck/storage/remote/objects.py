@@ -49,6 +49,10 @@ class Remote(Storage):
         yield file
         file.verify()
 
+    def size(self, path: str) -> int:
+        with explained():
+            return self.describe(path).size
+
     def exists(self, path: str) -> bool:
         """Only a server's word that nothing is there gives False."""
         try:
