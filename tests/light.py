@@ -13,7 +13,7 @@ import pytest
 
 HEAVY = """
     accelerate boto3 dask diffusers distributed grimp huggingface_hub lightning moto peft playwright pytorch_lightning
-    s3fs sentencepiece tokenizers torch torchmetrics transformers werkzeug
+    s3fs sentencepiece tensorboard tokenizers torch torchmetrics transformers werkzeug
     fcntl resource termios
 """.split()  # noqa: SIM905
 LEFT_OUT = (  # these need servers, a browser, CUDA's compiler or a Unix shell throughout

@@ -100,7 +100,7 @@ def _json_rows(lines: list[str]) -> Iterator[Row]:
     """Other output may lie between the rows, and so may one that a kill cut short."""
     for line in lines:
         with suppress(ValueError, RecursionError):
-            if line.lstrip().startswith("{"):
+            if line.startswith("{"):  # an indented one is part of a larger document
                 yield dict(_flattened(json.loads(line)))
 
 

@@ -145,6 +145,15 @@ def open_file(path: str) -> Iterator[LocalFile]:
 
 
 def _open(path: str) -> LocalFile:
+    file = peek_at(path)
+    if target := _targets.get(file.version.identity[:2]):
+        file.close()
+        raise TargetIsReadError(f"will not write over the input, {target}; give another name")
+    return file
+
+
+def peek_at(path: str) -> LocalFile:
+    """Opens even a file that an output is about to replace, to see whether it is an input."""
     try:
         # Checked before opening, which would wait for a pipe's writer, or release one that waits for its reader.
         if not stat.S_ISREG(os.stat(system.reachable(path)).st_mode):
@@ -156,11 +165,7 @@ def _open(path: str) -> LocalFile:
         if isinstance(error, FileNotFoundError):
             raise ReadError(f"{read_error(error)}{hub_hint(path)}") from None
         raise read_error(error) from None
-    file = LocalFile(descriptor, path)
-    if target := _targets.get(file.version.identity[:2]):
-        file.close()
-        raise TargetIsReadError(f"will not write over the input, {target}; give another name")
-    return file
+    return LocalFile(descriptor, path)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import shutil
 import jinja2
 import pytest
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.numpy import load_file, save_file
 
 import tensorcheck
 from tensorcheck.formats import limits

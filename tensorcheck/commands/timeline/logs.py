@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache
 
 from tensorcheck.checkpoints.documents.files import TRAINER_STATE
 from tensorcheck.checkpoints.walk import Folder, walk
-from tensorcheck.errors import AbsentError, ReadError
+from tensorcheck.errors import AbsentError, ReadError, TargetIsReadError
 from tensorcheck.formats import logs
 from tensorcheck.formats.logs import Log, Wants
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.tensorboard import read_events
 from tensorcheck.paths import join
+from tensorcheck.storage.files import peek_at
 from tensorcheck.storage.location import Location
 
 Read = Callable[[FilePart, Wants], Log]
@@ -57,6 +58,11 @@ class LogFiles:
                 size = file.size
                 if location not in self.known or self.known[location][0] != size:
                     self.known[location] = size, read(FilePart.whole(file), self.wants)
+        except TargetIsReadError:
+            with closing(peek_at(location.path)) as target:
+                if read(FilePart.whole(target), self.wants).series:
+                    raise
+            return Log()  # an earlier report, which this job is about to write again
         except AbsentError:
             return Log()
         except ReadError as error:

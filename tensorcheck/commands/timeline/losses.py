@@ -59,7 +59,7 @@ class LossFinder:
     """`name` is the series that the user chose, if any."""
 
     def __init__(self, run: str, name: str | None, settings: Settings, skip_files: Sequence[str]) -> None:
-        self.run, self.name, self.settings = run, name, settings
+        self.name, self.settings = name, settings
         self.files = LogFiles(locate(run), self._wants, path_matcher(skip_files), with_state=name is not None)
         self._latest: tuple[object, Loss] | None = None  # with what it was made of
 
@@ -91,7 +91,7 @@ class LossFinder:
                 paths = tuple(file.path for file, _ in series[name])
                 return Loss(curve, LossSource(name=name, paths=paths, unit=unit, last=max(values)), gaps)
         if reason := self._why_none(names, [name for name in series if "loss" in name.lower()]):
-            gaps.append(NotChecked(path=self.run, reason=reason, blocking=self.name is not None))
+            gaps.append(NotChecked(path=self.files.top.path, reason=reason, blocking=self.name is not None))
         return Loss(gaps=gaps)
 
     def _candidates(self, series: Mapping[str, Written]) -> list[str]:

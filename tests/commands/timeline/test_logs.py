@@ -218,3 +218,11 @@ def test_a_tensor_that_was_cut_off_did_not_go_first(tmp_path):
     (last / "model.safetensors").write_bytes(pack({"fc.weight": W * math.nan}))
     report = tensorcheck.timeline(tmp_path)
     assert (list(report.went_first), report.first_bad.step, report.went_first_in.step) == (["fc.weight"], 10, 30)
+
+
+@pytest.mark.parametrize("name", ["timeline.log", "losses.json"])
+def test_a_report_replaces_an_earlier_one_and_never_a_log(saves, name):
+    assert [run("timeline", saves, "-o", saves / name).returncode for _ in range(2)] == [0, 0]
+    (saves / name).write_bytes(LOGS["plain.jsonl"])
+    assert run("timeline", saves, "-o", saves / name).returncode == 2
+    assert (saves / name).read_bytes() == LOGS["plain.jsonl"]
