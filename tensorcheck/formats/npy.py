@@ -52,7 +52,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
 
 def _add_tail(header: Header, text: bytes | bytearray, offset: int, size: int) -> None:
     """Reports bytes that follow an array and do not begin as another does."""
-    if any(key in text for key in HEADER_KEYS):
+    if text.startswith(MAGIC[:2]) or any(key in text for key in HEADER_KEYS):
         header.flaws.append(damage(f"Another array follows near byte {offset:,}, and its start is damaged or shifted"))
     else:
         problem = f"The file goes on for {counted(size - offset, 'byte')} after its last array"

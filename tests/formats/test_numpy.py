@@ -410,3 +410,11 @@ def test_memory_does_not_grow_with_a_deflated_array_in_fortran_order(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 60e6
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kept", [2, 4])
+def test_a_second_array_of_which_only_the_first_bytes_are_left_fails(tmp_path, kept):
+    np.save(path := tmp_path / "x.npy", weights((8, 8)))
+    first = path.read_bytes()
+    path.write_bytes(first + first[:kept] + b"\x07" * (len(first) - kept))
+    assert [finding.rule for finding in tensorcheck.scan(path).findings] == ["bad-header"]
