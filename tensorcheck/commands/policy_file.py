@@ -13,14 +13,13 @@ from tensorcheck import system
 from tensorcheck.dtypes import DTYPES, DType, dtype_named
 from tensorcheck.errors import PolicyError
 from tensorcheck.paths import join
-from tensorcheck.records import Rule, Threshold
+from tensorcheck.records import NotChecked, Rule, Threshold
 from tensorcheck.rules.cast import CAST_OVERFLOW, TARGETS
 from tensorcheck.rules.catalog import POLICY_RULES, RULES
 from tensorcheck.rules.expectations import OUT_OF_BOUNDS, UNLIKE_REFERENCE
 from tensorcheck.rules.policy import Ignore, Policy, Settings, TensorScope
-from tensorcheck.rules.tightening import tightened
 from tensorcheck.storage.urls import is_url
-from tensorcheck.words import nearest, plainly
+from tensorcheck.words import listed, nearest, plainly
 
 OWN_FILE, PYPROJECT = "tensorcheck.toml", "pyproject.toml"
 VERSION = 1
@@ -45,7 +44,53 @@ def discover() -> Policy:
             trusted = read(path)
             break
         others.append(read(path))
-    return reduce(tightened, reversed(others), trusted)
+    return reduce(_tightened, reversed(others), trusted)
+
+
+def _tightened(trusted: Policy, other: Policy) -> Policy:
+    """Adds to a policy all that another makes stricter, and lists the rest as not applied."""
+    loosened = [f"an ignore of {ignore.rule}" for ignore in other.ignores]
+    scopes = tuple(TensorScope(scope.globs, _stricter(scope.settings, trusted, loosened)) for scope in other.scopes)
+    everywhere = trusted.everywhere.under(_stricter(other.everywhere, trusted, loosened))
+    reason = (
+        f"what it loosens ({listed(list(dict.fromkeys(loosened)))}), since it lies in a checkpoint's own folder; "
+        "name it with --config to apply that"
+    )
+    gaps = [NotChecked(path=other.path, reason=reason, blocking=False)] if loosened else []
+    return replace(
+        trusted,
+        path=other.path,
+        strict=trusted.strict or other.strict,
+        cast=trusted.cast or other.cast,
+        like=trusted.like or other.like,
+        required=trusted.required + other.required,
+        everywhere=everywhere,
+        scopes=trusted.scopes + scopes,
+        not_applied=(*trusted.not_applied, *gaps),
+    )
+
+
+def _stricter(settings: Settings, trusted: Policy, loosened: list[str]) -> Settings:
+    """Keeps the settings that ask at least as much as the trusted policy does of any tensor."""
+    standing = [trusted.everywhere, *(trusted.everywhere.under(scope.settings) for scope in trusted.scopes)]
+    severities = {rule: severity for rule, severity in settings.severities.items() if severity == "error"}
+    loosened += (
+        f"{rule} = {severity}"
+        for rule, severity in settings.severities.items()
+        if severity not in ("error", POLICY_RULES[rule].severity)
+    )
+    limits = {}
+    for threshold, value in settings.limits.items():
+        strictest = max if threshold.higher_is_stricter else min
+        if value == strictest(value, *(other.limit(threshold) for other in standing)):
+            limits[threshold] = value
+        else:
+            loosened.append(f"{threshold.name} = {value:g}")
+    dtypes = settings.dtypes
+    if dtypes and any(other.dtypes and not set(dtypes) <= set(other.dtypes) for other in standing):
+        loosened.append("dtypes")
+        dtypes = None
+    return Settings(severities, limits, dtypes)
 
 
 def _policies_around() -> Iterator[str]:
@@ -174,7 +219,7 @@ def _ignore(given: Any) -> Ignore:
         raise PolicyError(f"write a table with a reason, as in {{ rule = {given!r}, reason = '...' }}")
     table = _table(given, ("rule", "match", "reason"), needs=("rule", "reason"))
     globs = _texts(table, "match") if "match" in table else ("*",)
-    return Ignore(_rule(_get(table, "rule", str)), globs, _get(table, "reason", str))
+    return Ignore(_choice(_get(table, "rule", str), POLICY_RULES, "rule"), globs, _get(table, "reason", str))
 
 
 def _settings(table: dict[str, Any]) -> Settings:
@@ -252,10 +297,6 @@ def _choice(word: str, known: Collection[str], noun: str) -> str:
     if name not in known:
         raise PolicyError(f"unknown {noun} {word!r}; {nearest(name, known)}")
     return name
-
-
-def _rule(name: str) -> str:
-    return _choice(name, POLICY_RULES, "rule")
 
 
 def _dtype(name: str, allowed: Collection[DType]) -> DType:

@@ -70,38 +70,27 @@ def show(path: str, name: str | None, is_decoded: bool, reader: Reader) -> Close
 
 
 def _tree(model: Combined, is_decoded: bool) -> TreeReport:
-    def listed_of(tensors: Sequence[Tensor], quantised: QuantisedWeights) -> Iterable[Tensor]:
-        return quantised.applied_to({tensor.name: tensor for tensor in tensors}).values() if is_decoded else tensors
-
-    files = (
-        FileHeader(
-            path=file.path,
-            bytes=file.version.size,
-            metadata=file.header.metadata,
-            tensors=tuple(
-                replace(t, name=place + t.name) if place else t for t in listed_of(file.selected, part.quantised)
-            ),
-        )
-        for place, part in model.parts
-        for file in part.files
-    )
-    companions = (FileHeader(path=v.path, bytes=v.size, metadata={}, tensors=()) for v in model.companions)
+    files = []
+    for place, part in model.parts:
+        for file in part.files:
+            own: Iterable[Tensor] = file.selected
+            if is_decoded:
+                own = part.quantised.applied_to({tensor.name: tensor for tensor in own}).values()
+            tensors = tuple(replace(t, name=place + t.name) if place else t for t in own)
+            metadata = file.header.metadata
+            files.append(FileHeader(path=file.path, bytes=file.version.size, metadata=metadata, tensors=tensors))
+    files += (FileHeader(path=v.path, bytes=v.size, metadata={}, tensors=()) for v in model.companions)
     gaps = *model.not_checked, NotChecked(path=None, reason="the values: only headers were read", blocking=False)
-    return TreeReport(
-        path=model.path or "", files=(*files, *companions), findings=tuple(model.findings), not_checked=gaps
-    )
+    return TreeReport(path=model.path or "", files=tuple(files), findings=tuple(model.findings), not_checked=gaps)
 
 
 def _judged_alone(part: Checkpoint, tensor: Tensor, stored: Tensor, reader: Reader) -> CheckpointReport:
     """`stored` is the tensor itself, or its codes. Codes that are asked for alone are judged as plain numbers."""
     file = next(file for file in part.files if stored.name in (own.name for own in file.header.tensors))
-    readable, weights = (
-        [stored] if tensor.is_readable else [],
-        [tensor] if tensor is not stored and tensor.is_readable else [],
-    )
-    alone = part.but(
-        files=[file._replace(selected=[part.tensors[stored.name]], tensors=readable, weights=weights)], state=()
-    )
+    readable = [stored] if tensor.is_readable else []
+    weights = [tensor] if readable and tensor is not stored else []
+    file = file._replace(selected=[part.tensors[stored.name]], tensors=readable, weights=weights)
+    alone = part.but(files=[file], state=())
     if tensor is stored and tensor.name in part.quantised.weights:
         alone = alone.but(quantised=QuantisedWeights())
     measurer = Measurer(replace(reader, meter=Meter()), Cache(None), Selection(), Wanted(token_tables, {}))
@@ -114,11 +103,11 @@ def _judged_alone(part: Checkpoint, tensor: Tensor, stored: Tensor, reader: Read
 
 def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
     """Reads one tensor. The rules see it as in a scan: among the others of its checkpoint, under its own name."""
-    known = (
-        (part, own) for _, part in model.parts for own in (*part.tensors.values(), *part.quantised.weights.values())
-    )
     part, own = next(
-        (part, own) for part, own in known if own.extents is tensor.extents and own.encoding is tensor.encoding
+        (part, own)
+        for _, part in model.parts
+        for own in (*part.tensors.values(), *part.quantised.weights.values())
+        if own.extents is tensor.extents and own.encoding is tensor.encoding
     )
     stored = own.encoding.stored["codes"] if isinstance(own.encoding, Matrix) else own
     path, reader.meter.total = own.path or "", 2 * tensor.size

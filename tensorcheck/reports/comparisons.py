@@ -39,10 +39,9 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     reshaped = [f"{a.name}  {described(a)} in A, {described(b)} in B" for a, b in report.reshaped]
     for title, names in (("reshaped", reshaped), ("only in A", report.only_in_a), ("only in B", report.only_in_b)):
         yield from capped_lines((title,), sorted(names, key=natural), lambda name: (printable(name),), 1, every)
+    shown = [change for change in report.changes if not quiet or change.severity != "note"]
     for kind in "setting", "token":
-        changes = [
-            change for change in report.changes if change.kind == kind and not (quiet and change.severity == "note")
-        ]
+        changes = [change for change in shown if change.kind == kind]
         yield from capped_lines((kind, "in A", "in B"), changes, _change_row, 3, every)
     yield from finding_lines(report.findings)
     yield from footer_lines(report, quiet)

@@ -81,8 +81,7 @@ def _location(path: str, tensor: str | None) -> dict[str, Any]:
     GitHub rejects a log in which a result has no file, or a URL for one. So `s3://bucket/key` becomes `s3/bucket/key`.
     """
     uri = Path(path).as_uri() if os.path.isabs(path) else quote(os.fsencode(slashed(path).replace("://", "/", 1)))
-    artifact = {"uri": uri}
-    location: dict[str, Any] = {"physicalLocation": {"artifactLocation": artifact}}
+    location: dict[str, Any] = {"physicalLocation": {"artifactLocation": {"uri": uri}}}
     if tensor is not None:
         location["logicalLocations"] = [{"fullyQualifiedName": tensor, "kind": "variable"}]
     return location

@@ -11,14 +11,7 @@ from click import style
 from tensorcheck.records import CheckpointReport, DeviceInfo, Finding, ScanReport
 from tensorcheck.records.columns import FIELDS, column_of
 from tensorcheck.reports import View
-from tensorcheck.reports.findings import (
-    badge,
-    finding_lines,
-    is_a_problem,
-    npu_lines,
-    table_lines,
-    terms_lines,
-)
+from tensorcheck.reports.findings import badge, finding_lines, is_a_problem, npu_lines, table_lines, terms_lines
 from tensorcheck.words import byte_size, counted, number, printable, table, value_count
 
 if TYPE_CHECKING:

@@ -7,14 +7,7 @@ from tensorcheck.paths import join
 from tensorcheck.records import Finding
 from tensorcheck.records.comparisons import Step, TimelineReport
 from tensorcheck.reports import View
-from tensorcheck.reports.findings import (
-    badge,
-    capped_lines,
-    finding_lines,
-    footer_lines,
-    is_a_problem,
-    table_lines,
-)
+from tensorcheck.reports.findings import badge, capped_lines, finding_lines, footer_lines, is_a_problem, table_lines
 from tensorcheck.words import counted, listed, number, printable
 
 LOGGED = {"loss": "loss", "grad norm": "grad_norm", "learning rate": "learning_rate"}  # the field of each column

@@ -8,6 +8,7 @@ from tensorcheck.records import TraceEvent
 from tensorcheck.words import counted, printable, table
 
 STREAM, HOST = 1, 2  # the two tracks
+FACTS = "number", "inputs", "output", "label", "overflowed", "set_flag"  # of an event, that the viewer shows
 
 
 def culprit(event: TraceEvent) -> str:
@@ -32,12 +33,9 @@ def chrome_lines(events: Sequence[TraceEvent], first_set: TraceEvent | None) -> 
         records.append({"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}})
     for event in _shown(events, first_set):
         place = {"ts": round(event.start * 1e6, 3), "tid": HOST if event.host_wait else STREAM}
-        facts = {
-            name: getattr(event, name) for name in ("number", "inputs", "output", "label", "overflowed", "set_flag")
-        }
-        records.append(
-            {"ph": "X", "name": event.operation, **place, "dur": round(event.seconds * 1e6, 3), "args": facts}
-        )
+        facts = {name: getattr(event, name) for name in FACTS}
+        duration = round(event.seconds * 1e6, 3)
+        records.append({"ph": "X", "name": event.operation, **place, "dur": duration, "args": facts})
         if event.set_flag:
             name = f"flag {'first set' if event is first_set else 'set'} by {event.operation}"
             records.append({"ph": "i", "s": "p", "name": name, **place, "args": facts})

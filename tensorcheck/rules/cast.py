@@ -46,10 +46,7 @@ def cast_overflow(file: FileContext) -> Iterator[Finding]:
         what = f"{where.number:,} beyond {target.name}'s ±{target.largest:g}"
         more = f"; the largest magnitude is {number(context.peak)}"
         more += f"; {flushed:,} would flush to zero" if flushed else ""
-        if masks.is_mask(context):
-            yield context.located(CAST_OVERFLOW, what, where, more, "note", IN_MASK)
-        else:
-            yield context.located(CAST_OVERFLOW, what, where, more)
+        yield context.located(CAST_OVERFLOW, what, where, more).excused(IN_MASK if masks.is_mask(context) else None)
 
 
 @each_checkpoint
@@ -74,7 +71,7 @@ def cast_summary(checkpoint: CheckpointContext) -> Iterator[Finding]:
             f". {counted(sum(flushed for flushed, _ in flushing), 'value')} in {counted(len(flushing), 'tensor')} "
             f"would flush to zero, at worst {100 * share:.3g}% of {name}"
         )
-    yield CAST_OVERFLOW.finding(problem, checkpoint.path, severity="note", advice=ACTIVATIONS)
+    yield checkpoint.finding(CAST_OVERFLOW, problem).excused(ACTIVATIONS)
 
 
 def _castable(file: FileContext, rows: Rows) -> Iterator[int]:

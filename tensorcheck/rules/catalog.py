@@ -34,8 +34,8 @@ from tensorcheck.rules.contexts import each_checkpoint, each_codes, each_file, e
 __all__ = ["each_checkpoint", "each_codes", "each_file", "each_save", "each_tensor"]  # once all have been listed
 
 
-def _rules(module: ModuleType) -> list[Rule]:
-    return [rule for rule in vars(module).values() if isinstance(rule, Rule)]
+def _rules(*modules: ModuleType) -> dict[str, Rule]:
+    return {rule.name: rule for module in modules for rule in vars(module).values() if isinstance(rule, Rule)}
 
 
 _OF_SCAN = (
@@ -57,11 +57,12 @@ _OF_SCAN = (
     descriptions,
     cast,
 )
-SCAN_RULES = {rule.name: rule for module in _OF_SCAN for rule in _rules(module)}
 _OF_TIMELINE = growth, losses, resuming
-POLICY_RULES = SCAN_RULES | {rule.name: rule for module in (*_OF_TIMELINE, repairs) for rule in _rules(module)}
-CHAPTERS = {module.TITLE: _rules(module) for module in (*_OF_SCAN, *_OF_TIMELINE, repairs, comparisons, operators)}
-RULES = {rule.name: rule for chapter in CHAPTERS.values() for rule in chapter}
+_ALL = *_OF_SCAN, *_OF_TIMELINE, repairs, comparisons, operators
+SCAN_RULES = _rules(*_OF_SCAN)
+POLICY_RULES = _rules(*_OF_SCAN, *_OF_TIMELINE, repairs)
+RULES = _rules(*_ALL)
+CHAPTERS = {module.TITLE: list(_rules(module).values()) for module in _ALL}
 
 # Checks run in the order of their modules here, whichever was imported first.
 _PLACES = {module.__name__: place for place, module in enumerate((*_OF_SCAN, layers, *_OF_TIMELINE))}

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -14,6 +14,7 @@ from tensorcheck.records.documents import Compared, Documents, Kind
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.statistics import Matches, Measurement, Rows, StatisticsTable, ValueReader
+from tensorcheck.words import counted, number
 
 if TYPE_CHECKING:  # commands that apply no policy start sooner without it
     from tensorcheck.records.comparisons import Prefixes
@@ -33,8 +34,8 @@ class TensorContext:
     settings: "Settings"
     values: ValueReader
     siblings: Mapping[str, Tensor]  # all of the checkpoint's tensors
-    use: Use | None = None  # if it is a part of a quantised weight
-    tokens: int | None = None  # how many ids the model's tokenizer has
+    use: Use | None  # if it is a part of a quantised weight
+    tokens: int | None  # how many ids the model's tokenizer has
 
     @property
     def is_codes(self) -> bool:
@@ -52,31 +53,26 @@ class TensorContext:
     def between(self, low: float, high: float) -> Matches:
         return self.values.find(self.tensor, low, high, False)
 
-    def magnitudes(self, low: float, high: float = LARGEST) -> Matches:
-        return self.values.find(self.tensor, low, high, True)
+    def magnitudes(self, low: float) -> Matches:
+        return self.values.find(self.tensor, low, LARGEST, True)
 
-    def beyond(self, limit: float) -> Matches:
-        return self.magnitudes(math.nextafter(limit, math.inf))
+    def finding(self, rule: Rule, problem: str, advice: str | None = None) -> Finding:
+        return rule.finding(problem, self.path, self.tensor.name, advice=advice)
 
-    def finding(self, rule: Rule, problem: str, severity: Severity | None = None, advice: str | None = None) -> Finding:
-        return rule.finding(problem, self.path, self.tensor.name, severity=severity, advice=advice)
-
-    def located(
-        self,
-        rule: Rule,
-        what: str,
-        where: Matches,
-        more: str = "",
-        severity: Severity | None = None,
-        advice: str | None = None,
-    ) -> Finding:
+    def located(self, rule: Rule, what: str, where: Matches, more: str = "") -> Finding:
         """`what` names the offending values, and `more` follows their place."""
         index = self.tensor.index(where.first)
         if index and where.number == 1:
             what += f", at {list(index)}"
         elif index:
             what += f" in {self.found.count:,} values, the first at {list(index)}"
-        return rule.finding(what + more, self.path, self.tensor.name, index, severity=severity, advice=advice)
+        return rule.finding(what + more, self.path, self.tensor.name, index)
+
+    def over_the_limit(self, rule: Rule, limit: float) -> Finding:
+        """Gives the finding for the magnitudes above a limit, of which there must be some."""
+        where = self.magnitudes(math.nextafter(limit, math.inf))
+        what = f"{counted(where.number, 'magnitude')} over {limit:g}"
+        return self.located(rule, what, where, f"; the largest is {number(self.peak)}")
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -89,7 +85,7 @@ class FileContext:
     policy: "Policy"
     siblings: Mapping[str, Tensor]  # all of the checkpoint's tensors
     uses: Mapping[str, Use]  # of those that are parts of quantised weights
-    tokens: int | None = None  # how many ids the model's tokenizer has
+    tokens: int | None  # how many ids the model's tokenizer has
 
     def tensor(self, row: int) -> TensorContext:
         tensor, measured = self.table.tensors[row], self.table.measurement(row)
@@ -128,9 +124,9 @@ class CheckpointContext:
     documents: Documents
     reference: Reference | None
     policy: "Policy"
-    is_of_one_rank: bool = False  # so that its tensors are pieces, under the names of a wrapper
-    quantised: QuantisedWeights = field(default_factory=QuantisedWeights)
-    base: Mapping[str, Tensor] | None = None  # the model for which it should be an adapter
+    is_of_one_rank: bool  # so that its tensors are pieces, under the names of a wrapper
+    quantised: QuantisedWeights
+    base: Mapping[str, Tensor] | None  # the model for which it should be an adapter
 
     def statistics(self, name: str) -> TensorReport | None:
         """Gives those of a stored tensor, if it was read."""

@@ -64,7 +64,9 @@ class Comparison:
     b: Documents
     names: tuple[str, str]
     path: str | None
-    tying_matters: Callable[[], bool]
+    tensors_of_a: Sequence[Tensor]
+    tensors_of_b: Sequence[Tensor]
+    statistics: Callable[[Tensor], TensorReport | None]  # of a tensor of `b`
 
     def run(self, severity: Severity) -> tuple[list[Change], list[Finding]]:
         """`severity` is that of a setting which changes the output."""
@@ -98,9 +100,20 @@ class Comparison:
                 if level != "note" and not key.startswith("rope_scaling."):
                     # Its default is unknown, and only a version that has been left behind explains its loss.
                     level = "warning" if key in y else "note" if a.version > b.version else level
-            elif key == TIED and self.tying_matters():
+            elif key == TIED and self._tying_matters():
                 level = severity
             yield Change("setting", key, x.get(key), y.get(key), level)
+
+    def _tying_matters(self) -> bool:
+        """Whether two models of which only one is tied get other heads by that."""
+        a, b = (any(map(roles.is_head, roles.token_tables(own))) for own in (self.tensors_of_a, self.tensors_of_b))
+        tied_has_a_head, untied_has_a_head = (a, b) if self.a.is_tied else (b, a)
+        if not untied_has_a_head:
+            return self.a.generates_text  # whose head is then random
+        if not tied_has_a_head:
+            return False  # the tensors' names show it
+        found = head_and_embedding(self.tensors_of_b, self.statistics)
+        return not found or not found[2]
 
     def _stops(self) -> Iterator[Change]:
         """llama.cpp keeps one id of a list, and knows others by their text."""
@@ -108,9 +121,8 @@ class Comparison:
         if self.a.settings.library != self.b.settings.library:
             differ = bool(a and b and a.isdisjoint(b))
         else:
-            differ = (a or None) != (b or None) and (
-                a is not None or self.b.settings.version <= self.a.settings.version
-            )
+            is_a_newer_default = a is None and self.b.settings.version > self.a.settings.version
+            differ = (a or None) != (b or None) and not is_a_newer_default
         if differ and (self.a.generates_text or self.b.generates_text):
             yield Change("setting", "eos_token_id", sorted(a or ()), sorted(b or ()), "warning")
 
@@ -151,27 +163,10 @@ class Comparison:
             problem = f"{counted(len(tokens), 'token')} that {self.names[0]} lacks: {listed(tokens)}"
             return changes, TOKENIZER_DIFFERS.finding(f"It adds {problem}", b.path).excused(WERE_ADDED)
         _, token, before, now, *_ = changes[0]
-        problem = (
-            f"{token} has the id {before} in {self.names[0]}, and {'none' if now is None else now} in {self.names[1]}"
-        )
+        now = "none" if now is None else now
+        problem = f"{token} has the id {before} in {self.names[0]}, and {now} in {self.names[1]}"
         problem += f"; {len(lost):,} of {counted(len(old), 'token')} differ" if lost[1:] else ""
         return changes, TOKENIZER_DIFFERS.finding(problem, b.path)
-
-
-def tying_matters(
-    first: Documents,
-    of_first: Sequence[Tensor],
-    of_second: Sequence[Tensor],
-    statistics: Callable[[Tensor], TensorReport | None],
-) -> bool:
-    """Whether two models of which only one is tied get other heads by that. `statistics` are the second's."""
-    tied, untied = (of_first, of_second) if first.is_tied else (of_second, of_first)
-    if not any(map(roles.is_head, roles.token_tables(untied))):
-        return first.generates_text  # whose head is then random
-    if not any(map(roles.is_head, roles.token_tables(tied))):
-        return False  # the tensors' names show it
-    found = head_and_embedding(of_second, statistics)
-    return not found or not found[2]
 
 
 def _with_defaults(own: Settings, other: Settings) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import partial
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, Scope, Threshold
@@ -11,8 +10,8 @@ from tensorcheck.records.documents import Compared
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.contexts import CheckpointContext, Reference, TensorContext, each_checkpoint, each_tensor
-from tensorcheck.rules.descriptions import Comparison, tying_matters
-from tensorcheck.words import counted, matches, number
+from tensorcheck.rules.descriptions import Comparison
+from tensorcheck.words import counted, matches
 
 TITLE = "`--like` and a policy's expectations"
 
@@ -40,9 +39,8 @@ def unlike_reference(checkpoint: CheckpointContext) -> Iterator[Finding | Compar
         return
     own, other = checkpoint.documents, reference.documents
     common = [kind for kind in other.kinds if kind in own.kinds]
-    yield Compared(
-        f"the reference: {', '.join([counted(len(reference.pairs) + len(reference.missing), 'tensor'), *common])}"
-    )
+    count = counted(len(reference.pairs) + len(reference.missing), "tensor")
+    yield Compared(f"the reference: {', '.join([count, *common])}")
     yield from _prefixes(checkpoint, reference)
     yield from _tensors(checkpoint, reference)
     lost = [kind for kind in reference.wanted if kind not in own.kinds and kind not in own.unreadable]
@@ -51,9 +49,11 @@ def unlike_reference(checkpoint: CheckpointContext) -> Iterator[Finding | Compar
             problem = f"It has no {kind}, and the reference has one"
             yield UNLIKE_REFERENCE.finding(problem, checkpoint.path, advice=SAVE_IT_TOO)
     if common:
-        tensors = list(checkpoint.weights.values())
-        matters = partial(tying_matters, other, reference.tensors, tensors, lambda t: checkpoint.statistics(t.name))
-        yield from Comparison(other, own, ("the reference", "this model"), checkpoint.path, matters).run("warning")[1]
+        names, tensors = ("the reference", "this model"), list(checkpoint.weights.values())
+        comparison = Comparison(
+            other, own, names, checkpoint.path, reference.tensors, tensors, lambda t: checkpoint.statistics(t.name)
+        )
+        yield from comparison.run("warning")[1]
 
 
 def _prefixes(checkpoint: CheckpointContext, reference: Reference) -> Iterator[Finding]:
@@ -165,12 +165,7 @@ def out_of_bounds(context: TensorContext) -> Finding | None:
         return None
     found, (max_abs, least, most) = context.found, map(context.limit, OUT_OF_BOUNDS.thresholds)
     if context.peak > max_abs:
-        where = context.beyond(max_abs)
-        what, more = (
-            f"{counted(where.number, 'magnitude')} over {max_abs:g}",
-            f"; the largest is {number(context.peak)}",
-        )
-        return context.located(OUT_OF_BOUNDS, what, where, more)
+        return context.over_the_limit(OUT_OF_BOUNDS, max_abs)
     if (found.nan or found.posinf or found.neginf) and (least or min(max_abs, most) < math.inf):
         return context.finding(OUT_OF_BOUNDS, "It holds NaN or Inf, which is within no bound")
     if not least <= (norm := found.l2 or 0.0) <= most:

@@ -109,11 +109,8 @@ MAX_IDS = 1 << 20
 @each_tensor.among(lambda table, _: table.named("position_ids"))
 def fractional_ids(context: TensorContext) -> Finding | None:
     tensor = context.tensor
-    if (
-        not tensor.name.endswith("position_ids")
-        or tensor.dtype.kind is not Kind.FLOAT
-        or not 0 < tensor.count <= MAX_IDS
-    ):
+    are_float_ids = tensor.name.endswith("position_ids") and tensor.dtype.kind is Kind.FLOAT
+    if not are_float_ids or not 0 < tensor.count <= MAX_IDS:
         return None
     if not (found := context.values.ask(tensor, "fractions")):
         return None

@@ -12,7 +12,7 @@ from tensorcheck.records.tensors import Member, Purpose, Tensor
 from tensorcheck.rules import masks, roles
 from tensorcheck.rules.contexts import FileContext, TensorContext, each_file
 from tensorcheck.statistics import LEAST_HOLE_BYTES, Measurement, rows_where
-from tensorcheck.words import listed
+from tensorcheck.words import joined, listed
 
 TITLE = "Ranges that were never written"
 
@@ -85,14 +85,12 @@ def zero_holes(file: FileContext) -> Iterable[Finding]:
 
 def _blank_file(contexts: Sequence[TensorContext]) -> list[Finding]:
     """Finds a file that holds nothing but zeros, though it has a matrix of weights."""
-    weights = (s for s in contexts if _swallows_a_matrix(Zeros(s, range(s.tensor.count), s.tensor)))
+    weights = (context for context in contexts if _swallows_a_matrix(context.tensor, context.tensor.count))
     context, size = next(weights, None), sum(context.tensor.size for context in contexts)
     if not context or not context.path or size < context.limit(MIN_BYTES):
         return []
-    is_all = sum(
-        tensor.path == context.tensor.path and tensor.count > 0 for tensor in context.siblings.values()
-    ) == len(contexts)
-    if not is_all or roles.is_gradient_or_activation(context.tensor, context.path):
+    in_the_file = sum(tensor.path == context.tensor.path and tensor.count > 0 for tensor in context.siblings.values())
+    if in_the_file != len(contexts) or roles.is_gradient_or_activation(context.tensor, context.path):
         return []
     problem = f"All {size:,} bytes of the file's data are zero"
     return [ZERO_HOLE.finding(problem, context.path, context.tensor.name, (0,) * len(context.tensor.shape))]
@@ -115,7 +113,7 @@ def _holes(contexts: Iterable[TensorContext]) -> Iterator[Finding]:
 def _spans(context: TensorContext) -> Iterable[range]:
     """The runs at a tensor's two ends, and the long ones between them."""
     tensor, count = context.tensor, context.found.count
-    known = list(_joined(_runs(context.measured, 0)))
+    known = joined(_runs(context.measured, 0))
     least = int(min(context.limit(MIN_BYTES) * 8 / tensor.bits, count + 1))
     others = (context.found.zeros or 0) - sum(map(len, known))
     if min(others, len(context.measured.longest_zeros)) < least or not _row_length(tensor) or _sparse_kind(context):
@@ -123,23 +121,13 @@ def _spans(context: TensorContext) -> Iterable[range]:
     # Only the longest run was kept. Any other that is long enough touches the edge of one of these windows.
     starts = range(0, count, step := least // 4 * 4)
     windows = context.values.measure(tensor, (range(start, min(start + step, count)) for start in starts))
-    return _joined(chain.from_iterable(map(_runs, windows, starts)))
+    return joined(chain.from_iterable(map(_runs, windows, starts)))
 
 
 def _runs(measured: Measurement, first: int) -> list[range]:
     count = measured.statistics.count
     spans = range(measured.leading_zeros), measured.longest_zeros, range(count - measured.trailing_zeros, count)
-    return [range(first + span.start, first + span.stop) for span in spans if span]
-
-
-def _joined(spans: Iterable[range]) -> Iterator[range]:
-    run = range(0)
-    for span in spans:
-        if span.start > run.stop:
-            yield from filter(None, [run])
-            run = span
-        run = range(run.start, span.stop)
-    yield from filter(None, [run])
+    return [range(first + span.start, first + span.stop) for span in spans]
 
 
 def _judge(run: Sequence[Zeros]) -> Iterator[Finding]:
@@ -148,7 +136,7 @@ def _judge(run: Sequence[Zeros]) -> Iterator[Finding]:
     if size < first.context.limit(MIN_BYTES):
         return
     kinds = [_sparse_kind(zeros.context) if _row_length(zeros.context.tensor) else None for zeros in run]
-    swallowed = [zeros for zeros in run if _swallows_a_matrix(zeros)]
+    swallowed = [zeros for zeros in run if _swallows_a_matrix(zeros.context.tensor, len(zeros.span))]
     if not kinds[0] and _cuts_a_row(first, at_start=True):
         yield _finding(run, first)
     elif not kinds[-1] and _cuts_a_row(last, at_start=False):
@@ -185,10 +173,9 @@ def _sparse_kind(context: TensorContext) -> str | None:
     return "integers" if is_blank and tensor.dtype.is_integer else None
 
 
-def _swallows_a_matrix(zeros: Zeros) -> bool:
+def _swallows_a_matrix(tensor: Tensor, zeros: int) -> bool:
     """Whether they are all of a weight. If only its name excuses it, `constant-matrix` or `noop-adapter` tells."""
-    tensor = zeros.context.tensor
-    if len(zeros.span) < tensor.count or not _row_length(tensor):
+    if zeros < tensor.count or not _row_length(tensor):
         return False
     is_weight = roles.is_matrix(tensor) or (roles.is_weight(tensor) and tensor.dtype.is_integer)
     return is_weight and not (roles.is_constant(tensor) or roles.is_lora_b(tensor) or roles.is_training_state(tensor))

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 
 from tensorcheck.records import Finding, Rule, Severity, Threshold
 from tensorcheck.records.documents import Logged
@@ -198,7 +199,7 @@ class Curve:
     def add(self, entry: Logged) -> None:
         """Appends an entry. One for a step that was logged before means that the run went back to it."""
         if self.log and entry.step <= self.log[-1].step:
-            earlier = self.log[: bisect_left(self.log, entry.step, key=_step)]
+            earlier = self.log[: bisect_left(self.log, entry.step, key=attrgetter("step"))]
             self._clear()
             for kept in earlier:
                 self.add(kept)
@@ -212,7 +213,7 @@ class Curve:
 
     def at(self, step: float) -> Logged | None:
         """Gives the latest entry up to a step, with NaN for a 0 that stands for it."""
-        place = bisect_right(self.log, step, key=_step)
+        place = bisect_right(self.log, step, key=attrgetter("step"))
         entry = self.log[place - 1] if place else None
         return entry._replace(loss=math.nan) if entry and entry.step in self.entries.hidden else entry
 
@@ -272,10 +273,6 @@ class Curve:
         if spike.is_nan:  # a 0 surely stands for NaN if the gradients agree, and the loss had been far from it
             return spike.last.grad_norm is not None and self.margin < spike.best < math.inf
         return spike.last.loss - spike.best > self.extreme * spike.rise
-
-
-def _step(entry: Logged) -> int:
-    return entry.step
 
 
 def _describe(spike: LossSpike, unit: str) -> str:

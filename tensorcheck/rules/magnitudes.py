@@ -1,16 +1,17 @@
 """Rules that a tensor's extrema trip."""
 
 import math
+from dataclasses import replace
 
 from tensorcheck.dtypes import F8_E8M0, F16
-from tensorcheck.records import Finding, Rule, Scope, Severity, Threshold
+from tensorcheck.records import Finding, Rule, Scope, Threshold
 from tensorcheck.records.tensors import Purpose
 from tensorcheck.rules import masks, roles
 from tensorcheck.rules.contexts import LARGEST, TensorContext, each_tensor
 from tensorcheck.rules.finiteness import IN_LOG
 from tensorcheck.rules.policy import Settings
 from tensorcheck.statistics import Rows, StatisticsTable
-from tensorcheck.words import counted, number
+from tensorcheck.words import number
 
 TITLE = "Values that are finite, but cannot be right"
 
@@ -50,11 +51,8 @@ def huge_value(context: TensorContext) -> Finding | None:
         return None
     if tensor.purpose is Purpose.OPTIMIZER and _is_a_count(context):
         return None
-    severity: Severity = "error" if peak > fatal else "warning"
-    broken = fatal if peak > fatal else limit
-    where = context.beyond(broken)
-    what, more = f"{counted(where.number, 'magnitude')} over {broken:g}", f"; the largest is {number(peak)}"
-    return context.located(HUGE_VALUE, what, where, more, severity).excused(_why_large_is_healthy(context))
+    finding = context.over_the_limit(HUGE_VALUE, fatal if peak > fatal else limit)
+    return replace(finding, severity="error" if peak > fatal else "warning").excused(_why_large_is_healthy(context))
 
 
 def _why_large_is_healthy(context: TensorContext) -> str | None:

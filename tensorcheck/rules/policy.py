@@ -89,7 +89,7 @@ class Policy:
                 dropped.append(Suppressed(rule=finding.rule, reason=reason, count=1, would_fail=would_fail))
             else:
                 kept.append(finding)
-        return tuple(kept), add_up(dropped) if dropped else ()
+        return tuple(kept), add_up(dropped)
 
 
 def add_up(items: Iterable[Suppressed]) -> tuple[Suppressed, ...]:

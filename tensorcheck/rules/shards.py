@@ -4,13 +4,14 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import filterfalse
 
-from tensorcheck.records import Cause, Finding, Index, Rule, Scope
+from tensorcheck.records import Cause, Finding, Index
 from tensorcheck.rules import documents
 from tensorcheck.rules.contexts import Shards
+from tensorcheck.rules.structure import file_rule
 
 TITLE = "Folders and shards"
 
-MISSING_WEIGHTS = Rule(
+MISSING_WEIGHTS = file_rule(
     "missing-weights",
     "error",
     "A checkpoint folder that has no weights in it or below it. A folder should have weights if it is named "
@@ -18,46 +19,36 @@ MISSING_WEIGHTS = Rule(
     "whose other models have weights. Earlier saves in an adapter's subfolders do not count as its weights. It also "
     "reports a pipeline's component whose folder is absent, unless that is a safety checker or a feature extractor.",
     "A save crashed, a download stopped, or either is still going on. Use an earlier checkpoint, or fetch it again.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-MISSING_SHARD = Rule(
+MISSING_SHARD = file_rule(
     "missing-shard",
     "error",
     "A file of a multi-file checkpoint is missing. It may be a shard that the index or the file names call for, a "
     "rank's file, the `.metadata` of a distributed save, or the external data of an ONNX model. It is only a note if "
     "all shards in the index are there and the file names count more, or if you asked for one shard alone.",
     "A download, copy or save stopped early. Fetch what is missing, or save again.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-MISSING_INDEX = Rule(
+MISSING_INDEX = file_rule(
     "missing-index",
     "error",
     "Numbered shards that have no index. It is only a note if there is no `config.json` beside them.",
     "transformers finds shards only by their index. Fetch it, or rebuild it with `tensorcheck repair`.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-SHADOWED_WEIGHTS = Rule(
+SHADOWED_WEIGHTS = file_rule(
     "shadowed-weights",
     "warning",
     "One model saved both as a single file and as shards. An example is `model.safetensors` beside "
     "`model-00001-of-00002.safetensors`.",
     "transformers loads the single file, which is usually the older. Delete the one that you do not want.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-STALE_INDEX = Rule(
+STALE_INDEX = file_rule(
     "stale-index",
     "error",
     "An index that lists another set of shards than the one on disk. The set on disk is complete.",
     "The weights were saved again beside an old index, which loaders will follow. Save into an empty folder, or "
     "rebuild the index with `tensorcheck repair`.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-INDEX_MISMATCH = Rule(
+INDEX_MISMATCH = file_rule(
     "index-mismatch",
     "error",
     "An index that is damaged, or that disagrees with its shards. It cannot be parsed, an entry leads out of its "
@@ -65,26 +56,20 @@ INDEX_MISMATCH = Rule(
     "leaves out, give a note.",
     "The index is damaged, or belongs to another save than the shards. Fetch or save them again, together. If the "
     "shards all come from one save, `tensorcheck repair` rebuilds the index.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
 HARMLESS = "Loaders ignore this, so there is nothing to do unless the index is from another save."
 UNLISTED = "A loader that goes by the index will not find them. `tensorcheck repair` adds them."
-DUPLICATE_TENSOR = Rule(
+DUPLICATE_TENSOR = file_rule(
     "duplicate-tensor",
     "error",
     "The same tensor name in two shards of one checkpoint.",
     "Shards of two saves are mixed, and a loader takes whichever it reads last. Save into an empty folder.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-STRAY_SHARDS = Rule(
+STRAY_SHARDS = file_rule(
     "stray-shards",
     "warning",
     "A second set of shards for the same model, which is not in the index.",
     "They are left from another save, and a loader that takes every file will mix them in. Delete them.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
 
 
@@ -108,7 +93,10 @@ def shards_agree(shards: Shards) -> Iterator[Finding]:
         if shards.is_whole:
             yield from _unlisted(index, first_seen)
     if shards.is_whole and index.total_size is not None:
-        yield from _wrong_size(index, sum(tensor.size for tensors in shards.held.values() for tensor in tensors))
+        size = sum(tensor.size for tensors in shards.held.values() for tensor in tensors)
+        if index.total_size != size:
+            problem = f"The index gives a total_size of {index.total_size:,} bytes, and the tensors take {size:,}"
+            yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=HARMLESS)
 
 
 def _duplicates(names: Mapping[str, Sequence[str]], first_seen: Mapping[str, str]) -> Iterator[Finding]:
@@ -131,9 +119,3 @@ def _unlisted(index: Index, held: Collection[str]) -> Iterator[Finding]:
     if unlisted := [name for name in held if name not in listed]:
         problem = f"The index leaves out {len(unlisted):,} of {len(held):,} tensors, such as {unlisted[0]}"
         yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=UNLISTED, cause=Cause.UNLISTED)
-
-
-def _wrong_size(index: Index, size: int) -> Iterator[Finding]:
-    if index.total_size != size:
-        problem = f"The index gives a total_size of {index.total_size:,} bytes, and the tensors take {size:,}"
-        yield INDEX_MISMATCH.finding(problem, index.path, severity="note", advice=HARMLESS)

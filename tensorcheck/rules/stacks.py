@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -10,7 +10,6 @@ from sys import intern
 
 from tensorcheck.patterns import regex
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.words import ranges
 
 NUMBERED = regex(r"(?:\A|(?<=\.))(0|[1-9][0-9]{0,5})\.", re.ASCII)
 
@@ -34,7 +33,7 @@ class Stack:
         """The first of each kind of member. The rest have the same names and shapes, and would tell nothing new."""
         firsts: dict[object, int] = {}
         for number, member in self.members.items():
-            firsts.setdefault((tuple(member), tuple(map(attrgetter("shape"), member.values()))), number)
+            firsts.setdefault(kind_of(member), number)
         return {number: self.members[number] for number in firsts.values()}
 
     @cached_property
@@ -46,9 +45,10 @@ class Stack:
         """The lengths of its tensors' axes."""
         return {size for member in self.distinct.values() for tensor in member.values() for size in tensor.shape}
 
-    def numbers(self, noun: str) -> str:
-        spans = ", ".join(span.replace("-", " to ") for span in ranges(sorted(self.members))[:6])
-        return f"{noun}{'s' if len(self.members) > 1 else ''} {spans}"
+
+def kind_of(member: dict[str, Tensor]) -> Hashable:
+    """Gives a key that is equal for members whose tensors have the same names and shapes."""
+    return tuple(member), tuple(map(attrgetter("shape"), member.values()))
 
 
 def stacks_in(tensors: Iterable[tuple[str, Tensor]], before: str = "") -> list[Stack]:

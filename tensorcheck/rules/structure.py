@@ -1,43 +1,41 @@
 """Rules about the file itself."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from tensorcheck.records import Finding, Rule, Scope
 from tensorcheck.records.tensors import Member, Mismatch, Tensor
 
 TITLE = "Files"
 
-NOT_SAFETENSORS = Rule(
+# A fault of a file is damage, whatever the file is for.
+file_rule = partial(Rule, scope=Scope.ALL, is_damage=True)
+
+NOT_SAFETENSORS = file_rule(
     "not-safetensors",
     "error",
     "A file that is not what its name says. That is a `*.safetensors` in another format, such as a pickle, a zip "
     "archive or GGUF, or any weights file that is empty, all zeros, a Git LFS pointer, a web page or a JSON error "
     "reply. The message says which.",
     "Download or save the checkpoint again, or convert it to safetensors.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-TRUNCATED = Rule(
+TRUNCATED = file_rule(
     "truncated",
     "error",
     "A file that ends early. The message gives the number of missing bytes and the tensors that are cut off. The "
     "complete tensors are still read.",
     "A download, copy or save stopped early, or the disk was full. Fetch or save the file again, or complete it "
     "with `tensorcheck repair --from`.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-TRAILING_BYTES = Rule(
+TRAILING_BYTES = file_rule(
     "trailing-bytes",
     "error",
     "Bytes after the last tensor. The tensors are still read. GGUF, a `.npy` file and a pickle still load, so there it "
     "is only a warning if the bytes are plainly no values.",
     "A resumed download repeated a range, which shifts all later values, or appended to the file; or it was written "
     "over a longer file. Fetch or save it again. `tensorcheck repair` drops the extra bytes if it can locate them.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-BAD_HEADER = Rule(
+BAD_HEADER = file_rule(
     "bad-header",
     "error",
     "A damaged or invalid header. In safetensors, that is invalid JSON, a header over 100 MB, an unknown dtype, a size "
@@ -45,19 +43,15 @@ BAD_HEADER = Rule(
     "refuses. In other formats, it is a damaged archive, pickle, protobuf or tensor description, or a path to external "
     "data that leads out of the folder.",
     "The file was damaged, or written by a faulty tool. Fetch it again, or save it with safetensors.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-NO_TENSORS = Rule(
+NO_TENSORS = file_rule(
     "no-tensors",
     "error",
     "A valid file that holds no tensors.",
     "An empty state dict was saved, often because the weights were sharded (ZeRO-3, FSDP) or an adapter's names did "
     "not match. Gather the weights and save again.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-CHECKSUM_MISMATCH = Rule(
+CHECKSUM_MISMATCH = file_rule(
     "checksum-mismatch",
     "error",
     "Bytes that do not match their seal or checksum. The checksum is an archive's CRC-32, or with `--verify` a "
@@ -65,26 +59,20 @@ CHECKSUM_MISMATCH = Rule(
     "another size.",
     "The file was damaged after it was written. Fetch or save it again. `tensorcheck repair --from` restores it "
     "from another copy.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-UNSEALED_FILE = Rule(
+UNSEALED_FILE = file_rule(
     "unsealed-file",
     "warning",
     "A file in a sealed folder that the seal does not list.",
     "It was added after the folder was sealed. Remove it, or seal the folder again with `tensorcheck seal --force`.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
-UNSAFE_PICKLE = Rule(
+UNSAFE_PICKLE = file_rule(
     "unsafe-pickle",
     "error",
     "A pickle that would do something dangerous when it is loaded. That means running a program, evaluating code, or "
     "opening a file or a socket. A note names any other class that `torch.load(weights_only=True)` refuses. This is "
     "not a malware scanner: it knows only the usual attacks, so a pass does not make a stranger's pickle safe to load.",
     "Do not load it unless you know why it does that. Ask its publisher for safetensors.",
-    scope=Scope.ALL,
-    is_damage=True,
 )
 
 

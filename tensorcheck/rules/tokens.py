@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule
@@ -44,12 +43,11 @@ def tokenizer_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Comp
     are_all_added = bool(beyond) and tokenizer.plain_size <= rows + len(beyond)
     if are_all_added:
         problem += f", and so none for {listed(beyond)}"
-    options: dict[str, Any] = {}
     if use := next(_uses(documents, rows, beyond), None):
-        problem, options = f"{problem}; {use}", {"severity": "error"}
-    elif are_all_added and all(map(PLACEHOLDER.fullmatch, beyond)):
-        options = {"severity": "note", "advice": NEVER_GIVEN}
-    yield TOKENIZER_MISMATCH.finding(problem, tokenizer.path, **options)
+        yield TOKENIZER_MISMATCH.finding(f"{problem}; {use}", tokenizer.path, severity="error")
+    else:
+        are_placeholders = are_all_added and all(map(PLACEHOLDER.fullmatch, beyond))
+        yield TOKENIZER_MISMATCH.finding(problem, tokenizer.path).excused(NEVER_GIVEN if are_placeholders else None)
 
 
 def _uses(documents: Documents, rows: int, beyond: list[str]) -> Iterator[str]:
@@ -128,11 +126,8 @@ def eos_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding]:
         return
     if any(_gives(template, token, documents) for template in documents.templates.values()):
         stop = next((own for own in documents.token_ids if own.role == "eos"), None)
-        rest = (
-            f"{_source(stop)} stops only on {listed(list(map(str, sorted(stops))))}"
-            if stop
-            else "no config stops on it"
-        )
+        ids = listed(list(map(str, sorted(stops))))
+        rest = f"{_source(stop)} stops only on {ids}" if stop else "no config stops on it"
         problem = f"The chat template ends a turn with {token} (id {number}), but {rest}"
         yield EOS_MISMATCH.finding(problem, stop.path if stop else checkpoint.path)
 

@@ -7,7 +7,7 @@ from tensorcheck.checkpoints.combine import Combined
 from tensorcheck.checkpoints.pair import Pairs, Side, load_side
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.diff.documents import with_documents_compared
-from tensorcheck.commands.diff.drifts import drifts_of, kind_of, layer_of, losses
+from tensorcheck.commands.diff.drifts import drifts_of, errors_by_group, kind_of, layer_of
 from tensorcheck.commands.diff.results import ranked, report_of, result_of
 from tensorcheck.devices.workspace import Tolerance
 from tensorcheck.encodings.views import View
@@ -64,7 +64,7 @@ def _compare_values(
     has_codes = any(x.encoding or y.encoding for x, y in pairs.comparable)
     candidates = (*report.tensors, *decoded) if has_codes else decoded
     quantised = [pair for pair in candidates if pair.is_quantised and pair.a.count]
-    by_layer, by_kind = (losses(quantised, drifts, key) for key in (layer_of, kind_of))
+    by_layer, by_kind = (errors_by_group(quantised, drifts, key) for key in (layer_of, kind_of))
     findings = report.findings
     moved = [pair.name for pair in decoded if not pair.allowed]
     if moved and all(pair.allowed for pair in report.tensors):

@@ -11,8 +11,7 @@ from typing import Any
 from tensorcheck.checkpoints.combine import load_model
 from tensorcheck.checkpoints.documents.files import read_config
 from tensorcheck.checkpoints.names.saves import ADAPTER_CONFIG
-from tensorcheck.commands.diff.changes import Bias, Change, LowRank, Read, TrainedRows
-from tensorcheck.commands.diff.experts import OF_EXPERTS, changes_to_experts
+from tensorcheck.commands.diff.changes import OF_EXPERTS, Bias, Change, LowRank, Read, TrainedRows, changes_to_experts
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
@@ -58,14 +57,14 @@ class Adapter:
         """Only PEFT needs one. Others keep it in the file, or an `alpha` beside each pair, or have a scale of 1."""
         group, names = self.side.parts[0][1].group, self.side.tensors
         assert group
-        config = read_config(group.folder / ADAPTER_CONFIG)
+        file = group.folder / ADAPTER_CONFIG
+        config = read_config(file)
         if not isinstance(config, NotChecked):
             return config
         if not roles.loras(names.values()) and not any(map(OF_A_METHOD.search, names)):
             raise TensorcheckError(f"{self.side.path} has no lora_A or lora_B, so it is not a LoRA adapter")
-        if (group.folder / ADAPTER_CONFIG).exists() or any(name.startswith(WRAPPER) for name in names):
-            path = (group.folder / ADAPTER_CONFIG).path
-            raise TensorcheckError(f"{path} gives the adapter's scale, and cannot be read: {config.reason}")
+        if file.exists() or any(name.startswith(WRAPPER) for name in names):
+            raise TensorcheckError(f"{file.path} gives the adapter's scale, and cannot be read: {config.reason}")
         return {}
 
     def _config_for(self, target: str) -> tuple[Mapping[str, Any], str]:
@@ -83,8 +82,7 @@ class Adapter:
     def _untie(self, merged: Mapping[str, Tensor]) -> None:
         """A base that has no head has its embedding for one. The merged model may store that twice."""
         tables = roles.token_tables(list(self.start.values()))
-        is_tied = not any(map(roles.is_head, tables))
-        self.tied = roles.embedding_among(tables) if is_tied else None
+        self.tied = None if any(map(roles.is_head, tables)) else roles.embedding_among(tables)
         for head in filter(roles.is_head, roles.token_tables(list(merged.values()))):
             if self.tied:
                 self.start[head.name] = replace(self.tied, name=head.name)
@@ -100,11 +98,8 @@ class Adapter:
         for name in list(self.left):
             if not OF_A_METHOD.search(name) and not name.endswith(TRAINED_TOKENS):
                 weight = self._weight(name, self.targets.of(name))
-                own = (
-                    weight.name
-                    if weight
-                    else re.sub(r"\.modules_to_save(\.\w+(?=\.))?", "", name.removeprefix(WRAPPER))
-                )
+                plain = re.sub(r"\.modules_to_save(\.\w+(?=\.))?", "", name.removeprefix(WRAPPER))
+                own = weight.name if weight else plain
                 self.start[own] = replace(self.left.pop(name), name=own)
 
     def _take_pairs(self) -> None:
@@ -143,18 +138,14 @@ class Adapter:
         if stored[1] != columns or (stored[0] != (rows,) and not has_added_tokens):
             change = f"the adapter's {list(lora.b.shape)} times {list(lora.a.shape)}"
             raise TensorcheckError(f"{change} does not fit {weight.name}, which is {list(weight.shape)} in the base")
-        magnitudes = next(
-            filter(None, (self.left.pop(f"{lora.target}.lora_magnitude_vector{end}", None) for end in ("", ".weight"))),
-            None,
-        )
+        vector = f"{lora.target}.lora_magnitude_vector"
+        magnitudes = self.left.pop(vector, None) or self.left.pop(f"{vector}.weight", None)
         if magnitudes and (is_transposed or magnitudes.count != outputs):
             raise NotUnderstoodError(f"DoRA on {weight.name}, whose rows are not its outputs")
         scale = self._scale(lora, rank)
         self.changes[weight.name].append(LowRank(lora.a, lora.b, scale, is_transposed, magnitudes))
-        bias, own = (
-            tensors.get(tensor.name.removesuffix("weight") + "bias")
-            for tensors, tensor in ((self.start, weight), (self.left, lora.b))
-        )
+        bias = self.start.get(weight.name.removesuffix("weight") + "bias")
+        own = self.left.get(lora.b.name.removesuffix("weight") + "bias")
         if bias and own and bias.shape == own.shape:
             self.changes[bias.name].append(Bias(self.left.pop(own.name), scale))
 
@@ -179,15 +170,12 @@ class Adapter:
         return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
     def _take_trained_tokens(self) -> None:
-        stated = self.config.get("trainable_token_indices")
         for name in [name for name in self.left if name.endswith(TRAINED_TOKENS)]:
             module, values = name.removesuffix(TRAINED_TOKENS), self.left[name]
             weight = self._weight(f"{module}.weight", self.targets.of(f"{module}.weight"))
-            tokens = (
-                next((own for key, own in stated.items() if module.endswith(key)), None)
-                if isinstance(stated, dict)
-                else stated
-            )
+            tokens = self.config.get("trainable_token_indices")
+            if isinstance(tokens, dict):
+                tokens = next((own for key, own in tokens.items() if module.endswith(key)), None)
             are_ids = isinstance(tokens, list) and all(type(token) is int and 0 <= token < 2**31 for token in tokens)
             if weight and tokens and are_ids and values.shape == (len(tokens), *weight.shape[1:]):
                 self.changes[weight.name].append(TrainedRows(self.left.pop(name), tokens))

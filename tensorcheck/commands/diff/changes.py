@@ -1,16 +1,24 @@
 """The ways in which an adapter changes a weight. Each gives its step for some rows and columns of a matrix."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorcheck.records.tensors import Tensor
+from tensorcheck.rules.loras import Lora
+
+OF_EXPERTS = re.compile(r".*?\.([0-9]+)\..*experts(\.base_layer)*")
+STORED = re.compile(r".*?\.([0-9]+)\..*\.experts\.(?:([0-9]+)\.)?(\w+)(\.weight)?")
+PARAMETERS = {"gate_proj": "gate_up", "w1": "gate_up", "up_proj": "gate_up", "w3": "gate_up", "w2": "down_proj"}
 
 Floats = NDArray[np.float32]
 Read = Callable[[Tensor], Floats]  # all of a small tensor's values, in its shape
 Step = Callable[[Floats, slice, slice], Floats]  # from the values so far, and their rows and columns
+Parameter = list[list[Tensor]]  # for each expert, the matrices that lie one above the other
 
 
 @dataclass(frozen=True)
@@ -25,10 +33,6 @@ class LowRank:
     expert: int = 0  # whose share of both halves it takes
     experts: int = 1
     first_row: int = 0  # of the product, if the weight is stored in several tensors
-
-    @property
-    def tensors(self) -> Sequence[Tensor]:
-        return self.a, self.b, *filter(None, [self.magnitudes])
 
     def step(self, read: Read) -> Step:
         rank = self.a.shape[0] // self.experts
@@ -51,10 +55,6 @@ class Bias:
     values: Tensor
     scale: float
 
-    @property
-    def tensors(self) -> Sequence[Tensor]:
-        return [self.values]
-
     def step(self, read: Read) -> Step:
         values = read(self.values).reshape(-1, 1) * self.scale
         return lambda before, rows, columns: values[rows]
@@ -66,10 +66,6 @@ class TrainedRows:
 
     values: Tensor
     tokens: Sequence[int]
-
-    @property
-    def tensors(self) -> Sequence[Tensor]:
-        return [self.values]
 
     def step(self, read: Read) -> Step:
         values, tokens = read(self.values), np.array(self.tokens)
@@ -83,3 +79,51 @@ class TrainedRows:
 
 
 Change = LowRank | Bias | TrainedRows
+
+
+def tensors_of(change: Change) -> list[Tensor]:
+    return [field for field in vars(change).values() if isinstance(field, Tensor)]
+
+
+def changes_to_experts(
+    loras: Sequence[Lora], base: Iterable[Tensor], scale_of: Callable[[Lora, int], float]
+) -> Iterator[tuple[Tensor, LowRank]]:
+    """Splits LoRAs on fused experts, whose two halves each hold the shares of all experts.
+
+    A pair's name does not say which parameter it is for, nor which way round, so the shapes must. Raises LookupError
+    if they do not. `scale_of` takes a pair and its rank.
+    """
+    parameters, fits, ways = _parameters(base), {}, set()
+    for lora in loras:
+        inputs, ranks, other_ranks, outputs = lora.sizes
+        layer = parameters.get(OF_EXPERTS.findall(lora.target)[0][0], [])
+        fitting = [own for own in layer if sorted(_shape(own[0])) == sorted((inputs, outputs))]
+        if len(fitting) != 1 or not 0 < ranks == other_ranks or ranks % len(fitting[0]):
+            raise LookupError(lora.target)
+        fits[lora] = fitting[0]
+        if inputs != outputs:
+            ways.add(_shape(fitting[0][0]) == (inputs, outputs))
+    if len(ways) != 1:
+        raise LookupError(loras[0].target)
+    for lora, parameter in fits.items():
+        change = LowRank(lora.a, lora.b, scale_of(lora, lora.sizes[1] // len(parameter)), True in ways)
+        for expert, matrices in enumerate(parameter):
+            for place, matrix in enumerate(matrices):
+                yield matrix, replace(change, expert=expert, experts=len(parameter), first_row=place * matrix.shape[-2])
+
+
+def _parameters(base: Iterable[Tensor]) -> dict[str, list[Parameter]]:
+    """By layer and name. transformers fuses on loading what a file may keep apart, with each gate above its `up`."""
+    found: dict[str, dict[str, dict[int, list[Tensor]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for tensor in sorted(base, key=lambda tensor: tensor.name):
+        if (stored := STORED.fullmatch(tensor.name)) and len(tensor.shape) == (2 if stored[2] else 3):
+            for expert in [int(stored[2])] if stored[2] else range(tensor.shape[0]):
+                found[stored[1]][PARAMETERS.get(stored[3], stored[3])][expert].append(tensor)
+    return {
+        layer: [[experts[number] for number in range(len(experts))] for experts in own.values()]
+        for layer, own in found.items()
+    }
+
+
+def _shape(matrices: list[Tensor]) -> tuple[int, int]:
+    return sum(matrix.shape[-2] for matrix in matrices), matrices[0].shape[-1] if matrices else 0

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.combine import Combined
 from tensorcheck.checkpoints.documents import with_documents
 from tensorcheck.checkpoints.select import Selection
+from tensorcheck.commands.diff.results import measured
 from tensorcheck.execution.run import Reader
 from tensorcheck.records import Finding, NotChecked, TensorReport
 from tensorcheck.records.comparisons import DiffReport
@@ -24,7 +24,10 @@ def with_documents_compared(
         for side, other in (x, y), (y, x):
             findings += side.findings
             gaps += side.not_checked
-            gaps += _one_sided(side, other)
+            known = {*other.documents.kinds, *other.documents.unreadable}
+            if lone := ", ".join(kind for kind in side.documents.kinds if kind not in known):
+                reason = f"its {lone}, which the other side lacks"
+                gaps.append(NotChecked(path=side.path, reason=reason, blocking=False))
         if common := [kind for kind in x.documents.kinds if kind in y.documents.kinds]:
             kinds += common
             own_changes, own_findings = _compare(x, y, reader)
@@ -50,20 +53,11 @@ def _parts(a: Combined, b: Combined, selection: Selection) -> Iterator[tuple[str
             yield place, x, y
 
 
-def _one_sided(side: Checkpoint, other: Checkpoint) -> Iterator[NotChecked]:
-    known = {*other.documents.kinds, *other.documents.unreadable}
-    if lone := [kind for kind in side.documents.kinds if kind not in known]:
-        yield NotChecked(path=side.path, reason=f"its {', '.join(lone)}, which the other side lacks", blocking=False)
-
-
 def _compare(a: Checkpoint, b: Checkpoint, reader: Reader) -> tuple[list[Change], list[Finding]]:
-    from tensorcheck.rules.descriptions import Comparison, tying_matters  # which bare weights do without
+    from tensorcheck.rules.descriptions import Comparison  # which bare weights do without
 
     def statistics(tensor: Tensor) -> TensorReport | None:
-        from tensorcheck.execution.reread import statistics_of
-
-        return statistics_of(tensor, reader) if tensor.is_readable else None
+        return measured(tensor, reader) if tensor.is_readable else None
 
     of_a, of_b = (list(side.quantised.applied_to(side.tensors).values()) for side in (a, b))
-    matters = partial(tying_matters, a.documents, of_a, of_b, statistics)
-    return Comparison(a.documents, b.documents, ("A", "B"), b.path, matters).run("error")
+    return Comparison(a.documents, b.documents, ("A", "B"), b.path, of_a, of_b, statistics).run("error")

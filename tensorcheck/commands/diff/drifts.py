@@ -86,7 +86,7 @@ def _columns(rows: Sequence[tuple[Any, ...]]) -> list[Iterable[Any]]:
     return [map(itemgetter(place), rows) for place in range(len(rows[0]))]
 
 
-def losses(
+def errors_by_group(
     pairs: Iterable[TensorDiff], drifts: Mapping[str, Drift], key: Callable[[str], str]
 ) -> tuple[GroupDiff, ...]:
     groups = defaultdict(list)
@@ -95,9 +95,8 @@ def losses(
     found = []
     for name, members in groups.items():
         bits = sum(pair.b.bits * pair.b.count for pair in members) / sum(pair.b.count for pair in members)
-        found.append(
-            GroupDiff(name, len(members), finish_drift(total(drifts[pair.a.name] for pair in members))[1], bits)
-        )
+        _, rel_l2, _ = finish_drift(total(drifts[pair.a.name] for pair in members))
+        found.append(GroupDiff(name, len(members), rel_l2, bits))
     return tuple(sorted(found, key=lambda loss: nan_last(loss.rel_l2), reverse=True))
 
 

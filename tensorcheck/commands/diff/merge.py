@@ -15,7 +15,7 @@ from tensorcheck.checkpoints.combine import Combined
 from tensorcheck.checkpoints.pair import Pair, Pairs
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.diff.adapter import Adapter, NotUnderstoodError
-from tensorcheck.commands.diff.changes import Change, Floats, LowRank, Read, TrainedRows
+from tensorcheck.commands.diff.changes import Change, Floats, LowRank, Read, TrainedRows, tensors_of
 from tensorcheck.commands.diff.drifts import drift_of, drifts_of, total
 from tensorcheck.commands.diff.results import report_of
 from tensorcheck.devices.base import Device
@@ -69,9 +69,8 @@ def check_merge(
         pairs = Pairs(a, b, selection, renames)
         targets = _targets(adapter, pairs)
     except NotUnderstoodError as error:
-        gap = NotChecked(
-            path=public(adapter_path), reason=f"the merge cannot be checked, because of {error}", blocking=True
-        )
+        reason = f"the merge cannot be checked, because of {error}"
+        gap = NotChecked(path=public(adapter_path), reason=reason, blocking=True)
         a, b = (side.but(tensors={}, not_checked=(*side.not_checked, gap)) for side in (a, b))
         return replace(report_of(a, b, Pairs(a, b, Selection(), ()), {}, allowance, reader), adapter=gap.path)
 
@@ -139,12 +138,8 @@ def _parts(
     if of_experts and len(base.shape) == 3:
         for change in of_experts:
             start = change.expert * base.count // change.experts
-            yield (
-                slab(base, base.name, start, base.shape[1:]),
-                slab(merged, base.name, start, base.shape[1:]),
-                [change],
-                0,
-            )
+            before, after = (slab(side, base.name, start, base.shape[1:]) for side in (base, merged))
+            yield before, after, [change], 0
     else:
         yield base, merged, changes, 0
     trained: list[Change] = [change for change in changes if isinstance(change, TrainedRows)]
@@ -162,7 +157,7 @@ def _sums(
 ) -> _MergeSums:
     steps, rows = [change.step(read) for change in changes], base.shape[0]
     # A change is rounded up to three times before it is added, and so is a base of another dtype or DoRA's factor.
-    of_change = 4 * _rounding(base, merged, *(tensor for change in changes for tensor in change.tensors))
+    of_change = 4 * _rounding(base, merged, *(tensor for change in changes for tensor in tensors_of(change)))
     is_dora = any(isinstance(change, LowRank) and change.magnitudes for change in changes)
     roundings = 6 if is_dora else len(changes) + (base.type_name != merged.type_name)
     of_sum = roundings * (_rounding(base, merged) + OWN_ROUNDING)
@@ -180,8 +175,8 @@ def _sums(
             twice, moved = drift, after - before
             if drift.counts.beyond:
                 twice = drift_of(device, tile, (_array(exact + step), y), (3 * atol, 3 * of_sum))
-            squares = (float(np.vdot(gap, gap)) for gap in (step, moved, moved - step))
-        return _MergeSums(drift, next(squares), next(squares), next(squares), twice.counts.beyond)
+            change, movement, error = (float(np.vdot(gap, gap)) for gap in (step, moved, moved - step))
+        return _MergeSums(drift, change, movement, error, twice.counts.beyond)
 
     sides = reader.in_row_order(base, merged)
     tiles = plan.cut(sides, Box(rows, base.count // rows, 1), min(plan.room(sides), plan.TILE_BYTES // 8))

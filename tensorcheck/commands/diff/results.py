@@ -62,7 +62,7 @@ def _without_healthy_inf(pairs: Sequence[Pair], drifts: dict[str, Drift], reader
     unmarked = {}
     for tensor, _ in pairs:
         drift = drifts[tensor.name]
-        if drift.counts.marks & BOTH_INF and why_inf_is_healthy(tensor, _statistics(tensor, reader)):
+        if drift.counts.marks & BOTH_INF and why_inf_is_healthy(tensor, measured(tensor, reader)):
             unmarked[tensor.name] = drift._replace(counts=drift.counts._replace(marks=drift.counts.marks & ~BOTH_INF))
     return unmarked
 
@@ -72,11 +72,12 @@ def _idle_masks(unchanged: Sequence[Tensor], drifts: dict[str, Drift], reader: R
     large = [tensor for tensor in unchanged if _norm(drifts[tensor.name]) >= masks.SMALLEST_FILL]
     named = (unchanged[place] for place in roles.places_of_named_masks(unchanged))
     suspects = (tensor for tensor in {*large, *named} if not tensor.dtype.is_integer and masks.may_be_a_mask(tensor))
-    found = {tensor for tensor in suspects if masks.looks_like_a_mask(tensor, _statistics(tensor, reader))}
+    found = {tensor for tensor in suspects if masks.looks_like_a_mask(tensor, measured(tensor, reader))}
     return found.union(filter(roles.is_rope_table, large))
 
 
-def _statistics(tensor: Tensor, reader: Reader) -> TensorReport:
+def measured(tensor: Tensor, reader: Reader) -> TensorReport:
+    """Reads a tensor again for its statistics."""
     from tensorcheck.execution.reread import statistics_of  # which few comparisons need
 
     return statistics_of(tensor, reader)

@@ -71,12 +71,11 @@ def _judge(
             read.append(file)
             contexts += [context] if context else []
             results += findings
+    verified: list[Result] = []
     if statistics.hashed:
         from tensorcheck.commands.scan.verify import verify
 
-        verified = list(verify(checkpoint, statistics.hashed, needs_checksums))
-    else:
-        verified = []
+        verified += verify(checkpoint, statistics.hashed, needs_checksums)
     results += (result for result in verified if not isinstance(result, Compared))
     results += _judge_the_whole(checkpoint, read, contexts, policy, counterparts, results)
     results += (result for result in verified if isinstance(result, Compared))
@@ -103,7 +102,7 @@ def _judge_file(
     table, findings = file.table, crc_findings(file.mismatches)
     if findings:
         findings = [finding if file.companions else replace(finding, path=file.path) for finding in findings]
-        table = _without_what_cannot_be_unpacked(table, {finding.tensor for finding in findings}, checkpoint)
+        table = _without_what_cannot_be_unpacked(table, {finding.tensor for finding in findings})
     tokenizer, uses = checkpoint.documents.tokenizer, checkpoint.quantised.uses
     tokens = tokenizer.last_id + 1 if tokenizer and tokenizer.is_exact else None
     context = FileContext(file.path, table, file.values, policy, checkpoint.tensors, uses, tokens)
@@ -197,9 +196,7 @@ def _without_consequences(findings: tuple[Finding, ...], uses: Mapping[str, Use]
     return tuple(f for f in findings if f.tensor not in spoiled or f.rule not in CONSEQUENCES) if spoiled else findings
 
 
-def _without_what_cannot_be_unpacked(
-    table: StatisticsTable, damaged: set[str | None], checkpoint: Checkpoint
-) -> StatisticsTable:
+def _without_what_cannot_be_unpacked(table: StatisticsTable, damaged: set[str | None]) -> StatisticsTable:
     """What a damaged stream unpacks to is not the file's, so it is neither judged nor reported."""
 
     def is_packed(tensor: Tensor) -> bool:

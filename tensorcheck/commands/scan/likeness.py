@@ -9,7 +9,6 @@ from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.records import NotChecked
 from tensorcheck.records.documents import Kind
-from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.contexts import Reference
 from tensorcheck.words import listed
 
@@ -26,8 +25,8 @@ def beside(checkpoint: Checkpoint, model: Checkpoint, selection: Selection) -> t
     skipped = {name: cause for name, cause in skipped.items() if selection.covers(name)}
     reference = Reference(
         pairs=[(a.tensors[x], b.tensors[y]) for x, y in pairs.items()],
-        missing=[_named(a, name) for name in missing],
-        extra=[_named(b, name) for name in extra],
+        missing=[replace(a.tensors[name], name=name) for name in missing],
+        extra=[replace(b.tensors[name], name=name) for name in extra],
         prefixes=matching.prefixes,
         tensors=list(a.tensors.values()),
         documents=model.documents,
@@ -52,10 +51,6 @@ def _container(checkpoint: Checkpoint, names: Collection[str]) -> str:
     """Gives the key under which a trainer keeps all the weights beside its own state, if it does."""
     is_pickled = any(file.format.is_pickled for file in checkpoint.files)
     return next((key for key in CONTAINERS if is_pickled and all(name.startswith(key) for name in names)), "")
-
-
-def _named(side: Checkpoint, name: str) -> Tensor:
-    return replace(side.tensors[name], name=name)
 
 
 def _wanted(checkpoint: Checkpoint, model: Checkpoint) -> list[Kind]:

@@ -36,9 +36,8 @@ def report_of(
     if not values_read:
         gaps.append(NotChecked(path=None, reason="the values: only headers were read", blocking=False))
     for glob in unmatched:
-        gaps.append(
-            NotChecked(path=policy.path, reason=f"its settings for '{glob}', which matches no tensor", blocking=False)
-        )
+        reason = f"its settings for '{glob}', which matches no tensor"
+        gaps.append(NotChecked(path=policy.path, reason=reason, blocking=False))
     return ScanReport(
         checkpoints=tuple(kept),
         files=tuple(file for checkpoint in kept for file in checkpoint.files),

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from tensorcheck.records.seals import SealReport
 
 TENSOR = " ".join(FIELDS)
+CHECKPOINT = "path verdict compared"
 FINDING = "rule severity path tensor index message"
 NOT_CHECKED = "path reason blocking"
 SUPPRESSED = "rule reason count"
@@ -49,7 +50,7 @@ NUMBERS_IN_A_LINE = 256
 
 def scan_lines(report: ScanReport, view: View, **more: object) -> Iterator[str]:
     """`more` are the members that a command adds to its scan."""
-    checkpoints = (_checkpoint(one) | {"files": [file.path for file in one.files]} for one in report.checkpoints)
+    checkpoints = (picked(one, CHECKPOINT) | {"files": [file.path for file in one.files]} for one in report.checkpoints)
     return document(
         **_outcome(report, report.checkpoints),
         **more,
@@ -71,7 +72,7 @@ def checkpoint_record(checkpoint: CheckpointReport) -> str:
         "suppressed": list(picked_from_each(checkpoint.suppressed, SUPPRESSED)),
         "files": [_file(file, lambda tensors: list(picked_from_each(tensors, TENSOR))) for file in checkpoint.files],
     }
-    return text_of({"schema": SCHEMA, "type": "checkpoint", **_checkpoint(checkpoint), **details})
+    return text_of({"schema": SCHEMA, "type": "checkpoint", **picked(checkpoint, CHECKPOINT), **details})
 
 
 def summary_record(report: ScanReport) -> str:
@@ -206,10 +207,6 @@ def _terms(report: ScanReport) -> dict[str, Any]:
     """Says on what terms the verdict was reached."""
     suppressed = list(picked_from_each(report.suppressed, SUPPRESSED))
     return picked(report, "values_read strict policy") | {"suppressed": suppressed}
-
-
-def _checkpoint(checkpoint: CheckpointReport) -> dict[str, Any]:
-    return picked(checkpoint, "path verdict compared")
 
 
 def _file(file: FileReport, listing: Callable[[Sequence[TensorReport]], object]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def config_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Compare
         findings += _shapes(fit)
     findings = findings or list(diffusion.feeders(fit))
     if fit.compared:
-        yield Compared(f"{documents.config_name}: {', '.join(fit.compared)}")
+        yield Compared(f"{documents.config_name}: {', '.join(dict.fromkeys(fit.compared))}")
     else:
         reason = f"whether it fits {documents.config_name}, which has no known setting for the sizes of these weights"
         yield NotChecked(path=checkpoint.path, reason=reason, blocking=False)
@@ -69,13 +69,11 @@ def _quantisation(fit: Fit) -> Iterator[Finding]:
     stated = (settings.get(key) for settings in owners for key in ("quantization_config", "quantization"))
     declared = next((own for own in stated if isinstance(own, dict) and own), None)
     if (declared or documents.declares_quantisation) and (quantised.weights or quantised.undecoded):
-        fit.compared["quantisation"] = None
+        fit.compared.append("quantisation")
     if quantised.weights and not declared and not documents.declares_quantisation and "model_type" in fit.config:
         weight = next(iter(quantised.weights.values()))
-        problem = (
-            f"config.json has no quantization_config, but {len(quantised.weights):,} weights are {weight.type_name}"
-        )
-        yield fit.checkpoint.finding(CONFIG_MISMATCH, problem)
+        stored = f"{len(quantised.weights):,} weights are {weight.type_name}"
+        yield fit.checkpoint.finding(CONFIG_MISMATCH, f"config.json has no quantization_config, but {stored}")
     if declared and not (quantised.weights or quantised.undecoded or quantised.flaws):
         method = declared.get("quant_method", "MLX" if "group_size" in declared else None)
         is_packed = declared.get("format") not in ("dense", "sparse-24-bitmask") and declared.get("config_groups")

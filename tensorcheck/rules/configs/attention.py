@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.configs.fit import WIDTHS, Fit
-from tensorcheck.rules.configs.sections import ConfigSection, StatedSize
+from tensorcheck.rules.configs.fit import WIDTHS, ConfigSection, Fit, StatedSize
 
 HEADS = "num_attention_heads", "num_heads", "n_head", "n_heads"
 SHARED_HEADS = "num_key_value_heads", "num_kv_heads"
@@ -58,7 +57,7 @@ def _tables(fit: Fit, section: ConfigSection, heads: StatedSize) -> Iterator[Fin
     named = fit.tensors.items() if len(fit.sections) == len(fit.stacks) == 1 else fit.within(section)
     own = (".dt_bias",) if heads.key == "num_heads" else ()  # of a state-space model, unless it has attention too
     if tables := [tensor for name, tensor in named if FOR_EACH_HEAD.search(name) or name.endswith(own)]:
-        fit.compared["heads"] = None
+        fit.compared.append("heads")
         if not any(heads.number in tensor.shape for tensor in tables):
             yield fit.misfit(heads, tables[0])
 
@@ -77,7 +76,7 @@ def _heads(
     of_one_head = *norms, *(tensor for name, tensor in fit.within(section) if AS_WIDE_AS_A_HEAD.search(name))
     shown = next((t.shape[-1] for t in of_one_head if t.shape and t.shape[-1] < inner), 0)
     if shown and not stated:
-        fit.compared["heads"] = None
+        fit.compared.append("heads")
         if heads.number * shown != inner:
             yield fit.mismatch(heads, f"the weights have {inner / shown:g} heads that are {shown:,} wide")
     width = stated or inner // heads.number
@@ -106,6 +105,6 @@ def _axis(
     fit: Fit, what: str, size: StatedSize, matrices: list[Tensor], axis: int, lengths: list[int]
 ) -> Iterator[Finding]:
     if matrices:
-        fit.compared[what] = None
+        fit.compared.append(what)
         if not any(matrix.shape[axis] in lengths for matrix in matrices):
             yield fit.misfit(size, matrices[0], f"{lengths[0]:,} {('rows', 'columns')[axis]}")

@@ -3,15 +3,26 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding
-from tensorcheck.rules.configs.fit import CONFIG_MISMATCH, OF_LAYERS, WIDTHS, Fit
-from tensorcheck.rules.configs.sections import ConfigSection, LayerCount, StatedSize, layer_counts
+from tensorcheck.rules.configs.fit import CONFIG_MISMATCH, OF_LAYERS, WIDTHS, ConfigSection, Fit, StatedSize
 from tensorcheck.rules.stacks import Stack, stacks_within
+from tensorcheck.words import plural, ranges
 
 IGNORED = "A loader ignores the extra layers. If the model was meant to have fewer layers, there is nothing to do."
 
+LAYERS = "num_hidden_layers", "num_layers", "n_layer", "n_layers", "layers", "depth", "num_blocks"
+LISTS_OF_LAYERS = "layers_block_type", "layer_types"
+SIDES = {side: (f"{side}_layers", f"num_{side}_layers", f"{side}_num_hidden_layers") for side in ("encoder", "decoder")}
+NAMED_STACKS = {
+    "num_single_layers": "single_",
+    "down_block_types": "down_blocks",
+    "up_block_types": "up_blocks",
+    "depths": "",
+}
+MAX_DEPTH = 3
 EXTRA_LAYERS = (
     "num_nextn_predict_layers",
     "mtp_num_layers",
@@ -29,11 +40,41 @@ OF_EACH_STAGE = regex(
 LARGE_SHARE = 0.15  # of a model's values, in one stack
 
 
+class LayerCount(NamedTuple):
+    """The number of layers that a section gives for a stack, whose name holds `word` and not `other`."""
+
+    section: ConfigSection
+    size: StatedSize
+    word: str = ""
+    other: str | None = None
+
+    def may_be_of(self, stack: Stack) -> bool:
+        has_the_words = self.word in stack.name and not (self.other and self.other in stack.name)
+        return has_the_words and self.section.may_own(stack.name)
+
+
+def _layer_counts(section: ConfigSection) -> Iterator[LayerCount]:
+    settings = section.settings
+    sides = {side: size for side, keys in SIDES.items() if (size := section.size(*keys))}
+    size = section.size(*LAYERS) or section.length(*LISTS_OF_LAYERS)
+    reuses_layers = any("loop" in key or "cycles" in key for key in settings)
+    if size and "encoder" not in sides and not reuses_layers:
+        other = "decoder" if sides else "single_" if section.size("num_single_layers") else None
+        yield LayerCount(section, size, other=other)
+    if "encoder" in sides:
+        yield LayerCount(section, sides["encoder"], "encoder" if "decoder" in sides else "", "decoder")
+    if "decoder" in sides and "mask_weight" not in settings:  # a decoder of masks counts its input as a layer
+        yield LayerCount(section, sides["decoder"], "decoder")
+    for key, word in NAMED_STACKS.items():
+        if size := section.size(key) or section.length(key):
+            yield LayerCount(section, size, word)
+
+
 def layers(fit: Fit) -> Iterator[Finding]:
     """Also gives each section the stacks that it describes."""
     free = sorted((stack for stack in fit.stacks if OF_LAYERS.search(stack.name)), key=lambda stack: -stack.values)
     stacks, unmatched = list(free), []
-    for count in (count for section in fit.sections for count in layer_counts(section)):
+    for count in (count for section in fit.sections for count in _layer_counts(section)):
         lengths = range(count.size.number, count.size.number + count.section.number(*EXTRA_LAYERS) + 1)
         fitting = [stack for stack in free if count.may_be_of(stack) and stack.length in lengths]
         if stack := max(fitting, key=lambda stack: _has_width(fit, count.section, stack), default=None):
@@ -66,12 +107,17 @@ def _has_width(fit: Fit, section: ConfigSection, stack: Stack) -> bool:
 
 def _judge(fit: Fit, count: LayerCount, stack: Stack) -> Iterator[Finding]:
     count.section.stacks.append(stack)
-    fit.compared["layers"], wanted = None, count.size.number
+    fit.compared.append("layers")
+    wanted = count.size.number
     is_short = sum(number < wanted for number in stack.members) < wanted
     if is_short or stack.length > wanted + count.section.number(*EXTRA_LAYERS):
-        rest = f"the weights have {stack.numbers('layer')} in {stack.name.rstrip('.')}"
-        finding = fit.mismatch(count.size, rest)
+        finding = fit.mismatch(count.size, _described(stack, "layer"))
         yield finding if is_short else replace(finding, severity="warning", advice=IGNORED)
+
+
+def _described(stack: Stack, noun: str) -> str:
+    spans = ", ".join(span.replace("-", " to ") for span in ranges(sorted(stack.members))[:6])
+    return f"the weights have {plural(noun, len(stack.members))} {spans} in {stack.name.rstrip('.')}"
 
 
 def experts(fit: Fit) -> Iterator[Finding]:
@@ -83,17 +129,17 @@ def experts(fit: Fit) -> Iterator[Finding]:
         widths = section.length("moe_intermediate_size")  # each modality may have a set of its own width
         counts = size.number, size.number * (widths.number if widths else 1)
         for stack in (stack for stack in inner if stack.name.endswith(".experts.")):
-            fit.compared["experts"] = None
+            fit.compared.append("experts")
             if stack.length not in counts or len(stack.members) != stack.length:
-                yield fit.mismatch(size, f"the weights have {stack.numbers('expert')} in {stack.name.rstrip('.')}")
+                yield fit.mismatch(size, _described(stack, "expert"))
                 break
         if not fit.has_shapes:
             continue
         for name, tensor in fit.within(section):
             if len(tensor.shape) == 3 and re.search(r"(^|\.)(experts|switch_mlp)\.\D|_exps\.", name):
-                fit.compared["experts"] = None
+                fit.compared.append("experts")
                 if tensor.shape[0] != size.number:
-                    yield fit.mismatch(size, f"its shape is {list(tensor.shape)}", tensor)
+                    yield fit.misfit(size, tensor)
                     break
 
 
@@ -106,7 +152,7 @@ def uncounted_layers(fit: Fit) -> Iterator[Finding]:
     for stack in fit.stacks:
         if stack in counted or stack.values < LARGE_SHARE * total or len(stack.members) < 2:
             continue
-        rest = f"the weights have {stack.numbers('layer')} in {stack.name.rstrip('.')}"
+        rest = _described(stack, "layer")
         if _has_a_gap(stack):
             yield fit.checkpoint.finding(CONFIG_MISMATCH, f"One layer is missing: {rest}")
         elif len(stack.members) == stack.length not in (*counts, *own_stages) and "resnets" not in stack.name:

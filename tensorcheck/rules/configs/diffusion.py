@@ -7,8 +7,7 @@ from typing import Any
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.configs.fit import Fit
-from tensorcheck.rules.configs.sections import ConfigSection, StatedSize
+from tensorcheck.rules.configs.fit import ConfigSection, Fit, StatedSize
 
 FIRST_LAYER = regex(
     r"(encoder\.)?(conv_in(\.conv)?|x_embedder(\.proj)?|img_in|proj_in|(pos_embed|patch_embed(ding)?)(\.proj)?)\.weight"
@@ -25,7 +24,7 @@ def channels(fit: Fit) -> Iterator[Finding]:
         return
     first = _matching(fit, FIRST_LAYER)
     if (size := section.size("in_channels")) and first:
-        fit.compared["channels"] = None
+        fit.compared.append("channels")
         # A mask may be joined to the input, and a small layer may take the channels before the first large one.
         counts = size.number, size.number + any(value for key, value in fit.config.items() if "concat" in key)
         inputs = {count * factor for count in counts for factor in _patch_sizes(section, first[0])}
@@ -33,13 +32,13 @@ def channels(fit: Fit) -> Iterator[Finding]:
         if first[0].shape[1] not in inputs and not any(tensor.shape[1] == size.number for tensor in small):
             yield fit.misfit(size, first[0])
     if (size := section.size("out_channels")) and (last := _matching(fit, LAST_LAYER)):
-        fit.compared["channels"] = None
+        fit.compared.append("channels")
         if not any(size.number * factor == last[0].shape[0] for factor in _patch_sizes(section, last[0])):
             yield fit.misfit(size, last[0])
     widths = section.settings.get("block_out_channels")
     if isinstance(widths, list) and all(type(width) is int for width in widths):
         lengths = {tensor.shape[0] for tensor in fit.tensors.values() if tensor.shape}
-        fit.compared["widths"] = None
+        fit.compared.append("widths")
         if absent := [width for width in widths if width not in lengths]:
             yield fit.mismatch(StatedSize("block_out_channels with", absent[0]), "no weight has so many")
     size, latent = section.size("latent_channels"), fit.tensors.get("decoder.conv_in.weight")
@@ -47,7 +46,7 @@ def channels(fit: Fit) -> Iterator[Finding]:
         yield fit.misfit(size, latent)
     for key, pattern in ("cross_attention_dim", CROSS_ATTENTION), ("joint_attention_dim", TEXT_INPUT):
         if (size := section.size(key)) and (matrices := _matching(fit, pattern)):
-            fit.compared["cross-attention"] = None
+            fit.compared.append("cross-attention")
             if not any(matrix.shape[1] == size.number for matrix in matrices):
                 yield fit.misfit(size, matrices[0], f"{size.number:,} columns")
 
@@ -74,12 +73,12 @@ def feeders(fit: Fit) -> Iterator[Finding]:
     size = section.size("encoder_hid_dim", "caption_channels", "joint_attention_dim", "cross_attention_dim")
     widths = list(encoders.values())
     if size and widths and all(widths) and all(map(_gives_its_last_states, (components[name] for name in encoders))):
-        fit.compared["the text encoder's width"] = None
+        fit.compared.append("the text encoder's width")
         if size.number not in (*widths, sum(widths)):
             yield fit.mismatch(size, " and ".join(f"{name} is {width:,} wide" for name, width in encoders.items()))
     latent, size = ConfigSection("", components.get("vae", {})).number("latent_channels"), section.size("out_channels")
     if size and latent and "conv_in.weight" in fit.tensors:
-        fit.compared["the VAE's channels"] = None
+        fit.compared.append("the VAE's channels")
         if size.number not in (latent, 2 * latent):  # with a variance
             yield fit.mismatch(size, f"the VAE has {latent:,} latent channels")
 

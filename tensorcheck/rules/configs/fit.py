@@ -1,14 +1,15 @@
 """What the parts of `config-mismatch` share: the config's sections, the weights' stacks, and the findings' form."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.configs.sections import ConfigSection, StatedSize, sections_of
 from tensorcheck.rules.contexts import CheckpointContext
-from tensorcheck.rules.stacks import stacks_in
+from tensorcheck.rules.stacks import Stack, stacks_in
 
 CONFIG_MISMATCH = Rule(
     "config-mismatch",
@@ -26,7 +27,53 @@ CONFIG_MISMATCH = Rule(
 WIDTHS = "hidden_size", "d_model", "n_embd", "dim", "embed_dim", "emb_dim"
 OF_LAYERS = regex(r"(?i)(^|[._])(layers?|h|blocks?|blk|resblocks|stages|encoders?|decoders?)\.\Z")
 TAKES_TOKENS = regex(r"(ForCausalLM|LMHeadModel|ForMaskedLM)\Z")
-MAX_SECTIONS = 40
+MODALITIES = [regex(words) for words in (r"vision|visual|image|vit\b", r"audio|speech")]
+MAX_SECTIONS, MAX_DEPTH = 40, 3
+
+
+class StatedSize(NamedTuple):
+    key: str  # with the sections that lead to it
+    number: int
+
+
+@dataclass(eq=False, repr=False)
+class ConfigSection:
+    """The config, or one that is nested in it. `stacks` gains those that it is found to describe."""
+
+    path: str
+    settings: Mapping[str, Any]
+    stacks: list[Stack] = field(default_factory=list)
+
+    def size(self, *keys: str) -> StatedSize | None:
+        stated = ((key, self.settings.get(key)) for key in keys)
+        sizes = (StatedSize(self.path + key, value) for key, value in stated if type(value) is int and value > 0)
+        return next(sizes, None)
+
+    def length(self, *keys: str) -> StatedSize | None:
+        stated = ((key, self.settings.get(key)) for key in keys)
+        lists = ((key, value) for key, value in stated if isinstance(value, list) and value)
+        return next((StatedSize(f"{self.path}{key} of length", len(value)) for key, value in lists), None)
+
+    def number(self, *keys: str) -> int:
+        size = self.size(*keys)
+        return size.number if size else 0
+
+    def numbers_ending(self, *endings: str) -> list[int]:
+        return [value for key, value in self.settings.items() if key.endswith(endings) and type(value) is int]
+
+    def may_own(self, name: str) -> bool:
+        """Whether a name may be of its part of the model: the language model, or a tower that sees or hears."""
+        return not self.path or all(bool(words.search(self.path)) == bool(words.search(name)) for words in MODALITIES)
+
+
+def _sections(settings: Mapping[str, Any], path: str, depth: int) -> Iterator[ConfigSection]:
+    yield ConfigSection(path, settings)
+    if depth >= MAX_DEPTH:
+        return
+    for key, value in settings.items():
+        is_a_section = (key.endswith("_config") or key in ("encoder", "decoder")) and "quantization" not in key
+        if is_a_section and isinstance(value, dict):
+            yield from _sections(value, f"{path}{key}.", depth + 1)
 
 
 class Fit:
@@ -34,13 +81,13 @@ class Fit:
 
     def __init__(self, checkpoint: CheckpointContext) -> None:
         self.checkpoint, self.config = checkpoint, checkpoint.documents.config
-        self.sections = list(sections_of(self.config, "", 0))[:MAX_SECTIONS]
+        self.sections = list(_sections(self.config, "", 0))[:MAX_SECTIONS]
         self.tensors = checkpoint.weights
         if checkpoint.loras:
             self.tensors = {name: tensor for name, tensor in self.tensors.items() if not roles.is_lora(tensor)}
         self.stacks = stacks_in(self.tensors.items())
         self.has_shapes = not checkpoint.quantised.undecoded and all(tensor.count for tensor in self.tensors.values())
-        self.compared: dict[str, None] = {}
+        self.compared: list[str] = []
 
     @property
     def takes_tokens(self) -> bool:
@@ -59,6 +106,5 @@ class Fit:
         return CONFIG_MISMATCH.finding(problem, self.checkpoint.path)
 
     def misfit(self, size: StatedSize, tensor: Tensor, wanted: str = "") -> Finding:
-        return self.mismatch(
-            size, f"its shape is {list(tensor.shape)}{wanted and f', and it should have {wanted}'}", tensor
-        )
+        instead = f", and it should have {wanted}" if wanted else ""
+        return self.mismatch(size, f"its shape is {list(tensor.shape)}{instead}", tensor)

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.configs.fit import WIDTHS, Fit
-from tensorcheck.rules.configs.sections import ConfigSection, StatedSize
+from tensorcheck.rules.configs.fit import WIDTHS, ConfigSection, Fit, StatedSize
 from tensorcheck.rules.stacks import Stack
 
 OF_ATTENTION = regex(r"[aA]tt(n|ention)[._]")
@@ -53,7 +52,7 @@ def _mlp(fit: Fit, section: ConfigSection, matrices: Matrices, stated: list[Stat
     inners = {tensor: inner for tensor in named if (inner := _inner(tensor, widths))}
     if not (found := inners or _unnamed(matrices, widths)):
         return
-    fit.compared["MLP width"] = None
+    fit.compared.append("MLP width")
     allowed = {size.number * times for size in stated for times in (1, section.number(*SHARED_EXPERTS))}
     allowed.update(widths[1:])
     rows = {tensor.shape[0] for tensors in matrices.values() for tensor in tensors}

@@ -7,8 +7,7 @@ from tensorcheck.patterns import regex
 from tensorcheck.records import Finding
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.configs.fit import OF_LAYERS, WIDTHS, Fit
-from tensorcheck.rules.configs.sections import ConfigSection, StatedSize
+from tensorcheck.rules.configs.fit import OF_LAYERS, WIDTHS, ConfigSection, Fit, StatedSize
 from tensorcheck.rules.stacks import NUMBERED
 
 EMBEDDING_WIDTHS = "embedding_size", "word_embed_proj_dim", "d_embed", "embedding_dim", "input_embedding_size"
@@ -24,10 +23,9 @@ def vocabularies(fit: Fit) -> Iterator[Finding]:
     if "text_config." in stated:
         names = [tensor.name for tensor in outside if _is_a_table(tensor)]
         stated.pop("", None)  # which older versions left at its default
-        towers = [path for path in stated if path != "text_config." and not any(map(stated[path][0].may_own, names))]
-        stated = {
-            path: own for path, own in stated.items() if path not in towers
-        }  # which copy the key, and have no table
+        for path in stated.keys() - {"text_config."}:
+            if not any(map(stated[path][0].may_own, names)):  # a tower that copies the key, and has no table
+                del stated[path]
     others = (item for section in fit.sections for item in section.settings.items() if item[0] != "vocab_size")
     known = {value for key, value in others if "vocab" in key and type(value) is int}
     known |= {size.number for _, size in stated.values()}
@@ -42,7 +40,7 @@ def _vocabulary(
     tables = list(filter(_is_a_table, outside))
     widths = {section.number(key) for key in (*WIDTHS, *EMBEDDING_WIDTHS)}
     if any(size.number in tensor.shape for tensor in outside):
-        fit.compared["vocabulary"] = None
+        fit.compared.append("vocabulary")
         tables = [table for table in tables if is_the_only and not NUMBERED.search(table.name)]
         is_absent = bool(tables) and not _has_an_embedding(outside, size) and not fit.checkpoint.documents.is_tied
     else:
@@ -51,7 +49,7 @@ def _vocabulary(
     if is_absent and is_the_only and fit.takes_tokens:
         yield fit.mismatch(size, "the weights have no embedding")
     elif odd := [table for table in tables if table.shape[0] not in known and not _is_padded(table, section, size)]:
-        fit.compared["vocabulary"] = None
+        fit.compared.append("vocabulary")
         yield fit.mismatch(size, f"it has {odd[0].shape[0]:,} rows", odd[0])
 
 
@@ -62,7 +60,7 @@ def widths(fit: Fit) -> Iterator[Finding]:
             yield from _anywhere(fit, size)
         if not size or not section.stacks:
             continue
-        fit.compared["width"] = None
+        fit.compared.append("width")
         stated = {section.number(key) for key in WIDTHS}
         members = [tensor for _, tensor in fit.within(section)]
         gains = [t for name, t in fit.within(section) if len(t.shape) == 1 and GAIN.search(name)]
@@ -75,8 +73,7 @@ def widths(fit: Fit) -> Iterator[Finding]:
         if tables and gains and len(agreed) == 1:
             sizes = agreed
         if sizes and sizes.isdisjoint(stated):
-            example = next(iter(gains), members[0])
-            yield fit.mismatch(size, f"its shape is {list(example.shape)}", example)
+            yield fit.misfit(size, next(iter(gains), members[0]))
 
 
 def _anywhere(fit: Fit, width: StatedSize) -> Iterator[Finding]:

@@ -1,13 +1,13 @@
 """Finds one matrix of another shape, by the tensors that should agree with it."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from tensorcheck.records import Finding
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.configs.fit import CONFIG_MISMATCH, Fit
-from tensorcheck.rules.stacks import Stack, stacks_within
+from tensorcheck.rules.stacks import Stack, kind_of, stacks_within
 from tensorcheck.words import containing
 
 ATTENTIONS = ("to_v", "to_k", "to_out.0"), ("v_proj", "k_proj", "out_proj")  # values, keys and output
@@ -30,26 +30,22 @@ def _unlike_its_twins(stack: Stack) -> Iterator[Finding]:
     """Layers that differ by design do so in several tensors, since what one matrix gives another takes."""
     if len(stack.distinct) < 2:
         return
-    kinds = Counter(map(_shapes, stack.members.values()))
+    kinds = Counter(map(kind_of, stack.members.values()))
     for number, member in stack.distinct.items():
-        if kinds[_shapes(member)] > 1 or (len(member) < MIN_TENSORS and not stack.name.endswith("experts.")):
+        if kinds[kind_of(member)] > 1 or (len(member) < MIN_TENSORS and not stack.name.endswith("experts.")):
             continue
         for twin in islice((other for other in stack.distinct.values() if other.keys() == member.keys()), MAX_TWINS):
             odd = [name for name, tensor in member.items() if tensor.shape != twin[name].shape]
             if len(odd) != 1 or len(member[odd[0]].shape) != 2:
                 continue
             tensor, other = member[odd[0]], twin[odd[0]]
-            is_alone = kinds[_shapes(twin)] == 1
+            is_alone = kinds[kind_of(twin)] == 1
             takes_a_skip = number == 0 and tensor.shape == (other.shape[0], 2 * other.shape[-1])
             if not takes_a_skip and not (is_alone and _fits_its_layer(tensor, member, other)):
                 problem = f"Its shape is {list(tensor.shape)}, but {other.name} is {list(other.shape)}"
                 problem += ", and their layers are otherwise alike"
                 yield CONFIG_MISMATCH.finding(problem, tensor.path, tensor.name)
                 return
-
-
-def _shapes(member: Mapping[str, Tensor]) -> Hashable:
-    return tuple((name, tensor.shape) for name, tensor in member.items())
 
 
 def _fits_its_layer(tensor: Tensor, member: Mapping[str, Tensor], twin: Tensor) -> bool:
