@@ -248,3 +248,11 @@ def test_gguf_may_leave_out_its_prediction_layers(tmp_path, count, expected):
     tensors = {f"blk.{n}.attn_q.weight": weights((8, 8), seed=n) for n in range(2)}
     metadata = {"llama.block_count": count, "llama.nextn_predict_layers": 1}
     assert alarms(write_gguf(tmp_path / "model.gguf", tensors, metadata=metadata)) == expected
+
+
+def test_a_single_number_in_the_place_of_a_matrix(folder):
+    file = folder() / "model.safetensors"
+    tensors = {name: x.clone() for name, x in load_file(file).items()}
+    odd = {f"model.layers.{layer}.self_attn.o_proj.weight": torch.ones(()) for layer in (1, 2, 3)}
+    save_file(tensors | odd, file)
+    assert alarms(file.parent) == ["error config-mismatch"]

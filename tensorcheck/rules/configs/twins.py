@@ -40,7 +40,7 @@ def _unlike_its_twins(stack: Stack) -> Iterator[Finding]:
                 continue
             tensor, other = member[odd[0]], twin[odd[0]]
             is_alone = kinds[kind_of(twin)] == 1
-            takes_a_skip = number == 0 and tensor.shape == (other.shape[0], 2 * other.shape[-1])
+            takes_a_skip = number == 0 and other.shape and tensor.shape == (other.shape[0], 2 * other.shape[-1])
             if not takes_a_skip and not (is_alone and _fits_its_layer(tensor, member, other)):
                 problem = f"Its shape is {list(tensor.shape)}, but {other.name} is {list(other.shape)}"
                 problem += ", and their layers are otherwise alike"
