@@ -10,8 +10,8 @@ from tensorcheck.records import Rule
 INTRODUCTION = (
     "An error fails a checkpoint, and so does a warning under `--strict`. A note never does. "
     "A pass means that no known fault was found, and not that the weights are the right ones.",
-    "A matrix is a float tensor with two or more axes longer than 1. A mask is a tensor whose name ends in `mask`, "
-    "`masked_bias`, `IGNORE` or `.attn.bias`.",
+    "A matrix is a float tensor with two or more axes longer than 1. A mask holds only 0 or 1, and a fill of -Inf or "
+    "the lowest float. Its name matters only where its values leave a doubt.",
 )
 
 
