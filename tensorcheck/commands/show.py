@@ -85,7 +85,7 @@ def _tree(model: Combined, is_decoded: bool) -> TreeReport:
 
 
 def _judged_alone(part: Checkpoint, tensor: Tensor, stored: Tensor, reader: Reader) -> CheckpointReport:
-    """`stored` is the tensor itself, or its codes. Codes that are asked for alone are judged as plain numbers."""
+    """Scans one tensor. `stored` is itself or its codes; codes that are asked for alone count as plain numbers."""
     file = next(file for file in part.files if stored.name in (own.name for own in file.header.tensors))
     readable = [stored] if tensor.is_readable else []
     weights = [tensor] if readable and tensor is not stored else []

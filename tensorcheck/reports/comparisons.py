@@ -66,7 +66,7 @@ def diff_summary(report: DiffReport) -> str:
 
 
 def _merge_summary(report: DiffReport) -> str:
-    """It begins with what is wrong."""
+    """Sums up the check of a merge in a line, which begins with what is wrong."""
     targets, wrong = counted(len(report.merges), "target"), sum(merge.outcome != "merged" for merge in report.merges)
     names = {merge.name for merge in report.merges}
     others = sum(not pair.allowed and pair.name not in names for pair in report.tensors)
@@ -126,7 +126,7 @@ def change_cells(change: Change) -> tuple[str, str, str]:
 
 
 def _merge_row(merge: Merge) -> tuple[str, ...]:
-    """A strength means nothing if the weight went another way, and only a right merge loses by rounding."""
+    """Gives a target's row. It has no strength if the weight went another way, and no loss if the merge is wrong."""
     is_right = merge.outcome == "merged"
     strength = f"{round(merge.factor, 2) + 0.0:.2f}" if merge.is_along or (is_right and merge.lost < 1) else "-"
     return printable(merge.name), merge.outcome, strength, _lost(merge.lost) if is_right else "-"

@@ -17,7 +17,7 @@ def scan_lines(report: ScanReport, view: View) -> Iterator[str]:
 
 
 def _finding_lines(report: ScanReport) -> Iterator[str]:
-    """A checkpoint without findings has a row too, and so has all that was not checked or was suppressed."""
+    """Gives a row for each finding, each checkpoint without any, and all that was not checked or was suppressed."""
     yield _line(("checkpoint", "verdict", "severity", "rule", "path", "tensor", "index", "message"))
     for checkpoint in report.checkpoints:
         rows = [(f.severity, f.rule, f.path, f.tensor, f.index, f.message) for f in checkpoint.findings]

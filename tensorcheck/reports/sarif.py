@@ -48,7 +48,7 @@ def _rule(rule: Rule) -> dict[str, Any]:
 
 
 def _notices(report: ScanReport) -> Iterator[tuple[str, str]]:
-    """Gives the level and the text of each."""
+    """Gives the level and the text of each notice about what the results leave out."""
     for gap in sorted(report.not_checked, key=lambda gap: not gap.blocking)[:MAX_RESULTS]:
         yield "error" if gap.blocking else "note", f"not checked: {complaint(gap)}"
     for items, kind in (report.findings, "findings"), (report.not_checked, "things that were not checked"):
@@ -58,7 +58,7 @@ def _notices(report: ScanReport) -> Iterator[tuple[str, str]]:
 
 
 def _results(report: ScanReport) -> Iterator[dict[str, Any]]:
-    """A fingerprint leaves out counts and values, so an alert stays the same when the weights are saved anew."""
+    """Gives a result for each finding. Fingerprints leave out values, so an alert outlives a new save."""
     findings = report.findings if len(report.findings) <= MAX_RESULTS else worst_first(report.findings)[:MAX_RESULTS]
     seen: Counter[str] = Counter()
     for finding in findings:
@@ -76,7 +76,7 @@ def _results(report: ScanReport) -> Iterator[dict[str, Any]]:
 
 
 def _location(path: str, tensor: str | None) -> dict[str, Any]:
-    """It has no region: given a line, GitHub's uploader hashes all of the file, a character at a time.
+    """Says where a finding is, with no region: given a line, GitHub's uploader slowly hashes all of the file.
 
     GitHub rejects a log in which a result has no file, or a URL for one. So `s3://bucket/key` becomes `s3/bucket/key`.
     """
@@ -88,5 +88,5 @@ def _location(path: str, tensor: str | None) -> dict[str, Any]:
 
 
 def _message(text: str) -> dict[str, str]:
-    """In SARIF, `{0}` is a placeholder and `[text](target)` is a link."""
+    """Escapes a text, since in SARIF `{0}` is a placeholder and `[text](target)` is a link."""
     return {"text": text.replace("{", "{{").replace("}", "}}").replace("](", "] (")}

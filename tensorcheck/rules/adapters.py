@@ -86,7 +86,7 @@ def _rank(config: Mapping[str, Any], target: str) -> int | None:
 
 
 def _saved_tables(checkpoint: CheckpointContext, targets: Targets) -> Iterator[Finding]:
-    """PEFT saves an embedding or a head whole if it was resized, and loads it only into one of that size."""
+    """Finds a saved embedding or head of another size than the base's, into which PEFT cannot load it."""
     for saved in (tensor for tensor in checkpoint.weights.values() if not roles.is_lora(tensor)):
         for table in filter(roles.is_token_table, targets.of(saved.name)):
             if table.shape != saved.shape:

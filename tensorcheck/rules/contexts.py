@@ -95,7 +95,7 @@ class FileContext:
         )
 
     def use_of(self, tensor: Tensor) -> Use | None:
-        """A decoded weight may have the name of its codes."""
+        """Says what part of a quantised weight a tensor is. A decoded weight is none, though named like its codes."""
         return None if isinstance(tensor.encoding, Matrix) else self.uses.get(tensor.name)
 
 
@@ -129,13 +129,13 @@ class CheckpointContext:
     base: Mapping[str, Tensor] | None  # the model for which it should be an adapter
 
     def statistics(self, name: str) -> TensorReport | None:
-        """Gives those of a stored tensor, if it was read."""
+        """Gives the statistics of a stored tensor, if it was read."""
         table, row = self._rows.get(name, (None, 0))
         return table[row] if table else None
 
     @cached_property
     def _rows(self) -> dict[str, tuple[StatisticsTable, int]]:
-        """A weight's codes come after it, so they keep a name that both have."""
+        """Each name's table and row. A weight's codes come after it, so they keep a name that both have."""
         return {name: (file.table, row) for file in self.files for row, name in enumerate(file.table.names)}
 
     @cached_property
@@ -202,7 +202,7 @@ Screen = Callable[[StatisticsTable, "Settings"], Rows]
 
 
 class TensorChecks(Checks[TensorCheck]):
-    """There may be a million tensors, so a check should say `among` which rows of a table it can find anything.
+    """Lists the checks of single tensors. Of a million, each should say `among` which rows it can find anything.
 
     It is given every row that has a NaN, an Inf or row norms in any case.
     """

@@ -69,7 +69,7 @@ class Comparison:
     statistics: Callable[[Tensor], TensorReport | None]  # of a tensor of `b`
 
     def run(self, severity: Severity) -> tuple[list[Change], list[Finding]]:
-        """`severity` is that of a setting which changes the output."""
+        """Gives the changes and their findings. `severity` is that of a setting which changes the output."""
         common = set(self.a.kinds) & set(self.b.kinds)
         changes = [*self._settings(severity), *self._stops()] if "config" in common else []
         changes += self._templates() if "chat template" in common else ()
@@ -116,7 +116,7 @@ class Comparison:
         return not found or not found[2]
 
     def _stops(self) -> Iterator[Change]:
-        """llama.cpp keeps one id of a list, and knows others by their text."""
+        """Compares the stop tokens. llama.cpp keeps one id of a list, and knows others by their text."""
         a, b = self.a.stops, self.b.stops
         if self.a.settings.library != self.b.settings.library:
             differ = bool(a and b and a.isdisjoint(b))
@@ -127,7 +127,7 @@ class Comparison:
             yield Change("setting", "eos_token_id", sorted(a or ()), sorted(b or ()), "warning")
 
     def _templates(self) -> Iterator[Change]:
-        """A change shows each from just before the first character that differs."""
+        """Compares the chat templates. A change shows each from just before the first character that differs."""
         for name, a in self.a.templates.items():
             b = self.b.templates.get(name)
             if b and (a.tree == b.tree or a.fault or b.fault):
@@ -184,7 +184,7 @@ def _with_defaults(own: Settings, other: Settings) -> dict[str, Any]:
 
 
 def _was_renamed(key: str, x: Mapping[str, Any], y: Mapping[str, Any]) -> bool:
-    """Versions of a library give a nested config's type a longer name, and drop the second name of a count."""
+    """Whether versions of a library explain a change: a longer name for a nested type, or a count's alias dropped."""
     if key.endswith(".model_type"):
         shorter, longer = sorted((str(own.get(key) or "").lower() for own in (x, y)), key=len)
         return shorter in longer
@@ -197,7 +197,7 @@ def _was_renamed(key: str, x: Mapping[str, Any], y: Mapping[str, Any]) -> bool:
 
 
 def _is_a_number_or_name(*values: Any) -> bool:
-    """GGUF has 0 for what a model lacks, and a list where each layer has its own."""
+    """Whether the values can be compared with GGUF's, which has 0 for what is absent, and lists by layer."""
     return all(value and isinstance(value, int | float | str) for value in values)
 
 
@@ -208,7 +208,7 @@ def _has_no_effect(key: str, value: Any) -> bool:
 
 
 def _are_equal(x: Any, y: Any) -> bool:
-    """GGUF keeps numbers in 32 bits."""
+    """Compares two settings, and floats only to the 32 bits that GGUF keeps."""
     if isinstance(x, list) and isinstance(y, list):
         return len(x) == len(y) and all(map(_are_equal, x, y))
     if isinstance(x, float) or isinstance(y, float):
@@ -221,7 +221,7 @@ def _is_real(value: Any) -> bool:
 
 
 def _comparable_ids(a: Tokenizer, b: Tokenizer) -> tuple[Mapping[str, int], Mapping[str, int]]:
-    """Where only one is exact, its loader's special tokens and its shift of all other ids are left out."""
+    """Gives the ids that both know. Where only one is exact, its loader's special tokens and shift are left out."""
     old, new = {**a.plain, **a.added}, {**b.plain, **b.added}
     if bool(a.reserved) != bool(b.reserved):  # llama.cpp's converter puts spaces for the marks in added tokens
         own, other = (old, new) if b.reserved else (new, old)

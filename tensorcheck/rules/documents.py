@@ -62,7 +62,7 @@ def head_and_embedding(
 
 
 def _are_alike(a: TensorReport, b: TensorReport) -> bool:
-    """Allows for the accuracy of the statistics, and for a cast of one of the two."""
+    """Whether two tensors have the same statistics, within their accuracy and that of a cast."""
     tolerance, scale = 2e-6 if a.dtype == b.dtype else 1e-2, (a.l1 or 0) / a.count
     pairs = (a.l1, b.l1), (a.l2, b.l2), (a.min, b.min), (a.max, b.max)
     has_same_mean = abs((a.mean or 0) - (b.mean or 0)) <= tolerance * scale
@@ -70,5 +70,5 @@ def _are_alike(a: TensorReport, b: TensorReport) -> bool:
 
 
 def text_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A model that also sees or hears keeps those of its language model apart."""
+    """Gives a config with its language model's settings, which a model that also sees or hears keeps apart."""
     return {**nested, **config} if isinstance(nested := config.get("text_config"), dict) else config

@@ -45,12 +45,12 @@ class Rise(NamedTuple):
 
     @property
     def outruns_a_warm_up(self) -> bool:
-        """While the learning rate rises in a line, a sound norm may grow with the square of the steps."""
+        """Whether it grew faster than the square of the steps, as a sound norm may while the learning rate rises."""
         return not self.steps or self.trend.now * self.steps.start**2 > self.trend.before * self.steps.stop**2
 
 
 def _length(steps: range) -> int:
-    """A number in a name may be too large for `len`."""
+    """Counts the steps, since a number in a name may be too large for `len`."""
     return steps.stop - steps.start
 
 
@@ -77,7 +77,7 @@ def must_grow(trend: Trend, policy: Policy) -> bool:
 
 @each_save
 def blow_up(save: Save) -> Iterator[Finding]:
-    """For a norm that has kept multiplying, a trend's `before` is from before it began to."""
+    """Finds the matrices whose norm has multiplied. If it has kept on, a trend's `before` is from before it began."""
     policy, least = save.policy, least_factor(save.policy)
     for trend in (trend for trend in save.trends if trend.now > least * trend.before):
         tensor, path, _, before, now = trend

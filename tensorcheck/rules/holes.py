@@ -65,7 +65,7 @@ class Zeros(NamedTuple):
 
 @each_file
 def zero_holes(file: FileContext) -> Iterable[Finding]:
-    """A weight that is made of siblings is left out, since its stored tensors show the holes."""
+    """Finds a file's holes. A weight that is made of siblings is left out, since its stored tensors show them."""
     table = file.table
 
     def is_stored(row: int) -> bool:
@@ -174,7 +174,7 @@ def _sparse_kind(context: TensorContext) -> str | None:
 
 
 def _swallows_a_matrix(tensor: Tensor, zeros: int) -> bool:
-    """Whether they are all of a weight. If only its name excuses it, `constant-matrix` or `noop-adapter` tells."""
+    """Whether so many zeros are all of a weight. If its name excuses it, `constant-matrix` or `noop-adapter` tells."""
     if zeros < tensor.count or not _row_length(tensor):
         return False
     is_weight = roles.is_matrix(tensor) or (roles.is_weight(tensor) and tensor.dtype.is_integer)
@@ -216,7 +216,7 @@ def _non_zeros(context: TensorContext, span: range) -> int:
 
 
 def _row_length(tensor: Tensor) -> int:
-    """Gives 0 for a tensor without rows, in which zeros may lie anywhere."""
+    """Gives the values in a row, or 0 for a tensor without rows, in which zeros may lie anywhere."""
     axes = [length for length in tensor.shape if length > 1]
     if tensor.dtype is U8 and tensor.shape[1:] == (1,) and roles.is_weight(tensor):
         return tensor.count  # bitsandbytes packs a whole matrix into one column

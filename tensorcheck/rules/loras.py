@@ -50,7 +50,7 @@ class Lora(NamedTuple):
 
 
 def pairs_among(tensors: Collection[Tensor]) -> tuple[list[Lora], list[Tensor]]:
-    """Also gives the halves that lack their partner."""
+    """Gives the whole pairs, and the halves that lack their partner."""
     halves: dict[tuple[str, str], dict[bool, Tensor]] = defaultdict(dict)  # by target and adapter, then by being B
     for tensor in roles.loras(tensors):
         found = HALF.fullmatch(tensor.name)
@@ -118,7 +118,7 @@ class Targets:
         return self.of(f"{lora.target}.weight") or self.of(f"{lora.target}.in_proj_weight")
 
     def is_transposed(self, lora: Lora, weight: Tensor) -> bool:
-        """Embeddings have their inputs first. So have GPT-2's layers, whose names other models use too."""
+        """Whether a weight has its inputs first, as embeddings have, and GPT-2's layers, whose names others use too."""
         if found := CONV_1D.fullmatch(weight.name):
             widening = self.by_name.get(f"{found[1]}.mlp.c_fc.weight", weight)
             return widening.shape[0] < widening.shape[-1]

@@ -183,7 +183,7 @@ class Curve:
     """A run's log. It is searched entry by entry, and in the means of blocks, which show a rise that noise hides."""
 
     def __init__(self, settings: Settings, unit: str = "step") -> None:
-        """`unit` is what the steps of its entries count."""
+        """Starts an empty log. `unit` is what the steps of its entries count."""
         self.unit = unit
         self.factor, self.margin, self.patience, self.extreme = map(settings.limit, (FACTOR, MARGIN, PATIENCE, EXTREME))
         self._clear()

@@ -33,7 +33,7 @@ MAX_COUNT = 2.0**64
 
 
 def _large(table: StatisticsTable, settings: Settings) -> Rows:
-    """The limit of a variance is the square, which is less if it is under 1."""
+    """Picks the rows that may pass a limit. That of a variance is the square, which is less if it is under 1."""
     limit = min(settings.limit(WARNING_ABOVE), settings.limit(ERROR_ABOVE))
     return table.reaching(min(limit, limit * limit))
 

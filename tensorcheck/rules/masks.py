@@ -20,7 +20,7 @@ SMALLEST_FILL = F16.largest  # in magnitude, unless a name vouches for it
 
 
 def is_mask(context: TensorContext) -> bool:
-    """Reads the tensor again if it has a finite fill, beside which the statistics lose the other values."""
+    """Whether it is a mask. One with a finite fill is read again, since the statistics lose the other values."""
     found = context.found
     if not looks_like_a_mask(context.tensor, found):
         return False
@@ -31,7 +31,7 @@ def is_mask(context: TensorContext) -> bool:
 
 
 def looks_like_a_mask(tensor: Tensor, found: TensorReport) -> bool:
-    """As far as its statistics tell, which is all unless its fill is finite. It disregards NaN and +Inf."""
+    """Whether the statistics are a mask's, NaN and +Inf aside. That settles it unless the fill is finite."""
     if found.zeros in (None, found.count) or not _has_the_values(found) or not may_be_a_mask(tensor):
         return False
     is_vouched_for = roles.is_constant(tensor) or roles.is_named_a_mask(tensor)

@@ -38,7 +38,7 @@ class TensorScope:
 
 
 class Ignore(NamedTuple):
-    """Its globs are for a tensor's name, or for the path of a finding that is about no tensor."""
+    """A rule that is ignored for the tensors that the globs match, or the paths of findings about no tensor."""
 
     rule: str
     globs: tuple[str, ...]

@@ -76,7 +76,7 @@ def _of_a_weight(context: TensorContext, use: Use) -> Finding | None:
 
 
 def _of_the_other_format(context: TensorContext, matrix: Matrix) -> Finding | None:
-    """Symmetric zero points are the middle code. The format `gptq` stores them less 1, and `gptq_v2` as they are."""
+    """Finds symmetric zero points of the other format. `gptq` stores the middle code less 1, and `gptq_v2` as is."""
     if not matrix.name.startswith("GPTQ"):
         return None
     bits, is_lowered = matrix.parts["zeros"].bits, bool(matrix.parts["zeros"].addend or matrix.offset)

@@ -41,7 +41,7 @@ def lacking(have: Files, want: Files) -> list[str]:
 
 
 def incomplete_saves(saves: Sequence[SaveContents]) -> Iterator[Finding | None]:
-    """Gives a result for each save. One that is not named after a step may be an export, and need not hold it all."""
+    """Gives a finding or None for each save. One that is not named after a step may be an export, and hold less."""
     numbered = [save for save in saves if save.moment is not None]
     models: Files | None = None  # that all whole saves so far have
     state: Files = {}  # of the latest whole one

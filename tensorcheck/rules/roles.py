@@ -76,7 +76,7 @@ def token_tables(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def embedding_among(tensors: Sequence[Tensor]) -> Tensor | None:
-    """Gives the one with the most rows."""
+    """Gives the embedding with the most rows."""
     tables = (table for table in token_tables(tensors) if not is_head(table) and table.count)
     return max(tables, key=lambda table: table.shape[0], default=None)
 

@@ -26,11 +26,11 @@ DIFFUSERS_CONFIG = "lora_adapter_metadata"  # in the file's metadata, with a com
 
 
 class NotUnderstoodError(Exception):
-    """The message names a setting or a tensor of the adapter."""
+    """The adapter has a setting or a tensor whose effect is unknown. The message names it."""
 
 
 class Adapter:
-    """`start` is the base with what the adapter saves whole. `changes` are to its tensors, by their names."""
+    """A LoRA, matched to a base. `start` is the base with what the adapter saves whole, and `changes` are by name."""
 
     def __init__(self, path: str, base: Mapping[str, Tensor], merged: Mapping[str, Tensor], read: Read) -> None:
         self.side, self.read = load_model(path), read
@@ -54,7 +54,7 @@ class Adapter:
             raise NotUnderstoodError(f"the adapter's tensor {listed(list(self.left))}")
 
     def _read_config(self) -> Mapping[str, Any]:
-        """Only PEFT needs one. Others keep it in the file, or an `alpha` beside each pair, or have a scale of 1."""
+        """Reads the adapter's config, which only PEFT needs. Others keep the scale in the weights' file, or have 1."""
         group, names = self.side.parts[0][1].group, self.side.tensors
         assert group
         file = group.folder / ADAPTER_CONFIG
@@ -68,7 +68,7 @@ class Adapter:
         return {}
 
     def _config_for(self, target: str) -> tuple[Mapping[str, Any], str]:
-        """Also gives the target's name as that config knows it."""
+        """Gives the config that applies to a target, and the target's name as that config knows it."""
         component, _, module = target.partition(".")
         try:
             stated = json.loads(self.side.files[0].header.metadata.get(DIFFUSERS_CONFIG, "{}")).items()
@@ -80,7 +80,7 @@ class Adapter:
         return (own, module) if own else (self.config, target)
 
     def _untie(self, merged: Mapping[str, Tensor]) -> None:
-        """A base that has no head has its embedding for one. The merged model may store that twice."""
+        """Gives a base that has no head its embedding for one, since the merged model may store that twice."""
         tables = roles.token_tables(list(self.start.values()))
         self.tied = None if any(map(roles.is_head, tables)) else roles.embedding_among(tables)
         for head in filter(roles.is_head, roles.token_tables(list(merged.values()))):
@@ -94,7 +94,7 @@ class Adapter:
         return own and self.start[own.name]
 
     def _take_whole_tensors(self) -> None:
-        """They replace the base's, or are new, as the head for another task is."""
+        """Takes the tensors that are saved whole. They replace the base's, or are new, as another task's head is."""
         for name in list(self.left):
             if not OF_A_METHOD.search(name) and not name.endswith(TRAINED_TOKENS):
                 weight = self._weight(name, self.targets.of(name))

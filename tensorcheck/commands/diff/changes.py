@@ -113,7 +113,7 @@ def changes_to_experts(
 
 
 def _parameters(base: Iterable[Tensor]) -> dict[str, list[Parameter]]:
-    """By layer and name. transformers fuses on loading what a file may keep apart, with each gate above its `up`."""
+    """Gives each layer's expert weights as transformers fuses them on loading, with each gate above its `up`."""
     found: dict[str, dict[str, dict[int, list[Tensor]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for tensor in sorted(base, key=lambda tensor: tensor.name):
         if (stored := STORED.fullmatch(tensor.name)) and len(tensor.shape) == (2 if stored[2] else 3):

@@ -34,7 +34,7 @@ def judge(
     counterparts: Counterparts,
     needs_checksums: bool = False,
 ) -> CheckpointReport:
-    """The report covers the training state that was saved with the checkpoint."""
+    """Gives the report of a checkpoint, which covers the training state that was saved with it."""
     report = _judge(checkpoint, statistics, policy, counterparts, needs_checksums, checkpoint)
     for part, its_statistics in zip(checkpoint.state, statistics.state, strict=True):
         state = _judge(part, its_statistics, policy, Counterparts(), needs_checksums, checkpoint)
@@ -56,7 +56,7 @@ def _judge(
     needs_checksums: bool,
     model: Checkpoint,
 ) -> CheckpointReport:
-    """`model` is the checkpoint itself, or that of which it is the training state."""
+    """Judges one part of a save. `model` is the checkpoint itself, or that of which it is the training state."""
     policy = policy if checkpoint.role is Role.WEIGHTS else replace(policy, required=())
     results: list[Result] = [*checkpoint.findings, *checkpoint.not_checked, *counterparts.gaps]
     read, contexts = list[FileStatistics](), list[FileContext]()
@@ -165,7 +165,7 @@ def _judge_the_whole(
 
 
 def _in_scope(findings: Iterable[Finding], checkpoint: Checkpoint) -> Iterator[Finding]:
-    """A file's role may rest on its name. So a hole in its weights still counts, and one in other values is noted."""
+    """Drops the findings whose rule does not apply to the role. Holes stay, since a role may rest on a name."""
     for finding in findings:
         tensor = checkpoint.tensors.get(finding.tensor or "")
         if checkpoint.role in POLICY_RULES[finding.rule].scope.value:
@@ -190,14 +190,14 @@ def _with_parameters(findings: list[Finding], state: Checkpoint, model: Checkpoi
 
 
 def _without_consequences(findings: tuple[Finding, ...], uses: Mapping[str, Use]) -> tuple[Finding, ...]:
-    """An error in a scale is reported once, and not again for the weight that it spoils."""
+    """Drops the findings in a weight that a faulty scale has spoiled, so that the fault is reported once."""
     faulty = (uses[f.tensor] for f in findings if f.tensor and f.tensor in uses and f.severity == "error")
     spoiled = {use.weight.name for use in faulty if use.role != "codes"}
     return tuple(f for f in findings if f.tensor not in spoiled or f.rule not in CONSEQUENCES) if spoiled else findings
 
 
 def _without_what_cannot_be_unpacked(table: StatisticsTable, damaged: set[str | None]) -> StatisticsTable:
-    """What a damaged stream unpacks to is not the file's, so it is neither judged nor reported."""
+    """Drops the rows of damaged compressed tensors, since what they unpack to is not what was saved."""
 
     def is_packed(tensor: Tensor) -> bool:
         return any(isinstance(extent.source, Member) and extent.source.packing for extent in tensor.extents)
@@ -207,7 +207,7 @@ def _without_what_cannot_be_unpacked(table: StatisticsTable, damaged: set[str | 
 
 
 def _in_its_file(finding: Finding, tensor: Tensor) -> Finding:
-    """Values may lie in another file than their header, or in several."""
+    """Points a finding at the file with its values, which may lie apart from their header, or in several files."""
     paths = [extent.source.path for extent in tensor.extents]
     if finding.path in paths and (len(paths) == 1 or not finding.index):
         return finding

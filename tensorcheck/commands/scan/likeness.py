@@ -16,7 +16,7 @@ CONTAINERS = "state_dict.", "model_state_dict.", "app.model.", "model.", "net."
 
 
 def beside(checkpoint: Checkpoint, model: Checkpoint, selection: Selection) -> tuple[Reference, list[NotChecked]]:
-    """Also lists what could not be compared."""
+    """Pairs a checkpoint with its reference `model`, and lists what could not be compared."""
     ours, theirs = (side.but(tensors=side.quantised.applied_to(side.tensors)) for side in (checkpoint, model))
     spare = sorted(model.spare_state(checkpoint.tensors.values()))
     a, b, matching, skipped, _ = align(_under_its_names(theirs, ours, spare), ours)
@@ -36,7 +36,7 @@ def beside(checkpoint: Checkpoint, model: Checkpoint, selection: Selection) -> t
 
 
 def _under_its_names(model: Checkpoint, checkpoint: Checkpoint, spare: Collection[str]) -> Checkpoint:
-    """Names that are made up for a lone array or by a trainer say nothing of the model."""
+    """Gives the reference the checkpoint's names, where a trainer or a lone array's file made them up."""
     tensors = {name: tensor for name, tensor in model.tensors.items() if name not in spare}
     if len(tensors) == len(checkpoint.tensors) == 1 and not (model.names_tensors and checkpoint.names_tensors):
         tensors = dict(zip(checkpoint.tensors, tensors.values(), strict=True))
@@ -54,7 +54,7 @@ def _container(checkpoint: Checkpoint, names: Collection[str]) -> str:
 
 
 def _wanted(checkpoint: Checkpoint, model: Checkpoint) -> list[Kind]:
-    """A release needs the reference's documents. A trainer's save, a file that was named and a live model do not."""
+    """Gives the documents that it must have too. A trainer's save, a named file and a live model may lack them."""
     group = checkpoint.group
     if not group or not checkpoint.is_whole:
         return []

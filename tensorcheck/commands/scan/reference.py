@@ -35,7 +35,7 @@ class Counterparts(NamedTuple):
 
 
 class References:
-    """If `--like` names several checkpoints, as a pipeline has, each stands for those whose path ends like its own."""
+    """Finds each checkpoint's counterparts. Of several references, each is for the paths that end like its own."""
 
     def __init__(self, policy: Policy, selection: Selection) -> None:
         self.selection, self.models = selection, {} if policy.like is None else _load_models(policy.like)
@@ -72,7 +72,7 @@ class References:
         return NotChecked(path=path, reason=reason, blocking=True)
 
     def with_absent_parts(self, paths: Sequence[str], groups: Iterable[FileGroup]) -> Iterator[FileGroup]:
-        """At the end come the reference's subfolders that are missing from a folder which is otherwise like it."""
+        """Passes the groups on, and then adds one for each subfolder of the reference that a folder like it lacks."""
         if not self.models:
             yield from groups
             return

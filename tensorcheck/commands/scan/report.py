@@ -17,7 +17,7 @@ def report_of(
     values_read: bool,
     is_whole: bool,
 ) -> ScanReport:
-    """A job in which no tensor was looked at is incomplete. `other_gaps` is read after the last checkpoint."""
+    """Sums up a job, which is incomplete if it looked at no tensor. `other_gaps` is read after the last checkpoint."""
     kept, gaps = list[CheckpointReport](), list[NotChecked]()
     suppressed: tuple[Suppressed, ...] = ()
     unmatched = [glob for scope in policy.scopes for glob in scope.globs]

@@ -61,7 +61,7 @@ class Scanner:
         self.gaps += self.manifest.gaps
 
     def scan_found(self, groups: Sequence[FileGroup]) -> Iterator[tuple[Checkpoint, CheckpointReport]]:
-        """For groups that the caller has found. Each call looks anew for the seals of their folders."""
+        """Scans groups that the caller has found. Each call looks anew for the seals of their folders."""
         parts = [part for group in groups for part in group.with_state]
         self.measurer.expect(file.path for part in parts for file in part.files if file.is_local)
         self.manifest = Manifest()
@@ -90,7 +90,7 @@ class Scanner:
         return judge(checkpoint, statistics, self.policy, self.references.of(checkpoint), self.wanted.checksums)
 
     def report(self, checkpoints: Iterable[CheckpointReport], is_whole: bool = True) -> ScanReport:
-        """Unless it `is_whole`, it holds only the first checkpoint that fails, so that memory does not grow."""
+        """Gives the job's report. Unless it `is_whole`, it keeps only the first checkpoint that fails, for memory."""
 
         def gaps() -> Iterator[NotChecked]:  # which are known once the checkpoints have all come
             yield from unless_read(self.gaps, self.companions)

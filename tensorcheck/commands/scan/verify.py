@@ -49,7 +49,7 @@ def verify(
 
 
 def _not_opened(expected: Expected, reason: str) -> Iterator[Finding | NotChecked]:
-    """A list of sums often covers more than was downloaded, so only a seal's file can be missed."""
+    """Reports a file that could not be opened. It may be absent if only sums list it, which often cover more."""
     path = expected.location.path
     if expected.new_block_bytes or expected.location.exists():
         yield NotChecked(path=path, reason=reason, blocking=True)

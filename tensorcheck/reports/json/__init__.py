@@ -49,7 +49,7 @@ NUMBERS_IN_A_LINE = 256
 
 
 def scan_lines(report: ScanReport, view: View, **more: object) -> Iterator[str]:
-    """`more` are the members that a command adds to its scan."""
+    """Gives the JSON of a scan. `more` are the members that a command adds to it."""
     checkpoints = (picked(one, CHECKPOINT) | {"files": [file.path for file in one.files]} for one in report.checkpoints)
     return document(
         **_outcome(report, report.checkpoints),

@@ -47,7 +47,7 @@ def config_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Compare
 
 
 def _shapes(fit: Fit) -> list[Finding]:
-    """A fault that an earlier step finds would be found again by the later ones."""
+    """Compares the shapes in steps. It stops at the first with a fault, which the later ones would find again."""
     findings = [*tables.vocabularies(fit), *tables.widths(fit), *diffusion.channels(fit)]
     findings = findings or list(twins.odd_matrices(fit))
     return findings or [*attention.attention(fit), *mlps.mlps(fit)]

@@ -35,7 +35,7 @@ Matrices = Mapping[str, list[Tensor]]  # by their roles
 
 
 def attention(fit: Fit) -> Iterator[Finding]:
-    """Layers of several kinds may share a name, so it is enough that one of each name fits."""
+    """Gives each section's first misfit. Layers of several kinds may share a name, so one that fits is enough."""
     for section in fit.sections:
         heads = section.size(*HEADS)
         if not heads or not section.stacks:

@@ -71,7 +71,7 @@ def _layer_counts(section: ConfigSection) -> Iterator[LayerCount]:
 
 
 def layers(fit: Fit) -> Iterator[Finding]:
-    """Also gives each section the stacks that it describes."""
+    """Holds each count of layers to its stack, and gives each section the stacks that it describes."""
     free = sorted((stack for stack in fit.stacks if OF_LAYERS.search(stack.name)), key=lambda stack: -stack.values)
     stacks, unmatched = list(free), []
     for count in (count for section in fit.sections for count in _layer_counts(section)):
@@ -93,7 +93,7 @@ def layers(fit: Fit) -> Iterator[Finding]:
 
 
 def adopt_the_rest(fit: Fit) -> None:
-    """If no count has led to any stack, a config with one section describes those of its width."""
+    """Gives a config with one section the stacks of its width, if no count has led to any."""
     section = fit.sections[0]
     if len(fit.sections) == 1 and not section.stacks:
         own = (stack for stack in fit.stacks if OF_LAYERS.search(stack.name) and _has_width(fit, section, stack))
@@ -160,7 +160,7 @@ def uncounted_layers(fit: Fit) -> Iterator[Finding]:
 
 
 def _possible_counts(section: ConfigSection) -> Iterator[StatedSize]:
-    """A list may have an item for each layer or stage. The last make the clearest message."""
+    """Gives each number or list length that may count layers or stages. The last make the clearest message."""
     yield from filter(None, map(section.length, filter(OF_EACH_STAGE.fullmatch, section.settings)))
     if "mask_weight" in section.settings:  # a decoder of masks counts its input as a layer
         return
@@ -173,7 +173,7 @@ def _possible_counts(section: ConfigSection) -> Iterator[StatedSize]:
 
 
 def _has_a_gap(stack: Stack) -> bool:
-    """Numbers are also skipped for modules without weights, but those stand between single layers, not blocks."""
+    """Whether one block is missing between two others. A gap between single layers may be a module without weights."""
     missing = [number for number in range(min(stack.length, len(stack.members) + 2)) if number not in stack.members]
     return len(missing) == 1 and missing[0] > 0 and all(len(stack.members[missing[0] + step]) > 2 for step in (-1, 1))
 

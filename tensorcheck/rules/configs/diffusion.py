@@ -65,7 +65,7 @@ def _patch_sizes(section: ConfigSection, layer: Tensor) -> Iterator[int]:
 
 
 def feeders(fit: Fit) -> Iterator[Finding]:
-    """A denoiser takes one text encoder's states, or several side by side, or padded to the widest."""
+    """Holds a denoiser to its VAE, and to its text encoders, whose states it takes singly, joined or padded."""
     section, components = fit.sections[0], fit.checkpoint.documents.components
     encoders = {
         name: ConfigSection("", config).number(*TEXT_WIDTHS) for name, config in components.items() if name != "vae"
@@ -84,5 +84,5 @@ def feeders(fit: Fit) -> Iterator[Finding]:
 
 
 def _gives_its_last_states(config: Mapping[str, Any]) -> bool:
-    """Pipelines stack or project the states of a language model, each in a way of its own."""
+    """Whether the denoiser takes this encoder's states as they are. A language model's are stacked or projected."""
     return config.get("model_type") in ("clip_text_model", "t5", "umt5")

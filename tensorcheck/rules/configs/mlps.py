@@ -46,7 +46,7 @@ def _matrices(stack: Stack) -> Matrices:
 
 
 def _mlp(fit: Fit, section: ConfigSection, matrices: Matrices, stated: list[StatedSize]) -> Iterator[Finding]:
-    """A model may have MLPs of several widths, and keys for some that it lacks. So each must be one that is stated."""
+    """Checks that each MLP has a stated width. A model may have several, and keys for some that it lacks."""
     widths = [*filter(None, [section.number(*WIDTHS)]), *section.numbers_ending("_hidden_size")]
     named = (tensor for name, tensors in matrices.items() if DOWN.fullmatch(name) for tensor in tensors)
     inners = {tensor: inner for tensor in named if (inner := _inner(tensor, widths))}
@@ -67,7 +67,7 @@ def _mlp(fit: Fit, section: ConfigSection, matrices: Matrices, stated: list[Stat
 
 
 def _inner(down: Tensor, widths: list[int]) -> int:
-    """Gives 0 if it leads to no width that the config states. Experts and GPT-2's layers may be transposed."""
+    """Gives an MLP's inner width, or 0 if it leads to no stated width. Experts and GPT-2's may be transposed."""
     rows, columns = down.shape[-2:]
     if columns in widths and rows not in widths and (len(down.shape) == 3 or "c_proj" in down.name):
         return rows
@@ -75,7 +75,7 @@ def _inner(down: Tensor, widths: list[int]) -> int:
 
 
 def _unnamed(matrices: Matrices, widths: list[int]) -> dict[Tensor, int]:
-    """Whatever they are called, an MLP has a matrix that narrows to the model's width, and one that widens from it."""
+    """Finds MLPs by their shapes alone: a matrix that narrows to the model's width, and one that widens from it."""
     tensors = [tensor for own in matrices.values() for tensor in own if len(tensor.shape) == 2]
     widened = {rows for rows, columns in (tensor.shape for tensor in tensors) if columns in widths[:1]}
     narrowing = (t for t in tensors if t.shape[0] in widths[:1] and t.shape[1] > t.shape[0])
@@ -83,7 +83,7 @@ def _unnamed(matrices: Matrices, widths: list[int]) -> dict[Tensor, int]:
 
 
 def _is_halved(fit: Fit, down: Tensor, inner: int, allowed: set[int], rows: set[int]) -> bool:
-    """Some gated MLPs count both halves of their input. They keep those in one matrix, or else have biases."""
+    """Whether the stated width counts both halves of a gated MLP, which then has them in one matrix, or has biases."""
     is_fused = 2 * inner in rows and "down_proj" not in down.name
     has_a_bias = down.name.endswith("down_proj.weight") and down.name.removesuffix("weight") + "bias" in fit.tensors
     return 2 * inner in allowed and (is_fused or has_a_bias)

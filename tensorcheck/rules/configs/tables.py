@@ -36,7 +36,7 @@ def vocabularies(fit: Fit) -> Iterator[Finding]:
 def _vocabulary(
     fit: Fit, section: ConfigSection, size: StatedSize, outside: list[Tensor], known: set[int], is_the_only: bool
 ) -> Iterator[Finding]:
-    """Compares one. `outside` are the matrices that are in no layer, and `known` the sizes of all vocabularies."""
+    """Holds the token tables to one `vocab_size`. `outside` are the matrices in no layer, and `known` all sizes."""
     tables = list(filter(_is_a_table, outside))
     widths = {section.number(key) for key in (*WIDTHS, *EMBEDDING_WIDTHS)}
     if any(size.number in tensor.shape for tensor in outside):
@@ -77,7 +77,7 @@ def widths(fit: Fit) -> Iterator[Finding]:
 
 
 def _anywhere(fit: Fit, width: StatedSize) -> Iterator[Finding]:
-    """Where no layers were found, some matrix must still have the width."""
+    """Checks that some matrix has the width, where no layers were found."""
     matrices = [tensor for tensor in fit.tensors.values() if len(tensor.shape) > 1]
     if fit.stacks and matrices and not any(width.number in tensor.shape for tensor in matrices):
         yield fit.mismatch(width, "no weight has an axis of that length")

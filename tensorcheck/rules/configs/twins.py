@@ -27,7 +27,7 @@ def _all_stacks(stacks: Iterable[Stack]) -> Iterator[Stack]:
 
 
 def _unlike_its_twins(stack: Stack) -> Iterator[Finding]:
-    """Layers that differ by design do so in several tensors, since what one matrix gives another takes."""
+    """Finds a layer that differs from another in one matrix alone. Those that differ by design do so in several."""
     if len(stack.distinct) < 2:
         return
     kinds = Counter(map(kind_of, stack.members.values()))
@@ -49,7 +49,7 @@ def _unlike_its_twins(stack: Stack) -> Iterator[Finding]:
 
 
 def _fits_its_layer(tensor: Tensor, member: Mapping[str, Tensor], twin: Tensor) -> bool:
-    """Of two layers that are each the only one of its kind, the odd one has a length that the rest of it lacks."""
+    """Whether the tensor's lengths occur in the rest of its layer and its twin's do not, so that the twin is odd."""
     lengths = {length for other in member.values() if other is not tensor for length in other.shape}
     return lengths.issuperset(tensor.shape) and not lengths.issuperset(twin.shape)
 
@@ -65,7 +65,7 @@ def _unlike_its_bias(fit: Fit) -> Iterator[Finding]:
 
 
 def _unlike_its_values(fit: Fit) -> Iterator[Finding]:
-    """In attention, the keys have the input of the values, and the output takes the values of all heads."""
+    """Finds a matrix of attention's values whose input is not the keys', or whose output is too wide to be taken."""
     names = list(fit.tensors)
     for own, of_keys, of_output in ATTENTIONS:
         for values in (fit.tensors[names[place]] for place in containing(names, f".{own}.weight")):
