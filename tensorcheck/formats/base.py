@@ -1,6 +1,7 @@
 """What a format is given, and what it gives."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol
 
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Source, Tensor
+from tensorcheck.words import counted, listed
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -68,17 +70,18 @@ class Header:
     has_objects: bool = False  # beside its arrays, which its format's `write` would lose
     names_tensors: bool = True  # or else a tensor takes its file's name
 
-
-Read = Callable[
-    [OpenFile, bytes, Neighbourhood], Header
-]  # is given a file's first bytes, and raises ReadError past a limit
+    def include(self, inner: "Header") -> None:
+        """Adds the tensors, the flaws and the unread parts of something that lies within the file."""
+        self.tensors += inner.tensors
+        self.flaws += inner.flaws
+        self.skipped += inner.skipped
 
 
 class Format(NamedTuple):
     name: str
     suffixes: tuple[str, ...]
-    recognises: Callable[[bytes], bool]  # by a file's first bytes
-    read: Read
+    recognises: Callable[[bytes], object]  # by a file's first bytes
+    read: Callable[[OpenFile, bytes, Neighbourhood], Header]  # is given those, and raises ReadError past a limit
     write: Callable[[BinaryIO, Sequence[Tensor], Data, Mapping[str, str]], None] | None = None  # with metadata
     is_pickled: bool = False  # so that tensors may share their bytes, and training state may lie among the weights
 
@@ -95,7 +98,7 @@ class Claim(NamedTuple):
 class FolderFormat(NamedTuple):
     """A format whose checkpoint is many files of one folder."""
 
-    members: Callable[[str], object]  # by their names
+    members: re.Pattern[str]  # for their names
     claim: Callable[[Neighbourhood, Sequence[str]], Claim | None]  # is given those of them that were found or named
 
 
@@ -106,6 +109,21 @@ def stem_of(file: OpenFile) -> str:
 
 def damage(problem: str, tensor: str | None = None) -> Flaw:
     return Flaw("bad-header", problem, tensor, advice="The file was damaged. Fetch or save it again.")
+
+
+def cut_off(subject: str, size: int, end: int, tensors: Sequence[str]) -> Flaw:
+    """Reports a file that has `size` bytes and should have `end`, with the tensors that it has lost."""
+    problem = f"{subject} lacks its last {counted(end - size, 'byte')} (of {end:,})"
+    if not tensors:
+        return Flaw("truncated", problem)
+    return Flaw("truncated", f"{problem}, which cuts off {listed(tensors)}", tensors[0])
+
+
+def ignored_tail(size: int, last: str, loader_ignores: str) -> Flaw:
+    """Warns of bytes at the end of a file that its loader does not look at."""
+    problem = f"The file goes on for {counted(size, 'byte')} after its {last}"
+    advice = f"{loader_ignores} them, but a resumed download may have appended to the file. Fetch or save it again."
+    return Flaw("trailing-bytes", problem, severity="warning", advice=advice)
 
 
 def first_member(start: bytes) -> bytes:

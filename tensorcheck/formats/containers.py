@@ -11,7 +11,7 @@ from itertools import islice
 from typing import IO
 
 from tensorcheck.errors import LimitError
-from tensorcheck.formats import foreign, npy, npz, registry
+from tensorcheck.formats import foreign, npy, registry
 from tensorcheck.formats.base import OpenFile
 from tensorcheck.formats.parts import FilePart
 
@@ -31,7 +31,7 @@ def holds_weights(file: OpenFile) -> bool:
 def _is_weights(name: str, start: bytes) -> bool:
     """Plain arrays and pickles are more often data, unless their keys say otherwise."""
     found = registry.format_of(start)
-    if found in (npy.FORMAT, npz.FORMAT, registry.PICKLE):
+    if found in (npy.FORMAT, registry.NPZ, registry.PICKLE):
         return foreign.names_weights(name.encode() + b" " + start)
     return bool(found or registry.is_safetensors_name(name) or foreign.kind_of(start, name) in foreign.OF_WEIGHTS)
 

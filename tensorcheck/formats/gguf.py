@@ -9,7 +9,7 @@ from tensorcheck import dtypes as d
 from tensorcheck.encodings.ggml import TYPES
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Header, Neighbourhood, OpenFile, Skipped, damage
+from tensorcheck.formats.base import Header, Neighbourhood, OpenFile, Skipped, cut_off, damage, ignored_tail
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Tensor
 from tensorcheck.words import counted, listed
@@ -76,14 +76,9 @@ def _place(header: Header, file: OpenFile, described: list[_Description], header
     padding, is_end_known = -end % alignment, not described or described[-1].kind not in unknown
     if end > file.size:
         cut = [tensor.name for tensor in header.tensors if tensor.extents[0].offset + tensor.size > file.size]
-        problem = f"The file lacks its last {counted(end - file.size, 'byte')} (of {end:,})"
-        if cut:
-            problem += f", which cuts off {listed(cut)}"
-        header.flaws.append(Flaw("truncated", problem, cut[0] if cut else None))
+        header.flaws.append(cut_off("The file", file.size, end, cut))
     elif file.size > end + padding and is_end_known:
-        problem = f"The file goes on for {counted(file.size - end, 'byte')} after its last tensor"
-        advice = "llama.cpp ignores them, but a resumed download may have appended to the file. Fetch it again."
-        header.flaws.append(Flaw("trailing-bytes", problem, severity="warning", advice=advice))
+        header.flaws.append(ignored_tail(file.size - end, "last tensor", "llama.cpp ignores"))
         header.surplus = file.size - end - padding
 
 

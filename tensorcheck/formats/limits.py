@@ -32,6 +32,20 @@ PLAIN = bytes(set(range(256)) - set(b'",[{'))
 beyond = LimitError.beyond
 
 
+class Budget:
+    """What the pickles of one file may still take, since one may hold others. `scale` multiplies the limits."""
+
+    def __init__(self, scale: int = 1) -> None:
+        self.steps, self.size = scale * MAX_STEPS, scale * MAX_PICKLE_BYTES
+
+    def spend(self, steps: int, size: int) -> None:
+        self.steps, self.size = self.steps - steps, self.size - size
+        if self.steps < 0:
+            raise beyond(MAX_STEPS, "opcodes in a pickle")
+        if self.size < 0:
+            raise beyond(MAX_PICKLE_BYTES, "bytes in a pickle, apart from its arrays")
+
+
 def is_possible(shape: Iterable[int], item_bytes: int) -> bool:
     """Whether an array can have this shape. Even an empty one needs strides that fit in 64 bits."""
     return math.prod(filter(None, shape)) * max(item_bytes, 1) < 1 << 63

@@ -10,9 +10,21 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tensorcheck.dtypes import BF16, dtype_named
 from tensorcheck.encodings.byte_order import BigEndian
-from tensorcheck.errors import TensorcheckError
+from tensorcheck.errors import LimitError, TensorcheckError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Data, Format, Header, Names, Neighbourhood, OpenFile, Skipped, damage, stem_of
+from tensorcheck.formats.base import (
+    Data,
+    Format,
+    Header,
+    Names,
+    Neighbourhood,
+    OpenFile,
+    Skipped,
+    damage,
+    ignored_tail,
+    stem_of,
+)
+from tensorcheck.formats.limits import Budget
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Source, Tensor
 from tensorcheck.words import counted
@@ -20,22 +32,22 @@ from tensorcheck.words import counted
 if TYPE_CHECKING:
     import numpy as np
 
+    from tensorcheck.formats.archives import Entry
+    from tensorcheck.formats.parts import FilePart
+
 MAGIC = b"\x93NUMPY"
 HEADER_KEYS = b"'fortran_order':", b"'shape': ("
 MAX_RANK = 64
 MAX_HEADER_BYTES = 10_012  # numpy.load refuses more
 OTHER_KINDS = "SUMm"  # than numbers: strings and dates
-IGNORED_TAIL = "numpy.load ignores them, but a resumed download may have appended to the file. Fetch or save it again."
-
 _filters = threading.Lock()  # those of `warnings` belong to all threads
 
 
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
-    from tensorcheck.formats.npy_objects import Objects
     from tensorcheck.formats.parts import FilePart
 
     header, stem, offset, number = Header(names_tensors=False), stem_of(file), 0, 0
-    objects = Objects(header)
+    budget = Budget()
     while offset < file.size:
         text = file.read(offset, MAX_HEADER_BYTES)
         if not text.startswith(MAGIC[: len(text)]):
@@ -44,8 +56,8 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         if number == limits.MAX_ARRAYS:
             raise limits.beyond(limits.MAX_ARRAYS, "arrays in a NumPy file")
         name = f"{stem}.{number}" if number else stem
-        add_objects = partial(objects.add, name, name if number else "", FilePart.whole(file))
-        offset, number = add_array(header, name, text, file.version, offset, file.size, add_objects), number + 1
+        on_objects = partial(add_objects, header, budget, name, name if number else "", FilePart.whole(file))
+        offset, number = add_array(header, name, text, file.version, offset, file.size, on_objects), number + 1
     Names().tell_apart(header.tensors)
     return header
 
@@ -55,8 +67,7 @@ def _add_tail(header: Header, text: bytes | bytearray, offset: int, size: int) -
     if text.startswith(MAGIC[:2]) or any(key in text for key in HEADER_KEYS):
         header.flaws.append(damage(f"Another array follows near byte {offset:,}, and its start is damaged or shifted"))
     else:
-        problem = f"The file goes on for {counted(size - offset, 'byte')} after its last array"
-        header.flaws.append(Flaw("trailing-bytes", problem, severity="warning", advice=IGNORED_TAIL))
+        header.flaws.append(ignored_tail(size - offset, "last array", "numpy.load ignores"))
         header.surplus = size - offset
 
 
@@ -67,11 +78,11 @@ def add_array(
     source: Source,
     offset: int,
     size: int,
-    add_objects: Callable[[int], int],
+    on_objects: Callable[[int], int],
 ) -> int:
     """Adds the array that starts with `text`, at `offset` in a source of `size` bytes. Gives the offset of its end.
 
-    `add_objects` does the same for an array of objects, from the offset of its pickle.
+    `on_objects` does the same for an array of objects, from the offset of its pickle.
     """
     try:
         shape, is_fortran, kind, length = _parse_header(text)
@@ -86,7 +97,7 @@ def add_array(
         return size
     first = offset + length
     if kind.hasobject:
-        return add_objects(first)
+        return on_objects(first)
     stop = first + kind.itemsize * math.prod(shape)
     if stop > size:
         problem = f"The file lacks the last {counted(stop - size, 'byte')} of this array's {stop - first:,}"
@@ -103,6 +114,39 @@ def add_array(
         reason = f"{name}: its values are {kind.name}, which is not read{hint}"
         header.skipped.append(Skipped(reason, has_numbers=kind.kind not in OTHER_KINDS))
     return stop
+
+
+def add_objects(header: Header, budget: Budget, name: str, prefix: str, holder: "FilePart | Entry", offset: int) -> int:
+    """Adds the arrays in an array of objects, which is a pickle at `offset`, and gives the pickle's end.
+
+    Their names begin with `prefix`. A pickle past a limit is listed and not refused, since a million strings beside a
+    model may be mere data.
+    """
+    from tensorcheck.formats.parts import FilePart
+    from tensorcheck.formats.pickles.contents import describe
+    from tensorcheck.formats.pickles.storages import Saved
+    from tensorcheck.formats.pickles.unpickler import unpickle
+
+    header.has_objects = True
+    try:
+        if not isinstance(holder, FilePart) and holder.is_deflated:
+            budget.spend(0, holder.size)  # since it stays in memory
+        if not (part := holder if isinstance(holder, FilePart) else holder.contents()):
+            return holder.size  # it cannot be inflated, which its CRC shows
+        pickle = unpickle(part, offset, budget)
+        found = describe(Saved(pickle), part, budget, prefix)
+    except LimitError as error:
+        rest = " and any array after it" if isinstance(holder, FilePart) else ""
+        header.skipped.append(Skipped(f"{name}{rest}: {error}", has_numbers=True))
+        return holder.size
+    header.include(found)
+    header.names_tensors |= not prefix and bool(found.tensors) and found.names_tensors
+    if pickle.error:
+        header.flaws.append(pickle.flaw(part.size)._replace(tensor=name))
+        return part.size
+    if not found.tensors and not found.skipped:
+        header.skipped.append(Skipped(f"{name}: its values are objects, and none is an array of numbers"))
+    return pickle.end
 
 
 def _parse_header(text: bytes | bytearray) -> "tuple[tuple[int, ...], bool, np.dtype[Any], int]":

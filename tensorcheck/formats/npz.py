@@ -2,39 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, BinaryIO, cast
+from typing import BinaryIO, cast
+from zipfile import ZipFile
 
-from tensorcheck.formats import npy
-from tensorcheck.formats.base import Data, Format, Header, Names, Neighbourhood, OpenFile, Skipped, damage, first_member
+from tensorcheck.formats import archives, npy
+from tensorcheck.formats.base import Data, Header, Names, Neighbourhood, OpenFile, Skipped, damage
+from tensorcheck.formats.limits import Budget
+from tensorcheck.formats.parts import FilePart, for_each
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.words import counted
-
-if TYPE_CHECKING:
-    from tensorcheck.formats.archives import Entry
 
 HEAD_BYTES = 256  # of a member, which hold the header of most arrays
 MIN_BINARY_BYTES = 4096  # of a member that is neither an array nor text, from which it is taken to hold weights
 
 
-def recognises(start: bytes) -> bool:
-    return first_member(start).endswith(b".npy")
-
-
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
-    from tensorcheck.formats import archives
-    from tensorcheck.formats.npy_objects import Objects
-    from tensorcheck.formats.parts import FilePart, for_each
-
     header, whole = Header(), FilePart.whole(file)
     entries = archives.entries(whole, header)
     if entries is None:
         return Header(flaws=[archives.cut_short(whole)])
-    texts, objects = for_each(file, _header_text, entries), Objects(header)
+    texts, budget = for_each(file, _header_text, entries), Budget()
     for entry, text in zip(entries, texts, strict=True):
         name, member = entry.name.removesuffix(".npy"), entry.member(text[:HEAD_BYTES])
         if text.startswith(npy.MAGIC):
-            stop = npy.add_array(header, name, text, member, 0, entry.size, partial(objects.add, name, name, entry))
+            on_objects = partial(npy.add_objects, header, budget, name, name, entry)
+            stop = npy.add_array(header, name, text, member, 0, entry.size, on_objects)
             if stop < entry.size and not header.flaws:
                 reason = f"{name}: {counted(entry.size - stop, 'byte')} after its array, which numpy.load leaves out"
                 header.skipped.append(Skipped(reason, has_numbers=True))
@@ -51,7 +44,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     return header
 
 
-def _header_text(entry: "Entry") -> bytes:
+def _header_text(entry: archives.Entry) -> bytes:
     """Gives enough of a member to hold its array's header. Version 1 states that length after the magic and version."""
     head = entry.start(HEAD_BYTES)
     is_enough = head.startswith(npy.MAGIC + b"\1") and 10 + int.from_bytes(head[8:10], "little") <= len(head)
@@ -59,12 +52,7 @@ def _header_text(entry: "Entry") -> bytes:
 
 
 def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mapping[str, str]) -> None:
-    from zipfile import ZipFile
-
     with ZipFile(out, "w") as archive:
         for tensor in tensors:
             with archive.open(f"{tensor.name}.npy", "w", force_zip64=True) as member:
                 npy.write(cast(BinaryIO, member), [tensor], data, metadata)
-
-
-FORMAT = Format("a .npz file", (".npz",), recognises, read_file, write)

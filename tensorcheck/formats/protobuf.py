@@ -18,6 +18,19 @@ MAX_REMEMBERED, MAX_REMEMBERED_BYTES = 4096, 1024  # of sound messages, and of e
 _BROKEN_VARINT = re.compile(rb"[\x80-\xff]{%d}" % MAX_VARINT_BYTES)
 
 
+def varint(data: bytes | bytearray, position: int = 0) -> tuple[int, int]:
+    """Gives a number and the position after it. Raises IndexError if it is cut, and ValueError if it has no end."""
+    if (value := data[position]) < 0x80:
+        return value, position + 1
+    value &= 0x7F
+    for place in range(1, MAX_VARINT_BYTES):
+        byte = data[position + place]
+        value |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return value & (1 << 64) - 1, position + place + 1
+    raise ValueError
+
+
 class Field(NamedTuple):
     """The bytes of a value. `stop` may lie past the end of the file."""
 
@@ -217,11 +230,10 @@ class Wire:
         index = position - self.buffer_start
         if 0 <= index < len(self.buffer) and self.buffer[index] < 0x80:
             return self.buffer[index], position + 1
-        value, data = 0, self.read(position, MAX_VARINT_BYTES)
-        for place, byte in enumerate(data):
-            value |= (byte & 0x7F) << 7 * place
-            if byte < 0x80:
-                return value & (1 << 64) - 1, position + place + 1
-        if len(data) == MAX_VARINT_BYTES:
-            raise ValueError(f"the number at byte {position:,} has no end")
-        return 0, self.part.size + 1
+        try:
+            value, length = varint(self.read(position, MAX_VARINT_BYTES))
+        except IndexError:
+            return 0, self.part.size + 1
+        except ValueError:
+            raise ValueError(f"the number at byte {position:,} has no end") from None
+        return value, position + length

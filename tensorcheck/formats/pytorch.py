@@ -1,14 +1,20 @@
-"""What `torch.save` writes: a zip archive of a pickle and its storages, or in older files one after the other."""
+"""What `torch.save` writes: a zip archive of a pickle and its storages, or in older files one after the other.
+
+A file that is one plain pickle, as Paddle's `.pdparams` and `.pdopt` are, is read as those older files are.
+"""
 
 import re
 
+from tensorcheck.dtypes import BF16, U16
 from tensorcheck.formats import archives, foreign, limits
 from tensorcheck.formats.base import Header, Neighbourhood, OpenFile, Skipped, damage
+from tensorcheck.formats.limits import Budget
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles import dangers
 from tensorcheck.formats.pickles.contents import describe, has_lost_its_model, is_empty
+from tensorcheck.formats.pickles.standins import fields
 from tensorcheck.formats.pickles.storages import Saved, read_pickles
-from tensorcheck.formats.pickles.unpickler import Budget, Pickle, unpickle
+from tensorcheck.formats.pickles.unpickler import Pickle, unpickle
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Purpose
 from tensorcheck.words import counted, listed
@@ -18,6 +24,8 @@ MIN_UNKNOWN_BYTES = 4096  # of a member that is listed, since it may hold values
 SETTINGS = "version", ".format_version", ".storage_alignment", ".data/serialization_id", "byteorder"
 OF_AN_EXPORT = "archive_format", "serialized_exported_program.json"
 DIRECTORY_BYTES = 98  # at least, at the end of an archive
+PADDLE_SUFFIXES = ".pdparams", ".pdopt", ".pdema", ".distcp"
+PADDLE_NAMES = "StructuredToParameterName@@"  # the key of its table of internal names
 EMPTY_STATE_DICT = Flaw("no-tensors", "The file is well formed, but its state dict is empty")
 
 
@@ -31,15 +39,27 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     return header
 
 
+def read_pickle(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
+    header, pickle = read_part(FilePart.whole(file))
+    is_safe = all(flaw.rule != "unsafe-pickle" for flaw in header.flaws)
+    if is_safe and any(name.endswith("joblib.numpy_pickle.NumpyArrayWrapper") for name in pickle.names):
+        raise foreign.refusal("a joblib file")  # whose arrays lie between the opcodes
+    if (file.version.path or "").lower().endswith(PADDLE_SUFFIXES) or PADDLE_NAMES in fields(pickle.root):
+        for tensor in header.tensors:
+            if tensor.dtype is U16:  # NumPy has no BF16, so Paddle saves it as this
+                tensor.dtype = BF16
+    if is_empty(pickle.root) and not header.tensors:
+        header.flaws.append(EMPTY_STATE_DICT)
+    limits.check_views(header.tensors, file.size)
+    return header
+
+
 def read_part(part: FilePart, root_name: str = "") -> tuple[Header, Pickle]:
     budget = Budget()
-    if part.read(0, len(archives.MAGIC)) != archives.MAGIC:
-        saved = read_pickles(part, budget)
-        return describe(saved, part, budget, root_name), saved.pickle
-    faults = Header()
-    entries = archives.entries(part, faults, archives.miniz_fault)
+    faults, is_archive = Header(), part.read(0, len(archives.MAGIC)) == archives.MAGIC
+    entries = archives.entries(part, faults, archives.miniz_fault) if is_archive else None
     if entries is None:
-        saved = _salvage(part, budget)
+        saved = _salvage(part, budget) if is_archive else read_pickles(part, budget)
         return describe(saved, part, budget, root_name), saved.pickle
     archive = _Archive(entries)
     if f"{PICKLE}.pkl" not in archive.members:
@@ -54,9 +74,7 @@ def read_part(part: FilePart, root_name: str = "") -> tuple[Header, Pickle]:
         constants = describe(archive.load(CONSTANTS, budget), part, budget, "CONSTANTS")
         for tensor in constants.tensors:
             tensor.purpose = Purpose.CONSTANT
-        header.tensors += constants.tensors
-        header.flaws += constants.flaws
-        header.skipped += constants.skipped
+        header.include(constants)
     header.flaws[:0] = faults.flaws
     archive.check_the_rest(header)
     return header, saved.pickle

@@ -17,8 +17,9 @@ from tensorcheck.formats.archives import (
     UTF_8,
     LocalHeader,
 )
+from tensorcheck.formats.limits import Budget
 from tensorcheck.formats.parts import FilePart
-from tensorcheck.formats.pickles.unpickler import Budget, unpickle
+from tensorcheck.formats.pickles.unpickler import unpickle
 from tensorcheck.formats.pytorch import PICKLE, whole_members
 
 ALIGNMENT = 64

@@ -4,9 +4,10 @@ import os
 import re
 from collections.abc import Callable
 from importlib import import_module
+from typing import Any
 
-from tensorcheck.formats import foreign, impostors, npy, npz, safetensors
-from tensorcheck.formats.base import FolderFormat, Format, Header, Neighbourhood, OpenFile, Read, first_member
+from tensorcheck.formats import foreign, impostors, npy, safetensors
+from tensorcheck.formats.base import FolderFormat, Format, Header, Neighbourhood, OpenFile, first_member
 from tensorcheck.patterns import regex
 from tensorcheck.records import Flaw
 
@@ -16,21 +17,13 @@ VAGUE_NAME = regex(r"(?is)(?!(\w*pytorch_|adapter_(model|weights)|optimizer|sche
 TEXT_NAME = regex(r"(?s).*(\.zarray|_METADATA)|zarr\.json")
 
 
-def _reader(module: str) -> Read:
-    """Imports it on first use, which keeps the start quick."""
-    return lambda *arguments: import_module(f"tensorcheck.formats.{module}").read_file(*arguments)
+def _lazy(module: str, function: str = "read_file") -> Callable[..., Any]:
+    """Gives a format's function, whose module is imported on first use so that the start stays quick."""
+    return lambda *arguments: getattr(import_module(f"tensorcheck.formats.{module}"), function)(*arguments)
 
 
-def _folder(members: str, module: str, claim: str) -> FolderFormat:
-    pattern = regex(members)
-    return FolderFormat(
-        lambda name: pattern.fullmatch(name),
-        lambda *arguments: getattr(import_module(f"tensorcheck.formats.{module}"), claim)(*arguments),
-    )
-
-
-def _begins(pattern: bytes) -> Callable[[bytes], bool]:
-    return lambda start: bool(re.match(pattern, start, re.DOTALL))
+def _begins(pattern: bytes) -> Callable[[bytes], object]:
+    return lambda start: re.match(pattern, start, re.DOTALL)
 
 
 _is_older_pytorch = _begins(
@@ -38,11 +31,14 @@ _is_older_pytorch = _begins(
 )
 
 SAFETENSORS = safetensors.FORMAT
+NPZ = Format(
+    "a .npz file", (".npz",), lambda start: first_member(start).endswith(b".npy"), _lazy("npz"), _lazy("npz", "write")
+)
 PYTORCH = Format(
     "a PyTorch file",
     (".pt", ".pth", ".bin", ".ckpt"),
     lambda start: first_member(start).endswith(b"data.pkl") or _is_older_pytorch(start),
-    _reader("pytorch"),
+    _lazy("pytorch"),
     is_pickled=True,
 )
 PICKLE = Format(
@@ -51,17 +47,17 @@ PICKLE = Format(
     _begins(
         rb"\x80[\x02\x03][c}\](X]|\x80[\x04\x05][\x95\x8c}\](]|[(}\]]*c[\w.]+\n[\w.]+\n|\([dl]p\d+\n|[}\]]q[\0\1][(XU]"
     ),
-    _reader("plain_pickles"),
+    _lazy("pytorch", "read_pickle"),
     is_pickled=True,
 )
-ONNX = Format("an ONNX model", (".onnx",), _begins(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"), _reader("onnx"))
-PADDLE = Format("a .pdiparams file", (".pdiparams",), _begins(rb"\0{16}[\x02-\xff]\0\0\0\x08"), _reader("paddle"))
-GGUF = Format("a GGUF file", (".gguf",), _begins(rb"GGUF"), _reader("gguf"))
-FORMATS = [npy.FORMAT, npz.FORMAT, SAFETENSORS, PYTORCH, PICKLE, ONNX, PADDLE, GGUF]
+ONNX = Format("an ONNX model", (".onnx",), _begins(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"), _lazy("onnx"))
+PADDLE = Format("a .pdiparams file", (".pdiparams",), _begins(rb"\0{16}[\x02-\xff]\0\0\0\x08"), _lazy("paddle"))
+GGUF = Format("a GGUF file", (".gguf",), _begins(rb"GGUF"), _lazy("gguf"))
+FORMATS = [npy.FORMAT, NPZ, SAFETENSORS, PYTORCH, PICKLE, ONNX, PADDLE, GGUF]
 FOLDER_FORMATS = [
-    _folder(r"(?a)\d{1,9}\.metadata|\d{1,9}_\d{1,9}\.distcp", "paddle_ranks", "claim"),
-    _folder(r"(?is)(__\d+)?\.metadata|.*\.distcp", "distributed", "claim_chunks"),
-    _folder(r"(?a)shard-\d{1,6}-model-\d+-of-\d+\.safetensors", "distributed", "claim_pieces"),
+    FolderFormat(regex(r"(?a)\d{1,9}\.metadata|\d{1,9}_\d{1,9}\.distcp"), _lazy("distributed", "claim_paddle")),
+    FolderFormat(regex(r"(?is)(__\d+)?\.metadata|.*\.distcp"), _lazy("distributed", "claim_chunks")),
+    FolderFormat(regex(r"(?a)shard-\d{1,6}-model-\d+-of-\d+\.safetensors"), _lazy("distributed", "claim_pieces")),
 ]
 
 
@@ -75,7 +71,7 @@ def is_safetensors_name(name: str) -> bool:
 
 def folder_format_of(name: str) -> FolderFormat | None:
     for known in FOLDER_FORMATS:
-        if known.members(name):
+        if known.members.fullmatch(name):
             return known
     return None
 
@@ -95,7 +91,7 @@ def read_header(file: OpenFile, path: str, folder: Neighbourhood) -> tuple[Forma
     start, claimed = bytes(file.read(0, SNIFF_BYTES)), format_named(path)
     if found := SAFETENSORS if claimed is SAFETENSORS else format_of(start):
         return found, _with_its_tail_judged(file, found, found.read(file, start, folder))
-    if start.startswith(b"PK") and claimed in (npz.FORMAT, PYTORCH, None):  # its first member need not tell
+    if start.startswith(b"PK") and claimed in (NPZ, PYTORCH, None):  # its first member need not tell
         return claimed or PYTORCH, (claimed or PYTORCH).read(file, start, folder)
     if not (claimed is PYTORCH and ends_as_pytorch(file)) and (kind := other_kind(start, path)):
         raise foreign.refusal(kind)

@@ -7,6 +7,7 @@ import msgspec
 
 from tensorcheck.dtypes import SAFETENSORS_DTYPES, DType
 from tensorcheck.formats import limits, strict_json
+from tensorcheck.formats.base import Header
 from tensorcheck.records.tensors import Extent, Source, Tensor
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 56)]
@@ -26,8 +27,8 @@ class _Metadata(msgspec.Struct):
     metadata: dict[str, str] | None = msgspec.field(default=None, name="__metadata__")
 
 
-def read(text: bytes | bytearray, source: Source, data_start: int) -> tuple[list[Tensor], dict[str, str], int] | None:
-    """Gives the tensors, the metadata, and where the data ends: 0 unless each tensor follows the one before it."""
+def read(text: bytes | bytearray, source: Source, data_start: int) -> tuple[Header, int] | None:
+    """Gives the header, and where the data ends: 0 unless each tensor follows the one before it."""
     try:
         entries = msgspec.json.decode(text, type=dict[str, _TensorFields])
         has_metadata = entries.pop("__metadata__", None) is not None
@@ -51,7 +52,7 @@ def read(text: bytes | bytearray, source: Source, data_start: int) -> tuple[list
             return None
         is_in_order, end = is_in_order and start == end, stop
         tensors.append(Tensor(name, dtype, shape, (new(Extent, (source, data_start + start, None, None)),)))
-    return tensors, metadata, data_start + end if is_in_order else 0
+    return Header(tensors, metadata), data_start + end if is_in_order else 0
 
 
 def _kind(dtype_name: str, shape: Shape) -> tuple[DType, Shape, int] | None:

@@ -13,10 +13,10 @@ from typing import Any, BinaryIO
 
 from tensorcheck.dtypes import SAFETENSORS_DTYPES, DType, dtype_named
 from tensorcheck.formats import impostors, limits, strict_json
-from tensorcheck.formats.base import Data, Format, Header, Neighbourhood, OpenFile
+from tensorcheck.formats.base import Data, Format, Header, Neighbourhood, OpenFile, cut_off
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Tensor
-from tensorcheck.words import counted, listed
+from tensorcheck.words import counted
 
 PREFIX_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000
@@ -37,12 +37,17 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     length = int.from_bytes(start[:PREFIX_BYTES], "little")
     if flaw := _check_frame(start, length, file.size):
         return Header(flaws=[flaw])
-    end = PREFIX_BYTES + length
-    text = start[PREFIX_BYTES:end] if end <= len(start) else file.read(PREFIX_BYTES, length)
+    data_start = PREFIX_BYTES + length
+    text = start[PREFIX_BYTES:data_start] if data_start <= len(start) else file.read(PREFIX_BYTES, length)
     limits.check_header(text)
-    is_worth_it = length >= LARGE_HEADER_BYTES or next(_headers_read) >= MANY_HEADERS
-    if is_worth_it and (regular := _regular(text, file)):
-        return regular
+    if length >= LARGE_HEADER_BYTES or next(_headers_read) >= MANY_HEADERS:
+        from tensorcheck.formats import regular_header
+
+        if regular := regular_header.read(text, file.version, data_start):
+            header, data_end = regular
+            if data_end != file.size:
+                _check_coverage(header, data_start, file.size, all_known=True)
+            return header
     try:
         entries = strict_json.parse(text)
         if not isinstance(entries, dict):
@@ -54,7 +59,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     count = len(entries) - (METADATA in entries)
     if count > limits.MAX_TENSORS:
         raise limits.beyond(limits.MAX_TENSORS, "tensors")
-    header, source, data_start = Header(), file.version, PREFIX_BYTES + length
+    header, source = Header(), file.version
     shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # layers repeat their shapes, so each is kept once
     for name in strict_json.repeated_keys(entries):
         header.flaws.append(Flaw("bad-header", "The header has more than one entry of this name", name))
@@ -71,20 +76,6 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     if not count:
         header.flaws.append(Flaw("no-tensors", "The file is well formed, but holds no tensors"))
     _check_coverage(header, data_start, file.size, all_known=len(header.tensors) == count)
-    return header
-
-
-def _regular(text: bytes | bytearray, file: OpenFile) -> Header | None:
-    from tensorcheck.formats import regular_header
-
-    data_start = PREFIX_BYTES + len(text)
-    found = regular_header.read(text, file.version, data_start)
-    if not found:
-        return None
-    tensors, metadata, end = found
-    header = Header(tensors=tensors, metadata=metadata)
-    if end != file.size:
-        _check_coverage(header, data_start, file.size, all_known=True)
     return header
 
 
@@ -208,8 +199,7 @@ def _check_coverage(header: Header, data_start: int, size: int, all_known: bool)
         if offset + length > end:
             end, last = offset + length, tensor.name
     if cut:
-        problem = f"The file lacks its last {_bytes(end - size)} (of {end:,}), which cuts off {listed(cut)}"
-        header.flaws.append(Flaw("truncated", problem, cut[0]))
+        header.flaws.append(cut_off("The file", size, end, cut))
     elif end < size and all_known:
         header.surplus = size - end
         header.flaws.append(Flaw("trailing-bytes", f"The file goes on for {_bytes(size - end)} after its last tensor"))

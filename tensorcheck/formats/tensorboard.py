@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from tensorcheck.formats.logs import Log, Point, Wants
 from tensorcheck.formats.parts import FilePart
-from tensorcheck.formats.protobuf import FIXED_32, FIXED_64, SIZED, VARINT
+from tensorcheck.formats.protobuf import FIXED_32, FIXED_64, SIZED, VARINT, varint
 
 FRAME = struct.Struct("<QL")  # the length of an event, and that length's checksum
 CHECKSUM_BYTES = 4
@@ -59,7 +59,7 @@ def _add_event(log: Log, data: bytes, wants: Wants) -> None:
         value = dict(_fields(entry))
         name = value.get(TAG, b"").decode(errors="replace")
         if wants(name) and (number := _scalar(value)) is not None:
-            step = _varint(event.get(STEP, b"\0"), 0)[0]
+            step = varint(event.get(STEP, b"\0"))[0]
             if step < 1 << 63:  # or else it is negative
                 log.series[name].append(Point(step, None, number))
 
@@ -68,7 +68,7 @@ def _scalar(value: dict[int, bytes]) -> float | None:
     code, data = "<f", value.get(SIMPLE_VALUE, b"")
     if TENSOR in value:
         tensor = dict(_fields(value[TENSOR]))
-        code = FLOAT_CODES.get(_varint(tensor.get(DTYPE, b"\0"), 0)[0], "")
+        code = FLOAT_CODES.get(varint(tensor.get(DTYPE, b"\0"))[0], "")
         data = tensor.get(CONTENT) or tensor.get(FLOATS) or tensor.get(DOUBLES, b"")
     return struct.unpack(code, data)[0] if data and len(data) == struct.calcsize(code) else None
 
@@ -77,21 +77,12 @@ def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
     """Gives each field's number and bytes. A log has millions of tiny messages, for which `Wire` is too heavy."""
     position = 0
     while position < len(message):
-        tag, start = _varint(message, position)
+        tag, start = varint(message, position)
         if tag & 7 == SIZED:
-            length, start = _varint(message, start)
+            length, start = varint(message, start)
             position = start + length
         elif tag & 7 == VARINT:
-            position = _varint(message, start)[1]
+            position = varint(message, start)[1]
         else:
             position = start + {FIXED_32: 4, FIXED_64: 8}[tag & 7]
         yield tag >> 3, message[start:position]
-
-
-def _varint(data: bytes, position: int) -> tuple[int, int]:
-    """Gives its value, and the position after it."""
-    value = shift = 0
-    while data[position] & 0x80:
-        value |= (data[position] & 0x7F) << shift
-        position, shift = position + 1, shift + 7
-    return value | data[position] << shift, position + 1

@@ -1,7 +1,6 @@
 """The files that hold a vocabulary. Each parser gives a `Vocabulary`, or raises ValueError with a phrase."""
 
 import json
-from collections.abc import Iterator
 from itertools import count
 from operator import itemgetter
 from typing import NamedTuple
@@ -55,39 +54,26 @@ def parse_lines(data: bytes | bytearray) -> Vocabulary:
 
 
 def parse_sentencepiece(data: bytes | bytearray) -> Vocabulary:
-    """Its control pieces count as added. A file of another kind, such as tiktoken's, gives no tokens."""
+    """Reads a SentencePiece model, whose control pieces count as added. Another kind, as tiktoken's, gives none."""
+    from tensorcheck.formats.protobuf import varint
+
     check_present(data)
-    vocabulary, tag = Vocabulary({}, {}), PIECE
+    vocabulary, tag, stop, number = Vocabulary({}, {}), PIECE, 0, 0
     if data[0] != PIECE:
         return vocabulary
     try:
-        for number, (tag, start, stop) in enumerate(_sized_fields(data)):
+        while stop < len(data):
+            size, start = varint(data, stop + 1)
+            tag, stop = data[stop], start + size
             if tag == PIECE:
-                start, end = _span(data, start + 1)
+                length, start = varint(data, start + 1)
+                if (end := start + length) > len(data):
+                    break
                 tokens = vocabulary.added if data[end + SCORE_BYTES : stop] in CONTROL_TYPES else vocabulary.plain
                 tokens[data[start:end].decode()] = number
-    except (IndexError, UnicodeDecodeError):
+            number += 1
+    except (IndexError, ValueError):
         tag = PIECE
-    if tag == PIECE:  # the trainer's settings follow the pieces
+    if tag == PIECE or stop > len(data):  # the trainer's settings follow the pieces
         raise ValueError("is a SentencePiece model that is cut short or damaged")
     return vocabulary
-
-
-def _sized_fields(data: bytes | bytearray) -> Iterator[tuple[int, int, int]]:
-    stop = 0
-    while stop < len(data):
-        tag = data[stop]
-        start, stop = _span(data, stop + 1)
-        yield tag, start, stop
-
-
-def _span(data: bytes | bytearray, position: int) -> tuple[int, int]:
-    """Reads a length, and gives where so many bytes after it start and stop."""
-    length = 0
-    for shift in range(0, 35, 7):
-        length, position = length | (data[position] & 0x7F) << shift, position + 1
-        if data[position - 1] < 0x80:
-            break
-    if position + length > len(data):
-        raise IndexError
-    return position, position + length

@@ -90,3 +90,9 @@ def test_a_distributed_save_with_a_file_that_is_lost_or_cut(ranks, file):
         assert tensorcheck.scan(ranks).verdict == "fail"
     (ranks / file).unlink()
     assert [finding.rule for finding in tensorcheck.scan(ranks).findings] == ["missing-shard"]
+
+
+def test_a_distributed_save_whose_metadata_has_a_number_for_a_name(ranks):
+    whole = (path := ranks / "0.metadata").read_bytes()
+    path.write_bytes(whole.replace(pickle.SHORT_BINUNICODE + b"\x04bias", pickle.BININT1 + b"\x05"))
+    assert alarms(ranks) == ["error bad-header"]

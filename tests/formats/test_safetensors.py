@@ -158,7 +158,8 @@ def test_each_dtype_has_the_librarys_size(dtype):
 def test_what_the_library_writes_takes_the_quick_way(metadata):
     content = safetensors.numpy.save({'a"\\': weights(3), "é-0": weights((2, 0), "F16")}, metadata)
     length = int.from_bytes(content[:8], "little")
-    tensors, found, end = regular_header.read(content[8 : 8 + length], None, 8 + length)
+    header, end = regular_header.read(content[8 : 8 + length], None, 8 + length)
+    tensors, found = header.tensors, header.metadata
     assert ({tensor.name for tensor in tensors}, found, end) == ({'a"\\', "é-0"}, metadata or {}, len(content))
 
 

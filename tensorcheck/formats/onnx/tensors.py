@@ -9,7 +9,7 @@ from typing import cast
 from tensorcheck import dtypes as d
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Header, Names, Neighbourhood, Skipped, damage, leads_out
+from tensorcheck.formats.base import Header, Names, Neighbourhood, Skipped, cut_off, damage, leads_out
 from tensorcheck.formats.onnx.schema import PAIR, SparseProto, TensorProto
 from tensorcheck.formats.protobuf import SIZED, VARINT, Field, Message, Wire
 from tensorcheck.records import Flaw
@@ -43,15 +43,8 @@ DTYPES = {
     27: d.F6_E2M3,
     28: d.F6_E3M2,
 }
-PACKED_BITS = {
-    21: 4,
-    22: 4,
-    23: 4,
-    25: 2,
-    26: 2,
-    27: 6,
-    28: 6,
-}  # are read as bytes, but for floats that fill whole ones
+# The bits of each packed type. These are read as bytes, but for floats that fill whole ones.
+PACKED_BITS = {21: 4, 22: 4, 23: 4, 25: 2, 26: 2, 27: 6, 28: 6}
 LISTS = {  # that hold the values of these dtypes, if they are not raw; those of the others are in INT32S
     d.F32: TensorProto.FLOATS,
     d.F64: TensorProto.DOUBLES,
@@ -192,5 +185,4 @@ class Tensors:
             offset = tensor.extents[0].offset
             tensor.extents, tensor.is_readable = (Extent(source, offset),), offset + tensor.size <= size
         if cut := [tensor.name for tensor in tensors if not tensor.is_readable]:
-            problem = f"{name} lacks its last {counted(end - size, 'byte')} (of {end:,}), which cuts off {listed(cut)}"
-            self.header.flaws.append(Flaw("truncated", problem, cut[0]))
+            self.header.flaws.append(cut_off(name, size, end, cut))

@@ -9,11 +9,12 @@ from typing import Any
 from tensorcheck.dtypes import F4, F64, DType, dtype_named
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import Header, Names, Skipped, damage, stem_of
+from tensorcheck.formats.limits import Budget
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles import arrays, dangers, training
 from tensorcheck.formats.pickles.standins import PERSISTENT, Payload, StandIn, fields, is_dict
 from tensorcheck.formats.pickles.storages import Saved, TorchStorage, read_pickles, storage_in
-from tensorcheck.formats.pickles.unpickler import FROM_BYTES, Budget
+from tensorcheck.formats.pickles.unpickler import FROM_BYTES
 from tensorcheck.formats.pickles.views import UnreadableError, big_endian, sizes, view
 from tensorcheck.formats.pickles.walk import NamedNode, Walk
 from tensorcheck.patterns import regex
@@ -199,7 +200,7 @@ class _Contents:
     def _storage(self, node: Any) -> tuple[TorchStorage, Extent | None]:
         if isinstance(node, StandIn) and node in self.nested:
             return self.nested[node]
-        storage = self.saved.said.get(node) if isinstance(node, StandIn) else None
+        storage = self.saved.by_node.get(node) if isinstance(node, StandIn) else None
         if not storage:
             raise ValueError("has a storage that is damaged, or of an unknown kind")
         first = self.saved.storages[storage.key]
@@ -207,14 +208,10 @@ class _Contents:
 
 
 def _is_leaf(place: NamedNode) -> bool:
+    """Whether it is a tensor, or else bytes or a list of floats that may hold the values of one."""
     node = place.node
     if isinstance(node, StandIn):
         return (node.maker in MAKERS and node.arguments is not None) or arrays.is_array(node)
-    return _may_hold_values(place)
-
-
-def _may_hold_values(place: NamedNode) -> bool:
-    node = place.node
     if isinstance(node, Payload):
         return node.holds != "text"
     if type(node) is not list:

@@ -15,9 +15,8 @@ class StandIn:
 
     __slots__ = ("arguments", "entries", "items", "maker", "state")
 
-    def __init__(self, maker: str, arguments: tuple[Any, ...] | None = None) -> None:
-        self.maker, self.arguments = maker, arguments
-        self.state: Any = None
+    def __init__(self, maker: str, arguments: tuple[Any, ...] | None = None, state: Any = None) -> None:
+        self.maker, self.arguments, self.state = maker, arguments, state
         self.items: list[Any] | None = None  # if it is a kind of list
         self.entries: dict[Any, Any] | None = None  # if it is a kind of dict
 
@@ -79,9 +78,8 @@ def is_module(node: Any) -> bool:
 
 def call(maker: str, arguments: tuple[Any, ...]) -> Any:
     """Stands in for a call. One that merely wraps or copies a value gives that value."""
-    if shortcut := SHORTCUTS.get(maker):
-        return shortcut(arguments) or StandIn(maker, arguments)
-    return StandIn(maker, arguments)
+    shortcut = SHORTCUTS.get(maker)
+    return (shortcut and shortcut(arguments)) or StandIn(maker, arguments)
 
 
 def _first(arguments: tuple[Any, ...]) -> Any:
@@ -98,18 +96,14 @@ def _with_state(arguments: tuple[Any, ...]) -> Any:
 def _subclass(arguments: tuple[Any, ...]) -> Any:
     match arguments:
         case (StandIn(maker=maker), _, tuple() as inner, state):
-            made = StandIn(maker, inner)
-            made.state = state
-            return made
+            return StandIn(maker, inner, state)
 
 
 def _jax_array(arguments: tuple[Any, ...]) -> Any:
     """Gives the NumPy array of a JAX array, which is saved as the call that makes it and its state."""
     match arguments:
         case (StandIn(maker=maker), tuple() as inner, state, _):
-            made = StandIn(maker, inner)
-            made.state = state
-            return made
+            return StandIn(maker, inner, state)
 
 
 def _bytes(arguments: tuple[Any, ...]) -> Any:

@@ -8,14 +8,14 @@ from pickle import PROTO
 from typing import NamedTuple
 
 from tensorcheck.dtypes import DType, dtype_named
-from tensorcheck.formats.base import damage
+from tensorcheck.formats.base import damage, ignored_tail
+from tensorcheck.formats.limits import Budget
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles import arrays
 from tensorcheck.formats.pickles.standins import PERSISTENT, StandIn
-from tensorcheck.formats.pickles.unpickler import Budget, Pickle, unpickle
+from tensorcheck.formats.pickles.unpickler import Pickle, unpickle
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent
-from tensorcheck.words import counted
 
 MAGIC_NUMBER, VERSION = 0x1950A86A20F9469CFC6C, 1001
 DEVICE = re.compile(r"[a-z][a-z_0-9]*(:\d+)?")
@@ -70,13 +70,13 @@ class Saved:
     is_big_endian: bool = False
 
     @cached_property
-    def said(self) -> dict[StandIn, TorchStorage]:
+    def by_node(self) -> dict[StandIn, TorchStorage]:
         return {node: storage for node in self.pickle.persistent if (storage := storage_in(node))}
 
     @cached_property
     def storages(self) -> dict[str, TorchStorage]:
         """By their keys. As in `torch.load`, what is said first of a key counts."""
-        return {storage.key: storage for storage in reversed(self.said.values())}
+        return {storage.key: storage for storage in reversed(self.by_node.values())}
 
 
 def storage_in(node: object) -> TorchStorage | None:
@@ -146,6 +146,4 @@ def _place_storages(saved: Saved, keys: object, part: FilePart, end: int) -> Ite
     saved.missing_bytes = max(end - part.size, 0)
     if end < part.size:
         saved.surplus = part.size - end if keys else 0  # a plain pickle may be followed by another
-        problem = f"The file goes on for {counted(part.size - end, 'byte')} after its end"
-        advice = "Loaders ignore them, but a resumed download may have appended to the file. Fetch or save it again."
-        yield Flaw("trailing-bytes", problem, severity="warning", advice=advice)
+        yield ignored_tail(part.size - end, "end", "Loaders ignore")

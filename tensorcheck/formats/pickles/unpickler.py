@@ -15,6 +15,7 @@ from typing import Any
 
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import damage
+from tensorcheck.formats.limits import Budget
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.standins import PERSISTENT, Payload, StandIn, call, key_for
 from tensorcheck.records import Flaw
@@ -62,21 +63,6 @@ class Pickle:
         if self.is_cut:
             return Flaw("truncated", f"The file ends after {size:,} bytes, inside its pickle")
         return damage(f"Its pickle is damaged near byte {self.end:,} ({self.error})")
-
-
-@dataclass
-class Budget:
-    """What the pickles of one file may still take, since one may hold others."""
-
-    steps: int = limits.MAX_STEPS
-    size: int = limits.MAX_PICKLE_BYTES
-
-    def spend(self, steps: int, size: int) -> None:
-        self.steps, self.size = self.steps - steps, self.size - size
-        if self.steps < 0:
-            raise limits.beyond(limits.MAX_STEPS, "opcodes in a pickle")
-        if self.size < 0:
-            raise limits.beyond(limits.MAX_PICKLE_BYTES, "bytes in a pickle, apart from its arrays")
 
 
 def unpickle(part: FilePart, offset: int, budget: Budget) -> Pickle:
