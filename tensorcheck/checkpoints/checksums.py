@@ -103,10 +103,10 @@ def _metadata_folders(folder: str) -> list[str]:
 
 
 def _noted_tag(name: str, metadata_folders: Sequence[str]) -> str:
-    """The lines of a note are the commit, the tag and the time."""
+    """Gives the tag in a download's note on a file, whose lines are the commit, the tag and the time."""
     for folder in metadata_folders:
-        with suppress(ReadError, IndexError), LOCAL.open(os.path.join(folder, f"{name}.metadata")) as file:
-            return file.read(0, 1000).decode(errors="replace").split()[1]
+        if len(lines := Location(LOCAL, os.path.join(folder, f"{name}.metadata")).start(1000).split()) > 1:
+            return lines[1].decode(errors="replace")
     return ""
 
 

@@ -6,6 +6,7 @@ It goes one folder at a time, so that a store may be of any size.
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -101,7 +102,7 @@ class _Search:
         self.leaves_out = leaves_out
         self.seen: set[Hashable] = set()  # folders
         self.taken: set[Location] = set()  # files that an earlier index or set of shards has
-        self.reals: dict[Location, Location] = {}
+        self.real = cache(Location.real)
         self.spellings: dict[Location, Location] = {}  # of each real folder, as it was first met
         self.tops: set[Location] = set()
         self.unreachable: dict[Location, ReadError] = {}  # which may be files or folders
@@ -206,8 +207,3 @@ class _Search:
         """Spells each folder as it was first met, so that one file has one path."""
         first = self.spellings.setdefault(self.real(file.parent), file.parent)
         return file if first == file.parent else first / file.name
-
-    def real(self, folder: Location) -> Location:
-        if folder not in self.reals:
-            self.reals[folder] = folder.real()
-        return self.reals[folder]

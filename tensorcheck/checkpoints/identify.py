@@ -65,15 +65,6 @@ def identify(file: Location) -> Tier | Unread | None:
         return Unread(f"a file that cannot be opened ({error})", False, False) if is_a_file else None
 
 
-def holds_an_optimizer(file: Location) -> bool:
-    """Whether a file's first keys are those of an optimizer's state."""
-    try:
-        with file.open() as opened:
-            return bool(foreign.OPTIMIZER_KEYS.search(opened.read(0, registry.SNIFF_BYTES)))
-    except ReadError:
-        return False
-
-
 def _as_named(opened: OpenFile, start: bytes, file: Location) -> Tier | Unread:
     """A pointer or a damaged file in the place of weights is left for the reader, which reports it."""
     found, name = registry.format_of(start), file.name

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import cache
 from typing import Any
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint, Expected
@@ -34,8 +35,8 @@ class Manifest:
         self._absent: dict[Location, set[str]] = {}  # of each pending folder that was searched
         self._tops: list[Location] = []  # of searches, and of the links that they followed
         self._read: dict[Location, NotChecked | None] = {}  # seals and lists of sums, with what is wrong with each
-        self._is_there: dict[Location, bool] = {}  # of those that many files may need
-        self._is_listed: dict[Location, bool] = {}  # whether the folder of a named file could be listed
+        self._has = cache(self._ask_for)  # for a seal or a list that many files may need
+        self._read_lists_once = cache(self._list_and_read)
         self._bare: set[Location] = set()  # folders with no seal in them or above them
         self._covers: list[Location | None] = []  # the seal over each folder on the way down from a top
         if replaced_seal:
@@ -90,11 +91,8 @@ class Manifest:
         with closing(in_order(self._seals_beside, checkpoints, requests, lambda one: not _named(one))) as looked:
             for checkpoint, seals in looked:
                 self._enter_named(_named(checkpoint), seals)
-                yield (
-                    self._with_expected(checkpoint)
-                    if self._pending or self._taken or self.with_checksums
-                    else checkpoint
-                )
+                may_expect = self._pending or self._taken or self.with_checksums
+                yield self._with_expected(checkpoint) if may_expect else checkpoint
 
     def take_the_rest(self, inside: Location | None = None) -> Iterator[tuple[str, list[Expected]]]:
         """Gives by their folders the files that are left below the searched folders, or `inside` one."""
@@ -129,9 +127,8 @@ class Manifest:
         real = group.folder.real()
         pending = self._pending.get(real, {})
         if real not in self._absent:
-            is_described = saves.DESCRIBED_BY_CONFIG.fullmatch(group.stem) or saves.DESCRIBED_AS_AN_ADAPTER.fullmatch(
-                group.stem
-            )
+            patterns = saves.DESCRIBED_BY_CONFIG, saves.DESCRIBED_AS_AN_ADAPTER
+            is_described = any(pattern.fullmatch(group.stem) for pattern in patterns)
             return list(filter(names.is_document, pending)) if checkpoint.is_whole and is_described else []
         absent = self._absent[real]
         has_onnx = any(name.lower().endswith(".onnx") for name in pending.keys() - absent)
@@ -177,7 +174,7 @@ class Manifest:
             above = self._read_above(folder)
             if cover := folder / names.SEAL if folder / names.SEAL in seals else above:
                 self._cover(cover, folder, (name for name in own if not folder.is_local or (folder / name).exists()))
-            if self.with_checksums and not self._read_listed(folder):
+            if self.with_checksums and not self._read_lists_once(folder):
                 for sums in filter(self._has, (folder / name for name in (names.SUMS, *(f"{n}.sha256" for n in own)))):
                     self._read_list(sums, own)
 
@@ -228,14 +225,12 @@ class Manifest:
             expected = self._expected(real, file)
             self._update(real, file, seal=expected.seal or seal.path, seal_gap=expected.seal_gap or gap)
 
-    def _read_listed(self, folder: Location) -> bool:
+    def _list_and_read(self, folder: Location) -> bool:
         """Reads the lists of sums beside a named file, and says whether its folder could be listed."""
-        if folder not in self._is_listed:
-            self._is_listed[folder] = False
-            with suppress(ReadError):
-                self._read_lists(folder, folder.listing().files)
-                self._is_listed[folder] = True
-        return self._is_listed[folder]
+        with suppress(ReadError):
+            self._read_lists(folder, folder.listing().files)
+            return True
+        return False
 
     def _read_lists(self, folder: Location, files: Sequence[str]) -> None:
         for name in filter(names.is_list_of_sums, files):
@@ -253,11 +248,6 @@ class Manifest:
                 else:
                     file, checksum = item
                     self.note(file, checksums=(*self._expected(file.parent.real(), file).checksums, checksum))
-
-    def _has(self, location: Location) -> bool:
-        if location not in self._is_there:
-            self._is_there[location] = self._ask_for(location)
-        return self._is_there[location]
 
     def _ask_for(self, location: Location) -> bool:
         if location.is_local:

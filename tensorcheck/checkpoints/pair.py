@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from tensorcheck.checkpoints.align import Alignment, align, skipped_gaps, stored_tensors
+from tensorcheck.checkpoints.align import align, skipped_gaps, stored_tensors
 from tensorcheck.checkpoints.combine import Combined, load_model
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.encodings.matrix import Matrix
@@ -44,21 +44,18 @@ class Pairs:
         self.keeps_stored = keeps_stored
         if not renames and not (a.names_tensors and b.names_tensors) and len(a.parts) == len(b.parts) == 1:
             a, b = pair_lone_tensors(a, b, selection)
-        self._take(align(a, b, renames), selection)
-
-    def _take(self, alignment: Alignment, selection: Selection) -> None:
-        a, b, matching, skipped, gaps = alignment
-        self.findings = list(dict.fromkeys((*a.findings, *b.findings)))
-        self.not_checked = list(dict.fromkeys((*a.not_checked, *b.not_checked)))
+        first, second, matching, skipped, gaps = align(a, b, renames)
+        self.findings = list(dict.fromkeys((*first.findings, *second.findings)))
+        self.not_checked = list(dict.fromkeys((*first.not_checked, *second.not_checked)))
         self.prefixes = matching.prefixes
         self.readable: list[Pair] = []
         self.decoded: list[Pair] = []
-        has_both = bool(a.tensors and b.tensors)  # or else the findings say why not
+        has_both = bool(first.tensors and second.tensors)  # or else the findings say why not
         self.only_in_a = tuple(name for name in matching.only_in_a if has_both and selection.takes(name))
         self.only_in_b = tuple(name for name in matching.only_in_b if has_both and selection.takes(name))
         self.skipped = {name: cause for name, cause in skipped.items() if selection.takes(name)}
         for x, y in matching.pairs.items():
-            self._add(a.tensors[x], b.tensors[y], selection)
+            self._add(first.tensors[x], second.tensors[y], selection)
         self.not_checked += (*selection.gaps(), *gaps, *skipped_gaps(self.skipped, None))
         if unsure := list(filter(selection.covers, matching.ambiguous)):
             reason = f"{listed(unsure)}: more than one prefix would pair such names; choose with --rename"
@@ -78,11 +75,7 @@ class Pairs:
             if selection.takes(x.name, y.name) and x.is_readable and y.is_readable:
                 self.readable.append((x, y))
             return
-        names = [
-            tensor.name
-            for side in (x, y)
-            for tensor in (side, *([side.derived.origin] if isinstance(side, View) else ()))
-        ]
+        names = [x.name, y.name, *(side.derived.origin.name for side in (x, y) if isinstance(side, View))]
         is_alike = self.keeps_stored and _are_stored_alike(x, y)
         pairs = list(zip(stored_tensors(x), stored_tensors(y), strict=True)) if is_alike else [(x, y)]
         taken = [(a, b) for a, b in pairs if selection.takes(a.name, b.name, *names)]

@@ -1,20 +1,20 @@
 """Tells what belongs to a checkpoint: files that no output may replace, and folders whose policy is not trusted."""
 
 import os
-from contextlib import suppress
 
 from tensorcheck import system
 from tensorcheck.checkpoints.checksums import downloads_in
-from tensorcheck.checkpoints.documents.files import read_config
+from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.identify import Tier, identify
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.seals import is_list_of_sums, is_seal_name
 from tensorcheck.checkpoints.names.shards import is_index_name, stem_of
 from tensorcheck.checkpoints.seals import find_sealed
 from tensorcheck.errors import ReadError
+from tensorcheck.formats.registry import SNIFF_BYTES
 from tensorcheck.patterns import regex
 from tensorcheck.storage.files import LOCAL
-from tensorcheck.storage.location import locate
+from tensorcheck.storage.location import Location, locate
 
 # The names by which loaders look for a config, a tokenizer, a template or a model's own code, and those of a policy
 # and of the checksums that `--verify` does not read.
@@ -51,8 +51,7 @@ def as_hashed(path: str) -> str | None:
 
 def _is_described(folder: str) -> bool:
     """Whether a folder has the config of a model, an adapter or a pipeline."""
-    config = read_config(locate(folder) / saves.CONFIG)
-    if isinstance(config, dict) and config.keys() & {"model_type", "architectures", "_class_name"}:
+    if ConfigFiles(locate(folder)).json(saves.CONFIG).keys() & {"model_type", "architectures", "_class_name"}:
         return True
     return any(os.path.exists(os.path.join(folder, name)) for name in DESCRIPTIONS)
 
@@ -76,9 +75,7 @@ def is_a_checkpoints_folder(folder: str) -> bool:
 
 def start_of(path: str) -> bytes:
     """Gives a file's first bytes, and none if it is absent or is a stream."""
-    with suppress(ReadError), LOCAL.open(path) as file:
-        return bytes(file.read(0, 4096))
-    return b""
+    return Location(LOCAL, path).start(SNIFF_BYTES)
 
 
 def _names(path: str) -> tuple[str, str]:

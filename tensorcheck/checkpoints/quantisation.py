@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any, cast
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
-from tensorcheck.checkpoints.documents.files import read_config
+from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
@@ -63,19 +63,14 @@ def _with_weights(file: CheckpointFile, quantised: QuantisedWeights, selection: 
 
 
 def _declaration(group: FileGroup) -> Mapping[str, Any]:
-    stem = group.stem
-
-    def read(name: str) -> dict[str, Any]:
-        config = read_config(group.folder / name)
-        return config if isinstance(config, dict) else {}
-
-    config = read(saves.CONFIG) if saves.MODEL_OF_A_FOLDER.fullmatch(stem) else {}
+    stem, files = group.stem, ConfigFiles(group.folder)
+    config = files.json(saves.CONFIG) if saves.MODEL_OF_A_FOLDER.fullmatch(stem) else {}
     for owner in config, config.get("text_config"):
         for key in "quantization", "quantization_config":  # MLX has both, and may keep another scheme's in the second
             if isinstance(owner, dict) and isinstance(owner.get(key), dict):
                 return cast(dict[str, Any], owner[key])
     for name, method in saves.QUANTISATION.items() if "adapter" not in stem else ():
-        if settings := read(name):
+        if settings := files.json(name):
             return {"quant_method": method} | settings
     return {}
 

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
-from typing import NamedTuple
 
 from tensorcheck.formats.registry import folder_format_of
 from tensorcheck.paths import slashed
@@ -32,50 +31,31 @@ _PADDED = [_PATTERNS[place].pattern for place in (0, 1, -1)]  # which write thei
 SERVED = regex(r".*-rank-\d+-part-\d+\.safetensors", re.ASCII | re.DOTALL)  # vLLM copies the old index beside them
 
 
-class Axis(NamedTuple):
-    """A rank's place along one axis, and its path on both sides of that number."""
-
-    name: str
-    number: int
-    size: int | None
-    before: str
-    digits: int
-    after: str
-
-    def path_of(self, number: int) -> str:
-        return f"{self.before}{number:0{self.digits}}{self.after}"
-
-
 def is_rank_name(path: str) -> bool:
     return _match(path) is not None or bool(folder_format_of(os.path.basename(path)))
 
 
 def lost_neighbours(file: Location, world_sizes: Mapping[str, int]) -> Iterator[Finding]:
-    """Each rank tells of those that are missing just before it. The last one that is there tells of those after it."""
+    """Reports the ranks that are missing just before this one, and those after it if it is the last that is there."""
+    if not (found := _match(file.path)):
+        return
 
-    def missing(axis: Axis, numbers: range) -> list[str]:
-        return list(takewhile(lambda path: not file.at(path).exists(), map(axis.path_of, numbers)))
+    def missing(axis: str, numbers: range) -> list[str]:
+        digits = len(found[axis]) if found.re.pattern in _PADDED and axis != "data" else 1
+        paths = (f"{file.path[: found.start(axis)]}{n:0{digits}}{file.path[found.end(axis) :]}" for n in numbers)
+        return list(takewhile(lambda path: not file.at(path).exists(), paths))
 
-    lost = []
-    for axis in _axes_of(file.path):
-        size = axis.size or world_sizes.get(axis.name, 0)
-        before, after = range(axis.number)[::-1][:MAX_TRIED], range(axis.number + 1, size)[:MAX_TRIED]
+    numbers = {axis: int(number) for axis, number in found.groupdict().items() if number is not None}
+    stated_size, lost = numbers.pop("of", 0), []
+    for axis, number in numbers.items():
+        size = stated_size or world_sizes.get(axis, 0)
+        before, after = range(number)[::-1][:MAX_TRIED], range(number + 1, size)[:MAX_TRIED]
         lost += missing(axis, before)[::-1]
         if len(later := missing(axis, after)) == len(after):
             lost += later
     if lost:
         names = [file.at(path).way_from(file.parent).removeprefix("../") for path in lost]
         yield MISSING_SHARD.finding(f"The save lacks {counted(len(lost), 'other rank')}: {listed(names)}", file.path)
-
-
-def _axes_of(path: str) -> Iterator[Axis]:
-    found = _match(path)
-    numbers = found.groupdict() if found else {}
-    size = int(numbers.pop("of")) if "of" in numbers else None
-    for name, number in numbers.items():
-        if found and number is not None:
-            digits = len(number) if found.re.pattern in _PADDED and name != "data" else 1
-            yield Axis(name, int(number), size, path[: found.start(name)], digits, path[found.end(name) :])
 
 
 def _match(path: str) -> re.Match[str] | None:

@@ -121,9 +121,8 @@ class _ShardGrouper:
             self.families[shards.family].append(shards)
 
     def groups(self, indexes: Iterable[Location]) -> Iterator[FileGroup]:
-        for group in chain(
-            chain.from_iterable(map(self._of_an_index, indexes)), map(self._without_an_index, self.sets)
-        ):
+        indexed = chain.from_iterable(map(self._of_an_index, indexes))
+        for group in chain(indexed, map(self._without_an_index, self.sets)):
             fresh = set(group.files) if group.index else set(group.files) - self.taken  # two indexes may share a file
             self.taken.update(fresh)
             if fresh or group.index:
@@ -187,10 +186,8 @@ class _ShardGrouper:
         """Judges a whole set of shards. Their index may be there, and not have been named."""
         folder, stem = shards.family
         suffix = os.path.splitext(shards.location.name)[1].lower()
-        indexes, shadows = (
-            index_names(stem, suffix),
-            _shadows(path, self.families[shards.family], shards.files.values()),
-        )
+        indexes = index_names(stem, suffix)
+        shadows = _shadows(path, self.families[shards.family], shards.files.values())
         is_loaded = saves.USUAL_STEM.fullmatch(os.path.splitext(stem)[0]) and suffix in (".safetensors", ".bin")
         if not is_loaded or any((folder / index).exists() for index in indexes):
             return shadows

@@ -1,16 +1,17 @@
 """Judges a folder by what lies in it, above it and below it: which files are its weights, and whether any are lost."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 
 from tensorcheck.checkpoints.documents import of_a_pipeline
-from tensorcheck.checkpoints.documents.files import read_config
+from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.identify import Tier, Unread, holds_an_optimizer, identify, is_of_safetensors
+from tensorcheck.checkpoints.identify import Tier, Unread, identify, is_of_safetensors
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import SKIPPED, PathTest
 from tensorcheck.checkpoints.walk import Folder, Skips, walk
-from tensorcheck.formats.registry import folder_format_of, is_checkpoint_name
+from tensorcheck.formats.foreign import OPTIMIZER_KEYS
+from tensorcheck.formats.registry import SNIFF_BYTES, folder_format_of, is_checkpoint_name
 from tensorcheck.records import Finding, NotChecked, Role
 from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.shards import MISSING_WEIGHTS
@@ -18,16 +19,12 @@ from tensorcheck.storage.location import Location
 from tensorcheck.words import listed, natural
 
 
-def survey(top: Location, seen: set[Hashable], skips: Skips) -> Iterator["SurveyedFolder | NotChecked"]:
-    """Gives each folder from the top down, and those that cannot be listed."""
-    return _surveyed(walk(top, seen, skips), [])
-
-
-def _surveyed(
-    folders: Iterable[Folder | NotChecked], ancestors: list["SurveyedFolder"]
+def survey(
+    top: Location, seen: set[Hashable], skips: Skips, ancestors: Sequence["SurveyedFolder"] = ()
 ) -> Iterator["SurveyedFolder | NotChecked"]:
+    """Gives each folder from the top down, and those that cannot be listed. `ancestors` lie above the top."""
     trail = list(ancestors)
-    for folder in folders:
+    for folder in walk(top, seen, skips):
         if isinstance(folder, NotChecked):
             yield folder
         else:
@@ -108,7 +105,7 @@ class SurveyedFolder:
         if folder_format_of(name):
             return saves.is_training_state(self.name)
         if saves.OPTIMIZER_OR_MODEL.fullmatch(name):
-            return holds_an_optimizer(self.location / name)
+            return bool(OPTIMIZER_KEYS.search((self.location / name).start(SNIFF_BYTES)))
         return not _may_be_weights(name)
 
     def _is_surely_weights(self, name: str) -> bool:
@@ -151,7 +148,7 @@ class SurveyedFolder:
 
     def _within(self) -> Iterator["SurveyedFolder | NotChecked"]:
         above = {ancestor.folder.identity for ancestor in self.ancestors}
-        return _surveyed(walk(self.location, above, self._disowns), self.ancestors)
+        return survey(self.location, above, self._disowns, self.ancestors)
 
     def _disowns(self, name: str, target: str | None) -> bool:
         """An adapter's config is written with its weights, whereas a run's state may lie above all its saves."""
@@ -223,8 +220,7 @@ class SurveyedFolder:
     def _absent_components(self) -> Iterator[FileGroup]:
         if saves.PIPELINE_INDEX not in self.names or not self._holds_any:
             return
-        index = read_config(self.location / saves.PIPELINE_INDEX)
-        for name, kind in index.items() if isinstance(index, dict) else ():
+        for name, kind in ConfigFiles(self.location).json(saves.PIPELINE_INDEX).items():
             is_a_component = isinstance(kind, list) and list(map(type, kind)) == [str, str] and name.isidentifier()
             if is_a_component and (finding := _what_it_lacks(self.location / name, kind[1])):
                 yield FileGroup(self.location / name, findings=(finding,))

@@ -49,7 +49,8 @@ def walk(
             continue
         seen.add(identity)
         for name in sorted(folders, key=natural, reverse=True):
-            if name != ABSENCE_MARKERS and not _is_a_draft(name) and not skips(name, folders[name]):
+            is_a_draft = name.startswith(".") and DRAFT_NAME.fullmatch(name)
+            if name != ABSENCE_MARKERS and not is_a_draft and not skips(name, folders[name]):
                 pending.append((location / name, depth + 1, folders[name]))
         attributes = {name for name in names if name.startswith("._") and _holds_attributes(location / name)}
         names = sorted((name for name in names if name not in attributes), key=natural)
@@ -68,15 +69,5 @@ def _listers() -> ThreadPoolExecutor:
 
 
 def _holds_attributes(file: Location) -> bool:
-    """macOS keeps a file's attributes beside it, in `._name`, on disks that cannot hold them."""
-    if is_spared(file.name):
-        return True
-    try:
-        with file.open() as opened:
-            return not format_of(bytes(opened.read(0, SNIFF_BYTES)))
-    except ReadError:
-        return True
-
-
-def _is_a_draft(name: str) -> bool:
-    return name.startswith(".") and bool(DRAFT_NAME.fullmatch(name))
+    """Whether a `._name` is the file in which macOS keeps another's attributes, on a disk that cannot hold them."""
+    return is_spared(file.name) or not format_of(file.start(SNIFF_BYTES))

@@ -14,11 +14,6 @@ class ReadAhead(File):
         self.chunks: dict[int, Future[bytes | bytearray]] = {}  # by their offsets
         self.passed = 0  # the offset before which no chunk is held
 
-    def read(self, offset: int, size: int) -> bytearray:
-        data = bytearray(max(min(size, self.size - offset), 0))
-        self.fill(memoryview(data), offset)
-        return data
-
     def fill(self, buffer: memoryview, offset: int) -> None:
         if offset < self.passed:
             self.file.fill(buffer, offset)

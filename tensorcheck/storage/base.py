@@ -50,13 +50,15 @@ class File(ABC):
     version: FileVersion
     size: int
 
-    @abstractmethod
-    def read(self, offset: int, size: int) -> bytes | bytearray:
-        """Up to `size` bytes, and fewer only at the end of the file."""
+    def read(self, offset: int, size: int) -> bytearray:
+        """Gives up to `size` bytes, and fewer only at the end of the file."""
+        data = bytearray(max(min(size, self.size - offset), 0))
+        self.fill(memoryview(data), offset)
+        return data
 
+    @abstractmethod
     def fill(self, buffer: memoryview, offset: int) -> None:
         """Fills the whole buffer, or raises ReadError."""
-        buffer[:] = self.read(offset, len(buffer))
 
     def close(self) -> None:  # noqa: B027
         pass

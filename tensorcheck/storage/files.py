@@ -27,11 +27,6 @@ class LocalFile(File):
         self.descriptor, self.path, self.version = descriptor, path, LocalVersion(path, system.status_of(descriptor))
         self.size = self.version.size
 
-    def read(self, offset: int, size: int) -> bytearray:
-        data = bytearray(max(min(size, self.size - offset), 0))
-        self.fill(memoryview(data), offset)
-        return data
-
     def fill(self, buffer: memoryview, offset: int) -> None:
         while buffer:
             try:

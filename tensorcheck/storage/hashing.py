@@ -22,13 +22,9 @@ class Hashed(File):
         self.file, self.version, self.size = file, file.version, file.size
         self.hashers = [_Hasher(file, hashing) for hashing in hashings]
 
-    def read(self, offset: int, size: int) -> bytes | bytearray:
-        self._approach(offset)
-        self.see(offset, memoryview(data := self.file.read(offset, size)))
-        return data
-
     def fill(self, buffer: memoryview, offset: int) -> None:
-        self._approach(offset)
+        for hasher in self.hashers:  # first reads what is skipped, so that a remote file is fetched in order
+            hasher.catch_up(offset // hasher.hashing.block_bytes, offset)
         self.file.fill(buffer, offset)
         self.see(offset, buffer)
 
@@ -43,11 +39,6 @@ class Hashed(File):
     def finish(self) -> Hashes:
         """Completes each block that was begun."""
         return {hasher.hashing: hasher.finish() for hasher in self.hashers}
-
-    def _approach(self, offset: int) -> None:
-        """Reads what is skipped before what follows it, so that a remote file is fetched in order."""
-        for hasher in self.hashers:
-            hasher.catch_up(offset // hasher.hashing.block_bytes, offset)
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -99,6 +99,12 @@ class Location(NamedTuple):
             if file.size > most:
                 raise LimitError.beyond(most, what)
             return file.read(0, file.size)
+
+    def start(self, size: int) -> bytes:
+        """Gives a file's first bytes, and none if it cannot be read."""
+        with suppress(ReadError), self.open() as file:
+            return bytes(file.read(0, size))
+        return b""
 
 
 class _Children(Sequence[Location]):

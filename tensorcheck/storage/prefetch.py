@@ -36,11 +36,6 @@ class Prefetched(File):
         self.file, self.version, self.size, self.requests = file, file.version, file.size, requests
         self.reply = reply or lru_cache(4)(lambda span: memoryview(bytearray(file.read(span.start, len(span)))))
 
-    def read(self, offset: int, size: int) -> bytearray:
-        data = bytearray(max(min(size, self.size - offset), 0))
-        self.fill(memoryview(data), offset)
-        return data
-
     def fill(self, buffer: memoryview, offset: int) -> None:
         while buffer:
             place = bisect_right(self.requests, offset, key=lambda span: span.stop)

@@ -23,9 +23,9 @@ class Bytes(File):
     def __init__(self):
         self.version, self.fetched = self, 0
 
-    def read(self, offset, size):
-        self.fetched += len(DATA[offset : offset + size])
-        return DATA[offset : offset + size]
+    def fill(self, buffer, offset):
+        self.fetched += len(buffer)
+        buffer[:] = DATA[offset : offset + len(buffer)]
 
 
 @given(READS, st.integers(1, 100), st.sampled_from([1, 8, 32, 128]), st.booleans())

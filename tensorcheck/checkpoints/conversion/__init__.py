@@ -4,13 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.conversion import names
 from tensorcheck.checkpoints.conversion.architectures import FROM_THE_CONFIG, JOINS, STEPS
 from tensorcheck.checkpoints.conversion.steps import Piece, Sizes, Step
-from tensorcheck.checkpoints.documents.files import read_config
+from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.names.saves import CONFIG
 from tensorcheck.encodings.views import Derived, slab
 from tensorcheck.records.tensors import Tensor
@@ -40,24 +39,18 @@ def convert(original: Checkpoint, converted: Checkpoint) -> Conversion | None:
     if not has_new_names or 2 * len(original.tensors.keys() & converted.tensors.keys()) > len(original.tensors):
         return None
     metadata = {key: value for file in converted.files for key, value in file.header.metadata.items()}
-    architecture = metadata.get("general.architecture", "")
-    if architecture not in STEPS or metadata.get("general.type", "model") != "model":
-        kind = metadata.get("general.type", "model")
+    architecture, kind = metadata.get("general.architecture", ""), metadata.get("general.type", "model")
+    if architecture not in STEPS or kind != "model":
         return Conversion(unknown=[*original.tensors], cause=f"llama.cpp's {kind} `{architecture}` is not known")
     if key := next(filter(ROTATES.search, metadata), None):
         return Conversion(unknown=[*original.tensors], cause=f"the key `{key}` is not understood")
     own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    sizes = Sizes(own, _config(original), {names.kind_of(name) for name in converted.tensors})
-    pairing = _Pairing(
-        converted.tensors, Conversion(cause=f"what llama.cpp does to them in `{architecture}` is not known")
-    )
+    config = ConfigFiles(locate(original.files[0].path).parent).json(CONFIG) if original.files else {}
+    sizes = Sizes(own, text_settings(config), {names.kind_of(name) for name in converted.tensors})
+    found = Conversion(cause=f"what llama.cpp does to them in `{architecture}` is not known")
+    pairing = _Pairing(converted.tensors, found)
     pairing.pair(list(pairing.pieces(original, STEPS[architecture], sizes)))
-    return pairing.found
-
-
-def _config(original: Checkpoint) -> Mapping[str, Any]:
-    config = read_config(locate(original.files[0].path).parent / CONFIG) if original.files else {}
-    return text_settings(config) if isinstance(config, dict) else {}
+    return found
 
 
 class _Pairing:

@@ -31,11 +31,8 @@ class Sizes:
 
     @property
     def key_heads(self) -> int:
-        return (
-            self._of_every_layer("attention.head_count_kv")
-            if "attention.head_count_kv" in self.metadata
-            else self.heads
-        )
+        key = "attention.head_count_kv"
+        return self._of_every_layer(key) if key in self.metadata else self.heads
 
     def _of_every_layer(self, key: str) -> int:
         """A list has 0 for a layer without attention."""

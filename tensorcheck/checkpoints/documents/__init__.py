@@ -92,11 +92,12 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
     sections += ((saves.CONFIG, f"{key}.", config[key]) for key in TEXT_MODELS if isinstance(config.get(key), dict))
     ids = [own for name, path, section in sections for own in _token_ids(files.path(name), path, section)]
     files.check_the_rest()
+    classes = config["architectures"] if isinstance(config.get("architectures"), list) else []
     return replace(
         tokenizer,
         config=config,
         settings=settings_of(settings),
-        generates_text=bool(generation) or any(map(GENERATES.search, _names(config.get("architectures")))),
+        generates_text=bool(generation) or any(GENERATES.search(str(name)) for name in classes),
         token_ids=ids,
         stops=_stops(ids) if any("eos_token_id" in section for _, _, section in sections) else None,
         components=components,
@@ -115,10 +116,6 @@ def _stops(ids: list[TokenId]) -> frozenset[int]:
     """Generation follows the first config that names any."""
     stops = [own for own in ids if own.role == "eos"]
     return frozenset(own.number for own in stops if (own.path, own.key) == (stops[0].path, stops[0].key))
-
-
-def _names(architectures: object) -> list[str]:
-    return list(map(str, architectures)) if isinstance(architectures, list) else []
 
 
 def _has_documents(folder: Location) -> bool:

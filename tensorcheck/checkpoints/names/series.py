@@ -41,8 +41,7 @@ class _Level(NamedTuple):
 
 def places_of(paths: Iterable[str]) -> dict[str, Place]:
     """Each path leads from the run's folder to a file, or ends with a slash. Those without a step are left out."""
-    series = _Series({path: _levels(path) for path in paths})
-    return series.places()
+    return _Series({path: _levels(path) for path in paths}).places()
 
 
 def _levels(path: str) -> list[_Level]:
