@@ -28,7 +28,7 @@ class Alignment(NamedTuple):
 
 
 def align(a: Checkpoint, b: Checkpoint, renames: Sequence[tuple[str, str]] = ()) -> Alignment:
-    """Needs only their headers. Each must list a quantised weight as one tensor."""
+    """Pairs two checkpoints' tensors by their headers alone. Each must list a quantised weight as one tensor."""
     a, b = _unfolded_as_the_other(a, b), _unfolded_as_the_other(b, a)
     gaps: list[NotChecked] = []
     skipped: dict[str, str] = {}
@@ -109,7 +109,7 @@ def _layer_of(name: str) -> str:
 
 
 def _with_conv_1d_turned(side: Checkpoint, other: Checkpoint, pairs: Mapping[str, str]) -> Checkpoint:
-    """GPT-2's layers have their inputs first, and quantisers transpose them. Other models use the same names."""
+    """Transposes GPT-2's layers if the other side's quantiser has. Shapes decide, as other models share the names."""
     named = ((x, side.tensors[x], other.tensors[y]) for x, y in pairs.items() if CONV_1D.search(x))
     plain = {
         name: (x, y) for name, x, y in named if isinstance(y.encoding, Matrix) and not x.encoding and len(x.shape) == 2
@@ -128,7 +128,7 @@ def stored_tensors(weight: Tensor) -> Iterator[Tensor]:
 
 
 def _unfolded_as_the_other(side: Checkpoint, other: Checkpoint) -> Checkpoint:
-    """The other may hold the same codes and be unable to decode them, as for want of a config."""
+    """Puts the stored tensors back in place of each weight that the other side cannot decode, as without a config."""
     weights = side.quantised.weights
     undecoded = [
         weights[name] for name in weights if name in other.quantised.undecoded and weights[name].name in side.tensors

@@ -46,7 +46,7 @@ class CheckpointFile(NamedTuple):
 
     @property
     def to_measure(self) -> list[Tensor]:
-        """A weight takes the place of its codes, since one pass measures both."""
+        """Its tensors, with each quantised weight in place of its codes, since one pass measures both."""
         if not self.weights:
             return self.tensors
         weights = {matrix_of(weight).stored["codes"].name: weight for weight in self.weights}
@@ -140,7 +140,7 @@ class Checkpoint:
         return spare | {name for name, t in self.tensors.items() if roles.is_constant(t)} - {t.name for t in others}
 
     def _saved_once(self, others: set[str]) -> set[str]:
-        """A file has only one of the names of a tied weight."""
+        """Names the aliases of tied weights that the other side lacks, since a file has only one name for each."""
         others = set(map(bare, others))
         known = {name: bare(name) in others for names in self.tied for name in names}
         return {name for names in self.tied if any(map(known.get, names)) for name in names if not known[name]}

@@ -37,7 +37,7 @@ class Checksum(NamedTuple):
 
 
 def from_tag(origin: str, tag: str) -> list[Checksum]:
-    """A mirror may use tags of its own, which say nothing of the bytes."""
+    """Gives the checksum that a server's tag spells, if any. A mirror may use tags that are no hashes."""
     is_a_hash = len(tag) in ALGORITHMS and re.fullmatch("[0-9a-f]+", tag)
     return [Checksum(origin, ALGORITHMS[len(tag)], bytes.fromhex(tag))] if is_a_hash else []
 
@@ -66,7 +66,7 @@ def _noted(path: str, metadata_folders: Sequence[str]) -> list[Checksum]:
 
 
 def _listed_tag(path: str) -> str:
-    """Where it cannot make links, the cache has no blobs. Newer versions also keep a list of each commit's files."""
+    """Gives a file's hash from the cache's list of its commit's files, for a cache without links and blobs."""
     folder, name = os.path.split(path)
     repository, is_in_a_snapshot, inside = f"{slashed(system.real_path(folder))}/{name}".rpartition(f"/{SNAPSHOTS}/")
     commit, _, way = inside.partition("/")
@@ -84,7 +84,7 @@ def _tree(path: str, modified: int) -> Any:
 
 
 def _blob_name(path: str) -> str:
-    """The blob may itself be a link to a store with other names, so each link is followed in turn."""
+    """Names the cache's blob behind a file. Links are followed one by one, since a blob may be a link too."""
     with suppress(OSError):
         for _ in range(MAX_LINKS):
             folder, name = system.real_path(os.path.dirname(path)), os.path.basename(path)

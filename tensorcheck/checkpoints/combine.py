@@ -33,15 +33,14 @@ class Combined(Checkpoint):
 
 
 def load_all(paths: Sequence[str], selection: Selection) -> Combined:
-    """Every tensor keeps its name."""
+    """Loads the weights at all the paths as one checkpoint, in which every tensor keeps its name."""
     groups, gaps = find_weights(paths)
     combined = _combined(None, [("", part) for part in load(groups, selection, _requests(paths))], gaps)
     return combined.but(not_checked=(*combined.not_checked, *selection.gaps()))
 
 
 def load_model(path: str, *, model_only: bool = True) -> Combined:
-    """Among several checkpoints, as in a pipeline, a name starts with its checkpoint's place: `unet/conv.bias`.
-
+    """Loads all that a path holds as one model, in which a name starts with its part's place, as `unet/conv.bias` does.
     `model_only` leaves out an optimizer's state and earlier saves, if they lie beside a model.
     """
     named = locate(path)

@@ -39,7 +39,7 @@ class Inventory(NamedTuple):
 
 
 def find(paths: Iterable[str], skip_files: Sequence[str] = ()) -> Iterator[Inventory]:
-    """Each path is a file, an index, a folder to search, or a URL of one. Use up an inventory before the next."""
+    """Searches each file, index, folder or URL. Use up an inventory before asking for the next."""
     named = [location.at(subject_of(location.path)) for location in map(locate, paths)]
     search = _Search(named, path_matcher(skip_files))
     for location in named:
@@ -54,7 +54,7 @@ def groups_of(inventories: Iterable[Inventory], gaps: list[NotChecked]) -> Itera
 
 
 def find_weights(paths: Iterable[str]) -> tuple[list[FileGroup], list[NotChecked]]:
-    """Leaves out the copies, data and training state that lie beside weights, and lists them too."""
+    """Gives the groups of weights, and lists as not checked the copies, data and training state beside them."""
     groups, gaps = list[FileGroup](), list[NotChecked]()
     for group in groups_of(find(paths), gaps):
         if group.role is Role.WEIGHTS:
@@ -149,9 +149,10 @@ class _Search:
             yield Inventory((), [NotChecked(path=top.path, reason=NO_WEIGHTS, blocking=True)])
 
     def groups_in(self, folder: SurveyedFolder, gaps: list[NotChecked]) -> Iterator[FileGroup]:
-        """The only weights here, or the only ones with a usual name, take the training state that lies beside them.
+        """Gives a folder's checkpoints.
 
-        They go by the folder's name if they are alone, and have a usual name.
+        The only weights here, or the only ones with a usual name, take the training state that lies beside them. They
+        go by the folder's name if they are alone, and have a usual name.
         """
         others = list(self.others_in(folder))
         found = chain(self.safetensors_in(folder, gaps), (group for group in others if group.role is Role.WEIGHTS))
@@ -189,7 +190,7 @@ class _Search:
                 yield replace(group, role=role, has_neighbours=has_neighbours)
 
     def is_met_elsewhere(self, name: str, target: str | None) -> bool:
-        """A folder is judged by its name and its place, so `best` gives way to the `checkpoint-200` behind it."""
+        """Whether a link leads to a folder that is searched under its own name, as `best` to `checkpoint-200`."""
         return target is not None and not SAVE_FOLDER.fullmatch(name) and self.is_searched(locate(target))
 
     def is_found_by_a_search(self, file: Location) -> bool:

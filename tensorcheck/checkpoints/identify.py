@@ -36,7 +36,7 @@ def is_of_safetensors(name: str) -> bool:
 
 
 def identify(file: Location) -> Tier | Unread | None:
-    """Gives None for a file that holds no tensors. A file is opened unless its name settles the matter."""
+    """Says what a file is, or None if it holds no tensors. It is opened unless its name settles the matter."""
     name = file.name
     if is_of_safetensors(name):
         return Tier.SAFETENSORS
@@ -66,7 +66,7 @@ def identify(file: Location) -> Tier | Unread | None:
 
 
 def _as_named(opened: OpenFile, start: bytes, file: Location) -> Tier | Unread:
-    """A pointer or a damaged file in the place of weights is left for the reader, which reports it."""
+    """Identifies a file that is named as weights. A pointer or a damaged file is left for the reader to report."""
     found, name = registry.format_of(start), file.name
     if not found and registry.format_named(name) is registry.PYTORCH and registry.ends_as_pytorch(opened):
         return Tier.PYTORCH
@@ -103,7 +103,7 @@ def _by_contents(opened: OpenFile, start: bytes, name: str) -> Tier | Unread | N
 
 
 def _is_sure(found: Format, start: bytes) -> bool:
-    """TensorFlow's saved models begin as ONNX would if it had the version 1."""
+    """Whether first bytes prove their format. TensorFlow's saved models begin as ONNX would at version 1."""
     return found is not registry.ONNX or start[1] > 1
 
 

@@ -16,7 +16,7 @@ from tensorcheck.words import counted
 
 
 def load_live(target: Any, selection: Selection, names_parameters: bool = True) -> Combined:
-    """Raises TypeError for what cannot be read, unless the selection leaves it out."""
+    """Describes an object's arrays. Raises TypeError for what cannot be read, unless the selection leaves it out."""
     found, arrays = Found(target, names_parameters), dict[str, Array]()
     loans: set[tuple[Library, int | None]] = set()
     for name, x in found.arrays.items():

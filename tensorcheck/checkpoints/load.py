@@ -51,7 +51,7 @@ def open_header(location: Location, claim: Claim | None = None) -> Opened | Read
 
 
 def unless_read(gaps: Iterable[NotChecked], companions: Container[str | None]) -> list[NotChecked]:
-    """A search cannot tell that a file will be read by way of another, as an ONNX model's external data is."""
+    """Drops the gaps for files that were read after all by way of another, as ONNX's external data is."""
     return [gap for gap in gaps if gap.blocking or gap.path not in companions]
 
 
@@ -88,7 +88,7 @@ def _checkpoint(group: FileGroup, opened: Iterable[Opened | ReadError], selectio
 def _with_selection(
     path: str, version: FileVersion, format_: Format, header: Header, selection: Selection
 ) -> tuple[CheckpointFile, list[NotChecked]]:
-    """Also lists the files that hold its values, and that are left out."""
+    """Gives a file with its selected tensors, and lists the files of its values that are left out."""
     selected = selection.of(header.tensors)
     skipped = list(filter(path_matcher(selection.skip_files), (source.path or "" for source in header.companions)))
     if skipped:
@@ -153,7 +153,7 @@ def _shows_all_its_tensors(file: CheckpointFile, flaws: Sequence[Flaw]) -> bool:
 
 
 def _lost_splits(group: FileGroup, files: Iterable[CheckpointFile], found: int) -> Iterator[Finding]:
-    """Each split of a GGUF model says how many tensors all have, whatever the files were renamed to."""
+    """Reports a split GGUF model with too few or too many tensors, whatever its files were renamed to."""
     counts = {file.header.metadata.get(SPLIT_TENSORS) for file in files if file.format is GGUF}
     if wrong := counts - {None, str(found)}:
         problem = f"It is split, with {wrong.pop()} tensors in all, and {found:,} are here"

@@ -196,7 +196,7 @@ class Manifest:
         return cover
 
     def _read_seal(self, location: Location) -> None:
-        """A file's own seal is nearer than that of its folder, and that is nearer than those above."""
+        """Notes what a seal says of each file, unless a nearer one lists it. A file's own seal is the nearest."""
         from tensorcheck.checkpoints.seals import read_seal
 
         key = _in_its_real_folder(location)

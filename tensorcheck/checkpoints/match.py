@@ -24,7 +24,7 @@ class Matching:
 
 
 def match(a: Collection[str], b: Collection[str], renames: Sequence[tuple[str, str]] = ()) -> Matching:
-    """Equal names pair first, once those of `a` have been renamed. Then those pair that differ by a leading prefix."""
+    """Pairs equal names, once those of `a` have been renamed, and then those that differ by a leading prefix."""
     if not renames and list(a) == list(b):
         return Matching(dict(zip(a, b, strict=True)), [], [], (), [])
     originals, b = _renamed(a, b, renames) if renames else dict(zip(a, a, strict=True)), dict.fromkeys(b)
@@ -60,7 +60,7 @@ def _renamed(a: Collection[str], b: Collection[str], renames: Sequence[tuple[str
 
 
 def _links(a: Sequence[str], b: Sequence[str]) -> list[Link]:
-    """One side may have any prefix that the other lacks. Only a wrapper's may stand in for another."""
+    """Lists the pairs that differ by a prefix: any that one side lacks, or one wrapper's in place of another's."""
     in_a, in_b, cores = set(a), set(b), defaultdict(list)
     for name in b:
         cores[_WRAPPERS.sub("", name)].append(name)
@@ -80,7 +80,7 @@ def _rests(name: str) -> Iterator[str]:
 
 
 def _settle(links: Iterable[Link]) -> tuple[dict[str, str], Counter[Link]]:
-    """The prefixes that explain the most go first. A name stays unpaired while it has a second candidate."""
+    """Chooses pairs, first by the prefixes that explain the most. A name with a second candidate stays unpaired."""
     groups: dict[Link, dict[str, str]] = defaultdict(dict)
     for_a, for_b = defaultdict(set), defaultdict(set)
     for x, y in links:

@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 
 class Parameters:
-    """Optimizers are usually given a model's weights in its order. So among those of one shape, the places agree."""
+    """Matches states with weights by their places among those of one shape, as optimizers keep the model's order."""
 
     def __init__(self, state: Checkpoint, model: Checkpoint) -> None:
         self.shapes: dict[str, Shape] = {}
@@ -61,7 +61,7 @@ class Parameters:
 
 
 def _distinct(tensors: Iterable[Tensor]) -> Iterable[Tensor]:
-    """Tied weights are one parameter, under their first name."""
+    """Keeps tied weights only under their first name, since they are one parameter."""
     firsts: dict[object, Tensor] = {}
     for tensor in tensors:
         firsts.setdefault((tensor.shape, tensor.extents), tensor)

@@ -43,7 +43,7 @@ def with_folding(checkpoint: Checkpoint, group: FileGroup, selection: Selection)
 
 
 def _with_weights(file: CheckpointFile, quantised: QuantisedWeights, selection: Selection) -> CheckpointFile:
-    """A selection that takes a weight by its own name takes all that it is made of."""
+    """Gives a file with its quantised weights. Selecting one by its own name takes all that it is made of."""
 
     def is_chosen(tensor: Tensor) -> bool:
         use = quantised.uses.get(tensor.name)

@@ -14,7 +14,7 @@ PathTest = Callable[[str], bool]
 
 
 def path_matcher(globs: Sequence[str]) -> PathTest:
-    """A glob may fit the whole path, or its end from any folder on."""
+    """Gives a test of whether any glob fits a whole path, or its end from any folder on."""
     if not globs:
         return lambda path: False
     fits = matcher(*map(slashed, globs))

@@ -88,7 +88,7 @@ class _ShardSet:
 
     @property
     def numbers(self) -> range:
-        """Some tools count from 0, and leave the last number unused."""
+        """The numbers that its shards should have. Some tools count from 0."""
         first = 0 if 0 in self.files else 1
         return range(first, first + self.split.shards) if self.split else range(0)
 
@@ -160,7 +160,7 @@ class _ShardGrouper:
                 yield FileGroup(shards.location, tuple(shards.files.values()), findings=(finding,))
 
     def _without_an_index(self, shards: _ShardSet) -> FileGroup:
-        """Shards that were named one by one may be meant as a part. For llama.cpp, the first means them all."""
+        """Groups shards by name. Those named one by one may be meant as a part, but GGUF's first means them all."""
         is_a_part = self.named.issuperset(shards.files.values())
         if is_a_part and list(shards.files) == [1] and shards.location.name.lower().endswith(".gguf"):
             others = enumerate(islice(shards.lacking(), MAX_SPLITS), 2)

@@ -101,7 +101,7 @@ class SurveyedFolder:
         return Role.COPY if self._is_covered(self.readable[name]) else Role.WEIGHTS
 
     def _is_state(self, name: str) -> bool:
-        """A format that is a folder goes by the folder's name. `opt` may stand for an optimizer, or name a model."""
+        """Whether a file is training state. A format that is a folder goes by that name, and `opt` by its keys."""
         if folder_format_of(name):
             return saves.is_training_state(self.name)
         if saves.OPTIMIZER_OR_MODEL.fullmatch(name):
@@ -151,7 +151,7 @@ class SurveyedFolder:
         return survey(self.location, above, self._disowns, self.ancestors)
 
     def _disowns(self, name: str, target: str | None) -> bool:
-        """An adapter's config is written with its weights, whereas a run's state may lie above all its saves."""
+        """Whether a subfolder is another save, whose weights do not count for this adapter or save."""
         if saves.ADAPTER_CONFIG in self.names:
             return bool(target or saves.SAVE_FOLDER.fullmatch(name))
         return self.is_named_as_a_save and bool(saves.SAVE_FOLDER.fullmatch(self.location.at(target or "").name))
@@ -227,7 +227,7 @@ class SurveyedFolder:
 
 
 def _what_it_lacks(component: Location, kind: str) -> Finding | None:
-    """`kind` is the name of its class. It may be meant to do without an optional component, but not to break one."""
+    """Reports a component of the class `kind` that has no config, or that is absent and not optional."""
     named = f"{saves.PIPELINE_INDEX} names this component"
     if not component.exists():
         finding = MISSING_WEIGHTS.finding(f"{named}, and its folder is absent", component.path)

@@ -24,7 +24,7 @@ class ChunkReader:
         self.frames: dict[object, _Frame] = {}
 
     def read(self, part: FilePart, name: str, shape: tuple[int, ...] | None) -> Header:
-        """`shape` is None for an object that is no tensor."""
+        """Gives the header of one chunk. `shape` is None for an object that is no tensor."""
         if (frame := self.frames.get((part.size, shape))) and (tensor := frame.tensor_in(part, name)):
             return Header([tensor])
         header, _ = pytorch.read_part(part, name)

@@ -21,7 +21,7 @@ DAMAGE = tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, OSErr
 
 
 def holds_weights(file: OpenFile) -> bool:
-    """What is damaged, or past the budget, counts as no weights."""
+    """Whether an archive's first members hold weights. What is damaged, or past the budget, counts as none."""
     try:
         return any(_is_weights(name, start) for name, start in islice(_members(file), MAX_MEMBERS))
     except (*DAMAGE, LimitError):
@@ -29,7 +29,7 @@ def holds_weights(file: OpenFile) -> bool:
 
 
 def _is_weights(name: str, start: bytes) -> bool:
-    """Plain arrays and pickles are more often data, unless their keys say otherwise."""
+    """Whether a member holds weights. Plain arrays and pickles count as data, unless their keys say otherwise."""
     found = registry.format_of(start)
     if found in (npy.FORMAT, registry.NPZ, registry.PICKLE):
         return foreign.names_weights(name.encode() + b" " + start)

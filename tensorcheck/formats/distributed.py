@@ -51,7 +51,7 @@ NO_SHAPES = "whether its last rank is lost: these files give no whole shapes, so
 
 
 class Chunk(NamedTuple):
-    """`shape` is None for an object that is no tensor."""
+    """A piece of a tensor, and its bytes in a rank's file. `shape` is None for an object that is no tensor."""
 
     name: str
     offsets: tuple[int, ...]
@@ -61,14 +61,14 @@ class Chunk(NamedTuple):
 
 
 def claim_chunks(folder: Neighbourhood, names: Sequence[str]) -> Claim:
-    """Any of a save's files stands for all of it."""
+    """Claims a whole save of PyTorch's, for any of its files."""
     own = (name for name in names if name.endswith(".metadata"))
     entry = next(filter(folder.has, chain((".metadata", "__0.metadata"), own)), None)
     return Claim(TORCH, entry, flaws=() if entry else (Flaw("missing-shard", NO_METADATA),))
 
 
 def claim_pieces(folder: Neighbourhood, names: Sequence[str]) -> Claim | None:
-    """One file that was named by itself, among others, is only a safetensors file."""
+    """Claims the safetensors of all ranks, unless just one of several was named."""
     if len(names) == 1 and sum(bool(PIECE_RANK.match(name)) for name in folder.names()) != 1:
         return None
     first, *others = sorted(names)
@@ -235,7 +235,7 @@ class _TorchSave:
             self._take(name, chunk, inner)
 
     def _read_safetensors(self, name: str, part: FilePart, start: bytes, chunks: list[Chunk]) -> None:
-        """With `SerializationFormat.SAFETENSORS`, one such file follows the other objects and holds all the tensors."""
+        """Takes the chunks of `SerializationFormat.SAFETENSORS`, which are in one such file after the other objects."""
         inner = safetensors.read_file(part, start, self.folder)
         self.header.flaws += (flaw._replace(problem=f"In {name}: {flaw.problem}") for flaw in inner.flaws)
         for tensor in inner.tensors:
@@ -324,7 +324,7 @@ def _size(node: Any) -> tuple[int, ...]:
 
 
 def _fits(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    """Megatron describes a layer's tensor as a slice of all layers, with one more axis than it has."""
+    """Whether a chunk has the described shape, but for axes of length 1, which Megatron adds for the layer."""
     has_same_axes = [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]
     return tensor.shape == shape or (has_same_axes and tensor.is_dense)
 

@@ -7,11 +7,11 @@ from tensorcheck.formats import impostors, limits
 
 
 class InvalidJsonError(ValueError):
-    """As a document is that was cut short."""
+    """A document does not parse, as happens to one that was cut short."""
 
 
 def parse_json(data: bytes | bytearray) -> dict[str, Any]:
-    """Python's `NaN` and `Infinity` are fine."""
+    """Parses a JSON object, in which Python's `NaN` and `Infinity` are allowed."""
     check_present(data)
     limits.check_document(data)
     try:

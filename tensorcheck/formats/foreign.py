@@ -89,7 +89,7 @@ def kind_named(path: str) -> str | None:
 
 
 def kind_of(start: bytes, path: str) -> str | None:
-    """A NeMo archive is a tar archive or a compressed file too, and its name says more."""
+    """Names a file's kind by its first bytes, or else by its path. Only `.nemo` says more than the bytes do."""
     signed = (kind.name for kind in KINDS if re.match(kind.signature, start, re.DOTALL))
     return kind_named(path) if path.lower().endswith(".nemo") else next(signed, None) or kind_named(path)
 

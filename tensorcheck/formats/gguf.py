@@ -99,7 +99,7 @@ def _misfit(tensor: Tensor, offset: int, room: int | None, alignment: int) -> st
 
 
 def _is_for_llama_cpp(metadata: dict[str, str]) -> bool:
-    """Each of its models names a tokenizer, and its image and audio encoders are all called clip."""
+    """Whether llama.cpp is meant to load it. Its models name a tokenizer, and its encoders are all called clip."""
     is_named = metadata.get("general.architecture") in ("llama", "clip")
     return is_named or "tokenizer.ggml.model" in metadata or "adapter.type" in metadata
 

@@ -61,7 +61,7 @@ def read_json_lines(part: FilePart, wants: Wants) -> Log:
 
 
 def read_trainer_state(part: FilePart, wants: Wants) -> Log:
-    """What is wrong with this file is said of the save that holds it."""
+    """Reads the log of a `trainer_state.json`. A damaged one gives none, and is reported with its save."""
     with suppress(ValueError, RecursionError, LookupError, TypeError):
         return _log_of((row for row in json.loads(_text(part))["log_history"] if isinstance(row, dict)), wants)
     return Log()
@@ -80,7 +80,7 @@ def _text(part: FilePart) -> str:
 
 
 def _csv_rows(lines: list[str]) -> Iterator[Row]:
-    """A run that resumes may write another header. A row that is shorter than its header was cut."""
+    """Gives the whole rows, each under the last header before it, since a run that resumes may write another."""
     lines = [line for line in lines if line.strip() and not line.startswith("#")]
     delimiter, names = max(",;\t", key=lines[0].count) if lines else ",", list[str]()
     for line in lines:
@@ -97,7 +97,7 @@ def _is_a_figure(cell: str) -> bool:
 
 
 def _json_rows(lines: list[str]) -> Iterator[Row]:
-    """Other output may lie between the rows, and so may one that a kill cut short."""
+    """Gives the lines that are JSON objects, and passes over other output and rows that were cut short."""
     for line in lines:
         with suppress(ValueError, RecursionError):
             if line.startswith("{"):  # an indented one is part of a larger document

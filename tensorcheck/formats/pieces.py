@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 
 def join(name: str, shape: tuple[int, ...], pieces: Sequence[Piece]) -> Tensor:
-    """The tensor is readable if its pieces are, are alike, and cover it exactly once."""
+    """Joins pieces into a tensor, which is readable if they are, are alike, and cover it exactly once."""
     first, filled = pieces[0].tensor, sorted((p for p in pieces if p.tensor.count), key=lambda piece: piece.offsets)
     extents = tuple(piece.tensor.extents[0]._replace(box=piece.box) for piece in filled)
     is_sound = all(p.tensor.is_readable and p.tensor.dtype is first.dtype for p in filled) and covers(shape, filled)
@@ -34,7 +34,7 @@ def join(name: str, shape: tuple[int, ...], pieces: Sequence[Piece]) -> Tensor:
 
 
 def covers(shape: tuple[int, ...], pieces: Sequence[Piece]) -> bool:
-    """Counts each corner of each box, with the sign of inclusion and exclusion. Inner corners cancel out."""
+    """Whether the pieces tile the shape: then their corners cancel, counted with signs as in inclusion-exclusion."""
     boxes = [piece.box for piece in pieces if piece.tensor.count]
     if not math.prod(shape):
         return not boxes

@@ -87,7 +87,7 @@ def format_of(start: bytes) -> Format | None:
 
 
 def read_header(file: OpenFile, path: str, folder: Neighbourhood) -> tuple[Format, Header]:
-    """A file is known by its first bytes, unless it is named as safetensors, whose loader goes by the suffix."""
+    """Reads a file in the format that its first bytes show. Only a name of safetensors overrules them."""
     start, claimed = bytes(file.read(0, SNIFF_BYTES)), format_named(path)
     if found := SAFETENSORS if claimed is SAFETENSORS else format_of(start):
         return found, _with_its_tail_judged(file, found, found.read(file, start, folder))
@@ -101,7 +101,7 @@ def read_header(file: OpenFile, path: str, folder: Neighbourhood) -> tuple[Forma
 
 
 def _with_its_tail_judged(file: OpenFile, format_: Format, header: Header) -> Header:
-    """Trailing bytes that a loader ignores are still an error if they may mean that the values have shifted."""
+    """Makes an error of trailing bytes that a loader ignores, if they may mean that the values have shifted."""
     if header.surplus and format_ is not SAFETENSORS:
         from tensorcheck.formats.tails import is_foreign
 
@@ -117,7 +117,7 @@ def _with_its_tail_judged(file: OpenFile, format_: Format, header: Header) -> He
 
 
 def ends_as_pytorch(file: OpenFile) -> bool:
-    """A PyTorch archive whose start is damaged can still be told by the last names in its directory."""
+    """Whether the last names in a zip's directory are PyTorch's, which tells even if its start is damaged."""
     end = file.read(max(file.size - SNIFF_BYTES, 0), SNIFF_BYTES)
     return bool(re.search(rb"/(version|data/\d+)PK.*PK\x05\x06.{18}\Z|/versionPK\x05\x06.{18}\Z", end, re.DOTALL))
 

@@ -21,7 +21,7 @@ FLOAT_CODES = {1: "<f", 2: "<d"}  # by that dtype
 
 
 def read_events(part: FilePart, wants: Wants) -> Log:
-    """A last event that is cut short is no damage, since the writer may still be at work."""
+    """Reads the wanted scalars. A last event that is cut short is no damage, as the writer may still be at work."""
     log, stream, start = Log(), part.stream(), 0
     while len(frame := stream.read(FRAME.size)) == FRAME.size:
         size, checksum = FRAME.unpack(frame)

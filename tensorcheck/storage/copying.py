@@ -25,13 +25,13 @@ class EditedVersion(LocalVersion):
 
 
 class Copier:
-    """Gives the disk each file as it is copied, so that little is left to wait for at the end."""
+    """Copies files, and flushes them meanwhile so that little is left to wait for at the end."""
 
     def __init__(self) -> None:
         self._flusher, self._flushes = ThreadPoolExecutor(1), list[Future[None]]()
 
     def copy(self, file: File, path: str, advance: Callable[[int], None]) -> None:
-        """The copy is open to no more people than the file is."""
+        """Copies a file to a new path, which is open to no more people than the file is."""
         mode = file.version.status.st_mode & 0o777 | 0o600 if isinstance(file, LocalFile) else 0o666
         with open(path, "xb", 0, opener=lambda name, flags: os.open(name, flags, mode)) as out:
             done = 0
@@ -52,7 +52,7 @@ class Copier:
 
 
 def _copy_some(file: File, out: int, offset: int) -> int:
-    """The kernel's copy shares blocks where the file system can. If it fails, plain reads and writes say why."""
+    """Copies the next bytes, by the kernel if it can share blocks, or else by plain reads and writes."""
     copied = system.copy_at(file.descriptor, out, COPY_BYTES, offset) if isinstance(file, LocalFile) else 0
     return copied or system.write_at(out, file.read(offset, READ_BYTES), offset)
 

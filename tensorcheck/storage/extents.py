@@ -100,7 +100,7 @@ def _copy(fill: Fill, source: Source, offset: int, strides: Sequence[int], out: 
 
 
 def _assign(out: NDArray[Any], view: NDArray[Any]) -> None:
-    """Values that lie a power of two apart fall into one set of the cache, so they first go to rows that do not."""
+    """Copies a view. Values a power of two apart fall into one set of the cache, so they go by way of padded rows."""
     if view.ndim == 2 and view.strides[0] == view.itemsize and view.strides[1] % CONFLICT_BYTES == 0:
         padded = np.empty((view.shape[1], view.shape[0] + LINE_BYTES // view.itemsize), view.dtype)[:, : view.shape[0]]
         padded[...] = view.T

@@ -55,7 +55,7 @@ class LocalVersion(FileVersion):
         return status.st_dev, status.st_ino, self.size, status.st_mtime_ns, system.change_time(status)
 
     def reopen(self) -> LocalFile:
-        """Each machine numbers devices and inodes in its own way, so those are left to `verify`."""
+        """Compares sizes and times only. Each machine numbers inodes in its own way, so those are left to `verify`."""
         file = _open(self.path)
         if self._differs(file.version.status):
             file.close()
@@ -71,7 +71,7 @@ class LocalVersion(FileVersion):
             raise ReadError(CHANGED)
 
     def _differs(self, now: os.stat_result) -> bool:
-        """The ctime shows a rewrite or a copy that keeps all else, but chmod, chown and ln move it too."""
+        """Whether it has been written since. A new ctime shows that, unless chmod, chown or ln explains it."""
         then = self.status
         has_changed = system.change_time(now) != system.change_time(then)
         is_touched = has_changed and system.attributes(now) == system.attributes(then)

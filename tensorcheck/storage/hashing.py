@@ -56,7 +56,7 @@ class _Hasher:
         self.spare = bytearray()
 
     def see(self, offset: int, data: memoryview) -> None:
-        """It runs for each half megabyte of a scan, so it makes few calls."""
+        """Hashes bytes that were read. It runs for each half megabyte of a scan, so it makes few calls."""
         _, _, size, block_bytes = self.hashing
         end = min(offset + len(data), size)
         for start in range(offset - offset % block_bytes, end, block_bytes):

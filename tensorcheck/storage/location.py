@@ -31,7 +31,7 @@ class Location(NamedTuple):
         return Location(self.storage, path)
 
     def children(self, names: Sequence[str]) -> Sequence["Location"]:
-        """Makes each only when it is asked for, since a folder may have a million."""
+        """Gives the locations of some names, each made only when it is asked for, since there may be a million."""
         return _Children(self, names)
 
     @property
@@ -45,7 +45,7 @@ class Location(NamedTuple):
 
     @property
     def parent(self) -> "Location":
-        """Its path is empty for a bare name, so that the paths of its children are spelled as that was."""
+        """The folder around it. That is empty for a bare name, so that its other children are spelled alike."""
         return Location(self.storage, os.path.dirname(self.path))
 
     @property
@@ -86,11 +86,11 @@ class Location(NamedTuple):
         return self.storage.listing(self.path or os.curdir)
 
     def open(self) -> AbstractContextManager[File]:
-        """Raises ReadError, also on leaving if what was read was not all of one version."""
+        """Opens a file. Raises ReadError, also on leaving if what was read was not all of one version."""
         return self.storage.open(self.path)
 
     def size(self) -> int:
-        """Raises ReadError. Unlike `open`, it fetches none of a remote file."""
+        """Gives a file's size, or raises ReadError. Unlike `open`, it fetches none of a remote file."""
         return self.storage.size(self.path)
 
     def read(self, most: int, what: str) -> bytes | bytearray:
@@ -133,7 +133,7 @@ class Neighbours(NamedTuple):
             return []
 
     def open(self, name: str) -> AbstractContextManager[File]:
-        """In the Hugging Face cache they are all links, to the blobs of the repository or those that all share."""
+        """Opens one, unless it is a link that leads out of the folder and out of the Hugging Face cache's blobs."""
         neighbour, folder = self.file.parent / name, self.file.parent.real()
         homes = [folder, self.file.real().parent]
         repository, is_in_a_snapshot, _ = slashed(folder.path).rpartition("/snapshots/")

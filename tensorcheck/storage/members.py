@@ -60,7 +60,7 @@ class _Cursor:
 
 
 class _Unpacking:
-    """A packed member can only be read in order. So each read goes on from the nearest place where one has been."""
+    """Reads a packed member, which can only be done in order, from the nearest place that a read has reached."""
 
     def __init__(self, member: Member) -> None:
         assert member.packing
@@ -113,7 +113,7 @@ class _Unpacking:
 
 @lru_cache(8)
 def _unpacking(file: Hashable, member: Member) -> _Unpacking:
-    """The tasks of one process share it, though each has its own copy of the member's record."""
+    """Gives the one unpacking of a member that all tasks of a process share, though each has its own record."""
     return _Unpacking(member)
 
 

@@ -79,7 +79,7 @@ def draft_for(target: str) -> Iterator[Draft]:
 
 @contextlib.contextmanager
 def write_file(path: str, *, may_go_unread: bool = False) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all. A device or a pipe, which cannot be replaced, is written to."""
+    """Gives a file to write, which appears whole or not at all. A device or a pipe is written to directly."""
     if is_a_stream(path):
         closed_pipes = [BrokenPipeError] if may_go_unread else []
         with explained(path), contextlib.suppress(*closed_pipes), open(path, "ab") as stream:
@@ -112,7 +112,7 @@ def write_folder(path: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def write_log(path: str) -> Iterator[Callable[[bytes], None]]:
-    """What is written outlasts an interruption: in the target, or at `partial_of` it if that spares an older one."""
+    """Gives a function that appends. It outlasts an interruption, at `partial_of` the path if a file is there."""
     if is_a_stream(path):
         with write_file(path, may_go_unread=True) as stream:
             yield partial(_send, stream)

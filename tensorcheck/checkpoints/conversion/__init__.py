@@ -34,7 +34,7 @@ class Conversion:
 
 
 def convert(original: Checkpoint, converted: Checkpoint) -> Conversion | None:
-    """Gives None if the file has kept the original's names, as those of diffusion models do."""
+    """Pairs a model's tensors with a GGUF file's. None if the file kept the names, as diffusion models do."""
     has_new_names = any(map(OF_LLAMA_CPP.match, converted.tensors))
     if not has_new_names or 2 * len(original.tensors.keys() & converted.tensors.keys()) > len(original.tensors):
         return None
@@ -58,7 +58,7 @@ class _Pairing:
         self.tensors, self.found = tensors, found
 
     def pieces(self, original: Checkpoint, steps: list[Step], sizes: Sizes) -> Iterator[Piece]:
-        """Prediction layers come after those that the config counts, and the file may do without them."""
+        """Takes each tensor through the steps. A prediction layer that the file does without counts as dropped."""
         layers, stored = sizes.config.get("num_hidden_layers"), set(map(names.layer_of, self.tensors))
         searches = [(re.compile(step.pattern).search, step) for step in steps]
         for key, tensor in original.tensors.items():
@@ -123,7 +123,7 @@ class _Pairing:
         self.found.original[tensor.name], self.found.converted[tensor.name] = tensor, other
 
     def _cut(self, whole: Tensor, pieces: list[tuple[int, Piece]]) -> None:
-        """Each place of a stack holds the same parts. A tensor that is only joined is a stack of one."""
+        """Pairs each piece with its slab of a stacked tensor. A tensor that is only joined is a stack of one."""
         tensors = [(piece.expert, place, piece.tensor()) for place, piece in pieces]
         counts = dict(sorted({place: tensor.count for _, place, tensor in tensors}.items()))
         is_stack = tensors[0][0] is not None and len(whole.shape) > 1
@@ -144,7 +144,7 @@ class _Pairing:
             self.found.converted[name] = slab(whole, name, number * size, whole.shape[1:])
 
     def _judge_the_rest(self, absent: list[tuple[str, Tensor]], targets: set[str]) -> None:
-        """A tensor is missing or extra if its like is paired in another layer. Or else it may be a step that is new."""
+        """Calls an unpaired tensor missing or extra if its like is paired in another layer, and else unknown."""
         found, paired = self.found, {_in_any_layer(name) for name in targets & self.tensors.keys()}
         rest = [name for name in self.tensors if name not in targets and names.kind_of(name) not in FROM_THE_CONFIG]
         rest = [name for name in rest if not name.endswith(".input_scale")]

@@ -24,12 +24,12 @@ from tensorcheck.encodings.views import Rewrite
 
 
 def _interleaved(rows: Order, heads: int) -> Order:
-    """Rope pairs each head's two halves in transformers, and neighbours in llama.cpp."""
+    """Interleaves each head's two halves, since rope pairs halves in transformers and neighbours in llama.cpp."""
     return rows.reshape(heads, 2, -1).swapaxes(1, 2)
 
 
 def _in_halves(rows: Order, sizes: Sizes) -> Order:
-    """With several sections of rope, the part of each head that is rotated goes the other way."""
+    """Undoes the interleaving of the rotated part of each head, if rope has several sections."""
     if "rope.dimension_sections" not in sizes.metadata:
         return rows
     heads, rotated = rows.reshape(-1, sizes["attention.key_length"]), sizes["rope.dimension_count"]
@@ -58,7 +58,7 @@ def _qkv_and_gate(rows: Order, sizes: Sizes) -> list[Order]:
 
 
 def _value_heads_in_turn(indices: Order, sizes: Sizes) -> Order:
-    """The value heads of one key head lie together, after any queries and keys. llama.cpp takes one of each in turn."""
+    """Takes one value head of each key head in turn, as llama.cpp does. Queries and keys before them stay."""
     groups, heads = sizes["ssm.group_count"], sizes["ssm.time_step_rank"]
     start = max(len(indices) - sizes["ssm.inner_size"], 0)
     return np.append(indices[:start], indices[start:].reshape(groups, heads // groups, -1).swapaxes(0, 1))

@@ -54,7 +54,7 @@ def translated(names: Collection[str], present: Container[str]) -> dict[str, str
 
 
 def _options(pattern: str) -> list[str]:
-    """The map knows a name with one prefix, and a save may have another."""
+    """Lists GGUF's names for a pattern, trying each usual prefix since the map knows only one."""
     if pattern.startswith("blk.") or pattern == "output_norm":
         return [pattern]
     rest = pattern.partition(".")[2]
@@ -71,7 +71,7 @@ def _options(pattern: str) -> list[str]:
 
 @cache
 def _map() -> dict[str, list[str]]:
-    """Where a name has several translations, the package takes the last, which comes first here."""
+    """Gives the translations of each name in the gguf package, with the one that it would choose first."""
     import gguf
 
     options = defaultdict(list)

@@ -35,7 +35,7 @@ class Sizes:
         return self._of_every_layer(key) if key in self.metadata else self.heads
 
     def _of_every_layer(self, key: str) -> int:
-        """A list has 0 for a layer without attention."""
+        """Gives a count that all layers share. A list has 0 for a layer without attention."""
         (count,) = set(map(int, re.findall(r"[0-9]+", self.metadata[key]))) - {0}
         return count
 
@@ -75,7 +75,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Rename(Step):
-    """The new name may be GGUF's own, in which `blk.N.` stands for the layer."""
+    """Replaces the pattern. The new name may be GGUF's own, in which `blk.N.` stands for the layer."""
 
     replacement: str
     if_it_has: str = ""  # a kind of tensor, without which the step does nothing
@@ -92,7 +92,7 @@ class Drop(Step):
 
 
 class Opaque(Step):
-    """The converter changes it in a way that no step describes."""
+    """Marks a tensor that the converter changes in a way that no step describes."""
 
     def apply(self, piece: Piece, sizes: Sizes) -> list[Piece]:
         raise LookupError
@@ -139,7 +139,7 @@ class TransposeEachHead(Step):
 
 
 class Stack(Step):
-    """The pattern finds the number of a tensor's place in its stack, which its name then loses."""
+    """Makes a tensor one of a stack. The pattern finds the number of its place, which its name then loses."""
 
     def apply(self, piece: Piece, sizes: Sizes) -> list[Piece]:
         number = re.findall(self.pattern, piece.name)[0]

@@ -73,9 +73,10 @@ def _with_its_metadata(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
-    """In a pipeline, a text encoder's tokenizer and a denoiser's scheduler have folders of their own.
+    """Describes a model by its config and the files beside it.
 
-    What is wrong with those is found when they are checked in their turn.
+    In a pipeline, a text encoder's tokenizer and a denoiser's scheduler have folders of their own, and what is wrong
+    with those is found when they are checked in their turn.
     """
     name, pipeline = files.folder.own_name, ConfigFiles(files.folder.parent)
     is_a_component = name.startswith((*DENOISERS, TEXT_ENCODER)) and pipeline.has(saves.PIPELINE_INDEX)
@@ -113,13 +114,13 @@ def _token_ids(path: str, section_path: str, section: Mapping[str, Any]) -> Iter
 
 
 def _stops(ids: list[TokenId]) -> frozenset[int]:
-    """Generation follows the first config that names any."""
+    """Gives the stop tokens of the first config that names any, which is the one that generation follows."""
     stops = [own for own in ids if own.role == "eos"]
     return frozenset(own.number for own in stops if (own.path, own.key) == (stops[0].path, stops[0].key))
 
 
 def _has_documents(folder: Location) -> bool:
-    """A store may have 100,000 folders with nothing but weights, and each would cost two dozen calls."""
+    """Whether a folder may have documents. One listing spares two dozen calls in each folder of bare weights."""
     try:
         return any(name.endswith((".json", ".jinja", *VOCABULARIES)) for name in os.listdir(folder.path or os.curdir))
     except OSError:

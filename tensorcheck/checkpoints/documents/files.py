@@ -70,7 +70,7 @@ class ConfigFiles:
         return parsed
 
     def leave_out(self, name: str, error: ReadError) -> None:
-        """Object stores refuse a request for a file that is absent, so a refusal is no sign that it is there."""
+        """Lists a file as not read. A refusal blocks nothing, since object stores refuse absent files too."""
         is_harmless = isinstance(error, ForbiddenError) or (name == TRAINER_STATE and isinstance(error, LimitError))
         self.gaps.append(NotChecked(path=self.path(name), reason=str(error), blocking=not is_harmless))
         if not is_harmless:
@@ -87,7 +87,7 @@ class ConfigFiles:
 
 
 def read_config(location: Location) -> dict[str, Any] | NotChecked:
-    """For a reader that leaves its faults to `bad-config`."""
+    """Gives a JSON file, or why it cannot be used, for a reader that leaves its faults to `bad-config`."""
     files = ConfigFiles(location.parent)
     if (config := files.read(location.name, parse_json)) is not None:
         return config

@@ -42,7 +42,7 @@ PADDING = regex(r"\[PAD[0-9]+\]")
 
 
 def describe(path: str, header: Header, names: Collection[str]) -> Documents:
-    """`names` are those of the model's tensors. Raises LimitError for a template that is too long."""
+    """Describes a model whose tensors have these `names`. Raises LimitError for a template that is too long."""
     metadata = header.metadata
     if metadata.get("general.type", "model") != "model":  # an adapter, a projector or an importance matrix
         return Documents()
@@ -94,7 +94,7 @@ def _value(text: str) -> Any:
 
 
 def _tokenizer(path: str, tokens: Sequence[bytes], kind: str | None) -> Tokenizer | None:
-    """The converter makes up tokens for the embedding's spare rows, and respells WordPiece's."""
+    """Gives the vocabulary as it was before the converter padded it and respelled WordPiece's tokens."""
     words = [token.decode(errors="replace") for token in tokens]
     ids = dict(zip(words, count()))
     for word in list(filter(PADDING.fullmatch, ids)):
@@ -105,7 +105,7 @@ def _tokenizer(path: str, tokens: Sequence[bytes], kind: str | None) -> Tokenize
 
 
 def _as_a_wordpiece(word: str) -> str:
-    """GGUF marks the pieces that begin a word, where WordPiece marks those that go on."""
+    """Respells a token: GGUF marks the pieces that begin a word, and WordPiece those that go on."""
     is_special = len(word) > 2 and word[0] + word[-1] in ("[]", "<>")
     return word[1:] if word.startswith("▁") else word if is_special else f"##{word}"
 

@@ -72,7 +72,7 @@ def _flattened(section: Mapping[str, Any], path: str, depth: int) -> Iterator[tu
 
 
 def _with_one_rope(section: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 5 of transformers has the base and the scaling under one key, perhaps for each kind of layer."""
+    """Gives rope's settings their older spelling. Version 5 of transformers nests them, perhaps by kind of layer."""
     settings = dict(section)
     stated = settings.pop("rope_parameters", None), settings.pop("rope_scaling", None)
     rope = {key: value for own in stated if isinstance(own, dict) for key, value in own.items()}

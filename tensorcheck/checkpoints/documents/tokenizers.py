@@ -22,7 +22,7 @@ DEFAULT = "default"
 
 
 def read_tokenizer(files: ConfigFiles) -> Documents:
-    """Gives a description with nothing else in it."""
+    """Describes a folder's tokenizer, special tokens and templates, and nothing else of the model."""
     config = files.json(TOKENIZER_CONFIG)
     special = dict(_special_tokens(config | files.json(SPECIAL_TOKENS)))
     if "added_tokens_decoder" in config:  # and then the loader does not look at the older file
@@ -63,7 +63,7 @@ def _added_tokens(config: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _special_tokens(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """A token is a text or a record of one, and stands under a key of its own or in a collection."""
+    """Gives the key and the text of each. A token is a text or a record, alone or in a collection."""
     for key, value in config.items():
         if key.endswith("special_tokens") and isinstance(value, dict):
             yield from _special_tokens(value)
@@ -107,7 +107,7 @@ def _template_texts(files: ConfigFiles, config: Mapping[str, Any]) -> Iterator[t
 
 
 def _inside(config: Mapping[str, Any]) -> dict[str, str]:
-    """A config holds one template, or several by their names, or a list of records."""
+    """Gives the templates in a config, which holds one, or several by their names, or a list of records."""
     stated = config.get("chat_template")
     if isinstance(stated, list):
         stated = {str(item.get("name")): item.get("template") for item in stated if isinstance(item, dict)}

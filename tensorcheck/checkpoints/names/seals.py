@@ -46,7 +46,7 @@ def is_document(name: str) -> bool:
 
 
 def path_in(folder: str, name: str) -> str:
-    """Seals and lists of sums give names in UTF-8, whatever the locale."""
+    """Gives the path of a file that a seal or a list of sums names, which they do in UTF-8 whatever the locale."""
     return join(folder, name if is_url(folder) else os.fsdecode(name.encode("utf-8", "surrogateescape")))
 
 

@@ -40,7 +40,7 @@ class _Level(NamedTuple):
 
 
 def places_of(paths: Iterable[str]) -> dict[str, Place]:
-    """Each path leads from the run's folder to a file, or ends with a slash. Those without a step are left out."""
+    """Places each path that has a step. Each leads from the run's folder to a file, or ends with a slash."""
     return _Series({path: _levels(path) for path in paths}).places()
 
 
@@ -98,7 +98,7 @@ class _Series:
         return Place(level.path, Position(epochs, step.value, rest), level.unit, level.name.tag)
 
     def with_ranks_settled(self, places: dict[str, Place]) -> dict[str, Place]:
-        """A second number matters only if it tells names of one step apart. Then it is a rank, or else in doubt."""
+        """Keeps a second number only if it tells names of one step apart: as a rank, or else as a doubt."""
         rests = defaultdict(set)
         for place in places.values():
             rests[place.position[:2], place.tag].add(place.position.rest)
@@ -117,7 +117,7 @@ class _Series:
         return {path: settled(place) for path, place in places.items()}
 
     def beside(self, labelled: Collection[Place], bare: Mapping[str, _Level]) -> dict[str, Place]:
-        """`optimizer_100` goes with `step_100`, and `lora_32` with no step. Any other series counts something else."""
+        """Places bare numbers beside labelled ones: `optimizer_100` goes with `step_100`, and `lora_32` with none."""
         steps, places = {place.position.step: place for place in labelled}, {}
         for path, level in bare.items():
             number = max(reversed(level.name.numbers), key=self.changes)
@@ -130,7 +130,7 @@ class _Series:
         return places
 
     def by_themselves(self, bare: Mapping[str, _Level]) -> dict[str, Place]:
-        """If several numbers change, they must agree about the order."""
+        """Places bare numbers where none is labelled. If several change, they must agree about the order."""
         changing = {path: [n.value for n in level.name.numbers if self.changes(n)] for path, level in bare.items()}
         rows = sorted({tuple(values) for values in changing.values() if values})
         is_sure = all(a <= b for earlier, later in pairwise(rows) for a, b in zip(earlier, later, strict=False))
@@ -150,7 +150,7 @@ class _Series:
 
 
 def _with_epochs_settled(places: dict[str, Place]) -> dict[str, Place]:
-    """Epochs matter only if steps start afresh. A name that has only one of the two is then in doubt."""
+    """Keeps epochs only if steps start afresh in each. A name that has only one of the two is then in doubt."""
     in_epochs = sorted({place.position[:2] for place in places.values() if place.position.epochs})
     restarts = any(later <= earlier for (_, earlier), (_, later) in pairwise(in_epochs))
     has_steps = any(place.unit is not Unit.EPOCH for place in places.values())

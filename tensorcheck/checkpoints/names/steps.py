@@ -100,7 +100,7 @@ def moment_of(name: str) -> str:
 
 
 def _unit_of(match: re.Match[str]) -> Unit | None:
-    """A score, a size, a setting or a rank has none."""
+    """Says what a number counts, or None for a score, a size, a setting or a rank."""
     label, after = match["label"] or "", (match["after"] or "").lower()
     if match["exponent"] or after.startswith("bit") or len(match["digits"]) > MAX_DIGITS:
         return None

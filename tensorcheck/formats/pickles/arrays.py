@@ -60,7 +60,7 @@ def _holds_objects(node: StandIn) -> bool:
 
 
 def tensor_of(name: str, node: StandIn, file: FilePart) -> Tensor | None:
-    """Gives None for an array that holds no numbers. Raises ValueError if it is damaged."""
+    """Gives an array as a tensor, or None if it holds no numbers. Raises ValueError if it is damaged."""
     match node.arguments, node.state:
         case _, ((_, shape, kind, is_fortran, data) | (shape, kind, is_fortran, data)):
             axes = None

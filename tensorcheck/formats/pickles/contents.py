@@ -232,7 +232,7 @@ def _surely_holds_weights(place: NamedNode) -> bool:
 
 
 def _count_nested_floats(node: Any) -> int:
-    """Takes each list for as long as the first of its depth, as in what `tolist` gives."""
+    """Counts the floats in nested lists, taking each to be as long as the first of its depth."""
     shape: list[int] = []
     while type(node) is list and node and len(shape) < limits.MAX_RANK:
         shape.append(len(node))

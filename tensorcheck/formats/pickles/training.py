@@ -57,7 +57,7 @@ class Holder:
         self.purpose = Purpose.MODEL if self.is_module else _purpose_of_class(node) or inherited
 
     def purpose_of_member(self, key: Any, node: Any) -> Purpose:
-        """Of an entry or an item, or of what a module's `state_dict` has."""
+        """Gives the purpose of an entry or an item, or of what a module's `state_dict` has."""
         if self.signature and (not self.signature.keys or key in self.signature.keys):
             return self.signature.purpose
         if self.is_state_dict and isinstance(node, StandIn) and not is_dict(node):
@@ -67,12 +67,12 @@ class Holder:
         return Purpose.MODEL if self.is_root and key in MODEL_KEYS else self.purpose
 
     def purpose_of_attribute(self, key: Any, node: Any) -> Purpose:
-        """Of any other attribute. A module's are its constants, since `state_dict` leaves them out."""
+        """Gives that of any other attribute. A module's are constants, since `state_dict` leaves them out."""
         return Purpose.CONSTANT if self.is_module and not self.signature else self.purpose_of_member(key, node)
 
 
 def purpose_of_loose(tensor: Tensor, name: str) -> Purpose:
-    """Of a tensor that nothing known holds, and so no model. `name` is made of the keys that lead to it."""
+    """Guesses the purpose of a tensor that nothing known holds. `name` is made of the keys that lead to it."""
     if is_weight_key(name) or sum(length > 1 for length in tensor.shape) > 1:
         return Purpose.UNKNOWN
     if (tensor.dtype, tensor.shape) in GENERATORS:
