@@ -65,7 +65,7 @@ def repair(tree: Tree, target: str, options: RepairOptions, reader: Reader) -> R
     scanned = scan(target, reader, options.policy)
     opened = dict(_opened(scanned))
     own, suppressed = options.policy.judge(
-        [*copy.findings, *_signs_of_more(scanned, copy, approximate), *filter(None, opened.values())]
+        [*copy.findings, *_still_garbled(scanned, copy, approximate), *filter(None, opened.values())]
     )
     return RepairReport(
         written=target,
@@ -82,7 +82,7 @@ def repair(tree: Tree, target: str, options: RepairOptions, reader: Reader) -> R
 
 
 def _mend(copy: Copy, source: SourceFiles | None, options: RepairOptions, reader: Reader) -> dict[str, set[str]]:
-    """Exact bytes come first, then values from another save, and zeros last. Checksums follow what was changed.
+    """Mends the copy: with exact bytes first, then values from another save, and zeros last. Checksums follow.
 
     Gives the files whose new values are approximate, each with its tensors that held stray bytes.
     """
@@ -97,24 +97,17 @@ def _mend(copy: Copy, source: SourceFiles | None, options: RepairOptions, reader
     weights = (copy.path_of(name) for name in copy.tree.files if is_checkpoint_name(name) or not copy.tree.is_folder)
     wants_values = options.fills or (source is not None and not exact.issuperset(weights))
     repairer = Repairer(copy, source, reader, Crcs(copy))
-    found, number_of_changes = Diagnosis(copy.path, reader, options.policy, not wants_values), len(copy.changes)
-
-    def look_again() -> None:
-        """A change may bring new values to light."""
-        nonlocal found, number_of_changes
-        if len(copy.changes) > number_of_changes:
-            found, number_of_changes = Diagnosis(copy.path, reader, options.policy, not wants_values), len(copy.changes)
-
+    found = Diagnosis(copy, reader, options.policy, header_only=not wants_values)
     shifted = surplus.mend(repairer, sums, found.faults(TRAILING_BYTES, BAD_HEADER, TRUNCATED, but=spared))
     spared |= shifted
-    look_again()
+    found.refresh()
     lost = list(losses.make_room(repairer, found.faults(TRUNCATED, BAD_HEADER, but=spared)))
-    look_again()
+    found.refresh()
     if source:
         losses.restore_storages(repairer, found.faults(CHECKSUM_MISMATCH, but=spared))
         for loss in chain(lost, losses.holes(repairer, found.faults(ZERO_HOLE, FILLED_HOLE, NAN, but=spared))):
             losses.take(repairer, found.owners[loss.path][1], loss)
-        look_again()
+        found.refresh()
     if wants_values:
         finiteness.mend(repairer, found.faults(NAN, INF, but=shifted), exact, options.fills, options.force)
     vouched_for = spared | seals.nearest.keys() | {path for path, failures in sums.failed.items() if not failures}
@@ -128,8 +121,8 @@ def _mend(copy: Copy, source: SourceFiles | None, options: RepairOptions, reader
     return {copy.final(path): {name for its, name in repairer.garbled if its == path} for path in approximate}
 
 
-def _signs_of_more(scanned: ScanReport, copy: Copy, approximate: Mapping[str, set[str]]) -> Iterator[Finding]:
-    """Stray bytes make a few values NaN and many wrong, so to replace the NaN is only to hide them."""
+def _still_garbled(scanned: ScanReport, copy: Copy, approximate: Mapping[str, set[str]]) -> Iterator[Finding]:
+    """Finds the mended tensors that held stray bytes, which make a few values NaN and many more wrong."""
     mended = {(change.path, change.tensor) for change in copy.changes if change.path in approximate}
     rules = {rule.name for rule in (OUTLIER, HUGE_VALUE, SATURATED)}
     wild = {(f.path, f.tensor) for f in scanned.findings if f.rule in rules and f.severity == "warning"}
@@ -140,7 +133,7 @@ def _signs_of_more(scanned: ScanReport, copy: Copy, approximate: Mapping[str, se
 
 
 def _put(copy: Copy) -> None:
-    """A file's seal goes first. So the copy is never seen without it, nor with that of the file that it replaces."""
+    """Moves the copy to its place. A file's seal goes first, so the copy is never seen with none or the old one."""
     if not copy.tree.is_folder:
         if os.path.exists(seal := seal_of_file(copy.path)):
             copy.draft.put(seal, copy.final(seal))
@@ -167,7 +160,7 @@ def _opened(scanned: ScanReport) -> Iterator[tuple[str, Finding | None]]:
 
 
 def _library_knows(dtype: str) -> bool:
-    """An old version of the library refuses a sound file that has a newer dtype, such as F4."""
+    """Whether the installed library has the dtype. An old one refuses a sound file with, say, F4."""
     from safetensors import SafetensorError, deserialize
 
     header = json.dumps({"x": {"dtype": dtype, "shape": [0], "data_offsets": [0, 0]}}).encode()

@@ -2,10 +2,8 @@
 
 import os
 from bisect import bisect_right
-from typing import NamedTuple
 
-from tensorcheck.commands.repair.copies import Copy, read_at, whole
-from tensorcheck.commands.repair.runs import overlap, run_at
+from tensorcheck.commands.repair.copies import Copy, overlap, read_at, run_at, whole
 from tensorcheck.formats import pytorch_layout as layout
 from tensorcheck.formats.archives import MAGIC, MAX_DESCRIPTOR, crc_of
 from tensorcheck.formats.pytorch_layout import Frame, MemberCrc
@@ -15,7 +13,7 @@ MIN_UNWRITTEN = 512  # equal bytes at the end of a file or in a header, which ar
 
 
 class Crcs:
-    """Call `before` for the bytes that are about to be edited, and `renew` when all edits are made."""
+    """Keeps the CRCs of edited members true. Call `before` ahead of each edit, and `renew` after the last."""
 
     def __init__(self, copy: Copy) -> None:
         self.copy = copy
@@ -23,7 +21,7 @@ class Crcs:
         self.before_edits: dict[str, dict[MemberCrc, int]] = {}  # the CRC that each member really had
 
     def before(self, path: str, span: range) -> None:
-        """The span lies in one member, if the file is an archive."""
+        """Notes the CRC of the member in which the span lies, if the file is an archive."""
         if path not in self.listed:
             with whole(path) as part:
                 self.listed[path] = sorted(layout.checksums(part), key=lambda member: member.data.start)
@@ -33,7 +31,7 @@ class Crcs:
             known[member] = _crc(path, member.data)
 
     def renew(self) -> None:
-        """A member that is as it was keeps its CRC, so one that has failed and was not mended goes on failing."""
+        """Writes the CRCs of the members that changed. One that had failed and was not mended goes on failing."""
         for path, known in self.before_edits.items():
             now = {member: _crc(path, member.data) for member in known}
             renewed = [member for member in known if now[member] not in (member.crc, known[member])]
@@ -46,37 +44,29 @@ class Crcs:
                 self.copy.warn(path, f"The CRC-32 of {listed(unproven)} had failed, and now is a new one")
 
 
-class Ending(NamedTuple):
-    """What an archive without a directory needs. Its bytes from `lost_from` on are gone."""
+def restore_ending(copy: Copy, path: str) -> list[range]:
+    """Makes an archive whose directory is not found open again, and gives the bytes that it has lost.
 
-    remains: layout.Remains
-    lost_from: int
-
-
-def ending_of(path: str) -> Ending:
-    """Raises ValueError, with the reason, if it cannot be rebuilt."""
+    Raises ValueError, with the reason, if that cannot be done.
+    """
     with whole(path) as part:
         remains = layout.remains(part)
-    unwritten = run_at(path, part.size, read_at(path, range(part.size - 1, part.size))[0])
-    lost_from = unwritten.start if len(unwritten) >= MIN_UNWRITTEN else part.size
-    if remains.lost and lost_from > remains.lost[0].data.stop + MAX_DESCRIPTOR:
-        raise ValueError("it is damaged before its end too")
-    return Ending(remains, lost_from)
-
-
-def unbury(copy: Copy, path: str, ending: Ending) -> bool:
-    """Drops what follows the directory, if that is whole but too far from the end for a loader to find."""
-    with whole(path) as part:
-        end = layout.end_of_directory(part, ending.remains.whole)
-    if end:
+        unwritten = run_at(path, part.size, read_at(path, range(part.size - 1, part.size))[0])
+        lost_from = unwritten.start if len(unwritten) >= MIN_UNWRITTEN else part.size
+        if remains.lost and lost_from > remains.lost[0].data.stop + MAX_DESCRIPTOR:
+            raise ValueError("it is damaged before its end too")
+        end = layout.end_of_directory(part, remains.whole)
+    if end:  # the directory is whole, but too far from the end for a loader to find
         copy.resize(path, end)
         copy.note("dropped", path, f"{counted(part.size - end, 'byte')} after the archive", count=part.size - end)
-    return bool(end)
+        return []
+    _rebuild(copy, path, remains)
+    return [range(lost_from, remains.lost[-1].end)] if remains.lost else []
 
 
-def rebuild(copy: Copy, path: str, ending: Ending) -> None:
+def _rebuild(copy: Copy, path: str, remains: layout.Remains) -> None:
     """Writes all that is missing but the values, in whose place it leaves zeros."""
-    kept, lost, version = ending.remains
+    kept, lost, version = remains
     last, crc = next(reversed(kept.items()))
     copy.resize(path, lost[-1].end if lost else last.end)
     copy.write(path, last.data.stop, last.descriptor(crc))
@@ -91,7 +81,7 @@ def rebuild(copy: Copy, path: str, ending: Ending) -> None:
 
 
 def reframe(copy: Copy, path: str) -> list[range]:
-    """Writes again the members' headers that lie in holes, and gives those holes. Raises as `ending_of` does."""
+    """Writes again the members' headers that lie in holes, and gives those holes. Raises ValueError if it cannot."""
     with whole(path) as part:
         frames = layout.listed_frames(part)
     starts = {frame.offset: read_at(path, range(frame.offset, frame.data.start)) for frame in frames}

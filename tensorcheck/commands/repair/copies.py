@@ -1,4 +1,4 @@
-"""The copy that is being mended, and the record of what has been done to it."""
+"""The copy that is being mended, the record of what has been done to it, and the reading and writing of its bytes."""
 
 import os
 from collections import defaultdict
@@ -7,8 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tensorcheck import system
-from tensorcheck.commands.repair.places import Tree
-from tensorcheck.errors import ReadError
+from tensorcheck.commands.repair.places import Tree, errors_at
 from tensorcheck.execution.run import Meter
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.seal import MIN_BLOCK_BYTES
@@ -23,6 +22,7 @@ from tensorcheck.words import counted, listed
 
 PAGE = MIN_BLOCK_BYTES  # by which edits are noted, so that each block of a seal is known to be edited or not
 PIECE = 1 << 20
+STEP, PROBE_BYTES = 1 << 16, 32  # read at once to find the end of a run of one byte, and to test for one
 UNPROVEN = "Other damage there would no longer show. If you can, repair it from an exact copy instead."
 
 
@@ -40,7 +40,7 @@ class Copy:
         self.rewritten: set[str] = set()  # files of which no byte is the input's
 
     def fill(self, meter: Meter) -> None:
-        """Each link to a file becomes a file, so that no edit can reach what it leads to."""
+        """Copies the input. Each link to a file becomes a file, so that no edit can reach what it leads to."""
         tree = self.tree
         os.mkdir(self.draft.path)
         if tree.location.is_local:
@@ -52,25 +52,20 @@ class Copy:
                 system.set_mode(self.path_of(name), system.status_of(tree.path_of(name)).st_mode & 0o7777 | 0o700)
         for name, target in tree.links.items():
             self._link(name, target)
-        for name in filter(self._is_there, tree.files):
-            try:
-                with tree.at(name).open() as file:
-                    self.copier.copy(file, self.path_of(name), meter.advance)
-            except ReadError as error:
-                raise error.at(tree.path_of(name)) from None
+        for name in tree.files:
+            if tree.location.is_local and not os.path.exists(system.reachable(tree.path_of(name))):
+                continue  # a seal may bring it back
+            with errors_at(tree.path_of(name)), tree.at(name).open() as file:
+                self.copier.copy(file, self.path_of(name), meter.advance)
 
     def _link(self, name: str, target: str) -> None:
-        """Windows wants a privilege for a link, and some disks have none."""
+        """Links to a folder of the copy, or notes that it cannot, as on Windows without the privilege."""
         link = self.path_of(name)
         try:
             os.symlink(os.path.relpath(self.path_of(target), os.path.dirname(link)), link, target_is_directory=True)
         except OSError as error:
             reason = f"a link to {target}, which the copy leaves out: {system.explain(error)}"
             self.not_checked.append(NotChecked(path=self.tree.path_of(name), reason=reason, blocking=False))
-
-    def _is_there(self, name: str) -> bool:
-        """A seal may bring back what is not."""
-        return not self.tree.location.is_local or os.path.exists(system.reachable(self.tree.path_of(name)))
 
     def gaps(self) -> list[NotChecked]:
         """Lists the input's files that the copy lacks."""
@@ -110,10 +105,9 @@ class Copy:
         where = "after the last tensor" if spans[0].stop == size else f"from byte {where} on"
         self.note("dropped", path, f"{counted(count, 'byte')} {where}: {evidence}", count=count)
 
-    def replace(self, path: str, data: bytes) -> None:
+    def rewrite(self, path: str, data: bytes) -> None:
         self.write(path, 0, data)
         self.resize(path, len(data))
-        self.note_rewritten(path)
 
     def note_rewritten(self, path: str) -> None:
         self._note_edit(path, range(os.path.getsize(path)))
@@ -135,7 +129,7 @@ class Copy:
         self.unmended.append(Unmended(path=self.final(path), tensor=tensor, reason=reason))
 
     def warn(self, path: str, problem: str, advice: str = UNPROVEN, severity: Severity = "warning") -> None:
-        """For a checksum that had failed, of which a scan of the copy will know nothing."""
+        """Reports a checksum that the input failed, since a scan of the copy will not show that."""
         self.findings.append(CHECKSUM_MISMATCH.finding(problem, self.final(path), severity=severity, advice=advice))
 
 
@@ -179,6 +173,35 @@ def whole(path: str) -> Iterator[FilePart]:
     """Opens a file for a format to read. It must not be edited meanwhile."""
     with open_file(path) as file:
         yield FilePart.whole(file)
+
+
+def run_at(path: str, offset: int, byte: int) -> range:
+    """Gives the bytes of this value on both sides of an offset."""
+    fill, start, stop = bytes([byte]), offset, offset
+    while before := read_at(path, range(max(start - STEP, 0), start)):
+        start -= len(before) - len(rest := before.rstrip(fill))
+        if rest:
+            break
+    while after := read_at(path, range(stop, stop + STEP)):
+        stop += len(after) - len(rest := after.lstrip(fill))
+        if rest:
+            break
+    return range(start, stop)
+
+
+def long_runs(path: str, span: range, least: int) -> Iterator[tuple[range, int]]:
+    """Gives each run of at least so many bytes that reaches into the span, with its byte."""
+    stop = 0
+    for probe in range(max(span.start - least, 0), span.stop + least, least // 2):
+        data = read_at(path, range(probe, probe + PROBE_BYTES)) if probe >= stop else b""
+        if len(set(data)) == 1:
+            stop = (run := run_at(path, probe, data[0])).stop
+            if len(run) >= least and overlap(run, span):
+                yield run, data[0]
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
 def _pages(span: range) -> range:

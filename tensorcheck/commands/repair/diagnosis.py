@@ -1,7 +1,6 @@
 """What a scan finds wrong with the copy as it now is, beside the headers that say where to mend it."""
 
 from collections.abc import Container, Iterator
-from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
 from tensorcheck.checkpoints.find import find, groups_of
 from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.select import Selection
+from tensorcheck.commands.repair.copies import Copy
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
@@ -25,16 +25,24 @@ class Fault(NamedTuple):
 
 
 def scan(path: str, reader: Reader, policy: Policy, header_only: bool = False) -> ScanReport:
-    with closing(Cache(None)) as cache:
-        scanner = Scanner(reader, cache, Selection(), policy, header_only)
-        return scanner.report(scanner.scan_paths([path]))
+    scanner = Scanner(reader, Cache(None), Selection(), policy, header_only)
+    return scanner.report(scanner.scan_paths([path]))
 
 
 class Diagnosis:
-    """What the policy suppresses is not found, and so is not mended."""
+    """The faults of the copy. What the policy suppresses is not found, and so is not mended."""
 
-    def __init__(self, path: str, reader: Reader, policy: Policy, header_only: bool) -> None:
-        self.findings = scan(path, reader, replace(policy, like=None), header_only).findings
+    def __init__(self, copy: Copy, reader: Reader, policy: Policy, header_only: bool) -> None:
+        self.copy, self.reader, self.policy, self.header_only = copy, reader, replace(policy, like=None), header_only
+        self.changes_seen: int | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Scans the copy unless it is as it was last time, since a change may bring new values to light."""
+        if self.changes_seen == len(self.copy.changes):
+            return
+        path, self.changes_seen = self.copy.path, len(self.copy.changes)
+        self.findings = scan(path, self.reader, self.policy, self.header_only).findings
         self.checkpoints = [part for one in load(groups_of(find([path]), []), Selection()) for part in one.with_state]
         files = ((checkpoint, file) for checkpoint in self.checkpoints for file in checkpoint.files)
         self.owners = {version.path: (checkpoint, file) for checkpoint, file in files for version in file.versions}

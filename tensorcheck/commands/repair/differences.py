@@ -14,14 +14,13 @@ import numpy as np
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair import losses
-from tensorcheck.commands.repair.copies import PAGE, read_at
+from tensorcheck.commands.repair.copies import PAGE, overlap, read_at
 from tensorcheck.commands.repair.diagnosis import Diagnosis, Fault
 from tensorcheck.commands.repair.expected import SourceImage, TensorLayout
-from tensorcheck.commands.repair.patches import Patch, Replacement
-from tensorcheck.commands.repair.repairer import Repairer, unmendable_kind
-from tensorcheck.commands.repair.runs import overlap
+from tensorcheck.commands.repair.patches import Replacement
+from tensorcheck.commands.repair.repairer import Repairer, span_of, unmendable_kind
 from tensorcheck.commands.repair.source import Unavailable
-from tensorcheck.execution.reread import Rereader
+from tensorcheck.execution.reread import statistics_of
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.rules.finiteness import INF, NAN
@@ -44,7 +43,7 @@ class Difference(NamedTuple):
 
 
 def mend(repairer: Repairer, diagnosis: Diagnosis, vouched_for: Container[str]) -> set[str]:
-    """Gives the files of which SOURCE has the same save. Those for which a checksum vouches are left alone."""
+    """Compares the files for which no checksum vouches, and gives those of which SOURCE has the same save."""
     faults = defaultdict(list)
     for fault in diagnosis.faults():
         faults[fault.file.path].append(fault)
@@ -64,7 +63,7 @@ def _mend(repairer: Repairer, file: CheckpointFile, faults: Sequence[Fault]) -> 
         if any(change.action == "taken" and change.path == copy.final(path) for change in copy.changes):
             copy.findings.append(UNPROVEN_REPAIR.finding(ANOTHER_SAVE, copy.final(path), severity="note"))
         return False
-    faulty = [tensor.bytes_in(tensor.extents[0])[1] for *_, tensor in faults if tensor]
+    faulty = [span_of(tensor) for *_, tensor in faults if tensor]
     damaged, unexplained = [*repairer.replaced[path], *faulty], []
     for span, _ in differences:
         with suppress(Unavailable):
@@ -102,9 +101,7 @@ def _in_doubt(repairer: Repairer, file: CheckpointFile, faults: Sequence[Fault])
     def is_in_doubt(tensor: Tensor) -> bool:
         source = tensor.extents[0].source
         has_no_crc = not isinstance(source, Member) or source.crc is None
-        return (
-            has_no_crc or source in failed or repairer.copy.is_edited(file.path, tensor.bytes_in(tensor.extents[0])[1])
-        )
+        return has_no_crc or source in failed or repairer.copy.is_edited(file.path, span_of(tensor))
 
     return {tensor for tensor in file.tensors if is_in_doubt(tensor) and tensor.name not in filled}
 
@@ -112,11 +109,11 @@ def _in_doubt(repairer: Repairer, file: CheckpointFile, faults: Sequence[Fault])
 def _differences(
     repairer: Repairer, path: str, layout: TensorLayout, in_doubt: Collection[Tensor]
 ) -> list[Difference] | None:
-    """Gives None as soon as they show that SOURCE is another save."""
+    """Gives the ranges that differ from SOURCE, or None as soon as they show that it is another save."""
     found, edits, has_compared = list[Difference](), repairer.replaced[path], False
     for tensor in filter(in_doubt.__contains__, layout.tensors):
         with suppress(Unavailable):
-            for span, size in _in_a_tensor(repairer, repairer.replacement_for(Patch(repairer.copy, tensor))):
+            for span, size in _in_a_tensor(repairer, repairer.replacement_for(tensor)):
                 if found and span.start - found[-1].span.stop < PAGE:
                     earlier = found.pop()
                     span, size = range(earlier.span.start, max(span.stop, earlier.span.stop)), earlier.size + size
@@ -129,29 +126,25 @@ def _differences(
 
 
 def _in_a_tensor(repairer: Repairer, replacement: Replacement) -> Iterator[Difference]:
-    """Raises Unavailable if SOURCE's tensor differs, and is itself not finite."""
+    """Gives the ranges in which a tensor differs. Raises Unavailable if it does, and SOURCE's is not finite."""
     patch, is_checked = replacement.patch, False
     step = PIECE // patch.unit_bytes * patch.unit_bytes
     for start in patch.span[::step]:
         piece = range(start, min(start + step, patch.span.stop))
         if any(piece.start in span and piece.stop - 1 in span for span in repairer.lost[patch.path]):
             continue
-        own, theirs = read_at(patch.path, piece), replacement.read(range(start - patch.start, piece.stop - patch.start))
+        own, theirs = read_at(patch.path, piece), replacement.read(piece)
         if own == theirs:
             continue
         if not is_checked:
-            _require_finite(repairer, replacement.tensor)
+            found = statistics_of(replacement.tensor.as_stored(), repairer.reader)
+            if found.nan or found.posinf or found.neginf:
+                raise Unavailable("SOURCE's tensor is not finite")
             is_checked = True
         unit = np.dtype((np.void, patch.unit_bytes))
         offsets = start + np.flatnonzero(np.frombuffer(own, unit) != np.frombuffer(theirs, unit)) * patch.unit_bytes
         for some in np.split(offsets, np.flatnonzero(np.diff(offsets) > PAGE)[: MAX_RANGES + 1] + 1):
             yield Difference(range(int(some[0]), int(some[-1]) + patch.unit_bytes), len(some) * patch.unit_bytes)
-
-
-def _require_finite(repairer: Repairer, tensor: Tensor) -> None:
-    (measured,) = Rereader(repairer.reader).measure(tensor.as_stored(), [range(tensor.count)])
-    if measured.statistics.nan or measured.statistics.posinf or measured.statistics.neginf:
-        raise Unavailable("SOURCE's tensor is not finite")
 
 
 def _may_be_training(difference: Difference, layout: TensorLayout, edits: Sequence[range]) -> bool:
@@ -168,5 +161,5 @@ def _may_be_training(difference: Difference, layout: TensorLayout, edits: Sequen
 
 
 def _is_a_hole(data: bytes | bytearray) -> bool:
-    """Its first and last value may be torn."""
+    """Whether it is all one byte, but for its first and last value, which may be torn."""
     return len(data) >= FEW_BYTES and len(set(data[8:-8])) == 1

@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
-from tensorcheck.commands.repair.copies import read_at
-from tensorcheck.commands.repair.patches import Patch
-from tensorcheck.commands.repair.repairer import Repairer, lies_in_its_file
-from tensorcheck.commands.repair.runs import overlap
+from tensorcheck.commands.repair.copies import overlap, read_at
+from tensorcheck.commands.repair.repairer import Repairer, lies_in_its_file, span_of
 from tensorcheck.records.tensors import Tensor
 
 Read = Callable[[range], bytes | bytearray]
@@ -24,7 +22,7 @@ class TensorLayout:
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         dense = (tensor for tensor in tensors if lies_in_its_file(tensor) and tensor.as_stored().is_dense)
-        by_span = {tensor.bytes_in(tensor.extents[0])[1]: tensor for tensor in dense}
+        by_span = {span_of(tensor): tensor for tensor in dense}
         self.spans = sorted(by_span, key=lambda span: span.start)
         self.tensors = [by_span[span] for span in self.spans]
 
@@ -52,12 +50,11 @@ class SourceImage:
         self.start = self.layout.spans[0].start if self.layout.spans else file.version.size
 
     def read(self, span: range) -> bytearray:
-        """Raises Unavailable."""
+        """Gives the bytes that the file would have in the span. Raises Unavailable."""
         data = bytearray(len(span))
         for own, tensor in self.layout.within(span):
             if part := overlap(own, span):
-                replacement = self.repairer.replacement_for(Patch(self.repairer.copy, tensor))
-                theirs = replacement.read(range(part.start - own.start, part.stop - own.start))
+                theirs = self.repairer.replacement_for(tensor).read(part)
                 data[part.start - span.start : part.stop - span.start] = theirs
         return data
 
@@ -82,7 +79,7 @@ def likeness(own: bytes | bytearray, theirs: bytes | bytearray) -> float:
 
 
 def _row_bytes(tensor: Tensor) -> int:
-    """A convolution's last axes are too short to count, so its row is one filter."""
+    """Gives the size of a row. A convolution's last axes are too short to count, so its row is one filter."""
     slices = [tensor.bytes_for(math.prod(tensor.shape[axis:])) for axis in range(1, len(tensor.shape))]
     long_enough = [size for size in slices if size >= MIN_ROW_BYTES]
     return min(long_enough or slices[:1] or [tensor.size]) or tensor.size

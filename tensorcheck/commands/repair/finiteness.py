@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tensorcheck.commands.repair.diagnosis import Fault
 from tensorcheck.commands.repair.patches import PIECE, Numbers, Patch, Rows
-from tensorcheck.commands.repair.repairer import Repairer, lies_in_its_file
+from tensorcheck.commands.repair.repairer import ChangedValues, Repairer, lies_in_its_file
 from tensorcheck.commands.repair.source import Unavailable
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import blank
@@ -33,7 +33,7 @@ MAX_FILLED = 0.01  # of a tensor's values, unless the fill is forced
 
 
 class NonFiniteValues:
-    """Those of one tensor. Only the kinds that a rule found fault with count, and a mask keeps its -Inf."""
+    """The NaN and Inf of one tensor, of the kinds that a rule found fault with. A mask keeps its -Inf."""
 
     def __init__(self, repairer: Repairer, tensor: Tensor, rules: set[str]) -> None:
         self.repairer, self.patch, self.rules = repairer, Patch(repairer.copy, tensor), rules
@@ -44,11 +44,11 @@ class NonFiniteValues:
         self.tests = {NAN.name: (IS_NAN, []), INF.name: infinite}
         self.tiles = list(plan.cut((self.patch.tensor,), Box(1, tensor.count, 1), PIECE))
         self.reader = repairer.reader.aside(tensor)
-        self.count = self._look_again()
+        self.count = self._recount()
         self.odd_nans = 0  # among the values that were replaced
 
     def _replace(self, units: Numbers, rows: Rows) -> Rows:
-        """Gives the old values, and notes whether they were stray bytes."""
+        """Writes new values, gives the old ones, and notes whether those were stray bytes."""
         old = self.patch.swap(units, rows)
         if self.patch.tensor.dtype in ARITHMETIC and not self.patch.tensor.encoding:
             self.odd_nans += _count_odd_nans(old, self.patch.tensor.dtype)
@@ -56,7 +56,7 @@ class NonFiniteValues:
             self.repairer.garbled.add((self.patch.path, self.patch.original.name))
         return old
 
-    def _look_again(self) -> int:
+    def _recount(self) -> int:
         """Counts them, and keeps only the tiles that have any."""
         counts = [(tile, len(units)) for tile, units in self._units(self.tiles, self.rules)]
         self.tiles = [tile for tile, _ in counts]
@@ -80,10 +80,10 @@ class NonFiniteValues:
     def take(self) -> str | None:
         """Takes them from SOURCE. If any are left, it says why."""
         try:
-            replacement = self.repairer.replacement_for(self.patch)
+            replacement = self.repairer.replacement_for(self.patch.original)
         except Unavailable as reason:
             return str(reason)
-        changed_values = self.repairer.begin(self.patch)
+        changed_values = ChangedValues(self.repairer, self.patch)
         for tile, units in self._units(self.tiles, self.rules):
             old = self._replace(units, replacement.rows(units))
             for _, bad in self._units([tile], self.tests):  # what is no better in SOURCE is put back
@@ -92,7 +92,7 @@ class NonFiniteValues:
                     units = units[~is_still_bad]
             changed_values.add(units)
         changed_values.note("taken", "not finite", replacement.tensor.path)
-        self.count = self._look_again()
+        self.count = self._recount()
         return "SOURCE has no finite value there either" if self.count else None
 
     def refuse_if_diverged(self) -> None:
@@ -105,11 +105,11 @@ class NonFiniteValues:
             )
 
     def fill(self) -> None:
-        """Bytes of 0 are the number 0 in every dtype that has it, and make a GGUF block of zeros."""
+        """Writes bytes of 0, which are the number 0 in every dtype that has it, and a GGUF block of zeros."""
         if self.patch.tensor.dtype is F8_E8M0:
             self.repairer.copy.leave(self.patch.path, f"{F8_E8M0.name} has no zero", self.patch.original.name)
             return
-        changed_values = self.repairer.begin(self.patch)
+        changed_values = ChangedValues(self.repairer, self.patch)
         for _, units in self._units(self.tiles, self.rules):
             self._replace(units, np.zeros((len(units), self.patch.unit_bytes), np.uint8))
             changed_values.add(units)
@@ -117,14 +117,14 @@ class NonFiniteValues:
 
 
 def _count_odd_nans(values: Rows, dtype: DType) -> int:
-    """Arithmetic and casts make a NaN or an Inf whose mantissa is ones and then zeros. Stray bytes make any."""
+    """Counts the NaN that only stray bytes make. Arithmetic and casts give a mantissa of ones and then zeros."""
     bits = values.view(f"<u{dtype.size(1)}").astype(np.uint64)
     inverted = ~bits & np.uint64((1 << dtype.mantissa) - 1)  # is then one less than a power of two
     return int(np.count_nonzero(inverted & (inverted + np.uint64(1))))
 
 
 def mend(repairer: Repairer, faults: Iterable[Fault], exact: set[str], fills: bool, force: bool) -> None:
-    """The files in `exact` take nothing from SOURCE. Tensors may overlap, so all are judged before any is filled."""
+    """Takes values from SOURCE, unless the file is `exact`. Tensors may overlap, so it fills the rest last."""
     rules: defaultdict[Tensor, set[str]] = defaultdict(set)
     for finding, checkpoint, file, tensor in faults:
         if not fills and file.path in exact:

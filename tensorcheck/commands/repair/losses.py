@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair import archives
-from tensorcheck.commands.repair.copies import read_at
+from tensorcheck.commands.repair.copies import long_runs, overlap, read_at
 from tensorcheck.commands.repair.diagnosis import Fault
 from tensorcheck.commands.repair.expected import CLEAR_LEAD, SourceImage, first_difference, likeness
 from tensorcheck.commands.repair.patches import MAX_WRITE, Patch
-from tensorcheck.commands.repair.repairer import Repairer, lies_in_its_file, unmendable_kind
-from tensorcheck.commands.repair.runs import long_runs, overlap
+from tensorcheck.commands.repair.repairer import ChangedValues, Repairer, lies_in_its_file, span_of, unmendable_kind
 from tensorcheck.commands.repair.source import Unavailable
 from tensorcheck.execution.tables import distinct
 from tensorcheck.execution.values import Values
@@ -50,7 +49,7 @@ def make_room(repairer: Repairer, faults: Iterable[Fault]) -> Iterator[Loss]:
             if file.format is PYTORCH and not unmendable_kind(file) and (is_cut or repairer.source):
                 yield from _in_an_archive(repairer, file, is_cut)
             elif is_cut and repairer.source:
-                _require_donors(repairer, file)
+                _require_replacements(repairer, file)
                 yield _lengthened(repairer, file)
         except (Unavailable, ValueError) as reason:
             repairer.copy.leave(file.path, f"it was not made whole, since {reason}")
@@ -59,16 +58,12 @@ def make_room(repairer: Repairer, faults: Iterable[Fault]) -> Iterator[Loss]:
 def _in_an_archive(repairer: Repairer, file: CheckpointFile, is_cut: bool) -> Iterator[Loss]:
     if not repairer.source and not (file.header.tensors and all(t.is_readable for t in file.header.tensors)):
         return
-    _require_donors(repairer, file)
-    if not is_cut:
-        yield from (Loss(file.path, hole, IN_A_HOLE) for hole in archives.reframe(repairer.copy, file.path))
-    elif not archives.unbury(repairer.copy, file.path, ending := archives.ending_of(file.path)):
-        archives.rebuild(repairer.copy, file.path, ending)
-        if lost := ending.remains.lost:
-            yield Loss(file.path, range(ending.lost_from, lost[-1].end), CUT_OFF)
+    _require_replacements(repairer, file)
+    restore, what = (archives.restore_ending, CUT_OFF) if is_cut else (archives.reframe, IN_A_HOLE)
+    yield from (Loss(file.path, span, what) for span in restore(repairer.copy, file.path))
 
 
-def _require_donors(repairer: Repairer, file: CheckpointFile) -> None:
+def _require_replacements(repairer: Repairer, file: CheckpointFile) -> None:
     if not file.header.tensors:
         raise Unavailable("its header is lost, and can be restored only with a seal")
     if file.header.skipped:
@@ -76,7 +71,7 @@ def _require_donors(repairer: Repairer, file: CheckpointFile) -> None:
     for tensor in file.header.tensors:
         if not tensor.is_readable and tensor.count:
             try:
-                repairer.replacement_for(Patch(repairer.copy, tensor))
+                repairer.replacement_for(tensor)
             except Unavailable as reason:
                 raise Unavailable(f"{tensor.name} is lost, and {reason}") from None
 
@@ -92,9 +87,9 @@ def _lengthened(repairer: Repairer, file: CheckpointFile) -> Loss:
 
 
 def _start_of_the_loss(repairer: Repairer, file: CheckpointFile, end: int) -> int:
-    """A file is also too short if a range was dropped from its middle. Then it ends with the values that should.
+    """Gives the offset from which a short file is wrong: its end, or where a range was dropped from its middle.
 
-    Raises Unavailable if that is so, and SOURCE does not show where.
+    The latter leaves it the right last values. Raises Unavailable if SOURCE does not show where the range was.
     """
     expected, path, size = SourceImage(repairer, file), file.path, file.version.size
     last, missing = expected.before(size, NEAR), end - size
@@ -112,7 +107,7 @@ def _start_of_the_loss(repairer: Repairer, file: CheckpointFile, end: int) -> in
 
 
 def holes(repairer: Repairer, faults: Iterable[Fault]) -> Iterator[Loss]:
-    """Each is looked for only once those before it have been mended, since one hole may have several findings."""
+    """Gives the holes behind the faults. Mend each before asking for the next, as one may have several findings."""
     for finding, _, file, tensor in faults:
         repairer.require_mendable(file)
         assert tensor
@@ -127,15 +122,15 @@ def holes(repairer: Repairer, faults: Iterable[Fault]) -> Iterator[Loss]:
 
 def take(repairer: Repairer, file: CheckpointFile, loss: Loss) -> None:
     """Takes each value that has a byte in the loss."""
-    hit = (tensor for tensor in file.tensors if overlap(tensor.bytes_in(tensor.extents[0])[1], loss.span))
+    hit = (tensor for tensor in file.tensors if overlap(span_of(tensor), loss.span))
     for tensor in distinct(filter(lies_in_its_file, hit), set())[0]:
-        patch = Patch(repairer.copy, tensor)
         try:
-            replacement = repairer.replacement_for(patch)
+            replacement = repairer.replacement_for(tensor)
         except Unavailable as reason:
             repairer.copy.leave(file.path, f"its values {loss.what}: {reason}", tensor.name)
             continue
-        changed_values, is_changed = repairer.begin(patch), False
+        patch, is_changed = replacement.patch, False
+        changed_values = ChangedValues(repairer, patch)
         for units in patch.units_in(loss.span):
             rows = replacement.rows(units)
             is_changed |= bool((patch.swap(units, rows) != rows).any())
@@ -146,13 +141,13 @@ def take(repairer: Repairer, file: CheckpointFile, loss: Loss) -> None:
 
 
 def restore_storages(repairer: Repairer, faults: Iterable[Fault]) -> None:
-    """A storage that fails its CRC comes back exactly, if SOURCE has one of that CRC."""
+    """Restores exactly each storage that fails its CRC, if SOURCE has one of that CRC."""
     done: set[Member] = set()
     for _, _, file, tensor in faults:
         member = tensor and tensor.extents[0].source
         if tensor and file.format is PYTORCH and isinstance(member, Member) and member.is_plain and member not in done:
             with suppress(Unavailable):
-                replacement = repairer.replacement_for(Patch(repairer.copy, tensor))
+                replacement = repairer.replacement_for(tensor)
                 twin = replacement.tensor.extents[0].source
                 if isinstance(twin, Member) and (twin.size, twin.crc) == (member.size, member.crc):
                     _copy_member(repairer, twin, member, file.path)

@@ -49,7 +49,7 @@ def _place_of(checkpoint: Checkpoint) -> str:
 
 
 def _is_of_the_index(finding: Finding, index: str | None) -> bool:
-    """Healthy indexes often have another `total_size`, so that alone is left as it is."""
+    """Whether a finding calls for a new index. A wrong `total_size` does not, since healthy ones often have it."""
     if finding.rule == INDEX_MISMATCH.name:
         return finding.severity != "note" or finding.cause is Cause.UNLISTED
     is_oddly_encoded = finding.rule == BAD_CONFIG.name and finding.path == index
@@ -62,13 +62,14 @@ def _index_for(checkpoint: Checkpoint) -> str:
 
 
 def _rebuild_index(copy: Copy, checkpoint: Checkpoint, path: str) -> str | None:
-    """Gives the index, if there is one by then."""
+    """Writes a new index if that is safe, and gives its path if there is one by then."""
     older, folder = contents(path), os.path.dirname(path)
     homes = {t.name: below(file.path, folder) for file in checkpoint.files for t in file.header.tensors}
     if reason := _against_an_index(checkpoint.files, homes, older, folder):
         copy.leave(path, f"it was not rebuilt, since {reason}")
     else:
-        copy.replace(path, encode_index(homes, sum(tensor.size for tensor in checkpoint.tensors.values()), older))
+        copy.rewrite(path, encode_index(homes, sum(tensor.size for tensor in checkpoint.tensors.values()), older))
+        copy.note_rewritten(path)
         shards = counted(len(checkpoint.files), "shard")
         copy.note("rebuilt", path, f"the index of {counted(len(homes), 'tensor')} in {shards}", count=len(homes))
     return path if os.path.exists(path) else None
@@ -77,7 +78,7 @@ def _rebuild_index(copy: Copy, checkpoint: Checkpoint, path: str) -> str | None:
 def _against_an_index(
     files: Sequence[CheckpointFile], homes: Mapping[str, str], older: bytes, folder: str
 ) -> str | None:
-    """The old index may be the only sign that something is missing, which a new one must not hide."""
+    """Says why no index may be written. The old one may be the only sign that something is missing."""
     if any(not file.header.tensors or any(flaw.rule == "bad-header" for flaw in file.header.flaws) for file in files):
         return "the header of a shard is damaged"
     if len(homes) < sum(len(file.header.tensors) for file in files):
@@ -88,14 +89,12 @@ def _against_an_index(
         named, _ = parse_index(older)
     except ValueError:
         return None if split else "it cannot be read, and the names of the shards do not say how many there are"
-    else:
-        present = {name for name in named if os.path.exists(join(folder, name))}
-        if present and present.isdisjoint(homes.values()):
-            return "some of the shards that it names are here too, so it is not known which save is meant"
-        held = set(map(bare, homes))
-        if lost := [name for names in named.values() for name in names if bare(name) not in held]:
-            return f"no shard holds {listed(lost)}"
-    return None
+    present = {name for name in named if os.path.exists(join(folder, name))}
+    if present and present.isdisjoint(homes.values()):
+        return "some of the shards that it names are here too, so it is not known which save is meant"
+    held = set(map(bare, homes))
+    lost = [name for names in named.values() for name in names if bare(name) not in held]
+    return f"no shard holds {listed(lost)}" if lost else None
 
 
 def _unwrap(copy: Copy, crcs: Crcs, checkpoint: Checkpoint, index: str | None) -> None:
@@ -121,13 +120,12 @@ def _unwrap(copy: Copy, crcs: Crcs, checkpoint: Checkpoint, index: str | None) -
             description = f"{counted(len(own), 'tensor')}, such as {own[0]} to {renamed[own[0]]}"
             copy.note("renamed", file.path, description, count=len(own))
     if index and (text := renaming.in_json(contents(index), renamed)) != contents(index):
-        copy.write(index, 0, text)
-        copy.resize(index, len(text))
+        copy.rewrite(index, text)
         copy.note("renamed", index, "the same tensors")
 
 
 def _unwrapped(depth: int, name: str) -> str:
-    """A key of a state dict's `_metadata` is a module's name, which may end in the wrapper."""
+    """Strips the wrappers from a tensor's name, or from a module's in `_metadata`, which may end in one."""
     name = name.replace(COMPILED, "").removesuffix(f".{COMPILED[:-1]}")
     return re.sub(rf"\A({re.escape(PARALLEL)}){{,{depth}}}", "", name)
 
@@ -135,7 +133,7 @@ def _unwrapped(depth: int, name: str) -> str:
 def _renamed_header(
     file: CheckpointFile, names: Mapping[str, str], unwrapped: Callable[[str], str]
 ) -> tuple[range, bytes]:
-    """Raises ValueError, with the reason, if the names cannot be changed."""
+    """Gives the header's place and its new bytes. Raises ValueError, with the reason, if names cannot be changed."""
     if file.format is SAFETENSORS and file.header.tensors:
         length = int.from_bytes(read_at(file.path, range(PREFIX_BYTES)), "little")
         span = range(PREFIX_BYTES, PREFIX_BYTES + length)

@@ -36,9 +36,8 @@ class Patch:
         self.copy, self.original, self.axes = copy, tensor, tensor.stored_axes()
         file, self.span = tensor.bytes_in(tensor.extents[0])
         self.path, self.start, stored = file.path or "", self.span.start, tensor.as_stored()
-        self.tensor = replace(
-            stored, extents=(Extent(EditedVersion(self.path), self.start, stored.extents[0].strides),)
-        )
+        extent = Extent(EditedVersion(self.path), self.start, stored.extents[0].strides)
+        self.tensor = replace(stored, extents=(extent,))
         self.unit_values = tensor.encoding.block_values if tensor.encoding else 8 // math.gcd(tensor.dtype.bits, 8)
         self.unit_bytes, self.units = tensor.bytes_for(self.unit_values), tensor.count // self.unit_values
 
@@ -94,14 +93,14 @@ class Replacement:
         self.patch, self.tensor = patch, _permuted(tensor, patch.axes) if patch.axes else tensor
 
     def rows(self, units: Numbers) -> Rows:
-        """The units come in rising order, and are close enough together to be read at once."""
+        """Gives the bytes of some units, which must be in rising order and close enough to be read at once."""
         first, count = int(units[0]), int(units[-1] - units[0]) + 1
         return np.frombuffer(self._units(first, count), np.uint8).reshape(count, self.patch.unit_bytes)[units - first]
 
     def read(self, span: range) -> bytearray:
-        """Gives some of the bytes that the patch's tensor would have, counted from its first."""
-        first, skipped = divmod(span.start, self.patch.unit_bytes)
-        data = self._units(first, -(-span.stop // self.patch.unit_bytes) - first)
+        """Gives the bytes that the patch's tensor would have at these offsets of its file."""
+        first, skipped = divmod(span.start - self.patch.start, self.patch.unit_bytes)
+        data = self._units(first, -(-(span.stop - self.patch.start) // self.patch.unit_bytes) - first)
         return data if len(data) == len(span) else data[skipped : skipped + len(span)]
 
     def _units(self, first: int, count: int) -> bytearray:

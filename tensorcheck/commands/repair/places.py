@@ -3,6 +3,7 @@
 import os
 import posixpath
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensorcheck import system
@@ -19,7 +20,7 @@ from tensorcheck.words import listed
 
 
 class Tree(NamedTuple):
-    """A file, or a folder with all below it. Names are the ways from `folder`."""
+    """A file, or a folder with all below it. Names are paths relative to `folder`."""
 
     location: Location
     is_folder: bool
@@ -42,6 +43,15 @@ class Tree(NamedTuple):
         return join(self.folder, name)
 
 
+@contextmanager
+def errors_at(path: str) -> Iterator[None]:
+    """Makes a ReadError name the file that was being read."""
+    try:
+        yield
+    except ReadError as error:
+        raise error.at(path) from None
+
+
 def tree_at(given: str) -> Tree:
     location = locate(given)
     path = location.path
@@ -55,10 +65,8 @@ def tree_at(given: str) -> Tree:
     top, met = location.real().path, dict[Hashable, str]()
     while pending:
         name = pending.pop()
-        try:
+        with errors_at(tree.path_of(name)):
             listing = (tree.at(name) if name else location).listing()
-        except ReadError as error:
-            raise error.at(tree.path_of(name)) from None
         if met.setdefault(listing.identity, name) != name:
             tree.links[name] = met[listing.identity]
             continue
@@ -102,7 +110,7 @@ def check_nothing_is_lost(target: str, is_in_the_copy: Callable[[str], bool]) ->
     if system.is_link(target) or not LOCAL.is_folder(target):
         return
     lost, top = list[str](), system.reachable(target, MAX_NAME)
-    for folder, folders, files in os.walk(top, onerror=_refuse_to_guess):
+    for folder, folders, files in os.walk(top, onerror=_refuse_unlisted):
         names = {name: below(os.path.join(folder, name), top) for name in (*folders, *files)}
         lost += (way for name, way in names.items() if not is_in_the_copy(way) and not is_seal_name(name))
         folders[:] = (name for name in folders if is_in_the_copy(names[name]))
@@ -110,7 +118,7 @@ def check_nothing_is_lost(target: str, is_in_the_copy: Callable[[str], bool]) ->
         raise TensorcheckError(f"will not replace {target}, which has what the input lacks: {listed(sorted(lost))}")
 
 
-def _refuse_to_guess(error: OSError) -> None:
+def _refuse_unlisted(error: OSError) -> None:
     raise TensorcheckError(f"will not replace {error.filename}, which cannot be listed")
 
 

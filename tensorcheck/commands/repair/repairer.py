@@ -40,21 +40,17 @@ class Repairer:
             )
         self.mendable.add(file.path)
 
-    def replacement_for(self, patch: Patch) -> Replacement:
-        """Raises Unavailable."""
+    def replacement_for(self, tensor: Tensor) -> Replacement:
+        """Gives SOURCE's values for a tensor of the copy. Raises Unavailable."""
         assert self.source
-        found = self.source.tensor_like(self.copy.name_of(patch.path), patch.original)
+        patch = Patch(self.copy, tensor)
+        found = self.source.tensor_like(self.copy.name_of(patch.path), tensor)
         replacement = Replacement(patch, found)
         if found not in self.is_intact:
             self.is_intact[found] = not self.reader.aside(found).verify([found])
         if not self.is_intact[found]:
             raise Unavailable("SOURCE's tensor fails its own CRC-32")
         return replacement
-
-    def begin(self, patch: Patch) -> "ChangedValues":
-        """Call this before a tensor is written to."""
-        self.crcs.before(patch.path, patch.span)
-        return ChangedValues(patch, self.replaced[patch.path])
 
 
 def unmendable_kind(file: CheckpointFile) -> str | None:
@@ -69,17 +65,23 @@ def unmendable_kind(file: CheckpointFile) -> str | None:
 
 
 def lies_in_its_file(tensor: Tensor) -> bool:
-    """A pickle's own small arrays are held in memory or packed, and have no bytes to write to."""
+    """Whether it has bytes to write to. A pickle's own small arrays are held in memory or packed."""
     source = tensor.extents[0].source
     return tensor.count > 0 and (not isinstance(source, Member) or source.is_plain)
 
 
-@dataclass
+def span_of(tensor: Tensor) -> range:
+    """Gives a tensor's bytes in its file, from the first to the last."""
+    return tensor.bytes_in(tensor.extents[0])[1]
+
+
 class ChangedValues:
-    patch: Patch
-    spans: list[range]  # of its file, to which it adds
-    values: int = 0
-    indices: list[tuple[int, ...]] = field(default_factory=list)
+    """Counts the values that one mend writes to a tensor. Make it before the first write."""
+
+    def __init__(self, repairer: Repairer, patch: Patch) -> None:
+        repairer.crcs.before(patch.path, patch.span)
+        self.patch, self.spans, self.values = patch, repairer.replaced[patch.path], 0
+        self.indices: list[tuple[int, ...]] = []
 
     def add(self, units: Numbers, most_indices: int = MAX_INDICES) -> None:
         if len(units):

@@ -1,20 +1,19 @@
 """Brings back the bytes that a seal describes, and keeps the seal true to a copy that has been edited."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 
 from tensorcheck.checkpoints.names.seals import SEAL, is_seal_name, seal_of_file, seals_above
 from tensorcheck.checkpoints.seals import Seal, find_sealed, read_seal, write_seal
 from tensorcheck.commands.repair.copies import Copy, contents, cut_out, read_at, write_at
+from tensorcheck.commands.repair.places import errors_at
 from tensorcheck.commands.repair.source import SourceFiles
 from tensorcheck.devices.runtime.buffers import thread_buffer, view
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.seal import SealedFile, block_bytes_for, encode, hash_block
 from tensorcheck.paths import below
-from tensorcheck.storage.base import File
 from tensorcheck.storage.files import open_file
 from tensorcheck.storage.location import Location, locate
 from tensorcheck.words import counted, joined, listed
@@ -46,7 +45,7 @@ class Seals:
                     yield from self._restore_seal(name, str(error))
 
     def _restore_seal(self, name: str, problem: str) -> Iterator[Seal]:
-        """SOURCE may be another save with a seal of its own. What is left of ours must show that they are the same."""
+        """Takes SOURCE's seal for a damaged one, if what is left of that shows that it is not of another save."""
         path, twin = self.copy.path_of(name), self.source and self.source.copy_of(name)
         if twin:
             with suppress(ReadError):
@@ -81,7 +80,7 @@ class Seals:
                 self.restored.update(files)
 
     def _restore(self, path: str, sealed: SealedFile) -> bool:
-        """Says whether the file differed from its seal."""
+        """Restores one file as far as it can, and says whether it differed from its seal."""
         if os.path.isdir(path):
             self.copy.leave(path, "the seal has a file of this name, and this is a folder")
             return True
@@ -90,10 +89,8 @@ class Seals:
         twin = self.source.copy_of(self.copy.name_of(path), sealed.size) if self.source and wrong else None
         if size and size > sealed.size and wrong and not twin and (span := _inserted(path, sealed, wrong[0], size)):
             cut_out(path, [span])
-            description = (
-                f"{counted(len(span), 'byte')} from byte {span.start:,} on: the seal shows that they were inserted"
-            )
-            self.copy.note("dropped", path, description, count=len(span))
+            what = f"{counted(len(span), 'byte')} from byte {span.start:,} on"
+            self.copy.note("dropped", path, f"{what}: the seal shows that they were inserted", count=len(span))
             self._restore(path, sealed)
             return True
         if size is None and (twin or not sealed.size):
@@ -128,22 +125,23 @@ class Seals:
             return wrong
 
         with open_file(path) as file:
-            jobs = list(_runs(range(sealed.blocks), JOB_BYTES // sealed.block_bytes))
-            return [block for wrong in in_order(wrong_among, jobs, self._workers(jobs)) for block in wrong]
+            return _in_runs(wrong_among, range(sealed.blocks), JOB_BYTES // sealed.block_bytes, self.threads)
 
     def _fetch(self, twin: Location, path: str, sealed: SealedFile, blocks: list[int]) -> list[int]:
-        """Gives those of the blocks that it has healed."""
-        requests = list(_runs(blocks, REQUEST_BYTES // sealed.block_bytes))
-        try:
-            with twin.open() as file:
-                workers = min(self._workers(requests), MAX_REQUESTS)
-                replies = in_order(partial(_heal, file, path, sealed), requests, workers)
-                return [block for healed in replies for block in healed]
-        except ReadError as error:
-            raise error.at(twin.path) from None
+        """Writes those of the blocks that SOURCE's file has right, and gives their numbers."""
 
-    def _workers(self, jobs: Sequence[range]) -> int:
-        return self.threads if len(jobs) > 1 else 0
+        def heal(run: range) -> list[int]:
+            start = sealed.span(run[0]).start
+            data, healed = memoryview(file.read(start, sealed.span(run[-1]).stop - start)), []
+            for block in run:
+                span = sealed.span(block)
+                if sealed.holds(block, own := data[span.start - start : span.stop - start]):
+                    write_at(path, span.start, own)
+                    healed.append(block)
+            return healed
+
+        with errors_at(twin.path), twin.open() as file:
+            return _in_runs(heal, blocks, REQUEST_BYTES // sealed.block_bytes, min(self.threads, MAX_REQUESTS))
 
     def renew(self) -> None:
         """Hashes again the blocks that were edited, and no others, so that damage elsewhere still shows."""
@@ -202,26 +200,11 @@ def _inserted(path: str, sealed: SealedFile, block: int, size: int) -> range | N
     return None
 
 
-def _heal(twin: File, path: str, sealed: SealedFile, blocks: range) -> list[int]:
-    start = sealed.span(blocks[0]).start
-    data, healed = memoryview(twin.read(start, sealed.span(blocks[-1]).stop - start)), []
-    for block in blocks:
-        span = sealed.span(block)
-        if sealed.holds(block, own := data[span.start - start : span.stop - start]):
-            write_at(path, span.start, own)
-            healed.append(block)
-    return healed
-
-
-def _runs(blocks: Sequence[int], most: int) -> Iterator[range]:
-    """Joins rising numbers into ranges of at most so many."""
-    run = range(0)
-    for block in blocks:
-        if run and (block != run.stop or len(run) >= most):
-            yield run
-            run = range(0)
-        run = range(run.start if run else block, block + 1)
-    yield from filter(None, [run])
+def _in_runs(work: Callable[[range], list[int]], blocks: Sequence[int], most: int, threads: int) -> list[int]:
+    """Has threads work on runs of at most so many neighbouring blocks, and joins what they give."""
+    neighbours, step = joined(range(block, block + 1) for block in blocks), max(most, 1)
+    runs = [run[first : first + step] for run in neighbours for first in range(0, len(run), step)]
+    return [block for some in in_order(work, runs, threads if len(runs) > 1 else 0) for block in some]
 
 
 def _places(sealed: SealedFile, blocks: Sequence[int]) -> str:

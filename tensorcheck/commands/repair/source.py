@@ -13,7 +13,7 @@ from tensorcheck.checkpoints.names.shards import index_names, is_index_name, ste
 from tensorcheck.checkpoints.ranks import is_rank_name
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.checkpoints.shards import gather
-from tensorcheck.commands.repair.places import Tree
+from tensorcheck.commands.repair.places import Tree, errors_at
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.registry import folder_format_of, is_checkpoint_name
 from tensorcheck.records import Role
@@ -26,7 +26,7 @@ class Unavailable(Exception):
 
 
 class SourceFiles:
-    """Files are named by their way from the input's folder. A web server's folders cannot be listed, only tried."""
+    """SOURCE's files, by their paths relative to the input's folder. A web server's can be tried, but not listed."""
 
     def __init__(self, given: str, tree: Tree) -> None:
         self.location, self.tree, self.loaded = locate(given), tree, dict[str, dict[str, Tensor]]()
@@ -81,28 +81,24 @@ class SourceFiles:
         yield [group for group in groups if group.stem not in taken]
 
     def _tensors(self, group: FileGroup) -> dict[str, Tensor]:
-        """A server that is down must not pass for a source that lacks the tensor. A folder may hold other formats."""
+        """Loads a checkpoint once. It raises if it cannot, so that a server's outage is not taken for a lack."""
         if group.path not in self.loaded:
             (checkpoint,) = load([group if self.file else replace(group, role=Role.COPY)], Selection())
             opened = {file.path for file in checkpoint.files}
             for gap in (gap for gap in checkpoint.not_checked if gap.blocking and gap.path not in opened):
                 raise ReadError(gap.reason).at(gap.path)
-            self.loaded[group.path] = {
-                **{bare(name): t for name, t in checkpoint.tensors.items()},
-                **checkpoint.tensors,
-            }
+            unwrapped = {bare(name): tensor for name, tensor in checkpoint.tensors.items()}
+            self.loaded[group.path] = {**unwrapped, **checkpoint.tensors}
         return self.loaded[group.path]
 
 
 def _size_of(location: Location) -> int:
-    try:
+    with errors_at(location.path):
         return location.size()
-    except ReadError as error:
-        raise error.at(location.path) from None
 
 
 def _weights_in(folder: Location, stem: str) -> list[Location]:
-    """Tries the usual names if the folder cannot be listed."""
+    """Lists the weights in a folder, or tries the usual names if it cannot be listed."""
     with suppress(ReadError):
         names = sorted(folder.listing().files)
         return [

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tensorcheck.checkpoints.checksums import Checksum, of_a_download, read_sums
 from tensorcheck.checkpoints.names.seals import is_list_of_sums
 from tensorcheck.commands.repair.copies import Copy, contents, pieces_of
+from tensorcheck.commands.repair.places import errors_at
 from tensorcheck.commands.repair.source import SourceFiles
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import ReadError
@@ -48,7 +49,7 @@ class SumLists:
                 yield from ((self.copy.path_of(name), Statement(checksum)) for checksum in checksums)
 
     def _of_lists(self) -> Iterator[tuple[str, Statement]]:
-        """A single file has its lists beside it, and they are not copied."""
+        """Gives what lists of sums say of each file. Those of a single file lie beside it, and are not copied."""
         tree, names = self.copy.tree, self.copy.tree.files
         with suppress(ReadError):
             names = names if tree.is_folder else tree.location.parent.listing().files
@@ -60,7 +61,7 @@ class SumLists:
                     yield self.copy.path_of(below(item[0].path, tree.folder)), statement
 
     def restore(self, spared: Container[str], sealed: Container[str]) -> None:
-        """A sum cannot say where a file is wrong, so SOURCE's file takes its place whole, if it has that sum.
+        """Replaces each file that fails its sum with SOURCE's, if that has the sum, which cannot locate damage.
 
         A file that has its seal and not its sum was changed on purpose.
         """
@@ -74,12 +75,9 @@ class SumLists:
 
     def _take_whole(self, twin: Location, path: str) -> None:
         fetched = self.copy.draft.scratch
-        try:
-            with twin.open() as file:
-                self.reader.meter.total += file.size
-                self.copy.copier.copy(file, fetched, self.reader.meter.advance)
-        except ReadError as error:
-            raise error.at(twin.path) from None
+        with errors_at(twin.path), twin.open() as file:
+            self.reader.meter.total += file.size
+            self.copy.copier.copy(file, fetched, self.reader.meter.advance)
         if self._failures(path, fetched):
             os.unlink(fetched)
             return
@@ -102,7 +100,7 @@ class SumLists:
         return [one for one in statements if digests[one.checksum.algorithm] != one.checksum.digest]
 
     def renew(self, approximate: Container[str]) -> None:
-        """A list that was true of the input is made true of the copy. One that was not goes on failing.
+        """Updates each list that was true of the input. One that was not goes on failing.
 
         That is only a warning for the files that were given `approximate` values, as the user asked.
         """
