@@ -7,7 +7,6 @@ from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.follower import Follower
 from tensorcheck.commands.timeline.judge import Judge
-from tensorcheck.commands.timeline.losses import LossFinder
 from tensorcheck.commands.timeline.reading import recorded_by
 from tensorcheck.commands.timeline.saves import SaveFiles, find_saves
 from tensorcheck.errors import TensorcheckError
@@ -20,20 +19,15 @@ __all__ = ["Follower", "timeline"]
 
 
 def timeline(run: str, scanner: Scanner, loss: str | None = None) -> TimelineReport:
-    location, gaps = locate(run), list[NotChecked]()
-    folder = location.path
-    if not location.is_folder() and location.is_file():
-        raise TensorcheckError(f"{folder} is a file; name the folder that holds a run's checkpoints")
+    judge = Judge.of_a_folder(run, scanner.policy, loss, scanner.selection.skip_files)
+    folder, gaps = locate(run).path, list[NotChecked]()
     saves = find_saves(run, gaps)
     if not _has_steps(saves) and any(save.location.exists() for save in saves):
         raise TensorcheckError(
             f"no checkpoint in {folder} has a step in its name; `tensorcheck scan` checks any folder"
         )
-    judge = Judge(
-        folder, scanner.policy, LossFinder(run, loss, scanner.policy.everywhere, scanner.selection.skip_files)
-    )
     judge.readings += judge.read(saves, scanner)
-    return judge.report(scanner, gaps)
+    return judge.verdicts().report(folder, scanner, gaps)
 
 
 def _has_steps(saves: Sequence[SaveFiles]) -> bool:

@@ -24,20 +24,11 @@ STALLED = 30.0  # after which the user is told of such a save
 Stamps = Mapping[str, tuple[int, int, int]]  # each file's inode, size and time of change
 
 
-def stamps_of(save: SaveFiles) -> Stamps:
-    """It takes all files of a folder, since one that is being written may have any name."""
-    paths = [file.path for part in save.parts for file in part.group.files]
-    if save.folder and save.place:
+def stamps_of(save: SaveFiles, of_every_file: bool = True) -> Stamps:
+    """Stamps the files that load, and unless told otherwise all in its folder, as a draft may have any name."""
+    paths = [*(file.path for part in save.parts for file in part.group.files), *save.documents]
+    if of_every_file and save.folder and save.place:
         paths += (os.path.join(folder, name) for folder, _, names in os.walk(save.folder) for name in names)
-    return _stamps([*paths, *save.documents])
-
-
-def stamps_of_what_loads(save: SaveFiles) -> Stamps:
-    """A sample or a README that is added later makes no new save."""
-    return _stamps([*(file.path for part in save.parts for file in part.group.files), *save.documents])
-
-
-def _stamps(paths: Sequence[str]) -> Stamps:
     stamps = {}
     for path in paths:
         with suppress(OSError):  # it has just been deleted
@@ -69,7 +60,7 @@ class Arrivals:
     def finished(
         self, new: Sequence[SaveFiles], saves: Sequence[SaveFiles], latest: SaveFiles | None
     ) -> list[SaveFiles]:
-        """`saves` are all that are there, in order. `latest` is the last that passed, which may be gone."""
+        """Gives the `new` ones of the `saves` that are ready. `latest` is the last that passed, and may be gone."""
         now, before, self.waiting = time.monotonic(), self.waiting, {}
         for save in new:
             stamps, known = stamps_of(save), before.get(save.path)
@@ -117,7 +108,7 @@ class Arrivals:
 
 
 def _looks_whole(save: SaveFiles, model: SaveFiles | None) -> bool:
-    """Goes by names and headers, so that a save in progress costs no scan."""
+    """Whether its names and headers say that it is finished, so that a save in progress costs no scan."""
     if save.is_temporary or not any(part.is_model for part in save.parts):
         return False
     if (save.is_a_trainers or CLOSING_FILE in save.state) and not _is_closed(save):

@@ -84,10 +84,6 @@ class HistoryEntry(NamedTuple):
     culprits: list[tuple[Track, str]]
 
     @property
-    def has_culprits(self) -> bool:
-        return bool(self.culprits or self.placed.reading.culprits)
-
-    @property
     def models(self) -> Iterator[tuple[Track, Model]]:
         return zip(self.tracks, self.placed.reading.models, strict=True)
 
@@ -100,7 +96,7 @@ class History:
         self.curve = Curve(policy.everywhere)
 
     def add(self, placed: Placed, compares: bool) -> None:
-        """Unless it `compares`, the order is in doubt, and each save stands by itself."""
+        """Adds the next save. Unless it `compares`, the order is in doubt, and each save stands by itself."""
         reading, tracks = placed.reading, self.tracks_for(placed)
         found: list[Finding] = []
         suppressed: list[Suppressed] = []
@@ -150,7 +146,7 @@ class History:
         return {self.entries[place].placed.step or 0 for place in places}
 
     def tracks_for(self, placed: Placed) -> list[Track]:
-        """A model in a role that is new takes over the track that has its weights, unless another has that."""
+        """Gives each model's track. One in a new role takes over a free track that has its weights."""
         models = placed.reading.models
         taken = {self.tracks[model.role] for model in models if model.role in self.tracks}
         if placed.is_numbered:  # the models of one step lie side by side

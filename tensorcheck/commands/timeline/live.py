@@ -15,13 +15,13 @@ from tensorcheck.rules import roles
 
 
 def timeline_of_objects(objects: Mapping[Any, Any], scanner: Scanner, choice: devices.Choice) -> TimelineReport:
-    """It holds two objects at a time, so a mapping may load each when it is asked for."""
+    """Judges objects by their steps. It holds two at a time, so a mapping may load each when it is asked for."""
     if not objects:
         raise ValueError("the mapping holds no steps")
     for step in objects:
         if not isinstance(step, Integral) or int(step) < 0:
             raise TypeError(f"the keys must be steps, as in {{100: state, 200: later_state}}, and {step!r} is none")
-    judge, before = Judge("memory", scanner.policy), None
+    judge, before = Judge(scanner.policy), None
     for step in sorted(objects):
         live = _load(step, objects[step], scanner)
         if before and _addresses(live) and _addresses(live) == _addresses(before):
@@ -31,7 +31,7 @@ def timeline_of_objects(objects: Mapping[Any, Any], scanner: Scanner, choice: de
             )
         judge.readings.append(judge.reader.read_live(int(step), live, scanner.scan_arrays(live, choice)))
         before = live
-    return judge.report(scanner, ())
+    return judge.verdicts().report("memory", scanner, ())
 
 
 def _load(step: int, target: Any, scanner: Scanner) -> Checkpoint:

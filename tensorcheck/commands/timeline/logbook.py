@@ -10,14 +10,14 @@ from typing import NamedTuple
 from tensorcheck import system
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline import timeline
-from tensorcheck.commands.timeline.arrivals import Stamps, stamps_of
+from tensorcheck.commands.timeline.arrivals import stamps_of
 from tensorcheck.commands.timeline.judge import Judge
 from tensorcheck.commands.timeline.reading import Reading
 from tensorcheck.commands.timeline.saves import SaveFiles, save_at
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats.trainer_state import Recorded
 from tensorcheck.records import Finding, NotChecked
-from tensorcheck.records.comparisons import Step, TimelineReport
+from tensorcheck.records.comparisons import Step
 from tensorcheck.records.documents import Logged
 from tensorcheck.rules.losses import SpikeFinder
 from tensorcheck.rules.policy import Policy
@@ -31,7 +31,6 @@ class Known(NamedTuple):
 
     step: int
     reading: Reading
-    stamps: Stamps
     is_inherited: bool  # from before the run resumed
 
 
@@ -56,7 +55,7 @@ class Logbook:
     """
 
     def __init__(self, policy: Policy, scanning: Callable[[str], AbstractContextManager[Scanner]]) -> None:
-        self.policy, self.scanning, self.judge = policy, scanning, Judge(os.curdir, policy)
+        self.policy, self.scanning, self.judge = policy, scanning, Judge(policy)
         self.saves: dict[str, Known] = {}  # by their identities, in the order in which they were added
         self.origin: tuple[str, int] | None = None  # the path and the step from which the run resumed
 
@@ -70,21 +69,25 @@ class Logbook:
         save, known = save_at(path, step, gaps), self.saves.get(identity(path))
         stamps = stamps_of(save)
         if known and known.step == step:
-            if stamps and stamps == known.stamps and all(gap in known.reading.gaps for gap in gaps):
-                return Checked(self._judged(known.reading), known.reading.gaps)
+            if stamps and stamps == known.reading.stamps and all(gap in known.reading.gaps for gap in gaps):
+                return self._checked(known.reading)
             self._drop([known.reading])
         self.forget(path)
         if not save.parts or not _exists(path):
-            return _without_weights(path, step, [gap for gap in gaps if gap.blocking] or [_no_weights(path)])
+            absence = NotChecked(path=path, reason="no weights were found there", blocking=True)
+            return _without_weights(path, step, [gap for gap in gaps if gap.blocking] or [absence])
         with self.scanning(path) as scanner:
             reading = self._read(save, step, gaps, scanner)
         if slip := next((gap for gap in scanner.selection.gaps() if gap.blocking), None):
             raise ValueError(slip.reason.replace("--", "", 1))
+        reading.stamps = stamps
         self.judge.readings.append(reading)
-        self.saves[identity(path)] = Known(step, reading, stamps, is_inherited)
-        if not is_inherited and {f.rule for f in self.failures(self._judged(reading))} == {INCOMPLETE_SAVE.name}:
-            self._drop(self._from_elsewhere(path))  # another run need not have saved the same files
-        return Checked(self._judged(reading), reading.gaps)
+        self.saves[identity(path)] = Known(step, reading, is_inherited)
+        checked = self._checked(reading)
+        if is_inherited or {finding.rule for finding in self.failures(checked.save)} != {INCOMPLETE_SAVE.name}:
+            return checked
+        self._drop(self._from_elsewhere(path))  # another run need not have saved the same files
+        return self._checked(reading)
 
     def resume(self, path: str, step: int, earlier: Mapping[int, str]) -> Checked:
         """Judges the save from which a run resumes, beside those of the `earlier` ones that pass."""
@@ -108,14 +111,14 @@ class Logbook:
             reading = self._read(save, step, gaps, scanner)
         self.judge.readings.append(reading)
         try:
-            return Checked(self._judged(reading), reading.gaps)
+            return self._checked(reading)
         finally:
             self._drop([reading])
 
     def forget(self, path: str) -> None:
         """Notes that a save has been deleted or replaced. Later ones are still compared with it."""
         if identity(path) in self.saves:
-            self.judge.gone.add(self.saves.pop(identity(path)).reading)
+            self.saves.pop(identity(path)).reading.is_gone = True
 
     def move(self, path: str, new_path: str) -> None:
         self.forget(new_path)
@@ -132,7 +135,7 @@ class Logbook:
 
     def passed(self) -> set[str]:
         """Gives the identities of the saves that still pass."""
-        steps = self._steps()
+        steps = self.judge.verdicts().steps
         return {path for path, known in self.saves.items() if steps[known.reading].verdict == "pass"}
 
     def needed_at(self, step: float) -> set[str]:
@@ -140,19 +143,19 @@ class Logbook:
 
         The losses to come may condemn the save of `step`, and all since the loss or a norm began to rise.
         """
-        good, curve = self._good_saves(), self.judge.curve
+        saves, curve = self.judge.verdicts().steps.values(), self.judge.curve
         rises = [_rising_since(curve.entries, []), _rising_since(curve.means, curve.block)]
         doubts = [step, *rises, *self.judge.history.growing_since()] if step < math.inf else []
-        return {identity(path) for path in (_last(good, before) for before in (math.inf, *doubts)) if path}
+        return {identity(path) for path in (_last_good(saves, before) for before in (math.inf, *doubts)) if path}
 
     def last_good(self) -> str | None:
         """Gives the save to resume from. If the run has none, it looks beside the save from which it resumed."""
-        path = _last(self._good_saves(), math.inf)
+        path = _last_good(self.judge.verdicts().steps.values(), math.inf)
         if path or not self.origin:
             return path
         folder = folder_of(self.origin[0])
         with suppress(TensorcheckError), self.scanning(folder) as scanner:
-            return _last(_resumable(timeline(folder, scanner)), self.origin[1])
+            return _last_good(timeline(folder, scanner).steps, self.origin[1])
         return None
 
     def _read(self, save: SaveFiles, step: int, gaps: Iterable[NotChecked], scanner: Scanner) -> Reading:
@@ -170,16 +173,8 @@ class Logbook:
         inherited = (known.reading for known in self.saves.values() if known.is_inherited)
         return [reading for reading in inherited if folder_of(reading.save.path) != folder_of(path)]
 
-    def _steps(self) -> dict[Reading, Step]:
-        with self.scanning(os.curdir) as scanner:
-            steps = self.judge.report(scanner, ()).steps
-        return dict(zip((entry.placed.reading for entry in self.judge.history.entries), steps, strict=True))
-
-    def _judged(self, reading: Reading) -> Step:
-        return self._steps()[reading]
-
-    def _good_saves(self) -> list[Step]:
-        return [save for save in self._steps().values() if save.resumable]
+    def _checked(self, reading: Reading) -> Checked:
+        return Checked(self.judge.verdicts().steps[reading], reading.gaps)
 
 
 def _step_of(reading: Reading) -> int:
@@ -198,21 +193,13 @@ def _exists(path: str) -> bool:
         return True
 
 
-def _no_weights(path: str) -> NotChecked:
-    return NotChecked(path=path, reason="no weights were found there", blocking=True)
-
-
-def _resumable(report: TimelineReport) -> list[Step]:
-    return [save for save in report.steps if save.resumable and save.step is not None]
-
-
-def _last(saves: Sequence[Step], before: float) -> str | None:
-    """Gives the latest save before a step that still exists.
+def _last_good(saves: Iterable[Step], before: float) -> str | None:
+    """Gives the latest save before a step that is safe to resume from, and still exists.
 
     Of the saves of one step it takes the first, since a second is `last.ckpt` and will be overwritten.
     """
     for save in sorted(saves, key=lambda save: -(save.step or 0)):
-        if (save.step or 0) < before and _exists(save.path):
+        if save.resumable and save.step is not None and save.step < before and _exists(save.path):
             return save.path
     return None
 

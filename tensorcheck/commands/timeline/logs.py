@@ -42,7 +42,7 @@ class LogFiles:
         return dict(sorted(found.items(), key=lambda item: item[1].started))
 
     def _files(self) -> Iterator[Location]:
-        """What cannot be listed has been reported by the search for saves."""
+        """Gives the files that may be logs. The search for saves has reported what cannot be listed."""
         if FOLDER_OF_SAVES.fullmatch(self.top.own_name):
             parent = self.top.at(join(self.top.path, "..")).real() if self.top.is_local else self.top.parent
             with suppress(ReadError):

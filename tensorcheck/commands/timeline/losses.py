@@ -22,25 +22,8 @@ from tensorcheck.storage.location import Location, locate
 from tensorcheck.words import listed
 
 # The words that may stand beside "loss" in the name of the whole training loss, as against one term of it.
-PLAIN_WORDS = frozenset(
-    [
-        "loss",
-        "losses",
-        "train",
-        "training",
-        "total",
-        "lm",
-        "step",
-        "batch",
-        "iter",
-        "iteration",
-        "epoch",
-        "avg",
-        "average",
-        "mean",
-        "running",
-        "metrics",
-    ]
+PLAIN_WORD = re.compile(
+    r"loss(es)?|train(ing)?|total|lm|step|batch|iter(ation)?|epoch|avg|average|mean|running|metrics"
 )
 NOT_A_LOSS = frozenset(("scale", "scaler", "weight", "best", "min", "max", "samples", "tokens", "time"))
 GRAD_NORM = re.compile(r"(\w+ )?grad(ient)? norm")  # of a name's words
@@ -50,13 +33,13 @@ Written = list[tuple[Location, list[Point]]]  # one series, by file
 
 
 class Loss(NamedTuple):
-    curve: Curve | None = None
+    curve: Curve  # which is empty if there is none
     source: LossSource | None = None
     gaps: Sequence[NotChecked] = ()
 
 
 class LossFinder:
-    """`name` is the series that the user chose, if any."""
+    """Finds the loss in a run's logs. `name` is the series that the user chose, if any."""
 
     def __init__(self, run: str, name: str | None, settings: Settings, skip_files: Sequence[str]) -> None:
         self.name, self.settings = name, settings
@@ -68,16 +51,14 @@ class LossFinder:
         return is_chosen or "loss" in name.lower() or _is(GRAD_NORM, name) or _is(LEARNING_RATE, name)
 
     def find(self, saves: Sequence[Placed]) -> Loss:
-        logs = self.files.read()
-        by_steps = [save.step for save in saves if save.counts_steps and save.step is not None]
-        by_epochs = [save.step for save in saves if save.counts_epochs and save.step is not None]
-        inputs = logs, by_steps, by_epochs
+        unit = "step" if any(save.unit == "step" for save in saves) else "epoch"
+        inputs = self.files.read(), [save.step for save in saves if save.unit == unit and save.step is not None], unit
         if not self._latest or self._latest[0] != inputs:
-            self._latest = inputs, self._loss(logs, by_steps or by_epochs, "step" if by_steps else "epoch")
+            self._latest = inputs, self._loss(*inputs)
         return self._latest[1]
 
     def _loss(self, logs: Mapping[Location, Log], saved: Sequence[int], unit: str) -> Loss:
-        """`saved` are the steps or the epochs of the saves."""
+        """Takes the first likely series that reaches `saved`, the steps or the epochs of the saves."""
         series = _series(logs)
         gaps = [NotChecked(path=at.path, reason=log.damage, blocking=True) for at, log in logs.items() if log.damage]
         names = self._candidates(series)
@@ -92,7 +73,7 @@ class LossFinder:
                 return Loss(curve, LossSource(name=name, paths=paths, unit=unit, last=max(values)), gaps)
         if reason := self._why_none(names, [name for name in series if "loss" in name.lower()]):
             gaps.append(NotChecked(path=self.files.top.path, reason=reason, blocking=self.name is not None))
-        return Loss(gaps=gaps)
+        return Loss(Curve(self.settings), None, gaps)
 
     def _candidates(self, series: Mapping[str, Written]) -> list[str]:
         """Gives the names to try, the one with most points first. Overfitting raises a validation's loss."""
@@ -100,7 +81,7 @@ class LossFinder:
             return [self.name] if self.name in series else [n for n in series if n.lower() == self.name.lower()]
         losses = [name for name in series if "loss" in name.lower() and NOT_A_LOSS.isdisjoint(words_of(name))]
         losses = [name for name in losses if not is_of_validation(name)]
-        plain = [name for name in losses if PLAIN_WORDS.issuperset(words_of(name))]
+        plain = [name for name in losses if all(map(PLAIN_WORD.fullmatch, words_of(name)))]
         usable = losses if len(losses) == 1 else plain
         return sorted(usable, key=lambda name: -sum(len(p) for _, p in series[name]))
 
@@ -117,7 +98,7 @@ def _is(pattern: re.Pattern[str], name: str) -> bool:
 
 
 def _series(logs: Mapping[Location, Log]) -> dict[str, Written]:
-    """Files that log one name are parts of one series, unless their own names say that they log something else."""
+    """Gathers what all files log under each name, unless a file's own name says that it logs something else."""
     series = defaultdict[str, Written](list)
     for file, log in logs.items():
         is_of_events = bool(log.started)
@@ -136,7 +117,7 @@ def _beside(series: Mapping[str, Written], kind: re.Pattern[str], saved: Sequenc
 
 
 def _joined(written: Written, saved: Sequence[int], unit: str) -> dict[int, float]:
-    """A later writer replaces the steps that it covers. What an earlier one logged beyond them is of older saves."""
+    """Joins a series' files. A later one replaces the steps that it covers, and what lies beyond is of old saves."""
     joined, end = list[tuple[int, float]](), 0
     for _, points in written:
         for stretch in _stretches(_placed(points, saved, unit)):

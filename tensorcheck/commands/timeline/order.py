@@ -22,18 +22,17 @@ class Placed(NamedTuple):
     step: int | None
     key: Key | None  # which is equal for saves of one step, and None if nothing tells when it was made
     is_numbered: bool  # its name has a step
-    counts_steps: bool  # `step` counts them from the start of the run, as a log does
+    unit: str | None  # "step" or "epoch", if `step` counts those from the start of the run, as a log does
     is_sure: bool = True
-    counts_epochs: bool = False
 
     @property
     def is_of_any_time(self) -> bool:
-        """Of the saves without a step, a `best` may be from anywhere in the run, and the others are from its end."""
+        """Whether it is a `best` without a step. The other saves without one are from the end of the run."""
         return self.key is None and moment_of(self.reading.save.name) == "best"
 
 
 def in_order(readings: Sequence[Reading]) -> list[Placed]:
-    """Of the saves of one step, the one that is named after it comes first. Those without any step come last."""
+    """Sorts saves by step, with those that have none last. Within a step, the one named after it comes first."""
     by_name = places_of(part.name for reading in readings for part in reading.save.parts)
     places = {r: by_name.get(r.save.parts[0].name, r.save.place) for r in readings if r.save.place}
     records = _records(readings, places)
@@ -43,13 +42,14 @@ def in_order(readings: Sequence[Reading]) -> list[Placed]:
     def placed(reading: Reading) -> Placed:
         place = places.get(reading)
         if reading.recorded and reading in records:
-            return Placed(reading, reading.recorded.step, records[reading], bool(place), len(records[reading]) == 1)
+            key = records[reading]
+            return Placed(reading, reading.recorded.step, key, bool(place), "step" if len(key) == 1 else None)
         if not place:
-            return Placed(reading, None, None, False, False)
-        counts_steps = agree and place.unit is not Unit.EPOCH and not place.position.epochs
-        key = _flat(place.position) if agree else _between(place.position, both)
-        step = int(place.position.step) if agree else None
-        return Placed(reading, step, key, True, counts_steps, place.is_sure, agree and place.unit is Unit.EPOCH)
+            return Placed(reading, None, None, False, None)
+        if not agree:
+            return Placed(reading, None, _between(place.position, both), True, None, place.is_sure)
+        unit = "epoch" if place.unit is Unit.EPOCH else None if place.position.epochs else "step"
+        return Placed(reading, int(place.position.step), _flat(place.position), True, unit, place.is_sure)
 
     def rank(save: Placed) -> tuple[object, ...]:
         moment = _MOMENTS.get(moment_of(save.reading.save.name), len(_MOMENTS))

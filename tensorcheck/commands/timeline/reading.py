@@ -15,6 +15,7 @@ from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.find import without_skipped
 from tensorcheck.checkpoints.select import path_matcher
 from tensorcheck.commands.scan.scanner import Scanner
+from tensorcheck.commands.timeline.arrivals import Stamps
 from tensorcheck.commands.timeline.saves import SaveFiles, SavePart
 from tensorcheck.formats.limits import MAX_LOG_BYTES
 from tensorcheck.formats.registry import is_checkpoint_name
@@ -71,6 +72,8 @@ class Reading:
     has_optimizer: bool = False
     has_moments: bool = False  # or other tensors of an optimizer
     is_clean: bool = True  # whether every scan passed
+    stamps: Stamps = field(default_factory=dict)  # of its files when it was read, in a run that is going on
+    is_gone: bool = False  # deleted or replaced since
 
     def include(self, report: CheckpointReport) -> None:
         self.findings += report.findings
@@ -101,14 +104,14 @@ class SaveReader:
         self.weights: dict[object, list[Weight]] = {}  # of each kind of model once, however many saves have it
 
     def read(self, saves: Sequence[SaveFiles], scanner: Scanner, known: Sequence[Reading]) -> list[Reading]:
-        """`known` are the saves that were read before."""
+        """Scans the saves. Each keeps only the part of its log that the `known` ones and those before it lack."""
         readings, logged = [Reading(save) for save in saves], [reading.log[-1].step for reading in known if reading.log]
         parts = [_to_scan(reading, scanner.selection.skip_files) for reading in readings]
         scanned = scanner.scan_found([part.group for some in parts for part in some])
         for reading, some in zip(readings, parts, strict=True):
             has_tensors = False
             for part, (checkpoint, report) in zip(some, islice(scanned, len(some)), strict=True):
-                self._take(reading, part, checkpoint, _about(reading.save, report))
+                self._take(reading, part, checkpoint, _without_rotation(reading.save, report))
                 has_tensors |= any(file.tensors for file in report.files)
             if not has_tensors and scanner.selection.is_narrow and any(part.is_model for part in reading.save.parts):
                 reason = "the selection leaves no tensor of it to check"
@@ -170,8 +173,8 @@ class SaveReader:
         return Model(role, file, weights, learned.paths, array("d", learned.norms), list(map(followed, culprits)))
 
 
-def _about(save: SaveFiles, report: CheckpointReport) -> CheckpointReport:
-    """Saves that are files in one sealed folder come and go, and one that has gone is no fault of its neighbour."""
+def _without_rotation(save: SaveFiles, report: CheckpointReport) -> CheckpointReport:
+    """Makes a gap of each sealed save that has gone from beside this one, which is no fault of this one."""
     own = {file.path for part in save.parts for file in (part.group.location, *part.group.files)}
     sealed = (f for f in report.findings if f.rule == CHECKSUM_MISMATCH.name and f.path and f.path not in own)
     gone = [f for f in sealed if not save.folder and is_checkpoint_name(os.path.basename(f.path or ""))]
@@ -181,7 +184,7 @@ def _about(save: SaveFiles, report: CheckpointReport) -> CheckpointReport:
 
 
 def _culprits(report: CheckpointReport) -> list[str]:
-    """A tensor that was cut off or damaged in its file did not go wrong in training."""
+    """Names the tensors that went wrong in training, as against those that were cut off or damaged on disk."""
     failures = (finding for finding in report.findings if report.fails_on(finding))
     return [f.tensor for f in failures if f.tensor is not None and not POLICY_RULES[f.rule].is_damage]
 
@@ -198,7 +201,7 @@ def recorded_by(checkpoint: Checkpoint) -> Recorded | None:
 
 
 def _to_scan(reading: Reading, skip_files: Sequence[str]) -> list[SavePart]:
-    """An optimizer's files are scanned with the weights beside them, so that a finding can name its parameter."""
+    """Gives the parts to scan. An optimizer's files go with the weights, so that a finding can name a parameter."""
     parts, leaves_out = reading.save.parts, path_matcher(skip_files)
     if skip_files:
         kept = ((part, without_skipped(part.group, leaves_out, reading.gaps)) for part in parts)

@@ -116,10 +116,7 @@ def find_saves(run: str, gaps: list[NotChecked], earlier: Collection[str] = ()) 
     if empty := list(_empty_folders(top, numbered, (name for name, _ in named))):
         numbered, _ = _numbered(top, named + [(_name(group, top), group) for group in empty], earlier)
     saves = [*_without_leftovers(numbered, gaps), *_unnumbered(top, others, numbered)]
-    for save in saves:
-        if not any(part.is_model for part in save.parts):
-            save.parts = [_as_weights(part) for part in save.parts]
-    return saves
+    return list(map(_with_weights, saves))
 
 
 def save_at(path: str, step: int, gaps: list[NotChecked]) -> SaveFiles:
@@ -131,13 +128,11 @@ def save_at(path: str, step: int, gaps: list[NotChecked]) -> SaveFiles:
         inside = "" if top in group.files else _name(group, top)
         if group.role is not Role.DATA:
             save.parts.append(SavePart(_role("", inside), group, f"{label}/{inside}" if inside else label))
-    if not any(part.is_model for part in save.parts):
-        save.parts = [_as_weights(part) for part in save.parts]
-    return save
+    return _with_weights(save)
 
 
 def _groups(path: str, gaps: list[NotChecked]) -> list[FileGroup]:
-    """Training state stands by itself among them."""
+    """Finds the checkpoints at a path, with each training state as one of its own."""
     return [replace(part, state=()) for group in groups_of(find([path]), gaps) for part in group.with_state]
 
 
@@ -185,7 +180,7 @@ def _role(tag: str, inside: str) -> str:
 
 
 def _refuse_several_runs(top: Location, saves: Iterable[SaveFiles]) -> None:
-    """Folders of epochs belong to one run."""
+    """Raises if the saves lie in several folders, other than those of one run's epochs."""
 
     def home(save: SaveFiles) -> str:
         return re.sub(r"(?i)/(epoch|stage|phase)[-_=]?\d+(?=/|\Z)", "", slashed(os.path.dirname(save.path)))
@@ -228,7 +223,7 @@ def _of_the_run(named: Iterable[_Named], numbered: Sequence[SaveFiles], gaps: li
 
 
 def _unnumbered(top: Location, named: Sequence[_Named], numbered: Sequence[SaveFiles]) -> list[SaveFiles]:
-    """Checkpoints that are laid out like a numbered save are one save, such as a final model and its `2_Dense/`."""
+    """Gives the saves without a step. What is laid out like a numbered save, with its `2_Dense/`, is one."""
     insides = {
         part.name[len(save.place.path) :] for save in numbered if save.place and save.folder for part in save.parts
     }
@@ -261,5 +256,10 @@ def _owner(part: SavePart, saves: Sequence[SaveFiles]) -> SaveFiles | None:
     return max(beside, key=lambda save: moment_of(os.path.basename(save.parts[0].name)) == moment, default=None)
 
 
-def _as_weights(part: SavePart) -> SavePart:
-    return part._replace(group=replace(part.group, role=Role.WEIGHTS)) if part.group.role is Role.COPY else part
+def _with_weights(save: SaveFiles) -> SaveFiles:
+    """Takes a save's copies in other formats for its weights, if it has no others."""
+    if not any(part.is_model for part in save.parts):
+        for place, part in enumerate(save.parts):
+            if part.group.role is Role.COPY:
+                save.parts[place] = part._replace(group=replace(part.group, role=Role.WEIGHTS))
+    return save
