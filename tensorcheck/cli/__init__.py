@@ -54,12 +54,8 @@ def cli() -> None:
 
 
 def main() -> NoReturn:
+    """Runs the command line until it ends or a signal stops it, and ends the process."""
     system.prepare_streams()
-    # Leaving directly skips waiting for busy threads and tearing down LLVM. All output has been flushed.
-    os._exit(_run_until_signalled())
-
-
-def _run_until_signalled() -> int:
     received = [signal.SIGINT.value]
 
     def stop(number: int, _: FrameType | None) -> NoReturn:
@@ -70,9 +66,11 @@ def _run_until_signalled() -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, stop)
     try:
-        return run(sys.argv[1:])
+        status = run(sys.argv[1:])
     except KeyboardInterrupt:
-        return 128 + received[-1]
+        status = 128 + received[-1]
+    # Leaving directly skips waiting for busy threads and tearing down LLVM. All output has been flushed.
+    os._exit(status)
 
 
 def run(arguments: Sequence[str]) -> int:

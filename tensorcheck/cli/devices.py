@@ -2,12 +2,12 @@
 
 import click
 
-from tensorcheck.cli.help import Command
+from tensorcheck.cli import options
 from tensorcheck.cli.output import show
 from tensorcheck.reports import json, text
 
 
-@click.command(cls=Command, examples=[("devices", "Is there a GPU that it can use?")])
+@options.command(examples=[("devices", "Is there a GPU that it can use?")])
 @click.option("--format", "report_format", type=click.Choice(("text", "json"), case_sensitive=False), default="text")
 def devices(report_format: str) -> None:
     """List what --device can use on this machine."""

@@ -5,7 +5,6 @@ from functools import partial
 import click
 
 from tensorcheck.cli import options
-from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import diff as command
@@ -13,8 +12,7 @@ from tensorcheck.records.comparisons import Allowance, DiffReport
 from tensorcheck.reports.comparisons import diff_lines
 
 
-@click.command(
-    cls=Command,
+@options.command(
     short_help="Say how far each tensor of B is from that of A.",
     examples=[
         ("diff base/ tuned/", "What did fine-tuning change?"),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from importlib import import_module
-from typing import Any, Concatenate, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, TypeVar
 
 import click
 
@@ -23,6 +23,9 @@ from tensorcheck.reports import View
 from tensorcheck.reports.trace import chrome_lines, table_lines
 from tensorcheck.storage.files import same_file
 from tensorcheck.storage.urls import is_url, public
+
+if TYPE_CHECKING:
+    from tensorcheck.rules.policy import Policy
 
 R = TypeVar("R", bound=Report)
 Renderer = Callable[[R, View], Iterable[str]]
@@ -63,11 +66,12 @@ class Job(Generic[R]):
     ignore: Sequence[str] = ()
     config: str | None = None
     no_config: bool = False
+    policy_path: str | None = field(default=None, init=False)  # once it has been read; no output may replace it
     write: Writer = field(default=show, init=False)  # to where the report goes, while the work is under way
 
     @property
     def written_format(self) -> str:
-        """GitHub's annotations belong in the log, so with those the output file's name decides what it gets."""
+        """The format of the report. GitHub's annotations belong in the log, so with those the file's name decides."""
         by_name = _format_of(self.output)
         if by_name in self.formats and self.report_format in (None, "github"):
             return str(by_name)
@@ -75,6 +79,17 @@ class Job(Generic[R]):
 
     def selection(self) -> Selection:
         return Selection(self.include, self.exclude, skip_files=self.skip_files)
+
+    def policy(self, cast: str | None = None, like: str | None = None, base: str | None = None) -> "Policy":
+        """Reads the policy that is named or found, and applies the options that win over it."""
+        from tensorcheck.commands import policy_file  # which imports every rule
+
+        if self.config is not None and self.no_config:
+            raise click.UsageError("--config cannot go with --no-config")
+        source = policy_file.discover() if self.config is None and not self.no_config else self.config
+        policy = policy_file.load(source, self.strict, self.ignore, cast, like, base)
+        self.policy_path = policy.path
+        return policy
 
     def run(
         self,
@@ -91,7 +106,7 @@ class Job(Generic[R]):
             raise click.UsageError(
                 "the NPU's register must see every value here, so --cache and --scheduler cannot be used"
             )
-        _keep_apart({"-o": self.output, "--trace": self.trace, **(others or {})})
+        _keep_apart({"-o": self.output, "--trace": self.trace, **(others or {}), "the policy": self.policy_path})
         if self.output and any(same_file(self.output, path) for path in inputs if os.path.isfile(path)):
             raise TensorcheckError(f"will not write a report to {self.output}, which names a checkpoint")
         written, by_name = self.written_format, _format_of(self.output)
@@ -111,7 +126,7 @@ class Job(Generic[R]):
         return report
 
     def _renderer(self, name: str) -> Renderer[R]:
-        """Imports only the format that is wanted."""
+        """Gives a format's renderer, and imports no other."""
         if name == "text":
             return self.text
         renderer: Renderer[R] = getattr(import_module(f"tensorcheck.reports.{name}"), f"{self.command}_lines")

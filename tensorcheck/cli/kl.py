@@ -7,15 +7,13 @@ import click
 
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.cli import options
-from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.records.comparisons import KlInput, KlReport
 from tensorcheck.reports.comparisons import kl_lines
 
 
-@click.command(
-    cls=Command,
+@options.command(
     short_help="Measure the KL divergence between saved logits.",
     examples=[
         (

@@ -1,24 +1,23 @@
 """`tensorcheck norm`"""
 
+from functools import partial
 from typing import Any
 
 import click
 
 from tensorcheck.checkpoints.combine import load_all
 from tensorcheck.cli import options
-from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import complain, conclude
 from tensorcheck.commands import norm as command
-from tensorcheck.commands.norm_file import norm_file
+from tensorcheck.commands.norm_file import saving_norms
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.pnorm import checked_p
 from tensorcheck.records.operators import NormReport
 from tensorcheck.reports.operators import norm_lines
 
 
-@click.command(
-    cls=Command,
+@options.command(
     short_help="Give each tensor's norm, and their total.",
     examples=[
         ("norm grads.safetensors", "Give the L2 norms, and the total that clipping uses."),
@@ -47,12 +46,9 @@ def norm(job: Job[NormReport], paths: tuple[str, ...], write: str | None, **aske
     wanted, selection = command.NormOptions(**asked), job.selection()
 
     def work(reader: Reader) -> NormReport:
-        with norm_file(write) as save:
-            report = command.norm(load_all(paths, selection), wanted, selection, reader)
-            save(report)
-        return report
+        return command.norm(load_all(paths, selection), wanted, selection, reader)
 
-    report = job.run(paths, work, others={"--write": write})
+    report = job.run(paths, work if write is None else partial(saving_norms, write, work), others={"--write": write})
     if write and not report.is_whole:
         complain(f"{write} was not written, because the input is damaged or incomplete")
     return conclude(report)

@@ -1,4 +1,4 @@
-"""The options that commands share."""
+"""The options that commands share, and the layout of their `--help`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,10 +16,35 @@ from tensorcheck.storage.files import same_file
 Decorator = Callable[[Any], Any]
 
 STANDARD_OUTPUT = 1
+NPU_OPTIONS = "npu_mode", "trace"
+
+
+class _Command(click.Command):
+    """Lists examples before the options, and the options of the NPU apart."""
+
+    def __init__(self, *arguments: Any, examples: Sequence[tuple[str, str]], **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.examples = examples
+
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Examples"):
+            for arguments, purpose in self.examples:
+                formatter.write(f"  # {purpose}\n  tensorcheck {arguments}\n")
+        options = [option for option in self.get_params(context) if isinstance(option, click.Option)]
+        for title, is_of_the_npu in ("Options", False), ("Options of the virtual NPU (--device npu)", True):
+            chosen = (option for option in options if (option.name in NPU_OPTIONS) == is_of_the_npu)
+            if records := list(filter(None, (option.get_help_record(context) for option in chosen))):
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+
+def command(examples: Sequence[tuple[str, str]], **settings: Any) -> Callable[[Callable[..., Any]], click.Command]:
+    """Makes a command. `examples` are pairs of what follows `tensorcheck` and what it does."""
+    return click.command(cls=_Command, examples=examples, **settings)
 
 
 class _Path(click.Path):
-    """It serves the shell's completion. The job says what is wrong with a path."""
+    """A path that the shell can complete, and that click does not check, since the job says what is wrong with it."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         return as_typed(value)
@@ -49,6 +74,15 @@ ignore = click.option(
     shell_complete=complete_rule,
     help="Suppress a rule, or only for the tensors that match. Repeatable.",
 )
+strict = click.option("--strict/--no-strict", default=None, help="Fail on warnings too.")
+config = click.option(
+    "--config",
+    metavar="FILE",
+    type=PATH,
+    help="The policy. Default: tensorcheck.toml or pyproject.toml, in the working directory or above it.",
+)
+no_config = click.option("--no-config", is_flag=True, help="Look for no policy.")
+policy = together(strict, ignore, config, no_config)
 decoded = click.option("--decoded", is_flag=True, help="Take each quantised weight in place of its codes and scales.")
 include = click.option("--include", metavar="GLOB", multiple=True, help="Only tensors whose names match. Repeatable.")
 exclude = click.option("--exclude", metavar="GLOB", multiple=True, help="Skip tensors whose names match. Repeatable.")

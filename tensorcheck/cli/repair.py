@@ -5,8 +5,7 @@ from functools import partial
 
 import click
 
-from tensorcheck.cli import options, policy
-from tensorcheck.cli.help import Command
+from tensorcheck.cli import options
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import repair as command
@@ -15,8 +14,7 @@ from tensorcheck.records.repairs import RepairReport
 from tensorcheck.reports.repairs import repair_lines
 
 
-@click.command(
-    cls=Command,
+@options.command(
     short_help="Write a repaired copy of a file or a folder.",
     examples=[
         ("repair model/ fixed/", "Make only the repairs that lose nothing."),
@@ -36,7 +34,7 @@ from tensorcheck.reports.repairs import repair_lines
 )
 @click.option("--fill", type=click.Choice(["zero"], case_sensitive=False), help="Set NaN and Inf to 0.")
 @click.option("--force", is_flag=True, help="Replace OUT if it exists, and fill a tensor of which over 1% is bad.")
-@policy.options
+@options.policy
 @as_job(repair_lines, "json")
 def repair(job: Job[RepairReport], given: str, target: str, source: str | None, fill: str | None, force: bool) -> int:
     """Write a repaired copy of a file or a folder, list each change, and scan the copy.
@@ -44,11 +42,10 @@ def repair(job: Job[RepairReport], given: str, target: str, source: str | None, 
     With no options it drops extra bytes that it can locate, rebuilds an index and strips a wrapper's prefix.
     IN is never written to.
     """
-    decided = policy.of(job)
+    wanted = command.RepairOptions(source, fill is not None, force, job.policy())
     tree = tree_at(given)
     target = target.rstrip(os.sep) if tree.is_folder or os.path.isdir(target) else target
     for report in filter(None, (job.output, job.trace)):
         check_report(tree, target, report)
-    work = partial(command.repair, tree, target, command.RepairOptions(source, fill is not None, force, decided))
     inputs = [given] if source is None else [given, source]
-    return conclude(job.run(inputs, work, others={"OUT": target, "the policy": decided.path}))
+    return conclude(job.run(inputs, partial(command.repair, tree, target, wanted), others={"OUT": target}))

@@ -2,22 +2,20 @@
 
 import click
 
-from tensorcheck.cli.help import Command
-from tensorcheck.cli.options import complete_rule
+from tensorcheck.cli import options
 from tensorcheck.cli.output import show
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.rules.catalog import CHAPTERS, RULES
 from tensorcheck.words import nearest, plainly
 
 
-@click.command(
-    cls=Command,
+@options.command(
     examples=[
         ("rules", "List them all."),
         ("rules zero-hole", "Say what one finds, and what to do about it."),
     ],
 )
-@click.argument("name", metavar="[RULE]", required=False, shell_complete=complete_rule)
+@click.argument("name", metavar="[RULE]", required=False, shell_complete=options.complete_rule)
 @click.option(
     "--format", "report_format", type=click.Choice(("text", "json", "markdown"), case_sensitive=False), default="text"
 )

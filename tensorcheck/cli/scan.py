@@ -7,8 +7,7 @@ from typing import Any
 
 import click
 
-from tensorcheck.cli import options, policy
-from tensorcheck.cli.help import Command
+from tensorcheck.cli import options
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.lists import expanded
 from tensorcheck.cli.output import append, conclude, show
@@ -19,8 +18,7 @@ from tensorcheck.records import CheckpointReport, ScanReport
 from tensorcheck.reports import View, text
 
 
-@click.command(
-    cls=Command,
+@options.command(
     short_help="Check every value and every rule of files, folders or URLs.",
     examples=[
         ("scan model/", "Is this model sound, and will it load?"),
@@ -39,15 +37,15 @@ from tensorcheck.reports import View, text
 @click.option(
     "--verify", is_flag=True, help="Check the SHA-256 sums that are there, and require a checksum of each file."
 )
-@policy.strict
+@options.strict
 @options.ignore
 @click.option("--cast", metavar="DTYPE", help="Fail on values that this dtype, such as fp16, cannot hold.")
 @click.option(
     "--like", metavar="REFERENCE", type=options.PATH, help="Fail unless names and shapes are those of this checkpoint."
 )
 @click.option("--base", metavar="MODEL", type=options.PATH, help="Fail unless each adapter fits this model.")
-@policy.config
-@policy.no_config
+@options.config
+@options.no_config
 @as_job(text.scan_lines, "json", "jsonl", "csv", "junit", "sarif", "github", "html", for_stores=True)
 def scan(job: Job[ScanReport], paths: tuple[str, ...], header_only: bool, verify: bool, **settings: Any) -> int:
     """Check weights files, indexes, folders and URLs: every value, and every rule.
@@ -58,7 +56,7 @@ def scan(job: Job[ScanReport], paths: tuple[str, ...], header_only: bool, verify
         raise click.UsageError("--cast needs the values, so it cannot go with --header-only")
     if header_only and verify:
         raise click.UsageError("--verify needs every byte, so it cannot go with --header-only")
-    decided, inputs = policy.of(job, **settings), expanded(paths)
+    policy, inputs = job.policy(**settings), expanded(paths)
     on_github, is_log = job.report_format == "github", job.written_format == "jsonl"
     tally, is_tallied = text.Tally(), is_log and bool(job.output) and not on_github  # then the summary grows too
 
@@ -74,15 +72,14 @@ def scan(job: Job[ScanReport], paths: tuple[str, ...], header_only: bool, verify
 
     def work(reader: Reader) -> ScanReport:
         with closing(Cache(job.cache, answers=not verify)) as cache:
-            selection = job.selection()
-            scanner = Scanner(reader, cache, selection, decided, header_only, verify)
+            scanner = Scanner(reader, cache, job.selection(), policy, header_only, verify)
             checkpoints = scanner.scan_paths(inputs)
             return scanner.report(logged(checkpoints) if is_log else checkpoints, is_whole=on_github or not is_log)
 
     def closing_lines(report: ScanReport, view: View) -> Iterable[str]:
         return text.closing_lines(report, tally, view.quiet)
 
-    report = job.run(inputs, work, {"the policy": decided.path}, closing_lines if is_tallied else None)
+    report = job.run(inputs, work, summary=closing_lines if is_tallied else None)
     if on_github and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
         from tensorcheck.reports.github import summary_lines
 

@@ -7,8 +7,7 @@ import click
 
 from tensorcheck import system
 from tensorcheck.checkpoints.names.seals import is_sealable, reaches
-from tensorcheck.cli import options, policy
-from tensorcheck.cli.help import Command
+from tensorcheck.cli import options
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import seal as command
@@ -16,8 +15,7 @@ from tensorcheck.records.seals import SealReport
 from tensorcheck.reports.text import seal_lines
 
 
-@click.command(
-    cls=Command,
+@options.command(
     short_help="Record a checkpoint's hashes, which each later scan verifies.",
     examples=[
         ("seal model/", "Seal a folder, with its config and tokenizer."),
@@ -27,7 +25,7 @@ from tensorcheck.reports.text import seal_lines
 )
 @click.argument("path", type=options.PATH)
 @click.option("--force", is_flag=True, help="Seal it even if it does not pass, and replace an older seal.")
-@policy.options
+@options.policy
 @as_job(seal_lines, "json")
 def seal(job: Job[SealReport], path: str, force: bool) -> int:
     """Scan a file or a folder and, if it passes, write the hashes of its bytes beside it.
@@ -37,9 +35,8 @@ def seal(job: Job[SealReport], path: str, force: bool) -> int:
     place = command.place_for(path, force)
     if job.output and os.path.isdir(path) and _would_be_sealed(job.output, path):
         raise click.UsageError(f"-o must lie outside {path}, whose seal the report would break")
-    decided = policy.of(job)
-    work = partial(command.seal, path, place, decided, force)
-    return conclude(job.run([path], work, others={"the policy": decided.path, "the seal": place}))
+    work = partial(command.seal, path, place, job.policy(), force)
+    return conclude(job.run([path], work, others={"the seal": place}))
 
 
 def _would_be_sealed(path: str, top: str) -> bool:

@@ -5,7 +5,6 @@ from functools import partial
 import click
 
 from tensorcheck.cli import options
-from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import show as command
@@ -13,8 +12,7 @@ from tensorcheck.records.comparisons import CloseUp, TreeReport
 from tensorcheck.reports.tree import show_lines
 
 
-@click.command(
-    cls=Command,
+@options.command(
     short_help="Show a checkpoint's tensors, or one in depth.",
     examples=[
         ("show model/", "List the tensors as a tree."),

@@ -7,10 +7,9 @@ from contextlib import closing
 
 import click
 
-from tensorcheck.cli import options, policy
-from tensorcheck.cli.help import Command
+from tensorcheck.cli import options
 from tensorcheck.cli.job import Job, as_job
-from tensorcheck.cli.output import FAILED, PASSED, complain, conclude, say, show
+from tensorcheck.cli.output import FAILED, PASSED, Writer, complain, conclude, say, show
 from tensorcheck.commands import timeline as command
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.arrivals import ABANDONED, STALLED
@@ -24,8 +23,7 @@ from tensorcheck.words import printable
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.5, 30  # seconds between looks at a live run
 
 
-@click.command(
-    cls=Command,
+@options.command(
     short_help="Find where a run went wrong, and its last good save.",
     examples=[
         ("timeline runs/7b", "Show each save with its verdict, norm and loss."),
@@ -43,26 +41,34 @@ SHORTEST_PAUSE, LONGEST_PAUSE = 0.5, 30  # seconds between looks at a live run
 @options.include
 @options.exclude
 @options.skip_files
-@policy.options
+@options.policy
 @as_job(text.timeline_lines, "json", "html", for_stores=True)
 def timeline(job: Job[TimelineReport], run: str, last_good: bool, watch: bool, loss: str | None) -> int:
     """Scan a run's checkpoints in step order: where it went wrong, and which is safe to resume from."""
     if last_good and not job.output and job.written_format != "text":
         raise click.UsageError("--last-good prints only a path; add -o FILE to get the report too")
-    decided = policy.of(job)
-    follower = command.Follower(run, decided, loss, job.selection().skip_files) if watch else None
-    watcher = follower and _LiveView(follower, job, last_good)
+    policy = job.policy()
+    follower = command.Follower(run, policy, loss, job.selection().skip_files) if watch else None
+    is_parsed = last_good or (job.written_format != "text" and not job.output)
+
+    def tell(lines: Iterable[str]) -> None:
+        """Tells the news of a live run, on standard error if a program will read the output."""
+        for line in () if job.quiet else lines:
+            if is_parsed:
+                say(line)
+            else:
+                show([line])
 
     def work(reader: Reader) -> TimelineReport:
         with closing(Cache(job.cache)) as cache:
-            scanner = Scanner(reader, cache, job.selection(), decided)
-            return watcher.follow(scanner) if watcher else command.timeline(run, scanner, loss)
+            scanner = Scanner(reader, cache, job.selection(), policy)
+            return _follow(follower, scanner, tell) if follower else command.timeline(run, scanner, loss)
 
     if last_good and not job.output:
         job.text = _nothing
-    report = job.run([run], work, others={"the policy": decided.path}, summary=_nothing if last_good else None)
+    report = job.run([run], work, summary=_nothing if last_good else None)
     status = conclude(report)
-    if watcher and watcher.was_interrupted:
+    if watch and not report.first_bad:  # so it was interrupted
         raise KeyboardInterrupt
     if last_good:
         _name_the_last_good(report, job.quiet)
@@ -94,37 +100,21 @@ def _pause(look: float) -> float:
     return min(max(10 * look, SHORTEST_PAUSE), LONGEST_PAUSE)
 
 
-class _LiveView:
-    """Tells of each save as it is judged. That goes to standard error if a program will read the output."""
-
-    def __init__(self, follower: command.Follower, job: Job[TimelineReport], last_good: bool) -> None:
-        self.follower, self.quiet, self.was_interrupted = follower, job.quiet, False
-        self.is_parsed = last_good or (job.written_format != "text" and not job.output)
-
-    def follow(self, scanner: Scanner) -> TimelineReport:
-        follower, scanner.reader.meter.progress = self.follower, None
-        self.tell([text.watching(follower.run, os.path.isdir(follower.run))])
-        report, took = None, 0.0
-        try:
-            while report is None or not report.first_bad:
-                started = time.monotonic()
-                report = follower.update(scanner)
-                self.tell(text.news_line(report, step) for step in follower.news)
-                self.tell(text.stalled_line(path, STALLED, ABANDONED) for path in follower.stalled)
-                took_before, took = took, 0.0 if follower.news else time.monotonic() - started
-                if not report.first_bad:
-                    time.sleep(_pause(min(took, took_before)))
-        except KeyboardInterrupt:
-            if report is None or not report.steps:
-                raise
-            self.was_interrupted = True
-        return report
-
-    def tell(self, lines: Iterable[str]) -> None:
-        if self.quiet:
-            return
-        for line in lines:
-            if self.is_parsed:
-                say(line)
-            else:
-                show([line])
+def _follow(follower: command.Follower, scanner: Scanner, tell: Writer) -> TimelineReport:
+    """Tells of each save as it is judged, until one is bad or the user interrupts."""
+    scanner.reader.meter.progress = None
+    tell([text.watching(follower.run, os.path.isdir(follower.run))])
+    report, took = None, 0.0
+    try:
+        while report is None or not report.first_bad:
+            started = time.monotonic()
+            report = follower.update(scanner)
+            tell(text.news_line(report, step) for step in follower.news)
+            tell(text.stalled_line(path, STALLED, ABANDONED) for path in follower.stalled)
+            took_before, took = took, 0.0 if follower.news else time.monotonic() - started
+            if not report.first_bad:
+                time.sleep(_pause(min(took, took_before)))
+    except KeyboardInterrupt:
+        if report is None or not report.steps:
+            raise
+    return report

@@ -5,7 +5,6 @@ from functools import partial
 import click
 
 from tensorcheck.cli import options
-from tensorcheck.cli.help import Command
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import unscale as command
@@ -14,8 +13,7 @@ from tensorcheck.records.operators import UnscaleReport
 from tensorcheck.reports.operators import unscale_lines
 
 
-@click.command(
-    cls=Command,
+@options.command(
     short_help="Divide saved gradients by their loss scale.",
     examples=[("unscale grads.safetensors true.safetensors --scale 65536", "Undo F16 loss scaling.")],
     epilog="Exit status: 0 all finite, 1 a tensor overflowed or IN is damaged, 2 the job was not done.",

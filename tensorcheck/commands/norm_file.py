@@ -1,12 +1,13 @@
 """Saves norms as safetensors: F64 tensors of the same names, with the total and the settings as metadata."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from tensorcheck import system
 from tensorcheck.checkpoints import protected
 from tensorcheck.dtypes import F64
 from tensorcheck.errors import ReadError, TensorcheckError
+from tensorcheck.execution.run import Reader
 from tensorcheck.formats import safetensors
 from tensorcheck.formats.registry import read_header
 from tensorcheck.records.operators import NormReport
@@ -18,13 +19,8 @@ from tensorcheck.storage.outputs import Abandoned, write_file
 MARK = {"tensorcheck": "norm"}
 
 
-@contextlib.contextmanager
-def norm_file(path: str | None) -> Iterator[Callable[[NormReport], None]]:
-    """Opens the file before the work, so that a bad path is refused at once. Only a whole input's norms are saved."""
-    reports: list[NormReport] = []
-    if path is None:
-        yield reports.append
-        return
+def saving_norms(path: str, work: Callable[[Reader], NormReport], reader: Reader) -> NormReport:
+    """Does the work and saves its norms, if the input was whole. A bad path is refused before the work."""
     if system.real_path(path).lower().endswith(".json"):
         raise TensorcheckError(f"will not write safetensors to {path}; for JSON, use -o")
     if reason := protected.as_a_part(path):
@@ -34,14 +30,14 @@ def norm_file(path: str | None) -> Iterator[Callable[[NormReport], None]]:
             f"will not write norms over {path}, which may be a checkpoint or another input; delete it first"
         )
     with contextlib.suppress(Abandoned), write_file(path) as file:
-        yield reports.append
-        (report,) = reports
+        report = work(reader)
         if not report.is_whole:
             raise Abandoned
         settings = {"p": report.p, "squared": report.squared, "axis": report.axis, "total": report.total}
         metadata = MARK | {key: str(value).lower() for key, value in settings.items()}
         results = {Tensor(norm.tensor.name, F64, norm.shape): norm.pieces for norm in report.tensors}
         safetensors.write(file, list(results), lambda tensor: results[tensor](), metadata)
+    return report
 
 
 def _holds_norms(path: str) -> bool:

@@ -42,7 +42,7 @@ def place_for(path: str, force: bool) -> str:
 
 
 def seal(path: str, place: str, policy: Policy, force: bool, reader: Reader) -> SealReport:
-    """The files are hashed in the pass that scans them, so the bytes that passed are the bytes that are sealed."""
+    """Scans and seals. One pass does both, so the bytes that passed are the bytes that are sealed."""
     scanner, paths = Scanner(reader, Cache(None), Selection(), policy), _files_of(path)
     scanner.manifest = Manifest(replaced_seal=locate(place))
     sizes = list(map(_size_of, paths))
@@ -66,7 +66,7 @@ def seal(path: str, place: str, policy: Policy, force: bool, reader: Reader) -> 
 
 
 def _files_of(path: str) -> list[str]:
-    """A file comes first, and then those that are loaded by way of it: shards, or external data."""
+    """Gives the files to seal: a folder's, or a file and those that it loads, such as shards or external data."""
     if os.path.isdir(path):
         return list(files_to_seal(locate(path)))
     checkpoints = load(groups_of(find([path]), []), Selection())
@@ -75,7 +75,7 @@ def _files_of(path: str) -> list[str]:
 
 
 def _place_of(path: str) -> tuple[str, str]:
-    """The scan may reach a folder by another link."""
+    """Gives one key for a file, by whatever link to its folder the scan has reached it."""
     return system.real_path(os.path.dirname(path)), os.path.basename(path)
 
 

@@ -26,7 +26,7 @@ Creator = Callable[[str], AbstractContextManager[BinaryIO]]
 
 
 class Output:
-    """A file for a file, and a new folder for a folder or an index, unless that leads to one file of another format."""
+    """OUT: a file for a file, and a new folder for a folder or an index, unless that is one file to convert."""
 
     def __init__(self, source: str, target: str, inputs: Combined) -> None:
         self.location = locate(source)
@@ -39,7 +39,7 @@ class Output:
         self._check()
 
     def format_for(self, file: CheckpointFile) -> Format:
-        """A file keeps its format, unless OUT's name calls for another."""
+        """Gives the format to write: the file's own, unless OUT's name calls for another."""
         return file.format if self.is_folder else format_named(self.target) or file.format
 
     @contextmanager
@@ -62,7 +62,7 @@ class Output:
 
     @contextmanager
     def _file(self) -> Iterator[BinaryIO]:
-        """Gradients have the tensors of their model, and may have its name. Such a file may only be written again."""
+        """Opens OUT. One that may be a model, as gradients share its tensors and name, takes only its own bytes."""
         with write_file(self.target) as out:
             yield out
             out.flush()
