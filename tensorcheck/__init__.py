@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tensorcheck.api.measuring import diff, kl, norm
     from tensorcheck.api.scanning import scan, timeline
     from tensorcheck.api.supervisor import Supervisor
+    from tensorcheck.api.tracer import Tracer, TraceResult
     from tensorcheck.records import (
         CheckpointReport,
         FileReport,
@@ -28,12 +29,15 @@ if TYPE_CHECKING:
     )
     from tensorcheck.records.comparisons import DiffReport, KlReport, KlSummary, Step, TensorDiff, TimelineReport
     from tensorcheck.records.operators import NormReport, TensorNorm
+    from tensorcheck.records.tracing import ModuleStatistics, Origin
 else:
     _HOMES = {  # of the names that are not in `records`
         "api.guard": ("Guard", "GuardResult"),
         "api.measuring": ("diff", "kl", "norm"),
         "api.scanning": ("scan", "timeline"),
         "api.supervisor": ("Supervisor",),
+        "api.tracer": ("Tracer", "TraceResult"),
+        "records.tracing": ("ModuleStatistics", "Origin"),
         "records.comparisons": ("DiffReport", "KlReport", "KlSummary", "Step", "TensorDiff", "TimelineReport"),
         "records.operators": ("NormReport", "TensorNorm"),
     }
@@ -70,9 +74,11 @@ __all__ = [
     "GuardResult",
     "KlReport",
     "KlSummary",
+    "ModuleStatistics",
     "NormReport",
     "NotChecked",
     "NpuReport",
+    "Origin",
     "PolicyError",
     "RunStoppedError",
     "ScanReport",
@@ -84,6 +90,8 @@ __all__ = [
     "TensorReport",
     "TensorcheckError",
     "TimelineReport",
+    "TraceResult",
+    "Tracer",
     "__version__",
     "diff",
     "kl",

@@ -13,6 +13,8 @@ import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from tests.models import BadGradient
+
 STEPS, SAVE_EVERY = 30, 5
 WORDS, RATE = 32, 0.01
 
@@ -46,6 +48,11 @@ def tiny_llama():
     transformers.set_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=WORDS, initializer_range=0.1, **sizes))
+
+
+def spoil_gradient_in_mlp(model):
+    """Has the next backward pass of a `tiny_llama` make a NaN in `model.layers.0.mlp.up_proj`."""
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _module, _inputs, output: BadGradient.apply(output))
 
 
 def counting():

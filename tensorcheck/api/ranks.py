@@ -11,6 +11,11 @@ def is_first() -> bool:
     return not distributed or distributed.get_rank() == 0
 
 
+def are_several() -> bool:
+    distributed = _distributed()
+    return bool(distributed and distributed.get_world_size() > 1)
+
+
 def gather(value: T) -> list[T]:
     """Waits for all ranks, and gives the value of each."""
     distributed = _distributed()

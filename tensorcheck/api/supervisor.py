@@ -12,6 +12,7 @@ from click import unstyle
 from tensorcheck.api import ranks
 from tensorcheck.api.arguments import Globs, Path, globs, optional_path
 from tensorcheck.api.guard import Guard
+from tensorcheck.api.tracer import TraceResult
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands import policy_file
 from tensorcheck.commands.scan.scanner import Scanner
@@ -25,6 +26,7 @@ from tensorcheck.records.documents import Logged
 from tensorcheck.reports.findings import complaint, finding_lines, place_of
 from tensorcheck.reports.timeline import save_line
 from tensorcheck.rules.policy import Policy
+from tensorcheck.rules.running import finding_at
 from tensorcheck.words import listed, printable
 
 logger = logging.getLogger("tensorcheck")
@@ -97,8 +99,11 @@ class Supervisor:
         self._log_mean(step, [loss.item() if hasattr(loss, "item") else float(loss)])
         self._check_losses(step)
 
-    def check_gradients(self, step: int, model: Any) -> None:
-        """Stops the run if the gradients of a module, an optimizer or parameters hold NaN or Inf."""
+    def check_gradients(self, step: int, model: Any, traced: TraceResult | None = None) -> None:
+        """Stops the run if the gradients of a module, an optimizer or parameters hold NaN or Inf.
+
+        With a tracer's result for the step, the message names the module in which that began.
+        """
         if not self._guard or self._guard[0] is not model:
             self._guard = model, Guard.gradients(model, threads=self._settings.threads)
         result = self._guard[1].check()
@@ -107,6 +112,14 @@ class Supervisor:
             names = list(dict.fromkeys(name for some in ranks.gather(result.bad) for name in some))
             since = f", as they have for {self._bad_gradients} steps" if self._bad_gradients > 1 else ""
             problem = f"the gradients of {printable(listed(names))} hold NaN or Inf{since}."
+            origins = ranks.gather(None if traced is None else traced.origin or traced.skipped)
+            if origin := min(filter(None, origins), key=lambda origin: origin.is_inherited, default=None):
+                rank = f" on rank {origins.index(origin)}" if len(origins) > 1 else ""
+                lines = (
+                    f"{problem} It began in {printable(origin.module or origin.kind)}{rank}.",
+                    *finding_lines([finding_at(origin)]),
+                )
+                problem = unstyle("\n".join(lines))
             self._agree(step, lambda: Outcome(False, problem))
 
     def check_save(self, step: int, path: Path) -> bool:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from tensorcheck.api.supervisor import Supervisor, SupervisorSettings
+from tensorcheck.api.tracer import Tracer
 from tensorcheck.callbacks.wrappers import Method, wrapped
 from tensorcheck.commands.timeline.logbook import Checked, identity
 from tensorcheck.records import Finding
@@ -21,7 +22,8 @@ class LibraryRun(Supervisor, ABC):
         self._begin(settings, SCALED_PATIENCE if scales_loss else 1, device)
         self.trainer = trainer
         self.discarded: list[str] = []  # which the library has asked to delete
-        self.wrappers = ExitStack()
+        self.wrappers, self.tracing = ExitStack(), ExitStack()
+        self.tracer: Tracer | None = None
         if getattr(trainer, "_tensorcheck", None):
             trainer._tensorcheck.close()
         trainer._tensorcheck = self
@@ -36,7 +38,15 @@ class LibraryRun(Supervisor, ABC):
     def close(self) -> None:
         """Gives the trainer its own methods back."""
         self.wrappers.close()
+        self.tracing.close()
         vars(self.trainer).pop("_tensorcheck", None)
+
+    def trace(self, model: Any) -> None:
+        self.tracer = self.tracing.enter_context(Tracer(model, threads=self._settings.threads))
+
+    def check_step(self, step: int, model: Any) -> None:
+        """Checks the gradients. What the tracer saw is read only if they are bad."""
+        self.check_gradients(step, model, self.tracer.check() if self.tracer else None)
 
     @abstractmethod
     def delete(self, path: str) -> None:

@@ -47,10 +47,12 @@ class Hooks(Options):
         self._fit, self._has_started = Fit(self._settings, trainer), True
         if trainer.ckpt_path:
             self._fit.resume(os.fspath(trainer.ckpt_path), json.loads(self._notes or "{}"))
+        if self._traces:
+            self._fit.trace(module)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         if self._checks_gradients:
-            self._fit.check_gradients(trainer.global_step + 1, module)
+            self._fit.check_step(trainer.global_step + 1, module)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._fit.take(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
@@ -68,6 +70,7 @@ class Hooks(Options):
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         if getattr(self, "_fit", None):
             self._fit.has_failed = True
+            self._fit.tracing.close()
 
 
 class Fit(LibraryRun):

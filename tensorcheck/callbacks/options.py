@@ -9,6 +9,7 @@ class Options:
         self,
         *,
         gradients: bool = False,
+        trace: bool = False,
         patience: int | None = None,
         include: Globs = (),
         exclude: Globs = (),
@@ -19,7 +20,8 @@ class Options:
         threads: int | None = None,
     ) -> None:
         """`gradients` has them checked before each step of the optimizer. The run stops when they have not been finite
-        for `patience` steps in a row: by default 1, or 25 under loss scaling. The other options are those of `scan`.
+        for `patience` steps in a row: by default 1, or 25 under loss scaling. `trace` does the same with a `Tracer`, so
+        that the message names the module in which they went bad. The other options are those of `scan`.
         """
-        self._checks_gradients = gradients
+        self._checks_gradients, self._traces = gradients or trace, trace
         self._settings = settings_of(patience, include, exclude, skip_files, config, strict, ignore, threads)

@@ -50,13 +50,15 @@ class TensorcheckCallback(Options, TrainerCallback):  # type: ignore[misc]
             raise TensorcheckError("a callback is not told where the trials of a hyperparameter search are saved")
         self._training = Training(self._settings, _in_the_trainer("self"), self)
         self._training.start(_in_the_trainer("resume_from_checkpoint"))
+        if self._traces:
+            self._training.trace(self._training.trainer.model)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._training.check_logged()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if self._checks_gradients:
-            self._training.check_gradients(state.global_step + 1, model)
+            self._training.check_step(state.global_step + 1, model)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._training.has_logged |= control.should_log
@@ -73,6 +75,7 @@ class TensorcheckCallback(Options, TrainerCallback):  # type: ignore[misc]
                 self._training.check_the_end()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._training.tracing.close()
         self._training.check_the_end()
         self._training.delete_discarded(math.inf)
         del self._training
@@ -118,7 +121,10 @@ class Training(LibraryRun):
         resumed = resume_from_checkpoint
         if resumed:
             resumed = ranks.gather(_finished_save(self.trainer.args.output_dir, resumed))[0] or resumed
-        return train(resumed, *arguments, **named)
+        try:
+            return train(resumed, *arguments, **named)
+        finally:
+            self.trainer._tensorcheck.tracing.close()  # of the run that has meanwhile taken this one's place
 
     def start(self, resumed: Any) -> None:
         state = self.trainer.state

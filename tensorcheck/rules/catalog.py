@@ -24,6 +24,7 @@ from tensorcheck.rules import (
     quantisation,
     repairs,
     resuming,
+    running,
     shards,
     structure,
     tokens,
@@ -58,7 +59,7 @@ _OF_SCAN = (
     cast,
 )
 _OF_TIMELINE = growth, losses, resuming
-_ALL = *_OF_SCAN, *_OF_TIMELINE, repairs, comparisons, operators
+_ALL = *_OF_SCAN, *_OF_TIMELINE, repairs, comparisons, operators, running
 SCAN_RULES = _rules(*_OF_SCAN)
 POLICY_RULES = _rules(*_OF_SCAN, *_OF_TIMELINE, repairs)
 RULES = _rules(*_ALL)

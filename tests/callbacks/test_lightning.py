@@ -13,7 +13,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 import tensorcheck
 from tensorcheck import RunStoppedError
 from tensorcheck.callbacks.lightning import TensorcheckCallback
-from tests.runs import HEALTHY, STEPS, Faults, fit
+from tests.runs import HEALTHY, STEPS, Faults, fit, spoil_gradient_in_mlp
 
 NEWEST = {"save_top_k": 1}
 ONLY_LAST = {"save_top_k": 0, "save_last": True}
@@ -206,3 +206,16 @@ def test_a_resumed_save_is_checked_even_if_no_training_is_left(tmp_path):
     stop = stop_of(tmp_path, saving=ONLY_LAST, callbacks=[SpoilSave()], max_steps=15)
     again = stop_of(tmp_path, saving=ONLY_LAST, resume=tmp_path / "saves/last.ckpt", max_steps=15)
     assert again.last_good == stop.last_good
+
+
+def test_with_a_trace_the_message_names_where_the_gradients_went_bad(tmp_path):
+    class Spoil(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            if trainer.global_step == 11:
+                spoil_gradient_in_mlp(module.model)
+
+    call = torch.nn.Module.__call__
+    run(tmp_path / "healthy", options={"trace": True})
+    stop = stop_of(tmp_path, callbacks=[Spoil()], options={"trace": True})
+    assert "It began in model.model.layers.0.mlp.up_proj.\n" in str(stop)
+    assert (step_of(stop.last_good), torch.nn.Module.__call__) == (10, call)

@@ -12,6 +12,7 @@ from unittest import mock
 import lightning
 import torch
 import transformers
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import tensorcheck
@@ -20,7 +21,7 @@ from tensorcheck.callbacks import transformers as for_trainer
 from tests.callbacks.test_lightning import ONLY_LAST, SpoilSave, step_of
 from tests.callbacks.test_transformers import AfterSave, spoil_optimizer, steps_in
 from tests.commands.timeline.saves import write_save
-from tests.runs import HEALTHY, Faults, fit, train
+from tests.runs import HEALTHY, Faults, fit, spoil_gradient_in_mlp, tiny_llama, train
 
 
 def spoil_gradient(model, step):
@@ -86,6 +87,29 @@ def in_a_loop(folder):
                 shutil.rmtree(path)
 
 
+def traced(wrap):
+    """Gives what each rank's tracer says of a sound step, and then of one that goes wrong on the second rank."""
+    model, supervisor, found = tiny_llama(), tensorcheck.Supervisor(), []
+    wrapped, tokens = wrap(model), torch.arange(8)[None]
+    with tensorcheck.Tracer(model, statistics=True) as tracer:
+        for step in (1, 2, 3):
+            if step == 3 and torch.distributed.get_rank() == 1:
+                spoil_gradient_in_mlp(model)
+            wrapped(input_ids=tokens, labels=tokens).loss.backward()
+            result = tracer.check()
+            found.append(result.origin and not result.origin.is_inherited and result.origin.module)
+            try:
+                supervisor.check_gradients(step, model, result)
+            except tensorcheck.RunStoppedError as stop:
+                found.append(str(stop).splitlines()[0].rpartition(". ")[2])
+    return found
+
+
+def sharded(model):
+    fully_shard(model.model.layers[0])
+    return fully_shard(model)
+
+
 CASES = {
     "trainer": by_trainer,
     "trainer-save": lambda folder: by_trainer(folder, AfterSave(15, spoil_optimizer)),
@@ -95,6 +119,8 @@ CASES = {
     "loop": in_a_loop,
     "broken": with_a_broken_check,
     "dtensor": of_a_dtensor,
+    "ddp-traced": lambda _: traced(torch.nn.parallel.DistributedDataParallel),
+    "fsdp-traced": lambda _: traced(sharded),
     "lightning": by_lightning,
     "lightning-save": lambda folder: by_lightning(folder, SpoilSave()),
     "lightning-loss": lambda folder: by_lightning(folder, faults=Faults(forgets=13)),
@@ -119,6 +145,10 @@ def test_both_ranks_end_alike_and_neither_hangs(tmp_path):
     subprocess.run([sys.executable, "-m", *command], cwd=Path(__file__).parents[2], check=True, timeout=600)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert (first.pop("dtensor"), second.pop("dtensor")) == ([[], []], [[[1, 1]], ["w"]])
+    for case in ("ddp-traced", "fsdp-traced"):
+        message = "It began in model.layers.0.mlp.up_proj on rank 1."
+        assert second.pop(case) == [None, None, "model.layers.0.mlp.up_proj", message]
+        assert first.pop(case) == [None, None, False, message]
     assert first.pop("broken") == "no room"
     assert "a check broke down on another rank: no room" in second.pop("broken")
     assert first == second

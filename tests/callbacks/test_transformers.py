@@ -1,5 +1,6 @@
 """The callback in real runs of transformers' Trainer."""
 
+import contextlib
 import inspect
 import logging
 import math
@@ -14,7 +15,7 @@ from transformers.trainer_utils import get_last_checkpoint
 import tensorcheck
 from tensorcheck import RunStoppedError
 from tensorcheck.callbacks.transformers import TensorcheckCallback
-from tests.runs import HEALTHY, STEPS, Faults, counting, train
+from tests.runs import HEALTHY, STEPS, Faults, counting, spoil_gradient_in_mlp, train
 
 
 class AfterSave(transformers.TrainerCallback):
@@ -153,6 +154,26 @@ def test_bad_gradients_stop_the_run_before_they_reach_the_weights(tmp_path):
     assert str(stop).startswith("tensorcheck stopped the run at step 3: the gradients of lm_head.weight")
     assert (str(stop).endswith("No save is known to be good."), stop.last_good) == (True, None)
     assert tensorcheck.scan(models[0]).passed
+
+
+def test_with_a_trace_the_message_names_where_the_gradients_went_bad(tmp_path):
+    class Spoil(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **_):
+            if state.global_step == 11:
+                spoil_gradient_in_mlp(model)
+
+    stop = stop_of(tmp_path, HEALTHY, [Spoil()], {"trace": True}, gradient_accumulation_steps=2)
+    assert "at step 12" in str(stop)
+    assert "It began in model.layers.0.mlp.up_proj.\n" in str(stop)
+    assert stop.last_good == str(tmp_path / "checkpoint-10")
+
+
+@pytest.mark.parametrize("faults", [HEALTHY, Faults(nan=3), Faults(killed=5)])
+def test_a_trace_ends_with_its_run(tmp_path, faults):
+    call = torch.nn.Module.__call__
+    with contextlib.suppress(RunStoppedError):
+        train(tmp_path, faults, callbacks=[TensorcheckCallback(trace=True)], max_steps=6)
+    assert torch.nn.Module.__call__ is call
 
 
 def test_a_policy_can_let_the_loss_be(tmp_path):

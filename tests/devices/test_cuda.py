@@ -51,6 +51,12 @@ def test_scan_kernels(build, dtype):
     build("scan:row_norms", dtype)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F32, F64], ids=repr)
+def test_watch_kernels(build, dtype):
+    ptx = build("scan:watch_values", dtype, parameters=(int,) * 6)
+    assert dtype is F64 or ".local" not in ptx
+
+
 @pytest.mark.parametrize("dtype", [F64, I8, U64], ids=repr)
 def test_merge_kernels_for_each_type_of_extremum(build, dtype):
     build("scan:merge_summaries", dtype)

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from tensorcheck.devices.base import MAX_SEGMENTS, Device, Origin, Partials, Task
 from tensorcheck.devices.cuda import loader
-from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, WARP, Run, warp_values
+from tensorcheck.devices.cuda.geometry import MERGE_FAN_IN, RUN_BYTES, WARP, warp_values
 from tensorcheck.devices.cuda.memory import Queue
 from tensorcheck.devices.cuda.workspace import CudaWorkspace, decode
 from tensorcheck.devices.runtime.buffers import table, thread_buffer, view
 from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.devices.workspace import VECTOR_BYTES, Coded, groups
+from tensorcheck.dtypes import DType
 from tensorcheck.interop import driver
 from tensorcheck.statistics import SUMMARY_BYTES
 from tensorcheck.storage.arrays import Array, Memory
@@ -84,7 +85,8 @@ class Cuda(Device):
 
     def summarise(self, task: Task) -> Partials:
         with self._delivered(task) as (queue, addresses, crcs):
-            summaries = _summarise(queue, task, addresses)
+            lengths, firsts = [s.length for s in task.segments], [s.first for s in task.segments]
+            summaries = summarise_runs(queue, task.dtype, addresses, lengths, firsts)
             row_count = sum(segment.rows for segment in task.segments)
             row_norms = _row_norms(queue, task, addresses, row_count) if row_count else 0
             return Partials(
@@ -177,10 +179,14 @@ def _on_gpu_densely(queue: Queue, source: Origin, offset: int, size: int) -> int
     return buffer
 
 
-def _summarise(queue: Queue, task: Task, addresses: list[int]) -> int:
-    """Warps summarise the values, and then merge the summaries level by level until each segment has one."""
-    firsts, lengths = [segment.first for segment in task.segments], [segment.length for segment in task.segments]
-    levels = [list(map(groups, lengths, repeat(warp_values(task.dtype))))]  # the warps for each segment
+def summarise_runs(
+    queue: Queue, dtype: DType, addresses: list[int], lengths: list[int], firsts: list[int] | None = None
+) -> int:
+    """Gives the address of a summary for each run: of values that begin at `firsts`, or else of summaries.
+
+    Warps summarise the values, and then merge the summaries level by level until each run has one.
+    """
+    levels = [list(map(groups, lengths, repeat(warp_values(dtype) if firsts else MERGE_FAN_IN)))]  # each run's warps
     while max(levels[-1]) > 1:
         levels.append([groups(warps, MERGE_FAN_IN) for warps in levels[-1]])
     # One allocation and one upload serve all levels: each costs as much time as the GPU needs for 30 MB.
@@ -189,14 +195,15 @@ def _summarise(queue: Queue, task: Task, addresses: list[int]) -> int:
     outputs = []
     for warps in levels:
         *first_warps, total = accumulate(warps, initial=0)
-        runs += zip(addresses, firsts, lengths, first_warps, strict=True)
+        runs += zip(addresses, firsts or repeat(0), lengths, first_warps, strict=False)
         outputs.append((total, free))
         addresses, lengths = [free + warp * SUMMARY_BYTES for warp in first_warps], warps
         free += total * SUMMARY_BYTES
-    rows, level_bytes = queue.upload_table(table(runs)), 8 * len(Run._fields) * len(firsts)
+    rows, level_bytes = queue.upload_table(table(runs)), RUN_BYTES * len(addresses)
     for level, (total, summaries) in enumerate(outputs):
-        kernel = Kernel(f"cuda.kernels.scan:{'merge_summaries' if level else 'summarise_values'}", (task.dtype,))
-        queue.launch(kernel, total * WARP, rows + level * level_bytes, len(firsts), total, summaries)
+        name = "summarise_values" if firsts and not level else "merge_summaries"
+        arguments = rows + level * level_bytes, len(addresses), total, summaries
+        queue.launch(Kernel(f"cuda.kernels.scan:{name}", (dtype,)), total * WARP, *arguments)
     return summaries
 
 

@@ -22,6 +22,9 @@ class Run(NamedTuple):
     first_warp: int
 
 
+RUN_BYTES = 8 * len(Run._fields)
+
+
 def warp_values(dtype: DType) -> int:
     """How many values one warp summarises."""
     return MAX_BLOCK_BYTES // max(dtype.size(1), 1)

@@ -5,6 +5,8 @@ import struct
 import weakref
 from array import array
 from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
 from typing import Any, ClassVar, Self
 
 from tensorcheck.devices.cuda import loader
@@ -31,8 +33,8 @@ class Queue:
 
     def __exit__(self, *_: object) -> None:
         try:
-            for address in self._allocations:
-                driver.call("cuMemFreeAsync", address, self.stream)
+            while self._allocations:
+                driver.call("cuMemFreeAsync", self._allocations.pop(), self.stream)
         finally:
             self.gpu.__exit__()
 
@@ -72,13 +74,20 @@ class Queue:
 
     def launch(self, kernel: Kernel, threads: int, *arguments: float) -> None:
         """Runs at least `threads` threads. The types of the arguments, int or float, are part of its identity."""
-        parameters = tuple(map(type, arguments))
-        function = loader.function(self.gpu, kernel, parameters)
-        packed = array("q", struct.pack("".join(["d" if kind is float else "q" for kind in parameters]), *arguments))
-        size = ctypes.c_size_t(8 * len(arguments))
-        extra = array("Q", (BUFFER_POINTER, address_of(packed), BUFFER_SIZE, ctypes.addressof(size), END))
-        blocks = max(-(-threads // BLOCK_THREADS), 1)
+        function, pack, size = _prepared(self.gpu, kernel, tuple(map(type, arguments)))
+        packed = array("q", pack(*arguments))
+        extra = array("Q", (BUFFER_POINTER, address_of(packed), BUFFER_SIZE, address_of(size), END))
+        blocks = -(-threads // BLOCK_THREADS) or 1
         driver.call("cuLaunchKernel", function, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, self.stream, 0, address_of(extra))
+
+
+@cache
+def _prepared(
+    gpu: driver.Gpu, kernel: Kernel, parameters: tuple[type, ...]
+) -> tuple[int, Callable[..., bytes], "array[int]"]:
+    """Gives a kernel's handle, the function that packs its arguments, and their size."""
+    packer = struct.Struct("".join("d" if kind is float else "q" for kind in parameters))
+    return loader.function(gpu, kernel, parameters), packer.pack, array("Q", [packer.size])
 
 
 class Flag:
@@ -116,30 +125,30 @@ class Flag:
 
 
 class Delivery:
-    """Float64 values on their way to pinned memory, and the event that marks their arrival.
+    """Bytes on their way to pinned memory, and the event that marks their arrival.
 
-    Pinning is slow, so both are used again once it is dropped. All use the default stream, so the later copy wins.
+    Pinning is slow, so both are used again once it is dropped, on the same stream, so that the later copy wins.
     """
 
-    _idle: ClassVar[dict[tuple[driver.Gpu, int], list[tuple[int, int]]]] = defaultdict(list)
+    _idle: ClassVar[dict[tuple[driver.Gpu, int, int], list[tuple[int, int]]]] = defaultdict(list)
 
     def __init__(self, queue: Queue, address: int, size: int) -> None:
         self.gpu, self.size = queue.gpu, size
         room = 1 << size.bit_length()
-        idle = self._idle[queue.gpu, room]
+        idle = self._idle[queue.gpu, queue.stream, room]
         try:
             self.pinned, self.event = idle.pop()
         except IndexError:
             self.pinned = driver.get("cuMemAllocHost_v2", room)
             self.event = driver.get("cuEventCreate", driver.EVENT_DISABLE_TIMING)
         weakref.finalize(self, idle.append, (self.pinned, self.event))
-        driver.call("cuMemcpyDtoHAsync_v2", self.pinned, address, size, driver.DEFAULT_STREAM)
-        driver.call("cuEventRecord", self.event, driver.DEFAULT_STREAM)
+        driver.call("cuMemcpyDtoHAsync_v2", self.pinned, address, size, queue.stream)
+        driver.call("cuEventRecord", self.event, queue.stream)
 
-    def numbers(self) -> "array[float]":
+    def data(self) -> bytes:
         with self.gpu:
             driver.call("cuEventSynchronize", self.event)
-        return array("d", bytes(view(self.pinned, self.size)))
+        return bytes(view(self.pinned, self.size))
 
 
 def download(source: Array) -> Array:

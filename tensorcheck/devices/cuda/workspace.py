@@ -120,7 +120,8 @@ class CudaWorkspace(Workspace):
         self.queue.launch(kernel, batch.rows * WARP, table, batch.rows, totals, out, given)
 
     def deliver(self, temporary: Array) -> Callable[[], "array[float]"]:
-        return Delivery(self.queue, temporary.address, 8 * temporary.count).numbers
+        delivery = Delivery(self.queue, temporary.address, 8 * temporary.count)
+        return lambda: array("d", delivery.data())
 
     def compare(self, kind: Comparison, x: Array, y: Array, length: int, out: Array, tolerance: Tolerance) -> None:
         x, y, pairing = self.bring(x), self.bring(y), Pairing(kind, x.dtype, y.dtype)

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from tensorcheck.records.operators import NormReport, TensorNorm, UnscaleReport
     from tensorcheck.records.repairs import RepairReport
     from tensorcheck.records.seals import SealReport
+    from tensorcheck.records.tracing import ModuleStatistics, TraceReport
 
 TENSOR = " ".join(FIELDS)
 CHECKPOINT = "path verdict compared"
@@ -45,6 +46,8 @@ NOT_CHECKED = "path reason blocking"
 SUPPRESSED = "rule reason count"
 PREFIXES = "a b pairs"
 QUANTISATION_ERROR = "name tensors rel_l2 snr_db bits_per_weight"
+ORIGIN = "module kind phase place dtype shape nan posinf neginf index given is_inherited"
+MODULE = "name kind calls peak norm inner_peak gradient_peak gradient_norm"
 NUMBERS_IN_A_LINE = 256
 
 
@@ -165,6 +168,20 @@ def norm_lines(report: NormReport, view: View) -> Iterator[str]:
 def unscale_lines(report: UnscaleReport, view: View) -> Iterator[str]:
     members = picked(report, "scale written unscaled copied overflowed")
     return document(**_outcome(report), found_inf=bool(report.overflowed), **members)
+
+
+def trace_lines(report: TraceReport, view: View) -> Iterator[str]:
+    return document(
+        **_outcome(report),
+        **picked(report, "model calls"),
+        origin=report.origin and picked(report.origin, ORIGIN),
+        skipped=report.skipped and picked(report.skipped, ORIGIN),
+        modules=map(_module, report.modules),
+    )
+
+
+def _module(module: ModuleStatistics) -> str:
+    return text_of(picked(module, MODULE) | {"headroom": {dtype: module.headroom(dtype) for dtype in ("F16", "FP8")}})
 
 
 def rule_lines(rules: Iterable[Rule]) -> Iterator[str]:

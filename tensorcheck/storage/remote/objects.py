@@ -116,11 +116,6 @@ class RemoteFile(File, FileVersion):
     def tag(self) -> str:
         return self.stamp.tag
 
-    def read(self, offset: int, size: int) -> bytearray:
-        data = bytearray(max(min(size, self.size - offset), 0))
-        self.fill(memoryview(data), offset)
-        return data
-
     def fill(self, buffer: memoryview, offset: int) -> None:
         held = self.head[offset : offset + len(buffer)]
         buffer[: len(held)] = held

@@ -1,0 +1,109 @@
+"""The record of what crossed between modules, in the order in which it ran."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorcheck.devices.meters import LAYOUT, Summaries, Values, are_finite
+from tensorcheck.dtypes import DType
+from tensorcheck.formulas.statistics import Summary
+
+
+class Site(NamedTuple):
+    """A module of the traced model, or one of its weights."""
+
+    name: str
+    kind: str  # which a weight does not have
+    parent: "Site | None"  # which is None for the world outside the model
+    is_block: bool = False  # one of a list of like modules, such as a transformer's layers
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One run of a module. `block` stands for the outermost run of a block that it is part of."""
+
+    site: Site
+    caller: "Call | None" = None
+    block: object = None
+
+
+@dataclass(slots=True, eq=False)
+class Reading:
+    """One tensor as it was when it first crossed. `tensor` is held only until its values have been read."""
+
+    name: str  # of the module that made it
+    dtype: DType
+    shape: Sequence[int]
+    count: int
+    order: list[int] | None  # of its axes in memory, unless that is row-major
+    tensor: Any
+    version: int | None
+    is_inner: bool  # it has not left its block
+    address: int = 0
+
+
+class Way(Enum):
+    """How values cross from the call that made them to the one that takes them."""
+
+    INPUT = auto()  # to a child
+    OUTPUT = auto()  # to the caller
+    GRADIENT = auto()  # back to the call that had made a value
+    WHOLE_GRADIENT = auto()  # of a call's output, summed over all its uses
+    WEIGHT_GRADIENT = auto()  # to a parameter, which stands as a call of its own
+
+
+Crossing: TypeAlias = tuple[
+    Way, Call, Call, Sequence[Reading]
+]  # a step has thousands, and a record takes longer to make
+
+
+@dataclass
+class Log:
+    crossings: list[Crossing] = field(default_factory=list)
+    deliveries: list[Callable[[], list[Summaries]]] = field(default_factory=list)
+    scaler: Any = None  # that scaled a loss meanwhile
+
+    @property
+    def calls(self) -> int:
+        return list(map(itemgetter(0), self.crossings)).count(Way.INPUT)
+
+    @cached_property
+    def _delivered(self) -> Summaries:
+        parts = [part for delivered in self.deliveries for part in delivered()]
+        return Summaries([x for part in parts for x in part.arrays], b"".join(part.data for part in parts))
+
+    @property
+    def is_finite(self) -> bool:
+        """Waits for the devices. It makes no record, since it is asked at each step."""
+        return are_finite(self._delivered.data)
+
+    @cached_property
+    def _summaries(self) -> dict[Values, Summary]:
+        arrays, data = self._delivered
+        return dict(zip(arrays, LAYOUT.unpack_many(data), strict=True)) if data else {}
+
+    def measured(self, readings: Iterable[Reading]) -> list[tuple[Reading, Summary]]:
+        """Gives those that were not passed over, with their summaries."""
+        found = ((reading, self._summaries.get(reading)) for reading in readings)
+        return [(reading, summary) for reading, summary in found if summary and summary.runs.length]
+
+
+def peak_of(summary: Summary) -> float:
+    """Gives the largest finite magnitude."""
+    return max(-summary.census.low, summary.census.high, 0.0)
+
+
+def is_a_mask(reading: Reading, summary: Summary) -> bool:
+    """Whether it holds a fill that leaves places out, and is not the size of anything.
+
+    That is -Inf or a large negative number among zeros, or about the dtype's lowest number among any others.
+    """
+    census = summary.census
+    if census.nan or census.posinf:
+        return False
+    if census.high == 0 and census.zeros and (census.low <= -1e4 or (census.neginf and census.low == 0)):
+        return True
+    return census.low <= -0.99 * reading.dtype.largest and census.high < 0.01 * reading.dtype.largest

@@ -1,0 +1,57 @@
+"""What goes wrong while a model runs."""
+
+from collections.abc import Iterator, Sequence
+
+from tensorcheck.records import Finding, Rule
+from tensorcheck.records.tracing import ModuleStatistics, Origin
+from tensorcheck.words import listed, number
+
+TITLE = "What goes wrong while a model runs"
+
+BAD_ACTIVATION = Rule(
+    "bad-activation",
+    "error",
+    "The module in which the first NaN or Inf was born, in the forward or the backward pass. Masks may hold -Inf. A "
+    "note names the module that has the least headroom to the limit of F16.",
+    "Look there for a root, a logarithm or a quotient at zero, or for a value that grows without bound. "
+    "`tensorcheck.scan(model)` says whether its weights are sound.",
+)
+OVERFLOWED = (
+    "F16 holds no more than 65,504. Run this module in BF16 or F32. `tensorcheck.scan(model)` says whether its weights "
+    "are sound."
+)
+FROM_OUTSIDE = {
+    "forward": "The fault lies before the model. Look at the batch.",
+    "backward": "The fault lies outside this rank's model: in the loss, or on another rank.",
+}
+SKIPPED = "The loss scaler skips this step and lowers its scale, so there is nothing to do unless that goes on."
+FITS = "With less than 1, the module overflows in F16, and must run in BF16 or F32."
+
+
+def findings_of(
+    origin: Origin | None, skipped: Origin | None, modules: Sequence[ModuleStatistics]
+) -> Iterator[Finding]:
+    if origin:
+        yield finding_at(origin)
+    if skipped:
+        yield finding_at(skipped).excused(SKIPPED)
+    if not origin and (tightest := min(modules, key=ModuleStatistics.headroom, default=None)):
+        problem = f"It has the least headroom to the limit of F16: a factor of {number(tightest.headroom())}"
+        yield BAD_ACTIVATION.finding(problem, None, tightest.name or tightest.kind, severity="note", advice=FITS)
+
+
+def finding_at(origin: Origin) -> Finding:
+    counts = {"NaN": origin.nan, "+Inf": origin.posinf, "-Inf": origin.neginf}
+    bad = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    problem = f"In the {origin.phase} pass, {origin.place}, {origin.dtype} {list(origin.shape)}, holds {bad}"
+    if origin.index:
+        problem += f", first at {list(origin.index)}"
+    if origin.given:
+        largest = sorted(origin.given.items(), key=lambda given: -given[1])
+        problem += f". It was given magnitudes up to {listed([f'{number(peak)} {source}' for source, peak in largest])}"
+    advice = None
+    if origin.is_inherited:
+        advice = FROM_OUTSIDE[origin.phase]
+    elif origin.dtype == "F16" and (origin.posinf or origin.neginf):
+        advice = OVERFLOWED
+    return BAD_ACTIVATION.finding(problem, None, origin.module or origin.kind, origin.index, advice=advice)

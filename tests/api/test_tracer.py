@@ -1,0 +1,463 @@
+import copy
+import gc
+import json
+import math
+import pickle
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tensorcheck
+from tensorcheck.devices.meters import HostMeter
+from tensorcheck.execution.tracing import recorder
+from tensorcheck.npu import VirtualNPU
+from tests import models
+from tests.models import FAULTS, BadGradient, planted, with_one
+
+
+def traced(model, step, steps=2, **options):
+    """Gives the last result. Tensors are read at once in the first step, and later in the others."""
+    with tensorcheck.Tracer(model, **options) as tracer:
+        results = []
+        for _ in range(steps):
+            model.zero_grad()
+            loss = step(model)
+            if loss.requires_grad:
+                loss.backward()
+            results.append(tracer.check())
+    assert len({where(result) for result in results}) == 1
+    return results[-1]
+
+
+def where(result):
+    assert result.finite == bool(result) == (result.origin is None)
+    return result.origin and (result.origin.module, result.origin.phase)
+
+
+def module_of(forward, **children):
+    module = type("Made", (nn.Module,), {"forward": forward})()
+    for name, child in children.items():
+        module.add_module(name, child)
+    return module
+
+
+def applying(function):
+    return module_of(lambda _, x: function(x))
+
+
+def on_ones(device):
+    return lambda model: model(torch.ones(2, 4, device=device)).sum()
+
+
+def overflowing():
+    model, _ = models.decoder()
+    for projection in (model.model.layers[1].mlp.gate_proj, model.model.layers[1].mlp.up_proj):
+        projection.weight.data *= 5000
+    return model
+
+
+@pytest.mark.parametrize("architecture", models.ARCHITECTURES)
+def test_a_fault_that_is_planted_in_any_module_is_found_there(architecture, device):
+    (model, step), found, expected = architecture(), {}, {}
+    with tensorcheck.Tracer(model.to(device)) as tracer:
+        step(model).backward()
+        assert tracer.check().finite
+        for name, module in model.named_modules():
+            for fault, (spoil, phase) in FAULTS.items():
+                model.zero_grad()
+                with planted(module, spoil) as done:
+                    loss = step(model)
+                if phase == "backward":
+                    loss.backward()
+                result = tracer.check()
+                # A bad gradient does no harm if its output goes unused, or if a ReLU makes it zero.
+                gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
+                if done and (phase == "forward" or not all(x.isfinite().all() for x in gradients)):
+                    found[name, fault], expected[name, fault] = where(result), (name, phase)
+    assert len(found) > 60
+    assert found == expected
+
+
+def test_a_product_that_overflows_is_its_makers_fault(device):
+    model, made = overflowing().half().to(device), []
+    with model.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, given: made.append(given[0])):
+        origin = traced(model, models.text_loss).origin
+    product = made[-1]
+    assert (origin.module, origin.kind, origin.phase) == ("model.layers.1.mlp", "LlamaMLP", "forward")
+    assert (origin.dtype, origin.shape) == ("F16", product.shape)
+    assert (origin.nan, origin.posinf, origin.neginf) == (0, product.isposinf().sum(), product.isneginf().sum())
+    assert list(origin.index) == product.isinf().nonzero()[0].tolist()
+    assert origin.given["from model.layers.1.mlp.up_proj"] * origin.given["from model.layers.1.mlp.act_fn"] > 65504
+
+
+def test_the_index_in_a_transposed_tensor(device):
+    def spoil(x):
+        x = x.new_ones(3, 4, 5).permute(2, 0, 1)
+        x[4, 1, 2] = math.nan
+        return x
+
+    origin = traced(nn.Sequential(applying(spoil)), on_ones(device)).origin
+    assert (origin.shape, origin.index) == ((5, 3, 4), (4, 1, 2))
+
+
+def test_a_bad_gradient_is_told_from_those_of_the_other_users_of_its_tensor(device):
+    def forward(self, x):
+        x = self.first(x)
+        return self.a(x) + self.b(x) + (BadGradient.apply(x) if self.is_to_blame else x)
+
+    for culprit in ("a", "b", ""):
+        children = {name: applying(BadGradient.apply if name == culprit else torch.tanh) for name in "ab"}
+        model = module_of(forward, first=nn.Linear(4, 4), **children).to(device)
+        model.is_to_blame = not culprit
+        assert where(traced(model, on_ones(device))) == (culprit, "backward")
+
+
+def test_a_gradient_that_is_bad_only_for_a_weight(device):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device)
+    model[1].weight.register_hook(lambda gradient: with_one(gradient, math.inf))
+    origin = traced(model, on_ones(device)).origin
+    assert (origin.module, origin.place, origin.index) == ("1", "the gradient of its weight", (1, 1))
+
+
+def test_what_comes_from_outside_is_no_modules_fault(device):
+    model = nn.Sequential(nn.Linear(4, 4)).to(device)
+    batch = traced(model, lambda model: model(torch.full((2, 4), math.nan, device=device)).sum())
+    loss = traced(model, lambda model: BadGradient.apply(model(torch.ones(2, 4, device=device))).sum())
+    assert (where(batch), where(loss)) == (("", "forward"), ("", "backward"))
+    assert batch.origin.is_inherited
+    assert loss.origin.is_inherited
+
+
+def causal(x):
+    return torch.full((4, 4), -math.inf, device=x.device).triu(1)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.softmax(self.linear(x) + self.mask(x)),
+        lambda self, x: self.softmax(self.dropout(self.linear(x).masked_fill(causal(x) < 0, -math.inf))),
+        lambda self, x: self.attention(x, x, x, attn_mask=causal(x) + self.linear(x))[0],
+        lambda self, x: self.linear(x) + causal(x),
+    ],
+    ids=["a module's", "masked scores", "with a bias", "masked logits"],
+)
+def test_masks_may_hold_minus_infinity(forward, device):
+    children = {"mask": applying(causal), "softmax": nn.Softmax(-1), "attention": nn.MultiheadAttention(4, 1)}
+    model = module_of(forward, linear=nn.Linear(4, 4), dropout=nn.Dropout(0), **children).to(device)
+    both = nn.Sequential(model, applying(lambda x: with_one(x, math.nan)))
+    x = torch.randn(4, 4, device=device)
+    assert traced(model, lambda model: model(x)[:, 0].sum()).finite
+    if model(x).isfinite().all():
+        assert where(traced(both, lambda model: model(x).sum())) == ("1", "forward")
+
+
+@pytest.mark.parametrize("after", [[], [nn.LayerNorm(4)], [nn.Dropout(0), nn.Linear(4, 4), nn.LayerNorm(4)]])
+def test_minus_infinity_that_does_harm_is_traced_back(after, device):
+    model = nn.Sequential(nn.Linear(4, 4), applying(lambda x: with_one(x, -math.inf)), *after).to(device)
+    assert where(traced(model, on_ones(device))) == ("1", "forward")
+
+
+@dataclass
+class Outputs:
+    parts: dict
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: (None, [{"deep": x}], "text"),
+        lambda x: Outputs({"x": (x,)}),
+        lambda x: x[::2, ::2],
+        lambda x: x.double(),
+        lambda x: x.to(torch.float8_e4m3fn),
+        lambda x: torch.complex(x, x).conj(),
+        lambda x: x.to_sparse(),
+        lambda x: torch.nested.as_nested_tensor([x, x[:1]], layout=torch.jagged),
+        lambda x: (x[:0], x.long(), x),
+    ],
+    ids=["containers", "dataclass", "strided", "F64", "FP8", "complex", "sparse", "nested", "empty"],
+)
+def test_outputs_of_any_form(wrap, device):
+    def step(model):
+        model(torch.ones(2, 4, device=device))
+        return torch.zeros(())
+
+    assert traced(nn.Sequential(applying(wrap)), step).finite
+    assert where(traced(nn.Sequential(applying(lambda x: wrap(with_one(x, math.nan)))), step)) == ("0", "forward")
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_module_that_works_in_place_is_blamed_and_not_the_one_before(mode, device):
+    model = nn.Sequential(nn.Linear(4, 4), applying(lambda x: x.mul_(math.nan)), nn.Linear(4, 4)).to(device)
+    with mode():
+        assert where(traced(model, on_ones(device), steps=3)) == ("1", "forward")
+
+
+def test_a_shared_module_goes_by_its_first_name(device):
+    shared = applying(torch.log)
+    assert where(traced(nn.Sequential(shared, applying(lambda x: x - 1), shared), on_ones(device))) == ("0", "forward")
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_activation_checkpointing(use_reentrant, fault, device):
+    model, step = models.decoder(use_cache=False)
+    model.to(device).train().gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    sound = traced(model, step, statistics=True)
+    assert sound.finite
+    assert {module.calls for module in sound.modules} == {1}
+    spoil, phase = FAULTS[fault]
+    with planted(model.model.layers[0].self_attn.k_proj, spoil):
+        assert where(traced(model, step)) == ("model.layers.0.self_attn.k_proj", phase)
+
+
+def test_a_fault_between_checkpointed_parts_is_their_parents(device):
+    def forward(self, x):
+        x = BadGradient.apply(checkpoint(self.a, x.requires_grad_(), use_reentrant=True))
+        return checkpoint(self.b, x, use_reentrant=True)
+
+    model = nn.Sequential(module_of(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4))).to(device)
+    assert where(traced(model, on_ones(device))) == ("0", "backward")
+
+
+def test_the_first_of_many_passes_counts_although_the_weights_have_changed_since(device, monkeypatch):
+    monkeypatch.setattr(recorder, "LONGEST_LOG", 100)
+    model, step = models.decoder()
+    optimizer = torch.optim.SGD(model.to(device).parameters())
+    with tensorcheck.Tracer(model, statistics=True) as tracer:
+        step(model).backward()
+        with planted(model.model.layers[1].mlp.up_proj, FAULTS["gradient"][0]):
+            step(model).backward()
+        optimizer.step()
+        for _ in range(3):
+            step(model).backward()
+        result = tracer.check()
+        assert tracer.check().finite
+    assert where(result) == ("model.layers.1.mlp.up_proj", "backward")
+    assert {module.calls for module in result.modules} == {5}
+
+
+def test_a_step_that_the_scaler_skips_is_no_fault(device):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device)
+
+    def scaled(scale):
+        def step(model):
+            with torch.autocast(device, torch.float16):
+                return torch.amp.GradScaler(device, scale).scale(on_ones(device)(model).float())
+
+        return step
+
+    result = traced(model, scaled(2.0**20))
+    assert result.finite
+    assert result.skipped.phase == "backward"
+    assert "skips this step" in str(result)
+    assert traced(model, scaled(1.0)).skipped is None
+    with planted(model[1], FAULTS["NaN"][0]):
+        assert where(traced(model, scaled(2.0**20))) == ("1", "forward")
+    with planted(model[1], FAULTS["gradient"][0]):
+        assert where(traced(model, scaled(0.5))) == ("1", "backward")
+        assert traced(model, on_ones(device), scales_loss=True).skipped.module == "1"
+
+
+@pytest.mark.parametrize("statistics", [False, True])
+@pytest.mark.parametrize("architecture", [models.encoder_decoder, models.resnet])
+def test_it_changes_nothing(architecture, statistics):
+    (plain, step), (model, _) = architecture(), architecture()
+    torch.manual_seed(1)
+    for _ in range(2):
+        plain.zero_grad()
+        step(plain).backward()
+    state = torch.get_rng_state()
+    torch.manual_seed(1)
+    traced(model, step, statistics=statistics)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert all(torch.equal(a, b) for a, b in zip(plain.state_dict().values(), model.state_dict().values(), strict=True))
+    assert all(torch.equal(a.grad, b.grad) for a, b in zip(plain.parameters(), model.parameters(), strict=True))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_it_keeps_no_tensor_alive(fails, device):
+    (model, step), made = models.decoder(), []
+
+    def note(_module, _inputs, output):
+        made.append(weakref.ref(output))
+        output.register_hook(lambda gradient: made.append(weakref.ref(gradient)))
+
+    model.to(device).model.layers[0].mlp.register_forward_hook(note)
+    gc.disable()
+    try:
+        with tensorcheck.Tracer(model, statistics=True) as tracer:
+            for _ in range(2):
+                step(model).backward()
+            if fails:
+                with model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0), suppress(ZeroDivisionError):
+                    step(model)
+            assert len(made) >= 4
+            assert [tensor() for tensor in made] == [None] * len(made)
+            assert tracer.check().finite
+    finally:
+        gc.enable()
+
+
+def test_it_leaves_nothing_behind_and_nothing_in_a_copy():
+    model, before = nn.Sequential(nn.Linear(4, 4)), (nn.Module.__call__, torch.amp.GradScaler.scale)
+    saved, first, second = pickle.dumps(model), tensorcheck.Tracer(model), tensorcheck.Tracer(model[0])
+    first.__enter__()
+    with second:
+        assert pickle.dumps(model) == saved
+        model(torch.full((4,), math.nan))
+        assert (first.check().finite, second.check().finite) == (False, False)
+        copy.deepcopy(model)(torch.full((4,), math.nan))
+        first.__exit__()
+        late = BadGradient.apply(model(torch.ones(4)))
+    late.sum().backward()
+    assert (first.check().finite, second.check().finite) == (True, True)
+    assert (nn.Module.__call__, torch.amp.GradScaler.scale) == before
+
+
+def test_statistics_are_those_of_float64(device):
+    (model, step), outputs = models.decoder(attn_implementation="eager"), {}
+
+    def keep(name):
+        def hook(_module, _inputs, output):
+            if torch.is_tensor(output):
+                output.retain_grad()
+                outputs[name] = output
+
+        return hook
+
+    for name, module in model.to(device).named_modules():
+        module.register_forward_hook(keep(name))
+    modules = {module.name: module for module in traced(model, step, statistics=True).modules}
+    assert list(modules)[:3] == ["", "model", "model.embed_tokens"]
+    assert len(outputs) > 20
+    for name, output in outputs.items():
+        found, x, gradient = modules[name], output.detach().double(), output.grad.double()
+        assert (found.peak, found.gradient_peak) == (x.abs().max(), gradient.abs().max())
+        assert (found.norm, found.gradient_norm) == pytest.approx((x.norm().item(), gradient.norm().item()), rel=1e-6)
+    assert all(module.headroom() > 1000 for module in modules.values())  # although the mask holds the lowest F32
+
+
+def test_a_tensor_of_many_pieces(device):
+    x = torch.randn(9_000_001, device=device)
+    x[-2] = math.inf
+    result = traced(nn.Sequential(applying(lambda _: x)), on_ones(device), statistics=True)
+    assert result.origin.index == (8_999_999,)
+    assert result.modules[1].norm == pytest.approx(x[x.isfinite()].double().norm().item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("architecture", [models.decoder, models.encoder_decoder])
+def test_the_inside_of_a_large_block_is_read_once_its_output_is_bad(architecture, device, monkeypatch):
+    monkeypatch.setattr(HostMeter, "few_values", 0)
+    monkeypatch.setattr("tensorcheck.devices.cuda.meter.CudaMeter.few_values", 0)
+    monkeypatch.setattr("tensorcheck.devices.cuda.meter.MOST_WARPS", 30)
+    (model, step), found, expected = architecture(), {}, {}
+    with tensorcheck.Tracer(model.to(device).eval()) as tracer:
+        step(model).backward()
+        assert tracer.check().finite
+        for name, module in model.named_modules():
+            for fault in ("NaN", "gradient"):
+                model.zero_grad()
+                with planted(module, FAULTS[fault][0]) as done:
+                    step(model).backward()
+                found[name, fault] = where(tracer.check())
+                expected[name, fault] = (name, FAULTS[fault][1]) if done else None
+    assert found == expected
+
+
+def test_an_overflow_is_seen_before_it_happens(tmp_path):
+    result = traced(overflowing(), models.text_loss, statistics=True)
+    assert result.finite
+    assert min(result.modules, key=lambda module: module.headroom("fp16")).name == "model.layers.1.mlp"
+    mlp = next(module for module in result.modules if module.name == "model.layers.1.mlp")
+    assert (mlp.headroom(), mlp.headroom("fp8")) == (65504 / mlp.inner_peak, 448 / mlp.inner_peak)
+    with pytest.raises(ValueError, match="no float dtype"):
+        mlp.headroom("int8")
+    assert "note   bad-activation  model.layers.1.mlp" in str(result)
+    result.save(tmp_path / "trace.json")
+    document = json.loads((tmp_path / "trace.json").read_text())
+    assert (document["verdict"], document["origin"]) == ("pass", None)
+    assert [row["name"] for row in document["modules"]] == [module.name for module in result.modules]
+    with pytest.raises(ValueError, match="must end in"):
+        result.save(tmp_path / "trace.txt")
+
+
+def test_a_failure_is_printed_raised_and_written():
+    result = traced(overflowing().half(), models.text_loss, statistics=True)
+    with pytest.raises(tensorcheck.CheckFailedError, match=r"error  bad-activation  model\.layers\.1\.mlp\n"):
+        result.raise_on_failure()
+    document = json.loads(result.to_json())
+    assert (document["verdict"], document["origin"]["module"]) == ("fail", "model.layers.1.mlp")
+    assert "<title>FAIL: LlamaForCausalLM" in result.to_html()
+
+
+@pytest.mark.parametrize("mode", ["inf-nan", "saturate"])
+def test_on_the_npu_the_register_is_set_by_the_origin(mode):
+    npu = VirtualNPU(mode)
+    assert traced(models.decoder()[0], models.text_loss, device=npu).finite
+    assert npu.trace.first_set is None
+    assert where(traced(overflowing().half(), models.text_loss, device=npu)) == ("model.layers.1.mlp", "forward")
+    assert npu.trace.first_set.label == "model.layers.1.mlp"
+
+
+@pytest.mark.parametrize("fault", ["NaN", "gradient"])
+def test_a_compiled_module_is_seen_from_outside(fault, device):
+    torch.compiler.reset()
+    spoil, phase = FAULTS[fault]
+    inner = nn.Sequential(nn.Linear(4, 4), applying(spoil))
+    model = nn.Sequential(nn.Linear(4, 4), inner, nn.Linear(4, 4)).to(device)
+    whole = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert where(traced(model, lambda _: on_ones(device)(whole)))[1] == phase
+    assert where(traced(whole, on_ones(device)))[1] == phase
+    inner.compile(backend="aot_eager", fullgraph=True)
+    assert where(traced(model, on_ones(device))) == ("1", phase)
+
+
+@pytest.mark.parametrize("fault", ["NaN", "gradient"])
+def test_a_compiled_module_whose_graph_breaks(fault, device):
+    torch.compiler.reset()
+    spoil, phase = FAULTS[fault]
+    inner = nn.Sequential(nn.Linear(4, 4), applying(torch.compiler.disable(spoil)), nn.Linear(4, 4))
+    model = nn.Sequential(nn.Linear(4, 4), torch.compile(inner, backend="aot_eager")).to(device)
+    assert where(traced(model, on_ones(device))) == ("1", phase)
+
+
+def test_it_says_so_if_it_saw_nothing():
+    model = nn.Linear(4, 4)
+    with tensorcheck.Tracer(model) as tracer:
+        torch.compile(lambda x: model(x), backend="aot_eager", fullgraph=True)(torch.ones(4))
+        with pytest.raises(tensorcheck.TensorcheckError, match="compiled function"):
+            tracer.check()
+    with pytest.raises(TypeError, match="takes a torch module"):
+        tensorcheck.Tracer({"weight": model.weight})
+    with pytest.raises(tensorcheck.TensorcheckError, match="it lies on meta"):
+        traced(model.to("meta"), on_ones("meta"))
+
+
+@pytest.mark.gpu
+def test_it_refuses_to_be_captured_in_a_cuda_graph():
+    model, x = nn.ReLU(), torch.ones(4, device="cuda")
+    with tensorcheck.Tracer(model), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x += 1
+        with pytest.raises(tensorcheck.TensorcheckError, match="CUDA graph"):
+            model(x)
+
+
+@pytest.mark.gpu
+def test_the_host_waits_only_when_the_result_is_read():
+    model, stream = nn.Sequential(nn.ReLU(), applying(lambda x: x / 0)), torch.cuda.Stream()
+    with tensorcheck.Tracer(model) as tracer, torch.cuda.stream(stream):
+        for cycles in (0, 0, 0, 2_000_000_000):
+            torch.cuda._sleep(cycles)
+            model(torch.ones(4, device="cuda", requires_grad=True)).sum().backward()
+            result = tracer.check()
+            assert not cycles or not stream.query()
+            assert where(result) == ("1", "forward")
+            del result
