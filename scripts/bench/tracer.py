@@ -23,9 +23,9 @@ def llama(device: str, dtype: torch.dtype, **sizes: int) -> torch.nn.Module:
         return transformers.LlamaForCausalLM(config).to(dtype)
 
 
-def tracing(model: torch.nn.Module, statistics: bool) -> Watch:
+def tracing(model: torch.nn.Module, statistics: bool = False, blocks_only: bool = False) -> Watch:
     """Each step's result is read after the optimizer's work has been queued."""
-    tracer = tensorcheck.Tracer(model, statistics=statistics)
+    tracer = tensorcheck.Tracer(model, statistics=statistics, blocks_only=blocks_only)
 
     def read() -> None:
         result = tracer.check()
@@ -93,13 +93,13 @@ def compare(table: Table, work: str, model: torch.nn.Module, shape: tuple[int, i
         plain, *others = race(*(partial(entrant, w) for w in (nullcontext, *watches)), rounds=rounds, shuffled=True)
         return plain.seconds / STEPS, [100 * (other.seconds / plain.seconds - 1) for other in others]
 
-    seconds, (watching, statistics, hooks) = added(
-        tracing(model, False), tracing(model, True), partial(leaf_hooks, model), rounds=15
-    )
+    tracers = tracing(model), tracing(model, blocks_only=True), tracing(model, statistics=True)
+    seconds, (watching, blocks, statistics, hooks) = added(*tracers, partial(leaf_hooks, model), rounds=15)
     anomalies = partial(torch.autograd.set_detect_anomaly, True)
     _, (debugger, anomaly) = added(partial(transformers_debugger, model), anomalies, rounds=1)
     peers = f"hooks on leaves {hooks:.1f}%, DebugUnderflowOverflow {debugger:.0f}%, detect_anomaly {anomaly:.0f}%"
     table.add(f"{work}, watching", f"a step of {seconds * 1e3:.1f} ms; {peers}", watching, "%", most=most[0])
+    table.add(f"{work}, watching blocks only", "", blocks, "%", most=most[0])
     table.add(f"{work}, with statistics", "", statistics, "%", most=most[1])
 
 

@@ -1,7 +1,6 @@
 """Names the module in which a NaN is born, while the model runs."""
 
 import os
-from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -45,10 +44,11 @@ class TraceResult:
         """Where a scaled gradient first overflowed. That is no fault, since the scaler skips its step."""
         return self._read()._skipped
 
-    @property
-    def modules(self) -> Sequence[ModuleStatistics]:
+    @cached_property
+    def modules(self) -> tuple[ModuleStatistics, ...]:
         """Every module that ran, in the order in which they began, if the tracer was asked for `statistics`."""
-        return self._report.modules
+        self._read()
+        return self._totals.statistics() if self._totals else ()
 
     @property
     def passed(self) -> bool:
@@ -112,8 +112,7 @@ class TraceResult:
 
     @cached_property
     def _report(self) -> TraceReport:
-        origin, skipped = self.origin, self.skipped
-        modules = self._totals.statistics() if self._totals else ()
+        origin, skipped, modules = self.origin, self.skipped, self.modules
         return TraceReport(
             findings=tuple(findings_of(origin, None if origin else skipped, modules)),
             not_checked=(),
@@ -128,7 +127,8 @@ class TraceResult:
 class Tracer:
     """Watches all that crosses between a torch model's modules, forward and backward, inside a `with` block.
 
-    `statistics` adds each module's magnitudes to the results. `scales_loss` says that something other than torch's
+    `statistics` adds each module's magnitudes to the results. `blocks_only` does not look inside the repeated blocks,
+    such as a transformer's layers, which costs the host far less. `scales_loss` says that something other than torch's
     GradScaler, which it notices by itself, scales the loss and skips the steps that overflow.
     """
 
@@ -137,6 +137,7 @@ class Tracer:
         model: Any,
         *,
         statistics: bool = False,
+        blocks_only: bool = False,
         scales_loss: bool = False,
         device: Choice = "auto",
         threads: int | None = None,
@@ -151,7 +152,7 @@ class Tracer:
         )
         self._result = self._new_result()
         readings = Readings(device, thread_count(threads), reads_all=statistics)
-        self._recorder = Recorder(model, readings, statistics, lambda log: self._result._add(log))
+        self._recorder = Recorder(model, readings, statistics, blocks_only, lambda log: self._result._add(log))
 
     def __enter__(self) -> Self:
         if self._recorder.is_open:

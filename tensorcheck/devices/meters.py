@@ -39,12 +39,10 @@ class Meter(ABC):
     """It has a flag that sticks once a NaN or an Inf was read, as an NPU's status register does."""
 
     room: int  # how many bytes of arrays may wait, so that they are read together
-    few_values: int  # which it reads in about the time that it takes to pass over them
+    few_bytes: int  # which it reads in about the time that it takes to be called
 
     def read(self, arrays: Sequence[Values], inner: Sequence[Values] = ()) -> None:
         """A NaN or an Inf in `inner` would have spread to `arrays`, so `inner` need be read only if the flag is set."""
-        if sum([x.count for x in inner]) <= self.few_values:
-            arrays, inner = [*arrays, *inner], ()
         groups: dict[tuple[DType, bool], list[Values]] = {}
         for if_set, some in ((False, arrays), (True, inner)):
             for x in some:
@@ -63,7 +61,7 @@ class Meter(ABC):
 class HostMeter(Meter):
     """Has a device read arrays that lie on the host."""
 
-    room, few_values = 256 << 20, 1 << 22
+    room, few_bytes = 256 << 20, 16 << 20
 
     def __init__(self, device: Device, threads: int) -> None:
         self.device, self.threads = device, device.workers(threads)

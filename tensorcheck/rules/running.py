@@ -37,7 +37,19 @@ def findings_of(
         yield finding_at(skipped).excused(SKIPPED)
     if not origin and (tightest := min(modules, key=ModuleStatistics.headroom, default=None)):
         problem = f"It has the least headroom to the limit of F16: a factor of {number(tightest.headroom())}"
+        if first := _first_to_overflow(modules):
+            problem += f". The first to overflow would be {first.name or first.kind}"
         yield BAD_ACTIVATION.finding(problem, None, tightest.name or tightest.kind, severity="note", advice=FITS)
+
+
+def _first_to_overflow(modules: Sequence[ModuleStatistics]) -> ModuleStatistics | None:
+    """A module begins before its children, and ends after them."""
+    first = None
+    for module in modules:
+        is_inside = not first or not first.name or module.name.startswith(f"{first.name}.")
+        if is_inside and module.headroom() < 1:
+            first = module
+    return first
 
 
 def finding_at(origin: Origin) -> Finding:

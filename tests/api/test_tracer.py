@@ -355,8 +355,8 @@ def test_a_tensor_of_many_pieces(device):
 
 @pytest.mark.parametrize("architecture", [models.decoder, models.encoder_decoder])
 def test_the_inside_of_a_large_block_is_read_once_its_output_is_bad(architecture, device, monkeypatch):
-    monkeypatch.setattr(HostMeter, "few_values", 0)
-    monkeypatch.setattr("tensorcheck.devices.cuda.meter.CudaMeter.few_values", 0)
+    monkeypatch.setattr(HostMeter, "few_bytes", 0)
+    monkeypatch.setattr("tensorcheck.devices.cuda.meter.CudaMeter.few_bytes", 0)
     monkeypatch.setattr("tensorcheck.devices.cuda.meter.MOST_WARPS", 30)
     (model, step), found, expected = architecture(), {}, {}
     with tensorcheck.Tracer(model.to(device).eval()) as tracer:
@@ -372,6 +372,19 @@ def test_the_inside_of_a_large_block_is_read_once_its_output_is_bad(architecture
     assert found == expected
 
 
+@pytest.mark.parametrize("fault", FAULTS)
+def test_blocks_alone(fault, device):
+    (model, step), (spoil, phase) = models.decoder(), FAULTS[fault]
+    sound = traced(model.to(device), step, blocks_only=True, statistics=True)
+    assert [module.name for module in sound.modules if ".layers." in module.name] == [
+        "model.layers.0",
+        "model.layers.1",
+    ]
+    for inner, named in (("model.layers.1.mlp.up_proj", "model.layers.1"), ("model.norm", "model.norm")):
+        with planted(model.get_submodule(inner), spoil):
+            assert where(traced(model, step, blocks_only=True)) == (named, phase)
+
+
 def test_an_overflow_is_seen_before_it_happens(tmp_path):
     result = traced(overflowing(), models.text_loss, statistics=True)
     assert result.finite
@@ -381,6 +394,7 @@ def test_an_overflow_is_seen_before_it_happens(tmp_path):
     with pytest.raises(ValueError, match="no float dtype"):
         mlp.headroom("int8")
     assert "note   bad-activation  model.layers.1.mlp" in str(result)
+    assert "The first to overflow would be model.layers.1.mlp" in str(result)
     result.save(tmp_path / "trace.json")
     document = json.loads((tmp_path / "trace.json").read_text())
     assert (document["verdict"], document["origin"]) == ("pass", None)

@@ -256,3 +256,14 @@ def test_a_single_number_in_the_place_of_a_matrix(folder):
     odd = {f"model.layers.{layer}.self_attn.o_proj.weight": torch.ones(()) for layer in (1, 2, 3)}
     save_file(tensors | odd, file)
     assert alarms(file.parent) == ["error config-mismatch"]
+
+
+@pytest.mark.parametrize("shape", [(), (32,), (32, 32, 1)])
+def test_another_rank_in_the_place_of_one_matrix_that_no_setting_describes(folder, shape):
+    file = folder() / "model.safetensors"
+    tensors = {name: x.clone() for name, x in load_file(file).items()}
+    tensors |= {f"model.layers.{layer}.mixer.weight": torch.randn(32, 32) / 50 for layer in range(4)}
+    save_file(tensors, file)
+    assert alarms(file.parent) == []
+    save_file(tensors | {"model.layers.2.mixer.weight": torch.randn(shape) / 50}, file)
+    assert alarms(file.parent) == ["error config-mismatch"]

@@ -24,7 +24,7 @@ class CudaMeter(Meter):
     Its flag lies on the GPU, which thus looks closely at a block that went wrong while its arrays are still there.
     """
 
-    few_values = 1 << 26
+    few_bytes = 512 << 20
 
     def __init__(self, ordinal: int, stream: int) -> None:
         self.gpu = open_cuda(ordinal).gpu

@@ -51,7 +51,7 @@ class Readings:
         self._meters: dict[tuple[int, int], Meter] = {}
         self._known: dict[int, tuple[Callable[[], Any], int, Reading]] = {}  # by id: a weak reference and a version
         self._held: list[tuple[Reading, object, Meter | None]] = []  # with its source, and the meter that it awaits
-        self._held_bytes = 0
+        self._held_bytes = self._inner_bytes = 0  # in all, and inside the present block
         self._stays: dict[object, bool] = {}  # by source
 
     def take(self, x: Any, name: str, source: object, is_inner: bool) -> Reading:
@@ -77,13 +77,22 @@ class Readings:
         if not can_wait:
             meter.read(_addressed([reading]))
         self._held.append((reading, source, meter if can_wait else None))
-        self._held_bytes += values.nbytes
+        size = values.nbytes
+        self._held_bytes += size
+        self._inner_bytes += size * is_inner
         if self._held_bytes > meter.room:
             self.flush()
         return reading
 
-    def flush(self, has_left_block: bool = False) -> None:
-        """Has the held tensors read. If what left their block is among them, that may vouch for the inner ones."""
+    def end_block(self, has_outputs: bool) -> None:
+        """What leaves a large block vouches for the tensors inside it. Those of small blocks are read together."""
+        few_bytes = min([meter.few_bytes for meter in self._meters.values()], default=0)
+        if self._held_bytes > few_bytes:
+            self.flush(may_pass_over=has_outputs and self._inner_bytes > few_bytes and not self._reads_all)
+        self._inner_bytes = 0
+
+    def flush(self, may_pass_over: bool = False) -> None:
+        """Has the held tensors read. With `may_pass_over`, inner ones are read only if the others are not finite."""
         held, self._held, self._held_bytes = self._held, [], 0
         waiting: dict[Meter, list[Reading]] = {}
         for reading, source, meter in held:
@@ -93,10 +102,9 @@ class Readings:
                 waiting.setdefault(meter, []).append(reading)
             else:
                 self._stays.setdefault(source, True)
-        may_pass_over = has_left_block and len(waiting) == 1 and not self._reads_all
         for meter, readings in waiting.items():
             readings = _addressed(readings)
-            if may_pass_over:
+            if may_pass_over and len(waiting) == 1:
                 meter.read([x for x in readings if not x.is_inner], [x for x in readings if x.is_inner])
             else:
                 meter.read(readings)

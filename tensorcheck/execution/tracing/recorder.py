@@ -28,7 +28,7 @@ class _Thread(threading.local):
 
     call: Call | None = None
     is_repeat: bool = False  # activation checkpointing runs it again within the backward pass
-    is_compiled: bool = False
+    is_opaque: bool = False  # the call is seen only from outside
 
     def __init__(self) -> None:
         self.owners: dict[Any, Call] = {}  # of the graph's nodes
@@ -36,12 +36,15 @@ class _Thread(threading.local):
 
 
 class Recorder:
-    def __init__(self, model: Any, readings: Readings, sums_gradients: bool, on_full: Callable[[Log], None]) -> None:
+    def __init__(
+        self, model: Any, readings: Readings, sums_gradients: bool, blocks_only: bool, on_full: Callable[[Log], None]
+    ) -> None:
         """With `sums_gradients`, it notes the whole gradient of every module's outputs, and else only the model's."""
         self._modules = _sites(model)
         self._weights = [(Call(site), module._parameters) for module, site in self._modules if module._parameters][::-1]
         self._tied = _tied_weights(self._weights)
         self._readings, self._sums_gradients, self._on_full = readings, sums_gradients, on_full
+        self._blocks_only = blocks_only
         self._log, self._thread, self._lock = Log(), _Thread(), threading.RLock()
         self._is_in_backward = False
         self._block: object = None  # in which the backward pass is
@@ -70,23 +73,24 @@ class Recorder:
         caller = thread.call
         if caller is None:
             return self._run_pass(site, run, module, args, kwargs)
-        if thread.is_compiled:  # a part that the compiler has left to Python
+        if thread.is_opaque:
             return run(module, *args, **kwargs)
         call = Call(site, caller, caller.block or (object() if site.is_block else None))
         self._cross(INPUT, caller, call, floats_in(kwargs.values(), floats_in(args, [])))
         thread.call = call
-        thread.is_compiled = module._compiled_call_impl is not None or "_orig_mod" in module._modules
+        is_compiled = module._compiled_call_impl is not None or "_orig_mod" in module._modules
+        thread.is_opaque = is_compiled or (site.is_block and self._blocks_only)
         try:
             output = run(module, *args, **kwargs)
         finally:
-            thread.call, thread.is_compiled = caller, False
+            thread.call, thread.is_opaque = caller, False
         tensors = floats_in((output,), [])
         self._cross(OUTPUT, call, caller, tensors)
         if self._sums_gradients or not caller.caller:
             self._await_gradients(call, tensors)
         if call.block is not caller.block:
             with self._lock:
-                self._readings.flush(has_left_block=bool(tensors))
+                self._readings.end_block(has_outputs=bool(tensors))
         return output
 
     def _run_pass(self, site: Site, run: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
@@ -170,7 +174,7 @@ class Recorder:
         if call.block is not self._block:
             with self._lock:
                 if self._block:
-                    self._readings.flush(self._has_left_block)
+                    self._readings.end_block(self._has_left_block)
                 self._block, self._has_left_block = call.block, False
         for place, taker in exits:
             if gradients[place] is not None:
@@ -186,7 +190,7 @@ class Recorder:
     def _end_backward(self) -> None:
         """Notes the gradients of the weights, from the last layer to the first."""
         with self._lock:
-            self._readings.flush(self._has_left_block)
+            self._readings.end_block(self._has_left_block)
             self._is_in_backward, self._block, self._has_left_block = False, None, False
             for call, weights in self._weights:
                 for name, weight in weights.items():

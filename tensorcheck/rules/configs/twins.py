@@ -36,7 +36,7 @@ def _unlike_its_twins(stack: Stack) -> Iterator[Finding]:
             continue
         for twin in islice((other for other in stack.distinct.values() if other.keys() == member.keys()), MAX_TWINS):
             odd = [name for name, tensor in member.items() if tensor.shape != twin[name].shape]
-            if len(odd) != 1 or len(member[odd[0]].shape) != 2:
+            if len(odd) != 1 or 2 not in (len(member[odd[0]].shape), len(twin[odd[0]].shape)):
                 continue
             tensor, other = member[odd[0]], twin[odd[0]]
             is_alone = kinds[kind_of(twin)] == 1
