@@ -1,10 +1,11 @@
-import gc
 import os
 from typing import NoReturn
 
+from tensorcheck.collector import rare_collections
 
+
+@rare_collections()
 def main() -> NoReturn:
-    gc.set_threshold(200_000)  # records hold no cycles, and looking for some slows a large header by a third
     try:
         from tensorcheck import cli
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
 
 
 class Kind(Enum):
@@ -59,6 +60,11 @@ class DType:
         return self.kind is Kind.FLOAT and self.exponent + self.mantissa < 7
 
     @property
+    def widened(self) -> "DType":
+        """The dtype of 64 bits that holds each of its values exactly."""
+        return U64 if self is U64 else I64 if self.is_integer else F64
+
+    @property
     def largest(self) -> float:
         """Of a float format's finite values."""
         past_finite = {Specials.IEEE: 1 << self.mantissa, Specials.ALL_ONES_NAN: 1}.get(self.specials, 0)
@@ -109,6 +115,7 @@ _NICKNAMES = {"half": "f16", "double": "f64", "e5m2": "f8_e5m2"} | dict.fromkeys
 )
 
 
+@lru_cache
 def dtype_named(name: str) -> DType | None:
     """By any of the ways in which people spell it: F16, fp16, float16 or torch.float16."""
     spelled = name.strip().lower().removeprefix("torch.").replace("fp", "f").replace("-", "_")

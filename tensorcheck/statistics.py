@@ -12,7 +12,7 @@ from itertools import chain, compress, count, groupby, repeat
 from operator import attrgetter, ge, le
 from typing import Any, Literal, NamedTuple, Protocol
 
-from tensorcheck.dtypes import U64, DType
+from tensorcheck.dtypes import F64, I64, U64, DType
 from tensorcheck.formulas.layout import Layout
 from tensorcheck.formulas.statistics import (
     MAX_BLOCK_BYTES,
@@ -30,9 +30,9 @@ from tensorcheck.words import containing
 
 # By the `struct` code of the two extrema, which alone depends on the dtype.
 _EXAMPLE = Summary(finite_census(0, 0.0, 0.0), NO_MOMENTS, NO_RUNS, 0)
-_LAYOUTS = {code: Layout(_EXAMPLE, low=code, high=code) for code in "Qqd"}
-LEAST_HOLE_BYTES = 32 << 10  # a shorter run of zeros is never one
-SUMMARY_BYTES = _LAYOUTS["d"].size
+_LAYOUTS = {wide: Layout(_EXAMPLE, low=code, high=code) for wide, code in ((U64, "Q"), (I64, "q"), (F64, "d"))}
+LEAST_HOLE_BYTES = MAX_BLOCK_BYTES  # a shorter run of zeros could go unseen, and is never one
+SUMMARY_BYTES = _LAYOUTS[F64].size
 FINISHED = "mean", "std", "l1", "l2"  # as `finish_moments` gives them
 BATCH_ROWS = 1024
 FEW_ROWS = 16  # up to which records are quicker than columns
@@ -82,7 +82,7 @@ class ValueReader(Protocol):
 
 
 def layout_for(dtype: DType) -> Layout[Summary]:
-    return _LAYOUTS["Q" if dtype is U64 else "q" if dtype.is_integer else "d"]
+    return _LAYOUTS[dtype.widened]
 
 
 def rows_where(flags: Iterable[Any]) -> Rows:
@@ -213,7 +213,7 @@ class StatisticsTable(Columns):
         """Gives the first row of each, its extrema, and its largest magnitude."""
         sections: list[tuple[int, Sequence[float], Sequence[float], float]] = []
         for layout, start, stop in self._sections:
-            if layout is _LAYOUTS["d"]:
+            if layout is _LAYOUTS[F64]:
                 lows, highs = (layout.column(self._bytes(start, stop), field) for field in ("low", "high"))
                 sections.append((start, lows, highs, max(-min(lows), max(highs))))
         return sections
@@ -232,7 +232,7 @@ class StatisticsTable(Columns):
         return memoryview(self.summaries)[start * SUMMARY_BYTES : stop * SUMMARY_BYTES]
 
     def _stored(self, field: str) -> "array[Any]":
-        return _LAYOUTS["d"].column(self.summaries, field) if self.summaries else array("q")
+        return _LAYOUTS[F64].column(self.summaries, field) if self.summaries else array("q")
 
     def _extrema(self, field: str) -> list[float]:
         parts = (layout.column(self._bytes(start, stop), field) for layout, start, stop in self._sections)

@@ -12,6 +12,7 @@ from tensorcheck.checkpoints.combine import Combined, load_all
 from tensorcheck.checkpoints.live import load_live
 from tensorcheck.checkpoints.pair import Side
 from tensorcheck.checkpoints.select import Selection
+from tensorcheck.collector import rare_collections
 from tensorcheck.commands import diff as diff_command
 from tensorcheck.commands import kl as kl_command
 from tensorcheck.commands import norm as norm_command
@@ -24,6 +25,7 @@ from tensorcheck.storage.arrays import Memory
 from tensorcheck.words import listed
 
 
+@rare_collections()
 def diff(
     a: Any,
     b: Any,
@@ -53,6 +55,7 @@ def diff(
         return diff_command.diff(*sides, allowance, selection, renames, optional_path(adapter), globs(ignore), reader)
 
 
+@rare_collections()
 def kl(
     reference: Any,
     other: Any,
@@ -86,6 +89,7 @@ def kl(
         return kl_command.kl(*sides, wanted, selection, renames, reader)
 
 
+@rare_collections()
 def norm(
     target: Any,
     p: float = 2,

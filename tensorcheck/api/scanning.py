@@ -8,6 +8,7 @@ from typing import Any
 from tensorcheck import devices
 from tensorcheck.api.arguments import Globs, Path, Progress, globs, optional_path, sorted_out
 from tensorcheck.checkpoints.select import Selection
+from tensorcheck.collector import rare_collections
 from tensorcheck.commands import policy_file
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.execution.cache import Cache
@@ -18,6 +19,7 @@ from tensorcheck.records.columns import with_records
 from tensorcheck.records.comparisons import TimelineReport
 
 
+@rare_collections()
 def scan(
     target: Any,
     *,
@@ -67,6 +69,7 @@ def scan(
         return scanner.report([with_records(scanner.scan_arrays(live, device))] if live.tensors else [])
 
 
+@rare_collections()
 def timeline(
     run: Any,
     *,

@@ -14,6 +14,7 @@ from tensorcheck.encodings.weights import may_hold_parts
 from tensorcheck.errors import OtherFormatError, ReadError
 from tensorcheck.formats.base import Claim, Format, Header
 from tensorcheck.formats.registry import GGUF, SNIFF_BYTES, read_header
+from tensorcheck.formats.safetensors import EMPTY_FILE
 from tensorcheck.records import Cause, Finding, Flaw, NotChecked, Role
 from tensorcheck.rules.catalog import finding_for
 from tensorcheck.rules.contexts import Shards
@@ -115,7 +116,7 @@ def _flaws(file: CheckpointFile, group: FileGroup) -> list[Flaw]:
         flaws.append(flaw)
     is_reported = any(flaw.rule == NO_TENSORS.name for flaw in flaws)
     if _lacks_its_tensors(file, group, flaws) and not header.skipped and not is_reported:
-        flaws.append(Flaw(NO_TENSORS.name, "The file is well formed, but holds no tensors"))
+        flaws.append(EMPTY_FILE)
     return flaws
 
 

@@ -22,7 +22,7 @@ from tensorcheck.execution import plan
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.compare import histograms
 from tensorcheck.execution.measure import Measurer, Wanted
-from tensorcheck.execution.run import Meter, Reader
+from tensorcheck.execution.run import ByteCounter, Reader
 from tensorcheck.formulas.bands import GRADE
 from tensorcheck.formulas.histogram import bins_between
 from tensorcheck.records import CheckpointReport, Finding, NotChecked, TensorReport
@@ -93,7 +93,7 @@ def _judged_alone(part: Checkpoint, tensor: Tensor, stored: Tensor, reader: Read
     alone = part.but(files=[file], state=())
     if tensor is stored and tensor.name in part.quantised.weights:
         alone = alone.but(quantised=QuantisedWeights())
-    measurer = Measurer(replace(reader, meter=Meter()), Cache(None), Selection(), Wanted(token_tables, {}))
+    measurer = Measurer(replace(reader, meter=ByteCounter()), Cache(None), Selection(), Wanted(token_tables, {}))
     ((_, statistics),) = measurer.measure([alone], file.version.is_remote)
     if failure := statistics.files[0].failure:
         raise ReadError(failure).at(file.path)

@@ -31,7 +31,7 @@ Outcome = tuple[Sequence[Any], Pieces, Hashes] | ReadError  # of a work item
 
 
 @dataclass(eq=False, repr=False)
-class Meter:
+class ByteCounter:
     """Counts the bytes that have been read, and tells `progress`."""
 
     progress: Progress | None = None
@@ -50,7 +50,7 @@ class Reader:
 
     device: Device
     threads: int  # with 0, the caller does the work
-    meter: Meter = field(default_factory=Meter)
+    meter: ByteCounter = field(default_factory=ByteCounter)
     cluster: Pool | None = None
     is_remote: bool = False  # whether some of what it reads may lie at URLs
     pieces: Pieces = field(default_factory=lambda: defaultdict(list))
@@ -119,7 +119,7 @@ class Reader:
         is_large = tensor.size > plan.TILE_BYTES
         is_direct = tensor.is_dense and not (tensor.encoding and tensor.encoding.siblings)
         cluster = self.cluster if is_large and is_direct else None  # workers cannot see a temporary copy
-        return Reader(Cpu(), self.threads if is_large else 0, Meter(total=tensor.size), cluster, self.is_remote)
+        return Reader(Cpu(), self.threads if is_large else 0, ByteCounter(total=tensor.size), cluster, self.is_remote)
 
     def verify(self, tensors: Iterable[Tensor]) -> list[Mismatch]:
         """Finds the tensors whose bytes fail a checksum, and raises ReadError if one of their files has changed."""
@@ -198,12 +198,14 @@ def reading(
     """Gives a reader for these paths, and for arrays on `gpu`, with its device chosen and its cluster reached."""
     count = thread_count(threads)
     if scheduler is None:
-        yield Reader(devices.select(choice, gpu, threads), count, Meter(progress), is_remote=any(map(is_url, paths)))
+        yield Reader(
+            devices.select(choice, gpu, threads), count, ByteCounter(progress), is_remote=any(map(is_url, paths))
+        )
         return
     from tensorcheck.execution.cluster import Cluster
 
     with closing(Cluster(scheduler, paths)) as cluster:
-        yield Reader(devices.select_for_workers(choice), count, Meter(progress), cluster)
+        yield Reader(devices.select_for_workers(choice), count, ByteCounter(progress), cluster)
 
 
 def run_job(work: Work[Any], device: Device, job: Job) -> list[Outcome]:

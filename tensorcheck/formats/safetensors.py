@@ -33,6 +33,9 @@ def recognises(start: bytes) -> bool:
     return 0 < length <= MAX_HEADER_BYTES and start[PREFIX_BYTES:].lstrip().startswith(b"{")
 
 
+EMPTY_FILE = Flaw("no-tensors", "The file is well formed, but holds no tensors")
+
+
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     length = int.from_bytes(start[:PREFIX_BYTES], "little")
     if flaw := _check_frame(start, length, file.size):
@@ -74,7 +77,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         except ValueError as error:
             header.flaws.append(Flaw("bad-header", f"The header's entry {error}", name))
     if not count:
-        header.flaws.append(Flaw("no-tensors", "The file is well formed, but holds no tensors"))
+        header.flaws.append(EMPTY_FILE)
     _check_coverage(header, data_start, file.size, all_known=len(header.tensors) == count)
     return header
 

@@ -48,7 +48,7 @@ class TensorContext:
         return max(-(self.found.min or 0), self.found.max or 0)
 
     def limit(self, threshold: Threshold) -> float:
-        return self.settings.limits.get(threshold, threshold.default)
+        return self.settings.limit(threshold)
 
     def between(self, low: float, high: float) -> Matches:
         return self.values.find(self.tensor, low, high, False)

@@ -1,10 +1,15 @@
 """What goes wrong while a model runs."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from tensorcheck.records import Finding, Rule
-from tensorcheck.records.tracing import ModuleStatistics, Origin
 from tensorcheck.words import listed, number
+
+if TYPE_CHECKING:  # every scan loads the rules
+    from tensorcheck.records.tracing import ModuleStatistics, Origin
 
 TITLE = "What goes wrong while a model runs"
 
@@ -35,7 +40,7 @@ def findings_of(
         yield finding_at(origin)
     if skipped:
         yield finding_at(skipped).excused(SKIPPED)
-    if not origin and (tightest := min(modules, key=ModuleStatistics.headroom, default=None)):
+    if not origin and (tightest := min(modules, key=lambda module: module.headroom(), default=None)):
         problem = f"It has the least headroom to the limit of F16: a factor of {number(tightest.headroom())}"
         if first := _first_to_overflow(modules):
             problem += f". The first to overflow would be {first.name or first.kind}"

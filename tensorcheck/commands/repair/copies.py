@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorcheck import system
 from tensorcheck.commands.repair.places import Tree, errors_at
-from tensorcheck.execution.run import Meter
+from tensorcheck.execution.run import ByteCounter
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.seal import MIN_BLOCK_BYTES
 from tensorcheck.paths import below, join
@@ -39,7 +39,7 @@ class Copy:
         self.edits: defaultdict[str, bytearray] = defaultdict(bytearray)  # a flag for each page of a file
         self.rewritten: set[str] = set()  # files of which no byte is the input's
 
-    def fill(self, meter: Meter) -> None:
+    def fill(self, meter: ByteCounter) -> None:
         """Copies the input. Each link to a file becomes a file, so that no edit can reach what it leads to."""
         tree = self.tree
         os.mkdir(self.draft.path)

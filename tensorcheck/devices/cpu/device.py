@@ -14,7 +14,7 @@ from tensorcheck.devices.cpu.workspace import CpuWorkspace, decoding_kernel
 from tensorcheck.devices.runtime.buffers import address_of, blank, table, view, zeros
 from tensorcheck.devices.runtime.cache import Kernel, TypedKernel
 from tensorcheck.devices.workspace import Coded
-from tensorcheck.dtypes import F64, I64, MAX_VALUE_BYTES, U64, DType
+from tensorcheck.dtypes import MAX_VALUE_BYTES, DType
 from tensorcheck.statistics import SUMMARY_BYTES
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile, read_error
@@ -106,7 +106,7 @@ class _ReadCallback:
 @cache
 def scan_kernel(dtype: DType) -> Kernel:
     """It calls its steps by their addresses. They compile apart, so a job builds only those that it needs."""
-    return Kernel("cpu.kernels.scan:kernel", (U64 if dtype is U64 else I64 if dtype.is_integer else F64,))
+    return Kernel("cpu.kernels.scan:kernel", (dtype.widened,))
 
 
 @cache

@@ -30,9 +30,10 @@ from tensorcheck.formulas.softmax import NO_SOFTMAXES
 from tensorcheck.interop import driver
 from tensorcheck.storage.arrays import Array
 
-# Work is cut until it fills a large GPU, but within bounds. Longer sums could miss F64's accuracy.
+# Work is cut until it fills a large GPU, but within bounds. Longer sums could miss F64's accuracy, and shorter
+# ones would take a third launch, which costs the host more than it saves the GPU.
 BUSY_WARPS, BUSY_THREADS = 1 << 15, 1 << 17
-ROW_PIECE, COLUMN_PIECE = (256, 1 << 14), (64, 1024)
+ROW_PIECE, COLUMN_PIECE = (2048, 1 << 14), (64, 1024)
 STATE_BYTES = max(Layout(NO_DRIFT).size, Layout(NO_SOFTMAXES).size)  # of a comparison
 
 

@@ -67,7 +67,7 @@ def signed_pattern_type(dtype: DType) -> Any:
 
 def exact_type(dtype: DType) -> Any:
     """The 64-bit type that holds each value exactly."""
-    return np.uint64 if dtype is dtypes.U64 else np.int64 if dtype.is_integer else np.float64
+    return np.dtype(dtype.widened.numpy_name).type
 
 
 def magnitude_mask(dtype: DType) -> int:
