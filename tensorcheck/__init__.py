@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tensorcheck import npu, ops
     from tensorcheck.api.guard import Guard, GuardResult
     from tensorcheck.api.measuring import diff, kl, norm
+    from tensorcheck.api.probing import probe
     from tensorcheck.api.scanning import scan, timeline
     from tensorcheck.api.supervisor import Supervisor
     from tensorcheck.api.tracer import Tracer, TraceResult
@@ -29,11 +30,14 @@ if TYPE_CHECKING:
     )
     from tensorcheck.records.comparisons import DiffReport, KlReport, KlSummary, Step, TensorDiff, TimelineReport
     from tensorcheck.records.operators import NormReport, TensorNorm
+    from tensorcheck.records.probing import Ending, Layer, ProbeReport
     from tensorcheck.records.tracing import ModuleStatistics, Origin
 else:
     _HOMES = {  # of the names that are not in `records`
         "api.guard": ("Guard", "GuardResult"),
         "api.measuring": ("diff", "kl", "norm"),
+        "api.probing": ("probe",),
+        "records.probing": ("Ending", "Layer", "ProbeReport"),
         "api.scanning": ("scan", "timeline"),
         "api.supervisor": ("Supervisor",),
         "api.tracer": ("Tracer", "TraceResult"),
@@ -68,18 +72,21 @@ __all__ = [
     "CheckpointReport",
     "DeviceError",
     "DiffReport",
+    "Ending",
     "FileReport",
     "Finding",
     "Guard",
     "GuardResult",
     "KlReport",
     "KlSummary",
+    "Layer",
     "ModuleStatistics",
     "NormReport",
     "NotChecked",
     "NpuReport",
     "Origin",
     "PolicyError",
+    "ProbeReport",
     "RunStoppedError",
     "ScanReport",
     "Step",
@@ -98,6 +105,7 @@ __all__ = [
     "norm",
     "npu",
     "ops",
+    "probe",
     "scan",
     "timeline",
 ]

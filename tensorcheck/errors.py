@@ -72,3 +72,8 @@ class RunStoppedError(CheckFailedError):
 
 def missing_extra(purpose: str, extra: str) -> TensorcheckError:
     return TensorcheckError(f"{purpose} needs the {extra} extra: pip install 'tensorcheck-cli[{extra}]'")
+
+
+def said_by(error: Exception) -> str:
+    """Gives the start of another library's message, on one line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300].rstrip(". ")

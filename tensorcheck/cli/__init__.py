@@ -15,7 +15,7 @@ from tensorcheck.cli.output import INCOMPLETE, complain, say
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.version import __version__
 
-COMMANDS = "devices", "diff", "kl", "norm", "repair", "rules", "scan", "seal", "show", "timeline", "unscale"
+COMMANDS = "devices", "diff", "kl", "norm", "probe", "repair", "rules", "scan", "seal", "show", "timeline", "unscale"
 
 
 class _Commands(Mapping[str, click.Command]):

@@ -8,8 +8,9 @@ from click import unstyle
 from tensorcheck.records import CheckpointReport, Report, ScanReport
 from tensorcheck.records.comparisons import DiffReport, KlReport, TimelineReport
 from tensorcheck.records.operators import NormReport
+from tensorcheck.records.probing import ProbeReport
 from tensorcheck.records.tracing import TraceReport
-from tensorcheck.reports import View, comparisons, operators, text, timeline, tracing
+from tensorcheck.reports import View, comparisons, operators, probing, text, timeline, tracing
 from tensorcheck.reports.findings import badge, gap_lines, why_incomplete
 
 PAGE = '<pre style="white-space: pre; overflow-x: auto">{code}</pre>'
@@ -49,6 +50,8 @@ def _lines(report: Report) -> Iterable[str]:
             return timeline.timeline_lines(report, View())
         case NormReport():
             return operators.norm_lines(report, View())
+        case ProbeReport():
+            return probing.probe_lines(report, View())
         case TraceReport():
             return tracing.trace_lines(report, View())
     return ()

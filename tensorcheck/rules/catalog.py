@@ -21,6 +21,7 @@ from tensorcheck.rules import (
     moments,
     names,
     operators,
+    probing,
     quantisation,
     repairs,
     resuming,
@@ -59,7 +60,7 @@ _OF_SCAN = (
     cast,
 )
 _OF_TIMELINE = growth, losses, resuming
-_ALL = *_OF_SCAN, *_OF_TIMELINE, repairs, comparisons, operators, running
+_ALL = *_OF_SCAN, *_OF_TIMELINE, repairs, comparisons, operators, running, probing
 SCAN_RULES = _rules(*_OF_SCAN)
 POLICY_RULES = _rules(*_OF_SCAN, *_OF_TIMELINE, repairs)
 RULES = _rules(*_ALL)

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.conversion import names
@@ -33,8 +34,11 @@ class Conversion:
     cause: str = ""  # of that
 
 
-def convert(original: Checkpoint, converted: Checkpoint) -> Conversion | None:
-    """Pairs a model's tensors with a GGUF file's. None if the file kept the names, as diffusion models do."""
+def convert(original: Checkpoint, converted: Checkpoint, config: Mapping[str, Any] = {}) -> Conversion | None:
+    """Pairs a model's tensors with a GGUF file's. None if the file kept the names, as diffusion models do.
+
+    `config` is that of an original which has no files.
+    """
     has_new_names = any(map(OF_LLAMA_CPP.match, converted.tensors))
     if not has_new_names or 2 * len(original.tensors.keys() & converted.tensors.keys()) > len(original.tensors):
         return None
@@ -45,7 +49,7 @@ def convert(original: Checkpoint, converted: Checkpoint) -> Conversion | None:
     if key := next(filter(ROTATES.search, metadata), None):
         return Conversion(unknown=[*original.tensors], cause=f"the key `{key}` is not understood")
     own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    config = ConfigFiles(locate(original.files[0].path).parent).json(CONFIG) if original.files else {}
+    config = ConfigFiles(locate(original.files[0].path).parent).json(CONFIG) if original.files else config
     sizes = Sizes(own, text_settings(config), {names.kind_of(name) for name in converted.tensors})
     found = Conversion(cause=f"what llama.cpp does to them in `{architecture}` is not known")
     pairing = _Pairing(converted.tensors, found)

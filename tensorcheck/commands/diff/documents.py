@@ -18,8 +18,21 @@ from tensorcheck.records.tensors import Tensor
 def with_documents_compared(
     report: DiffReport, a: Combined, b: Combined, selection: Selection, reader: Reader
 ) -> DiffReport:
-    changes, findings, gaps = list[Change](), list(report.findings), list(report.not_checked)
-    kinds: list[Kind] = []
+    kinds, changes, findings, gaps = compare_documents(a, b, selection, reader)
+    return replace(
+        report,
+        documents=tuple(dict.fromkeys(kinds)),
+        changes=tuple(changes),
+        findings=tuple(dict.fromkeys((*report.findings, *findings))),
+        not_checked=tuple(dict.fromkeys((*report.not_checked, *gaps))),
+    )
+
+
+def compare_documents(
+    a: Combined, b: Combined, selection: Selection, reader: Reader
+) -> tuple[list[Kind], list[Change], list[Finding], list[NotChecked]]:
+    """Gives the kinds of document that both have, what differs in those, the findings, and what only one has."""
+    kinds, changes, findings, gaps = list[Kind](), list[Change](), list[Finding](), list[NotChecked]()
     for place, x, y in _parts(a, b, selection):
         for side, other in (x, y), (y, x):
             findings += side.findings
@@ -33,13 +46,7 @@ def with_documents_compared(
             own_changes, own_findings = _compare(x, y, reader)
             changes += (change._replace(place=place) for change in own_changes)
             findings += own_findings
-    return replace(
-        report,
-        documents=tuple(dict.fromkeys(kinds)),
-        changes=tuple(changes),
-        findings=tuple(dict.fromkeys(findings)),
-        not_checked=tuple(dict.fromkeys(gaps)),
-    )
+    return kinds, changes, findings, gaps
 
 
 def _parts(a: Combined, b: Combined, selection: Selection) -> Iterator[tuple[str, Checkpoint, Checkpoint]]:

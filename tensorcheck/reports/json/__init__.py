@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         TreeReport,
     )
     from tensorcheck.records.operators import NormReport, TensorNorm, UnscaleReport
+    from tensorcheck.records.probing import ProbeReport
     from tensorcheck.records.repairs import RepairReport
     from tensorcheck.records.seals import SealReport
     from tensorcheck.records.tracing import ModuleStatistics, TraceReport
@@ -177,6 +178,17 @@ def trace_lines(report: TraceReport, view: View) -> Iterator[str]:
         origin=report.origin and picked(report.origin, ORIGIN),
         skipped=report.skipped and picked(report.skipped, ORIGIN),
         modules=map(_module, report.modules),
+    )
+
+
+def probe_lines(report: ProbeReport, view: View) -> Iterator[str]:
+    return document(
+        **_outcome(report),
+        suppressed=rows(report.suppressed, SUPPRESSED),
+        **picked(report, "model reference architecture dtype inputs loss guessing output_error"),
+        ending=report.ending and picked(report.ending, "token id stops"),
+        kl=report.kl and _divergences(report.kl),
+        layers=rows(report.layers, "name kind peak headroom added_error weight_error merged"),
     )
 
 

@@ -1,0 +1,158 @@
+"""Loads a model with its own library, runs it in the memory of a layer, and says where it goes wrong.
+
+`saved.py` makes a module of a checkpoint, with weights that `lazy.py` reads only while they are used. `trial.py` runs
+and judges that, and `comparison.py` holds each layer to a reference's. This file imports no torch until it has to.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorcheck.checkpoints.checkpoint import Checkpoint
+from tensorcheck.checkpoints.combine import Combined, load_model
+from tensorcheck.checkpoints.pair import load_side
+from tensorcheck.checkpoints.select import Selection
+from tensorcheck.commands import policy_file
+from tensorcheck.commands.diff.documents import compare_documents
+from tensorcheck.commands.probe.onnx import check_graph
+from tensorcheck.commands.probe.options import ProbeOptions
+from tensorcheck.commands.scan.scanner import Scanner
+from tensorcheck.errors import OptionError, TensorcheckError, missing_extra
+from tensorcheck.execution.cache import Cache
+from tensorcheck.execution.run import Reader
+from tensorcheck.formats.registry import ONNX
+from tensorcheck.records import Finding, NotChecked, Role
+from tensorcheck.records.probing import ProbeReport
+from tensorcheck.rules.policy import Policy
+from tensorcheck.rules.structure import crc_findings
+from tensorcheck.storage.urls import public
+
+# Of these rules of a scan, the loader has the last word.
+LEFT_TO_THE_LOADER = "config-mismatch", "missing-head", "wrapper-prefix", "untied-head"
+
+
+def probe(model: Any, reference: Any, options: ProbeOptions, ignore: Sequence[str], reader: Reader) -> ProbeReport:
+    """Each is a path or a live module. A saved model is scanned first, since a run does not use every value."""
+    if reference is None and (options.adapter or options.max_mean is not None):
+        raise OptionError(f"{'--adapter' if options.adapter else '--max-mean'} goes only with --against")
+    policy = policy_file.for_comparisons(ignore)
+    own, wanted = (load_model(side) if isinstance(side, str) else side for side in (model, reference))
+    saved = [side for side in (own, wanted) if isinstance(side, Combined)]
+    findings = [finding for side in saved for finding in side.findings]
+    gaps = [gap for side in saved for gap in side.not_checked]
+    reports = []
+    if all(side.is_sound for side in saved):
+        if isinstance(own, Combined):
+            findings += _scan(own, reader, gaps)
+        if len(saved) == 2:
+            _, _, of_documents, not_compared = compare_documents(load_side(wanted), load_side(own), Selection(), reader)
+            findings, gaps = findings + of_documents, gaps + not_compared
+        reader.meter.total = (
+            reader.meter.done + sum(side.size for side in saved) + saved[0].size * len(saved) if saved else 0
+        )
+        reports = list(_probe_parts(own, wanted, options, reader))
+        for side in saved:
+            findings += crc_findings(reader.verify(side.readable))
+    report = _joined(reports, findings, gaps)
+    kept, suppressed = policy.judge(report.findings)
+    return replace(
+        report,
+        model=_name_of(model),
+        reference=None if reference is None else _name_of(reference),
+        findings=kept,
+        suppressed=suppressed,
+        npu=reader.npu_report(),
+    )
+
+
+def _scan(model: Combined, reader: Reader, gaps: list[NotChecked]) -> list[Finding]:
+    """Gives the errors that a scan finds."""
+    scanner = Scanner(reader, Cache(None), Selection(), Policy())
+    reports = [report for _, report in scanner.scan_found([part.group for _, part in model.parts if part.group])]
+    gaps += (gap for report in reports for gap in report.not_checked if gap.blocking)
+    errors = (finding for report in reports for finding in report.findings if finding.severity == "error")
+    return [finding for finding in errors if finding.rule not in LEFT_TO_THE_LOADER]
+
+
+def _probe_parts(
+    model: Any, reference: Any, options: ProbeOptions, reader: Reader
+) -> Iterator[tuple[str, ProbeReport]]:
+    """Probes each component of a folder against the reference's at the same place."""
+    parts, references = _parts_of(model), {} if reference is None else _parts_of(reference)
+    if len(parts) == 1 and references:
+        references = dict.fromkeys(parts, references.get("", next(iter(references.values()))))
+    graphs = {place: part for place, part in parts.items() if _is_a_graph(part)}
+    if len(graphs) == len(parts) and reference is None:
+        for place, graph in graphs.items():
+            findings, gap = check_graph(graph.path)
+            yield place, ProbeReport(model=graph.path, findings=tuple(findings), not_checked=(gap,))
+        return
+    try:
+        from tensorcheck.commands.probe.documents import offline_and_quiet
+        from tensorcheck.commands.probe.models import probe_one
+        from tensorcheck.commands.probe.saved import SavedModel
+    except ImportError:
+        raise missing_extra("probe", "probe") from None
+    device = f"cuda:{getattr(reader.device, 'ordinal', 0)}" if reader.device.name == "cuda" else "cpu"
+
+    def opened(part: Any, stand_in: Any = None) -> Any:
+        other = stand_in if isinstance(stand_in, SavedModel) else None
+        return SavedModel(part, reader, device, other) if isinstance(part, Checkpoint) else part
+
+    left, has_run = {}, False
+    for place, part in parts.items():
+        wanted = opened(references.get(place))
+        own = opened(part, wanted)
+        if place in graphs or _is_a_graph(references.get(place)):
+            left[part.path] = "an ONNX graph is not run, so it cannot be compared"
+        elif any(isinstance(side, SavedModel) and not side.is_described for side in (own, wanted)):
+            left[getattr(own, "path", None)] = "no config.json says which model it is; give --against one that has it"
+        elif reference is not None and wanted is None:
+            gap = NotChecked(path=part.path, reason="the reference has no such part", blocking=True)
+            yield place, ProbeReport(model=part.path, findings=(), not_checked=(gap,))
+        else:
+            has_run = True
+            with offline_and_quiet():
+                report = probe_one(own, wanted, options, reader)
+            yield place, report
+    gaps = [NotChecked(path=path, reason=reason, blocking=not has_run) for path, reason in left.items()]
+    gaps += (
+        NotChecked(path=part.path, reason="the model has no such part", blocking=True)
+        for place, part in references.items()
+        if place not in parts and getattr(opened(part), "is_described", True) and not _is_a_graph(part)
+    )
+    if gaps:
+        yield "", ProbeReport(model="", findings=(), not_checked=tuple(gaps))
+
+
+def _parts_of(model: Any) -> dict[str, Any]:
+    if not isinstance(model, Combined):
+        return {"": model}
+    return {place: part for place, part in model.parts if part.role is Role.WEIGHTS or len(model.parts) == 1}
+
+
+def _is_a_graph(part: Any) -> bool:
+    return isinstance(part, Checkpoint) and any(file.format is ONNX for file in part.files)
+
+
+def _joined(reports: Sequence[tuple[str, ProbeReport]], findings: list[Finding], gaps: list[NotChecked]) -> ProbeReport:
+    """Joins the reports of a pipeline's components. A layer's name begins with its component's."""
+    ran = [report for _, report in reports if report.architecture]
+    whole = ran[0] if len(ran) == 1 else ProbeReport(model="", findings=(), not_checked=())
+    if len(ran) > 1:
+        whole = replace(whole, architecture=", ".join(str(report.architecture) for report in ran), dtype=ran[0].dtype)
+    known = {finding.rule for finding in findings}
+    for place, report in reports:
+        fresh = (own for own in report.findings if own.rule not in known)  # one cause gives one finding
+        findings = findings + [replace(own, tensor=own.tensor and place + own.tensor) for own in fresh]
+        gaps = gaps + list(report.not_checked)
+    if not reports and not findings and not any(gap.blocking for gap in gaps):
+        raise TensorcheckError("it holds no model")
+    layers = tuple(replace(layer, name=place + layer.name) for place, report in reports for layer in report.layers)
+    return replace(
+        whole, findings=tuple(dict.fromkeys(findings)), not_checked=tuple(dict.fromkeys(gaps)), layers=layers
+    )
+
+
+def _name_of(model: Any) -> str:
+    return public(model) if isinstance(model, str) else f"{type(model).__name__} in memory"
