@@ -6,5 +6,4 @@ from pathlib import Path
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
 for requirement in (*project["dependencies"], *extras["cluster"], *extras["remote"]):
-    name, floor = requirement.split(">=")
-    print(f"{name}=={floor}")
+    print(requirement.replace(">=", "==", 1))

@@ -12,8 +12,8 @@ from types import ModuleType
 import pytest
 
 HEAVY = """
-    accelerate boto3 dask diffusers distributed grimp huggingface_hub lightning moto peft playwright pytorch_lightning
-    s3fs sentencepiece tensorboard tokenizers torch torchmetrics transformers werkzeug
+    accelerate boto3 dask diffusers distributed grimp h5py huggingface_hub lightning moto peft playwright
+    pytorch_lightning s3fs sentencepiece tensorboard tensorstore tokenizers torch torchmetrics transformers werkzeug
     fcntl resource termios
 """.split()  # noqa: SIM905
 LEFT_OUT = (  # these need servers, a browser, CUDA's compiler or a Unix shell throughout

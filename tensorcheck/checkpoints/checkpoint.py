@@ -36,13 +36,17 @@ class Expected(NamedTuple):
 class CheckpointFile(NamedTuple):
     """One file, with its tensors in the order of their data."""
 
-    path: str
+    location: Location
     version: FileVersion
     format: Format
     header: Header
     selected: list[Tensor]
     tensors: list[Tensor]  # those of them that can be read
     weights: Sequence[Tensor] = ()  # that are quantised, and whose codes are among those
+
+    @property
+    def path(self) -> str:
+        return self.location.path
 
     @property
     def to_measure(self) -> list[Tensor]:
@@ -132,8 +136,8 @@ class Checkpoint:
         return not is_blocked and all(finding.severity != "error" for finding in self.findings)
 
     def spare_state(self, others: Collection[Tensor]) -> set[str]:
-        """Names what is pickled among its weights and is none of them, unless the other model has that kind too."""
-        if not any(file.format.is_pickled for file in self.files):
+        """Names what is saved among its weights and is none of them, unless the other model has that kind too."""
+        if not any(file.format.is_pickled or file.format.holds_state for file in self.files):
             return self._saved_once({tensor.name for tensor in others}) if self.tied else set()
         kinds = [kind for kind in (roles.is_training_state, roles.is_copy_of_a_rank) if not any(map(kind, others))]
         spare = {name for name, tensor in self.tensors.items() if any(kind(tensor) for kind in kinds)}

@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from tensorcheck import system
+from tensorcheck.checkpoints.names.saves import OLLAMA_BLOB
 from tensorcheck.checkpoints.names.seals import SUMS_NAME, folders_above, path_in
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.registry import is_checkpoint_name
@@ -43,7 +44,9 @@ def from_tag(origin: str, tag: str) -> list[Checksum]:
 
 
 def of_a_download(location: Location, version: FileVersion) -> list[Checksum]:
-    """Gives what the Hub says of a file, or what huggingface_hub has noted of a local one."""
+    """Gives what the Hub says of a file, what huggingface_hub has noted of a local one, or a blob's own name."""
+    if blob := OLLAMA_BLOB.fullmatch(location.name):
+        return from_tag("Ollama's store", blob[1])
     if not location.is_local:
         return from_tag("the Hub", version.tag) if location.storage.tags_are_hashes else []
     return _noted(version.path, _metadata_folders(os.path.dirname(version.path)))
@@ -51,6 +54,8 @@ def of_a_download(location: Location, version: FileVersion) -> list[Checksum]:
 
 def downloads_in(location: Location, names: list[str]) -> list[str]:
     """Names the files that have such checksums. The cache's blobs are met by way of their links."""
+    if blobs := list(filter(OLLAMA_BLOB.fullmatch, names)):
+        return blobs
     if not location.is_local:
         return names if location.storage.tags_are_hashes else []
     if location.real().name == BLOBS:

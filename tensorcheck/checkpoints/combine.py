@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
-from tensorcheck.checkpoints.find import find_weights
+from tensorcheck.checkpoints.find import find_weights, top_of
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.load import HEADERS_AT_ONCE, load, unless_read
 from tensorcheck.checkpoints.names import saves
@@ -43,8 +43,8 @@ def load_model(path: str, *, model_only: bool = True) -> Combined:
     """Loads all that a path holds as one model, in which a name starts with its part's place, as `unet/conv.bias` does.
     `model_only` leaves out an optimizer's state and earlier saves, if they lie beside a model.
     """
-    named = locate(path)
-    top, (groups, gaps) = named if named.is_folder() else named.parent, find_weights([path])
+    named, (groups, gaps) = locate(path), find_weights([path])
+    top = top_of(named, groups)
     if model_only and (model := [group for group in groups if not _is_aside(group, top)]):
         aside = (group.path for group in groups if _is_aside(group, top))
         gaps += (NotChecked(path=other, reason="not a part of the model", blocking=False) for other in aside)

@@ -4,25 +4,26 @@ It goes one folder at a time, so that a store may be of any size.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.identify import is_of_safetensors
+from tensorcheck.checkpoints.identify import Tier, is_of_safetensors
 from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, USUAL_STEM
 from tensorcheck.checkpoints.names.seals import subject_of
 from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
 from tensorcheck.checkpoints.ranks import SERVED
 from tensorcheck.checkpoints.select import SKIPPED, PathTest, path_matcher
 from tensorcheck.checkpoints.shards import gather
-from tensorcheck.checkpoints.survey import SurveyedFolder, survey
+from tensorcheck.checkpoints.survey import SurveyedFolder, manifests_in, survey
 from tensorcheck.checkpoints.walk import ABSENCE_MARKERS, Folder, walk
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.records import NotChecked, Role
+from tensorcheck.rules.catalog import finding_for
 from tensorcheck.storage.location import Location, locate
 from tensorcheck.storage.urls import is_url
 
@@ -36,13 +37,17 @@ class Inventory(NamedTuple):
     groups: Iterable[FileGroup]
     not_checked: Sequence[NotChecked] = ()
     folder: Folder | None = None
+    named_archive: Location | None = None  # whose folders follow
 
 
-def find(paths: Iterable[str], skip_files: Sequence[str] = ()) -> Iterator[Inventory]:
-    """Searches each file, index, folder or URL. Use up an inventory before asking for the next."""
+def find(paths: Iterable[str], skip_files: Sequence[str] = (), only_weights: bool = False) -> Iterator[Inventory]:
+    """Searches each file, index, folder or URL. Use up an inventory before asking for the next.
+
+    With `only_weights`, an archive that has another role is listed, and not opened.
+    """
     named = [location.at(subject_of(location.path)) for location in map(locate, paths)]
-    search = _Search(named, path_matcher(skip_files))
-    for location in named:
+    search = _Search(named, path_matcher(skip_files), only_weights)
+    for location in search.named:
         yield from search.at(location)
 
 
@@ -56,7 +61,7 @@ def groups_of(inventories: Iterable[Inventory], gaps: list[NotChecked]) -> Itera
 def find_weights(paths: Iterable[str]) -> tuple[list[FileGroup], list[NotChecked]]:
     """Gives the groups of weights, and lists as not checked the copies, data and training state beside them."""
     groups, gaps = list[FileGroup](), list[NotChecked]()
-    for group in groups_of(find(paths), gaps):
+    for group in groups_of(find(paths, only_weights=True), gaps):
         if group.role is Role.WEIGHTS:
             groups.append(replace(group, state=()))
         gaps += (not_weights(part) for part in group.with_state if part.role is not Role.WEIGHTS)
@@ -75,7 +80,15 @@ def likely_files(paths: Iterable[str], skip_files: Sequence[str]) -> Iterator[st
             files = folder.location.children(names)
             if sum(map(is_index_name, names)) > 1:  # which may share a file
                 files = [file for group in gather(files, set()) if group for file in group.files]
+            if manifests := manifests_in(folder):
+                files = [file for group in _models_of(folder.location.children(manifests)) for file in group.files]
             yield from (file.path for file in files if not is_index_name(file.name) and not leaves_out(file.path))
+
+
+def top_of(named: Location, groups: Iterable[FileGroup]) -> Location:
+    """Gives the folder from which the parts of a model are named. An archive counts as one."""
+    inside = (named / "").path
+    return named if any((group.folder / "").path.startswith(inside) for group in groups) else named.parent
 
 
 def not_weights(group: FileGroup) -> NotChecked:
@@ -95,36 +108,70 @@ def without_skipped(group: FileGroup, leaves_out: PathTest, gaps: list[NotChecke
     return [replace(group, files=files, state=state, not_checked=(*group.not_checked, *skipped))]
 
 
+def _models_of(manifests: Sequence[Location], was_named: bool = False) -> list[FileGroup]:
+    if not manifests:
+        return []
+    from tensorcheck.checkpoints.ollama import models_of
+
+    return [group for manifest in manifests for group in models_of(manifest, was_named)]
+
+
+def _in_the_role(group: FileGroup, role: Role) -> FileGroup:
+    """Gives an archive's weights its own role. Those that cannot be read then no longer make the job incomplete."""
+    if role is Role.WEIGHTS or group.role is not Role.WEIGHTS:
+        return group
+    gaps = group.not_checked if group.files else tuple(replace(gap, blocking=False) for gap in group.not_checked)
+    return replace(group, role=role, not_checked=gaps)
+
+
 class _Search:
     """Gives each file once, however many of the named paths lead to it. Call `at` with each of those, in order."""
 
-    def __init__(self, named: Sequence[Location], leaves_out: PathTest) -> None:
-        self.leaves_out = leaves_out
+    def __init__(self, named: Sequence[Location], leaves_out: PathTest, only_weights: bool) -> None:
+        self.leaves_out, self.only_weights, self.named = leaves_out, only_weights, list(named)
         self.seen: set[Hashable] = set()  # folders
         self.taken: set[Location] = set()  # files that an earlier index or set of shards has
         self.real = cache(Location.real)
         self.spellings: dict[Location, Location] = {}  # of each real folder, as it was first met
         self.tops: set[Location] = set()
         self.unreachable: dict[Location, ReadError] = {}  # which may be files or folders
-        for location in named:
+        self.wholes: dict[Location, Callable[[Location], Iterable[Inventory]]] = {}  # files that stand for others
+        for place, location in enumerate(named):
             try:
-                if location.is_folder():
-                    self.tops.add(location)
+                self.named[place] = self.sort_out(location)
             except ReadError as error:
                 self.unreachable[location] = error
         self.real_tops = set(map(self.real, self.tops))
-        files = (file for file in named if file not in self.tops and file not in self.unreachable)
+        others = self.tops | self.unreachable.keys() | self.wholes.keys()
+        files = (file for file in self.named if file not in others)
         self.waiting = dict.fromkeys(self.spell(file) for file in files if not self.is_found_by_a_search(file))
         self.named_in: defaultdict[Location, set[str]] = defaultdict(set)  # by their real folders
         for file in self.waiting if self.tops else ():
             self.named_in[self.real(file.parent)].add(file.name)
         self.groups_of_named = gather(list(self.waiting), self.taken, self.spell)
 
+    def sort_out(self, location: Location) -> Location:
+        """Notes whether a named path is a folder, an archive or a manifest. Gives the location that it stands for."""
+        if location.is_folder():
+            self.tops.add(location)
+        elif not is_checkpoint_name(location.name) or (location.is_local and not location.exists()):
+            from tensorcheck.checkpoints import named
+
+            if (meant := named.resolve(location)) != location:
+                return self.sort_out(meant)
+            if named.is_manifest(location):
+                self.wholes[location] = lambda manifest: [Inventory(_models_of([manifest], was_named=True))]
+            elif named.is_archive(location):
+                self.wholes[location] = partial(self.inside, was_named=True)
+        return location
+
     def at(self, location: Location) -> Iterator[Inventory]:
         if error := self.unreachable.get(location):
             yield Inventory((), [NotChecked(path=location.path, reason=str(error), blocking=True)])
         elif location in self.tops:
             yield from self.below(location)
+        elif location in self.wholes:
+            yield from self.wholes[location](location)
         elif (file := self.spell(location)) in self.waiting:
             del self.waiting[file]
             group, gaps = next(self.groups_of_named), list[NotChecked]()
@@ -132,8 +179,31 @@ class _Search:
                 without_skipped(replace(group, was_named=True), self.leaves_out, gaps) if group else (), gaps
             )
 
-    def below(self, top: Location) -> Iterator[Inventory]:
-        is_barren = True
+    def inside(self, file: Location, role: Role = Role.WEIGHTS, was_named: bool = False) -> Iterator[Inventory]:
+        """Searches an archive as a folder. The weights in it take its role."""
+        from tensorcheck.checkpoints.archive import identity_of, open_archive
+
+        if identity_of(file) in self.seen:
+            return
+        if self.leaves_out(file.path):
+            yield Inventory((), [NotChecked(path=file.path, reason=SKIPPED, blocking=False)])
+            return
+        if self.only_weights and role is not Role.WEIGHTS:
+            yield Inventory((), [not_weights(FileGroup(file))])
+            return
+        try:
+            archive = open_archive(file)
+        except ReadError as error:
+            yield Inventory((), [NotChecked(path=file.path, reason=str(error), blocking=True)])
+            return
+        top, findings = Location(archive, file.path), tuple(finding_for(flaw, file.path) for flaw in archive.flaws)
+        damage = [FileGroup(top, findings=findings, role=role)] if findings else []
+        yield Inventory(damage, archive.gaps, named_archive=file if was_named else None)
+        for inventory in self.below(top, may_be_barren=bool(findings) or role is not Role.WEIGHTS):
+            yield inventory._replace(groups=(_in_the_role(group, role) for group in inventory.groups))
+
+    def below(self, top: Location, may_be_barren: bool = False) -> Iterator[Inventory]:
+        is_barren = not may_be_barren
         for folder in survey(top, self.seen, self.is_met_elsewhere):
             if isinstance(folder, NotChecked):
                 is_barren = False
@@ -141,25 +211,30 @@ class _Search:
                 continue
             lacking, gaps = folder.what_is_lacking(self.leaves_out)
             is_barren &= not lacking and not folder.has_any_weights
-            groups = chain(self.groups_in(folder, gaps), lacking)
+            models = _models_of(folder.location.children(folder.manifests))
+            groups = chain(self.groups_in(folder, gaps), models, lacking)
             kept = (part for group in groups for part in without_skipped(group, self.leaves_out, gaps))
             yield Inventory(kept, gaps, folder.folder)
+            for name in (name for name, tier in folder.readable.items() if tier is Tier.ARCHIVE):
+                yield from self.inside(folder.location / name, folder.roles[name])
         again = survey(top, set(), lambda name, target: False)  # since an earlier search may have taken what it holds
         if is_barren and not any(isinstance(folder, NotChecked) or folder.has_any_weights for folder in again):
-            yield Inventory((), [NotChecked(path=top.path, reason=NO_WEIGHTS, blocking=True)])
+            reason = NO_WEIGHTS if top.storage.within is None else "the archive holds no weights that can be read"
+            yield Inventory((), [NotChecked(path=top.path, reason=reason, blocking=True)])
 
     def groups_in(self, folder: SurveyedFolder, gaps: list[NotChecked]) -> Iterator[FileGroup]:
         """Gives a folder's checkpoints.
 
         The only weights here, or the only ones with a usual name, take the training state that lies beside them. They
-        go by the folder's name if they are alone, and have a usual name.
+        go by the folder's name if they are alone, and have a usual name or lie at the top of an archive.
         """
         others = list(self.others_in(folder))
         found = chain(self.safetensors_in(folder, gaps), (group for group in others if group.role is Role.WEIGHTS))
         weights = list(islice(found, MAX_COMPARED))
         rest = [group for group in others if group.role is not Role.WEIGHTS]
         usual = [group for group in weights if group.claim or USUAL_STEM.fullmatch(stem_of(group.location.name))]
-        if len(weights) == 1 and usual and not (weights[0].claim and not weights[0].claim.label):
+        is_an_archive = folder.location.storage.within and not folder.ancestors
+        if len(weights) == 1 and (usual or is_an_archive) and not (weights[0].claim and not weights[0].claim.label):
             weights = usual = [replace(weights[0], location=weights[0].location.folder)]
         owners = usual or weights
         if len(owners) == 1 and rest:
@@ -181,7 +256,7 @@ class _Search:
 
     def others_in(self, folder: SurveyedFolder) -> Iterator[FileGroup]:
         named = self.named_in.get(self.real(folder.location), ()) if self.named_in else ()
-        names = [name for name in folder.readable if name not in named]
+        names = [name for name, tier in folder.readable.items() if name not in named and tier is not Tier.ARCHIVE]
         has_neighbours = len(folder.safetensors) + len(folder.readable) > 1
         for name, group in zip(names, gather(folder.location.children(names), self.taken), strict=True):
             role = folder.roles[name]

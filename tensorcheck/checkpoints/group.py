@@ -26,6 +26,7 @@ class FileGroup:
     claim: Claim | None = None  # if its format is a folder
     was_named: bool = False  # by one of its files, so that it may be meant as a part
     has_neighbours: bool = False  # other weights in its folder
+    is_in_a_store: bool = False  # so that its files go by their hashes, and its location is a name and no real path
 
     @property
     def path(self) -> str:
@@ -46,12 +47,12 @@ class FileGroup:
 
     @property
     def folder(self) -> Location:
-        return self.files[0].parent if self.files else self.location
+        return self.files[0].parent if self.files and not self.is_in_a_store else self.location
 
     @property
     def stem(self) -> str:
         """What its files' names have in common, such as `model` or `model.fp16`."""
-        stem = stem_of(self.files[0].name) if self.files and not self.claim else "model"
+        stem = stem_of(self.files[0].name) if self.files and not (self.claim or self.is_in_a_store) else "model"
         return os.path.splitext(stem)[0] if format_named(stem) else stem
 
     @property

@@ -19,8 +19,10 @@ class Tier(IntEnum):
 
     SAFETENSORS = 0
     PYTORCH = 1
-    EXPORT = 2  # any other format that is read
-    UNREAD = 3
+    EXPORT = 2  # any other format that is read, but for these two
+    OTHER_FRAMEWORK = 3
+    ARCHIVE = 4
+    UNREAD = 5
 
 
 class Unread(NamedTuple):
@@ -47,14 +49,20 @@ def identify(file: Location) -> Tier | Unread | None:
     claimed = registry.format_named(name)
     if claimed and not (claimed is registry.PYTORCH and registry.VAGUE_NAME.fullmatch(name)):
         return _tier_of(claimed)
-    if saves.LEFTOVER.fullmatch(name):
-        return _by_name("a leftover or a compressed copy", name)
+    leftover = _by_name("a leftover or a compressed copy", name) if saves.LEFTOVER.fullmatch(name) else None
+    if leftover and not saves.COMPRESSED.fullmatch(name):
+        return leftover
     if foreign.is_spared(name):
         return None
-    is_named_as_weights = bool(claimed or saves.OTHER_FORMAT.fullmatch(name))
+    is_named_as_weights = bool(claimed or saves.OTHER_FORMAT.fullmatch(name) or foreign.MODEL_ARCHIVE.fullmatch(name))
     try:
         with file.open() as opened:
             start = bytes(opened.read(0, registry.SNIFF_BYTES))
+            if not claimed and foreign.container_of(start) and _holds_weights(opened, start, name):
+                is_a_piece = saves.PIECE_OF_AN_ARCHIVE.fullmatch(name)
+                return Unread("a piece of an archive", True) if is_a_piece else Tier.ARCHIVE
+            if leftover:
+                return leftover
             return _as_named(opened, start, file) if is_named_as_weights else _by_contents(opened, start, name)
     except TargetIsReadError:  # an earlier output, which this job is about to write again
         return None
@@ -63,6 +71,13 @@ def identify(file: Location) -> Tier | Unread | None:
         if is_named_as_weights or (is_a_file and saves.SURELY_WEIGHTS.fullmatch(name)):
             return Tier.EXPORT
         return Unread(f"a file that cannot be opened ({error})", False, False) if is_a_file else None
+
+
+def _holds_weights(opened: OpenFile, start: bytes, name: str) -> bool:
+    """Whether it is an archive of files whose name or whose first members show weights."""
+    from tensorcheck.formats.containers import holds_weights, is_archive
+
+    return is_archive(opened, start) and bool(foreign.MODEL_ARCHIVE.fullmatch(name) or holds_weights(opened, start))
 
 
 def _as_named(opened: OpenFile, start: bytes, file: Location) -> Tier | Unread:
@@ -88,12 +103,11 @@ def _by_contents(opened: OpenFile, start: bytes, name: str) -> Tier | Unread | N
     if found and _is_sure(found, start):
         return _tier_of(found)
     if kind := foreign.container_of(start):
-        from tensorcheck.formats.containers import holds_weights
-
-        has_weights = holds_weights(opened)
-        return Unread(kind, has_weights, has_weights)
+        if registry.ends_as_pytorch(opened):
+            return Tier.PYTORCH
+        return Unread(f"{kind} whose first members show no weights", False, False)
     if kind := foreign.kind_of(start, name):
-        return Unread(kind, kind != foreign.HDF5 or foreign.names_weights(start))
+        return Unread(kind, True)
     if saves.PICKLE.fullmatch(name):
         return Unread("a pickle that is not named as weights", False)
     if foreign.holds_no_tensors(start.replace(b"\0", b"\n") if is_list_of_sums(name) else start):
@@ -108,6 +122,8 @@ def _is_sure(found: Format, start: bytes) -> bool:
 
 
 def _tier_of(found: Format) -> Tier:
+    if found in (registry.HDF5, registry.FLAX):
+        return Tier.OTHER_FRAMEWORK
     return Tier.PYTORCH if found in (registry.PYTORCH, registry.SAFETENSORS) else Tier.EXPORT
 
 

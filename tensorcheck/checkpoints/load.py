@@ -65,7 +65,7 @@ def _checkpoint(group: FileGroup, opened: Iterable[Opened | ReadError], selectio
             gaps.append(NotChecked(path=location.path, reason=str(result), blocking=is_missed))
             is_whole = False
             continue
-        file, skipped = _with_selection(location.path, *result, selection)
+        file, skipped = _with_selection(location, *result, selection)
         if group.is_of_one_rank and not group.was_named:
             findings += lost_neighbours(location, file.header.world_sizes)
         flaws = _flaws(file, group)
@@ -87,14 +87,14 @@ def _checkpoint(group: FileGroup, opened: Iterable[Opened | ReadError], selectio
 
 
 def _with_selection(
-    path: str, version: FileVersion, format_: Format, header: Header, selection: Selection
+    location: Location, version: FileVersion, format_: Format, header: Header, selection: Selection
 ) -> tuple[CheckpointFile, list[NotChecked]]:
     """Gives a file with its selected tensors, and lists the files of its values that are left out."""
     selected = selection.of(header.tensors)
     skipped = list(filter(path_matcher(selection.skip_files), (source.path or "" for source in header.companions)))
     if skipped:
         selected = [tensor for tensor in selected if not any(e.source.path in skipped for e in tensor.extents)]
-    file = CheckpointFile(path, version, format_, header, selected, [t for t in selected if t.is_readable])
+    file = CheckpointFile(location, version, format_, header, selected, [t for t in selected if t.is_readable])
     return file, [NotChecked(path=other, reason=SKIPPED, blocking=False) for other in skipped]
 
 

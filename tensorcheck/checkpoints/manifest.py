@@ -16,6 +16,7 @@ from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import AbsentError, ForbiddenError, ReadError
 from tensorcheck.formats.registry import folder_format_of, is_checkpoint_name
 from tensorcheck.records import NotChecked
+from tensorcheck.storage.base import Storage
 from tensorcheck.storage.location import Location
 
 MAX_REMEMBERED = 4096  # files that a checkpoint has taken, since a second index may share them
@@ -38,7 +39,8 @@ class Manifest:
         self._has = cache(self._ask_for)  # for a seal or a list that many files may need
         self._read_lists_once = cache(self._list_and_read)
         self._bare: set[Location] = set()  # folders with no seal in them or above them
-        self._covers: list[Location | None] = []  # the seal over each folder on the way down from a top
+        self._covers = defaultdict[Storage, list[Location | None]](list)  # the seal over each folder on the way down
+        self._archives: list[Expected] = []  # that were named, and are hashed apart from what they hold
         if replaced_seal:
             self._read[_in_its_real_folder(replaced_seal)] = None
 
@@ -50,6 +52,9 @@ class Manifest:
         for inventory in inventories:
             if inventory.folder:
                 self.enter(inventory.folder)
+            if archive := inventory.named_archive:
+                self._enter_named([archive], self._seals_of([archive]))
+                self._archives += filter(None, [self._take(archive, self._is_published(archive))])
             yield inventory
 
     def entering(self, groups: Iterable[FileGroup]) -> Iterator[FileGroup]:
@@ -64,16 +69,16 @@ class Manifest:
 
     def enter(self, folder: Folder) -> None:
         """Reads the seals and sums of a folder that a search has come to. One without any costs a look at its names."""
-        location = folder.location
-        del self._covers[folder.depth :]
-        cover = self._covers[-1] if self._covers and not names.is_hidden_folder(location.name) else None
+        location, covers = folder.location, self._covers[folder.location.storage]
+        del covers[folder.depth :]
+        cover = covers[-1] if covers and not names.is_hidden_folder(location.name) else None
         if not folder.depth or folder.target:
             self._tops.append(location.real())
             cover = self._read_above(location) or cover
         for name in filter(names.is_seal_name, folder.names):
             self._read_seal(location / name)
             cover = location / name if name == names.SEAL else cover
-        self._covers.append(cover)
+        covers.append(cover)
         if cover:
             self._cover(cover, location, folder.names)
         if self.with_checksums:
@@ -97,6 +102,8 @@ class Manifest:
     def take_the_rest(self, inside: Location | None = None) -> Iterator[tuple[str, list[Expected]]]:
         """Gives by their folders the files that are left below the searched folders, or `inside` one."""
         tops, elsewhere = [inside.real()] if inside else self._tops, Counter[str | None]()
+        while self._archives:
+            yield self._archives[0].location.path, [self._archives.pop(0)]
         for real in list(self._pending):
             is_wanted = any(top.holds(real) for top in tops) or (not inside and real in self._absent)
             if is_wanted or not inside:
@@ -113,12 +120,28 @@ class Manifest:
         assert group
         opened = (group.location.at(version.path) for file in checkpoint.files for version in file.versions)
         index = [group.location.at(group.index.path)] if group.index else []
-        expected = [self._take(file, self.with_checksums) for file in dict.fromkeys(opened)]
+        is_required = self.with_checksums and not self._is_vouched_for(group.location.archive)
+        expected = [self._take(file, is_required) for file in dict.fromkeys(opened)]
         others = dict.fromkeys((*group.files, *index, *(group.folder / name for name in self._beside(checkpoint))))
         known = {file.location for file in expected if file}
         expected += (self._take(file, False) for file in others if file not in known)
         state = tuple(map(self._with_expected, checkpoint.state))
         return checkpoint.but(expected=tuple(filter(None, expected)), state=state)
+
+    def _is_vouched_for(self, archive: Location | None) -> bool:
+        """Whether a seal or a checksum covers an archive as a whole, and so all that it holds."""
+        if not archive:
+            return False
+        expected = self._expected(archive.parent.real(), archive)
+        return bool(expected.sealed or expected.checksums) or self._is_published(archive)
+
+    def _is_published(self, file: Location) -> bool:
+        """Whether the Hub gives a checksum of it that is to be checked."""
+        if not self.with_checksums:
+            return False
+        from tensorcheck.checkpoints.checksums import downloads_in
+
+        return bool(downloads_in(file.parent, [file.name]))
 
     def _beside(self, checkpoint: Checkpoint) -> list[str]:
         """Names the files in a checkpoint's folder that no other can want. ONNX may keep values under any name."""
@@ -162,10 +185,12 @@ class Manifest:
             self._pending.setdefault(real, {})[file.name] = expected
 
     def _seals_beside(self, checkpoint: Checkpoint) -> tuple[Checkpoint, list[Location]]:
-        files = _named(checkpoint)
+        return checkpoint, self._seals_of(_named(checkpoint))
+
+    def _seals_of(self, files: Sequence[Location]) -> list[Location]:
         shared = filter(self._has, (folder / names.SEAL for folder in _by_folder(files)))
         own = filter(self._ask_for, (file.at(names.seal_of_file(file.path)) for file in files))
-        return checkpoint, [*shared, *own]
+        return [*shared, *own]
 
     def _enter_named(self, files: Sequence[Location], seals: Sequence[Location]) -> None:
         for seal in seals:

@@ -1,6 +1,6 @@
 """Judges a folder by what lies in it, above it and below it: which files are its weights, and whether any are lost."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 from tensorcheck.checkpoints.documents import of_a_pipeline
@@ -10,12 +10,13 @@ from tensorcheck.checkpoints.identify import Tier, Unread, identify, is_of_safet
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import SKIPPED, PathTest
 from tensorcheck.checkpoints.walk import Folder, Skips, walk
-from tensorcheck.formats.foreign import OPTIMIZER_KEYS
+from tensorcheck.formats.foreign import OPTIMIZER_KEYS, names_weights
 from tensorcheck.formats.registry import SNIFF_BYTES, folder_format_of, is_checkpoint_name
+from tensorcheck.paths import absolute, slashed
 from tensorcheck.records import Finding, NotChecked, Role
 from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.shards import MISSING_WEIGHTS
-from tensorcheck.storage.location import Location
+from tensorcheck.storage.location import Location, Neighbours
 from tensorcheck.words import listed, natural
 
 
@@ -42,6 +43,8 @@ class SurveyedFolder:
         parent = ancestors[-1] if ancestors else None
         self.is_code: bool = parent is not None and (parent.is_code or bool(saves.FOLDER_OF_CODE.fullmatch(self.name)))
         self.has_opaque_files: bool = parent is not None and (parent.has_opaque_files or self._is_opaque(parent))
+        self.is_a_tree = not saves.TREE_MARKERS.isdisjoint(self.names)
+        self.is_in_a_tree: bool = parent is not None and (parent.is_in_a_tree or parent.is_a_tree)
         own_names = self.name, self.location.at(folder.target or "").name
         self.is_named_as_a_save = any(map(saves.SAVE_FOLDER.fullmatch, own_names))
         self.is_described = not set(saves.DESCRIPTIONS).isdisjoint(self.names)
@@ -50,7 +53,8 @@ class SurveyedFolder:
         self.safetensors: list[str] = []  # and their indexes
         self.readable: dict[str, Tier] = {}  # in the other formats
         self.unread: dict[str, Unread] = {}
-        for name in self.names:
+        self.manifests = manifests_in(folder)  # of Ollama's models
+        for name in self._of_no_other():
             self._add(name)
         self.foreign = [  # weights that cannot be read
             name
@@ -62,13 +66,23 @@ class SurveyedFolder:
         self._covered: dict[Tier, bool] = {}
 
     def _is_opaque(self, parent: "SurveyedFolder") -> bool:
-        """Whether files without a telling name are here only as the parts of something else.
-
-        The Hub's blobs are read by way of their links, and chunks belong to their array.
-        """
+        """Whether it holds the Hub's blobs, which are read by way of their links."""
         is_of_the_hub = self.name == "blobs" and (parent.location / "snapshots").exists()
-        is_of_the_hub |= ".huggingface-shared-blobs" in parent.names
-        return is_of_the_hub or not saves.CHUNKED_MARKERS.isdisjoint(parent.names)
+        return is_of_the_hub or ".huggingface-shared-blobs" in parent.names
+
+    def _of_no_other(self) -> Iterable[str]:
+        """Lists its files, but for those that are read as parts of a tree of arrays or of a model of Ollama's."""
+        parts = set(self.manifests)
+        if self.is_a_tree or self.is_in_a_tree:
+            parts.update(filter(saves.CHUNK.fullmatch, self.names), saves.TREE_MARKERS if self.is_in_a_tree else ())
+        elif saves.ORBAX_STEP in self.names and (orbax := folder_format_of(saves.ORBAX_STEP)):
+            if not orbax.claim(Neighbours(self.location / saves.ORBAX_STEP), [saves.ORBAX_STEP]):
+                parts.add(saves.ORBAX_STEP)
+        elif self.ancestors and self.name == saves.OLLAMA_BLOBS and any(map(saves.OLLAMA_BLOB.fullmatch, self.names)):
+            from tensorcheck.checkpoints.ollama import blobs_in_use
+
+            parts = blobs_in_use(self.ancestors[-1].location)
+        return (name for name in self.names if name not in parts) if parts else self.names
 
     def _add(self, name: str) -> None:
         if is_of_safetensors(name):
@@ -86,7 +100,7 @@ class SurveyedFolder:
 
     @property
     def has_any_weights(self) -> bool:
-        return bool(self.safetensors or self.foreign) or Role.WEIGHTS in self.roles.values()
+        return bool(self.safetensors or self.foreign or self.manifests) or Role.WEIGHTS in self.roles.values()
 
     @cached_property
     def roles(self) -> dict[str, Role]:
@@ -96,9 +110,15 @@ class SurveyedFolder:
     def _role_of(self, name: str) -> Role:
         if self._is_state(name):
             return Role.STATE
-        if saves.DATA.fullmatch(name) and self.readable[name] is not Tier.PYTORCH and not self._is_of_plain_arrays:
+        if self._may_be_data(name) and not self._is_of_plain_arrays:
             return Role.DATA
         return Role.COPY if self._is_covered(self.readable[name]) else Role.WEIGHTS
+
+    def _may_be_data(self, name: str) -> bool:
+        if not saves.DATA.fullmatch(name) or self.readable[name] is Tier.PYTORCH:
+            return False
+        is_hdf5 = self.readable[name] is Tier.OTHER_FRAMEWORK
+        return not (is_hdf5 and names_weights((self.location / name).start(SNIFF_BYTES)))
 
     def _is_state(self, name: str) -> bool:
         """Whether a file is training state. A format that is a folder goes by that name, and `opt` by its keys."""
@@ -138,11 +158,11 @@ class SurveyedFolder:
     def _best_around(self, tier: Tier) -> Tier:
         """Gives the best tier below it, or in the nearest folder above it that is a checkpoint.
 
-        The models in a store's subfolders say nothing of a file beside them that cannot be read.
+        The models in a store's subfolders say nothing of a file beside them that is no export of theirs.
         """
         around = (folder for folder in reversed(self.ancestors) if folder.best < Tier.UNREAD or folder._is_a_save)
         owner = self if self._is_a_save else next(around, self)
-        if tier is Tier.UNREAD and owner is self and not self.is_marked:
+        if tier > Tier.EXPORT and owner is self and not self.is_marked:
             return Tier.UNREAD
         return min(self._best_held, owner._best_held)
 
@@ -167,7 +187,7 @@ class SurveyedFolder:
     @cached_property
     def _holds_any(self) -> bool:
         folders = (folder for folder in self._within() if isinstance(folder, SurveyedFolder))
-        has_others = (folder.foreign or Role.WEIGHTS in folder.roles.values() for folder in folders)
+        has_others = (folder.foreign or folder.manifests or Role.WEIGHTS in folder.roles.values() for folder in folders)
         return self._best_held < Tier.UNREAD or any(has_others)
 
     @property
@@ -176,7 +196,7 @@ class SurveyedFolder:
         if self.ancestors and saves.PIPELINE_INDEX in self.ancestors[-1].names:
             return saves.CONFIG in self.names and self.ancestors[-1]._holds_any
         is_marked = self.is_named_as_a_save or any(map(saves.SAVE_MARKER.fullmatch, self.names))
-        return is_marked and not self.is_code
+        return (is_marked or bool(saves.ORBAX_DRAFT.fullmatch(self.name))) and not self.is_code
 
     def what_is_lacking(self, leaves_out: PathTest) -> tuple[list[FileGroup], list[NotChecked]]:
         """Gives the checkpoints that have no file to read, and lists the files that are not read."""
@@ -224,6 +244,15 @@ class SurveyedFolder:
             is_a_component = isinstance(kind, list) and list(map(type, kind)) == [str, str] and name.isidentifier()
             if is_a_component and (finding := _what_it_lacks(self.location / name, kind[1])):
                 yield FileGroup(self.location / name, findings=(finding,))
+
+
+def manifests_in(folder: Folder) -> list[str]:
+    """Names the files of a folder that are manifests in Ollama's store."""
+    if not folder.names or not saves.OLLAMA_MODEL.fullmatch(slashed(absolute(folder.location.path))):
+        return []
+    from tensorcheck.checkpoints.ollama import is_manifest
+
+    return [name for name in folder.names if is_manifest(folder.location / name)]
 
 
 def _what_it_lacks(component: Location, kind: str) -> Finding | None:

@@ -70,8 +70,8 @@ def _files_of(path: str) -> list[str]:
     if os.path.isdir(path):
         return list(files_to_seal(locate(path)))
     checkpoints = load(groups_of(find([path]), []), Selection())
-    parts = (version.path for checkpoint in checkpoints for file in checkpoint.files for version in file.versions)
-    return list(dict.fromkeys([path, *parts]))
+    versions = (version for checkpoint in checkpoints for file in checkpoint.files for version in file.versions)
+    return list(dict.fromkeys([path, *(version.path for version in versions if not version.member)]))
 
 
 def _place_of(path: str) -> tuple[str, str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.combine import Combined, load_model
+from tensorcheck.checkpoints.kinds import kind_of
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.judge import judge
 from tensorcheck.commands.scan.reference import Counterparts
@@ -81,7 +82,10 @@ def _tree(model: Combined, is_decoded: bool) -> TreeReport:
             files.append(FileHeader(path=file.path, bytes=file.version.size, metadata=metadata, tensors=tensors))
     files += (FileHeader(path=v.path, bytes=v.size, metadata={}, tensors=()) for v in model.companions)
     gaps = *model.not_checked, NotChecked(path=None, reason="the values: only headers were read", blocking=False)
-    return TreeReport(path=model.path or "", files=tuple(files), findings=tuple(model.findings), not_checked=gaps)
+    kind = kind_of([part for _, part in model.parts])
+    return TreeReport(
+        path=model.path or "", kind=kind, files=tuple(files), findings=tuple(model.findings), not_checked=gaps
+    )
 
 
 def _judged_alone(part: Checkpoint, tensor: Tensor, stored: Tensor, reader: Reader) -> CheckpointReport:

@@ -55,8 +55,9 @@ class Output:
                 os.makedirs(os.path.dirname(counterpart), exist_ok=True)
                 return open(counterpart, "xb")
 
-            for index in (part.group.index for _, part in self.inputs.parts if part.group and part.group.index):
-                with self.location.at(index.path).open() as file, create(index.path) as out:
+            groups = (part.group for _, part in self.inputs.parts if part.group)
+            for index in (group.location.at(group.index.path) for group in groups if group.index):
+                with index.open() as file, create(index.path) as out:
                     out.write(file.read(0, file.size))
             yield create
 
@@ -89,6 +90,8 @@ class Output:
                 raise TensorcheckError(f"cannot write {file.path} as {written.name}; {advice}")
             if not self.is_folder and os.path.isfile(target) and os.path.getsize(target):
                 self._check_what_is_replaced(file, written)
+        if not self.is_folder and len(self.inputs.files) > 1:
+            raise TensorcheckError(f"{source} holds several files; name one, such as {self.inputs.files[0].path}")
 
     def _check_what_is_replaced(self, file: CheckpointFile, written: Format) -> None:
         name = os.path.basename(self.target)

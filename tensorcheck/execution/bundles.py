@@ -8,7 +8,7 @@ from itertools import accumulate, groupby, repeat
 from tensorcheck.devices.base import MAX_SEGMENTS, READ_BYTES, Device, Partials, Segment, Task
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.execution import plan
-from tensorcheck.execution.values import Values
+from tensorcheck.execution.values import Values, start_of
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.storage.arrays import Memory
 
@@ -83,7 +83,7 @@ def _bundle(parts: Sequence[Tensor], counts: Sequence[int]) -> Bundle:
 
 def summarise(device: Device, values: Values, bundle: Bundle) -> Partials:
     """Tiny tensors are read from their file in one call, and larger ones by the device."""
-    source, start, _, _ = bundle.extents[0]
+    source, start = bundle.extents[0].source, start_of(bundle)
     origin = values.origin(bundle, shows_reads=device.shows_reads())
     offsets: Iterable[int]
     if isinstance(source, Memory):

@@ -19,7 +19,8 @@ def requests_of(tiles: Sequence[Tile], hashings: Hashings) -> tuple[dict[Source,
             source = source.file
         if not source.is_remote:
             continue
-        if isinstance(source, Member) or not tensor.is_dense or (tensor.encoding and tensor.encoding.siblings):
+        is_packed = isinstance(source, Member) or (source.member and source.member.packing)
+        if is_packed or not tensor.is_dense or (tensor.encoding and tensor.encoding.siblings):
             are_all = False
         elif (stop := offset + tensor.bytes_for(run.stop)) > source.held:
             span = _widened(range(offset + tensor.bytes_for(run.start), stop), hashings.get(source, ()))

@@ -122,7 +122,7 @@ def deal(
         may_split = not is_sequential(read.hashings)
         for tile in read.tiles:
             more = max(tile.size, tile.box.outer * tile.box.inner * SLOT_BYTES)
-            if held and (size + more > most or held >= MAX_TENSORS) and may_split:
+            if held and (size + more > most or held >= MAX_TENSORS) and may_split and not _goes_on(tiles, tile):
                 yield [*job, (read, WorkItem(tiles, read.hashings, False))] if tiles else job
                 job, tiles, dealt, size, held = [], [], dealt + size, 0, 0
                 most = job_bytes(dealt)
@@ -138,6 +138,12 @@ def deal(
             job, dealt, size, held = [], dealt + size, 0, 0
     if job:
         yield job
+
+
+def _goes_on(tiles: list[Tile], tile: Tile) -> bool:
+    """Whether a tile may need a chunk that the one before it has begun, which another job would decode anew."""
+    is_of_the_same = bool(tiles) and tiles[-1].tensors == tile.tensors
+    return is_of_the_same and any(tensor.is_decoded_in_chunks for tensor in tile.tensors)
 
 
 def is_sequential(hashings: Hashings) -> bool:

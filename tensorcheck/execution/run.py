@@ -20,7 +20,7 @@ from tensorcheck.execution.pools import Job, Pool, Threads
 from tensorcheck.execution.values import Pieces, Values, is_scattered
 from tensorcheck.records import NpuReport
 from tensorcheck.records.tensors import CrcPiece, Hashes, Member, Mismatch, Source, Tensor
-from tensorcheck.storage.base import FileVersion
+from tensorcheck.storage.base import AFTER_A_JOB, FileVersion
 from tensorcheck.storage.urls import is_url
 
 ALL_BUFFERS = 48 << 20  # bytes, for the tiles of all threads
@@ -126,15 +126,12 @@ class Reader:
         tensors = list(tensors)
         parts = [*tensors, *(sibling for tensor in tensors if tensor.encoding for sibling in tensor.encoding.siblings)]
         sources = dict.fromkeys([extent.source for part in parts for extent in part.extents])
-        members = [source for source in sources if isinstance(source, Member)]
+        members = list(dict.fromkeys([member for source in sources for member in _checks_of(source)]))
         damaged = self._damaged(members) if members else set()
         self.confirm(dict.fromkeys([*sources, *(member.file for member in members)]) if members else sources)
         placed = ((part, extent.source) for part in parts for extent in part.extents) if damaged else ()
-        return [
-            Mismatch(part, source)
-            for part, source in dict.fromkeys(placed)
-            if isinstance(source, Member) and source in damaged
-        ]
+        mismatches = (Mismatch(part, member) for part, source in placed for member in _checks_of(source))
+        return [mismatch for mismatch in dict.fromkeys(mismatches) if mismatch.member in damaged]
 
     def confirm(self, sources: Iterable[Source]) -> None:
         """Raises ReadError if a file among the sources has changed."""
@@ -186,6 +183,12 @@ class Reader:
         return damaged
 
 
+def _checks_of(source: Source) -> list[Member]:
+    """Gives the members that vouch for a source. One that has no CRC of its own may lie in a file that has."""
+    around = source.file.checked if isinstance(source, Member) and source.crc is None else None
+    return [member for member in (source.checked, around) if member]
+
+
 @contextmanager
 def reading(
     paths: Sequence[str],
@@ -196,16 +199,18 @@ def reading(
     gpu: int | None = None,
 ) -> Iterator[Reader]:
     """Gives a reader for these paths, and for arrays on `gpu`, with its device chosen and its cluster reached."""
-    count = thread_count(threads)
-    if scheduler is None:
-        yield Reader(
-            devices.select(choice, gpu, threads), count, ByteCounter(progress), is_remote=any(map(is_url, paths))
-        )
-        return
-    from tensorcheck.execution.cluster import Cluster
+    count, meter = thread_count(threads), ByteCounter(progress)
+    try:
+        if scheduler is None:
+            yield Reader(devices.select(choice, gpu, threads), count, meter, is_remote=any(map(is_url, paths)))
+            return
+        from tensorcheck.execution.cluster import Cluster
 
-    with closing(Cluster(scheduler, paths)) as cluster:
-        yield Reader(devices.select_for_workers(choice), count, ByteCounter(progress), cluster)
+        with closing(Cluster(scheduler, paths)) as cluster:
+            yield Reader(devices.select_for_workers(choice), count, meter, cluster)
+    finally:
+        for free in AFTER_A_JOB:
+            free()
 
 
 def run_job(work: Work[Any], device: Device, job: Job) -> list[Outcome]:

@@ -117,7 +117,7 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Any]:
         if isinstance(tensor.encoding, Quantised) and tensor.count:
             partials += (_decoded(device, values, tile) for tile in rest)
             continue
-        wants_crcs = isinstance(tensor.extents[0].source, Member) and device.gives_crcs()
+        wants_crcs = bool(tensor.extents[0].source.checked) and device.gives_crcs()
         origin, most = values.origin(tensor, wants_crcs, device.shows_reads()), task_bytes(device, tensor)
         on_read = values.on_read(origin)
         dtype, is_gathered = tensor.dtype, isinstance(origin, Array)

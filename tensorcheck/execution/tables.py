@@ -146,8 +146,8 @@ def _counts(bands: Bands, values: Values, tile: Tile) -> list[int]:
     if tensor.dtype not in bands or not tile.length:
         return [0] * len(lengths)
     source = tensor.extents[0].source
-    is_packed = isinstance(source, Member) and not source.is_plain
-    if is_packed or not tensor.is_dense or (tensor.encoding and tensor.encoding.siblings):
+    member = source if isinstance(source, Member) else source.member
+    if (member and not member.is_plain) or not tensor.is_dense or (tensor.encoding and tensor.encoding.siblings):
         return [NOT_COUNTED]
     (low, high), buffer = bands[tensor.dtype], thread_buffer(MAX_VALUE_BYTES * PIECE)
     pieces = plan.cut((tensor,), Box(1, tile.length, 1), PIECE, start=tile.first)

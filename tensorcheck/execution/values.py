@@ -5,7 +5,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -21,7 +21,7 @@ from tensorcheck.encodings.views import Derived
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.plan import Hashings, Tile, loaded
 from tensorcheck.formulas import COPY
-from tensorcheck.records.tensors import CrcPiece, Hashes, Member, Source, Tensor
+from tensorcheck.records.tensors import Codec, CrcPiece, Hashes, Member, Source, Tensor
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.base import File, FileVersion
 from tensorcheck.storage.files import LocalFile
@@ -29,6 +29,7 @@ from tensorcheck.storage.files import LocalFile
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from tensorcheck.storage.chunks import Chunks
     from tensorcheck.storage.hashing import Hashed
 
 MAX_OPEN_FILES = 8
@@ -77,10 +78,12 @@ class Values:
             return source if strides is None else source.array(tensor)
         if tensor.encoding or not tensor.is_dense or source.is_remote:
             return None
-        if isinstance(source, Member):
-            if not (gives_crcs and source.is_plain):
+        if source.checked and not gives_crcs:
+            return None
+        while member := source if isinstance(source, Member) else source.member:
+            if not member.is_plain or source in self.hashings:
                 return None
-            source = source.file
+            source = member.file
         file = self._opened(source)
         if hashed := self.hashed.get(source):
             return cast(LocalFile, hashed.file) if shows_reads else None
@@ -91,8 +94,9 @@ class Values:
 
     def note_crcs(self, tiles: Sequence[Tile], crcs: Sequence[int]) -> None:
         for tile, crc in zip(tiles, crcs, strict=True):
-            member, offset, _, _ = (tensor := tile.tensors[0]).extents[0]
-            self.pieces[cast(Member, member)].append(CrcPiece(offset + tensor.bytes_for(tile.first), tile.size, crc))
+            source, offset, _, _ = (tensor := tile.tensors[0]).extents[0]
+            piece = CrcPiece(offset + tensor.bytes_for(tile.first), tile.size, crc)
+            self.pieces[cast(Member, source.checked)].append(piece)
 
     def tile(self, tile: Tile, tensor: Tensor, address: int, decoder: Workspace | None = None) -> Array:
         """Puts one side of a tile at `address`, unless `decoder` has it in its own memory, or decodes it to there."""
@@ -166,14 +170,28 @@ class Values:
 
     def fill(self, source: Source, buffer: memoryview, offset: int) -> None:
         try:
-            if isinstance(source, Member):
-                from tensorcheck.storage import members
-
-                self.pieces[source].append(members.fill(self._opened(source.file), source, buffer, offset))
+            if checked := source.checked:
+                self.pieces[checked].append(self._fill_checked(source, buffer, offset))
             else:
                 self._opened(source).fill(buffer, offset)
         except ReadError as error:
             raise error.at(source.path) from None
+
+    def _fill_checked(self, source: Source, buffer: memoryview, offset: int) -> CrcPiece:
+        from tensorcheck.storage import members
+
+        if not isinstance(source, Member):
+            self._opened(source).fill(buffer, offset)
+            return members.piece_of(buffer, offset)
+        if isinstance(source.packing, Codec):
+            return self._chunks.fill(self._opened(source.file), source, source.packing, buffer, offset)
+        return members.fill(self._opened(source.file), source, buffer, offset)
+
+    @cached_property
+    def _chunks(self) -> "Chunks":
+        from tensorcheck.storage.chunks import Chunks
+
+        return Chunks()
 
     def fill_blocks(self, tensor: Tensor, first: int, out: memoryview) -> None:
         """Fills `out` with values as they are stored, in row-major order."""
@@ -249,8 +267,8 @@ def _copy(address: int, origin: Origin, offset: int, size: int) -> None:
 def start_of(tensor: Tensor) -> int:
     """Gives the offset of a tensor's first value in its `origin`."""
     source, offset, strides, _ = tensor.extents[0]
-    if isinstance(source, Member):
-        return source.offset + offset
+    while member := source if isinstance(source, Member) else source.member:
+        source, offset = member.file, member.offset + offset
     return offset if strides is None else 0
 
 

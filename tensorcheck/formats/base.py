@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol
@@ -31,7 +31,14 @@ class OpenFile(Protocol):
 class Neighbourhood(Protocol):
     """Where a file lies, for a format that keeps its values in other files. Names are relative to it."""
 
+    @property
+    def path(self) -> str:
+        """The folder's own path in full, for a format to which its name matters."""
+
     def has(self, name: str) -> bool: ...
+
+    def all_below(self) -> Iterator[str]:
+        """Gives the way to each file in it or below it, or raises ReadError."""
 
     def names(self) -> list[str]:
         """Lists its files, or none if it cannot be listed."""
@@ -84,6 +91,7 @@ class Format(NamedTuple):
     read: Callable[[OpenFile, bytes, Neighbourhood], Header]  # is given those, and raises ReadError past a limit
     write: Callable[[BinaryIO, Sequence[Tensor], Data, Mapping[str, str]], None] | None = None  # with metadata
     is_pickled: bool = False  # so that tensors may share their bytes, and training state may lie among the weights
+    holds_state: bool = False  # of training, among the weights, though it is not pickled
 
 
 class Claim(NamedTuple):

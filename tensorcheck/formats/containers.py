@@ -1,59 +1,88 @@
 """Looks at the first members of an archive or a compressed file, to tell whether it holds weights."""
 
-import bz2
-import gzip
-import lzma
-import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
 from itertools import islice
-from typing import IO
+from typing import IO, cast
 
+from tensorcheck.compressions import inflating, is_compressed
 from tensorcheck.errors import LimitError
-from tensorcheck.formats import foreign, npy, registry
-from tensorcheck.formats.base import OpenFile
+from tensorcheck.formats import archives, foreign, npy, registry, tar
+from tensorcheck.formats.base import OpenFile, first_member
 from tensorcheck.formats.parts import FilePart
+from tensorcheck.packings import unpacker
 
 MAX_MEMBERS = 100
 MAX_INFLATED_BYTES = 16 << 20  # of a compressed tar archive, whose members can only be reached in turn
-DAMAGE = tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, OSError, EOFError, ValueError, RuntimeError
+DAMAGE = zipfile.BadZipFile, zlib.error, OSError, RuntimeError, EOFError, ValueError, LimitError
+MAY_BE_DATA = npy.FORMAT, registry.NPZ, registry.PICKLE, registry.HDF5
 
 
-def holds_weights(file: OpenFile) -> bool:
-    """Whether an archive's first members hold weights. What is damaged, or past the budget, counts as none."""
-    try:
-        return any(_is_weights(name, start) for name, start in islice(_members(file), MAX_MEMBERS))
-    except (*DAMAGE, LimitError):
+def is_archive(file: OpenFile, start: bytes) -> bool:
+    """Whether it is an archive of files, or a compressed one. PyTorch's and NumPy's own zip archives are not."""
+    if registry.format_of(start):
         return False
+    if first_member(start):
+        return not registry.ends_as_pytorch(file)
+    return is_compressed(start) or tar.recognises(start)
 
 
-def _is_weights(name: str, start: bytes) -> bool:
+def holds_weights(file: OpenFile, start: bytes) -> bool:
+    """Whether an archive's first members hold weights. What is damaged, or past the budget, counts as none."""
+    return any(_is_weights(name, head) for name, head in islice(_members(FilePart.whole(file), start), MAX_MEMBERS))
+
+
+def _is_weights(way: str, start: bytes) -> bool:
     """Whether a member holds weights. Plain arrays and pickles count as data, unless their keys say otherwise."""
-    found = registry.format_of(start)
-    if found in (npy.FORMAT, registry.NPZ, registry.PICKLE):
-        return foreign.names_weights(name.encode() + b" " + start)
-    return bool(found or registry.is_safetensors_name(name) or foreign.kind_of(start, name) in foreign.OF_WEIGHTS)
+    found, name = registry.format_of(start), way.rpartition("/")[2]
+    if found in MAY_BE_DATA:
+        return foreign.names_weights(way.encode(errors="replace") + b" " + start)
+    if found or registry.is_safetensors_name(name) or registry.folder_format_of(name):
+        return True
+    is_named_so = foreign.MODEL_ARCHIVE.fullmatch(name) or "ocdbt.process_" in way
+    return bool(is_named_so) or foreign.kind_of(start, name) in foreign.OF_WEIGHTS
 
 
-def _members(file: OpenFile) -> Iterator[tuple[str, bytes]]:
+def _members(whole: FilePart, start: bytes) -> Iterator[tuple[str, bytes]]:
     """Gives the name and the first bytes of each. A compressed file that is no archive is its own one member."""
-    stream, magic = FilePart.whole(file).stream(), bytes(file.read(0, 2))
-    if magic == b"PK":
-        archive = zipfile.ZipFile(stream)
-        for info in archive.infolist():
-            yield info.filename, b"" if foreign.is_spared(info.filename) else _start(archive.open(info))
+    damage: tuple[type[Exception], ...] = DAMAGE
+    try:
+        if first_member(start):
+            yield from _of_a_zip(whole)
+        elif is_compressed(start):
+            plain, own_errors = inflating(start, whole.stream())
+            damage += own_errors
+            yield from _of_a_tar(cast(IO[bytes], plain), MAX_INFLATED_BYTES)
+        else:
+            yield from _of_a_tar(whole.stream(), whole.size)
+    except damage:
         return
-    inflate = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}.get(magic)
-    plain: IO[bytes] = inflate(stream) if inflate else stream  # type: ignore[operator]
-    yield "", _start(plain)
-    plain.seek(0)
-    with tarfile.open(fileobj=plain, mode="r:") as members:
-        for member in members:
-            yield member.name, _start(members.extractfile(member)) if member.isfile() else b""
-            if inflate and member.offset_data + member.size > MAX_INFLATED_BYTES:
-                return
 
 
-def _start(stream: IO[bytes] | None) -> bytes:
-    return stream.read(registry.SNIFF_BYTES) if stream else b""
+def _of_a_tar(stream: IO[bytes], most: int) -> Iterator[tuple[str, bytes]]:
+    start = stream.read(registry.SNIFF_BYTES)
+    if not tar.recognises(start):
+        yield "", start
+        return
+    for member in tar.members(stream, most):
+        is_opened = member.kind in tar.FILES and not foreign.is_spared(member.name)
+        yield member.name, stream.read(min(member.size, registry.SNIFF_BYTES)) if is_opened else b""
+
+
+def _of_a_zip(whole: FilePart) -> Iterator[tuple[str, bytes]]:
+    """Follows the members' own headers while they give their sizes, since the directory may be long, or lost."""
+    offset, count = 0, 0
+    while own := archives.LocalHeader.of(data := whole.read(offset, 3 * registry.SNIFF_BYTES)):
+        is_sized = not own.flags & archives.SIZE_FOLLOWS and own.stored_size != 0xFFFFFFFF
+        stored = memoryview(data)[own.length :][: own.stored_size if is_sized else None]
+        head = unpacker("deflate").unpack(stored, registry.SNIFF_BYTES)[0] if own.method else bytes(stored)
+        yield own.name_in(data), head[: registry.SNIFF_BYTES]
+        offset, count = offset + own.length + own.stored_size, count + 1
+        if not is_sized:
+            break
+    if not own and data.startswith(b"PK"):  # the directory
+        return
+    archive = zipfile.ZipFile(whole.stream())
+    for info in archive.infolist()[count:]:
+        yield info.filename, b"" if foreign.is_spared(info.filename) else archive.open(info).read(registry.SNIFF_BYTES)

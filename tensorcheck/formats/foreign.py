@@ -14,20 +14,14 @@ class FileKind(NamedTuple):
     signature: bytes = rb"(?!)"  # and one for its first bytes
 
 
-HDF5, EXPORTED = "an HDF5 file", "a torch.export archive"
 KINDS = (
-    FileKind("a Keras archive", r"\.keras"),
-    FileKind("a NeMo archive", r"\.nemo"),
-    FileKind(EXPORTED, r"\.pt2"),
+    FileKind("a file that is named as an archive and is none", r"\.(keras|nemo)"),
     FileKind("a GGML file", r"\.ggml", rb"lmgg|fmgg|tjgg"),
-    FileKind(HDF5, r"\.(h5|hdf5)", rb"\x89HDF"),
-    FileKind("a Flax msgpack file", r"\.msgpack", rb"[\x81-\x8f\xde][^\xc7-\xc9]{3,300}[\xc7-\xc9].{1,4}\x01\x93"),
     FileKind("a TFLite file", r"\.(tflite|litertlm)", rb"....TFL3"),
     FileKind("an ONNX Runtime file", r"\.ort", rb"....ORTM"),
     FileKind("an ExecuTorch file", r"\.pte", rb"....ET\d\d"),
     FileKind("a TensorRT engine", r"\.(engine|plan|trt)", rb"[fp]trt"),
-    FileKind("a part of an Orbax checkpoint", r"\.ocdbt|(\A|/)_CHECKPOINT_METADATA", rb"\x0c\xdb(\x3a\x2a|\x20\xde)"),
-    FileKind("a Zarr array", r"\.zarray|(\A|/)zarr\.json"),
+    FileKind("a stray part of an Orbax checkpoint", r"\.ocdbt", rb"\x0c\xdb(\x3a\x2a|\x20\xde)"),
     FileKind("a part of a TensorFlow checkpoint", r"\.data-\d+-of-\d+"),
     FileKind("a TensorFlow graph", r"(model|graph|frozen)[^/]*\.pb"),
     FileKind("a Core ML model", r"\.mlmodel"),
@@ -43,6 +37,11 @@ KINDS = (
 OF_WEIGHTS = {kind.name for kind in KINDS[:-3]}
 ENDINGS = "|".join(kind.ending for kind in KINDS)
 CONTAINERS = (FileKind("a zip archive", "", rb"PK\x03\x04"), *KINDS[-2:])
+# An archive of such a name is opened whatever its first members are.
+MODEL_ARCHIVE = regex(
+    r"(?is).*\.(keras|nemo|(pt|pth|ckpt)\.tar)"
+    r"|(.*[._-])?(model|weights|adapter|checkpoint|ckpt)([._-]?\d+)*\.(zip|tgz|tar(\.(gz|bz2|xz|zst))?)"
+)
 
 # A file with one of these suffixes is not opened, so that a folder of a million pictures stays quick.
 SPARED_SUFFIXES = frozenset(
@@ -89,9 +88,9 @@ def kind_named(path: str) -> str | None:
 
 
 def kind_of(start: bytes, path: str) -> str | None:
-    """Names a file's kind by its first bytes, or else by its path. Only `.nemo` says more than the bytes do."""
+    """Names a file's kind by its first bytes, or else by its path."""
     signed = (kind.name for kind in KINDS if re.match(kind.signature, start, re.DOTALL))
-    return kind_named(path) if path.lower().endswith(".nemo") else next(signed, None) or kind_named(path)
+    return next(signed, None) or kind_named(path)
 
 
 def refusal(kind: str) -> OtherFormatError:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import OpenFile
-from tensorcheck.records.tensors import Extent, Member, Packing, Source
+from tensorcheck.records.tensors import Codec, Extent, Member, Packing, Source
 
 LOCAL_BUFFER, REMOTE_BUFFER = 8 << 10, 256 << 10
 REQUESTS = 16  # at once
@@ -56,7 +56,7 @@ class FilePart:
     def extent(self) -> Extent:
         return Extent(self.held or self.version, self.offset)
 
-    def member(self, size: int, packing: Packing | None, crc: int | None = None, head: bytes = b"") -> Member:
+    def member(self, size: int, packing: Packing | Codec | None, crc: int | None = None, head: bytes = b"") -> Member:
         """Takes its bytes, which must be those of the file, for the stored form of `size` bytes."""
         assert not self.held
         return Member(self.version.path, self.version, self.offset, self.size, size, packing, crc, head)

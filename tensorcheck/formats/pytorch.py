@@ -64,7 +64,7 @@ def read_part(part: FilePart, root_name: str = "") -> tuple[Header, Pickle]:
     archive = _Archive(entries)
     if f"{PICKLE}.pkl" not in archive.members:
         if not faults.flaws and not archive.members.keys().isdisjoint(OF_AN_EXPORT):
-            raise foreign.refusal(foreign.EXPORTED)
+            raise foreign.refusal("a torch.export archive whose members are in an unusual order")
         if faults.flaws or any(name.startswith(f"{PICKLE}/") for name in archive.members):
             return Header(flaws=faults.flaws or [damage(f"The archive has no {PICKLE}.pkl")]), Pickle()
         raise foreign.refusal(foreign.kind_named(part.version.path or "") or "a zip archive of other files")

@@ -14,7 +14,10 @@ from tensorcheck.records import Flaw
 SNIFF_BYTES = 4096
 # Other programs use these suffixes too, so only the names that libraries give say what such a file must be.
 VAGUE_NAME = regex(r"(?is)(?!(\w*pytorch_|adapter_(model|weights)|optimizer|scheduler|training_args)).*\.(bin|ckpt)")
-TEXT_NAME = regex(r"(?s).*(\.zarray|_METADATA)|zarr\.json")
+OF_AN_EXPORT = regex(
+    rb"([^/]*/)?(archive_format|serialized_exported_program\.json"
+    rb"|data/(aotinductor/.*|(weights|constants)/(weight_\d+|tensor_\d+|\w+_config\.json|model\.pt)))"
+)
 
 
 def _lazy(module: str, function: str = "read_file") -> Callable[..., Any]:
@@ -53,8 +56,27 @@ PICKLE = Format(
 ONNX = Format("an ONNX model", (".onnx",), _begins(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"), _lazy("onnx"))
 PADDLE = Format("a .pdiparams file", (".pdiparams",), _begins(rb"\0{16}[\x02-\xff]\0\0\0\x08"), _lazy("paddle"))
 GGUF = Format("a GGUF file", (".gguf",), _begins(rb"GGUF"), _lazy("gguf"))
-FORMATS = [npy.FORMAT, NPZ, SAFETENSORS, PYTORCH, PICKLE, ONNX, PADDLE, GGUF]
+EXPORTED = Format(
+    "a torch.export archive", (".pt2",), lambda start: OF_AN_EXPORT.fullmatch(first_member(start)), _lazy("exported")
+)
+HDF5 = Format(
+    "an HDF5 file",
+    (".h5", ".hdf5"),
+    _begins(rb"(|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n"),
+    _lazy("hdf5"),
+    holds_state=True,
+)
+FLAX = Format(
+    "a Flax msgpack file",
+    (".msgpack",),
+    _begins(rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9].{1,2000}?(\xc7.|\xc8..|\xc9....|\xd8)[\1\3]\x93[\x90-\x9f]"),
+    _lazy("flax"),
+    holds_state=True,
+)
+FORMATS = [npy.FORMAT, NPZ, SAFETENSORS, PYTORCH, PICKLE, ONNX, PADDLE, GGUF, EXPORTED, HDF5, FLAX]
 FOLDER_FORMATS = [
+    FolderFormat(regex(r"(_CHECKPOINT)?_METADATA|manifest\.ocdbt"), _lazy("orbax", "claim")),
+    FolderFormat(regex(r"\.zarray|\.zgroup|zarr\.json"), _lazy("zarr", "claim")),
     FolderFormat(regex(r"(?a)\d{1,9}\.metadata|\d{1,9}_\d{1,9}\.distcp"), _lazy("distributed", "claim_paddle")),
     FolderFormat(regex(r"(?is)(__\d+)?\.metadata|.*\.distcp"), _lazy("distributed", "claim_chunks")),
     FolderFormat(regex(r"(?a)shard-\d{1,6}-model-\d+-of-\d+\.safetensors"), _lazy("distributed", "claim_pieces")),
@@ -91,8 +113,10 @@ def read_header(file: OpenFile, path: str, folder: Neighbourhood) -> tuple[Forma
     start, claimed = bytes(file.read(0, SNIFF_BYTES)), format_named(path)
     if found := SAFETENSORS if claimed is SAFETENSORS else format_of(start):
         return found, _with_its_tail_judged(file, found, found.read(file, start, folder))
-    if start.startswith(b"PK") and claimed in (NPZ, PYTORCH, None):  # its first member need not tell
+    if start.startswith(b"PK") and claimed in (NPZ, PYTORCH, EXPORTED, None):  # its first member need not tell
         return claimed or PYTORCH, (claimed or PYTORCH).read(file, start, folder)
+    if claimed and claimed in (HDF5, FLAX):  # what shows their format may come later
+        return claimed, claimed.read(file, start, folder)
     if not (claimed is PYTORCH and ends_as_pytorch(file)) and (kind := other_kind(start, path)):
         raise foreign.refusal(kind)
     if not claimed:
@@ -119,6 +143,7 @@ def _with_its_tail_judged(file: OpenFile, format_: Format, header: Header) -> He
 def ends_as_pytorch(file: OpenFile) -> bool:
     """Whether the last names in a zip's directory are PyTorch's, which tells even if its start is damaged."""
     end = file.read(max(file.size - SNIFF_BYTES, 0), SNIFF_BYTES)
+    end = end[end.rfind(b"PK\x05\x06", 0, -22) + 1 :]  # without the directory of an archive that it holds
     return bool(re.search(rb"/(version|data/\d+)PK.*PK\x05\x06.{18}\Z|/versionPK\x05\x06.{18}\Z", end, re.DOTALL))
 
 
@@ -126,8 +151,6 @@ def other_kind(start: bytes, path: str) -> str | None:
     """Says what a file of a format that is not read is. A pointer or an error reply in its place is none."""
     name = os.path.basename(path)
     is_vague, is_blank = VAGUE_NAME.fullmatch(name), not start.strip(b"\0")
-    if TEXT_NAME.fullmatch(name):
-        return foreign.kind_named(path)
     # Bare values may well begin with zeros, or as JSON does.
     is_bare = is_vague and name.lower().endswith(".bin") and (is_blank or not start.isascii() or b"\0" in start)
     if not is_bare and impostors.identify(start, impostors.NOT_WEIGHTS):

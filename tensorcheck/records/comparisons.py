@@ -203,6 +203,7 @@ class FileHeader:
 class TreeReport(JobReport):
     path: str
     files: tuple[FileHeader, ...]
+    kind: str = ""  # what it is, in a few words
 
 
 class BadValues(NamedTuple):

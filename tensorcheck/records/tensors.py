@@ -1,6 +1,7 @@
 """A tensor, and how it is stored."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Literal, NamedTuple, TypeVar
@@ -9,6 +10,16 @@ from tensorcheck.dtypes import DType
 
 # Old pickles hold bytes as the UTF-8 of their Latin-1 text. Protobuf's varints stand for integers of so many bytes.
 Packing = Literal["deflate", "text", "varint1", "varint2", "varint4", "varint8"]
+
+
+class Codec(NamedTuple):
+    """Says who decodes a chunk of an array, and to how many bytes. Those may include padding after its values."""
+
+    library: str
+    settings: tuple[object, ...]
+    size: int
+    stored: bytes = b""  # if the chunk lies in a header, and in no file
+
 
 Algorithm = Literal["XXH3-128", "SHA-256", "Git SHA-1"]
 
@@ -19,6 +30,12 @@ class Source:
     """Bytes that are read by offset: a version of a file, a member of an archive, or memory, which has no path."""
 
     path: str | None
+    member: "Member | None" = None  # where it lies, if it is a file in an archive
+
+    @property
+    def checked(self) -> "Member | None":
+        """The member to whose check a read of its bytes contributes."""
+        return self.member if self.member and self.member.crc is not None else None
 
     @property
     def is_remote(self) -> bool:
@@ -43,9 +60,13 @@ class Member(Source):
     offset: int
     stored_size: int
     size: int
-    packing: Packing | None
+    packing: Packing | Codec | None
     crc: int | None
     head: bytes = b""  # as many of its first bytes as came with the header, and need not be read again
+
+    @property
+    def checked(self) -> "Member":
+        return self
 
     @property
     def is_remote(self) -> bool:
@@ -172,6 +193,11 @@ class Tensor:
         return self.extents[0].source.path
 
     @property
+    def is_decoded_in_chunks(self) -> bool:
+        source = self.extents[0].source
+        return isinstance(source, Member) and isinstance(source.packing, Codec)
+
+    @property
     def is_dense(self) -> bool:
         """Whether it lies in one piece, in row-major order."""
         return len(self.extents) == 1 and self.extents[0].strides is None
@@ -253,6 +279,20 @@ class Tensor:
             return self.transposed()
         shape = tuple(self.shape[axis] for axis in axes)
         return replace(self, shape=shape, extents=(self.extents[0]._replace(strides=None),))
+
+
+def boxes_of(shape: Sequence[int], first: int, stop: int) -> Iterator[tuple[range, ...]]:
+    """Cuts a range of row-major positions into the fewest boxes, in order."""
+    row = math.prod(shape[1:])
+    while first < stop:
+        index, column = divmod(first, row)
+        if column or stop - first < row:
+            length = min(stop - first, row - column)
+            yield from ((range(index, index + 1), *rest) for rest in boxes_of(shape[1:], column, column + length))
+        else:
+            length = (stop - first) // row * row
+            yield range(index, index + length // row), *map(range, shape[1:])
+        first += length
 
 
 class Mismatch(NamedTuple):

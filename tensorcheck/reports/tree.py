@@ -38,6 +38,7 @@ def show_lines(report: TreeReport | CloseUp, view: View) -> Iterator[str]:
 def _tree_lines(report: TreeReport, every: bool) -> Iterator[str]:
     """Draws the tensors as a tree. `every` unfolds the layers, and leaves metadata whole."""
     if tensors := [tensor for file in report.files for tensor in file.tensors]:
+        yield printable(report.kind)
         yield f"{style(printable(report.path), bold=True)}   {contents_of(report)}"
         root = _subtree((tensor.name.replace("/", "/.").split(".", MAX_DEPTH), tensor) for tensor in tensors)
         yield from table_lines(("name", "tensor", "values", "size"), list(_rows(root, "", 1, every)), 2)

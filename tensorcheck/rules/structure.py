@@ -84,5 +84,7 @@ def _crc_finding(tensor: Tensor, member: Member) -> Finding:
     if member.crc is None:
         problem, advice = "Its bytes do not unpack to the values that its shape takes", CHECKSUM_MISMATCH.advice
         return BAD_HEADER.finding(problem, member.path, tensor.name, advice=advice)
+    if member.path != member.file.path:  # a whole file, in which a CRC cannot tell the tensor
+        return CHECKSUM_MISMATCH.finding("The file does not have the CRC-32 that its archive gives", member.path)
     problem = "Its bytes do not have the CRC-32 that was saved with them"
     return CHECKSUM_MISMATCH.finding(problem, member.path, tensor.name)

@@ -1,7 +1,7 @@
 """What a local disk and an object store have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -11,12 +11,19 @@ from tensorcheck.records.tensors import Source
 MAX_REQUESTS = 128  # to one server, at once
 CHANGED = "the file changed while it was being read; try again once it is complete"
 
+AFTER_A_JOB: list[Callable[[], object]] = []  # each frees something that a storage has kept for the job's sake
+
 
 class FileVersion(Source, ABC):
     """A file as it was when it was opened. It holds nothing open, and can be sent to another machine."""
 
     path: str
     size: int
+
+    @property
+    def has_checksum(self) -> bool:
+        """Whether an archive or a compressed file around it has one that covers it."""
+        return False
 
     @property
     @abstractmethod
@@ -75,6 +82,7 @@ class Storage(ABC):
     """Every failure is a ReadError."""
 
     tags_are_hashes = False  # of the files' bytes
+    within: "tuple[Storage, str] | None" = None  # for an archive, the storage that holds it and its path there
 
     def size(self, path: str) -> int:
         with self.open(path) as file:

@@ -1,14 +1,14 @@
 """Gathers the values of a tensor that is strided, or that lies in several boxes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorcheck.records.tensors import Extent, Source, Tensor
+from tensorcheck.records.tensors import Extent, Source, Tensor, boxes_of
 from tensorcheck.storage.spool import TemporaryFile
 
 MAX_READ, MAX_WASTE = 1 << 20, 16 << 10  # bytes in one read, and those of them that are cheaper than another read
@@ -23,7 +23,7 @@ def gather(fill: Fill, tensor: Tensor, first: int, out: memoryview) -> None:
     """Fills `out` with the tensor's stored values in row-major order, from the position `first` on."""
     shape, word = tensor.shape, _word(tensor)
     rest = np.frombuffer(out, word)
-    for box in _boxes(shape, first, first + len(rest)):
+    for box in boxes_of(shape, first, first + len(rest)):
         count = math.prod(map(len, box))
         top, bottom = box[0].start, box[0].stop
         for extent in (e for e in tensor.extents if not e.box or (e.box[0].start < bottom and top < e.box[0].stop)):
@@ -43,7 +43,7 @@ def regroup(fill: Fill, tensor: Tensor) -> Tensor:
     row = next(size for axis in range(len(stored) + 1) if (size := math.prod(stored[axis:])) <= most)
     file, extents = TemporaryFile(tensor.path or ""), []
     for first in range(0, count, step := most - most % row):
-        for part in _boxes(stored, first, min(first + step, count)):
+        for part in boxes_of(stored, first, min(first + step, count)):
             box = tuple(part[axes.index(axis)] for axis in range(len(shape)))
             slab = np.empty([len(axis) for axis in box], word)
             _copy_overlap(fill, extent, shape, box, slab)
@@ -55,20 +55,6 @@ def _word(tensor: Tensor) -> "np.dtype[Any]":
     """A type as wide as one stored value. Copies keep every bit of it."""
     width = tensor.bytes_for(1)
     return np.dtype(np.complex128 if width == 16 else f"u{width}")
-
-
-def _boxes(shape: Sequence[int], first: int, stop: int) -> Iterator[Box]:
-    """Cuts a range of row-major positions into the fewest boxes, in order."""
-    row = math.prod(shape[1:])
-    while first < stop:
-        index, column = divmod(first, row)
-        if column or stop - first < row:
-            length = min(stop - first, row - column)
-            yield from ((range(index, index + 1), *rest) for rest in _boxes(shape[1:], column, column + length))
-        else:
-            length = (stop - first) // row * row
-            yield range(index, index + length // row), *map(range, shape[1:])
-        first += length
 
 
 def _copy_overlap(fill: Fill, extent: Extent, shape: Sequence[int], box: Box, out: NDArray[Any]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -56,6 +56,14 @@ class Location(NamedTuple):
     @property
     def is_local(self) -> bool:
         return self.storage is LOCAL
+
+    @property
+    def archive(self) -> "Location | None":
+        """The outermost archive in which it lies, which is a file on a disk or a server."""
+        if not self.storage.within:
+            return None
+        around = Location(*self.storage.within)
+        return around.archive or around
 
     def real(self) -> "Location":
         """Gives one spelling for all the paths that lead to it."""
@@ -123,6 +131,10 @@ class Neighbours(NamedTuple):
 
     file: Location
 
+    @property
+    def path(self) -> str:
+        return os.path.normpath(absolute(self.file.folder.path))
+
     def has(self, name: str) -> bool:
         return (self.file.parent / name).exists()
 
@@ -131,6 +143,16 @@ class Neighbours(NamedTuple):
             return self.file.parent.listing().files
         except ReadError:
             return []
+
+    def all_below(self) -> Iterator[str]:
+        pending, seen = [""], set()
+        while pending:
+            way = pending.pop()
+            listing = (self.file.parent / way.removesuffix("/") if way else self.file.parent).listing()
+            if listing.identity not in seen:
+                seen.add(listing.identity)
+                yield from (way + name for name in listing.files)
+                pending += (f"{way}{name}/" for name in listing.folders)
 
     def open(self, name: str) -> AbstractContextManager[File]:
         """Opens one, unless it is a link that leads out of the folder and out of the Hugging Face cache's blobs."""

@@ -27,7 +27,11 @@ def fill(file: File, member: Member, buffer: memoryview, offset: int) -> CrcPiec
         file.fill(buffer, member.offset + offset)
     elif not _unpacking(file.version.identity, member).fill(file, buffer, offset):
         return CrcPiece(offset, len(buffer), None)
-    return CrcPiece(offset, len(buffer), zlib_ng.crc32(buffer))
+    return piece_of(buffer, offset)
+
+
+def piece_of(data: memoryview, offset: int) -> CrcPiece:
+    return CrcPiece(offset, len(data), zlib_ng.crc32(data))
 
 
 def is_intact(member: Member, pieces: Iterable[CrcPiece], read: Callable[[int, int], CrcPiece]) -> bool:
@@ -63,7 +67,7 @@ class _Unpacking:
     """Reads a packed member, which can only be done in order, from the nearest place that a read has reached."""
 
     def __init__(self, member: Member) -> None:
-        assert member.packing
+        assert isinstance(member.packing, str)
         self.member, self.lock, self.broken_at = member, threading.Lock(), member.size
         self.bookmarks = [_Cursor(unpacker(member.packing))]  # spread over the member
         self.ends: deque[_Cursor] = deque(maxlen=MAX_BOOKMARKS)  # of the latest reads, since threads overtake

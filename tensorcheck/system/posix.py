@@ -183,6 +183,15 @@ def after_fork(reset: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=reset)
 
 
+def confine(most_bytes: int) -> None:
+    """Bounds the memory of this process, where the system can, and has it leave no file behind if it crashes."""
+    import resource
+
+    for kind, most in (resource.RLIMIT_DATA, most_bytes), (resource.RLIMIT_CORE, 0):
+        with contextlib.suppress(ValueError, OSError):  # it has a lower limit already
+            resource.setrlimit(kind, (most, most))
+
+
 def around_fork(acquire: Callable[[], object], release: Callable[[], object]) -> None:
     """Makes a fork wait for a lock, so that no child starts with it held."""
     os.register_at_fork(before=acquire, after_in_parent=release, after_in_child=release)

@@ -248,6 +248,10 @@ def after_fork(reset: Callable[[], object]) -> None:
     """No process forks."""
 
 
+def confine(most_bytes: int) -> None:
+    """Windows has no such limits for a process by itself."""
+
+
 def around_fork(acquire: Callable[[], object], release: Callable[[], object]) -> None:
     """No process forks."""
 

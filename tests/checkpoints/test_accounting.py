@@ -2,10 +2,7 @@
 
 import hashlib
 import io
-import json
-import tarfile
 import tempfile
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +14,7 @@ from hypothesis import strategies as st
 import tensorcheck
 from tensorcheck.formats.containers import MAX_MEMBERS
 from tensorcheck.formats.foreign import is_spared
+from tests.archives import write_archive
 from tests.files import alarms, pack, planted, run, save, weights
 from tests.gguf_files import write_gguf
 
@@ -98,38 +96,15 @@ def test_weights_are_known_by_their_contents(tmp_path, name, write):
     assert alarms(tmp_path) == ["error zero-hole"]
 
 
-def write_archive(path, members):
-    if path.suffix == ".zip":
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, data in members.items():
-                archive.writestr(name, data)
-        return
-    with tarfile.open(path, "w:" + path.suffix[1:].removesuffix("tar")) as archive:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-
-
 @pytest.mark.parametrize("name", ["out.zip", "out.tar", "out.tar.gz", "out.tar.xz", "out.tar.bz2"])
-def test_an_archive_blocks_a_store_only_if_its_first_members_show_weights(tmp_path, name):
+def test_an_archive_in_a_store_is_read_only_if_its_first_members_show_weights(tmp_path, name):
     save(tmp_path / "one/model.safetensors", {"fc.weight": SOUND})
     pictures = {f"{number}.jpg": b"\xff\xd8\xff" for number in range(MAX_MEMBERS)}
     write_archive(tmp_path / name, pictures)
     report = tensorcheck.scan(tmp_path)
     assert (report.verdict, [gap.path for gap in report.not_checked]) == ("pass", [str(tmp_path / name)])
-    write_archive(tmp_path / name, {"config.json": b"{}", "w": as_torch({"fc.weight": SOUND})} | pictures)
-    report = tensorcheck.scan(tmp_path)
-    assert (report.verdict, [name in gap.reason for gap in report.not_checked]) == ("incomplete", [True])
-
-
-def test_a_zarr_array_is_listed_once_and_blocks(tmp_path):
-    save(tmp_path / "one/model.safetensors", {"fc.weight": SOUND})
-    (tmp_path / "two/kernel/c").mkdir(parents=True)
-    (tmp_path / "two/kernel/zarr.json").write_text(json.dumps({"zarr_format": 3, "node_type": "array"}))
-    (tmp_path / "two/kernel/c/0").write_bytes(SOUND.tobytes())
-    report = tensorcheck.scan(tmp_path)
-    assert (report.verdict, ["Zarr" in gap.reason for gap in report.not_checked]) == ("incomplete", [True])
+    write_archive(tmp_path / name, {"config.json": b"{}", "w": as_torch({"fc.weight": FAULTS["nan"]})} | pictures)
+    assert alarms(tmp_path) == ["error nan"]
 
 
 def test_ollamas_blobs_are_read(tmp_path):

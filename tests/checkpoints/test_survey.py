@@ -18,7 +18,7 @@ def verdicts(top, names):
         save(path, W)
         if path.suffix in (".pt", ".pth", ".bin") and not path.name.startswith(("train.", "llama.")):
             torch.save({"fc.weight": torch.from_numpy(W["fc.weight"])}, path)
-        elif path.suffix in (".h5", ".bin", ".msgpack", ".tflite"):
+        elif path.suffix in (".engine", ".bin", ".msgpack", ".tflite"):
             path.write_bytes(weights(100).tobytes())
         elif path.suffix != ".safetensors":
             path.write_text("{}")
@@ -57,10 +57,10 @@ def test_an_empty_save_and_one_with_only_an_optimizer(tmp_path, monkeypatch):
     [
         ("trainer_state.json checkpoint-1/model.safetensors", 0),
         ("checkpoint-1/adapter_config.json checkpoint-1/default/adapter_model.safetensors", 0),
-        ("model.safetensors pytorch_model.bin optimizer.pt tf_model.h5 flax_model.msgpack", 2),
+        ("model.safetensors pytorch_model.bin optimizer.pt model.tflite flax_model.msgpack", 2),
         ("model.safetensors original/consolidated.00.pth tflite/config.json tflite/model.tflite", 1),
         ("checkpoint-1/model.safetensors checkpoint-1/global_step1/mp_rank_00_model_states.pt", 0),
-        ("pytorch_model.bin tf_model.h5", 1),
+        ("pytorch_model.bin model.tflite", 1),
         ("a/model.safetensors data/train.bin stats.pt", 1),
         ("a/model.safetensors .venv/lib/site-packages/hook.pth", 0),
         ("snapshots/a/model.safetensors blobs/0123.incomplete", 1),
@@ -74,17 +74,17 @@ def test_unread_formats_beside_weights_are_only_listed(tmp_path, names, left_out
 @pytest.mark.parametrize(
     "names",
     [
-        "a/model.safetensors b/tf_model.h5",
+        "a/model.safetensors b/tf_model.tflite",
         "a/model.safetensors b/model.safetensors.part",
-        "model.safetensors b/flax_model.msgpack",
-        "model.safetensors checkpoint-2/model.h5",
-        "checkpoint-5/ema/model.safetensors checkpoint-5/model.h5",
-        "lora/adapter_model.safetensors weights.h5 config.json",
-        "model.safetensors b/weights.h5 b/config.json",
+        "model.safetensors b/flax_model.tflite",
+        "model.safetensors checkpoint-2/model.engine",
+        "checkpoint-5/ema/model.safetensors checkpoint-5/model.engine",
+        "lora/adapter_model.safetensors weights.engine config.json",
+        "model.safetensors b/weights.engine b/config.json",
         "a/model.safetensors b/llama.q4_0.bin b/config.json",
         "value_head.safetensors model.safetensors.part",
         "a/model.safetensors models--b/blobs/0123.incomplete models--b/snapshots/c/config.json",
-        "a/model.safetensors b/tf_model.h5 b/optimizer.safetensors b/optimizer.pt",
+        "a/model.safetensors b/model.tflite b/optimizer.safetensors b/optimizer.pt",
     ],
 )
 def test_a_checkpoint_in_another_format_alone_is_incomplete(tmp_path, names):

@@ -1,7 +1,5 @@
 """No file of weights is passed over in silence."""
 
-import gzip
-
 import pytest
 import torch
 
@@ -12,12 +10,11 @@ W = {"fc.weight": weights((4, 4))}
 NOISE = weights(200).tobytes()
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 100\n"
 FOREIGN = {
-    "tf_model.h5": (b"\x89HDF\r\n\x1a\n" + NOISE, "an HDF5 file"),
-    "flax_model.msgpack": (b"\x81\xa6params" + NOISE, "a Flax msgpack file"),
+    "model.msgpack": (b"\x81\xa6params" + NOISE, "no other msgpack is read"),
     "model.tflite": (b"\x1c\0\0\0TFL3" + NOISE, "a TFLite file"),
     "model.engine": (b"ftrt" + NOISE, "a TensorRT engine"),
-    "model.nemo": (gzip.compress(NOISE), "a NeMo archive"),
-    "manifest.ocdbt": (b"\x0c\xdb\x3a\x2a" + NOISE, "a part of an Orbax checkpoint"),
+    "model.nemo": (NOISE, "named as an archive"),
+    "old.ocdbt": (b"\x0c\xdb\x3a\x2a" + NOISE, "a stray part of an Orbax checkpoint"),
     "openvino_model.bin": (NOISE, "OpenVINO's weights"),
     "model.ckpt.data-00000-of-00001": (NOISE, "a part of a TensorFlow checkpoint"),
 }

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tensorcheck
-from tests.files import gaps, run, weights
+from tests.files import run, weights
 from tests.oracle import assert_statistics
 
 
@@ -15,7 +15,7 @@ def test_an_exported_program_under_the_name_of_a_state_dict(tmp_path):
     with (tmp_path / "model.pt").open("wb") as file:
         torch.export.save(torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)), file)
     report = tensorcheck.scan(tmp_path / "model.pt")
-    assert (report.verdict, report.findings, "torch.export" in gaps(report)[0]) == ("incomplete", (), True)
+    assert (report.verdict, [tensor.name for tensor in report.files[0].tensors]) == ("pass", ["weight", "bias"])
 
 
 def test_the_logits_of_llama_cpp(tmp_path):

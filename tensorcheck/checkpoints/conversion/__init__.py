@@ -15,7 +15,6 @@ from tensorcheck.checkpoints.names.saves import CONFIG
 from tensorcheck.encodings.views import Derived, slab
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.documents import text_settings
-from tensorcheck.storage.location import locate
 
 OF_LLAMA_CPP = re.compile(r"(\w+\.)?blk\.[0-9]|(token_embd|output_norm)\.")
 ROTATES = re.compile(r"hadamard|rotation")  # in a key of the metadata
@@ -49,7 +48,7 @@ def convert(original: Checkpoint, converted: Checkpoint, config: Mapping[str, An
     if key := next(filter(ROTATES.search, metadata), None):
         return Conversion(unknown=[*original.tensors], cause=f"the key `{key}` is not understood")
     own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    config = ConfigFiles(locate(original.files[0].path).parent).json(CONFIG) if original.files else config
+    config = ConfigFiles(original.files[0].location.parent).json(CONFIG) if original.files else config
     sizes = Sizes(own, text_settings(config), {names.kind_of(name) for name in converted.tensors})
     found = Conversion(cause=f"what llama.cpp does to them in `{architecture}` is not known")
     pairing = _Pairing(converted.tensors, found)

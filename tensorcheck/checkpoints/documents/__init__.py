@@ -10,7 +10,7 @@ from tensorcheck.checkpoints.documents.files import GENERATION_CONFIG, OTHER_JSO
 from tensorcheck.checkpoints.documents.settings import settings_of
 from tensorcheck.checkpoints.documents.tokenizers import OF_A_TOKENIZER, VOCABULARIES, read_tokenizer
 from tensorcheck.checkpoints.names import saves
-from tensorcheck.errors import LimitError
+from tensorcheck.errors import LimitError, ReadError
 from tensorcheck.formats.registry import ONNX, PADDLE
 from tensorcheck.patterns import regex
 from tensorcheck.records import NotChecked, Role, Scope
@@ -39,7 +39,9 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
     else:
         return checkpoint
     documents = Documents()
-    if config or adapter_config or (group.folder.is_local and _has_documents(group.folder)):
+    if is_of_keras(config):  # it lists layers, and has none of the settings that are known
+        config = {}
+    if config or adapter_config or _has_documents(group.folder):
         is_declared = bool(checkpoint.quantised.weights) and any(map(files.has, saves.QUANTISATION))
         documents = replace(_describe(files, config), adapter_config=adapter_config, declares_quantisation=is_declared)
     if saves.CONFIG in files.unusable:
@@ -50,6 +52,10 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
         documents = replace(documents, config={}, components={})
     findings = (*checkpoint.findings, *(files.findings if group.role is Role.WEIGHTS else ()))
     return checkpoint.but(documents=documents, findings=findings, not_checked=(*checkpoint.not_checked, *files.gaps))
+
+
+def is_of_keras(config: Mapping[str, Any]) -> bool:
+    return config.keys() >= {"module", "class_name", "config"}
 
 
 def of_a_pipeline(folder: Location) -> ConfigFiles:
@@ -121,7 +127,10 @@ def _stops(ids: list[TokenId]) -> frozenset[int]:
 
 def _has_documents(folder: Location) -> bool:
     """Whether a folder may have documents. One listing spares two dozen calls in each folder of bare weights."""
+    if not folder.is_local and not folder.archive:
+        return False
     try:
-        return any(name.endswith((".json", ".jinja", *VOCABULARIES)) for name in os.listdir(folder.path or os.curdir))
-    except OSError:
+        names = os.listdir(folder.path or os.curdir) if folder.is_local else folder.listing().files
+        return any(name.endswith((".json", ".jinja", *VOCABULARIES)) for name in names)
+    except (OSError, ReadError):
         return True

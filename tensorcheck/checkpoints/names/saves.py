@@ -14,18 +14,22 @@ def _pattern(text: str) -> re.Pattern[str]:
 _SNAPSHOT = "(checkpoint|ckpt|snapshot|weights)"
 OTHER_FORMAT = _pattern(rf".*({foreign.ENDINGS}|(model|random_states|{_SNAPSHOT}).*\.pkl|{_SNAPSHOT}.*\.tar|\d\.state)")
 PICKLE = _pattern(r".*\.(pkl|pickle)")
-_WEIGHTS = r"\.(safetensors|sft|pt|pth|bin|ckpt|onnx|gguf|pdparams|npz|distcp|metadata)"
-UNFINISHED = _pattern(rf".*{_WEIGHTS}\.(part|partial|filepart|tmp|temp|crdownload|download|aria2)|.*\.incomplete")
+_WEIGHTS = r"\.(safetensors|sft|pt|pth|bin|ckpt|onnx|gguf|pdparams|npz|distcp|metadata|h5|keras|nemo)"
+_PARTIAL = "(part|partial|filepart|tmp|temp|crdownload|download|aria2)"
+UNFINISHED = _pattern(rf".*{_WEIGHTS}\.{_PARTIAL}|.*\.incomplete|sha256-[0-9a-f]{{64}}-partial")
+PIECE_OF_AN_ARCHIVE = _pattern(rf".*\.(zip|tgz|tar|gz|bz2|xz|zst)[._-]({_PARTIAL}|part[._-]?\w+|\d+|aa)")
+COMPRESSED = _pattern(r".*\.(gz|zst|xz|bz2|zip)")
 LEFTOVER = _pattern(rf".*{_WEIGHTS}(~|[._-]?part[._-]?\w+|\.(\d+|gz|zst|xz|bz2|lz4|zip|7z|bak|backup|old|orig|enc))")
 TRAINING_STATE = _pattern(
     r"(optim(izer)?|(lr_)?scheduler|scaler|sampler|rng_state|random_states|ema_state|(training_)?args|hparams)[._-].*"
-    r"|(data_?loader|dl_state_dict|custom_checkpoint)[._-].*|\d+\.state"
+    r"|(data_?loader|dl_state_dict|custom_checkpoint)[._-].*|\d+\.state|opt_state\."
+    r"|.*[._]optimizer\.pth|pytorch_variables\.pth"  # of stable-baselines3
     r"|.*optim_states\.pt|distrib_optim\.pt|common\.pt|extra_state_.*\.pt|.*\.pdopt"
 )
 OPTIMIZER_OR_MODEL = _pattern(r"opt[\d._-].*")  # as in opt_100.pt and opt-125m.pt
 # Outside the folder of a model or a save, these are more often data than weights.
 _SAYS_WEIGHTS = r".*(model|weight|adapter|lora|checkpoint|ckpt|snapshot|ggml|consolidated|params\.np)"
-DATA = _pattern(rf"(?!{_SAYS_WEIGHTS}).*\.(bin|npy|npz|incomplete|hdf5|joblib|plan|pkl|pickle)(\.\w+)?")
+DATA = _pattern(rf"(?!{_SAYS_WEIGHTS}).*\.(bin|npy|npz|incomplete|h5|hdf5|joblib|plan|pkl|pickle)(\.\w+)?")
 SURELY_WEIGHTS = _pattern(rf"{_SAYS_WEIGHTS}.*|.*\.(onnx|gguf|pdi?params|metadata)|(best|last|final)\..*")
 NUMBERED = _pattern(r"\d")  # as one of a series of saves is
 # Their trainers load these with the classes that they need, so what `torch.load` would refuse is of no interest.
@@ -35,7 +39,9 @@ SAVE_MARKER = _pattern(r"trainer_state\.json|adapter_config\.json")
 
 # Against the name of a folder, and against the stem of a checkpoint.
 SAVE_FOLDER = _pattern(r"(tmp-)?checkpoint-\d+")
-UNFINISHED_FOLDER = _pattern(r"tmp-checkpoint-\d+|.*\d[._-](tmp|temp|partial|incomplete)")  # renamed once it is whole
+ORBAX_DRAFT = _pattern(r".*\.orbax-checkpoint-tmp.*")
+# It is renamed once it is whole.
+UNFINISHED_FOLDER = _pattern(r"tmp-checkpoint-\d+|.*\d[._-](tmp|temp|partial|incomplete)|.*\.orbax-checkpoint-tmp.*")
 FOLDER_OF_EXPORTS = _pattern(r"original|onnx.*|openvino.*|coreml|gguf|tflite")
 FOLDER_OF_CODE = _pattern(r"site-packages|dist-packages|node_modules|\.git")
 USUAL_STEM = _pattern(r"(adapter_|(diffusion_)?pytorch_)?model")
@@ -56,7 +62,12 @@ COMPONENT_CONFIGS = {  # by a word of a component's class; any one of these will
     "Onnx": ("model.onnx", CONFIG),
 }
 HUB_MODEL = "models--"  # begins the name of a model's folder in the Hugging Face cache
-CHUNKED_MARKERS = {"zarr.json", ".zarray", "_CHECKPOINT_METADATA", "manifest.ocdbt"}  # above the chunks of arrays
+TREE_MARKERS = {"zarr.json", ".zarray", ".zgroup", "_METADATA", "manifest.ocdbt"}  # claim the chunks here and below
+CHUNK = _pattern(r"c|(c\.)?\d+(\.\d+)*|[0-9a-f]{32}")
+ORBAX_STEP = "_CHECKPOINT_METADATA"
+OLLAMA_MANIFESTS, OLLAMA_BLOBS = "manifests", "blobs"
+OLLAMA_MODEL = _pattern(r".*/manifests(/[^/]+){3}(/\.?)?")  # the path of a folder of tags
+OLLAMA_BLOB = _pattern(r"sha256-([0-9a-f]{64})")
 
 
 def is_training_state(stem: str) -> bool:

@@ -54,7 +54,8 @@ MAX_DIGITS = 18
 _SUFFIXES = "".join(rf"|{re.escape(suffix)}\Z" for known in FORMATS for suffix in known.suffixes)
 _DECORATION = _pattern(
     r"-(\d+|\*)-of-\d+|[._-](bf|fp?)(8|16|32)(?![a-z\d])|[._-]i?q\d_\w+|\.safetensors.*|\.bin\.index.*"
-    r"|(__\d+)?\.metadata\Z|(\.pth)?\.tar\Z|\.pkl\Z" + _SUFFIXES
+    r"|(__\d+)?\.metadata\Z|(\.pth)?\.tar\Z|\.pkl\Z"
+    r"|\.orbax-checkpoint-tmp.*|\.weights\.h5\Z|\.(keras|nemo|zarr|zip|tgz|tar\.(gz|bz2|xz|zst))\Z" + _SUFFIXES
 )
 _HASH = _pattern(r"[-_.](?!(e|ba)\d+\b|\d+b\b)(?=[\da-f]*[a-f])(?=[a-f]*\d)[\da-f]{4,}(?![a-z\d])")
 _TIME = _pattern(r"(?<!\d)(20\d\d)-?([01]\d)-?([0-3]\d)(?:[-_t ](\d\d)[-_:]?(\d\d)[-_:]?(\d\d))?(?!\d)")

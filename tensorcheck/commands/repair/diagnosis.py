@@ -43,7 +43,8 @@ class Diagnosis:
             return
         path, self.changes_seen = self.copy.path, len(self.copy.changes)
         self.findings = scan(path, self.reader, self.policy, self.header_only).findings
-        self.checkpoints = [part for one in load(groups_of(find([path]), []), Selection()) for part in one.with_state]
+        groups = (group for group in groups_of(find([path]), []) if group.location.is_local)  # and in no archive
+        self.checkpoints = [part for one in load(groups, Selection()) for part in one.with_state]
         files = ((checkpoint, file) for checkpoint in self.checkpoints for file in checkpoint.files)
         self.owners = {version.path: (checkpoint, file) for checkpoint, file in files for version in file.versions}
         self.tensors: dict[tuple[str, str | None], Tensor] = {}

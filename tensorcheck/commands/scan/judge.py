@@ -10,7 +10,7 @@ from tensorcheck.errors import ReadError
 from tensorcheck.execution.measure import FileStatistics, Statistics
 from tensorcheck.records import CheckpointReport, FileReport, Finding, NotChecked, Role, TensorReport
 from tensorcheck.records.documents import Compared
-from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.records.tensors import Mismatch, Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.catalog import POLICY_RULES, each_checkpoint, each_codes, each_file, each_tensor
 from tensorcheck.rules.contexts import CheckpointContext, FileContext
@@ -102,7 +102,7 @@ def _judge_file(
     table, findings = file.table, crc_findings(file.mismatches)
     if findings:
         findings = [finding if file.companions else replace(finding, path=file.path) for finding in findings]
-        table = _without_what_cannot_be_unpacked(table, {finding.tensor for finding in findings})
+        table = _without_what_cannot_be_unpacked(table, file.mismatches)
     tokenizer, uses = checkpoint.documents.tokenizer, checkpoint.quantised.uses
     tokens = tokenizer.last_id + 1 if tokenizer and tokenizer.is_exact else None
     context = FileContext(file.path, table, file.values, policy, checkpoint.tensors, uses, tokens)
@@ -113,8 +113,8 @@ def _judge_file(
         weights = checkpoint.quantised.weights
         places = {weights[t.name].name: place for place, t in enumerate(file.selected) if t.name in weights}
         places |= {tensor.name: place for place, tensor in enumerate(file.selected)}
-        findings.sort(key=lambda finding: places[finding.tensor or ""])
-        findings = [_in_its_file(finding, file.selected[places[finding.tensor or ""]]) for finding in findings]
+        findings.sort(key=lambda finding: -1 if finding.tensor is None else places[finding.tensor])
+        findings = [f if f.tensor is None else _in_its_file(f, file.selected[places[f.tensor]]) for f in findings]
     return file._replace(table=table), context, findings
 
 
@@ -196,13 +196,10 @@ def _without_consequences(findings: tuple[Finding, ...], uses: Mapping[str, Use]
     return tuple(f for f in findings if f.tensor not in spoiled or f.rule not in CONSEQUENCES) if spoiled else findings
 
 
-def _without_what_cannot_be_unpacked(table: StatisticsTable, damaged: set[str | None]) -> StatisticsTable:
+def _without_what_cannot_be_unpacked(table: StatisticsTable, mismatches: Iterable[Mismatch]) -> StatisticsTable:
     """Drops the rows of damaged compressed tensors, since what they unpack to is not what was saved."""
-
-    def is_packed(tensor: Tensor) -> bool:
-        return any(isinstance(extent.source, Member) and extent.source.packing for extent in tensor.extents)
-
-    rows = [row for row, tensor in enumerate(table.tensors) if not (tensor.name in damaged and is_packed(tensor))]
+    damaged = {tensor.name for tensor, member in mismatches if member.packing}
+    rows = [row for row, tensor in enumerate(table.tensors) if tensor.name not in damaged]
     return table.take(rows, [table.tensors[row] for row in rows])
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.documents import with_documents
-from tensorcheck.checkpoints.find import find_weights
+from tensorcheck.checkpoints.find import find_weights, top_of
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, is_training_state
@@ -76,10 +76,12 @@ class References:
         if not self.models:
             yield from groups
             return
-        parents: set[Place] = set()
+        parents, archived = set[Place](), set[Place]()  # the latter are folders that are on no disk
         for group in groups:
             place = _place(group)
             parents.update(place[: -len(known)] for known in self.models if place[-len(known) :] == known)
+            if group.location.archive or group.is_in_a_store:
+                archived.update(place[:depth] for depth in range(len(place)))
             yield group
         absent = {}
         for top in (top for top in map(locate, paths) if _parts(top.path) in parents):
@@ -87,7 +89,8 @@ class References:
                 part = top / "/".join(known[:-1]) if known[:-1] else top
                 if not model.names_tensors and known in self.unused and part.exists():
                     part /= os.path.basename(model.path or "")  # a tensor that is a file
-                if not part.exists() and not any(map(SAVE_FOLDER.fullmatch, known)):
+                is_there = part.exists() or _parts(part.path) in archived
+                if not is_there and not any(map(SAVE_FOLDER.fullmatch, known)):
                     finding = UNLIKE_REFERENCE.finding("It is missing; the reference has weights there", part.path)
                     absent[part] = FileGroup(part, findings=(finding,))
                     self.unused.pop(known, None)
@@ -103,7 +106,7 @@ class References:
 def _load_models(path: str) -> dict[Place, Checkpoint]:
     named, (groups, gaps), models = locate(path), find_weights([path]), {}
     problems = [gap.reason for gap in gaps if gap.blocking]
-    top = _parts((named if named.is_folder() else named.parent).path)
+    top = _parts(top_of(named, groups).path)
     for group, model in zip(groups, load(groups, Selection()), strict=True):
         if model.is_whole:
             models[_place(group)[len(top) :]] = with_documents(model)

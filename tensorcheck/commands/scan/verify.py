@@ -128,6 +128,8 @@ def _is_uncovered(file: HashedFile) -> bool:
     """Whether some of the values that were asked for lie in this file, and nothing vouches for them."""
     if file.expected.sealed or file.expected.seal_gap or file.checksums or not file.owner:
         return False
+    if file.version and file.version.has_checksum:
+        return False
     sources = (extent.source for tensor in file.owner.selected if tensor.size for extent in tensor.extents)
     bare = (source.file if isinstance(source, Member) and source.crc is None else source for source in sources)
     return any(source is file.version for source in bare)

@@ -43,7 +43,7 @@ def _tree_lines(report: TreeReport) -> Iterator[str]:
     )
     metadata = dict.fromkeys(("", *item) for file in report.files for item in file.metadata.items())
     tables = [DataTable("Tensors", columns, rows), DataTable("Metadata", {"key": "name", "value": "prose"}, metadata)]
-    facts = {"holds": tree.contents_of(report)} if homes else {}
+    facts = {"is": report.kind, "holds": tree.contents_of(report)} if homes else {}
     heading = Heading("show", model_name(report.path), report.path, facts)
     return page(report, heading, [heat_map("The whole model", SIZE, marks, unplaced)], tables)
 

@@ -149,7 +149,7 @@ def show_lines(report: TreeReport | CloseUp, view: View) -> Iterator[str]:
             picked(file, "path bytes metadata") | {"tensors": map(text_of, map(_header, file.tensors))}
             for file in report.files
         )
-        return document(**_outcome(report), values_read=False, files=files)
+        return document(**_outcome(report), kind=report.kind, values_read=False, files=files)
     bad_count, bad = report.bad or (0, ())
     return document(
         **_outcome(report),

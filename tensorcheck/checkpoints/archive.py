@@ -1,0 +1,146 @@
+"""Opens a zip archive, a tar archive or a compressed file as a folder. Nothing is extracted under its own name."""
+
+import os
+import posixpath
+from collections.abc import Hashable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from tensorcheck.checkpoints.names.seals import is_document
+from tensorcheck.compressions import is_compressed
+from tensorcheck.formats import archives, limits, tar
+from tensorcheck.formats.base import Header, damage, first_member, leads_out
+from tensorcheck.formats.foreign import is_spared
+from tensorcheck.formats.parts import FilePart
+from tensorcheck.formats.registry import SNIFF_BYTES
+from tensorcheck.paths import join
+from tensorcheck.records import Cause, Flaw, NotChecked
+from tensorcheck.records.tensors import Member
+from tensorcheck.storage.archive import Archive
+from tensorcheck.storage.base import File
+from tensorcheck.storage.inflated import Inflated, allowed_for, too_large
+from tensorcheck.storage.location import Location
+
+MAX_LINKS = 8  # in a row
+
+
+def open_archive(location: Location) -> Archive:
+    """Reads its list of members, and raises ReadError if it is past a limit."""
+    with location.open() as file:
+        return _ReadArchive(location, file)
+
+
+def identity_of(location: Location) -> Hashable:
+    """Gives the same for an archive by whatever link its folder is reached."""
+    return location.parent.real(), location.name
+
+
+@dataclass
+class _Allowance:
+    """What an archive and all those in it may still hold."""
+
+    size: int
+    files: int = limits.MAX_FILES
+
+    def spend(self, files: int, size: int) -> None:
+        self.files, self.size = self.files - files, self.size - size
+        if self.files < 0:
+            raise limits.beyond(limits.MAX_FILES, "files and folders in an archive")
+        if self.size < 0:
+            raise too_large()
+
+
+class _ReadArchive(Archive):
+    """An archive with the members that it has read from an open file."""
+
+    def __init__(self, location: Location, file: File) -> None:
+        super().__init__(location.storage, location.path, identity_of(location))
+        outer = location.storage if isinstance(location.storage, _ReadArchive) else None
+        self.depth: int = outer.depth + 1 if outer else 1
+        self.allowance: _Allowance = outer.allowance if outer else _Allowance(allowed_for(file.size))
+        if self.depth > limits.MAX_ARCHIVE_DEPTH:
+            raise limits.beyond(limits.MAX_ARCHIVE_DEPTH, "archives within each other")
+        whole, start = FilePart.whole(file), bytes(file.read(0, SNIFF_BYTES))
+        if first_member(start):
+            self._add_zip(whole)
+        elif is_compressed(start):
+            self._add_inflated(Inflated(file.version, self.allowance.size))
+        else:
+            self._add_tar(whole)
+            if (checked := file.version.checked) and checked.crc != archives.crc_of(whole):  # a tar has no other
+                self.flaws.append(Flaw("checksum-mismatch", "The file does not have the CRC-32 that its archive gives"))
+        self.flaws = [flaw._replace(cause=Cause.CUT_SHORT) if flaw.rule == "truncated" else flaw for flaw in self.flaws]
+
+    def _add_zip(self, whole: FilePart) -> None:
+        header = Header()
+        entries = archives.entries(whole, header)
+        self.flaws += header.flaws if entries is not None else [archives.cut_short(whole)]
+        self.allowance.spend(len(entries or ()), sum(entry.size for entry in entries or ()))
+        for entry in entries or ():
+            self._add(entry.name, entry.member())
+            if is_document(entry.name) and entry.size <= limits.MAX_TOKENIZER_BYTES:  # no read of values checks these
+                self.flaws += entry.check()
+
+    def _add_inflated(self, plain: Inflated) -> None:
+        self.flaws += filter(None, [plain.flaw])
+        with closing(plain.reopen()) as file:
+            whole = FilePart.whole(file)
+            if tar.recognises(bytes(whole.read(0, SNIFF_BYTES))):
+                self._add_tar(whole)
+            elif plain.size:
+                self.allowance.spend(1, plain.size)
+                self._add(os.path.splitext(os.path.basename(plain.path))[0], whole.member(whole.size, None))
+
+    def _add_tar(self, whole: FilePart) -> None:
+        links, listed = {}, self._listed(whole)
+        self.allowance.spend(len(listed), whole.size)
+        for member in listed:
+            if member.kind in tar.FILES:
+                part = whole.part(member.offset, member.size)
+                self._add(member.name, part.member(part.size, None))
+            elif member.kind in (tar.HARD_LINK, tar.SOFT_LINK):
+                beside = posixpath.dirname(member.name) if member.kind == tar.SOFT_LINK else ""
+                links[member.name] = posixpath.normpath(posixpath.join(beside, member.target))
+            elif member.size or member.kind == tar.SPARSE:
+                self._leave_out(member.name, "it is a sparse file, or a member of an unknown kind")
+        self._add_links({_way(name): target for name, target in links.items()})
+
+    def _listed(self, whole: FilePart) -> list[tar.TarMember]:
+        listed = list[tar.TarMember]()
+        try:
+            listed.extend(islice(tar.members(whole.stream(), whole.size), self.allowance.files + 1))
+        except EOFError:
+            problem = f"The file ends after {whole.size:,} bytes, without the block that closes a tar archive"
+            self.flaws = self.flaws or [Flaw("truncated", problem)]
+        except ValueError as error:
+            self.flaws = self.flaws or [damage(f"The archive is damaged: {str(error)[:200]}")]
+        return listed
+
+    def _add_links(self, targets: dict[str, str]) -> None:
+        for way, target in targets.items():
+            for _ in range(MAX_LINKS):
+                target = targets.get(target, target)
+            if member := self.files.get(target):
+                self.allowance.spend(0, member.size)
+                self._add(way, member)
+            elif target not in self.folders:  # whose files are met under their own names
+                self._leave_out(way, "it is a link that leads out of the archive, or to nothing")
+
+    def _add(self, name: str, member: Member) -> None:
+        way, folders = _way(name), len(self.folders)
+        if way.count("/") > limits.MAX_NESTING:
+            raise limits.beyond(limits.MAX_NESTING, "folders within each other")
+        if leads_out(way.replace(":", "_")):
+            self._leave_out(name, "its name leads out of the archive, or cannot be printed")
+            return
+        self.add(way, replace(member, path=join(self.top, way)))
+        self.allowance.spend(max(len(self.folders) - folders - 1, 0), 0)  # one name may stand for many
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        self.gaps.append(NotChecked(path=self.top, reason=f"{name}: {reason}", blocking=not is_spared(name)))
+
+
+def _way(name: str) -> str:
+    """Gives the way to a member from the top. A first slash is dropped, as tar drops it."""
+    return posixpath.normpath(name.replace("\\", "/").lstrip("/"))

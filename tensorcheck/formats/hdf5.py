@@ -1,0 +1,122 @@
+"""HDF5, in which Keras keeps weights. h5py says where each dataset lies, and we read those that are plain."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensorcheck import libraries
+from tensorcheck.dtypes import dtype_named
+from tensorcheck.formats import impostors, limits
+from tensorcheck.formats.base import Header, Names, Neighbourhood, OpenFile, Skipped, cut_off, damage, ignored_tail
+from tensorcheck.formats.grid import Corner, Grid
+from tensorcheck.formats.parts import FilePart
+from tensorcheck.formats.pickles.views import big_endian
+from tensorcheck.records import Flaw
+from tensorcheck.records.tensors import Purpose
+from tensorcheck.words import listed
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# By the version of the superblock: where it gives the size of an address, and where its addresses begin.
+SUPERBLOCKS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
+SHARD, LISTED_SHARD = re.compile(r"(.+)_\d{5}\.weights\.h5"), re.compile(rb'"([\w.=+ -]{1,200}\.weights\.h5)"')
+PURPOSES = {"optimizer": Purpose.OPTIMIZER, "optimizer_weights": Purpose.OPTIMIZER, "metrics": Purpose.LOG}  # Keras's
+
+
+class Dataset(NamedTuple):
+    """As h5py describes it. A contiguous one is its own one chunk."""
+
+    way: tuple[str, ...]
+    unread: str | None = None  # why
+    has_numbers: bool = True
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    is_big_endian: bool = False
+    data: bytes | None = None  # if it lies in its header
+    chunk_shape: tuple[int, ...] | None = None
+    chunks: Sequence[tuple[Corner, int, int, int]] = ()  # each with the filters that it skipped, its offset and size
+    filters: tuple[object, ...] = ()
+
+
+def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
+    block = _superblock(file)
+    if not block:
+        return impostors.header_of("an HDF5 file", start)
+    end = _stated_size(block)
+    if end is None:
+        return Header(flaws=[Flaw("truncated", f"The file ends after {file.size:,} bytes, inside its first header")])
+    if end > file.size:
+        return Header(flaws=[cut_off("The file", file.size, end, ())])
+    try:
+        metadata, records = libraries.call("h5py", "describe", file.read, file.size, limits.MAX_ARRAYS)
+    except libraries.RefusedError as error:
+        return Header(flaws=[damage(f"h5py cannot read it: {error}")])
+    header, names = Header(metadata=metadata), Names()
+    for dataset in (Dataset(**record) for record in records):
+        name = names.unique(".".join(dataset.way))
+        try:
+            _add(header, FilePart.whole(file), name, dataset)
+        except ValueError as error:
+            header.flaws.append(damage(f"It {error}", name))
+    header.tensors.sort(key=lambda tensor: tensor.bytes_in(tensor.extents[0])[1].start)
+    if 0 < end < file.size:
+        header.flaws.append(ignored_tail(file.size - end, "stated end", "h5py ignores"))
+    if not records:
+        header.flaws.append(Flaw("no-tensors", "The file is well formed, but holds no datasets"))
+    header.flaws += _lost_shards(os.path.basename(file.version.path or ""), folder)
+    limits.check_views(header.tensors, file.size)
+    return header
+
+
+def _lost_shards(name: str, folder: Neighbourhood) -> Iterator[Flaw]:
+    """Reports the shards that Keras's index lists and that are absent, if this is the first of those that are there."""
+    shard = SHARD.fullmatch(name)
+    if not shard or not folder.has(index := f"{shard[1]}.weights.json"):
+        return
+    with folder.open(index) as file:
+        named = sorted({own.decode() for own in LISTED_SHARD.findall(file.read(0, limits.MAX_CONFIG_BYTES))})
+    lost = [own for own in named if not folder.has(own)]
+    if lost and name == next((own for own in named if own not in lost), name):
+        yield Flaw(
+            "missing-shard", f"{len(lost):,} of the {len(named):,} shards in {index} are missing: {listed(lost)}"
+        )
+
+
+def _superblock(file: OpenFile) -> bytes:
+    """Gives the first header, or nothing. It may follow a block of the user's, whose size is a power of two."""
+    for offset in 0, *(1 << power for power in range(9, file.size.bit_length())):
+        if (block := bytes(file.read(offset, 256))).startswith(SIGNATURE):
+            return block
+    return b""
+
+
+def _stated_size(block: bytes) -> int | None:
+    """Gives the third address of the superblock, or None if that is cut off. It is 0 if its place is unknown."""
+    if len(block) < 16:
+        return None
+    if block[8] not in SUPERBLOCKS:
+        return 0
+    place, first = SUPERBLOCKS[block[8]]
+    width = block[place]
+    address = block[first + 2 * width : first + 3 * width]
+    return None if len(address) < width else int.from_bytes(address, "little") if width in (2, 4, 8) else 0
+
+
+def _add(header: Header, whole: FilePart, name: str, dataset: Dataset) -> None:
+    dtype = dtype_named(dataset.dtype)
+    if not dtype:
+        reason = dataset.unread or f"its values are {dataset.dtype}, which is not read"
+        header.skipped.append(Skipped(f"{name}: {reason}", dataset.has_numbers))
+        return
+    grid = Grid(name, dtype, dataset.shape, dataset.chunk_shape or dataset.shape)
+    if dataset.data:
+        grid.add((0,) * len(grid.shape), whole.holding(dataset.data))
+    for corner, mask, offset, size in dataset.chunks:
+        if offset is None or offset + size > whole.size:
+            raise ValueError("has values that would lie past the end of the file")
+        codec = ("h5py", grid.chunk_shape, dtype.size(1), dataset.filters, mask) if dataset.filters else (None,)
+        grid.add(corner, whole.part(offset, size), *codec)
+    tensor = grid.tensor(whole.extent())
+    tensor.purpose = PURPOSES.get(dataset.way[0], Purpose.UNKNOWN)
+    header.tensors.append(big_endian(tensor) if dataset.is_big_endian else tensor)
+    header.flaws += filter(None, [grid.flaw])

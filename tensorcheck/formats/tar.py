@@ -1,0 +1,125 @@
+"""Tar archives, in the forms of POSIX and GNU.
+
+`tarfile` takes a damaged header for the end of the archive, and is too slow to bound a million members.
+"""
+
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from tensorcheck.formats import limits
+
+BLOCK = 512
+BLANK = bytes(BLOCK)  # closes the archive
+HEADER = struct.Struct("100s24x12s12x8sc100s6s82x155s12x")
+FILES, HARD_LINK, SOFT_LINK, FOLDER, SPARSE = (b"0", b"\0", b"7"), b"1", b"2", b"5", b"S"
+LONG_NAME, LONG_TARGET, EXTENSION, GLOBAL_EXTENSION = b"L", b"K", b"x", b"g"  # each describes what follows it
+RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
+ADLER_MODULUS = 65521
+STEP = 1 << 20
+
+
+class TarMember(NamedTuple):
+    name: str
+    kind: bytes
+    offset: int
+    size: int
+    target: str  # of a link
+
+
+def recognises(start: bytes) -> bool:
+    """Whether it begins with a header. Those of the oldest form have no signature, but they have a checksum."""
+    return start[257:262] == b"ustar" or (len(start) >= BLOCK and _has_its_checksum(start[:BLOCK]))
+
+
+def members(stream: IO[bytes], most: int) -> Iterator[TarMember]:
+    """Gives each with the stream at its first byte, and looks at no more than `most` bytes.
+
+    Raises EOFError if it does not end within those, and ValueError if it is damaged.
+    """
+    offset, stated, records = 0, dict[bytes, bytes](), 0
+    while (block := _block_at(stream, offset, most)) != BLANK:
+        if not _has_its_checksum(block):
+            raise ValueError(f"the header at byte {offset:,} is damaged")
+        name, length, _, kind, target, signature, prefix = HEADER.unpack(block)
+        offset, size = offset + BLOCK, _number(length)
+        if kind in (LONG_NAME, LONG_TARGET, EXTENSION, GLOBAL_EXTENSION):
+            if size > limits.MAX_EXTENSION_BYTES:
+                raise limits.beyond(limits.MAX_EXTENSION_BYTES, "bytes in an extended header")
+            data = _exactly(stream, size)
+            if (records := records + max(data.count(b"\n"), 1)) > limits.MAX_EXTENSIONS:
+                raise limits.beyond(limits.MAX_EXTENSIONS, "records in extended headers")
+            stated |= _stated(kind, data)
+        else:
+            if signature == b"ustar\0" and prefix[0]:
+                name = _text(prefix) + b"/" + name
+            size = int(stated.get(b"size", size)) if kind not in (HARD_LINK, SOFT_LINK, FOLDER) else 0
+            if size < 0:
+                raise ValueError(f"the header before byte {offset:,} gives a negative size")
+            name, target = _text(stated.get(b"path", name)), _text(stated.get(b"linkpath", target))
+            is_extended = kind == SPARSE and block[482]
+            while is_extended:  # by further blocks of the list of its holes
+                offset, is_extended = offset + BLOCK, _exactly(stream, BLOCK)[504]
+            if b"GNU.sparse.name" in stated:
+                name, kind = stated[b"GNU.sparse.name"], SPARSE
+            yield TarMember(_decoded(name), FOLDER if name.endswith(b"/") else kind, offset, size, _decoded(target))
+            stated = {}
+        offset += size + -size % BLOCK
+    while stream.tell() < most and (rest := stream.read(STEP)):
+        if rest.count(0) < len(rest):
+            raise ValueError(f"the header at byte {offset:,} is blank, and more follows it")
+
+
+def _block_at(stream: IO[bytes], offset: int, most: int) -> bytes:
+    if offset + BLOCK > most:
+        raise EOFError
+    stream.seek(offset)
+    return _exactly(stream, BLOCK)
+
+
+def _exactly(stream: IO[bytes], size: int) -> bytes:
+    data = stream.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data
+
+
+def _has_its_checksum(block: bytes) -> bool:
+    """The checksum is the sum of the bytes, with spaces in its own place. Adler-32's low half is that sum plus 1."""
+    stated = block[148:156].strip(b" \0")
+    total = (zlib.adler32(block[:148] + b" " * 8 + block[156:]) & 0xFFFF) - 1
+    return bool(stated) and not stated.strip(b"01234567") and (int(stated, 8) - total) % ADLER_MODULUS == 0
+
+
+def _number(field: bytes) -> int:
+    """Reads octal digits, or the binary form in which GNU writes sizes of 8 GiB and more."""
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:])
+    digits = _text(field).strip()
+    if digits.strip(b"01234567"):
+        raise ValueError("a header's size is no number")
+    return int(digits or b"0", 8)
+
+
+def _stated(kind: bytes, data: bytes) -> dict[bytes, bytes]:
+    """Gives what an extended header says of the next member. A record is `LENGTH KEY=VALUE` and a line feed."""
+    if kind in (LONG_NAME, LONG_TARGET):
+        return {b"path" if kind == LONG_NAME else b"linkpath": data}
+    stated, start = {}, 0
+    while start < len(data):
+        record = RECORD.match(data, start)
+        stop = start + int(record[1]) if record else 0
+        if not record or stop <= record.end() or data[stop - 1 : stop] != b"\n":
+            raise ValueError("an extended header is damaged")
+        stated[record[2]], start = data[record.end() : stop - 1], stop
+    return stated if kind == EXTENSION else {}
+
+
+def _text(field: bytes) -> bytes:
+    return field.partition(b"\0")[0]
+
+
+def _decoded(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")

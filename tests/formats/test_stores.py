@@ -1,0 +1,327 @@
+"""HDF5, Flax, Zarr, Orbax and torch.export. The fixtures are what scripts/fixtures/jax_and_keras.py had them write."""
+
+import json
+import os
+import random
+import shutil
+import zipfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import tensorstore
+import torch
+
+import tensorcheck
+from tensorcheck import libraries
+from tensorcheck.errors import ReadError
+from tensorcheck.formats import limits
+from tests.archives import files_in, flip, write_archive
+from tests.files import alarms, assert_refused, gaps, planted, run, run_without, save, weights
+from tests.oracle import assert_statistics
+
+FIXTURES = Path(__file__).parent / "fixtures/jax_and_keras.zip"
+NAMES = "net.keras", "net.weights.h5", "flax_model.msgpack", "files", "run/100", "v2.zarr", "v3.zarr"
+X = weights((70, 90))
+BAD = planted(X, (69, 40), np.nan)
+
+
+@pytest.fixture
+def real(tmp_path):
+    with zipfile.ZipFile(FIXTURES) as archive:
+        archive.extractall(tmp_path / "real")
+    return tmp_path / "real"
+
+
+def tensors_of(report):
+    return {tensor.name: tensor for file in report.files for tensor in file.tensors}
+
+
+def assert_reads_the_nan(path, name):
+    report = tensorcheck.scan(path)
+    assert [(finding.rule, finding.tensor, finding.index) for finding in report.findings] == [("nan", name, (69, 40))]
+    assert_statistics(tensors_of(report)[name], BAD)
+
+
+def write_zarr(path, x, driver="zarr3", **metadata):
+    spec = {"driver": driver, "kvstore": {"driver": "file", "path": str(path)}, "metadata": metadata}
+    tensorstore.open(spec, create=True, dtype=x.dtype, shape=x.shape).result().write(x).result()
+    return path
+
+
+def grid(*shape):
+    return {"name": "regular", "configuration": {"chunk_shape": shape}}
+
+
+def largest_in(folder):
+    return max((file for file in folder.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("is_archived", [False, True])
+def test_what_the_libraries_wrote(real, name, is_archived):
+    report = tensorcheck.scan((FIXTURES if is_archived else real) / name)
+    assert (report.verdict, report.findings, report.not_checked) == ("pass", (), ())
+    with np.load(real / "expected.npz") as stored:
+        expected = {key.removeprefix(f"{name}/"): stored[key] for key in stored if key.startswith(f"{name}/")}
+    assert tensors_of(report).keys() == expected.keys()
+    for key, tensor in tensors_of(report).items():
+        assert_statistics(tensor, expected[key].astype(int) if key == "step" else expected[key])
+
+
+def test_formats_compare_with_each_other(real):
+    for pair in ("net.keras", "net.weights.h5"), ("run/100", "flax_model.msgpack"), ("files", "run/90"):
+        assert run("diff", *(real / name for name in pair)).returncode == 0
+
+
+@pytest.mark.parametrize(("module", "name", "extra"), [("h5py", "net.keras", "hdf5"), ("tensorstore", "run", "jax")])
+def test_a_missing_extra_is_named(real, module, name, extra):
+    assert_refused(run_without(module, "scan", real / name), f"pip install 'tensorcheck-cli[{extra}]'")
+
+
+def test_a_missing_extra_only_lists_a_copy(real, tmp_path):
+    shutil.copy(real / "net.weights.h5", save(tmp_path / "m/model.safetensors", {"w": X}).parent / "tf_model.h5")
+    done = run_without("h5py", "scan", tmp_path / "m")
+    assert (done.returncode, "hdf5 extra" in done.stdout, done.stdout.count("PASS")) == (0, True, 1)
+
+
+def test_no_framework_is_imported(real):
+    absent = "sys.modules.update(dict.fromkeys(['tensorflow', 'keras', 'flax', 'orbax', 'zarr']))"
+    assert run_without("jax", "scan", real, setup=absent).returncode == 0
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_damage_ends_in_a_verdict(real, name):
+    path, chance = real / name, random.Random(name)
+    files = sorted(file for file in path.rglob("*") if file.is_file()) or [path]
+    for _ in range(40):
+        sound = (file := chance.choice(files)).read_bytes()
+        place = chance.randrange(min(len(sound), 2000))
+        file.write_bytes(sound[:place] + chance.choice([b"", chance.randbytes(1) + sound[place + 1 :]]))
+        report = tensorcheck.scan(path)
+        assert report.findings or report.not_checked or tensors_of(report)
+        file.write_bytes(sound)
+
+
+# HDF5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dtype": ">f4"},
+        {"chunks": (16, 90)},
+        {"chunks": (32, 32)},
+        {"chunks": (32, 32), "compression": "gzip", "shuffle": True, "fletcher32": True},
+        {"compression": "lzf"},
+    ],
+)
+@pytest.mark.parametrize("file_options", [{}, {"libver": "latest", "userblock_size": 8192}])
+def test_the_layouts_of_hdf5(tmp_path, options, file_options):
+    with h5py.File(tmp_path / "model.h5", "w", **file_options) as file:
+        file.create_dataset("dense/kernel", data=BAD, **options)
+        file["note"], file["alias"] = "text", h5py.SoftLink("/dense/kernel")
+    assert_reads_the_nan(tmp_path, "dense.kernel")
+
+
+@pytest.mark.parametrize("size", [10, 100, 5000, -1])
+def test_hdf5_that_is_shorter_than_it_says(real, size):
+    (path := real / "net.weights.h5").write_bytes(path.read_bytes()[:size])
+    assert alarms(path) == ["error truncated"]
+
+
+@pytest.mark.parametrize("chunks", [None, (10, 90)])
+def test_a_dataset_that_was_not_written_is_not_read_as_its_fill(tmp_path, chunks):
+    with h5py.File(tmp_path / "model.h5", "w") as file:
+        dataset = file.create_dataset("kernel", X.shape, X.dtype, chunks=chunks, fillvalue=0.5)
+        if chunks:
+            dataset[:60] = X[:60]
+    assert alarms(tmp_path) == ["error missing-shard"]
+
+
+def test_a_chunk_that_fails_its_filter(tmp_path):
+    with h5py.File(path := tmp_path / "model.h5", "w") as file:
+        offset = file.create_dataset("kernel", data=X, fletcher32=True).id.get_chunk_info(0).byte_offset
+    flip(path, offset + 100)
+    assert alarms(path) == ["error bad-header"]
+
+
+@pytest.mark.parametrize("kind", ["link", "external", "virtual"])
+def test_values_in_other_files_are_refused(tmp_path, kind):
+    other = str(tmp_path / "other")
+    with h5py.File(tmp_path / "model.h5", "w") as file:
+        file["bias"] = X[0]
+        if kind == "link":
+            file["kernel"] = h5py.ExternalLink(other, "/x")
+        elif kind == "external":
+            file.create_dataset("kernel", X.shape, X.dtype, external=[(other, 0, X.nbytes)])
+        else:
+            layout = h5py.VirtualLayout(X.shape, X.dtype)
+            layout[:] = h5py.VirtualSource(other, "x", X.shape)
+            file.create_virtual_dataset("kernel", layout)
+    (reason,) = gaps(tensorcheck.scan(tmp_path))
+    assert "other file" in reason
+
+
+def test_a_lost_shard_of_keras(real, tmp_path):
+    shards = [f"net_{number:05}.weights.h5" for number in range(3)]
+    (tmp_path / "m").mkdir()
+    (tmp_path / "m/net.weights.json").write_text(json.dumps({"weight_map": {"/layers/dense/vars": shards}}))
+    for name in shards[1:]:
+        shutil.copy(real / "net.weights.h5", tmp_path / "m" / name)
+    assert [finding.rule for finding in tensorcheck.scan(tmp_path / "m").findings] == ["missing-shard"]
+
+
+def test_a_library_that_dies_leaves_one_file_unchecked(real, monkeypatch):
+    monkeypatch.setattr(libraries, "START", "import os; os._exit(139)")
+    monkeypatch.setitem(libraries._idle, "h5py", [])
+    report = tensorcheck.scan([real / "net.weights.h5", real / "flax_model.msgpack"])
+    assert ([own.verdict for own in report.checkpoints], "h5py crashed" in gaps(report)[0]) == (
+        ["incomplete", "pass"],
+        True,
+    )
+
+
+def test_a_library_that_hangs_is_ended(monkeypatch):
+    hang = "import time, tensorcheck.libraries.protocol as p; p.PATIENCE = 0.1; p.note_progress(); time.sleep(600)"
+    monkeypatch.setattr(libraries, "START", hang)
+    monkeypatch.setitem(libraries._idle, "h5py", [])
+    with pytest.raises(ReadError, match="made no progress"):
+        libraries.call("h5py", "describe", lambda *_: b"", 0)
+
+
+# Flax
+
+
+def test_flax_that_is_cut_short_or_goes_on(real):
+    sound = (path := real / "flax_model.msgpack").read_bytes()
+    path.write_bytes(sound[:2000])
+    assert alarms(path) == ["error truncated"]
+    path.write_bytes(sound + sound)
+    assert alarms(path) == ["error trailing-bytes"]
+
+
+def test_flax_is_known_without_a_suffix(real, tmp_path):
+    (tmp_path / "m").mkdir()
+    (real / "flax_model.msgpack").rename(tmp_path / "m/checkpoint_7")
+    assert "params.dense.kernel" in tensors_of(tensorcheck.scan(tmp_path / "m"))
+
+
+# Zarr
+
+BYTES, ZSTD = {"name": "bytes", "configuration": {"endian": "little"}}, {"name": "zstd"}
+SHARDS = {"name": "sharding_indexed", "configuration": {"chunk_shape": [8, 16], "codecs": [BYTES, ZSTD]}}
+LAYOUTS = {
+    "rows": {"chunk_grid": grid(16, 90), "codecs": [BYTES]},
+    "tiles": {"chunk_grid": grid(32, 32), "codecs": [BYTES, ZSTD]},
+    "turned": {
+        "chunk_grid": grid(32, 32),
+        "codecs": [{"name": "transpose", "configuration": {"order": [1, 0]}}, BYTES],
+    },
+    "shards": {"chunk_grid": grid(32, 32), "codecs": [SHARDS]},
+    "blosc": {"driver": "zarr", "chunks": [32, 32]},
+    "older": {"driver": "zarr", "chunks": [32, 32], "compressor": None, "dimension_separator": "/"},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_layouts_of_zarr_and_their_losses(tmp_path, layout):
+    path = write_zarr(tmp_path / "kernel", BAD, **LAYOUTS[layout])
+    assert_reads_the_nan(tmp_path, "kernel")
+    os.truncate(chunk := largest_in(path), chunk.stat().st_size // 2)
+    assert alarms(tmp_path) in (["error truncated"], ["error bad-header"])
+    chunk.unlink()
+    assert alarms(tmp_path) == ["error missing-shard"]
+
+
+def test_a_chunk_that_a_shard_lacks(tmp_path):
+    write_zarr(tmp_path / "kernel", planted(X, (slice(8), slice(16)), 0), **LAYOUTS["shards"])
+    assert alarms(tmp_path) == ["error missing-shard"]
+
+
+@pytest.mark.parametrize("shape", [(3000, 2000), (3000, 500), (700, 2000)])
+def test_chunks_that_are_larger_than_a_tile(tmp_path, shape):
+    x = planted(np.tile(weights((30, 2000)), (100, 1)), (2999, 1500), np.inf)
+    path = write_zarr(tmp_path / "kernel", x, chunk_grid=grid(*shape), codecs=[BYTES, ZSTD])
+    report = tensorcheck.scan(path, threads=2)
+    (tensor,) = report.files[0].tensors
+    assert (tensor.posinf, report.findings[0].index) == (1, (2999, 1500))
+    assert tensor.l2 == pytest.approx(np.linalg.norm(x[np.isfinite(x)].astype(float)), 1e-6)
+    assert run("diff", path, save(tmp_path / "plain.safetensors", {"kernel": x})).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["v2.zarr/dense/kernel/.zarray", "v3.zarr/dense/kernel/zarr.json"])
+def test_an_array_whose_description_is_lost(real, name):
+    (real / name).unlink()
+    assert "error missing-shard" in alarms(real / name.split("/")[0])
+
+
+def test_a_chunk_that_is_a_link_out_of_the_folder_is_refused(tmp_path):
+    chunk = largest_in(write_zarr(tmp_path / "kernel", X, **LAYOUTS["rows"]))
+    os.symlink(chunk.rename(tmp_path / "elsewhere"), chunk)
+    assert_refused(run("scan", tmp_path / "kernel"), "leads out")
+
+
+def test_an_array_of_too_many_chunks_is_refused(tmp_path):
+    path = write_zarr(tmp_path / "kernel", X, **LAYOUTS["rows"]) / "zarr.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"shape": [10**12, 90]}))
+    assert_refused(run("scan", tmp_path), f"{limits.MAX_CHUNKS:,} chunks")
+
+
+# Orbax
+
+
+def test_the_data_of_an_orbax_save_is_short_or_missing(real):
+    file = largest_in(real / "run/100")
+    os.truncate(file, file.stat().st_size // 2)
+    assert alarms(real / "run/100") == ["error truncated"]
+    file.unlink()
+    assert alarms(real / "run/100") == ["error missing-shard"]
+
+
+@pytest.mark.parametrize(
+    "way", ["run/100/default", "run/100/default/manifest.ocdbt", "run/100/default/_METADATA", "files/params.dense.bias"]
+)
+def test_a_part_of_an_orbax_save_is_lost(real, way):
+    (shutil.rmtree if (real / way).is_dir() else os.unlink)(real / way)
+    assert alarms(real / way.split("/")[0]) == ["error missing-shard"]
+
+
+def test_a_save_that_was_not_committed(real):
+    record = real / "run/90/_CHECKPOINT_METADATA"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"commit_timestamp_nsecs": None}))
+    assert alarms(record) == alarms(record.parent) == ["error truncated"]
+    assert alarms((real / "run/100").rename(real / "run/100.orbax-checkpoint-tmp")) == ["error truncated"]
+
+
+def test_timeline_follows_an_orbax_run(real):
+    for name in "110", "120.orbax-checkpoint-tmp-3":
+        shutil.copytree(real / "run/100", real / "run" / name)
+    done = run("timeline", real / "run")
+    assert (done.returncode, f"last good: {real / 'run/110'}\n" in done.stdout) == (1, True)
+
+
+def test_an_orbax_save_in_a_found_archive_and_under_a_seal(real, tmp_path):
+    write_archive(tmp_path / "store/last.tar.gz", dict(sorted(files_in(real / "run/100").items(), reverse=True)))
+    assert len(tensors_of(tensorcheck.scan(tmp_path / "store"))) == 3
+    assert run("seal", real / "run/100").returncode == 0
+    assert alarms(real / "run/100", verify=True) == []
+    flip(largest_in(real / "run/100/default"), 500)
+    assert "error checksum-mismatch" in alarms(real / "run/100")
+
+
+# torch.export
+
+
+@pytest.mark.filterwarnings("ignore:No complete tensor")
+def test_an_exported_program(tmp_path):
+    model = torch.nn.Linear(90, 70)
+    model.weight, model.table = torch.nn.Parameter(torch.from_numpy(BAD.T.copy()).T), torch.ones(70)
+    model.register_forward_hook(lambda module, _, out: out * module.table)
+    torch.export.save(torch.export.export(model, (torch.ones(90),)), path := tmp_path / "model.pt2")
+    assert_reads_the_nan(tmp_path, "weight")
+    assert tensors_of(tensorcheck.scan(path)).keys() == {"weight", "bias", "table"}
+    flip(path, 5000)
+    assert "error checksum-mismatch" in alarms(path)
