@@ -19,6 +19,7 @@ CPU_PARTS, GPU_PARTS = (
         "integrity",
         "numpy_files",
         "other_formats",
+        "stores",
         "quantised",
         "repair",
         "operators",

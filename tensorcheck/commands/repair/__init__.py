@@ -150,7 +150,8 @@ def _opened(scanned: ScanReport) -> Iterator[tuple[str, Finding | None]]:
 
     refused = {finding.path for finding in scanned.findings if finding.rule in REFUSALS}
     for file in scanned.files:
-        if file.path and is_safetensors_name(os.path.basename(file.path)) and file.path not in refused:
+        is_on_the_disk = file.path and os.path.isfile(file.path)  # and not in an archive
+        if file.path and is_on_the_disk and is_safetensors_name(file.path) and file.path not in refused:
             try:
                 with safe_open(file.path, "numpy"):
                     yield file.path, None
