@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Hashable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import filterfalse, islice
 
 from tensorcheck.checkpoints.names.seals import is_document
 from tensorcheck.compressions import is_compressed
@@ -18,17 +18,26 @@ from tensorcheck.paths import join
 from tensorcheck.records import Cause, Flaw, NotChecked
 from tensorcheck.records.tensors import Member
 from tensorcheck.storage.archive import Archive
-from tensorcheck.storage.base import File
+from tensorcheck.storage.base import AFTER_A_JOB, File
 from tensorcheck.storage.inflated import Inflated, allowed_for, too_large
 from tensorcheck.storage.location import Location
 
 MAX_LINKS = 8  # in a row
+MAX_REMEMBERED, MAX_HEADS = 1000, 200  # archives, and members of a compressed one whose first bytes are kept
+
+_opened: dict[Hashable, Archive] = {}  # since `timeline --watch` searches its folder again and again
+AFTER_A_JOB.append(_opened.clear)
 
 
 def open_archive(location: Location) -> Archive:
     """Reads its list of members, and raises ReadError if it is past a limit."""
     with location.open() as file:
-        return _ReadArchive(location, file)
+        key = location, file.version.identity
+        archive = _opened.get(key) or _ReadArchive(location, file)
+    if len(_opened) >= MAX_REMEMBERED:
+        _opened.pop(next(iter(_opened)), None)
+    _opened[key] = archive
+    return archive
 
 
 def identity_of(location: Location) -> Hashable:
@@ -91,6 +100,9 @@ class _ReadArchive(Archive):
             elif plain.size:
                 self.allowance.spend(1, plain.size)
                 self._add(os.path.splitext(os.path.basename(plain.path))[0], whole.member(whole.size, None))
+            for way in list(islice(filterfalse(is_spared, self.files), MAX_HEADS)):  # so that a search needs no copy
+                member = self.files[way]
+                self.files[way] = replace(member, head=bytes(whole.read(member.offset, min(member.size, SNIFF_BYTES))))
 
     def _add_tar(self, whole: FilePart) -> None:
         links, listed = {}, self._listed(whole)

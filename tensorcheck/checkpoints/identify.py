@@ -50,7 +50,7 @@ def identify(file: Location) -> Tier | Unread | None:
     if claimed and not (claimed is registry.PYTORCH and registry.VAGUE_NAME.fullmatch(name)):
         return _tier_of(claimed)
     leftover = _by_name("a leftover or a compressed copy", name) if saves.LEFTOVER.fullmatch(name) else None
-    if leftover and not saves.COMPRESSED.fullmatch(name):
+    if leftover and not saves.ARCHIVE.fullmatch(name):
         return leftover
     if foreign.is_spared(name):
         return None
@@ -108,6 +108,8 @@ def _by_contents(opened: OpenFile, start: bytes, name: str) -> Tier | Unread | N
         return Unread(f"{kind} whose first members show no weights", False, False)
     if kind := foreign.kind_of(start, name):
         return Unread(kind, True)
+    if saves.ARCHIVE.fullmatch(name):
+        return Unread(foreign.NO_ARCHIVE, False, False)
     if saves.PICKLE.fullmatch(name):
         return Unread("a pickle that is not named as weights", False)
     if foreign.holds_no_tensors(start.replace(b"\0", b"\n") if is_list_of_sums(name) else start):

@@ -32,7 +32,7 @@ FAMILIES = {
     "ResNet": (r"(^|\.)layer1\.0\.conv1\.",),
 }
 OPTIMIZERS = {
-    "Adam's state": r"exp_avg_sq|(^|\.)opt_state\.(.*\.)?nu\.|(^|\.)(adam|Adam)\w*\.|moment2",
+    "Adam's state": r"exp_avg_sq|(^|\.)nu\.|(^|\.)(adam|Adam)\w*\.|moment2",
     "RMSprop's state": r"square_avg",
     "the state of SGD with momentum": r"momentum_buffer",
     "an optimizer's state": "",
@@ -43,7 +43,7 @@ ATTENTION = re.compile(r"attn|attention|(^|[._])(to_)?[qkv](_proj)?\Z|query|valu
 def kind_of(parts: Collection[Checkpoint]) -> str:
     """Gives a line such as "A GGUF file: a Llama of 30 layers in Q4_K_M"."""
     kinds = Counter(_kind_of(part) for part in parts if part.tensors)
-    told = [kind if count == 1 else f"{count:,} times {kind}" for kind, count in kinds.items()]
+    told = [kind if count == 1 else f"{kind} ({count:,} of them)" for kind, count in kinds.items()]
     rest = [f"{len(told) - MAX_PARTS:,} more"] if len(told) > MAX_PARTS else []
     line = "; ".join(told[:MAX_PARTS] + rest)
     return line[:1].upper() + line[1:]

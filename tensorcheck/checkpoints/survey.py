@@ -44,7 +44,7 @@ class SurveyedFolder:
         self.is_code: bool = parent is not None and (parent.is_code or bool(saves.FOLDER_OF_CODE.fullmatch(self.name)))
         self.has_opaque_files: bool = parent is not None and (parent.has_opaque_files or self._is_opaque(parent))
         self.is_a_tree = not saves.TREE_MARKERS.isdisjoint(self.names)
-        self.is_in_a_tree: bool = parent is not None and (parent.is_in_a_tree or parent.is_a_tree)
+        self.of_a_tree_above: set[str] = parent.of_a_tree_above | parent._markers_below if parent else set()
         own_names = self.name, self.location.at(folder.target or "").name
         self.is_named_as_a_save = any(map(saves.SAVE_FOLDER.fullmatch, own_names))
         self.is_described = not set(saves.DESCRIPTIONS).isdisjoint(self.names)
@@ -70,18 +70,26 @@ class SurveyedFolder:
         is_of_the_hub = self.name == "blobs" and (parent.location / "snapshots").exists()
         return is_of_the_hub or ".huggingface-shared-blobs" in parent.names
 
+    @cached_property
+    def _markers_below(self) -> set[str]:
+        """The names that mark the parts of its own tree of arrays, where they occur in its subfolders."""
+        if saves.OCDBT in self.names:
+            return {saves.OCDBT}
+        of_orbax = {saves.OCDBT} if saves.ORBAX_ITEM in self.names else set()
+        return saves.ZARR_MARKERS | of_orbax if self.is_a_tree else set()
+
     def _of_no_other(self) -> Iterable[str]:
         """Lists its files, but for those that are read as parts of a tree of arrays or of a model of Ollama's."""
         parts = set(self.manifests)
-        if self.is_a_tree or self.is_in_a_tree:
-            parts.update(filter(saves.CHUNK.fullmatch, self.names), saves.TREE_MARKERS if self.is_in_a_tree else ())
-        elif saves.ORBAX_STEP in self.names and (orbax := folder_format_of(saves.ORBAX_STEP)):
-            if not orbax.claim(Neighbours(self.location / saves.ORBAX_STEP), [saves.ORBAX_STEP]):
-                parts.add(saves.ORBAX_STEP)
-        elif self.ancestors and self.name == saves.OLLAMA_BLOBS and any(map(saves.OLLAMA_BLOB.fullmatch, self.names)):
+        if self.is_a_tree or self.of_a_tree_above:
+            parts.update(filter(saves.CHUNK.fullmatch, self.names), self.of_a_tree_above)
+        orbax = folder_format_of(saves.ORBAX_STEP) if saves.ORBAX_STEP in self.names and not self.is_a_tree else None
+        if orbax and not orbax.claim(Neighbours(self.location / saves.ORBAX_STEP), [saves.ORBAX_STEP]):
+            parts.add(saves.ORBAX_STEP)
+        if self.ancestors and self.name == saves.OLLAMA_BLOBS and any(map(saves.OLLAMA_BLOB.fullmatch, self.names)):
             from tensorcheck.checkpoints.ollama import blobs_in_use
 
-            parts = blobs_in_use(self.ancestors[-1].location)
+            parts |= blobs_in_use(self.ancestors[-1].location)
         return (name for name in self.names if name not in parts) if parts else self.names
 
     def _add(self, name: str) -> None:

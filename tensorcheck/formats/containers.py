@@ -15,7 +15,7 @@ from tensorcheck.packings import unpacker
 
 MAX_MEMBERS = 100
 MAX_INFLATED_BYTES = 16 << 20  # of a compressed tar archive, whose members can only be reached in turn
-DAMAGE = zipfile.BadZipFile, zlib.error, OSError, RuntimeError, EOFError, ValueError, LimitError
+DAMAGE = zipfile.BadZipFile, zlib.error, OSError, RuntimeError, EOFError, ValueError, MemoryError, LimitError
 MAY_BE_DATA = npy.FORMAT, registry.NPZ, registry.PICKLE, registry.HDF5
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorcheck.dtypes import dtype_named
 from tensorcheck.errors import OtherFormatError
-from tensorcheck.formats import impostors, limits
+from tensorcheck.formats import impostors, limits, optax
 from tensorcheck.formats.base import Header, Names, Neighbourhood, OpenFile, Skipped, damage
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.views import sizes
@@ -63,6 +63,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
             header.flaws.append(Flaw("trailing-bytes", f"The file goes on for {counted(rest, 'byte')} after its tree"))
     if not parser.has_met_an_array:  # other programs write msgpack too
         raise OtherFormatError("none of Flax's arrays was found in it, and no other msgpack is read")
+    optax.mark_state(header.tensors)
     Names().tell_apart(header.tensors)
     return header
 

@@ -14,8 +14,9 @@ class FileKind(NamedTuple):
     signature: bytes = rb"(?!)"  # and one for its first bytes
 
 
+NO_ARCHIVE = "a file that is only named as an archive"
 KINDS = (
-    FileKind("a file that is named as an archive and is none", r"\.(keras|nemo)"),
+    FileKind(NO_ARCHIVE, r"\.(keras|nemo)"),
     FileKind("a GGML file", r"\.ggml", rb"lmgg|fmgg|tjgg"),
     FileKind("a TFLite file", r"\.(tflite|litertlm)", rb"....TFL3"),
     FileKind("an ONNX Runtime file", r"\.ort", rb"....ORTM"),

@@ -31,6 +31,7 @@ class Grid:
         self.count, self.chunk_bytes = math.prod(map(len, self.axes)), dtype.size(math.prod(self.chunk_shape))
         self.extents: dict[Corner, Extent] = {}
         self.flaw: Flaw | None = None  # the first
+        self.padding = 0  # bytes that would be decoded for nothing, beyond what the stored ones can excuse
 
     def corners(self) -> Iterator[Corner]:
         return product(*self.axes) if self.count else iter(())
@@ -50,6 +51,9 @@ class Grid:
             if library != "zstd" and self.chunk_bytes > limits.MAX_CHUNK_BYTES:
                 raise limits.beyond(limits.MAX_CHUNK_BYTES, "bytes in a chunk that is decoded at once")
             reach = self.dtype.size(1) + sum((len(axis) - 1) * step for axis, step in zip(box, strides, strict=True))
+            self.padding += self.chunk_bytes - self.dtype.size(math.prod(map(len, box))) - limits.MAX_VIEWS * part.size
+            if self.padding > limits.MAX_CHUNK_BYTES:
+                raise limits.beyond(limits.MAX_CHUNK_BYTES, "bytes of padding in an array's compressed chunks")
             extent = Extent(_packed(part, reach, Codec(library, settings, self.chunk_bytes)), 0)
         elif part.size != self.chunk_bytes:
             problem = f"Its chunk at {list(corner)} has {part.size:,} bytes, and its shape takes {self.chunk_bytes:,}"

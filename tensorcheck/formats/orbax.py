@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorcheck.errors import ReadError
-from tensorcheck.formats import limits, ocdbt, zarr
+from tensorcheck.formats import limits, ocdbt, optax, zarr
 from tensorcheck.formats.base import Claim, Format, Header, Neighbourhood, OpenFile, damage, leads_out
 from tensorcheck.formats.documents import parse_json
 from tensorcheck.formats.keyed import Files, FlawedError
@@ -14,6 +14,7 @@ from tensorcheck.words import listed
 
 OF_A_STEP, OF_AN_ITEM = "_CHECKPOINT_METADATA", "_METADATA"
 TEMPORARY = ".orbax-checkpoint-tmp"  # in a folder's name until it is committed
+OTHER_DOCUMENTS = "_sharding", "array_metadatas/", "_strings.json"
 ARRAYS = "jax.Array", "np.ndarray", "scalar"
 OF_TREES = "StandardCheckpointHandler", "PyTreeCheckpointHandler", "PyTreeHandler"
 ADVICE = "The save was interrupted, or is still being written. Resume from an earlier one."
@@ -63,6 +64,8 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         return Header(flaws=[error.flaw])
     if lost := [name for name in expected if name not in found]:
         header.flaws.append(Flaw("missing-shard", f"The save lacks {listed(lost)}, which {OF_AN_ITEM} lists", lost[0]))
+    header.flaws += zarr.faults_of(files, (key for key in sorted(files.keys) if key.startswith(OTHER_DOCUMENTS)))
+    optax.mark_state(header.tensors, os.path.basename(folder.path))
     header.companions = files.versions_but(file)
     return header
 

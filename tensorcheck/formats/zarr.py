@@ -59,14 +59,19 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     files = Files(folder)
     arrays = add_arrays(header, files, file, os.path.basename(folder.path).removesuffix(".zarr"))
     header.flaws += _lost_descriptions(files.keys, arrays)
-    for key in sorted(key for key in files.keys if key.rpartition("/")[2] in OTHER_DOCUMENTS):
-        try:
-            if _document(files, key).get("zarr_format") != 2 and key.endswith(".zgroup"):
-                header.flaws.append(damage(f"{key} does not describe a group"))
-        except FlawedError as error:
-            header.flaws.append(error.flaw)
+    header.flaws += faults_of(files, sorted(key for key in files.keys if key.rpartition("/")[2] in OTHER_DOCUMENTS))
     header.companions = files.versions_but(file)
     return header
+
+
+def faults_of(store: Store, documents: Iterable[str]) -> Iterator[Flaw]:
+    """Parses JSON files that say nothing of the values, but that a loader reads too."""
+    for key in documents:
+        try:
+            if _document(store, key).get("zarr_format") != 2 and key.endswith(".zgroup"):
+                yield damage(f"{key} does not describe a group")
+        except FlawedError as error:
+            yield error.flaw
 
 
 def add_arrays(header: Header, store: Store, file: OpenFile, own_name: str = "") -> set[str]:

@@ -16,6 +16,7 @@ from tensorcheck.libraries.protocol import note_progress
 FILTERS = h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_SZIP, h5z.FILTER_LZF
 NOT_NUMBERS = h5t.STRING, h5t.REFERENCE, h5t.TIME
 METADATA = "keras_version", "backend"
+MAX_NESTING = 200
 
 Record = dict[str, Any]  # with the fields of `formats.hdf5.Dataset`
 
@@ -36,6 +37,8 @@ def describe(stream: IO[bytes], most: int) -> tuple[dict[str, str], list[Record]
 
 def _below(group: Any, way: tuple[str, ...], seen: set[int]) -> Iterator[Record]:
     """Gives a record for each link, and follows only the hard ones. A soft one is another name for one of those."""
+    if len(way) > MAX_NESTING:
+        raise LimitError.beyond(MAX_NESTING, "levels of nesting")
     for key in group.id:
         own, kind = (*way, key.decode(errors="replace")), group.id.links.get_info(key).type
         if kind != h5l.TYPE_HARD:

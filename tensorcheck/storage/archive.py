@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Hashable, Iterator
 from contextlib import closing, contextmanager
+from functools import cached_property
 
 from tensorcheck.errors import AbsentError, ReadError
 from tensorcheck.paths import below, join
@@ -37,7 +38,7 @@ class ArchivedFile(FileVersion):
         return self.member.crc is not None or self.around.has_checksum
 
     def reopen(self) -> File:
-        return _OpenMember(self.around.reopen(), self)
+        return _OpenMember(self)
 
     def verify(self) -> None:
         self.around.verify()
@@ -48,17 +49,26 @@ class ArchivedFile(FileVersion):
 
 
 class _OpenMember(File):
-    def __init__(self, file: File, version: ArchivedFile) -> None:
-        self.file, self.member, self.version, self.size = file, version.member, version, version.size
+    """It opens its archive only once it needs to, since a compressed one may then have to be inflated again."""
+
+    def __init__(self, version: ArchivedFile) -> None:
+        self.around, self.member, self.version, self.size = version.around, version.member, version, version.size
+
+    @cached_property
+    def file(self) -> File:
+        return self.around.reopen()
 
     def fill(self, buffer: memoryview, offset: int) -> None:
-        if self.member.packing:
+        if offset + len(buffer) <= len(self.member.head):
+            buffer[:] = self.member.head[offset : offset + len(buffer)]
+        elif self.member.packing:
             members.fill(self.file, self.member, buffer, offset)
         else:
             self.file.fill(buffer, self.member.offset + offset)
 
     def close(self) -> None:
-        self.file.close()
+        if "file" in vars(self):
+            self.file.close()
 
 
 class Archive(Storage):

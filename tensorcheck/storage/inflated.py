@@ -84,6 +84,8 @@ def _inflate(packed: FileVersion, most: int) -> _Copy:
             return _Copy(copy, _write_inflated(file, copy, most))
     except ReadError:
         raise
+    except MemoryError:
+        raise ReadError("its compression asks for more memory than there is") from None
     except TensorcheckError as error:  # a full disk, which need not stop the other files of a store
         raise ReadError(str(error)) from None
 

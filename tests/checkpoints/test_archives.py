@@ -13,6 +13,8 @@ import pytest
 import torch
 
 import tensorcheck
+from tensorcheck.commands.timeline.arrivals import stamps_of
+from tensorcheck.commands.timeline.saves import find_saves
 from tensorcheck.formats import limits
 from tensorcheck.formats.containers import MAX_MEMBERS
 from tensorcheck.storage import inflated
@@ -143,6 +145,8 @@ def test_one_without_weights_that_can_be_read(tmp_path):
 def test_a_pointer_in_the_place_of_a_models_archive(tmp_path):
     (tmp_path / "model.tar.gz").write_bytes(b"version https://git-lfs.github.com/spec/v1\n")
     assert alarms(tmp_path) == ["error not-safetensors"]
+    other = (tmp_path / "model.tar.gz").rename(save(tmp_path / "model.safetensors", W).with_name("agent.zip"))
+    assert [gap.path for gap in tensorcheck.scan(tmp_path).not_checked] == [str(other)]
 
 
 def test_a_piece_of_an_archive_is_not_called_damaged(tmp_path):
@@ -225,6 +229,17 @@ def test_a_run_of_archives(tmp_path):
         write_archive(tmp_path / f"step-{step}.tar.gz", {"model.safetensors": pack(tensors)})
     done = run("timeline", tmp_path)
     assert (done.returncode, f"last good: {tmp_path / 'step-10.tar.gz'}" in done.stdout) == (1, True)
+
+
+def test_searching_again_inflates_nothing_and_a_changed_archive_is_seen(tmp_path, monkeypatch):
+    for step in range(inflated.MAX_COPIES + 2):
+        write_archive(tmp_path / f"step-{step}.tar.gz", {"weights": pack(W)})
+    before = list(map(stamps_of, find_saves(str(tmp_path), [])))
+    with monkeypatch.context() as patch:
+        patch.delattr(inflated, "_inflate")
+        assert list(map(stamps_of, find_saves(str(tmp_path), []))) == before
+    write_archive(tmp_path / "step-0.tar.gz", {"weights": pack({"other": weights(9)})})
+    assert stamps_of(find_saves(str(tmp_path), [])[0]) != before[0]
 
 
 def test_a_seal_of_an_archive_and_one_within_it(tmp_path):

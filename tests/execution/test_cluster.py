@@ -12,6 +12,7 @@ import pytest
 
 import tensorcheck
 from tensorcheck.execution import cluster as clustering
+from tests.archives import write_archive
 from tests.files import (
     assert_refused,
     bytes_read,
@@ -209,6 +210,12 @@ def test_a_scheduler_that_cannot_be_reached(store, address):
         done = run_process("scan", store, "--scheduler", address.format(closed=free_port(), mute=mute.getsockname()[1]))
     assert_refused(done, "cannot reach a Dask scheduler")
     assert len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.deflated.zip"])
+def test_workers_read_archives(dask, tmp_path, name):
+    path = write_archive(tmp_path / name, {"model.safetensors": pack({"w": planted(weights((99, 99)), 7, np.nan)})})
+    assert essence(tensorcheck.scan(path, scheduler=dask.address), path) == essence(tensorcheck.scan(path), path)
 
 
 def test_the_missing_extra_is_named(store):

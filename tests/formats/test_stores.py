@@ -289,6 +289,24 @@ def test_a_part_of_an_orbax_save_is_lost(real, way):
     assert alarms(real / way.split("/")[0]) == ["error missing-shard"]
 
 
+def test_a_save_below_a_group_of_zarr_is_not_taken_for_its_chunks(real):
+    (real / "run").rename(real / "v2.zarr/run")
+    assert len(tensorcheck.scan(real / "v2.zarr").checkpoints) == 3
+
+
+@pytest.mark.parametrize("way", ["_sharding", "array_metadatas/process_0", "_METADATA", "_CHECKPOINT_METADATA"])
+def test_a_document_of_an_orbax_save_is_cut(real, way):
+    os.truncate(real / "files" / way, 20)
+    assert alarms(real / "files") == ["error bad-header"]
+
+
+def test_an_optimizer_that_has_taken_no_step_is_no_hole(tmp_path):
+    for name in "0.mu.dense.kernel", "0.nu.dense.kernel":
+        write_zarr(tmp_path / name, np.zeros((300, 300), np.float32), "zarr")
+    (tmp_path / "_METADATA").write_text('{"tree_metadata": {}}')
+    assert alarms(tmp_path) == []
+
+
 def test_a_save_that_was_not_committed(real):
     record = real / "run/90/_CHECKPOINT_METADATA"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"commit_timestamp_nsecs": None}))

@@ -15,10 +15,11 @@ _SNAPSHOT = "(checkpoint|ckpt|snapshot|weights)"
 OTHER_FORMAT = _pattern(rf".*({foreign.ENDINGS}|(model|random_states|{_SNAPSHOT}).*\.pkl|{_SNAPSHOT}.*\.tar|\d\.state)")
 PICKLE = _pattern(r".*\.(pkl|pickle)")
 _WEIGHTS = r"\.(safetensors|sft|pt|pth|bin|ckpt|onnx|gguf|pdparams|npz|distcp|metadata|h5|keras|nemo)"
+_ARCHIVE = r"\.(zip|tgz|tar|gz|bz2|xz|zst)"
 _PARTIAL = "(part|partial|filepart|tmp|temp|crdownload|download|aria2)"
 UNFINISHED = _pattern(rf".*{_WEIGHTS}\.{_PARTIAL}|.*\.incomplete|sha256-[0-9a-f]{{64}}-partial")
-PIECE_OF_AN_ARCHIVE = _pattern(rf".*\.(zip|tgz|tar|gz|bz2|xz|zst)[._-]({_PARTIAL}|part[._-]?\w+|\d+|aa)")
-COMPRESSED = _pattern(r".*\.(gz|zst|xz|bz2|zip)")
+PIECE_OF_AN_ARCHIVE = _pattern(rf".*{_ARCHIVE}[._-]({_PARTIAL}|part[._-]?\w+|\d+|aa)")
+ARCHIVE = _pattern(rf".*{_ARCHIVE}")
 LEFTOVER = _pattern(rf".*{_WEIGHTS}(~|[._-]?part[._-]?\w+|\.(\d+|gz|zst|xz|bz2|lz4|zip|7z|bak|backup|old|orig|enc))")
 TRAINING_STATE = _pattern(
     r"(optim(izer)?|(lr_)?scheduler|scaler|sampler|rng_state|random_states|ema_state|(training_)?args|hparams)[._-].*"
@@ -39,9 +40,10 @@ SAVE_MARKER = _pattern(r"trainer_state\.json|adapter_config\.json")
 
 # Against the name of a folder, and against the stem of a checkpoint.
 SAVE_FOLDER = _pattern(r"(tmp-)?checkpoint-\d+")
-ORBAX_DRAFT = _pattern(r".*\.orbax-checkpoint-tmp.*")
-# It is renamed once it is whole.
-UNFINISHED_FOLDER = _pattern(r"tmp-checkpoint-\d+|.*\d[._-](tmp|temp|partial|incomplete)|.*\.orbax-checkpoint-tmp.*")
+_ORBAX_DRAFT = r".*\.orbax-checkpoint-tmp.*"
+ORBAX_DRAFT = _pattern(_ORBAX_DRAFT)
+# Such a folder is renamed once it is whole.
+UNFINISHED_FOLDER = _pattern(rf"tmp-checkpoint-\d+|.*\d[._-](tmp|temp|partial|incomplete)|{_ORBAX_DRAFT}")
 FOLDER_OF_EXPORTS = _pattern(r"original|onnx.*|openvino.*|coreml|gguf|tflite")
 FOLDER_OF_CODE = _pattern(r"site-packages|dist-packages|node_modules|\.git")
 USUAL_STEM = _pattern(r"(adapter_|(diffusion_)?pytorch_)?model")
@@ -62,9 +64,10 @@ COMPONENT_CONFIGS = {  # by a word of a component's class; any one of these will
     "Onnx": ("model.onnx", CONFIG),
 }
 HUB_MODEL = "models--"  # begins the name of a model's folder in the Hugging Face cache
-TREE_MARKERS = {"zarr.json", ".zarray", ".zgroup", "_METADATA", "manifest.ocdbt"}  # claim the chunks here and below
+ORBAX_STEP, ORBAX_ITEM, OCDBT = "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"
+ZARR_MARKERS = {"zarr.json", ".zarray", ".zgroup"}
+TREE_MARKERS = {*ZARR_MARKERS, ORBAX_ITEM, OCDBT}  # claim the chunks here and below
 CHUNK = _pattern(r"c|(c\.)?\d+(\.\d+)*|[0-9a-f]{32}")
-ORBAX_STEP = "_CHECKPOINT_METADATA"
 OLLAMA_MANIFESTS, OLLAMA_BLOBS = "manifests", "blobs"
 OLLAMA_MODEL = _pattern(r".*/manifests(/[^/]+){3}(/\.?)?")  # the path of a folder of tags
 OLLAMA_BLOB = _pattern(r"sha256-([0-9a-f]{64})")
