@@ -56,6 +56,7 @@ NOISE = 1e-4  # of the arithmetic in F32
 RUINED = 0.8  # what a layer adds has little to do with the reference's
 STANDS_OUT = 3  # times the median of its fellows, or the rounding of its dtypes
 AMPLIFIED = 50  # the most that a layer makes of an error in its weights
+MOVED_SCALES = 0.01  # more than BF16 rounds a norm by
 MERGE_SLACK = 0.25
 
 
@@ -65,6 +66,7 @@ class Weighed(NamedTuple):
     layer: Layer
     is_block: bool
     rounding: float  # the error that the storage of its weights explains
+    vector_error: float = 0.0  # the largest among its norms and biases, which no quantiser rounds coarsely
     effect: float = 0.0  # of the adapter on what it adds
 
 
@@ -89,20 +91,22 @@ def load_findings(
 def first_wrong(layers: Sequence[Weighed]) -> Finding | None:
     """Judges each layer beside the other blocks of its class, or else beside all blocks."""
     blocks = [own.layer for own in layers if own.is_block and own.layer.added_error is not None]
+    # AWQ and its like move scales from the norms into the matrices. Then the weights say nothing by themselves.
+    are_scales_moved = _median([own.vector_error for own in layers if own.is_block]) > MOVED_SCALES
     for own in layers:
         others = [other for other in blocks if other is not own.layer]
-        if problem := _fault_of(own, [other for other in others if other.kind == own.layer.kind] or others):
+        fellows = [other for other in others if other.kind == own.layer.kind] or others
+        if problem := _fault_of(own, fellows, are_scales_moved):
             return OUTPUTS_DIFFER.finding(problem, None, own.layer.name)
     return None
 
 
-def _fault_of(own: Weighed, fellows: Sequence[Layer]) -> str | None:
+def _fault_of(own: Weighed, fellows: Sequence[Layer], are_scales_moved: bool) -> str | None:
     error, moved = own.layer.added_error, own.layer.weight_error or 0.0
     usual = _median([fellow.added_error or 0.0 for fellow in fellows])
     usually_moved = _median([fellow.weight_error or 0.0 for fellow in fellows])
     is_beyond_rounding = moved > STANDS_OUT * own.rounding
-    # Some quantisers move scales from weight to weight, and then no weight can stand out.
-    weight_stands_out = is_beyond_rounding and moved > STANDS_OUT * usually_moved
+    weight_stands_out = is_beyond_rounding and moved > STANDS_OUT * usually_moved and not are_scales_moved
     weights = f"one of its weights is off by {percent(moved)}"
     if error is None:
         return f"It does not run on these inputs, but {weights}" if weight_stands_out else None
@@ -120,8 +124,7 @@ def _fault_of(own: Weighed, fellows: Sequence[Layer]) -> str | None:
         )
     if is_beyond_rounding and error > RUINED:
         return f"{adds}, and {weights}"
-    is_alone = weight_stands_out and usually_moved <= STANDS_OUT * own.rounding
-    if fellows and (is_alone or (is_beyond_rounding and error > STANDS_OUT * usual)):
+    if fellows and (weight_stands_out or (is_beyond_rounding and error > STANDS_OUT * usual)):
         return f"{adds}, where the median block's is {percent(usual)}, and {weights}"
     return None
 

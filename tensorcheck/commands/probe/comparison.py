@@ -46,14 +46,14 @@ class Comparison:
             error = relative_error(own, wanted, before)
             earlier = self._layers.get(name)
             if not earlier or not error <= (earlier.layer.added_error or 0.0):
-                moved, rounding = self._weight_error(
-                    own for own in self._weights if not name or own.startswith(f"{name}.")
-                )
+                names = [own for own in self._weights if not name or own.startswith(f"{name}.")]
+                moved, rounding = self._weight_error(names)
+                vector_error, _ = self._weight_error(own for own in names if self._weights[own].ndim == 1)
                 layer = Layer(name=name, kind=type(module).__name__, added_error=error, weight_error=moved)
                 effect = relative_error(of_base, wanted, before) if self.base else 0.0
                 if 0 < effect < math.inf and math.isfinite(error):
                     layer = replace(layer, merged=_share_along(own - of_base, wanted - of_base))
-                self._layers[name] = Weighed(layer, is_block, rounding, effect)
+                self._layers[name] = Weighed(layer, is_block, rounding, vector_error, effect)
         self._release()
         return output
 

@@ -20,13 +20,14 @@ def inputs_for(model: Any, tokens: Any) -> Iterator[Inputs]:
     if not hasattr(model, "main_input_name"):
         yield from _of_diffusers(model.config, takes)
         return
-    config, main = model.config, model.main_input_name
+    config, main = model.config, str(model.main_input_name)
     settings = {"use_cache": False} if "use_cache" in takes or _setting(config, ["use_cache"], ["text_config"]) else {}
     ids = _token_ids(config) if tokens is None else tokens
     text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)} if "input_ids" in takes else {}
     text = {name: x for name, x in text.items() if name in takes}
     decoded = {"decoder_input_ids": _shifted(config, ids)} if "decoder_input_ids" in takes else {}
-    others = [{name: x} for name in takes for x in _signals(name, config)]
+    names = [name for name in takes if not text or name != "inputs_embeds"]
+    others = [{name: x} for name in names for x in _signals(name, config)]
     others.sort(key=lambda inputs: main not in inputs)
     if text:
         others = [text, *(text | other for other in others), *others]

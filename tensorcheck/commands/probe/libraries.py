@@ -81,7 +81,10 @@ class _OfTransformers(Architecture):
         return dict(revert_weight_conversion(model, state))
 
     def try_loading(self, state: dict[str, Any]) -> Loaded:
-        _, info = self._from_pretrained(state, torch.float32, device_map={"": "meta"})
+        try:
+            _, info = self._from_pretrained(state, torch.float32, device_map={"": "meta"})
+        except NotImplementedError:  # a few look at a value while they load
+            _, info = self._from_pretrained(state, torch.float32)
         misshapen = {name: _shapes(stored, wanted) for name, stored, wanted in sorted(info["mismatched_keys"])}
         return Loaded(sorted(info["missing_keys"]), sorted(info["unexpected_keys"]), misshapen)
 
