@@ -23,13 +23,14 @@ CPU_PARTS, GPU_PARTS = (
         "repair",
         "operators",
         "tracer",
+        "probe",
         "batch",
         "cluster",
         "urls",
         "limits",
         "windows",
     ],
-    ["bandwidth_gpu", "scan_gpu", "guard_gpu", "tracer_gpu", "compare_gpu", "diff_gpu", "operators_gpu"],
+    ["bandwidth_gpu", "scan_gpu", "guard_gpu", "tracer_gpu", "probe_gpu", "compare_gpu", "diff_gpu", "operators_gpu"],
 )
 
 parts = sys.argv[1:] or CPU_PARTS + (GPU_PARTS if shutil.which("nvidia-smi") else [])

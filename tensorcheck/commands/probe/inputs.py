@@ -130,6 +130,8 @@ def _of_diffusers(config: Any, takes: Any) -> Iterator[Inputs]:
         given["added_cond_kwargs"] = {"resolution": torch.full((1, 2), 1024.0), "aspect_ratio": torch.ones(1, 1)}
     given = {name: x for name, x in given.items() if name in takes}
     main = next(iter(takes))
+    if "img_shapes" in takes:  # as in Qwen-Image
+        yield given | {"img_shapes": [(1, 8, 8)], main: _noise(1, 64, channels), "timestep": torch.tensor([0.5])}
     if "img_ids" in takes:  # as in FLUX, which takes patches in a row
         places = {"img_ids": torch.arange(192.0).view(64, 3) % 8, "txt_ids": torch.zeros(16, 3)}
         yield given | places | {main: _noise(1, 64, channels), "timestep": torch.tensor([0.5])}

@@ -14,6 +14,7 @@ from tensorcheck.records.probing import Ending
 
 SHORT, LONG, LONGEST = 256, 1024, 2048  # tokens: alone, against a reference, and of a user's text
 MOST_UNKNOWN, FEW_TOKENS, LEAST_BYTES = 0.02, 512, 2  # of a sample that fits; a small vocabulary cannot compress it
+COPIED = 64  # tokens that an encoder and a decoder can be asked to copy; t5-small is lost at 256
 MASK_EVERY = 7
 FILLS_MASKS = regex(r"(ForMaskedLM|ForPreTraining|XLMWithLMHeadModel)\Z")
 PREDICTS = regex(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|MTModel|ForImageTextToText)\Z")
@@ -36,6 +37,7 @@ class Score(NamedTuple):
 
 def samples_for(tokenizer: Any, config: Any, text: str | None, most: int) -> Iterator[Sample]:
     """Gives the user's text, or else each of the built-in ones that fits the tokenizer."""
+    most = COPIED if getattr(config, "is_encoder_decoder", False) else most
     most = min(LONGEST if text is not None else most, longest_text(config) or LONGEST)
     if text is not None:
         yield _sample("the given text", text[: 100 * most], tokenizer, most)
@@ -76,7 +78,7 @@ def with_masks(model: Any, tokenizer: Any, tokens: Any) -> Any:
     return masked
 
 
-def score(model: Any, inputs: dict[str, Any], tokens: Any, logits: Any) -> Score | None:
+def score(model: Any, tokenizer: Any, inputs: dict[str, Any], tokens: Any, logits: Any) -> Score | None:
     """Gives None unless the model predicts text from text. An encoder and a decoder are asked to copy it."""
     given = inputs.get("input_ids")
     if given is None or logits is None or logits.shape[:-1] != tokens.shape or logits.shape[-1] <= int(tokens.max()):
@@ -88,6 +90,8 @@ def score(model: Any, inputs: dict[str, Any], tokens: Any, logits: Any) -> Score
         return None
     elif "decoder_input_ids" not in inputs:
         logits, wanted = logits[:-1], wanted[1:]
+    elif len(wanted) > COPIED or any(hasattr(tokenizer, name) for name in ("tgt_lang", "target_lang")):
+        return None  # a translator would put it in another language
     parts = zip(logits.split(128), wanted.split(128), strict=True)
     total = sum(torch.nn.functional.cross_entropy(x.float(), y, reduction="sum").item() for x, y in parts)
     return Score(total / len(wanted), math.log(logits.shape[-1]))

@@ -72,7 +72,9 @@ class Trial:
             self.facts["inputs"] = f"{counted(sample.tokens.numel(), 'token')} of {sample.name}"
             if sample.is_cut and text is not None:
                 self._list(f"the text after its first {counted(sample.tokens.numel(), 'token')}")
-            score = language.score(module, self.arguments.kwargs, sample.tokens, _logits(self.watched.output))
+            score = language.score(
+                module, tokenizer, self.arguments.kwargs, sample.tokens, _logits(self.watched.output)
+            )
             self.facts |= score._asdict() if score else {}
             if not score or self.watched.origin or score.loss < probing.GUESSING_SHARE * score.guessing:
                 return
