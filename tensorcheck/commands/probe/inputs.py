@@ -20,13 +20,14 @@ def inputs_for(model: Any, tokens: Any) -> Iterator[Inputs]:
     if not hasattr(model, "main_input_name"):
         yield from _of_diffusers(model.config, takes)
         return
-    config, main = model.config, model.main_input_name
+    config, main = model.config, str(model.main_input_name)
     settings = {"use_cache": False} if "use_cache" in takes or _setting(config, ["use_cache"], ["text_config"]) else {}
     ids = _token_ids(config) if tokens is None else tokens
     text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)} if "input_ids" in takes else {}
     text = {name: x for name, x in text.items() if name in takes}
     decoded = {"decoder_input_ids": _shifted(config, ids)} if "decoder_input_ids" in takes else {}
-    others = [{name: x} for name in takes for x in _signals(name, config)]
+    names = [name for name in takes if not text or name != "inputs_embeds"]
+    others = [{name: x} for name in names for x in _signals(name, config)]
     others.sort(key=lambda inputs: main not in inputs)
     if text:
         others = [text, *(text | other for other in others), *others]
@@ -129,6 +130,8 @@ def _of_diffusers(config: Any, takes: Any) -> Iterator[Inputs]:
         given["added_cond_kwargs"] = {"resolution": torch.full((1, 2), 1024.0), "aspect_ratio": torch.ones(1, 1)}
     given = {name: x for name, x in given.items() if name in takes}
     main = next(iter(takes))
+    if "img_shapes" in takes:  # as in Qwen-Image
+        yield given | {"img_shapes": [(1, 8, 8)], main: _noise(1, 64, channels), "timestep": torch.tensor([0.5])}
     if "img_ids" in takes:  # as in FLUX, which takes patches in a row
         places = {"img_ids": torch.arange(192.0).view(64, 3) % 8, "txt_ids": torch.zeros(16, 3)}
         yield given | places | {main: _noise(1, 64, channels), "timestep": torch.tensor([0.5])}
