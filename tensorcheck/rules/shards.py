@@ -24,8 +24,9 @@ MISSING_SHARD = file_rule(
     "missing-shard",
     "error",
     "A file of a multi-file checkpoint is missing. It may be a shard that the index or the file names call for, a "
-    "rank's file, the `.metadata` of a distributed save, or the external data of an ONNX model. It is only a note if "
-    "all shards in the index are there and the file names count more, or if you asked for one shard alone.",
+    "rank's file, the `.metadata` of a distributed save, the external data of an ONNX model, or a blob of Ollama's. "
+    "It also reports a chunk of Orbax, Zarr or HDF5 that was never written. It is only a note if all shards in the "
+    "index are there and the file names count more, or if you asked for one shard alone.",
     "A download, copy or save stopped early. Fetch what is missing, or save again.",
 )
 MISSING_INDEX = file_rule(

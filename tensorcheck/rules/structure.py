@@ -23,7 +23,7 @@ TRUNCATED = file_rule(
     "truncated",
     "error",
     "A file that ends early. The message gives the number of missing bytes and the tensors that are cut off. The "
-    "complete tensors are still read.",
+    "complete tensors are still read. It also reports an Orbax save that was never committed.",
     "A download, copy or save stopped early, or the disk was full. Fetch or save the file again, or complete it "
     "with `tensorcheck repair --from`.",
 )

@@ -19,6 +19,7 @@ from tests.files import (
     essence,
     gaps,
     mismatches,
+    pack,
     planted,
     run,
     run_json,
