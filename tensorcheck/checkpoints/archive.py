@@ -88,7 +88,8 @@ class _ReadArchive(Archive):
         self.allowance.spend(len(entries or ()), sum(entry.size for entry in entries or ()))
         for entry in entries or ():
             self._add(entry.name, entry.member())
-            if is_document(entry.name) and entry.size <= limits.MAX_TOKENIZER_BYTES:  # no read of values checks these
+            is_a_document = is_document(entry.name) or posixpath.basename(entry.name).startswith((".", "_"))
+            if is_a_document and entry.size <= limits.MAX_TOKENIZER_BYTES:  # no read of values checks these
                 self.flaws += entry.check()
 
     def _add_inflated(self, plain: Inflated) -> None:

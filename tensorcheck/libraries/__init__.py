@@ -45,7 +45,7 @@ class _Helper:
         requests, replies = self.process.stdin, self.process.stdout
         assert requests
         assert replies
-        with suppress(EOFError, OSError, ValueError, TypeError):
+        with suppress(EOFError, OSError, ValueError, TypeError, OverflowError, MemoryError):
             send(requests, request)
             for _ in range(most_reads):
                 kind, value = receive(replies)

@@ -30,7 +30,7 @@ def store(tmp_path_factory):
     top = tmp_path_factory.mktemp("store")
     save_shards(top / "a", [{"x": weights(2)}, {"vast": np.full(2, 1.7e308), "count": np.array(3)}])
     save(top / FOLDER / "model.safetensors", {NAME: np.float32([1, np.nan]), "w": np.zeros((2, 2))})
-    (top / "a/tf_model.h5").write_bytes(b"\x89HDF")
+    (top / "a/tf_model.tflite").write_bytes(b"\x1c\0\0\0TFL3")
     (top / "checkpoint-1").mkdir()
     return top
 
@@ -143,7 +143,7 @@ def test_a_files_name_chooses_its_format_and_the_terminal_gets_the_summary(store
     assert (tmp_path / name).read_text("utf-8").startswith(start)
     assert re.fullmatch(r"PASS  \./a +3 tensors  5 values  F32 F64 I64  \d+ B in 2 shards", lines[0])
     assert lines[-3:] == [
-        "not checked: ./a/tf_model.h5: it is an HDF5 file, which is not read",
+        "not checked: ./a/tf_model.tflite: it is a TFLite file, which is not read",
         "suppressed: 1 huge-value (--ignore)",
         "INCOMPLETE: 1 passed, 2 failed, and not everything could be checked",
     ]

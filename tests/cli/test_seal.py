@@ -106,13 +106,13 @@ def test_what_fails_is_sealed_only_by_force(path):
 
 @pytest.mark.parametrize("is_named", [False, True])
 def test_a_format_that_is_not_read_is_sealed_by_force(tmp_path, is_named):
-    (path := tmp_path / "model.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(range(256)) * 200)
+    (path := tmp_path / "model.tflite").write_bytes(b"\x1c\0\0\0TFL3" + bytes(range(256)) * 200)
     target = path if is_named else tmp_path
     assert run_json("seal", target, status=2)["written"] is None
-    assert run_json("seal", target, "--force", status=2)["sealed"] == ["model.h5"]
+    assert run_json("seal", target, "--force", status=2)["sealed"] == ["model.tflite"]
     assert mismatches(target) == []
     flip(path, 40_000)
-    assert mismatches(target) == [("model.h5", None)]
+    assert mismatches(target) == [("model.tflite", None)]
 
 
 def test_a_seal_is_replaced_only_by_force(model):

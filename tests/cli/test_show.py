@@ -11,7 +11,7 @@ def test_the_tree_folds_equal_layers_only(path):
     layers = {f"h.{i}.{name}": weights(8 if i == 2 else 4) for i in range(11) for name in ("fc.bias", "norm")}
     save_file(layers, path, {"format": "pt", "note": "\x1b[2J"})
     lines = [" ".join(line.split()) for line in run("show", path).stdout.splitlines()]
-    assert lines[2:9] == [
+    assert lines[3:10] == [
         "h 96 384 B",
         "[0-1, 3-10] x 10 80 320 B",
         "fc.bias F32 [4] 40 160 B",

@@ -115,7 +115,7 @@ def test_a_crashed_save_is_bad_and_an_unreadable_one_is_not_good(tmp_path):
     (tmp_path / "checkpoint-3").mkdir()
     assert turning_points(run_json("timeline", tmp_path, status=1)) == ["checkpoint-1", "checkpoint-3"]
     (tmp_path / "checkpoint-2").mkdir()
-    (tmp_path / "checkpoint-2/tf_model.h5").write_bytes(b"\x89HDF")
+    (tmp_path / "checkpoint-2/tf_model.tflite").write_bytes(b"\x1c\0\0\0TFL3")
     assert turning_points(run_json("timeline", tmp_path, status=2)) == ["checkpoint-1", "checkpoint-3"]
 
 

@@ -269,7 +269,7 @@ def test_a_seal_of_version_1_stays_readable(tmp_path):
     assert mismatches(copy) == [("weights.safetensors", "b")]
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "docs/notes.txt", "weights.h5"])
+@pytest.mark.parametrize("name", ["notes.txt", "docs/notes.txt", "weights.tflite"])
 def test_the_cache_hides_no_edit_of_a_file_without_tensors(tmp_path, name):
     save(tmp_path / "m/model.safetensors", {"w": X})
     (file := tmp_path / "m" / name).parent.mkdir(exist_ok=True)

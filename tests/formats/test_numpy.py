@@ -261,7 +261,7 @@ def test_data_is_not_a_saves_weights(tmp_path):
     assert alarms(tmp_path) == ["error missing-weights"]
     report = run_json("timeline", tmp_path, status=1)
     assert [(step["step"], step["verdict"]) for step in report["checkpoints"]] == [(1, "pass"), (2, "fail")]
-    (tmp_path / "checkpoint-2/tf_model.h5").write_bytes(b"\x89HDF")
+    (tmp_path / "checkpoint-2/tf_model.tflite").write_bytes(b"\x1c\0\0\0TFL3")
     assert tensorcheck.scan(tmp_path).verdict == "incomplete"
 
 
