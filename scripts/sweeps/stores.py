@@ -274,13 +274,17 @@ def damage(path, chance):
     return f"{way} at {place} of {file.relative_to(path.parent)}"
 
 
+def silence():
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 class Library:
     """Loads in another process, which a damaged file may crash or hang."""
 
     pool = None
 
     def load(self, case, path):
-        self.pool = self.pool or multiprocessing.get_context("spawn").Pool(1)
+        self.pool = self.pool or multiprocessing.get_context("spawn").Pool(1, silence)
         try:
             return self.pool.apply_async(summaries, (case, path)).get(PATIENCE)
         except multiprocessing.TimeoutError:

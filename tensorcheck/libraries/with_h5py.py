@@ -71,6 +71,8 @@ def _described(dataset: Any) -> Record:
     if plist.get_layout() != h5d.CHUNKED:
         size = dataset.id.get_storage_size()
         return record | {"chunks": [((0,) * dataset.ndim, 0, dataset.id.get_offset(), size)] if size else []}
+    if dataset.file.userblock_size and h5py.version.hdf5_version_tuple < (2,):  # some of which give wrong offsets
+        return {"unread": "it lies in chunks after a block of the user's, which takes HDF5 2.0; upgrade h5py"}
     filters = [plist.get_filter(number)[:3] for number in range(plist.get_nfilters())]
     if unknown := [code for code, _, _ in filters if code not in FILTERS or not h5z.filter_avail(code)]:
         return {"unread": f"it is packed by HDF5's filter {unknown[0]}, which is not undone"}

@@ -120,6 +120,8 @@ def test_damage_ends_in_a_verdict(real, name):
 )
 @pytest.mark.parametrize("file_options", [{}, {"libver": "latest", "userblock_size": 8192}])
 def test_the_layouts_of_hdf5(tmp_path, options, file_options):
+    if file_options and h5py.version.hdf5_version_tuple < (2,):
+        pytest.skip("needs HDF5 2.0")
     with h5py.File(tmp_path / "model.h5", "w", **file_options) as file:
         file.create_dataset("dense/kernel", data=BAD, **options)
         file["note"], file["alias"] = "text", h5py.SoftLink("/dense/kernel")
