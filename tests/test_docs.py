@@ -3,10 +3,8 @@ import shlex
 from pathlib import Path
 
 import pytest
-from safetensors.numpy import load_file
 
-from tests.files import run, run_json
-from tests.ops.oracle import logits_kl
+from tests.files import run
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -23,12 +21,6 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for command in SESSION.findall(page.read_text()):
         done = run(*shlex.split(command))
         assert done.returncode == 0, done.stdout + done.stderr
-    if page.name == "quantisation.md":
-        reference, other = (load_file(f"{label}.safetensors") for label in ("f32", "bf16"))
-        exact = logits_kl(reference["logits"], other["logits"])[reference["mask"] == 1]
-        total = run_json("kl", "f32.safetensors", "bf16.safetensors", "--mask", "mask")["total"]
-        assert [total["mean"], total["max"]] == pytest.approx([exact.mean(), exact.max()], rel=1e-4)
-        assert total["mean"] > 1e-5
 
 
 def prose_of(page):

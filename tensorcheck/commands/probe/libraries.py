@@ -52,6 +52,8 @@ def architecture_of(stated: dict[str, Any], folder: str, gguf_file: str | None) 
 class _OfTransformers(Architecture):
     def __init__(self, stated: dict[str, Any], folder: str, gguf_file: str | None) -> None:
         model_type, names = stated.get("model_type"), stated.get("architectures") or [None]
+        if stated.get("pretrained_cfg") and stated.get("num_classes") and names == [None]:  # as timm writes it
+            names = ["TimmWrapperForImageClassification"]
         known = getattr(transformers, str(names[0]), None)
         is_a_model = isinstance(known, type) and issubclass(known, transformers.PreTrainedModel)
         is_unknown = model_type is not None and model_type not in transformers.CONFIG_MAPPING

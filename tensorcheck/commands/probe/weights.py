@@ -80,8 +80,12 @@ class Weights:
             with (workspace := device.workspace(1)):
                 workspace.apply(COPY, [x], Box.whole(x), Array(address, F32, (x.count,), (F32.size(1),), gpu, None))
 
+        # The reader has streams of its own. Torch's queued work may still use that memory, or may use it too early.
+        wait = partial(torch.cuda.synchronize, gpu) if gpu is not None else lambda: None
+        wait()
         for _ in self.reader.map(copy, chain.from_iterable(map(plan.flat, outs))):
             pass
+        wait()
         return [outs[tensor] for tensor in ordered]
 
     def _exact(self, tensor: Tensor) -> Any:
