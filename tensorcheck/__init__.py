@@ -12,6 +12,7 @@ from tensorcheck.version import __version__
 
 if TYPE_CHECKING:
     from tensorcheck import npu, ops
+    from tensorcheck.api.files import repair, seal, show
     from tensorcheck.api.guard import Guard, GuardResult
     from tensorcheck.api.measuring import diff, kl, norm
     from tensorcheck.api.probing import probe
@@ -28,12 +29,26 @@ if TYPE_CHECKING:
         Suppressed,
         TensorReport,
     )
-    from tensorcheck.records.comparisons import DiffReport, KlReport, KlSummary, Step, TensorDiff, TimelineReport
+    from tensorcheck.records.comparisons import (
+        CloseUp,
+        DiffReport,
+        KlReport,
+        KlSummary,
+        Step,
+        TensorDiff,
+        TimelineReport,
+        TreeReport,
+    )
     from tensorcheck.records.operators import NormReport, TensorNorm
     from tensorcheck.records.probing import Ending, Layer, ProbeReport
+    from tensorcheck.records.repairs import RepairReport
+    from tensorcheck.records.seals import SealReport
     from tensorcheck.records.tracing import ModuleStatistics, Origin
 else:
     _HOMES = {  # of the names that are not in `records`
+        "api.files": ("repair", "seal", "show"),
+        "records.repairs": ("RepairReport",),
+        "records.seals": ("SealReport",),
         "api.guard": ("Guard", "GuardResult"),
         "api.measuring": ("diff", "kl", "norm"),
         "api.probing": ("probe",),
@@ -42,7 +57,16 @@ else:
         "api.supervisor": ("Supervisor",),
         "api.tracer": ("Tracer", "TraceResult"),
         "records.tracing": ("ModuleStatistics", "Origin"),
-        "records.comparisons": ("DiffReport", "KlReport", "KlSummary", "Step", "TensorDiff", "TimelineReport"),
+        "records.comparisons": (
+            "CloseUp",
+            "DiffReport",
+            "KlReport",
+            "KlSummary",
+            "Step",
+            "TensorDiff",
+            "TimelineReport",
+            "TreeReport",
+        ),
         "records.operators": ("NormReport", "TensorNorm"),
     }
 
@@ -59,10 +83,10 @@ else:
         return __all__
 
 
-def _render(report: Any, as_html: bool) -> str:
+def _render(report: Any, form: Any) -> str:
     from tensorcheck.reports import display
 
-    return display.coloured(report) if as_html else display.plain(report)
+    return display.render(report, form)
 
 
 _Printable._render = _render
@@ -70,6 +94,7 @@ _Printable._render = _render
 __all__ = [
     "CheckFailedError",
     "CheckpointReport",
+    "CloseUp",
     "DeviceError",
     "DiffReport",
     "Ending",
@@ -87,8 +112,10 @@ __all__ = [
     "Origin",
     "PolicyError",
     "ProbeReport",
+    "RepairReport",
     "RunStoppedError",
     "ScanReport",
+    "SealReport",
     "Step",
     "Supervisor",
     "Suppressed",
@@ -99,6 +126,7 @@ __all__ = [
     "TimelineReport",
     "TraceResult",
     "Tracer",
+    "TreeReport",
     "__version__",
     "diff",
     "kl",
@@ -106,6 +134,9 @@ __all__ = [
     "npu",
     "ops",
     "probe",
+    "repair",
     "scan",
+    "seal",
+    "show",
     "timeline",
 ]

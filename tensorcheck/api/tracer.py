@@ -70,9 +70,7 @@ class TraceResult:
         return self._report._repr_html_()
 
     def to_json(self) -> str:
-        from tensorcheck.reports.json import trace_lines
-
-        return "\n".join(trace_lines(self._report, View()))
+        return self._report.to_json()
 
     def to_html(self) -> str:
         from tensorcheck.reports.html.tracing import trace_lines

@@ -15,7 +15,12 @@ from tensorcheck.cli.output import INCOMPLETE, complain, say
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.version import __version__
 
-COMMANDS = "devices", "diff", "kl", "norm", "probe", "repair", "rules", "scan", "seal", "show", "timeline", "unscale"
+GROUPS = {
+    "Everyday commands": ("scan", "diff", "probe", "timeline", "show"),
+    "To protect and mend": ("seal", "repair"),
+    "Others": ("kl", "norm", "unscale", "rules", "devices"),
+}
+COMMANDS = [name for names in GROUPS.values() for name in names]
 
 
 class _Commands(Mapping[str, click.Command]):
@@ -34,6 +39,12 @@ class _Commands(Mapping[str, click.Command]):
 
 
 class _Group(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for title, names in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(80)) for name in names])
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Shows the help if no command is given. click 8.1 would then exit with status 0, which means a pass."""
         if not args and not ctx.resilient_parsing:

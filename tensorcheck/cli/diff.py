@@ -15,7 +15,7 @@ from tensorcheck.reports.comparisons import diff_lines
 @options.command(
     short_help="Say how far each tensor of B is from that of A.",
     examples=[
-        ("diff base/ tuned/", "What did fine-tuning change?"),
+        ("diff base/ tuned/", "What did fine-tuning change? With no bound, FAIL means only that they differ."),
         ("diff base/ model-Q4_K_M.gguf --max-rel-l2 0.1", "Fail if a quantiser moved any weight by over 10%."),
         ("diff base/ merged/ --adapter lora/", "Was this LoRA merged exactly once?"),
     ],

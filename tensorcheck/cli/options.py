@@ -31,7 +31,7 @@ class _Command(click.Command):
             for arguments, purpose in self.examples:
                 formatter.write(f"  # {purpose}\n  tensorcheck {arguments}\n")
         options = [option for option in self.get_params(context) if isinstance(option, click.Option)]
-        for title, is_of_the_npu in ("Options", False), ("Options of the virtual NPU (--device npu)", True):
+        for title, is_of_the_npu in ("Options", False), ("Options of the imitated AI chip (--device npu)", True):
             chosen = (option for option in options if (option.name in NPU_OPTIONS) == is_of_the_npu)
             if records := list(filter(None, (option.get_help_record(context) for option in chosen))):
                 with formatter.section(title):
@@ -93,15 +93,17 @@ device = click.option(
     "--device",
     type=click.Choice(devices.NAMES, case_sensitive=False),
     default="auto",
-    help="Where to compute. The default, auto, is the CPU, which is the quickest for files. npu is a model.",
+    help="Where to compute. The default, auto, is the CPU, which is the quickest for files. npu "
+    "imitates an AI chip on the CPU, to show how such chips report an overflow.",
 )
 npu_mode = click.option(
     "--npu-mode",
     type=click.Choice(MODES, case_sensitive=False),
-    help="Default: inf-nan. With saturate, Inf becomes the largest value and NaN becomes 0.",
+    help="What the chip makes of an overflow. Default: inf-nan. With saturate, Inf becomes the largest value and "
+    "NaN becomes 0.",
 )
 trace = click.option(
-    "--trace", metavar="FILE", type=PATH, help="Save its trace for Perfetto, or show it as a table if FILE is -."
+    "--trace", metavar="FILE", type=PATH, help="Save a list of its operations for Perfetto, or show it if FILE is -."
 )
 threads = click.option("--threads", metavar="N", type=click.IntRange(1, 1024), help="Default: all usable cores.")
 cache = click.option("--cache", metavar="DIR", type=PATH, help="Keep measurements here, and read only what changed.")

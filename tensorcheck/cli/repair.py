@@ -1,6 +1,5 @@
 """`tensorcheck repair`"""
 
-import os
 from functools import partial
 
 import click
@@ -9,7 +8,7 @@ from tensorcheck.cli import options
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
 from tensorcheck.commands import repair as command
-from tensorcheck.commands.repair.places import check_report, tree_at
+from tensorcheck.commands.repair.places import check_report, target_for, tree_at
 from tensorcheck.records.repairs import RepairReport
 from tensorcheck.reports.repairs import repair_lines
 
@@ -44,7 +43,7 @@ def repair(job: Job[RepairReport], given: str, target: str, source: str | None, 
     """
     wanted = command.RepairOptions(source, fill is not None, force, job.policy())
     tree = tree_at(given)
-    target = target.rstrip(os.sep) if tree.is_folder or os.path.isdir(target) else target
+    target = target_for(tree, target)
     for report in filter(None, (job.output, job.trace)):
         check_report(tree, target, report)
     inputs = [given] if source is None else [given, source]

@@ -53,17 +53,23 @@ class TensorDiff:
         return bool((a.encoding and a.encoding.name) or (b.encoding and b.encoding.name))
 
     @property
+    def was_zero(self) -> bool:
+        """Whether A's is all zero and B's is not, so that `rel_l2` is infinite although every value is finite."""
+        return self.rel_l2 == math.inf and self.cosine is None
+
+    @property
     def snr_db(self) -> float:
         return decibels(self.rel_l2)
 
 
 class GroupDiff(NamedTuple):
-    """What quantising has cost the weights of a layer or of a kind, as one vector."""
+    """How far the weights of a layer or of a kind have moved, as one vector."""
 
     name: str
     tensors: int
     rel_l2: float
     bits_per_weight: float
+    was_zero: bool = False
 
     @property
     def snr_db(self) -> float:
@@ -91,7 +97,7 @@ class DiffReport(JobReport):
     b: str
     allowance: Allowance
     tensors: tuple[TensorDiff, ...]  # the worst first
-    rel_l2: float  # of all pairs of floats as one vector
+    rel_l2: float | None  # of all pairs of floats as one vector, if there are any
     cosine: float | None
     reshaped: tuple[tuple[Tensor, Tensor], ...]
     only_in_a: tuple[str, ...]
@@ -99,8 +105,8 @@ class DiffReport(JobReport):
     prefixes: tuple[Prefixes, ...]
     skipped: tuple[str, ...] = ()  # what is not decoded, or not understood
     decoded: tuple[TensorDiff, ...] = ()  # weights whose stored tensors are among `tensors`
-    by_layer: tuple[GroupDiff, ...] = ()  # the worst first
-    by_kind: tuple[GroupDiff, ...] = ()
+    by_layer: tuple[GroupDiff, ...] = ()  # in the model's order; only of the quantised weights, if there are any
+    by_kind: tuple[GroupDiff, ...] = ()  # of quantised weights, the worst first
     documents: tuple[Kind, ...] = ()  # that both sides have, and that were compared
     changes: tuple[Change, ...] = ()  # of settings and tokens
     adapter: str | None = None  # with one, `tensors` compares B with an exact merge

@@ -10,6 +10,9 @@ from tensorcheck.reports import View
 from tensorcheck.reports.findings import ROWS, badge, capped_lines, finding_lines, footer_lines, table_lines
 from tensorcheck.words import counted, nan_last, natural, number, percent, printable, spelled
 
+FROM_ZERO = "from 0"  # in place of a distance that is relative to nothing
+MAX_LAYERS = 128  # rows, so that a table in the model's order does not end before its worst layer
+
 
 def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     quiet, every = view.quiet, view.in_full
@@ -28,14 +31,18 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     targets = {merge.name for merge in report.merges}
     pairs = [pair for pair in report.tensors if every or (not pair.allowed if quiet or targets else pair.changed)]
     plain = [pair for pair in pairs if not pair.is_quantised and pair.name not in targets]
-    heading = "tensor", "dtype", "changed", "max abs", "at", "rel L2", "cosine"
+    heading: tuple[str, ...] = "tensor", "dtype", "changed", "max abs", "at", "rel L2", "cosine"
     yield from capped_lines(heading, plain, _diff_row, 2, every)
     weights = [pair for pair in pairs if pair.is_quantised and pair.name not in targets]
     weights += (pair for pair in report.decoded if every or (not pair.allowed if quiet else pair.changed))
     yield from capped_lines(("weight", "dtype", "rel L2", "SNR dB", "bits", "max abs"), weights, _weight_row, 2, every)
     if weights and not quiet:
-        for title, groups in ("layer", report.by_layer), ("kind", report.by_kind):
-            yield from capped_lines((title, "weights", "rel L2", "SNR dB", "bits"), groups, _group_row, 1, every)
+        heading = "weights", "rel L2", "SNR dB", "bits"
+        yield from capped_lines(("layer", *heading), report.by_layer, _group_row, 1, every or _are_few(report.by_layer))
+        yield from capped_lines(("kind", *heading), report.by_kind, _group_row, 1, every)
+    elif plain and not quiet and not targets and any(layer.tensors > 2 for layer in report.by_layer):
+        rows = [_group_row(layer)[:3] for layer in report.by_layer]
+        yield from capped_lines(("layer", "tensors", "rel L2"), rows, tuple, 1, every or _are_few(rows))
     reshaped = [f"{a.name}  {described(a)} in A, {described(b)} in B" for a, b in report.reshaped]
     for title, names in (("reshaped", reshaped), ("only in A", report.only_in_a), ("only in B", report.only_in_b)):
         yield from capped_lines((title,), sorted(names, key=natural), lambda name: (printable(name),), 1, every)
@@ -60,9 +67,25 @@ def diff_summary(report: DiffReport) -> str:
     if not changed:
         is_all = not unpaired and report.verdict != "incomplete"
         return f"{pairs}, {'all with equal values' if is_all else 'none changed'}{rest}"
-    worst = max((pair.rel_l2 for pair in (*report.tensors, *report.decoded)), key=nan_last)
-    overall = f"relative L2 {percent(report.rel_l2)} overall, {percent(worst)} at worst"
+    distances = [pair.rel_l2 for pair in (*report.tensors, *report.decoded) if not pair.was_zero]
+    if from_zero := sum(pair.was_zero for pair in report.tensors):
+        rest = f"   {from_zero:,} {'was' if from_zero == 1 else 'were'} zero in A{rest}"
+    if report.rel_l2 is None or not any(distances):
+        return f"{pairs}, {changed:,} changed{rest}"
+    overall = f"relative L2 {percent(report.rel_l2)} overall, {percent(max(distances, key=nan_last))} at worst"
     return f"{pairs}, {changed:,} changed   {overall}   cosine {cosine(report.cosine)}{rest}"
+
+
+def distance_of(part: TensorDiff | GroupDiff) -> float | str:
+    return FROM_ZERO if part.was_zero else part.rel_l2
+
+
+def _distance(part: TensorDiff | GroupDiff) -> str:
+    return FROM_ZERO if part.was_zero else percent(part.rel_l2)
+
+
+def _are_few(layers: Sequence[object]) -> bool:
+    return len(layers) <= MAX_LAYERS
 
 
 def _merge_summary(report: DiffReport) -> str:
@@ -102,17 +125,17 @@ def cosine(value: float | None) -> str:
 def _diff_row(pair: TensorDiff) -> tuple[str, ...]:
     changed = f"{pair.changed:,} of {pair.a.count * (2 if pair.a.dtype.is_complex else 1):,}"
     place = "-" if pair.index is None else str(list(pair.index))
-    figures = changed, number(pair.max_abs), place, percent(pair.rel_l2), cosine(pair.cosine)
+    figures = changed, number(pair.max_abs), place, _distance(pair), cosine(pair.cosine)
     return printable(pair.a.name), dtypes_of(pair), *figures
 
 
 def _weight_row(pair: TensorDiff) -> tuple[str, ...]:
-    figures = percent(pair.rel_l2), _decibels(pair.snr_db), f"{pair.b.bits:.2f}", number(pair.max_abs)
+    figures = _distance(pair), _decibels(pair.snr_db), f"{pair.b.bits:.2f}", number(pair.max_abs)
     return printable(pair.a.name), dtypes_of(pair), *figures
 
 
 def _group_row(group: GroupDiff) -> tuple[str, ...]:
-    figures = f"{group.tensors:,}", percent(group.rel_l2), _decibels(group.snr_db), f"{group.bits_per_weight:.2f}"
+    figures = f"{group.tensors:,}", _distance(group), _decibels(group.snr_db), f"{group.bits_per_weight:.2f}"
     return printable(group.name), *figures
 
 

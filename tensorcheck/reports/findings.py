@@ -70,8 +70,8 @@ def footer_lines(report: JobReport, quiet: bool = False) -> Iterator[str]:
 
 def terms_lines(report: JobReport, quiet: bool) -> Iterator[str]:
     """Says what was left out. A quiet report still says what would have failed it."""
-    yield from gap_lines(() if quiet else report.not_checked)
     yield from suppressed_lines(item for item in report.suppressed if item.would_fail or not quiet)
+    yield from gap_lines(() if quiet else report.not_checked)
 
 
 def is_a_problem(finding: Finding) -> bool:

@@ -70,14 +70,13 @@ def closing_lines(report: ScanReport, tally: Tally, quiet: bool) -> Iterator[str
         yield from npu_lines(report.npu)
     if quiet and not report.values_read:
         yield "not checked: the values: only headers were read"
+    if report.policy is not None and not quiet:
+        yield f"policy: {printable(report.policy)}"
+    if report.verdict == "incomplete" and not quiet:  # all that was not checked follows, the causes on standard error
+        yield f"{badge('INCOMPLETE')}: {tally}, and not everything could be checked"
     yield from terms_lines(report, quiet)
-    if not quiet:
-        if report.policy is not None:
-            yield f"policy: {printable(report.policy)}"
-        if report.verdict == "incomplete":
-            yield f"{badge('INCOMPLETE')}: {tally}, and not everything could be checked"
-        elif tally.shown > 1:
-            yield str(tally)
+    if report.verdict != "incomplete" and tally.shown > 1 and not quiet:
+        yield str(tally)
 
 
 def seal_lines(report: "SealReport", view: View) -> Iterator[str]:

@@ -9,8 +9,11 @@ VALUES_DIFFER = Rule(
     "error",
     "Tensors that differ by more than is allowed. By default no difference is; `--rtol`, `--atol` and `--max-rel-l2` "
     "allow some.",
-    "If some change is expected, say how much with --rtol, --atol or --max-rel-l2.",
+    "This FAIL says only that the two differ, as they do after any training. To allow some change, say how much with "
+    "--rtol, --atol or --max-rel-l2.",
 )
+OVER_THE_BOUND = "The worst pairs are listed first. Redo the step that made B, or raise the bound if that is expected."
+ONE_IS_DAMAGED = "One side has a NaN or an Inf where the other has not. `tensorcheck scan` says where."
 TENSORS_DIFFER = Rule(
     "tensors-differ",
     "error",

@@ -1,5 +1,7 @@
 """Rules about NaN and Inf."""
 
+from dataclasses import replace
+
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, Scope, TensorReport
 from tensorcheck.records.tensors import Purpose, Tensor
@@ -13,10 +15,11 @@ NAN = Rule(
     "nan",
     "error",
     "Any NaN, in any dtype. In a log or a metric that was pickled beside the weights, it is a note.",
-    "Training diverged, or a merge or conversion went wrong. Go back to an earlier checkpoint, or redo that step. If "
-    "only a few values are bad, `tensorcheck repair` can replace them, with `--from` or `--fill zero`.",
+    "Training diverged, or a merge or conversion went wrong. Go back to an earlier checkpoint, or redo that step.",
     scope=Scope.ALL,
 )
+MAX_FILLED = 0.01  # the share of a tensor's values that `repair` sets to 0, unless it is forced
+ARE_FEW = "So few values can also be replaced by `tensorcheck repair`, with `--from` a sound copy or `--fill zero`."
 IN_LOG = "It is in a log or a metric, on which no weight depends. Loss scaling logs the steps that it skips."
 
 
@@ -25,7 +28,7 @@ def nan(context: TensorContext) -> Finding | None:
     count = context.found.nan
     if not count:
         return None
-    finding = context.located(NAN, f"{count:,} NaN", Matches(count, context.measured.first_nan or 0))
+    finding = _located(context, NAN, f"{count:,} NaN", Matches(count, context.measured.first_nan or 0))
     return finding.excused(IN_LOG if context.tensor.purpose is Purpose.LOG else None)
 
 
@@ -37,8 +40,7 @@ INF = Rule(
     "weights; a single bookkeeping number, such as a best score or a loss; a clipping bound, such as `input_min`; and "
     "a running minimum or maximum that has seen no data, such as an observer's `min_val` that is all +Inf.",
     "A value overflowed, in training or in a cast to a narrower dtype. Go back to an earlier checkpoint, or convert to "
-    "a dtype with more range. If only a few values are bad, `tensorcheck repair` can replace them, with `--from` or "
-    "`--fill zero`.",
+    "a dtype with more range.",
     scope=Scope.ALL,
 )
 IN_BOOKKEEPING = "A score or a loss starts at Inf on purpose, and no weight depends on it."
@@ -60,7 +62,14 @@ def inf(context: TensorContext) -> Finding | None:
         signs["-Inf"] = Matches(found.neginf, measured.first_neginf or 0)
     what = " and ".join(f"{where.number:,} {sign}" for sign, where in signs.items())
     counts, firsts = zip(*signs.values(), strict=True)
-    return context.located(INF, what, Matches(sum(counts), min(firsts))).excused(excuse)
+    return _located(context, INF, what, Matches(sum(counts), min(firsts))).excused(excuse)
+
+
+def _located(context: TensorContext, rule: Rule, what: str, where: Matches) -> Finding:
+    """Advises a repair only if that would leave the tensor nearly whole."""
+    finding, found = context.located(rule, what, where), context.found
+    bad = sum(count or 0 for count in (found.nan, found.posinf, found.neginf))
+    return replace(finding, advice=f"{rule.advice} {ARE_FEW}") if bad <= MAX_FILLED * found.count else finding
 
 
 def why_inf_is_healthy(tensor: Tensor, found: TensorReport) -> str | None:

@@ -16,7 +16,7 @@ def test_each_command_has_examples_that_it_accepts(name):
 
 
 def test_the_options_of_the_npu_stand_apart():
-    usual, of_the_npu = run("scan", "--help").stdout.split("Options of the virtual NPU")
+    usual, of_the_npu = run("scan", "--help").stdout.split("Options of the imitated AI chip")
     assert ("--strict" in usual, "--trace" in usual, "--trace" in of_the_npu) == (True, False, True)
 
 

@@ -7,14 +7,14 @@ from tensorcheck.checkpoints.combine import Combined
 from tensorcheck.checkpoints.pair import Pairs, Side, load_side
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.diff.documents import with_documents_compared
-from tensorcheck.commands.diff.drifts import drifts_of, errors_by_group, kind_of, layer_of
+from tensorcheck.commands.diff.drifts import drifts_of, errors_by_kind, errors_by_layer
 from tensorcheck.commands.diff.results import ranked, report_of, result_of
 from tensorcheck.devices.workspace import Tolerance
 from tensorcheck.encodings.views import View
 from tensorcheck.execution.run import Reader
 from tensorcheck.records.comparisons import Allowance, DiffReport, Renames
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.comparisons import VALUES_DIFFER
+from tensorcheck.rules.comparisons import OVER_THE_BOUND, VALUES_DIFFER
 from tensorcheck.words import listed
 
 
@@ -63,11 +63,11 @@ def _compare_values(
     drifts |= of_decoded
     has_codes = any(x.encoding or y.encoding for x, y in pairs.comparable)
     candidates = (*report.tensors, *decoded) if has_codes else decoded
-    quantised = [pair for pair in candidates if pair.is_quantised and pair.a.count]
-    by_layer, by_kind = (errors_by_group(quantised, drifts, key) for key in (layer_of, kind_of))
+    quantised = [pair for pair in candidates if pair.is_quantised]
+    by_layer, by_kind = errors_by_layer(quantised, drifts) or report.by_layer, errors_by_kind(quantised, drifts)
     findings = report.findings
     moved = [pair.name for pair in decoded if not pair.allowed]
     if moved and all(pair.allowed for pair in report.tensors):
         problem = f"The stored tensors are within the bounds, but once decoded {listed(moved)} moved further"
-        findings += (VALUES_DIFFER.finding(problem, None),)
+        findings += (VALUES_DIFFER.finding(problem, None, advice=OVER_THE_BOUND),)
     return replace(report, findings=findings, decoded=decoded, by_layer=by_layer, by_kind=by_kind)

@@ -1,8 +1,9 @@
-"""The drift of each pair of tensors, and of groups of quantised ones."""
+"""The drift of each pair of tensors, and of each layer and each kind."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import itemgetter, or_, sub
@@ -22,9 +23,10 @@ from tensorcheck.formulas.layout import Layout
 from tensorcheck.records.comparisons import GroupDiff, TensorDiff
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.arrays import Array
-from tensorcheck.words import nan_last
+from tensorcheck.words import nan_last, natural
 
 DRIFT = Layout(NO_DRIFT)
+EMBEDDING = re.compile(r"emb(?!ed_out)|wte|wpe|shared|stem")
 LAYER = re.compile(r"(.*?(?:\A|\.)\d+)\.(.*)", re.DOTALL)  # and the rest of the name
 
 
@@ -86,24 +88,37 @@ def _columns(rows: Sequence[tuple[Any, ...]]) -> list[Iterable[Any]]:
     return [map(itemgetter(place), rows) for place in range(len(rows[0]))]
 
 
-def errors_by_group(
+def errors_by_layer(pairs: Iterable[TensorDiff], drifts: Mapping[str, Drift]) -> tuple[GroupDiff, ...]:
+    """Gives them in the model's order, as far as names tell: embeddings, an encoder, other layers, the rest."""
+
+    def place(layer: GroupDiff) -> tuple[object, ...]:
+        is_numbered, name = LAYER.fullmatch(f"{layer.name}."), layer.name
+        return 1 if is_numbered else 0 if EMBEDDING.search(name) else 2, "encoder" not in name, natural(name)
+
+    return tuple(sorted(_errors_by_group(pairs, drifts, layer_of), key=place))
+
+
+def errors_by_kind(pairs: Iterable[TensorDiff], drifts: Mapping[str, Drift]) -> tuple[GroupDiff, ...]:
+    return tuple(sorted(_errors_by_group(pairs, drifts, kind_of), key=lambda kind: nan_last(kind.rel_l2), reverse=True))
+
+
+def _errors_by_group(
     pairs: Iterable[TensorDiff], drifts: Mapping[str, Drift], key: Callable[[str], str]
-) -> tuple[GroupDiff, ...]:
+) -> Iterator[GroupDiff]:
     groups = defaultdict(list)
     for pair in pairs:
-        groups[key(pair.a.name)].append(pair)
-    found = []
+        if pair.b.count:
+            groups[key(pair.a.name)].append(pair)
     for name, members in groups.items():
         bits = sum(pair.b.bits * pair.b.count for pair in members) / sum(pair.b.count for pair in members)
-        _, rel_l2, _ = finish_drift(total(drifts[pair.a.name] for pair in members))
-        found.append(GroupDiff(name, len(members), rel_l2, bits))
-    return tuple(sorted(found, key=lambda loss: nan_last(loss.rel_l2), reverse=True))
+        _, rel_l2, cosine = finish_drift(total(drifts[pair.a.name] for pair in members))
+        yield GroupDiff(name, len(members), rel_l2, bits, was_zero=rel_l2 == math.inf and cosine is None)
 
 
 def layer_of(name: str) -> str:
     """Gives the layer that a tensor is in. What is in no layer, as an embedding is, stands for itself."""
     found = LAYER.fullmatch(name)
-    return found[1] if found else name.removesuffix(".weight")
+    return found[1] if found else name.removesuffix(".weight").removesuffix(".bias")
 
 
 def kind_of(name: str) -> str:

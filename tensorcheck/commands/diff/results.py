@@ -6,14 +6,21 @@ from itertools import chain
 from operator import attrgetter
 
 from tensorcheck.checkpoints.pair import Pair, Pairs, Side, name_of
-from tensorcheck.commands.diff.drifts import reals_in, total
+from tensorcheck.commands.diff.drifts import errors_by_layer, reals_in, total
 from tensorcheck.execution.run import Reader
-from tensorcheck.formulas.drift import BOTH_NAN, BOTH_NEGINF, BOTH_POSINF, NO_DRIFT, Drift, finish_drift
+from tensorcheck.formulas.drift import BOTH_NAN, BOTH_NEGINF, BOTH_POSINF, NO_DRIFT, UNLIKE, Drift, finish_drift
 from tensorcheck.records import Finding, TensorReport
 from tensorcheck.records.comparisons import Allowance, DiffReport, TensorDiff
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import masks, roles
-from tensorcheck.rules.comparisons import SHARED_INF, SHARED_NAN, TENSORS_DIFFER, VALUES_DIFFER
+from tensorcheck.rules.comparisons import (
+    ONE_IS_DAMAGED,
+    OVER_THE_BOUND,
+    SHARED_INF,
+    SHARED_NAN,
+    TENSORS_DIFFER,
+    VALUES_DIFFER,
+)
 from tensorcheck.rules.finiteness import why_inf_is_healthy
 from tensorcheck.rules.structure import crc_findings
 from tensorcheck.words import counted, listed
@@ -36,16 +43,17 @@ def report_of(
     drifts = drifts | _without_healthy_inf(alike, drifts, reader)
     tensors = [result_of(x, y, drifts[x.name], Allowance() if x.name in judged_apart else allowance) for x, y in alike]
     idle = _idle_masks([pair.a for pair in tensors if not pair.changed], drifts, reader)
-    learned = (drifts[t.a.name] for t in tensors if not t.a.dtype.is_integer and t.a not in idle)
-    _, rel_l2, cosine = finish_drift(total(learned))
+    learned = [pair for pair in tensors if not pair.a.dtype.is_integer and pair.a not in idle]
+    _, rel_l2, cosine = finish_drift(total(drifts[pair.a.name] for pair in learned))
     plain = [pair for pair in tensors if pair.a.name not in judged_apart]
     return DiffReport(
         a=name_of(a),
         b=name_of(b),
         allowance=allowance,
         tensors=ranked(tensors),
-        rel_l2=rel_l2,
+        rel_l2=rel_l2 if learned else None,
         cosine=cosine,
+        by_layer=errors_by_layer(learned, drifts) if rel_l2 else (),
         reshaped=reshaped,
         only_in_a=pairs.only_in_a,
         only_in_b=pairs.only_in_b,
@@ -92,8 +100,10 @@ def _findings(
 ) -> Iterator[Finding]:
     if moved := sum(not pair.allowed for pair in tensors):
         verb = "differs" if moved == 1 else "differ"
-        how = "" if allowance == Allowance() else " by more than is allowed"
-        yield VALUES_DIFFER.finding(f"{moved:,} of {counted(len(tensors), 'pair')} {verb}{how}", None)
+        how, advice = ("", None) if allowance == Allowance() else (" by more than is allowed", OVER_THE_BOUND)
+        if any(not pair.allowed and drifts[pair.name].counts.marks & UNLIKE for pair in tensors):
+            advice = ONE_IS_DAMAGED
+        yield VALUES_DIFFER.finding(f"{moved:,} of {counted(len(tensors), 'pair')} {verb}{how}", None, advice=advice)
     counts = {"only in A": len(pairs.only_in_a), "only in B": len(pairs.only_in_b), "reshaped": reshaped}
     if any(counts.values()):
         yield TENSORS_DIFFER.finding(", ".join(f"{count:,} {how}" for how, count in counts.items() if count), None)

@@ -25,11 +25,9 @@ from tensorcheck.formulas.bands import IN_BANDS
 from tensorcheck.formulas.finiteness import IS_INF, IS_NAN
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import masks
-from tensorcheck.rules.finiteness import INF, NAN
+from tensorcheck.rules.finiteness import INF, MAX_FILLED, NAN
 from tensorcheck.storage.arrays import Array
 from tensorcheck.words import percent
-
-MAX_FILLED = 0.01  # of a tensor's values, unless the fill is forced
 
 
 class NonFiniteValues:

@@ -80,6 +80,10 @@ def tree_at(given: str) -> Tree:
     return tree
 
 
+def target_for(tree: Tree, typed: str) -> str:
+    return typed.rstrip(os.sep) if tree.is_folder or os.path.isdir(typed) else typed
+
+
 def check_target(tree: Tree, source: str | None, target: str, force: bool) -> None:
     """Raises unless the target can be written without touching the input, the source or unrelated work."""
     if not os.path.basename(target) or os.path.basename(target) in (os.curdir, os.pardir):

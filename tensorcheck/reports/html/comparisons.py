@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tensorcheck.records.comparisons import Allowance, DiffReport, GroupDiff, KlReport, TensorDiff
 from tensorcheck.records.documents import Change
 from tensorcheck.reports import View, comparisons
-from tensorcheck.reports.comparisons import described, dtypes_of
+from tensorcheck.reports.comparisons import described, distance_of, dtypes_of
 from tensorcheck.reports.html import plots
 from tensorcheck.reports.html.heatmap import Quantity, heat_map
 from tensorcheck.reports.html.markup import LEVELS, Level, level_of, model_name
@@ -34,17 +34,19 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
 
     def mark(pair: TensorDiff) -> Mark:
         """Gives a pair's cell. With no bounds every colour is a fault, and crosses would only hide the colours."""
-        is_plain = report.allowance == Allowance() and report.adapter is None and 0 < pair.rel_l2 < math.inf
+        has_moved = pair.was_zero or 0 < pair.rel_l2 < math.inf
+        is_plain = report.allowance == Allowance() and report.adapter is None and has_moved
         remark = outcomes.get(pair.name, "" if pair.allowed or is_plain else "more than is allowed")
         remarks = filter(None, (remark, "both sides have NaN or Inf" if pair.is_damaged_alike else ""))
-        return Mark(pair.name, pair.rel_l2, _doubt(pair) if is_plain else level(pair), "; ".join(remarks))
+        value, own_level = "was zero in A" if pair.was_zero else pair.rel_l2, _doubt(pair) if is_plain else level(pair)
+        return Mark(pair.name, value, own_level, "; ".join(remarks), is_a_matrix=len(pair.a.shape) > 1)
 
     unpaired = list(_unpaired(report))
     marks = [*map(mark, (*report.tensors, *report.decoded))]
     marks += (Mark(name, "not compared", own_level, why) for own_level, name, why in unpaired)
     faults = [f for f in report.findings if f.rule not in SUMS_OF_CELLS and f.severity != "note"]
     marks += (Mark(f.tensor, "damaged", level_of([f]), f.problem) for f in faults if f.tensor is not None)
-    title, unit = "Quantisation error" if report.by_layer else "Drift", DRIFT
+    title, unit = "Quantisation error" if report.by_kind else "Drift", DRIFT
     if report.adapter is not None:
         title, unit = "Distance from an exact merge", DRIFT._replace(zero="exact")
     drift = heat_map(title, unit, marks, (finding for finding in faults if finding.tensor is None))
@@ -55,8 +57,8 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
         _pairs("Pairs", [(level(pair), pair) for pair in report.tensors]),
         _pairs("Decoded weights", [(level(pair), pair) for pair in report.decoded]),
         DataTable("Not compared", {"tensor": "name", "why": "prose"}, unpaired),
-        _losses("layer", report.by_layer),
-        _losses("kind", report.by_kind),
+        _losses("layer", report.by_layer, bool(report.by_kind)),
+        _losses("kind", report.by_kind, True),
     ]
     return page(report, Heading("diff", subject, comparisons.diff_summary(report), facts), [drift], tables)
 
@@ -83,7 +85,7 @@ def _pairs(title: str, pairs: Sequence[tuple[Level, TensorDiff]]) -> DataTable:
     columns |= {"dtype": "text", "shape": "shape", "changed": "count", "max abs": "number", "at": "text"}
     rows = (
         (
-            *(level, p.name, p.rel_l2),
+            *(level, p.name, distance_of(p)),
             *((p.snr_db, p.b.bits) if p.is_quantised else (None, None)),
             *(dtypes_of(p), p.a.shape, p.changed, p.max_abs, p.index, p.cosine),
         )
@@ -92,9 +94,12 @@ def _pairs(title: str, pairs: Sequence[tuple[Level, TensorDiff]]) -> DataTable:
     return DataTable(title, columns | {"cosine": "cosine"}, rows)
 
 
-def _losses(group: str, losses: Iterable[GroupDiff]) -> DataTable:
+def _losses(group: str, losses: Iterable[GroupDiff], are_quantised: bool) -> DataTable:
     columns: dict[str, ColumnKind] = {group: "name", "rel L2": "percent", "SNR dB": "number", "bits": "number"}
-    rows = (("", loss.name, loss.rel_l2, loss.snr_db, loss.bits_per_weight, loss.tensors) for loss in losses)
+    rows = (
+        ("", x.name, distance_of(x), *((x.snr_db, x.bits_per_weight) if are_quantised else (None, None)), x.tensors)
+        for x in losses
+    )
     return DataTable(f"By {group}", columns | {"weights": "count"}, rows)
 
 

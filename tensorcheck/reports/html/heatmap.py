@@ -48,7 +48,9 @@ def heat_map(title: str, quantity: Quantity, marks: Iterable[Mark], unplaced: It
     cells = [cell for stack in stacks for row in stack.rows for cell in row.cells if cell]
     shown = [_worst(cell) for cell in cells]
     logs = _logs(shown)
-    shades, faults = _shades(logs or [0], _logs(mark for mark in shown if not mark.level)), _by_rule(unplaced)
+    matrices = [mark for mark in shown if mark.is_a_matrix]
+    scaled = matrices if len(_logs(matrices)) > 1 else shown  # biases and norms would take up most of the colours
+    shades, faults = _shades(_logs(scaled) or [0], _logs(mark for mark in scaled if not mark.level)), _by_rule(unplaced)
     if faults:
         stacks.insert(0, MapBlock("other findings", (), [MapRow(mark.name, [[mark]]) for mark in faults]))
     legend = [_ramp(shades, logs, quantity)] if logs else []
@@ -68,7 +70,7 @@ def _by_rule(findings: Iterable[Finding]) -> list[Mark]:
 
 
 def _logs(marks: Iterable[Mark]) -> list[float]:
-    return [math.log10(value) for _, value, _, _ in marks if not isinstance(value, str) and 0 < value < math.inf]
+    return [math.log10(value) for _, value, *_ in marks if not isinstance(value, str) and 0 < value < math.inf]
 
 
 def _shades(logs: Sequence[float], of_sound: Sequence[float]) -> Shades:
@@ -100,9 +102,7 @@ def _block(stack: MapBlock, shades: Shades, quantity: Quantity) -> str:
     columns = max(len(row.cells) for row in stack.rows)
     lines = [f"<h3>{text(shortened(stack.title, MAX_LABEL))}</h3>"]
     if stack.layers:
-        step = next(step for step in (1, 2, 4, 5, 10, 20) if columns <= step * MAX_TICKS)
-        ticks = (f"<b>{'' if i % step else layer}</b>" for i, layer in enumerate(stack.layers))
-        lines.append(f'<span></span><div class="ticks">{"".join(ticks)}</div>')
+        lines.append(ticks_of(stack.layers, MAX_TICKS))
     for label, cells in stack.rows:
         strip = "".join(_cell(cell, shades, quantity) for cell in cells) + "<i></i>" * (columns - len(cells))
         if columns == 1:
@@ -110,6 +110,13 @@ def _block(stack: MapBlock, shades: Shades, quantity: Quantity) -> str:
         wrapped = text(shortened(label, MAX_LABEL)).replace(".", ".<wbr>")
         lines.append(f"<span>{wrapped}</span><div>{strip}</div>")
     return f'<div class="stack{" wide" if columns > NARROW else ""}">{"".join(lines)}</div>'
+
+
+def ticks_of(labels: Sequence[object], most: int) -> str:
+    """Gives a stack's first row, which labels some of its columns."""
+    step = next(step for step in (1, 2, 4, 5, 8, 10, 16, 20, len(labels)) if len(labels) <= step * most)
+    ticks = (f"<b>{'' if i % step else label}</b>" for i, label in enumerate(labels))
+    return f'<span></span><div class="ticks">{"".join(ticks)}</div>'
 
 
 def _cell(marks: Sequence[Mark], shades: Shades, quantity: Quantity) -> str:

@@ -24,8 +24,9 @@ def text(words: str) -> str:
 
 
 def shortened(words: str, length: int) -> str:
-    """Keeps the end, which tells names and paths apart."""
-    return words if len(words) <= length else f"…{words[1 - length :]}"
+    """Keeps the start, which names the model or its part, and the end, which tells its neighbours apart."""
+    start = (length - 1) // 2
+    return words if len(words) <= length else f"{words[:start]}…{words[start + 1 - length :]}"
 
 
 def model_name(path: str) -> str:

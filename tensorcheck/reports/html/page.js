@@ -1,9 +1,10 @@
 "use strict";
 
-const ROWS_IN_VIEW = 20;
-const MAX_SCROLL = 8e6; // pixels; browsers refuse elements that are much taller
-const WIDTHS = { name: 560, prose: 680, other: 130 }; // the most that a column needs
-const LEAST_NAME_WIDTH = 260;
+const FIRST_ROWS = 20;
+const MORE_ROWS = 1000; // that one click adds
+const NAME_WIDTHS = [680, 560, 440, 360]; // pixels; a table takes the first with which it fits
+const MAX_PARTS = 200; // of a name, which is more than its cell shows
+const WHOLE_WORDS = ["nan", "inf", "error", "warning", "pass", "fail"]; // or `nan` would find `finance`
 
 const isText = (kind) => ["name", "prose", "text"].includes(kind);
 const significant = (x, digits) =>
@@ -29,7 +30,7 @@ function shown(cell, kind) {
 function sortKey(cell, kind) {
   if (isText(kind)) return shown(cell, kind).replace(/\d+/g, (digits) => digits.padStart(20, "0"));
   if (Array.isArray(cell)) return cell.reduce((product, length) => product * length, 1);
-  return cell === null ? -Infinity : cell === "NaN" ? Infinity : Number(cell);
+  return Number.isNaN(Number(cell)) ? Infinity : Number(cell);
 }
 
 // What the filter searches in a row: its level, its words and shapes, and the headings of its tallies that are not 0.
@@ -57,6 +58,7 @@ function fitsGlob(term, pieces) {
 function testOf(word) {
   const shape = /^\(?(\d+(?:[x\u00d7,]\d+)+|\d+(?=,\)))[,)]*$/.exec(word)?.[1].replace(/\D/g, ",");
   if (shape) return (term) => term === `[${shape}]` || (term[0] !== "[" && term.includes(word));
+  if (WHOLE_WORDS.includes(word)) return (term) => term.replace("infinity", "inf").split(/[^a-z]/).includes(word);
   if (!word.includes("*")) return (term) => term.includes(word);
   const globs = [word, `*.${word}`].map((glob) => glob.split("*"));
   return (term) => globs.some((pieces) => fitsGlob(term, pieces));
@@ -68,17 +70,18 @@ function element(parent, tag, properties = {}) {
   return parent.appendChild(Object.assign(document.createElement(tag), properties));
 }
 
+const isBlank = (cell) => cell === null || cell === "";
+
 class Table {
   constructor(section, headings, rows) {
-    const isEmpty = (cell, kind) => cell === null || cell === "" || (kind === "tally" && cell === 0);
+    const isEmpty = (cell, kind) => isBlank(cell) || (kind === "tally" && cell === 0);
     this.columns = headings
       .map(([name, kind], place) => ({ name, kind, place }))
       .filter(({ kind, place }) => rows.some((row) => !isEmpty(row[place + 1], kind)));
     this.rows = this.sorted = rows;
     section.hidden = false;
     this.addBar(element(section, "div", { className: "bar" }));
-    this.view = element(section, "div", { className: "view", tabIndex: 0, onscroll: () => this.draw() });
-    this.view.style.maxWidth = `${this.columns.reduce((sum, { kind }) => sum + (WIDTHS[kind] ?? WIDTHS.other), 0)}px`;
+    this.view = element(section, "div", { className: "view", tabIndex: 0 });
     this.table = element(this.view, "table");
     this.heading = element(element(this.table, "thead"), "tr");
     for (const column of this.columns) {
@@ -86,8 +89,9 @@ class Table {
       element(header, "button", { textContent: column.name, onclick: () => this.sortBy(header, column) });
     }
     this.body = element(this.table, "tbody");
-    this.spacer = element(this.view, "div");
+    this.more = element(section, "button", { className: "more", onclick: () => this.draw(MORE_ROWS) });
     this.refresh();
+    addEventListener("pageshow", () => setTimeout(() => this.refreshIfChanged())); // after Back, the browser refills the bar
     addEventListener("resize", () => this.fit());
   }
 
@@ -104,9 +108,9 @@ class Table {
 
   sortBy(header, { kind, place }) {
     const isRising = header.ariaSort ? header.ariaSort === "descending" : isText(kind);
-    const keyed = this.rows.map((row) => [sortKey(row[place + 1], kind), row]);
+    const keyed = this.rows.filter((row) => !isBlank(row[place + 1])).map((row) => [sortKey(row[place + 1], kind), row]);
     keyed.sort(([a], [b]) => ((a > b) - (a < b)) * (isRising ? 1 : -1));
-    this.order(keyed.map(([, row]) => row));
+    this.order([...keyed.map(([, row]) => row), ...this.rows.filter((row) => isBlank(row[place + 1]))]);
     header.ariaSort = isRising ? "ascending" : "descending";
   }
 
@@ -117,41 +121,45 @@ class Table {
     this.refresh();
   }
 
+  refreshIfChanged() {
+    if (this.applied !== `${this.onlyProblems.checked} ${this.filter.value}`) this.refresh();
+  }
+
   refresh() {
+    this.applied = `${this.onlyProblems.checked} ${this.filter.value}`;
     const tests = testsOf(this.filter.value);
     const fits = (row) => tests.every((test) => (row.terms ??= termsOf(row, this.columns)).some(test));
     this.kept = this.sorted.filter((row) => (row[0] || !this.onlyProblems.checked) && fits(row));
     this.count.value = `${count(this.kept.length)} of ${count(this.rows.length)}`;
-    this.view.scrollTop = 0;
-    this.fit();
-  }
-
-  // Names give up their width to the numbers. The table stays in place, and the spacer gives the scroll bar its length.
-  fit() {
-    const { view, table } = this;
-    const nameWidth = (width) => table.style.setProperty("--name-width", `${width}px`);
-    nameWidth(WIDTHS.name);
-    this.draw();
-    const excess = table.offsetWidth - view.clientWidth;
-    if (excess > 0) nameWidth(Math.max((this.body.querySelector("div")?.offsetWidth ?? 0) - excess, LEAST_NAME_WIDTH));
-    const rowHeight = this.heading.offsetHeight;
-    this.spacer.style.height = `${Math.min(Math.max(this.kept.length - ROWS_IN_VIEW, 0) * rowHeight, MAX_SCROLL)}px`;
-    const lines = Math.min(this.rows.length, ROWS_IN_VIEW) + 1;
-    view.style.height = `${lines * rowHeight + view.offsetHeight - view.clientHeight}px`;
-  }
-
-  draw() {
-    const share = Math.min(this.view.scrollTop / Math.max(this.spacer.offsetHeight - 1, 1), 1);
-    const first = Math.round(Math.max(share, 0) * Math.max(this.kept.length - ROWS_IN_VIEW, 0));
     this.body.replaceChildren();
-    for (const [level, ...cells] of this.kept.slice(first, first + ROWS_IN_VIEW)) {
+    this.draw(FIRST_ROWS);
+  }
+
+  // Names give up their width to the numbers.
+  fit() {
+    const fits = NAME_WIDTHS.some((width) => {
+      this.table.style.setProperty("--name-width", `${width}px`);
+      return this.table.offsetWidth < this.view.parentElement.clientWidth;
+    });
+    this.view.classList.toggle("fits", fits);
+  }
+
+  // Adds rows. The table has no scroll bar of its own, which would trap the page's.
+  draw(added) {
+    const drawn = this.body.children.length;
+    for (const [level, ...cells] of this.kept.slice(drawn, drawn + added)) {
       const line = element(this.body, "tr", { className: level });
       for (const { kind, place } of this.columns) {
         const [cell, textContent] = [cells[place], shown(cells[place], kind)];
         const title = typeof cell === "number" ? cell : textContent;
-        element(element(element(line, "td", { className: `is-${kind}`, title }), "div"), "bdo", { textContent, dir: "ltr" });
+        const words = element(element(element(line, "td", { className: `is-${kind}`, title }), "div"), "bdo", { dir: "ltr" });
+        const parts = kind === "name" ? textContent.split(/(?<=[./])/, MAX_PARTS) : [textContent]; // a line may end after each
+        words.append(...parts.flatMap((part) => [document.createElement("wbr"), part]).slice(1));
       }
     }
+    const rest = this.kept.length - this.body.children.length;
+    Object.assign(this.more, { hidden: !rest, textContent: `Show ${count(Math.min(rest, MORE_ROWS))} more` });
+    this.fit();
   }
 }
 
@@ -167,4 +175,7 @@ document.addEventListener("click", ({ target }) => {
   const drawn = target.closest("circle, rect, .flag")?.querySelector("title").textContent;
   tip.value = drawn ?? target.closest("[title]")?.title ?? "";
   tip.hidden = !tip.value;
+});
+document.addEventListener("keydown", ({ key }) => {
+  if (key === "Escape") tip.hidden = true;
 });

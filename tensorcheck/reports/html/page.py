@@ -1,4 +1,4 @@
-"""One self-contained file. Tables are data, of which the script draws only the rows that are in view."""
+"""One self-contained file. Tables are data, of which the script draws the first rows, and more on request."""
 
 import base64
 import hashlib
@@ -10,15 +10,15 @@ from typing import Literal, NamedTuple
 from click import unstyle
 
 from tensorcheck.records import Finding, JobReport
-from tensorcheck.reports.findings import by_severity_and_rule, footer_lines, why_incomplete, worst_first
+from tensorcheck.reports.findings import by_severity_and_rule, footer_lines, why_incomplete
 from tensorcheck.reports.html.markup import level_of, text
 from tensorcheck.reports.json.writer import text_of
 from tensorcheck.words import printable
 
 SHOWN = 5  # findings of one rule, or things that were not checked, outside the table of all
 
-# A name that is too long loses its start, and prose its end. A tally is a count whose heading the filter takes for a
-# word of the rows where it is not 0, and which is left out if it is 0 in all.
+# Names and prose are wrapped. A tally is a count whose heading the filter takes for a word of the rows where it is
+# not 0, and which is left out if it is 0 in all.
 ColumnKind = Literal["name", "prose", "text", "shape", "count", "tally", "number", "percent", "cosine"]
 
 
@@ -36,6 +36,10 @@ class Heading(NamedTuple):
     subject: str  # a short name of the model, for the browser's tab
     summary: str
     facts: Mapping[str, str]
+    passes_as: str = "pass"  # unless the command did too little to say so
+
+    def outcome_of(self, report: JobReport) -> str:
+        return self.passes_as if report.passed else report.verdict
 
 
 def page(
@@ -51,7 +55,8 @@ def page(
     yield '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">'
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
     yield f'<meta http-equiv="Content-Security-Policy" content="{allowed}">'
-    yield f"<title>{report.verdict.upper()}: {text(heading.subject)} - tensorcheck {heading.command}</title>"
+    title = f"{heading.outcome_of(report).upper()}: {heading.subject} - tensorcheck {heading.command}"
+    yield f"<title>{text(title)}</title>"
     yield f"<style>{style}</style>"
     yield from _header(report, heading)
     if lead:
@@ -61,9 +66,13 @@ def page(
     yield f'<div class="figures">{"".join(figures)}</div>'
     for table in tables:
         yield from _table(table)
-    if any(len(group) > SHOWN for group in groups.values()):
+    if any(len(group) > len(_alike(group)[:SHOWN]) for group in groups.values()):
         columns: dict[str, ColumnKind] = {"tensor": "name", "severity": "text", "rule": "text", "problem": "prose"}
-        rows = ((level_of([f]), f.tensor, f.severity, f.rule, f.problem, f.path) for f in worst_first(report.findings))
+        rows = (
+            (level_of(own), own[0].tensor, *key, own[0].problem, ", ".join(f.path for f in own if f.path))
+            for key, group in groups.items()
+            for own in _alike(group)
+        )
         yield from _table(DataTable("All findings", columns | {"path": "name"}, rows))
     yield '<output id="tip" hidden></output><noscript><p>The tables need JavaScript.</p></noscript>'
     yield f"<script>{script}</script>\n</html>"
@@ -71,7 +80,9 @@ def page(
 
 def _header(report: JobReport, heading: Heading) -> Iterator[str]:
     yield f"<header><p>tensorcheck {heading.command}</p>"
-    yield f'<h1><b class="{report.verdict}">{report.verdict}</b> {text(heading.summary)}</h1>'
+    outcome = heading.outcome_of(report)
+    look = outcome if outcome == report.verdict else "neutral"
+    yield f'<h1><b class="{look}">{outcome}</b> {text(heading.summary)}</h1>'
     terms = (f"<div><dt>{text(name)}</dt><dd>{text(fact)}</dd></div>" for name, fact in heading.facts.items())
     yield f"<dl>{''.join(terms)}</dl>"
     gaps = [f"not checked: {cause}" for cause in why_incomplete(report)]
@@ -82,14 +93,22 @@ def _header(report: JobReport, heading: Heading) -> Iterator[str]:
     yield f'<ul class="notes">{"".join(notes)}</ul></header>'
 
 
+def _alike(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Groups findings, so that a problem is told once however many saves or files have it."""
+    alike: dict[tuple[str | None, str], list[Finding]] = {}
+    for finding in findings:
+        alike.setdefault((finding.tensor, finding.problem), []).append(finding)
+    return list(alike.values())
+
+
 def _card(severity: str, rule: str, findings: Sequence[Finding]) -> str:
-    items = [
-        f"<li><code>{text(f.tensor or '')}</code> {text(f.problem)} <small>{text(f.path or '')}</small></li>"
-        for f in findings[:SHOWN]
-    ]
-    if len(findings) > SHOWN:
-        items.append(f"<li>and {len(findings) - SHOWN:,} more, in the last table</li>")
-    advice = "".join(f"<p>{text(advice)}</p>" for advice in dict.fromkeys(f.advice for f in findings[:SHOWN]))
+    shown, items = _alike(findings)[:SHOWN], []
+    for first, *others in shown:
+        place = text(first.path or "") + (f" and {len(others):,} more" if others else "")
+        items.append(f"<li><code>{text(first.tensor or '')}</code> {text(first.problem)} <small>{place}</small></li>")
+    if rest := len(findings) - sum(map(len, shown)):
+        items.append(f"<li>and {rest:,} more, in the last table</li>")
+    advice = "".join(f"<p>{text(advice)}</p>" for advice in dict.fromkeys(first.advice for first, *_ in shown))
     advice = re.sub(r"`([^`<]+)`", r"<code>\1</code>", advice)
     heading = f"<h2><b>{severity}</b> {rule}</h2>"
     return f'<section class="finding {severity}">{heading}<ul>{"".join(items)}</ul>{advice}</section>'

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Literal, NamedTuple
 
 from tensorcheck.records.comparisons import Histogram
@@ -12,8 +12,9 @@ from tensorcheck.words import number, rounded
 HEIGHT, TOP, BOTTOM = 250, 24, 210
 LANE = 24  # the height of a line for the values that the axis cannot hold
 MAX_SERIES, MAX_POINTS = 8, 300  # the style sheet has a colour for each series
-FLAGS = {"good": "last good", "warning": "warning, or not for resuming", "error": "failed"}  # the worst last
+FLAGS = {"good": "last good", "warning": "warning, or not for resuming", "error": "failed"}
 GLYPHS = {"good": "✓", "warning": "!", "error": "\N{MULTIPLICATION SIGN}"}
+SIGN_WIDTH = 4  # in percent of a plot
 LIMIT = 1e300  # beyond it, and below its inverse, the arithmetic of ticks would overflow
 MAX_TICKS = 4  # as many as fit across a phone
 LEAST_SPAN = 0.02  # as a share of the values, so that noise stays flat
@@ -125,12 +126,7 @@ def history(
     labelled = range(len(saves) - 1, -1, -math.ceil(len(saves) / MAX_TICKS))  # from the last, which matters most
     x_ticks = [(across[i], saves[i].tick) for i in reversed(labelled)]
     marks = [*heights.marks(), *_frame(x_ticks, x_title, heights.axis.titled(y_title))]
-    for run in runs:
-        for flag, i in {saves[i].flag: i for i in reversed(run) if saves[i].flag}.items():
-            tip = f"<title>{text(saves[i].name)}: {text(saves[i].remark or FLAGS[flag])}</title>"
-            line = f'<line x1="{across[i]}%" x2="{across[i]}%" y1="{TOP - 6}" y2="{BOTTOM}"/>'
-            glyph = f'<text x="{across[i]}%" y="{TOP - 10}" text-anchor="middle">{GLYPHS[flag]}</text>'
-            marks.append(f'<g class="flag {flag}">{tip}{line}{glyph}</g>')
+    marks += _flags(saves)
     for colour, (name, values) in enumerate(drawn.items()):
         kept = [max(run, key=lambda i: _height_rank(values[i])) for run in runs]
         marks.append(f'<g class="series s{colour}">')
@@ -149,6 +145,27 @@ def history(
     notes = [f"It draws the first {MAX_SERIES} of {len(series):,}."] if len(series) > MAX_SERIES else []
     notes += [f"Each point is the highest of {length:,} saves."] if length > 1 else []
     return figure("plot", title, _svg(marks), legend, " ".join(notes))
+
+
+def _flags(saves: Sequence[SavePoint]) -> Iterator[str]:
+    """Shades each stretch of saves that are flagged alike. The last good one is drawn on top."""
+    stretches = [list(own) for _, own in groupby(range(len(saves)), lambda i: saves[i].flag)]
+    width, signed = 100 / len(saves), dict.fromkeys(FLAGS, -math.inf)
+    for places in sorted(stretches, key=lambda places: saves[places[0]].flag == "good"):
+        first, left = saves[places[0]], places[0] * width
+        if not first.flag:
+            continue
+        names = first.name + (f" to {saves[places[-1]].name}" if len(places) > 1 else "")
+        parts = [f"<title>{text(names)}: {text(first.remark or FLAGS[first.flag])}</title>"]
+        parts.append(
+            f'<rect x="{left:.2f}%" width="{len(places) * width:.2f}%" y="{TOP - 6}" height="{BOTTOM - TOP + 6}"/>'
+        )
+        if left - signed[first.flag] >= SIGN_WIDTH:
+            signed[first.flag], middle = left, f"{left + width / 2:.2f}%"
+            anchor = "middle" if width >= SIGN_WIDTH else "end" if first.flag == "good" else "start"
+            parts.append(f'<line x1="{middle}" x2="{middle}" y1="{TOP - 6}" y2="{BOTTOM}"/>')
+            parts.append(f'<text x="{middle}" y="{TOP - 10}" text-anchor="{anchor}">{GLYPHS[first.flag]}</text>')
+        yield f'<g class="flag {first.flag}">{"".join(parts)}</g>'
 
 
 def distribution(

@@ -143,7 +143,10 @@ def _has_a_map(entries: Iterable[_ListedTensor]) -> bool:
 
 def _map(title: str, checkpoint: CheckpointReport, entries: Sequence[_ListedTensor]) -> str:
     marks = (
-        Mark(entry.name, _rms(entry), level_of(entry.findings), "; ".join(f.problem for f in entry.findings))
+        Mark(
+            *(entry.name, _rms(entry), level_of(entry.findings), "; ".join(f.problem for f in entry.findings)),
+            is_a_matrix=bool(entry.statistics and len(entry.statistics.shape) > 1),
+        )
         for entry in entries
         if not entry.is_decoded_too
     )

@@ -9,7 +9,7 @@ from tensorcheck.records.comparisons import CloseUp, DamageMap, TreeReport
 from tensorcheck.reports import View, tree
 from tensorcheck.reports.comparisons import described
 from tensorcheck.reports.html import plots
-from tensorcheck.reports.html.heatmap import Quantity, heat_map
+from tensorcheck.reports.html.heatmap import Quantity, heat_map, ticks_of
 from tensorcheck.reports.html.markup import figure, key, level_of, model_name, shared_folder
 from tensorcheck.reports.html.page import ColumnKind, DataTable, Heading, page
 from tensorcheck.reports.html.scan import norm_of
@@ -18,6 +18,7 @@ from tensorcheck.reports.text import STATISTICS
 from tensorcheck.words import byte_size, counted, natural, number, value_count
 
 SIZE = Quantity("size", "empty", lambda count: value_count(round(count)))
+COLUMN_TICKS = 4  # as many as fit across a phone
 LOOKS = {"N": "nan", "I": "inf", "H": "huge", "*": "wild", "0": "zero", ".": "blank"}  # of a damage map's letters
 
 
@@ -44,7 +45,7 @@ def _tree_lines(report: TreeReport) -> Iterator[str]:
     metadata = dict.fromkeys(("", *item) for file in report.files for item in file.metadata.items())
     tables = [DataTable("Tensors", columns, rows), DataTable("Metadata", {"key": "name", "value": "prose"}, metadata)]
     facts = {"holds": tree.contents_of(report)} if homes else {}
-    heading = Heading("show", model_name(report.path), report.path, facts)
+    heading = Heading("show", model_name(report.path), report.path, facts, passes_as="no value read")
     return page(report, heading, [heat_map("The whole model", SIZE, marks, unplaced)], tables)
 
 
@@ -68,7 +69,7 @@ def _close_up_lines(report: CloseUp) -> Iterator[str]:
 
 def _damage(damage: DamageMap) -> str:
     lines, height, width = damage
-    strips = []
+    strips = [ticks_of(range(0, width * len(lines[0]), width), COLUMN_TICKS)]
     for row, line in enumerate(lines):
         top = row * height
         cells = (

@@ -41,6 +41,7 @@ class Mark(NamedTuple):
     value: float | str
     level: Level = ""
     remark: str = ""
+    is_a_matrix: bool = False
 
 
 class MapRow(NamedTuple):

@@ -85,7 +85,7 @@ def test_the_map_of_a_quantised_model_has_each_weights_error(view, tmp_path):
     cells = figure(page, "Quantisation error").locator(".stack i[title]")
     fine, coarse = (float(tip.split()[1].rstrip("%")) for tip in tips(cells))
     assert (0.3 < fine < 0.8, 6 < coarse < 12) == (True, True)  # a step of 1/127 or 1/8 of the largest, over sqrt(12)
-    assert first_cells(table(page, "By layer")) == ["blk.1", "blk.0"]
+    assert first_cells(table(page, "By layer")) == ["blk.0", "blk.1"]
 
 
 def test_kl_plots_every_row(view, tmp_path):
@@ -139,3 +139,38 @@ def test_show_draws_one_tensors_values_and_damage(view, path):
     assert tips(page.locator(".stack i.nan")) == ["NaN, from row 4, column 9"]
     assert first_cells(table(page, "Bad values")) == ["[4, 9]", "[5, 9]"]
     assert page.locator("dd").last.inner_text() == "NaN"
+
+
+def test_the_colours_of_a_fine_tune_are_scaled_to_its_matrices(view, tmp_path):
+    a = {f"layers.{i}.{part}": x for i in range(12) for part, x in (("weight", W), ("bias", W[0]), ("gate", W[1] * 0))}
+    b = {f"layers.{i}.weight": W * (1.01 + i / 1000) for i in range(12)}
+    b |= {f"layers.{i}.{part}": W[0] * (1 + 4.0 ** (3 - i)) for i in range(12) for part in ("bias", "gate")}
+    page = view("diff", save(tmp_path / "a.safetensors", a), save(tmp_path / "b.safetensors", b), status=1)
+    assert (
+        len(set(page.locator('.stack i[title*=".weight"]').evaluate_all("cells => cells.map(c => c.className)"))) >= 8
+    )
+    assert marked(page, "blank") == {f"layers.{i}.gate" for i in range(12)}
+    assert "NaN or Inf" not in page.locator(".legend").inner_text()
+    assert first_cells(table(page, "By layer")) == [f"layers.{i}" for i in range(12)]
+
+
+def test_a_long_divergence_is_one_band_beside_the_last_good_save(view, tmp_path):
+    for step in range(200):
+        save(tmp_path / f"run/step-{step}.safetensors", {"fc": W * (math.nan if step >= 80 else 1)})
+    flags = figure(view("timeline", "run", status=1), "Norm of the weights").locator(".flag")
+    assert [tip.split(": ")[0] for tip in tips(flags)] == [
+        "step-80.safetensors to step-199.safetensors",
+        "step-79.safetensors",
+    ]
+    bad, good = (sign.bounding_box() for sign in flags.locator("text").all())
+    assert good["x"] + good["width"] <= bad["x"] + 1
+
+
+def test_the_map_of_a_tensor_numbers_its_columns(view, path):
+    page = view("show", save(path, {"x": planted(weights((64, 640)), (3, 5), math.nan)}), "x", status=1)
+    assert [label for label in page.locator(".damage .ticks b").all_text_contents() if label] == [
+        "0",
+        "160",
+        "320",
+        "480",
+    ]

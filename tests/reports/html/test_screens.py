@@ -63,11 +63,11 @@ def test_all_text_is_legible_and_on_the_screen(view, saves, command):
 
 
 @pytest.mark.parametrize("width", [375, 1280])
-def test_a_name_keeps_its_end_and_stays_beside_its_numbers(view, saves, width):
+def test_a_name_is_whole_and_stays_beside_its_numbers(view, saves, width):
     page = view("scan", "run", status=1)
     page.set_viewport_size({"width": width, "height": 800})
     tensors = table(page, "Tensors")
-    tensors.scroll_into_view_if_needed()
+    tensors.evaluate("section => section.scrollIntoView()")
     if width == 1280:
         expect(tensors.get_by_role("button", name="l2")).to_be_in_viewport(ratio=1)
     tensors.locator(".view").evaluate("view => view.scrollTo(view.scrollWidth, 0)")
@@ -75,8 +75,8 @@ def test_a_name_keeps_its_end_and_stays_beside_its_numbers(view, saves, width):
     frame = tensors.locator("td div").first
     expect(frame).to_be_in_viewport(ratio=1)
     shown, whole = frame.bounding_box(), frame.locator("bdo").bounding_box()
-    assert whole["width"] > shown["width"] > 250
-    assert whole["x"] + whole["width"] == pytest.approx(shown["x"] + shown["width"], abs=1)
+    assert whole["width"] <= shown["width"]
+    assert whole["height"] <= shown["height"]
 
 
 def test_a_fault_among_80_layers_can_be_seen_on_a_phone(view, saves):

@@ -96,10 +96,8 @@ def test_a_page_of_100000_tensors_is_small_and_loses_no_fault(view, path):
     tensors = table(page, "Tensors")
     tensors.get_by_role("button", name="max").click()
     assert first_cells(tensors)[0] == "layers.999.experts.99.bias"
-    tensors.locator(".view").evaluate("view => view.scrollTo(0, view.scrollHeight)")
-    tensors.locator(".view").scroll_into_view_if_needed()
-    expect(tensors.locator("td:first-child").last).to_have_text("layers.501.experts.7.bias")
-    expect(tensors.locator("td:first-child").last).to_be_in_viewport()
+    tensors.get_by_role("button", name="Show 1,000 more").click()
+    assert first_cells(tensors)[1019:] == ["layers.989.experts.80.bias"]
     tensors.get_by_label("Filter").fill("layers.77.*")
     expect(tensors.locator("output")).to_have_text("100 of 100,000")
     assert page.locator("*").count() < 2000
@@ -136,3 +134,65 @@ def test_an_incomplete_job_says_why(view, command):
 def test_a_command_says_so_if_it_lacks_the_report_that_a_name_calls_for(path, tmp_path):
     done = run("norm", save(path, LAYERS), "-o", "norm.html", cwd=tmp_path)
     assert (done.returncode, "no html report, so norm.html will hold plain text" in done.stderr) == (0, True)
+
+
+@pytest.fixture
+def store(tmp_path):
+    for number in range(200):
+        save(
+            tmp_path / "store" / f"finance-v{number}" / "model.safetensors",
+            {"fc": W * (math.nan if number > 190 else 1)},
+        )
+    return "store"
+
+
+def test_the_wheel_moves_the_page_and_a_button_shows_the_other_rows(view, store):
+    checkpoints = table(page := view("scan", store, status=1), "Checkpoints")
+    checkpoints.locator("td").first.hover()
+    page.mouse.wheel(0, 300)
+    page.wait_for_function("() => scrollY >= 300")
+    checkpoints.get_by_role("button", name="Show 180 more").click()
+    assert len(set(first_cells(checkpoints))) == 200
+    expect(checkpoints.locator(".more")).to_be_hidden()
+
+
+def test_nan_does_not_find_finance_and_a_filter_holds_after_back(view, store):
+    checkpoints = table(page := view("scan", store, status=1), "Checkpoints")
+    checkpoints.get_by_label("Filter").fill("nan")
+    expect(checkpoints.locator("output")).to_have_text("9 of 200")
+    page.goto("about:blank")
+    page.go_back()
+    expect(checkpoints.get_by_label("Filter")).to_have_value("nan")
+    expect(checkpoints.locator("output")).to_have_text("9 of 200")
+
+
+def test_a_problem_that_many_checkpoints_share_is_told_once(view, store):
+    (item,) = view("scan", store, status=1).locator(".finding li").all_text_contents()
+    assert item.endswith("and 8 more")
+
+
+def test_sorting_by_findings_leaves_the_sound_rows_last(view, path):
+    tensors = table(view("scan", save(path, DAMAGED), status=1), "Tensors")
+    for _ in range(2):
+        tensors.get_by_role("button", name="findings").click()
+        assert set(first_cells(tensors)[:3]) == {NAN, INF, ZERO}
+
+
+def test_a_long_name_is_shown_whole(view, path):
+    name = "encoder." + "a_long_part." * 12 + "weight"
+    cell = table(view("scan", save(path, {name: W}), status=0), "Tensors").locator("td div").first
+    assert cell.evaluate("div => div.scrollWidth <= div.clientWidth && div.scrollHeight <= div.clientHeight")
+
+
+def test_escape_closes_the_tip(view, path):
+    page = view("scan", save(path, LAYERS), status=0)
+    page.locator(".stack i[title]").first.click()
+    expect(page.locator("#tip")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(page.locator("#tip")).to_be_hidden()
+
+
+def test_show_gives_no_pass_to_values_that_it_has_not_read(view, path):
+    page = view("show", save(path, DAMAGED), status=0)
+    expect(page.locator("h1 b")).to_have_text("no value read")
+    assert "PASS" not in page.title()
