@@ -23,7 +23,7 @@ TRUNCATED = file_rule(
     "truncated",
     "error",
     "A file that ends early. The message gives the number of missing bytes and the tensors that are cut off. The "
-    "complete tensors are still read.",
+    "complete tensors are still read. It also reports an Orbax save that was never committed.",
     "A download, copy or save stopped early, or the disk was full. Fetch or save the file again, or complete it "
     "with `tensorcheck repair --from`.",
 )
@@ -84,5 +84,7 @@ def _crc_finding(tensor: Tensor, member: Member) -> Finding:
     if member.crc is None:
         problem, advice = "Its bytes do not unpack to the values that its shape takes", CHECKSUM_MISMATCH.advice
         return BAD_HEADER.finding(problem, member.path, tensor.name, advice=advice)
+    if member.path != member.file.path:  # a whole file, in which a CRC cannot tell the tensor
+        return CHECKSUM_MISMATCH.finding("The file does not have the CRC-32 that its archive gives", member.path)
     problem = "Its bytes do not have the CRC-32 that was saved with them"
     return CHECKSUM_MISMATCH.finding(problem, member.path, tensor.name)
