@@ -11,7 +11,7 @@ import pytest
 import tensorcheck
 from tensorcheck import npu, ops
 from tensorcheck.callbacks.options import Options
-from tensorcheck.records import Report
+from tensorcheck.records import JobReport, Report
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -33,9 +33,9 @@ def test_each_member_of_a_record_is_documented():
     rows = dict(re.findall(r"^\| `([A-Z]\w+)` \| (.*)", (DOCS / "python.md").read_text(), re.MULTILINE))
     records = {name: kind for name in tensorcheck.__all__ if is_dataclass(kind := getattr(tensorcheck, name))}
     assert rows.keys() == records.keys()
-    assert members_of(Report) | members_of(tensorcheck.GuardResult) <= words_in("python.md")
+    assert members_of(JobReport) | members_of(tensorcheck.GuardResult) <= words_in("python.md")
     for name, kind in records.items():
-        members = members_of(kind) - (members_of(Report) if issubclass(kind, Report) else set())
+        members = members_of(kind) - (members_of(JobReport) if issubclass(kind, Report) else set())
         assert members == set(re.findall(r"`(\w+)`", rows[name])), name
 
 

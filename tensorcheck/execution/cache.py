@@ -72,7 +72,11 @@ class CacheEntry:
         return [rows[key] for key in keys] if rows.keys() >= set(keys) else None
 
     def encode(self) -> tuple[bytes, bytes]:
-        """Gives the record and the numbers, as docs/store.md describes them."""
+        """Gives the record, and the numbers in little-endian order.
+
+        Those are each tensor's `Summary` as the kernels store it, then an int64 for each if there are `bands`, and then
+        the row norms as float64.
+        """
         table = self.table
         record = {
             "version": VERSION,

@@ -1,4 +1,15 @@
-"""The cache's entries, in SQLite. docs/store.md describes the format, whose version is in the file's name."""
+"""The cache's entries, in SQLite. The format's version is in the file's name. Its one table has these columns:
+
+- `name` is the real path, or the URL with a hash in place of its secrets.
+- `record` and `row_norms` are the JSON and the numbers that `encode` in `cache.py` gives.
+- `digest` is the SHA-256 of a JSON list of the name, the file's stamp and the length of `record`, followed by those two
+  columns. The list has a space after each comma. A local file's stamp is its inode, size, modification time and change
+  time in nanoseconds, and a URL's is its size and tag, joined by spaces. Other files that hold its values, and a hash
+  of how its quantised weights decode, follow after "; ".
+
+A row whose `name` ends in a zero byte and `seal` says whether the file matched its seal. Its `record` is `true` or
+`false`, and its stamp is followed by "; ", the sealed size, a space and the SHA-256 of the sealed hashes.
+"""
 
 import hashlib
 import json

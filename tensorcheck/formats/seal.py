@@ -1,4 +1,4 @@
-"""A seal: the names, sizes and block hashes of some files. docs/seals.md describes the format.
+"""A seal: the names, sizes and block hashes of some files. docs/reports.md describes the format.
 
 Every release opens the seals of those before it. A change to what a field means takes a new version.
 """

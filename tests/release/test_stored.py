@@ -20,7 +20,7 @@ from tests.release.examples import HERE, MANUAL, ROOT, write_examples
 RULES = " ".join(MANUAL["rules"].values()).split()
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def release(request):
     """The folder of a release's cache, with the file that it measured and the report of that scan."""
     return HERE / request.param

@@ -1,4 +1,4 @@
-"""The JSON of each command. docs/reports.md and the commands' pages describe the fields."""
+"""The JSON of each command. docs/reports.md describes the fields."""
 
 from __future__ import annotations
 
