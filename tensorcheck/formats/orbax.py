@@ -14,11 +14,18 @@ from tensorcheck.words import listed
 
 OF_A_STEP, OF_AN_ITEM = "_CHECKPOINT_METADATA", "_METADATA"
 TEMPORARY = ".orbax-checkpoint-tmp"  # in a folder's name until it is committed
-OTHER_DOCUMENTS = "_sharding", "array_metadatas/", "_strings.json"
+SHARDING = "_sharding"
+OTHER_DOCUMENTS = SHARDING, "array_metadatas/", "_strings.json"
 ARRAYS = "jax.Array", "np.ndarray", "scalar"
 OF_TREES = "StandardCheckpointHandler", "PyTreeCheckpointHandler", "PyTreeHandler"
 ADVICE = "The save was interrupted, or is still being written. Resume from an earlier one."
 UNCOMMITTED = Flaw("truncated", "The save was never committed", advice=ADVICE, cause=Cause.CUT_SHORT)
+NO_SHARDING = Flaw(
+    "missing-shard",
+    f"The save lacks {SHARDING}, so it can be restored only into a given target",
+    severity="warning",
+    advice="Copy the whole folder again, unless it was saved without that file on purpose.",
+)
 
 
 def claim(folder: Neighbourhood, names: Sequence[str]) -> Claim | None:
@@ -65,6 +72,8 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     if lost := [name for name in expected if name not in found]:
         header.flaws.append(Flaw("missing-shard", f"The save lacks {listed(lost)}, which {OF_AN_ITEM} lists", lost[0]))
     header.flaws += zarr.faults_of(files, (key for key in sorted(files.keys) if key.startswith(OTHER_DOCUMENTS)))
+    if SHARDING not in files.keys and any(_arrays_in(stated, ["jax.Array"]) if expected else ()):
+        header.flaws.append(NO_SHARDING)
     optax.mark_state(header.tensors, os.path.basename(folder.path))
     header.companions = files.versions_but(file)
     return header
@@ -76,10 +85,10 @@ def _parsed(file: OpenFile) -> dict[str, Any]:
     return parse_json(file.read(0, file.size))
 
 
-def _arrays_in(stated: dict[str, Any]) -> Iterator[str]:
+def _arrays_in(stated: dict[str, Any], kinds: Sequence[str] = ARRAYS) -> Iterator[str]:
     for leaf in stated["tree_metadata"].values():
         value = leaf["value_metadata"]
-        if value["value_type"] in ARRAYS and not value.get("skip_deserialize"):
+        if value["value_type"] in kinds and not value.get("skip_deserialize"):
             yield ".".join(str(step["key"]) for step in leaf["key_metadata"])
 
 

@@ -19,7 +19,10 @@ NAN = Rule(
     scope=Scope.ALL,
 )
 MAX_FILLED = 0.01  # the share of a tensor's values that `repair` sets to 0, unless it is forced
-ARE_FEW = "So few values can also be replaced by `tensorcheck repair`, with `--from` a sound copy or `--fill zero`."
+ARE_FEW = (
+    "In safetensors, PyTorch and GGUF files, `tensorcheck repair` can replace so few values, with `--from` a sound "
+    "copy or `--fill zero`."
+)
 IN_LOG = "It is in a log or a metric, on which no weight depends. Loss scaling logs the steps that it skips."
 
 
@@ -69,7 +72,8 @@ def _located(context: TensorContext, rule: Rule, what: str, where: Matches) -> F
     """Advises a repair only if that would leave the tensor nearly whole."""
     finding, found = context.located(rule, what, where), context.found
     bad = sum(count or 0 for count in (found.nan, found.posinf, found.neginf))
-    return replace(finding, advice=f"{rule.advice} {ARE_FEW}") if bad <= MAX_FILLED * found.count else finding
+    are_few = context.path is not None and bad <= MAX_FILLED * found.count
+    return replace(finding, advice=f"{rule.advice} {ARE_FEW}") if are_few else finding
 
 
 def why_inf_is_healthy(tensor: Tensor, found: TensorReport) -> str | None:

@@ -18,23 +18,23 @@ TITLE = "What `probe` finds"
 LOAD_MISMATCH = Rule(
     "load-mismatch",
     "error",
-    "The library's own loader raises, or leaves a weight at its random start. Weights that it ignores are a warning, "
-    "unless they are the head of another task.",
+    "Weights that the library's own loader cannot use. It raises, or leaves a weight at its random start. Weights that "
+    "it ignores are a warning, unless they are the head of another task.",
     "The weights were saved from another class or config, or with a wrapper still on. Save them again from the model "
     "that the config describes.",
 )
 GIBBERISH = Rule(
     "gibberish",
     "error",
-    "A loss that is at least 90% of that of guessing, on every sample of text that fits the tokenizer.",
+    "A loss that is about that of guessing. It is at least 90% of that, on each sample that fits the tokenizer.",
     "The weights do not go with the config or the tokenizer, or were never trained. `--against` a sound copy names "
     "the layer. If the model is not meant for such text, give it some with `--text`.",
 )
 OUTPUTS_DIFFER = Rule(
     "outputs-differ",
     "error",
-    "The first layer whose added error stands out from the others', or is more than its weights' error explains; or a "
-    "mean KL over the bound, which by default is 1 nat.",
+    "A model that does not behave as its reference does. It names the first layer whose added error stands out, or is "
+    "more than its weights' error explains. Otherwise the mean KL is over the bound, which by default is 1 nat.",
     "A conversion or a merge went wrong there. `tensorcheck diff` shows which weights differ. For a fine-tune, give "
     "`--max-mean`, and then only that bound counts.",
 )

@@ -16,7 +16,7 @@ TITLE = "What goes wrong while a model runs"
 BAD_ACTIVATION = Rule(
     "bad-activation",
     "error",
-    "The module in which the first NaN or Inf was born, in the forward or the backward pass. Masks may hold -Inf. A "
+    "The module in which the first NaN or Inf was born. That may be in either pass, and masks may hold -Inf. A "
     "note names the module that has the least headroom to the limit of F16.",
     "Look there for a root, a logarithm or a quotient at zero, or for a value that grows without bound. "
     "`tensorcheck.scan(model)` says whether its weights are sound.",

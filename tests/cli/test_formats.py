@@ -143,9 +143,9 @@ def test_a_files_name_chooses_its_format_and_the_terminal_gets_the_summary(store
     assert (tmp_path / name).read_text("utf-8").startswith(start)
     assert re.fullmatch(r"PASS  \./a +3 tensors  5 values  F32 F64 I64  \d+ B in 2 shards", lines[0])
     assert lines[-3:] == [
-        "not checked: ./a/tf_model.tflite: it is a TFLite file, which is not read",
-        "suppressed: 1 huge-value (--ignore)",
         "INCOMPLETE: 1 passed, 2 failed, and not everything could be checked",
+        "suppressed: 1 huge-value (--ignore)",
+        "not checked: ./a/tf_model.tflite: it is a TFLite file, which is not read",
     ]
 
 

@@ -345,3 +345,8 @@ def test_an_exported_program(tmp_path):
     assert tensors_of(tensorcheck.scan(path)).keys() == {"weight", "bias", "table"}
     flip(path, 5000)
     assert "error checksum-mismatch" in alarms(path)
+
+
+def test_an_orbax_save_that_has_lost_its_sharding(real):
+    (real / "run/100/default/_sharding").unlink()
+    assert "warning missing-shard" in set(alarms(real / "run/100")) - set(alarms(real / "run/90"))
