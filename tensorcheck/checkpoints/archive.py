@@ -106,18 +106,26 @@ class _ReadArchive(Archive):
                 self.files[way] = replace(member, head=bytes(whole.read(member.offset, min(member.size, SNIFF_BYTES))))
 
     def _add_tar(self, whole: FilePart) -> None:
-        links, listed = {}, self._listed(whole)
+        """As in extracting, the last member of a name counts, and a hard link has what its target had at the time."""
+        links, listed = dict[str, str](), self._listed(whole)
         self.allowance.spend(len(listed), whole.size)
         for member in listed:
+            way = _way(member.name)
+            links.pop(way, None)
             if member.kind in tar.FILES:
                 part = whole.part(member.offset, member.size)
                 self._add(member.name, part.member(part.size, None))
+            elif member.kind == tar.HARD_LINK and _way(member.target) in self.files:
+                self._add_link(way, _way(member.target))
             elif member.kind in (tar.HARD_LINK, tar.SOFT_LINK):
                 beside = posixpath.dirname(member.name) if member.kind == tar.SOFT_LINK else ""
-                links[member.name] = posixpath.normpath(posixpath.join(beside, member.target))
+                links[way] = posixpath.normpath(posixpath.join(beside, member.target))
             elif member.size or member.kind == tar.SPARSE:
                 self._leave_out(member.name, "it is a sparse file, or a member of an unknown kind")
-        self._add_links({_way(name): target for name, target in links.items()})
+        for way, target in links.items():
+            for _ in range(MAX_LINKS):
+                target = links.get(target, target)
+            self._add_link(way, target)
 
     def _listed(self, whole: FilePart) -> list[tar.TarMember]:
         listed = list[tar.TarMember]()
@@ -130,15 +138,12 @@ class _ReadArchive(Archive):
             self.flaws = self.flaws or [damage(f"The archive is damaged: {str(error)[:200]}")]
         return listed
 
-    def _add_links(self, targets: dict[str, str]) -> None:
-        for way, target in targets.items():
-            for _ in range(MAX_LINKS):
-                target = targets.get(target, target)
-            if member := self.files.get(target):
-                self.allowance.spend(0, member.size)
-                self._add(way, member)
-            elif target not in self.folders:  # whose files are met under their own names
-                self._leave_out(way, "it is a link that leads out of the archive, or to nothing")
+    def _add_link(self, way: str, target: str) -> None:
+        if member := self.files.get(target):
+            self.allowance.spend(0, member.size)
+            self._add(way, member)
+        elif target not in self.folders:  # whose files are met under their own names
+            self._leave_out(way, "it is a link that leads out of the archive, or to nothing")
 
     def _add(self, name: str, member: Member) -> None:
         way, folders = _way(name), len(self.folders)

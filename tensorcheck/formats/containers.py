@@ -1,5 +1,6 @@
 """Looks at the first members of an archive or a compressed file, to tell whether it holds weights."""
 
+import lzma
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from tensorcheck.packings import unpacker
 
 MAX_MEMBERS = 100
 MAX_INFLATED_BYTES = 16 << 20  # of a compressed tar archive, whose members can only be reached in turn
-DAMAGE = zipfile.BadZipFile, zlib.error, OSError, RuntimeError, EOFError, ValueError, MemoryError, LimitError
+DAMAGE = zipfile.BadZipFile, zlib.error, lzma.LZMAError, OSError, RuntimeError, EOFError, ValueError
+TOO_LARGE = MemoryError, LimitError
 MAY_BE_DATA = npy.FORMAT, registry.NPZ, registry.PICKLE, registry.HDF5
 
 
@@ -46,7 +48,7 @@ def _is_weights(way: str, start: bytes) -> bool:
 
 def _members(whole: FilePart, start: bytes) -> Iterator[tuple[str, bytes]]:
     """Gives the name and the first bytes of each. A compressed file that is no archive is its own one member."""
-    damage: tuple[type[Exception], ...] = DAMAGE
+    damage: tuple[type[Exception], ...] = DAMAGE + TOO_LARGE
     try:
         if first_member(start):
             yield from _of_a_zip(whole)

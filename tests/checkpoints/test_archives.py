@@ -7,6 +7,7 @@ import json
 import os
 import random
 import tarfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ import torch
 import tensorcheck
 from tensorcheck.commands.timeline.arrivals import stamps_of
 from tensorcheck.commands.timeline.saves import find_saves
-from tensorcheck.formats import limits
+from tensorcheck.formats import archives, limits
 from tensorcheck.formats.containers import MAX_MEMBERS
 from tensorcheck.storage import inflated
 from tests.archives import ENDINGS, files_in, flip, write_archive
@@ -172,6 +173,35 @@ def test_names_and_links_that_lead_out_are_refused(tmp_path, members):
 def test_a_link_within_is_followed(tmp_path):
     path = write_archive(tmp_path / "a.tar", {"data.txt": pack(BAD), "m/model.safetensors": "../data.txt"})
     assert [finding.path for finding in tensorcheck.scan(path).findings] == [str(path / "m/model.safetensors")]
+
+
+def test_a_file_that_was_appended_replaces_a_link(tmp_path):
+    path = write_archive(
+        tmp_path / "a.tar", MODEL | {"b.safetensors": "model.safetensors", "./b.safetensors": pack(BAD)}
+    )
+    assert [finding.path for finding in tensorcheck.scan(path).findings] == [str(path / "b.safetensors")]
+
+
+def test_a_hard_link_keeps_its_bytes_when_its_target_is_replaced(tmp_path):
+    path = write_archive(tmp_path / "a.tar", {"a.safetensors": pack(BAD)})
+    link = tarfile.TarInfo("b.safetensors")
+    link.type, link.linkname = tarfile.LNKTYPE, "a.safetensors"
+    with tarfile.open(path, "a") as archive:
+        archive.addfile(link)
+        archive.add(save(tmp_path / "a.safetensors", W), "a.safetensors")
+    assert [finding.path for finding in tensorcheck.scan(path).findings] == [str(path / "b.safetensors")]
+
+
+def test_a_damaged_member_of_lzma_is_listed(tmp_path):
+    save(tmp_path / "model.safetensors", W)
+    with zipfile.ZipFile(path := tmp_path / "other.zip", "w", zipfile.ZIP_LZMA) as archive:
+        archive.writestr("a.dat", b"abc")
+        archive.writestr("b.dat", b"abc")
+    data = bytearray(path.read_bytes())
+    data[6] |= archives.SIZE_FOLLOWS  # so that the second member is found through the directory
+    data[data.index(b"b.dat") + 9] = 0xFF  # the first of its settings
+    path.write_bytes(data)
+    assert "show no weights" in tensorcheck.scan(tmp_path).not_checked[0].reason
 
 
 @pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
