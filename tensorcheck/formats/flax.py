@@ -12,7 +12,7 @@ from tensorcheck.dtypes import dtype_named
 from tensorcheck.errors import OtherFormatError
 from tensorcheck.formats import impostors, limits, optax
 from tensorcheck.formats.base import Header, Names, Neighbourhood, OpenFile, Skipped, damage
-from tensorcheck.formats.parts import FilePart
+from tensorcheck.formats.parts import FilePart, read_exactly
 from tensorcheck.formats.pickles.views import sizes
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Tensor, boxes_of
@@ -91,7 +91,7 @@ class _Parser:
             return self._extension(way, number)
         if kind == "text" and number <= MAX_TEXT_BYTES:
             try:
-                return self._take(number).decode()
+                return read_exactly(self.stream, number).decode()
             except UnicodeError:
                 raise ValueError("has a key or a string that is not UTF-8") from None
         if kind in ("text", "bytes"):
@@ -99,13 +99,13 @@ class _Parser:
         return number if kind in ("signed", "unsigned") else None
 
     def _head(self) -> tuple[str, int]:
-        (tag,) = self._take(1)
+        (tag,) = read_exactly(self.stream, 1)
         if tag in SHORT_TAGS:
             return SHORT_TAGS[tag]
         if tag not in TAGS:
             raise ValueError("has a byte that begins no value")
         kind, width = TAGS[tag]
-        return kind, int.from_bytes(self._take(width), signed=kind == "signed")
+        return kind, int.from_bytes(read_exactly(self.stream, width), signed=kind == "signed")
 
     def _map(self, way: tuple[str, ...], count: int) -> Any:
         first, items = len(self.header.tensors), {}
@@ -126,14 +126,17 @@ class _Parser:
         return joined
 
     def _extension(self, way: tuple[str, ...], size: int) -> Tensor | None:
-        (code,), start = self._take(1), self.stream.tell()
+        (code,) = read_exactly(self.stream, 1)
+        start = self.stream.tell()
         if code not in (ARRAY, SCALAR):
             self._pass_over(way, size, is_known=code == COMPLEX)
             return None
         if self._head() != ("list", 3):
             raise ValueError("has an array without a shape, a dtype and bytes")
         self.has_met_an_array = True
-        shape, named, (kind, length) = sizes(self.value(way)), self.value(way), self._head()
+        inside = (*way, "")  # which counts as a level of nesting
+        shape, named = sizes(self.value(inside)), self.value(inside)
+        kind, length = self._head()
         offset, name, dtype = self.stream.tell(), _name(way), dtype_named(str(named))
         if kind != "bytes" or offset + length != start + size:
             raise ValueError("has an array whose length is not that of its parts")
@@ -157,12 +160,6 @@ class _Parser:
     def _skip(self, size: int) -> None:
         if self.stream.seek(size, io.SEEK_CUR) > self.whole.size:
             raise EOFError
-
-    def _take(self, size: int) -> bytes:
-        data = self.stream.read(size)
-        if len(data) < size:
-            raise EOFError
-        return data
 
 
 def _name(way: tuple[str, ...]) -> str:

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import OpenFile
@@ -104,6 +104,14 @@ def for_each(file: OpenFile, read: Callable[[Item], Result], items: Iterable[Ite
 
     with ThreadPoolExecutor(REQUESTS) as threads:
         yield from threads.map(read, items)
+
+
+def read_exactly(stream: IO[bytes], size: int) -> bytes:
+    """Raises EOFError if the stream has fewer bytes left."""
+    data = stream.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data
 
 
 class _Stream(io.RawIOBase):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from tensorcheck.formats import limits
+from tensorcheck.formats.parts import read_exactly
 
 BLOCK = 512
 BLANK = bytes(BLOCK)  # closes the archive
@@ -48,7 +49,7 @@ def members(stream: IO[bytes], most: int) -> Iterator[TarMember]:
         if kind in (LONG_NAME, LONG_TARGET, EXTENSION, GLOBAL_EXTENSION):
             if size > limits.MAX_EXTENSION_BYTES:
                 raise limits.beyond(limits.MAX_EXTENSION_BYTES, "bytes in an extended header")
-            data = _exactly(stream, size)
+            data = read_exactly(stream, size)
             if (records := records + max(data.count(b"\n"), 1)) > limits.MAX_EXTENSIONS:
                 raise limits.beyond(limits.MAX_EXTENSIONS, "records in extended headers")
             stated |= _stated(kind, data)
@@ -61,7 +62,7 @@ def members(stream: IO[bytes], most: int) -> Iterator[TarMember]:
             name, target = _text(stated.get(b"path", name)), _text(stated.get(b"linkpath", target))
             is_extended = kind == SPARSE and block[482]
             while is_extended:  # by further blocks of the list of its holes
-                offset, is_extended = offset + BLOCK, _exactly(stream, BLOCK)[504]
+                offset, is_extended = offset + BLOCK, read_exactly(stream, BLOCK)[504]
             if b"GNU.sparse.name" in stated:
                 name, kind = stated[b"GNU.sparse.name"], SPARSE
             yield TarMember(_decoded(name), FOLDER if name.endswith(b"/") else kind, offset, size, _decoded(target))
@@ -76,14 +77,7 @@ def _block_at(stream: IO[bytes], offset: int, most: int) -> bytes:
     if offset + BLOCK > most:
         raise EOFError
     stream.seek(offset)
-    return _exactly(stream, BLOCK)
-
-
-def _exactly(stream: IO[bytes], size: int) -> bytes:
-    data = stream.read(size)
-    if len(data) < size:
-        raise EOFError
-    return data
+    return read_exactly(stream, BLOCK)
 
 
 def _has_its_checksum(block: bytes) -> bool:

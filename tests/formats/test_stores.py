@@ -205,6 +205,11 @@ def test_flax_that_is_cut_short_or_goes_on(real):
     assert alarms(path) == ["error trailing-bytes"]
 
 
+def test_arrays_of_flax_within_each_other_are_refused(tmp_path):
+    (path := tmp_path / "flax_model.msgpack").write_bytes(b"\x81\xa1a" + b"\xc7\x10\x01\x93" * 5000)
+    assert "levels of nesting" in gaps(tensorcheck.scan(path))[0]
+
+
 def test_flax_is_known_without_a_suffix(real, tmp_path):
     (tmp_path / "m").mkdir()
     (real / "flax_model.msgpack").rename(tmp_path / "m/checkpoint_7")
