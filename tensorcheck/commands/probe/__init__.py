@@ -50,7 +50,7 @@ def probe(model: Any, reference: Any, options: ProbeOptions, ignore: Sequence[st
         reader.meter.total = (
             reader.meter.done + sum(side.size for side in saved) + saved[0].size * len(saved) if saved else 0
         )
-        reports = list(_probe_parts(own, wanted, options, reader))
+        reports = list(_probe_parts(own, wanted, options, reader, gaps))
         for side in saved:
             findings += crc_findings(reader.verify(side.readable))
     report = _joined(reports, findings, gaps)
@@ -75,18 +75,15 @@ def _scan(model: Combined, reader: Reader, gaps: list[NotChecked]) -> list[Findi
 
 
 def _probe_parts(
-    model: Any, reference: Any, options: ProbeOptions, reader: Reader
+    model: Any, reference: Any, options: ProbeOptions, reader: Reader, gaps: list[NotChecked]
 ) -> Iterator[tuple[str, ProbeReport]]:
-    """Probes each component of a folder against the reference's at the same place."""
+    """Probes each component of a folder against the reference's at the same place. It adds the others to `gaps`."""
     parts, references = _parts_of(model), {} if reference is None else _parts_of(reference)
+    if reference is None and all(map(_is_a_graph, parts.values())):
+        yield from ((place, check_graph(graph.path)) for place, graph in parts.items())
+        return
     if len(parts) == 1 and references:
         references = dict.fromkeys(parts, references.get("", next(iter(references.values()))))
-    graphs = {place: part for place, part in parts.items() if _is_a_graph(part)}
-    if len(graphs) == len(parts) and reference is None:
-        for place, graph in graphs.items():
-            findings, gap = check_graph(graph.path)
-            yield place, ProbeReport(model=graph.path, findings=tuple(findings), not_checked=(gap,))
-        return
     try:
         from tensorcheck.commands.probe.documents import offline_and_quiet
         from tensorcheck.commands.probe.models import probe_one
@@ -99,36 +96,40 @@ def _probe_parts(
         other = stand_in if isinstance(stand_in, SavedModel) else None
         return SavedModel(part, reader, device, other) if isinstance(part, Checkpoint) else part
 
-    left, has_run = {}, False
+    def lacks_a_config(side: Any) -> bool:
+        return isinstance(side, SavedModel) and not side.is_described
+
+    not_run, has_run = {}, False
     for place, part in parts.items():
         wanted = opened(references.get(place))
         own = opened(part, wanted)
-        if place in graphs or _is_a_graph(references.get(place)):
-            left[part.path] = "an ONNX graph is not run, so it cannot be compared"
-        elif any(isinstance(side, SavedModel) and not side.is_described for side in (own, wanted)):
-            left[getattr(own, "path", None)] = "no config.json says which model it is; give --against one that has it"
+        if _is_a_graph(part) or _is_a_graph(references.get(place)):
+            not_run[_path_of(part)] = "an ONNX graph is not run, so it cannot be compared"
+        elif lacks_a_config(own) or lacks_a_config(wanted):
+            not_run[_path_of(part)] = "no config.json says which model it is; give --against one that has it"
         elif reference is not None and wanted is None:
-            gap = NotChecked(path=part.path, reason="the reference has no such part", blocking=True)
-            yield place, ProbeReport(model=part.path, findings=(), not_checked=(gap,))
+            gaps.append(NotChecked(path=_path_of(part), reason="the reference has no such part", blocking=True))
         else:
             has_run = True
             with offline_and_quiet():
                 report = probe_one(own, wanted, options, reader)
             yield place, report
-    gaps = [NotChecked(path=path, reason=reason, blocking=not has_run) for path, reason in left.items()]
+    gaps += (NotChecked(path=path, reason=reason, blocking=not has_run) for path, reason in not_run.items())
     gaps += (
-        NotChecked(path=part.path, reason="the model has no such part", blocking=True)
+        NotChecked(path=_path_of(part), reason="the model has no such part", blocking=True)
         for place, part in references.items()
-        if place not in parts and getattr(opened(part), "is_described", True) and not _is_a_graph(part)
+        if place not in parts and not lacks_a_config(opened(part)) and not _is_a_graph(part)
     )
-    if gaps:
-        yield "", ProbeReport(model="", findings=(), not_checked=tuple(gaps))
 
 
 def _parts_of(model: Any) -> dict[str, Any]:
     if not isinstance(model, Combined):
         return {"": model}
     return {place: part for place, part in model.parts if part.role is Role.WEIGHTS or len(model.parts) == 1}
+
+
+def _path_of(part: Any) -> str | None:
+    return part.path if isinstance(part, Checkpoint) else None
 
 
 def _is_a_graph(part: Any) -> bool:

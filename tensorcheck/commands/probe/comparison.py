@@ -72,20 +72,27 @@ class Comparison:
         """Gives the largest error among some weights, and the largest that the storage of either side explains."""
         errors, roundings = [0.0], [0.0]
         for name in names:
-            wanted, own = self._weights[name].detach(), self._own_weights.get(name)
-            own = own if own is None else own.detach()
-            if own is not None and own.ndim and own.shape[1:] == wanted.shape[1:]:  # one may have added tokens
-                own, wanted = own[: len(wanted)], wanted[: len(own)]
-            if own is None or own.shape != wanted.shape:
-                errors.append(math.inf)
-            elif distance := torch.dist(own.to(wanted), wanted).item():
-                errors.append(distance / (torch.linalg.vector_norm(wanted).item() or distance))
+            own = self._own_weights.get(name)
+            errors.append(math.inf if own is None else _error_of_weight(own.detach(), self._weights[name].detach()))
             roundings += (side.store.rounding.get(name, 0.0) for side in (self.model, self.reference))
         return max(errors), max(roundings)
 
     def _release(self) -> None:
         for side in filter(None, (self.model, self.reference, self.base)):
             side.store.release()
+
+
+def _error_of_weight(own: Any, wanted: Any) -> float:
+    """Gives the relative error. It is infinite if the shapes differ, or if only `own` has a NaN in some place."""
+    if own.ndim and wanted.ndim and own.shape[1:] == wanted.shape[1:]:  # one may have added tokens
+        own, wanted = own[: len(wanted)], wanted[: len(own)]
+    if own.shape != wanted.shape:
+        return math.inf
+    own = own.to(wanted)
+    distance: float = torch.dist(own, wanted).item()
+    if math.isnan(distance):  # as it also is if both are masks of -Inf
+        return math.inf if (own.isnan() & ~wanted.isnan()).any() else 0.0
+    return distance and distance / (float(torch.linalg.vector_norm(wanted)) or distance)
 
 
 def relative_error(own: Any, wanted: Any, before: Any = None) -> float:

@@ -1,7 +1,9 @@
 """`probe --against`"""
 
 import re
+import shutil
 
+import onnx
 import peft
 import pytest
 import torch
@@ -128,3 +130,20 @@ def test_a_merge_is_checked_by_its_behaviour(trained, copy, tmp_path, times, dev
     report = tensorcheck.probe(copy, against=trained, adapter=tmp_path / "lora", device=device)
     assert faults(report) == ([] if times == 1 else [("outputs-differ", "model.layers.0")])
     assert [layer.merged for layer in report.layers if layer.merged is not None] == pytest.approx([times] * 4, abs=0.1)
+
+
+def test_a_nan_in_a_live_weight_that_does_not_run_fails():
+    reference, model = (torch.nn.Sequential(torch.nn.PReLU()) for _ in range(2))
+    reference.unused, model.unused = (torch.nn.Parameter(torch.tensor([1, x])) for x in (1.0, torch.nan))
+    report = tensorcheck.probe(model, against=reference, inputs=torch.ones(1, 4))
+    assert faults(report) == [("outputs-differ", "unused")]
+
+
+def test_a_live_module_against_what_it_cannot_be_compared_with(trained, tmp_path):
+    module = torch.nn.Linear(4, 4)
+    for name in "first", "second":
+        shutil.copytree(trained, tmp_path / "pair" / name)
+    assert "the model has no such part" in gaps(tensorcheck.probe(tmp_path / "pair", against=module))
+    weight = onnx.numpy_helper.from_array(module.weight.detach().numpy(), "weight")
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "graph", [], [], [weight])), tmp_path / "model.onnx")
+    assert "ONNX graph is not run" in gaps(tensorcheck.probe(module, against=tmp_path / "model.onnx"))[0]
