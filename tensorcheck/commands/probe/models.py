@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -27,32 +28,33 @@ def probe_one(model: Any, reference: Any, options: ProbeOptions, reader: Reader)
     path = model.path if isinstance(model, SavedModel) else None
     findings: list[Finding] = []
     gaps: list[NotChecked] = []
-    trial = None
+    facts, trial = ProbeReport(model=path or type(model).__name__, findings=(), not_checked=()), None
     try:
         with ExitStack() as modes:
             findings += model.findings() if isinstance(model, SavedModel) else ()
             if all(finding.severity != "error" for finding in findings):
                 runnable = modes.enter_context(_runnable(model, TORCH.torch_dtypes[options.dtype]))
-                trial = Trial(runnable, path, reader)
+                trial = Trial(runnable, path, reader, _described(facts, runnable, options))
                 _run(trial, model, reference, options)
                 if reference is not None:
-                    trial.compare(
-                        modes.enter_context(_comparison(runnable, model, reference, options)), options.max_mean
-                    )
+                    comparison = modes.enter_context(_comparison(runnable, model, reference, options))
+                    trial.compare(comparison, options.max_mean)
     except TensorcheckError as error:
         gaps.append(NotChecked(path=path, reason=str(error), blocking=True))
-    return ProbeReport(
-        model=path or type(model).__name__,
-        findings=(*findings, *(trial.findings if trial else ())),
-        not_checked=(*gaps, *(trial.gaps if trial else ())),
-        **(trial.facts if trial else {}),
-    )
+    if trial:
+        facts, findings, gaps = trial.facts, findings + trial.findings, gaps + trial.gaps
+    return replace(facts, findings=tuple(findings), not_checked=tuple(gaps))
+
+
+def _described(facts: ProbeReport, model: Runnable, options: ProbeOptions) -> ProbeReport:
+    """Adds its class, and the dtype in which it runs."""
+    of_weights = (FLOATS[x.dtype] for x in model.module.parameters() if x.dtype in FLOATS)
+    dtype = options.dtype if model.dtype else next(of_weights, options.dtype)
+    return replace(facts, architecture=type(model.module).__name__, dtype=dtype.name)
 
 
 def _run(trial: Trial, model: Any, reference: Any, options: ProbeOptions) -> None:
     module, is_saved = trial.model.module, isinstance(model, SavedModel)
-    own_dtype = next((FLOATS[x.dtype] for x in module.parameters() if x.dtype in FLOATS), options.dtype)
-    trial.facts |= {"architecture": type(module).__name__, "dtype": (options.dtype if is_saved else own_dtype).name}
     if options.inputs is not None:
         trial.run([_arguments_of(options.inputs)])
         trial.judge_activations()

@@ -16,12 +16,12 @@ from tensorcheck.commands.probe import language
 from tensorcheck.commands.probe.blocks import Arguments, Runnable, Watched, outer_names
 from tensorcheck.commands.probe.comparison import Comparison, first_float, relative_error
 from tensorcheck.commands.probe.inputs import inputs_for
-from tensorcheck.commands.probe.saved import library_at_work
+from tensorcheck.commands.probe.libraries import library_at_work
 from tensorcheck.errors import TensorcheckError, said_by
 from tensorcheck.execution.run import ByteCounter, Reader
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.comparisons import KlSummary
-from tensorcheck.records.probing import Layer
+from tensorcheck.records.probing import Layer, ProbeReport
 from tensorcheck.rules import probing
 from tensorcheck.rules.running import findings_of
 from tensorcheck.rules.tokens import BAD_TEMPLATE, EOS_MISMATCH
@@ -30,12 +30,12 @@ from tensorcheck.words import counted, listed, number
 
 @dataclass
 class Trial:
-    """`facts` are fields of the report."""
+    """Gathers a report. `facts` has all of that but the findings and the gaps."""
 
     model: Runnable
     path: str | None
     reader: Reader
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: ProbeReport
     findings: list[Finding] = field(default_factory=list)
     gaps: list[NotChecked] = field(default_factory=list)
     arguments: Arguments = field(init=False)  # on which it has run
@@ -53,7 +53,7 @@ class Trial:
                 errors.append(said_by(error))
             else:
                 self.arguments = arguments
-                self.facts |= {"inputs": _described(arguments), "layers": tuple(self._layers())}
+                self.facts = replace(self.facts, inputs=_described(arguments), layers=tuple(self._layers()))
                 return
         cause = errors[0] if errors else "no inputs of its kind are known"
         raise TensorcheckError(f"it does not run ({cause}); from Python, `tensorcheck.probe` takes `inputs=`")
@@ -69,13 +69,14 @@ class Trial:
             self.run(_named(inputs_for(module, language.with_masks(module, tokenizer, sample.tokens))))
             if "input_ids" not in self.arguments.kwargs:
                 return
-            self.facts["inputs"] = f"{counted(sample.tokens.numel(), 'token')} of {sample.name}"
+            length = counted(sample.tokens.numel(), "token")
+            self.facts = replace(self.facts, inputs=f"{length} of {sample.name}")
             if sample.is_cut and text is not None:
-                self._list(f"the text after its first {counted(sample.tokens.numel(), 'token')}")
-            score = language.score(
-                module, tokenizer, self.arguments.kwargs, sample.tokens, _logits(self.watched.output)
-            )
-            self.facts |= score._asdict() if score else {}
+                self._list(f"the text after its first {length}")
+            logits = _logits(self.watched.output)
+            score = language.score(module, tokenizer, self.arguments.kwargs, sample.tokens, logits)
+            if score:
+                self.facts = replace(self.facts, loss=score.loss, guessing=score.guessing)
             if not score or self.watched.origin or score.loss < probing.GUESSING_SHARE * score.guessing:
                 return
             tried.append((sample.name, score))
@@ -87,22 +88,20 @@ class Trial:
             return
         self.run(_named(inputs_for(module, None)))
         if "input_ids" in self.arguments.kwargs:
-            self._list(
-                "its loss: " + ("no sample fits its tokenizer; give --text" if tokenizer else "it has no tokenizer")
-            )
+            cause = "no sample fits its tokenizer; give --text" if tokenizer else "it has no tokenizer"
+            self._list(f"its loss: {cause}")
 
     def judge_activations(self) -> None:
         found = findings_of(self.watched.origin, None, self.watched.modules)
         self.findings += (replace(finding, path=self.path) for finding in found)
-        ran = {module.name for module in self.watched.modules}
-        if idle := [name for name in self.model.candidates if name in self.model.blocks and not _has_run(name, ran)]:
-            outermost = [name for name in idle if self.model.blocks.isdisjoint(outer_names(name))]
-            if outermost:
-                self._list(f"{listed(outermost)}, which these inputs do not reach")
+        ran = {name for module in self.watched.modules for name in (module.name, *outer_names(module.name))}
+        idle = [name for name in self.model.candidates if name in self.model.blocks and name not in ran]
+        if outermost := [name for name in idle if self.model.blocks.isdisjoint(outer_names(name))]:
+            self._list(f"{listed(outermost)}, which these inputs do not reach")
 
     def judge_ending(self, tokenizer: Any, stops: Collection[int] | None) -> None:
         """Asks a sound chat model what follows a finished answer."""
-        is_a_decoder = self.facts.get("loss") is not None and "decoder_input_ids" not in self.arguments.kwargs
+        is_a_decoder = self.facts.loss is not None and "decoder_input_ids" not in self.arguments.kwargs
         if not (is_a_decoder and tokenizer.chat_template) or any(f.severity == "error" for f in self.findings):
             return
         try:
@@ -112,7 +111,8 @@ class Trial:
             self.findings.append(BAD_TEMPLATE.finding(problem, self.path))
             return
         with library_at_work("it does not run on a chat"):
-            self.facts["ending"] = ending = language.ending_of(self.model, tokenizer, chat, stops or ())
+            ending = language.ending_of(self.model, tokenizer, chat, stops or ())
+        self.facts = replace(self.facts, ending=ending)
         added = tokenizer.added_tokens_decoder.get(ending.id)
         if not ending.stops and added and added.special:
             problem = f"It ends a finished answer with {ending.token} ({ending.id}), on which no config stops"
@@ -132,31 +132,24 @@ class Trial:
         compared = {own.layer.name: own.layer for own in weighed if own.layer.added_error is not None}
         layers = [
             replace(compared.get(layer.name, layer), peak=layer.peak, headroom=layer.headroom)
-            for layer in self.facts["layers"]
+            for layer in self.facts.layers
         ]
-        self.facts |= {"layers": tuple(layers), "kl": kl, "output_error": error}
+        self.facts = replace(self.facts, layers=tuple(layers), kl=kl, output_error=error)
         if self.watched.origin:
             return
         if max_mean is not None and not kl and math.isfinite(max_mean):
             raise TensorcheckError("--max-mean needs logits, which it does not give")
-        found = (
-            None if max_mean is not None or self._has_another_basis(weighed, error) else probing.first_wrong(weighed)
-        )
+        found = None
+        if max_mean is None and _is_rotated(weighed, error):
+            self._list("its layers one by one: their hidden states are rotated against the reference's")
+        elif max_mean is None:
+            found = probing.first_wrong(weighed)
         if not found and (kl or max_mean is None):
             is_exact = max_mean is None and comparison.model is self.model
             bound = DEFAULT_MAX_MEAN if max_mean is None else max_mean
             found = probing.whole_output(list(compared.values()), error, kl.mean if kl else None, bound, is_exact)
-        self.findings += [replace(found, path=self.path)] if found else []
-
-    def _has_another_basis(self, layers: Sequence[probing.Weighed], error: float) -> bool:
-        """Some quantisers rotate all hidden states, so that the first layer differs wholly, and the output does not."""
-        is_rotated = bool(layers) and probing.RUINED < (layers[0].layer.added_error or 0) < math.inf
-        if is_rotated and error < probing.RUINED / 2 and not any(own.is_block for own in layers[:1]):
-            moved = [own.layer.weight_error or 0 for own in layers if own.is_block]
-            if moved and min(moved) > probing.RUINED:
-                self._list("its layers one by one: their hidden states are rotated against the reference's")
-                return True
-        return False
+        if found:
+            self.findings.append(replace(found, path=self.path))
 
     def _kl(self, wanted: Any, own: Any) -> KlSummary | None:
         if wanted.shape[:-1] != own.shape[:-1] or wanted.ndim > 3 or min(wanted.shape[-1], own.shape[-1]) < 2:
@@ -166,9 +159,8 @@ class Trial:
             load_live({"logits": side[..., :width].contiguous()}, Selection()).tensors["logits"]
             for side in (wanted, own)
         )
-        return compare_rows([(x, y)], "logits", None, replace(self.reader, meter=ByteCounter(), is_remote=False))[
-            0
-        ].total()
+        reader = replace(self.reader, meter=ByteCounter(), is_remote=False)
+        return compare_rows([(x, y)], "logits", None, reader)[0].total()
 
     def _layers(self) -> Iterator[Layer]:
         within: dict[str, list[Any]] = {name: [] for name in self.watched.layers}
@@ -194,13 +186,18 @@ def placed(arguments: Arguments, model: Runnable) -> Arguments:
     return Arguments(*tree_map_only(torch.Tensor, copy, tuple(arguments)))
 
 
+def _is_rotated(layers: Sequence[probing.Weighed], error: float) -> bool:
+    """Whether a quantiser has rotated all hidden states. Then the first layer differs wholly, but not the output."""
+    if not layers or layers[0].is_block:
+        return False
+    is_first_ruined = probing.RUINED < (layers[0].layer.added_error or 0) < math.inf
+    least_moved = min((own.layer.weight_error or 0 for own in layers if own.is_block), default=0)
+    return is_first_ruined and least_moved > probing.RUINED and error < probing.RUINED / 2
+
+
 def _named(candidates: Iterable[dict[str, Any]]) -> Iterator[Arguments]:
     with library_at_work("no inputs can be made for it"):
         yield from (Arguments((), inputs) for inputs in candidates)
-
-
-def _has_run(block: str, ran: Collection[str]) -> bool:
-    return block in ran or any(name.startswith(f"{block}.") for name in ran)
 
 
 def _logits(output: Any) -> Any:
