@@ -1,7 +1,6 @@
 """Runs a model a layer at a time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -72,9 +71,9 @@ class Runnable:
                 return call(module, *args, **kwargs)
             depth += 1
             try:
-                return (
-                    on_layer(name, call, module, Arguments(args, kwargs)) if on_layer else call(module, *args, **kwargs)
-                )
+                if on_layer:
+                    return on_layer(name, call, module, Arguments(args, kwargs))
+                return call(module, *args, **kwargs)
             finally:
                 depth -= 1
                 self.store.release()
@@ -82,7 +81,7 @@ class Runnable:
         intercepts = {id(module): partial(intercept, name) for name, module in self.candidates.items()}
         interception.begin(intercept, intercepts, lambda _: None)
         try:
-            with torch.no_grad(), same_chance(self.store.device):
+            with torch.no_grad(), restoring_random_state(self.store.device):
                 torch.default_generator.manual_seed(0)
                 if self.store.device.type == "cuda":
                     torch.cuda.manual_seed(0)
@@ -101,7 +100,7 @@ class Runnable:
 
         npu = devices.as_npu(reader.device)
         readings = Readings(npu.machine if npu else "auto", reader.threads, reads_all=True)
-        recorder = Recorder(self.module, readings, False, False, lambda _: None)
+        recorder = Recorder(self.module, readings, sums_gradients=False, blocks_only=False, on_full=lambda _: None)
         recorder.open()
         try:
             output = self.run(arguments, note)
@@ -118,8 +117,5 @@ def outer_names(name: str) -> Iterator[str]:
         yield name
 
 
-@contextmanager
-def same_chance(device: Any) -> Iterator[None]:
-    """Puts the random state back at the end."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        yield
+def restoring_random_state(device: Any) -> Any:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tensorcheck.commands.probe.blocks import Arguments, Runnable, outer_names, same_chance
+from tensorcheck.commands.probe.blocks import Arguments, Runnable, outer_names, restoring_random_state
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution.tracing.readings import floats_in
 from tensorcheck.records.probing import Layer
@@ -61,7 +61,7 @@ class Comparison:
         """Gives None if that side has no such layer, or it cannot take these inputs."""
         args, kwargs = tree_map_only(torch.Tensor, torch.clone, tuple(given))
         try:
-            with same_chance(side.store.device):
+            with restoring_random_state(side.store.device):
                 return side.module.get_submodule(name)(*args, **kwargs)
         except (TensorcheckError, torch.OutOfMemoryError):
             raise

@@ -33,8 +33,7 @@ def inputs_for(model: Any, tokens: Any) -> Iterator[Inputs]:
         others = [text, *(text | other for other in others), *others]
     for inputs in others:
         yield inputs | decoded | settings
-    for inputs in others[:1]:
-        yield inputs
+    yield from others[:1]
     with suppress(AttributeError, NotImplementedError):
         yield dict(model.dummy_inputs)
 

@@ -15,6 +15,7 @@ from tensorcheck.records.probing import Ending
 SHORT, LONG, LONGEST = 256, 1024, 2048  # tokens: alone, against a reference, and of a user's text
 MOST_UNKNOWN, FEW_TOKENS, LEAST_BYTES = 0.02, 512, 2  # of a sample that fits; a small vocabulary cannot compress it
 COPIED = 64  # tokens that an encoder and a decoder can be asked to copy; t5-small is lost at 256
+CHARACTERS_PER_TOKEN = 100  # at the most, so the rest of a long text need not be tokenised
 MASK_EVERY = 7
 FILLS_MASKS = regex(r"(ForMaskedLM|ForPreTraining|XLMWithLMHeadModel)\Z")
 PREDICTS = regex(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|MTModel|ForImageTextToText)\Z")
@@ -40,24 +41,22 @@ def samples_for(tokenizer: Any, config: Any, text: str | None, most: int) -> Ite
     most = COPIED if getattr(config, "is_encoder_decoder", False) else most
     most = min(LONGEST if text is not None else most, longest_text(config) or LONGEST)
     if text is not None:
-        yield _sample("the given text", text[: 100 * most], tokenizer, most)
+        yield _sample("the given text", text[: CHARACTERS_PER_TOKEN * most], tokenizer, most)
         return
     for section in _built_in().split("# ")[1:]:
         name, _, own = section.partition("\n")
         ids = tokenizer(own.strip(), add_special_tokens=False)["input_ids"]
         is_compressed = len(tokenizer) <= FEW_TOKENS or len(own.encode()) >= LEAST_BYTES * len(ids)
-        is_covered = len(tokenizer.decode(ids)) >= len(own) / 2 and ids.count(
-            tokenizer.unk_token_id
-        ) <= MOST_UNKNOWN * len(ids)
+        unknown = ids.count(tokenizer.unk_token_id)
+        is_covered = len(tokenizer.decode(ids)) >= len(own) / 2 and unknown <= MOST_UNKNOWN * len(ids)
         if ids and is_covered and is_compressed:
             yield _sample(name, own.strip(), tokenizer, most)
 
 
 def plain_ids(tokenizer: Any, text: str | None) -> list[int]:
     """Gives the tokens of the user's text, or of all the built-in ones, without those that are added around it."""
-    return list(
-        tokenizer(_built_in() if text is None else text[: 100 * LONGEST], add_special_tokens=False)["input_ids"]
-    )
+    text = _built_in() if text is None else text[: CHARACTERS_PER_TOKEN * LONGEST]
+    return list(tokenizer(text, add_special_tokens=False)["input_ids"])
 
 
 def _built_in() -> str:

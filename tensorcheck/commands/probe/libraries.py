@@ -3,6 +3,8 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +14,20 @@ from accelerate import init_empty_weights
 from transformers.core_model_loading import revert_weight_conversion
 
 from tensorcheck.checkpoints.names.saves import CONFIG
-from tensorcheck.errors import TensorcheckError
+from tensorcheck.errors import TensorcheckError, said_by
 
 FROM_FILES = {"trust_remote_code": False, "local_files_only": True}
+
+
+@contextmanager
+def library_at_work(what: str) -> Iterator[None]:
+    """Turns whatever a library raises into an error of ours, whose message begins with `what`."""
+    try:
+        yield
+    except TensorcheckError:
+        raise
+    except Exception as error:
+        raise TensorcheckError(f"{what}: {said_by(error)}") from None
 
 
 class Loaded(NamedTuple):

@@ -1,8 +1,7 @@
 """A saved model, from its files to a torch module whose weights are lazy."""
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +21,7 @@ from tensorcheck.commands.diff.changes import Change
 from tensorcheck.commands.probe import documents
 from tensorcheck.commands.probe.blocks import Runnable
 from tensorcheck.commands.probe.lazy import Store
-from tensorcheck.commands.probe.libraries import FROM_FILES, Architecture, architecture_of
+from tensorcheck.commands.probe.libraries import FROM_FILES, Architecture, architecture_of, library_at_work
 from tensorcheck.commands.probe.weights import Weights
 from tensorcheck.dtypes import F32
 from tensorcheck.encodings.matrix import Matrix
@@ -32,16 +31,6 @@ from tensorcheck.records import Finding
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.probing import LOAD_MISMATCH, load_findings
 from tensorcheck.words import listed
-
-
-@contextmanager
-def library_at_work(what: str) -> Iterator[None]:
-    try:
-        yield
-    except TensorcheckError:
-        raise
-    except Exception as error:
-        raise TensorcheckError(f"{what}: {said_by(error)}") from None
 
 
 class SavedModel:
@@ -97,8 +86,10 @@ class SavedModel:
         architecture, state = self.architecture, self._state(Store(self.device), None)
         try:
             return list(load_findings(self.path, *architecture.try_loading(state)))
-        except (TensorcheckError, ImportError) as error:
-            raise TensorcheckError(str(error) if isinstance(error, TensorcheckError) else said_by(error)) from None
+        except TensorcheckError:
+            raise
+        except ImportError as error:
+            raise TensorcheckError(said_by(error)) from None
         except Exception as error:
             return [LOAD_MISMATCH.finding(f"The loader raises {said_by(error)}", self.path)]
 

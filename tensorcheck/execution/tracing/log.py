@@ -55,9 +55,8 @@ class Way(Enum):
     WEIGHT_GRADIENT = auto()  # to a parameter, which stands as a call of its own
 
 
-Crossing: TypeAlias = tuple[
-    Way, Call, Call, Sequence[Reading]
-]  # a step has thousands, and a record takes longer to make
+# The way, the maker, the taker and what crossed. A step has thousands, and a record takes longer to make.
+Crossing: TypeAlias = tuple[Way, Call, Call, Sequence[Reading]]
 
 
 @dataclass

@@ -58,7 +58,8 @@ def _forward_fault(log: Log) -> _Fault | None:
             start = starts.get(maker, 0)
             inputs = log.crossings[start][3]
             suspects = {x: fault for x, fault in suspects.items() if fault.place < start and x not in inputs}
-    return next((fault for fault in list(suspects.values())[:1] if not _masks_scores(log, fault)), None)
+    first = next(iter(suspects.values()), None)
+    return None if first and _masks_scores(log, first) else first
 
 
 def _masks_scores(log: Log, fault: _Fault) -> bool:
