@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.combine import Combined
@@ -15,23 +16,27 @@ from tensorcheck.records.documents import Change, Kind
 from tensorcheck.records.tensors import Tensor
 
 
+class Compared(NamedTuple):
+    kinds: list[Kind]  # of document that both sides have
+    changes: list[Change]  # in those
+    findings: list[Finding]
+    gaps: list[NotChecked]  # such as what only one side has
+
+
 def with_documents_compared(
     report: DiffReport, a: Combined, b: Combined, selection: Selection, reader: Reader
 ) -> DiffReport:
-    kinds, changes, findings, gaps = compare_documents(a, b, selection, reader)
+    compared = compare_documents(a, b, selection, reader)
     return replace(
         report,
-        documents=tuple(dict.fromkeys(kinds)),
-        changes=tuple(changes),
-        findings=tuple(dict.fromkeys((*report.findings, *findings))),
-        not_checked=tuple(dict.fromkeys((*report.not_checked, *gaps))),
+        documents=tuple(dict.fromkeys(compared.kinds)),
+        changes=tuple(compared.changes),
+        findings=tuple(dict.fromkeys((*report.findings, *compared.findings))),
+        not_checked=tuple(dict.fromkeys((*report.not_checked, *compared.gaps))),
     )
 
 
-def compare_documents(
-    a: Combined, b: Combined, selection: Selection, reader: Reader
-) -> tuple[list[Kind], list[Change], list[Finding], list[NotChecked]]:
-    """Gives the kinds of document that both have, what differs in those, the findings, and what only one has."""
+def compare_documents(a: Combined, b: Combined, selection: Selection, reader: Reader) -> Compared:
     kinds, changes, findings, gaps = list[Kind](), list[Change](), list[Finding](), list[NotChecked]()
     for place, x, y in _parts(a, b, selection):
         for side, other in (x, y), (y, x):
@@ -46,7 +51,7 @@ def compare_documents(
             own_changes, own_findings = _compare(x, y, reader)
             changes += (change._replace(place=place) for change in own_changes)
             findings += own_findings
-    return kinds, changes, findings, gaps
+    return Compared(kinds, changes, findings, gaps)
 
 
 def _parts(a: Combined, b: Combined, selection: Selection) -> Iterator[tuple[str, Checkpoint, Checkpoint]]:

@@ -45,11 +45,11 @@ def probe(model: Any, reference: Any, options: ProbeOptions, ignore: Sequence[st
         if isinstance(own, Combined):
             findings += _scan(own, reader, gaps)
         if len(saved) == 2:
-            _, _, of_documents, not_compared = compare_documents(load_side(wanted), load_side(own), Selection(), reader)
-            findings, gaps = findings + of_documents, gaps + not_compared
-        reader.meter.total = (
-            reader.meter.done + sum(side.size for side in saved) + saved[0].size * len(saved) if saved else 0
-        )
+            compared = compare_documents(load_side(wanted), load_side(own), Selection(), reader)
+            findings, gaps = findings + compared.findings, gaps + compared.gaps
+        if saved:
+            to_read = sum(side.size for side in saved) + saved[0].size * len(saved)  # the model runs more than once
+            reader.meter.total = reader.meter.done + to_read
         reports = list(_probe_parts(own, wanted, options, reader, gaps))
         for side in saved:
             findings += crc_findings(reader.verify(side.readable))
