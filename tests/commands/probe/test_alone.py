@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 
+import onnx
 import pytest
 import torch
 import torch.distributed.checkpoint
@@ -191,3 +192,12 @@ def test_a_text_as_windows_saves_it(trained, tmp_path):
     report = run_json("probe", trained, "--text", tmp_path / "text.txt")
     assert report["loss"] == tensorcheck.probe(trained, text=f"{TEXT}\nwere on").loss
     assert report["inputs"] == f"{len(TEXT) + 8} tokens of the given text"
+
+
+@pytest.mark.parametrize(("operator", "verdict"), [("Relu", "pass"), ("Unheard", "fail")])
+def test_a_graph_goes_to_the_checker_of_onnx(tmp_path, operator, verdict):
+    weight = onnx.numpy_helper.from_array(torch.ones(4).numpy(), "weight")
+    output = onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [4])
+    graph = onnx.helper.make_graph([onnx.helper.make_node(operator, ["weight"], ["y"])], "g", [], [output], [weight])
+    onnx.save(onnx.helper.make_model(graph), tmp_path / "model.onnx")
+    assert tensorcheck.probe(tmp_path / "model.onnx").verdict == verdict
