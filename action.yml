@@ -38,12 +38,12 @@ runs:
         INPUTS: ${{ inputs.paths }} ${{ inputs.args }}
       run: |
         export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
-        package=$GITHUB_ACTION_PATH
+        extras=hdf5,jax
         if [[ $INPUTS == *://* ]]; then
-          package+="[remote]"
+          extras+=,remote
         fi
         "$PYTHON" -m venv "$RUNNER_TEMP/tensorcheck"
-        "$RUNNER_TEMP/tensorcheck/$SCRIPTS/pip" install --quiet "$package"
+        "$RUNNER_TEMP/tensorcheck/$SCRIPTS/pip" install --quiet "${GITHUB_ACTION_PATH}[$extras]"
     - id: scan
       name: Scan
       shell: bash

@@ -49,7 +49,7 @@ def test_the_actions_scan_step(tmp_path, monkeypatch, inputs, status, verdict):
 
 @pytest.mark.unix
 @pytest.mark.parametrize("scripts", ["bin", "Scripts"])
-@pytest.mark.parametrize(("given", "extra"), [("models/ --strict", ""), (". --like hf://org/model", "[remote]")])
+@pytest.mark.parametrize(("given", "extra"), [("a --strict", "[hdf5,jax]"), ("--like hf://a/b", "[hdf5,jax,remote]")])
 def test_the_actions_steps_find_libpython_and_install_what_urls_need(tmp_path, given, extra, scripts):
     """A script that notes its calls stands in for Python, pip and the command."""
     for name in ("python/bin/python", f"tensorcheck/{scripts}/pip", f"tensorcheck/{scripts}/tensorcheck"):

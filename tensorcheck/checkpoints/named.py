@@ -30,7 +30,7 @@ def resolve(location: Location) -> Location:
         return manifest if (manifest := manifest_of(above, way)).exists() else location
     inner = above
     for step in way.split("/"):
-        inner = (_opened(inner) if is_archive(inner) else inner) / step
+        inner = (as_a_folder(inner) if is_archive(inner) else inner) / step
     return location if inner.is_local else inner
 
 
@@ -54,7 +54,8 @@ def is_archive(file: Location) -> bool:
         return containers.is_archive(opened, start)
 
 
-def _opened(file: Location) -> Location:
+def as_a_folder(file: Location) -> Location:
+    """Opens an archive. Raises ReadError if it is damaged."""
     from tensorcheck.checkpoints.archive import open_archive
 
     archive = open_archive(file)

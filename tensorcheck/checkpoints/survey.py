@@ -241,7 +241,7 @@ class SurveyedFolder:
         """Checks those of a pipeline's folder that has no weights. Any others are read with their weights."""
         is_of_a_pipeline = any(saves.PIPELINE_INDEX in folder.names for folder in (self, *self.ancestors[-1:]))
         if is_of_a_pipeline and (saves.PIPELINE_INDEX in self.names or not (self.safetensors or self.readable)):
-            files = of_a_pipeline(self.location)
+            files = of_a_pipeline(self.location, self.names)
             if files.findings or files.gaps:
                 yield FileGroup(self.location, findings=tuple(files.findings), not_checked=tuple(files.gaps))
 

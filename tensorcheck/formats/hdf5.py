@@ -29,6 +29,7 @@ class Dataset(NamedTuple):
     way: tuple[str, ...]
     unread: str | None = None  # why
     has_numbers: bool = True
+    is_lost: bool = False  # its group lists it, and lacks it
     dtype: str = ""
     shape: tuple[int, ...] = ()
     is_big_endian: bool = False
@@ -103,6 +104,8 @@ def _stated_size(block: bytes) -> int | None:
 
 
 def _add(header: Header, whole: FilePart, name: str, dataset: Dataset) -> None:
+    if dataset.is_lost:
+        raise ValueError("is absent, although its group lists it")
     dtype = dtype_named(dataset.dtype)
     if not dtype:
         reason = dataset.unread or f"its values are {dataset.dtype}, which is not read"

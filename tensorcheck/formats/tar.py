@@ -18,6 +18,7 @@ HEADER = struct.Struct("100s24x12s12x8sc100s6s82x155s12x")
 FILES, HARD_LINK, SOFT_LINK, FOLDER, SPARSE = (b"0", b"\0", b"7"), b"1", b"2", b"5", b"S"
 LONG_NAME, LONG_TARGET, EXTENSION, GLOBAL_EXTENSION = b"L", b"K", b"x", b"g"  # each describes what follows it
 RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
+RECORDS = [blocks * BLOCK for blocks in (20, 32, 64, 126, 128, 256, 512, 1024, 2048)]
 ADLER_MODULUS = 65521
 STEP = 1 << 20
 
@@ -71,6 +72,13 @@ def members(stream: IO[bytes], most: int) -> Iterator[TarMember]:
     while stream.tell() < most and (rest := stream.read(STEP)):
         if rest.count(0) < len(rest):
             raise ValueError(f"the header at byte {offset:,} is blank, and more follows it")
+    if not _is_padding(stream.tell() - offset - 2 * BLOCK, stream.tell()):
+        raise ValueError(f"it has only zeros from byte {offset:,} on, as a download that stopped early leaves")
+
+
+def _is_padding(zeros: int, size: int) -> bool:
+    """Whether the zeros after an archive's end only fill its last record, which usually has 20 blocks."""
+    return zeros <= RECORDS[0] or any(zeros < record and size % record == 0 for record in RECORDS)
 
 
 def _block_at(stream: IO[bytes], offset: int, most: int) -> bytes:

@@ -6,6 +6,7 @@ import os
 import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import product
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from tensorcheck.formats.keyed import Files, FlawedError, Store
 from tensorcheck.formats.parts import FilePart, for_each
 from tensorcheck.formats.pickles.views import sizes
 from tensorcheck.records import Flaw
+from tensorcheck.words import listed
 
 DESCRIPTIONS, OTHER_DOCUMENTS = ("zarr.json", ".zarray"), (".zgroup", ".zattrs")
 FIRST_CHUNK = re.compile(r"(.+?)/(?:c[./])?0(?:[./]0)*")
@@ -58,7 +60,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     header = Header()
     files = Files(folder)
     arrays = add_arrays(header, files, file, os.path.basename(folder.path).removesuffix(".zarr"))
-    header.flaws += _lost_descriptions(files.keys, arrays)
+    header.flaws += (*_lost_descriptions(files.keys, arrays), *_lost_arrays(files, arrays))
     header.flaws += faults_of(files, sorted(key for key in files.keys if key.rpartition("/")[2] in OTHER_DOCUMENTS))
     header.companions = files.versions_but(file)
     return header
@@ -112,6 +114,21 @@ def _lost_descriptions(keys: Iterable[str], arrays: set[str]) -> Iterator[Flaw]:
         steps = first[0].split("/")
         if arrays.isdisjoint("/".join(steps[:depth]) for depth in range(len(steps))):
             yield Flaw("missing-shard", f"{first[1]} has chunks, and the file that describes them is missing")
+
+
+def _lost_arrays(store: Store, arrays: set[str]) -> Iterator[Flaw]:
+    """Finds those that the consolidated metadata lists, and that a loader would therefore give as the fill value."""
+    with suppress(FlawedError, *MALFORMED):  # it has none, or its fault is reported with the other descriptions
+        if ".zmetadata" in store.keys:
+            keys = _document(store, ".zmetadata")["metadata"]
+            ways = [key.rpartition("/")[0] for key in keys if key.endswith(".zarray")]
+        else:
+            nodes = (
+                _document(store, "zarr.json")["consolidated_metadata"]["metadata"] if "zarr.json" in store.keys else {}
+            )
+            ways = [way for way, node in nodes.items() if node["node_type"] == "array"]
+        if lost := [way for way in ways if way not in arrays]:
+            yield Flaw("missing-shard", f"The store lacks {listed(lost)}, which its consolidated metadata lists")
 
 
 def _document(store: Store, key: str) -> dict[str, Any]:

@@ -39,6 +39,10 @@ def _below(group: Any, way: tuple[str, ...], seen: set[int]) -> Iterator[Record]
     """Gives a record for each link, and follows only the hard ones. A soft one is another name for one of those."""
     if len(way) > MAX_NESTING:
         raise LimitError.beyond(MAX_NESTING, "levels of nesting")
+    for listed in (*group.attrs.get("layer_names", ()), *group.attrs.get("weight_names", ())):  # as older Keras writes
+        name = listed.decode(errors="replace") if isinstance(listed, bytes) else str(listed)
+        if name not in group:
+            yield {"way": (*way, name), "is_lost": True}
     for key in group.id:
         own, kind = (*way, key.decode(errors="replace")), group.id.links.get_info(key).type
         if kind != h5l.TYPE_HARD:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from tensorcheck.records import Severity
 
-Kind = Literal["config", "tokenizer", "chat template"]
+Kind = Literal["config", "tokenizer", "chat template", "preprocessor"]
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class Documents:
     templates: Mapping[str, Template] = field(default_factory=dict)  # by their names
     unreadable: frozenset[Kind] = frozenset()  # which are there, and could not be used
     components: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the configs of those that feed it
+    preprocessor: Mapping[str, Any] = field(default_factory=dict)  # of pictures or sound
+    usage: Mapping[str, Any] = field(default_factory=dict)  # what else changes its answers, such as its pooling
     adapter_config: Mapping[str, Any] = field(default_factory=dict)
     declares_quantisation: bool = False  # in a file of its own
 
@@ -98,6 +100,7 @@ class Documents:
             "config": self.settings.library,
             "tokenizer": self.tokenizer,
             "chat template": self.templates,
+            "preprocessor": self.preprocessor,
         }
         return [kind for kind, part in parts.items() if part and kind not in self.unreadable]
 

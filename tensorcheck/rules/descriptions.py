@@ -21,8 +21,9 @@ SETTINGS_DIFFER = Rule(
     "settings-differ",
     "error",
     "Settings that change what the same weights compute. Those are the model's type, heads, rope, windows, epsilons, "
-    "activations and scales, and tying if it changes which head is loaded. It is an error in `diff`, and a warning "
-    "with `--like`. Other stop tokens or another chat template are a warning in both, and any other key is a note. "
+    "activations and scales, and tying if it changes which head is loaded. So are the preprocessing, the pooling, "
+    "the labels' order and the decoder's first tokens. It is an error in `diff`, and a warning with `--like`. "
+    "Other stop tokens or another chat template are a warning in both, and any other key is a note. "
     "Spellings, dtypes, paths, versions, the quantisation's keys and the defaults that a newer library writes out "
     "do not count.",
     "A conversion or a save lost or changed them. Restore them, or ignore the rule if the change is meant.",
@@ -71,7 +72,7 @@ class Comparison:
     def run(self, severity: Severity) -> tuple[list[Change], list[Finding]]:
         """Gives the changes and their findings. `severity` is that of a setting which changes the output."""
         common = set(self.a.kinds) & set(self.b.kinds)
-        changes = [*self._settings(severity), *self._stops()] if "config" in common else []
+        changes = [*self._settings(severity), *self._stops(), *self._usage(severity)] if "config" in common else []
         changes += self._templates() if "chat template" in common else ()
         findings = list(self._of_settings(changes))
         if "tokenizer" in common and self.a.tokenizer and self.b.tokenizer:
@@ -103,6 +104,12 @@ class Comparison:
             elif key == TIED and self._tying_matters():
                 level = severity
             yield Change("setting", key, x.get(key), y.get(key), level)
+
+    def _usage(self, severity: Severity) -> Iterator[Change]:
+        """Compares only what both state, since the defaults depend on the model and on its library's version."""
+        for key, a in self.a.usage.items():
+            if key in self.b.usage and not _are_equal(a, b := self.b.usage[key]):
+                yield Change("setting", key, a, b, severity)
 
     def _tying_matters(self) -> bool:
         """Whether two models of which only one is tied get other heads by that."""

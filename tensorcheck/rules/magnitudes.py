@@ -97,14 +97,14 @@ def saturated(context: TensorContext) -> Finding | None:
 NEGATIVE_VARIANCE = Rule(
     "negative-variance",
     "error",
-    "A variance below 0. It checks tensors named `running_var`, `exp_avg_sq` or `moving_variance`.",
+    "A variance below 0. It checks tensors named `running_var`, `exp_avg_sq` or `moving_variance`, and Keras's own.",
     "Its square root will be NaN. A merge that subtracts or extrapolates treated it as a weight, or the bytes are "
     "damaged. Copy it from one of the original models.",
     scope=Scope.TRAINING,
 )
 
 
-@each_tensor.among(lambda table, _: table.named(*roles.VARIANCES))
+@each_tensor.among(lambda table, _: table.named(*roles.VARIANCES, roles.KERAS_NORM))
 def negative_variance(context: TensorContext) -> Finding | None:
     least = context.found.min or 0
     if least >= 0 or context.tensor.dtype.is_integer or not roles.is_variance(context.tensor):

@@ -57,10 +57,11 @@ RUINED = 0.8  # what a layer adds has little to do with the reference's
 STANDS_OUT = 3  # times the median of its fellows, or the rounding of its dtypes
 AMPLIFIED = 50  # the most that a layer makes of an error in its weights
 MOVED_SCALES = 0.01  # more than BF16 rounds a norm by
+UNSEEN = 0.02  # in a weight that the inputs do not reach; less may be a few rows for unused tokens
 MERGE_SLACK = 0.25
 
 
-class Weighed(NamedTuple):
+class ComparedLayer(NamedTuple):
     """A layer, with what is needed to judge it."""
 
     layer: Layer
@@ -88,7 +89,7 @@ def load_findings(
         yield LOAD_MISMATCH.finding(f"The loader {ignores}", path, unused[0], severity="warning", advice=IGNORED)
 
 
-def first_wrong(layers: Sequence[Weighed]) -> Finding | None:
+def first_wrong(layers: Sequence[ComparedLayer]) -> Finding | None:
     """Judges each layer beside the other blocks of its class, or else beside all blocks."""
     blocks = [own.layer for own in layers if own.is_block and own.layer.added_error is not None]
     # AWQ and its like move scales from the norms into the matrices. Then the weights say nothing by themselves.
@@ -101,15 +102,15 @@ def first_wrong(layers: Sequence[Weighed]) -> Finding | None:
     return None
 
 
-def _fault_of(own: Weighed, fellows: Sequence[Layer], are_scales_moved: bool) -> str | None:
+def _fault_of(own: ComparedLayer, fellows: Sequence[Layer], are_scales_moved: bool) -> str | None:
     error, moved = own.layer.added_error, own.layer.weight_error or 0.0
     usual = _median([fellow.added_error or 0.0 for fellow in fellows])
     usually_moved = _median([fellow.weight_error or 0.0 for fellow in fellows])
     is_beyond_rounding = moved > STANDS_OUT * own.rounding
     weight_stands_out = is_beyond_rounding and moved > STANDS_OUT * usually_moved and not are_scales_moved
     weights = f"one of its weights is off by {percent(moved)}"
-    if error is None:
-        return f"It does not run on these inputs, but {weights}" if weight_stands_out else None
+    if error is None or (error <= NOISE and moved > UNSEEN):  # as in an expert or a row that no token takes
+        return f"These inputs do not show it, but {weights}" if weight_stands_out else None
     if not math.isfinite(error):
         return "It cannot do what the reference's does: it is absent, has another shape, or gives NaN or Inf"
     if error <= NOISE:

@@ -67,6 +67,8 @@ _IN_UNLEARNED = (
 )
 _IN_MASKS = "mask", "attn_bias", "attention_bias", "causal_bias", "IGNORE", "neg_inf", "fill_value", "attn.bias"
 VARIANCES = "running_var", "exp_avg_sq", "moving_variance", ".in_sum2"
+KERAS_NORM = "batch_normalization"
+_KERAS_VARIANCE = regex(rf"{KERAS_NORM}(_\d+)?\.vars\.3\Z")
 
 IN_GRADIENTS = "It or its file is named like gradients or activations, which may be so. As a weight, it is damaged."
 
@@ -204,7 +206,7 @@ def is_lora(tensor: Tensor) -> bool:
 
 
 def is_variance(tensor: Tensor) -> bool:
-    return any(word in tensor.name for word in VARIANCES)
+    return any(word in tensor.name for word in VARIANCES) or bool(_KERAS_VARIANCE.search(tensor.name))
 
 
 def is_statistic(tensor: Tensor) -> bool:

@@ -14,7 +14,8 @@ TITLE = "Tokenizers and templates"
 TOKENIZER_MISMATCH = Rule(
     "tokenizer-mismatch",
     "warning",
-    "A token whose id is past the embedding's last row. An embedding with extra rows is fine. It is an error if a "
+    "A token whose id is past the embedding's last row. Extra rows are fine, unless a `vocab.txt` fills under 90% of "
+    "them. It is an error if a "
     "config or the chat template uses such a token, and only a note if all are mask, image or audio tokens, which a "
     "text model is never given.",
     "Tokens were added without `resize_token_embeddings`, or this is another model's tokenizer. Using one of them "
@@ -22,6 +23,8 @@ TOKENIZER_MISMATCH = Rule(
     is_damage=True,
 )
 PLACEHOLDER = regex(r"(?i)<.*(mask|image|audio|video|soft_token).*>|\[mask\]")
+LEAST_SHARE = 0.9  # of the rows; the rest may be padding
+WAS_CUT = "The file was cut short, or is another model's. Fetch it again."
 NEVER_GIVEN = "Published models have such tokens too. There is nothing to do unless you give them to this model."
 
 
@@ -34,6 +37,9 @@ def tokenizer_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Comp
     if tokenizer.reserved:  # the metadata's tokens are its vocabulary size, which `config-mismatch` compares
         return
     yield Compared(f"{name}: highest token id")
+    if name == "vocab.txt" and tokenizer.size < LEAST_SHARE * rows:  # any other file that is cut cannot be parsed
+        problem = f"{name} has only {counted(tokenizer.size, 'token')}, but {table.name} has {counted(rows, 'row')}"
+        yield TOKENIZER_MISMATCH.finding(problem, tokenizer.path, advice=WAS_CUT)
     if tokenizer.size <= rows:
         return
     beyond = sorted(

@@ -336,3 +336,42 @@ def test_damage_never_passes_with_other_values(tmp_path, ending):
         path.write_bytes(sound[:place] + chance.randbytes(2) + sound[place + 2 :])
         report = tensorcheck.scan(path)
         assert not report.passed or report.files[0].tensors == expected
+
+
+def tarred(folder, path, mode="w"):
+    with tarfile.open(path, mode) as archive:
+        archive.add(folder, folder.name)
+    return path
+
+
+def test_a_tar_archive_whose_later_members_are_zeros(tmp_path):
+    for name in "ab":
+        save(tmp_path / "models" / name / "model.safetensors", {"fc.weight": weights((99, 99))})
+    whole = (path := tarred(tmp_path / "models", tmp_path / "models.tar")).read_bytes()
+    with tarfile.open(path) as archive:
+        second = archive.getmember("models/b").offset
+    path.write_bytes(whole.ljust(1 << 20, b"\0"))  # as with a blocking factor of 2048
+    assert tensorcheck.scan(path).passed
+    path.write_bytes(whole[:second].ljust(len(whole), b"\0"))
+    assert tensorcheck.scan(path).verdict == "fail"
+
+
+def test_timeline_reads_the_loss_in_archived_saves(tmp_path):
+    (tmp_path / "run").mkdir()
+    for step in (10, 20):
+        folder = save(tmp_path / f"checkpoint-{step}/model.safetensors", {"fc.weight": weights((9, 9))}).parent
+        log = [{"step": own, "loss": 1 / own} for own in range(1, step + 1)]
+        (folder / "trainer_state.json").write_text(json.dumps({"global_step": step, "log_history": log}))
+        tarred(folder, tmp_path / f"run/checkpoint-{step}.tar.gz", "w:gz")
+    assert [step.loss for step in tensorcheck.timeline(tmp_path / "run").steps] == [0.1, 0.05]
+
+
+def test_repair_takes_values_from_an_archive_and_says_that_it_mends_none_in_one(tmp_path):
+    x = weights((99, 99))
+    good = save(tmp_path / "good/model.safetensors", {"fc.weight": x})
+    bad = save(tmp_path / "bad/model.safetensors", {"fc.weight": planted(x, (1, 1), float("nan"))})
+    source = tarred(good.parent, tmp_path / "good.tar.gz", "w:gz")
+    assert tensorcheck.repair(bad.parent, tmp_path / "fixed", source=source).passed
+    assert (tmp_path / "fixed/model.safetensors").read_bytes() == good.read_bytes()
+    report = tensorcheck.repair(tarred(bad.parent, tmp_path / "bad.tar"), tmp_path / "out.tar", fill="zero")
+    assert [(left.tensor, left.reason) for left in report.unmended] == [("fc.weight", "it lies in an archive")]

@@ -355,3 +355,46 @@ def test_an_exported_program(tmp_path):
 def test_an_orbax_save_that_has_lost_its_sharding(real):
     (real / "run/100/default/_sharding").unlink()
     assert "warning missing-shard" in set(alarms(real / "run/100")) - set(alarms(real / "run/90"))
+
+
+def test_a_keras_archive_must_have_the_config_of_its_weights(real, tmp_path):
+    with zipfile.ZipFile(real / "net.keras") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    config = json.loads(members.pop("config.json"))
+    config["config"]["layers"].append({"class_name": "Dense"})
+    for more, rule in ({"config.json": json.dumps(config)}, "config-mismatch"), ({}, "bad-config"):
+        with zipfile.ZipFile(tmp_path / "other.keras", "w") as archive:
+            for name, data in (members | more).items():
+                archive.writestr(name, data)
+        assert set(alarms(tmp_path / "other.keras")) - set(alarms(real / "net.keras")) == {f"error {rule}"}
+
+
+def test_a_negative_variance_and_a_lost_layer_as_keras_names_them(tmp_path):
+    with h5py.File(path := tmp_path / "net.h5", "w") as file:
+        file["layers/batch_normalization_1/vars/2"] = file["layers/batch_normalization_1/vars/3"] = X[0]
+        file["layers"].attrs["layer_names"] = ["batch_normalization_1", "dense"]
+    assert {(finding.rule, finding.tensor) for finding in tensorcheck.scan(path).findings} == {
+        ("bad-header", "layers.dense"),
+        ("negative-variance", "layers.batch_normalization_1.vars.3"),
+    }
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_array_that_only_the_consolidated_metadata_has(real, version):
+    store = real / f"v{version}.zarr"
+    before = alarms(store)
+    if version == 2:
+        (store / ".zmetadata").write_text(json.dumps({"metadata": {"lost/.zarray": {}}}))
+    else:
+        group = json.loads((store / "zarr.json").read_text())
+        group["consolidated_metadata"] = {"metadata": {"lost": {"node_type": "array"}}}
+        (store / "zarr.json").write_text(json.dumps(group))
+    assert sorted(alarms(store)) == sorted([*before, "error missing-shard"])
+
+
+def test_keras_logs_its_epochs_from_0_and_names_its_saves_from_1(real, tmp_path):
+    (run_folder := tmp_path / "run").mkdir()
+    for epoch in (1, 2, 3):
+        shutil.copy(real / "net.keras", run_folder / f"epoch{epoch:02}.keras")
+    (run_folder / "log.csv").write_text("epoch,loss\n0,0.9\n1,0.8\n2,0.7\n")
+    assert [step.loss for step in tensorcheck.timeline(run_folder).steps] == [0.9, 0.8, 0.7]

@@ -1,20 +1,26 @@
 """Reads what lies beside a model's weights, or the metadata of a GGUF file, into one description of the model."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.documents.files import GENERATION_CONFIG, OTHER_JSON, SCHEDULER_CONFIG, ConfigFiles
 from tensorcheck.checkpoints.documents.settings import settings_of
-from tensorcheck.checkpoints.documents.tokenizers import OF_A_TOKENIZER, VOCABULARIES, read_tokenizer
+from tensorcheck.checkpoints.documents.tokenizers import (
+    OF_A_TOKENIZER,
+    VOCABULARIES,
+    lacks_its_vocabulary,
+    read_tokenizer,
+)
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.errors import LimitError, ReadError
 from tensorcheck.formats.registry import ONNX, PADDLE
 from tensorcheck.patterns import regex
 from tensorcheck.records import NotChecked, Role, Scope
 from tensorcheck.records.documents import Documents, TokenId
+from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.storage.location import Location
 
 ROLES = "eos", "bos", "pad", "decoder_start"
@@ -40,7 +46,12 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     documents = Documents()
     if is_of_keras(config):  # it lists layers, and has none of the settings that are known
+        from tensorcheck.checkpoints.documents.keras import layer_findings
+
+        files.findings += layer_findings(config, checkpoint.tensors, checkpoint.path)
         config = {}
+    elif group.folder.path.endswith(".keras") and not files.has(saves.CONFIG):
+        files.findings.append(BAD_CONFIG.finding(f"It has no {saves.CONFIG}, which Keras needs", checkpoint.path))
     if config or adapter_config or _has_documents(group.folder):
         is_declared = bool(checkpoint.quantised.weights) and any(map(files.has, saves.QUANTISATION))
         documents = replace(_describe(files, config), adapter_config=adapter_config, declares_quantisation=is_declared)
@@ -58,12 +69,14 @@ def is_of_keras(config: Mapping[str, Any]) -> bool:
     return config.keys() >= {"module", "class_name", "config"}
 
 
-def of_a_pipeline(folder: Location) -> ConfigFiles:
+def of_a_pipeline(folder: Location, names: Collection[str]) -> ConfigFiles:
     """Checks a folder of a pipeline that has no weights: its top, a tokenizer or a scheduler."""
     files = ConfigFiles(folder)
     files.json(saves.PIPELINE_INDEX)
     read_tokenizer(files)
     files.check_the_rest()
+    if lacks_its_vocabulary(files, names):
+        files.findings.append(BAD_CONFIG.finding("The tokenizer has a config, and no vocabulary", folder.path))
     return files
 
 
@@ -84,6 +97,8 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
     In a pipeline, a text encoder's tokenizer and a denoiser's scheduler have folders of their own, and what is wrong
     with those is found when they are checked in their turn.
     """
+    from tensorcheck.checkpoints.documents.usage import MODULES, preprocessor_of, usage_of  # bare weights do without
+
     name, pipeline = files.folder.own_name, ConfigFiles(files.folder.parent)
     is_a_component = name.startswith((*DENOISERS, TEXT_ENCODER)) and pipeline.has(saves.PIPELINE_INDEX)
     own_files, settings, components = files, config, {}
@@ -93,11 +108,12 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
         settings = config | {"scheduler": pipeline.json(f"scheduler/{SCHEDULER_CONFIG}")}
         components = {other: own for other in FEEDERS if (own := pipeline.json(f"{other}/{saves.CONFIG}"))}
 
-    own_files.look_for([*OF_A_TOKENIZER, *OTHER_JSON, "merges.txt"])
+    own_files.look_for([*OF_A_TOKENIZER, *OTHER_JSON, "merges.txt", MODULES])
     generation, tokenizer = files.json(GENERATION_CONFIG), read_tokenizer(own_files)
     sections = [(GENERATION_CONFIG, "", generation), (saves.CONFIG, "", config)]
     sections += ((saves.CONFIG, f"{key}.", config[key]) for key in TEXT_MODELS if isinstance(config.get(key), dict))
     ids = [own for name, path, section in sections for own in _token_ids(files.path(name), path, section)]
+    preprocessor = preprocessor_of(files)
     files.check_the_rest()
     classes = config["architectures"] if isinstance(config.get("architectures"), list) else []
     return replace(
@@ -108,6 +124,8 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
         token_ids=ids,
         stops=_stops(ids) if any("eos_token_id" in section for _, _, section in sections) else None,
         components=components,
+        preprocessor=preprocessor,
+        usage=usage_of(files, config, generation, preprocessor),
     )
 
 

@@ -13,7 +13,8 @@ from tensorcheck.storage.location import Location
 
 GENERATION_CONFIG, SCHEDULER_CONFIG = "generation_config.json", "scheduler_config.json"
 TRAINER_STATE = "trainer_state.json"
-OTHER_JSON = GENERATION_CONFIG, "preprocessor_config.json", SCHEDULER_CONFIG, TRAINER_STATE
+PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
+OTHER_JSON = GENERATION_CONFIG, PREPROCESSOR_CONFIG, SCHEDULER_CONFIG, TRAINER_STATE
 SENTENCEPIECE = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"
 
 Parsed = TypeVar("Parsed")
@@ -28,13 +29,16 @@ class ConfigFiles:
         self.gaps: list[NotChecked] = []
         self.unusable: set[str] = set()  # the names of those that are there, and could not be read
         self._asked_for: set[str] = set()
+        self._parsed: dict[str, dict[str, Any]] = {}
         self._are_there: dict[str, bool] = {}
 
     def path(self, name: str) -> str:
         return (self.folder / name).path
 
     def json(self, name: str) -> dict[str, Any]:
-        return self.read(name, parse_json) or {}
+        if name not in self._parsed:
+            self._parsed[name] = self.read(name, parse_json) or {}
+        return self._parsed[name]
 
     def has(self, name: str) -> bool:
         return self._are_there[name] if name in self._are_there else (self.folder / name).exists()

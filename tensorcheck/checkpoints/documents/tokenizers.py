@@ -1,11 +1,12 @@
 """A folder's tokenizer, special tokens and chat templates, from whichever of their files the loader would take."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from tensorcheck.checkpoints.documents.files import SENTENCEPIECE, ConfigFiles
+from tensorcheck.checkpoints.documents.files import PROCESSOR_CONFIG, SENTENCEPIECE, ConfigFiles
 from tensorcheck.errors import LimitError, ReadError
 from tensorcheck.formats import limits, tokenizers
 from tensorcheck.formats.documents import check_present, text_of
@@ -15,10 +16,11 @@ TOKENIZER, TOKENIZER_CONFIG, ADDED_TOKENS = "tokenizer.json", "tokenizer_config.
 VOCABULARIES = {TOKENIZER: tokenizers.parse_tokenizer, "vocab.json": tokenizers.parse_ids}
 VOCABULARIES |= {"vocab.txt": tokenizers.parse_lines} | dict.fromkeys(SENTENCEPIECE, tokenizers.parse_sentencepiece)
 TEMPLATE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
-OF_PROCESSORS = "chat_template.json", "processor_config.json"
+OF_PROCESSORS = "chat_template.json", PROCESSOR_CONFIG
 SPECIAL_TOKENS = "special_tokens_map.json"
 OF_A_TOKENIZER = *VOCABULARIES, TOKENIZER_CONFIG, ADDED_TOKENS, SPECIAL_TOKENS, TEMPLATE, *OF_PROCESSORS
-DEFAULT = "default"
+DEFAULT, MERGES = "default", "merges.txt"
+MOST_CHARACTERS = 10_000  # tokens; a smaller vocabulary may be one of single characters, which has no merges
 
 
 def read_tokenizer(files: ConfigFiles) -> Documents:
@@ -44,6 +46,8 @@ def _tokenizer(files: ConfigFiles, config: Mapping[str, Any]) -> Tokenizer | Non
             name = candidate
             break
     plain, own = vocabulary or ({}, {})
+    if name == "vocab.json" and len(plain) > MOST_CHARACTERS:
+        files.read(MERGES, partial(_check_merges, len(plain)), limits.MAX_TOKENIZER_BYTES)
     added = _added_tokens(config)
     if name != TOKENIZER and (more := files.read(ADDED_TOKENS, tokenizers.parse_ids)):
         added |= more.plain
@@ -52,6 +56,20 @@ def _tokenizer(files: ConfigFiles, config: Mapping[str, Any]) -> Tokenizer | Non
     # Only Llama's family takes the ids of a SentencePiece model as they are.
     is_exact = bool(plain) and name not in SENTENCEPIECE[1:]
     return Tokenizer(files.path(name), plain, added | own, is_exact)
+
+
+def _check_merges(tokens: int, data: bytes | bytearray) -> None:
+    """Most of a BPE's tokens are each made by a merge, which has a line."""
+    check_present(data)
+    if 2 * (lines := data.count(b"\n")) < tokens:
+        raise ValueError(f"has only {lines:,} lines for {tokens:,} tokens, so it was cut short")
+
+
+def lacks_its_vocabulary(files: ConfigFiles, names: Collection[str]) -> bool:
+    """Whether a tokenizer's folder has nothing but its configs. ByT5's needs no more."""
+    has_only_configs = set(names) <= {TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, MERGES}
+    kind = files.json(TOKENIZER_CONFIG).get("tokenizer_class")
+    return has_only_configs and isinstance(kind, str) and not kind.startswith("ByT5")
 
 
 def _added_tokens(config: Mapping[str, Any]) -> dict[str, int]:

@@ -4,6 +4,7 @@
 and judges that, and `comparison.py` holds each layer to a reference's. This file imports no torch until it has to.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from tensorcheck.checkpoints.combine import Combined, load_model
 from tensorcheck.checkpoints.pair import load_side
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands import policy_file
+from tensorcheck.commands.diff import diff
 from tensorcheck.commands.diff.documents import compare_documents
 from tensorcheck.commands.probe.onnx import check_graph
 from tensorcheck.commands.probe.options import ProbeOptions
@@ -22,6 +24,7 @@ from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
 from tensorcheck.formats.registry import ONNX
 from tensorcheck.records import Finding, NotChecked, Role
+from tensorcheck.records.comparisons import Allowance
 from tensorcheck.records.probing import ProbeReport
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.structure import crc_findings
@@ -29,6 +32,7 @@ from tensorcheck.storage.urls import public
 
 # Of these rules of a scan, the loader has the last word.
 LEFT_TO_THE_LOADER = "config-mismatch", "missing-head", "wrapper-prefix", "untied-head"
+COARSEST = 0.3  # the relative error of a weight that a sound quantisation may have
 
 
 def probe(model: Any, reference: Any, options: ProbeOptions, ignore: Sequence[str], reader: Reader) -> ProbeReport:
@@ -105,6 +109,8 @@ def _probe_parts(
         own = opened(part, wanted)
         if _is_a_graph(part) or _is_a_graph(references.get(place)):
             not_run[_path_of(part)] = "an ONNX graph is not run, so it cannot be compared"
+        elif lacks_a_config(own) and lacks_a_config(wanted) and len(parts) > 1:
+            yield place, _by_its_weights(own.path, wanted.path, options, reader)
         elif lacks_a_config(own) or lacks_a_config(wanted):
             not_run[_path_of(part)] = "no config.json says which model it is; give --against one that has it"
         elif reference is not None and wanted is None:
@@ -118,8 +124,17 @@ def _probe_parts(
     gaps += (
         NotChecked(path=_path_of(part), reason="the model has no such part", blocking=True)
         for place, part in references.items()
-        if place not in parts and not lacks_a_config(opened(part)) and not _is_a_graph(part)
+        if place not in parts and not _is_a_graph(part) and (place or not lacks_a_config(opened(part)))
     )
+
+
+def _by_its_weights(path: str, reference: str, options: ProbeOptions, reader: Reader) -> ProbeReport:
+    """Compares a part that no library runs, such as the last layer of a sentence-transformers model."""
+    allowance = Allowance(max_rel_l2=COARSEST if options.max_mean is None else math.inf)
+    report = diff(reference, path, allowance, Selection(), (), None, (), reader)
+    findings = tuple(replace(finding, path=finding.path or path) for finding in report.findings)
+    gap = NotChecked(path=path, reason="its outputs: it is not run, so only its weights were compared", blocking=False)
+    return ProbeReport(model=path, findings=findings, not_checked=(*report.not_checked, gap))
 
 
 def _parts_of(model: Any) -> dict[str, Any]:
@@ -142,7 +157,7 @@ def _joined(reports: Sequence[tuple[str, ProbeReport]], findings: list[Finding],
     whole = ran[0] if len(ran) == 1 else ProbeReport(model="", findings=(), not_checked=())
     if len(ran) > 1:
         whole = replace(whole, architecture=", ".join(str(report.architecture) for report in ran), dtype=ran[0].dtype)
-    known = {finding.rule for finding in findings}
+    known = {finding.rule for finding in findings if finding.severity == "error"}
     for place, report in reports:
         fresh = (own for own in report.findings if own.rule not in known)  # one cause gives one finding
         findings = findings + [replace(own, tensor=own.tensor and place + own.tensor) for own in fresh]

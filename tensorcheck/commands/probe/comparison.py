@@ -12,8 +12,9 @@ from tensorcheck.commands.probe.blocks import Arguments, Runnable, outer_names, 
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution.tracing.readings import floats_in
 from tensorcheck.records.probing import Layer
-from tensorcheck.rules.probing import Weighed
+from tensorcheck.rules.probing import ComparedLayer
 
+LEAST_VOCABULARY = 256
 LEAST_CHANGE = 1e-3  # as a share of its output, that a block is taken to add
 
 
@@ -22,10 +23,10 @@ class Comparison:
 
     def __init__(self, model: Runnable, reference: Runnable, base: Runnable | None) -> None:
         self.model, self.reference, self.base = model, reference, base
-        self._layers: dict[str, Weighed] = {}
+        self._layers: dict[str, ComparedLayer] = {}
         self._weights, self._own_weights = (_weights_of(side.module) for side in (reference, model))
 
-    def run(self, arguments: Arguments) -> tuple[Any, list[Weighed]]:
+    def run(self, arguments: Arguments) -> tuple[Any, list[ComparedLayer]]:
         """Gives the reference's output, and the layers in their order. After those come the weights outside them."""
         self._layers.clear()
         output = self.reference.run(arguments, self._compare)
@@ -33,7 +34,7 @@ class Comparison:
         others = []
         for name in rest:
             error, rounding = self._weight_error([name])
-            others.append(Weighed(Layer(name=name, kind="", weight_error=error), False, rounding))
+            others.append(ComparedLayer(Layer(name=name, kind="", weight_error=error), False, rounding))
             self._release()
         return output, [*self._layers.values(), *others]
 
@@ -53,7 +54,7 @@ class Comparison:
                 effect = relative_error(of_base, wanted, before) if self.base else 0.0
                 if 0 < effect < math.inf and math.isfinite(error):
                     layer = replace(layer, merged=_share_along(own - of_base, wanted - of_base))
-                self._layers[name] = Weighed(layer, is_block, rounding, vector_error, effect)
+                self._layers[name] = ComparedLayer(layer, is_block, rounding, vector_error, effect)
         self._release()
         return output
 
@@ -102,7 +103,9 @@ def relative_error(own: Any, wanted: Any, before: Any = None) -> float:
     """
     if own is None or own.shape[:-1] != wanted.shape[:-1] or own.ndim != wanted.ndim:
         return math.inf
-    width = min(own.shape[-1], wanted.shape[-1]) if own.ndim else 1  # one vocabulary may have added tokens
+    width, wider = sorted(x.shape[-1] if x.ndim else 1 for x in (own, wanted))
+    if width < wider and (width < LEAST_VOCABULARY or wider > 2 * width):  # only a vocabulary may have added tokens
+        return math.inf
     own, wanted = (_rows(x)[..., :width] if x.ndim < 4 else _rows(x) for x in (own, wanted))
     if own.shape != wanted.shape:
         return math.inf
@@ -131,8 +134,12 @@ def _share_along(x: Any, direction: Any) -> float:
     return float(((x * direction).sum(-1) / squares)[squares > 0].median())
 
 
+def floats_of(output: Any) -> list[Any]:
+    return [x for x in floats_in((output,), []) if x.numel() and not x.is_complex()]
+
+
 def first_float(output: Any) -> Any:
-    return next((x for x in floats_in((output,), []) if x.numel() and not x.is_complex()), None)
+    return next(iter(floats_of(output)), None)
 
 
 def _weights_of(module: Any) -> dict[str, Any]:

@@ -53,10 +53,10 @@ def samples_for(tokenizer: Any, config: Any, text: str | None, most: int) -> Ite
             yield _sample(name, own.strip(), tokenizer, most)
 
 
-def plain_ids(tokenizer: Any, text: str | None) -> list[int]:
-    """Gives the tokens of the user's text, or of all the built-in ones, without those that are added around it."""
+def all_ids(tokenizer: Any, text: str | None) -> list[int]:
+    """Gives the tokens of the user's text, or of all the built-in ones, with those that are added around it."""
     text = _built_in() if text is None else text[: CHARACTERS_PER_TOKEN * LONGEST]
-    return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+    return list(tokenizer(text)["input_ids"])
 
 
 def _built_in() -> str:

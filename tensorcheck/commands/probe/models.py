@@ -67,7 +67,7 @@ def _run(trial: Trial, model: Any, reference: Any, options: ProbeOptions) -> Non
     if is_saved and tokenizer:
         trial.judge_ending(tokenizer, model.documents.stops or (model.reference and model.reference.documents.stops))
     if is_saved and isinstance(reference, SavedModel) and tokenizer and reference.tokenizer not in (None, tokenizer):
-        own, wanted = (language.plain_ids(side, options.text) for side in (tokenizer, reference.tokenizer))
+        own, wanted = (language.all_ids(side, options.text) for side in (tokenizer, reference.tokenizer))
         if own != wanted:
             problem = "The two tokenizers give other ids for the same text"
             trial.findings.append(TOKENIZER_DIFFERS.finding(problem, trial.path))

@@ -14,7 +14,7 @@ from tensorcheck.commands.kl import DEFAULT_MAX_MEAN
 from tensorcheck.commands.kl.rows import compare_rows
 from tensorcheck.commands.probe import language
 from tensorcheck.commands.probe.blocks import Arguments, Runnable, Watched, outer_names
-from tensorcheck.commands.probe.comparison import Comparison, first_float, relative_error
+from tensorcheck.commands.probe.comparison import Comparison, first_float, floats_of, relative_error
 from tensorcheck.commands.probe.inputs import inputs_for
 from tensorcheck.commands.probe.libraries import library_at_work
 from tensorcheck.errors import TensorcheckError, said_by
@@ -25,7 +25,7 @@ from tensorcheck.records.probing import Layer, ProbeReport
 from tensorcheck.rules import probing
 from tensorcheck.rules.running import findings_of
 from tensorcheck.rules.tokens import BAD_TEMPLATE, EOS_MISMATCH
-from tensorcheck.words import counted, listed, number
+from tensorcheck.words import counted, listed, nan_last, number
 
 
 @dataclass
@@ -128,7 +128,9 @@ class Trial:
             wanted, own = first_float(output), first_float(self.watched.output)
         if wanted is None or wanted.isnan().any():
             raise TensorcheckError("the reference gives NaN, or no floats at all; probe it by itself")
-        error = relative_error(own, wanted)
+        pairs = zip(floats_of(self.watched.output), floats_of(output), strict=False)
+        of_the_rest = max((relative_error(x, y) for x, y in pairs if y is not wanted), default=0.0, key=nan_last)
+        error = max(relative_error(own, wanted), of_the_rest, key=nan_last)
         compared = {own.layer.name: own.layer for own in weighed if own.layer.added_error is not None}
         layers = [
             replace(compared.get(layer.name, layer), peak=layer.peak, headroom=layer.headroom)
@@ -147,7 +149,8 @@ class Trial:
         if not found and (kl or max_mean is None):
             is_exact = max_mean is None and comparison.model is self.model
             bound = DEFAULT_MAX_MEAN if max_mean is None else max_mean
-            found = probing.whole_output(list(compared.values()), error, kl.mean if kl else None, bound, is_exact)
+            mean = kl.mean if kl and (max_mean is not None or of_the_rest <= probing.RUINED) else None
+            found = probing.whole_output(list(compared.values()), error, mean, bound, is_exact)
         if found:
             self.findings.append(replace(found, path=self.path))
 
@@ -186,7 +189,7 @@ def placed(arguments: Arguments, model: Runnable) -> Arguments:
     return Arguments(*tree_map_only(torch.Tensor, copy, tuple(arguments)))
 
 
-def _is_rotated(layers: Sequence[probing.Weighed], error: float) -> bool:
+def _is_rotated(layers: Sequence[probing.ComparedLayer], error: float) -> bool:
     """Whether a quantiser has rotated all hidden states. Then the first layer differs wholly, but not the output."""
     if not layers or layers[0].is_block:
         return False

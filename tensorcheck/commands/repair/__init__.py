@@ -2,6 +2,7 @@
 
 import json
 import os
+import pathlib
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from tensorcheck.errors import ReadError
 from tensorcheck.execution.run import Reader
 from tensorcheck.formats.registry import is_checkpoint_name, is_safetensors_name
 from tensorcheck.records import Finding, ScanReport
-from tensorcheck.records.repairs import RepairReport
+from tensorcheck.records.repairs import RepairReport, Unmended
 from tensorcheck.rules.finiteness import INF, NAN
 from tensorcheck.rules.garbage import FILLED_HOLE, OUTLIER
 from tensorcheck.rules.holes import ZERO_HOLE
@@ -64,6 +65,8 @@ def repair(tree: Tree, target: str, options: RepairOptions, reader: Reader) -> R
         _put(copy)
     scanned = scan(target, reader, options.policy)
     opened = dict(_opened(scanned))
+    packed = (f for f in scanned.findings if f.severity == "error" and f.tensor and f.path and _is_packed(f.path))
+    copy.unmended += (Unmended(path=str(f.path), tensor=f.tensor, reason="it lies in an archive") for f in packed)
     own, suppressed = options.policy.judge(
         [*copy.findings, *_still_garbled(scanned, copy, approximate), *filter(None, opened.values())]
     )
@@ -170,3 +173,8 @@ def _library_knows(dtype: str) -> bool:
     except SafetensorError:
         return False
     return True
+
+
+def _is_packed(path: str) -> bool:
+    """Whether a path of the copy leads into an archive."""
+    return not os.path.lexists(path) and any(above.is_file() for above in pathlib.Path(path).parents)

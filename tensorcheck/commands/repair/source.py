@@ -8,6 +8,7 @@ from dataclasses import replace
 from tensorcheck.checkpoints.checkpoint import bare
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.load import load
+from tensorcheck.checkpoints.named import as_a_folder, is_archive
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.shards import index_names, is_index_name, stem_of
 from tensorcheck.checkpoints.ranks import is_rank_name
@@ -30,6 +31,8 @@ class SourceFiles:
 
     def __init__(self, given: str, tree: Tree) -> None:
         self.location, self.tree, self.loaded = locate(given), tree, dict[str, dict[str, Tensor]]()
+        if tree.is_folder and self.location.is_local and self.location.is_file() and is_archive(self.location):
+            self.location = _only_folder_in(as_a_folder(self.location))
         is_folder = self.location.is_folder()
         self.file = self.location if not is_folder and self.location.exists() else None
         self.folder = self.location.parent if self.file else self.location
@@ -111,3 +114,9 @@ def _weights_in(folder: Location, stem: str) -> list[Location]:
 def _groups(files: list[Location], are_named: bool = False) -> list[FileGroup]:
     groups = gather(files, set(), (lambda file: file) if are_named else None)
     return [replace(group, was_named=True) for group in groups if group]
+
+
+def _only_folder_in(top: Location) -> Location:
+    """An archive of a folder usually holds that folder, and not its files."""
+    listing = top.listing()
+    return top / next(iter(listing.folders)) if not listing.files and len(listing.folders) == 1 else top

@@ -58,8 +58,8 @@ def _wanted(checkpoint: Checkpoint, model: Checkpoint) -> list[Kind]:
     group = checkpoint.group
     if not group or not checkpoint.is_whole:
         return []
-    if checkpoint.is_gguf:
-        return model.documents.kinds
+    if checkpoint.is_gguf:  # whose preprocessor is in the projector's file
+        return [kind for kind in model.documents.kinds if kind != "preprocessor"]
     if group.was_named or not saves.DESCRIBED_BY_CONFIG.fullmatch(group.stem):
         return []
     has_an_optimizer = any(state.stem.lower().startswith("optim") for state in group.state)

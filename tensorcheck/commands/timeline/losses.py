@@ -52,25 +52,28 @@ class LossFinder:
 
     def find(self, saves: Sequence[Placed]) -> Loss:
         unit = "step" if any(save.unit == "step" for save in saves) else "epoch"
-        inputs = self.files.read(), [save.step for save in saves if save.unit == unit and save.step is not None], unit
+        saved = [save.step for save in saves if save.unit == unit and save.step is not None]
+        # Keras counts epochs from 0 in its logs, and from 1 in the names of its saves.
+        is_of_keras = all(save.reading.save.name.endswith((".keras", ".h5")) for save in saves)
+        inputs = self.files.read(), saved, unit, int(is_of_keras and unit == "epoch" and 0 not in saved)
         if not self._latest or self._latest[0] != inputs:
             self._latest = inputs, self._loss(*inputs)
         return self._latest[1]
 
-    def _loss(self, logs: Mapping[Location, Log], saved: Sequence[int], unit: str) -> Loss:
-        """Takes the first likely series that reaches `saved`, the steps or the epochs of the saves."""
+    def _loss(self, logs: Mapping[Location, Log], saved: Sequence[int], unit: str, lag: int) -> Loss:
+        """Takes the first likely series that reaches `saved`, the saves' steps or epochs, behind which it may `lag`."""
         series = _series(logs)
         gaps = [NotChecked(path=at.path, reason=log.damage, blocking=True) for at, log in logs.items() if log.damage]
         names = self._candidates(series)
         for name in names if saved else ():
             values = _joined(series[name], saved, unit)
-            if values and max(values) >= min(saved):
+            if values and max(values) + lag >= min(saved):
                 norms, rates = (_beside(series, pattern, saved, unit) for pattern in (GRAD_NORM, LEARNING_RATE))
                 curve = Curve(self.settings, unit)
                 for step, loss in values.items():
-                    curve.add(Logged(step, loss, norms.get(step), rates.get(step)))
+                    curve.add(Logged(step + lag, loss, norms.get(step), rates.get(step)))
                 paths = tuple(file.path for file, _ in series[name])
-                return Loss(curve, LossSource(name=name, paths=paths, unit=unit, last=max(values)), gaps)
+                return Loss(curve, LossSource(name=name, paths=paths, unit=unit, last=max(values) + lag), gaps)
         if reason := self._why_none(names, [name for name in series if "loss" in name.lower()]):
             gaps.append(NotChecked(path=self.files.top.path, reason=reason, blocking=self.name is not None))
         return Loss(Curve(self.settings), None, gaps)

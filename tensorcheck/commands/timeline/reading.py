@@ -20,7 +20,6 @@ from tensorcheck.commands.timeline.saves import SaveFiles, SavePart
 from tensorcheck.formats.limits import MAX_LOG_BYTES
 from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.formats.trainer_state import Recorded, TrainerState, parse_trainer_state, recorded_in
-from tensorcheck.paths import join
 from tensorcheck.records import CheckpointReport, Finding, NotChecked, Role, Suppressed, TensorReport
 from tensorcheck.records.columns import column_of
 from tensorcheck.records.documents import Logged
@@ -241,9 +240,9 @@ def _norms(found: Sequence[TensorReport]) -> list[float]:
 def _trainer_state(reading: Reading, scanner: Scanner) -> TrainerState | None:
     """Reads the log. What it finds wrong with that file replaces what the scan said, which looked less far."""
     save = reading.save
-    if not save.folder or (path := join(save.folder, CLOSING_FILE)) not in save.documents:
+    if not save.log_folder:
         return None
-    files = ConfigFiles(save.location)
+    files, path = ConfigFiles(save.log_folder), (save.log_folder / CLOSING_FILE).path
     state = files.read(CLOSING_FILE, parse_trainer_state, MAX_LOG_BYTES)
     reading.gaps = [gap for gap in reading.gaps if gap.path != path] + files.gaps
     if state and state.unusable:

@@ -85,6 +85,14 @@ class SaveFiles:
         return [file.path for file in (*configs, self.location / CLOSING_FILE) if file.exists()]
 
     @cached_property
+    def log_folder(self) -> Location | None:
+        """The folder that has its trainer's state: its own, or one in its archive."""
+        if self.folder:
+            return self.location if join(self.folder, CLOSING_FILE) in self.documents else None
+        inside = (part.group.folder for part in self.parts if part.group.folder.archive)
+        return next((folder for folder in inside if (folder / CLOSING_FILE).exists()), None)
+
+    @cached_property
     def state(self) -> dict[str, list[str]]:
         """The names of its training state and its documents, by a kind that leaves out steps and ranks."""
         kinds = defaultdict(list)

@@ -34,7 +34,7 @@ def config_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Compare
     fit = Fit(checkpoint)
     findings = list(counts.layers(fit)) or [*counts.lists_of_layers(fit), *counts.uncounted_layers(fit)][:1]
     counts.adopt_the_rest(fit)
-    findings += (*_sizes_of_another_type(fit), *counts.experts(fit), *_quantisation(fit))
+    findings += (*_sizes_of_another_type(fit), *counts.experts(fit), *_quantisation(fit), *_mel_bins(fit))
     if fit.has_shapes:
         findings += _shapes(fit)
     findings = findings or list(diffusion.feeders(fit))
@@ -61,6 +61,13 @@ def _sizes_of_another_type(fit: Fit) -> Iterator[Finding]:
                 stated = value if isinstance(value, float) else spelled(value)
                 problem = f"{fit.checkpoint.documents.config_name} has {section.path}{key} {stated}"
                 yield fit.checkpoint.finding(CONFIG_MISMATCH, f"{problem}, where the loader takes only an integer")
+
+
+def _mel_bins(fit: Fit) -> Iterator[Finding]:
+    made, taken = fit.checkpoint.documents.preprocessor.get("feature_size"), fit.config.get("num_mel_bins")
+    if fit.config.get("model_type") == "whisper" and made and taken and made != taken:
+        problem = f"config.json has num_mel_bins {spelled(taken)}, but the preprocessor makes {spelled(made)}"
+        yield fit.checkpoint.finding(CONFIG_MISMATCH, problem)
 
 
 def _quantisation(fit: Fit) -> Iterator[Finding]:

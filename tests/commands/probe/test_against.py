@@ -2,10 +2,12 @@
 
 import re
 import shutil
+from shutil import copytree
 
 import onnx
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.numpy import load_file
@@ -13,8 +15,9 @@ from safetensors.numpy import load_file
 import tensorcheck
 from tests.chat_models import edit_json
 from tests.commands.probe.copies import DOWN, OUT, edit_weights, faults, rounded, run_whole
-from tests.files import gaps, run, run_json
+from tests.files import gaps, run, run_json, save, weights
 from tests.gguf_files import quantised, write_gguf
+from tests.models import TEXT as TINY
 from tests.ops.oracle import logits_kl
 
 TEXT = "The ferry left the harbour a little after six, while the street lamps were still on."
@@ -147,3 +150,48 @@ def test_a_live_module_against_what_it_cannot_be_compared_with(trained, tmp_path
     weight = onnx.numpy_helper.from_array(module.weight.detach().numpy(), "weight")
     onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "graph", [], [], [weight])), tmp_path / "model.onnx")
     assert "ONNX graph is not run" in gaps(tensorcheck.probe(module, against=tmp_path / "model.onnx"))[0]
+
+
+def test_a_tokenizer_that_adds_a_token_to_every_text(trained, copy):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(copy)
+    ends = tokenizers.processors.TemplateProcessing("$A <|im_end|>", special_tokens=[("<|im_end|>", 258)])
+    tokenizer.backend_tokenizer.post_processor = ends
+    tokenizer.add_tokens(["<a note that must not hide the error>"])
+    tokenizer.save_pretrained(copy)
+    assert ("tokenizer-differs", None) in faults(tensorcheck.probe(copy, against=trained))
+
+
+def test_wrong_rows_that_the_inputs_do_not_reach(tmp_path):
+    torch.manual_seed(0)
+    transformers.BertModel(transformers.BertConfig(**TINY)).save_pretrained(tmp_path / "a")
+    name = "embeddings.token_type_embeddings.weight"
+    edit_weights(copytree(tmp_path / "a", tmp_path / "b"), lambda tensors: {name: tensors[name][[0, 0]]})
+    assert faults(tensorcheck.probe(tmp_path / "b", against=tmp_path / "a")) == [("outputs-differ", "embeddings")]
+
+
+def test_a_part_that_is_not_run_is_compared_by_its_weights(trained, copy, tmp_path):
+    other = copytree(trained, tmp_path / "other")
+    for seed, folder in enumerate((copy, other)):
+        save(folder / "2_Dense/model.safetensors", {"linear.weight": weights((8, 96), seed=seed)})
+    assert tensorcheck.probe(copy, against=copy).passed
+    assert faults(tensorcheck.probe(copy, against=other)) == [("values-differ", None)]
+
+
+class Detector(torch.nn.Module):
+    def __init__(self, finish, classes=8):
+        super().__init__()
+        torch.manual_seed(0)
+        self.boxes, self.classes, self.finish = torch.nn.Linear(8, 4), torch.nn.Linear(8, 8), finish
+        self.classes.weight.data, self.classes.bias.data = self.classes.weight[:classes], self.classes.bias[:classes]
+
+    def forward(self, x):
+        return {"logits": self.classes(x), "boxes": self.finish(self.boxes(x))}
+
+
+def test_every_output_of_a_live_module_counts():
+    def passes(model):
+        return tensorcheck.probe(model, against=Detector(torch.sigmoid), inputs=torch.eye(8)).passed
+
+    assert passes(Detector(torch.sigmoid))
+    assert not passes(Detector(torch.tanh))
+    assert not passes(Detector(torch.sigmoid, classes=7))

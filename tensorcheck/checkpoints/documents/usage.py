@@ -1,0 +1,83 @@
+"""The settings outside a config that change a model's answers: its preprocessing, pooling, labels and first tokens."""
+
+from codecs import BOM_UTF8
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tensorcheck.checkpoints.documents.files import PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, ConfigFiles
+from tensorcheck.checkpoints.names.saves import CONFIG
+from tensorcheck.formats.base import leads_out
+from tensorcheck.formats.documents import parse_json
+from tensorcheck.rules.documents import BAD_CONFIG
+
+MODULES, MAX_MODULES = "modules.json", 100  # of sentence-transformers
+NEEDS = {"Pooling": [[CONFIG]], "Dense": [[CONFIG], ["model.safetensors", "pytorch_model.bin"]]}  # one of each list
+POOLINGS = {
+    "cls_token": "cls",
+    "mean_tokens": "mean",
+    "max_tokens": "max",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+}
+FIRST_TOKENS = "decoder_start_token_id", "forced_bos_token_id"
+OF_PREPROCESSORS = (
+    *("do_resize", "do_rescale", "do_normalize", "rescale_factor", "image_mean", "image_std", "size", "crop_size"),
+    *("sampling_rate", "feature_size", "hop_length", "n_fft"),
+)
+
+
+def preprocessor_of(files: ConfigFiles) -> dict[str, Any]:
+    """Gives its settings. Version 5 of transformers nests them in the processor's file."""
+    processor = files.json(PROCESSOR_CONFIG)
+    parts = processor.get("image_processor"), processor.get("feature_extractor"), files.json(PREPROCESSOR_CONFIG)
+    return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
+
+
+def usage_of(
+    files: ConfigFiles, config: Mapping[str, Any], generation: Mapping[str, Any], preprocessor: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Gives each that is stated, in one spelling."""
+    usage = {key: generation.get(key, config.get(key)) for key in FIRST_TOKENS}
+    usage |= {f"preprocessor.{key}": _sides_of(preprocessor.get(key)) for key in OF_PREPROCESSORS}
+    if usage["preprocessor.do_rescale"] is None and "image_mean" in preprocessor:  # older files leave it out
+        usage["preprocessor.do_rescale"] = True
+    if isinstance(labels := config.get("id2label"), dict):
+        usage |= {f"the id of the label {label}": number for number, label in sorted(labels.items())}
+    usage |= _of_sentence_transformers(files)
+    return {key: value for key, value in usage.items() if value is not None}
+
+
+def _sides_of(size: Any) -> Any:
+    """A square picture's size is one number in older files, and has named sides in newer ones."""
+    if not isinstance(size, dict):
+        return size
+    sides = sorted({side for side in size.values() if isinstance(side, int)})
+    return sides[0] if len(sides) == 1 else None if "longest_edge" in size else size
+
+
+def _of_sentence_transformers(files: ConfigFiles) -> Iterator[tuple[str, Any]]:
+    """Also reports the files that its modules lack."""
+    modules = files.read(MODULES, _parse_modules)
+    for kind, folder in modules or ():
+        for names in NEEDS.get(kind, ()):
+            if not any(files.has(f"{folder}/{name}") for name in names):
+                problem = f"{MODULES} lists {folder}, which lacks {names[0]}"
+                files.findings.append(BAD_CONFIG.finding(problem, files.path(MODULES)))
+        config = files.json(f"{folder}/{CONFIG}") if kind in NEEDS else {}
+        flags = [mode for flag, mode in POOLINGS.items() if config.get(f"pooling_mode_{flag}")]
+        yield f"{folder}.pooling_mode", config.get("pooling_mode") or (flags[0] if len(flags) == 1 else None)
+        yield f"{folder}.activation_function", config.get("activation_function")
+    yield "modules", modules and [kind for kind, _ in modules]
+
+
+def _parse_modules(data: bytes | bytearray) -> list[tuple[str, str]]:
+    """Gives the class and the folder of each. Another program's file of that name gives none."""
+    stated = parse_json(b'{"modules": %b}' % bytes(data).removeprefix(BOM_UTF8))["modules"]
+    modules = (
+        (module for module in stated[:MAX_MODULES] if isinstance(module, dict)) if isinstance(stated, list) else ()
+    )
+    pairs = ((str(module.get("type")), str(module.get("path"))) for module in modules)
+    return [
+        (kind.rpartition(".")[2], folder)
+        for kind, folder in pairs
+        if kind.startswith("sentence_transformers.") and not leads_out(f"{folder or '.'}/{CONFIG}")
+    ]
