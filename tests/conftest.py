@@ -18,6 +18,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # a child whose disk is made to fill up would leave half a .pyc file
+os.environ["OMP_NUM_THREADS"] = "1"  # or the threads of one worker's torch spin while they wait for another's core
 gc.set_threshold(200_000)  # as the command does; with Numba and torch loaded, each search for cycles is slow
 
 

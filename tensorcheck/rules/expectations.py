@@ -28,7 +28,9 @@ UNLIKE_REFERENCE = Rule(
     scope=Scope.OWN_WEIGHTS,
 )
 SAVE_IT_TOO = "Save it beside the weights, as `save_pretrained` of the model and of the tokenizer do."
-OLD_BUFFERS = regex(r"\.(position_ids|masked_bias|rotary_emb\.inv_freq)\Z")
+OLD_BUFFERS = regex(
+    r"\.(position_ids|masked_bias|rotary_emb\.inv_freq|EncDecAttention\.relative_attention_bias\.weight)\Z"
+)
 BASE_MODELS = "model", "transformer", "backbone", "language_model"
 TAKEN_EITHER_WAY = "transformers takes the names of a base model with or without its prefix, and other loaders may not."
 

@@ -361,12 +361,14 @@ def test_a_keras_archive_must_have_the_config_of_its_weights(real, tmp_path):
     with zipfile.ZipFile(real / "net.keras") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     config = json.loads(members.pop("config.json"))
-    config["config"]["layers"].append({"class_name": "Dense"})
-    for more, rule in ({"config.json": json.dumps(config)}, "config-mismatch"), ({}, "bad-config"):
+    config["config"]["layers"].append(layer := {"class_name": "Dense", "config": {"name": "one_more"}})
+    cases = [({"config.json": json.dumps(config)}, {"error config-mismatch"}), ({}, {"error bad-config"})]
+    config["config"]["layers"].insert(0, {"class_name": "Sequential", "config": {"layers": [layer]}})  # which shares it
+    for more, expected in (*cases, ({"config.json": json.dumps(config)}, set())):
         with zipfile.ZipFile(tmp_path / "other.keras", "w") as archive:
             for name, data in (members | more).items():
                 archive.writestr(name, data)
-        assert set(alarms(tmp_path / "other.keras")) - set(alarms(real / "net.keras")) == {f"error {rule}"}
+        assert set(alarms(tmp_path / "other.keras")) - set(alarms(real / "net.keras")) == expected
 
 
 def test_a_negative_variance_and_a_lost_layer_as_keras_names_them(tmp_path):

@@ -1,7 +1,8 @@
 """Holds a Keras model's weights to the layers that its config lists."""
 
+import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -19,8 +20,14 @@ def layer_findings(config: Mapping[str, Any], names: Collection[str], path: str 
     layers = config["config"].get("layers") if isinstance(config["config"], dict) else None
     if not groups or config["class_name"] not in ("Sequential", "Functional") or not isinstance(layers, list):
         return
-    stored = Counter(kind.replace("_", "") for kind, _ in groups)
-    for kind, count in Counter(str(layer.get("class_name")) for layer in layers if isinstance(layer, dict)).items():
-        if re.fullmatch(ALWAYS_WEIGHTED, kind) and stored[kind.lower()] != count:
+    stored, text = Counter(kind.replace("_", "") for kind, _ in groups), json.dumps(config)
+    names_by_kind = defaultdict(list)
+    for layer in layers:
+        if isinstance(layer, dict) and isinstance(layer.get("config"), dict):
+            names_by_kind[str(layer.get("class_name"))].append(json.dumps(layer["config"].get("name")))
+    uses = Counter(re.findall(r'"name": ("[^"]*")', text))
+    for kind, own in names_by_kind.items():
+        is_shared = any(uses[name] > 1 for name in own)  # with an inner model, in whose group it may be stored
+        if re.fullmatch(ALWAYS_WEIGHTED, kind) and not is_shared and stored[kind.lower()] != (count := len(own)):
             problem = f"config.json has {counted(count, f'{kind} layer')}, but the weights have {stored[kind.lower()]}"
             yield CONFIG_MISMATCH.finding(problem, path)
