@@ -59,7 +59,7 @@ bench: .venv-bench/installed
 
 .venv/installed: PACKAGES = -e .
 .venv-dev/installed: PACKAGES = -e ".[cuda,dev]"
-.venv-bench/installed: PACKAGES = "$(if $(shell command -v nvidia-smi),.[cuda$(COMMA)cluster],.[cluster])" ".[hdf5,jax]" accelerate ml_dtypes onnx orbax-checkpoint torch==2.13.0 transformers
+.venv-bench/installed: PACKAGES = "$(if $(shell command -v nvidia-smi),.[cuda$(COMMA)cluster],.[cluster])" ".[hdf5,jax,remote]" accelerate ml_dtypes onnx orbax-checkpoint torch==2.13.0 transformers
 
 # uv finds in seconds which boto3 goes with so old an s3fs, where pip tries hundreds.
 .venv-floors/installed: pyproject.toml scripts/floors.py

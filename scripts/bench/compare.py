@@ -42,7 +42,7 @@ def one_tensor(table: Table, folder: str) -> None:
 
 
 def logits_as_processes(table: Table, sides: list[Path]) -> None:
-    commands = [*TENSORCHECK, "kl", *sides], [sys.executable, HERE / "torch_kl.py", *sides]
+    commands = [*TENSORCHECK, "kl", *sides, "--max-mean", "inf"], [sys.executable, HERE / "torch_kl.py", *sides]
     ours, peer = race(*(partial(run, command) for command in commands), rounds=5)
     measured = f"{ours.seconds:.2f} s; torch {peer.seconds:.2f} s"
     table.add("`kl` of 1024 x 131072 BF16 logits", measured, peer.seconds / ours.seconds, "x as fast", least=4)
