@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, repeat
 from operator import attrgetter, is_not
-from typing import Any, Self
+from typing import Any
 
 from tensorcheck.api.arguments import Globs, sorted_out
+from tensorcheck.api.results import FinitenessResult
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.devices.runtime.threads import thread_count
-from tensorcheck.errors import CheckFailedError
 from tensorcheck.execution.norms import NormPlan, Norms
 from tensorcheck.interop.arrays import library_of, parts_of, places_of
 from tensorcheck.interop.library import Library
@@ -67,7 +67,7 @@ class _Plan:
     loans: set[tuple[Library, int]]
 
 
-class GuardResult:
+class GuardResult(FinitenessResult):
     """What one check found. The host waits for a GPU when the first of these attributes is read."""
 
     def __init__(self, plan: _Plan, finish: Callable[[], Norms], tensors: Sequence[Any]) -> None:
@@ -113,19 +113,6 @@ class GuardResult:
     def norms(self) -> Mapping[str, float]:
         """The L2 norm of each, by name."""
         return dict(zip(self._plan.names, self._found.norms, strict=True))
-
-    @property
-    def passed(self) -> bool:
-        return self.finite
-
-    def __bool__(self) -> bool:
-        return self.finite
-
-    def raise_on_failure(self) -> Self:
-        """Raises CheckFailedError unless all is finite."""
-        if not self.finite:
-            raise CheckFailedError(str(self), self)
-        return self
 
     def __repr__(self) -> str:
         tensors = counted(len(self._plan.names), "tensor")

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 from tensorcheck.api import ranks
 from tensorcheck.api.arguments import Path
+from tensorcheck.api.results import FinitenessResult
 from tensorcheck.devices import Choice
 from tensorcheck.devices.runtime.threads import thread_count
-from tensorcheck.errors import CheckFailedError, TensorcheckError
+from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution.tracing.log import Log
 from tensorcheck.execution.tracing.modules import ModuleTotals
 from tensorcheck.execution.tracing.origin import first_faults
@@ -18,7 +19,7 @@ from tensorcheck.rules.running import findings_of
 from tensorcheck.storage.outputs import write_file
 
 
-class TraceResult:
+class TraceResult(FinitenessResult):
     """What a tracer saw between two checks. The host waits for a GPU when the first of these attributes is read."""
 
     def __init__(self, model: str, has_statistics: bool, scales_loss: bool) -> None:
@@ -49,19 +50,6 @@ class TraceResult:
         """Every module that ran, in the order in which they began, if the tracer was asked for `statistics`."""
         self._read()
         return self._totals.statistics() if self._totals else ()
-
-    @property
-    def passed(self) -> bool:
-        return self.finite
-
-    def __bool__(self) -> bool:
-        return self.finite
-
-    def raise_on_failure(self) -> Self:
-        """Raises CheckFailedError unless all is finite."""
-        if not self.finite:
-            raise CheckFailedError(str(self), self)
-        return self
 
     def __repr__(self) -> str:
         return str(self._report)

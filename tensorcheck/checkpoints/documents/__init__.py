@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
-from tensorcheck.checkpoints.documents.files import GENERATION_CONFIG, OTHER_JSON, SCHEDULER_CONFIG, ConfigFiles
+from tensorcheck.checkpoints.documents.files import GENERATION_CONFIG, MERGES, OTHER_JSON, SCHEDULER_CONFIG, ConfigFiles
 from tensorcheck.checkpoints.documents.settings import settings_of
 from tensorcheck.checkpoints.documents.tokenizers import (
     OF_A_TOKENIZER,
@@ -108,7 +108,7 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
         settings = config | {"scheduler": pipeline.json(f"scheduler/{SCHEDULER_CONFIG}")}
         components = {other: own for other in FEEDERS if (own := pipeline.json(f"{other}/{saves.CONFIG}"))}
 
-    own_files.look_for([*OF_A_TOKENIZER, *OTHER_JSON, "merges.txt", MODULES])
+    own_files.look_for([*OF_A_TOKENIZER, *OTHER_JSON, MERGES, MODULES])
     generation, tokenizer = files.json(GENERATION_CONFIG), read_tokenizer(own_files)
     sections = [(GENERATION_CONFIG, "", generation), (saves.CONFIG, "", config)]
     sections += ((saves.CONFIG, f"{key}.", config[key]) for key in TEXT_MODELS if isinstance(config.get(key), dict))

@@ -15,6 +15,7 @@ GENERATION_CONFIG, SCHEDULER_CONFIG = "generation_config.json", "scheduler_confi
 TRAINER_STATE = "trainer_state.json"
 PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 OTHER_JSON = GENERATION_CONFIG, PREPROCESSOR_CONFIG, SCHEDULER_CONFIG, TRAINER_STATE
+MERGES = "merges.txt"
 SENTENCEPIECE = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"
 
 Parsed = TypeVar("Parsed")
@@ -85,7 +86,7 @@ class ConfigFiles:
         for name in OTHER_JSON:
             if name not in self._asked_for:
                 self.json(name)
-        for name in *SENTENCEPIECE, "merges.txt":
+        for name in *SENTENCEPIECE, MERGES:
             if name not in self._asked_for:
                 self.read(name, _unless_empty, limits.MAX_TOKENIZER_BYTES)
 

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from tensorcheck.checkpoints.documents.files import PROCESSOR_CONFIG, SENTENCEPIECE, ConfigFiles
+from tensorcheck.checkpoints.documents.files import MERGES, PROCESSOR_CONFIG, SENTENCEPIECE, ConfigFiles
 from tensorcheck.errors import LimitError, ReadError
 from tensorcheck.formats import limits, tokenizers
 from tensorcheck.formats.documents import check_present, text_of
@@ -19,7 +19,7 @@ TEMPLATE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 OF_PROCESSORS = "chat_template.json", PROCESSOR_CONFIG
 SPECIAL_TOKENS = "special_tokens_map.json"
 OF_A_TOKENIZER = *VOCABULARIES, TOKENIZER_CONFIG, ADDED_TOKENS, SPECIAL_TOKENS, TEMPLATE, *OF_PROCESSORS
-DEFAULT, MERGES = "default", "merges.txt"
+DEFAULT = "default"
 MOST_CHARACTERS = 10_000  # tokens; a smaller vocabulary may be one of single characters, which has no merges
 
 

@@ -72,12 +72,12 @@ def _of_sentence_transformers(files: ConfigFiles) -> Iterator[tuple[str, Any]]:
 def _parse_modules(data: bytes | bytearray) -> list[tuple[str, str]]:
     """Gives the class and the folder of each. Another program's file of that name gives none."""
     stated = parse_json(b'{"modules": %b}' % bytes(data).removeprefix(BOM_UTF8))["modules"]
-    modules = (
-        (module for module in stated[:MAX_MODULES] if isinstance(module, dict)) if isinstance(stated, list) else ()
-    )
-    pairs = ((str(module.get("type")), str(module.get("path"))) for module in modules)
-    return [
-        (kind.rpartition(".")[2], folder)
-        for kind, folder in pairs
-        if kind.startswith("sentence_transformers.") and not leads_out(f"{folder or '.'}/{CONFIG}")
-    ]
+    if not isinstance(stated, list):
+        return []
+    modules = []
+    for module in stated[:MAX_MODULES]:
+        if isinstance(module, dict):
+            kind, folder = str(module.get("type")), str(module.get("path"))
+            if kind.startswith("sentence_transformers.") and not leads_out(f"{folder or '.'}/{CONFIG}"):
+                modules.append((kind.rpartition(".")[2], folder))
+    return modules

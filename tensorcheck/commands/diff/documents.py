@@ -16,7 +16,7 @@ from tensorcheck.records.documents import Change, Kind
 from tensorcheck.records.tensors import Tensor
 
 
-class Compared(NamedTuple):
+class ComparedDocuments(NamedTuple):
     kinds: list[Kind]  # of document that both sides have
     changes: list[Change]  # in those
     findings: list[Finding]
@@ -36,7 +36,7 @@ def with_documents_compared(
     )
 
 
-def compare_documents(a: Combined, b: Combined, selection: Selection, reader: Reader) -> Compared:
+def compare_documents(a: Combined, b: Combined, selection: Selection, reader: Reader) -> ComparedDocuments:
     kinds, changes, findings, gaps = list[Kind](), list[Change](), list[Finding](), list[NotChecked]()
     for place, x, y in _parts(a, b, selection):
         for side, other in (x, y), (y, x):
@@ -51,7 +51,7 @@ def compare_documents(a: Combined, b: Combined, selection: Selection, reader: Re
             own_changes, own_findings = _compare(x, y, reader)
             changes += (change._replace(place=place) for change in own_changes)
             findings += own_findings
-    return Compared(kinds, changes, findings, gaps)
+    return ComparedDocuments(kinds, changes, findings, gaps)
 
 
 def _parts(a: Combined, b: Combined, selection: Selection) -> Iterator[tuple[str, Checkpoint, Checkpoint]]:
