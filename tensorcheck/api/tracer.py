@@ -18,6 +18,11 @@ from tensorcheck.reports import View
 from tensorcheck.rules.running import findings_of
 from tensorcheck.storage.outputs import write_file
 
+OUT_OF_SIGHT = (
+    "To trace a model in a compiled function or a CUDA graph, compile the model or its blocks instead. Run other "
+    "graphs outside the `with` block."
+)
+
 
 class TraceResult(FinitenessResult):
     """What a tracer saw between two checks. The host waits for a GPU when the first of these attributes is read."""
@@ -150,11 +155,21 @@ class Tracer:
         self._recorder.close()
 
     def check(self) -> TraceResult:
-        """Gives the result of all that ran since the last check, without waiting for a GPU."""
-        if not self._recorder.has_seen_a_call:
+        """Gives the result of all that ran since the last check, without waiting for a GPU.
+
+        It raises TensorcheckError if some of that may have run the model out of its sight.
+        """
+        unseen = self._recorder.sight.take_unseen()
+        result = self._take()
+        if unseen:
+            raise TensorcheckError(f"the Tracer cannot see into {unseen}. {OUT_OF_SIGHT}")
+        return result
+
+    def _take(self) -> TraceResult:
+        """Gives the result of what it has seen. That can name a fault's origin, but is no proof that there was none."""
+        if not self._recorder.sight.has_ever_seen_a_call:
             raise TensorcheckError(
-                "no module of the model has run inside the Tracer's `with` block. It cannot see into the replay of a "
-                "CUDA graph or into a compiled function; compile the model or its blocks instead"
+                f"no module of the model was called inside the Tracer's `with` block. {OUT_OF_SIGHT}"
             )
         result, self._result = self._result, self._new_result()
         result._logs.append(self._recorder.take_log())

@@ -45,8 +45,8 @@ class LibraryRun(Supervisor, ABC):
         self.tracer = self.tracing.enter_context(Tracer(model, threads=self._settings.threads))
 
     def check_step(self, step: int, model: Any) -> None:
-        """Checks the gradients. What the tracer saw is read only if they are bad."""
-        self.check_gradients(step, model, self.tracer.check() if self.tracer else None)
+        """Checks the gradients. The tracer only says where bad ones began, so what it cannot see stops no run."""
+        self.check_gradients(step, model, self.tracer._take() if self.tracer else None)
 
     @abstractmethod
     def delete(self, path: str) -> None:

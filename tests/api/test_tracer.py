@@ -307,7 +307,8 @@ def test_it_keeps_no_tensor_alive(fails, device):
 
 
 def test_it_leaves_nothing_behind_and_nothing_in_a_copy():
-    model, before = nn.Sequential(nn.Linear(4, 4)), (nn.Module.__call__, torch.amp.GradScaler.scale)
+    owners = nn.Module, torch.amp.GradScaler, torch.cuda.CUDAGraph, torch._dynamo.eval_frame
+    model, before = nn.Sequential(nn.Linear(4, 4)), [dict(vars(owner)) for owner in owners]
     saved, first, second = pickle.dumps(model), tensorcheck.Tracer(model), tensorcheck.Tracer(model[0])
     first.__enter__()
     with second:
@@ -319,7 +320,7 @@ def test_it_leaves_nothing_behind_and_nothing_in_a_copy():
         late = BadGradient.apply(model(torch.ones(4)))
     late.sum().backward()
     assert (first.check().finite, second.check().finite) == (True, True)
-    assert (nn.Module.__call__, torch.amp.GradScaler.scale) == before
+    assert [dict(vars(owner)) for owner in owners] == before
 
 
 def test_statistics_are_those_of_float64(device):
@@ -453,6 +454,91 @@ def test_it_says_so_if_it_saw_nothing():
         tensorcheck.Tracer({"weight": model.weight})
     with pytest.raises(tensorcheck.TensorcheckError, match="it lies on meta"):
         traced(model.to("meta"), on_ones("meta"))
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_no_check_passes_if_the_model_ran_in_a_compiled_function(backend, trains, is_warm, device):
+    torch.compiler.reset()
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device), torch.ones(4, device=device)
+    function = torch.compile(lambda x: model(x).sum(), backend=backend, fullgraph=True)
+    model(x).sum().backward()
+    with torch.set_grad_enabled(trains):
+        if is_warm:
+            function(x)
+        with tensorcheck.Tracer(model) as tracer:
+            model(x)
+            assert tracer.check().finite
+            for steps in ([function], [model, function], [function, model]):
+                for step in steps:
+                    step(x)
+                with pytest.raises(tensorcheck.TensorcheckError, match="cannot see into a compiled function"):
+                    tracer.check()
+            model(x)
+            assert tracer.check().finite
+
+
+def test_no_check_passes_if_only_a_compiled_function_ran():
+    torch.compiler.reset()
+    model, x = nn.Softplus(), torch.ones(4)
+    with tensorcheck.Tracer(model) as tracer:
+        model(x)
+        assert tracer.check().finite
+        torch.compile(lambda x: model(x), backend="eager")(x)
+        with pytest.raises(tensorcheck.TensorcheckError, match="nothing else has run"):
+            tracer.check()
+
+
+def test_compiled_code_beside_the_model_is_no_obstacle(device):
+    torch.compiler.reset()
+    model, teacher = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device) for _ in range(2))
+    model[0].bias.requires_grad_(False)
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(4, device=device)
+    loss = torch.compile(lambda y: (y - teacher(x)).square().mean(), backend="aot_eager")
+    update = torch.compile(lambda: optimizer.step(), backend="eager")
+    with tensorcheck.Tracer(model) as tracer:
+        for _ in range(2):
+            loss(model(x)).backward()
+            update()
+            optimizer.zero_grad()
+            assert tracer.check().finite
+        with planted(model[1], FAULTS["gradient"][0]):
+            loss(model(x)).backward()
+        assert where(tracer.check()) == ("1", "backward")
+
+
+@pytest.mark.gpu
+def test_no_check_passes_after_the_replay_of_a_cuda_graph():
+    model, x, graph = nn.ReLU(), torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        model(x)
+    with tensorcheck.Tracer(model) as tracer:
+        model(x)
+        graph.replay()
+        with pytest.raises(tensorcheck.TensorcheckError, match="cannot see into the replay of a CUDA graph"):
+            tracer.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["make_graphed_callables", "reduce-overhead"])
+def test_a_module_that_replays_cuda_graphs_is_seen_from_outside(way):
+    torch.compiler.reset()
+    inner, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).cuda(), torch.ones(4, device="cuda")
+    model = nn.Sequential(nn.Linear(4, 4).cuda(), inner)
+    if way == "reduce-overhead":
+        inner.compile(mode=way)
+    else:
+        torch.cuda.make_graphed_callables(inner, (x.clone().requires_grad_(),))
+    loss = torch.compile(lambda y: y.square().sum(), mode="reduce-overhead")
+    with tensorcheck.Tracer(model) as tracer:
+        for step in range(5):
+            torch.compiler.cudagraph_mark_step_begin()
+            if step == 4:
+                inner[0].weight.data[0, 0] = math.nan
+            loss(model(x)).backward()
+            model.zero_grad()
+            assert where(tracer.check()) == (("1", "forward") if step == 4 else None)
 
 
 @pytest.mark.gpu

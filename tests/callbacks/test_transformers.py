@@ -176,6 +176,15 @@ def test_a_trace_ends_with_its_run(tmp_path, faults):
     assert torch.nn.Module.__call__ is call
 
 
+def test_what_a_trace_cannot_see_stops_no_run(tmp_path):
+    class Average(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            torch.compile(lambda: model.lm_head.weight.mean(), backend="eager")()
+
+    trainer = train(tmp_path, HEALTHY, callbacks=[Average(), TensorcheckCallback(trace=True)], max_steps=3)
+    assert trainer.state.global_step == 3
+
+
 def test_a_policy_can_let_the_loss_be(tmp_path):
     assert train(tmp_path, Faults(forgets=18), callbacks=[TensorcheckCallback(ignore="loss-diverged")]).state.epoch
 

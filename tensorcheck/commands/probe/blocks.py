@@ -79,7 +79,8 @@ class Runnable:
                 self.store.release()
 
         intercepts = {id(module): partial(intercept, name) for name, module in self.candidates.items()}
-        interception.begin(intercept, intercepts, lambda _: None)
+        observer = interception.Observer(intercepts)
+        interception.begin(observer)
         try:
             with torch.no_grad(), restoring_random_state(self.store.device):
                 torch.default_generator.manual_seed(0)
@@ -87,7 +88,7 @@ class Runnable:
                     torch.cuda.manual_seed(0)
                 return self.module(*arguments.args, **arguments.kwargs)
         finally:
-            interception.end(intercept)
+            interception.end(observer)
             self.store.release()
 
     def watch(self, arguments: Arguments, reader: Reader) -> Watched:

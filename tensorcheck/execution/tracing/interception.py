@@ -1,47 +1,67 @@
-"""Sees each call of a traced module, and each loss that is scaled.
+"""Sees each call of a traced module, each loss that is scaled, and each graph that runs.
 
-While any tracer is open, two methods of torch's classes are replaced, as torch.fx replaces one. Hooks on the modules
-would take twice as long, go along into each copy of the model, miss what later hooks change, and turn off fused paths.
+While any tracer is open, some of torch's functions are replaced, as torch.fx replaces one. Hooks on the modules would
+take twice as long, go along into each copy of the model, miss what later hooks change, and turn off fused paths.
 """
 
+import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch._dynamo import eval_frame
 
 Intercept = Callable[..., Any]  # takes the module's own call, the module, and the tuple and the dict of its arguments
 
-_intercepts: dict[int, Intercept] = {}  # by a module's id
-_open: dict[object, tuple[Mapping[int, Intercept], Callable[[Any], None]]] = {}
+
+class Observer:
+    """Takes over the calls of some modules, by their ids, and keeps those alive. It may heed the other events too."""
+
+    def __init__(self, intercepts: Mapping[int, Intercept]) -> None:
+        self.intercepts = intercepts
+
+    def on_scale(self, scaler: Any) -> None:
+        """A GradScaler is about to scale a loss."""
+
+    def on_compiled_graph(self, inputs: Sequence[Any]) -> None:
+        """A graph of `torch.compile` is about to run."""
+
+    def on_cuda_graph(self) -> None:
+        """A CUDA graph is about to be replayed."""
+
+
+_observers: tuple[Observer, ...] = ()
+_intercepts: dict[int, Intercept] = {}
 _replaced, _lock = ExitStack(), threading.Lock()
 
 
-def begin(owner: object, intercepts: Mapping[int, Intercept], on_scale: Callable[[Any], None]) -> None:
-    """The owner keeps the modules alive until it ends."""
+def begin(observer: Observer) -> None:
     with _lock:
-        if not _open:
+        if not _observers:
             _replace(torch.nn.Module, "__call__", _calling)
             _replace(torch.amp.GradScaler, "scale", _scaling)
-        _open[owner] = intercepts, on_scale
-        _gather()
+            _replace(torch.cuda.CUDAGraph, "replay", _replaying)
+            _replace(eval_frame, "_callback_from_stance", _entering)
+        _observe((*_observers, observer))
 
 
-def end(owner: object) -> None:
+def end(observer: Observer) -> None:
     with _lock:
-        del _open[owner]
-        _gather()
-        if not _open:
+        _observe(tuple(other for other in _observers if other is not observer))
+        if not _observers:
             _replaced.close()
 
 
-def _gather() -> None:
+def _observe(observers: tuple[Observer, ...]) -> None:
     """Joins the intercepts of all open tracers, which may share modules."""
+    global _observers
+    _observers = observers
     _intercepts.clear()
-    for intercepts, _ in _open.values():
-        for key, intercept in intercepts.items():
+    for observer in observers:
+        for key, intercept in observer.intercepts.items():
             _intercepts[key] = partial(_in_turn, intercept, _intercepts[key]) if key in _intercepts else intercept
 
 
@@ -49,10 +69,10 @@ def _in_turn(outer: Intercept, inner: Intercept, call: Any, module: Any, args: A
     return outer(lambda *_, **__: inner(call, module, args, kwargs), module, args, kwargs)
 
 
-def _replace(kind: type, name: str, replacing: Callable[[Any], Any]) -> None:
-    original = getattr(kind, name)
-    setattr(kind, name, wraps(original)(replacing(original)))
-    _replaced.callback(setattr, kind, name, original)
+def _replace(owner: object, name: str, replacing: Callable[[Any], Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, wraps(original)(replacing(original)))
+    _replaced.callback(setattr, owner, name, original)
 
 
 def _calling(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,8 +92,37 @@ def _calling(call: Callable[..., Any]) -> Callable[..., Any]:
 def _scaling(scale: Callable[..., Any]) -> Callable[..., Any]:
     def noted_scale(scaler: Any, outputs: Any) -> Any:
         if scaler.is_enabled() and not torch.compiler.is_compiling():
-            for _, on_scale in list(_open.values()):
-                on_scale(scaler)
+            for observer in _observers:
+                observer.on_scale(scaler)
         return scale(scaler, outputs)
 
     return noted_scale
+
+
+def _replaying(replay: Callable[..., Any]) -> Callable[..., Any]:
+    def noted_replay(graph: Any) -> Any:
+        is_compiled = sys._getframe(1).f_globals.get("__name__", "").startswith("torch._inductor")
+        if not is_compiled:  # else it has been noted already, with its inputs
+            for observer in _observers:
+                observer.on_cuda_graph()
+        return replay(graph)
+
+    return noted_replay
+
+
+def _entering(callback_from_stance: Callable[..., Any]) -> Callable[..., Any]:
+    """Notes the graphs of `torch.compile`, also those that were compiled before the tracer was opened.
+
+    torch has no hook for that. But it runs each graph in a wrapper that first asks for its stance, and the code that
+    calls the wrapper knows it as `__compiled_fn_` and a number.
+    """
+
+    def noted_entry(callback: Any) -> Any:
+        wrapper = sys._getframe(1)
+        names = wrapper.f_back.f_code.co_names if wrapper.f_back else ()
+        if callback is None and any(name.startswith("__compiled_fn_") for name in names):
+            for observer in _observers:
+                observer.on_compiled_graph(wrapper.f_locals["args"])
+        return callback_from_stance(callback)
+
+    return noted_entry

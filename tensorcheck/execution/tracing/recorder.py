@@ -17,6 +17,7 @@ from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution.tracing import interception
 from tensorcheck.execution.tracing.log import Call, Log, Site, Way
 from tensorcheck.execution.tracing.readings import Readings, floats_in
+from tensorcheck.execution.tracing.sight import Sight
 
 OUTSIDE = Site("", "", None)
 LONGEST_LOG = 50_000  # crossings, after which a log is handed over although nobody has asked
@@ -35,12 +36,13 @@ class _Thread(threading.local):
         self.outputs: dict[tuple[Any, int], list[Call]] = {}  # the calls that have returned each result of a node
 
 
-class Recorder:
+class Recorder(interception.Observer):
     def __init__(
         self, model: Any, readings: Readings, sums_gradients: bool, blocks_only: bool, on_full: Callable[[Log], None]
     ) -> None:
         """With `sums_gradients`, it notes the whole gradient of every module's outputs, and else only the model's."""
         self._modules = _sites(model)
+        super().__init__({id(module): partial(self._run, site) for module, site in self._modules})
         self._weights = [(Call(site), module._parameters) for module, site in self._modules if module._parameters][::-1]
         self._tied = _tied_weights(self._weights)
         self._readings, self._sums_gradients, self._on_full = readings, sums_gradients, on_full
@@ -49,11 +51,11 @@ class Recorder:
         self._is_in_backward = False
         self._block: object = None  # in which the backward pass is
         self._has_left_block = False
-        self.is_open = self.has_seen_a_call = False
+        self.is_open = False
+        self.sight = Sight([named for _, named in self._weights])
 
     def open(self) -> None:
-        intercepts = {id(module): partial(self._run, site) for module, site in self._modules}
-        interception.begin(self, intercepts, lambda scaler: setattr(self._log, "scaler", scaler))
+        interception.begin(self)
         self.is_open = True
 
     def close(self) -> None:
@@ -67,6 +69,21 @@ class Recorder:
             log, self._log = self._log, Log()
             log.deliveries += self._readings.finish()
             return log
+
+    def on_scale(self, scaler: Any) -> None:
+        self._log.scaler = scaler
+
+    def on_compiled_graph(self, inputs: Sequence[Any]) -> None:
+        if self._is_outside():
+            self.sight.note_compiled_graph(inputs)
+
+    def on_cuda_graph(self) -> None:
+        if self._is_outside():
+            self.sight.note_cuda_graph()
+
+    def _is_outside(self) -> bool:
+        """Whether the running code is no part of a module's call, or of a backward pass."""
+        return self._thread.call is None and not _is_in_backward_pass()
 
     def _run(self, site: Site, run: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
         thread = self._thread
@@ -98,7 +115,8 @@ class Recorder:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise TensorcheckError("a Tracer cannot be part of a CUDA graph; capture it outside the `with` block")
         thread = self._thread
-        thread.is_repeat, self.has_seen_a_call = torch._C._current_graph_task_id() != -1, True
+        thread.is_repeat = _is_in_backward_pass()
+        self.sight.note_call()
         if thread.is_repeat:
             self._join_backward()
         else:
@@ -197,6 +215,10 @@ class Recorder:
                     if weight is not None and weight.is_leaf and weight.grad is not None:
                         self._note(Way.WEIGHT_GRADIENT, call, Call(Site(name, "", call.site)), (weight.grad,))
             self._readings.end_pass()
+
+
+def _is_in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def _tied_weights(weights: Sequence[tuple[Call, dict[str, Any]]]) -> list[tuple[Any, Call]]:
