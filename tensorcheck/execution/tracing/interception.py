@@ -12,6 +12,7 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import eval_frame
 
 Intercept = Callable[..., Any]  # takes the module's own call, the module, and the tuple and the dict of its arguments
@@ -118,11 +119,16 @@ def _entering(callback_from_stance: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def noted_entry(callback: Any) -> Any:
-        wrapper = sys._getframe(1)
-        names = wrapper.f_back.f_code.co_names if wrapper.f_back else ()
-        if callback is None and any(name.startswith("__compiled_fn_") for name in names):
-            for observer in _observers:
-                observer.on_compiled_graph(wrapper.f_locals["args"])
-        return callback_from_stance(callback)
+        compiler = set_eval_frame(None)  # which some versions of torch leave on here, and which would compile all this
+        try:
+            wrapper = sys._getframe(1)
+            names = wrapper.f_back.f_code.co_names if wrapper.f_back else ()
+            if callback is None and any(name.startswith("__compiled_fn_") for name in names):
+                for observer in _observers:
+                    observer.on_compiled_graph(wrapper.f_locals["args"])
+            return callback_from_stance(callback)
+        finally:
+            set_eval_frame(compiler)
 
+    eval_frame.skip_code(noted_entry.__code__)
     return noted_entry
