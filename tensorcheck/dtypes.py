@@ -56,7 +56,7 @@ class DType:
 
     @property
     def is_sub_byte(self) -> bool:
-        """F4 and F6, even where each value is given a byte."""
+        """Whether it is F4 or F6, even where each value is given a byte."""
         return self.kind is Kind.FLOAT and self.exponent + self.mantissa < 7
 
     @property
@@ -66,14 +66,14 @@ class DType:
 
     @property
     def largest(self) -> float:
-        """Of a float format's finite values."""
+        """The largest finite value of a float format."""
         past_finite = {Specials.IEEE: 1 << self.mantissa, Specials.ALL_ONES_NAN: 1}.get(self.specials, 0)
         exponent, mantissa = divmod((1 << self.exponent + self.mantissa) - 1 - past_finite, 1 << self.mantissa)
         return math.ldexp(1 + mantissa / (1 << self.mantissa), exponent - self.bias)
 
     @property
     def smallest(self) -> float:
-        """Of the positive values of a float format that has a zero."""
+        """The smallest positive value of a float format that has a zero."""
         return math.ldexp(1, 1 - self.bias - self.mantissa)
 
     def size(self, count: int) -> int:
@@ -117,7 +117,7 @@ _NICKNAMES = {"half": "f16", "double": "f64", "e5m2": "f8_e5m2"} | dict.fromkeys
 
 @lru_cache
 def dtype_named(name: str) -> DType | None:
-    """By any of the ways in which people spell it: F16, fp16, float16 or torch.float16."""
+    """Finds a dtype by any of its spellings: F16, fp16, float16 or torch.float16."""
     spelled = name.strip().lower().removeprefix("torch.").replace("fp", "f").replace("-", "_")
     spelled = _NICKNAMES.get(spelled, spelled)
     return next((row for row in DTYPES.values() if spelled in (row.name.lower(), row.numpy_name)), None)

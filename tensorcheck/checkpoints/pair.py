@@ -7,7 +7,7 @@ from tensorcheck.checkpoints.align import align, skipped_gaps, stored_tensors
 from tensorcheck.checkpoints.combine import Combined, load_model
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.encodings.matrix import Matrix
-from tensorcheck.encodings.views import View
+from tensorcheck.encodings.views import DerivedTensor
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.urls import public
@@ -75,7 +75,7 @@ class Pairs:
             if selection.takes(x.name, y.name) and x.is_readable and y.is_readable:
                 self.readable.append((x, y))
             return
-        names = [x.name, y.name, *(side.derived.origin.name for side in (x, y) if isinstance(side, View))]
+        names = [x.name, y.name, *(side.derived.origin.name for side in (x, y) if isinstance(side, DerivedTensor))]
         is_alike = self.keeps_stored and _are_stored_alike(x, y)
         pairs = list(zip(stored_tensors(x), stored_tensors(y), strict=True)) if is_alike else [(x, y)]
         taken = [(a, b) for a, b in pairs if selection.takes(a.name, b.name, *names)]

@@ -103,7 +103,7 @@ class Device(ABC):
         """How many of the threads that are offered should hand it work. With 0, the caller does."""
         return threads
 
-    def prepare(self, needs: Iterable[KernelSpec], threads: int) -> None:  # noqa: B027
+    def prepare(self, specs: Iterable[KernelSpec], threads: int) -> None:  # noqa: B027
         """Hears of tasks before they come, which lets it compile their kernels side by side."""
 
     def gives_crcs(self) -> bool:

@@ -28,7 +28,7 @@ WIDTH = len(BatchRow._fields)
 
 
 class Batch:
-    """The arrays lie in one place, and are all dense or all not. It keeps their layout, and does not keep them.
+    """The layouts of arrays that lie in one place, and are all dense or all not. It does not keep them alive.
 
     With `outs`, which are the addresses of their results, it is for a map, and else for a reduction.
     """

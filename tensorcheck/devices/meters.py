@@ -16,8 +16,8 @@ from tensorcheck.storage.arrays import Memory
 LAYOUT = layout_for(F32)  # of the summary of any floats
 
 
-class Values(Protocol):
-    """Floats that lie side by side. A meter reads them at once, or queues that on the stream that made them."""
+class Floats(Protocol):
+    """One or more floats that lie side by side. A meter reads them at once, or queues that on their stream."""
 
     name: str
     dtype: DType
@@ -25,13 +25,13 @@ class Values(Protocol):
     count: int
 
 
-Groups = Mapping[tuple[DType, bool], Sequence[Values]]  # by dtype, and by whether they are read only if the flag is set
+Groups = Mapping[tuple[DType, bool], Sequence[Floats]]  # by dtype, and by whether they are read only if the flag is set
 
 
 class Summaries(NamedTuple):
     """A `Summary` for each of the arrays, as kernels store it. That of an array which was passed over has no values."""
 
-    arrays: Sequence[Values]
+    arrays: Sequence[Floats]
     data: bytes
 
 
@@ -41,9 +41,9 @@ class Meter(ABC):
     room: int  # how many bytes of arrays may wait, so that they are read together
     few_bytes: int  # which it reads in about the time that it takes to be called
 
-    def read(self, arrays: Sequence[Values], inner: Sequence[Values] = ()) -> None:
+    def read(self, arrays: Sequence[Floats], inner: Sequence[Floats] = ()) -> None:
         """A NaN or an Inf in `inner` would have spread to `arrays`, so `inner` need be read only if the flag is set."""
-        groups: dict[tuple[DType, bool], list[Values]] = {}
+        groups: dict[tuple[DType, bool], list[Floats]] = {}
         for if_set, some in ((False, arrays), (True, inner)):
             for x in some:
                 groups.setdefault((x.dtype, if_set), []).append(x)
@@ -78,7 +78,7 @@ class HostMeter(Meter):
                 self.is_set |= not are_finite(data)
                 self.found.append(Summaries(arrays, data))
 
-    def _summaries(self, dtype: DType, arrays: Sequence[Values]) -> list[bytes]:
+    def _summaries(self, dtype: DType, arrays: Sequence[Floats]) -> list[bytes]:
         """Cuts large arrays into pieces, which threads share out and whose summaries merge in order."""
         most = self.device.task_bytes() // dtype.size(1)
         pieces = [

@@ -60,7 +60,7 @@ class Variant(NamedTuple):
 
     @property
     def piece_values(self) -> int:
-        """Of a batch."""
+        """How many values one piece of a batch holds."""
         return PIECE if self.reduces else MAP_PIECE
 
 

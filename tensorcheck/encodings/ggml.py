@@ -29,8 +29,10 @@ class Blocks(Quantised):
 
 @lru_cache(16)
 def bytes_of(tensor: Tensor) -> Tensor:
+    """Gives the stored bytes of a tensor of blocks, as a tensor of U8."""
+
     def in_bytes(extent: Extent) -> Extent:
-        """A box holds whole rows."""
+        """Counts its last axis in bytes. A box always holds whole rows."""
         strides, box = extent.strides, extent.box
         return extent._replace(strides=strides and (*strides[:-1], 1), box=box and (*box[:-1], range(row)))
 

@@ -15,7 +15,7 @@ from tensorcheck.encodings.ggml import Blocks
 from tensorcheck.encodings.quantised import UNIT, Decoder, Quantised, Span
 from tensorcheck.records.tensors import Tensor
 
-ALL = 0  # rows or columns share a number
+ALL = 0  # as a part's height or width: all rows or columns share one number
 ALIGNED = 32  # so many fields of any width fill whole words
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
@@ -138,7 +138,7 @@ class Matrix(Quantised):
         return max(values // step, 1) * step
 
     def numbers(self, tensor: Tensor) -> list[int]:
-        """After the columns, the rows and the number of groups come three numbers for each part."""
+        """Gives the columns, the rows and the number of groups, and then each part's pitch, height and `stack_rows`."""
         scales, groups = self.parts["scales"], self.parts.get("groups")
         numbers = [self.columns, self.rows, scales.tensor.shape[-1 if groups and groups.height == ALL else -2]]
         for part in self.parts.values():

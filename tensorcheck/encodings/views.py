@@ -28,7 +28,7 @@ class Rewrite:
 
 @dataclass(eq=False, repr=False)
 class Derived(Encoding):
-    """A line runs along the origin's last axis. The steps come in the order of the fields."""
+    """Makes values from those of `origin`, by steps in the order of the fields. A line runs along its last axis."""
 
     origin: Tensor
     rewrites: tuple[Rewrite, ...] = ()
@@ -61,11 +61,13 @@ class Derived(Encoding):
         shape = self.origin.shape or (1,)
         return shape if self.order is None else (*shape[: self.axis], len(self.order), *shape[self.axis + 1 :])
 
-    def view(self, name: str) -> "View":
+    def view(self, name: str) -> "DerivedTensor":
         shape = self.taken_shape
         if self.turned:
             shape = math.prod(shape[:-1]) // self.turned, shape[-1], self.turned
-        return View(name, self.dtype, shape, self.origin.extents, self, self.origin.is_readable, self.origin.purpose)
+        return DerivedTensor(
+            name, self.dtype, shape, self.origin.extents, self, self.origin.is_readable, self.origin.purpose
+        )
 
     def make(self, read: Read, first: int, out: memoryview) -> None:
         import numpy as np
@@ -134,8 +136,8 @@ class Derived(Encoding):
 
 
 @dataclass(slots=True, eq=False)
-class View(Tensor):
-    """It answers for its origin where a report asks for a place or a size."""
+class DerivedTensor(Tensor):
+    """A tensor whose encoding is `Derived`. It gives reports the places and the size of its origin."""
 
     @property
     def derived(self) -> Derived:

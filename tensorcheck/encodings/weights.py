@@ -70,7 +70,7 @@ def may_be_codes(tensor: Tensor) -> bool:
 
 
 def may_hold_parts(tensors: Mapping[str, Tensor]) -> bool:
-    """A checkpoint that cannot have a part of a quantised weight is spared the schemes."""
+    """Whether any tensor could be part of a quantised weight. If none could, no scheme need be tried."""
     one_of_each = dict(zip(map(attrgetter("dtype.name", "shape"), tensors.values()), tensors.values(), strict=True))
     has_scales = any(map(str.endswith, tensors, repeat(("weight_scale", "weight_scale_inv", ".scales", ".scale"))))
     return has_scales or any(map(may_be_codes, one_of_each.values()))

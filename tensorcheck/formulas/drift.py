@@ -11,11 +11,11 @@ BOTH_NAN, BOTH_POSINF, BOTH_NEGINF, UNLIKE = 1, 2, 4, 8
 
 
 class Counts(NamedTuple):
-    """`largest` is the bit pattern of a magnitude. As integers those keep their order, and NaN comes above Inf."""
+    """What is known exactly. `largest` is the bit pattern of the largest gap, so that NaN comes above Inf."""
 
     changed: int
     beyond: int  # the tolerance
-    marks: int  # the kinds of pair that are not finite, as the bits below
+    marks: int  # the kinds of pair that are not finite, as the bits above
     largest: int
 
 
@@ -52,7 +52,7 @@ PLAIN_UNITS = Units(1.0, 1.0, 1.0)
 
 
 def lift_gap(a: float, b: float, gap: float, tolerance: tuple[float, float], per_unit: Units) -> Gaps:
-    """Of a finite pair. Any other makes the products not finite."""
+    """The state of one finite pair. Any other makes the products not finite."""
     atol, rtol = tolerance
     counts = Counts(int(gap != 0), int(abs(gap) > atol + rtol * abs(a)), 0, bits_of(abs(gap)))
     x, y, step = a * per_unit.a, b * per_unit.b, gap * per_unit.gap
@@ -60,7 +60,7 @@ def lift_gap(a: float, b: float, gap: float, tolerance: tuple[float, float], per
 
 
 def lift_any_gap(a: float, b: float, gap: float, tolerance: tuple[float, float], per_unit: Units) -> Gaps:
-    """NaN in the place of NaN is no change, nor is Inf in that of the same Inf. No tolerance covers another."""
+    """The state of any pair. NaN for NaN, or Inf for the same Inf, is no change. No tolerance covers another."""
     if is_finite(a) & is_finite(b):
         # Where the gap overflows float64, that of the halves does not, and units of half the size make up for it.
         part, whole = (1.0, 1.0) if is_finite(gap) else (0.5, 2.0)

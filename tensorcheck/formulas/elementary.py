@@ -26,7 +26,7 @@ def power_of_two(exponent: int) -> float:
 
 
 def exponent_of(x: float) -> int:
-    """Of a magnitude. It is -1023 for zero and the subnormals, and 1024 for Inf."""
+    """The binary exponent of a magnitude. It is -1023 for zero and the subnormals, and 1024 for Inf."""
     return (bits_of(x) >> MANTISSA_BITS) - BIAS
 
 
@@ -48,7 +48,7 @@ def log_ratio(a: float, b: float) -> float:
 
 
 def log(x: float) -> float:
-    """Of a magnitude."""
+    """The natural logarithm of a magnitude."""
     is_subnormal = x < 2.0**-1022
     normal = x * (2.0**MANTISSA_BITS if is_subnormal else 1.0)
     result = normal_log(normal) - (MANTISSA_BITS * LN2 if is_subnormal else 0)
@@ -56,14 +56,14 @@ def log(x: float) -> float:
 
 
 def log1p(x: float) -> float:
-    """The quotient makes up for what the sum rounded away."""
+    """ln(1 + x). The quotient makes up for what the sum rounded away."""
     near = 1.0 + x
     result = log(abs(near)) * (x / (near - 1))
     return math.nan if near < 0 else wide(x) if (near == 1) | (x == math.inf) else result
 
 
 def normal_log(x: float) -> float:
-    """Of a positive float64 that is finite and not subnormal. Integer steps bring its mantissa near 1."""
+    """ln(x) of a positive float64 that is finite and not subnormal. Integer steps bring its mantissa near 1."""
     bits = bits_of(x)
     twos = (bits - NEAR_SQRT_HALF) >> MANTISSA_BITS
     mantissa = from_bits(bits - (twos << MANTISSA_BITS))

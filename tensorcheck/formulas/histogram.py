@@ -12,7 +12,7 @@ PSEUDOCOUNT = 0.5  # in each bin, so that an empty one does not make the diverge
 
 
 class Bins(NamedTuple):
-    """Values are first multiplied by `per_unit`, so that no range is too wide or too narrow for float64."""
+    """Bins of equal width. Values are first multiplied by `per_unit`, so that float64 holds any range."""
 
     low: float
     per_unit: float
@@ -27,7 +27,7 @@ def bins_between(low: float, high: float, number: int) -> Bins:
 
 
 def bin_of(x: float, bins: Bins) -> int:
-    """The last bin holds its upper edge too. One more takes NaN, Inf and whatever else is out of range."""
+    """The number of x's bin. The last holds its upper edge too, and one more takes NaN and all that is out of range."""
     place = (x * bins.per_unit - bins.low) * bins.scale
     return int(smaller(place, bins.number - 1.0) if (place >= 0) & (place < bins.number + 1e-6) else bins.number)
 

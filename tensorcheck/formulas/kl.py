@@ -13,7 +13,7 @@ def term(x: float, t: float) -> float:
 
 
 def narrow_term(x: float, t: float) -> float:
-    """For a target that is not F64. If it is NaN or Inf, so is the product, whatever the logarithm comes to."""
+    """`term` for a target that is not F64. If that is NaN or Inf, so is the product, whatever the logarithm gives."""
     loss = t * (normal_log(wide(t)) - x)
     return 0.0 if t <= 0 else loss
 

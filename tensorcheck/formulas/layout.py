@@ -10,7 +10,7 @@ Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
 class Layout(Generic[Record]):
-    """That of a named tuple of numbers and of named tuples. `codes` override the `struct` codes of some fields."""
+    """Packs and unpacks a named tuple of numbers and of named tuples. `codes` override some fields' `struct` codes."""
 
     def __init__(self, example: Record, **codes: str) -> None:
         self._kind, text = type(example), ""
@@ -34,7 +34,7 @@ class Layout(Generic[Record]):
             yield new(self._kind, [new(kind, flat[where]) if kind else flat[where] for kind, where in self._parts])
 
     def unpack_many(self, data: Any, **instead: Iterable[Any]) -> Iterator[Record]:
-        """It is quicker for many records. `instead` are columns that take the place of those in the data."""
+        """`unpack` by columns, which is quicker for many records. `instead` replace those columns of the data."""
         columns = [instead.get(name) or self.column(data, name) for name in self._names]
         parts = (_records(kind, columns[where]) if kind else columns[where] for kind, where in self._parts)
         return _records(self._kind, parts)

@@ -8,12 +8,12 @@ Number = TypeVar("Number", bound=Any)
 
 
 def smaller(a: Number, b: Number) -> Number:
-    """Neither may be NaN."""
+    """The minimum. Neither may be NaN."""
     return a if a < b else b
 
 
 def larger(a: Number, b: Number) -> Number:
-    """Neither may be NaN."""
+    """The maximum. Neither may be NaN."""
     return a if a > b else b
 
 
@@ -35,7 +35,7 @@ def from_bits(bits: int) -> float:
 
 
 def quotient(a: float, b: float) -> float:
-    """Within two units in the last place. `b` is between 1 and 8."""
+    """a / b, within two units in the last place. `b` is between 1 and 8."""
     return a / b
 
 
@@ -45,15 +45,15 @@ def larger_known(x: Number, least: Number) -> Number:
 
 
 def unfused_product(a: Any, b: Any) -> Any:
-    """Of two float32. It is rounded, and never fused with a sum that follows."""
+    """The product of two float32. It is rounded, and never fused with a sum that follows."""
     return a * b
 
 
 def rough_exp2(x: Any) -> Any:
-    """Of a float32 that is at most 0. It is within two units in the last place, or within 2^-100."""
+    """2^x of a float32 that is at most 0. It is within two units in the last place, or within 2^-100."""
     return 2.0**x
 
 
 def entry_of(table: float, index: float) -> float:
-    """Of the array of float64 at an address. Both are whole numbers, and only the CPU has this."""
+    """An entry of the array of float64 at an address. Both are whole numbers, and only the CPU has this."""
     return ctypes.c_double.from_address(int(table) + 8 * int(index)).value

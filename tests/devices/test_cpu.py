@@ -6,6 +6,8 @@ import os
 import re
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -15,7 +17,7 @@ import pytest
 
 import tensorcheck
 from tensorcheck import system
-from tensorcheck.devices.cpu import compiler, helpers, linker, loader
+from tensorcheck.devices.cpu import compiler, helpers, linker, loader, threads
 from tensorcheck.devices.cpu import device as cpu_device
 from tensorcheck.devices.runtime import cache
 from tensorcheck.devices.runtime.cache import Kernel
@@ -208,3 +210,20 @@ def test_a_cpu_with_nothing_past_sse2_is_as_accurate():
     done = subprocess.run(command, cwd=os.path.dirname(cache.PACKAGE), env=environment, capture_output=True, text=True)
     assert "9 passed" in done.stdout
     assert done.returncode == 0
+
+
+def test_an_error_waits_for_every_thread():
+    all_began, began, ended = threading.Barrier(4), [], []
+
+    def work(first, _stop):
+        if threading.current_thread() is not threading.main_thread():
+            began.append(first)
+        all_began.wait(30)
+        if first == began[0]:
+            raise OSError("the first helper fails")
+        time.sleep(0.1 * (first in began))
+        ended.append(first)
+
+    with pytest.raises(OSError, match="first helper"):
+        threads.share(work, 4, 1, 4)
+    assert len(ended) == 3

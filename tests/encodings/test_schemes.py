@@ -406,6 +406,29 @@ def test_a_sibling_that_is_not_understood(edited, path, case, sibling):
     assert (diff.verdict, diff.findings, f"`{sibling}`" in gaps(diff)[0]) == ("incomplete", (), True)
 
 
+def test_scales_without_values(edited):
+    folder = edited("fp8-block", lambda tensors: tensors.update({f"{LAYER}.weight_scale_inv": torch.zeros(0, 1, 1)}))
+    report = tensorcheck.scan(folder)
+    assert ("error bad-scale" in alarms(folder), report.files[0].decoded) == (True, ())
+
+
+def test_a_stated_block_that_is_far_longer_than_a_row(edited):
+    def keep_one_scale(tensors):
+        tensors[f"{LAYER}.weight_scale"] = tensors[f"{LAYER}.weight_scale"][:, :1]
+
+    def decoded(size):
+        folder = with_settings(edited("ct-mxfp4", keep_one_scale), group_size=size)
+        return [(weight.min, weight.max) for weight in tensorcheck.scan(folder).files[0].decoded]
+
+    assert decoded(2**32 + 1) == decoded(2**20) != []
+
+
+def test_a_setting_that_divides_in_capitals(edited):
+    folder = with_settings(edited("fp8-dividing-row"), weight_scale_semantics="Inverse")
+    (weight,) = tensorcheck.scan(folder).files[0].decoded
+    assert weight.max == pytest.approx(expected("fp8-dividing-row")[WEIGHT].max())
+
+
 def test_a_zero_scale_that_divides(edited):
     folder = edited("fp8-dividing-row", lambda tensors: tensors[f"{LAYER}.weight_scale_inv"][3:4].zero_())
     assert "error bad-scale" in alarms(folder)

@@ -10,7 +10,7 @@ from tensorcheck.commands.diff.documents import with_documents_compared
 from tensorcheck.commands.diff.drifts import drifts_of, errors_by_kind, errors_by_layer
 from tensorcheck.commands.diff.results import ranked, report_of, result_of
 from tensorcheck.devices.workspace import Tolerance
-from tensorcheck.encodings.views import View
+from tensorcheck.encodings.views import DerivedTensor
 from tensorcheck.execution.run import Reader
 from tensorcheck.records.comparisons import Allowance, DiffReport, Renames
 from tensorcheck.records.tensors import Tensor
@@ -52,7 +52,7 @@ def _compare_values(
     pairs = Pairs(a, b, selection, renames, keeps_stored=True)
 
     def tolerance(x: Tensor, y: Tensor) -> Tolerance:
-        own = sum(tensor.derived.error for tensor in (x, y) if isinstance(tensor, View))
+        own = sum(tensor.derived.error for tensor in (x, y) if isinstance(tensor, DerivedTensor))
         return allowance.atol or 0.0, (allowance.rtol or 0.0) + own
 
     if reader.meter.progress:

@@ -21,7 +21,7 @@ from tensorcheck.commands.diff.results import report_of
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.workspace import Box, Tolerance
 from tensorcheck.dtypes import ARITHMETIC, F32
-from tensorcheck.encodings.views import View, slab
+from tensorcheck.encodings.views import DerivedTensor, slab
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution import plan
 from tensorcheck.execution.plan import Tile
@@ -113,7 +113,7 @@ def _without_added_tokens(start: Mapping[str, Tensor], merged: Combined) -> tupl
 
 def _targets(adapter: Adapter, pairs: Pairs) -> list[Pair]:
     for x, y in pairs.comparable:
-        if any(isinstance(side, View) and side.derived.origin.name in adapter.changes for side in (x, y)):
+        if any(isinstance(side, DerivedTensor) and side.derived.origin.name in adapter.changes for side in (x, y)):
             raise NotUnderstoodError(f"{x.name}, which was rearranged on one side")
     targets = [pair for pair in pairs.comparable if pair[0].name in adapter.changes]
     if coded := [y.name for _, y in targets if y.type_name not in (d.name for d in ARITHMETIC)]:

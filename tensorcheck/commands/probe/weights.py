@@ -14,7 +14,7 @@ from tensorcheck.devices.base import Device
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F32, Kind
 from tensorcheck.encodings.quantised import Quantised
-from tensorcheck.encodings.views import Derived, View
+from tensorcheck.encodings.views import Derived, DerivedTensor
 from tensorcheck.execution import plan
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
@@ -51,7 +51,7 @@ class Weights:
         """Undoes llama.cpp's converter. Each pair is a part of an original tensor, and what that has become."""
         by_name = defaultdict[str, list[tuple[Derived, Tensor]]](list)
         for part, stored in pairs:
-            derived = part.derived if isinstance(part, View) else Derived(part)
+            derived = part.derived if isinstance(part, DerivedTensor) else Derived(part)
             by_name[derived.origin.name].append((derived, stored))
         self._read_small(stored for parts in by_name.values() for _, stored in parts)
         return {
@@ -133,7 +133,7 @@ class Weights:
 
 def _rounding_of(tensor: Tensor) -> float:
     """Gives about the relative error that storing normal values in this way brings."""
-    stored = tensor.derived.origin if isinstance(tensor, View) else tensor
+    stored = tensor.derived.origin if isinstance(tensor, DerivedTensor) else tensor
     if isinstance(stored.encoding, Quantised):
         return max(2.0 ** (1.3 - stored.bits), LEAST_QUANTISED_ERROR)
     return 2.0 ** -(stored.dtype.mantissa + 2)

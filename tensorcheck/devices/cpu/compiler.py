@@ -64,7 +64,7 @@ def machine() -> Any:
 
 
 def triple() -> str:
-    """On Windows, LLVM would write COFF, which neither of our linkers takes."""
+    """The target to compile for. On Windows, LLVM would write COFF, which neither of our linkers takes."""
     own = str(llvm.get_process_triple())
     return f"{own}-elf" if llvm.get_object_format(own) == "COFF" else own
 

@@ -47,14 +47,14 @@ class Cpu(Device):
     def task_bytes(self, array: Array | None = None) -> int:
         return GATHER_BYTES if array and not array.is_dense else TASK_BYTES
 
-    def prepare(self, needs: Iterable[KernelSpec], threads: int) -> None:
-        prepare({key: effort for spec in needs for key, effort in efforts(spec).items()}, threads)
+    def prepare(self, specs: Iterable[KernelSpec], threads: int) -> None:
+        prepare({key: effort for spec in specs for key, effort in efforts(spec).items()}, threads)
 
     def gives_crcs(self) -> bool:
         return bool(_crc_function())
 
     def shows_reads(self) -> bool:
-        """The main thread would meet Ctrl-C in the call from the kernel, which no exception can leave."""
+        """Not on the main thread, which would meet Ctrl-C in the call from the kernel, which no exception can leave."""
         return threading.current_thread() is not threading.main_thread()
 
     def adopt(self, array: Array) -> Array:
@@ -105,13 +105,13 @@ class _ReadCallback:
 
 @cache
 def scan_kernel(dtype: DType) -> Kernel:
-    """It calls its steps by their addresses. They compile apart, so a job builds only those that it needs."""
+    """Names the kernel that calls the `Steps`. They compile apart, so a job builds only those that it needs."""
     return Kernel("cpu.kernels.scan:kernel", (dtype.widened,))
 
 
 @cache
 def step_kernels(spec: KernelSpec) -> dict[str, Kernel]:
-    """By their fields in `Steps`."""
+    """Names the kernels that a scan calls, by their fields in `Steps`."""
     kernels = {"summarise": Kernel("cpu.kernels.blocks:summary", (spec.dtype,))}
     if spec.has_rows:
         kernels["row_norms"] = Kernel("cpu.kernels.blocks:row_norms", (spec.dtype,))
@@ -130,7 +130,7 @@ def efforts(spec: KernelSpec) -> dict[TypedKernel, float]:
 
 
 def _address(function: Any) -> int:
-    """`ctypes.cast` would make a cycle, which keeps a callback and all that it holds until the next collection."""
+    """The address of a callback, or 0. `ctypes.cast` would make a cycle, which keeps it until the next collection."""
     return (ctypes.c_void_p.from_buffer(function).value or 0) if function else 0
 
 

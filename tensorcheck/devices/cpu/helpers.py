@@ -44,7 +44,7 @@ def start_python(module: str, *arguments: str) -> Popen[bytes]:
 
 
 def _shares(efforts: Mapping[TypedKernel, float], most: int) -> list[list[TypedKernel]]:
-    """From the hardest down, each kernel goes to whoever has least to do."""
+    """Divides kernels among processes. From the hardest down, each goes to the one with the least to do."""
     count = max(min(most, len(efforts), int(sum(efforts.values()) / WORTH_A_PROCESS)), 1)
     shares: list[list[TypedKernel]] = [[] for _ in range(count)]
     for key in sorted(efforts, key=efforts.__getitem__, reverse=True):
@@ -78,9 +78,9 @@ class _CompilerProcess:
                 self.process.kill()
 
 
-def _serve(order: str) -> None:
+def _serve(request: str) -> None:
     gc.disable()
-    build, share = pickle.loads(bytes.fromhex(order))
+    build, share = pickle.loads(bytes.fromhex(request))
     sys.stdout.buffer.write(pickle.dumps({key: build(*key) for key in share}))
     sys.stdout.buffer.flush()
     os._exit(0)  # without tearing down LLVM

@@ -40,7 +40,7 @@ def link(code: bytes) -> tuple[object, int]:
 
 
 def can_link(code: bytes) -> bool:
-    """Tries it in another process, since LLVM ends one in which it cannot link an object."""
+    """Whether an object links. It is tried in another process, since LLVM ends one in which it fails."""
     from tensorcheck.devices.cpu.helpers import start_python
 
     with start_python(__name__) as trial:

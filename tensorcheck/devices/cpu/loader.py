@@ -21,7 +21,7 @@ def call(kernel: Kernel, *arguments: float) -> int:
 
 
 def address_of_kernel(kernel: Kernel, parameters: tuple[type, ...]) -> int:
-    """For another kernel to call."""
+    """Loads a kernel, and gives its address for another to call."""
     return int(_function(kernel, parameters).address)
 
 
@@ -58,7 +58,7 @@ def _load(kernel: Kernel, parameters: tuple[type, ...], build: Callable[[], byte
 
 
 def build_here(kernel: Kernel, parameters: tuple[type, ...]) -> bytes:
-    """Gives no code if it would not load. The cache keeps that answer too."""
+    """Compiles a kernel in this process. Gives no code if it would not load, and the cache keeps that answer too."""
     from tensorcheck.devices.cpu.compiler import object_code
 
     code = object_code(kernel.define(), parameters)

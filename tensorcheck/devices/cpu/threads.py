@@ -39,15 +39,16 @@ def share(work: Callable[[int, int], object], count: int, step: int, threads: in
     try:
         drain()
     finally:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)  # for all, before an error lets the caller free their memory
+    for helper in started:
+        helper.result()
     return hit
 
 
 @contextmanager
 def in_background(work: Callable[[Job], Result], job: Job) -> Iterator[Future[Result]]:
-    """The work is finished when the `with` block ends, so it may use what the caller then releases."""
+    """Runs a job on another thread. The `with` block waits for it, so it may use what the caller then releases."""
     future = _pool().submit(work, job)
     try:
         yield future

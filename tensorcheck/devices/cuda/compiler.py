@@ -31,6 +31,6 @@ def compile_ptx(kernel: Kernel, parameters: Sequence[type], capability: tuple[in
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
-    """Done here because a driver that is older than the compiler refuses its PTX, yet runs its machine code."""
+    """Makes machine code of PTX. A driver that is older than the compiler refuses the PTX, yet runs that code."""
     options = ProgramOptions(arch="sm_{}{}".format(*capability))
     return bytes(Program(ptx, "ptx", options).compile("cubin").code)

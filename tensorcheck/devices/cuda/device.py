@@ -40,7 +40,7 @@ class Stage(NamedTuple):
 
 
 class Cuda(Device):
-    """The GPU is opened on first use, since the machine that plans a cluster's work may have none."""
+    """One GPU. It is opened on first use, since the machine that plans a cluster's work may have none."""
 
     name, tiles_at_once = "cuda", 4
 
@@ -60,7 +60,7 @@ class Cuda(Device):
 
     @contextmanager
     def room_for_files(self, size: int) -> Iterator[int]:
-        """Meanwhile this thread's workspaces use a stream of their own."""
+        """Gives a pinned buffer if one is large enough. Meanwhile this thread's workspaces use their own stream."""
         with self._stage() as stage:
             _thread.stream = stage.stream
             try:
@@ -117,7 +117,8 @@ class Cuda(Device):
         with self._stage() as stage, Queue(self.gpu, stage.stream) as queue:
             for segment, (start, size) in zip(segments, places, strict=True):
                 fill(stage.pinned + start, source, segment.offset, size)
-            address = queue.upload(stage.pinned, start + size)
+            last_start, last_size = places[-1]
+            address = queue.upload(stage.pinned, last_start + last_size)
             if task.wants_crcs:  # while the bytes cross the bus
                 from zlib_ng.zlib_ng import crc32
 
@@ -129,7 +130,7 @@ class Cuda(Device):
 
     @contextmanager
     def _stage(self) -> Iterator[Stage]:
-        """Pinning memory is slow, so stages are kept for the life of the process."""
+        """Lends a pinned buffer and a stream. Pinning is slow, so they are kept for the life of the process."""
         try:
             stage = self._idle_stages.pop()
         except IndexError:

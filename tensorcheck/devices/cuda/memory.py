@@ -43,13 +43,13 @@ class Queue:
         return self._allocations[-1]
 
     def upload(self, host: int, size: int) -> int:
-        """Pinned memory must stay as it is until the stream gets there; other memory is free for reuse at once."""
+        """Copies to the GPU. Pinned memory must not change until the stream gets there; other memory may at once."""
         address = self.allocate(size)
         driver.call("cuMemcpyHtoDAsync_v2", address, host, size, self.stream)
         return address
 
     def upload_table(self, table: "array[Any]") -> int:
-        """The host does not wait for the stream."""
+        """Copies a table to the GPU, in parts so small that the host does not wait for the stream."""
         host, size = address_of(table), len(table) * table.itemsize
         address = self.allocate(size)
         for at in range(0, size, SMALL_COPY_BYTES):
@@ -62,7 +62,7 @@ class Queue:
         return values
 
     def download_into(self, host: int, address: int, size: int) -> None:
-        """Waits for the stream."""
+        """Copies to the host, and waits for the stream."""
         if size:
             if self.stream != driver.DEFAULT_STREAM:
                 self.wait()  # a copy to memory that is not pinned would hold up the other streams while it waits
@@ -118,7 +118,7 @@ class Flag:
         return self.on_gpu, self.on_host, self.use
 
     def release(self) -> bool:
-        """Whether it was set."""
+        """Gives it back for another use, and says whether it was set."""
         was_set = self.word.value == self.use
         self._idle[self.gpu].append(self)
         return was_set
@@ -161,7 +161,7 @@ def download(source: Array) -> Array:
 
 
 def upload_into(target: Array, source: Array) -> None:
-    """Both are dense."""
+    """Copies a dense array on the host into one on a GPU."""
     assert target.gpu is not None
     with Queue(driver.gpu(target.gpu)) as queue:
         size = source.dtype.size(source.count)

@@ -7,7 +7,7 @@ from itertools import accumulate
 from tensorcheck.devices.cuda.device import open_cuda, summarise_runs
 from tensorcheck.devices.cuda.geometry import WARP, warp_values
 from tensorcheck.devices.cuda.memory import Delivery, Queue
-from tensorcheck.devices.meters import Groups, Meter, Summaries, Values
+from tensorcheck.devices.meters import Floats, Groups, Meter, Summaries
 from tensorcheck.devices.runtime.buffers import table
 from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.dtypes import F32, DType
@@ -32,11 +32,11 @@ class CudaMeter(Meter):
         self.queue, self.flag_queue = (Queue(self.gpu, stream or driver.DEFAULT_STREAM) for _ in range(2))
         with self.gpu:
             self.flag = self.flag_queue.upload_table(array("q", [0]))
-        self.unmerged: list[Values] = []
+        self.unmerged: list[Floats] = []
         self.addresses: list[int] = []  # of their warps' summaries
         self.warps: list[int] = []
         self.waiting_warps = 0
-        self.deliveries: list[tuple[list[Values], Delivery]] = []
+        self.deliveries: list[tuple[list[Floats], Delivery]] = []
 
     def finish(self) -> Callable[[], list[Summaries]]:
         with self.flag_queue:
@@ -50,7 +50,7 @@ class CudaMeter(Meter):
         if self.waiting_warps > MOST_WARPS:
             self._merge()
 
-    def _launch(self, dtype: DType, arrays: Sequence[Values], if_set: bool) -> None:
+    def _launch(self, dtype: DType, arrays: Sequence[Floats], if_set: bool) -> None:
         share = warp_values(dtype)
         warps = [-(-x.count // share) for x in arrays]
         *firsts, total = accumulate(warps, initial=0)

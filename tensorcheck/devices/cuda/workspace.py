@@ -152,7 +152,7 @@ def decode(queue: Queue, coded: Coded) -> int:
 
 
 def _is_rows(box: Box) -> bool:
-    """Rows that are shorter than a warp go to one thread each."""
+    """Whether warps take its rows. Those that are shorter than a warp go to one thread each."""
     return box.inner == 1 and (box.length >= WARP or box.outer == 1)
 
 

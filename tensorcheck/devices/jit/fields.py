@@ -81,7 +81,7 @@ class Bytes:
         fields = data.take(start // 8 for start in starts)
         if any(start % 8 + bits > 8 for start in starts):
             fields |= data.take((start + bits - 1) // 8 for start in starts) << 8
-        return fields >> [start % 8 for start in starts] & (1 << bits) - 1
+        return (fields >> [start % 8 for start in starts]).low_bits(bits)
 
     def _load(self, offset: int, kind: Any, count: int) -> Any:
         builder = self.address.builder
@@ -91,7 +91,7 @@ class Bytes:
 
 def fields_of(words: Lanes, starts: Sequence[int], bits: int) -> Lanes:
     """Gives fields that each lie within one word of 32 bits."""
-    return words.take(start // 32 for start in starts) >> [start % 32 for start in starts] & (1 << bits) - 1
+    return (words.take(start // 32 for start in starts) >> [start % 32 for start in starts]).low_bits(bits)
 
 
 def numbers_in(words: Lanes, dtype: DType) -> Lanes:
@@ -105,8 +105,9 @@ def numbers_in(words: Lanes, dtype: DType) -> Lanes:
             powers = words.choose("==", 0, codec.E8M0_LEAST, words << dtypes.F32.mantissa).as_singles()
             return words.choose("==", codec.magnitude_mask(dtype), math.nan, powers)
         case dtypes.F6_E2M3:  # whose sign and magnitude are moved to where F16 has them
-            halves = ((words & 32) << 10 | (words & 31) << dtypes.F16.mantissa - dtype.mantissa).as_halves()
-            return halves * 2.0 ** (dtypes.F16.bias - dtype.bias)
+            sign = (words & codec.masks(dtype).sign) << dtypes.F16.bits - dtype.bits
+            magnitude = (words & codec.magnitude_mask(dtype)) << dtypes.F16.mantissa - dtype.mantissa
+            return (sign | magnitude).as_halves() * 2.0 ** (dtypes.F16.bias - dtype.bias)
         case DType(exponent=4, mantissa=3):
             halves = (words.signed_bytes() << codec.E4M3_SHIFT & codec.E4M3_MASK).as_halves()
             finite, (mask, nan) = halves * 2.0 ** (dtypes.F16.bias - dtype.bias), codec.lone_nan(dtype)

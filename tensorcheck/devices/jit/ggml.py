@@ -69,7 +69,7 @@ def q8_0(block: Bytes) -> Lanes:
 
 def q2_k(block: Bytes) -> Lanes:
     groups, codes, scale, low_scale = block.split(16, 64, 2, 2)
-    steps, lows = scale.half() * (groups.words(16) & 15), low_scale.half() * (groups.words(16) >> 4)
+    steps, lows = scale.half() * groups.words(16).low_bits(4), low_scale.half() * (groups.words(16) >> 4)
     return steps.repeat(16) * codes.planes(256, 2, 32) - lows.repeat(16)
 
 
@@ -95,7 +95,7 @@ def _with_steps_and_lows(head: Bytes, codes: Lanes) -> Lanes:
     first = first_groups.words(8)
     last = last_groups.planes(8, 4, 4) | first >> 6 << 4
     factors = joined([scale.half().repeat(4), low_scale.half().repeat(4)] * 2)
-    numbers = joined([first & 63, last]) * factors  # four steps, four lows, four steps and four lows
+    numbers = joined([first.low_bits(6), last]) * factors  # four steps, four lows, four steps and four lows
     places = [i // 128 * 8 + i // 32 % 4 for i in range(256)]
     return numbers.take(places) * codes - numbers.take(place + 4 for place in places)
 
@@ -111,7 +111,7 @@ def tq1_0(block: Bytes) -> Lanes:
     fractions, scale = block.split(52, 2)
     runs = (0, 32, 5), (32, 16, 5), (48, 4, 4)  # the first byte, the number of bytes, and the digits in each
     places = [(start + i, 3**digit) for start, size, digits in runs for digit in range(digits) for i in range(size)]
-    shifted = fractions.fields([8 * byte for byte, _ in places], 8) * [power for _, power in places] & 255
+    shifted = (fractions.fields([8 * byte for byte, _ in places], 8) * [power for _, power in places]).low_bits(8)
     return scale.half() * ((shifted * 3 >> 8) - 1)
 
 
@@ -160,7 +160,7 @@ def iq2_xs(block: Bytes) -> Lanes:
     """A word of 16 bits has 9 that choose a row, and 7 signs."""
     scale, rows_and_signs, groups = block.split(2, 64, 8)
     words, steps = rows_and_signs.words(32, 2), scale.half() * (groups.planes(16, 4) + 0.5) * 0.25
-    return steps.repeat(16) * _with_even_signs(_grid("IQ2_XS", words & 511), words >> 9)
+    return steps.repeat(16) * _with_even_signs(_grid("IQ2_XS", words.low_bits(9)), words >> 9)
 
 
 def iq2_s(block: Bytes) -> Lanes:
@@ -188,7 +188,7 @@ def iq1_s(block: Bytes) -> Lanes:
     """A word for each 32 values holds the top bits of their four rows, a step, and the sign of a shift."""
     scale, rows, groups = block.split(2, 32, 16)
     words = groups.words(8, 2)
-    steps, shifts = scale.half() * ((words >> 12 & 7) * 2 + 1), (words >> 15).choose("==", 0, 0.125, -0.125)
+    steps, shifts = scale.half() * ((words >> 12).low_bits(3) * 2 + 1), (words >> 15).choose("==", 0, 0.125, -0.125)
     return steps.repeat(32) * (_grid("IQ1_S", rows.words(32) | _four_fields(words, 3) << 8) + shifts.repeat(32))
 
 
@@ -198,13 +198,13 @@ def iq1_m(block: Bytes) -> Lanes:
     a, b, c, d = (groups.at(2 * i).words(1, 2) >> 12 << 4 * i for i in range(4))
     steps = (a | b | c | d).as_halves() * (_four_fields(groups.words(4, 2), 3) * 2 + 1)
     tops = row_tops.planes(32, 4)
-    numbers, shifts = rows.words(32) | (tops & 7) << 8, (tops >> 3).choose("==", 0, 0.125, -0.125)
+    numbers, shifts = rows.words(32) | tops.low_bits(3) << 8, (tops >> 3).choose("==", 0, 0.125, -0.125)
     return steps.repeat(16) * (_grid("IQ1_S", numbers) + shifts.repeat(8))
 
 
 def _four_fields(words: Lanes, bits: int) -> Lanes:
     """Gives the four lowest fields of each word."""
-    return words.repeat(4) >> [0, bits, 2 * bits, 3 * bits] * len(words) & (1 << bits) - 1
+    return (words.repeat(4) >> [0, bits, 2 * bits, 3 * bits] * len(words)).low_bits(bits)
 
 
 def _levels(levels: tuple[float, ...], codes: Lanes) -> Lanes:
@@ -228,7 +228,8 @@ def _with_even_signs(magnitudes: Lanes, sevens: Lanes) -> Lanes:
     parity = sevens
     for shift in 4, 2, 1:
         parity ^= parity >> shift
-    return _with_signs(magnitudes, (sevens | (parity & 1) << 7).repeat(8) >> list(range(8)) * 32 & 1)
+    eights = sevens | parity.low_bits(1) << 7
+    return _with_signs(magnitudes, (eights.repeat(8) >> list(range(8)) * 32).low_bits(1))
 
 
 def _package_type(name: str) -> Any:

@@ -76,7 +76,7 @@ class Lanes:
         return Lanes(self.builder, list(vectors))
 
     def take(self, indices: Iterable[int]) -> "Lanes":
-        """Each `WIDTH` of the indices must draw on at most two of its vectors, of one length."""
+        """Gives the lanes at these indices, each `WIDTH` of which must draw on at most two vectors of one length."""
         vectors = []
         for some in _in_vectors(list(indices)):
             low, high = min(some) // WIDTH, max(some) // WIDTH
@@ -114,6 +114,9 @@ class Lanes:
     def floats(self) -> "Lanes":
         return self if self.kind == F32 else self.converted("sitofp", F32)
 
+    def low_bits(self, count: int) -> "Lanes":
+        return self & (1 << count) - 1
+
     def signed_bytes(self) -> "Lanes":
         return self.converted("trunc", I8).converted("sext", I32)
 
@@ -129,7 +132,7 @@ class Lanes:
         return fields.as_singles() * HALF_TO_SINGLE
 
     def choose(self, comparison: str, other: Other, then: Other, otherwise: Other) -> "Lanes":
-        """Compares integers as unsigned."""
+        """Gives `then` where the comparison of unsigned integers holds, and `otherwise` elsewhere."""
         left, right = self._alike(self, other)
         tests = map(partial(self.builder.icmp_unsigned, comparison), left.vectors, right.vectors)
         a, b = self._alike(then, otherwise, len(left))

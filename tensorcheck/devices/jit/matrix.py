@@ -10,7 +10,7 @@ from tensorcheck.dtypes import DType
 from tensorcheck.encodings.matrix import ALL, MatrixOptions, PartLayout
 from tensorcheck.encodings.quantised import UNIT
 
-OF_THE_MATRIX, OF_A_PART = 3, 3  # how many of `Matrix.numbers`
+HEAD, PER_PART = 3, 3  # how many of `Matrix.numbers` describe the whole, and how many each part
 
 
 def unit_values(options: MatrixOptions) -> int:
@@ -18,13 +18,13 @@ def unit_values(options: MatrixOptions) -> int:
 
 
 def row_decoder(options: MatrixOptions, inputs: Bytes, row: Lanes) -> Callable[[Lanes], Lanes]:
-    """The inputs start with the matrix's `numbers`, and the offset of each part."""
+    """Gives the decoder of a row's units. The inputs start with `Matrix.numbers`, and the offset of each part."""
     rows, group_count, layouts = inputs.number(1), inputs.number(2).converted("trunc", I32), dict(options.layouts)
 
     def locate(role: str, group: Lanes | None = None) -> _PartRow:
         place = list(layouts).index(role)
-        pitch, height, stack_rows = (inputs.number(OF_THE_MATRIX + OF_A_PART * place + i) for i in range(OF_A_PART))
-        offset = inputs.number(OF_THE_MATRIX + OF_A_PART * len(layouts) + place)
+        pitch, height, stack_rows = (inputs.number(HEAD + PER_PART * place + i) for i in range(PER_PART))
+        offset = inputs.number(HEAD + PER_PART * len(layouts) + place)
         start = inputs.at(offset + row // rows * stack_rows * pitch)
         own_row = row % rows // height if group is None else group.converted("zext", I64)
         return _PartRow(layouts[role], start, pitch, own_row)
@@ -54,7 +54,7 @@ def row_decoder(options: MatrixOptions, inputs: Bytes, row: Lanes) -> Callable[[
             values = parts["levels"].looked_up(values, layouts["codes"].bits)
         if "zeros" in parts:
             zeros, bits = numbers("zeros") + options.offset, layouts["zeros"].bits
-            values -= _spread(zeros & (1 << bits) - 1 if bits else zeros)  # a packed zero wraps around
+            values -= _spread(zeros.low_bits(bits) if bits else zeros)  # a packed zero wraps around
         elif options.offset:
             values -= options.offset
         if options.gain != 1:
@@ -87,7 +87,7 @@ class _PartRow:
         word, order = layout.dtype.bits, layout.order
         if order:  # as a table of nibbles in one number
             table = row.constants([sum(place << 4 * i for i, place in enumerate(order))], I64)
-            row = row - row % len(order) + (table >> row % len(order) * 4 & 15)
+            row = row - row % len(order) + (table >> row % len(order) * 4).low_bits(4)
         bit = row * layout.bits
         self.memory, self.shift = start.at(bit // word * pitch), (bit % word).converted("trunc", I32)
         self.next = start.at((bit + layout.bits - 1) // word * pitch)  # where a field may end
@@ -123,4 +123,4 @@ class _PartRow:
         fields = load(self.memory) + addend >> self.shift
         if dtype.bits % bits:  # in two steps, since a shift by 32 is undefined
             fields |= load(self.next) << 1 << (self.shift ^ dtype.bits - 1)
-        return fields & (1 << bits) - 1
+        return fields.low_bits(bits)

@@ -19,7 +19,9 @@ from tensorcheck.formulas.softmax import NO_MASSES, NO_SOFTMAXES, Masses, Peaks,
 from tensorcheck.formulas.statistics import NEVER, unit_for
 
 FAR = np.int32(1 << 20)  # past any offset in a block
-ZERO, LOG2E, NEGLIGIBLE, MAGNIFIER = map(np.float32, (0, 1 / LN2, -1100, 2.0**56))
+ZERO, LOG2E = np.float32(0), np.float32(1 / LN2)
+NEGLIGIBLE = np.float32(-1100)  # a power of two below which a mass is 0 in float64 too
+MAGNIFIER = np.float32(2.0**56)  # of a gap, so that a vast one overflows
 
 
 class Loops(NamedTuple):
@@ -52,7 +54,7 @@ def comparer(pairing: Pairing, loops: Loops) -> Comparer:
 
 @inline
 def found_at(offset: int, is_found: bool) -> Any:
-    """A plain choice between the offset and `FAR` would keep LLVM from vectorising the search for the first."""
+    """The offset if it is found, and else at least `FAR`. A plain choice would keep LLVM from vectorising."""
     return np.int32(offset + (0 if is_found else FAR))
 
 
@@ -63,7 +65,7 @@ def earlier(a: int, b: int) -> Any:
 
 @inline
 def lift_rough_masses(x: Any, y: Any, _offset: int, bases: Any) -> Masses:
-    """In float32 and in bits. Rounding an exponent only nudges a logit, as long as every sum sees the same nudge.
+    """`lift_masses` in float32 and base 2. Rounding an exponent only nudges a logit, if every sum sees that nudge.
 
     A mass too small for float32 matters only beside a vast gap. Magnified, such a gap overflows and is noticed.
     """
@@ -180,7 +182,7 @@ def drift_steps(pairing: Pairing, loops: Loops) -> tuple[Function, Function]:
 
     @inline
     def search(state: Drift, x: int, y: int, span: int) -> Drift:
-        """Until now, the place is where the block of the largest gap begins."""
+        """Moves the place from the start of the largest gap's block to that gap."""
         counts, place, products, units = state
         if place != NEVER:
             place += take_place((x, y, place, place + span), counts.largest)

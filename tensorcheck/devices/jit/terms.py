@@ -15,7 +15,10 @@ NOTHING_GIVEN = (0.0,) * MAX_GIVEN
 
 
 class Terms(NamedTuple):
-    """A map counts as a reduction too: of whether any rounded result is not finite. LLVM drops that if it is unused."""
+    """A formula's steps, for one variant.
+
+    A map counts as a reduction too: of whether any rounded result is not finite. LLVM drops that if it is unused.
+    """
 
     evaluate: Function  # (x, y, given): a map's result as a bit pattern, or a reduction's term
     term: Function  # of what `evaluate` returned

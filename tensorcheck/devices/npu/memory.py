@@ -16,7 +16,7 @@ _spare: "deque[array[int]]" = deque(maxlen=4)
 
 
 def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
-    """A small tensor holds zeros, and a large one may hold anything."""
+    """Gives room for a tensor. A small one holds zeros, and a large one may hold anything."""
     size = dtype.size(math.prod(shape))
     block = _block(size) if size in REUSED_SIZES else zeros("B", size)
     owner = memoryview(block)[:size]

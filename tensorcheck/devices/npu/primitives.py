@@ -45,7 +45,7 @@ class Work(NamedTuple):
 
 
 def _map(formula: Formula, xs: Sequence[Array], dtype: DType, *attributes: float, is_arithmetic: bool = True) -> Work:
-    """An input of one value stands for all. Only arithmetic saturates, and sets the register."""
+    """Elementwise work. An input of one value stands for all. Only arithmetic saturates, and sets the register."""
     shapes = {x.shape for x in xs if x.count != 1}
     if len(shapes) > 1:
         raise ValueError(f"the shapes {' and '.join(str(x.shape) for x in xs)} differ; BroadcastTo can match them")

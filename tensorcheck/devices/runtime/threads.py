@@ -53,7 +53,7 @@ def in_order(
 
 
 def _result_of(future: Future[Result]) -> Result:
-    """On Windows, Ctrl-C does not end a wait."""
+    """Waits in short steps, since on Windows Ctrl-C does not end a wait."""
     while not future.done():
         with suppress(TimeoutError):
             future.exception(0.1)

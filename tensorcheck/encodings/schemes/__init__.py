@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from tensorcheck.encodings.schemes import awq, bitsandbytes, fp4, gguf, gptq, mlx, packed, scaled
 from tensorcheck.encodings.schemes.declaration import Config
-from tensorcheck.encodings.schemes.layer import LacksError, Layer, MisfitError, Scheme, UnknownError
+from tensorcheck.encodings.schemes.layer import LacksError, LayerTensors, MisfitError, Scheme, UnknownError
 from tensorcheck.encodings.weights import QuantisedWeights, may_be_codes
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Tensor
@@ -29,13 +29,14 @@ OF_QUANTISATION = re.compile(r"scale|zero|quant|absmax|shift|lookup|bitmask|SCB|
 OF_ACTIVATIONS = re.compile(r"^(input|output|[qkv]|kv|prob|act\w*)_(global_)?(scale|zero_point)$|^scale_input$")
 OF_NO_SCHEME = re.compile(r"(?<!quant_)bias\Z|lora_|\A(input|output)_quantizer\.")  # in the rest of a name
 MIN_CODES = 64
+IN_OTHER_FILES = "siblings that are in other files"
 MISFIT = "No loader can use this layer. Quantise it again, or fetch the files again if they are of two saves."
 
 
 def fold(
     tensors: Mapping[str, Tensor], config: Config, read: Callable[[Tensor], bytes], is_whole: bool
 ) -> QuantisedWeights:
-    """Unless the checkpoint `is_whole`, a sibling that is missing may lie in another file."""
+    """Finds the quantised weights. Unless the checkpoint `is_whole`, a missing sibling may lie in another file."""
     search = _SchemeSearch(tensors, config, read, is_whole)
     schemes = [scheme for scheme in SCHEMES if config.method in ("", *scheme.methods)]
     if config.method == "gguf":
@@ -64,14 +65,14 @@ class _SchemeSearch:
                 self.with_scales.add(module)
 
     def try_layer(self, scheme: Scheme, stem: str) -> None:
-        layer = Layer(stem, self.tensors, self.config, self.read, self.widths)
+        layer = LayerTensors(stem, self.tensors, self.config, self.read, self.widths)
         flaw = reason = None
         try:
             weight = scheme.fold(layer)
         except LacksError as lack:
             weight, own = None, next((tensor.name for tensor in layer.taken.values()), None)
             flaw = Flaw("missing-sibling", f"{'It needs' if own else 'The layer lacks'} {lack}, which is missing", own)
-            reason = None if self.is_whole else "siblings that are in other files"
+            reason = None if self.is_whole else IN_OTHER_FILES
         except MisfitError as misfit:
             weight, flaw = None, Flaw("bad-scale", str(misfit), misfit.tensor.name, advice=MISFIT)
         except UnknownError as unknown:
@@ -93,7 +94,7 @@ class _SchemeSearch:
         if codes := layer.taken.get("codes"):
             self.found.undecoded[codes.name] = reason
 
-    def _foreign_tensors(self, layer: Layer, is_folded: bool) -> Iterator[str]:
+    def _foreign_tensors(self, layer: LayerTensors, is_folded: bool) -> Iterator[str]:
         """Gives the layer's tensors that the scheme does not understand, since another may use the same names too."""
         start = layer.stem.removesuffix("weight")
         known = {tensor.name for tensor in layer.taken.values()}
@@ -112,7 +113,7 @@ class _SchemeSearch:
         return {tensor.shape[-2 if tensor.dtype.is_integer and len(tensor.shape) > 1 else -1] for tensor in plain}
 
     def judge_the_rest(self, is_known: bool) -> None:
-        """Codes that no scheme took are of an unknown one, or have lost all their siblings, or are plain numbers."""
+        """Sorts the codes that no scheme took: of an unknown one, without any of their siblings, or plain numbers."""
         found, method = self.found, self.config.method
         coded = {self.tensors[name].dtype for name in found.weights}
         for name, tensor in self.tensors.items():
@@ -130,6 +131,6 @@ class _SchemeSearch:
             elif has_scales or (method and not is_known):
                 found.undecoded[name] = f"the scheme {method}" if method else "an unknown scheme"
             elif last == "weight" and (method or tensor.dtype in coded) and tensor.count >= MIN_CODES:
-                found.undecoded[name] = None if self.is_whole else "siblings that are in other files"
+                found.undecoded[name] = None if self.is_whole else IN_OTHER_FILES
                 if self.is_whole:
                     found.flaws.append(Flaw("missing-sibling", "It holds quantised codes, and has no scale", name))

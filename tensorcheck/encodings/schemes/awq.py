@@ -3,13 +3,20 @@
 from tensorcheck.dtypes import I32
 from tensorcheck.encodings.matrix import Matrix, Part
 from tensorcheck.encodings.schemes.gptq import is_awq
-from tensorcheck.encodings.schemes.layer import SCALE_DTYPES, Layer, Scheme, UnknownError, expect, rank_at_least_2
+from tensorcheck.encodings.schemes.layer import (
+    SCALE_DTYPES,
+    LayerTensors,
+    Scheme,
+    UnknownError,
+    expect,
+    rank_at_least_2,
+)
 from tensorcheck.records.tensors import Tensor
 
 ORDER = 0, 4, 1, 5, 2, 6, 3, 7
 
 
-def fold(layer: Layer) -> Tensor | None:
+def fold(layer: LayerTensors) -> Tensor | None:
     if not is_awq(layer):
         return None
     settings = layer.config.settings

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tensorcheck.dtypes import F32, I8, U8
 from tensorcheck.encodings.matrix import ALL, Matrix, Part
 from tensorcheck.encodings.schemes.layer import (
-    Layer,
+    LayerTensors,
     MisfitError,
     Scheme,
     UnknownError,
@@ -20,10 +20,10 @@ from tensorcheck.records.tensors import Extent, Member, Tensor
 
 STATES = ".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4"
 ROW_SCALES = "SCB", "weight_scb"  # the latter is GPTQModel's
-HIGH_FIRST = 1, 0
+HIGH_FIRST = 1, 0  # the order of the two codes in a byte
 
 
-def fold_4_bits(layer: Layer) -> Tensor | None:
+def fold_4_bits(layer: LayerTensors) -> Tensor | None:
     codes = layer.take("codes", "")
     ending = next(filter(layer.get, STATES), STATES[0])
     state = layer.take("state", ending, U8)
@@ -53,7 +53,8 @@ def fold_4_bits(layer: Layer) -> Tensor | None:
     return layer.weight("", shape, Matrix(ending[-3:].upper(), 1, count, parts))
 
 
-def _nested_scales(layer: Layer, count: int, size: int, offset: bytes) -> Tensor:
+def _nested_scales(layer: LayerTensors, count: int, size: int, offset: bytes) -> Tensor:
+    """Gives scales that are quantised in turn. Their bias is in the JSON state, so it is held as bytes in memory."""
     codes = _row(layer.take("codes of scales", ".absmax", U8), count)
     source = codes.extents[0].source
     file = source.file if isinstance(source, Member) else source
@@ -77,11 +78,9 @@ def _size(number: object) -> int:
     return number
 
 
-def fold_8_bits(layer: Layer) -> Tensor | None:
-    codes, scales = (
-        layer.take("codes", "weight", I8),
-        layer.take("scales", next(filter(layer.get, ROW_SCALES), "SCB"), F32),
-    )
+def fold_8_bits(layer: LayerTensors) -> Tensor | None:
+    codes = layer.take("codes", "weight", I8)
+    scales = layer.take("scales", next(filter(layer.get, ROW_SCALES), "SCB"), F32)
     rows, columns = rank_at_least_2(codes, False)
     if layer.get("weight_format") and any(layer.read(layer.take("format", "weight_format"))):
         raise UnknownError("int8 in the tiles of one GPU")

@@ -68,7 +68,7 @@ COMPRESSED_FORMATS = (
 
 
 class Config:
-    """It may hold anything."""
+    """A checkpoint's quantisation settings. They are unchecked JSON, so a value may be of any type."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.settings = settings

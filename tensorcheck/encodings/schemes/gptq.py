@@ -4,8 +4,8 @@ from tensorcheck.dtypes import I32
 from tensorcheck.encodings.matrix import ALL, Matrix, Part
 from tensorcheck.encodings.schemes.layer import (
     SCALE_DTYPES,
-    Groups,
-    Layer,
+    GroupIndex,
+    LayerTensors,
     MisfitError,
     Scheme,
     UnknownError,
@@ -19,7 +19,7 @@ VERSIONS = {"gptq": 1, "gptq_v2": 2, "auto_round:auto_gptq": 1, "auto_round:gptq
 FORMAT_KEYS = "checkpoint_format", "packing_format", "format"
 
 
-def fold(layer: Layer) -> Tensor | None:
+def fold(layer: LayerTensors) -> Tensor | None:
     is_gptq = layer.config.method == "gptq" and layer.stem.endswith(".") and not layer.get("weight")
     if is_awq(layer) or not (is_gptq or layer.get("qweight") or layer.get("qzeros")):
         return None
@@ -38,10 +38,10 @@ def fold(layer: Layer) -> Tensor | None:
     if layer.get("g_idx") or (settings.get("desc_act") is True and count > 1):
         index, size = layer.groups("g_idx", inputs, count)
     else:
-        index, size = Groups(None, layer.block(scales, count, inputs))
+        index, size = GroupIndex(None, layer.block(scales, count, inputs))
     # Version 1 stores each zero less 1. But for 3 bits that is taken from whole words, so a 0 borrows from the next.
     is_lowered = VERSIONS[stated] == 1
-    ones = (2**32 - 1) // (2**bits - 1) if is_lowered and bits != 3 else 0
+    ones = (2**32 - 1) // (2**bits - 1) if is_lowered and bits != 3 else 0  # a word with a 1 in each field
     parts = {
         "codes": Part(codes, bits=bits, is_down=True),
         "scales": Part(scales, size),
@@ -53,8 +53,8 @@ def fold(layer: Layer) -> Tensor | None:
     return layer.weight("weight", (inputs, outputs), matrix).transposed()
 
 
-def is_awq(layer: Layer) -> bool:
-    """AWQ uses the same names. Its codes have fewer columns than its scales, and as many as its zeros."""
+def is_awq(layer: LayerTensors) -> bool:
+    """Tells AWQ from GPTQ, whose names it shares. Its codes are narrower than its scales, and as wide as its zeros."""
     codes, scales, zeros = map(layer.get, ("qweight", "scales", "qzeros"))
     if layer.config.method in ("awq", "gptq"):
         return layer.config.method == "awq"

@@ -33,7 +33,7 @@ class UnknownError(Exception):
 
 
 @dataclass
-class Layer:
+class LayerTensors:
     """The tensors whose names are `stem` and an ending. It notes those that a scheme takes, by their roles."""
 
     stem: str
@@ -77,25 +77,29 @@ class Layer:
         return fitting[0]
 
     def grid(self, scales: Tensor, shape: tuple[int, ...]) -> Part:
-        """Takes a tensor for one number for each block of a weight of this shape, or for each row or matrix."""
+        """Takes a tensor as one number for each block of a weight of this shape, or for each row or matrix."""
         *stack, rows, columns = shape
         own = scales.shape[::2] if len(scales.shape) == 4 == 2 + len(shape) else scales.shape  # as ModelOpt has it
         own = (1, 1) if scales.count == 1 else (*own, 1, 1)[: max(len(shape), len(own))]
-        if scales.count > 1 and (list(own[:-2]) != stack or math.prod(own) != scales.count):
+        if scales.count != 1 and (list(own[:-2]) != stack or math.prod(own) != scales.count):
             raise MisfitError(scales, f"Its shape {list(scales.shape)} does not fit a weight of {list(shape)}")
         return Part(shaped(scales, own), self.block(scales, own[-2], rows), self.block(scales, own[-1], columns))
 
-    def groups(self, ending: str, length: int, count: int) -> "Groups":
+    def per_matrix(self, factor: Tensor, shape: tuple[int, ...]) -> Part:
+        """Takes a tensor as one number for a whole weight of this shape, or one for each matrix of its stack."""
+        return self.grid(factor if factor.count == 1 else expect(factor, shape[:-2]), shape)
+
+    def groups(self, ending: str, length: int, count: int) -> "GroupIndex":
         """Reads the index of each input's group. Unless the inputs were reordered, the size of a group says it all."""
         index = self.take("groups", ending, d.I32)
         numbers = memoryview(self.read(expect(index, (length,)))).cast("i")
         size = next((i for i in range(1, length) if numbers[i] != numbers[0]), length)
         if numbers.obj == _in_turn(length, size) and -(-length // size) == count:
-            return Groups(None, size)
+            return GroupIndex(None, size)
         if not 0 <= min(numbers) <= max(numbers) < count:
             problem = f"It names groups from {min(numbers):,} to {max(numbers):,}, and there are {count:,}"
             raise MisfitError(index, problem)
-        return Groups(index, 1)
+        return GroupIndex(index, 1)
 
     def weight(self, ending: str, shape: tuple[int, ...], matrix: Matrix) -> Tensor:
         codes = matrix.parts["codes"]
@@ -106,7 +110,9 @@ class Layer:
         return Tensor(self.stem + ending, d.F32, shape, codes.tensor.extents, matrix, is_readable)
 
 
-class Groups(NamedTuple):
+class GroupIndex(NamedTuple):
+    """Which scale each input takes: the one that `indices` names, or else each `size` inputs take the next."""
+
     indices: Tensor | None
     size: int
 
@@ -117,7 +123,7 @@ class Scheme(NamedTuple):
     methods: tuple[str, ...]  # by which a config may declare it
     signs: tuple[str, ...]
     others: tuple[str, ...]  # the endings of the other tensors that it understands
-    fold: Callable[[Layer], Tensor | None]
+    fold: Callable[[LayerTensors], Tensor | None]
 
 
 def expect(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -139,9 +145,10 @@ def shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def as_exponents(scales: Tensor) -> Tensor:
-    """Scales that are stored as bytes are powers of two."""
+    """Retypes scales that are stored as bytes to E8M0, since they are powers of two."""
     return replace(scales, dtype=d.F8_E8M0) if scales.dtype is d.U8 else scales
 
 
 def _in_turn(length: int, size: int) -> bytes:
+    """The I32 index of groups that inputs have if they were not reordered."""
     return b"".join(group.to_bytes(4, "little") * size for group in range(-(-length // size)))[: 4 * length]

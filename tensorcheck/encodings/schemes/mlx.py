@@ -6,7 +6,7 @@ from tensorcheck.dtypes import F8_E4M3, F32, U8, U32
 from tensorcheck.encodings.matrix import E2M1, Matrix, Part
 from tensorcheck.encodings.schemes.layer import (
     SCALE_DTYPES,
-    Layer,
+    LayerTensors,
     MisfitError,
     Scheme,
     UnknownError,
@@ -21,7 +21,7 @@ AFFINE = [(bits, size) for bits in (2, 3, 4, 5, 6, 8) for size in (32, 64, 128)]
 NV_RANGE = 448 * 6  # the largest scale times the largest code, in which MLX counts a global scale
 
 
-def fold(layer: Layer) -> Tensor | None:
+def fold(layer: LayerTensors) -> Tensor | None:
     codes = layer.get("weight")
     has_lost_its_codes = not codes and layer.config.method == "mlx" and layer.get("scales") and layer.get("biases")
     if not has_lost_its_codes and not (codes and codes.dtype is U32):
@@ -41,8 +41,7 @@ def fold(layer: Layer) -> Tensor | None:
     elif (bits, size) == (4, 16):
         parts["scales"], matrix.name, matrix.levels = Part(replace(scales, dtype=F8_E4M3), width=size), "NVFP4", E2M1
         if layer.get("global_scale"):
-            factor = layer.take("factor", "global_scale", F32)
-            parts["factor"] = layer.grid(factor if factor.count == 1 else expect(factor, tuple(outer)), shape)
+            parts["factor"] = layer.per_matrix(layer.take("factor", "global_scale", F32), shape)
             matrix.gain = 1 / NV_RANGE
     elif bits in (4, 8):
         parts["scales"] = Part(as_exponents(scales), width=size)
@@ -52,8 +51,8 @@ def fold(layer: Layer) -> Tensor | None:
     return layer.weight("weight", shape, matrix)
 
 
-def _bits_and_size(layer: Layer, words: int, scales: Tensor) -> tuple[int, int]:
-    """For a layer that the config does not list, the loader works them out from the shapes and the layer's width."""
+def _bits_and_size(layer: LayerTensors, words: int, scales: Tensor) -> tuple[int, int]:
+    """Gives the bits of a code and the size of a group: from the config, or from the shapes, as MLX's loader does."""
     own = layer.config.settings.get(layer.stem.removesuffix("."))
     settings = own if type(own) is dict else layer.config.settings
     defaults = DEFAULTS.get(str(settings.get("mode")), DEFAULTS["affine"])

@@ -6,7 +6,7 @@ from tensorcheck.dtypes import I8, I32, I64
 from tensorcheck.encodings.matrix import ALL, Matrix, Part
 from tensorcheck.encodings.schemes.layer import (
     SCALE_DTYPES,
-    Layer,
+    LayerTensors,
     MisfitError,
     Scheme,
     UnknownError,
@@ -19,7 +19,7 @@ from tensorcheck.records.tensors import Tensor
 PADS_ITS_WORDS = re.compile(r"0\.(\d|1[0-7])\.")  # these versions let no code straddle two words
 
 
-def fold(layer: Layer) -> Tensor | None:
+def fold(layer: LayerTensors) -> Tensor | None:
     codes = layer.get("weight_packed")
     if codes and codes.dtype is not I32:
         return None
@@ -49,8 +49,8 @@ def fold(layer: Layer) -> Tensor | None:
     return layer.weight("weight", shape, Matrix(f"INT{bits}", rows, shape[1], parts, offset=offset))
 
 
-def zero_points(layer: Layer, ending: str, scales: Part, bits: int) -> Part | None:
-    """There is one for each scale. Those of packed codes may be packed too, along the rows."""
+def zero_points(layer: LayerTensors, ending: str, scales: Part, bits: int) -> Part | None:
+    """Takes the zero points, if any: one for each scale. Those of packed codes may be packed too, along the rows."""
     symmetries = layer.config.values("symmetric")
     if not layer.get(ending) and (any(symmetries) or not symmetries):
         return None

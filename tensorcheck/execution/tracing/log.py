@@ -7,7 +7,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorcheck.devices.meters import LAYOUT, Summaries, Values, are_finite
+from tensorcheck.devices.meters import LAYOUT, Floats, Summaries, are_finite
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.statistics import Summary
 
@@ -80,7 +80,7 @@ class Log:
         return are_finite(self._delivered.data)
 
     @cached_property
-    def _summaries(self) -> dict[Values, Summary]:
+    def _summaries(self) -> dict[Floats, Summary]:
         arrays, data = self._delivered
         return dict(zip(arrays, LAYOUT.unpack_many(data), strict=True)) if data else {}
 

@@ -118,7 +118,7 @@ _C1, _C2, _C3, _C4, _C5, _C6 = map(
 
 
 def _exp2(x: Any) -> Any:
-    """Adding the rounder leaves the biased exponent of the nearest power of two in the low bits."""
+    """2^x in float32. Adding the rounder leaves the biased exponent of the nearest power of two in the low bits."""
     bounded = _LEAST if x < _LEAST else x
     shifted = bounded + _ROUNDER
     r = bounded - (shifted - _ROUNDER)
@@ -133,12 +133,12 @@ def _replace(function: Function, replacement: Function) -> None:
 
 # Without F16C, LLVM would call helpers of the compiler's runtime, which is not linked.
 HAS_HALVES = not binding.get_process_triple().startswith("x86") or "+f16c" in target()[1]
-if not HAS_HALVES:
-    _replace(codec.widen_half, _widen_half_by_arithmetic)
-    _replace(codec.narrow_to_half, _narrow_to_half_by_arithmetic)
-else:
+if HAS_HALVES:
     _replace(codec.widen_half, lambda bits: _extend_half(bits))
     _replace(codec.narrow_to_half, lambda x: _truncate_to_half(x))
+else:
+    _replace(codec.widen_half, _widen_half_by_arithmetic)
+    _replace(codec.narrow_to_half, _narrow_to_half_by_arithmetic)
 _replace(scalar.entry_of, lambda table, index: load(np.int64(table), np.int64(index), np.float64))
 _replace(scalar.quotient, lambda a, b: a / b)
 _replace(scalar.larger_known, scalar.larger_known)

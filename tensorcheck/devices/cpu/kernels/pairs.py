@@ -94,7 +94,7 @@ def count_words() -> Function:
 
 
 def tally(dtype: DType) -> Function:
-    """Finding the bins vectorises and counting does not, so they take turns."""
+    """Counts values into bins. Finding the bins vectorises and counting does not, so they take turns."""
     read = codec.reader(dtype)
 
     @inline

@@ -78,7 +78,7 @@ def kernel(extremum: DType) -> Function:
 
 @inline
 def read_fully(read: int, descriptor: int, buffer: int, size: int, offset: int) -> int:
-    """0 on success, 1 if the file ended, and -1 if `last_read_error` tells what went wrong."""
+    """Reads `size` bytes. Gives 0 on success, 1 if the file ended, and -1 if `last_read_error` has an error."""
     done = 0
     while done < size:
         got = read_at(read, descriptor, buffer + done, size - done, offset + done)
