@@ -74,12 +74,11 @@ class Partials:
     """What a kernel stored for the segments of a task."""
 
     def __init__(self, task: Task, summaries: "array[int]", row_norms: "array[float]", crcs: Sequence[int]) -> None:
-        self.layout = layout_for(task.dtype)
-        self.summaries, self.row_norms, self.crcs = summaries, row_norms, crcs
+        self.dtype, self.summaries, self.row_norms, self.crcs = task.dtype, summaries, row_norms, crcs
         self.rows = [segment.rows for segment in task.segments] if row_norms else [0] * len(task.segments)
 
     def __iter__(self) -> Iterator[Partial]:
-        summaries, done = self.layout.unpack(self.summaries), 0
+        summaries, done = layout_for(self.dtype).unpack(self.summaries), 0
         for summary, rows, crc in zip(summaries, self.rows, self.crcs, strict=True):
             yield Partial(summary, self.row_norms[done : done + rows], crc)
             done += rows

@@ -39,12 +39,12 @@ class _Call:
         return self.parts
 
 
-def run_on_worker(version: str, errand: bytes) -> bytes:
+def run_on_worker(version: str, call: bytes) -> bytes:
     """Every release keeps this name and these arguments, so that a worker that joins late can refuse."""
     try:
         if version != __version__:
             raise TensorcheckError(_other_version("a worker", __version__, version))
-        return pickle.dumps(pickle.loads(errand))
+        return pickle.dumps(pickle.loads(call))
     except TensorcheckError as error:
         return pickle.dumps(error)
 
@@ -112,8 +112,8 @@ class Cluster:
             yield from self._results(pending)
 
     def _submit(self, work: Callable[[Job], Result], job: Job) -> Any:
-        errand = _Call(run_on_worker, __version__, pickle.dumps(_Call(work, job)))
-        return self.client.submit(pickle.loads, pickle.dumps(errand), key=f"tensorcheck-{os.urandom(16).hex()}")
+        call = _Call(run_on_worker, __version__, pickle.dumps(_Call(work, job)))
+        return self.client.submit(pickle.loads, pickle.dumps(call), key=f"tensorcheck-{os.urandom(16).hex()}")
 
     def _results(self, pending: deque[Any]) -> Iterator[Any]:
         """Fetches the first job's result with those behind it that are done, since each fetch takes milliseconds."""
