@@ -2,6 +2,8 @@
 
 import os
 from bisect import bisect_right
+from contextlib import suppress
+from zipfile import BadZipFile
 
 from tensorcheck.commands.repair.copies import Copy, overlap, read_at, run_at, whole
 from tensorcheck.formats import pytorch_layout as layout
@@ -10,6 +12,7 @@ from tensorcheck.formats.pytorch_layout import Frame, MemberCrc
 from tensorcheck.words import counted, listed
 
 MIN_UNWRITTEN = 512  # equal bytes at the end of a file or in a header, which are then taken for a hole
+DIRECTORY_ERRORS = BadZipFile, NotImplementedError  # what zipfile raises if the directory is lost or damaged
 
 
 class Crcs:
@@ -23,7 +26,8 @@ class Crcs:
     def before(self, path: str, span: range) -> None:
         """Notes the CRC of the member in which the span lies, if the file is an archive."""
         if path not in self.listed:
-            with whole(path) as part:
+            self.listed[path] = []
+            with whole(path) as part, suppress(*DIRECTORY_ERRORS):  # then the file fails, whatever its CRCs are
                 self.listed[path] = sorted(layout.checksums(part), key=lambda member: member.data.start)
         members, known = self.listed[path], self.before_edits.setdefault(path, {})
         place = bisect_right(members, span.start, key=lambda member: member.data.start)

@@ -8,7 +8,7 @@ from functools import partial
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile, bare
 from tensorcheck.checkpoints.names.shards import index_names, split_of, stem_of
-from tensorcheck.commands.repair.archives import Crcs
+from tensorcheck.commands.repair.archives import DIRECTORY_ERRORS, Crcs
 from tensorcheck.commands.repair.copies import Copy, contents, read_at, whole
 from tensorcheck.commands.repair.diagnosis import Diagnosis
 from tensorcheck.formats import renaming
@@ -140,7 +140,10 @@ def _renamed_header(
         return span, renaming.in_json(bytes(read_at(file.path, span)), names).ljust(length)
     if file.format is not PYTORCH or not file.header.tensors:
         raise ValueError(f"it is {file.format.name}" if file.header.tensors else "its header is damaged")
-    with whole(file.path) as part:
-        span = pickle_span(part)
+    try:
+        with whole(file.path) as part:
+            span = pickle_span(part)
+    except DIRECTORY_ERRORS:
+        raise ValueError("its directory is damaged") from None
     own = {tensor.name: names[tensor.name] for tensor in file.header.tensors if tensor.name in names}
     return span, renaming.in_pickle(bytes(read_at(file.path, span)), own, unwrapped)

@@ -181,3 +181,16 @@ def test_a_compressed_archive_is_refused_by_name(tmp_path, out):
         for name in old.namelist():
             new.writestr(name, old.read(name))
     assert_refused(run("repair", packed, out, "--fill", "zero"), "compressed")
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod."])
+def test_an_archive_that_stays_cut_fails_whatever_else_is_asked_of_it(tmp_path, out, prefix):
+    tensors = {prefix + name: x for name, x in state().items()}
+    tensors[f"{prefix}a.weight"][3, 4] = torch.nan
+    given = saved(tmp_path / "in", tensors)
+    os.truncate(given, start_of(given, tensors[f"{prefix}b.weight"]) + 1000)
+    for options in (), ("--fill", "zero", "--force"):
+        report = repair(given, out, *options, status=1)
+        assert "error truncated" in alarms(report)
+        assert ("error nan" in alarms(report)) == (not options)
+        assert ("prefix stays, since its directory is damaged" in reasons(report)) == bool(prefix)
