@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -223,3 +224,12 @@ def test_rows_have_a_bound_of_one_nat_unless_it_is_lifted(files):
         assert (report["max_mean"], report["total"]["mean"] > 1) == (1, bool(status))
     assert [finding["rule"] for finding in report["findings"]] == ["kl-exceeded"]
     assert run_json("kl", *files(X, -X), "--max-mean", "inf")["findings"] == []
+
+
+def test_a_note_does_not_stand_in_for_rows_that_were_compared(tmp_path):
+    save_shards(tmp_path, [{"logits": X}, {"mask": np.zeros(X.shape[:-1], np.int64)}])
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"metadata": {"total_size": 5}}))
+    report = run_json("kl", tmp_path, tmp_path, "--mask", "mask", status=2)
+    assert [finding["severity"] for finding in report["findings"]] == ["note"]
+    assert [gap["reason"] for gap in report["not_checked"] if gap["blocking"]] == ["no row could be compared"]

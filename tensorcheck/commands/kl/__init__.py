@@ -14,7 +14,7 @@ from tensorcheck.dtypes import Kind
 from tensorcheck.errors import OptionError, TensorcheckError
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.histogram import PSEUDOCOUNT
-from tensorcheck.records import Finding, NotChecked
+from tensorcheck.records import Finding, NotChecked, Report
 from tensorcheck.records.comparisons import KlInput, KlReport, KlSummary, Renames, WorstRow
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
@@ -64,7 +64,7 @@ def kl(
     if max_mean is not None and is_gate:
         findings += _exceeded(tally.summaries, max_mean, is_default=wanted.max_mean is None)
     gaps = [*pairs.not_checked, *_unpaired(pairs, reference, other, is_gate or not of_weights)]
-    if not tally.summaries and not pairs.findings and not any(gap.blocking for gap in gaps):
+    if not tally.summaries and Report(findings=tuple(pairs.findings), not_checked=tuple(gaps)).passed:
         gaps.append(NotChecked(path=None, reason="no row could be compared", blocking=True))
     return KlReport(
         reference=reference,
