@@ -18,7 +18,7 @@ from tensorcheck.interop.arrays import is_array
 LONE = "tensor"  # the name of an array that is given by itself
 MAX_DEPTH = 100
 SETTINGS = (
-    *(NoneType, int, float, complex, str, bytes, range, set, frozenset, os.PathLike, enum.Enum),
+    *(NoneType, int, float, complex, str, bytes, range, os.PathLike, enum.Enum),
     *(datetime.date, datetime.timedelta, np.dtype, type, FunctionType, BuiltinFunctionType),
 )
 TORCH_SETTINGS = "dtype", "device", "layout", "qscheme", "memory_format"
@@ -86,8 +86,8 @@ class Found:
             return ((number if is_array(key) else key, child) for number, (key, child) in enumerate(x.items()))
         if isinstance(x, tuple) and hasattr(x, "_fields"):
             return zip(x._fields, x, strict=True)
-        if isinstance(x, list | tuple | Iterator | ItemsView | KeysView | ValuesView):
-            items = x if isinstance(x, list) else list(x)
+        if isinstance(x, list | tuple | set | frozenset | Iterator | ItemsView | KeysView | ValuesView):
+            items = x if isinstance(x, list | set) else list(x)
             self._views.append(items)
             return items if all(map(_is_named, items)) else enumerate(items)
         if hasattr(x, "named_modules"):

@@ -106,3 +106,18 @@ def test_endless_nesting_is_refused():
 def test_an_array_of_paths_names_files(tmp_path):
     np.save(tmp_path / "x.npy", [np.nan])
     assert faults(np.array([str(tmp_path / "x.npy")])) == [("nan", "x", (0,))]
+
+
+@pytest.mark.parametrize("kind", [set, frozenset])
+def test_the_tensors_in_a_set_are_read(kind):
+    target = {"weight": torch.randn(4), "shared": kind([torch.tensor([1, math.nan])]), "names": kind("ab")}
+    assert faults(target) == [("nan", "shared.0", (1,))]
+    assert tensorcheck.Guard(target).check().bad == ["shared.0"]
+
+
+def test_a_guard_sees_a_tensor_that_joins_a_set():
+    target = {"shared": {torch.ones(4)}}
+    guard = tensorcheck.Guard(target)
+    assert guard.check().finite
+    target["shared"].add(torch.tensor([math.nan]))
+    assert not guard.check().finite
