@@ -7,12 +7,13 @@ import click
 from tensorcheck.cli import options
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.output import conclude
-from tensorcheck.errors import TensorcheckError
+from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats import limits
 from tensorcheck.formats.documents import text_of
 from tensorcheck.records.probing import ProbeReport
 from tensorcheck.reports.probing import probe_lines
 from tensorcheck.storage.location import locate
+from tensorcheck.storage.urls import public
 
 
 @options.command(
@@ -62,5 +63,7 @@ def probe(
 def _read(path: str) -> str:
     try:
         return text_of(locate(path).read(limits.MAX_TOKENIZER_BYTES, "bytes in a text")).replace("\r\n", "\n")
+    except ReadError as error:
+        raise error.at(public(path)) from None
     except ValueError as error:
-        raise TensorcheckError(f"--text: {path} {error}") from None
+        raise TensorcheckError(f"--text: {public(path)} {error}") from None

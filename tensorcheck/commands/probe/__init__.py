@@ -7,6 +7,7 @@ and judges that, and `comparison.py` holds each layer to a reference's. This fil
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
@@ -19,7 +20,7 @@ from tensorcheck.commands.diff.documents import compare_documents
 from tensorcheck.commands.probe.onnx import check_graph
 from tensorcheck.commands.probe.options import ProbeOptions
 from tensorcheck.commands.scan.scanner import Scanner
-from tensorcheck.errors import OptionError, TensorcheckError, missing_extra
+from tensorcheck.errors import OptionError, missing_extra
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
 from tensorcheck.formats.registry import ONNX
@@ -54,12 +55,12 @@ def probe(model: Any, reference: Any, options: ProbeOptions, ignore: Sequence[st
         if saved:
             to_read = sum(side.size for side in saved) + saved[0].size * len(saved)  # the model runs more than once
             reader.meter.total = reader.meter.done + to_read
-        reports = list(_probe_parts(own, wanted, options, reader, gaps))
+        reports = list(_probe_parts(own, wanted, options, policy, reader, gaps))
         for side in saved:
             findings += crc_findings(reader.verify(side.readable))
     report = _joined(reports, findings, gaps)
     kept, suppressed = policy.judge(report.findings)
-    return replace(
+    report = replace(
         report,
         model=_name_of(model),
         reference=None if reference is None else _name_of(reference),
@@ -67,6 +68,10 @@ def probe(model: Any, reference: Any, options: ProbeOptions, ignore: Sequence[st
         suppressed=suppressed,
         npu=reader.npu_report(),
     )
+    if report.passed and not reports:  # it holds none, or the damage that stopped it is ignored
+        gap = NotChecked(path=report.model, reason="no model could be run", blocking=True)
+        return replace(report, not_checked=(*report.not_checked, gap))
+    return report
 
 
 def _scan(model: Combined, reader: Reader, gaps: list[NotChecked]) -> list[Finding]:
@@ -79,7 +84,7 @@ def _scan(model: Combined, reader: Reader, gaps: list[NotChecked]) -> list[Findi
 
 
 def _probe_parts(
-    model: Any, reference: Any, options: ProbeOptions, reader: Reader, gaps: list[NotChecked]
+    model: Any, reference: Any, options: ProbeOptions, policy: Policy, reader: Reader, gaps: list[NotChecked]
 ) -> Iterator[tuple[str, ProbeReport]]:
     """Probes each component of a folder against the reference's at the same place. It adds the others to `gaps`."""
     parts, references = _parts_of(model), {} if reference is None else _parts_of(reference)
@@ -118,7 +123,7 @@ def _probe_parts(
         else:
             has_run = True
             with offline_and_quiet():
-                report = probe_one(own, wanted, options, reader)
+                report = probe_one(own, wanted, options, reader, partial(_is_kept, policy, place))
             yield place, report
     gaps += (NotChecked(path=path, reason=reason, blocking=not has_run) for path, reason in not_run.items())
     gaps += (
@@ -126,6 +131,15 @@ def _probe_parts(
         for place, part in references.items()
         if place not in parts and not _is_a_graph(part) and (place or not lacks_a_config(opened(part)))
     )
+
+
+def _is_kept(policy: Policy, place: str, finding: Finding) -> bool:
+    kept, _ = policy.judge([_in_component(place, finding)])
+    return bool(kept)
+
+
+def _in_component(place: str, finding: Finding) -> Finding:
+    return replace(finding, tensor=finding.tensor and place + finding.tensor)
 
 
 def _by_its_weights(path: str, reference: str, options: ProbeOptions, reader: Reader) -> ProbeReport:
@@ -160,10 +174,8 @@ def _joined(reports: Sequence[tuple[str, ProbeReport]], findings: list[Finding],
     known = {finding.rule for finding in findings if finding.severity == "error"}
     for place, report in reports:
         fresh = (own for own in report.findings if own.rule not in known)  # one cause gives one finding
-        findings = findings + [replace(own, tensor=own.tensor and place + own.tensor) for own in fresh]
+        findings = findings + [_in_component(place, own) for own in fresh]
         gaps = gaps + list(report.not_checked)
-    if not reports and not findings and not any(gap.blocking for gap in gaps):
-        raise TensorcheckError("it holds no model")
     layers = tuple(replace(layer, name=place + layer.name) for place, report in reports for layer in report.layers)
     return replace(
         whole, findings=tuple(dict.fromkeys(findings)), not_checked=tuple(dict.fromkeys(gaps)), layers=layers

@@ -14,7 +14,7 @@ from tensorcheck.commands.probe.comparison import Comparison
 from tensorcheck.commands.probe.lazy import Store
 from tensorcheck.commands.probe.options import ProbeOptions
 from tensorcheck.commands.probe.saved import SavedModel
-from tensorcheck.commands.probe.trial import Trial
+from tensorcheck.commands.probe.trial import IsKept, Trial
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution.run import Reader
 from tensorcheck.execution.tracing.readings import FLOATS, TORCH
@@ -23,7 +23,7 @@ from tensorcheck.records.probing import ProbeReport
 from tensorcheck.rules.descriptions import TOKENIZER_DIFFERS
 
 
-def probe_one(model: Any, reference: Any, options: ProbeOptions, reader: Reader) -> ProbeReport:
+def probe_one(model: Any, reference: Any, options: ProbeOptions, reader: Reader, is_kept: IsKept) -> ProbeReport:
     """Each is a `SavedModel` or a module. What stops the work is listed, and makes the report incomplete."""
     path = model.path if isinstance(model, SavedModel) else None
     findings: list[Finding] = []
@@ -32,9 +32,12 @@ def probe_one(model: Any, reference: Any, options: ProbeOptions, reader: Reader)
     try:
         with ExitStack() as modes:
             findings += model.findings() if isinstance(model, SavedModel) else ()
-            if all(finding.severity != "error" for finding in findings):
+            errors = [finding for finding in findings if finding.severity == "error"]
+            if errors and not any(map(is_kept, errors)):
+                raise TensorcheckError("it was not run, since it does not load")
+            if not errors:
                 runnable = modes.enter_context(_runnable(model, TORCH.torch_dtypes[options.dtype]))
-                trial = Trial(runnable, path, reader, _described(facts, runnable, options))
+                trial = Trial(runnable, path, reader, is_kept, _described(facts, runnable, options))
                 _run(trial, model, reference, options)
                 if reference is not None:
                     comparison = modes.enter_context(_comparison(runnable, model, reference, options))

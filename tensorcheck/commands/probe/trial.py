@@ -1,7 +1,7 @@
 """One model's run, alone or beside its reference, and what is found in it."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,9 +23,11 @@ from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.comparisons import KlSummary
 from tensorcheck.records.probing import Layer, ProbeReport
 from tensorcheck.rules import probing
-from tensorcheck.rules.running import findings_of
+from tensorcheck.rules.running import finding_at, findings_of
 from tensorcheck.rules.tokens import BAD_TEMPLATE, EOS_MISMATCH
 from tensorcheck.words import counted, listed, nan_last, number
+
+IsKept = Callable[[Finding], bool]  # whether the user does not ignore it; only such a finding may end the work early
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Trial:
     model: Runnable
     path: str | None
     reader: Reader
+    is_kept: IsKept
     facts: ProbeReport
     findings: list[Finding] = field(default_factory=list)
     gaps: list[NotChecked] = field(default_factory=list)
@@ -77,7 +80,7 @@ class Trial:
             score = language.score(module, tokenizer, self.arguments.kwargs, sample.tokens, logits)
             if score:
                 self.facts = replace(self.facts, loss=score.loss, guessing=score.guessing)
-            if not score or self.watched.origin or score.loss < probing.GUESSING_SHARE * score.guessing:
+            if not score or self._has_bad_values() or score.loss < probing.GUESSING_SHARE * score.guessing:
                 return
             tried.append((sample.name, score))
         if tried:
@@ -137,7 +140,7 @@ class Trial:
             for layer in self.facts.layers
         ]
         self.facts = replace(self.facts, layers=tuple(layers), kl=kl, output_error=error)
-        if self.watched.origin:
+        if self._has_bad_values():
             return
         if max_mean is not None and not kl and math.isfinite(max_mean):
             raise TensorcheckError("--max-mean needs logits, which it does not give")
@@ -145,7 +148,7 @@ class Trial:
         if max_mean is None and _is_rotated(weighed, error):
             self._list("its layers one by one: their hidden states are rotated against the reference's")
         elif max_mean is None:
-            found = probing.first_wrong(weighed)
+            found = self._first_wrong(weighed)
         if not found and (kl or max_mean is None):
             is_exact = max_mean is None and comparison.model is self.model
             bound = DEFAULT_MAX_MEAN if max_mean is None else max_mean
@@ -153,6 +156,19 @@ class Trial:
             found = probing.whole_output(list(compared.values()), error, mean, bound, is_exact)
         if found:
             self.findings.append(replace(found, path=self.path))
+
+    def _has_bad_values(self) -> bool:
+        """Whether it fails for a NaN or an Inf, which explains all that follows."""
+        return self.watched.origin is not None and self.is_kept(finding_at(self.watched.origin))
+
+    def _first_wrong(self, layers: Sequence[probing.ComparedLayer]) -> Finding | None:
+        """Finds the first layer at fault that is not ignored, and notes those before it that are."""
+        found = probing.first_wrong(layers)
+        while found and not self.is_kept(found):
+            self.findings.append(replace(found, path=self.path))
+            layers = [own for own in layers if own.layer.name != found.tensor]
+            found = probing.first_wrong(layers)
+        return found
 
     def _kl(self, wanted: Any, own: Any) -> KlSummary | None:
         if wanted.shape[:-1] != own.shape[:-1] or wanted.ndim > 3 or min(wanted.shape[-1], own.shape[-1]) < 2:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from copy import deepcopy
 from shutil import copytree
 
 import onnx
@@ -195,3 +196,17 @@ def test_every_output_of_a_live_module_counts():
     assert passes(Detector(torch.sigmoid))
     assert not passes(Detector(torch.tanh))
     assert not passes(Detector(torch.sigmoid, classes=7))
+
+
+def test_a_finding_that_is_ignored_does_not_end_the_comparison():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()) for _ in range(6)))
+    ported, inputs = deepcopy(model), torch.randn(8, 64)
+    for block in 1, 4:
+        ported[block][0].weight.data = ported[block][0].weight.data.T
+    report = tensorcheck.probe(ported, against=model, inputs=inputs, ignore="outputs-differ:1")
+    assert (faults(report), report.suppressed[0].count) == ([("outputs-differ", "4")], 1)
+    assert tensorcheck.probe(ported, against=model, inputs=inputs, ignore="outputs-differ").passed
+    ported[0][0].weight.data[0, 0] = torch.nan
+    report = tensorcheck.probe(ported, against=model, inputs=inputs, ignore="bad-activation")
+    assert faults(report) == [("outputs-differ", "0")]

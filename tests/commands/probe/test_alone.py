@@ -201,3 +201,17 @@ def test_a_graph_goes_to_the_checker_of_onnx(tmp_path, operator, verdict):
     graph = onnx.helper.make_graph([onnx.helper.make_node(operator, ["weight"], ["y"])], "g", [], [output], [weight])
     onnx.save(onnx.helper.make_model(graph), tmp_path / "model.onnx")
     assert tensorcheck.probe(tmp_path / "model.onnx").verdict == verdict
+
+
+def test_a_model_that_was_not_run_does_not_pass_by_ignoring_the_cause(copy):
+    edit_weights(copy, lambda tensors: {DOWN: None})
+    assert tensorcheck.probe(copy).verdict == "fail"
+    assert gaps(tensorcheck.probe(copy, ignore="load-mismatch")) == ["it was not run, since it does not load"]
+    weights = copy / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-8])
+    assert tensorcheck.probe(copy).verdict == "fail"
+    assert gaps(tensorcheck.probe(copy, ignore="truncated")) == ["no model could be run"]
+
+
+def test_a_text_that_cannot_be_read_is_named(trained, tmp_path):
+    assert_refused(run("probe", trained, "--text", tmp_path / "none.txt"), "none.txt: no such file")
