@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 from tensorcheck import system
 from tensorcheck.checkpoints import protected
+from tensorcheck.commands.names import check_names
 from tensorcheck.dtypes import F64
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.execution.run import Reader
 from tensorcheck.formats import safetensors
-from tensorcheck.formats.registry import read_header
-from tensorcheck.records.operators import NormReport
+from tensorcheck.formats.registry import SAFETENSORS, read_header
+from tensorcheck.records.operators import NormReport, by_unique_name
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.files import open_file
 from tensorcheck.storage.location import Neighbours, locate
@@ -35,8 +36,10 @@ def saving_norms(path: str, work: Callable[[Reader], NormReport], reader: Reader
             raise Abandoned
         settings = {"p": report.p, "squared": report.squared, "axis": report.axis, "total": report.total}
         metadata = MARK | {key: str(value).lower() for key, value in settings.items()}
-        results = {Tensor(norm.tensor.name, F64, norm.shape): norm.pieces for norm in report.tensors}
-        safetensors.write(file, list(results), lambda tensor: results[tensor](), metadata)
+        norms = by_unique_name(report.tensors)
+        check_names(norms, SAFETENSORS)
+        tensors = [Tensor(name, F64, norm.shape) for name, norm in norms.items()]
+        safetensors.write(file, tensors, lambda tensor: norms[tensor.name].pieces(), metadata)
     return report
 
 

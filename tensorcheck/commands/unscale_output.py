@@ -12,6 +12,7 @@ from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.checkpoints.combine import Combined
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
+from tensorcheck.commands.names import check_names
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.formats import npy
 from tensorcheck.formats.base import Format
@@ -88,6 +89,8 @@ class Output:
             if not written.write or (written is npy.FORMAT and written is not file.format and len(file.tensors) > 1):
                 advice = "name it alone, and a .safetensors file" if self.is_folder else "name a .safetensors file"
                 raise TensorcheckError(f"cannot write {file.path} as {written.name}; {advice}")
+            if written is not file.format:
+                check_names((tensor.name for tensor in file.tensors), written)
             if not self.is_folder and os.path.isfile(target) and os.path.getsize(target):
                 self._check_what_is_replaced(file, written)
         if not self.is_folder and len(self.inputs.files) > 1:

@@ -1,7 +1,8 @@
 """What `norm` and `unscale` find."""
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +43,7 @@ class NormReport(JobReport):
 
     @property
     def norms(self) -> dict[str, Any]:
-        return {tensor.name: tensor.norm for tensor in self.tensors}
+        return {name: tensor.norm for name, tensor in by_unique_name(self.tensors).items()}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,3 +53,9 @@ class UnscaleReport(JobReport):
     unscaled: int
     copied: int
     overflowed: tuple[str, ...]
+
+
+def by_unique_name(norms: Sequence[TensorNorm]) -> dict[str, TensorNorm]:
+    """Puts the path before a name that several have, as the arrays of two files `grad.npy` do."""
+    counts = Counter(norm.name for norm in norms)
+    return {norm.name if counts[norm.name] == 1 else f"{norm.tensor.path}:{norm.name}": norm for norm in norms}

@@ -3,6 +3,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
+import tensorcheck
 from tests.files import assert_refused, on_a_full_disk, run, run_json, run_process, save, save_shards, weights
 
 TENSORS = {"layers.10": np.array([[3, 4], [0, 0]], np.float32), "layers.2": np.array([[12, 0]], np.float32)}
@@ -117,3 +118,24 @@ def test_a_full_disk_leaves_no_file(path, tmp_path, rows):
         run_process("norm", path, "--axis", 1, "--write", tmp_path / "n", preexec_fn=on_a_full_disk), "too large"
     )
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_arrays_of_one_name_each_keep_their_norm(tmp_path):
+    paths = [tmp_path / rank / "grad.npy" for rank in "01"]
+    for path, x in zip(paths, TENSORS.values(), strict=True):
+        path.parent.mkdir()
+        np.save(path, x)
+    expected = {f"{paths[0]}:grad": 5, f"{paths[1]}:grad": 12}
+    assert tensorcheck.norm(paths).norms == expected
+    assert run("norm", *paths, "--write", tmp_path / "norms.safetensors").returncode == 0
+    assert load_file(tmp_path / "norms.safetensors") == expected
+
+
+@pytest.mark.parametrize("name", ["__metadata__", "\udcff"], ids=["reserved", "not Unicode"])
+def test_a_name_that_safetensors_cannot_hold_is_refused(tmp_path, name):
+    given, out = tmp_path / "grads.pt", tmp_path / "out.safetensors"
+    torch = pytest.importorskip("torch")
+    torch.save({name: torch.ones(3), "x": torch.ones(3)}, given)
+    assert_refused(run("norm", given, "--write", out), "cannot hold a tensor named")
+    assert_refused(run("unscale", given, out, "--scale", 2), "cannot hold a tensor named")
+    assert not out.exists()
