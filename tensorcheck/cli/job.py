@@ -77,6 +77,11 @@ class Job(Generic[R]):
             return str(by_name)
         return self.report_format or "text"
 
+    @property
+    def report_files(self) -> dict[str, str]:
+        """The files to which it will write reports, by the options that name them."""
+        return {option: path for option, path in (("-o", self.output), ("--trace", self.trace)) if path and path != "-"}
+
     def selection(self) -> Selection:
         return Selection(self.include, self.exclude, skip_files=self.skip_files)
 
@@ -106,7 +111,7 @@ class Job(Generic[R]):
             raise click.UsageError(
                 "the NPU's register must see every value here, so --cache and --scheduler cannot be used"
             )
-        _keep_apart({"-o": self.output, "--trace": self.trace, **(others or {}), "the policy": self.policy_path})
+        _keep_apart({**self.report_files, **(others or {}), "the policy": self.policy_path})
         if self.output and any(same_file(self.output, path) for path in inputs if os.path.isfile(path)):
             raise TensorcheckError(f"will not write a report to {self.output}, which names a checkpoint")
         written, by_name = self.written_format, _format_of(self.output)

@@ -44,7 +44,7 @@ def repair(job: Job[RepairReport], given: str, target: str, source: str | None, 
     wanted = command.RepairOptions(source, fill is not None, force, job.policy())
     tree = tree_at(given)
     target = target_for(tree, target)
-    for report in filter(None, (job.output, job.trace)):
+    for report in job.report_files.values():
         check_report(tree, target, report)
     inputs = [given] if source is None else [given, source]
     return conclude(job.run(inputs, partial(command.repair, tree, target, wanted), others={"OUT": target}))

@@ -33,8 +33,9 @@ def seal(job: Job[SealReport], path: str, force: bool) -> int:
     From then on each scan verifies them, wherever it is copied.
     """
     place = command.place_for(path, force)
-    if job.output and os.path.isdir(path) and _would_be_sealed(job.output, path):
-        raise click.UsageError(f"-o must lie outside {path}, whose seal the report would break")
+    for option, report in job.report_files.items():
+        if os.path.isdir(path) and _would_be_sealed(report, path):
+            raise click.UsageError(f"{option} must lie outside {path}, whose seal the report would break")
     work = partial(command.seal, path, place, job.policy(), force)
     return conclude(job.run([path], work, others={"the seal": place}))
 

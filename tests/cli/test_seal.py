@@ -156,6 +156,7 @@ def test_what_cannot_be_sealed_is_refused(model, tmp_path):
     assert_refused(run("seal", tmp_path / "bare", "--force"), "no .safetensors files")
     assert_refused(run("seal", model / SEAL), "is a seal")
     assert_refused(run("seal", model, "-o", model / "parts/report.json"), "-o must lie outside")
+    assert_refused(run("seal", model, "--device", "npu", "--trace", model / "trace.json"), "--trace must lie outside")
     assert_refused(run("scan", model, "-o", model / SEAL), "names a seal")
     if hasattr(os, "mkfifo"):
         os.mkfifo(model / "pipe")
