@@ -17,6 +17,7 @@ MAX_LAYERS = 128  # rows, so that a table in the model's order does not end befo
 def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     quiet, every = view.quiet, view.in_full
     if quiet and not report.findings:
+        yield from footer_lines(report, quiet)
         return
     yield f"{badge(report.verdict.upper())}  {diff_summary(report)}"
     yield "  " + printable(f"A: {report.a}")

@@ -19,7 +19,8 @@ COLUMNS: dict[str, tuple[str, Callable[[float | None], str]]] = {  # each with i
 
 def probe_lines(report: ProbeReport, view: View) -> Iterator[str]:
     findings = list(filter(is_a_problem, report.findings)) if view.quiet else report.findings
-    if not findings and (view.quiet or report.verdict == "incomplete") and (view.quiet or not report.layers):
+    if not findings and (view.quiet or (report.verdict == "incomplete" and not report.layers)):
+        yield from footer_lines(report, quiet=True)
         return
     yield f"{badge(report.verdict.upper())}  {printable(summary_of(report))}"
     if not view.quiet:

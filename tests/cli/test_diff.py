@@ -231,3 +231,9 @@ def test_refusals(path, options, word):
 
 def test_a_missing_side(path):
     assert_refused(run("diff", save(path, {"x": weights(3)}), "absent"), "absent", "no such file")
+
+
+def test_a_quiet_report_says_what_would_have_failed_it(tmp_path):
+    a, b = (save(tmp_path / f"{seed}.safetensors", {"w": weights((4, 4), seed=seed)}) for seed in range(2))
+    done = run("diff", a, b, "--ignore", "values-differ", "--quiet")
+    assert (done.returncode, done.stdout) == (0, "suppressed: 1 values-differ (--ignore)\n")
