@@ -10,7 +10,7 @@ MAX_INDICES = 100  # that a change lists
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Change:
+class RepairChange:
     """One way in which the copy differs from the input. `count` is of values if it names a tensor."""
 
     action: Action
@@ -35,7 +35,7 @@ class RepairReport(JobReport):
     """Its findings and gaps are those of the scan of the copy, followed by the repair's own."""
 
     written: str
-    changes: tuple[Change, ...]
+    changes: tuple[RepairChange, ...]
     unmended: tuple[Unmended, ...]
     opened: tuple[str, ...]  # by the safetensors library
     scan: ScanReport

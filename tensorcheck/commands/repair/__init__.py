@@ -1,8 +1,6 @@
 """Writes a mended copy of a checkpoint. It is copied out of sight, mended there, put in its place, and scanned."""
 
-import json
 import os
-import pathlib
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -13,14 +11,15 @@ from tensorcheck.commands.repair import differences, finiteness, losses, lossles
 from tensorcheck.commands.repair.archives import Crcs
 from tensorcheck.commands.repair.copies import Copy
 from tensorcheck.commands.repair.diagnosis import Diagnosis, scan
-from tensorcheck.commands.repair.places import Tree, check_nothing_is_lost, check_target
+from tensorcheck.commands.repair.library import try_opening
+from tensorcheck.commands.repair.places import InputTree, check_nothing_is_lost, check_target, is_in_an_archive
 from tensorcheck.commands.repair.repairer import Repairer
 from tensorcheck.commands.repair.sealed import Seals
 from tensorcheck.commands.repair.source import SourceFiles
 from tensorcheck.commands.repair.sums import SumLists
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.run import Reader
-from tensorcheck.formats.registry import is_checkpoint_name, is_safetensors_name
+from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.records import Finding, ScanReport
 from tensorcheck.records.repairs import RepairReport, Unmended
 from tensorcheck.rules.finiteness import INF, NAN
@@ -29,18 +28,9 @@ from tensorcheck.rules.holes import ZERO_HOLE
 from tensorcheck.rules.magnitudes import HUGE_VALUE, SATURATED
 from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.rules.repairs import UNPROVEN_REPAIR
-from tensorcheck.rules.structure import (
-    BAD_HEADER,
-    CHECKSUM_MISMATCH,
-    NO_TENSORS,
-    NOT_SAFETENSORS,
-    TRAILING_BYTES,
-    TRUNCATED,
-)
+from tensorcheck.rules.structure import BAD_HEADER, CHECKSUM_MISMATCH, TRAILING_BYTES, TRUNCATED
 from tensorcheck.storage.copying import Copier
 from tensorcheck.storage.outputs import draft_for
-
-REFUSALS = {rule.name for rule in (BAD_HEADER, NO_TENSORS, NOT_SAFETENSORS, TRAILING_BYTES, TRUNCATED)}
 
 
 @dataclass(frozen=True)
@@ -51,7 +41,7 @@ class RepairOptions:
     policy: Policy
 
 
-def repair(tree: Tree, target: str, options: RepairOptions, reader: Reader) -> RepairReport:
+def repair(tree: InputTree, target: str, options: RepairOptions, reader: Reader) -> RepairReport:
     check_target(tree, options.source, target, options.force)
     source = None if options.source is None else SourceFiles(options.source, tree)
     with draft_for(target) as draft, closing(Copier()) as copier:
@@ -64,9 +54,10 @@ def repair(tree: Tree, target: str, options: RepairOptions, reader: Reader) -> R
         check_nothing_is_lost(target, lambda name: os.path.lexists(copy.path_of(name)))
         _put(copy)
     scanned = scan(target, reader, options.policy)
-    opened = dict(_opened(scanned))
-    packed = (f for f in scanned.findings if f.severity == "error" and f.tensor and f.path and _is_packed(f.path))
-    copy.unmended += (Unmended(path=str(f.path), tensor=f.tensor, reason="it lies in an archive") for f in packed)
+    opened = dict(try_opening(scanned))
+    for finding in scanned.findings:
+        if finding.severity == "error" and finding.tensor and finding.path and is_in_an_archive(finding.path):
+            copy.unmended.append(Unmended(path=finding.path, tensor=finding.tensor, reason="it lies in an archive"))
     own, suppressed = options.policy.judge(
         [*copy.findings, *_still_garbled(scanned, copy, approximate), *filter(None, opened.values())]
     )
@@ -104,7 +95,7 @@ def _mend(copy: Copy, source: SourceFiles | None, options: RepairOptions, reader
     shifted = surplus.mend(repairer, sums, found.faults(TRAILING_BYTES, BAD_HEADER, TRUNCATED, but=spared))
     spared |= shifted
     found.refresh()
-    lost = list(losses.make_room(repairer, found.faults(TRUNCATED, BAD_HEADER, but=spared)))
+    lost = list(losses.make_room(repairer, list(found.faults(TRUNCATED, BAD_HEADER, but=spared))))
     found.refresh()
     if source:
         losses.restore_storages(repairer, found.faults(CHECKSUM_MISMATCH, but=spared))
@@ -121,7 +112,7 @@ def _mend(copy: Copy, source: SourceFiles | None, options: RepairOptions, reader
     repairer.crcs.renew()
     sums.renew(approximate)
     seals.renew()
-    return {copy.final(path): {name for its, name in repairer.garbled if its == path} for path in approximate}
+    return {copy.final(path): repairer.garbled[path] for path in approximate}
 
 
 def _still_garbled(scanned: ScanReport, copy: Copy, approximate: Mapping[str, set[str]]) -> Iterator[Finding]:
@@ -138,43 +129,11 @@ def _still_garbled(scanned: ScanReport, copy: Copy, approximate: Mapping[str, se
 def _put(copy: Copy) -> None:
     """Moves the copy to its place. A file's seal goes first, so the copy is never seen with none or the old one."""
     if not copy.tree.is_folder:
-        if os.path.exists(seal := seal_of_file(copy.path)):
+        seal = seal_of_file(copy.path)
+        if os.path.exists(seal):
             copy.draft.put(seal, copy.final(seal))
         else:
             with suppress(FileNotFoundError):
                 os.unlink(copy.final(seal))
                 copy.note("dropped", seal, "the seal of the file that --force replaces")
     copy.draft.put(copy.path, copy.target)
-
-
-def _opened(scanned: ScanReport) -> Iterator[tuple[str, Finding | None]]:
-    """Opens with the library each safetensors file that the scan expects it to open, and gives any refusal."""
-    from safetensors import SafetensorError, safe_open
-
-    refused = {finding.path for finding in scanned.findings if finding.rule in REFUSALS}
-    for file in scanned.files:
-        is_on_the_disk = file.path and os.path.isfile(file.path)  # and not in an archive
-        if file.path and is_on_the_disk and is_safetensors_name(file.path) and file.path not in refused:
-            try:
-                with safe_open(file.path, "numpy"):
-                    yield file.path, None
-            except (SafetensorError, OSError) as error:
-                if all(map(_library_knows, {tensor.dtype for tensor in file.tensors})):
-                    yield file.path, BAD_HEADER.finding(f"The safetensors library refuses it: {error}", file.path)
-
-
-def _library_knows(dtype: str) -> bool:
-    """Whether the installed library has the dtype. An old one refuses a sound file with, say, F4."""
-    from safetensors import SafetensorError, deserialize
-
-    header = json.dumps({"x": {"dtype": dtype, "shape": [0], "data_offsets": [0, 0]}}).encode()
-    try:
-        deserialize(len(header).to_bytes(8, "little") + header)  # type: ignore[no-untyped-call]
-    except SafetensorError:
-        return False
-    return True
-
-
-def _is_packed(path: str) -> bool:
-    """Whether a path of the copy leads into an archive."""
-    return not os.path.lexists(path) and any(above.is_file() for above in pathlib.Path(path).parents)

@@ -5,7 +5,8 @@ from bisect import bisect_right
 from contextlib import suppress
 from zipfile import BadZipFile
 
-from tensorcheck.commands.repair.copies import Copy, overlap, read_at, run_at, whole
+from tensorcheck.commands.repair.copies import Copy
+from tensorcheck.commands.repair.file_bytes import overlap, read_at, run_at, whole
 from tensorcheck.formats import pytorch_layout as layout
 from tensorcheck.formats.archives import MAGIC, MAX_DESCRIPTOR, crc_of
 from tensorcheck.formats.pytorch_layout import Frame, MemberCrc
@@ -31,7 +32,8 @@ class Crcs:
                 self.listed[path] = sorted(layout.checksums(part), key=lambda member: member.data.start)
         members, known = self.listed[path], self.before_edits.setdefault(path, {})
         place = bisect_right(members, span.start, key=lambda member: member.data.start)
-        if place and overlap((member := members[place - 1]).data, span) and member not in known:
+        member = members[place - 1] if place else None
+        if member and overlap(member.data, span) and member not in known:
             known[member] = _crc(path, member.data)
 
     def renew(self) -> None:

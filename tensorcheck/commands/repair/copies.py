@@ -1,38 +1,35 @@
-"""The copy that is being mended, the record of what has been done to it, and the reading and writing of its bytes."""
+"""The copy that is being mended, with the record of what has been done to it."""
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from typing import Any
 
 from tensorcheck import system
-from tensorcheck.commands.repair.places import Tree, errors_at
+from tensorcheck.commands.repair.file_bytes import cut_out, write_at
+from tensorcheck.commands.repair.places import InputTree, errors_at
 from tensorcheck.execution.run import ByteCounter
-from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.seal import MIN_BLOCK_BYTES
 from tensorcheck.paths import below, join
 from tensorcheck.records import Finding, NotChecked, Severity
-from tensorcheck.records.repairs import Action, Change, Unmended
+from tensorcheck.records.repairs import Action, RepairChange, Unmended
 from tensorcheck.rules.structure import CHECKSUM_MISMATCH
 from tensorcheck.storage.copying import Copier
-from tensorcheck.storage.files import DANGLING, open_file
+from tensorcheck.storage.files import DANGLING
 from tensorcheck.storage.outputs import Draft
 from tensorcheck.words import counted, listed
 
 PAGE = MIN_BLOCK_BYTES  # by which edits are noted, so that each block of a seal is known to be edited or not
-PIECE = 1 << 20
-STEP, PROBE_BYTES = 1 << 16, 32  # read at once to find the end of a run of one byte, and to test for one
 UNPROVEN = "Other damage there would no longer show. If you can, repair it from an exact copy instead."
 
 
 class Copy:
-    """Its methods take the paths of the draft. What they record has the paths that the files will have."""
+    """Edits the copy, and records each change. It takes the draft's paths, and records those that files will have."""
 
-    def __init__(self, tree: Tree, draft: Draft, copier: Copier, target: str) -> None:
+    def __init__(self, tree: InputTree, draft: Draft, copier: Copier, target: str) -> None:
         self.tree, self.draft, self.copier, self.target = tree, draft, copier, target
         self.path = draft.path if tree.is_folder else self.path_of(tree.files[0])
-        self.changes: list[Change] = []
+        self.changes: list[RepairChange] = []
         self.unmended: list[Unmended] = []
         self.findings: list[Finding] = []
         self.not_checked: list[NotChecked] = []
@@ -123,7 +120,7 @@ class Copy:
         return path in self.edits and 1 in self.edits[path][pages.start : pages.stop]
 
     def note(self, action: Action, path: str, description: str, **details: Any) -> None:
-        self.changes.append(Change(action=action, path=self.final(path), description=description, **details))
+        self.changes.append(RepairChange(action=action, path=self.final(path), description=description, **details))
 
     def leave(self, path: str, reason: str, tensor: str | None = None) -> None:
         self.unmended.append(Unmended(path=self.final(path), tensor=tensor, reason=reason))
@@ -131,77 +128,6 @@ class Copy:
     def warn(self, path: str, problem: str, advice: str = UNPROVEN, severity: Severity = "warning") -> None:
         """Reports a checksum that the input failed, since a scan of the copy will not show that."""
         self.findings.append(CHECKSUM_MISMATCH.finding(problem, self.final(path), severity=severity, advice=advice))
-
-
-def pieces_of(path: str, without: Sequence[range] = (), start: int = 0) -> Iterator[bytearray]:
-    """Gives a file's bytes from `start` on, but for some ranges, which come in their order."""
-    for cut in (*without, range(size := os.path.getsize(path), size)):
-        for offset in range(start, cut.start, PIECE):
-            yield read_at(path, range(offset, min(offset + PIECE, cut.start)))
-        start = cut.stop
-
-
-def cut_out(path: str, spans: Sequence[range]) -> None:
-    end = spans[0].start
-    for piece in pieces_of(path, spans, end):
-        write_at(path, end, piece)
-        end += len(piece)
-    os.truncate(path, end)
-
-
-def write_at(path: str, offset: int, data: bytes | bytearray | memoryview) -> None:
-    with open(path, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as file:
-        file.seek(offset)
-        file.write(data)
-
-
-def read_at(path: str, span: range) -> bytearray:
-    with open(path, "rb") as file:
-        file.seek(span.start)
-        return bytearray(file.read(len(span)))
-
-
-def contents(path: str) -> bytes:
-    """Gives a small file's bytes, or none if it is absent."""
-    with suppress(FileNotFoundError), open(path, "rb") as file:
-        return file.read()
-    return b""
-
-
-@contextmanager
-def whole(path: str) -> Iterator[FilePart]:
-    """Opens a file for a format to read. It must not be edited meanwhile."""
-    with open_file(path) as file:
-        yield FilePart.whole(file)
-
-
-def run_at(path: str, offset: int, byte: int) -> range:
-    """Gives the bytes of this value on both sides of an offset."""
-    fill, start, stop = bytes([byte]), offset, offset
-    while before := read_at(path, range(max(start - STEP, 0), start)):
-        start -= len(before) - len(rest := before.rstrip(fill))
-        if rest:
-            break
-    while after := read_at(path, range(stop, stop + STEP)):
-        stop += len(after) - len(rest := after.lstrip(fill))
-        if rest:
-            break
-    return range(start, stop)
-
-
-def long_runs(path: str, span: range, least: int) -> Iterator[tuple[range, int]]:
-    """Gives each run of at least so many bytes that reaches into the span, with its byte."""
-    stop = 0
-    for probe in range(max(span.start - least, 0), span.stop + least, least // 2):
-        data = read_at(path, range(probe, probe + PROBE_BYTES)) if probe >= stop else b""
-        if len(set(data)) == 1:
-            stop = (run := run_at(path, probe, data[0])).stop
-            if len(run) >= least and overlap(run, span):
-                yield run, data[0]
-
-
-def overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
 def _pages(span: range) -> range:

@@ -9,6 +9,7 @@ from tensorcheck.checkpoints.find import find, groups_of
 from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.repair.copies import Copy
+from tensorcheck.commands.repair.places import is_in_an_archive
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
@@ -18,6 +19,8 @@ from tensorcheck.rules.policy import Policy
 
 
 class Fault(NamedTuple):
+    """A finding, with the parts of the copy in which it lies."""
+
     finding: Finding
     checkpoint: Checkpoint
     file: CheckpointFile  # whose header describes the place
@@ -43,7 +46,7 @@ class Diagnosis:
             return
         path, self.changes_seen = self.copy.path, len(self.copy.changes)
         self.findings = scan(path, self.reader, self.policy, self.header_only).findings
-        groups = (group for group in groups_of(find([path]), []) if group.location.is_local)  # and in no archive
+        groups = (group for group in groups_of(find([path]), []) if not is_in_an_archive(group.first.path))
         self.checkpoints = [part for one in load(groups, Selection()) for part in one.with_state]
         files = ((checkpoint, file) for checkpoint in self.checkpoints for file in checkpoint.files)
         self.owners = {version.path: (checkpoint, file) for checkpoint, file in files for version in file.versions}

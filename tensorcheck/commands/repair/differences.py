@@ -14,9 +14,10 @@ import numpy as np
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair import losses
-from tensorcheck.commands.repair.copies import PAGE, overlap, read_at
+from tensorcheck.commands.repair.copies import PAGE
 from tensorcheck.commands.repair.diagnosis import Diagnosis, Fault
 from tensorcheck.commands.repair.expected import SourceImage, TensorLayout
+from tensorcheck.commands.repair.file_bytes import overlap, read_at
 from tensorcheck.commands.repair.patches import Replacement
 from tensorcheck.commands.repair.repairer import Repairer, span_of, unmendable_kind
 from tensorcheck.commands.repair.source import Unavailable
@@ -71,7 +72,7 @@ def _mend(repairer: Repairer, file: CheckpointFile, faults: Sequence[Fault]) -> 
                 continue  # in SOURCE
         nearby = range(span.start - FEW_BYTES, span.stop + FEW_BYTES)
         if _is_a_hole(read_at(path, span[:PAGE])) or any(overlap(nearby, other) for other in damaged):
-            losses.take(repairer, file, losses.Loss(path, span, "in a damaged range"))
+            losses.take(repairer, file, losses.LostRange(path, span, "in a damaged range"))
         else:
             unexplained.append(f"{span.start:,} to {span.stop - 1:,}")
     if unexplained:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
-from tensorcheck.commands.repair.copies import overlap, read_at
+from tensorcheck.commands.repair.file_bytes import overlap, read_at
 from tensorcheck.commands.repair.repairer import Repairer, lies_in_its_file, span_of
 from tensorcheck.records.tensors import Tensor
 

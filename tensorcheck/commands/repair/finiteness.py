@@ -51,7 +51,7 @@ class NonFiniteValues:
         if self.patch.tensor.dtype in ARITHMETIC and not self.patch.tensor.encoding:
             self.odd_nans += _count_odd_nans(old, self.patch.tensor.dtype)
         if self.odd_nans > 1:  # one flipped bit can make one
-            self.repairer.garbled.add((self.patch.path, self.patch.original.name))
+            self.repairer.garbled[self.patch.path].add(self.patch.original.name)
         return old
 
     def _recount(self) -> int:
@@ -67,12 +67,12 @@ class NonFiniteValues:
                 yield tile, np.flatnonzero(marks) + tile.first // self.patch.unit_values
 
     def _marks(self, rules: Collection[str], device: Device, tile: Tile, values: Array) -> NDArray[np.bool_] | None:
-        marks = np.zeros(tile.length, bool)
+        marks, found = np.zeros(tile.length, bool), blank(BOOL, tile.length)
         for formula, given in (self.tests[rule] for rule in rules):
-            device.workspace(1).apply(formula, [values], Box.whole(values), found := blank(BOOL, tile.length), given)
+            device.workspace(1).apply(formula, [values], Box.whole(values), found, given)
             marks |= np.frombuffer(found.owner, bool)
-        if (size := self.patch.unit_values) > 1:
-            marks = np.logical_or.reduce(marks.reshape(-1, size), axis=1)
+        if self.patch.unit_values > 1:
+            marks = np.logical_or.reduce(marks.reshape(-1, self.patch.unit_values), axis=1)
         return marks if marks.any() else None
 
     def take(self) -> str | None:
@@ -85,7 +85,8 @@ class NonFiniteValues:
         for tile, units in self._units(self.tiles, self.rules):
             old = self._replace(units, replacement.rows(units))
             for _, bad in self._units([tile], self.tests):  # what is no better in SOURCE is put back
-                if (is_still_bad := np.isin(units, bad)).any():
+                is_still_bad = np.isin(units, bad)
+                if is_still_bad.any():
                     self.patch.swap(units[is_still_bad], old[is_still_bad])
                     units = units[~is_still_bad]
             changed_values.add(units)

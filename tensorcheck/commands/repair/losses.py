@@ -1,14 +1,14 @@
 """Takes from SOURCE the values that are cut off, lie in a hole, or fail a CRC."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair import archives
-from tensorcheck.commands.repair.copies import long_runs, overlap, read_at
 from tensorcheck.commands.repair.diagnosis import Fault
 from tensorcheck.commands.repair.expected import CLEAR_LEAD, SourceImage, first_difference, likeness
+from tensorcheck.commands.repair.file_bytes import long_runs, overlap, read_at
 from tensorcheck.commands.repair.patches import MAX_WRITE, Patch
 from tensorcheck.commands.repair.repairer import ChangedValues, Repairer, lies_in_its_file, span_of, unmendable_kind
 from tensorcheck.commands.repair.source import Unavailable
@@ -27,22 +27,20 @@ MIN_COMPARED = 256  # bytes, from which on a likeness is no chance
 CUT_OFF, IN_A_HOLE = "past the cut", "in a hole"
 
 
-class Loss(NamedTuple):
+class LostRange(NamedTuple):
     path: str
     span: range
-    what: str
+    what: str  # how it was lost, in words
 
 
-def make_room(repairer: Repairer, faults: Iterable[Fault]) -> Iterator[Loss]:
+def make_room(repairer: Repairer, faults: Sequence[Fault]) -> Iterator[LostRange]:
     """Gives a cut file its full length, and an archive its headers, but only if SOURCE has all that is lost.
 
     Otherwise the file would load, with zeros in place of those values.
     """
-    rules: dict[str, tuple[CheckpointFile, set[str]]] = {}
-    for finding, _, file, _ in faults:
-        rules.setdefault(file.path, (file, set()))[1].add(finding.rule)
-    for file, found in rules.values():
-        is_cut = found == {TRUNCATED.name}
+    not_only_cut = {fault.file.path for fault in faults if fault.finding.rule != TRUNCATED.name}
+    for file in {fault.file.path: fault.file for fault in faults}.values():
+        is_cut = file.path not in not_only_cut
         if is_cut and repairer.source:
             repairer.require_mendable(file)
         try:
@@ -55,12 +53,12 @@ def make_room(repairer: Repairer, faults: Iterable[Fault]) -> Iterator[Loss]:
             repairer.copy.leave(file.path, f"it was not made whole, since {reason}")
 
 
-def _in_an_archive(repairer: Repairer, file: CheckpointFile, is_cut: bool) -> Iterator[Loss]:
+def _in_an_archive(repairer: Repairer, file: CheckpointFile, is_cut: bool) -> Iterator[LostRange]:
     if not repairer.source and not (file.header.tensors and all(t.is_readable for t in file.header.tensors)):
         return
     _require_replacements(repairer, file)
     restore, what = (archives.restore_ending, CUT_OFF) if is_cut else (archives.reframe, IN_A_HOLE)
-    yield from (Loss(file.path, span, what) for span in restore(repairer.copy, file.path))
+    yield from (LostRange(file.path, span, what) for span in restore(repairer.copy, file.path))
 
 
 def _require_replacements(repairer: Repairer, file: CheckpointFile) -> None:
@@ -76,14 +74,14 @@ def _require_replacements(repairer: Repairer, file: CheckpointFile) -> None:
                 raise Unavailable(f"{tensor.name} is lost, and {reason}") from None
 
 
-def _lengthened(repairer: Repairer, file: CheckpointFile) -> Loss:
+def _lengthened(repairer: Repairer, file: CheckpointFile) -> LostRange:
     end = max(tensor.extents[0].offset + tensor.size for tensor in file.header.tensors)
     padding = -end % int(file.header.metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT)) if file.format is GGUF else 0
     start = _start_of_the_loss(repairer, file, end + padding)
     repairer.copy.resize(file.path, end + padding)
     added = end + padding - file.version.size
     repairer.copy.note("rebuilt", file.path, f"its length, with {counted(added, 'byte')} more", count=added)
-    return Loss(file.path, range(start, end), CUT_OFF)
+    return LostRange(file.path, range(start, end), CUT_OFF)
 
 
 def _start_of_the_loss(repairer: Repairer, file: CheckpointFile, end: int) -> int:
@@ -106,7 +104,7 @@ def _start_of_the_loss(repairer: Repairer, file: CheckpointFile, end: int) -> in
     return gap
 
 
-def holes(repairer: Repairer, faults: Iterable[Fault]) -> Iterator[Loss]:
+def holes(repairer: Repairer, faults: Iterable[Fault]) -> Iterator[LostRange]:
     """Gives the holes behind the faults. Mend each before asking for the next, as one may have several findings."""
     for finding, _, file, tensor in faults:
         repairer.require_mendable(file)
@@ -117,10 +115,10 @@ def holes(repairer: Repairer, faults: Iterable[Fault]) -> Iterator[Loss]:
             runs = [run for run, byte in long_runs(file.path, range(first, first + NEAR), NEAR) if not byte]
         else:  # a hole of 0xFF is found as NaN
             runs = [run for run, byte in long_runs(file.path, patch.span, int(garbage.MIN_BYTES.least)) if byte]
-        yield from (Loss(file.path, run, IN_A_HOLE) for run in runs)
+        yield from (LostRange(file.path, run, IN_A_HOLE) for run in runs)
 
 
-def take(repairer: Repairer, file: CheckpointFile, loss: Loss) -> None:
+def take(repairer: Repairer, file: CheckpointFile, loss: LostRange) -> None:
     """Takes each value that has a byte in the loss."""
     hit = (tensor for tensor in file.tensors if overlap(span_of(tensor), loss.span))
     for tensor in distinct(filter(lies_in_its_file, hit), set())[0]:
@@ -159,6 +157,7 @@ def restore_storages(repairer: Repairer, faults: Iterable[Fault]) -> None:
 def _copy_member(repairer: Repairer, twin: Member, member: Member, path: str) -> None:
     with Values() as values:
         for start in range(0, member.size, MAX_WRITE):
-            values.fill(twin, memoryview(data := bytearray(min(MAX_WRITE, member.size - start))), start)
-            if data != read_at(path, range(offset := member.offset + start, offset + len(data))):
+            data, offset = bytearray(min(MAX_WRITE, member.size - start)), member.offset + start
+            values.fill(twin, memoryview(data), start)
+            if data != read_at(path, range(offset, offset + len(data))):
                 repairer.copy.write(path, offset, data)

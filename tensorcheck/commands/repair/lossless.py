@@ -9,8 +9,9 @@ from functools import partial
 from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile, bare
 from tensorcheck.checkpoints.names.shards import index_names, split_of, stem_of
 from tensorcheck.commands.repair.archives import DIRECTORY_ERRORS, Crcs
-from tensorcheck.commands.repair.copies import Copy, contents, read_at, whole
+from tensorcheck.commands.repair.copies import Copy
 from tensorcheck.commands.repair.diagnosis import Diagnosis
+from tensorcheck.commands.repair.file_bytes import contents, read_at, whole
 from tensorcheck.formats import renaming
 from tensorcheck.formats.index import encode_index, parse_index
 from tensorcheck.formats.pytorch_layout import pickle_span

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorcheck.commands.repair.copies import PAGE, Copy, read_at
+from tensorcheck.commands.repair.copies import PAGE, Copy
+from tensorcheck.commands.repair.file_bytes import read_at
 from tensorcheck.commands.repair.source import Unavailable
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.runtime.buffers import blank
@@ -62,8 +63,10 @@ class Patch:
             first = max((span.start - self.start) // self.unit_bytes, 0)
             stop = min(-((self.start - span.stop) // self.unit_bytes), stop)
         for start in range(first, stop, step):
-            offsets = self.offsets(units := np.arange(start, min(start + step, stop)))
-            if len(inside := units[(span.start < offsets + self.unit_bytes) & (offsets < span.stop)]):
+            units = np.arange(start, min(start + step, stop))
+            offsets = self.offsets(units)
+            inside = units[(span.start < offsets + self.unit_bytes) & (offsets < span.stop)]
+            if len(inside):
                 yield inside
 
     def swap(self, units: Numbers, rows: Rows) -> Rows:
@@ -73,7 +76,9 @@ class Patch:
         is_apart = (np.diff(offsets[order]) > PAGE) | (np.diff(offsets[order] // MAX_WRITE) > 0)
         for group in np.split(order, np.flatnonzero(is_apart) + 1):
             span = range(int(offsets[group[0]]), int(offsets[group[-1]]) + self.unit_bytes)
-            stored = np.frombuffer(data := bytearray(before := read_at(self.path, span)), unit)
+            before = read_at(self.path, span)
+            data = before.copy()
+            stored = np.frombuffer(data, unit)
             places = (offsets[group] - span.start) // self.unit_bytes
             old[group], stored[places] = stored[places], new[group]
             if data != before:

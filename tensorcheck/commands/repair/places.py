@@ -1,6 +1,7 @@
 """What `repair` copies, and where it refuses to write."""
 
 import os
+import pathlib
 import posixpath
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from tensorcheck.storage.urls import hub_hint
 from tensorcheck.words import listed
 
 
-class Tree(NamedTuple):
+class InputTree(NamedTuple):
     """A file, or a folder with all below it. Names are paths relative to `folder`."""
 
     location: Location
@@ -52,7 +53,8 @@ def errors_at(path: str) -> Iterator[None]:
         raise error.at(path) from None
 
 
-def tree_at(given: str) -> Tree:
+def tree_at(given: str) -> InputTree:
+    """Lists the input. A file that is gone is accepted if a seal knows it, since SOURCE may bring it back."""
     location = locate(given)
     path = location.path
     if not location.is_folder():
@@ -60,8 +62,8 @@ def tree_at(given: str) -> Tree:
             raise ReadError(f"no such file or folder{hub_hint(path)}").at(path)
         if is_index_name(os.path.basename(path)):
             raise TensorcheckError(f"{path} is an index; name its folder, so that the shards are copied too")
-        return Tree(location, False, [], [os.path.basename(path)], {})
-    tree, pending = Tree(location, True, [], [], {}), [""]
+        return InputTree(location, False, [], [os.path.basename(path)], {})
+    tree, pending = InputTree(location, True, [], [], {}), [""]
     top, met = location.real().path, dict[Hashable, str]()
     while pending:
         name = pending.pop()
@@ -80,11 +82,16 @@ def tree_at(given: str) -> Tree:
     return tree
 
 
-def target_for(tree: Tree, typed: str) -> str:
+def is_in_an_archive(path: str) -> bool:
+    """Whether a local path leads through a file, as that of an archive's member does."""
+    return any(map(os.path.isfile, pathlib.Path(path).parents))
+
+
+def target_for(tree: InputTree, typed: str) -> str:
     return typed.rstrip(os.sep) if tree.is_folder or os.path.isdir(typed) else typed
 
 
-def check_target(tree: Tree, source: str | None, target: str, force: bool) -> None:
+def check_target(tree: InputTree, source: str | None, target: str, force: bool) -> None:
     """Raises unless the target can be written without touching the input, the source or unrelated work."""
     if not os.path.basename(target) or os.path.basename(target) in (os.curdir, os.pardir):
         raise TensorcheckError(f"will not replace {target}; give the name of the copy")
@@ -97,7 +104,8 @@ def check_target(tree: Tree, source: str | None, target: str, force: bool) -> No
     named, own = format_named(target), format_named(tree.path)
     if not tree.is_folder and named and own and named is not own:
         raise TensorcheckError(f"{target} is named as {named.name}, but the copy stays {own.name}")
-    if not tree.is_folder and os.path.lexists(seal := seal_of_file(target)):
+    seal = seal_of_file(target)
+    if not tree.is_folder and os.path.lexists(seal):
         if not force:
             raise TensorcheckError(f"{seal} exists; give another name, or --force to replace the file that it seals")
         if tree.location.is_local and _leads_through(seal_of_file(tree.path), _place(seal)):
@@ -126,13 +134,13 @@ def _refuse_unlisted(error: OSError) -> None:
     raise TensorcheckError(f"will not replace {error.filename}, which cannot be listed")
 
 
-def check_report(tree: Tree, target: str, report: str) -> None:
+def check_report(tree: InputTree, target: str, report: str) -> None:
     _check_outside(tree, report)
     if _is_within(system.real_path(report), system.real_path(target)) and tree.is_folder:
         raise TensorcheckError(f"will not write the report inside {target}, which is to appear in one step")
 
 
-def _check_outside(tree: Tree, target: str) -> None:
+def _check_outside(tree: InputTree, target: str) -> None:
     """Raises if writing the target would change the tree, by whatever link."""
     if not tree.location.is_local:
         return
@@ -146,7 +154,7 @@ def _check_outside(tree: Tree, target: str) -> None:
         raise TensorcheckError(f"will not write {target} inside the input, {tree.path}")
 
 
-def _check_replaceable(tree: Tree, target: str, force: bool) -> None:
+def _check_replaceable(tree: InputTree, target: str, force: bool) -> None:
     is_folder = os.path.isdir(target)
     if is_folder and not tree.is_folder:
         raise TensorcheckError(f"{target} is a folder; the copy of a file needs the name of a file")

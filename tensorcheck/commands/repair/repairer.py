@@ -7,7 +7,8 @@ import numpy as np
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.commands.repair.archives import Crcs
-from tensorcheck.commands.repair.copies import PAGE, Copy, whole
+from tensorcheck.commands.repair.copies import PAGE, Copy
+from tensorcheck.commands.repair.file_bytes import whole
 from tensorcheck.commands.repair.patches import Numbers, Patch, Replacement
 from tensorcheck.commands.repair.source import SourceFiles, Unavailable
 from tensorcheck.errors import TensorcheckError
@@ -21,16 +22,18 @@ from tensorcheck.words import counted
 
 @dataclass
 class Repairer:
+    """What the mends of one repair share."""
+
     copy: Copy
     source: SourceFiles | None
     reader: Reader
     crcs: Crcs
     is_intact: dict[Tensor, bool] = field(default_factory=dict)  # of SOURCE's tensors, by their CRCs
-    garbled: set[tuple[str, str]] = field(default_factory=set)  # files and tensors whose NaN were stray bytes
-    # By file, the ranges in which values were replaced, and those that were taken whole.
+    # By file: the tensors whose NaN were stray bytes, the ranges in which values were replaced, and those taken whole.
+    garbled: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     replaced: defaultdict[str, list[range]] = field(default_factory=lambda: defaultdict(list))
     lost: defaultdict[str, list[range]] = field(default_factory=lambda: defaultdict(list))
-    mendable: set[str] = field(default_factory=set)  # files that have been found so
+    mendable: set[str] = field(default_factory=set)  # the files that have passed `require_mendable`
 
     def require_mendable(self, file: CheckpointFile) -> None:
         if file.path not in self.mendable and (kind := unmendable_kind(file)):

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from tensorcheck.checkpoints.names.seals import SEAL, is_seal_name, seal_of_file, seals_above
 from tensorcheck.checkpoints.seals import Seal, find_sealed, read_seal, write_seal
-from tensorcheck.commands.repair.copies import Copy, contents, cut_out, read_at, write_at
+from tensorcheck.commands.repair.copies import Copy
+from tensorcheck.commands.repair.file_bytes import contents, cut_out, read_at, write_at
 from tensorcheck.commands.repair.places import errors_at
 from tensorcheck.commands.repair.source import SourceFiles
 from tensorcheck.devices.runtime.buffers import thread_buffer, view
@@ -74,7 +75,7 @@ class Seals:
     def restore(self) -> None:
         """Finds the blocks that are wrong, and takes from SOURCE those that it has right."""
         for seal in self.seals:
-            files = {path: file for file in seal.files if self.nearest[path := seal.path_of(file)] == seal.path}
+            files = {seal.path_of(file): file for file in seal.files if self.nearest[seal.path_of(file)] == seal.path}
             needed = [self._restore(path, file) for path, file in files.items()]
             if self.source and any(needed):
                 self.restored.update(files)
@@ -118,7 +119,8 @@ class Seals:
             buffer, wrong = view(thread_buffer(sealed.block_bytes, "block"), sealed.block_bytes), []
             for block in blocks:
                 span = sealed.span(block)
-                if is_there := span.stop <= file.size:
+                is_there = span.stop <= file.size
+                if is_there:
                     file.fill(buffer[: len(span)], span.start)
                 if not is_there or not sealed.holds(block, buffer[: len(span)]):
                     wrong.append(block)
@@ -135,7 +137,8 @@ class Seals:
             data, healed = memoryview(file.read(start, sealed.span(run[-1]).stop - start)), []
             for block in run:
                 span = sealed.span(block)
-                if sealed.holds(block, own := data[span.start - start : span.stop - start]):
+                own = data[span.start - start : span.stop - start]
+                if sealed.holds(block, own):
                     write_at(path, span.start, own)
                     healed.append(block)
             return healed

@@ -14,7 +14,7 @@ from tensorcheck.checkpoints.names.shards import index_names, is_index_name, ste
 from tensorcheck.checkpoints.ranks import is_rank_name
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.checkpoints.shards import gather
-from tensorcheck.commands.repair.places import Tree, errors_at
+from tensorcheck.commands.repair.places import InputTree, errors_at
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.registry import folder_format_of, is_checkpoint_name
 from tensorcheck.records import Role
@@ -29,7 +29,7 @@ class Unavailable(Exception):
 class SourceFiles:
     """SOURCE's files, by their paths relative to the input's folder. A web server's can be tried, but not listed."""
 
-    def __init__(self, given: str, tree: Tree) -> None:
+    def __init__(self, given: str, tree: InputTree) -> None:
         self.location, self.tree, self.loaded = locate(given), tree, dict[str, dict[str, Tensor]]()
         if tree.is_folder and self.location.is_local and self.location.is_file() and is_archive(self.location):
             self.location = _only_folder_in(as_a_folder(self.location))

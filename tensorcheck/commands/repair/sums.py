@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tensorcheck.checkpoints.checksums import Checksum, of_a_download, read_sums
 from tensorcheck.checkpoints.names.seals import is_list_of_sums
-from tensorcheck.commands.repair.copies import Copy, contents, pieces_of
+from tensorcheck.commands.repair.copies import Copy
+from tensorcheck.commands.repair.file_bytes import contents, pieces_of
 from tensorcheck.commands.repair.places import errors_at
 from tensorcheck.commands.repair.source import SourceFiles
 from tensorcheck.devices.runtime.threads import in_order
@@ -26,29 +27,31 @@ from tensorcheck.storage.location import Location, locate
 DIFFERS = "The input was damaged or changed. If that was not meant, repair it --from a copy of the original."
 
 
-class Statement(NamedTuple):
+class StatedSum(NamedTuple):
     checksum: Checksum
     listed_in: str | None = None  # a list of sums in the copy
 
 
 class SumLists:
+    """Checks the copy against its sums, restores the files that fail them, and renews the lists after edits."""
+
     def __init__(self, copy: Copy, source: SourceFiles | None, reader: Reader) -> None:
         self.copy, self.source, self.reader = copy, source, reader
-        self.statements: defaultdict[str, list[Statement]] = defaultdict(list)
-        self.failed: dict[str, list[Statement]] = {}  # for each file that was checked, before any edit
+        self.statements: defaultdict[str, list[StatedSum]] = defaultdict(list)
+        self.failed: dict[str, list[StatedSum]] = {}  # for each file that was checked, before any edit
         self.restored: set[str] = set()
         for path, statement in (*self._of_downloads(), *self._of_lists()):
             if os.path.isfile(path):
                 self.statements[path].append(statement)
 
-    def _of_downloads(self) -> Iterator[tuple[str, Statement]]:
+    def _of_downloads(self) -> Iterator[tuple[str, StatedSum]]:
         tree = self.copy.tree
         for name in tree.files:
             with suppress(ReadError), tree.at(name).open() as file:
                 checksums = of_a_download(tree.location, file.version)
-                yield from ((self.copy.path_of(name), Statement(checksum)) for checksum in checksums)
+                yield from ((self.copy.path_of(name), StatedSum(checksum)) for checksum in checksums)
 
-    def _of_lists(self) -> Iterator[tuple[str, Statement]]:
+    def _of_lists(self) -> Iterator[tuple[str, StatedSum]]:
         """Gives what lists of sums say of each file. Those of a single file lie beside it, and are not copied."""
         tree, names = self.copy.tree, self.copy.tree.files
         with suppress(ReadError):
@@ -57,7 +60,7 @@ class SumLists:
             beside = [os.path.basename(other) for other in names if os.path.dirname(other) == os.path.dirname(name)]
             for item in read_sums(tree.at(name), beside):
                 if not isinstance(item, NotChecked):
-                    statement = Statement(item[1], self.copy.path_of(name) if tree.is_folder else None)
+                    statement = StatedSum(item[1], self.copy.path_of(name) if tree.is_folder else None)
                     yield self.copy.path_of(below(item[0].path, tree.folder)), statement
 
     def restore(self, spared: Container[str], sealed: Container[str]) -> None:
@@ -93,7 +96,7 @@ class SumLists:
         failed = self.failed.get(path)
         return failed[0].checksum.origin if failed and not self._failures(path, without=[span]) else None
 
-    def _failures(self, path: str, stand_in: str | None = None, without: Sequence[range] = ()) -> list[Statement]:
+    def _failures(self, path: str, stand_in: str | None = None, without: Sequence[range] = ()) -> list[StatedSum]:
         statements = self.statements[path]
         algorithms = {statement.checksum.algorithm for statement in statements}
         digests = {algorithm: _digest(stand_in or path, algorithm, without) for algorithm in algorithms}

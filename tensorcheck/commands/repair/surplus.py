@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
-from tensorcheck.commands.repair.copies import read_at, whole
 from tensorcheck.commands.repair.diagnosis import Fault
 from tensorcheck.commands.repair.expected import CLEAR_LEAD, Read, SourceImage, TensorLayout, first_difference, likeness
+from tensorcheck.commands.repair.file_bytes import read_at, whole
 from tensorcheck.commands.repair.places import errors_at
 from tensorcheck.commands.repair.repairer import Repairer
 from tensorcheck.commands.repair.source import Unavailable
