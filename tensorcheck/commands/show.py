@@ -1,10 +1,7 @@
 """What a checkpoint holds, or one tensor in depth."""
 
-import math
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.combine import Combined, load_model
@@ -12,50 +9,23 @@ from tensorcheck.checkpoints.kinds import kind_of
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.judge import judge
 from tensorcheck.commands.scan.reference import Counterparts
-from tensorcheck.devices.base import Device
-from tensorcheck.devices.runtime.buffers import blank, view
-from tensorcheck.devices.workspace import Box, groups
-from tensorcheck.dtypes import U8, Specials
+from tensorcheck.devices.workspace import groups
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.encodings.weights import QuantisedWeights
 from tensorcheck.errors import ReadError, TensorcheckError
-from tensorcheck.execution import plan
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.compare import histograms
 from tensorcheck.execution.measure import Measurer, Wanted
 from tensorcheck.execution.run import ByteCounter, Reader
-from tensorcheck.formulas.bands import GRADE
 from tensorcheck.formulas.histogram import bins_between
-from tensorcheck.records import CheckpointReport, Finding, NotChecked, TensorReport
-from tensorcheck.records.comparisons import BadValues, CloseUp, DamageMap, FileHeader, Histogram, TreeReport
+from tensorcheck.records import CheckpointReport, NotChecked, TensorReport
+from tensorcheck.records.comparisons import CloseUp, FileHeader, Histogram, TreeReport
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.magnitudes import HUGE_VALUE, SATURATED, WARNING_ABOVE
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.roles import token_tables
-from tensorcheck.storage.arrays import Array
 from tensorcheck.words import listed, matches, nearest
 
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
 BINS = 20
-MAP_LINES, MAP_COLUMNS = 16, 64
-LETTERS = "0.HIN"  # for each grade
-FIRST_OF_A_FINDING = "*"
-KINDS = {2: "too large", 3: "Inf", 4: "NaN"}  # the grades that are bad
-MAX_LISTED = 10_000  # bad values
-NAN_IS_LARGEST = Specials.IEEE, Specials.ALL_ONES_NAN  # as a bit pattern
-
-
-class _Graded(NamedTuple):
-    """A tile's cells, from a line and a column on. Each of its first bad values has a position and a grade."""
-
-    top: int
-    left: int
-    cells: "NDArray[np.uint8]"
-    bad: int
-    firsts: list[tuple[int, int]]
 
 
 def show(path: str, name: str | None, is_decoded: bool, reader: Reader) -> CloseUp | TreeReport:
@@ -122,9 +92,14 @@ def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
         if finding.tensor == own.name or (finding.path == path and finding in part.findings)
     ]
     (found,) = report.files[0].tensors if own is stored else report.files[0].decoded
-    statistics, placed = None if found.nan is None else found, [finding for finding in findings if finding.index]
+    statistics = None if found.nan is None else found
+    placed = [finding for finding in findings if finding.index]
     histogram = _histogram(tensor, statistics, reader) if statistics else None
-    damage, bad = _damage(tensor, placed, reader) if placed else (None, None)
+    damage, bad = None, None
+    if placed:
+        from tensorcheck.commands.damage_map import map_damage  # which imports NumPy
+
+        damage, bad = map_damage(tensor, placed, reader)
     is_healthy = all(finding.severity == "note" for finding in placed)
     reader.confirm(file.version for file in part.files if file.path == path)
     return CloseUp(
@@ -158,7 +133,7 @@ def _histogram(tensor: Tensor, found: TensorReport, reader: Reader) -> Histogram
     if low is None or high is None:
         return None
     count = 1 if low == high else BINS
-    if tensor.dtype.is_integer and high < 2**52 > -low:  # each bin holds as many integers as the others
+    if tensor.dtype.is_integer and max(high, -low) < 2**52:  # each bin holds as many integers as the others
         width = groups(int(high - low) + 1, BINS)
         count = groups(int(high - low) + 1, width)
         edges = [low + i * width for i in range(count + 1)]
@@ -167,85 +142,3 @@ def _histogram(tensor: Tensor, found: TensorReport, reader: Reader) -> Histogram
         edges = [low * (1 - i / count) + high * (i / count) for i in range(count + 1)]
         bins = bins_between(low, high, count)
     return Histogram(edges, histograms(reader, {tensor: bins})[tensor.name][:-1])
-
-
-def _damage(tensor: Tensor, findings: Sequence[Finding], reader: Reader) -> tuple[DamageMap, BadValues | None]:
-    """Draws the tensor as a matrix of cells, each of which shows the worst of its values, and lists the bad ones."""
-    import numpy as np
-
-    rules = {finding.rule for finding in findings}
-    axes = [length for length in tensor.shape if length > 1]
-    rows = axes[0] if len(axes) > 1 else 1
-    frame = Box(1, rows, tensor.count // rows)
-    height, width = groups(rows, MAP_LINES), groups(frame.inner, MAP_COLUMNS)
-    limit = WARNING_ABOVE.default if HUGE_VALUE.name in rules else sys.float_info.max
-    limit = math.nextafter(tensor.dtype.largest, 0) if SATURATED.name in rules else limit
-
-    def graded(device: Device, x: Array, shape: tuple[int, ...]) -> "NDArray[np.uint8]":
-        out, workspace = blank(U8, x.count), device.workspace(1)
-        with workspace:
-            workspace.apply(GRADE, [x], Box.whole(x), out, [limit])
-        return np.frombuffer(out.owner, np.uint8).reshape(shape)
-
-    def worst(device: Device, tile: plan.Tile, x: Array) -> _Graded:
-        shape, (top, left) = (tile.box.length, tile.box.inner), divmod(tile.first, frame.inner)
-        rows, columns = _cell_starts(top, shape[0], height), _cell_starts(left, shape[1], width)
-        if x.gpu is None and x.dtype.specials in NAN_IS_LARGEST:  # then a cell's worst value is its largest
-            peaks = _peaks(x, shape, rows, columns)
-            cells = graded(device, replace(x, address=peaks.ctypes.data, shape=(peaks.size,)), peaks.shape)
-            if cells.max() < min(KINDS):
-                return _Graded(top // height, left // width, cells, 0, [])
-        grades = graded(device, x, shape)
-        cells = _largest_of_cells(grades, rows, columns)
-        return _Graded(top // height, left // width, cells, *_first_bad(grades, tile.first, frame.inner))
-
-    cells = np.zeros((groups(rows, height), groups(frame.inner, width)), np.uint8)
-    reader.meter.total += tensor.size
-    sides = reader.in_row_order(tensor)
-    total, earliest = 0, list[tuple[int, int]]()
-    tiles = plan.cut(sides, frame, plan.room(sides), most_slots=plan.room(sides))
-    for _, (top, left, grades, count, firsts) in reader.map(worst, tiles):
-        total, earliest = total + count, sorted(earliest + firsts)[:MAX_LISTED] if firsts else earliest
-        part = cells[top : top + grades.shape[0], left : left + grades.shape[1]]
-        np.maximum(part, grades, out=part)
-    letters = np.array(list(LETTERS))[cells]
-    for finding in findings:
-        position = sum(i * math.prod(tensor.shape[axis + 1 :]) for axis, i in enumerate(finding.index or ()))
-        cell = position // frame.inner // height, position % frame.inner // width
-        letters[cell] = FIRST_OF_A_FINDING if letters[cell] == LETTERS[1] else letters[cell]
-    bad = BadValues(total, [(tensor.index(position), KINDS[grade]) for position, grade in earliest])
-    return DamageMap(["".join(line) for line in letters], height, width), bad if total else None
-
-
-def _cell_starts(first: int, length: int, size: int) -> list[int]:
-    """Says where cells begin along one axis of a tile, which itself begins at `first`."""
-    return [0, *range(size - first % size, length, size)]
-
-
-def _largest_of_cells(matrix: "NDArray[Any]", rows: list[int], columns: list[int]) -> "NDArray[Any]":
-    import numpy as np
-
-    lines = [band.max(0) for band in np.split(matrix, rows[1:])]  # `reduceat` is slow down the columns
-    return np.array([np.maximum.reduceat(line, columns) for line in lines])
-
-
-def _peaks(x: Array, shape: tuple[int, int], rows: list[int], columns: list[int]) -> "NDArray[Any]":
-    """Gives the bit pattern of each cell's largest magnitude, which is its largest pattern as signed or as unsigned."""
-    import numpy as np
-
-    data, width = view(x.address, x.dtype.size(x.count)), x.dtype.size(1)
-    both = (_largest_of_cells(np.frombuffer(data, f"{kind}{width}").reshape(shape), rows, columns) for kind in "iu")
-    magnitude = (1 << x.dtype.exponent + x.dtype.mantissa) - 1
-    return np.array([largest.view(f"u{width}") & magnitude for largest in both]).max(0)  # type: ignore[no-any-return]
-
-
-def _first_bad(grades: "NDArray[np.uint8]", first: int, row: int) -> tuple[int, list[tuple[int, int]]]:
-    """Counts a tile's bad values, and gives the positions and the grades of the first."""
-    is_bad, flat = (grades >= min(KINDS)).ravel(), grades.ravel()
-    count, places = int(is_bad.sum()), list[int]()
-    for start in range(0, len(is_bad), MAX_LISTED):
-        if len(places) >= min(count, MAX_LISTED):
-            break
-        places += (is_bad[start : start + MAX_LISTED].nonzero()[0] + start).tolist()
-    width = grades.shape[1]
-    return count, [(first + place // width * row + place % width, int(flat[place])) for place in places]
