@@ -45,39 +45,28 @@ if TYPE_CHECKING:
     from tensorcheck.records.seals import SealReport
     from tensorcheck.records.tracing import ModuleStatistics, Origin
 else:
-    _HOMES = {  # of the names that are not in `records`
-        "api.files": ("repair", "seal", "show"),
-        "records.repairs": ("RepairReport",),
-        "records.seals": ("SealReport",),
-        "api.guard": ("Guard", "GuardResult"),
-        "api.measuring": ("diff", "kl", "norm"),
-        "api.probing": ("probe",),
-        "records.probing": ("Ending", "Layer", "ProbeReport"),
-        "api.scanning": ("scan", "timeline"),
-        "api.supervisor": ("Supervisor",),
-        "api.tracer": ("Tracer", "TraceResult"),
-        "records.tracing": ("ModuleStatistics", "Origin"),
-        "records.comparisons": (
-            "CloseUp",
-            "DiffReport",
-            "KlReport",
-            "KlSummary",
-            "Step",
-            "TensorDiff",
-            "TimelineReport",
-            "TreeReport",
-        ),
-        "records.operators": ("NormReport", "TensorNorm"),
+    _API = {
+        "files": ("repair", "seal", "show"),
+        "guard": ("Guard", "GuardResult"),
+        "measuring": ("diff", "kl", "norm"),
+        "probing": ("probe",),
+        "scanning": ("scan", "timeline"),
+        "supervisor": ("Supervisor",),
+        "tracer": ("Tracer", "TraceResult"),
     }
+    _RECORDS = "", ".comparisons", ".operators", ".probing", ".repairs", ".seals", ".tracing"
 
     def __getattr__(name):
-        """Imports wait for their first use, so that the command is soon ready for Ctrl-C."""
+        """Imports a name on its first use, so that the command is soon ready for Ctrl-C."""
         if name not in __all__:
             raise AttributeError(f"module 'tensorcheck' has no attribute {name!r}")
         if name in ("npu", "ops"):
             return import_module(f"tensorcheck.{name}")
-        home = next((module for module, names in _HOMES.items() if name in names), "records")
-        return getattr(import_module(f"tensorcheck.{home}"), name)
+        for module, names in _API.items():
+            if name in names:
+                return getattr(import_module(f"tensorcheck.api.{module}"), name)
+        records = (import_module(f"tensorcheck.records{module}") for module in _RECORDS)
+        return next(getattr(module, name) for module in records if hasattr(module, name))
 
     def __dir__():
         return __all__

@@ -44,7 +44,7 @@ def containing(names: Sequence[str], *words: str, any_case: bool = False) -> lis
 
 
 def plainly(word: str) -> str:
-    """A key or a rule's name as it is spelled here, from `Huge_Value` and the like."""
+    """Gives a key or a rule's name as it is spelled here, from `Huge_Value` and the like."""
     return word.strip().lower().replace("_", "-")
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import tensorcheck
 from tensorcheck import npu, ops
-from tensorcheck.callbacks.options import Options
+from tensorcheck.callbacks.options import CallbackOptions
 from tensorcheck.records import JobReport, Report
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -48,6 +48,6 @@ def test_annotations_can_be_read_at_run_time(module):
 
 
 def test_the_callbacks_keep_their_options():
-    options = set(inspect.signature(Options).parameters)
+    options = set(inspect.signature(CallbackOptions).parameters)
     assert options >= {"gradients", "patience", "include", "exclude", "skip_files", "config", "strict", "ignore"}
     assert options <= words_in("training.md")

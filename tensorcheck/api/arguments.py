@@ -2,17 +2,16 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorcheck.paths import as_typed
 
 Path = str | os.PathLike[str]
 Globs = str | Iterable[str]
-Progress = Callable[[int, int], None]
 
 
-def sorted_out(target: Any) -> tuple[list[str] | None, Any]:
+def paths_or_object(target: Any) -> tuple[list[str] | None, Any]:
     """Gives the paths that a target names, or else None and the live object. An iterator is used up."""
     if isinstance(target, str | os.PathLike):
         return [as_typed(target)], None
@@ -39,7 +38,7 @@ def globs(given: Globs) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def bound(name: str, value: float | None) -> float | None:
-    if value is not None and not 0 <= value < math.inf:
+def bound(name: str, value: float | None, *, may_be_inf: bool = False) -> float | None:
+    if value is not None and not (0 <= value < math.inf or (may_be_inf and value == math.inf)):
         raise ValueError(f"{name} must be a finite number from 0 up, not {value}")
     return None if value is None else float(value)

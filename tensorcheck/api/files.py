@@ -3,14 +3,14 @@
 from typing import Literal
 
 from tensorcheck import devices
-from tensorcheck.api.arguments import Globs, Path, Progress, globs, optional_path
+from tensorcheck.api.arguments import Globs, Path, globs, optional_path
 from tensorcheck.collector import rare_collections
 from tensorcheck.commands import policy_file
 from tensorcheck.commands import repair as repairing
 from tensorcheck.commands import seal as sealing
 from tensorcheck.commands import show as showing
 from tensorcheck.commands.repair.places import target_for, tree_at
-from tensorcheck.execution.run import reading
+from tensorcheck.execution.run import Progress, reading
 from tensorcheck.paths import as_typed
 from tensorcheck.records.comparisons import CloseUp, TreeReport
 from tensorcheck.records.repairs import RepairReport
@@ -34,7 +34,7 @@ def seal(
     `force` seals it even if it does not pass, and replaces an older seal. Raises TensorcheckError if no seal can
     be written there.
     """
-    given, policy = as_typed(path), policy_file.load(optional_path(config), strict, globs(ignore), None, None, None)
+    given, policy = as_typed(path), policy_file.load(optional_path(config), strict, globs(ignore))
     place = sealing.place_for(given, force)
     with reading([given], device, threads, progress) as reader:
         return sealing.seal(given, place, policy, force, reader)
@@ -62,7 +62,7 @@ def repair(
     """
     if fill not in (None, "zero"):
         raise ValueError(f"fill must be 'zero' or None, not {fill!r}")
-    policy = policy_file.load(optional_path(config), strict, globs(ignore), None, None, None)
+    policy = policy_file.load(optional_path(config), strict, globs(ignore))
     given, source = as_typed(path), optional_path(source)
     tree, options = tree_at(given), repairing.RepairOptions(source, fill is not None, force, policy)
     with reading([given] if source is None else [given, source], device, threads, progress) as reader:
@@ -80,5 +80,6 @@ def show(
     progress: Progress | None = None,
 ) -> TreeReport | CloseUp:
     """Lists a checkpoint's tensors, and reads no value; or gives one tensor's histogram and its bad values."""
-    with reading([given := as_typed(path)], device, threads, progress) as reader:
+    given = as_typed(path)
+    with reading([given], device, threads, progress) as reader:
         return showing.show(given, tensor, decoded, reader)

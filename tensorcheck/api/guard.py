@@ -9,21 +9,21 @@ from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any
 
-from tensorcheck.api.arguments import Globs, sorted_out
+from tensorcheck.api.arguments import Globs, paths_or_object
 from tensorcheck.api.results import FinitenessResult
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.devices.runtime.threads import thread_count
 from tensorcheck.execution.norms import NormPlan, Norms
 from tensorcheck.interop.arrays import library_of, parts_of, places_of
 from tensorcheck.interop.library import Library
-from tensorcheck.interop.objects import Found, Parameters
+from tensorcheck.interop.objects import NamedArrays, NamedParameters
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import masks, roles
 from tensorcheck.storage.arrays import Array
 from tensorcheck.words import counted, listed, number, printable
 
 
-class _Masks:
+class _MaskFinder:
     """Tells the masks and bounds among a plan's floats. It reads one only if its name or its norm suggests a mask."""
 
     def __init__(self, floats: Sequence[Tensor]) -> None:
@@ -56,21 +56,21 @@ class _Masks:
 
 
 @dataclass(frozen=True)
-class _Plan:
-    """For the floats among some tensors. Integers are always finite, and have no part in a norm."""
+class _GuardPlan:
+    """How to check the floats among some tensors. Integers are always finite, and have no part in a norm."""
 
     norms: NormPlan
     is_taken: list[bool]  # for each of the tensors; the other lists are of those that are taken
     names: list[str]
     in_total: list[bool]  # unless it is tied to an earlier one
-    masks: _Masks
-    loans: set[tuple[Library, int]]
+    masks: _MaskFinder
+    loans: set[tuple[Library, int]]  # each library whose stream must be waited for, with its GPU
 
 
 class GuardResult(FinitenessResult):
     """What one check found. The host waits for a GPU when the first of these attributes is read."""
 
-    def __init__(self, plan: _Plan, finish: Callable[[], Norms], tensors: Sequence[Any]) -> None:
+    def __init__(self, plan: _GuardPlan, finish: Callable[[], Norms], tensors: Sequence[Any]) -> None:
         """`tensors` are those that were checked, or none if they are gradients, of which none is a mask."""
         self._plan, self._finish, self._tensors = plan, finish, tensors
 
@@ -128,10 +128,10 @@ class Guard:
     """
 
     _follows_gradients = False
-    _plan: _Plan
+    _plan: _GuardPlan
 
     def __init__(self, tensors: Any, *, include: Globs = (), exclude: Globs = (), threads: int | None = None) -> None:
-        paths, self._target = sorted_out(tensors)
+        paths, self._target = paths_or_object(tensors)
         if paths is not None:
             raise TypeError("a Guard is for tensors in memory; `scan` reads files" if paths else "no tensor was given")
         self._selection, self._threads = Selection(include, exclude), thread_count(threads)
@@ -173,7 +173,7 @@ class Guard:
         return GuardResult(self._plan, finish, () if self._follows_gradients else tensors)
 
     def _search(self) -> None:
-        self._found = (Parameters if self._follows_gradients else Found)(self._target)
+        self._found = (NamedParameters if self._follows_gradients else NamedArrays)(self._target)
         self._names = [name for name in self._found.arrays if self._selection.takes(name)]
         self._tensors = [self._found.arrays[name] for name in self._names]
 
@@ -204,18 +204,18 @@ def _views(names: Sequence[str], tensors: Sequence[Any]) -> Iterator[Array]:
             raise TypeError(f"cannot check {name!r}: {error}") from error
 
 
-def _plan(names: Sequence[str], tensors: Sequence[Any], arrays: Sequence[Array], may_hold_masks: bool) -> _Plan:
+def _plan(names: Sequence[str], tensors: Sequence[Any], arrays: Sequence[Array], may_hold_masks: bool) -> _GuardPlan:
     is_taken = [not array.dtype.is_integer for array in arrays]
     floats = list(compress(arrays, is_taken))
     described = [Tensor(name, x.dtype, x.shape) for name, x in zip(compress(names, is_taken), floats, strict=True)]
     firsts = {(x.address, x.dtype, x.shape, x.strides): number for number, x in reversed(list(enumerate(floats)))}
     counted_once = set(firsts.values())
     places: set[tuple[type, int | None]] = {(type(x), array.gpu) for x, array in zip(tensors, arrays, strict=True)}
-    return _Plan(
+    return _GuardPlan(
         norms=NormPlan(floats),
         is_taken=is_taken,
         names=[tensor.name for tensor in described],
         in_total=[number in counted_once for number in range(len(floats))],
-        masks=_Masks(described if may_hold_masks else ()),
+        masks=_MaskFinder(described if may_hold_masks else ()),
         loans={(library_of(kind), gpu) for kind, gpu in places if gpu is not None},
     )

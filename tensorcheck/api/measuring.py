@@ -1,13 +1,12 @@
 """`diff`, `kl` and `norm`, which measure tensors."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, cast, get_args
 
 from tensorcheck import devices
-from tensorcheck.api.arguments import Globs, Path, Progress, bound, globs, optional_path, sorted_out
+from tensorcheck.api.arguments import Globs, Path, bound, globs, optional_path, paths_or_object
 from tensorcheck.checkpoints.combine import Combined, load_all
 from tensorcheck.checkpoints.live import load_live
 from tensorcheck.checkpoints.pair import Side
@@ -16,7 +15,7 @@ from tensorcheck.collector import rare_collections
 from tensorcheck.commands import diff as diff_command
 from tensorcheck.commands import kl as kl_command
 from tensorcheck.commands import norm as norm_command
-from tensorcheck.execution.run import Reader, reading
+from tensorcheck.execution.run import Progress, Reader, reading
 from tensorcheck.formulas.pnorm import checked_p
 from tensorcheck.records import NotChecked
 from tensorcheck.records.comparisons import Allowance, DiffReport, KlInput, KlReport
@@ -82,7 +81,7 @@ def kl(
         raise TypeError('mask must be the name of a tensor of the reference, as in {"logits": x, "mask": m}')
     if bins is not None and not 2 <= bins <= kl_command.MAX_BINS:
         raise ValueError(f"bins must be from 2 to {kl_command.MAX_BINS:,}, not {bins}")
-    wanted = kl_command.KlOptions(input, mask, max_mean if max_mean == math.inf else bound("max_mean", max_mean), bins)
+    wanted = kl_command.KlOptions(input, mask, bound("max_mean", max_mean, may_be_inf=True), bins)
     selection, renames = Selection(include, exclude, "--tensor"), list((rename or {}).items())
     sides = _side(reference, selection), _side(other, selection)
     with _reading(sides, device, threads, progress) as reader:
@@ -107,7 +106,7 @@ def norm(
     """Gives each tensor's p-norm, and the norm of all as one vector. `target` is what `scan` takes."""
     wanted = norm_command.NormOptions(checked_p(float(p)), squared, axis, keepdim, decoded)
     selection = Selection(include, exclude)
-    paths, target = sorted_out(target)
+    paths, target = paths_or_object(target)
     inputs = _selected(_live(target, selection, True), selection) if paths is None else load_all(paths, selection)
     with _reading(paths or [inputs], device, threads, progress) as reader:
         return norm_command.norm(inputs, wanted, selection, reader)
@@ -115,7 +114,7 @@ def norm(
 
 def _side(given: Any, selection: Selection) -> Side:
     """Gives one side of a comparison. An optimizer's state keeps its numbers, under which a file has it too."""
-    paths, target = sorted_out(given)
+    paths, target = paths_or_object(given)
     if paths is not None and len(paths) != 1:
         raise ValueError(f"each side is one path or one object, and not {len(paths)} paths")
     return paths[0] if paths else _live(target, selection, names_parameters=False)

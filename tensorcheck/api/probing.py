@@ -1,14 +1,13 @@
 """Runs a model, and says where it goes wrong."""
 
-import math
 import os
 from typing import Any
 
 from tensorcheck import devices
-from tensorcheck.api.arguments import Globs, Path, Progress, bound, globs, optional_path
+from tensorcheck.api.arguments import Globs, Path, bound, globs, optional_path
 from tensorcheck.commands import probe as command
 from tensorcheck.commands.probe.options import ProbeOptions, running_dtype
-from tensorcheck.execution.run import reading
+from tensorcheck.execution.run import Progress, reading
 from tensorcheck.paths import as_typed
 from tensorcheck.records.probing import ProbeReport
 
@@ -34,7 +33,7 @@ def probe(
     `dtype` is that in which a saved model runs. With `max_mean`, only that bound on the mean KL counts.
     """
     sides: tuple[Any, Any] = _side(model), None if against is None else _side(against)
-    most = max_mean if max_mean == math.inf else bound("max_mean", max_mean)
+    most = bound("max_mean", max_mean, may_be_inf=True)
     adapter = optional_path(adapter)
     options = ProbeOptions(adapter=adapter, dtype=running_dtype(dtype), text=text, max_mean=most, inputs=inputs)
     weights = (x for side in sides if hasattr(side, "parameters") for x in side.parameters())

@@ -6,13 +6,13 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from tensorcheck import devices
-from tensorcheck.api.arguments import Globs, Path, Progress, globs, optional_path, sorted_out
+from tensorcheck.api.arguments import Globs, Path, globs, optional_path, paths_or_object
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.collector import rare_collections
 from tensorcheck.commands import policy_file
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.execution.cache import Cache
-from tensorcheck.execution.run import Reader, reading
+from tensorcheck.execution.run import Progress, Reader, reading
 from tensorcheck.paths import as_typed
 from tensorcheck.records import ScanReport
 from tensorcheck.records.columns import with_records
@@ -46,14 +46,13 @@ def scan(
     `include` and `exclude` are globs of tensors, and `skip_files` of files. `config` is a policy file, over which
     `strict`, `ignore`, `cast` and `like` win. `base` is the model that adapters must fit.
     A seal is always verified. `verify` checks other tools' SHA-256 sums too, and requires a checksum of each file.
-    `cache` is a folder that keeps measurements for later scans, and
-    `scheduler` is the address of a Dask cluster. `progress(done, total)` is called with counts of bytes. Raises
-    PolicyError if the policy cannot be used, DeviceError if the device is absent or fails, and TensorcheckError if the
-    cache, the cluster or a kind of URL cannot be used.
+    `cache` is a folder that keeps measurements for later scans, and `scheduler` is the address of a Dask cluster.
+    `progress(done, total)` is called with counts of bytes. Raises PolicyError if the policy cannot be used, DeviceError
+    if the device is absent or fails, and TensorcheckError if the cache, the cluster or a kind of URL cannot be used.
     """
     if not isinstance(cast, str | None):
         raise TypeError(f"cast must be the name of a dtype, such as 'F16', not {cast!r}")
-    paths, target = sorted_out(target)
+    paths, target = paths_or_object(target)
     if verify and (header_only or paths is None):
         raise ValueError("verify needs every byte of files, so it goes neither with header_only nor with arrays")
     config, like, base = map(optional_path, (config, like, base))
@@ -93,7 +92,7 @@ def timeline(
     """
     from tensorcheck.commands import timeline as command
 
-    policy = policy_file.load(optional_path(config), strict, globs(ignore), None, None)
+    policy = policy_file.load(optional_path(config), strict, globs(ignore))
     if not isinstance(run, str | bytes | os.PathLike | Mapping):
         raise TypeError(f"expected a run's folder, or a mapping from steps to live objects, not {type(run).__name__}")
     if loss is not None and isinstance(run, Mapping):

@@ -16,14 +16,14 @@ from tensorcheck.api.tracer import TraceResult
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands import policy_file
 from tensorcheck.commands.scan.scanner import Scanner
-from tensorcheck.commands.timeline.logbook import Checked, Logbook, folder_of, identity
+from tensorcheck.commands.timeline.logbook import CheckedSave, Logbook, folder_of, identity
 from tensorcheck.errors import RunStoppedError
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import reading
 from tensorcheck.paths import as_typed
 from tensorcheck.records import Finding
 from tensorcheck.records.documents import Logged
-from tensorcheck.reports.findings import complaint, finding_lines, place_of
+from tensorcheck.reports.findings import complaint, finding_lines
 from tensorcheck.reports.timeline import save_line
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.running import finding_at
@@ -52,7 +52,7 @@ def settings_of(
     """Refuses bad options before a run begins."""
     if patience is not None and patience < 1:
         raise ValueError(f"patience must be at least 1, not {patience!r}")
-    policy = policy_file.load(optional_path(config), strict, globs(ignore), None, None)
+    policy = policy_file.load(optional_path(config), strict, globs(ignore))
     return SupervisorSettings(patience, Selection(include, exclude, skip_files=skip_files), policy, threads)
 
 
@@ -108,19 +108,17 @@ class Supervisor:
             self._guard = model, Guard.gradients(model, threads=self._settings.threads)
         result = self._guard[1].check()
         self._bad_gradients = self._bad_gradients + 1 if ranks.on_any(not result.finite, self._device) else 0
-        if self._bad_gradients >= self._gradient_patience:
-            names = list(dict.fromkeys(name for some in ranks.gather(result.bad) for name in some))
-            since = f", as they have for {self._bad_gradients} steps" if self._bad_gradients > 1 else ""
-            problem = f"the gradients of {printable(listed(names))} hold NaN or Inf{since}."
-            origins = ranks.gather(None if traced is None else traced.origin or traced.skipped)
-            if origin := min(filter(None, origins), key=lambda origin: origin.is_inherited, default=None):
-                rank = f" on rank {origins.index(origin)}" if len(origins) > 1 else ""
-                lines = (
-                    f"{problem} It began in {printable(origin.module or origin.kind)}{rank}.",
-                    *finding_lines([finding_at(origin)]),
-                )
-                problem = unstyle("\n".join(lines))
-            self._agree(step, lambda: Outcome(False, problem))
+        if self._bad_gradients < self._gradient_patience:
+            return
+        names = list(dict.fromkeys(name for some in ranks.gather(result.bad) for name in some))
+        since = f", as they have for {self._bad_gradients} steps" if self._bad_gradients > 1 else ""
+        problem = f"the gradients of {printable(listed(names))} hold NaN or Inf{since}"
+        origins = ranks.gather(None if traced is None else traced.origin or traced.skipped)
+        origin = min(filter(None, origins), key=lambda origin: origin.is_inherited, default=None)
+        if origin:
+            rank = f" on rank {origins.index(origin)}" if len(origins) > 1 else ""
+            problem += f". It began in {printable(origin.module or origin.kind)}{rank}"
+        self._agree(step, lambda: _failure(problem, [finding_at(origin)] if origin else []))
 
     def check_save(self, step: int, path: Path) -> bool:
         """Reads a finished save, and stops the run if it is bad. Gives False if it could not be read in full."""
@@ -171,7 +169,7 @@ class Supervisor:
     def _check_losses(self, step: int) -> None:
         self._agree(step, lambda: outcome_of("the loss has diverged", self._logbook.divergence(step)))
 
-    def _outcome(self, checked: Checked) -> Outcome:
+    def _outcome(self, checked: CheckedSave) -> Outcome:
         """Logs what was found in a save, unless the run must stop for it. What could not be read does not stop it."""
         save, path = checked.save, printable(checked.save.path)
         for gap in checked.gaps:
@@ -180,7 +178,7 @@ class Supervisor:
         if failures := self._logbook.failures(save):
             return outcome_of(f"{path} is bad", failures)
         warnings = [finding for finding in save.findings if finding.severity == "warning"]
-        line = unstyle("\n".join([save_line(path, save), *finding_lines(warnings, place_of)]))
+        line = unstyle("\n".join([save_line(path, save), *finding_lines(warnings)]))
         logger.log(logging.WARNING if warnings else logging.INFO, "tensorcheck: %s", line)
         return Outcome(save.verdict == "pass")
 
@@ -207,9 +205,11 @@ class Supervisor:
 
 
 def outcome_of(headline: str, failures: list[Finding]) -> Outcome:
-    if not failures:
-        return Outcome()
-    return Outcome(False, unstyle("\n".join([f"{headline}.", *finding_lines(failures, place_of)])))
+    return _failure(headline, failures) if failures else Outcome()
+
+
+def _failure(headline: str, findings: list[Finding]) -> Outcome:
+    return Outcome(False, unstyle("\n".join([f"{headline}.", *finding_lines(findings)])))
 
 
 def stop_error(problem: str, last_good: str | None) -> RunStoppedError:

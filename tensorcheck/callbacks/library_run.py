@@ -7,7 +7,7 @@ from typing import Any
 from tensorcheck.api.supervisor import Supervisor, SupervisorSettings
 from tensorcheck.api.tracer import Tracer
 from tensorcheck.callbacks.wrappers import Method, wrapped
-from tensorcheck.commands.timeline.logbook import Checked, identity
+from tensorcheck.commands.timeline.logbook import CheckedSave, identity
 from tensorcheck.records import Finding
 from tensorcheck.rules.resuming import INCOMPLETE_SAVE
 from tensorcheck.rules.shards import MISSING_WEIGHTS
@@ -55,23 +55,23 @@ class LibraryRun(Supervisor, ABC):
     def discard(self, path: str) -> None:
         """Puts off the deletion of a save until the run cannot need it."""
         if self._reads_saves():
-            self.keep(path)
+            self.cancel_deletion(path)
             self.discarded.append(path)
 
-    def keep(self, path: str) -> None:
+    def cancel_deletion(self, path: str) -> None:
         self.discarded = [other for other in self.discarded if identity(other) != identity(path)]
 
     def delete_discarded(self, step: float) -> None:
         for path in self._release(self.discarded, step) if self.discarded else ():
-            self.keep(path)
+            self.cancel_deletion(path)
             self.delete(path)
 
-    def faults_in(self, checked: Checked) -> list[Finding]:
+    def faults_in(self, checked: CheckedSave) -> list[Finding]:
         """Gives what fails in the files that are there, for something that need not be a whole save."""
         of_absence = INCOMPLETE_SAVE.name, MISSING_WEIGHTS.name
         failures = self._logbook.failures(checked.save)
         return [finding for finding in failures if finding.rule not in of_absence or finding.path != checked.save.path]
 
-    def may_leave(self, checked: Checked) -> bool:
+    def may_upload(self, checked: CheckedSave) -> bool:
         """Whether files that are no save of the run have been read in full, and are sound."""
         return not self.faults_in(checked) and not any(gap.blocking for gap in checked.gaps)

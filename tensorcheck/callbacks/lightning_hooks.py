@@ -20,7 +20,7 @@ from tensorcheck import system
 from tensorcheck.api import ranks
 from tensorcheck.api.supervisor import SupervisorSettings, logger
 from tensorcheck.callbacks.library_run import LibraryRun
-from tensorcheck.callbacks.options import Options
+from tensorcheck.callbacks.options import CallbackOptions
 from tensorcheck.commands.timeline.logbook import folder_of, identity
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.records.documents import Logged
@@ -31,7 +31,7 @@ NOTES = "tensorcheck"  # the key, in a checkpoint, of what a resumed run needs t
 NOTED_LOSSES = 1000
 
 
-class Hooks(Options):
+class LightningHooks(CallbackOptions):
     _notes: str | None = None
     _has_started = False
 
@@ -44,7 +44,7 @@ class Hooks(Options):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if "Async" in type(trainer.strategy.checkpoint_io).__name__:
             raise TensorcheckError("a save that is written in the background cannot be checked when it is made")
-        self._fit, self._has_started = Fit(self._settings, trainer), True
+        self._fit, self._has_started = LightningRun(self._settings, trainer), True
         if trainer.ckpt_path:
             self._fit.resume(os.fspath(trainer.ckpt_path), json.loads(self._notes or "{}"))
         if self._traces:
@@ -55,7 +55,7 @@ class Hooks(Options):
             self._fit.check_step(trainer.global_step + 1, module)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._fit.take(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+        self._fit.take_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if getattr(self, "_fit", None) and self._fit.trainer is trainer:
@@ -73,7 +73,7 @@ class Hooks(Options):
             self._fit.tracing.close()
 
 
-class Fit(LibraryRun):
+class LightningRun(LibraryRun):
     """One call of `fit`, on one rank."""
 
     def __init__(self, settings: SupervisorSettings, trainer: Any) -> None:
@@ -119,7 +119,7 @@ class Fit(LibraryRun):
                     self.discard(other)
         self.check_resumed(self.trainer.global_step, path, earlier)
 
-    def take(self, loss: Any) -> None:
+    def take_loss(self, loss: Any) -> None:
         if torch.is_tensor(loss):
             self.losses.append(loss.detach())
         every = min(self.trainer.log_every_n_steps or LONGEST_ENTRY, LONGEST_ENTRY)
@@ -145,7 +145,7 @@ class Fit(LibraryRun):
             self.save_after_failure(partial(write, filepath, *arguments, **named), path)
             return
         self.log_losses()
-        self.keep(path)
+        self.cancel_deletion(path)
         self.delete_discarded(step)
         self.copy_if_needed(path)
         ranks.gather(None)  # before any rank writes there
@@ -157,7 +157,7 @@ class Fit(LibraryRun):
         if self._stop and self._stop.last_good and identity(path) == identity(self._stop.last_good):
             logger.warning("tensorcheck: %s was not overwritten, since it is the last good save", printable(path))
             return
-        self.keep(path)
+        self.cancel_deletion(path)
         self.copy_if_needed(path)
         self._logbook.forget(path)
         write()
@@ -188,7 +188,7 @@ class Fit(LibraryRun):
         """Gives the saves that have passed. It reads any that is new to it, such as the best from before it resumed."""
         identities = {path: identity(os.fspath(path)) for path in paths if path}
         for path in set(identities.values()) - self._logbook.saves.keys() - self.others_passed.keys():
-            self.others_passed[path] = self.may_leave(self._logbook.preview(path, self.trainer.global_step))
+            self.others_passed[path] = self.may_upload(self._logbook.preview(path, self.trainer.global_step))
         passed = self._logbook.passed() | {path for path, has_passed in self.others_passed.items() if has_passed}
         return [path for path in identities if identities[path] in passed]
 

@@ -4,7 +4,7 @@ from tensorcheck.api.arguments import Globs, Path
 from tensorcheck.api.supervisor import settings_of
 
 
-class Options:
+class CallbackOptions:
     def __init__(
         self,
         *,

@@ -2,10 +2,10 @@
 
 from pytorch_lightning import Callback
 
-from tensorcheck.callbacks.lightning_hooks import Hooks
+from tensorcheck.callbacks.lightning_hooks import LightningHooks
 
 __all__ = ["TensorcheckCallback"]
 
 
-class TensorcheckCallback(Hooks, Callback):  # type: ignore[misc]
+class TensorcheckCallback(LightningHooks, Callback):  # type: ignore[misc]
     """Checks each save and the loss, and raises RunStoppedError with the save to go back to."""

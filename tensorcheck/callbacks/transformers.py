@@ -20,7 +20,7 @@ from transformers import Trainer, TrainerCallback
 from tensorcheck.api import ranks
 from tensorcheck.api.supervisor import SupervisorSettings, logger, outcome_of, stop_error
 from tensorcheck.callbacks.library_run import LibraryRun
-from tensorcheck.callbacks.options import Options
+from tensorcheck.callbacks.options import CallbackOptions
 from tensorcheck.callbacks.wrappers import Method, wrapped
 from tensorcheck.commands.timeline.logbook import identity
 from tensorcheck.errors import TensorcheckError
@@ -36,19 +36,20 @@ NOT_PUSHED = "_", "checkpoint-"  # how the names begin that the Trainer leaves o
 COPIED = "model", "pytorch_model", "adapter_model", "training_args"  # and those that it copies there from a save
 
 
-class TensorcheckCallback(Options, TrainerCallback):  # type: ignore[misc]
+class TensorcheckCallback(CallbackOptions, TrainerCallback):  # type: ignore[misc]
     """Checks each save and the loss, and raises RunStoppedError with the save to go back to.
 
     No save is pushed before it has passed, and the last good one is never deleted.
     """
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        Training(self._settings, _in_the_trainer("self"), self)
+        """Wraps the Trainer's methods now, since `train` and `push_to_hub` call no hook before they begin."""
+        TrainerRun(self._settings, _in_the_trainer("self"), self)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.is_hyper_param_search:
             raise TensorcheckError("a callback is not told where the trials of a hyperparameter search are saved")
-        self._training = Training(self._settings, _in_the_trainer("self"), self)
+        self._training = TrainerRun(self._settings, _in_the_trainer("self"), self)
         self._training.start(_in_the_trainer("resume_from_checkpoint"))
         if self._traces:
             self._training.trace(self._training.trainer.model)
@@ -68,7 +69,7 @@ class TensorcheckCallback(Options, TrainerCallback):  # type: ignore[misc]
     on_epoch_end = on_step_end
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        """A script may log on one rank alone. Only the run's summary is sure to be logged by all."""
+        """Notes the loss. It checks only at the run's summary, since a script may log all else on one rank alone."""
         if getattr(self, "_training", None):  # `evaluate` may come before or after `train`
             self._training.log(state.global_step, logs)
             if "train_runtime" in logs:  # before the Trainer deletes any more, and integrations upload the model
@@ -81,7 +82,7 @@ class TensorcheckCallback(Options, TrainerCallback):  # type: ignore[misc]
         del self._training
 
 
-class Training(LibraryRun):
+class TrainerRun(LibraryRun):
     """One call of `train`, on one rank, and the pushes that follow it."""
 
     def __init__(self, settings: SupervisorSettings, trainer: Any, callback: object) -> None:
@@ -152,7 +153,7 @@ class Training(LibraryRun):
         self.settle()
         step = self.trainer.state.global_step
         path = str(Path(self.trainer.args.output_dir, f"checkpoint-{step}"))
-        self.keep(path)
+        self.cancel_deletion(path)
         self.delete_discarded(step)
         self.unsettled = step, path
         with self.deleting_later():
@@ -208,7 +209,7 @@ class Training(LibraryRun):
         has_passed = self.check_save(step, path)
         if push and self.trainer.is_world_process_zero():
             copied = [name for name in os.listdir(path) if name.startswith(COPIED)] if has_passed else []
-            problem = self.obstacle(copied) if has_passed else "it could not be read in full."
+            problem = self.why_not_push(copied) if has_passed else "it could not be read in full."
             if problem:
                 logger.warning("tensorcheck: %s was not pushed: %s", printable(path), problem)
             else:
@@ -228,12 +229,12 @@ class Training(LibraryRun):
             self.trainer._finish_current_push()  # which would upload the new files unchecked
         result = save_model(output_dir, *arguments, **named)
         if output_dir is None and is_internal and self.trainer.is_world_process_zero():
-            problem = self.obstacle()
+            problem = self.why_not_push()
             if problem:
                 raise stop_error(f"tensorcheck did not push the model: {problem}", self._logbook.last_good())
         return result
 
-    def obstacle(self, replaced: Container[str] = ()) -> str | None:
+    def why_not_push(self, replaced: Container[str] = ()) -> str | None:
         """Says why the Trainer's folder may not be pushed, leaving out the files that are about to be `replaced`."""
         folder = os.fspath(self.trainer.args.output_dir)
 

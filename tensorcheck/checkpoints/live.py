@@ -8,7 +8,7 @@ from tensorcheck.checkpoints.combine import Combined
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.interop.arrays import is_a_piece, library_of, parts_of
 from tensorcheck.interop.library import Library
-from tensorcheck.interop.objects import Found
+from tensorcheck.interop.objects import NamedArrays
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.storage.arrays import Array, Memory
@@ -17,7 +17,7 @@ from tensorcheck.words import counted
 
 def load_live(target: Any, selection: Selection, names_parameters: bool = True) -> Combined:
     """Describes an object's arrays. Raises TypeError for what cannot be read, unless the selection leaves it out."""
-    found, arrays = Found(target, names_parameters), dict[str, Array]()
+    found, arrays = NamedArrays(target, names_parameters), dict[str, Array]()
     loans: set[tuple[Library, int | None]] = set()
     for name, x in found.arrays.items():
         try:

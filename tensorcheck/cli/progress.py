@@ -3,14 +3,13 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from tensorcheck.cli.output import complain
+from tensorcheck.execution.run import Progress
 
 PATIENCE = 0.4  # seconds of reading before a bar appears; quicker jobs never import rich
-
-Progress = Callable[[int, int], None]
 
 
 class _Notices(logging.Handler):

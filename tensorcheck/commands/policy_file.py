@@ -99,8 +99,8 @@ def _policies_around() -> Iterator[str]:
         for folder in (os.sep.join(names[:depth]) + os.sep for depth in range(len(names), 0, -1)):
             if os.path.lexists(folder + OWN_FILE):
                 yield os.path.relpath(folder + OWN_FILE)
-            elif os.path.isfile(folder + PYPROJECT) and _has_a_section(path := os.path.relpath(folder + PYPROJECT)):
-                yield path
+            elif os.path.isfile(folder + PYPROJECT) and _has_a_section(os.path.relpath(folder + PYPROJECT)):
+                yield os.path.relpath(folder + PYPROJECT)
             if os.path.lexists(folder + ".git"):
                 break
 
@@ -126,8 +126,8 @@ def load(
     source: str | Policy | None,
     strict: bool | None,
     ignore: Iterable[str],
-    cast: str | None,
-    like: str | None,
+    cast: str | None = None,
+    like: str | None = None,
     base: str | None = None,
 ) -> Policy:
     """Gives the policy of a job. `source` is a policy or its file, and the other arguments win over it."""
@@ -149,7 +149,7 @@ def load(
 
 
 def for_comparisons(ignore: Iterable[str]) -> Policy:
-    """Gives the policy of `diff`, which reads no file, and may ignore any rule."""
+    """Gives the policy of `diff` and `probe`, which read no file, and may ignore any rule."""
     return Policy(ignores=_ignores(ignore, RULES))
 
 

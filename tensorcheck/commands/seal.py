@@ -45,9 +45,9 @@ def seal(path: str, place: str, policy: Policy, force: bool, reader: Reader) -> 
     """Scans and seals. One pass does both, so the bytes that passed are the bytes that are sealed."""
     scanner, paths = Scanner(reader, Cache(None), Selection(), policy), _files_of(path)
     scanner.manifest = Manifest(replaced_seal=locate(place))
-    sizes = list(map(_size_of, paths))
-    total = sum(sizes)
-    for file, size in zip(paths, sizes, strict=True):
+    sizes = {file: _size_of(file) for file in paths}
+    total = sum(sizes.values())
+    for file, size in sizes.items():
         scanner.manifest.note(locate(file), new_block_bytes=block_bytes_for(size, total))
     scan = scanner.report(scanner.scan_paths([path]))
     report = SealReport(**{field.name: getattr(scan, field.name) for field in fields(ScanReport)})

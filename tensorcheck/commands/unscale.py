@@ -11,7 +11,7 @@ from tensorcheck import devices
 from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.checkpoints.combine import Combined, load_all
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.commands.unscale_output import Output
+from tensorcheck.commands.unscale_output import UnscaleOutput
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import as_array, blank, thread_buffer, zeros
 from tensorcheck.devices.workspace import Box
@@ -53,11 +53,12 @@ class _Unscaled(NamedTuple):
 
 def unscale(source: str, target: str, scale: float, reader: Reader) -> UnscaleReport:
     """Writes `target` whether or not anything overflows, unless the source is damaged."""
-    inputs, reader = load_all([source], Selection()), replace(reader, threads=min(reader.threads, MAX_WORKERS))
+    inputs = load_all([source], Selection())
+    reader = replace(reader, threads=min(reader.threads, MAX_WORKERS))
     findings, tensors = list(inputs.findings), list[Tensor]()
     _refuse_what_is_skipped(inputs)
     if inputs.is_sound:
-        output = Output(source, target, inputs)
+        output = UnscaleOutput(source, target, inputs)
         _check(inputs.readable, reader.device)
         reader.meter.total = sum(tensor.size for tensor in inputs.readable)
         with suppress(Abandoned), output.opened() as create:

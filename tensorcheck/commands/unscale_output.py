@@ -26,7 +26,7 @@ from tensorcheck.storage.outputs import write_file, write_folder
 Creator = Callable[[str], AbstractContextManager[BinaryIO]]
 
 
-class Output:
+class UnscaleOutput:
     """OUT: a file for a file, and a new folder for a folder or an index, unless that is one file to convert."""
 
     def __init__(self, source: str, target: str, inputs: Combined) -> None:

@@ -25,7 +25,7 @@ def library_of(kind: type) -> Library:
 
 
 def as_array(x: Any) -> Array:
-    """For a caller that waits for its own work. Raises TypeError, with the reason, for anything that cannot be read."""
+    """Describes x for a caller that waits for its own work. Raises TypeError, with the reason, if it cannot."""
     library = library_of(type(x))  # type: ignore[arg-type]
     array = library.view(x)
     if array.gpu is not None:
@@ -50,6 +50,6 @@ def is_a_piece(x: Any) -> bool:
 
 
 def places_of(xs: Sequence[Any]) -> Places | None:
-    """Gives None if they must be looked at one by one."""
+    """Says where many arrays now lie, or gives None if they must be looked at one by one."""
     libraries = list(map(library_of, set(map(type, xs))))
     return libraries[0].places(xs) if len(set(map(type, libraries))) == 1 else None

@@ -42,7 +42,7 @@ def _function(name: str, arity: int) -> Any:
 
 
 def call(name: str, *arguments: Any) -> None:
-    """Every argument is an integer or a pointer."""
+    """Calls a function of the driver. Every argument is an integer or a pointer."""
     if status := _function(name, len(arguments))(*arguments):
         raise DeviceError(f"CUDA failed in {name}: {_explain(_library(), status)}")
 
@@ -97,7 +97,7 @@ def gpus() -> list[Gpu]:
 
 
 def gpu_holding(address: int) -> Gpu:
-    """An empty array may have no address, and then any GPU will do."""
+    """Gives the GPU of an address. An empty array may have none, and then any GPU will do."""
     return gpu(get("cuPointerGetAttribute", POINTER_DEVICE_ORDINAL, address) if address else 0)
 
 

@@ -69,7 +69,7 @@ class Torch(Library):
         return result, result.data_ptr()
 
     def flat_arrays(self, xs: list[Any]) -> FlatArrays | None:
-        """A model has a thousand gradients, and a GPU unscales each in less time than `view` takes."""
+        """Describes all at once, since a GPU unscales each of a thousand gradients in less time than `view` takes."""
         tensor = self.torch.Tensor
         try:
             addresses, dtypes = list(map(tensor.data_ptr, xs)), [self.dtypes.get(x.dtype) for x in xs]

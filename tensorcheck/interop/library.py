@@ -32,7 +32,7 @@ class Places(NamedTuple):
 class Library(ABC):
     @abstractmethod
     def view(self, x: Any) -> Array:
-        """Raises TypeError, with the reason, if x cannot be read."""
+        """Describes x's memory. Raises TypeError, with the reason, if x cannot be read."""
 
     @abstractmethod
     def new(self, like: Array, dtype: DType, shape: tuple[int, ...]) -> tuple[Any, int]:
@@ -43,11 +43,11 @@ class Library(ABC):
         return None
 
     def places(self, xs: Sequence[Any]) -> Places | None:
-        """Far quicker than `view`, for many arrays that are looked at again and again."""
+        """Says where many arrays now lie, far more quickly than `view` does, or gives None if it cannot."""
         return None
 
     def parts(self, x: Any) -> dict[str, Any]:
-        """Its values are the part that has no name."""
+        """Gives the plain arrays of which x is made, by name. Its values are the part that has none."""
         return {"": x}
 
     def is_a_piece(self, x: Any) -> bool:

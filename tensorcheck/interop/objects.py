@@ -27,7 +27,7 @@ REGISTRIES = "_parameters", "_buffers", "_modules"  # of a torch module
 Children = Iterable[tuple[Any, Any]]
 
 
-class Found:
+class NamedArrays:
     """The arrays of an object, named by their keys joined with dots, as in a file to which it was saved.
 
     An object of an unknown kind is among them too, so that it is refused by name and never passed over.
@@ -75,7 +75,7 @@ class Found:
                 self._visit(_joined(name, key), child, above)
 
     def _add(self, name: str, x: Any) -> None:
-        """The keys `a.b`, and `b` within `a`, give one name."""
+        """Adds an array, with a number if its name is taken, as the keys `a.b`, and `b` within `a`, give one name."""
         if name in self.arrays:
             name = next(f"{name}#{number}" for number in count(2) if f"{name}#{number}" not in self.arrays)
         self.arrays[name] = x
@@ -128,7 +128,7 @@ class Found:
                 yield (told or names.get(id(parameter), number)) if self.names_parameters else number, parameter
 
 
-class Parameters(Found):
+class NamedParameters(NamedArrays):
     """Takes the parameters of modules and optimizers, in place of their state."""
 
     def _tensors_of(self, module: Any) -> Any:

@@ -72,7 +72,7 @@ def _pair(x: Any, target: Any) -> tuple[Argument, Argument]:
 
 
 def _divisor(reduction: str, x: Argument) -> int | None:
-    """The mean of nothing is 0, like its sum."""
+    """Gives what the sum is divided by, or None for no reduction. The mean of nothing is 0, like its sum."""
     if reduction not in REDUCTIONS:
         raise ValueError(f"unknown reduction {reduction!r}; choose from {', '.join(REDUCTIONS)}")
     batch = x.shape[0] if x.shape else 1

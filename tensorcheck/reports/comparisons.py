@@ -37,13 +37,14 @@ def diff_lines(report: DiffReport, view: View) -> Iterator[str]:
     weights = [pair for pair in pairs if pair.is_quantised and pair.name not in targets]
     weights += (pair for pair in report.decoded if every or (not pair.allowed if quiet else pair.changed))
     yield from capped_lines(("weight", "dtype", "rel L2", "SNR dB", "bits", "max abs"), weights, _weight_row, 2, every)
+    every_layer = every or len(report.by_layer) <= MAX_LAYERS
     if weights and not quiet:
         heading = "weights", "rel L2", "SNR dB", "bits"
-        yield from capped_lines(("layer", *heading), report.by_layer, _group_row, 1, every or _are_few(report.by_layer))
+        yield from capped_lines(("layer", *heading), report.by_layer, _group_row, 1, every_layer)
         yield from capped_lines(("kind", *heading), report.by_kind, _group_row, 1, every)
     elif plain and not quiet and not targets and any(layer.tensors > 2 for layer in report.by_layer):
         rows = [_group_row(layer)[:3] for layer in report.by_layer]
-        yield from capped_lines(("layer", "tensors", "rel L2"), rows, tuple, 1, every or _are_few(rows))
+        yield from capped_lines(("layer", "tensors", "rel L2"), rows, tuple, 1, every_layer)
     reshaped = [f"{a.name}  {described(a)} in A, {described(b)} in B" for a, b in report.reshaped]
     for title, names in (("reshaped", reshaped), ("only in A", report.only_in_a), ("only in B", report.only_in_b)):
         yield from capped_lines((title,), sorted(names, key=natural), lambda name: (printable(name),), 1, every)
@@ -83,10 +84,6 @@ def distance_of(part: TensorDiff | GroupDiff) -> float | str:
 
 def _distance(part: TensorDiff | GroupDiff) -> str:
     return FROM_ZERO if part.was_zero else percent(part.rel_l2)
-
-
-def _are_few(layers: Sequence[object]) -> bool:
-    return len(layers) <= MAX_LAYERS
 
 
 def _merge_summary(report: DiffReport) -> str:

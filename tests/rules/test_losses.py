@@ -33,7 +33,7 @@ HEALTHY = {
 
 
 def empty_curve():
-    return Curve(policy_file.load(None, None, [], None, None).everywhere)
+    return Curve(policy_file.load(None, None, []).everywhere)
 
 
 def growing(losses, every=1, norms=None):

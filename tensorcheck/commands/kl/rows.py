@@ -58,7 +58,7 @@ def compare_rows(
     widest = plan.TILE_BYTES * max((groups(pair[0].shape[-1], plan.room(pair)) for pair in pairs), default=1)
     tiles = (tile for pair in pairs for tile in _cut(reader.in_row_order(*pair)))
     for name, results in groupby(reader.map(work, tiles, widest), lambda result: result[0].name):
-        rows = _Rows(*named[name], kind, tally)
+        rows = _RowSummariser(*named[name], kind, tally)
         for records in _chunks(record for _, record in results):
             kept = _values(mask, rows.done, len(records)) != 0 if mask else np.ones(len(records), bool)
             rows.add(records, kept)
@@ -131,7 +131,7 @@ def _slack(tensor: Tensor, kind: KlInput) -> float:
     return max(1e-3, last_place + tensor.shape[-1] * tensor.dtype.smallest / 2 if kind == "probs" else 8 * last_place)
 
 
-class _Rows:
+class _RowSummariser:
     """Sums up the KL of each row of one pair of tensors."""
 
     def __init__(self, x: Tensor, y: Tensor, kind: KlInput, tally: Divergences) -> None:

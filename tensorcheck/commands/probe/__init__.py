@@ -37,7 +37,7 @@ COARSEST = 0.3  # the relative error of a weight that a sound quantisation may h
 
 
 def probe(model: Any, reference: Any, options: ProbeOptions, ignore: Sequence[str], reader: Reader) -> ProbeReport:
-    """Each is a path or a live module. A saved model is scanned first, since a run does not use every value."""
+    """Probes a path or a live module. A saved model is scanned first, since a run does not use every value."""
     if reference is None and (options.adapter or options.max_mean is not None):
         raise OptionError(f"{'--adapter' if options.adapter else '--max-mean'} goes only with --against")
     policy = policy_file.for_comparisons(ignore)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorcheck import devices
-from tensorcheck.commands.probe.lazy import Store
+from tensorcheck.commands.probe.lazy import LazyValues
 from tensorcheck.execution.run import Reader
 from tensorcheck.execution.tracing import interception
 from tensorcheck.execution.tracing.modules import ModuleTotals
@@ -28,7 +28,7 @@ class Arguments(NamedTuple):
 OnLayer = Callable[[str, Callable[..., Any], Any, Arguments], Any]  # takes a name, the call, a module and its arguments
 
 
-class Watched(NamedTuple):
+class WatchedRun(NamedTuple):
     output: Any
     origin: Origin | None
     modules: tuple[ModuleStatistics, ...]
@@ -40,7 +40,7 @@ class Runnable:
     """A module, and the store of its lazy weights. That of a live module stays empty."""
 
     module: Any
-    store: Store
+    store: LazyValues
     dtype: Any = None  # in which it takes floats, unless those are left as they are
 
     @cached_property
@@ -90,7 +90,7 @@ class Runnable:
             interception.end(intercept)
             self.store.release()
 
-    def watch(self, arguments: Arguments, reader: Reader) -> Watched:
+    def watch(self, arguments: Arguments, reader: Reader) -> WatchedRun:
         """Runs it as a `Tracer` with statistics does."""
         layers: dict[str, None] = {}
 
@@ -108,7 +108,7 @@ class Runnable:
             recorder.close()
         log, totals = recorder.take_log(), ModuleTotals()
         totals.add(log)
-        return Watched(output, next(first_faults(log, has_ranks=False), None), totals.statistics(), list(layers))
+        return WatchedRun(output, next(first_faults(log, has_ranks=False), None), totals.statistics(), list(layers))
 
 
 def outer_names(name: str) -> Iterator[str]:

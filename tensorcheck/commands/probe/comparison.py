@@ -18,8 +18,8 @@ LEAST_VOCABULARY = 256
 LEAST_CHANGE = 1e-3  # as a share of its output, that a block is taken to add
 
 
-class Comparison:
-    """`base` is the reference without its adapter, if it has one."""
+class LayerComparison:
+    """Compares a model with its reference, layer by layer. `base` is the reference without its adapter, if any."""
 
     def __init__(self, model: Runnable, reference: Runnable, base: Runnable | None) -> None:
         self.model, self.reference, self.base = model, reference, base
@@ -128,7 +128,7 @@ def _rows(x: Any) -> Any:
 
 
 def _share_along(x: Any, direction: Any) -> float:
-    """Every token counts alike."""
+    """Gives how much of the direction x has, as the median over the tokens."""
     x, direction = _rows(x), _rows(direction)
     squares = direction.square().sum(-1)
     return float(((x * direction).sum(-1) / squares)[squares > 0].median())

@@ -60,13 +60,14 @@ def _noise(*shape: int) -> Any:
 
 
 def _token_ids(config: Any) -> Any:
-    """Keeps clear of both ends of the vocabulary, where tokens stand for padding or for pictures."""
+    """Gives random tokens, clear of both ends of the vocabulary, where they stand for padding or for pictures."""
     size = _setting(config, ["vocab_size"], ["text_config", "decoder"], 4)
     length = min(TOKENS, longest_text(config) or TOKENS)
     ids = torch.randint(
         size // 4, max(size // 2, size // 4 + 1), (1, length), generator=torch.Generator().manual_seed(0)
     )
-    if isinstance(end := _setting(config, ["eos_token_id"], ["text_config"]), int) and 0 <= end < size:
+    end = _setting(config, ["eos_token_id"], ["text_config"])
+    if isinstance(end, int) and 0 <= end < size:
         ids[0, -1] = end  # at which some heads look
     return ids
 
@@ -103,7 +104,7 @@ def _signals(name: str, config: Any) -> Iterator[Any]:
 
 
 def _of_diffusers(config: Any, takes: Any) -> Iterator[Inputs]:
-    """A denoiser takes latents, a time and its conditions, and an autoencoder a picture or a film."""
+    """Gives latents, a time and conditions for a denoiser, and a picture or a film for an autoencoder."""
 
     def first(*names: str, default: Any = None) -> Any:
         value = _setting(config, names, (), default)

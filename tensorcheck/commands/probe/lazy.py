@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 SMALL_VALUES = 1 << 14  # a tensor of no more is kept in memory
 
 
-class Store:
+class LazyValues:
     """Holds the values of one model's lazy tensors, on its device, until they are released."""
 
     def __init__(self, device: str) -> None:
@@ -63,11 +63,13 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
 
     make: Callable[[], Any]
     rounding: float
-    store: Store
+    store: LazyValues
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, like: Any, make: Callable[[], Any], rounding: float, store: Store, device: Any = "cpu") -> Self:
+    def __new__(
+        cls, like: Any, make: Callable[[], Any], rounding: float, store: LazyValues, device: Any = "cpu"
+    ) -> Self:
         lazy: Self = torch.Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), dtype=like.dtype, device=device
         )
@@ -108,7 +110,7 @@ def _noted(operation: Any, given: Any, lazies: list[Lazy]) -> Any:
     return tree_map_only(torch.Tensor, lambda x: Lazy(x, partial(make, next(places)), rounding, store, device), results)
 
 
-def _made(given: Any, store: Store) -> Any:
+def _made(given: Any, store: LazyValues) -> Any:
     return tree_map_only(torch.Tensor, lambda x: x.make() if isinstance(x, Lazy) else x.to(store.device), given)
 
 

@@ -30,7 +30,7 @@ def library_at_work(what: str) -> Iterator[None]:
         raise TensorcheckError(f"{what}: {said_by(error)}") from None
 
 
-class Loaded(NamedTuple):
+class LoaderReport(NamedTuple):
     """What a loader says of a state dict."""
 
     missing: list[str]
@@ -48,7 +48,7 @@ class Architecture(ABC):
         """Gives tensors without values, under the names and shapes with which the library saves such a model."""
 
     @abstractmethod
-    def try_loading(self, state: dict[str, Any]) -> Loaded:
+    def try_loading(self, state: dict[str, Any]) -> LoaderReport:
         """Says what the loader makes of a state dict. It takes no memory for the weights that are missing."""
 
     @abstractmethod
@@ -56,7 +56,7 @@ class Architecture(ABC):
 
 
 def architecture_of(stated: dict[str, Any], folder: str, gguf_file: str | None) -> Architecture:
-    """`stated` is the config as the checkpoint has it, and `folder` holds the copy."""
+    """Chooses the library. `stated` is the config as the checkpoint has it, and `folder` holds the copy."""
     if "_class_name" in stated:
         return _OfDiffusers(stated, folder)
     return _OfTransformers(stated, folder, gguf_file)
@@ -80,7 +80,7 @@ class _OfTransformers(Architecture):
             self.config = self.config.get_text_config()
 
     def _by_its_config(self, name: str | None, generates: bool) -> Any:
-        """Old configs name classes that have since been renamed, such as `T5WithLMHeadModel`, or name none."""
+        """Chooses the class if the config names none, or one that has been renamed, such as `T5WithLMHeadModel`."""
         with_heads = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         has_a_head = generates or re.search("LMHead|CausalLM|Generation", name or "")
         for mapping in with_heads if has_a_head else [transformers.MODEL_MAPPING]:
@@ -95,13 +95,13 @@ class _OfTransformers(Architecture):
         state = {name: x for name, x in model.state_dict().items() if name not in model.all_tied_weights_keys}
         return dict(revert_weight_conversion(model, state))
 
-    def try_loading(self, state: dict[str, Any]) -> Loaded:
+    def try_loading(self, state: dict[str, Any]) -> LoaderReport:
         try:
             _, info = self._from_pretrained(state, torch.float32, device_map={"": "meta"})
         except NotImplementedError:  # a few look at a value while they load
             _, info = self._from_pretrained(state, torch.float32)
         misshapen = {name: _shapes(stored, wanted) for name, stored, wanted in sorted(info["mismatched_keys"])}
-        return Loaded(sorted(info["missing_keys"]), sorted(info["unexpected_keys"]), misshapen)
+        return LoaderReport(sorted(info["missing_keys"]), sorted(info["unexpected_keys"]), misshapen)
 
     def load(self, state: dict[str, Any], dtype: Any) -> Any:
         return self._from_pretrained(state, dtype)[0]
@@ -126,11 +126,11 @@ class _OfDiffusers(Architecture):
     def expected(self) -> dict[str, Any]:
         return dict(self._empty().state_dict())
 
-    def try_loading(self, state: dict[str, Any]) -> Loaded:
+    def try_loading(self, state: dict[str, Any]) -> LoaderReport:
         model, state = self._empty(), dict(state)
         model._fix_state_dict_keys_on_load(state)
         wanted, ignored = model.state_dict(), model._keys_to_ignore_on_load_unexpected or ()
-        return Loaded(
+        return LoaderReport(
             [name for name in wanted if name not in state],
             [name for name in state if name not in wanted and not any(re.search(own, name) for own in ignored)],
             {

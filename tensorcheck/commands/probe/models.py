@@ -10,8 +10,8 @@ import torch
 
 from tensorcheck.commands.probe import language
 from tensorcheck.commands.probe.blocks import Arguments, Runnable
-from tensorcheck.commands.probe.comparison import Comparison
-from tensorcheck.commands.probe.lazy import Store
+from tensorcheck.commands.probe.comparison import LayerComparison
+from tensorcheck.commands.probe.lazy import LazyValues
 from tensorcheck.commands.probe.options import ProbeOptions
 from tensorcheck.commands.probe.saved import SavedModel
 from tensorcheck.commands.probe.trial import IsKept, Trial
@@ -24,7 +24,7 @@ from tensorcheck.rules.descriptions import TOKENIZER_DIFFERS
 
 
 def probe_one(model: Any, reference: Any, options: ProbeOptions, reader: Reader, is_kept: IsKept) -> ProbeReport:
-    """Each is a `SavedModel` or a module. What stops the work is listed, and makes the report incomplete."""
+    """Probes a `SavedModel` or a module. What stops the work is listed, and makes the report incomplete."""
     path = model.path if isinstance(model, SavedModel) else None
     findings: list[Finding] = []
     gaps: list[NotChecked] = []
@@ -78,13 +78,13 @@ def _run(trial: Trial, model: Any, reference: Any, options: ProbeOptions) -> Non
 
 @contextmanager
 def _runnable(model: Any, dtype: Any, adapter: str | None = None) -> Iterator[Runnable]:
-    """A live module runs where it lies and in its own dtypes, and gets its modes back."""
+    """Readies a model to run. A live module stays where it lies and in its own dtypes, and gets its modes back."""
     if isinstance(model, SavedModel):
         yield model.runnable(dtype, adapter)
         return
     if adapter:
         raise TensorcheckError("an adapter can be applied only to a reference that is saved")
-    store = Store(next((x.device for x in chain(model.parameters(), model.buffers())), "cpu"))
+    store = LazyValues(next((x.device for x in chain(model.parameters(), model.buffers())), "cpu"))
     store.rounding = {name: torch.finfo(x.dtype).eps / 4 for name, x in model.named_parameters() if x.dtype in FLOATS}
     modes = {module: module.training for module in model.modules()}
     try:
@@ -95,8 +95,8 @@ def _runnable(model: Any, dtype: Any, adapter: str | None = None) -> Iterator[Ru
 
 
 @contextmanager
-def _comparison(runnable: Runnable, model: Any, reference: Any, options: ProbeOptions) -> Iterator[Comparison]:
-    """Layers are compared in F32, so that `--dtype` shows only in the outputs."""
+def _comparison(runnable: Runnable, model: Any, reference: Any, options: ProbeOptions) -> Iterator[LayerComparison]:
+    """Readies both sides to be compared. That is done in F32, so that `--dtype` shows only in the outputs."""
     if isinstance(reference, SavedModel):
         for finding in reference.findings():
             if finding.severity == "error":
@@ -104,7 +104,7 @@ def _comparison(runnable: Runnable, model: Any, reference: Any, options: ProbeOp
     if runnable.dtype not in (None, torch.float32):
         runnable = model.runnable(torch.float32)
     with _runnable(reference, torch.float32, options.adapter) as wanted:
-        yield Comparison(runnable, wanted, reference.runnable(torch.float32) if options.adapter else None)
+        yield LayerComparison(runnable, wanted, reference.runnable(torch.float32) if options.adapter else None)
 
 
 def _arguments_of(inputs: Any) -> Arguments:

@@ -20,7 +20,7 @@ from tensorcheck.commands.diff.adapter import Adapter, NotUnderstoodError
 from tensorcheck.commands.diff.changes import Change
 from tensorcheck.commands.probe import documents
 from tensorcheck.commands.probe.blocks import Runnable
-from tensorcheck.commands.probe.lazy import Store
+from tensorcheck.commands.probe.lazy import LazyValues
 from tensorcheck.commands.probe.libraries import FROM_FILES, Architecture, architecture_of, library_at_work
 from tensorcheck.commands.probe.weights import Weights
 from tensorcheck.dtypes import F32
@@ -64,7 +64,7 @@ class SavedModel:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """Gives None if it has none."""
+        """Loads its tokenizer, or else the reference's. It is None if neither has one."""
         name = self.folder.own_name
         source = self.folder.parent / name.replace(TEXT_ENCODER, "tokenizer") if TEXT_ENCODER in name else self.folder
         is_gguf = self.checkpoint.is_gguf
@@ -83,7 +83,7 @@ class SavedModel:
 
     def findings(self) -> list[Finding]:
         """Asks the library's loader what is wrong."""
-        architecture, state = self.architecture, self._state(Store(self.device), None)
+        architecture, state = self.architecture, self._state(LazyValues(self.device), None)
         try:
             return list(load_findings(self.path, *architecture.try_loading(state)))
         except TensorcheckError:
@@ -94,14 +94,14 @@ class SavedModel:
             return [LOAD_MISMATCH.finding(f"The loader raises {said_by(error)}", self.path)]
 
     def runnable(self, dtype: Any, adapter: str | None = None) -> Runnable:
-        store = Store(self.device)
+        store = LazyValues(self.device)
         state = self._state(store, adapter)
         with library_at_work("it cannot be loaded"), torch.no_grad():
             module = self.architecture.load(state, dtype)
             store.settle(module)
         return Runnable(module, store, dtype)
 
-    def _state(self, store: Store, adapter: str | None) -> dict[str, Any]:
+    def _state(self, store: LazyValues, adapter: str | None) -> dict[str, Any]:
         weights, quantised = Weights(self.reader, store), self.checkpoint.quantised
         if quantised.undecoded:
             cause = next(filter(None, quantised.undecoded.values()), "a sibling that is at fault")
@@ -147,7 +147,7 @@ class SavedModel:
         return [(part if part.count == stored.count else _renamed(stored, part), stored) for part, stored in pairs]
 
     def _with_conv_1d_turned(self, state: dict[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Some quantisers transpose GPT-2's layers. Shapes decide, as other models share the names."""
+        """Turns back GPT-2's layers if a quantiser transposed them. Shapes decide, as other models share the names."""
         names = [
             name for name, tensor in tensors.items() if isinstance(tensor.encoding, Matrix) and CONV_1D.search(name)
         ]

@@ -13,8 +13,8 @@ from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.kl import DEFAULT_MAX_MEAN
 from tensorcheck.commands.kl.rows import compare_rows
 from tensorcheck.commands.probe import language
-from tensorcheck.commands.probe.blocks import Arguments, Runnable, Watched, outer_names
-from tensorcheck.commands.probe.comparison import Comparison, first_float, floats_of, relative_error
+from tensorcheck.commands.probe.blocks import Arguments, Runnable, WatchedRun, outer_names
+from tensorcheck.commands.probe.comparison import LayerComparison, first_float, floats_of, relative_error
 from tensorcheck.commands.probe.inputs import inputs_for
 from tensorcheck.commands.probe.libraries import library_at_work
 from tensorcheck.errors import TensorcheckError, said_by
@@ -42,7 +42,7 @@ class Trial:
     findings: list[Finding] = field(default_factory=list)
     gaps: list[NotChecked] = field(default_factory=list)
     arguments: Arguments = field(init=False)  # on which it has run
-    watched: Watched = field(init=False)
+    watched: WatchedRun = field(init=False)
 
     def run(self, candidates: Iterable[Arguments]) -> None:
         """Runs it on the first of some arguments that it takes."""
@@ -75,7 +75,7 @@ class Trial:
             length = counted(sample.tokens.numel(), "token")
             self.facts = replace(self.facts, inputs=f"{length} of {sample.name}")
             if sample.is_cut and text is not None:
-                self._list(f"the text after its first {length}")
+                self._note_unchecked(f"the text after its first {length}")
             logits = _logits(self.watched.output)
             score = language.score(module, tokenizer, self.arguments.kwargs, sample.tokens, logits)
             if score:
@@ -92,7 +92,7 @@ class Trial:
         self.run(_named(inputs_for(module, None)))
         if "input_ids" in self.arguments.kwargs:
             cause = "no sample fits its tokenizer; give --text" if tokenizer else "it has no tokenizer"
-            self._list(f"its loss: {cause}")
+            self._note_unchecked(f"its loss: {cause}")
 
     def judge_activations(self) -> None:
         found = findings_of(self.watched.origin, None, self.watched.modules)
@@ -100,7 +100,7 @@ class Trial:
         ran = {name for module in self.watched.modules for name in (module.name, *outer_names(module.name))}
         idle = [name for name in self.model.candidates if name in self.model.blocks and name not in ran]
         if outermost := [name for name in idle if self.model.blocks.isdisjoint(outer_names(name))]:
-            self._list(f"{listed(outermost)}, which these inputs do not reach")
+            self._note_unchecked(f"{listed(outermost)}, which these inputs do not reach")
 
     def judge_ending(self, tokenizer: Any, stops: Collection[int] | None) -> None:
         """Asks a sound chat model what follows a finished answer."""
@@ -121,8 +121,8 @@ class Trial:
             problem = f"It ends a finished answer with {ending.token} ({ending.id}), on which no config stops"
             self.findings.append(EOS_MISMATCH.finding(problem, self.path))
 
-    def compare(self, comparison: Comparison, max_mean: float | None) -> None:
-        """With `max_mean`, no layer is judged."""
+    def compare(self, comparison: LayerComparison, max_mean: float | None) -> None:
+        """Judges the layers and the outputs against the reference's. With `max_mean`, only the mean KL is judged."""
         with library_at_work("the reference does not run on the same inputs"):
             output, weighed = comparison.run(placed(self.arguments, comparison.reference))
         wanted, own = _logits(output), _logits(self.watched.output)
@@ -146,7 +146,7 @@ class Trial:
             raise TensorcheckError("--max-mean needs logits, which it does not give")
         found = None
         if max_mean is None and _is_rotated(weighed, error):
-            self._list("its layers one by one: their hidden states are rotated against the reference's")
+            self._note_unchecked("its layers one by one: their hidden states are rotated against the reference's")
         elif max_mean is None:
             found = self._first_wrong(weighed)
         if not found and (kl or max_mean is None):
@@ -192,7 +192,7 @@ class Trial:
             kind = type(self.model.candidates[name]).__name__
             yield Layer(name=name, kind=kind, peak=max(peaks, default=None), headroom=headroom if peaks else None)
 
-    def _list(self, what: str) -> None:
+    def _note_unchecked(self, what: str) -> None:
         self.gaps.append(NotChecked(path=self.path, reason=what, blocking=False))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensorcheck.commands.diff.changes import Change, LowRank
-from tensorcheck.commands.probe.lazy import SMALL_VALUES, Lazy, Store
+from tensorcheck.commands.probe.lazy import SMALL_VALUES, Lazy, LazyValues
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F32, Kind
@@ -30,7 +30,7 @@ LEAST_QUANTISED_ERROR = 0.03  # which FP8 has, and 8 bits with one scale for a w
 class Weights:
     """Reads for one model. Floats come as F32, which holds every narrower kind exactly."""
 
-    def __init__(self, reader: Reader, store: Store) -> None:
+    def __init__(self, reader: Reader, store: LazyValues) -> None:
         self.reader, self.store = reader, store
         self._small: dict[Tensor, Any] = {}
 
@@ -77,7 +77,8 @@ class Weights:
 
         def copy(device: Device, tile: Tile, x: Array) -> None:
             address = outs[tile.tensors[0]].data_ptr() + F32.size(tile.first)
-            with (workspace := device.workspace(1)):
+            workspace = device.workspace(1)
+            with workspace:
                 workspace.apply(COPY, [x], Box.whole(x), Array(address, F32, (x.count,), (F32.size(1),), gpu, None))
 
         # The reader has streams of its own. Torch's queued work may still use that memory, or may use it too early.

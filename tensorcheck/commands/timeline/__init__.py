@@ -6,7 +6,7 @@ from tensorcheck.checkpoints.load import load
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.follower import Follower
-from tensorcheck.commands.timeline.judge import Judge
+from tensorcheck.commands.timeline.judge import RunJudge
 from tensorcheck.commands.timeline.reading import recorded_by
 from tensorcheck.commands.timeline.saves import SaveFiles, find_saves
 from tensorcheck.errors import TensorcheckError
@@ -19,7 +19,7 @@ __all__ = ["Follower", "timeline"]
 
 
 def timeline(run: str, scanner: Scanner, loss: str | None = None) -> TimelineReport:
-    judge = Judge.of_a_folder(run, scanner.policy, loss, scanner.selection.skip_files)
+    judge = RunJudge.of_a_folder(run, scanner.policy, loss, scanner.selection.skip_files)
     folder, gaps = locate(run).path, list[NotChecked]()
     saves = find_saves(run, gaps)
     if not _has_steps(saves) and any(save.location.exists() for save in saves):

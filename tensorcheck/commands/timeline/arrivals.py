@@ -72,7 +72,8 @@ class Arrivals:
         numbered = [save for save in saves if save.place]
         earlier = {later.path: save for save, later in pairwise(numbered)}
         for save in new:
-            if (arrival := self.waiting[save.path]).looks_whole is None and now - arrival.since >= SETTLED:
+            arrival = self.waiting[save.path]
+            if arrival.looks_whole is None and now - arrival.since >= SETTLED:
                 arrival.looks_whole = _looks_whole(save, latest or earlier.get(save.path))
         return [save for save in new if now - self.waiting[save.path].since >= self.patience(save, numbered, latest)]
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.arrivals import Arrivals, Stamps, has_shrunk, stamps_of
-from tensorcheck.commands.timeline.judge import Judge
+from tensorcheck.commands.timeline.judge import RunJudge
 from tensorcheck.commands.timeline.order import in_order
-from tensorcheck.commands.timeline.reading import Reading
+from tensorcheck.commands.timeline.reading import SaveReading
 from tensorcheck.commands.timeline.saves import SaveFiles, find_saves
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import NotChecked
@@ -26,8 +26,8 @@ class Follower:
     def __init__(self, run: str, policy: Policy, loss: str | None = None, skip_files: Sequence[str] = ()) -> None:
         if is_url(run):
             raise TensorcheckError("only a run in a local folder can be followed")
-        self.run, self.arrivals, self.judge = run, Arrivals(), Judge.of_a_folder(run, policy, loss, skip_files)
-        self.seen: dict[str, Reading] = {}  # the latest at each path
+        self.run, self.arrivals, self.judge = run, Arrivals(), RunJudge.of_a_folder(run, policy, loss, skip_files)
+        self.seen: dict[str, SaveReading] = {}  # the latest at each path
         self.news: tuple[Step, ...] = ()
         self.waiting: tuple[str, ...] = ()
         self.stalled: list[str] = []  # of those, the ones that have just been found to make no progress
@@ -58,12 +58,12 @@ class Follower:
         """Whether a save has a file that has not been read. One that has only lost some is being deleted."""
         return path not in self.seen or not now.items() <= self.seen[path].stamps.items()
 
-    def is_final(self, reading: Reading) -> bool:
+    def is_final(self, reading: SaveReading) -> bool:
         """Whether a reading stands. A save that changed meanwhile is read again, as is a damaged one after a wait."""
         is_damaged = any(f.severity == "error" and POLICY_RULES[f.rule].is_damage for f in reading.findings)
         return self.arrivals.is_unchanged(reading.save) and not (is_damaged and self.arrivals.distrust(reading.save))
 
-    def add(self, readings: Sequence[Reading]) -> None:
+    def add(self, readings: Sequence[SaveReading]) -> None:
         """Adds saves, and forgets those that they replace: unfinished ones, and those from before the run went back."""
         if not readings:
             return

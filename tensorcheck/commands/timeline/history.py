@@ -5,8 +5,8 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from typing import NamedTuple
 
-from tensorcheck.commands.timeline.order import Placed
-from tensorcheck.commands.timeline.reading import UNREAD, Model
+from tensorcheck.commands.timeline.order import PlacedSave
+from tensorcheck.commands.timeline.reading import UNREAD, ModelNorms
 from tensorcheck.records import Finding, Suppressed
 from tensorcheck.rules import growth
 from tensorcheck.rules.catalog import each_save
@@ -15,8 +15,8 @@ from tensorcheck.rules.growth import BLOW_UP, Rise
 from tensorcheck.rules.losses import Curve
 from tensorcheck.rules.policy import Policy
 
-Key = tuple[str, bool]  # a weight's name, and whether it is FP8, which can be compared only with its like
-Streaks = dict[Key, list[Rise]]  # of the norms that have multiplied at each of the latest saves
+WeightKey = tuple[str, bool]  # a weight's name, and whether it is FP8, which can be compared only with its like
+Streaks = dict[WeightKey, list[Rise]]  # of the norms that have multiplied at each of the latest saves
 
 
 class Track:
@@ -25,16 +25,16 @@ class Track:
     def __init__(self, role: str) -> None:
         self.role = role
         self.shapes: dict[str, tuple[int, ...]] = {}  # at the latest save that had no error
-        self.first: dict[Key, float] = {}  # of each weight's norms
-        self.latest: dict[Key, float] = {}
+        self.first: dict[WeightKey, float] = {}  # of each weight's norms
+        self.latest: dict[WeightKey, float] = {}
         self.streaks: Streaks = {}
-        self.placed: Placed | None = None  # the save at which the streaks end
+        self.placed: PlacedSave | None = None  # the save at which the streaks end
 
-    def likeness(self, model: Model) -> float:
+    def likeness(self, model: ModelNorms) -> float:
         """The share of its weights that a model has."""
         return sum(weight.name in self.shapes for weight in model.weights) / max(len(self.shapes), 1)
 
-    def trends(self, model: Model) -> dict[Key, Trend]:
+    def trends(self, model: ModelNorms) -> dict[WeightKey, Trend]:
         """Gives one for each weight whose norm is known and finite."""
         keys = [(name, tensor.dtype.bits <= 8) for name, tensor in model.weights]
         tensors, norms = (weight.tensor for weight in model.weights), model.norms
@@ -42,7 +42,7 @@ class Track:
         trends = map(tuple.__new__, repeat(Trend), zip(tensors, model.paths, firsts, latest, norms, strict=True))
         return dict(compress(zip(keys, trends, strict=True), [UNREAD < norm < math.inf for norm in norms]))
 
-    def streaks_with(self, trends: Mapping[Key, Trend], placed: Placed, at: int, policy: Policy) -> Streaks:
+    def streaks_with(self, trends: Mapping[WeightKey, Trend], placed: PlacedSave, at: int, policy: Policy) -> Streaks:
         """Gives the streaks that a save begins or continues. `at` is its place in the run."""
         least_pace, steps = growth.pace(growth.least_factor(policy)), _steps_between(self.placed, placed)
         streaks: Streaks = {}
@@ -52,7 +52,9 @@ class Track:
                 streaks[key] = [*earlier, rise] if earlier and rise.speeds_up(earlier[-1], policy) else [rise]
         return streaks
 
-    def learn(self, trends: Mapping[Key, Trend], streaks: Streaks, failed: Container[object], placed: Placed) -> None:
+    def learn(
+        self, trends: Mapping[WeightKey, Trend], streaks: Streaks, failed: Container[object], placed: PlacedSave
+    ) -> None:
         """Remembers the norms of a save. One that has no place in the order only fills gaps.
 
         A tensor that has `failed` is held to the norm that it had before.
@@ -68,34 +70,36 @@ class Track:
             self.placed = placed
 
 
-def _steps_between(earlier: Placed | None, later: Placed) -> range | None:
+def _steps_between(earlier: PlacedSave | None, later: PlacedSave) -> range | None:
     if not earlier or earlier.step is None or later.step is None or later.step <= earlier.step:
         return None
     return range(earlier.step, later.step)
 
 
 class HistoryEntry(NamedTuple):
-    """A save beside those before it."""
+    """What comparing a save with those before it has found."""
 
-    placed: Placed
+    placed: PlacedSave
     tracks: Sequence[Track]  # one for each of its models
     findings: list[Finding]  # to which a later save may add
     suppressed: Sequence[Suppressed]
     culprits: list[tuple[Track, str]]
 
     @property
-    def models(self) -> Iterator[tuple[Track, Model]]:
+    def models(self) -> Iterator[tuple[Track, ModelNorms]]:
         return zip(self.tracks, self.placed.reading.models, strict=True)
 
 
 class History:
+    """Compares each save with those before it, in the order in which they are added."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.entries: list[HistoryEntry] = []
         self.tracks: dict[str, Track] = {}  # by each role that they have had
         self.curve = Curve(policy.everywhere)
 
-    def add(self, placed: Placed, compares: bool) -> None:
+    def add(self, placed: PlacedSave, compares: bool) -> None:
         """Adds the next save. Unless it `compares`, the order is in doubt, and each save stands by itself."""
         reading, tracks = placed.reading, self.tracks_for(placed)
         found: list[Finding] = []
@@ -145,7 +149,7 @@ class History:
         places = {rise.save for rise in rises if not growth.must_grow(rise.trend, self.policy)}
         return {self.entries[place].placed.step or 0 for place in places}
 
-    def tracks_for(self, placed: Placed) -> list[Track]:
+    def tracks_for(self, placed: PlacedSave) -> list[Track]:
         """Gives each model's track. One in a new role takes over a free track that has its weights."""
         models = placed.reading.models
         taken = {self.tracks[model.role] for model in models if model.role in self.tracks}

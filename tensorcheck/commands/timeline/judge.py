@@ -8,9 +8,9 @@ from tensorcheck.checkpoints.documents.files import TRAINER_STATE
 from tensorcheck.checkpoints.load import unless_read
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.history import History, HistoryEntry
-from tensorcheck.commands.timeline.losses import Loss, LossFinder
-from tensorcheck.commands.timeline.order import Placed, in_order
-from tensorcheck.commands.timeline.reading import UNREAD, Reading, SaveReader
+from tensorcheck.commands.timeline.losses import LossFinder, TrainingLoss
+from tensorcheck.commands.timeline.order import PlacedSave, in_order
+from tensorcheck.commands.timeline.reading import UNREAD, SaveReader, SaveReading
 from tensorcheck.commands.timeline.saves import SaveFiles
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.paths import join
@@ -30,24 +30,24 @@ from tensorcheck.words import listed
 UNSOUND = {FLUSHED_MOMENTS.name: "its optimizer state was rounded to zero", TENSORS_LOST.name: "it has lost weights"}
 
 
-class Judge:
+class RunJudge:
     """Keeps the saves of a run. Add to `readings` in any order. Only new ones are compared, if they come last."""
 
     def __init__(self, policy: Policy, finder: LossFinder | None = None) -> None:
         self.policy, self.finder, self.reader = policy, finder, SaveReader()
-        self.readings: list[Reading] = []
+        self.readings: list[SaveReading] = []
         self.curve = Curve(policy.everywhere)  # which a caller fills, for saves that hold no log
         self.history, self.is_sure = History(policy), True
 
     @classmethod
-    def of_a_folder(cls, run: str, policy: Policy, loss: str | None, skip_files: Sequence[str]) -> "Judge":
+    def of_a_folder(cls, run: str, policy: Policy, loss: str | None, skip_files: Sequence[str]) -> "RunJudge":
         """Gives one that looks for the loss in the folder's logs."""
         location = locate(run)
         if not location.is_folder() and location.is_file():
             raise TensorcheckError(f"{location.path} is a file; name the folder that holds a run's checkpoints")
         return cls(policy, LossFinder(run, loss, policy.everywhere, skip_files))
 
-    def read(self, saves: Sequence[SaveFiles], scanner: Scanner) -> list[Reading]:
+    def read(self, saves: Sequence[SaveFiles], scanner: Scanner) -> list[SaveReading]:
         return self.reader.read(saves, scanner, self.readings)
 
     def verdicts(self) -> "Verdicts":
@@ -59,23 +59,23 @@ class Judge:
             self.history.add(save, is_sure)
         return Verdicts(self.history, self._loss(saves))
 
-    def _loss(self, saves: Sequence[Placed]) -> Loss:
+    def _loss(self, saves: Sequence[PlacedSave]) -> TrainingLoss:
         """Takes the saves' own log, which is surely theirs, unless they have none or another is named."""
         if self.curve.log:
-            return Loss(self.curve)
+            return TrainingLoss(self.curve)
         own = self.history.curve
         if self.finder and (self.finder.name is not None or not own.log):
             return self.finder.find(saves)
         if not own.log:
-            return Loss(own)
+            return TrainingLoss(own)
         path = join(next(save.reading.save.path for save in reversed(saves) if save.reading.log), TRAINER_STATE)
-        return Loss(own, LossSource(name="loss", paths=(path,), unit="step", last=own.log[-1].step))
+        return TrainingLoss(own, LossSource(name="loss", paths=(path,), unit="step", last=own.log[-1].step))
 
 
 class Verdicts:
     """The verdict on each save of a history. `steps` has them in the order of its entries."""
 
-    def __init__(self, history: History, loss: Loss) -> None:
+    def __init__(self, history: History, loss: TrainingLoss) -> None:
         self.history, self.loss, self.curve, self.policy = history, loss, loss.curve, history.policy
         entries = history.entries
         readings = [entry.placed.reading for entry in entries]
@@ -126,7 +126,8 @@ class Verdicts:
         return self.steps[latest.reading]
 
     def _steps(self) -> Iterator[Step]:
-        entries, has_diverged, before, key_before = self.history.entries, False, -1.0, None
+        entries, has_diverged = self.history.entries, False
+        before, key_before = -1.0, None  # the previous save's place in the log, and among the saves
         inventories = [_inventory(entry, not self.doubtful) for entry in entries]
         for entry, incomplete in zip(entries, incomplete_saves(inventories), strict=True):
             placed, at = entry.placed, _step_in_the_log(entry.placed, self.curve.unit)
@@ -160,7 +161,7 @@ class Verdicts:
             learning_rate=logged.learning_rate if logged else None,
         )
 
-    def _weightless(self, reading: Reading) -> Finding | None:
+    def _weightless(self, reading: SaveReading) -> Finding | None:
         """Finds a save that has only training state. Such state without a step may be shared by all saves."""
         is_state = not reading.models and all(part.is_state for part in reading.save.parts)
         if self.has_models and is_state and reading.is_clean and (reading.save.place or reading.has_optimizer):
@@ -188,23 +189,23 @@ class Verdicts:
         if self.has_models and (not entry.tracks or is_of_other_models):
             yield "it lacks weights that the other saves have"
 
-    def _minds_the_loss(self, reading: Reading) -> bool:
+    def _minds_the_loss(self, reading: SaveReading) -> bool:
         """Whether the policy leaves the rule on for this save."""
         return bool(self.policy.judge([LOSS_DIVERGED.finding("", reading.save.path)])[0])
 
 
-def _step_in_the_log(placed: Placed, unit: str) -> float | None:
+def _step_in_the_log(placed: PlacedSave, unit: str) -> float | None:
     """Gives a save's place in the log, if that is known. A final model comes after all of it."""
     if placed.key is None:
         return None if placed.is_of_any_time else math.inf
     return placed.step if placed.unit == unit else None
 
 
-def _fullness(reading: Reading) -> tuple[bool, bool, int]:
+def _fullness(reading: SaveReading) -> tuple[bool, bool, int]:
     return reading.has_optimizer, reading.has_moments, len(reading.save.state)
 
 
-def _lacks_to_resume(reading: Reading, fullest: Reading) -> list[str]:
+def _lacks_to_resume(reading: SaveReading, fullest: SaveReading) -> list[str]:
     """Names the scheduler's and trainer's files that it lacks. Other state may differ from save to save."""
     needed = {kind: names[:1] for kind, names in fullest.save.state.items() if kind == CLOSING_FILE or "sched" in kind}
     return lacking(reading.save.state, needed)
@@ -229,6 +230,6 @@ def _is_cut(finding: Finding, documents: Container[str]) -> bool:
     return finding.cause is Cause.CUT_SHORT and (finding.rule != BAD_CONFIG.name or finding.path in documents)
 
 
-def _l2(reading: Reading) -> float | None:
+def _l2(reading: SaveReading) -> float | None:
     norms: Sequence[float] = [norm for model in reading.models for norm in model.norms]
     return math.hypot(*norms) if norms and UNREAD not in norms else None

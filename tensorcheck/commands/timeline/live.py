@@ -9,7 +9,7 @@ from tensorcheck import devices
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.live import load_live
 from tensorcheck.commands.scan.scanner import Scanner
-from tensorcheck.commands.timeline.judge import Judge
+from tensorcheck.commands.timeline.judge import RunJudge
 from tensorcheck.records.comparisons import TimelineReport
 from tensorcheck.rules import roles
 
@@ -21,7 +21,7 @@ def timeline_of_objects(objects: Mapping[Any, Any], scanner: Scanner, choice: de
     for step in objects:
         if not isinstance(step, Integral) or int(step) < 0:
             raise TypeError(f"the keys must be steps, as in {{100: state, 200: later_state}}, and {step!r} is none")
-    judge, before = Judge(scanner.policy), None
+    judge, before = RunJudge(scanner.policy), None
     for step in sorted(objects):
         live = _load(step, objects[step], scanner)
         if before and _addresses(live) and _addresses(live) == _addresses(before):

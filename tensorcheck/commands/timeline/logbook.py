@@ -11,8 +11,8 @@ from tensorcheck import system
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline import timeline
 from tensorcheck.commands.timeline.arrivals import stamps_of
-from tensorcheck.commands.timeline.judge import Judge
-from tensorcheck.commands.timeline.reading import Reading
+from tensorcheck.commands.timeline.judge import RunJudge
+from tensorcheck.commands.timeline.reading import SaveReading
 from tensorcheck.commands.timeline.saves import SaveFiles, save_at
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats.trainer_state import Recorded
@@ -26,15 +26,15 @@ from tensorcheck.storage.location import locate
 from tensorcheck.storage.urls import is_url
 
 
-class Known(NamedTuple):
+class KnownSave(NamedTuple):
     """A save that has been read, and has not been deleted or replaced."""
 
     step: int
-    reading: Reading
+    reading: SaveReading
     is_inherited: bool  # from before the run resumed
 
 
-class Checked(NamedTuple):
+class CheckedSave(NamedTuple):
     save: Step
     gaps: Sequence[NotChecked]
 
@@ -55,14 +55,14 @@ class Logbook:
     """
 
     def __init__(self, policy: Policy, scanning: Callable[[str], AbstractContextManager[Scanner]]) -> None:
-        self.policy, self.scanning, self.judge = policy, scanning, Judge(policy)
-        self.saves: dict[str, Known] = {}  # by their identities, in the order in which they were added
+        self.policy, self.scanning, self.judge = policy, scanning, RunJudge(policy)
+        self.saves: dict[str, KnownSave] = {}  # by their identities, in the order in which they were added
         self.origin: tuple[str, int] | None = None  # the path and the step from which the run resumed
 
     def log(self, entry: Logged) -> None:
         self.judge.curve.add(entry)
 
-    def add(self, path: str, step: int, is_inherited: bool = False) -> Checked:
+    def add(self, path: str, step: int, is_inherited: bool = False) -> CheckedSave:
         """Reads a finished save, unless it is unchanged since it was added, and judges it."""
         self._drop([reading for reading in self.judge.readings if _step_of(reading) > step])  # the run went back
         gaps: list[NotChecked] = []
@@ -82,14 +82,14 @@ class Logbook:
             raise ValueError(slip.reason.replace("--", "", 1))
         reading.stamps = stamps
         self.judge.readings.append(reading)
-        self.saves[identity(path)] = Known(step, reading, is_inherited)
+        self.saves[identity(path)] = KnownSave(step, reading, is_inherited)
         checked = self._checked(reading)
         if is_inherited or {finding.rule for finding in self.failures(checked.save)} != {INCOMPLETE_SAVE.name}:
             return checked
         self._drop(self._from_elsewhere(path))  # another run need not have saved the same files
         return self._checked(reading)
 
-    def resume(self, path: str, step: int, earlier: Mapping[int, str]) -> Checked:
+    def resume(self, path: str, step: int, earlier: Mapping[int, str]) -> CheckedSave:
         """Judges the save from which a run resumes, beside those of the `earlier` ones that pass."""
         self.origin = path, step
         for other_step, other in sorted(earlier.items()):
@@ -99,7 +99,7 @@ class Logbook:
                     self._drop([self.saves[identity(other)].reading])
         return self.add(path, step, is_inherited=True)
 
-    def preview(self, path: str, step: int, leaves_out: Callable[[str], bool] = lambda path: False) -> Checked:
+    def preview(self, path: str, step: int, leaves_out: Callable[[str], bool] = lambda path: False) -> CheckedSave:
         """Judges the files at a path as if they were the save of a step, and keeps no record of them."""
         gaps: list[NotChecked] = []
         save = save_at(path, step, gaps)
@@ -158,32 +158,32 @@ class Logbook:
             return _last_good(timeline(folder, scanner).steps, self.origin[1])
         return None
 
-    def _read(self, save: SaveFiles, step: int, gaps: Iterable[NotChecked], scanner: Scanner) -> Reading:
+    def _read(self, save: SaveFiles, step: int, gaps: Iterable[NotChecked], scanner: Scanner) -> SaveReading:
         (reading,) = self.judge.read([save], scanner)
         reading.recorded = Recorded(step)
         reading.gaps += gaps
         return reading
 
-    def _drop(self, readings: Sequence[Reading]) -> None:
+    def _drop(self, readings: Sequence[SaveReading]) -> None:
         """Takes saves out of the run, so that no other is compared with them."""
         self.judge.readings = [reading for reading in self.judge.readings if reading not in readings]
         self.saves = {path: known for path, known in self.saves.items() if known.reading not in readings}
 
-    def _from_elsewhere(self, path: str) -> list[Reading]:
+    def _from_elsewhere(self, path: str) -> list[SaveReading]:
         inherited = (known.reading for known in self.saves.values() if known.is_inherited)
         return [reading for reading in inherited if folder_of(reading.save.path) != folder_of(path)]
 
-    def _checked(self, reading: Reading) -> Checked:
-        return Checked(self.judge.verdicts().steps[reading], reading.gaps)
+    def _checked(self, reading: SaveReading) -> CheckedSave:
+        return CheckedSave(self.judge.verdicts().steps[reading], reading.gaps)
 
 
-def _step_of(reading: Reading) -> int:
+def _step_of(reading: SaveReading) -> int:
     assert reading.recorded
     return reading.recorded.step
 
 
-def _without_weights(path: str, step: int, gaps: Sequence[NotChecked]) -> Checked:
-    return Checked(Step(path=path, step=step, verdict="incomplete", l2=None, findings=()), gaps)
+def _without_weights(path: str, step: int, gaps: Sequence[NotChecked]) -> CheckedSave:
+    return CheckedSave(Step(path=path, step=step, verdict="incomplete", l2=None, findings=()), gaps)
 
 
 def _exists(path: str) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorcheck.checkpoints.select import path_matcher
 from tensorcheck.commands.timeline.logs import LogFiles
-from tensorcheck.commands.timeline.order import Placed
+from tensorcheck.commands.timeline.order import PlacedSave
 from tensorcheck.formats.logs import Log, Point, is_of_validation, words_of
 from tensorcheck.records import NotChecked
 from tensorcheck.records.comparisons import LossSource
@@ -32,7 +32,7 @@ LEARNING_RATE = re.compile(r"(\w+ )?(learning rate|lr( \w+){0,2})")
 Written = list[tuple[Location, list[Point]]]  # one series, by file
 
 
-class Loss(NamedTuple):
+class TrainingLoss(NamedTuple):
     curve: Curve  # which is empty if there is none
     source: LossSource | None = None
     gaps: Sequence[NotChecked] = ()
@@ -44,13 +44,13 @@ class LossFinder:
     def __init__(self, run: str, name: str | None, settings: Settings, skip_files: Sequence[str]) -> None:
         self.name, self.settings = name, settings
         self.files = LogFiles(locate(run), self._wants, path_matcher(skip_files), with_state=name is not None)
-        self._latest: tuple[object, Loss] | None = None  # with what it was made of
+        self._latest: tuple[object, TrainingLoss] | None = None  # with what it was made of
 
     def _wants(self, name: str) -> bool:
         is_chosen = self.name is not None and self.name.lower().endswith(name.lower())
         return is_chosen or "loss" in name.lower() or _is(GRAD_NORM, name) or _is(LEARNING_RATE, name)
 
-    def find(self, saves: Sequence[Placed]) -> Loss:
+    def find(self, saves: Sequence[PlacedSave]) -> TrainingLoss:
         unit = "step" if any(save.unit == "step" for save in saves) else "epoch"
         saved = [save.step for save in saves if save.unit == unit and save.step is not None]
         # Keras counts epochs from 0 in its logs, and from 1 in the names of its saves.
@@ -60,7 +60,7 @@ class LossFinder:
             self._latest = inputs, self._loss(*inputs)
         return self._latest[1]
 
-    def _loss(self, logs: Mapping[Location, Log], saved: Sequence[int], unit: str, lag: int) -> Loss:
+    def _loss(self, logs: Mapping[Location, Log], saved: Sequence[int], unit: str, lag: int) -> TrainingLoss:
         """Takes the first likely series that reaches `saved`, the saves' steps or epochs, behind which it may `lag`."""
         series = _series(logs)
         gaps = [NotChecked(path=at.path, reason=log.damage, blocking=True) for at, log in logs.items() if log.damage]
@@ -73,10 +73,10 @@ class LossFinder:
                 for step, loss in values.items():
                     curve.add(Logged(step + lag, loss, norms.get(step), rates.get(step)))
                 paths = tuple(file.path for file, _ in series[name])
-                return Loss(curve, LossSource(name=name, paths=paths, unit=unit, last=max(values) + lag), gaps)
+                return TrainingLoss(curve, LossSource(name=name, paths=paths, unit=unit, last=max(values) + lag), gaps)
         if reason := self._why_none(names, [name for name in series if "loss" in name.lower()]):
             gaps.append(NotChecked(path=self.files.top.path, reason=reason, blocking=self.name is not None))
-        return Loss(Curve(self.settings), None, gaps)
+        return TrainingLoss(Curve(self.settings), None, gaps)
 
     def _candidates(self, series: Mapping[str, Written]) -> list[str]:
         """Gives the names to try, the one with most points first. Overfitting raises a validation's loss."""

@@ -45,7 +45,7 @@ class Weight(NamedTuple):
     tensor: Tensor
 
 
-class Model(NamedTuple):
+class ModelNorms(NamedTuple):
     """The weights of one part of a save."""
 
     role: str
@@ -57,13 +57,13 @@ class Model(NamedTuple):
 
 
 @dataclass(eq=False)
-class Reading:
+class SaveReading:
     """What was found in one save by itself."""
 
     save: SaveFiles
     recorded: Recorded | None = None
     log: Sequence[Logged] = ()  # from where the log of the save before it ends
-    models: list[Model] = field(default_factory=list)
+    models: list[ModelNorms] = field(default_factory=list)
     culprits: list[str] = field(default_factory=list)  # in its training state
     findings: list[Finding] = field(default_factory=list)
     gaps: list[NotChecked] = field(default_factory=list)
@@ -82,7 +82,7 @@ class Reading:
 
 
 @dataclass
-class _Learned:
+class _LearnedWeights:
     """The weights among a checkpoint's tensors, with the file and the norm of each."""
 
     tensors: list[Tensor] = field(default_factory=list)
@@ -102,9 +102,12 @@ class SaveReader:
     def __init__(self) -> None:
         self.weights: dict[object, list[Weight]] = {}  # of each kind of model once, however many saves have it
 
-    def read(self, saves: Sequence[SaveFiles], scanner: Scanner, known: Sequence[Reading]) -> list[Reading]:
+    def read(self, saves: Sequence[SaveFiles], scanner: Scanner, known: Sequence[SaveReading]) -> list[SaveReading]:
         """Scans the saves. Each keeps only the part of its log that the `known` ones and those before it lack."""
-        readings, logged = [Reading(save) for save in saves], [reading.log[-1].step for reading in known if reading.log]
+        readings, logged = (
+            [SaveReading(save) for save in saves],
+            [reading.log[-1].step for reading in known if reading.log],
+        )
         parts = [_to_scan(reading, scanner.selection.skip_files) for reading in readings]
         scanned = scanner.scan_found([part.group for some in parts for part in some])
         for reading, some in zip(readings, parts, strict=True):
@@ -126,12 +129,12 @@ class SaveReader:
                 reading.include(report)
         return readings
 
-    def read_live(self, step: int, live: Checkpoint, report: CheckpointReport) -> Reading:
+    def read_live(self, step: int, live: Checkpoint, report: CheckpointReport) -> SaveReading:
         path = f"step {step}"
-        reading = Reading(SaveFiles(Location(LOCAL, path), None), Recorded(step))
+        reading = SaveReading(SaveFiles(Location(LOCAL, path), None), Recorded(step))
         reading.include(replace(report, findings=tuple(replace(finding, path=path) for finding in report.findings)))
         reading.has_optimizer = reading.has_moments = any(roles.optimizer_states(list(live.tensors.values())))
-        learned = _Learned()
+        learned = _LearnedWeights()
         for file in report.files:
             tensors = [live.tensors[name] for name in column_of(file.tensors, "name")]
             unwanted = roles.unlearned(tensors) | masks_among(tensors, file.tensors)
@@ -139,7 +142,7 @@ class SaveReader:
         reading.models.append(self._model("", path, learned, _culprits(report), is_named=True))
         return reading
 
-    def _take(self, reading: Reading, part: SavePart, checkpoint: Checkpoint, report: CheckpointReport) -> None:
+    def _take(self, reading: SaveReading, part: SavePart, checkpoint: Checkpoint, report: CheckpointReport) -> None:
         save = reading.save
         reading.include(report)
         reading.has_moments |= _has_moments(part, checkpoint, report)
@@ -158,7 +161,7 @@ class SaveReader:
         else:
             reading.culprits += _culprits(report)
 
-    def _model(self, role: str, file: str, learned: _Learned, culprits: list[str], is_named: bool) -> Model:
+    def _model(self, role: str, file: str, learned: _LearnedWeights, culprits: list[str], is_named: bool) -> ModelNorms:
         names = [tensor.name for tensor in learned.tensors]
         ends = min(names, default=""), max(names, default="")  # all names share what these two do
         wrapper = min((_WRAPPER.findall(name)[0] for name in ends), key=len)
@@ -167,9 +170,10 @@ class SaveReader:
             return name.removeprefix(wrapper) if is_named else ""
 
         layout = tuple(names), *(tuple(map(attrgetter(part), learned.tensors)) for part in ("dtype", "shape"))
-        if not (weights := self.weights.setdefault((layout, is_named), [])):
+        weights = self.weights.setdefault((layout, is_named), [])
+        if not weights:
             weights += map(Weight, map(followed, names), map(Tensor, *layout))
-        return Model(role, file, weights, learned.paths, array("d", learned.norms), list(map(followed, culprits)))
+        return ModelNorms(role, file, weights, learned.paths, array("d", learned.norms), list(map(followed, culprits)))
 
 
 def _without_rotation(save: SaveFiles, report: CheckpointReport) -> CheckpointReport:
@@ -199,22 +203,23 @@ def recorded_by(checkpoint: Checkpoint) -> Recorded | None:
     return next(filter(None, (recorded_in(file.header.metadata) for file in checkpoint.files)), None)
 
 
-def _to_scan(reading: Reading, skip_files: Sequence[str]) -> list[SavePart]:
+def _to_scan(reading: SaveReading, skip_files: Sequence[str]) -> list[SavePart]:
     """Gives the parts to scan. An optimizer's files go with the weights, so that a finding can name a parameter."""
     parts, leaves_out = reading.save.parts, path_matcher(skip_files)
     if skip_files:
         kept = ((part, without_skipped(part.group, leaves_out, reading.gaps)) for part in parts)
         parts = [part._replace(group=group) for part, groups in kept for group in groups]
-    if len(models := [part for part in parts if part.is_model and part.group.files]) != 1:
+    models = [part for part in parts if part.is_model and part.group.files]
+    if len(models) != 1:
         return parts
     state = tuple(part.group for part in parts if part.group.role is Role.STATE)
     owner = models[0]._replace(group=replace(models[0].group, state=state))
     return [owner if part is models[0] else part for part in parts if part.group.role is not Role.STATE]
 
 
-def _learned(checkpoint: Checkpoint, report: CheckpointReport) -> _Learned:
+def _learned(checkpoint: Checkpoint, report: CheckpointReport) -> _LearnedWeights:
     """Gives each weight that the report has. A quantised one takes the place of its codes and scales."""
-    reports, quantised, learned = {file.path: file for file in report.files}, checkpoint.quantised, _Learned()
+    reports, quantised, learned = {file.path: file for file in report.files}, checkpoint.quantised, _LearnedWeights()
     for file in checkpoint.files:
         if found := reports.get(file.path):
             tensors, norms = file.selected, _norms(found.tensors)
@@ -237,7 +242,7 @@ def _norms(found: Sequence[TensorReport]) -> list[float]:
     ]
 
 
-def _trainer_state(reading: Reading, scanner: Scanner) -> TrainerState | None:
+def _trainer_state(reading: SaveReading, scanner: Scanner) -> TrainerState | None:
     """Reads the log. What it finds wrong with that file replaces what the scan said, which looked less far."""
     save = reading.save
     if not save.log_folder:

@@ -193,7 +193,8 @@ def _refuse_several_runs(top: Location, saves: Iterable[SaveFiles]) -> None:
     def home(save: SaveFiles) -> str:
         return re.sub(r"(?i)/(epoch|stage|phase)[-_=]?\d+(?=/|\Z)", "", slashed(os.path.dirname(save.path)))
 
-    if len(folders := set(map(home, saves))) > 1:
+    folders = set(map(home, saves))
+    if len(folders) > 1:
         raise TensorcheckError(f"{top.path} holds several runs; name one of {listed(sorted(folders, key=natural))}")
 
 

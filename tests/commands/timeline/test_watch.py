@@ -42,7 +42,7 @@ class Watch:
 
 @pytest.fixture
 def watch(tmp_path, monkeypatch):
-    policy = policy_file.load(None, None, [], None, None)
+    policy = policy_file.load(None, None, [])
     with closing(Cache(None)) as cache, reading([str(tmp_path)], "cpu", 1, None, None) as reader:
         watch = Watch(tmp_path, Scanner(reader, cache, Selection(), policy))
         monkeypatch.setattr(arrivals, "time", SimpleNamespace(monotonic=lambda: watch.now))
