@@ -147,7 +147,7 @@ class Supervisor:
     def _release(self, paths: Iterable[str], step: float) -> list[str]:
         """Gives those of some saves that the run cannot need at this step, and counts them as deleted."""
         needed = self._logbook.needed_at(step)
-        released = [path for path in paths if identity(path) not in needed]
+        released = [path for path in paths if identity(path) not in needed and not self._logbook.holds_a_save(path)]
         for path in released:
             self._logbook.forget(path)
         return released

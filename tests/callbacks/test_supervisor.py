@@ -144,3 +144,13 @@ def test_bad_arguments_are_refused():
         Supervisor().deletable(0)
     with pytest.raises(ValueError, match="patience"):
         Supervisor(patience=0)
+
+
+def test_a_save_whose_folder_holds_later_ones_is_not_given_for_deleting(tmp_path):
+    supervisor, given = Supervisor(), []
+    for step in range(1, 6):
+        folder = tmp_path if step == 1 else tmp_path / f"checkpoint-{step}"
+        save(folder / "model.safetensors", {"fc.weight": W})
+        assert supervisor.check_save(step, folder)
+        given += supervisor.deletable()
+    assert given == [str(tmp_path / f"checkpoint-{step}") for step in (2, 3)]

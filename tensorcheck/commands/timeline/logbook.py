@@ -16,6 +16,7 @@ from tensorcheck.commands.timeline.reading import SaveReading
 from tensorcheck.commands.timeline.saves import SaveFiles, save_at
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats.trainer_state import Recorded
+from tensorcheck.paths import join
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.comparisons import Step
 from tensorcheck.records.documents import Logged
@@ -124,6 +125,10 @@ class Logbook:
         self.forget(new_path)
         known = self.saves[identity(new_path)] = self.saves.pop(identity(path))
         known.reading.save.location = locate(new_path)
+
+    def holds_a_save(self, path: str) -> bool:
+        """Whether it is a folder with another of the run's saves inside, which would be deleted with it."""
+        return any(other.startswith(join(identity(path), "")) for other in self.saves)
 
     def failures(self, save: Step) -> list[Finding]:
         return list(filter(self.policy.fails_on, save.findings))
