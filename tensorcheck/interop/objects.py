@@ -18,7 +18,7 @@ from tensorcheck.interop.arrays import is_array
 LONE = "tensor"  # the name of an array that is given by itself
 MAX_DEPTH = 100
 SETTINGS = (
-    *(NoneType, int, float, complex, str, bytes, range, set, frozenset, os.PathLike, enum.Enum),
+    *(NoneType, int, float, complex, str, bytes, range, os.PathLike, enum.Enum),
     *(datetime.date, datetime.timedelta, np.dtype, type, FunctionType, BuiltinFunctionType),
 )
 TORCH_SETTINGS = "dtype", "device", "layout", "qscheme", "memory_format"
@@ -27,7 +27,7 @@ REGISTRIES = "_parameters", "_buffers", "_modules"  # of a torch module
 Children = Iterable[tuple[Any, Any]]
 
 
-class Found:
+class NamedArrays:
     """The arrays of an object, named by their keys joined with dots, as in a file to which it was saved.
 
     An object of an unknown kind is among them too, so that it is refused by name and never passed over.
@@ -75,7 +75,7 @@ class Found:
                 self._visit(_joined(name, key), child, above)
 
     def _add(self, name: str, x: Any) -> None:
-        """The keys `a.b`, and `b` within `a`, give one name."""
+        """Adds an array, with a number if its name is taken, as the keys `a.b`, and `b` within `a`, give one name."""
         if name in self.arrays:
             name = next(f"{name}#{number}" for number in count(2) if f"{name}#{number}" not in self.arrays)
         self.arrays[name] = x
@@ -86,8 +86,8 @@ class Found:
             return ((number if is_array(key) else key, child) for number, (key, child) in enumerate(x.items()))
         if isinstance(x, tuple) and hasattr(x, "_fields"):
             return zip(x._fields, x, strict=True)
-        if isinstance(x, list | tuple | Iterator | ItemsView | KeysView | ValuesView):
-            items = x if isinstance(x, list) else list(x)
+        if isinstance(x, list | tuple | set | frozenset | Iterator | ItemsView | KeysView | ValuesView):
+            items = x if isinstance(x, list | set) else list(x)
             self._views.append(items)
             return items if all(map(_is_named, items)) else enumerate(items)
         if hasattr(x, "named_modules"):
@@ -128,7 +128,7 @@ class Found:
                 yield (told or names.get(id(parameter), number)) if self.names_parameters else number, parameter
 
 
-class Parameters(Found):
+class NamedParameters(NamedArrays):
     """Takes the parameters of modules and optimizers, in place of their state."""
 
     def _tensors_of(self, module: Any) -> Any:
