@@ -6,34 +6,45 @@ through: a repeated tensor name, a file without tensors, and some numbers at the
 
 import itertools
 import json
+import math
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from tensorcheck.dtypes import SAFETENSORS_DTYPES, DType, dtype_named
 from tensorcheck.formats import impostors, limits, strict_json
 from tensorcheck.formats.base import Data, Format, Header, Neighbourhood, OpenFile, cut_off
 from tensorcheck.records import Flaw
-from tensorcheck.records.tensors import Extent, Tensor
+from tensorcheck.records.tensors import Extent, Source, Tensor
 from tensorcheck.words import counted
+
+if TYPE_CHECKING:
+    from tensorcheck.formats.quick_json import TensorEntry
 
 PREFIX_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000
-LARGE_HEADER_BYTES, MANY_HEADERS = 40_000, 100  # from either of which on the quick way pays for its import
+LARGE_HEADER_BYTES, MANY_HEADERS = 40_000, 100  # from either of which on `quick_json` pays for its import
 _headers_read = itertools.count()
 METADATA = "__metadata__"
 FIELDS = ("dtype", "shape", "data_offsets")
 _FIELDS_OF: Callable[[Any], Sequence[Any]] = itemgetter(*FIELDS)
 LIMIT = 1 << 64  # on any integer, and on a tensor's count of values and of bits
+EMPTY_FILE = Flaw("no-tensors", "The file is well formed, but holds no tensors")
+
+Shape = tuple[int, ...]
+Entries = Iterable[tuple[str, "_Entry | TensorEntry"]]  # each with its tensor's name
+
+
+class _Entry(NamedTuple):
+    dtype: str
+    shape: Shape
+    data_offsets: Sequence[int]
 
 
 def recognises(start: bytes) -> bool:
     length = int.from_bytes(start[:PREFIX_BYTES], "little")
     return 0 < length <= MAX_HEADER_BYTES and start[PREFIX_BYTES:].lstrip().startswith(b"{")
-
-
-EMPTY_FILE = Flaw("no-tensors", "The file is well formed, but holds no tensors")
 
 
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
@@ -43,43 +54,92 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     data_start = PREFIX_BYTES + length
     text = start[PREFIX_BYTES:data_start] if data_start <= len(start) else file.read(PREFIX_BYTES, length)
     limits.check_header(text)
-    if length >= LARGE_HEADER_BYTES or next(_headers_read) >= MANY_HEADERS:
-        from tensorcheck.formats import regular_header
-
-        if regular := regular_header.read(text, file.version, data_start):
-            header, data_end = regular
-            if data_end != file.size:
-                _check_coverage(header, data_start, file.size, all_known=True)
-            return header
+    header = Header()
     try:
-        entries = strict_json.parse(text)
-        if not isinstance(entries, dict):
-            raise ValueError("is not a JSON object")
+        count, entries = _decode(text, header)
     except ValueError as error:
         return Header(flaws=[Flaw("bad-header", f"The header {error}")])
-
     del text
-    count = len(entries) - (METADATA in entries)
     if count > limits.MAX_TENSORS:
         raise limits.beyond(limits.MAX_TENSORS, "tensors")
-    header, source = Header(), file.version
-    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # layers repeat their shapes, so each is kept once
-    for name in strict_json.repeated_keys(entries):
-        header.flaws.append(Flaw("bad-header", "The header has more than one entry of this name", name))
-    for name, entry in entries.items():
-        try:
-            if name == METADATA:
-                header.metadata = _metadata(entry)
-            else:
-                dtype, shape, offset = _described(entry)
-                extent = Extent(source, data_start + offset)
-                header.tensors.append(Tensor(name, dtype, shapes.setdefault(shape, shape), (extent,)))
-        except ValueError as error:
-            header.flaws.append(Flaw("bad-header", f"The header's entry {error}", name))
+    data_end = _add_tensors(header, entries, file.version, data_start)
     if not count:
         header.flaws.append(EMPTY_FILE)
-    _check_coverage(header, data_start, file.size, all_known=len(header.tensors) == count)
+    if data_end != file.size:
+        _check_coverage(header, data_start, file.size, all_known=len(header.tensors) == count)
     return header
+
+
+def _decode(text: bytes | bytearray, header: Header) -> tuple[int, Entries]:
+    """Counts the tensors and gives their entries. The header gets the metadata, and the flaws in the spelling."""
+    if len(text) >= LARGE_HEADER_BYTES or next(_headers_read) >= MANY_HEADERS:
+        from tensorcheck.formats import quick_json
+
+        if decoded := quick_json.decode(text):
+            entries, header.metadata = decoded
+            return len(entries), entries.items()
+    members = strict_json.parse(text)
+    if not isinstance(members, dict):
+        raise ValueError("is not a JSON object")
+    for name in strict_json.repeated_keys(members):
+        header.flaws.append(Flaw("bad-header", "The header has more than one entry of this name", name))
+    return len(members) - (METADATA in members), _entries_among(members, header)
+
+
+def _entries_among(members: Mapping[str, Any], header: Header) -> Entries:
+    for name, member in members.items():
+        try:
+            if name == METADATA:
+                header.metadata = _metadata(member)
+            else:
+                yield name, _entry(member)
+        except ValueError as error:
+            header.flaws.append(_bad_entry(name, error))
+
+
+def _add_tensors(header: Header, entries: Entries, source: Source, data_start: int) -> int | None:
+    """Validates each entry, however it was decoded. Gives the end of the data, if each tensor follows the last."""
+    kinds: dict[tuple[str, Shape], tuple[DType, Shape, int]] = {}  # layers repeat them, so each is judged once
+    tensors, end, is_in_order = header.tensors, 0, True
+    new = tuple.__new__  # which is twice as quick as a NamedTuple's own
+    for name, entry in entries:
+        key = entry.dtype, entry.shape
+        start, stop = entry.data_offsets
+        try:
+            dtype, shape, size = kinds.get(key) or kinds.setdefault(key, _kind(*key))
+            if stop - start != size:
+                raise ValueError(
+                    f"has the data_offsets [{start}, {stop}] for {dtype.name} {_brief(list(shape))}, which takes"
+                    f" {_bytes(size)}"
+                )
+        except ValueError as error:
+            header.flaws.append(_bad_entry(name, error))
+            continue
+        is_in_order, end = is_in_order and start == end, stop
+        tensors.append(Tensor(name, dtype, shape, (new(Extent, (source, data_start + start, None, None)),)))
+    return data_start + end if is_in_order else None
+
+
+def _kind(dtype_name: str, shape: Shape) -> tuple[DType, Shape, int]:
+    """Gives the dtype, the shape and the size in bytes. Raises ValueError if no tensor can have them."""
+    dtype = SAFETENSORS_DTYPES.get(dtype_name)
+    if not dtype:
+        meant = dtype_named(dtype_name)
+        hint = f", which loaders know only as {meant.name}" if meant and meant.name in SAFETENSORS_DTYPES else ""
+        raise ValueError(f"has the unknown dtype {_brief(dtype_name)}{hint}")
+    if len(shape) > limits.MAX_RANK:
+        raise limits.beyond(limits.MAX_RANK, "axes in a tensor")
+    count = math.prod(shape)
+    is_too_large = count * dtype.bits >= LIMIT or math.prod(itertools.takewhile(bool, shape)) >= LIMIT
+    if is_too_large:  # the library's product may overflow before it meets a 0
+        raise ValueError(f"has the shape {_brief(list(shape))}, which is too large for any file")
+    if count * dtype.bits % 8:
+        raise ValueError(f"has {count:,} {dtype.name} values, which do not fill whole bytes")
+    return dtype, shape, dtype.size(count)
+
+
+def _bad_entry(name: str, error: ValueError) -> Flaw:
+    return Flaw("bad-header", f"The header's entry {error}", name)
 
 
 def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mapping[str, str]) -> None:
@@ -124,29 +184,18 @@ def _metadata(entry: Any) -> dict[str, str]:
     return dict(entry)
 
 
-def _described(entry: Any) -> tuple[DType, tuple[int, ...], int]:
-    """Gives an entry's dtype, its shape, and its offset into the data."""
-    dtype_name, shape, offsets = _fields(entry)
-    dtype = _dtype(dtype_name)
-    if type(shape) is list and len(shape) > limits.MAX_RANK:
-        raise limits.beyond(limits.MAX_RANK, "axes in a tensor")
+def _entry(member: Any) -> _Entry:
+    """Checks the types of a member's fields, as `quick_json` does by its annotations."""
+    dtype, shape, offsets = _fields(member)
+    if type(dtype) is dict and list(dtype.values()) == [None]:  # the library also takes {"F32": null}
+        (dtype,) = dtype
+    if type(dtype) is not str:
+        raise ValueError(f"has the dtype {_brief(dtype)}, which is not a string")
     if not _are_sizes(shape):
         raise ValueError(f"has the shape {_brief(shape)}, which is not a list of whole numbers from 0 up")
-    if not _are_sizes(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:
+    if not _are_sizes(offsets) or len(offsets) != 2:
         raise ValueError(f"has the data_offsets {_brief(offsets)}, which are not a start and an end")
-    count = 1
-    for length in shape:
-        count *= length
-        if count >= LIMIT:
-            break
-    bits, size = count * dtype.bits, offsets[1] - offsets[0]
-    if bits >= LIMIT:
-        raise ValueError(f"has the shape {_brief(shape)}, which is too large for any file")
-    if bits % 8:
-        raise ValueError(f"has {count:,} {dtype.name} values, which do not fill whole bytes")
-    if bits // 8 != size:
-        raise ValueError(f"gives {_bytes(size)} to {dtype.name} {_brief(shape)}, which takes {bits // 8:,}")
-    return dtype, tuple(shape), offsets[0]
+    return _Entry(dtype, tuple(shape), offsets)
 
 
 def _fields(entry: Any) -> Sequence[Any]:
@@ -162,16 +211,6 @@ def _fields(entry: Any) -> Sequence[Any]:
         return _FIELDS_OF(entry)
     except KeyError as error:
         raise ValueError(f"has no {error.args[0]}") from None
-
-
-def _dtype(name: Any) -> DType:
-    if type(name) is dict and list(name.values()) == [None]:  # the library also takes {"F32": null}
-        (name,) = name
-    if isinstance(name, str) and name in SAFETENSORS_DTYPES:
-        return SAFETENSORS_DTYPES[name]
-    meant = dtype_named(_brief(name).strip("'"))
-    hint = f", which loaders know only as {meant.name}" if meant and meant.name in SAFETENSORS_DTYPES else ""
-    raise ValueError(f"has the unknown dtype {_brief(name)}{hint}")
 
 
 def _are_sizes(value: Any) -> bool:

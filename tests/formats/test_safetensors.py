@@ -12,7 +12,7 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorcheck.formats import regular_header
+from tensorcheck.formats import quick_json
 from tensorcheck.formats.registry import read_header
 from tests.files import NUMPY, data_of, frame, pack, weights
 
@@ -80,6 +80,7 @@ ACCEPTED = {
     "null metadata": frame({"__metadata__": None, "a": ENTRY}, bytes(8)),
     "empty metadata": frame({"__metadata__": {}, "a": ENTRY}, bytes(8)),
     "a repeated metadata key": edited(b'{"a"', b'{"__metadata__": {"k": "1", "k": "2"}, "a"'),
+    "metadata last": frame({"a": ENTRY, "__metadata__": {"k": "}"}}, bytes(8)),
     "a scalar": one(4, shape=[], data_offsets=[0, 4]),
     "empty on a boundary": frame({"a": ENTRY, "z": ENTRY | {"shape": [0], "data_offsets": [0, 0]}}, bytes(8)),
     "empty and vast": one(0, shape=[0, 2**63, 2**63], data_offsets=[0, 0]),
@@ -112,11 +113,16 @@ REJECTED = {
     "a vast length": ((10**8 + 1).to_bytes(8, "little") + TEXT, "100,000,001 bytes"),
     "metadata of numbers": (frame({"__metadata__": {"k": 1}, "a": ENTRY}, bytes(8)), "strings"),
     "metadata twice": (edited(b'{"a"', b'{"__metadata__": {}, "__metadata__": {}, "a"'), "more than one"),
+    "metadata that is a tensor's entry": (frame({"a": ENTRY, "__metadata__": ENTRY}, bytes(8)), "strings"),
+    "a comma after the metadata": (frame(b'{"__metadata__":{},}'), "not valid JSON"),
     "a gap": (one(12, data_offsets=[4, 12]), "gap of 4 bytes"),
     "an overlap": (frame({"a": ENTRY, "b": ENTRY | {"data_offsets": [4, 12]}}, bytes(12)), "inside that of 'a'"),
     "empty inside another": (frame({"a": ENTRY, "z": ["F32", [0], [4, 4]]}, bytes(8)), "inside"),
     "shape against range": (one(shape=[3]), "which takes 12"),
     "a missing field": (frame({"a": {"dtype": "F32", "shape": [2]}}, bytes(8)), "no data_offsets"),
+    "a field under another name": (edited(b'"shape"', b'"size"'), "no shape"),
+    "a field in place of another": (edited(b'"data_offsets"', b'"shape"'), "more than one shape"),
+    "a dtype that is a number": (one(dtype=4), "not a string"),
     "a repeated field": (edited(b'"shape"', b'"dtype": "F32", "shape"'), "more than one dtype"),
     "an unknown dtype": (one(dtype="F128"), "unknown dtype 'F128'"),
     "a lower-case dtype": (one(dtype="f32"), "only as F32"),
@@ -158,9 +164,8 @@ def test_each_dtype_has_the_librarys_size(dtype):
 def test_what_the_library_writes_takes_the_quick_way(metadata):
     content = safetensors.numpy.save({'a"\\': weights(3), "é-0": weights((2, 0), "F16")}, metadata)
     length = int.from_bytes(content[:8], "little")
-    header, end = regular_header.read(content[8 : 8 + length], None, 8 + length)
-    tensors, found = header.tensors, header.metadata
-    assert ({tensor.name for tensor in tensors}, found, end) == ({'a"\\', "é-0"}, metadata or {}, len(content))
+    entries, found = quick_json.decode(content[8 : 8 + length])
+    assert (entries.keys(), found) == ({'a"\\', "é-0"}, metadata or {})
 
 
 def test_a_repeated_name_is_a_flaw_and_the_last_entry_is_read():
