@@ -6,8 +6,9 @@ from functools import cached_property
 from tensorcheck.checkpoints.documents import of_a_pipeline
 from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.identify import Tier, Unread, identify, is_of_safetensors
+from tensorcheck.checkpoints.identify import Tier, Unread, identify
 from tensorcheck.checkpoints.names import saves
+from tensorcheck.checkpoints.names.shards import is_index_name
 from tensorcheck.checkpoints.select import SKIPPED, PathTest
 from tensorcheck.checkpoints.walk import Folder, Skips, walk
 from tensorcheck.formats.foreign import OPTIMIZER_KEYS, names_weights
@@ -93,17 +94,17 @@ class SurveyedFolder:
         return (name for name in self.names if name not in parts) if parts else self.names
 
     def _add(self, name: str) -> None:
-        if is_of_safetensors(name):
-            self.safetensors.append(name)
-            return
         if (self.is_code or self.has_opaque_files) and not _has_a_telling_name(name):
             return
         found = identify(self.location / name)
-        if self.is_code and found is not None and not name.endswith(".pth"):  # which there is a list of paths
-            self.unread[name] = Unread("in a folder of code", False, False)
-        elif isinstance(found, Unread) and not self.is_code:
+        if found is Tier.SAFETENSORS:
+            self.safetensors.append(name)
+        elif self.is_code:
+            if found is not None and not name.endswith(".pth"):  # which there is a list of paths
+                self.unread[name] = Unread("in a folder of code", False, False)
+        elif isinstance(found, Unread):
             self.unread[name] = found
-        elif isinstance(found, Tier) and not self.is_code:
+        elif isinstance(found, Tier):
             self.readable[name] = found
 
     @property
@@ -281,4 +282,4 @@ def _may_be_weights(name: str) -> bool:
 
 def _has_a_telling_name(name: str) -> bool:
     patterns = saves.OTHER_FORMAT, saves.UNFINISHED
-    return is_checkpoint_name(name) or any(pattern.fullmatch(name) for pattern in patterns)
+    return is_checkpoint_name(name) or is_index_name(name) or any(pattern.fullmatch(name) for pattern in patterns)

@@ -10,10 +10,11 @@ class InvalidJsonError(ValueError):
     """A document does not parse, as happens to one that was cut short."""
 
 
-def parse_json(data: bytes | bytearray) -> dict[str, Any]:
+def parse_json(data: bytes | bytearray, is_a_config: bool = True) -> dict[str, Any]:
     """Parses a JSON object, in which Python's `NaN` and `Infinity` are allowed."""
     check_present(data)
-    limits.check_document(data)
+    if is_a_config:
+        limits.check_document(data)
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tensorcheck.formats import limits
 from tensorcheck.formats.parts import FilePart
-from tensorcheck.formats.trainer_state import STEP_KEYS, number_in, step_in
+from tensorcheck.formats.trainer_state import STEP_KEYS, number_in, parse_trainer_state, step_in
 
 START_BYTES = 1 << 20  # in which a log has shown a loss, so that a dataset is not read
 STEP_NAMES = *STEP_KEYS, "steps", "iterations", "train_step"
@@ -62,8 +62,8 @@ def read_json_lines(part: FilePart, wants: Wants) -> Log:
 
 def read_trainer_state(part: FilePart, wants: Wants) -> Log:
     """Reads the log of a `trainer_state.json`. A damaged one gives none, and is reported with its save."""
-    with suppress(ValueError, RecursionError, LookupError, TypeError):
-        return _log_of((row for row in json.loads(_text(part))["log_history"] if isinstance(row, dict)), wants)
+    with suppress(ValueError):
+        return _log_of(parse_trainer_state(_bytes(part)).rows, wants)
     return Log()
 
 
@@ -72,10 +72,14 @@ def _read(part: FilePart, wants: Wants, rows_of: Callable[[list[str]], Iterable[
     return _log_of(rows_of(_text(part).splitlines()), wants) if log.series and part.size > START_BYTES else log
 
 
-def _text(part: FilePart) -> str:
+def _bytes(part: FilePart) -> bytes | bytearray:
     if part.size > limits.MAX_LOG_BYTES:
         raise limits.beyond(limits.MAX_LOG_BYTES, "bytes in a log")
-    data = part.read(0, part.size)
+    return part.read(0, part.size)
+
+
+def _text(part: FilePart) -> str:
+    data = _bytes(part)
     return data.decode(json.detect_encoding(data), "replace")
 
 

@@ -1,13 +1,12 @@
 """What a save records of its training: its step, and the log in a `trainer_state.json`."""
 
-import json
 import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tensorcheck.formats.documents import check_present
+from tensorcheck.formats.documents import parse_json
 from tensorcheck.records.documents import Logged
 
 # In a file's metadata, the surest first. The `ss_` keys are kohya's, and `num_updates` is fairseq's.
@@ -27,6 +26,7 @@ class TrainerState(NamedTuple):
     recorded: Recorded | None
     log: list[Logged]  # in the order of its steps
     unusable: int  # entries whose step or loss is not a number
+    rows: list[dict[str, Any]]  # all entries as they were written, with those of evaluations
 
 
 def recorded_in(metadata: Mapping[str, str]) -> Recorded | None:
@@ -41,13 +41,7 @@ def _first_whole_number(metadata: Mapping[str, str], keys: tuple[str, ...]) -> i
 
 def parse_trainer_state(data: bytes | bytearray) -> TrainerState:
     """Gives the step and the entries that have a loss, which evaluations lack. Raises ValueError with a phrase."""
-    check_present(data)
-    try:
-        state = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"is not valid JSON: {error}") from None
-    if not isinstance(state, dict):
-        raise ValueError("is not a JSON object")
+    state = parse_json(data, is_a_config=False)
     step, history = state.get("global_step"), state.get("log_history") or []
     if step is not None and step_in(step) is None:
         raise ValueError("has a global_step that is not a whole number")
@@ -55,7 +49,9 @@ def parse_trainer_state(data: bytes | bytearray) -> TrainerState:
         raise ValueError("has a log_history that is not a list")
     entries = [_entry(entry) for entry in history if not isinstance(entry, dict) or "loss" in entry]
     log = {entry.step: entry for entry in entries if entry}
-    return TrainerState(None if step is None else Recorded(int(step)), sorted(log.values()), entries.count(None))
+    recorded = None if step is None else Recorded(int(step))
+    rows = [entry for entry in history if isinstance(entry, dict)]
+    return TrainerState(recorded, sorted(log.values()), entries.count(None), rows)
 
 
 def _entry(entry: Any) -> Logged | None:
