@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import urllib3
 from huggingface_hub import HfFileSystem
 
 import tensorcheck
@@ -54,6 +55,16 @@ def test_a_hub_that_cannot_be_reached(monkeypatch, waits):
     point_at(f"http://127.0.0.1:{free_port()}", monkeypatch)
     assert_refused(run("scan", URL), f"{URL}: cannot reach the Hub")
     assert sum(waits) < 1
+
+
+def test_a_signed_address_that_cannot_be_reached_is_not_shown(hub, monkeypatch):
+    def download(*_, **__):  # as the versions that use requests fail, after the Hub has redirected them
+        urllib3.request("GET", f"http://127.0.0.1:{free_port()}/blob?Signature=SECRET", retries=urllib3.Retry(0))
+
+    monkeypatch.setattr(HfFileSystem, "cat_file", download)
+    (reason,) = gaps(tensorcheck.scan(f"{URL}/model.safetensors"))
+    assert "/blob" in reason
+    assert "SECRET" not in reason
 
 
 @pytest.mark.parametrize("command", COMMANDS)

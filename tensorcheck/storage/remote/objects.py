@@ -176,6 +176,7 @@ def explained() -> Iterator[None]:
 
 
 def problem_of(error: Exception) -> str:
-    """A library's message as one line, without the secrets of any signed URL that it quotes."""
+    """Gives a library's message as one line, without the secrets of any signed URL that it quotes."""
     problem = re.sub(r"\w+://\S+", lambda url: public(url[0]), " ".join(str(error).split()))
+    problem = re.sub(r"\?\S+", "", problem)  # urllib3 quotes a path and its query without their server
     return problem[:300] or type(error).__name__
