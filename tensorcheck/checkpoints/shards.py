@@ -63,11 +63,11 @@ def gather(
     for (folder, folder_format), names in claimed.items():
         if claim := folder_format.claim(Neighbours(folder / names[0]), names):
             owners |= dict.fromkeys((folder / name for name in names), _claimed(folder, claim))
-    given: set[Location] = set()
+    given: set[int] = set()  # by identity, since the checkpoints of two formats may both go by their folder
     for file in files:
         if group := owners.get(file):
-            yield None if group.location in given else group
-            given.add(group.location)
+            yield None if id(group) in given else group
+            given.add(id(group))
         else:
             yield None if file in taken else FileGroup(file, (file,))
 

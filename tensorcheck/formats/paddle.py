@@ -88,7 +88,7 @@ def _read_program(folder: Neighbourhood, stem: str, header: Header) -> Shapes | 
         try:
             with folder.open(name) as file:
                 shapes = _in_json(file) if os.path.splitext(name)[1] == ".json" else _in_protobuf(file)
-        except (ReadError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except (ReadError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             reason = f"{name} cannot be read as a program"
         else:
             header.companions.append(file.version)

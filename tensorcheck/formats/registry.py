@@ -77,9 +77,9 @@ FORMATS = [npy.FORMAT, NPZ, SAFETENSORS, PYTORCH, PICKLE, ONNX, PADDLE, GGUF, EX
 FOLDER_FORMATS = [
     FolderFormat(regex(r"(_CHECKPOINT)?_METADATA|manifest\.ocdbt"), _lazy("orbax", "claim")),
     FolderFormat(regex(r"\.zarray|\.zgroup|zarr\.json"), _lazy("zarr", "claim")),
-    FolderFormat(regex(r"(?a)\d{1,9}\.metadata|\d{1,9}_\d{1,9}\.distcp"), _lazy("distributed", "claim_paddle")),
-    FolderFormat(regex(r"(?is)(__\d+)?\.metadata|.*\.distcp"), _lazy("distributed", "claim_chunks")),
-    FolderFormat(regex(r"(?a)shard-\d{1,6}-model-\d+-of-\d+\.safetensors"), _lazy("distributed", "claim_pieces")),
+    FolderFormat(regex(r"(?a)\d{1,9}\.metadata|\d{1,9}_\d{1,9}\.distcp"), _lazy("distributed.paddle", "claim")),
+    FolderFormat(regex(r"(?is)(__\d+)?\.metadata|.*\.distcp"), _lazy("distributed.pytorch", "claim")),
+    FolderFormat(regex(r"(?a)shard-\d{1,6}-model-\d+-of-\d+\.safetensors"), _lazy("distributed.huggingface", "claim")),
 ]
 
 

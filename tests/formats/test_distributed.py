@@ -89,6 +89,21 @@ def test_a_lost_file(copy_of, kind, lost):
     assert {rule for rule, _ in problems(folder)} == {"missing-shard"}
 
 
+def test_a_file_that_the_metadata_does_not_name_is_listed(copy_of):
+    folder = copy_of("native")
+    shutil.copy(folder / "__1_0.distcp", folder / "__2_0.distcp")
+    report = tensorcheck.scan(folder, ignore=["dead-rows"])
+    assert (report.verdict, [gap.reason.partition(":")[0] for gap in report.not_checked]) == ("pass", ["__2_0.distcp"])
+
+
+@pytest.mark.parametrize("other", ["zarr.json", "0.metadata"])
+def test_two_formats_that_claim_one_folder_are_both_read(copy_of, other):
+    folder = copy_of("native")
+    (folder / other).write_bytes(b"damaged")
+    report = tensorcheck.scan(folder, ignore=["dead-rows"])
+    assert (report.verdict, tensors_of(report).keys()) == ("fail", ARRAYS.keys())
+
+
 def test_a_lost_last_rank_that_no_file_can_show(copy_of, saves):
     next((folder := copy_of("pieces")).glob("shard-00002-*")).unlink()
     assert any("last rank" in gap.reason for gap in tensorcheck.scan(folder).not_checked)

@@ -1,5 +1,6 @@
 """Files that Paddle wrote, beside the values that it loaded from them. scripts/fixtures/paddle_files.py makes both."""
 
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -44,6 +45,12 @@ def test_without_its_program_the_tensors_are_numbered(folder):
     report = tensorcheck.scan(folder / "inference.pdiparams")
     assert (report.passed, list(tensors_of(report))[:2]) == (True, ["0", "1"])
     assert "the tensors' names" in report.not_checked[0].reason
+
+
+def test_a_program_with_an_infinite_shape_is_not_used(folder):
+    parameter = {"#": "p", "A": [0, 1, 1, "w"], "O": {"TT": {"D": [{}, [float("inf")]]}}}
+    (folder / "inference.json").write_text(json.dumps({"program": {"regions": [{"blocks": [{"ops": [parameter]}]}]}}))
+    assert "cannot be read as a program" in tensorcheck.scan(folder / "inference.pdiparams").not_checked[0].reason
 
 
 def test_diff_of_two_protocols():
