@@ -14,10 +14,14 @@ from tensorcheck.errors import TensorcheckError
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 
 
+def is_url(path: str) -> bool:
+    return "://" in path and bool(_SCHEME.match(path))
+
+
 def as_typed(given: str | bytes | os.PathLike[str]) -> str:
     """Gives a user's path in the form that a search would give, with the letter case that its name has on the disk."""
     path = os.fsdecode(given)
-    if _SCHEME.match(path) or "\0" in path:
+    if is_url(path) or "\0" in path:
         return path
     path = system.from_a_shell(path)
     name, stored = os.path.basename(path), system.stored_name(path)
@@ -25,7 +29,7 @@ def as_typed(given: str | bytes | os.PathLike[str]) -> str:
 
 
 def join(folder: str, way: str) -> str:
-    if _SCHEME.match(folder):
+    if is_url(folder):
         return posixpath.join(folder, way)
     return os.path.join(folder, way.replace("/", os.sep))
 
@@ -40,11 +44,11 @@ def stays_inside(way: str) -> bool:
 
 
 def absolute(path: str) -> str:
-    """Needs the working directory, which may have been deleted, only for a relative path."""
+    """Gives a path from the root. Only a relative one needs the working directory, which may have been deleted."""
     if os.path.splitdrive(path)[0]:  # D:model lies in that drive's own working directory
         return path if os.path.isabs(path) else os.path.abspath(path)
     try:
-        return path if path.startswith("/") or "://" in path else os.path.join(os.getcwd(), path)
+        return path if path.startswith("/") or is_url(path) else os.path.join(os.getcwd(), path)
     except FileNotFoundError:
         raise TensorcheckError(f"{path}: the working directory has been deleted; give an absolute path") from None
 
@@ -57,7 +61,7 @@ def below(path: str, folder: str) -> str:
 def relative(path: str) -> str:
     """Gives a path from the working directory if it lies below it, which is how CI services know a file."""
     try:
-        inside = path if "://" in path else os.path.relpath(path)
+        inside = path if is_url(path) else os.path.relpath(path)
     except (FileNotFoundError, ValueError):  # the working directory has been deleted, or lies on another drive
         return path
     return os.path.abspath(path) if inside.split(os.sep)[0] == os.pardir else inside

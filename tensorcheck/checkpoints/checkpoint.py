@@ -11,7 +11,7 @@ from tensorcheck.formats.base import Format, Header
 from tensorcheck.formats.registry import GGUF
 from tensorcheck.records import Finding, NotChecked, Role
 from tensorcheck.records.documents import Documents
-from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.records.tensors import Tensor, file_of
 from tensorcheck.rules import roles
 from tensorcheck.storage.base import FileVersion
 from tensorcheck.storage.location import Location
@@ -58,6 +58,7 @@ class CheckpointFile(NamedTuple):
 
     @property
     def measured(self) -> list[Tensor]:
+        """The rows of its table: what is measured, and then the codes of its quantised weights."""
         codes = [matrix_of(weight).stored["codes"] for weight in self.weights]
         return [*self.to_measure, *codes] if codes else self.tensors
 
@@ -65,7 +66,7 @@ class CheckpointFile(NamedTuple):
     def sibling_versions(self) -> list[FileVersion]:
         """The other files on which its weights depend."""
         sources = (e.source for weight in self.weights for t in matrix_of(weight).siblings for e in t.extents)
-        files = dict.fromkeys(source.file if isinstance(source, Member) else source for source in sources)
+        files = dict.fromkeys(map(file_of, sources))
         return [cast(FileVersion, file) for file in files if file not in self.versions]
 
     @property
@@ -141,7 +142,8 @@ class Checkpoint:
             return self._saved_once({tensor.name for tensor in others}) if self.tied else set()
         kinds = [kind for kind in (roles.is_training_state, roles.is_copy_of_a_rank) if not any(map(kind, others))]
         spare = {name for name, tensor in self.tensors.items() if any(kind(tensor) for kind in kinds)}
-        return spare | {name for name, t in self.tensors.items() if roles.is_constant(t)} - {t.name for t in others}
+        constants = {name for name, tensor in self.tensors.items() if roles.is_constant(tensor)}
+        return spare | (constants - {tensor.name for tensor in others})
 
     def _saved_once(self, others: set[str]) -> set[str]:
         """Names the aliases of tied weights that the other side lacks, since a file has only one name for each."""

@@ -11,10 +11,10 @@ from tensorcheck.checkpoints.load import HEADERS_AT_ONCE, load, unless_read
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.encodings.weights import QuantisedWeights
+from tensorcheck.paths import is_url
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.location import Location, locate
-from tensorcheck.storage.urls import is_url
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,16 @@ from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, USUAL_STEM
 from tensorcheck.checkpoints.names.seals import subject_of
 from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
 from tensorcheck.checkpoints.ranks import SERVED
-from tensorcheck.checkpoints.select import SKIPPED, PathTest, path_matcher
+from tensorcheck.checkpoints.select import PathTest, left_out, path_matcher
 from tensorcheck.checkpoints.shards import gather
 from tensorcheck.checkpoints.survey import SurveyedFolder, manifests_in, survey
 from tensorcheck.checkpoints.walk import ABSENCE_MARKERS, Folder, walk
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.registry import is_checkpoint_name
+from tensorcheck.paths import is_url
 from tensorcheck.records import NotChecked, Role
 from tensorcheck.rules.catalog import finding_for
 from tensorcheck.storage.location import Location, locate
-from tensorcheck.storage.urls import is_url
 
 MAX_COMPARED = 100  # checkpoints of a folder, in search of the one to which its training state belongs
 NO_WEIGHTS = "no .safetensors files in this folder, and no weights in another format that is read"
@@ -99,7 +99,7 @@ def without_skipped(group: FileGroup, leaves_out: PathTest, gaps: list[NotChecke
     """Gives what is left of a group, which may be only its training state."""
     state = tuple(kept for part in group.state for kept in without_skipped(part, leaves_out, gaps))
     files = tuple(file for file in group.files if not leaves_out(file.path))
-    skipped = [NotChecked(path=file.path, reason=SKIPPED, blocking=False) for file in group.files if file not in files]
+    skipped = [left_out(file.path) for file in group.files if file not in files]
     if skipped and not files and not group.findings:
         gaps += skipped
         return list(state)
@@ -186,7 +186,7 @@ class _Search:
         if identity_of(file) in self.seen:
             return
         if self.leaves_out(file.path):
-            yield Inventory((), [NotChecked(path=file.path, reason=SKIPPED, blocking=False)])
+            yield Inventory((), [left_out(file.path)])
             return
         if self.only_weights and role is not Role.WEIGHTS:
             yield Inventory((), [not_weights(FileGroup(file))])

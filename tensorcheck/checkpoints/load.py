@@ -8,7 +8,7 @@ from tensorcheck.checkpoints.checkpoint import Checkpoint, CheckpointFile
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.ranks import lost_neighbours
-from tensorcheck.checkpoints.select import SKIPPED, Selection, path_matcher
+from tensorcheck.checkpoints.select import Selection, left_out, path_matcher
 from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.encodings.weights import may_hold_parts
 from tensorcheck.errors import OtherFormatError, ReadError
@@ -80,9 +80,9 @@ def _checkpoint(group: FileGroup, opened: Iterable[Opened | ReadError], selectio
     findings += _lost_splits(group, files, len(tensors)) if is_whole else ()
     checkpoint = Checkpoint(group.path, group, tuple(files), tensors, tuple(findings), tuple(gaps), is_whole)
     if may_hold_parts(tensors):
-        from tensorcheck.checkpoints.quantisation import with_folding
+        from tensorcheck.checkpoints.quantisation import with_quantised_weights
 
-        return with_folding(checkpoint, group, selection)
+        return with_quantised_weights(checkpoint, group, selection)
     return checkpoint
 
 
@@ -95,7 +95,7 @@ def _with_selection(
     if skipped:
         selected = [tensor for tensor in selected if not any(e.source.path in skipped for e in tensor.extents)]
     file = CheckpointFile(location, version, format_, header, selected, [t for t in selected if t.is_readable])
-    return file, [NotChecked(path=other, reason=SKIPPED, blocking=False) for other in skipped]
+    return file, list(map(left_out, skipped))
 
 
 def _flaws(file: CheckpointFile, group: FileGroup) -> list[Flaw]:

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's declaration of its scheme, and has the schemes fold its tensors."""
+"""Finds a checkpoint's declaration of its scheme, and has the schemes make quantised weights of its tensors."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -16,14 +16,14 @@ from tensorcheck.encodings.schemes.declaration import Config
 from tensorcheck.encodings.weights import QuantisedWeights
 from tensorcheck.errors import ReadError
 from tensorcheck.records import NotChecked
-from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.records.tensors import Member, Tensor, file_of
 from tensorcheck.rules.catalog import finding_for
 from tensorcheck.storage.base import FileVersion
 from tensorcheck.words import counted
 
 
-def with_folding(checkpoint: Checkpoint, group: FileGroup, selection: Selection) -> Checkpoint:
-    """Gives the checkpoint with its folding, and each file with its quantised weights."""
+def with_quantised_weights(checkpoint: Checkpoint, group: FileGroup, selection: Selection) -> Checkpoint:
+    """Gives the checkpoint with its quantised weights, and each file with those whose codes it holds."""
     own_layout = "of one rank" if group.is_of_one_rank else "gguf" if checkpoint.is_gguf else None
     config = {"quant_method": own_layout} if own_layout else _declaration(group)
     tensors, findings, gaps = checkpoint.tensors, list(checkpoint.findings), list(checkpoint.not_checked)
@@ -76,9 +76,9 @@ def _declaration(group: FileGroup) -> Mapping[str, Any]:
 
 
 def _read(tensor: Tensor) -> bytes:
-    (source, offset, _, _), data = tensor.extents[0], bytearray(tensor.size)
-    version = source.file if isinstance(source, Member) else source
-    with closing(cast(FileVersion, version).reopen()) as file:
+    source, offset, _, _ = tensor.extents[0]
+    data = bytearray(tensor.size)
+    with closing(cast(FileVersion, file_of(source)).reopen()) as file:
         if isinstance(source, Member):
             from tensorcheck.storage import members
 

@@ -9,8 +9,11 @@ from tensorcheck.words import matcher, matches
 
 SKIPPED = "left out by --skip-files"
 
-
 PathTest = Callable[[str], bool]
+
+
+def left_out(path: str) -> NotChecked:
+    return NotChecked(path=path, reason=SKIPPED, blocking=False)
 
 
 def path_matcher(globs: Sequence[str]) -> PathTest:

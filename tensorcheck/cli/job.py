@@ -17,12 +17,12 @@ from tensorcheck.cli.output import Writer, complain, destination, show
 from tensorcheck.cli.progress import watching
 from tensorcheck.errors import OptionError, TensorcheckError
 from tensorcheck.execution.run import Reader, reading
-from tensorcheck.paths import absolute
+from tensorcheck.paths import absolute, is_url
 from tensorcheck.records import Report
 from tensorcheck.reports import View
 from tensorcheck.reports.trace import chrome_lines, table_lines
 from tensorcheck.storage.files import same_file
-from tensorcheck.storage.urls import is_url, public
+from tensorcheck.storage.urls import public
 
 if TYPE_CHECKING:
     from tensorcheck.rules.policy import Policy

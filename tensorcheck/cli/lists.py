@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from tensorcheck import system
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.paths import as_typed
-from tensorcheck.storage.urls import is_url
+from tensorcheck.paths import as_typed, is_url
 from tensorcheck.words import natural
 
 MAX_BYTES = 1 << 30

@@ -12,13 +12,12 @@ from typing import Any, TypeVar
 from tensorcheck import system
 from tensorcheck.dtypes import DTYPES, DType, dtype_named
 from tensorcheck.errors import PolicyError
-from tensorcheck.paths import join
+from tensorcheck.paths import is_url, join
 from tensorcheck.records import NotChecked, Rule, Threshold
 from tensorcheck.rules.cast import CAST_OVERFLOW, TARGETS
 from tensorcheck.rules.catalog import POLICY_RULES, RULES
 from tensorcheck.rules.expectations import OUT_OF_BOUNDS, UNLIKE_REFERENCE
 from tensorcheck.rules.policy import Ignore, Policy, Settings, TensorScope
-from tensorcheck.storage.urls import is_url
 from tensorcheck.words import listed, nearest, plainly
 
 OWN_FILE, PYPROJECT = "tensorcheck.toml", "pyproject.toml"

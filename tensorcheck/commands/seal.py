@@ -15,12 +15,13 @@ from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
 from tensorcheck.formats.seal import block_bytes_for
+from tensorcheck.paths import is_url
 from tensorcheck.records import ScanReport
 from tensorcheck.records.seals import SealReport
 from tensorcheck.rules.policy import Policy
 from tensorcheck.storage.files import LOCAL
 from tensorcheck.storage.location import locate
-from tensorcheck.storage.urls import is_url, public
+from tensorcheck.storage.urls import public
 
 
 def place_for(path: str, force: bool) -> str:

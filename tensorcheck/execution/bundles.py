@@ -33,15 +33,16 @@ def _runs(tensors: Iterable[Tensor], most_bytes: int, apart: set[Tensor]) -> Ite
     counts: list[int] = []
     is_open, source, dtype, end, size = False, None, None, 0, 0  # of the run
     for tensor in tensors:
-        (its_source, offset, strides, box), count = tensor.extents[0], math.prod(tensor.shape)
+        its_source, offset, _, _ = tensor.extents[0]
+        count = math.prod(tensor.shape)
         its_size = count * tensor.dtype.bits // 8
-        is_plain = count > 0 and strides is None and box is None and not tensor.encoding and tensor not in apart
+        may_join = count > 0 and tensor.is_plain and tensor not in apart
         follows = its_source is source and tensor.dtype is dtype and (offset == end or type(source) is Memory)
         has_room = size + its_size < most_bytes and len(run) < MAX_PARTS
-        if not (is_open and is_plain and follows and has_room):
+        if not (is_open and may_join and follows and has_room):
             yield from _as_one(run, counts)
             run, counts, source, dtype, size = [], [], its_source, tensor.dtype, 0
-            is_open = is_plain and type(source) is not Member  # each of which has a checksum of its own
+            is_open = may_join and type(source) is not Member  # each of which has a checksum of its own
         run.append(tensor)
         counts.append(count)
         end, size = offset + its_size, size + its_size
@@ -56,11 +57,11 @@ def bundled_pairs(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tens
     """The same for a comparison, which takes parts of one length that follow each other on both sides."""
 
     def run_of(numbered: tuple[int, tuple[Tensor, Tensor]]) -> object:
-        """Within a run, the place at which a pair numbered 0 would lie stays the same."""
+        """Gives a key that the pairs of one run share. It holds the places at which a pair numbered 0 would lie."""
         number, (x, y) = numbered
-        (of_x, at_x, strides_x, box_x), (of_y, at_y, strides_y, box_y) = x.extents[0], y.extents[0]
-        if x.encoding or y.encoding or (strides_x, box_x, strides_y, box_y) != (None,) * 4:
+        if not (x.is_plain and y.is_plain):
             return number
+        (of_x, at_x, _, _), (of_y, at_y, _, _) = x.extents[0], y.extents[0]
         count, dtype_x, dtype_y = math.prod(x.shape), x.dtype, y.dtype
         starts = 8 * at_x - number * count * dtype_x.bits, 8 * at_y - number * count * dtype_y.bits
         return count, starts, dtype_x, dtype_y, of_x, of_y
@@ -82,7 +83,7 @@ def _bundle(parts: Sequence[Tensor], counts: Sequence[int]) -> Bundle:
 
 
 def summarise(device: Device, values: Values, bundle: Bundle) -> Partials:
-    """Tiny tensors are read from their file in one call, and larger ones by the device."""
+    """Summarises each part. A tiny bundle is read from its file in one call, and a larger one by the device."""
     source, start = bundle.extents[0].source, start_of(bundle)
     origin = values.origin(bundle, shows_reads=device.shows_reads())
     offsets: Iterable[int]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from tensorcheck.encodings.quantised import Quantised
 from tensorcheck.execution.plan import Hashings, Tile
@@ -10,7 +11,10 @@ from tensorcheck.storage.prefetch import requests_for
 
 
 def requests_of(tiles: Sequence[Tile], hashings: Hashings) -> tuple[dict[Source, list[range]], bool]:
-    """Also says whether those are all. What is strided, packed or derived is fetched as it is read."""
+    """Gives the requests for each file, and says whether those are all that the tiles need.
+
+    What is strided, packed or derived is fetched as it is read.
+    """
     spans, are_all = defaultdict(list), True
     for tensor, run in _runs(tiles):
         source, offset, _, _ = tensor.extents[0]
@@ -20,7 +24,7 @@ def requests_of(tiles: Sequence[Tile], hashings: Hashings) -> tuple[dict[Source,
         if not source.is_remote:
             continue
         is_packed = isinstance(source, Member) or (source.member and source.member.packing)
-        if is_packed or not tensor.is_dense or (tensor.encoding and tensor.encoding.siblings):
+        if is_packed or not tensor.is_one_span:
             are_all = False
         elif (stop := offset + tensor.bytes_for(run.stop)) > source.held:
             span = _widened(range(offset + tensor.bytes_for(run.start), stop), hashings.get(source, ()))
@@ -29,10 +33,12 @@ def requests_of(tiles: Sequence[Tile], hashings: Hashings) -> tuple[dict[Source,
 
 
 def _runs(tiles: Sequence[Tile]) -> Iterator[tuple[Tensor, range]]:
-    for tensor, run in (
-        (tensor, run) for tile in tiles if tile.length for tensor in tile.tensors for run in tile.runs()
-    ):
-        yield from tensor.encoding.spans(tensor, run) if isinstance(tensor.encoding, Quantised) else [(tensor, run)]
+    for tile in (tile for tile in tiles if tile.length):
+        for tensor, run in product(tile.tensors, tile.runs()):
+            if isinstance(tensor.encoding, Quantised):
+                yield from tensor.encoding.spans(tensor, run)
+            else:
+                yield tensor, run
 
 
 def _widened(span: range, hashings: Sequence[Hashing]) -> range:

@@ -10,7 +10,7 @@ from tensorcheck.execution.bundles import Bundle, bundled
 from tensorcheck.execution.measure import FileStatistics, Statistics, Wanted
 from tensorcheck.execution.reread import Rereader
 from tensorcheck.execution.run import Reader
-from tensorcheck.execution.tables import Rows, rows_of, table_of
+from tensorcheck.execution.tables import PackedRows, rows_of, table_of
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.arrays import Memory
 
@@ -25,18 +25,20 @@ def measure_arrays(tensors: list[Tensor], reader: Reader, choice: devices.Choice
     return Statistics([unread._replace(table=table, values=Rereader(reader))])
 
 
-def _rows(tensors: list[Tensor], reader: Reader, choice: devices.Choice, with_rows: set[Tensor]) -> dict[Tensor, Rows]:
+def _rows(
+    tensors: list[Tensor], reader: Reader, choice: devices.Choice, with_rows: set[Tensor]
+) -> dict[Tensor, PackedRows]:
     gpus = set() if devices.as_npu(reader.device) else {_memory_of(tensor).gpu for tensor in tensors} - {None}
     chosen = {gpu: devices.select(choice, gpu) for gpu in gpus}
 
-    def read(some: list[Tensor], apart: set[Tensor], gpu: int | None, is_on_gpu: bool) -> dict[Tensor, Rows]:
+    def read(some: list[Tensor], apart: set[Tensor], gpu: int | None, is_on_gpu: bool) -> dict[Tensor, PackedRows]:
         threads = 0 if is_on_gpu else reader.threads  # there is nothing for the host to feed
         there = Reader(chosen.get(gpu, reader.device), threads, reader.meter)
         size, planned = summaries.task_bytes(there.device, some[0].as_stored()), summaries.by_dtype(some)
         results = there.run(summaries.summarise, summaries.tiles_of(planned, size, apart), size)
         return dict(rows_of(there, planned, results, apart))
 
-    rows, in_place = dict[Tensor, Rows](), defaultdict[Memory, list[Tensor]](list)
+    rows, in_place = dict[Tensor, PackedRows](), defaultdict[Memory, list[Tensor]](list)
     for memory, run in groupby(tensors, _memory_of):
         device, neighbours = chosen.get(memory.gpu, reader.device), list(run)
         if memory.gpu is None or device.name == "cuda":  # so that none is copied to the host

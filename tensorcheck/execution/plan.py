@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import F16, DType
-from tensorcheck.records.tensors import Hashing, Member, Source, Tensor
+from tensorcheck.records.tensors import Hashing, Source, Tensor, file_of
 from tensorcheck.storage.base import File, FileVersion
 
 TILE_BYTES = 4 << 20  # of all its sides together
@@ -66,7 +66,8 @@ def cut(tensors: Sides, frame: Box, most: int, most_slots: int = 0, start: int =
 
     Tiles that share slots follow each other, and the slots come in row-major order.
     """
-    most_slots, per_256 = most_slots or MAX_SLOTS, sum([tensor.bytes_for(256) for tensor in tensors])
+    most_slots = most_slots or MAX_SLOTS
+    per_256 = sum([tensor.bytes_for(256) for tensor in tensors])  # bytes; so many values fill whole blocks
     slots = frame.outer * frame.inner
     if 0 < slots <= most_slots and (length := slots * frame.length) <= most:  # as most tensors are
         yield Tile(tensors, frame, frame, start, length, length * per_256 // 256)
@@ -80,7 +81,8 @@ def cut(tensors: Sides, frame: Box, most: int, most_slots: int = 0, start: int =
                 box = Box(
                     min(depth, frame.outer - outer), min(rows, frame.length - top), min(width, frame.inner - left)
                 )
-                first, length = start + (outer * frame.length + top) * frame.inner + left, box.slots * box.length
+                first = start + (outer * frame.length + top) * frame.inner + left
+                length = box.slots * box.length
                 yield Tile(tensors, frame, box, first, length, length * per_256 // 256)
 
 
@@ -153,6 +155,5 @@ def is_sequential(hashings: Hashings) -> bool:
 
 def is_remote(tiles: list[Tile]) -> bool:
     """Whether they take requests. All of a small file has come with its header."""
-    sources = (tensor.extents[0].source for tile in tiles[:1] for tensor in tile.tensors)
-    files = (source.file if isinstance(source, Member) else source for source in sources)
+    files = (file_of(tensor.extents[0].source) for tile in tiles[:1] for tensor in tile.tensors)
     return any(isinstance(file, FileVersion) and file.is_remote and file.held < file.size for file in files)

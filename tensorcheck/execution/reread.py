@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import as_array, thread_buffer, view, zeros
@@ -17,13 +19,19 @@ from tensorcheck.execution.run import Reader
 from tensorcheck.formulas import COPY
 from tensorcheck.formulas.bands import IN_BANDS
 from tensorcheck.records import TensorReport
-from tensorcheck.records.tensors import Member, Source, Tensor
+from tensorcheck.records.tensors import Source, Tensor, file_of
 from tensorcheck.statistics import Matches, Measurement, Question, measurement_of
 from tensorcheck.storage.arrays import Array, Memory
 
 PIECE = 1 << 18  # values
 SAMPLES, SAMPLE_VALUES = 32, 8192
 PROBE_BYTES = 64 << 10  # the shortest run that `filled-hole` may be asked for
+
+
+class _ByteRun(NamedTuple):
+    start: int
+    length: int
+    byte: int
 
 
 @dataclass(eq=False, repr=False)
@@ -50,7 +58,7 @@ class Rereader:
         return {"typical": self._typical, "fill": self._fill, "fractions": self._fractions}[question](tensor)
 
     def _typical(self, tensor: Tensor) -> Sequence[float]:
-        """Takes the upper quartile of blocks that are spread over it, since half a matrix may be dead channels."""
+        """Gives the RMS of a typical block: the upper quartile of some, since half a matrix may be dead channels."""
         size = min(max(tensor.count // SAMPLES // 4 * 4, 4), SAMPLE_VALUES)
         starts = range(0, tensor.count - size + 1, max(tensor.count // SAMPLES // 4 * 4, size))
         blocks = (
@@ -60,19 +68,16 @@ class Rereader:
         return sizes[(len(sizes) - 1) * 3 // 4 :][:1]
 
     def _fill(self, tensor: Tensor) -> Sequence[float]:
-        """A pass of the kernel rules it out far sooner than a search of the bytes would."""
+        """Gives the longest run of one byte other than 0. A pass of the kernel rules one out sooner than a search."""
         stored = tensor.as_stored()
         if not all(whole.flat for whole in self.measure(stored, [range(tensor.count)])):
             return ()
-        longest, last = (0, 0, 0), (0, 0, 0)
-        for runs in self._in_pieces(stored, _runs_of_one_byte):
-            for start, length, byte in runs:
-                last = (
-                    (last[0], last[1] + length, byte)
-                    if (last[0] + last[1], last[2]) == (start, byte)
-                    else (start, length, byte)
-                )
-                longest = last if byte and last[1] > longest[1] else longest
+        longest = last = _ByteRun(0, 0, 0)
+        for run in chain.from_iterable(self._in_pieces(stored, _runs_of_one_byte)):
+            goes_on = run.start == last.start + last.length and run.byte == last.byte
+            last = last._replace(length=last.length + run.length) if goes_on else run
+            if last.byte and last.length > longest.length:
+                longest = last
         return longest
 
     def _fractions(self, tensor: Tensor) -> Sequence[float]:
@@ -103,8 +108,7 @@ def statistics_of(tensor: Tensor, reader: Reader) -> TensorReport:
 
 
 def _files_of(tensor: Tensor) -> set[Source]:
-    sources = (extent.source for extent in tensor.extents)
-    return {source.file if isinstance(source, Member) else source for source in sources}
+    return {file_of(extent.source) for extent in tensor.extents}
 
 
 def marks_in(bands: tuple[float, ...], device: Device, values: Array) -> bytes:
@@ -120,8 +124,8 @@ def search(bands: tuple[float, ...], device: Device, tile: Tile, values: Array) 
     return Matches(text.count(1, place), tile.first + place) if place >= 0 else Matches(0, 0)
 
 
-def _runs_of_one_byte(device: Device, tile: Tile, values: Array) -> list[tuple[int, int, int]]:
-    """Gives the start, the length and the byte of each run that meets a probe, as all long ones do, or an end."""
+def _runs_of_one_byte(device: Device, tile: Tile, values: Array) -> list[_ByteRun]:
+    """Gives each run that meets a probe, as all long ones do, or an end of the tile."""
     data, offset = view(values.address, values.dtype.size(tile.length)), values.dtype.size(tile.first)
     runs, stop = [], 0
     for probe in *range(0, len(data), PROBE_BYTES), len(data) - 1:
@@ -129,10 +133,11 @@ def _runs_of_one_byte(device: Device, tile: Tile, values: Array) -> list[tuple[i
             byte = bytes(data[probe : probe + 1])
             start = stop + len(bytes(data[stop:probe]).rstrip(byte))
             stop = next(re.compile(re.escape(byte) + b"+").finditer(data, probe)).end()
-            runs.append((offset + start, stop - start, byte[0]))
+            runs.append(_ByteRun(offset + start, stop - start, byte[0]))
     return runs
 
 
 def _fractional_places(device: Device, tile: Tile, values: Array) -> list[int]:
-    device.workspace(1).apply(COPY, [values], Box.whole(values), as_array(numbers := zeros("d", tile.length), F64))
+    numbers = zeros("d", tile.length)
+    device.workspace(1).apply(COPY, [values], Box.whole(values), as_array(numbers, F64))
     return [tile.first + i for i, x in enumerate(numbers) if math.isfinite(x) and not x.is_integer()]

@@ -18,10 +18,10 @@ from tensorcheck.execution import plan
 from tensorcheck.execution.plan import FileRead, Key, Sides, Tile, WorkItem
 from tensorcheck.execution.pools import Job, Pool, Threads
 from tensorcheck.execution.values import Pieces, Values, is_scattered
+from tensorcheck.paths import is_url
 from tensorcheck.records import NpuReport
 from tensorcheck.records.tensors import CrcPiece, Hashes, Member, Mismatch, Source, Tensor
 from tensorcheck.storage.base import AFTER_A_JOB, FileVersion
-from tensorcheck.storage.urls import is_url
 
 ALL_BUFFERS = 48 << 20  # bytes, for the tiles of all threads
 
@@ -46,7 +46,7 @@ class ByteCounter:
 
 @dataclass(eq=False, repr=False)
 class Reader:
-    """What it has read counts only once `verify` has passed."""
+    """Runs work over tiles on a device. What it has read counts only once `verify` has passed."""
 
     device: Device
     threads: int  # with 0, the caller does the work
@@ -117,14 +117,13 @@ class Reader:
     def aside(self, tensor: Tensor) -> "Reader":
         """Gives a reader for reading one tensor again. That is rare, so a CPU does it whatever the device."""
         is_large = tensor.size > plan.TILE_BYTES
-        is_direct = tensor.is_dense and not (tensor.encoding and tensor.encoding.siblings)
-        cluster = self.cluster if is_large and is_direct else None  # workers cannot see a temporary copy
+        cluster = self.cluster if is_large and tensor.is_one_span else None  # workers cannot see a temporary copy
         return Reader(Cpu(), self.threads if is_large else 0, ByteCounter(total=tensor.size), cluster, self.is_remote)
 
     def verify(self, tensors: Iterable[Tensor]) -> list[Mismatch]:
         """Finds the tensors whose bytes fail a checksum, and raises ReadError if one of their files has changed."""
         tensors = list(tensors)
-        parts = [*tensors, *(sibling for tensor in tensors if tensor.encoding for sibling in tensor.encoding.siblings)]
+        parts = [*tensors, *(sibling for tensor in tensors if tensor.encoding for sibling in tensor.siblings)]
         sources = dict.fromkeys([extent.source for part in parts for extent in part.extents])
         members = list(dict.fromkeys([member for source in sources for member in _checks_of(source)]))
         damaged = self._damaged(members) if members else set()
@@ -214,7 +213,7 @@ def reading(
 
 
 def run_job(work: Work[Any], device: Device, job: Job) -> list[Outcome]:
-    """An item that fails does not stop the others."""
+    """Does the work on each item of a job. One that fails does not stop the others."""
     outcomes: list[Outcome] = []
     for tiles, hashings, _, fetched in job:
         try:

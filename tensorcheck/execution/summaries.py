@@ -65,7 +65,7 @@ def task_bytes(device: Device, tensor: Tensor) -> int:
 def tiles_of(tensors: Iterable[Tensor], size: int, with_rows: set[Tensor]) -> Iterator[Tile]:
     """Cuts each tensor in the order of its bytes, into tiles of at most `size` bytes."""
     for tensor in tensors:
-        stored, count = tensor.as_stored() if tensor.extents[0].strides or tensor.encoding else tensor, tensor.count
+        stored, count = tensor if tensor.is_plain else tensor.as_stored(), tensor.count
         frame = _rows(tensor) if stored is tensor and tensor in with_rows else Box(1, count, 1)
         if len(tensor.extents) > 1 and (runs := _runs(tensor, frame)):
             for piece, box, start in runs:
@@ -132,14 +132,15 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Any]:
                 segments.append(Segment(offset, first, length, row if rows > 1 else 0))
                 names.append(tensor.name)
             task = Task(origin or Memory(None, None), dtype, segments, names, wants_crcs and bool(origin), on_read)
-            partials += (found := device.summarise(task))
+            found = device.summarise(task)
+            partials += found
             if task.wants_crcs:
                 values.note_crcs(batch, found.crcs)
     return partials
 
 
 def _decoded(device: Device, values: Values, tile: Tile) -> Partial:
-    """Codes that are a stored tensor have statistics of their own, which are taken while they are at hand."""
+    """Summarises a tile of a quantised tensor, and also its codes if they are a stored tensor."""
     (tensor,), (rows, row, _), _, first, length, _ = tile
     coded, codes_address = values.coded(tensor, range(first, first + length))
     segment = Segment(coded.address, first, length, row if rows > 1 else 0)
@@ -156,7 +157,7 @@ def _decoded(device: Device, values: Values, tile: Tile) -> Partial:
 def _way_of_reading(tile: Tile) -> object:
     """Plain dense tensors of one dtype and one source share a task, as do the members of one file."""
     (tensor,) = tile.tensors
-    if not tensor.is_dense or tensor.encoding or isinstance(tensor, Bundle):
+    if not tensor.is_plain or isinstance(tensor, Bundle):
         return tensor
     source = tensor.extents[0].source
     if isinstance(source, Member):
@@ -183,7 +184,7 @@ def merged(
     """
     total = join(tensor.count, results)
     summary, row_norms = total.summary, total.row_norms
-    if (tensor.extents[0].strides or tensor.encoding) and tensor.stored_axes():
+    if not tensor.is_plain and tensor.stored_axes():
         # It was read in the order of its bytes, which shows neither its rows nor its first NaN.
         wants_runs = tensor.path is None and tensor.bytes_for(summary.census.zeros) >= LEAST_HOLE_BYTES
         if with_rows or wants_runs or summary.moments.finite < tensor.count:

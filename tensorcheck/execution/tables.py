@@ -17,14 +17,14 @@ from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.reread import PIECE, Rereader, marks_in
 from tensorcheck.execution.run import Reader
 from tensorcheck.execution.values import Values
-from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.records.tensors import Tensor, member_of
 from tensorcheck.statistics import SUMMARY_BYTES, StatisticsTable, layout_for
 
 Bands = Mapping[DType, tuple[float, float]]  # the lowest and highest magnitude to count in a tensor of each dtype
 NOT_COUNTED = -1
 
 
-class Rows(NamedTuple):
+class PackedRows(NamedTuple):
     """The rows of one tensor, or of the parts of a bundle."""
 
     summaries: bytes
@@ -36,12 +36,8 @@ class Tabulator:
     """Reads tied weights once, and runs of small tensors as one. `in_file_order` suits a hash of the whole file."""
 
     def __init__(self, reader: Reader, file: CheckpointFile, with_rows: set[Tensor], in_file_order: bool) -> None:
-        self.reader, self.order, self.with_rows, self.size = (
-            reader,
-            file.measured,
-            with_rows,
-            reader.device.task_bytes(),
-        )
+        self.reader, self.order, self.with_rows = reader, file.measured, with_rows
+        self.size = reader.device.task_bytes()
         tensors, self.aliases = file.to_measure, dict[Tensor, Tensor]()
         if file.format.is_pickled:
             tensors, self.aliases = distinct(tensors, with_rows)
@@ -83,7 +79,7 @@ def rows_of(
     results: summaries.Results,
     with_rows: set[Tensor],
     has_counts: bool = False,
-) -> Iterator[tuple[Tensor, Rows]]:
+) -> Iterator[tuple[Tensor, PackedRows]]:
     """Merges the results of the tensors' tiles. A bundle's rows go by its first part, and need no merging."""
     counts: list[Sequence[int]] = []
 
@@ -98,16 +94,16 @@ def rows_of(
         if isinstance(tensor, Bundle):
             partials: Partials = next(plain)[1]
             flushed = counts[0] if counts else [NOT_COUNTED] * len(tensor.parts)
-            yield tensor.parts[0], Rows(bytes(partials.summaries), None, flushed)
+            yield tensor.parts[0], PackedRows(bytes(partials.summaries), None, flushed)
             continue
         for own, summary, row_norms in summaries.merged(reader, tensor, plain, tensor in with_rows):
             is_counted = own is tensor and counts and [NOT_COUNTED] not in counts
             flushed = [sum(count for (count,) in counts) if is_counted else NOT_COUNTED]
-            yield own, Rows(layout_for(own.dtype).pack(summary), row_norms if own in with_rows else None, flushed)
+            yield own, PackedRows(layout_for(own.dtype).pack(summary), row_norms if own in with_rows else None, flushed)
 
 
 def table_of(
-    reader: Reader, order: Sequence[Tensor], rows: Iterable[tuple[Tensor, Rows]], bands: Bands
+    reader: Reader, order: Sequence[Tensor], rows: Iterable[tuple[Tensor, PackedRows]], bands: Bands
 ) -> StatisticsTable:
     """Puts the rows in the order of the tensors. Those that were not counted as they were read are read again."""
     places, row_norms, row = dict[Tensor, int](), {}, 0
@@ -145,9 +141,8 @@ def _counts(bands: Bands, values: Values, tile: Tile) -> list[int]:
     lengths = tensor.counts if isinstance(tensor, Bundle) else [tile.length]
     if tensor.dtype not in bands or not tile.length:
         return [0] * len(lengths)
-    source = tensor.extents[0].source
-    member = source if isinstance(source, Member) else source.member
-    if (member and not member.is_plain) or not tensor.is_dense or (tensor.encoding and tensor.encoding.siblings):
+    member = member_of(tensor.extents[0].source)
+    if (member and not member.is_plain) or not tensor.is_one_span:
         return [NOT_COUNTED]
     (low, high), buffer = bands[tensor.dtype], thread_buffer(MAX_VALUE_BYTES * PIECE)
     pieces = plan.cut((tensor,), Box(1, tile.length, 1), PIECE, start=tile.first)

@@ -21,7 +21,7 @@ from tensorcheck.encodings.views import Derived
 from tensorcheck.errors import ReadError
 from tensorcheck.execution.plan import Hashings, Tile, loaded
 from tensorcheck.formulas import COPY
-from tensorcheck.records.tensors import Codec, CrcPiece, Hashes, Member, Source, Tensor
+from tensorcheck.records.tensors import Codec, CrcPiece, Hashes, Member, Source, Tensor, member_of
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.base import File, FileVersion
 from tensorcheck.storage.files import LocalFile
@@ -76,11 +76,11 @@ class Values:
         source, _, strides, _ = tensor.extents[0]
         if isinstance(source, Memory):
             return source if strides is None else source.array(tensor)
-        if tensor.encoding or not tensor.is_dense or source.is_remote:
+        if not tensor.is_plain or source.is_remote:
             return None
         if source.checked and not gives_crcs:
             return None
-        while member := source if isinstance(source, Member) else source.member:
+        while member := member_of(source):
             if not member.is_plain or source in self.hashings:
                 return None
             source = member.file
@@ -94,7 +94,8 @@ class Values:
 
     def note_crcs(self, tiles: Sequence[Tile], crcs: Sequence[int]) -> None:
         for tile, crc in zip(tiles, crcs, strict=True):
-            source, offset, _, _ = (tensor := tile.tensors[0]).extents[0]
+            (tensor,) = tile.tensors
+            source, offset, _, _ = tensor.extents[0]
             piece = CrcPiece(offset + tensor.bytes_for(tile.first), tile.size, crc)
             self.pieces[cast(Member, source.checked)].append(piece)
 
@@ -126,7 +127,8 @@ class Values:
             out = Array(address, F32, (count,), (F32.size(1),), None, None)
             CpuWorkspace(1).decode(self.coded(tensor, range(first, first + count))[0], out)
         elif encoding:
-            self.fill_blocks(tensor, first, blocks := memoryview(bytearray(tensor.bytes_for(count))))
+            blocks = memoryview(bytearray(tensor.bytes_for(count)))
+            self.fill_blocks(tensor, first, blocks)
             encoding.decode(blocks, view(address, size))
         else:
             self.fill_blocks(tensor, first, view(address, size))
@@ -248,8 +250,11 @@ class Values:
         return Prefetched(file, requests_of(self.tiles, hashings)[0].get(source, []))
 
     def _finish(self, source: Source) -> None:
+        """Completes the hashes that the reads of a file have begun."""
+        if source not in self.hashed:
+            return
         try:
-            for hashing, hashes in (self.hashed.pop(source).finish() if source in self.hashed else {}).items():
+            for hashing, hashes in self.hashed.pop(source).finish().items():
                 self.hashes.setdefault(hashing, {}).update(hashes)
         except ReadError as error:
             raise error.at(source.path) from None
@@ -267,7 +272,7 @@ def _copy(address: int, origin: Origin, offset: int, size: int) -> None:
 def start_of(tensor: Tensor) -> int:
     """Gives the offset of a tensor's first value in its `origin`."""
     source, offset, strides, _ = tensor.extents[0]
-    while member := source if isinstance(source, Member) else source.member:
+    while member := member_of(source):
         source, offset = member.file, member.offset + offset
     return offset if strides is None else 0
 

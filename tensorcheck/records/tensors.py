@@ -78,6 +78,16 @@ class Member(Source):
         return not self.packing and len(self.head) < self.size
 
 
+def file_of(source: Source) -> Source:
+    """Gives the file in which a member lies. Any other source stands for itself."""
+    return source.file if isinstance(source, Member) else source
+
+
+def member_of(source: Source) -> Member | None:
+    """Gives the member that a source is, whether it was found as a tensor's bytes or as a file in an archive."""
+    return source if isinstance(source, Member) else source.member
+
+
 class CrcPiece(NamedTuple):
     """Bytes of a member that have been read. They have no CRC if they could not be unpacked."""
 
@@ -183,9 +193,13 @@ class Tensor:
         return (self.encoding and self.encoding.name) or self.dtype.name
 
     @property
+    def siblings(self) -> tuple["Tensor", ...]:
+        return self.encoding.siblings if self.encoding else ()
+
+    @property
     def bits(self) -> float:
         """The bits that each value takes up, with its share of any siblings."""
-        shared = sum(sibling.size for sibling in self.encoding.siblings) if self.encoding else 0
+        shared = sum(sibling.size for sibling in self.siblings)
         return 8 * (self.size + shared) / self.count if self.count else self.dtype.bits
 
     @property
@@ -201,6 +215,16 @@ class Tensor:
     def is_dense(self) -> bool:
         """Whether it lies in one piece, in row-major order."""
         return len(self.extents) == 1 and self.extents[0].strides is None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is dense, and its bytes need no decoding."""
+        return not self.encoding and self.is_dense
+
+    @property
+    def is_one_span(self) -> bool:
+        """Whether each range of its values needs just one range of bytes, since it is dense and has no siblings."""
+        return self.is_dense and not self.siblings
 
     def bytes_for(self, count: int) -> int:
         """The stored bytes of so many values."""
@@ -234,8 +258,7 @@ class Tensor:
             size = self.bytes_for(1) + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
         if isinstance(source, Member):
             offset, size = (source.offset, source.stored_size) if source.packing else (source.offset + offset, size)
-            source = source.file
-        return source, range(offset, offset + size)
+        return file_of(source), range(offset, offset + size)
 
     def transposed(self) -> "Tensor":
         """The same with its last two axes exchanged. Its encoding must have single values, or a transposed form."""
@@ -243,16 +266,16 @@ class Tensor:
         def exchanged(items: tuple[Item, ...]) -> tuple[Item, ...]:
             return *items[:-2], items[-1], items[-2]
 
+        def dense(shape: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(map(self.bytes_for, row_major(shape)))
+
         def turned(extent: Extent) -> Extent:
             shape = tuple(map(len, extent.box)) if extent.box else self.shape
-            dense = tuple(self.bytes_for(math.prod(shape[axis + 1 :])) for axis in range(len(shape)))
-            strides = exchanged(extent.strides or dense)
-            turned_shape = exchanged(shape)
-            steps = (self.bytes_for(math.prod(turned_shape[axis + 1 :])) for axis in range(len(shape)))
-            is_dense = all(n == 1 or a == b for n, a, b in zip(turned_shape, strides, steps, strict=True))
+            strides = exchanged(extent.strides or dense(shape))
+            is_dense = have_one_order(exchanged(shape), strides, dense(exchanged(shape)))
             return extent._replace(strides=None if is_dense else strides, box=extent.box and exchanged(extent.box))
 
-        if self.encoding and self.encoding.siblings:  # whose extents only say where its codes are
+        if self.encoding and self.siblings:  # whose extents only say where its codes are
             return replace(self, shape=exchanged(self.shape), encoding=self.encoding.transposed())
         return replace(self, shape=exchanged(self.shape), extents=tuple(map(turned, self.extents)))
 
@@ -279,6 +302,16 @@ class Tensor:
             return self.transposed()
         shape = tuple(self.shape[axis] for axis in axes)
         return replace(self, shape=shape, extents=(self.extents[0]._replace(strides=None),))
+
+
+def row_major(shape: Sequence[int]) -> list[int]:
+    """Gives the strides of a dense tensor, in values."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def have_one_order(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
+    """Whether two sets of strides lay a shape out alike. That of an axis of length 1 does not matter."""
+    return all(length == 1 or a == b for length, a, b in zip(shape, strides, others, strict=True))
 
 
 def boxes_of(shape: Sequence[int], first: int, stop: int) -> Iterator[tuple[range, ...]]:

@@ -69,8 +69,7 @@ def zero_holes(file: FileContext) -> Iterable[Finding]:
     table = file.table
 
     def is_stored(row: int) -> bool:
-        encoding = table.tensors[row].encoding
-        return not (encoding and encoding.siblings)
+        return not table.tensors[row].siblings
 
     rows = filter(is_stored, sorted(set(table.where("leading", "trailing", "longest"))))
     contexts = sorted(map(file.tensor, rows), key=lambda context: context.tensor.extents[0].offset)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from tensorcheck.dtypes import F4, DType
-from tensorcheck.records.tensors import Extent, Source, Tensor
+from tensorcheck.records.tensors import Extent, Source, Tensor, have_one_order, row_major
 
 
 @dataclass(slots=True)
@@ -30,9 +30,7 @@ class Array:
     def is_dense(self) -> bool:
         """Whether the values lie side by side in row-major order."""
         expected = dense_strides(self.shape, self.dtype)
-        if self.strides == expected or not self.count:
-            return True
-        return all(a == b for a, b, length in zip(self.strides, expected, self.shape, strict=True) if length > 1)
+        return self.strides == expected or not self.count or have_one_order(self.shape, self.strides, expected)
 
     @property
     def memory_order(self) -> list[int] | None:
@@ -97,11 +95,7 @@ class Memory(Source):
 
 @lru_cache(1024)
 def dense_strides(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
-    strides, count = [], 1
-    for length in reversed(shape):
-        strides.append(dtype.size(count))
-        count *= length
-    return tuple(reversed(strides))
+    return tuple(map(dtype.size, row_major(shape)))
 
 
 def unpair(pairs: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorcheck.records.tensors import Extent, Source, Tensor, boxes_of
+from tensorcheck.records.tensors import Extent, Source, Tensor, boxes_of, have_one_order, row_major
 from tensorcheck.storage.spool import TemporaryFile
 
 MAX_READ, MAX_WASTE = 1 << 20, 16 << 10  # bytes in one read, and those of them that are cheaper than another read
@@ -42,7 +42,8 @@ def regroup(fill: Fill, tensor: Tensor) -> Tensor:
     stored, count, most = [shape[axis] for axis in axes], math.prod(shape), SLAB_BYTES // word.itemsize
     row = next(size for axis in range(len(stored) + 1) if (size := math.prod(stored[axis:])) <= most)
     file, extents = TemporaryFile(tensor.path or ""), []
-    for first in range(0, count, step := most - most % row):
+    step = most - most % row
+    for first in range(0, count, step):
         for part in boxes_of(stored, first, min(first + step, count)):
             box = tuple(part[axes.index(axis)] for axis in range(len(shape)))
             slab = np.empty([len(axis) for axis in box], word)
@@ -62,7 +63,7 @@ def _copy_overlap(fill: Fill, extent: Extent, shape: Sequence[int], box: Box, ou
     held = extent.box or tuple(map(range, shape))
     common = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, box, strict=True)]
     if all(common):
-        strides = extent.strides or [out.itemsize * math.prod(map(len, held[i + 1 :])) for i in range(len(held))]
+        strides = extent.strides or [out.itemsize * step for step in row_major([len(axis) for axis in held])]
         skipped = sum((c.start - h.start) * stride for c, h, stride in zip(common, held, strides, strict=True))
         place = tuple(slice(c.start - b.start, c.stop - b.start) for c, b in zip(common, box, strict=True))
         _copy(fill, extent.source, extent.offset + skipped, strides, out[place])
@@ -72,12 +73,11 @@ def _copy(fill: Fill, source: Source, offset: int, strides: Sequence[int], out: 
     """Reads a strided view at once if its bytes are few and close together, and else halves its longest stride."""
     span = out.itemsize + sum((length - 1) * stride for length, stride in zip(out.shape, strides, strict=True))
     axis = max(range(out.ndim), key=lambda axis: strides[axis] if out.shape[axis] > 1 else -1)
-    if out.flags.c_contiguous and all(
-        n == 1 or a == b for n, a, b in zip(out.shape, strides, out.strides, strict=True)
-    ):
+    if out.flags.c_contiguous and have_one_order(out.shape, strides, out.strides):
         fill(source, out.reshape(-1).view(np.uint8).data, offset)
     elif span <= min(MAX_READ, out.nbytes + MAX_WASTE * out.shape[axis]):
-        fill(source, data := memoryview(bytearray(span)), offset)
+        data = memoryview(bytearray(span))
+        fill(source, data, offset)
         _assign(out, np.ndarray(out.shape, out.dtype, data, strides=strides))
     else:
         low, high = np.split(out, [out.shape[axis] // 2], axis)

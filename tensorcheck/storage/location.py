@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from tensorcheck import system
 from tensorcheck.errors import LimitError, ReadError, missing_extra
-from tensorcheck.paths import absolute, below, join, slashed
+from tensorcheck.paths import absolute, below, is_url, join, slashed
 from tensorcheck.storage.base import File, Listing, Storage
 from tensorcheck.storage.files import LOCAL
-from tensorcheck.storage.urls import Access, is_url, split
+from tensorcheck.storage.urls import Access, split
 
 LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub", "https": "urllib3", "http": "urllib3"}
 

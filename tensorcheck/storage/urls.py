@@ -1,8 +1,10 @@
-"""Tells URLs from local paths, and keeps their secrets apart."""
+"""Keeps the secrets of URLs apart from what reports show."""
 
 import os
 import re
 from typing import NamedTuple
+
+from tensorcheck.paths import is_url
 
 _URL = (  # compiled on first use
     r"""(?isx)(?P<scheme>[a-z][a-z0-9+]+)://
@@ -21,10 +23,6 @@ class Access(NamedTuple):
 
     login: str = ""
     query: str = ""
-
-
-def is_url(path: str) -> bool:
-    return "://" in path and bool(re.fullmatch(_URL, path))
 
 
 def hub_hint(path: str) -> str:

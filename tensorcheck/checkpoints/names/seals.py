@@ -5,8 +5,7 @@ import re
 
 from tensorcheck import system
 from tensorcheck.formats.registry import folder_format_of
-from tensorcheck.paths import absolute, below, join
-from tensorcheck.storage.urls import is_url
+from tensorcheck.paths import absolute, below, is_url, join
 
 SEAL = "tensorcheck.seal"  # of the folder in which it lies
 SUMS = "SHA256SUMS"

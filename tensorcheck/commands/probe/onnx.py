@@ -1,10 +1,10 @@
 """Asks onnx's own checker about a graph, which is not run."""
 
 from tensorcheck.errors import TensorcheckError, missing_extra, said_by
+from tensorcheck.paths import is_url
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.probing import ProbeReport
 from tensorcheck.rules.probing import LOAD_MISMATCH
-from tensorcheck.storage.urls import is_url
 
 ADVICE = "Export the model again."
 

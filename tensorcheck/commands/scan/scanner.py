@@ -17,12 +17,12 @@ from tensorcheck.commands.scan.report import report_of
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.measure import Measurer, Statistics, Wanted
 from tensorcheck.execution.run import Reader
+from tensorcheck.paths import is_url
 from tensorcheck.records import CheckpointReport, NotChecked, ScanReport
 from tensorcheck.rules import roles
 from tensorcheck.rules.cast import flush_bands
 from tensorcheck.rules.policy import Policy
 from tensorcheck.storage.location import Location
-from tensorcheck.storage.urls import is_url
 
 
 class Scanner:

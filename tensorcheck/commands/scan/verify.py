@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint, Expected
-from tensorcheck.checkpoints.select import SKIPPED
+from tensorcheck.checkpoints.select import SKIPPED, left_out
 from tensorcheck.execution.hashing import HashedFile
 from tensorcheck.paths import relative
 from tensorcheck.records import Finding, NotChecked, Role
@@ -31,7 +31,7 @@ def verify(
     held = Counter[str]()  # in full, to each origin
     for file in files:
         if file.skip_reason == SKIPPED:
-            yield NotChecked(path=file.path, reason=SKIPPED, blocking=False)
+            yield left_out(file.path)
             continue
         if file.error and not file.version:
             yield from _not_opened(file.expected, str(file.error))

@@ -10,11 +10,11 @@ from tensorcheck.commands.timeline.order import in_order
 from tensorcheck.commands.timeline.reading import Reading
 from tensorcheck.commands.timeline.saves import SaveFiles, find_saves
 from tensorcheck.errors import TensorcheckError
+from tensorcheck.paths import is_url
 from tensorcheck.records import NotChecked
 from tensorcheck.records.comparisons import Step, TimelineReport
 from tensorcheck.rules.catalog import POLICY_RULES
 from tensorcheck.rules.policy import Policy
-from tensorcheck.storage.urls import is_url
 
 
 class Follower:

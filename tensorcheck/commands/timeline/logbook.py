@@ -16,6 +16,7 @@ from tensorcheck.commands.timeline.reading import Reading
 from tensorcheck.commands.timeline.saves import SaveFiles, save_at
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.formats.trainer_state import Recorded
+from tensorcheck.paths import is_url
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.comparisons import Step
 from tensorcheck.records.documents import Logged
@@ -23,7 +24,6 @@ from tensorcheck.rules.losses import SpikeFinder
 from tensorcheck.rules.policy import Policy
 from tensorcheck.rules.resuming import INCOMPLETE_SAVE
 from tensorcheck.storage.location import locate
-from tensorcheck.storage.urls import is_url
 
 
 class Known(NamedTuple):

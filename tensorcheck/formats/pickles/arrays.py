@@ -8,8 +8,8 @@ from typing import Any
 from tensorcheck.dtypes import DType, dtype_named
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.standins import Payload, StandIn
-from tensorcheck.formats.pickles.views import UnreadableError, big_endian, row_major, sizes, view
-from tensorcheck.records.tensors import Extent, Tensor
+from tensorcheck.formats.pickles.views import UnreadableError, big_endian, sizes, view
+from tensorcheck.records.tensors import Extent, Tensor, row_major
 
 MAKERS = frozenset(
     f"numpy.{core}.{function}"

@@ -1,6 +1,5 @@
 """A tensor as a view of some bytes: an offset, a shape and strides."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from tensorcheck.dtypes import F4, DType
 from tensorcheck.encodings.byte_order import BigEndian
 from tensorcheck.formats import limits
-from tensorcheck.records.tensors import Extent, Tensor
+from tensorcheck.records.tensors import Extent, Tensor, have_one_order, row_major
 
 
 class UnreadableError(Exception):
@@ -53,11 +52,7 @@ def view(
 def _layout(shape: tuple[int, ...], steps: tuple[int, ...]) -> tuple[int, bool]:
     """Gives how many values a view stretches over, and whether it is dense."""
     reach = 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
-    return reach, all(n == 1 or step == dense for n, step, dense in zip(shape, steps, row_major(shape), strict=True))
-
-
-def row_major(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return reach, have_one_order(shape, steps, row_major(shape))
 
 
 def big_endian(tensor: Tensor) -> Tensor:
