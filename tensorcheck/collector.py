@@ -9,7 +9,7 @@ NEW_OBJECTS = 200_000  # between two collections
 
 @contextmanager
 def rare_collections() -> Iterator[None]:
-    """Records hold no cycles. Looking for some doubles the time of many tensors, once torch has been imported."""
+    """Makes collections rare. Records hold no cycles, and with torch loaded the search doubles a scan's time."""
     before = gc.get_threshold()
     is_raised = 0 < before[0] < NEW_OBJECTS  # not if the collector is off, or if another thread's job has raised it
     if is_raised:

@@ -14,5 +14,5 @@ class _Pattern:
 
 
 def regex(pattern: AnyStr, flags: int = 0) -> re.Pattern[AnyStr]:
-    """It has the methods of what `re.compile` gives, but cannot be passed to the functions of `re`."""
+    """Gives a pattern that is compiled on first use. Call its methods, since the functions of `re` refuse it."""
     return cast(re.Pattern[AnyStr], _Pattern(pattern, flags))

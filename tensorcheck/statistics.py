@@ -123,7 +123,7 @@ def measurement_of(tensor: Tensor, summary: Summary, row_norms: Sequence[float] 
 
 
 class StatisticsTable(Columns):
-    """`summaries` are the rows, `row_norms` those of some of them, and `flushed` counts what a cast would make zero."""
+    """A row of `summaries` for each tensor. Some have `row_norms`, and `flushed` counts what a cast makes zero."""
 
     def __init__(
         self,
@@ -250,5 +250,5 @@ def _finished(moments: Moments) -> tuple[float | None, float | None, float, floa
 
 
 def _extremum(value: float, finite: int) -> float | None:
-    """-0.0 becomes 0.0, since it is chance which zero a device meets first."""
+    """Gives an extremum as it is reported. -0.0 becomes 0.0, since it is chance which zero a device meets first."""
     return value + 0 if finite else None

@@ -110,7 +110,8 @@ def _metadata_folders(folder: str) -> list[str]:
 def _noted_tag(name: str, metadata_folders: Sequence[str]) -> str:
     """Gives the tag in a download's note on a file, whose lines are the commit, the tag and the time."""
     for folder in metadata_folders:
-        if len(lines := Location(LOCAL, os.path.join(folder, f"{name}.metadata")).start(1000).split()) > 1:
+        lines = Location(LOCAL, os.path.join(folder, f"{name}.metadata")).start(1000).split()
+        if len(lines) > 1:
             return lines[1].decode(errors="replace")
     return ""
 
@@ -148,7 +149,8 @@ def _names(location: Location, sums: Sequence[Sum], beside: Sequence[str]) -> li
     names = [name and posixpath.normpath(name) for _, name in sums]
     if any(map(exists, names[:MAX_TRIED])):
         return names
-    stem = match["stem"] if (match := re.fullmatch(SUMS_NAME, location.name)) else None
+    match = re.fullmatch(SUMS_NAME, location.name)
+    stem = match["stem"] if match else None
     if len(names) == 1 and stem:
         twins = [name for name in beside if os.path.splitext(name)[0] == stem and is_checkpoint_name(name)]
         if exists(stem) or (len(twins) == 1 and not names[0]):

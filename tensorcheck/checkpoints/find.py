@@ -175,9 +175,8 @@ class _Search:
         elif (file := self.spell(location)) in self.waiting:
             del self.waiting[file]
             group, gaps = next(self.groups_of_named), list[NotChecked]()
-            yield Inventory(
-                without_skipped(replace(group, was_named=True), self.leaves_out, gaps) if group else (), gaps
-            )
+            kept = without_skipped(replace(group, was_named=True), self.leaves_out, gaps) if group else ()
+            yield Inventory(kept, gaps)
 
     def inside(self, file: Location, role: Role = Role.WEIGHTS, was_named: bool = False) -> Iterator[Inventory]:
         """Searches an archive as a folder. The weights in it take its role."""

@@ -11,15 +11,13 @@ from tensorcheck.formats import foreign, registry
 from tensorcheck.formats.base import Format, OpenFile
 from tensorcheck.storage.location import Location
 
-UNKNOWN = "a file of an unknown format"
-
 
 class Tier(IntEnum):
     """Weights of a later tier are taken for a copy if they lie with those of an earlier one."""
 
     SAFETENSORS = 0
     PYTORCH = 1
-    EXPORT = 2  # any other format that is read, but for these two
+    EXPORT = 2  # any other format that is read, but for those below
     OTHER_FRAMEWORK = 3
     ARCHIVE = 4
     UNREAD = 5
@@ -29,8 +27,11 @@ class Unread(NamedTuple):
     """A file that is listed and not read. If it holds a model's only weights, the job is incomplete."""
 
     kind: str
-    is_weights: bool
+    is_weights: bool = False
     may_be_weights: bool = True  # so that it counts as weights in the folder of a model or a save
+
+
+OTHER_PICKLE = Unread("a pickle that is not named as weights")
 
 
 def is_of_safetensors(name: str) -> bool:
@@ -60,7 +61,7 @@ def identify(file: Location) -> Tier | Unread | None:
             start = bytes(opened.read(0, registry.SNIFF_BYTES))
             if not claimed and foreign.container_of(start) and _holds_weights(opened, start, name):
                 is_a_piece = saves.PIECE_OF_AN_ARCHIVE.fullmatch(name)
-                return Unread("a piece of an archive", True) if is_a_piece else Tier.ARCHIVE
+                return Unread("a piece of an archive", is_weights=True) if is_a_piece else Tier.ARCHIVE
             if leftover:
                 return leftover
             return _as_named(opened, start, file) if is_named_as_weights else _by_contents(opened, start, name)
@@ -70,7 +71,7 @@ def identify(file: Location) -> Tier | Unread | None:
         is_a_file = not file.is_local or file.is_file()
         if is_named_as_weights or (is_a_file and saves.SURELY_WEIGHTS.fullmatch(name)):
             return Tier.EXPORT
-        return Unread(f"a file that cannot be opened ({error})", False, False) if is_a_file else None
+        return Unread(f"a file that cannot be opened ({error})", may_be_weights=False) if is_a_file else None
 
 
 def _holds_weights(opened: OpenFile, start: bytes, name: str) -> bool:
@@ -92,30 +93,30 @@ def _as_named(opened: OpenFile, start: bytes, file: Location) -> Tier | Unread:
     if kind:
         return Unread(kind, not saves.DATA.fullmatch(name) or foreign.names_weights(start))
     if not is_a_container and saves.DATA.fullmatch(name):
-        return Unread("a file without weights", False)
+        return Unread("a file without weights")
     return Tier.EXPORT
 
 
 def _by_contents(opened: OpenFile, start: bytes, name: str) -> Tier | Unread | None:
     found = registry.format_of(start)
     if found is registry.PICKLE and not foreign.names_weights(start):
-        return Unread("a pickle that is not named as weights", False)
+        return OTHER_PICKLE
     if found and _is_sure(found, start):
         return _tier_of(found)
     if kind := foreign.container_of(start):
         if registry.ends_as_pytorch(opened):
             return Tier.PYTORCH
-        return Unread(f"{kind} whose first members show no weights", False, False)
+        return Unread(f"{kind} whose first members show no weights", may_be_weights=False)
     if kind := foreign.kind_of(start, name):
-        return Unread(kind, True)
+        return Unread(kind, is_weights=True)
     if saves.ARCHIVE.fullmatch(name):
-        return Unread(foreign.NO_ARCHIVE, False, False)
+        return Unread(foreign.NO_ARCHIVE, may_be_weights=False)
     if saves.PICKLE.fullmatch(name):
-        return Unread("a pickle that is not named as weights", False)
+        return OTHER_PICKLE
     if foreign.holds_no_tensors(start.replace(b"\0", b"\n") if is_list_of_sums(name) else start):
         return None
     is_weights = bool(saves.SURELY_WEIGHTS.fullmatch(name))
-    return Unread(UNKNOWN, is_weights, is_weights)
+    return Unread(foreign.UNKNOWN, is_weights, is_weights)
 
 
 def _is_sure(found: Format, start: bytes) -> bool:

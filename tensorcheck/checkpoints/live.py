@@ -22,7 +22,8 @@ def load_live(target: Any, selection: Selection, names_parameters: bool = True) 
     for name, x in found.arrays.items():
         try:
             for ending, part in parts_of(x).items():
-                arrays[name + ending] = array = (library := library_of(type(part))).view(part)  # type: ignore[arg-type]
+                library = library_of(type(part))  # type: ignore[arg-type]
+                arrays[name + ending] = array = library.view(part)
                 loans.add((library, array.gpu))
         except TypeError as error:
             if selection.covers(name):
@@ -35,7 +36,8 @@ def load_live(target: Any, selection: Selection, names_parameters: bool = True) 
     tensors, gaps = dict[str, Tensor](), list[NotChecked]()
     places = defaultdict[object, list[str]](list)
     for name, array in arrays.items():
-        if (count := array.count) or name not in pieces:  # a rank's piece may be empty
+        count = array.count
+        if count or name not in pieces:  # a rank's piece may be empty
             tensors[name] = memories[array.gpu].tensor(name, array)
         if count:
             places[array.address, array.dtype, array.shape, array.strides].append(name)

@@ -87,7 +87,8 @@ class Manifest:
             self._read_lists(location, folder.names)
             for name in downloads_in(location, folder.names):
                 self.note(location / name)
-        if self._pending and (pending := self._pending.get(real := location.real())):
+        real = location.real() if self._pending else location  # which spares most folders a question to the disk
+        if pending := self._pending.get(real):
             self._absent[real] = pending.keys() - folder.names
             pending.update({name: expected._replace(location=location / name) for name, expected in pending.items()})
 
@@ -197,7 +198,8 @@ class Manifest:
             self._read_seal(seal)
         for folder, own in _by_folder(files).items():
             above = self._read_above(folder)
-            if cover := folder / names.SEAL if folder / names.SEAL in seals else above:
+            cover = folder / names.SEAL if folder / names.SEAL in seals else above
+            if cover:
                 self._cover(cover, folder, (name for name in own if not folder.is_local or (folder / name).exists()))
             if self.with_checksums and not self._read_lists_once(folder):
                 for sums in filter(self._has, (folder / name for name in (names.SUMS, *(f"{n}.sha256" for n in own)))):

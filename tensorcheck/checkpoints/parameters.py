@@ -17,7 +17,7 @@ _LAYER = re.compile(r".*?\.\d+\.")
 Shape = tuple[int, ...]
 
 
-class Parameters:
+class StateOwners:
     """Matches states with weights by their places among those of one shape, as optimizers keep the model's order."""
 
     def __init__(self, state: Checkpoint, model: Checkpoint) -> None:
@@ -31,7 +31,8 @@ class Parameters:
         for group in (group for file in state.files for group in file.header.optimised):
             by_shape = defaultdict[Shape | None, list[Parameter]](list)
             for parameter in group:
-                alike = by_shape[shape := self.shapes.get(parameter.prefix)]
+                shape = self.shapes.get(parameter.prefix)
+                alike = by_shape[shape]
                 self.places[parameter.prefix] = parameter, len(alike), alike
                 alike.append(parameter)
                 self.counts[shape] += 1

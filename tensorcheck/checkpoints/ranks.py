@@ -14,20 +14,19 @@ from tensorcheck.storage.location import Location
 from tensorcheck.words import counted, listed
 
 # Each group is a rank's number along an axis. `of` says how many there are along the axis `model`.
-_PATTERNS = [
-    regex(pattern, re.ASCII)
-    for pattern in (
-        r"(zero_pp_rank_(?P<data>\d{1,6})_)?mp_rank_(?P<model>\d{1,6})_\w+_states\.pt\Z",  # DeepSpeed
-        r"mp_rank_(?P<model>\d\d)(_(?P<pipeline>\d{3}))?(_\d{3})?/model_(optim_)?rng\.pt\Z",  # Megatron
-        r"tp(-rank)?-(?P<model>\d{1,6})-of-(?P<of>\d{1,6})[^/]*\Z",  # nanotron
-        r"pp-rank-\d+-of-\d+[^/]*\Z",
-        r"-rank-(?P<model>\d{1,6})-part-(?P<part>\d{1,6})\.safetensors\Z",  # vLLM
-        r"world_size_(?P<of>\d{1,6})_rank_(?P<model>\d{1,6})\.pt\Z",  # verl
-        r"(\A|/)consolidated\.(?P<model>\d\d)\.pth\Z",
-    )
-]
+_PADDED = (  # these write their numbers with zeros in front
+    r"(zero_pp_rank_(?P<data>\d{1,6})_)?mp_rank_(?P<model>\d{1,6})_\w+_states\.pt\Z",  # DeepSpeed
+    r"mp_rank_(?P<model>\d\d)(_(?P<pipeline>\d{3}))?(_\d{3})?/model_(optim_)?rng\.pt\Z",  # Megatron
+    r"(\A|/)consolidated\.(?P<model>\d\d)\.pth\Z",
+)
+_UNPADDED = (
+    r"tp(-rank)?-(?P<model>\d{1,6})-of-(?P<of>\d{1,6})[^/]*\Z",  # nanotron
+    r"pp-rank-\d+-of-\d+[^/]*\Z",
+    r"-rank-(?P<model>\d{1,6})-part-(?P<part>\d{1,6})\.safetensors\Z",  # vLLM
+    r"world_size_(?P<of>\d{1,6})_rank_(?P<model>\d{1,6})\.pt\Z",  # verl
+)
+_PATTERNS = [regex(pattern, re.ASCII) for pattern in (*_PADDED, *_UNPADDED)]
 MAX_TRIED = 1024  # neighbours on each side
-_PADDED = [_PATTERNS[place].pattern for place in (0, 1, -1)]  # which write their numbers with zeros in front
 SERVED = regex(r".*-rank-\d+-part-\d+\.safetensors", re.ASCII | re.DOTALL)  # vLLM copies the old index beside them
 
 
@@ -51,7 +50,8 @@ def lost_neighbours(file: Location, world_sizes: Mapping[str, int]) -> Iterator[
         size = stated_size or world_sizes.get(axis, 0)
         before, after = range(number)[::-1][:MAX_TRIED], range(number + 1, size)[:MAX_TRIED]
         lost += missing(axis, before)[::-1]
-        if len(later := missing(axis, after)) == len(after):
+        later = missing(axis, after)
+        if len(later) == len(after):
             lost += later
     if lost:
         names = [file.at(path).way_from(file.parent).removeprefix("../") for path in lost]

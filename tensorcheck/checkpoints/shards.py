@@ -10,7 +10,7 @@ from itertools import chain, islice
 
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.names import saves
-from tensorcheck.checkpoints.names.shards import Split, index_names, is_index_name, split_of, stem_of
+from tensorcheck.checkpoints.names.shards import ShardSplit, index_names, is_index_name, split_of, stem_of
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.base import Claim
 from tensorcheck.formats.documents import odd_encoding
@@ -81,7 +81,7 @@ def _claimed(folder: Location, claim: Claim) -> FileGroup:
 class _ShardSet:
     """The shards of one split by their numbers, or a file that is no shard."""
 
-    def __init__(self, folder: Location, split: Split | None, files: dict[int, Location]) -> None:
+    def __init__(self, folder: Location, split: ShardSplit | None, files: dict[int, Location]) -> None:
         self.folder, self.split, self.files = folder, split, files
         self.location = folder / f"{split.before}*{split.after}" if split else files[0]
         self.family = folder, stem_of(next(iter(files.values())).name)
@@ -104,11 +104,13 @@ class _ShardSet:
 
 
 def _shard_sets(files: Iterable[Location]) -> list[_ShardSet]:
-    members: dict[tuple[Location, Split | str], dict[int, Location]] = defaultdict(dict)
+    members: dict[tuple[Location, ShardSplit | str], dict[int, Location]] = defaultdict(dict)
     for file in files:
         split, number = split_of(file.name) or (None, 0)
         members[file.parent, split or file.name][number] = file
-    return [_ShardSet(folder, key if isinstance(key, Split) else None, own) for (folder, key), own in members.items()]
+    return [
+        _ShardSet(folder, key if isinstance(key, ShardSplit) else None, own) for (folder, key), own in members.items()
+    ]
 
 
 class _ShardGrouper:
@@ -169,16 +171,14 @@ class _ShardGrouper:
         files, count = tuple(shards.files.values()), shards.count_lacking
         location = shards.location if len(files) > 1 else files[0]
         if not count or not self.taken.isdisjoint(files):
-            return FileGroup(
-                location, files, findings=self._lack_of_an_index(shards, location.path) if shards.split else ()
-            )
+            findings = self._lack_of_an_index(shards, location.path) if shards.split else ()
+            return FileGroup(location, files, findings=findings)
         if is_a_part and (len(files) == 1 or all(file.exists() for file in shards.lacking())):
             reason = f"the other shards: this is {len(files):,} of {len(files) + count:,}"
             absent = [file for file in shards.lacking() if not file.exists()] if count <= MAX_TRIED else []
             findings = _missing(location.path, len(absent), absent, len(shards.numbers) - len(absent), is_needed=False)
-            return FileGroup(
-                location, files, None, findings, (NotChecked(path=location.path, reason=reason, blocking=False),)
-            )
+            gap = NotChecked(path=location.path, reason=reason, blocking=False)
+            return FileGroup(location, files, findings=findings, not_checked=(gap,))
         findings = _missing(shards.location.path, count, islice(shards.lacking(), 3), len(files))
         return FileGroup(shards.location, files, findings=findings)
 

@@ -101,7 +101,7 @@ class SurveyedFolder:
             self.safetensors.append(name)
         elif self.is_code:
             if found is not None and not name.endswith(".pth"):  # which there is a list of paths
-                self.unread[name] = Unread("in a folder of code", False, False)
+                self.unread[name] = Unread("in a folder of code", may_be_weights=False)
         elif isinstance(found, Unread):
             self.unread[name] = found
         elif isinstance(found, Tier):

@@ -91,7 +91,7 @@ class CacheEntry:
 
     @classmethod
     def decode(cls, text: bytes, numbers: bytes, bands: Bands) -> Self:
-        """An entry of an unknown version comes out empty."""
+        """The reverse of `encode`. An entry of an unknown version comes out empty."""
         record = json.loads(text)
         if record.get("version", 1) == 1:
             from tensorcheck.execution.migration import from_version_1
@@ -166,25 +166,26 @@ class Cache:
         if not entry or keys != _keys(file.measured) or file.header.companions or file.weights:
             entry = self._load(file, with_rows, bands)
             must_read = not entry.is_cached or (bool(bands) and entry.bands != spelled(bands))
-        if (visits := self.visits.pop(identity, 0) - 1) > 0:
+        visits = self.visits.pop(identity, 0) - 1
+        if visits > 0:
             self.visits[identity], entry.is_wanted = visits, True
             self.shared[identity] = entry, _keys(file.measured)
         return entry, must_read
 
     def keep(self, entry: CacheEntry) -> None:
-        """Call it once the file has been verified."""
+        """Saves an entry. Call it once the file has been verified."""
         self.unsaved.append(entry)
         self._save()
 
     def add_answer(self, entry: CacheEntry, question: tuple[Any, ...], answer: Sequence[Any]) -> None:
-        """It is saved with the next file, or at the end."""
+        """Keeps an answer, which is saved with the next file or at the end."""
         entry.answers[question] = answer
         if not entry.has_news:
             entry.has_news = True
             self.unsaved.append(entry)
 
     def forget(self, entry: CacheEntry) -> None:
-        """For a file that has failed a checksum. Bytes can rot and leave its stamp as it was."""
+        """Drops the entry of a file that has failed a checksum. Bytes can rot and leave its stamp as it was."""
         if self.database and entry.label:
             self.database.store(entry.label, *CacheEntry().encode())
             entry.label = None
@@ -196,12 +197,12 @@ class Cache:
         return self.database.load(label) == [MATCHED, b""]
 
     def note_verified(self, version: FileVersion, sealed: "SealedFile", has_matched: bool) -> None:
-        """A failure is kept too, since bytes can rot and leave the stamp as it was."""
+        """Keeps whether a file has matched its seal. A failure replaces an earlier match of the same stamp."""
         if self.database and (label := _seal_label(version, sealed)):
             self.database.store(label, MATCHED if has_matched else b"false", b"")
 
     def _save(self) -> None:
-        """A file that fails a CRC is not kept, so that it fails again."""
+        """Stores the entries that have news. That of a file that fails a CRC is left out, so that it fails again."""
         while self.unsaved:
             entry = self.unsaved.pop()
             if self.database and entry.label and entry.has_news and not entry.mismatches:
@@ -219,14 +220,15 @@ class Cache:
 
 
 def _keys(tensors: Iterable[Tensor]) -> list[str]:
-    """A quantised weight may have the name of its codes, and never has their type."""
+    """Names the rows. A quantised weight may have the name of its codes, and never has their type."""
     return [f"{tensor.type_name} {tensor.name}" for tensor in tensors]
 
 
 def _label(file: CheckpointFile) -> Label | None:
-    """A change of any file that holds its values alters the stamp, as does a config that changes how they decode."""
+    """Gives a file's name, and a stamp of all the files that hold its values and of how those decode."""
     versions = [*file.versions, *file.sibling_versions]
-    if len(labels := [label for version in versions if (label := version.label())]) < len(versions):
+    labels = list(filter(None, (version.label() for version in versions)))
+    if len(labels) < len(versions):
         return None
     (name, stamp), *others = labels
     ways = [(matrix_of(weight).decoder, matrix_of(weight).numbers(weight)) for weight in file.weights]
@@ -235,7 +237,7 @@ def _label(file: CheckpointFile) -> Label | None:
 
 
 def _seal_label(version: FileVersion, sealed: "SealedFile") -> Label | None:
-    """No path has a zero byte, so this names no file's measurements."""
+    """Gives the label for a file's match with its seal. A zero byte sets it apart from any path."""
     if not (label := version.label()):
         return None
     name, stamp = label

@@ -29,7 +29,7 @@ PROBED_PATHS = 100
 log = logging.getLogger("tensorcheck.cluster")
 
 
-class _Call:
+class _PickledCall:
     """Unpickling it makes the call. So a job is plain bytes to the scheduler, which needs no tensorcheck."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
@@ -39,12 +39,12 @@ class _Call:
         return self.parts
 
 
-def run_on_worker(version: str, errand: bytes) -> bytes:
-    """Every release keeps this name and these arguments, so that a worker that joins late can refuse."""
+def run_on_worker(version: str, call: bytes) -> bytes:
+    """Makes a pickled call. Every release keeps this signature, so that a worker that joins late can refuse."""
     try:
         if version != __version__:
             raise TensorcheckError(_other_version("a worker", __version__, version))
-        return pickle.dumps(pickle.loads(errand))
+        return pickle.dumps(pickle.loads(call))
     except TensorcheckError as error:
         return pickle.dumps(error)
 
@@ -92,7 +92,7 @@ class Cluster:
             raise
 
     def close(self) -> None:
-        """Dask then drops the jobs that are left."""
+        """Disconnects, upon which Dask drops the jobs that are left."""
         with suppress(OSError):
             self.client.close(timeout=CONNECT_SECONDS)
 
@@ -112,8 +112,8 @@ class Cluster:
             yield from self._results(pending)
 
     def _submit(self, work: Callable[[Job], Result], job: Job) -> Any:
-        errand = _Call(run_on_worker, __version__, pickle.dumps(_Call(work, job)))
-        return self.client.submit(pickle.loads, pickle.dumps(errand), key=f"tensorcheck-{os.urandom(16).hex()}")
+        call = _PickledCall(run_on_worker, __version__, pickle.dumps(_PickledCall(work, job)))
+        return self.client.submit(pickle.loads, pickle.dumps(call), key=f"tensorcheck-{os.urandom(16).hex()}")
 
     def _results(self, pending: deque[Any]) -> Iterator[Any]:
         """Fetches the first job's result with those behind it that are done, since each fetch takes milliseconds."""
@@ -138,7 +138,7 @@ class Cluster:
             yield result
 
     def _count_threads(self) -> None:
-        """Workers come and go. The first ones are probed, and a later one that cannot do a job says so itself."""
+        """Counts the workers' threads. The first workers are probed, and a later one that is unfit says so itself."""
         self.threads = sum(self.client.nthreads(callback_timeout=SILENT_SECONDS).values())
         self.counted = time.monotonic()
         if self.threads and not self.is_probed:
@@ -146,21 +146,21 @@ class Cluster:
             self.is_probed = True
 
     def _bear_with_no_workers(self, seconds: float) -> None:
-        """Dask would wait for ever."""
+        """Says that there are no workers, and raises once that has lasted too long. Dask would wait for ever."""
         if seconds > DESERTED_SECONDS:
             raise TensorcheckError(f"the scheduler at {self.address} has had no workers for {DESERTED_SECONDS} s")
         if seconds > 1:
             log.info("the scheduler at %s has no workers; waiting up to %d s for one", self.address, DESERTED_SECONDS)
 
     def _probe(self) -> None:
-        for worker, version in self._ask_each(_Call(resolve_name, "tensorcheck:__version__")).items():
+        for worker, version in self._ask_each(_PickledCall(resolve_name, "tensorcheck:__version__")).items():
             if version != __version__ and not isinstance(version, OSError):  # which is a worker that has just died
                 raise TensorcheckError(_other_version(f"the worker {worker}", version, __version__))
-        for worker, unseen in self._ask_each(_Call(first_unseen, self.paths)).items():
+        for worker, unseen in self._ask_each(_PickledCall(first_unseen, self.paths)).items():
             if isinstance(unseen, str):
                 raise TensorcheckError(f"the worker {worker} cannot see {unseen}; all need it at the same path")
 
-    def _ask_each(self, call: _Call) -> dict[str, object]:
+    def _ask_each(self, call: _PickledCall) -> dict[str, object]:
         return dict(
             self.client.run(pickle.loads, pickle.dumps(call), on_error="return", callback_timeout=SILENT_SECONDS)
         )

@@ -31,7 +31,7 @@ log = logging.getLogger("tensorcheck.cache")
 
 
 class Database:
-    """Once it is open, no failure of it stops a job."""
+    """Stores entries by their labels. Once it is open, no failure of it stops a job."""
 
     def __init__(self, folder: str) -> None:
         self.path = os.path.join(folder, FILE)
@@ -95,7 +95,7 @@ class Database:
 
 
 def _digest(label: tuple[str, str], record: bytes, row_norms: bytes) -> bytes:
-    """It covers the stamp, so the entry of a file that has changed is a miss, just as a damaged one is."""
+    """Hashes an entry with its stamp, so that of a changed file is a miss, just as a damaged one is."""
     digest = hashlib.sha256(json.dumps([*label, len(record)]).encode())
     digest.update(record)
     digest.update(row_norms)

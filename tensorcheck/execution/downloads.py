@@ -72,10 +72,11 @@ class Downloads:
         return started
 
     def _fetch(self, source: Source, requests: list[range], started: _Started) -> File:
-        """A small file is verified at once, so that the files of a store need not wait for that in turn."""
+        """Sends a file's requests. A small file is verified at once, so that those of a store need not take turns."""
 
         def fetch(span: range, buffer: bytearray) -> memoryview:
-            file.fill(data := memoryview(buffer)[: len(span)], span.start)
+            data = memoryview(buffer)[: len(span)]
+            file.fill(data, span.start)
             if file.size <= MAX_REQUEST and span is requests[-1]:
                 with suppress(ReadError):  # the reader will ask again, and report it
                     file.version.verify()

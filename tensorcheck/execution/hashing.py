@@ -12,7 +12,6 @@ from tensorcheck.checkpoints.select import SKIPPED, Selection, path_matcher
 from tensorcheck.devices.base import READ_BYTES, Device
 from tensorcheck.devices.cpu.device import Cpu
 from tensorcheck.devices.runtime.buffers import thread_buffer, view
-from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import U8
 from tensorcheck.errors import ReadError
 from tensorcheck.execution import plan
@@ -56,7 +55,7 @@ class HashedFile:
 
     @property
     def as_sealed(self) -> Hashing | None:
-        """Of a file that has shrunk, only the whole blocks can be compared."""
+        """The hashing that its seal calls for. Of a file that has shrunk, only whole blocks can be compared."""
         if not (sealed := self.expected.sealed):
             return None
         size = sealed.size if self.size >= sealed.size else self.size - self.size % sealed.block_bytes
@@ -114,7 +113,7 @@ class HashedFile:
         return places
 
     def wanted_blocks(self, hashing: Hashing) -> Iterable[int]:
-        """With a selection, they are those of the header and of the selected tensors."""
+        """Gives the blocks to hash. With a selection, they are those of the header and of the selected tensors."""
         if self.skip_reason is None:
             return hashing.blocks
         if self.skip_reason != SELECTED or not self.owner:
@@ -173,7 +172,7 @@ class Hasher:
         return HashedFile(expected, version, list(dict.fromkeys(sums)), owner, reason)
 
     def hashings(self, file: CheckpointFile, planned: Sequence[HashedFile]) -> Hashings:
-        """Tensors that are spread over files are not read file by file, so the sums of those files are taken later."""
+        """Gives those to take as a file is read. Sums wait if tensors are spread over files, and so out of order."""
         hashings: dict[Source, list[Hashing]] = {}
         for own in (own for own in planned if own.owner is file):
             wanted = [hashing for hashing in own.hashings if not (hashing.is_sequential and file.header.companions)]
@@ -234,15 +233,12 @@ def _key_of(own: HashedFile, hashing: Hashing) -> tuple[Hashable, str]:
 
 def _tiles(version: FileVersion, spans: Sequence[range]) -> Iterator[Tile]:
     for span in spans:
-        yield from plan.cut(
-            (Tensor(version.path, U8, (len(span),), (Extent(version, span.start),)),),
-            Box(1, len(span), 1),
-            plan.JOB_BYTES,
-        )
+        as_bytes = Tensor(version.path, U8, (len(span),), (Extent(version, span.start),))
+        yield from plan.flat(as_bytes, tile_bytes=plan.JOB_BYTES)
 
 
 def _read(device: Device, values: Values, tiles: list[Tile]) -> list[None]:
-    """The bytes are hashed as they are read, and nothing else is wanted of them."""
+    """Reads the bytes only so that they pass through their hashes."""
     buffer = view(thread_buffer(READ_BYTES), READ_BYTES)
     for tile in tiles:
         source, offset, _, _ = tile.tensors[0].extents[0]

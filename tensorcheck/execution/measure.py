@@ -69,7 +69,7 @@ class _FilePlan:
 
 
 @dataclass(eq=False, repr=False)
-class _Plan:
+class _CheckpointPlan:
     checkpoint: Checkpoint
     files: list[_FilePlan]
     hashed: "list[HashedFile]" = field(default_factory=list)
@@ -102,7 +102,7 @@ class Measurer:
                     met[key % BUCKETS].append(key)
 
     def measure(self, checkpoints: Iterable[Checkpoint], is_remote: bool) -> Iterator[tuple[Checkpoint, Statistics]]:
-        """The threads go on across the ends of files and checkpoints, so that a store of small ones keeps them busy."""
+        """Gives each with its statistics. The threads go on across files, so a store of small ones keeps them busy."""
         reader, bands = self.reader, self.wanted.flush_bands
         reads = chain.from_iterable(map(self._reads, checkpoints))
         work = partial(summarise_and_count, bands) if bands else summaries.summarise
@@ -118,12 +118,12 @@ class Measurer:
             reader.meter.advance(0)
 
     def hash(self, checkpoint: Checkpoint) -> Statistics:
-        """For files that belong to no checkpoint, and of which something is expected."""
+        """Hashes files that belong to no checkpoint, and of which something is expected."""
         return Statistics((), self.hasher.finish(self.hasher.plan(checkpoint, ())))
 
-    def _reads(self, checkpoint: Checkpoint) -> Iterator[FileRead[list[_Plan]]]:
+    def _reads(self, checkpoint: Checkpoint) -> Iterator[FileRead[list[_CheckpointPlan]]]:
         """Gives a read for each file, or an empty one if there is none, so that every checkpoint has its turn."""
-        plans = [self._plan(part) for part in (checkpoint, *checkpoint.state)]
+        plans = [self._plan(part) for part in checkpoint.with_state]
         if not any(plan.files for plan in plans):
             yield FileRead(plans, ())
         for plan in plans:
@@ -134,11 +134,11 @@ class Measurer:
                 tiles, planned = (own.tabulator.tiles(), len(own.tabulator.planned)) if own.tabulator else ((), 0)
                 yield FileRead(plans, tiles, len(own.file.header.tensors) - planned, hashings)
 
-    def _plan(self, checkpoint: Checkpoint) -> _Plan:
+    def _plan(self, checkpoint: Checkpoint) -> _CheckpointPlan:
         claimed = min(checkpoint.size, self.unplanned)
         self.unplanned -= claimed
         self.reader.meter.total += checkpoint.size - claimed
-        plan = _Plan(checkpoint, [])
+        plan = _CheckpointPlan(checkpoint, [])
         for file in checkpoint.files:
             entry, with_rows, must_read = CacheEntry(), set[Tensor](), False
             if self.wanted.values:
@@ -149,7 +149,7 @@ class Measurer:
             plan.hashed = self.hasher.plan(checkpoint, [own.file for own in plan.files if own.entry.is_cached])
         return plan
 
-    def _statistics(self, plan: _Plan, results_of_files: Iterator[summaries.Results]) -> Statistics:
+    def _statistics(self, plan: _CheckpointPlan, results_of_files: Iterator[summaries.Results]) -> Statistics:
         meter, companions = self.reader.meter, plan.checkpoint.companions
         done_after = meter.done + plan.checkpoint.size
         files = [self._of_a_file(own, next(results_of_files)) for own in plan.files]
@@ -175,7 +175,8 @@ class Measurer:
                 entry.learn(table, self.wanted.flush_bands, reader.verify(file.tensors))
             else:
                 table = entry.recall(file.measured)
-            reader.confirm(file.versions if file.header.companions or not (plan.tabulator and file.tensors) else ())
+            is_verified = plan.tabulator and file.tensors and not file.header.companions  # along with its tensors
+            reader.confirm(() if is_verified else file.versions)
             reader.confirm(file.sibling_versions)
         except ReadError as error:
             entry.failure = error.with_traceback(None)
@@ -185,7 +186,7 @@ class Measurer:
         return unread._replace(table=table, values=values, mismatches=entry.mismatches, is_cached=entry.is_cached)
 
     def cause_of(self, file: CheckpointFile, error: ReadError) -> str:
-        """A file that has changed explains any failure to read it."""
+        """Says why a file could not be read. If it has changed, that explains any failure."""
         try:
             file.version.verify()
         except ReadError as own:

@@ -22,7 +22,7 @@ UNKNOWN_FLAT = -1  # which makes `filled-hole` look for itself
 
 
 def from_version_1(record: dict[str, Any], row_norms: bytes, bands: Bands) -> tuple[dict[str, Any], bytes]:
-    """The values in `bands` are counted if the entry has a match for each tensor that could have any."""
+    """Converts a record and its numbers. It counts the values in `bands` if it has a match for each tensor."""
     keys, summaries, with_rows, flushed = [], [], [], []
     counts = {(name, *band): number for (name, *_), band, (number, _) in record["matches"]}
     flats = record.get("flat") or [None] * len(record["tensors"])
@@ -49,7 +49,7 @@ def from_version_1(record: dict[str, Any], row_norms: bytes, bands: Bands) -> tu
 
 
 def _moments(finite: int, peak: float, finished: list[float]) -> Moments:
-    """Squaring the deviation gives the scatter to within a few last bits, among which one finishes as it did."""
+    """Finds moments that finish as these statistics. The scatter is tried to within a few last bits."""
     (mean, std, l1, _), unit = finished, unit_for(peak)
     scatter = (std / unit) ** 2 * finite
     nearby = (scatter + steps * math.ulp(scatter) for steps in (0, 1, -1, 2, -2, 3, -3, 4, -4))

@@ -22,8 +22,9 @@ class Norms(NamedTuple):
 
 
 class NormPlan:
-    """Float64 holds any sum of squares of a narrower dtype, so a norm is finite exactly if its values are.
+    """Computes the norms of a set of arrays, and tells whether each array is finite.
 
+    Float64 holds any sum of squares of a narrower dtype, so a norm is finite exactly if its values are.
     F64 and C128 take two passes. The first finds the largest magnitude, which tells that and keeps squares in range.
     """
 
@@ -59,12 +60,14 @@ class NormPlan:
 
     @staticmethod
     def _start(gpu: int | None, batches: Sequence[Batch], threads: int) -> Callable[[], "array[float]"]:
-        with (workspace := devices.select("auto", gpu).workspace(threads)):
+        workspace = devices.select("auto", gpu).workspace(threads)
+        with workspace:
             results = workspace.temporary(sum(map(_results, batches)))
             out = results.address
             for batch in batches:
                 if batch.dtype.real is F64:
-                    workspace.reduce_each(pnorm.LARGEST, batch, peaks := out + F64.size(batch.rows))
+                    peaks = out + F64.size(batch.rows)
+                    workspace.reduce_each(pnorm.LARGEST, batch, peaks)
                     workspace.reduce_each(pnorm.relative_whole_norm(2), batch, out, peaks)
                 else:
                     workspace.reduce_each(pnorm.whole_norm(2), batch, out)

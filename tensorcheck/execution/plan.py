@@ -52,7 +52,7 @@ class Tile(NamedTuple):
 
 
 def loaded(dtype: DType) -> DType:
-    """A row of F4 or F6 values may start inside a byte, so they are spread out. F16 holds them exactly."""
+    """Gives the dtype in a tile. A row of F4 or F6 may start inside a byte, so those become F16, which is exact."""
     return F16 if dtype.bits < 8 else dtype
 
 
@@ -115,7 +115,7 @@ class WorkItem(NamedTuple):
 def deal(
     reads: Iterable[FileRead[Key]], job_bytes: Callable[[int], int]
 ) -> Iterator[list[tuple[FileRead[Key], WorkItem]]]:
-    """Small reads share a job, and a large one is split among many. `job_bytes` is told how much has been dealt."""
+    """Deals reads into jobs: small ones share one, and a large one fills many. `job_bytes` is told what is dealt."""
     job: list[tuple[FileRead[Key], WorkItem]] = []
     dealt = size = held = 0
     most = job_bytes(dealt)

@@ -28,7 +28,7 @@ class Threads(NamedTuple):
         return in_order(work, jobs, self.workers, _is_light)
 
     def job_bytes(self, wanted: int, left: int) -> int:
-        """Each job opens its files and passes the GIL around. Jobs shrink towards the end, so that no thread idles."""
+        """Makes jobs large, since each opens its files, and smaller towards the end, so that no thread idles."""
         return min(max(left // (JOBS_LEFT * max(self.workers, 1)), wanted), self.growth * wanted)
 
 

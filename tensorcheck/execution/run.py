@@ -232,6 +232,7 @@ def _on_each_tile(
         for tile in tiles:
             addresses = range(buffer, buffer + tile_bytes, tile_bytes // len(tile.tensors))
             places = list(zip(tile.tensors, addresses, strict=True))
-            with (decoder := device.workspace(1)):
+            decoder = device.workspace(1)
+            with decoder:
                 results.append(work(device, tile, *[values.tile(tile, *place, decoder) for place in places]))
     return results

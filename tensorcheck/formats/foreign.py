@@ -10,12 +10,13 @@ from tensorcheck.patterns import regex
 
 class FileKind(NamedTuple):
     name: str
-    ending: str  # a pattern for the end of a file's name
+    ending: str = r"(?!)"  # a pattern for the end of a file's name, which by default matches none
     signature: bytes = rb"(?!)"  # and one for its first bytes
 
 
 NO_ARCHIVE = "a file that is only named as an archive"
-KINDS = (
+UNKNOWN = "a file of an unknown format"
+WEIGHT_KINDS = (
     FileKind(NO_ARCHIVE, r"\.(keras|nemo)"),
     FileKind("a GGML file", r"\.ggml", rb"lmgg|fmgg|tjgg"),
     FileKind("a TFLite file", r"\.(tflite|litertlm)", rb"....TFL3"),
@@ -31,13 +32,14 @@ KINDS = (
     FileKind("a joblib file", r"\.joblib"),
     FileKind("OpenVINO's weights", r"openvino_[^/]*\.bin"),
     FileKind("the external data of an ONNX model", r"\.onnx[._]data(_\d+)?"),
-    FileKind("a file of llama.cpp's logits", r"(?!)", rb"_logits_"),
-    FileKind("a tar archive", r"\.(pt|pth|ckpt)\.tar", rb".{257}ustar"),
-    FileKind("a compressed file", r"(?!)", rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]1AY"),
 )
-OF_WEIGHTS = {kind.name for kind in KINDS[:-3]}
+LOGITS = FileKind("a file of llama.cpp's logits", signature=rb"_logits_")
+ZIP = FileKind("a zip archive", signature=rb"PK\x03\x04")
+TAR = FileKind("a tar archive", r"\.(pt|pth|ckpt)\.tar", rb".{257}ustar")
+COMPRESSED = FileKind("a compressed file", signature=rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]1AY")
+KINDS, CONTAINERS = (*WEIGHT_KINDS, LOGITS, TAR, COMPRESSED), (ZIP, TAR, COMPRESSED)
+OF_WEIGHTS = {kind.name for kind in WEIGHT_KINDS}
 ENDINGS = "|".join(kind.ending for kind in KINDS)
-CONTAINERS = (FileKind("a zip archive", "", rb"PK\x03\x04"), *KINDS[-2:])
 # An archive of such a name is opened whatever its first members are.
 MODEL_ARCHIVE = regex(
     r"(?is).*\.(keras|nemo|(pt|pth|ckpt)\.tar)"

@@ -8,9 +8,9 @@ from tensorcheck.dtypes import DType
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import damage
 from tensorcheck.formats.parts import FilePart
-from tensorcheck.formats.pickles.views import row_major, sizes
+from tensorcheck.formats.pickles.views import sizes
 from tensorcheck.records import Flaw
-from tensorcheck.records.tensors import Codec, Extent, Member, Tensor
+from tensorcheck.records.tensors import Codec, Extent, Member, Tensor, row_major
 
 Corner = tuple[int, ...]  # the index of a chunk's first value
 UNWRITTEN = (

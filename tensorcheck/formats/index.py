@@ -26,7 +26,7 @@ def parse_index(data: bytes | bytearray) -> tuple[dict[str, list[str]], int | No
     names = defaultdict(list)
     for name, home in homes.items():
         names[home].append(name)
-    return names, size if isinstance(size, int) else None
+    return names, size if type(size) is int else None
 
 
 def _decoded(data: bytes | bytearray) -> Any:

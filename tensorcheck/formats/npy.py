@@ -57,7 +57,8 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
             raise limits.beyond(limits.MAX_ARRAYS, "arrays in a NumPy file")
         name = f"{stem}.{number}" if number else stem
         on_objects = partial(add_objects, header, budget, name, name if number else "", FilePart.whole(file))
-        offset, number = add_array(header, name, text, file.version, offset, file.size, on_objects), number + 1
+        offset = add_array(header, name, text, file.version, offset, file.size, on_objects)
+        number += 1
     Names().tell_apart(header.tensors)
     return header
 
@@ -131,7 +132,8 @@ def add_objects(header: Header, budget: Budget, name: str, prefix: str, holder: 
     try:
         if not isinstance(holder, FilePart) and holder.is_deflated:
             budget.spend(0, holder.size)  # since it stays in memory
-        if not (part := holder if isinstance(holder, FilePart) else holder.contents()):
+        part = holder if isinstance(holder, FilePart) else holder.contents()
+        if not part:
             return holder.size  # it cannot be inflated, which its CRC shows
         pickle = unpickle(part, offset, budget)
         found = describe(Saved(pickle), part, budget, prefix)

@@ -54,14 +54,18 @@ def read_pickle(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     return header
 
 
+def is_archive(part: FilePart) -> bool:
+    return part.read(0, len(archives.MAGIC)) == archives.MAGIC
+
+
 def read_part(part: FilePart, root_name: str = "") -> tuple[Header, Pickle]:
     budget = Budget()
-    faults, is_archive = Header(), part.read(0, len(archives.MAGIC)) == archives.MAGIC
-    entries = archives.entries(part, faults, archives.miniz_fault) if is_archive else None
+    faults, is_zipped = Header(), is_archive(part)
+    entries = archives.entries(part, faults, archives.miniz_fault) if is_zipped else None
     if entries is None:
-        saved = _salvage(part, budget) if is_archive else read_pickles(part, budget)
+        saved = _salvage(part, budget) if is_zipped else read_pickles(part, budget)
         return describe(saved, part, budget, root_name), saved.pickle
-    archive = _Archive(entries)
+    archive = _TorchArchive(entries)
     if f"{PICKLE}.pkl" not in archive.members:
         if not faults.flaws and not archive.members.keys().isdisjoint(OF_AN_EXPORT):
             raise foreign.refusal("a torch.export archive whose members are in an unusual order")
@@ -80,7 +84,7 @@ def read_part(part: FilePart, root_name: str = "") -> tuple[Header, Pickle]:
     return header, saved.pickle
 
 
-class _Archive:
+class _TorchArchive:
     """The members, which lie in one folder of any name. Each leaves `members` once it is accounted for."""
 
     def __init__(self, entries: list[archives.Entry]) -> None:
@@ -150,7 +154,7 @@ def _salvage(part: FilePart, budget: Budget) -> Saved:
     if saved.pickle.error:
         saved.flaws.append(archives.cut_short(part))
         return saved
-    archive = _Archive(entries)
+    archive = _TorchArchive(entries)
     archive.place(PICKLE, saved)
     saved.is_big_endian = archive.is_big_endian
     end = entries[-1].stored.offset - part.offset + entries[-1].size

@@ -20,7 +20,7 @@ from tensorcheck.formats.archives import (
 from tensorcheck.formats.limits import Budget
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.unpickler import unpickle
-from tensorcheck.formats.pytorch import PICKLE, whole_members
+from tensorcheck.formats.pytorch import PICKLE, is_archive, whole_members
 
 ALIGNMENT = 64
 WIDE = 0xFFFFFFFF  # from here on, a size or an offset takes 8 bytes
@@ -89,10 +89,6 @@ def checksums(part: FilePart) -> list[MemberCrc]:
             found.append(MemberCrc(info.filename, data, info.CRC, (own_place, archive.start_dir + record + LISTED_CRC)))
         record += RECORD.size + sum(RECORD.unpack_from(directory, record))
     return found if any(checksum.crc for checksum in found) else []
-
-
-def is_archive(part: FilePart) -> bool:
-    return part.read(0, len(MAGIC)) == MAGIC
 
 
 def surplus(part: FilePart) -> int:

@@ -111,7 +111,8 @@ def format_of(start: bytes) -> Format | None:
 def read_header(file: OpenFile, path: str, folder: Neighbourhood) -> tuple[Format, Header]:
     """Reads a file in the format that its first bytes show. Only a name of safetensors overrules them."""
     start, claimed = bytes(file.read(0, SNIFF_BYTES)), format_named(path)
-    if found := SAFETENSORS if claimed is SAFETENSORS else format_of(start):
+    found = SAFETENSORS if claimed is SAFETENSORS else format_of(start)
+    if found:
         return found, _with_its_tail_judged(file, found, found.read(file, start, folder))
     if start.startswith(b"PK") and claimed in (NPZ, PYTORCH, EXPORTED, None):  # its first member need not tell
         return claimed or PYTORCH, (claimed or PYTORCH).read(file, start, folder)
@@ -155,4 +156,4 @@ def other_kind(start: bytes, path: str) -> str | None:
     is_bare = is_vague and name.lower().endswith(".bin") and (is_blank or not start.isascii() or b"\0" in start)
     if not is_bare and impostors.identify(start, impostors.NOT_WEIGHTS):
         return None
-    return foreign.kind_of(start, path) or ("a file of an unknown format" if is_vague else None)
+    return foreign.kind_of(start, path) or (foreign.UNKNOWN if is_vague else None)

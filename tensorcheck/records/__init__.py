@@ -171,9 +171,7 @@ class FileReport:
 
 class Index(NamedTuple):
     path: str
-    listed: Mapping[
-        str, str
-    ]  # the names that it places in each file, as a JSON list, which takes a third of the memory
+    listed: Mapping[str, str]  # by each file, its tensors' names as a JSON list, which takes a third of the memory
     total_size: int | None = None
     oddity: str | None = None  # of its encoding
 
@@ -235,7 +233,7 @@ class Report(Printable):
         return self.verdict == "pass"
 
     def __bool__(self) -> bool:
-        """So that `assert scan(path)` can fail."""
+        """Whether it passed, so that `assert scan(path)` can fail."""
         return self.passed
 
     def raise_on_failure(self) -> Self:

@@ -14,7 +14,7 @@ FIELDS = tuple(field.name for field in fields(TensorReport))
 
 
 class Columns(Sequence[TensorReport]):
-    """It makes a record when it is asked for one, and does not keep it."""
+    """A sequence of records that holds their columns, and makes a record only when it is asked for one."""
 
     @abstractmethod
     def column(self, field: str) -> Iterable[Any]:
@@ -25,7 +25,7 @@ class Columns(Sequence[TensorReport]):
         """Gives all the columns, for a few rows at a time."""
 
     def __iter__(self) -> Iterator[TensorReport]:
-        """Filling one field of many records at a time takes a quarter as long as calling their class."""
+        """Makes the records a field at a time, which takes a quarter as long as calling their class."""
         for first, *others in self.batches():
             names = list(first)
             records = list(map(object.__new__, repeat(TensorReport, len(names))))

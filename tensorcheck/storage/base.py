@@ -79,7 +79,7 @@ class Listing(NamedTuple):
 
 
 class Storage(ABC):
-    """Every failure is a ReadError."""
+    """A disk, a server or an archive, whose files go by paths. Every failure is a ReadError."""
 
     tags_are_hashes = False  # of the files' bytes
     within: "tuple[Storage, str] | None" = None  # for an archive, the storage that holds it and its path there

@@ -55,7 +55,7 @@ class LocalVersion(FileVersion):
         return status.st_dev, status.st_ino, self.size, status.st_mtime_ns, system.change_time(status)
 
     def reopen(self) -> LocalFile:
-        """Compares sizes and times only. Each machine numbers inodes in its own way, so those are left to `verify`."""
+        """Opens it unless its size or times differ. Inodes are left to `verify`, as each machine numbers its own."""
         file = _open(self.path)
         if self._differs(file.version.status):
             file.close()
@@ -78,7 +78,7 @@ class LocalVersion(FileVersion):
         return is_touched or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
 
     def label(self) -> tuple[str, str] | None:
-        """Any change moves a file's ctime, on a disk that keeps one.
+        """Stamps it with its ctime, which any change moves on a disk that keeps one.
 
         A write within the same tick would keep it, so the tick is waited out.
         """

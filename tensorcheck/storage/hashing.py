@@ -20,7 +20,7 @@ class Hashed(File):
 
     def __init__(self, file: File, hashings: Sequence[Hashing]) -> None:
         self.file, self.version, self.size = file, file.version, file.size
-        self.hashers = [_Hasher(file, hashing) for hashing in hashings]
+        self.hashers = [_BlockHasher(file, hashing) for hashing in hashings]
 
     def fill(self, buffer: memoryview, offset: int) -> None:
         for hasher in self.hashers:  # first reads what is skipped, so that a remote file is fetched in order
@@ -48,7 +48,7 @@ class _Block:
     stop: int
 
 
-class _Hasher:
+class _BlockHasher:
     def __init__(self, file: File, hashing: Hashing) -> None:
         self.file, self.hashing = file, hashing
         self.hashes: dict[int, bytes] = {}
@@ -60,7 +60,9 @@ class _Hasher:
         _, _, size, block_bytes = self.hashing
         end = min(offset + len(data), size)
         for start in range(offset - offset % block_bytes, end, block_bytes):
-            if not (block := self.begun.get(number := start // block_bytes)):
+            number = start // block_bytes
+            block = self.begun.get(number)
+            if not block:
                 if start < offset or number in self.hashes:
                     continue
                 block = self.begun[number] = _Block(start_hash(self.hashing), start, min(start + block_bytes, size))
@@ -72,10 +74,13 @@ class _Hasher:
     def catch_up(self, number: int, offset: int) -> None:
         """If the block has been begun, reads it up to the offset."""
         step = REMOTE_STEP if self.file.version.is_remote else STEP
-        while (block := self.begun.get(number)) and (size := min(min(offset, block.stop) - block.done, step)) > 0:
+        block = self.begun.get(number)
+        while block and block.done < min(offset, block.stop):
+            size = min(min(offset, block.stop) - block.done, step)
             if len(self.spare) < size:
                 self.spare = bytearray(size)
-            self.file.fill(data := memoryview(self.spare)[:size], block.done)
+            data = memoryview(self.spare)[:size]
+            self.file.fill(data, block.done)
             self._add(number, block, data)
 
     def finish(self) -> dict[int, bytes]:

@@ -41,7 +41,8 @@ class Prefetched(File):
             place = bisect_right(self.requests, offset, key=lambda span: span.stop)
             request = self.requests[place] if place < len(self.requests) else range(offset + len(buffer), 0)
             if offset < request.start:
-                self.file.fill(part := buffer[: request.start - offset], offset)
+                part = buffer[: request.start - offset]
+                self.file.fill(part, offset)
             else:
                 part = self.reply(request)[offset - request.start :][: len(buffer)]
                 ctypes.memmove(_address(buffer), _address(part), len(part))  # which lets other threads run

@@ -58,7 +58,8 @@ def folders_above(path: str) -> list[str]:
     """Lists the folders around a local path, the nearest first, by link and in fact."""
     folders = []
     for place in () if is_url(path) else _spellings(path):
-        while place != (place := os.path.dirname(place)):
+        while place != os.path.dirname(place):
+            place = os.path.dirname(place)
             folders.append(place)
     return list(dict.fromkeys(folders))
 

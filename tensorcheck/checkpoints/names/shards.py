@@ -13,7 +13,7 @@ _INDEX = regex(rf"(?!\._).*{_SUFFIX}\.index(\.[^.]+)?\.json", re.IGNORECASE | re
 _DECORATION = regex(rf"-(\d+|\*)-of-\d+|\.safetensors(\.index)?|{_SUFFIX}(\.index|\Z)|\.json\Z")
 
 
-class Split(NamedTuple):
+class ShardSplit(NamedTuple):
     """One way in which a checkpoint was cut into files: their names, but for the number."""
 
     before: str
@@ -21,10 +21,10 @@ class Split(NamedTuple):
     shards: int
 
 
-def split_of(name: str) -> tuple[Split, int] | None:
+def split_of(name: str) -> tuple[ShardSplit, int] | None:
     """The split of which a file is a shard, and its number."""
     match = _SHARD.fullmatch(name)
-    return (Split(match[1], match[3], int(match[4])), int(match[2])) if match and not is_rank_name(name) else None
+    return (ShardSplit(match[1], match[3], int(match[4])), int(match[2])) if match and not is_rank_name(name) else None
 
 
 def is_index_name(name: str) -> bool:

@@ -14,9 +14,8 @@ from tensorcheck.devices.runtime.buffers import blank
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import ARITHMETIC
 from tensorcheck.execution.values import Values
-from tensorcheck.formats.pickles.views import row_major
 from tensorcheck.formulas import COPY
-from tensorcheck.records.tensors import Extent, Tensor
+from tensorcheck.records.tensors import Extent, Tensor, row_major
 from tensorcheck.storage.copying import EditedVersion
 
 PIECE = 1 << 18  # values

@@ -12,7 +12,7 @@ from tensorcheck.commands.repair.patches import Numbers, Patch, Replacement
 from tensorcheck.commands.repair.source import SourceFiles, Unavailable
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution.run import Reader
-from tensorcheck.formats.pytorch_layout import is_archive
+from tensorcheck.formats.pytorch import is_archive
 from tensorcheck.formats.registry import GGUF, PYTORCH, SAFETENSORS
 from tensorcheck.records.repairs import MAX_INDICES, Action
 from tensorcheck.records.tensors import Member, Tensor

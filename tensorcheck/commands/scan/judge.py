@@ -179,10 +179,9 @@ def _with_parameters(findings: list[Finding], state: Checkpoint, model: Checkpoi
     """Says of a finding in an optimizer's state to which weight that belongs."""
     if not any(finding.tensor for finding in findings) or not any(file.header.optimised for file in state.files):
         return findings
-    from tensorcheck.checkpoints.parameters import Parameters
+    from tensorcheck.checkpoints.parameters import StateOwners
 
-    parameters = Parameters(state, model)
-    owners = (parameters.of(finding.tensor or "") for finding in findings)
+    owners = map(StateOwners(state, model).of, (finding.tensor or "" for finding in findings))
     return (
         replace(finding, problem=f"{finding.problem}; it is the optimizer's state for {owner}") if owner else finding
         for finding, owner in zip(findings, owners, strict=True)
@@ -219,8 +218,8 @@ def _file_reports(
 ) -> Iterator[FileReport]:
     weights = checkpoint.quantised.weights
     for file in read:
-        folded = [weights[tensor.name] for tensor in file.selected if tensor.name in weights] if weights else []
-        stored, decoded = _records(file.table, file.selected), tuple(_records(file.table, folded))
+        quantised = [weights[tensor.name] for tensor in file.selected if tensor.name in weights] if weights else []
+        stored, decoded = _records(file.table, file.selected), tuple(_records(file.table, quantised))
         yield FileReport(path=file.path, bytes=file.size, tensors=stored, cached=file.is_cached, decoded=decoded)
     for file in every:
         for path, size in file.companions:

@@ -33,7 +33,7 @@ TESTS = {
 
 
 def require(dtype: DType, name: str = "an array") -> None:
-    """F32 holds every value of the narrower dtypes."""
+    """Raises TypeError unless F32 holds every value of the dtype."""
     if dtype.bits > 16 and dtype is not F32:
         raise TypeError(f"the NPU cannot take {name}: it has no {dtype.name}, and F32 would not hold the values")
 

@@ -47,10 +47,8 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         is_learned = tensor.name in parser.learned or stem in parser.learned or NAMES_A_WEIGHT.search(tensor.name)
         tensor.purpose = Purpose.MODEL if is_learned else Purpose.CONSTANT
     if wire.needed > file.size or not is_complete:
-        missing = (
-            f"at least its last {counted(wire.needed - file.size, 'byte')}" if wire.needed > file.size else "its end"
-        )
-        cut = parser.tensors.cut
+        lacking, cut = wire.needed - file.size, parser.tensors.cut
+        missing = f"at least its last {counted(lacking, 'byte')}" if lacking > 0 else "its end"
         problem = f"The file lacks {missing}, after {counted(len(header.tensors) - len(cut), 'whole tensor')}"
         header.flaws.append(Flaw("truncated", f"{problem}; it cuts off {listed(cut)}" if cut else problem))
     limits.check_views(header.tensors, file.size + parser.tensors.external_bytes)

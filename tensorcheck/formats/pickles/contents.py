@@ -175,7 +175,8 @@ class _Contents:
         match (node.maker.removeprefix(REBUILD), node.arguments) if isinstance(node, StandIn) else None:
             case "tensor_v3", (data, first, shape, steps, _, _, StandIn(maker=kind), *flags):
                 spelled = kind.removeprefix("torch.")
-                if not (dtype := F4 if spelled == "float4_e2m1fn_x2" else dtype_named(spelled)):
+                dtype = F4 if spelled == "float4_e2m1fn_x2" else dtype_named(spelled)
+                if not dtype:
                     raise UnreadableError(f"{spelled} values")
             case "tensor_v2", (data, first, shape, steps, _, _, *flags):
                 dtype = None

@@ -23,7 +23,7 @@ class Buckets(Remote):
 
     @property
     def system(self) -> Any:
-        """fsspec keeps one for all calls."""
+        """The store's file system, of which fsspec keeps one for all calls."""
         return fsspec.filesystem(self.scheme, use_listings_cache=False)
 
     def ask(self, request: Callable[[], Result]) -> Result:

@@ -31,11 +31,11 @@ class Hub(Buckets):
 
     @property
     def system(self) -> Any:
-        """It cannot do without its listings."""
+        """The Hub's file system, which keeps its cache of listings because it cannot work without one."""
         return fsspec.filesystem(self.scheme)
 
     def ask(self, request: Callable[[], Result]) -> Result:
-        """The library retries its downloads, but neither a HEAD request nor its check that a repository exists."""
+        """Makes a request with retries, which the library lacks for a HEAD and for finding a repository."""
         return retried("the Hub", partial(_translated, request))
 
     def describe(self, url: str) -> Stamp:
@@ -75,6 +75,6 @@ def _meaning_of(error: Exception) -> Exception:
 
 
 def _asked_wait(headers: Mapping[str, str]) -> str:
-    """The Hub says `RateLimit: "api";r=0;t=55` when no requests remain for the next 55 s."""
+    """Gives the wait that the Hub asks for. It says `RateLimit: "api";r=0;t=55` if nothing is left for 55 s."""
     spent = re.search(r"\br=0; *t=(\d+)", headers.get("RateLimit", ""))
     return spent[1] if spent else headers.get("Retry-After", "")

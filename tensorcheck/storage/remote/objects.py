@@ -54,7 +54,7 @@ class Remote(Storage):
             return self.describe(path).size
 
     def exists(self, path: str) -> bool:
-        """Only a server's word that nothing is there gives False."""
+        """Whether something may be there. Only a server's word that nothing is there gives False."""
         try:
             with explained():
                 try:
@@ -86,7 +86,7 @@ class Unusable(Remote):
 
 @dataclass(eq=False)
 class RemoteFile(File, FileVersion):
-    """Once it has been verified, it need not be again until more is fetched."""
+    """A version of a file at a URL. Once it has been verified, it need not be again until more is fetched."""
 
     is_remote = True
     storage: Remote
@@ -147,7 +147,7 @@ class RemoteFile(File, FileVersion):
             raise
 
     def label(self) -> tuple[str, str] | None:
-        """Web servers make a tag of the size and the time, which a rewrite may keep."""
+        """Gives none for a weak tag, or for one that is made of the size and the time, which a rewrite may keep."""
         tag, parts = self.stamp.tag, self.stamp.tag.strip('"').split("-")
         if not tag or tag.startswith("W/") or (parts[1:] and {f"{self.size:x}", str(self.size)}.intersection(parts)):
             return None

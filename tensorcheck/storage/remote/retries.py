@@ -84,7 +84,7 @@ def _failure(state: tenacity.RetryCallState) -> TransientError:
 
 
 def _seconds_until(retry_after: str) -> float:
-    """The header holds a number of seconds or a date. Anything else is ignored."""
+    """Reads a Retry-After header, which holds seconds or a date. Anything else gives 0."""
     if retry_after.strip().isdecimal():
         return float(retry_after)
     with suppress(ValueError, OverflowError):

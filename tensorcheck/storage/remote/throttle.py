@@ -18,7 +18,7 @@ REQUEST_BYTES = 64 << 10  # what a reply counts for, besides its body
 
 @dataclass
 class _Round:
-    """It lasts until as many requests have ended as may run at once."""
+    """A period over which the rate is measured. It lasts until as many requests have ended as may run at once."""
 
     started: float = field(default_factory=time.perf_counter)
     ended: int = 0
@@ -49,7 +49,7 @@ class Throttle:
             self._end(size)
 
     def back_off(self) -> None:
-        """The requests of one round are refused together, so they count as one refusal."""
+        """Halves the limit, once in a round, since its requests are refused together."""
         with self.turn:
             if not self.round.was_refused:
                 self.limit = max(self.limit // 2, 1)

@@ -35,11 +35,11 @@ class Web(Remote):
     access: Access = field(repr=False)
 
     def describe(self, url: str) -> Stamp:
-        """By a GET, since a signed URL allows no HEAD."""
+        """Asks by a GET, since a signed URL allows no HEAD."""
         return self._get(url, range(1))[0]
 
     def begin(self, url: str) -> RemoteFile:
-        """One reply gives both the version and the first bytes."""
+        """Takes both the version and the first bytes from one reply."""
         stamp, head = self._get(url, range(HEAD_BYTES))
         return RemoteFile(self, url, stamp, bytes(head), is_verified=True)
 
@@ -66,7 +66,8 @@ class Web(Remote):
             except (exceptions.HTTPError, ValueError) as error:
                 raise _meaning_of(error) from None
             with _released(reply):
-                stamps.append(stamp := _stamp_of(reply, span))
+                stamp = _stamp_of(reply, span)
+                stamps.append(stamp)
                 if expected and stamp != expected:
                     raise ReadError(CHANGED)
                 return _filled(reply, out or memoryview(bytearray(min(len(span), stamp.size))))
@@ -86,7 +87,7 @@ class Web(Remote):
 
 @cache
 def _connections(scheme: str, server: str) -> urllib3.PoolManager:
-    """All share one context, since loading the certificates takes longer than a request."""
+    """Gives a server's pool. All share one TLS context, since loading certificates takes longer than a request."""
     options: dict[str, Any] = {"maxsize": MAX_REQUESTS, "ssl_context": _tls() if scheme == "https" else None}
     proxy = None if proxy_bypass(server) else getproxies().get(scheme)
     if not proxy:
@@ -101,17 +102,19 @@ _tls = cache(ssl.create_default_context)
 
 @cache
 def _authorisation(login: str, server: str) -> dict[str, str]:
+    """Gives the header for the URL's own login, or else for the server's in .netrc."""
+    if login:
+        return urllib3.make_headers(basic_auth=unquote(login if ":" in login else f"{login}:"))
     with suppress(OSError, netrc.NetrcParseError):
-        if not login and (
-            found := netrc.netrc(os.environ.get("NETRC")).authenticators(urlsplit(f"//{server}").hostname or "")
-        ):
-            return urllib3.make_headers(basic_auth=f"{found[0]}:{found[2]}")
-    return urllib3.make_headers(basic_auth=unquote(login if ":" in login else f"{login}:") if login else None)
+        if found := netrc.netrc(os.environ.get("NETRC")).authenticators(urlsplit(f"//{server}").hostname or ""):
+            user, _, password = found
+            return urllib3.make_headers(basic_auth=f"{user}:{password}")
+    return {}
 
 
 @contextmanager
 def _released(reply: Any) -> Iterator[None]:
-    """A connection can be used again only if all of its reply was read."""
+    """Gives a reply's connection back afterwards. It can be used again only if all of the reply was read."""
     try:
         yield
     finally:
@@ -138,7 +141,7 @@ def _filled(reply: Any, out: memoryview) -> memoryview:
 
 
 def _meaning_of(error: Exception) -> ReadError:
-    """urllib3's own messages hold the URL, secrets and all."""
+    """Says what went wrong in our own words, since urllib3's messages hold the URL with its secrets."""
     cause = error.reason if isinstance(error, exceptions.MaxRetryError) else error
     match cause:
         case exceptions.SSLError():  # a bad certificate stays bad
