@@ -68,7 +68,7 @@ def _combined(path: str | None, parts: Sequence[tuple[str, Checkpoint]], gaps: S
         quantised.take_in(part.quantised, place)
         placed = {place + name: replace(tensor, name=place + name) for name, tensor in part.tensors.items() if place}
         tensors.update(placed or part.tensors)
-    files = {file.path: file for _, part in parts for file in part.files}  # two indexes may share one
+    files = {file.location: file for _, part in parts for file in part.files}  # two indexes may share one
     findings = tuple(finding for _, part in parts for finding in part.findings)
     companions = {version.path for _, part in parts for version in part.companions}
     gaps = unless_read((*gaps, *(gap for _, part in parts for gap in part.not_checked)), companions)

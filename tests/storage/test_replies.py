@@ -119,6 +119,7 @@ def test_urls_that_differ_only_in_their_query_are_two_files(web, tmp_path):
     web.meddle = by_query
     report = tensorcheck.scan([f"{web.file}?good", f"{web.file}?bad"], cache=tmp_path)
     assert [checkpoint.verdict for checkpoint in report.checkpoints] == ["pass", "fail"]
+    assert tensorcheck.norm([f"{web.file}?bad", f"{web.file}?good"]).verdict == "fail"
 
 
 @pytest.mark.parametrize("report_format", ["text", "json", "jsonl", "csv", "junit", "sarif", "github", "html"])
