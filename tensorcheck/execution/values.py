@@ -150,11 +150,6 @@ class Values:
         view(buffer, sizes[0])[:] = array("q", numbers).tobytes()
         return Coded(encoding.decoder, buffer, size, positions), buffer + numbers[-len(spans)]
 
-    def copy(self, tensor: Tensor, first: int, count: int) -> memoryview:
-        values = blank(tensor.dtype, count)
-        self.read(tensor, first, count, values.address)
-        return memoryview(values.owner)
-
     def regrouped(self, tensor: Tensor) -> Tensor:
         """Gives the tensor, or a temporary copy if each range of its rows would be spread over all of its bytes."""
         from tensorcheck.storage.extents import regroup

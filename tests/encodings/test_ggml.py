@@ -16,6 +16,7 @@ from tensorcheck.execution.values import Values
 from tests.files import alarms, run_json, run_process, run_without, save, weights
 from tests.gguf_files import SIMPLE_TYPES, random_blocks, write_gguf
 from tests.oracle import assert_statistics
+from tests.reading import bytes_of
 
 KNOWN = {*gguf.GGMLQuantizationType.__members__, *SIMPLE_TYPES}
 NAMES = [blocks.name for blocks in TYPES.values() if blocks.name in KNOWN]
@@ -37,7 +38,7 @@ def test_random_bytes_decode_to_the_same_values(tmp_path, name):
         x[np.repeat(blocks[0][:, ::17] == 255, 32, axis=1)] = np.nan
     with Values() as values:
         for first, count in (0, x.size), (1, 1), (31, 2), (300, 1000), (x.size - 3, 3):
-            ours = np.frombuffer(values.copy(tensor, first, count), np.float32)
+            ours = np.frombuffer(bytes_of(values, tensor, first, count), np.float32)
             np.testing.assert_array_equal(ours, x.ravel()[first : first + count])
 
 

@@ -17,6 +17,7 @@ from tensorcheck.execution import plan, summaries
 from tensorcheck.execution.values import Values
 from tests.files import alarms, essence, gaps, run, run_json, save, weights
 from tests.oracle import assert_statistics
+from tests.reading import bytes_of
 from tests.saves import as_numpy, rules_of
 from tests.servers import Web
 
@@ -79,7 +80,7 @@ def test_the_values_are_those_of_the_library(case):
         assert tensors[name].shape == x.shape
         with Values() as values:
             for first, stop in [(0, x.size), *(sorted(chance.sample(range(x.size + 1), 2)) for _ in range(20))]:
-                ours = np.frombuffer(values.copy(tensors[name], first, stop - first), np.float32)
+                ours = np.frombuffer(bytes_of(values, tensors[name], first, stop - first), np.float32)
                 np.testing.assert_allclose(ours, x.ravel()[first:stop], rtol=3e-7, atol=slack)
 
 

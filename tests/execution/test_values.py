@@ -21,6 +21,7 @@ from tensorcheck.storage import extents, members
 from tensorcheck.storage.files import open_file
 from tests.files import essence, planted, run_json, save, weights
 from tests.oracle import assert_statistics
+from tests.reading import bytes_of
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def assert_any_range_is_read(data, tensor, expected):
     count = data.draw(st.integers(1, expected.size - first))
     with Values() as values:
         for form in (tensor, values.regrouped(tensor)):
-            assert bytes(values.copy(form, first, count)) == expected.ravel()[first : first + count].tobytes()
+            assert bytes(bytes_of(values, form, first, count)) == expected.ravel()[first : first + count].tobytes()
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def test_a_view_with_any_strides(version_of, data, shape):
     expected = np.lib.stride_tricks.as_strided(storage[3:], shape, strides)
     assert_any_range_is_read(data, tensor, expected)
     with Values() as values:
-        stored = np.frombuffer(values.copy(tensor.as_stored(), 0, expected.size), np.int32)
+        stored = np.frombuffer(bytes_of(values, tensor.as_stored(), 0, expected.size), np.int32)
     assert sorted(stored) == sorted(expected.ravel())
 
 
@@ -89,11 +90,11 @@ def test_a_deflated_member_in_any_order_has_its_bytes_and_its_crc(version_of, de
     tensor = Tensor("x", U8, (len(plain),), (Extent(member, 0),))
     with Values() as values:
         for first, count in spans:
-            assert values.copy(tensor, first, min(count, len(plain) - first)) == plain[first : first + count]
+            assert bytes_of(values, tensor, first, min(count, len(plain) - first)) == plain[first : first + count]
         pieces = values.pieces.pop(member, [])
 
         def read(offset, size):
-            values.copy(tensor, offset, size)
+            bytes_of(values, tensor, offset, size)
             return values.pieces[member].pop()
 
         assert members.is_intact(member, pieces, read)
