@@ -11,10 +11,10 @@ from tensorcheck.checkpoints.load import HEADERS_AT_ONCE, load, unless_read
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.encodings.weights import QuantisedWeights
+from tensorcheck.paths import is_url
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.location import Location, locate
-from tensorcheck.storage.urls import is_url
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _combined(path: str | None, parts: Sequence[tuple[str, Checkpoint]], gaps: S
         quantised.take_in(part.quantised, place)
         placed = {place + name: replace(tensor, name=place + name) for name, tensor in part.tensors.items() if place}
         tensors.update(placed or part.tensors)
-    files = {file.path: file for _, part in parts for file in part.files}  # two indexes may share one
+    files = {file.location: file for _, part in parts for file in part.files}  # two indexes may share one
     findings = tuple(finding for _, part in parts for finding in part.findings)
     companions = {version.path for _, part in parts for version in part.companions}
     gaps = unless_read((*gaps, *(gap for _, part in parts for gap in part.not_checked)), companions)

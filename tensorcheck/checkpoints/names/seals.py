@@ -5,8 +5,7 @@ import re
 
 from tensorcheck import system
 from tensorcheck.formats.registry import folder_format_of
-from tensorcheck.paths import absolute, below, join
-from tensorcheck.storage.urls import is_url
+from tensorcheck.paths import absolute, below, is_url, join
 
 SEAL = "tensorcheck.seal"  # of the folder in which it lies
 SUMS = "SHA256SUMS"
@@ -59,7 +58,8 @@ def folders_above(path: str) -> list[str]:
     """Lists the folders around a local path, the nearest first, by link and in fact."""
     folders = []
     for place in () if is_url(path) else _spellings(path):
-        while place != (place := os.path.dirname(place)):
+        while place != os.path.dirname(place):
+            place = os.path.dirname(place)
             folders.append(place)
     return list(dict.fromkeys(folders))
 
