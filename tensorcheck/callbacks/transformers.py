@@ -24,9 +24,8 @@ from tensorcheck.callbacks.options import CallbackOptions
 from tensorcheck.callbacks.wrappers import Method, wrapped
 from tensorcheck.commands.timeline.logbook import identity
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.records.documents import Logged
+from tensorcheck.records.documents import TRAINER_STATE, Logged
 from tensorcheck.reports.findings import complaint
-from tensorcheck.rules.resuming import CLOSING_FILE
 from tensorcheck.words import printable
 
 __all__ = ["TensorcheckCallback"]
@@ -270,7 +269,7 @@ def _saves_in(folder: str) -> dict[int, str]:
 def _log_in(save: str) -> list[object] | None:
     """Gives the log of a save, or None if it was not finished."""
     try:
-        return list(json.loads(Path(save, CLOSING_FILE).read_bytes())["log_history"])
+        return list(json.loads(Path(save, TRAINER_STATE).read_bytes())["log_history"])
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         return None
 

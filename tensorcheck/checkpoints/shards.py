@@ -17,7 +17,7 @@ from tensorcheck.formats.documents import odd_encoding
 from tensorcheck.formats.index import parse_index
 from tensorcheck.formats.limits import MAX_INDEX_BYTES
 from tensorcheck.formats.registry import folder_format_of
-from tensorcheck.paths import slashed
+from tensorcheck.paths import slashed, stays_inside
 from tensorcheck.records import Finding, Index, NotChecked
 from tensorcheck.rules.catalog import finding_for
 from tensorcheck.rules.shards import (
@@ -202,7 +202,7 @@ def _read_index(location: Location, spell: Spelling) -> Index:
     for name in sorted(listed_in):
         if os.path.basename(name) in ("", os.curdir) or not name.isprintable():
             raise ValueError(f"names {name!r}, which is not the name of a file")
-        if os.path.splitdrive(name)[0] or slashed(name).startswith("/") or os.pardir in slashed(name).split("/"):
+        if not stays_inside(posixpath.normpath(slashed(name))):
             raise ValueError(f"names {name!r}, which leads out of its folder")
     names = defaultdict[str, list[str]](list)
     for name, tensors in listed_in.items():

@@ -12,7 +12,7 @@ from tensorcheck.checkpoints.names.shards import is_index_name
 from tensorcheck.checkpoints.select import SKIPPED, PathTest
 from tensorcheck.checkpoints.walk import Folder, Skips, walk
 from tensorcheck.formats.foreign import OPTIMIZER_KEYS, names_weights
-from tensorcheck.formats.registry import SNIFF_BYTES, folder_format_of, is_checkpoint_name
+from tensorcheck.formats.registry import SNIFF_BYTES, folder_format_of, format_of, is_checkpoint_name
 from tensorcheck.paths import absolute, slashed
 from tensorcheck.records import Finding, NotChecked, Role
 from tensorcheck.rules.documents import BAD_CONFIG
@@ -100,7 +100,8 @@ class SurveyedFolder:
         if found is Tier.SAFETENSORS:
             self.safetensors.append(name)
         elif self.is_code:
-            if found is not None and not name.endswith(".pth"):  # which there is a list of paths
+            is_a_list_of_paths = name.endswith(".pth") and not format_of((self.location / name).start(SNIFF_BYTES))
+            if found is not None and not is_a_list_of_paths:
                 self.unread[name] = Unread("in a folder of code", may_be_weights=False)
         elif isinstance(found, Unread):
             self.unread[name] = found

@@ -34,7 +34,7 @@ class Point(NamedTuple):
 
 
 @dataclass
-class Log:
+class LossLog:
     """What one file holds. The points of each series are in the order in which they were written."""
 
     series: defaultdict[str, list[Point]] = field(default_factory=lambda: defaultdict(list))
@@ -52,22 +52,22 @@ def is_of_validation(name: str) -> bool:
     return not VALIDATION.isdisjoint(words_of(name))
 
 
-def read_csv(part: FilePart, wants: Wants) -> Log:
+def read_csv(part: FilePart, wants: Wants) -> LossLog:
     return _read(part, wants, _csv_rows)
 
 
-def read_json_lines(part: FilePart, wants: Wants) -> Log:
+def read_json_lines(part: FilePart, wants: Wants) -> LossLog:
     return _read(part, wants, _json_rows)
 
 
-def read_trainer_state(part: FilePart, wants: Wants) -> Log:
+def read_trainer_state(part: FilePart, wants: Wants) -> LossLog:
     """Reads the log of a `trainer_state.json`. A damaged one gives none, and is reported with its save."""
     with suppress(ValueError):
         return _log_of(parse_trainer_state(_bytes(part)).rows, wants)
-    return Log()
+    return LossLog()
 
 
-def _read(part: FilePart, wants: Wants, rows_of: Callable[[list[str]], Iterable[Row]]) -> Log:
+def _read(part: FilePart, wants: Wants, rows_of: Callable[[list[str]], Iterable[Row]]) -> LossLog:
     log = _log_of(rows_of(_text(part.part(0, START_BYTES)).splitlines()), wants)
     return _log_of(rows_of(_text(part).splitlines()), wants) if log.series and part.size > START_BYTES else log
 
@@ -116,8 +116,8 @@ def _flattened(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def _log_of(rows: Iterable[Row], wants: Wants) -> Log:
-    log = Log()
+def _log_of(rows: Iterable[Row], wants: Wants) -> LossLog:
+    log = LossLog()
     for row in rows:
         step_key, epoch_key, split_key, names = _columns(tuple(row), wants)
         step, epoch = step_in(number_in(row.get(step_key))), number_in(row.get(epoch_key))

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from functools import lru_cache
 
-from tensorcheck.formats.logs import Log, Point, Wants
+from tensorcheck.formats.logs import LossLog, Point, Wants
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.protobuf import FIXED_32, FIXED_64, SIZED, VARINT, varint
 
@@ -20,9 +20,9 @@ DTYPE, CONTENT, FLOATS, DOUBLES = 1, 4, 5, 6  # of a tensor
 FLOAT_CODES = {1: "<f", 2: "<d"}  # by that dtype
 
 
-def read_events(part: FilePart, wants: Wants) -> Log:
+def read_events(part: FilePart, wants: Wants) -> LossLog:
     """Reads the wanted scalars. A last event that is cut short is no damage, as the writer may still be at work."""
-    log, stream, start = Log(), part.stream(), 0
+    log, stream, start = LossLog(), part.stream(), 0
     while len(frame := stream.read(FRAME.size)) == FRAME.size:
         size, checksum = FRAME.unpack(frame)
         stop = start + FRAME.size + size + CHECKSUM_BYTES
@@ -51,7 +51,7 @@ def _checksum(size: int) -> int:
     return ((crc >> 15 | crc << 17) + MASK) & 0xFFFFFFFF
 
 
-def _add_event(log: Log, data: bytes, wants: Wants) -> None:
+def _add_event(log: LossLog, data: bytes, wants: Wants) -> None:
     event = dict(_fields(data))
     if not log.started and WALL_TIME in event:
         (log.started,) = struct.unpack("<d", event[WALL_TIME])

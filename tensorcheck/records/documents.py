@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from tensorcheck.records import Severity
 
+TRAINER_STATE = "trainer_state.json"  # the file that Trainer writes last
+
 Kind = Literal["config", "tokenizer", "chat template", "preprocessor"]
 
 

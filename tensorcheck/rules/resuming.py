@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorcheck.records import Finding, Rule
+from tensorcheck.records.documents import TRAINER_STATE
 from tensorcheck.words import listed
 
 TITLE = "The saves of a run"
@@ -18,7 +19,6 @@ INCOMPLETE_SAVE = Rule(
     "this one, since a trainer resumes from the newest.",
     is_damage=True,
 )
-CLOSING_FILE = "trainer_state.json"  # which Trainer writes last
 
 Files = Mapping[str, Sequence[str]]  # names, by their kind; each rank may have one of a kind
 
@@ -51,8 +51,8 @@ def incomplete_saves(saves: Sequence[SaveContents]) -> Iterator[Finding | None]:
         if save.moment is not None:
             passed += 1
             lost = _lost(save, models or {}, state, numbered[passed:])
-            if models is None and save.is_a_trainers and save is numbered[-1] and CLOSING_FILE not in save.state:
-                problem = problem or f"It lacks {CLOSING_FILE}, which Trainer writes last"
+            if models is None and save.is_a_trainers and save is numbered[-1] and TRAINER_STATE not in save.state:
+                problem = problem or f"It lacks {TRAINER_STATE}, which Trainer writes last"
             elif lost and not any(_is_whole_twin(save, other, state) for other in numbered):
                 problem = problem or f"It lacks {listed(lost)}, which the saves before it have"
             elif not problem and not lost and save.models:
@@ -76,7 +76,7 @@ def _lost(save: SaveContents, models: Files, state: Files, later: Sequence[SaveC
     lost_state = lacking(save.state, state)
     if lost_models and later and all(lacking(other.models, models) for other in later):
         lost_models = []
-    if lost_state and CLOSING_FILE not in lost_state and any(not lacking(other.state, state) for other in later):
+    if lost_state and TRAINER_STATE not in lost_state and any(not lacking(other.state, state) for other in later):
         lost_state = []
     return lost_models + lost_state
 

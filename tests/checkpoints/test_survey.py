@@ -62,13 +62,20 @@ def test_an_empty_save_and_one_with_only_an_optimizer(tmp_path, monkeypatch):
         ("checkpoint-1/model.safetensors checkpoint-1/global_step1/mp_rank_00_model_states.pt", 0),
         ("pytorch_model.bin model.tflite", 1),
         ("a/model.safetensors data/train.bin stats.pt", 1),
-        ("a/model.safetensors .venv/lib/site-packages/hook.pth", 0),
+        ("a/model.safetensors .venv/lib/site-packages/lpips/alex.pth", 1),
         ("snapshots/a/model.safetensors blobs/0123.incomplete", 1),
     ],
 )
 def test_unread_formats_beside_weights_are_only_listed(tmp_path, names, left_out):
     report, _ = verdicts(tmp_path, names)
     assert (report.verdict, report.findings, len(report.not_checked)) == ("pass", (), left_out)
+
+
+def test_a_list_of_paths_among_installed_packages_is_not_listed(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/hook.pth").write_text("import hook\n")
+    report, _ = verdicts(tmp_path, "a/model.safetensors")
+    assert (report.verdict, report.not_checked) == ("pass", ())
 
 
 @pytest.mark.parametrize(

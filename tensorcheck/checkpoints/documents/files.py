@@ -8,11 +8,11 @@ from tensorcheck.errors import ForbiddenError, LimitError, ReadError
 from tensorcheck.formats import limits
 from tensorcheck.formats.documents import InvalidJsonError, check_present, odd_encoding, parse_json
 from tensorcheck.records import Cause, Finding, NotChecked
+from tensorcheck.records.documents import TRAINER_STATE
 from tensorcheck.rules.documents import BAD_CONFIG, DEFAULTS_ARE_USED, RESAVE
 from tensorcheck.storage.location import Location
 
 GENERATION_CONFIG, SCHEDULER_CONFIG = "generation_config.json", "scheduler_config.json"
-TRAINER_STATE = "trainer_state.json"
 PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 OTHER_JSON = GENERATION_CONFIG, PREPROCESSOR_CONFIG, SCHEDULER_CONFIG, TRAINER_STATE
 MERGES = "merges.txt"

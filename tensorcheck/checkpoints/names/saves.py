@@ -4,6 +4,7 @@ import re
 
 from tensorcheck.formats import foreign
 from tensorcheck.patterns import regex
+from tensorcheck.records.documents import TRAINER_STATE
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -52,7 +53,7 @@ DESCRIBED_AS_AN_ADAPTER = _pattern(r"adapter_model|adapters")
 DESCRIBED_BY_CONFIG = _pattern(r"(((diffusion_)?pytorch_)?model|consolidated)(\.[^.]+)?")
 
 CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX = "config.json", "adapter_config.json", "model_index.json"
-DESCRIPTIONS = CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "trainer_state.json"
+DESCRIPTIONS = CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, TRAINER_STATE
 QUANTISATION = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 OPTIONAL_COMPONENTS = "safety_checker", "feature_extractor"  # of a pipeline
 COMPONENT_CONFIGS = {  # by a word of a component's class; any one of these will do, and the others have a config.json

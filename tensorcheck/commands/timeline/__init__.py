@@ -12,7 +12,7 @@ from tensorcheck.commands.timeline.saves import SaveFiles, find_saves
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.records.comparisons import TimelineReport
-from tensorcheck.rules.resuming import CLOSING_FILE
+from tensorcheck.records.documents import TRAINER_STATE
 from tensorcheck.storage.location import locate
 
 __all__ = ["Follower", "timeline"]
@@ -31,6 +31,6 @@ def timeline(run: str, scanner: Scanner, loss: str | None = None) -> TimelineRep
 
 
 def _has_steps(saves: Sequence[SaveFiles]) -> bool:
-    if any(save.place or CLOSING_FILE in save.state for save in saves):
+    if any(save.place or TRAINER_STATE in save.state for save in saves):
         return True
     return any(map(recorded_by, load((part.group for save in saves for part in save.parts), Selection())))

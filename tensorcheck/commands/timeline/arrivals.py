@@ -13,7 +13,8 @@ from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.timeline.saves import SaveFiles
 from tensorcheck.formats.limits import MAX_LOG_BYTES
 from tensorcheck.formats.trainer_state import parse_trainer_state
-from tensorcheck.rules.resuming import CLOSING_FILE, lacking
+from tensorcheck.records.documents import TRAINER_STATE
+from tensorcheck.rules.resuming import lacking
 
 # The seconds for which a save must not have changed:
 SETTLED = 1.0  # if it looks whole
@@ -83,7 +84,7 @@ class Arrivals:
         if arrival.looks_whole is None or arrival.is_going:
             return ABANDONED
         if arrival.looks_whole:
-            is_surely_whole = latest or len(numbered) > 1 or not save.folder or CLOSING_FILE in save.state
+            is_surely_whole = latest or len(numbered) > 1 or not save.folder or TRAINER_STATE in save.state
             return SETTLED if is_surely_whole else OVERTAKEN
         place = save.place
         later = (other for other in numbered if place and other.place and other.place.position > place.position)
@@ -114,7 +115,7 @@ def _looks_whole(save: SaveFiles, model: SaveFiles | None) -> bool:
     """Whether its names and headers say that it is finished, so that a save in progress costs no scan."""
     if save.is_temporary or not any(part.is_model for part in save.parts):
         return False
-    if (save.is_a_trainers or CLOSING_FILE in save.state) and not _is_closed(save):
+    if (save.is_a_trainers or TRAINER_STATE in save.state) and not _is_closed(save):
         return False
     if model and save.place and (lacking(save.state, model.state) or _models(save) < _models(model)):
         return False
@@ -126,4 +127,4 @@ def _models(save: SaveFiles) -> int:
 
 
 def _is_closed(save: SaveFiles) -> bool:
-    return bool(save.folder and ConfigFiles(save.location).read(CLOSING_FILE, parse_trainer_state, MAX_LOG_BYTES))
+    return bool(save.folder and ConfigFiles(save.location).read(TRAINER_STATE, parse_trainer_state, MAX_LOG_BYTES))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tensorcheck.checkpoints.documents.files import TRAINER_STATE
 from tensorcheck.checkpoints.load import unless_read
 from tensorcheck.commands.scan.scanner import Scanner
 from tensorcheck.commands.timeline.history import History, HistoryEntry
@@ -16,13 +15,14 @@ from tensorcheck.errors import TensorcheckError
 from tensorcheck.paths import join
 from tensorcheck.records import Cause, Finding, NotChecked, Report, Suppressed
 from tensorcheck.records.comparisons import LossSource, Step, TimelineReport
+from tensorcheck.records.documents import TRAINER_STATE
 from tensorcheck.rules.catalog import POLICY_RULES
 from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.growth import TENSORS_LOST
 from tensorcheck.rules.losses import LOSS_DIVERGED, Curve
 from tensorcheck.rules.moments import FLUSHED_MOMENTS
 from tensorcheck.rules.policy import Policy, add_up
-from tensorcheck.rules.resuming import CLOSING_FILE, SaveContents, incomplete_saves, lacking
+from tensorcheck.rules.resuming import SaveContents, incomplete_saves, lacking
 from tensorcheck.rules.shards import MISSING_WEIGHTS
 from tensorcheck.storage.location import locate
 from tensorcheck.words import listed
@@ -207,7 +207,7 @@ def _fullness(reading: SaveReading) -> tuple[bool, bool, int]:
 
 def _lacks_to_resume(reading: SaveReading, fullest: SaveReading) -> list[str]:
     """Names the scheduler's and trainer's files that it lacks. Other state may differ from save to save."""
-    needed = {kind: names[:1] for kind, names in fullest.save.state.items() if kind == CLOSING_FILE or "sched" in kind}
+    needed = {kind: names[:1] for kind, names in fullest.save.state.items() if kind == TRAINER_STATE or "sched" in kind}
     return lacking(reading.save.state, needed)
 
 

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import lru_cache
 
-from tensorcheck.checkpoints.documents.files import TRAINER_STATE
 from tensorcheck.checkpoints.walk import Folder, walk
 from tensorcheck.errors import AbsentError, ReadError, TargetIsReadError
 from tensorcheck.formats import logs
-from tensorcheck.formats.logs import Log, Wants
+from tensorcheck.formats.logs import LossLog, Wants
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.tensorboard import read_events
 from tensorcheck.paths import join
+from tensorcheck.records.documents import TRAINER_STATE
 from tensorcheck.storage.files import peek_at
 from tensorcheck.storage.location import Location
 
-Read = Callable[[FilePart, Wants], Log]
+Read = Callable[[FilePart, Wants], LossLog]
 READERS: dict[str, Read] = {  # by a pattern for the file's name
     r".*tfevents\..*(?<!profile-empty)": read_events,
     r".*\.[ct]sv": logs.read_csv,
@@ -30,9 +30,9 @@ class LogFiles:
     def __init__(self, top: Location, wants: Wants, leaves_out: Callable[[str], object], with_state: bool) -> None:
         """`with_state`, the last `trainer_state.json` is a log like the others."""
         self.top, self.wants, self.leaves_out, self.with_state = top, lru_cache(4096)(wants), leaves_out, with_state
-        self.known: dict[Location, tuple[int, Log]] = {}  # each with the size of its file
+        self.known: dict[Location, tuple[int, LossLog]] = {}  # each with the size of its file
 
-    def read(self) -> dict[Location, Log]:
+    def read(self) -> dict[Location, LossLog]:
         """Gives them in the order in which they were begun, as far as that can be told."""
         files = list(self._files())
         readers = {file: read for file in files if (read := _reader_of(file.name))}
@@ -51,7 +51,7 @@ class LogFiles:
             if isinstance(folder, Folder):
                 yield from folder.location.children(folder.names)
 
-    def _read(self, location: Location, read: Read) -> Log:
+    def _read(self, location: Location, read: Read) -> LossLog:
         size = None
         try:
             with location.open() as file:
@@ -62,13 +62,13 @@ class LogFiles:
             with closing(peek_at(location.path)) as target:
                 if read(FilePart.whole(target), self.wants).series:
                     raise
-            return Log()  # an earlier report, which this job is about to write again
+            return LossLog()  # an earlier report, which this job is about to write again
         except AbsentError:
-            return Log()
+            return LossLog()
         except ReadError as error:
             has_only_grown = location in self.known and self.known[location][0] == size  # as a live run's does
             if not has_only_grown:
-                return Log(damage=str(error))
+                return LossLog(damage=str(error))
         return self.known[location][1]
 
 

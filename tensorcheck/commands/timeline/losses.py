@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tensorcheck.checkpoints.select import path_matcher
 from tensorcheck.commands.timeline.logs import LogFiles
 from tensorcheck.commands.timeline.order import PlacedSave
-from tensorcheck.formats.logs import Log, Point, is_of_validation, words_of
+from tensorcheck.formats.logs import LossLog, Point, is_of_validation, words_of
 from tensorcheck.records import NotChecked
 from tensorcheck.records.comparisons import LossSource
 from tensorcheck.records.documents import Logged
@@ -60,7 +60,7 @@ class LossFinder:
             self._latest = inputs, self._loss(*inputs)
         return self._latest[1]
 
-    def _loss(self, logs: Mapping[Location, Log], saved: Sequence[int], unit: str, lag: int) -> TrainingLoss:
+    def _loss(self, logs: Mapping[Location, LossLog], saved: Sequence[int], unit: str, lag: int) -> TrainingLoss:
         """Takes the first likely series that reaches `saved`, the saves' steps or epochs, behind which it may `lag`."""
         series = _series(logs)
         gaps = [NotChecked(path=at.path, reason=log.damage, blocking=True) for at, log in logs.items() if log.damage]
@@ -100,7 +100,7 @@ def _is(pattern: re.Pattern[str], name: str) -> bool:
     return bool(pattern.fullmatch(" ".join(words_of(name))))
 
 
-def _series(logs: Mapping[Location, Log]) -> dict[str, Written]:
+def _series(logs: Mapping[Location, LossLog]) -> dict[str, Written]:
     """Gathers what all files log under each name, unless a file's own name says that it logs something else."""
     series = defaultdict[str, Written](list)
     for file, log in logs.items():

@@ -22,13 +22,12 @@ from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.formats.trainer_state import Recorded, TrainerState, parse_trainer_state, recorded_in
 from tensorcheck.records import CheckpointReport, Finding, NotChecked, Role, Suppressed, TensorReport
 from tensorcheck.records.columns import column_of
-from tensorcheck.records.documents import Logged
+from tensorcheck.records.documents import TRAINER_STATE, Logged
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.catalog import POLICY_RULES
 from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.masks import masks_among
-from tensorcheck.rules.resuming import CLOSING_FILE
 from tensorcheck.rules.structure import CHECKSUM_MISMATCH
 from tensorcheck.storage.files import LOCAL
 from tensorcheck.storage.location import Location
@@ -247,8 +246,8 @@ def _trainer_state(reading: SaveReading, scanner: Scanner) -> TrainerState | Non
     save = reading.save
     if not save.log_folder:
         return None
-    files, path = ConfigFiles(save.log_folder), (save.log_folder / CLOSING_FILE).path
-    state = files.read(CLOSING_FILE, parse_trainer_state, MAX_LOG_BYTES)
+    files, path = ConfigFiles(save.log_folder), (save.log_folder / TRAINER_STATE).path
+    state = files.read(TRAINER_STATE, parse_trainer_state, MAX_LOG_BYTES)
     reading.gaps = [gap for gap in reading.gaps if gap.path != path] + files.gaps
     if state and state.unusable:
         reason = f"{counted(state.unusable, 'item')} of its log_history, whose step or loss is not a number"

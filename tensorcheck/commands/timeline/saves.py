@@ -17,7 +17,7 @@ from tensorcheck.checkpoints.names.steps import Unit, moment_of, parse, role_of
 from tensorcheck.errors import ReadError, TensorcheckError
 from tensorcheck.paths import below, join, slashed
 from tensorcheck.records import NotChecked, Role
-from tensorcheck.rules.resuming import CLOSING_FILE
+from tensorcheck.records.documents import TRAINER_STATE
 from tensorcheck.rules.shards import MISSING_WEIGHTS
 from tensorcheck.storage.location import Location, locate
 from tensorcheck.words import listed, natural
@@ -82,15 +82,15 @@ class SaveFiles:
             return []
         folders = dict.fromkeys(part.group.folder for part in self.parts if part.is_model and part.group.files)
         configs = (folder / name for folder in folders for name in _LOADED_BY_NAME)
-        return [file.path for file in (*configs, self.location / CLOSING_FILE) if file.exists()]
+        return [file.path for file in (*configs, self.location / TRAINER_STATE) if file.exists()]
 
     @cached_property
     def log_folder(self) -> Location | None:
         """The folder that has its trainer's state: its own, or one in its archive."""
         if self.folder:
-            return self.location if join(self.folder, CLOSING_FILE) in self.documents else None
+            return self.location if join(self.folder, TRAINER_STATE) in self.documents else None
         inside = (part.group.folder for part in self.parts if part.group.folder.archive)
-        return next((folder for folder in inside if (folder / CLOSING_FILE).exists()), None)
+        return next((folder for folder in inside if (folder / TRAINER_STATE).exists()), None)
 
     @cached_property
     def state(self) -> dict[str, list[str]]:
