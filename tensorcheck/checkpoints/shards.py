@@ -53,7 +53,7 @@ def gather(
             claimed[file.parent, folder_format].append(name)
         elif is_index_name(name):
             indexes.append(file)
-        elif "-of-" in name and split_of(name):
+        elif split_of(name):
             shards.append(file)
     stems = {stem_of(file.name) for file in (*indexes, *shards)}
     singles = (file for file in files if stem_of(file.name) in stems and not split_of(file.name)) if stems else ()

@@ -74,7 +74,7 @@ def scan(job: Job[ScanReport], paths: tuple[str, ...], header_only: bool, verify
         with closing(Cache(job.cache, answers=not verify)) as cache:
             scanner = Scanner(reader, cache, job.selection(), policy, header_only, verify)
             checkpoints = scanner.scan_paths(inputs)
-            return scanner.report(logged(checkpoints) if is_log else checkpoints, is_whole=on_github or not is_log)
+            return scanner.report(logged(checkpoints) if is_log else checkpoints, keeps_all=on_github or not is_log)
 
     def closing_lines(report: ScanReport, view: View) -> Iterable[str]:
         return text.closing_lines(report, tally, view.quiet)

@@ -64,7 +64,7 @@ class _FilePlan:
     file: CheckpointFile
     entry: CacheEntry
     with_rows: set[Tensor]
-    must_read: bool  # or else its entry will know it by its turn
+    must_read: bool  # unless it is cached, or is another name of a file that is read before it
     tabulator: Tabulator | None = None
 
 

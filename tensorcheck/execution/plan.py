@@ -39,7 +39,7 @@ class Tile(NamedTuple):
 
     @property
     def is_last(self) -> bool:
-        """Whether no later tile shares its slots."""
+        """Whether it reaches the end of the reduced axis, so that no later tile adds to its results."""
         _, length, inner = self.frame
         return not length or self.first // inner % length + self.box.length == length
 

@@ -43,12 +43,19 @@ class _Entry(NamedTuple):
 
 
 def recognises(start: bytes) -> bool:
-    length = int.from_bytes(start[:PREFIX_BYTES], "little")
-    return 0 < length <= MAX_HEADER_BYTES and start[PREFIX_BYTES:].lstrip().startswith(b"{")
+    return _has_a_length(start) and start[PREFIX_BYTES:].lstrip().startswith(b"{")
+
+
+def _length(start: bytes) -> int:
+    return int.from_bytes(start[:PREFIX_BYTES], "little")
+
+
+def _has_a_length(start: bytes) -> bool:
+    return len(start) >= PREFIX_BYTES and 0 < _length(start) <= MAX_HEADER_BYTES
 
 
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
-    length = int.from_bytes(start[:PREFIX_BYTES], "little")
+    length = _length(start)
     if flaw := _check_frame(start, length, file.size):
         return Header(flaws=[flaw])
     data_start = PREFIX_BYTES + length
@@ -157,9 +164,9 @@ def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mappin
 
 
 def _check_frame(start: bytes, length: int, size: int) -> Flaw | None:
-    has_length = size >= PREFIX_BYTES and 0 < length <= MAX_HEADER_BYTES
-    has_header = has_length and start[PREFIX_BYTES:].lstrip()[:1] in (b"{", b"")
-    if not has_header and (kind := impostors.identify(start)):
+    has_length = _has_a_length(start)
+    is_blank = has_length and not start[PREFIX_BYTES:].strip()  # as when it was cut before its header
+    if not recognises(start) and not is_blank and (kind := impostors.identify(start)):
         return Flaw("not-safetensors", f"This is {kind}")
     if not has_length:
         if start.startswith(b'{"', PREFIX_BYTES):

@@ -158,6 +158,9 @@ class NotChecked:
     blocking: bool
 
 
+ONLY_HEADERS = NotChecked(path=None, reason="the values: only headers were read", blocking=False)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FileReport:
     """One file, or (with `path` None) the arrays of one call."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from click import style
 
-from tensorcheck.records import CheckpointReport, DeviceInfo, Finding, ScanReport
+from tensorcheck.records import ONLY_HEADERS, CheckpointReport, DeviceInfo, Finding, ScanReport
 from tensorcheck.records.columns import FIELDS, column_of
 from tensorcheck.reports import View
 from tensorcheck.reports.findings import badge, finding_lines, is_a_problem, npu_lines, table_lines, terms_lines
@@ -69,7 +69,7 @@ def closing_lines(report: ScanReport, tally: Tally, quiet: bool) -> Iterator[str
     if report.values_read and not (quiet and report.passed):
         yield from npu_lines(report.npu)
     if quiet and not report.values_read:
-        yield "not checked: the values: only headers were read"
+        yield f"not checked: {ONLY_HEADERS.reason}"
     if report.policy is not None and not quiet:
         yield f"policy: {printable(report.policy)}"
     if report.verdict == "incomplete" and not quiet:  # all that was not checked follows, the causes on standard error
@@ -117,7 +117,7 @@ def contents_of(checkpoint: CheckpointReport, values_read: bool) -> str:
         return byte_size(size) if files else ""
     contents = totals(tensors, values, size)
     if len(files) > 1:
-        are_shards = all(re.search(r"-of-\d+\b|\.safetensors\Z", file.path or "") for file in files)
+        are_shards = len({re.sub(r"\d+", "", file.path or "") for file in files}) == 1  # alike but for numbers
         contents += f" in {len(files):,} {'shards' if are_shards else 'files'}"
     if decoded := [weight for file in files for weight in file.decoded]:
         schemes = " ".join(dict.fromkeys(weight.dtype for weight in decoded))

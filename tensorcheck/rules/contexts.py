@@ -202,10 +202,7 @@ Screen = Callable[[StatisticsTable, "Settings"], Rows]
 
 
 class TensorChecks(Checks[TensorCheck]):
-    """Lists the checks of single tensors. Of a million, each should say `among` which rows it can find anything.
-
-    It is given every row that has a NaN, an Inf or row norms in any case.
-    """
+    """Lists the checks of single tensors. To spare most rows of a large table, each is registered `among` a screen."""
 
     def __init__(self) -> None:
         self.screens: dict[TensorCheck, Screen] = {}
@@ -223,6 +220,7 @@ class TensorChecks(Checks[TensorCheck]):
 
 
 def no_other_rows(table: StatisticsTable, settings: "Settings") -> Rows:
+    """The screen of a check that needs only the rows which are suspect anyway, such as those with a NaN."""
     return ()
 
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from tensorcheck.checkpoints.ranks import is_rank_name
 from tensorcheck.patterns import regex
 
-_SUFFIX = r"\.(?:safetensors|sft|bin|pth?|gguf)"
-_SHARD = regex(rf"(.*-)(\d{{1,9}})(-of-(\d{{1,9}})(?:\.[^.]+)?{_SUFFIX})", re.IGNORECASE | re.DOTALL | re.ASCII)
+_OF = "-of-"  # between a shard's number and their count
+_SUFFIX = r"\.(?:safetensors|sft|bin|pth?|gguf)"  # those that libraries give to shards
+_SHARD = regex(rf"(.*-)(\d{{1,9}})({_OF}(\d{{1,9}})(?:\.[^.]+)?{_SUFFIX})", re.IGNORECASE | re.DOTALL | re.ASCII)
 _INDEX = regex(rf"(?!\._).*{_SUFFIX}\.index(\.[^.]+)?\.json", re.IGNORECASE | re.DOTALL)
-_DECORATION = regex(rf"-(\d+|\*)-of-\d+|\.safetensors(\.index)?|{_SUFFIX}(\.index|\Z)|\.json\Z")
+_DECORATION = regex(rf"-(\d+|\*){_OF}\d+|\.safetensors(\.index)?|{_SUFFIX}(\.index|\Z)|\.json\Z")
 
 
 class ShardSplit(NamedTuple):
@@ -23,7 +24,7 @@ class ShardSplit(NamedTuple):
 
 def split_of(name: str) -> tuple[ShardSplit, int] | None:
     """The split of which a file is a shard, and its number."""
-    match = _SHARD.fullmatch(name)
+    match = _SHARD.fullmatch(name) if _OF in name.lower() else None
     return (ShardSplit(match[1], match[3], int(match[4])), int(match[2])) if match and not is_rank_name(name) else None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tensorcheck.checkpoints.select import Selection
-from tensorcheck.records import CheckpointReport, NotChecked, ScanReport, Suppressed
+from tensorcheck.records import ONLY_HEADERS, CheckpointReport, NotChecked, ScanReport, Suppressed
 from tensorcheck.records.columns import column_of
 from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.words import matcher
@@ -15,7 +15,7 @@ def report_of(
     policy: Policy,
     selection: Selection,
     values_read: bool,
-    is_whole: bool,
+    keeps_all: bool,
 ) -> ScanReport:
     """Sums up a job, which is incomplete if it looked at no tensor. `other_gaps` is read after the last checkpoint."""
     kept, gaps = list[CheckpointReport](), list[NotChecked]()
@@ -23,7 +23,7 @@ def report_of(
     unmatched = [glob for scope in policy.scopes for glob in scope.globs]
     met = judged = 0
     for checkpoint in checkpoints:
-        if is_whole or (not kept and checkpoint.verdict == "fail"):
+        if keeps_all or (not kept and checkpoint.verdict == "fail"):
             kept.append(checkpoint)
         gaps += checkpoint.not_checked
         suppressed = add_up((*suppressed, *checkpoint.suppressed)) if checkpoint.suppressed else suppressed
@@ -34,7 +34,7 @@ def report_of(
         nothing = "--skip-files leaves nothing to check" if selection.skip_files else "nothing to check was given"
         gaps.append(NotChecked(path=None, reason="no tensor could be checked" if met else nothing, blocking=True))
     if not values_read:
-        gaps.append(NotChecked(path=None, reason="the values: only headers were read", blocking=False))
+        gaps.append(ONLY_HEADERS)
     for glob in unmatched:
         reason = f"its settings for '{glob}', which matches no tensor"
         gaps.append(NotChecked(path=policy.path, reason=reason, blocking=False))

@@ -89,13 +89,13 @@ class Scanner:
         self.companions.update(version.path for part in checkpoint.with_state for version in part.companions)
         return judge(checkpoint, statistics, self.policy, self.references.of(checkpoint), self.wanted.checksums)
 
-    def report(self, checkpoints: Iterable[CheckpointReport], is_whole: bool = True) -> ScanReport:
-        """Gives the job's report. Unless it `is_whole`, it keeps only the first checkpoint that fails, for memory."""
+    def report(self, checkpoints: Iterable[CheckpointReport], keeps_all: bool = True) -> ScanReport:
+        """Gives the job's report. Unless it `keeps_all`, it keeps only the first checkpoint that fails, for memory."""
 
         def gaps() -> Iterator[NotChecked]:  # which are known once the checkpoints have all come
             yield from unless_read(self.gaps, self.companions)
             yield from self.selection.gaps()
             yield from self.references.gaps()
 
-        report = report_of(checkpoints, gaps(), self.policy, self.selection, self.wanted.values, is_whole)
+        report = report_of(checkpoints, gaps(), self.policy, self.selection, self.wanted.values, keeps_all)
         return replace(report, npu=self.reader.npu_report())

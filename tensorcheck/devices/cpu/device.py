@@ -25,7 +25,7 @@ GATHER_BYTES = SCRATCH_BYTES - READ_ROOM
 IN_MEMORY = -1  # in place of a file descriptor
 ON_READ_TYPE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
 STEP_PARAMETERS: tuple[type, ...] = (int,) * 4
-SCAN_PARAMETERS: tuple[type, ...] = (int,) * 9
+SCAN_PARAMETERS: tuple[type, ...] = (int,) * 9  # counted here, since a warm run never imports the kernels
 SCAN_EFFORT, STEP_EFFORTS = 1.0, {"summarise": 2.3, "row_norms": 0.3, "unpack": 0.3, "decode": 0.4}  # seconds
 
 
@@ -54,7 +54,7 @@ class Cpu(Device):
         return bool(_crc_function())
 
     def shows_reads(self) -> bool:
-        """Not on the main thread, which would meet Ctrl-C in the call from the kernel, which no exception can leave."""
+        """The kernel cannot pass on an exception from its callback. Ctrl-C raises one, but only on the main thread."""
         return threading.current_thread() is not threading.main_thread()
 
     def adopt(self, array: Array) -> Array:
