@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, Scope, Threshold
-from tensorcheck.records.documents import Compared
+from tensorcheck.records.documents import Compared, Documents
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.contexts import CheckpointContext, Reference, TensorContext, each_checkpoint, each_tensor
@@ -21,8 +21,8 @@ UNLIKE_REFERENCE = Rule(
     "With `--like`, something is missing, extra or of another shape. That is a tensor; or a config, a tokenizer, a "
     "chat template or a subfolder that only the reference has. Names pair as in `diff`, and dtypes and quantisation "
     "may differ. These are fine: rows for added tokens; a tied head that only one side stores; buffers that "
-    "transformers no longer saves, such as `position_ids`; and a trainer's save or a file that was named alone, "
-    "without the reference's documents.",
+    "only some versions of transformers save, such as `position_ids`; and a trainer's save or a file that was "
+    "named alone, without the reference's documents.",
     "The save dropped, renamed or resized it, or this is another architecture. Save the whole, unwrapped model, or "
     "choose another reference.",
     scope=Scope.OWN_WEIGHTS,
@@ -30,7 +30,9 @@ UNLIKE_REFERENCE = Rule(
 SAVE_IT_TOO = "Save it beside the weights, as `save_pretrained` of the model and of the tokenizer do."
 OLD_BUFFERS = regex(
     r"\.(position_ids|masked_bias|rotary_emb\.inv_freq|EncDecAttention\.relative_attention_bias\.weight)\Z"
+    r"|\.(embed_positions\._float_tensor|(en|de)coder\.version)\Z"  # of fairseq
 )
+LOGITS_BIAS = "final_logits_bias"  # of BART's family, which is zeros if it is not stored
 BASE_MODELS = "model", "transformer", "backbone", "language_model"
 TAKEN_EITHER_WAY = "transformers takes the names of a base model with or without its prefix, and other loaders may not."
 
@@ -74,25 +76,34 @@ def _tensors(checkpoint: CheckpointContext, reference: Reference) -> Iterator[Fi
     may_be_tied = bool(other.settings.library) and other.is_tied is not False
     is_tied = may_be_tied if own.is_tied is None else own.is_tied
     for tensor in reference.missing if checkpoint.is_whole else ():
-        if not _is_a_buffer(tensor) and not (is_tied and _has_a_twin(tensor, checkpoint.weights.values())):
+        if not _is_a_buffer(tensor, other) and not (is_tied and _has_a_twin(tensor, checkpoint.weights.values())):
             problem = f"It is missing; the reference has it as {list(tensor.shape)}"
             yield checkpoint.finding(UNLIKE_REFERENCE, problem, tensor.name)
     for tensor in reference.extra:
-        if not _is_a_buffer(tensor) and not (may_be_tied and _has_a_twin(tensor, reference.tensors)):
+        is_idle = _is_a_buffer(tensor, own) and not _is_a_bias_in_use(tensor, checkpoint)
+        if not is_idle and not (may_be_tied and _has_a_twin(tensor, reference.tensors)):
             yield checkpoint.finding(UNLIKE_REFERENCE, "It is extra: the reference has no such tensor", tensor.name)
     reshaped = [(theirs, ours) for theirs, ours in reference.pairs if theirs.shape != ours.shape]
     resizing = _resizing(checkpoint, reference) if reshaped else {}
     for theirs, ours in reshaped:
-        if tuple(resizing.get(length, length) for length in theirs.shape[:1]) + theirs.shape[1:] == ours.shape:
-            continue
-        if theirs.shape[:-1] != (1,) or (1, resizing.get(theirs.shape[-1])) != ours.shape:  # as a head's bias may be
+        has_other_rows = bool(theirs.shape) and (resizing.get(theirs.shape[0]), *theirs.shape[1:]) == ours.shape
+        is_a_resized_row = theirs.shape[:-1] == (1,) and (1, resizing.get(theirs.shape[-1])) == ours.shape  # a bias
+        if not has_other_rows and not is_a_resized_row:
             problem = f"Its shape is {list(ours.shape)}, but {list(theirs.shape)} in the reference"
             yield checkpoint.finding(UNLIKE_REFERENCE, problem, ours.name)
 
 
-def _is_a_buffer(tensor: Tensor) -> bool:
-    """Whether it is one that transformers used to save, and now computes. GPT-2's `attn.bias` is its causal mask."""
-    return bool(OLD_BUFFERS.search(tensor.name)) or (tensor.name.endswith(".bias") and tensor.shape[:-2] == (1, 1))
+def _is_a_buffer(tensor: Tensor, documents: Documents) -> bool:
+    """Whether transformers makes it up if it is not stored, so that only some versions save it."""
+    if tensor.name.endswith(LOGITS_BIAS):
+        return documents.config.get("model_type") != "marian"  # whose converter fills it with trained values
+    is_a_causal_mask = tensor.name.endswith(".bias") and tensor.shape[:-2] == (1, 1)  # as GPT-2's `attn.bias` is
+    return is_a_causal_mask or bool(OLD_BUFFERS.search(tensor.name))
+
+
+def _is_a_bias_in_use(tensor: Tensor, checkpoint: CheckpointContext) -> bool:
+    found = checkpoint.statistics(tensor.name) if tensor.name.endswith(LOGITS_BIAS) else None
+    return bool(found and found.l1)
 
 
 def _has_a_twin(table: Tensor, others: Collection[Tensor]) -> bool:

@@ -221,3 +221,19 @@ def test_diff_can_ignore_a_rule(base, new):
     assert (report["findings"], [item["rule"] for item in report["suppressed"]]) == ([], ["settings-differ"])
     assert tensorcheck.diff(base, new, ignore=["settings-differ"]).verdict == "pass"
     assert_refused(run("diff", base, new, "--ignore", "settings-difer"), "did you mean")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "value", "if_extra", "if_missing"),
+    [
+        ("bart", 0, [], []),
+        ("bart", 1, ["error unlike-reference"], []),
+        ("marian", 1, *[["error unlike-reference"]] * 2),
+    ],
+)
+def test_a_bias_of_the_logits_that_only_one_side_stores(tmp_path, model_type, value, if_extra, if_missing):
+    for name, more in ("without", {}), ("with", {"final_logits_bias": weights((1, 4)) * value}):
+        save(tmp_path / name / "model.safetensors", {"w": weights(4)} | more)
+        (tmp_path / name / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert alarms(tmp_path / "with", like=tmp_path / "without") == if_extra
+    assert alarms(tmp_path / "without", like=tmp_path / "with") == if_missing
