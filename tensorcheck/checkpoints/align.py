@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
+from tensorcheck.checkpoints.documents import is_legacy_keras
 from tensorcheck.checkpoints.match import Matching, match
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.encodings.views import Derived
@@ -35,6 +36,8 @@ def align(a: Checkpoint, b: Checkpoint, renames: Sequence[tuple[str, str]] = ())
     a, b = _without_spare_state(a, b, gaps), _without_spare_state(b, a, gaps)
     if a.is_gguf != b.is_gguf and a.tensors and b.tensors:
         a, b = _converted(a, b, skipped, gaps) if b.is_gguf else _converted(b, a, skipped, gaps)[::-1]
+    if not renames and is_legacy_keras(a) and is_legacy_keras(b):
+        b = _with_the_layer_names_of(a, b)
     matching = match(list(a.tensors), list(b.tensors), renames)
     if a.quantised.undecoded or b.quantised.undecoded:
         matching = _without_the_undecoded(a, b, matching, skipped)
@@ -76,6 +79,16 @@ def _converted(
         reason = f"{counted(len(found.dropped), 'tensor')} that llama.cpp leaves out of it, such as {found.dropped[0]}"
         gaps.append(NotChecked(path=gguf.path, reason=reason, blocking=False))
     return original.but(tensors=found.original), gguf.but(tensors=found.converted)
+
+
+def _with_the_layer_names_of(a: Checkpoint, b: Checkpoint) -> Checkpoint:
+    """Lists the weights of the Keras model `b` under the names of `a`, if the two have weights in the same places."""
+    from tensorcheck.checkpoints.documents.keras import names_by_place
+
+    of_a, of_b = names_by_place(a), names_by_place(b)
+    if not of_a or of_a.keys() != of_b.keys():
+        return b
+    return b.but(tensors={of_a[place]: b.tensors[name] for place, name in of_b.items()})
 
 
 def _without_the_undecoded(a: Checkpoint, b: Checkpoint, matching: Matching, skipped: dict[str, str]) -> Matching:

@@ -1,19 +1,29 @@
 """The files that hold a vocabulary. Each parser gives a `Vocabulary`, or raises ValueError with a phrase."""
 
 import json
+import struct
+import zlib
+from collections.abc import Mapping, Sequence
 from itertools import count
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorcheck.formats.documents import check_present, parse_json, text_of
+from tensorcheck.records.documents import Merges
 
 # In SentencePiece's protobuf, a piece is a text and a score, and then a type unless it is an ordinary one.
-PIECE, SCORE_BYTES, CONTROL_TYPES = 0x0A, 5, (b"\x18\x02", b"\x18\x03")
+PIECE, NORMALIZER = 0x0A, 0x1A  # the tags of those fields
+SCORE, CONTROL_TYPES = struct.Struct("<xf"), (b"\x18\x02", b"\x18\x03")
 
 
 class Vocabulary(NamedTuple):
+    """A file's tokens with their ids, and what else it says of how a text is split."""
+
     plain: dict[str, int]
     added: dict[str, int]
+    steps: Mapping[str, Any] = {}  # as the file spells them
+    merges: Merges | None = None
+    scores: Sequence[float] = ()  # of the tokens, by their ids
 
 
 def parse_tokenizer(data: bytes | bytearray) -> Vocabulary:
@@ -23,23 +33,53 @@ def parse_tokenizer(data: bytes | bytearray) -> Vocabulary:
     class Added(msgspec.Struct):
         id: int
         content: str
-
-    class Model(msgspec.Struct):
-        vocab: dict[str, int] | list[tuple[str, float]] = []  # the latter for Unigram, whose ids are the places
+        lstrip: Any = False
+        rstrip: Any = False
+        single_word: Any = False
 
     class Tokenizer(msgspec.Struct):
-        model: Model
+        model: dict[str, msgspec.Raw]
         added_tokens: list[Added] = []
+        normalizer: Any = None
+        pre_tokenizer: Any = None
+        post_processor: Any = None
 
     check_present(data)
+    decode = msgspec.json.decode
     try:
         is_plain = json.detect_encoding(bytes(data[:4])) == "utf-8"
-        tokenizer = msgspec.json.decode(data if is_plain else text_of(data), type=Tokenizer)
+        tokenizer = decode(data if is_plain else text_of(data), type=Tokenizer)
+        merges = bytes(tokenizer.model.pop("merges", b""))
+        words = decode(tokenizer.model.pop("vocab", b"[]"), type=dict[str, int] | list[tuple[str, float]])
+        model = {key: decode(value) for key, value in tokenizer.model.items()}
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ValueError(f"is not a tokenizer's JSON: {error}") from None
-    words = tokenizer.model.vocab
-    plain = words if isinstance(words, dict) else dict(zip(map(itemgetter(0), words), count()))
-    return Vocabulary(plain, {token.content: token.id for token in tokenizer.added_tokens})
+    added = {token.content: token.id for token in tokenizer.added_tokens}
+    steps = msgspec.structs.asdict(tokenizer) | {"added_tokens": msgspec.to_builtins(tokenizer.added_tokens)}
+    if isinstance(words, list):  # of Unigram, whose ids are the places
+        steps["model"] = {"type": "Unigram"} | model
+        return Vocabulary(
+            dict(zip(map(itemgetter(0), words), count())), added, steps, None, [*map(itemgetter(1), words)]
+        )
+    steps["model"] = {"type": "BPE" if merges else "WordPiece"} | model  # older files do not name it
+    return Vocabulary(words, added, steps, Merges(merges, _merges_in_json) if merges else None)
+
+
+def _merges_in_json(data: bytes) -> list[str]:
+    """Parses a list of merges, which are strings in older files and pairs in newer ones. A broken one gives none."""
+    import msgspec
+
+    try:
+        merges = msgspec.json.decode(data, type=list[str | tuple[str, str]])
+    except (msgspec.DecodeError, ValueError):
+        return []
+    return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+
+
+def merges_in_lines(data: bytes) -> list[str]:
+    """Parses merges.txt."""
+    lines = data.decode("utf-8-sig", "replace").replace("\r\n", "\n").split("\n")
+    return [line for line in lines if line and not line.startswith("#version")]
 
 
 def parse_ids(data: bytes | bytearray) -> Vocabulary:
@@ -58,22 +98,25 @@ def parse_sentencepiece(data: bytes | bytearray) -> Vocabulary:
     from tensorcheck.formats.protobuf import varint
 
     check_present(data)
-    vocabulary, tag, stop, number = Vocabulary({}, {}), PIECE, 0, 0
     if data[0] != PIECE:
-        return vocabulary
+        return Vocabulary({}, {})
+    plain, added, steps, scores = dict[str, int](), dict[str, int](), dict[str, str](), list[float]()
+    tag, stop = PIECE, 0
     try:
         while stop < len(data):
             size, start = varint(data, stop + 1)
             tag, stop = data[stop], start + size
             if tag == PIECE:
                 length, start = varint(data, start + 1)
-                if (end := start + length) > len(data):
-                    break
-                tokens = vocabulary.added if data[end + SCORE_BYTES : stop] in CONTROL_TYPES else vocabulary.plain
-                tokens[data[start:end].decode()] = number
-            number += 1
-    except (IndexError, ValueError):
-        tag = PIECE
-    if tag == PIECE or stop > len(data):  # the trainer's settings follow the pieces
+                end = start + length
+                tokens = added if data[end + SCORE.size : stop] in CONTROL_TYPES else plain
+                tokens[data[start:end].decode()] = len(scores)
+                scores += SCORE.unpack_from(data, end) if end + SCORE.size <= stop else [0.0]
+            elif tag == NORMALIZER:
+                steps["normalizer_spec"] = f"CRC {zlib.crc32(data[start:stop]):08x}"
+        is_whole = tag != PIECE and stop == len(data)  # the trainer's settings follow the pieces
+    except (IndexError, ValueError, struct.error):
+        is_whole = False
+    if not is_whole:
         raise ValueError("is a SentencePiece model that is cut short or damaged")
-    return vocabulary
+    return Vocabulary(plain, added, steps, None, scores)

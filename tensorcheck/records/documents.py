@@ -1,6 +1,6 @@
 """What the files beside a model's weights say of it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -8,6 +8,29 @@ from typing import Any, Literal, NamedTuple
 from tensorcheck.records import Severity
 
 Kind = Literal["config", "tokenizer", "chat template", "preprocessor"]
+
+
+class Merges(NamedTuple):
+    """A BPE's merges as they are stored. They are parsed only if two tokenizers store them differently."""
+
+    data: Any
+    parse: Callable[[Any], list[str]]  # gives each as its two tokens, with a space between them
+
+
+class Splitting(NamedTuple):
+    """How a tokenizer turns a text into tokens.
+
+    The tokenizers library follows the `steps` in tokenizer.json. Most classes of transformers build their own from the
+    `options`, and version 5 saves those in place of the file's, which is then `is_rebuilt`.
+    """
+
+    steps: Mapping[str, Any] = {}  # by keys such as `normalizer.0.lowercase`
+    traits: Mapping[str, Any] = {}  # of those steps, which no class changes unasked; named like the options that ask
+    options: Mapping[str, Any] = {}  # of tokenizer_config.json, or of GGUF's metadata
+    merges: Merges | None = None
+    scores: Sequence[float] = ()  # of the tokens, by their ids
+    is_generic: bool = False  # its class follows the steps
+    is_rebuilt: bool = False
 
 
 @dataclass(frozen=True)
@@ -19,6 +42,7 @@ class Tokenizer:
     added: Mapping[str, int]
     is_exact: bool = True
     reserved: int = 0  # so many ids exist, even if the last have no token
+    splitting: Splitting = field(default_factory=Splitting)
 
     @cached_property
     def plain_size(self) -> int:
@@ -69,6 +93,7 @@ class Documents:
     config: Mapping[str, Any] = field(default_factory=dict)  # that its tensors should fit, under transformers' keys
     config_name: str = "config.json"
     settings: Settings = field(default_factory=Settings)
+    graph: Settings = field(default_factory=Settings)  # the layers of a Keras model, which has no other settings
     generates_text: bool = False
     token_ids: Collection[TokenId] = ()
     stops: frozenset[int] | None = None  # the ids at which generation ends, if a config speaks of that
@@ -97,7 +122,7 @@ class Documents:
     def kinds(self) -> list[Kind]:
         """Lists what it has that can be used."""
         parts: dict[Kind, object] = {
-            "config": self.settings.library,
+            "config": self.settings.library or self.graph.library,
             "tokenizer": self.tokenizer,
             "chat template": self.templates,
             "preprocessor": self.preprocessor,

@@ -28,6 +28,7 @@ from tensorcheck.rules import (
     running,
     shards,
     structure,
+    tokenizers,
     tokens,
     untrained,
 )
@@ -57,6 +58,7 @@ _OF_SCAN = (
     adapters,
     expectations,
     descriptions,
+    tokenizers,
     cast,
 )
 _OF_TIMELINE = growth, losses, resuming

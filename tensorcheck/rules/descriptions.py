@@ -1,7 +1,5 @@
-"""Rules that compare the settings and the tokenizers of two models, for `diff` and `--like`."""
+"""Compares the documents of two models, for `diff` and `--like`."""
 
-import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -9,13 +7,15 @@ from typing import Any
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, Severity, TensorReport
-from tensorcheck.records.documents import Change, Documents, Settings, Tokenizer
+from tensorcheck.records.documents import Change, Documents, Settings
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
+from tensorcheck.rules.differences import Names, are_equal, both_sides, differing_keys
 from tensorcheck.rules.documents import head_and_embedding
-from tensorcheck.words import counted, listed, spelled
+from tensorcheck.rules.tokenizers import compare_tokenizers
+from tensorcheck.words import listed
 
-TITLE = "Two models' settings and tokenizers"
+TITLE = "Two models' settings"
 
 SETTINGS_DIFFER = Rule(
     "settings-differ",
@@ -23,6 +23,7 @@ SETTINGS_DIFFER = Rule(
     "Settings that change what the same weights compute. Those are the model's type, heads, rope, windows, epsilons, "
     "activations and scales, and tying if it changes which head is loaded. So are the preprocessing, the pooling, "
     "the labels' order and the decoder's first tokens. It is an error in `diff`, and a warning with `--like`. "
+    "Other layers, settings or wiring in a Keras model are an error in both. "
     "Other stop tokens or another chat template are a warning in both, and any other key is a note. "
     "Spellings, dtypes, paths, versions, the quantisation's keys and the defaults that a newer library writes out "
     "do not count.",
@@ -45,25 +46,14 @@ COMMON = regex(
 NO_COMMON_ROPE = "by a tensor", "dynamic"  # which only one of the libraries can state
 NO_EFFECT: tuple[Any, ...] = None, False, "", [], "absolute", "none"
 
-TOKENIZER_DIFFERS = Rule(
-    "tokenizer-differs",
-    "error",
-    "A token that has another id than in the first model, or is gone. The files' formats may differ. Added tokens, and "
-    "reserved ones that were renamed, are a note.",
-    "The weights were trained with other ids, so the model will read and write nonsense. Use its own tokenizer.",
-)
-WERE_ADDED = "There is nothing to do if they were meant to be added, and their rows were trained."
-RESERVED = regex(r"(?i)[<\[].*(reserved|unused|placeholder|dummy|extra|control|special|pad)[_ a-z]*[0-9]+.*[>\]]")
-MAX_TOKENS = 1000  # that are listed as changes
-
 
 @dataclass(eq=False, repr=False)
 class Comparison:
-    """The differences of two descriptions. `names` are what a message calls them."""
+    """The differences of two descriptions."""
 
     a: Documents
     b: Documents
-    names: tuple[str, str]
+    names: Names
     path: str | None
     tensors_of_a: Sequence[Tensor]
     tensors_of_b: Sequence[Tensor]
@@ -72,13 +62,18 @@ class Comparison:
     def run(self, severity: Severity) -> tuple[list[Change], list[Finding]]:
         """Gives the changes and their findings. `severity` is that of a setting which changes the output."""
         common = set(self.a.kinds) & set(self.b.kinds)
-        changes = [*self._settings(severity), *self._stops(), *self._usage(severity)] if "config" in common else []
-        changes += self._templates() if "chat template" in common else ()
-        findings = list(self._of_settings(changes))
-        if "tokenizer" in common and self.a.tokenizer and self.b.tokenizer:
-            tokens, finding = self._tokens(self.a.tokenizer, self.b.tokenizer)
-            changes += tokens
-            findings += filter(None, [finding])
+        changes: list[Change] = []
+        if self.a.graph.library and self.b.graph.library:
+            changes += _graph_changes(self.a.graph, self.b.graph)
+        elif "config" in common:
+            changes += *self._settings(severity), *self._stops(), *self._usage(severity)
+        if "chat template" in common:
+            changes += self._templates()
+        findings = list(self._findings(changes))
+        if "tokenizer" in common:
+            of_tokenizers, their_findings = compare_tokenizers(self.a, self.b, self.names)
+            changes += of_tokenizers
+            findings += their_findings
         return changes, findings
 
     def _settings(self, severity: Severity) -> Iterator[Change]:
@@ -91,7 +86,7 @@ class Comparison:
             is_unknown = a.library != b.library and any(own[ROPE_TYPE] in NO_COMMON_ROPE for own in (x, y))
             keys = [key for key in keys if not key.startswith("rope_scaling.") or (key == ROPE_TYPE and not is_unknown)]
         for key in keys:
-            if _are_equal(x.get(key), y.get(key)) or (a.version != b.version and _was_renamed(key, x, y)):
+            if are_equal(x.get(key), y.get(key)) or (a.version != b.version and _was_renamed(key, x, y)):
                 continue
             level = severity if CHANGES_THE_OUTPUT.fullmatch(key) and key != "scheduler.model_type" else "note"
             if key not in x or key not in y:
@@ -108,7 +103,7 @@ class Comparison:
     def _usage(self, severity: Severity) -> Iterator[Change]:
         """Compares only what both state, since the defaults depend on the model and on its library's version."""
         for key, a in self.a.usage.items():
-            if key in self.b.usage and not _are_equal(a, b := self.b.usage[key]):
+            if key in self.b.usage and not are_equal(a, b := self.b.usage[key]):
                 yield Change("setting", key, a, b, severity)
 
     def _tying_matters(self) -> bool:
@@ -144,36 +139,26 @@ class Comparison:
             x, y = (own and "..." * bool(start) + own.text[start : start + 50] + "..." for own in (a, b))
             yield Change("setting", "chat_template" + ("" if name == "default" else f" ({name})"), x, y, "warning")
 
-    def _of_settings(self, changes: Sequence[Change]) -> Iterator[Finding]:
+    def _findings(self, changes: Sequence[Change]) -> Iterator[Finding]:
         for change in changes:
             if change.severity != "note":
-                yield SETTINGS_DIFFER.finding(self._both_sides(change), self.path, severity=change.severity)
+                yield SETTINGS_DIFFER.finding(both_sides(change, self.names), self.path, severity=change.severity)
         notes = (change for change in changes if change.severity == "note")
         if others := [change for change in notes if change.name != "vocab_size"]:  # which the tensors' shapes show
             rest = f"; others that differ: {listed([change.name for change in others[1:]])}" if others[1:] else ""
-            yield SETTINGS_DIFFER.finding(self._both_sides(others[0]) + rest, self.path).excused(FOR_INFORMATION)
+            yield SETTINGS_DIFFER.finding(both_sides(others[0], self.names) + rest, self.path).excused(FOR_INFORMATION)
 
-    def _both_sides(self, change: Change) -> str:
-        return f"{change.name} is {spelled(change.a)} in {self.names[0]}, and {spelled(change.b)} in {self.names[1]}"
 
-    def _tokens(self, a: Tokenizer, b: Tokenizer) -> tuple[list[Change], Finding | None]:
-        old, new = _comparable_ids(a, b)
-        if old == new:
-            return [], None
-        lost = [token for token, number in old.items() if new.get(token) != number and not RESERVED.fullmatch(token)]
-        tokens = lost or [token for token in new if token not in old and not RESERVED.fullmatch(token)]
-        if not tokens:
-            return [], None
-        level: Severity = "error" if lost else "note"
-        changes = [Change("token", token, old.get(token), new.get(token), level) for token in tokens[:MAX_TOKENS]]
-        if not lost:
-            problem = f"{counted(len(tokens), 'token')} that {self.names[0]} lacks: {listed(tokens)}"
-            return changes, TOKENIZER_DIFFERS.finding(f"It adds {problem}", b.path).excused(WERE_ADDED)
-        _, token, before, now, *_ = changes[0]
-        now = "none" if now is None else now
-        problem = f"{token} has the id {before} in {self.names[0]}, and {now} in {self.names[1]}"
-        problem += f"; {len(lost):,} of {counted(len(old), 'token')} differ" if lost[1:] else ""
-        return changes, TOKENIZER_DIFFERS.finding(problem, b.path)
+def _graph_changes(a: Settings, b: Settings) -> Iterator[Change]:
+    """Compares the layers of two Keras models. A setting that only one version of Keras writes has its default."""
+    for key in differing_keys(a.values, b.values):
+        is_a_setting = not key.endswith(("]", ".inputs"))  # and not a layer or its wiring
+        is_of_one_version = a.version != b.version and is_a_setting and not (key in a.values and key in b.values)
+        x, y = a.values.get(key), b.values.get(key)
+        if not is_of_one_version:
+            yield Change("setting", key, x, y, "error")
+        elif x or y:
+            yield Change("setting", key, x, y, "note")
 
 
 def _with_defaults(own: Settings, other: Settings) -> dict[str, Any]:
@@ -212,37 +197,3 @@ def _has_no_effect(key: str, value: Any) -> bool:
     if key.endswith("layer_types") and isinstance(value, list):
         return all(kind == "full_attention" for kind in value)
     return value in NO_EFFECT or (value == 1 and value is not True)
-
-
-def _are_equal(x: Any, y: Any) -> bool:
-    """Compares two settings, and floats only to the 32 bits that GGUF keeps."""
-    if isinstance(x, list) and isinstance(y, list):
-        return len(x) == len(y) and all(map(_are_equal, x, y))
-    if isinstance(x, float) or isinstance(y, float):
-        return repr(x) == repr(y) or (_is_real(x) and _is_real(y) and math.isclose(x, y, rel_tol=1e-6))
-    return bool(x == y)
-
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e300)
-
-
-def _comparable_ids(a: Tokenizer, b: Tokenizer) -> tuple[Mapping[str, int], Mapping[str, int]]:
-    """Gives the ids that both know. Where only one is exact, its loader's special tokens and shift are left out."""
-    old, new = {**a.plain, **a.added}, {**b.plain, **b.added}
-    if bool(a.reserved) != bool(b.reserved):  # llama.cpp's converter puts spaces for the marks in added tokens
-        own, other = (old, new) if b.reserved else (new, old)
-        for token in [token for token in own if token not in other and token.replace("▁", " ") in other]:
-            other[token] = other.pop(token.replace("▁", " "))
-    if a.is_exact == b.is_exact and a.plain and b.plain:
-        return old, new
-    if not a.plain or not b.plain:  # it is in a format that is not read, so that only its added tokens are known
-        return a.added, {token: new[token] for token in (*a.added, *b.added) if token in new}
-    pieces, exact = (b.plain, old) if a.is_exact else (a.plain, new)
-    shifts = Counter(exact[token] - number for token, number in pieces.items() if token in exact)
-    shift = max(shifts, key=shifts.__getitem__, default=0)
-    shifted = {token: number + shift for token, number in pieces.items()}
-    # A loader puts its special tokens before and after the pieces.
-    span = range(min(shifted.values()), max(shifted.values()) + 1) if shifted else range(0)
-    exact = {token: number for token, number in exact.items() if token in pieces or number in span}
-    return (exact, shifted) if a.is_exact else (shifted, exact)

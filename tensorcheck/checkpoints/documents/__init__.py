@@ -31,26 +31,25 @@ FEEDERS = "vae", TEXT_ENCODER, f"{TEXT_ENCODER}_2", f"{TEXT_ENCODER}_3"
 
 
 def with_documents(checkpoint: Checkpoint) -> Checkpoint:
-    """Gives it with what describes it, and with what is wrong with those files."""
+    """Adds a checkpoint's documents to it, and what is wrong with them."""
     group = checkpoint.group
     if not group or not checkpoint.files or not checkpoint.is_whole or group.role not in Scope.MODELS.value:
         return checkpoint
     if checkpoint.is_gguf:
         return _with_its_metadata(checkpoint)
     files = ConfigFiles(group.folder)
+    if is_legacy_keras(checkpoint):
+        return _with_its_layers(checkpoint, files)
     if saves.DESCRIBED_AS_AN_ADAPTER.fullmatch(group.stem):
         config, adapter_config = {}, files.json(saves.ADAPTER_CONFIG)
     elif saves.DESCRIBED_BY_CONFIG.fullmatch(group.stem):
         config, adapter_config = files.json(saves.CONFIG), {}
     else:
         return checkpoint
+    if is_of_keras(config):
+        return _with_its_layers(checkpoint, files)
     documents = Documents()
-    if is_of_keras(config):  # it lists layers, and has none of the settings that are known
-        from tensorcheck.checkpoints.documents.keras import layer_findings
-
-        files.findings += layer_findings(config, checkpoint.tensors, checkpoint.path)
-        config = {}
-    elif group.folder.path.endswith(".keras") and not files.has(saves.CONFIG):
+    if group.folder.path.endswith(".keras") and not files.has(saves.CONFIG):
         files.findings.append(BAD_CONFIG.finding(f"It has no {saves.CONFIG}, which Keras needs", checkpoint.path))
     if config or adapter_config or _has_documents(group.folder):
         is_declared = bool(checkpoint.quantised.weights) and any(map(files.has, saves.QUANTISATION))
@@ -61,12 +60,33 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
         reason = f"whether it fits {saves.CONFIG}: an exported graph has names of its own"
         files.gaps.append(NotChecked(path=checkpoint.path, reason=reason, blocking=False))
         documents = replace(documents, config={}, components={})
-    findings = (*checkpoint.findings, *(files.findings if group.role is Role.WEIGHTS else ()))
+    return _described(checkpoint, documents, files)
+
+
+def _described(checkpoint: Checkpoint, documents: Documents, files: ConfigFiles) -> Checkpoint:
+    findings = (*checkpoint.findings, *(files.findings if checkpoint.role is Role.WEIGHTS else ()))
     return checkpoint.but(documents=documents, findings=findings, not_checked=(*checkpoint.not_checked, *files.gaps))
+
+
+def _with_its_layers(checkpoint: Checkpoint, files: ConfigFiles) -> Checkpoint:
+    """Describes a Keras model, whose config lies beside its weights, or inside them in a legacy .h5 file."""
+    from tensorcheck.checkpoints.documents import keras
+
+    if is_legacy_keras(checkpoint):
+        return _described(checkpoint, keras.describe_legacy(checkpoint, files), files)
+    return _described(checkpoint, replace(_describe(files, {}), graph=keras.read_graph(checkpoint, files)), files)
 
 
 def is_of_keras(config: Mapping[str, Any]) -> bool:
     return config.keys() >= {"module", "class_name", "config"}
+
+
+def is_legacy_keras(checkpoint: Checkpoint) -> bool:
+    """Whether it is an .h5 file that holds its model's config."""
+    return len(checkpoint.files) == 1 and checkpoint.files[0].header.metadata.keys() >= {
+        "keras_version",
+        "model_config",
+    }
 
 
 def of_a_pipeline(folder: Location, names: Collection[str]) -> ConfigFiles:
@@ -109,7 +129,7 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
         components = {other: own for other in FEEDERS if (own := pipeline.json(f"{other}/{saves.CONFIG}"))}
 
     own_files.look_for([*OF_A_TOKENIZER, *OTHER_JSON, MERGES, MODULES])
-    generation, tokenizer = files.json(GENERATION_CONFIG), read_tokenizer(own_files)
+    generation, tokenizer = files.json(GENERATION_CONFIG), read_tokenizer(own_files, str(config.get("model_type", "")))
     sections = [(GENERATION_CONFIG, "", generation), (saves.CONFIG, "", config)]
     sections += ((saves.CONFIG, f"{key}.", config[key]) for key in TEXT_MODELS if isinstance(config.get(key), dict))
     ids = [own for name, path, section in sections for own in _token_ids(files.path(name), path, section)]

@@ -1,14 +1,14 @@
 """Translates a GGUF file's metadata, which is its config and its tokenizer, into transformers' terms."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from itertools import count
 from typing import Any
 
 from tensorcheck.checkpoints.documents.settings import settings_of
 from tensorcheck.formats.base import Header
 from tensorcheck.patterns import regex
-from tensorcheck.records.documents import Documents, Template, TokenId, Tokenizer
+from tensorcheck.records.documents import Documents, Splitting, Template, TokenId, Tokenizer
 
 KEYS = {  # each with the key of a config that means the same
     "block_count": "num_hidden_layers",
@@ -37,6 +37,10 @@ KEYS = {  # each with the key of a config that means the same
 ROLES = {"bos": "bos", "eos": "eos", "eot": "eos", "eom": "eos", "padding": "pad"}
 NO_TOKEN = 2**32 - 1  # which is -1
 SCALED_BY_TENSORS = "rope_freqs.weight", "rope_factors_long.weight"
+ADD_BOS_BY_DEFAULT = (  # of the pre-tokenizers
+    *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2", "jina-v5-nano"),
+    *("tekken", "tekken-num3", "chameleon", "nemotron-3.5-embed"),
+)
 TEMPLATE = "tokenizer.chat_template"
 PADDING = regex(r"\[PAD[0-9]+\]")
 
@@ -47,9 +51,12 @@ def describe(path: str, header: Header, names: Collection[str]) -> Documents:
     if metadata.get("general.type", "model") != "model":  # an adapter, a projector or an importance matrix
         return Documents()
     config = _config(metadata, len(header.tokens), names)
-    stated = ((f"tokenizer.ggml.{own}_token_id", role) for own, role in ROLES.items())
-    numbers = ((key, role, _value(metadata.get(key, ""))) for key, role in stated)
-    ids = [TokenId(path, key, role, n) for key, role, n in numbers if type(n) is int and 0 <= n != NO_TOKEN]
+    ids = []
+    for name, role in ROLES.items():
+        key = f"tokenizer.ggml.{name}_token_id"
+        number = _value(metadata.get(key, ""))
+        if type(number) is int and number >= 0 and number != NO_TOKEN:
+            ids.append(TokenId(path, key, role, number))
     has_sizes = not config.keys().isdisjoint((*KEYS.values(), "vocab_size"))
     return Documents(
         config=config if has_sizes else {},
@@ -60,7 +67,7 @@ def describe(path: str, header: Header, names: Collection[str]) -> Documents:
         generates_text=True,
         token_ids=ids,
         stops=frozenset(own.number for own in ids if own.role == "eos") or None,
-        tokenizer=_tokenizer(path, header.tokens, metadata.get("tokenizer.ggml.model")),
+        tokenizer=_tokenizer(path, header),
         templates=_templates(path, metadata),
     )
 
@@ -93,15 +100,36 @@ def _value(text: str) -> Any:
         return text
 
 
-def _tokenizer(path: str, tokens: Sequence[bytes], kind: str | None) -> Tokenizer | None:
+def _tokenizer(path: str, header: Header) -> Tokenizer | None:
     """Gives the vocabulary as it was before the converter padded it and respelled WordPiece's tokens."""
-    words = [token.decode(errors="replace") for token in tokens]
+    words = [token.decode(errors="replace") for token in header.tokens]
     ids = dict(zip(words, count()))
     for word in list(filter(PADDING.fullmatch, ids)):
         del ids[word]
-    if kind == "bert":
+    if header.metadata.get("tokenizer.ggml.model") == "bert":
         ids = {_as_a_wordpiece(word): number for word, number in ids.items()}
-    return Tokenizer(path, ids, {}, reserved=len(words)) if words else None
+    return Tokenizer(path, ids, {}, reserved=len(words), splitting=_splitting(header)) if words else None
+
+
+def _splitting(header: Header) -> Splitting:
+    """Describes how llama.cpp splits a text. Its steps are built in, and the metadata only chooses among them."""
+
+    def stated(key: str, default: object = None) -> Any:
+        text = header.metadata.get(f"tokenizer.ggml.{key}")
+        return default if text is None else _value(text)
+
+    kind = stated("model")
+    options = {f"tokenizer.ggml.{key}": stated(key, "default") for key in ("model", "pre")}
+    # For the other kinds, the converter or llama.cpp decides what is added, whatever the original does.
+    prefix = "" if kind in ("llama", "gpt2", "t5") else "tokenizer.ggml."
+    adds_by_default = {"bos": kind == "llama" or stated("pre") in ADD_BOS_BY_DEFAULT, "eos": kind == "t5"}
+    for role, default in adds_by_default.items():
+        options[f"{prefix}add_{role}_token"] = is_added = stated(f"add_{role}_token", default)
+        if is_added:
+            options[f"{prefix}the id of {role}_token"] = stated(f"{role}_token_id")
+    if kind != "gpt2":
+        options["add_prefix_space"] = stated("add_space_prefix", kind == "llama" or None)
+    return Splitting(options={key: value for key, value in options.items() if value is not None})
 
 
 def _as_a_wordpiece(word: str) -> str:

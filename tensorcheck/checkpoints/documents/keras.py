@@ -1,33 +1,236 @@
-"""Holds a Keras model's weights to the layers that its config lists."""
+"""Reads a Keras model's layers, with their settings and their wiring, under keys that do not depend on their names."""
 
 import json
 import re
-from collections import Counter, defaultdict
+import zlib
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from tensorcheck.records import Finding
+from tensorcheck.checkpoints.checkpoint import Checkpoint
+from tensorcheck.checkpoints.documents.files import ConfigFiles
+from tensorcheck.checkpoints.documents.settings import version_of
+from tensorcheck.checkpoints.names.saves import CONFIG
+from tensorcheck.errors import LimitError, ReadError
+from tensorcheck.formats.documents import parse_json
+from tensorcheck.formats.lambdas import fingerprint
+from tensorcheck.formats.limits import MAX_TOKENIZER_BYTES
+from tensorcheck.records import Finding, NotChecked
+from tensorcheck.records.documents import Documents, Settings
 from tensorcheck.rules.configs.fit import CONFIG_MISMATCH
-from tensorcheck.words import counted
+from tensorcheck.rules.documents import BAD_CONFIG
+from tensorcheck.words import counted, natural
 
-ALWAYS_WEIGHTED = r"Dense|\w*Conv\dD\w*|Embedding|LSTM|GRU|BatchNormalization|MultiHeadAttention"
-GROUP = r"layers\.(\w+?)(_\d+)?\."  # which is named for its class, and numbered
+ALWAYS_WEIGHTED = re.compile(r"Dense|\w*Conv\dD\w*|Embedding|LSTM|GRU|BatchNormalization|MultiHeadAttention")
+WEIGHTS_OF_A_LAYER = re.compile(r"layers\.(\w+?)(_\d+)?\.")  # whose group is named for its class, and numbered
+# These say how a model was named, built, stored or trained.
+NOT_OF_THE_MODEL = re.compile(
+    r"name|module|registered_name|shared_object_id|(build|compile|quantization)_config|build_input_shape|dtype|autocast"
+    r"|batch_(input_)?shape|input_length|trainable|seed|synchronized|\w*(momentum|initializer|regularizer|constraint)"
+    r"|\w*dropout|unit_forget_bias|unroll|implementation|lora_\w+|function_type|output_shape_\w+"
+)
+WITHOUT_SETTINGS = re.compile(r"InputLayer|\w*Dropout\w*|GaussianNoise|ActivityRegularization|Random(?!Crop)\w+")
+MAX_DEPTH = 50
 
 
-def layer_findings(config: Mapping[str, Any], names: Collection[str], path: str | None) -> Iterator[Finding]:
-    """Only a Sequential or a Functional model lists its layers."""
-    groups = {found.groups() for name in names if (found := re.match(GROUP, name))}
-    layers = config["config"].get("layers") if isinstance(config["config"], dict) else None
-    if not groups or config["class_name"] not in ("Sequential", "Functional") or not isinstance(layers, list):
+class Layer(NamedTuple):
+    """A layer or a model. Its label is its class and its place among those of that class, as in `Dense[0]`."""
+
+    label: str
+    kind: str
+    name: str
+    config: Mapping[str, Any]
+    calls: Any = None  # its `inbound_nodes`, in a Functional model
+
+
+def read_graph(checkpoint: Checkpoint, files: ConfigFiles) -> Settings:
+    """Describes the model of a .keras archive or folder, and reports the layers that its weights do not fit."""
+    config, version = files.json(CONFIG), files.json("metadata.json").get("keras_version")
+    files.findings += _layer_findings(config, checkpoint.tensors, checkpoint.path)
+    values = dict(_settings("model", config, 0)) | {"assets": list(_checksums(files, "assets", 0))}
+    return Settings(values, "keras", version_of(version))
+
+
+def describe_legacy(checkpoint: Checkpoint, files: ConfigFiles) -> Documents:
+    """Describes the model of a legacy .h5 file. `files` is told if its config cannot be used."""
+    version = version_of(checkpoint.files[0].header.metadata["keras_version"])
+    try:
+        return Documents(graph=Settings(dict(_settings("model", _legacy_config(checkpoint), 0)), "keras", version))
+    except LimitError as error:
+        files.gaps.append(NotChecked(path=checkpoint.path, reason=str(error), blocking=True))
+    except ValueError as error:
+        files.findings.append(BAD_CONFIG.finding(f"Its model_config {error}", checkpoint.path))
+    return Documents(unreadable=frozenset({"config"}))
+
+
+def _legacy_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    return parse_json(checkpoint.files[0].header.metadata["model_config"].encode(errors="replace"))
+
+
+def _checksums(files: ConfigFiles, folder: str, depth: int) -> Iterator[str]:
+    """Gives a CRC of each file below a folder. Layers that look up words keep their vocabularies there."""
+    with suppress(ReadError):  # it is absent
+        listing = (files.folder / folder).listing()
+        for name in sorted(listing.files):
+            yield f"CRC {files.read(f'{folder}/{name}', zlib.crc32, MAX_TOKENIZER_BYTES) or 0:08x}"
+        for name, link in sorted(listing.folders.items()):
+            if not link and depth < MAX_DEPTH:
+                yield from _checksums(files, f"{folder}/{name}", depth + 1)
+
+
+def _layer(label: str, stated: Mapping[str, Any]) -> Layer:
+    config = stated["config"] if isinstance(stated.get("config"), dict) else {}
+    name = str(stated.get("name") or config.get("name"))
+    return Layer(label, str(stated.get("class_name")), name, config, stated.get("inbound_nodes"))
+
+
+def _layers_of(model: Layer) -> list[Layer]:
+    """Lists the layers of a Sequential or a Functional model. Any other has none."""
+    stated, layers, counts = model.config.get("layers"), [], Counter[str]()
+    is_listed = model.kind == "Sequential" or "output_layers" in model.config
+    for item in stated if is_listed and isinstance(stated, list) else ():
+        if isinstance(item, dict):
+            kind = str(item.get("class_name"))
+            layers.append(_layer(f"{model.label}.{kind}[{counts[kind]}]".removeprefix("model."), item))
+            counts[kind] += 1
+    # Whether a Sequential model lists its input depends on how it was built.
+    return [layer for layer in layers if layer.kind != "InputLayer" or model.kind != "Sequential"]
+
+
+def _settings(key: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """Flattens a value of a config. A layer or another object gives its class, and then its settings."""
+    value = _respelled(value)
+    if depth > MAX_DEPTH:
+        yield key, value
+    elif key.endswith(".code"):
+        yield key, fingerprint(value) or value
+    elif isinstance(value, dict) and "class_name" in value and isinstance(value.get("config"), dict):
+        yield from _of_a_layer(_layer(key, value), depth + 1)
+    elif isinstance(value, dict):
+        for name in value:
+            if key.endswith(".arguments") or not NOT_OF_THE_MODEL.fullmatch(name):  # a Lambda's are the user's own
+                yield from _settings(f"{key}.{name}", value[name], depth + 1)
+    elif isinstance(value, list) and len(value) == 1:  # an axis is in a list or not, by the version
+        yield from _settings(key, value[0], depth + 1)
+    elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+        yield key, counted(len(value), "item")
+        for place, item in enumerate(value):
+            yield from _settings(f"{key}.{place}", item, depth + 1)
+    else:
+        yield key, value
+
+
+def _respelled(value: Any) -> Any:
+    """Gives a list for a tuple, which JSON lacks, and a Lambda's function of Keras 2 in the form of Keras 3."""
+    if isinstance(value, dict) and value.get("class_name") == "__tuple__":
+        items = value.get("config", value.get("items"))
+        value = items.get("value") if isinstance(items, dict) else items
+    if isinstance(value, list) and len(value) == 3 and fingerprint(value[0]):
+        return {"class_name": "__lambda__", "config": dict(zip(("code", "defaults", "closure"), value, strict=True))}
+    return value
+
+
+def _of_a_layer(layer: Layer, depth: int) -> Iterator[tuple[str, Any]]:
+    inner = _layers_of(layer) if depth <= MAX_DEPTH else []
+    if not inner:
+        yield layer.label, layer.kind
+        if not WITHOUT_SETTINGS.fullmatch(layer.kind):
+            yield from _settings(layer.label, layer.config, depth)
+        if layer.kind == "Cast":
+            yield f"{layer.label}.dtype", layer.config.get("dtype")
+        if layer.kind == "LeakyReLU":  # whose setting Keras 3 renamed
+            yield f"{layer.label}.negative_slope", layer.config.get("negative_slope", layer.config.get("alpha"))
         return
-    stored, text = Counter(kind.replace("_", "") for kind, _ in groups), json.dumps(config)
-    names_by_kind = defaultdict(list)
-    for layer in layers:
-        if isinstance(layer, dict) and isinstance(layer.get("config"), dict):
-            names_by_kind[str(layer.get("class_name"))].append(json.dumps(layer["config"].get("name")))
-    uses = Counter(re.findall(r'"name": ("[^"]*")', text))
-    for kind, own in names_by_kind.items():
-        is_shared = any(uses[name] > 1 for name in own)  # with an inner model, in whose group it may be stored
-        if re.fullmatch(ALWAYS_WEIGHTED, kind) and not is_shared and stored[kind.lower()] != (count := len(own)):
+    yield layer.label, "a model"
+    by_name, previous = {own.name: own for own in inner}, "the input"
+    for own in inner:
+        yield from _of_a_layer(own, depth + 1)
+        inputs = [previous] if layer.kind == "Sequential" else _arguments("", own.calls, by_name, depth)
+        yield f"{own.label}.inputs", ", ".join(inputs)
+        previous = own.label
+    for key in "input_layers", "output_layers":
+        yield f"{layer.label}.{key}", ", ".join(_arguments("", layer.config.get(key), by_name, depth))
+
+
+def _arguments(keyword: str, value: Any, layers: Mapping[str, Layer], depth: int) -> Iterator[str]:
+    """Spells the arguments of a layer's calls, in the form of Keras 2 or 3. A tensor goes by the layer that made it."""
+    value = _respelled(value)
+    if depth > MAX_DEPTH:
+        yield keyword + json.dumps(value)
+    elif isinstance(value, list) and len(value) >= 3 and isinstance(value[0], str) and value[0] in layers:
+        name, call, output, *keywords = value
+        maker = layers[name]
+        is_called_again = isinstance(maker.calls, list) and len(maker.calls) > 1
+        yield (
+            keyword
+            + maker.label
+            + (f" call {call}" if is_called_again else "")
+            + (f" output {output}" if output else "")
+        )
+        yield from _arguments("", keywords, layers, depth + 1)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _arguments(keyword, item, layers, depth + 1)
+    elif (
+        isinstance(value, dict)
+        and value.get("class_name") == "__keras_tensor__"
+        and isinstance(value.get("config"), dict)
+    ):
+        yield from _arguments(keyword, value["config"].get("keras_history"), layers, depth + 1)
+    elif isinstance(value, dict) and value.keys() == {"args", "kwargs"}:
+        yield from _arguments(keyword, [value["args"], value["kwargs"]], layers, depth + 1)
+    elif isinstance(value, dict):
+        for name in sorted(value):
+            yield from _arguments(f"{keyword}{name}=", value[name], layers, depth + 1)
+    elif not keyword or (value is not None and value is not False):  # a model that was loaded spells out such defaults
+        yield keyword + json.dumps(value)
+
+
+def names_by_place(checkpoint: Checkpoint) -> dict[tuple[str, int], str]:
+    """Gives the names in a legacy .h5 file by their places in its model, since Keras numbers each new layer anew."""
+    try:
+        model = _layer("model", _legacy_config(checkpoint))
+    except (ValueError, LimitError):
+        return {}
+    inner: dict[str, dict[str, Layer]] = {}  # by a model's label, and then by their names
+    names, counts = {}, Counter[str]()
+    for name in sorted(checkpoint.tensors, key=natural):
+        layer, rest = model, list[str]()
+        for part in name.removesuffix(":0").split("."):
+            if layer.label not in inner:
+                inner[layer.label] = {own.name: own for own in _layers_of(layer)}
+            if part == layer.name or part in inner[layer.label]:
+                layer, rest = inner[layer.label].get(part, layer), []
+            else:
+                rest.append(re.sub(r"_\d+\Z", "", part))
+        place = ".".join([layer.label, *rest])
+        names[place, counts[place]] = name
+        counts[place] += 1
+    return names
+
+
+def _layer_findings(config: Mapping[str, Any], names: Collection[str], path: str | None) -> Iterator[Finding]:
+    """Reports each class of layer of which the config and the weights have different numbers."""
+    groups = {found.groups() for name in names if (found := WEIGHTS_OF_A_LAYER.match(name))}
+    if not groups or config["class_name"] not in ("Sequential", "Functional"):
+        return
+    stored = Counter(kind.replace("_", "") for kind, _ in groups)
+    layers = _layers_of(_layer("model", config))
+    nested = {name for layer in layers for name in _names_within(list(layer.config.values()))}
+    shared = {layer.kind for layer in layers if layer.name in nested}  # whose weights may be stored with the inner one
+    for kind, count in Counter(layer.kind for layer in layers).items():
+        if ALWAYS_WEIGHTED.fullmatch(kind) and kind not in shared and stored[kind.lower()] != count:
             problem = f"config.json has {counted(count, f'{kind} layer')}, but the weights have {stored[kind.lower()]}"
             yield CONFIG_MISMATCH.finding(problem, path)
+
+
+def _names_within(values: list[Any]) -> Iterator[str]:
+    """Gives the name of every object among the values, however deep it lies."""
+    while values:
+        value = values.pop()
+        if isinstance(value, dict):
+            yield str(value.get("name"))
+            values += value.values()
+        elif isinstance(value, list):
+            values += value

@@ -39,17 +39,22 @@ MAX_DEPTH, MAX_LAYERS = 4, 10_000
 
 
 def settings_of(config: Mapping[str, Any], library: str = "") -> Settings:
+    """Gives a config's settings. It is taken for one of transformers or diffusers, unless a `library` is named."""
     if not config:
         return Settings()
     library = library or ("diffusers" if "_class_name" in config else "transformers")
-    version = re.findall(r"[0-9]{1,6}", str(config.get(f"{library}_version") or config.get(f"_{library}_version")))
+    version = version_of(config.get(f"{library}_version") or config.get(f"_{library}_version"))
     values = dict(_flattened(config, "", 0))
     # A language model's settings stand at the top, whether or not a model that also sees or hears is built around it.
     for key in [key for key in values if key.startswith(TEXT_MODEL) and key != f"{TEXT_MODEL}model_type"]:
         own, value = key.removeprefix(TEXT_MODEL), values.pop(key)
         if own != "tie_word_embeddings" or own not in values:
             values[own] = value
-    return Settings(values, library, tuple(map(int, version[:3])))
+    return Settings(values, library, version)
+
+
+def version_of(stated: object) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]{1,6}", str(stated))[:3]))
 
 
 def _flattened(section: Mapping[str, Any], path: str, depth: int) -> Iterator[tuple[str, Any]]:
@@ -87,6 +92,7 @@ def _with_one_rope(section: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    """Gives a number for a text that spells one, and the usual name of an activation or a kind of rope."""
     if not isinstance(value, str):
         return value
     with suppress(ValueError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -10,7 +11,7 @@ from tensorcheck.checkpoints.documents.files import MERGES, PROCESSOR_CONFIG, SE
 from tensorcheck.errors import LimitError, ReadError
 from tensorcheck.formats import limits, tokenizers
 from tensorcheck.formats.documents import check_present, text_of
-from tensorcheck.records.documents import Documents, Kind, Template, Tokenizer
+from tensorcheck.records.documents import Documents, Kind, Merges, Template, Tokenizer
 
 TOKENIZER, TOKENIZER_CONFIG, ADDED_TOKENS = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
 VOCABULARIES = {TOKENIZER: tokenizers.parse_tokenizer, "vocab.json": tokenizers.parse_ids}
@@ -20,49 +21,61 @@ OF_PROCESSORS = "chat_template.json", PROCESSOR_CONFIG
 SPECIAL_TOKENS = "special_tokens_map.json"
 OF_A_TOKENIZER = *VOCABULARIES, TOKENIZER_CONFIG, ADDED_TOKENS, SPECIAL_TOKENS, TEMPLATE, *OF_PROCESSORS
 DEFAULT = "default"
-MOST_CHARACTERS = 10_000  # tokens; a smaller vocabulary may be one of single characters, which has no merges
+MAX_ALPHABET = 10_000  # tokens; a smaller vocabulary may be one of single characters, which has no merges
 
 
-def read_tokenizer(files: ConfigFiles) -> Documents:
+def read_tokenizer(files: ConfigFiles, model_type: str = "") -> Documents:
     """Describes a folder's tokenizer, special tokens and templates, and nothing else of the model."""
     config = files.json(TOKENIZER_CONFIG)
     special = dict(_special_tokens(config | files.json(SPECIAL_TOKENS)))
     if "added_tokens_decoder" in config:  # and then the loader does not look at the older file
         special |= _special_tokens(config)
-    tokenizer, templates = _tokenizer(files, config), _templates(files, config)
-    homes: dict[Kind, tuple[str, ...]] = {
+    tokenizer, templates = _tokenizer(files, config, special, model_type), _templates(files, config)
+    sources: dict[Kind, tuple[str, ...]] = {
         "tokenizer": (*VOCABULARIES, TOKENIZER_CONFIG, ADDED_TOKENS),
         "chat template": (TEMPLATE,) if templates else (TEMPLATE, TOKENIZER_CONFIG, *OF_PROCESSORS),
     }
-    unreadable = frozenset(kind for kind, names in homes.items() if not files.unusable.isdisjoint(names))
+    unreadable = frozenset(kind for kind, names in sources.items() if not files.unusable.isdisjoint(names))
     return Documents(tokenizer=tokenizer, special_tokens=special, templates=templates, unreadable=unreadable)
 
 
-def _tokenizer(files: ConfigFiles, config: Mapping[str, Any]) -> Tokenizer | None:
-    name, vocabulary = TOKENIZER_CONFIG, None
-    for candidate, parse in VOCABULARIES.items():
-        vocabulary = files.read(candidate, parse, limits.MAX_TOKENIZER_BYTES)
-        if vocabulary or candidate in files.unusable:
-            name = candidate
-            break
-    plain, own = vocabulary or ({}, {})
-    if name == "vocab.json" and len(plain) > MOST_CHARACTERS:
-        files.read(MERGES, partial(_check_merges, len(plain)), limits.MAX_TOKENIZER_BYTES)
+def _tokenizer(
+    files: ConfigFiles, config: Mapping[str, Any], special: Mapping[str, str], model_type: str
+) -> Tokenizer | None:
+    name, vocabulary = _vocabulary(files)
     added = _added_tokens(config)
     if name != TOKENIZER and (more := files.read(ADDED_TOKENS, tokenizers.parse_ids)):
         added |= more.plain
-    if not plain and not added and not own:
+    if not vocabulary.plain and not vocabulary.added and not added:
         return None
+    from tensorcheck.checkpoints.documents.splitting import splitting_of  # which bare weights do without
+
     # Only Llama's family takes the ids of a SentencePiece model as they are.
-    is_exact = bool(plain) and name not in SENTENCEPIECE[1:]
-    return Tokenizer(files.path(name), plain, added | own, is_exact)
+    is_exact = bool(vocabulary.plain) and name not in SENTENCEPIECE[1:]
+    tokenizer = Tokenizer(files.path(name), vocabulary.plain, added | vocabulary.added, is_exact)
+    return replace(tokenizer, splitting=splitting_of(tokenizer, vocabulary, config, special, model_type))
 
 
-def _check_merges(tokens: int, data: bytes | bytearray) -> None:
-    """Most of a BPE's tokens are each made by a merge, which has a line."""
-    check_present(data)
-    if 2 * (lines := data.count(b"\n")) < tokens:
+def _vocabulary(files: ConfigFiles) -> tuple[str, tokenizers.Vocabulary]:
+    """Gives the name and the contents of the first file of tokens that is there."""
+    for name, parse in VOCABULARIES.items():
+        vocabulary = files.read(name, parse, limits.MAX_TOKENIZER_BYTES)
+        if vocabulary and name == "vocab.json":
+            data = files.read(MERGES, partial(_checked_merges, len(vocabulary.plain)), limits.MAX_TOKENIZER_BYTES)
+            if MERGES not in files.unusable:
+                vocabulary = vocabulary._replace(merges=Merges(data or b"", tokenizers.merges_in_lines))
+        if vocabulary or name in files.unusable:
+            return name, vocabulary or tokenizers.Vocabulary({}, {})
+    return TOKENIZER_CONFIG, tokenizers.Vocabulary({}, {})
+
+
+def _checked_merges(tokens: int, data: bytes | bytearray) -> bytes:
+    """Rejects a merges.txt that was cut short. Most of a BPE's tokens are each made by a merge, which has a line."""
+    if data or tokens > MAX_ALPHABET:
+        check_present(data)
+    if tokens > MAX_ALPHABET and 2 * (lines := data.count(b"\n")) < tokens:
         raise ValueError(f"has only {lines:,} lines for {tokens:,} tokens, so it was cut short")
+    return bytes(data)
 
 
 def lacks_its_vocabulary(files: ConfigFiles, names: Collection[str]) -> bool:

@@ -20,7 +20,7 @@ from tensorcheck.execution.run import Reader
 from tensorcheck.execution.tracing.readings import FLOATS, TORCH
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.probing import ProbeReport
-from tensorcheck.rules.descriptions import TOKENIZER_DIFFERS
+from tensorcheck.rules.tokenizers import TOKENIZER_DIFFERS
 
 
 def probe_one(model: Any, reference: Any, options: ProbeOptions, reader: Reader) -> ProbeReport:

@@ -56,7 +56,7 @@ def _container(checkpoint: Checkpoint, names: Collection[str]) -> str:
 def _wanted(checkpoint: Checkpoint, model: Checkpoint) -> list[Kind]:
     """Gives the documents that it must have too. A trainer's save, a named file and a live model may lack them."""
     group = checkpoint.group
-    if not group or not checkpoint.is_whole:
+    if not group or not checkpoint.is_whole or model.documents.graph.library:  # Keras also saves weights alone
         return []
     if checkpoint.is_gguf:  # whose preprocessor is in the projector's file
         return [kind for kind in model.documents.kinds if kind != "preprocessor"]
