@@ -45,6 +45,8 @@ def copy(model, tmp_path):
     ("name", "changes"),
     [
         ("1_Pooling/config.json", {"pooling_mode": "cls"}),
+        ("1_Pooling/config.json", {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}),
+        ("1_Pooling/config.json", {"pooling_mode_max_tokens": True}),
         ("2_Dense/config.json", {"activation_function": "Identity"}),
         ("preprocessor_config.json", {"do_rescale": False}),
         ("preprocessor_config.json", {"size": {"height": 256, "width": 256}}),

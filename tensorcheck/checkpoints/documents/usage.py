@@ -12,11 +12,13 @@ from tensorcheck.rules.documents import BAD_CONFIG
 
 MODULES, MAX_MODULES = "modules.json", 100  # of sentence-transformers
 NEEDS = {"Pooling": [[CONFIG]], "Dense": [[CONFIG], ["model.safetensors", "pytorch_model.bin"]]}  # one of each list
-POOLINGS = {
+POOLINGS = {  # by their older flags, in the order in which their results are joined
     "cls_token": "cls",
-    "mean_tokens": "mean",
     "max_tokens": "max",
+    "mean_tokens": "mean",
     "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean_tokens": "weightedmean",
+    "lasttoken": "lasttoken",
 }
 FIRST_TOKENS = "decoder_start_token_id", "forced_bos_token_id"
 OF_PREPROCESSORS = (
@@ -26,7 +28,7 @@ OF_PREPROCESSORS = (
 
 
 def preprocessor_of(files: ConfigFiles) -> dict[str, Any]:
-    """Gives its settings. Version 5 of transformers nests them in the processor's file."""
+    """Gives the preprocessor's settings. Version 5 of transformers nests them in the processor's file."""
     processor = files.json(PROCESSOR_CONFIG)
     parts = processor.get("image_processor"), processor.get("feature_extractor"), files.json(PREPROCESSOR_CONFIG)
     return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
@@ -35,7 +37,7 @@ def preprocessor_of(files: ConfigFiles) -> dict[str, Any]:
 def usage_of(
     files: ConfigFiles, config: Mapping[str, Any], generation: Mapping[str, Any], preprocessor: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Gives each that is stated, in one spelling."""
+    """Gives each of those settings that is stated, in one spelling."""
     usage = {key: generation.get(key, config.get(key)) for key in FIRST_TOKENS}
     usage |= {f"preprocessor.{key}": _sides_of(preprocessor.get(key)) for key in OF_PREPROCESSORS}
     if usage["preprocessor.do_rescale"] is None and "image_mean" in preprocessor:  # older files leave it out
@@ -47,7 +49,7 @@ def usage_of(
 
 
 def _sides_of(size: Any) -> Any:
-    """A square picture's size is one number in older files, and has named sides in newer ones."""
+    """Gives a square picture's size as one number, as older files do. Newer ones name its sides."""
     if not isinstance(size, dict):
         return size
     sides = sorted({side for side in size.values() if isinstance(side, int)})
@@ -55,7 +57,7 @@ def _sides_of(size: Any) -> Any:
 
 
 def _of_sentence_transformers(files: ConfigFiles) -> Iterator[tuple[str, Any]]:
-    """Also reports the files that its modules lack."""
+    """Gives the settings of its modules, and reports the files that they lack."""
     modules = files.read(MODULES, _parse_modules)
     for kind, folder in modules or ():
         for names in NEEDS.get(kind, ()):
@@ -63,10 +65,17 @@ def _of_sentence_transformers(files: ConfigFiles) -> Iterator[tuple[str, Any]]:
                 problem = f"{MODULES} lists {folder}, which lacks {names[0]}"
                 files.findings.append(BAD_CONFIG.finding(problem, files.path(MODULES)))
         config = files.json(f"{folder}/{CONFIG}") if kind in NEEDS else {}
-        flags = [mode for flag, mode in POOLINGS.items() if config.get(f"pooling_mode_{flag}")]
-        yield f"{folder}.pooling_mode", config.get("pooling_mode") or (flags[0] if len(flags) == 1 else None)
+        yield f"{folder}.pooling_mode", _pooling_mode(config)
         yield f"{folder}.activation_function", config.get("activation_function")
     yield "modules", modules and [kind for kind, _ in modules]
+
+
+def _pooling_mode(config: Mapping[str, Any]) -> Any:
+    """Gives the one mode, or a list of several."""
+    modes = config.get("pooling_mode") or [
+        mode for flag, mode in POOLINGS.items() if config.get(f"pooling_mode_{flag}")
+    ]
+    return modes[0] if isinstance(modes, list) and len(modes) == 1 else modes or None
 
 
 def _parse_modules(data: bytes | bytearray) -> list[tuple[str, str]]:
