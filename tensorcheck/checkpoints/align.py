@@ -43,8 +43,8 @@ def align(a: Checkpoint, b: Checkpoint, renames: Sequence[tuple[str, str]] = ())
         matching = _without_the_undecoded(a, b, matching, skipped)
     if a.quantised.weights or b.quantised.weights:
         a, b = (
-            _with_conv_1d_turned(a, b, matching.pairs),
-            _with_conv_1d_turned(b, a, {y: x for x, y in matching.pairs.items()}),
+            _with_conv_1d_transposed(a, b, matching.pairs),
+            _with_conv_1d_transposed(b, a, {y: x for x, y in matching.pairs.items()}),
         )
     return Alignment(a, b, matching, skipped, gaps)
 
@@ -56,6 +56,7 @@ def skipped_gaps(skipped: Mapping[str, str], path: str | None) -> Iterator[NotCh
 
 
 def _without_spare_state(side: Checkpoint, other: Checkpoint, gaps: list[NotChecked]) -> Checkpoint:
+    """Leaves out the training state and the calibration that only this side has, and notes that in `gaps`."""
     is_calibrated = bool(side.quantised.weights) and (other.is_gguf or not other.quantised.of_activations)
     spare = side.spare_state(other.tensors.values()) | (side.quantised.of_activations if is_calibrated else set())
     if not spare:
@@ -70,6 +71,7 @@ def _without_spare_state(side: Checkpoint, other: Checkpoint, gaps: list[NotChec
 def _converted(
     original: Checkpoint, gguf: Checkpoint, skipped: dict[str, str], gaps: list[NotChecked]
 ) -> tuple[Checkpoint, Checkpoint]:
+    """Gives both with their tensors as llama.cpp's converter would pair them, and notes those that it cannot."""
     from tensorcheck.checkpoints.conversion import convert  # which imports NumPy
 
     if not (found := convert(original, gguf)):
@@ -121,7 +123,7 @@ def _layer_of(name: str) -> str:
     return name.rsplit(".", 1)[0].removesuffix(".weight")
 
 
-def _with_conv_1d_turned(side: Checkpoint, other: Checkpoint, pairs: Mapping[str, str]) -> Checkpoint:
+def _with_conv_1d_transposed(side: Checkpoint, other: Checkpoint, pairs: Mapping[str, str]) -> Checkpoint:
     """Transposes GPT-2's layers if the other side's quantiser has. Shapes decide, as other models share the names."""
     named = ((x, side.tensors[x], other.tensors[y]) for x, y in pairs.items() if CONV_1D.search(x))
     plain = {
@@ -129,8 +131,8 @@ def _with_conv_1d_turned(side: Checkpoint, other: Checkpoint, pairs: Mapping[str
     }
     if not any(x.shape != y.shape == x.shape[::-1] for x, y in plain.values()):
         return side
-    turned = {name: Derived(x.transposed(), is_of_a_transpose=True).view(x.name) for name, (x, _) in plain.items()}
-    return side.but(tensors={**side.tensors, **turned})
+    transposed = {name: Derived(x.transposed(), is_of_a_transpose=True).view(x.name) for name, (x, _) in plain.items()}
+    return side.but(tensors={**side.tensors, **transposed})
 
 
 def stored_tensors(weight: Tensor) -> Iterator[Tensor]:

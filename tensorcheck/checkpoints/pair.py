@@ -28,8 +28,9 @@ def load_side(given: Side) -> Combined:
 
 
 class Pairs:
-    """A selection takes a pair by either of its names. `readable` are the pairs whose bytes are all there.
+    """The selected tensors of two checkpoints, in pairs. A selection takes a pair by either of its names.
 
+    `readable` are the pairs whose bytes are all there.
     If it `keeps_stored`, weights that both sides store alike are there as their stored tensors, and in `decoded`.
     """
 

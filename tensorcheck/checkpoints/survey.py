@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 
-from tensorcheck.checkpoints.documents import of_a_pipeline
+from tensorcheck.checkpoints.documents import check_pipeline_folder
 from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.identify import Tier, Unread, identify, is_of_safetensors
@@ -241,7 +241,7 @@ class SurveyedFolder:
         """Checks those of a pipeline's folder that has no weights. Any others are read with their weights."""
         is_of_a_pipeline = any(saves.PIPELINE_INDEX in folder.names for folder in (self, *self.ancestors[-1:]))
         if is_of_a_pipeline and (saves.PIPELINE_INDEX in self.names or not (self.safetensors or self.readable)):
-            files = of_a_pipeline(self.location, self.names)
+            files = check_pipeline_folder(self.location, self.names)
             if files.findings or files.gaps:
                 yield FileGroup(self.location, findings=tuple(files.findings), not_checked=tuple(files.gaps))
 

@@ -31,6 +31,7 @@ def text_of(data: bytes | bytearray) -> str:
 
 
 def check_present(data: bytes | bytearray) -> None:
+    """Rejects what a failed download leaves in a file's place, such as a Git LFS pointer or a web page."""
     start = bytes(data[:4096])
     if kind := impostors.identify(start, impostors.NOT_WEIGHTS[:-1]):  # the last of which is JSON
         raise ValueError(f"is {kind}")
@@ -39,6 +40,6 @@ def check_present(data: bytes | bytearray) -> None:
 def odd_encoding(data: bytes | bytearray) -> str | None:
     """Says what keeps a loader, which opens it as plain UTF-8, from reading it."""
     encoding = json.detect_encoding(bytes(data[:4]))
-    return (
-        None if encoding == "utf-8" else "begins with a BOM" if encoding == "utf-8-sig" else f"is in {encoding.upper()}"
-    )
+    if encoding == "utf-8":
+        return None
+    return "begins with a BOM" if encoding == "utf-8-sig" else f"is in {encoding.upper()}"

@@ -24,7 +24,7 @@ _ENVIRONMENT = Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_Ge
 
 
 def parse_template(path: str, text: str) -> Template:
-    """Raises LimitError for one that is too long."""
+    """Parses a template, or says why that fails. Raises LimitError for one that is too long."""
     if len(text) > limits.MAX_TEMPLATE_CHARACTERS:
         raise limits.beyond(limits.MAX_TEMPLATE_CHARACTERS, "characters in a chat template")
     try:
@@ -37,5 +37,5 @@ def parse_template(path: str, text: str) -> Template:
 
 @lru_cache(8)
 def _tree(text: str) -> str:
-    """The saves of a run share their template, so it is parsed once."""
+    """Spells a template's syntax tree. It is cached, since the saves of a run share their template."""
     return repr(_ENVIRONMENT.parse(text))

@@ -11,9 +11,9 @@ from tensorcheck.rules import roles
 from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
 from tensorcheck.rules.loras import (
     CONV_1D,
-    HALF,
     Lora,
     Targets,
+    is_b,
     pairs_among,
     stated_for,
     unknown_setting,
@@ -34,7 +34,13 @@ BROKEN_ADAPTER = Rule(
 )
 RESIZE = "The adapter was trained with added tokens. Call `resize_token_embeddings` on the base before loading it."
 # These keys stop the check of a merge, but not that of the shapes.
-OF_VALUES = "init_lora_weights", "loftq_config", "corda_config", "alora_invocation_tokens", "layer_replication"
+WITHOUT_EFFECT_ON_SHAPES = (
+    "init_lora_weights",
+    "loftq_config",
+    "corda_config",
+    "alora_invocation_tokens",
+    "layer_replication",
+)
 
 
 @each_checkpoint
@@ -43,13 +49,13 @@ def broken_adapter(checkpoint: CheckpointContext) -> Iterator[Finding | Compared
         return
     loras, lone = pairs_among(checkpoint.weights.values())
     is_gathered = all(tensor.count for tensor in checkpoint.tensors.values())
-    for is_b, what in (False, "an A without its B"), (True, "a B without its A"):
-        names = [half.name for half in lone if (HALF.findall(half.name)[0][1] in ("B", "b", "up")) == is_b]
+    for has_b, what in (False, "an A without its B"), (True, "a B without its A"):
+        names = [half.name for half in lone if is_b(half) == has_b]
         if names and checkpoint.is_whole and is_gathered and checkpoint.path:
             problem = f"{len(names):,} of {counted(len(loras) + len(lone), 'layer')} have {what}: {listed(names)}"
             yield checkpoint.finding(BROKEN_ADAPTER, problem)
     config = checkpoint.documents.adapter_config
-    if config.get("peft_type") == "LORA" and (unknown := unknown_setting(config, *OF_VALUES)):
+    if config.get("peft_type") == "LORA" and (unknown := unknown_setting(config, *WITHOUT_EFFECT_ON_SHAPES)):
         reason = f"the shapes of its pairs, because of {unknown}"
         yield NotChecked(path=checkpoint.path, reason=reason, blocking=checkpoint.base is not None)
         return
@@ -63,7 +69,7 @@ def _ranks(checkpoint: CheckpointContext, loras: list[Lora]) -> Iterator[Finding
     """Compares each A's rank with its B's, and then with the config's."""
     uneven = [lora for lora in loras if lora.sizes[1] != lora.sizes[2] and not lora.a.name.endswith("conv.weight")]
     if uneven:
-        yield _one_for_all(checkpoint, uneven, f"A has the rank {uneven[0].sizes[1]:,} and B {uneven[0].sizes[2]:,}")
+        yield _finding_for(checkpoint, uneven, f"A has the rank {uneven[0].sizes[1]:,} and B {uneven[0].sizes[2]:,}")
         return
     stated = {lora: _rank(checkpoint.documents.adapter_config, lora.target) for lora in loras}
     if any(stated.values()):
@@ -71,7 +77,7 @@ def _ranks(checkpoint: CheckpointContext, loras: list[Lora]) -> Iterator[Finding
     wrong = [lora for lora, rank in stated.items() if rank and rank != lora.sizes[1]]
     if wrong:
         problem = f"adapter_config.json has the rank {stated[wrong[0]]:,}, but the weights have {wrong[0].sizes[1]:,}"
-        yield _one_for_all(checkpoint, wrong, problem)
+        yield _finding_for(checkpoint, wrong, problem)
 
 
 def _rank(config: Mapping[str, Any], target: str) -> int | None:
@@ -108,7 +114,7 @@ def _against_the_base(
         reason = f"whether {counted(len(lacking), 'target')} fit the base, whose names follow another scheme"
         yield NotChecked(path=checkpoint.path, reason=f"{reason}: {targets_named}", blocking=True)
     elif lacking:
-        yield _one_for_all(checkpoint, lacking, "The base has no such weight")
+        yield _finding_for(checkpoint, lacking, "The base has no such weight")
     yield Compared(f"the base: {counted(len(loras) - len(lacking), 'target')}")
     misfits = [(lora, weights[0]) for lora, weights in found if weights and not any(_fits(lora, w) for w in weights)]
     if misfits:
@@ -116,7 +122,7 @@ def _against_the_base(
         inputs, _, _, outputs = lora.sizes
         problem = f"The adapter is for a weight of {[outputs, inputs]}"
         problem += f", but the base's {weight.name} is {list(weight.shape)}"
-        yield _one_for_all(checkpoint, [lora for lora, _ in misfits], problem)
+        yield _finding_for(checkpoint, [lora for lora, _ in misfits], problem)
 
 
 def _fits(lora: Lora, weight: Tensor) -> bool:
@@ -128,6 +134,7 @@ def _fits(lora: Lora, weight: Tensor) -> bool:
     return own == (outputs, inputs) or (own == (inputs, outputs) and bool(may_be_transposed))
 
 
-def _one_for_all(checkpoint: CheckpointContext, loras: list[Lora], problem: str) -> Finding:
+def _finding_for(checkpoint: CheckpointContext, loras: list[Lora], problem: str) -> Finding:
+    """Reports the first pair's problem, and counts the others that have it."""
     more = f"; the same goes for {counted(len(loras) - 1, 'more layer')}" if len(loras) > 1 else ""
     return checkpoint.finding(BROKEN_ADAPTER, problem + more, loras[0].a.name)

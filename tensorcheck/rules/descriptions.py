@@ -77,6 +77,7 @@ class Comparison:
         return changes, findings
 
     def _settings(self, severity: Severity) -> Iterator[Change]:
+        """Compares the configs. Those of two libraries are compared only in what means the same to both."""
         a, b = self.a.settings, self.b.settings
         x, y = _with_defaults(a, b), _with_defaults(b, a)
         keys = list(x | y)
@@ -88,17 +89,25 @@ class Comparison:
         for key in keys:
             if are_equal(x.get(key), y.get(key)) or (a.version != b.version and _was_renamed(key, x, y)):
                 continue
-            level = severity if CHANGES_THE_OUTPUT.fullmatch(key) and key != "scheduler.model_type" else "note"
+            matters = CHANGES_THE_OUTPUT.fullmatch(key) and key != "scheduler.model_type"
+            level: Severity | None = severity if matters else "note"
             if key not in x or key not in y:
-                value = x.get(key, y.get(key))
-                if key == TIED or _has_no_effect(key, value) or (key in y and b.version > a.version):
-                    continue
-                if level != "note" and not key.startswith("rope_scaling."):
-                    # Its default is unknown, and only a version that has been left behind explains its loss.
-                    level = "warning" if key in y else "note" if a.version > b.version else level
+                level = self._severity_if_one_lacks(key, x.get(key, y.get(key)), key in y, level)
             elif key == TIED and self._tying_matters():
                 level = severity
-            yield Change("setting", key, x.get(key), y.get(key), level)
+            if level:
+                yield Change("setting", key, x.get(key), y.get(key), level)
+
+    def _severity_if_one_lacks(self, key: str, value: Any, is_new: bool, usual: Severity | None) -> Severity | None:
+        """Judges a setting that only one side states, which is B if it `is_new`. Its default is unknown."""
+        old_version, new_version = self.a.settings.version, self.b.settings.version
+        if key == TIED or _has_no_effect(key, value) or (is_new and new_version > old_version):
+            return None
+        if usual == "note" or key.startswith("rope_scaling."):
+            return usual
+        if is_new:
+            return "warning"
+        return "note" if old_version > new_version else usual  # an older library may not know it
 
     def _usage(self, severity: Severity) -> Iterator[Change]:
         """Compares only what both state, since the defaults depend on the model and on its library's version."""
@@ -170,8 +179,8 @@ def _with_defaults(own: Settings, other: Settings) -> dict[str, Any]:
         defaults["head_dim"] = width // heads
     if own.library in ("llama.cpp", other.library) and "text_config.model_type" not in values:
         defaults["rope_theta"] = 10_000.0
-    is_derived = (key for key in defaults if values.get(key) is None and other.values.get(key) is not None)
-    values |= {key: defaults[key] for key in is_derived if key == "rope_theta" or defaults[key] == other.values[key]}
+    unstated = (key for key in defaults if values.get(key) is None and other.values.get(key) is not None)
+    values |= {key: defaults[key] for key in unstated if key == "rope_theta" or defaults[key] == other.values[key]}
     return {ROPE_TYPE: "default"} | values
 
 

@@ -57,19 +57,19 @@ def inf(context: TensorContext) -> Finding | None:
     tensor, found, measured = context.tensor, context.found, context.measured
     if not found.posinf and not found.neginf:
         return None
-    excuse, signs = why_inf_is_healthy(tensor, found), {}
+    why_healthy, signs = why_inf_is_healthy(tensor, found), {}
     if found.posinf:
         signs["+Inf"] = Matches(found.posinf, measured.first_posinf or 0)
-    is_a_damaged_mask = not excuse and roles.is_named_a_mask(tensor) and masks.looks_like_a_mask(tensor, found)
+    is_a_damaged_mask = not why_healthy and roles.is_named_a_mask(tensor) and masks.looks_like_a_mask(tensor, found)
     if found.neginf and not is_a_damaged_mask:  # in which only +Inf is at fault
         signs["-Inf"] = Matches(found.neginf, measured.first_neginf or 0)
     what = " and ".join(f"{where.number:,} {sign}" for sign, where in signs.items())
     counts, firsts = zip(*signs.values(), strict=True)
-    return _located(context, INF, what, Matches(sum(counts), min(firsts))).excused(excuse)
+    return _located(context, INF, what, Matches(sum(counts), min(firsts))).excused(why_healthy)
 
 
 def _located(context: TensorContext, rule: Rule, what: str, where: Matches) -> Finding:
-    """Advises a repair only if that would leave the tensor nearly whole."""
+    """Makes the finding. It advises a repair only if that would leave the tensor nearly whole."""
     finding, found = context.located(rule, what, where), context.found
     bad = sum(count or 0 for count in (found.nan, found.posinf, found.neginf))
     are_few = context.path is not None and bad <= MAX_FILLED * found.count

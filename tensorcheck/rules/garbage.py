@@ -6,6 +6,7 @@ from tensorcheck.dtypes import F8_E8M0, F16, Kind
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules import masks, roles
 from tensorcheck.rules.contexts import TensorContext, each_codes, each_tensor
+from tensorcheck.rules.holes import in_own_axes
 from tensorcheck.rules.magnitudes import WARNING_ABOVE
 from tensorcheck.rules.policy import Settings
 from tensorcheck.statistics import Matches, Rows, StatisticsTable
@@ -24,14 +25,14 @@ OUTLIER = Rule(
     "Compare with another copy.",
     (RATIO,),
 )
-LEAST = 2.0  # that flipping the top bit of an exponent can make of a value
+LEAST_OUTLIER = 2.0  # that flipping the top bit of an exponent can make of a value
 HEAVY_TAIL = 2.5  # the RMS over the mean magnitude, which is 1.25 for a normal distribution
 
 
-@each_tensor.among(lambda table, _: table.reaching(LEAST))
+@each_tensor.among(lambda table, _: table.reaching(LEAST_OUTLIER))
 def outlier(context: TensorContext) -> Finding | None:
     tensor, found, peak = context.tensor, context.found, context.peak
-    if peak < LEAST or not found.l1 or tensor.dtype.bits <= 8:  # FP8 is scaled so that its peak meets its limit
+    if peak < LEAST_OUTLIER or not found.l1 or tensor.dtype.bits <= 8:  # FP8 is scaled so that its peak meets its limit
         return None
     mean, rms, ratio = found.l1 / found.count, (found.l2 or 0) / math.sqrt(found.count), context.limit(RATIO)
     # A few outliers stand far above the mean. Many lift the mean, but lift the RMS more.
@@ -43,7 +44,7 @@ def outlier(context: TensorContext) -> Finding | None:
     typical = context.values.ask(tensor, "typical")
     if not typical or peak <= (limit := ratio * typical[0]):
         return None
-    where = context.magnitudes(max(math.nextafter(limit, math.inf), LEAST))
+    where = context.magnitudes(max(math.nextafter(limit, math.inf), LEAST_OUTLIER))
     what = f"{counted(where.number, 'magnitude')} over {ratio:,g} times its typical {number(typical[0])}"
     finding = context.located(OUTLIER, what, where, f"; the largest is {number(peak)}")
     return finding.excused(roles.IN_GRADIENTS if roles.is_gradient_or_activation(tensor, context.path) else None)
@@ -82,8 +83,7 @@ def filled_hole(context: TensorContext) -> Finding | None:
     if not run or run[1] < least:
         return None
     start, length, byte = map(int, run)
-    index, axes = tensor.as_stored().index(start // tensor.dtype.size(1)), tensor.stored_axes()
-    index = tuple(index[axes.index(axis)] for axis in range(len(axes))) if axes else index
+    index = in_own_axes(tensor, tensor.as_stored().index(start // tensor.dtype.size(1)))
     problem = f"{length:,} consecutive bytes are 0x{byte:02X}, from {list(index)}"
     finding = FILLED_HOLE.finding(problem, context.path, tensor.name, index)
     return finding.excused(MAY_REPEAT if _may_repeat(context) else None)

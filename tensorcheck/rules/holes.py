@@ -59,8 +59,14 @@ class Zeros(NamedTuple):
     @property
     def first(self) -> tuple[int, ...]:
         """The index in the original of the first zero."""
-        index, axes = self.context.tensor.index(self.span.start), self.original.path and self.original.stored_axes()
-        return tuple(index[axes.index(axis)] for axis in range(len(axes))) if axes else index
+        index = self.context.tensor.index(self.span.start)
+        return in_own_axes(self.original, index) if self.original.path else index
+
+
+def in_own_axes(tensor: Tensor, stored_index: tuple[int, ...]) -> tuple[int, ...]:
+    """Turns an index of a tensor `as_stored` into one of the tensor itself."""
+    axes = tensor.stored_axes()
+    return tuple(stored_index[axes.index(axis)] for axis in range(len(axes))) if axes else stored_index
 
 
 @each_file
@@ -85,7 +91,7 @@ def zero_holes(file: FileContext) -> Iterable[Finding]:
 
 def _blank_file(contexts: Sequence[TensorContext]) -> list[Finding]:
     """Finds a file that holds nothing but zeros, though it has a matrix of weights."""
-    weights = (context for context in contexts if _swallows_a_matrix(context.tensor, context.tensor.count))
+    weights = (context for context in contexts if _covers_a_matrix(context.tensor, context.tensor.count))
     context, size = next(weights, None), sum(context.tensor.size for context in contexts)
     if not context or not context.path or size < context.limit(MIN_BYTES):
         return []
@@ -131,18 +137,19 @@ def _runs(measured: Measurement, first: int) -> list[range]:
 
 
 def _judge(run: Sequence[Zeros]) -> Iterator[Finding]:
+    """Reports a long run if it cuts a row or covers two matrices, and notes it if it lies in sparse data."""
     first, last = run[0], run[-1]
     size = last.bytes.stop - first.bytes.start
     if size < first.context.limit(MIN_BYTES):
         return
     kinds = [_sparse_kind(zeros.context) if _row_length(zeros.context.tensor) else None for zeros in run]
-    swallowed = [zeros for zeros in run if _swallows_a_matrix(zeros.context.tensor, len(zeros.span))]
+    covered = [zeros for zeros in run if _covers_a_matrix(zeros.context.tensor, len(zeros.span))]
     if not kinds[0] and _cuts_a_row(first, at_start=True):
         yield _finding(run, first)
     elif not kinds[-1] and _cuts_a_row(last, at_start=False):
         yield _finding(run, last)
-    elif len(swallowed) > 1:
-        yield _finding(run, swallowed[0])
+    elif len(covered) > 1:
+        yield _finding(run, covered[0])
     elif any(kinds):
         zeros, kind = max(zip(run, kinds, strict=True), key=lambda pair: len(pair[0].bytes) if pair[1] else 0)
         yield _finding(run, zeros).excused(MAY_BE_SPARSE.format(kind))
@@ -173,7 +180,7 @@ def _sparse_kind(context: TensorContext) -> str | None:
     return "integers" if is_blank and tensor.dtype.is_integer else None
 
 
-def _swallows_a_matrix(tensor: Tensor, zeros: int) -> bool:
+def _covers_a_matrix(tensor: Tensor, zeros: int) -> bool:
     """Whether so many zeros are all of a weight. If its name excuses it, `constant-matrix` or `noop-adapter` tells."""
     if zeros < tensor.count or not _row_length(tensor):
         return False
@@ -182,6 +189,7 @@ def _swallows_a_matrix(tensor: Tensor, zeros: int) -> bool:
 
 
 def _cuts_a_row(zeros: Zeros, at_start: bool) -> bool:
+    """Whether a run starts or ends inside a row, at positions where the nearest intact row has values."""
     context, span = zeros.context, zeros.span
     if not (row := _row_length(context.tensor)):
         return False

@@ -38,7 +38,7 @@ def uneven_layers(checkpoint: CheckpointContext) -> Iterator[Finding]:
     if quantised.of_activations or Purpose.CONSTANT in map(attrgetter("purpose"), checkpoint.weights.values()):
         named = ((name, t) for name, t in named if name not in quantised.of_activations and not roles.is_constant(t))
     stacks = [stack for stack in stacks_in(named) if OF_A_KIND.search(stack.name)]
-    lost = [lack for find in (_lacks, _lacks_of_experts) for stack in stacks for lack in find(stack)]
+    lost = [lack for find in (_missing_in, _missing_in_experts) for stack in stacks for lack in find(stack)]
     if lost and not checkpoint.loras:
         names, others = [name for names, _ in lost for name in names], lost[0][1]
         problem = f"It is missing, though {others} have theirs"
@@ -46,20 +46,20 @@ def uneven_layers(checkpoint: CheckpointContext) -> Iterator[Finding]:
         yield MISSING_SIBLING.finding(problem, checkpoint.path, names[0], advice=ADVICE)
 
 
-def _lacks_of_experts(stack: Stack) -> Iterator[tuple[list[str], str]]:
+def _missing_in_experts(stack: Stack) -> Iterator[tuple[list[str], str]]:
     sound: set[tuple[str, ...]] = set()  # the names in layers whose experts lack nothing
     for number, member in stack.members.items():
         names = tuple(member)
         if names in sound:
             continue
         inner = stacks_in(member.items(), f"{stack.name}{number}.")
-        lacks = [lack for experts in inner if experts.name.endswith("experts.") for lack in _lacks(experts)]
+        lacks = [lack for experts in inner if experts.name.endswith("experts.") for lack in _missing_in(experts)]
         if not lacks:
             sound.add(names)
         yield from lacks
 
 
-def _lacks(stack: Stack) -> Iterator[tuple[list[str], str]]:
+def _missing_in(stack: Stack) -> Iterator[tuple[list[str], str]]:
     """Gives the names that each short member lacks, and a count of the members that have them.
 
     A member is short if no other is like it, and others have all that it has and more.

@@ -13,6 +13,7 @@ from tensorcheck.rules import roles
 from tensorcheck.rules.stacks import stacks_in
 from tensorcheck.words import spelled
 
+PEFT_PREFIX = "base_model.model."
 HALF = regex(r"(?s)(.*?)[._]?lora(?:_linear_layer|_embedding)?[._](A|B|a|b|down|up)((?:\..*)?)")
 WRAPPERS = regex(  # words of a name that depend on who saved it
     r"(?:^|_)(?:base_model|base_layer|modules_to_save|token_adapter|language_model|text_model|diffusion_model"
@@ -21,7 +22,7 @@ WRAPPERS = regex(  # words of a name that depend on who saved it
 TEXT_ENCODER = regex(r"(?:lora_te|text_encoder_?)([2-9]?)")
 CONV_1D = regex(r"(.*)\.(attn|mlp|crossattention)\.(c_attn|c_proj|c_fc|q_attn)\.weight")
 # Any other key of PEFT's may change what the adapter does, unless it is null, false or empty.
-KEYS = """
+KNOWN_KEYS = """
     task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode runtime_config r
     target_modules exclude_modules target_parameters layers_to_transform layers_pattern lora_alpha
     lora_dropout rank_pattern alpha_pattern use_rslora use_dora lora_bias bias fan_in_fan_out modules_to_save
@@ -29,7 +30,7 @@ KEYS = """
     qalora_group_size
 """
 # The other ways to start, such as PiSSA, change the base too.
-VALUES = {"peft_type": ("LORA",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "nora", "mica")}
+KNOWN_VALUES = {"peft_type": ("LORA",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "nora", "mica")}
 MAX_LAYERS = 1000
 
 
@@ -55,23 +56,28 @@ def pairs_among(tensors: Collection[Tensor]) -> tuple[list[Lora], list[Tensor]]:
     for tensor in roles.loras(tensors):
         found = HALF.fullmatch(tensor.name)
         if found and len(tensor.shape) > 1:
-            halves[found[1], found[3]][found[2] in ("B", "b", "up")] = tensor
+            halves[found[1], found[3]][is_b(tensor)] = tensor
     loras = [Lora(target, own[False], own[True]) for (target, _), own in halves.items() if len(own) == 2]
     return loras, [half for own in halves.values() if len(own) == 1 for half in own.values()]
 
 
+def is_b(half: Tensor) -> bool:
+    found = HALF.fullmatch(half.name)
+    return bool(found and found[2] in ("B", "b", "up"))
+
+
 def unknown_setting(config: Mapping[str, Any], *harmless: str) -> str | None:
     """Names the first of PEFT's settings that is not understood."""
-    known = KEYS.split()
+    known = KNOWN_KEYS.split()
     for key, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
-        if value and key not in harmless and (key not in known or value not in VALUES.get(key, (value,))):
+        if value and key not in harmless and (key not in known or value not in KNOWN_VALUES.get(key, (value,))):
             return f"the adapter's setting `{key}`: {spelled(value)}"
     return None
 
 
 def stated_for(config: Mapping[str, Any], key: str, pattern_key: str, target: str) -> Any:
     """Gives a setting that single layers may have of their own, or None if their patterns are not valid."""
-    patterns, module = config.get(pattern_key) or {}, target.removeprefix("base_model.model.")
+    patterns, module = config.get(pattern_key) or {}, target.removeprefix(PEFT_PREFIX)
     try:
         own = (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
         return next(own, config.get(key))
@@ -107,7 +113,7 @@ class Targets:
 
     def of(self, name: str) -> list[Tensor]:
         """Gives the weights that a name may mean. Either side may have a prefix, such as `bert.`, of its own."""
-        name = name.removeprefix("base_model.model.")
+        name = name.removeprefix(PEFT_PREFIX)
         if name in self.by_name:
             return [self.by_name[name]]
         key, tail = _key(name), _key(name.partition(".")[2])
@@ -132,4 +138,5 @@ def encoder_of(name: str) -> str | None:
 
 
 def _key(name: str) -> str:
+    """Spells a name so that it is the same whichever library saved it."""
     return WRAPPERS.sub("", re.sub(r"[./]", "_", name)).strip("_").removesuffix("_0" if "to_out" in name else "")

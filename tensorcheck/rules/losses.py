@@ -34,10 +34,10 @@ TOO_EARLY = "It may be only a spike. Until the log shows a recovery, resume from
 
 BLOCK, KEPT = 10, 8  # entries in a block, and the lowest of them that make its mean, so that a spike does not
 IN_A_ROW = 3  # entries that show where the loss stays
-SEVERAL = 10  # steps, which one odd batch cannot explain
-LUCKY = 2  # batches in a row that may be easy even for a diverged model
+SEVERAL_STEPS = 10  # steps, which one odd batch cannot explain
+MAX_LUCKY = 2  # batches in a row that may be easy even for a diverged model
 WINDOW = 25  # entries in a median
-MEMORY = 50  # bumps that show the noise
+MAX_BUMPS = 50  # bumps that show the noise
 NEAR_ZERO = 1e-3  # a loss that may well be logged as 0
 
 
@@ -50,7 +50,7 @@ class Baseline:
     def __init__(self, factor: float, margin: float) -> None:
         self.factor, self.margin = factor, margin
         self.latest: deque[float] = deque(maxlen=WINDOW)
-        self.bumps: deque[float] = deque(maxlen=MEMORY)
+        self.bumps: deque[float] = deque(maxlen=MAX_BUMPS)
         self.bump = 0.0  # the height of the one that is under way
         self.start = self.median = self.best = self.rise = math.inf
 
@@ -63,6 +63,7 @@ class Baseline:
         return self.best + self.rise / 2
 
     def learn(self, step: int, loss: float) -> None:
+        """Takes in a loss that was not too high."""
         self.start = min(self.start, step)
         if loss > self.median:
             self.bump = max(self.bump, loss - self.median)
@@ -79,7 +80,7 @@ class Baseline:
         if lowest < 0:  # a loss without a floor swings as far up as down
             noise = max(noise, self.median - lowest)
         self.rise = max((self.factor - 1) * abs(self.best), self.margin, 3 * noise)
-        if len(self.latest) < IN_A_ROW or step - self.start < 2 * SEVERAL:  # little is known of the noise yet
+        if len(self.latest) < IN_A_ROW or step - self.start < 2 * SEVERAL_STEPS:  # little is known of the noise yet
             self.rise *= 3
 
 
@@ -104,7 +105,7 @@ class LossSpike:
 
     @property
     def is_one_batch(self) -> bool:
-        return self.entries == 1 and self.steps < SEVERAL
+        return self.entries == 1 and self.steps < SEVERAL_STEPS
 
 
 class SpikeFinder:
@@ -171,7 +172,7 @@ class SpikeFinder:
             return
         spike.good_entries += 1
         is_back = entry.loss <= self.usual.halfway or spike.good_entries >= IN_A_ROW
-        is_more_than_luck = entry.step - spike.last.step >= min(spike.entries, LUCKY + 1)
+        is_more_than_luck = entry.step - spike.last.step >= min(spike.entries, MAX_LUCKY + 1)
         if spike.is_nan or (is_back and is_more_than_luck):
             spike.end = entry.step
             if math.isfinite(spike.peak) and spike.entries < IN_A_ROW:  # it counts as a bump, up to the ceiling
@@ -267,7 +268,8 @@ class Curve:
         return "error" if self._is_extreme(spike) and not spike.good_entries else "warning"
 
     def _stays(self, spike: LossSpike) -> bool:
-        return spike.entries >= IN_A_ROW and spike.steps >= min(self.patience, max(spike.last.step / 20, SEVERAL))
+        """Whether it has lasted for the patience, or for 5% of a short run."""
+        return spike.entries >= IN_A_ROW and spike.steps >= min(self.patience, max(spike.last.step / 20, SEVERAL_STEPS))
 
     def _is_extreme(self, spike: LossSpike) -> bool:
         if spike.is_nan:  # a 0 surely stands for NaN if the gradients agree, and the loss had been far from it

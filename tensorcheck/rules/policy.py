@@ -23,6 +23,7 @@ class Settings:
         return self.limits.get(threshold, threshold.default)
 
     def under(self, other: "Settings") -> "Settings":
+        """Gives these settings, with the other's in their place where it has any."""
         severities, limits = {**self.severities, **other.severities}, {**self.limits, **other.limits}
         return Settings(severities, limits, other.dtypes or self.dtypes)
 
@@ -76,7 +77,7 @@ class Policy:
         return Report(findings=(), not_checked=(), strict=self.strict).fails_on(finding)
 
     def judge(self, findings: Iterable[Finding]) -> tuple[tuple[Finding, ...], tuple[Suppressed, ...]]:
-        """The findings that stand, and those that do not. A note is about healthy data, so it stays a note."""
+        """Gives the findings that stand, and counts the others. A note is about healthy data, so it stays a note."""
         kept, dropped = [], []
         for finding in findings:
             severity = self.settings(finding.tensor).severities.get(finding.rule)

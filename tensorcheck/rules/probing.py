@@ -54,7 +54,7 @@ MAY_BE_ABSENT = regex(r"(\A|\.)(pooler|masked_spec_embed|num_batches_tracked)(\.
 # All of these are relative errors, or factors between two of them.
 NOISE = 1e-4  # of the arithmetic in F32
 RUINED = 0.8  # what a layer adds has little to do with the reference's
-STANDS_OUT = 3  # times the median of its fellows, or the rounding of its dtypes
+STANDS_OUT = 3  # times the median of its peers, or the rounding of its dtypes
 AMPLIFIED = 50  # the most that a layer makes of an error in its weights
 MOVED_SCALES = 0.01  # more than BF16 rounds a norm by
 UNSEEN = 0.02  # in a weight that the inputs do not reach; less may be a few rows for unused tokens
@@ -96,16 +96,17 @@ def first_wrong(layers: Sequence[ComparedLayer]) -> Finding | None:
     are_scales_moved = _median([own.vector_error for own in layers if own.is_block]) > MOVED_SCALES
     for own in layers:
         others = [other for other in blocks if other is not own.layer]
-        fellows = [other for other in others if other.kind == own.layer.kind] or others
-        if problem := _fault_of(own, fellows, are_scales_moved):
+        peers = [other for other in others if other.kind == own.layer.kind] or others
+        if problem := _fault_of(own, peers, are_scales_moved):
             return OUTPUTS_DIFFER.finding(problem, None, own.layer.name)
     return None
 
 
-def _fault_of(own: ComparedLayer, fellows: Sequence[Layer], are_scales_moved: bool) -> str | None:
+def _fault_of(own: ComparedLayer, peers: Sequence[Layer], are_scales_moved: bool) -> str | None:
+    """Says what is wrong with a layer, if its weights' error and its peers' do not explain its own."""
     error, moved = own.layer.added_error, own.layer.weight_error or 0.0
-    usual = _median([fellow.added_error or 0.0 for fellow in fellows])
-    usually_moved = _median([fellow.weight_error or 0.0 for fellow in fellows])
+    usual = _median([peer.added_error or 0.0 for peer in peers])
+    usually_moved = _median([peer.weight_error or 0.0 for peer in peers])
     is_beyond_rounding = moved > STANDS_OUT * own.rounding
     weight_stands_out = is_beyond_rounding and moved > STANDS_OUT * usually_moved and not are_scales_moved
     weights = f"one of its weights is off by {percent(moved)}"
@@ -125,7 +126,7 @@ def _fault_of(own: ComparedLayer, fellows: Sequence[Layer], are_scales_moved: bo
         )
     if is_beyond_rounding and error > RUINED:
         return f"{adds}, and {weights}"
-    if fellows and (weight_stands_out or (is_beyond_rounding and error > STANDS_OUT * usual)):
+    if peers and (weight_stands_out or (is_beyond_rounding and error > STANDS_OUT * usual)):
         return f"{adds}, where the median block's is {percent(usual)}, and {weights}"
     return None
 

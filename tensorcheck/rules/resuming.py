@@ -36,6 +36,7 @@ class SaveContents(NamedTuple):
 
 
 def lacking(have: Files, want: Files) -> list[str]:
+    """Names the absent files of each kind of which there are fewer than are wanted."""
     short = (kind for kind, names in want.items() if len(have.get(kind, ())) < len(names))
     return [name for kind in short for name in want[kind] if name not in have.get(kind, ())]
 
@@ -45,12 +46,12 @@ def incomplete_saves(saves: Sequence[SaveContents]) -> Iterator[Finding | None]:
     numbered = [save for save in saves if save.moment is not None]
     models: Files | None = None  # that all whole saves so far have
     state: Files = {}  # of the latest whole one
-    passed = 0
+    seen = 0
     for save in saves:
         problem = _flaw(save)
         if save.moment is not None:
-            passed += 1
-            lost = _lost(save, models or {}, state, numbered[passed:])
+            seen += 1
+            lost = _lost(save, models or {}, state, numbered[seen:])
             if models is None and save.is_a_trainers and save is numbered[-1] and CLOSING_FILE not in save.state:
                 problem = problem or f"It lacks {CLOSING_FILE}, which Trainer writes last"
             elif lost and not any(_is_whole_twin(save, other, state) for other in numbered):

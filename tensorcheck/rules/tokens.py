@@ -15,9 +15,8 @@ TOKENIZER_MISMATCH = Rule(
     "tokenizer-mismatch",
     "warning",
     "A token whose id is past the embedding's last row. Extra rows are fine, unless a `vocab.txt` fills under 90% of "
-    "them. It is an error if a "
-    "config or the chat template uses such a token, and only a note if all are mask, image or audio tokens, which a "
-    "text model is never given.",
+    "them. It is an error if a config or the chat template uses such a token, and only a note if all are mask, image "
+    "or audio tokens, which a text model is never given.",
     "Tokens were added without `resize_token_embeddings`, or this is another model's tokenizer. Using one of them "
     "crashes.",
     is_damage=True,
@@ -49,14 +48,14 @@ def tokenizer_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Comp
     are_all_added = bool(beyond) and tokenizer.plain_size <= rows + len(beyond)
     if are_all_added:
         problem += f", and so none for {listed(beyond)}"
-    if use := next(_uses(documents, rows, beyond), None):
+    if use := next(_users(documents, rows, beyond), None):
         yield TOKENIZER_MISMATCH.finding(f"{problem}; {use}", tokenizer.path, severity="error")
     else:
         are_placeholders = are_all_added and all(map(PLACEHOLDER.fullmatch, beyond))
         yield TOKENIZER_MISMATCH.finding(problem, tokenizer.path).excused(NEVER_GIVEN if are_placeholders else None)
 
 
-def _uses(documents: Documents, rows: int, beyond: list[str]) -> Iterator[str]:
+def _users(documents: Documents, rows: int, beyond: list[str]) -> Iterator[str]:
     """Says who uses a token that has no row."""
     assert documents.tokenizer
     for own in _used_ids(documents):
@@ -67,7 +66,7 @@ def _uses(documents: Documents, rows: int, beyond: list[str]) -> Iterator[str]:
             yield f"the tokenizer's {key} is {token}"
     for template in documents.templates.values():
         for token in beyond:
-            if _gives(template, token, documents) and not PLACEHOLDER.fullmatch(token):
+            if _uses_token(template, token, documents) and not PLACEHOLDER.fullmatch(token):
                 yield f"the chat template uses {token}"
 
 
@@ -130,7 +129,7 @@ def eos_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding]:
     number = tokenizer.id_of(token)
     if number is None or number in stops or any(stop >= tokenizer.size for stop in stops):  # the last is `bad-token-id`
         return
-    if any(_gives(template, token, documents) for template in documents.templates.values()):
+    if any(_uses_token(template, token, documents) for template in documents.templates.values()):
         stop = next((own for own in documents.token_ids if own.role == "eos"), None)
         ids = listed(list(map(str, sorted(stops))))
         rest = f"{_source(stop)} stops only on {ids}" if stop else "no config stops on it"
@@ -158,7 +157,7 @@ def bad_template(checkpoint: CheckpointContext) -> Iterator[Finding]:
         subject = "The chat template" if name == "default" else f"The chat template {name}"
         if template.fault:
             yield BAD_TEMPLATE.finding(f"{subject} cannot be parsed: {template.fault.rstrip('.')}", template.path)
-        elif used := [token for token in lacking if _gives(template, token, documents)]:
+        elif used := [token for token in lacking if _uses_token(template, token, documents)]:
             problem = f"{subject} uses the special {listed(used)}, which the vocabulary lacks"
             yield BAD_TEMPLATE.finding(problem, template.path, severity="warning", advice=UNKNOWN_TOKEN)
 
@@ -167,7 +166,7 @@ def _used_ids(documents: Documents) -> list[TokenId]:
     return [own for own in documents.token_ids if documents.generates_text or own.role == "pad"]
 
 
-def _gives(template: Template, token: str, documents: Documents) -> bool:
+def _uses_token(template: Template, token: str, documents: Documents) -> bool:
     """Whether it spells the token, or names it as `eos_token` does."""
     keys = (key for key, text in documents.special_tokens.items() if text == token)
     return any(spelling in template.text for spelling in (token, *keys))

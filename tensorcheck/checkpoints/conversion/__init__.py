@@ -81,6 +81,7 @@ class _Pairing:
             yield from pieces
 
     def pair(self, pieces: list[Piece]) -> None:
+        """Pairs each piece with the file's tensor of its translated name, or with its part of one."""
         present = {names.pattern_of(name) for name in self.tensors}
         present |= {
             f"blk.{{bid}}.{part}" for kind, parts in JOINS.items() if f"blk.{{bid}}.{kind}" in present for part in parts
@@ -115,6 +116,7 @@ class _Pairing:
         return target, 0
 
     def _add(self, piece: Piece, other: Tensor) -> None:
+        """Pairs a piece with a whole tensor, despite rows that were cut off and axes of length 1."""
         (before, after), rows = piece.spare_rows, other.shape[0] if other.shape else 0
         if (before or after) and 0 < (extra := piece.derived.taken_shape[0] - rows) <= before + after and rows:
             piece = piece.taking(0, lambda indices: indices[extra:] if before else indices[:rows])
@@ -152,7 +154,8 @@ class _Pairing:
         rest = [name for name in self.tensors if name not in targets and names.kind_of(name) not in FROM_THE_CONFIG]
         rest = [name for name in rest if not name.endswith(".input_scale")]
         strange = [name for name in rest if found.unknown or _in_any_layer(name) not in paired]
-        found.converted |= {name: self.tensors[name] for name in set(rest) - set(strange)}
+        extra = (name for name in rest if not found.unknown and _in_any_layer(name) in paired)
+        found.converted |= {name: self.tensors[name] for name in extra}
         for target, tensor in absent:
             if strange and _in_any_layer(target) not in paired:
                 found.unknown.append(tensor.name)

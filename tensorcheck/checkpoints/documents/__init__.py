@@ -89,7 +89,7 @@ def is_legacy_keras(checkpoint: Checkpoint) -> bool:
     }
 
 
-def of_a_pipeline(folder: Location, names: Collection[str]) -> ConfigFiles:
+def check_pipeline_folder(folder: Location, names: Collection[str]) -> ConfigFiles:
     """Checks a folder of a pipeline that has no weights: its top, a tokenizer or a scheduler."""
     files = ConfigFiles(folder)
     files.json(saves.PIPELINE_INDEX)
@@ -101,6 +101,7 @@ def of_a_pipeline(folder: Location, names: Collection[str]) -> ConfigFiles:
 
 
 def _with_its_metadata(checkpoint: Checkpoint) -> Checkpoint:
+    """Describes a GGUF model, whose first file has the metadata."""
     from tensorcheck.checkpoints.documents import gguf
 
     first = checkpoint.files[0]

@@ -45,12 +45,12 @@ class ConfigFiles:
         return self._are_there[name] if name in self._are_there else (self.folder / name).exists()
 
     def look_for(self, names: Sequence[str]) -> None:
-        """Asks a server for all at once whether they are there."""
+        """Asks a server about several files at once, so that `has` need not wait for each."""
         if not self.folder.is_local:
             self._are_there |= zip(names, in_order(self.has, names, len(names)), strict=True)
 
     def read(self, name: str, parse: Callable[[bytes | bytearray], Parsed], most: int = 0) -> Parsed | None:
-        """Gives None if it is absent or cannot be used."""
+        """Parses a file of at most `most` bytes. Gives None if it is absent, or is at fault and was reported."""
         self._asked_for.add(name)
         data: bytes | bytearray = b""
         if not self.has(name):
@@ -82,13 +82,13 @@ class ConfigFiles:
             self.unusable.add(name)
 
     def check_the_rest(self) -> None:
-        """Parses those that nothing has looked into."""
+        """Parses the known files that have not been asked for, to find their faults."""
         for name in OTHER_JSON:
             if name not in self._asked_for:
                 self.json(name)
         for name in *SENTENCEPIECE, MERGES:
             if name not in self._asked_for:
-                self.read(name, _unless_empty, limits.MAX_TOKENIZER_BYTES)
+                self.read(name, _reject_impostors, limits.MAX_TOKENIZER_BYTES)
 
 
 def read_config(location: Location) -> dict[str, Any] | NotChecked:
@@ -100,7 +100,7 @@ def read_config(location: Location) -> dict[str, Any] | NotChecked:
     return NotChecked(path=location.path, reason=causes[0], blocking=False)
 
 
-def _unless_empty(data: bytes | bytearray) -> None:
+def _reject_impostors(data: bytes | bytearray) -> None:
     """Rejects Git LFS pointers. An empty file is allowed, since a tokenizer of single characters has no merges."""
     if data:
         check_present(data)

@@ -46,7 +46,7 @@ FAMILIES = {
 ALIASES = dict.fromkeys(("distilbert", "electra", "mobilebert", "convbert", "squeezebert", "layoutlm"), "bert")
 ALIASES |= dict.fromkeys(("bart", "led", "longformer"), "roberta") | {"mt5": "t5"}
 
-STEP_DEFAULTS: dict[str, dict[str, object]] = {
+STEP_DEFAULTS: dict[str, dict[str, Any]] = {
     "ByteLevel": {"use_regex": True},
     "Metaspace": {"prepend_scheme": "always", "split": True},
 }

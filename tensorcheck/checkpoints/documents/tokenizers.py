@@ -86,6 +86,7 @@ def lacks_its_vocabulary(files: ConfigFiles, names: Collection[str]) -> bool:
 
 
 def _added_tokens(config: Mapping[str, Any]) -> dict[str, int]:
+    """Gives the id of each token that tokenizer_config.json adds."""
     tokens, found = config.get("added_tokens_decoder"), {}
     for key, token in tokens.items() if isinstance(tokens, Mapping) else ():
         with suppress(ValueError, LookupError, TypeError):
@@ -108,13 +109,13 @@ def _special_tokens(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _templates(files: ConfigFiles, config: Mapping[str, Any]) -> dict[str, Template]:
     templates = {}
-    for name, home, text in islice(_template_texts(files, config), limits.MAX_TEMPLATES):
+    for name, file, text in islice(_template_texts(files, config), limits.MAX_TEMPLATES):
         from tensorcheck.formats.templates import parse_template  # which imports jinja2
 
         try:
-            templates[name] = parse_template(files.path(home), text)
+            templates[name] = parse_template(files.path(file), text)
         except LimitError as error:
-            files.leave_out(home, error)
+            files.leave_out(file, error)
     return templates
 
 
@@ -125,19 +126,19 @@ def _template_texts(files: ConfigFiles, config: Mapping[str, Any]) -> Iterator[t
         yield DEFAULT, TEMPLATE, text
         with suppress(ReadError):  # it is absent, or on a server that lists no folders
             for name in sorted((files.folder / MORE_TEMPLATES).listing().files):
-                home = f"{MORE_TEMPLATES}/{name}"
-                if name.endswith(".jinja") and (text := files.read(home, _template_text)) is not None:
-                    yield name.removesuffix(".jinja"), home, text
+                file = f"{MORE_TEMPLATES}/{name}"
+                if name.endswith(".jinja") and (text := files.read(file, _template_text)) is not None:
+                    yield name.removesuffix(".jinja"), file, text
     elif TEMPLATE not in files.unusable:
-        own = {name: (TOKENIZER_CONFIG, text) for name, text in _inside(config).items()}
-        for home in OF_PROCESSORS:
-            for name, text in _inside(files.json(home)).items():
-                if own.setdefault(name, (home, text))[1] != text:
-                    own[f"the processor's {name}"] = home, text
-        yield from ((name, home, text) for name, (home, text) in own.items())
+        own = {name: (TOKENIZER_CONFIG, text) for name, text in _templates_in(config).items()}
+        for file in OF_PROCESSORS:
+            for name, text in _templates_in(files.json(file)).items():
+                if own.setdefault(name, (file, text))[1] != text:
+                    own[f"the processor's {name}"] = file, text
+        yield from ((name, file, text) for name, (file, text) in own.items())
 
 
-def _inside(config: Mapping[str, Any]) -> dict[str, str]:
+def _templates_in(config: Mapping[str, Any]) -> dict[str, str]:
     """Gives the templates in a config, which holds one, or several by their names, or a list of records."""
     stated = config.get("chat_template")
     if isinstance(stated, list):

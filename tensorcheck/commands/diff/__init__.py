@@ -7,15 +7,13 @@ from tensorcheck.checkpoints.combine import Combined
 from tensorcheck.checkpoints.pair import Pairs, Side, load_side
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.diff.documents import with_documents_compared
-from tensorcheck.commands.diff.drifts import drifts_of, errors_by_kind, errors_by_layer
-from tensorcheck.commands.diff.results import ranked, report_of, result_of
+from tensorcheck.commands.diff.drifts import drifts_of
+from tensorcheck.commands.diff.results import report_of
 from tensorcheck.devices.workspace import Tolerance
 from tensorcheck.encodings.views import View
 from tensorcheck.execution.run import Reader
 from tensorcheck.records.comparisons import Allowance, DiffReport, Renames
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.comparisons import OVER_THE_BOUND, VALUES_DIFFER
-from tensorcheck.words import listed
 
 
 def diff(
@@ -52,22 +50,10 @@ def _compare_values(
     pairs = Pairs(a, b, selection, renames, keeps_stored=True)
 
     def tolerance(x: Tensor, y: Tensor) -> Tolerance:
-        own = sum(tensor.derived.error for tensor in (x, y) if isinstance(tensor, View))
-        return allowance.atol or 0.0, (allowance.rtol or 0.0) + own
+        of_rewrites = sum(tensor.derived.error for tensor in (x, y) if isinstance(tensor, View))
+        return allowance.atol or 0.0, (allowance.rtol or 0.0) + of_rewrites
 
     if reader.meter.progress:
         reader.meter.total = sum(x.size + y.size for x, y in (*pairs.comparable, *pairs.decoded))
     drifts, of_decoded = drifts_of(pairs.comparable, tolerance, reader), drifts_of(pairs.decoded, tolerance, reader)
-    report = report_of(a, b, pairs, drifts, allowance, reader)
-    decoded = ranked(result_of(x, y, of_decoded[x.name], allowance) for x, y in pairs.decoded)
-    drifts |= of_decoded
-    has_codes = any(x.encoding or y.encoding for x, y in pairs.comparable)
-    candidates = (*report.tensors, *decoded) if has_codes else decoded
-    quantised = [pair for pair in candidates if pair.is_quantised]
-    by_layer, by_kind = errors_by_layer(quantised, drifts) or report.by_layer, errors_by_kind(quantised, drifts)
-    findings = report.findings
-    moved = [pair.name for pair in decoded if not pair.allowed]
-    if moved and all(pair.allowed for pair in report.tensors):
-        problem = f"The stored tensors are within the bounds, but once decoded {listed(moved)} moved further"
-        findings += (VALUES_DIFFER.finding(problem, None, advice=OVER_THE_BOUND),)
-    return replace(report, findings=findings, decoded=decoded, by_layer=by_layer, by_kind=by_kind)
+    return report_of(a, b, pairs, drifts, allowance, reader, of_decoded=of_decoded)

@@ -11,15 +11,22 @@ from typing import Any
 from tensorcheck.checkpoints.combine import load_model
 from tensorcheck.checkpoints.documents.files import read_config
 from tensorcheck.checkpoints.names.saves import ADAPTER_CONFIG
-from tensorcheck.commands.diff.changes import OF_EXPERTS, Bias, Change, LowRank, Read, TrainedRows, changes_to_experts
+from tensorcheck.commands.diff.changes import (
+    OF_EXPERTS,
+    Bias,
+    Change,
+    LowRank,
+    Read,
+    TrainedRows,
+    changes_to_experts,
+)
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import loras, roles
-from tensorcheck.rules.loras import Lora, Targets
+from tensorcheck.rules.loras import PEFT_PREFIX, Lora, Targets
 from tensorcheck.words import listed
 
-WRAPPER = "base_model.model."
 TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
 OF_A_METHOD = re.compile(r"(?i)lora|dora|alpha|hada_|lokr_|oft_|\.diff(_b)?\Z")  # in a name that is no weight's
 DIFFUSERS_CONFIG = "lora_adapter_metadata"  # in the file's metadata, with a component in front of each key
@@ -38,7 +45,7 @@ class Adapter:
             cause = [finding.problem for finding in self.side.findings]
             cause += [gap.reason for gap in self.side.not_checked if gap.blocking]
             raise TensorcheckError(f"cannot use {self.side.path} as an adapter: {cause[0]}")
-        self.left = dict(self.side.tensors)  # those that are not yet accounted for
+        self.unclaimed = dict(self.side.tensors)  # those that are not yet accounted for
         self.config = self._read_config()
         if unknown := loras.unknown_setting(self.config):
             raise NotUnderstoodError(unknown)
@@ -50,8 +57,8 @@ class Adapter:
         self._take_whole_tensors()
         self._take_pairs()
         self._take_trained_tokens()
-        if self.left:
-            raise NotUnderstoodError(f"the adapter's tensor {listed(list(self.left))}")
+        if self.unclaimed:
+            raise NotUnderstoodError(f"the adapter's tensor {listed(list(self.unclaimed))}")
 
     def _read_config(self) -> Mapping[str, Any]:
         """Reads the adapter's config, which only PEFT needs. Others keep the scale in the weights' file, or have 1."""
@@ -63,7 +70,7 @@ class Adapter:
             return config
         if not roles.loras(names.values()) and not any(map(OF_A_METHOD.search, names)):
             raise TensorcheckError(f"{self.side.path} has no lora_A or lora_B, so it is not a LoRA adapter")
-        if file.exists() or any(name.startswith(WRAPPER) for name in names):
+        if file.exists() or any(name.startswith(PEFT_PREFIX) for name in names):
             raise TensorcheckError(f"{file.path} gives the adapter's scale, and cannot be read: {config.reason}")
         return {}
 
@@ -88,6 +95,7 @@ class Adapter:
                 self.start[head.name] = replace(self.tied, name=head.name)
 
     def _weight(self, name: str, found: list[Tensor]) -> Tensor | None:
+        """Gives the one weight that was `found` for a name, or the embedding for a head that is tied to it."""
         if len(found) > 1:
             raise NotUnderstoodError(f"the adapter's {name}, which may be for {listed([t.name for t in found])}")
         own = found[0] if found else self.tied if "lm_head" in name and name.endswith("weight") else None
@@ -95,18 +103,18 @@ class Adapter:
 
     def _take_whole_tensors(self) -> None:
         """Takes the tensors that are saved whole. They replace the base's, or are new, as another task's head is."""
-        for name in list(self.left):
+        for name in list(self.unclaimed):
             if not OF_A_METHOD.search(name) and not name.endswith(TRAINED_TOKENS):
                 weight = self._weight(name, self.targets.of(name))
-                plain = re.sub(r"\.modules_to_save(\.\w+(?=\.))?", "", name.removeprefix(WRAPPER))
+                plain = re.sub(r"\.modules_to_save(\.\w+(?=\.))?", "", name.removeprefix(PEFT_PREFIX))
                 own = weight.name if weight else plain
-                self.start[own] = replace(self.left.pop(name), name=own)
+                self.start[own] = replace(self.unclaimed.pop(name), name=own)
 
     def _take_pairs(self) -> None:
-        pairs, lacking, of_experts = loras.pairs_among(self.left.values())[0], [], []
+        pairs, lacking, of_experts = loras.pairs_among(self.unclaimed.values())[0], [], []
         has_encoders = any(loras.encoder_of(name) is not None for name in self.start)
         for lora in pairs:
-            del self.left[lora.a.name], self.left[lora.b.name]
+            del self.unclaimed[lora.a.name], self.unclaimed[lora.b.name]
             weight = self._weight(f"{lora.target}.weight", self.targets.of_a_pair(lora))
             if weight:
                 self._take_pair(lora, weight)
@@ -114,7 +122,7 @@ class Adapter:
                 of_experts.append(lora)
             elif loras.encoder_of(lora.target) is not None and not has_encoders:
                 self.elsewhere.append(lora.target)
-                self.left.pop(f"{lora.target}.alpha", None)
+                self.unclaimed.pop(f"{lora.target}.alpha", None)
             else:
                 lacking.append(lora.target)
         if of_experts:
@@ -139,15 +147,15 @@ class Adapter:
             change = f"the adapter's {list(lora.b.shape)} times {list(lora.a.shape)}"
             raise TensorcheckError(f"{change} does not fit {weight.name}, which is {list(weight.shape)} in the base")
         vector = f"{lora.target}.lora_magnitude_vector"
-        magnitudes = self.left.pop(vector, None) or self.left.pop(f"{vector}.weight", None)
+        magnitudes = self.unclaimed.pop(vector, None) or self.unclaimed.pop(f"{vector}.weight", None)
         if magnitudes and (is_transposed or magnitudes.count != outputs):
             raise NotUnderstoodError(f"DoRA on {weight.name}, whose rows are not its outputs")
         scale = self._scale(lora, rank)
         self.changes[weight.name].append(LowRank(lora.a, lora.b, scale, is_transposed, magnitudes))
         bias = self.start.get(weight.name.removesuffix("weight") + "bias")
-        own = self.left.get(lora.b.name.removesuffix("weight") + "bias")
+        own = self.unclaimed.get(lora.b.name.removesuffix("weight") + "bias")
         if bias and own and bias.shape == own.shape:
-            self.changes[bias.name].append(Bias(self.left.pop(own.name), scale))
+            self.changes[bias.name].append(Bias(self.unclaimed.pop(own.name), scale))
 
     def _take_experts(self, pairs: list[Lora]) -> None:
         try:
@@ -161,7 +169,7 @@ class Adapter:
 
     def _scale(self, lora: Lora, rank: int) -> float:
         config, module = self._config_for(lora.target)
-        if own := self.left.pop(f"{lora.target}.alpha", None):
+        if own := self.unclaimed.pop(f"{lora.target}.alpha", None):
             alpha = float(self.read(own).item()) if own.count == 1 else None
         else:
             alpha = loras.stated_for(config, "lora_alpha", "alpha_pattern", module) if config else rank
@@ -170,12 +178,12 @@ class Adapter:
         return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
     def _take_trained_tokens(self) -> None:
-        for name in [name for name in self.left if name.endswith(TRAINED_TOKENS)]:
-            module, values = name.removesuffix(TRAINED_TOKENS), self.left[name]
+        for name in [name for name in self.unclaimed if name.endswith(TRAINED_TOKENS)]:
+            module, values = name.removesuffix(TRAINED_TOKENS), self.unclaimed[name]
             weight = self._weight(f"{module}.weight", self.targets.of(f"{module}.weight"))
             tokens = self.config.get("trainable_token_indices")
             if isinstance(tokens, dict):
                 tokens = next((own for key, own in tokens.items() if module.endswith(key)), None)
             are_ids = isinstance(tokens, list) and all(type(token) is int and 0 <= token < 2**31 for token in tokens)
             if weight and tokens and are_ids and values.shape == (len(tokens), *weight.shape[1:]):
-                self.changes[weight.name].append(TrainedRows(self.left.pop(name), tokens))
+                self.changes[weight.name].append(TrainedRows(self.unclaimed.pop(name), tokens))

@@ -126,4 +126,5 @@ def _parameters(base: Iterable[Tensor]) -> dict[str, list[Parameter]]:
 
 
 def _shape(matrices: list[Tensor]) -> tuple[int, int]:
+    """Gives the shape of matrices that lie one above the other."""
     return sum(matrix.shape[-2] for matrix in matrices), matrices[0].shape[-1] if matrices else 0

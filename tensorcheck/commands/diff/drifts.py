@@ -89,7 +89,7 @@ def _columns(rows: Sequence[tuple[Any, ...]]) -> list[Iterable[Any]]:
 
 
 def errors_by_layer(pairs: Iterable[TensorDiff], drifts: Mapping[str, Drift]) -> tuple[GroupDiff, ...]:
-    """Gives them in the model's order, as far as names tell: embeddings, an encoder, other layers, the rest."""
+    """Gives each layer's error, in the order that names suggest: embeddings, an encoder, other layers, the rest."""
 
     def place(layer: GroupDiff) -> tuple[object, ...]:
         is_numbered, name = LAYER.fullmatch(f"{layer.name}."), layer.name
@@ -122,6 +122,7 @@ def layer_of(name: str) -> str:
 
 
 def kind_of(name: str) -> str:
+    """Gives what a tensor is called in every layer and expert, as in `mlp.experts.*.up_proj`."""
     found = LAYER.fullmatch(name)
     rest = found[2] if found else name
     return re.sub(r"(?<=\.)\d+(?=\.)", "*", re.sub(r"(\.weight)?(\[\d+\])?\Z", "", rest))

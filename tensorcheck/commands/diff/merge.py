@@ -62,7 +62,8 @@ def check_merge(
     renames: Renames,
     reader: Reader,
 ) -> DiffReport:
-    read = lru_cache(4)(partial(_whole, reader))
+    """Compares B with A plus the adapter. What the adapter leaves alone may differ only by a cast."""
+    read = lru_cache(4)(partial(_read_whole, reader))
     try:
         adapter = Adapter(adapter_path, a.tensors, b.tensors, read)
         a, (b, added) = a.but(tensors=adapter.start), _without_added_tokens(adapter.start, b)
@@ -86,7 +87,7 @@ def check_merge(
     }
     drifts |= {name: own.drift for name, own in sums.items()}
     report = report_of(a, b, pairs, drifts, allowance, reader, sums)
-    merges = sorted((_judged(name, own) for name, own in sums.items()), key=lambda m: (m.outcome == "merged", -m.lost))
+    merges = sorted((_judge(name, own) for name, own in sums.items()), key=lambda m: (m.outcome == "merged", -m.lost))
     lost = _share(sum(own.error for own in sums.values()), sum(own.change for own in sums.values())) if sums else None
     damage = crc_findings(reader.verify(adapter.side.tensors.values()))
     return replace(
@@ -188,7 +189,7 @@ def _total(parts: Iterable[_MergeSums]) -> _MergeSums:
     return _MergeSums(total(drifts), *map(sum, columns))
 
 
-def _whole(reader: Reader, tensor: Tensor) -> Floats:
+def _read_whole(reader: Reader, tensor: Tensor) -> Floats:
     parts = reader.map(lambda device, tile, x: _floats(device, x), plan.flat(tensor))
     return np.concatenate([part for _, part in parts]).reshape(tensor.shape)
 
@@ -205,10 +206,12 @@ def _array(values: NDArray[Any]) -> Array:
 
 
 def _share(squares: float, of_squares: float) -> float:
+    """Divides two norms, given their squares."""
     return math.sqrt(squares / of_squares) if of_squares else math.inf if squares else 0.0
 
 
-def _judged(name: str, sums: _MergeSums) -> Merge:
+def _judge(name: str, sums: _MergeSums) -> Merge:
+    # The movement's projection on the change, by |m - c|² = |m|² + |c|² - 2 m·c.
     factor = (sums.moved + sums.change - sums.error) / (2 * sums.change) if sums.change else 1.0
     is_along = sums.moved - factor**2 * sums.change <= MAX_ASKEW * sums.moved
     merge = Merge(name, "merged", factor, _share(sums.error, sums.change), is_along)
@@ -219,7 +222,7 @@ def _judged(name: str, sums: _MergeSums) -> Merge:
 
 def _findings(merges: Sequence[Merge], lost: float | None) -> Iterator[Finding]:
     by_problem = defaultdict(list)
-    weak = [merge.factor for merge in merges if merge.outcome == "wrong" and merge.is_along]
+    strengths = [merge.factor for merge in merges if merge.outcome == "wrong" and merge.is_along]
     problems = {
         "not merged": "still as in the base",
         "merged twice": "merged twice",
@@ -227,7 +230,7 @@ def _findings(merges: Sequence[Merge], lost: float | None) -> Iterator[Finding]:
     }
     for merge in merges:
         if merge.outcome == "wrong" and merge.is_along and abs(merge.factor - 1) > 0.005:
-            by_problem[f"merged at {median(weak):.3g} times the adapter's strength"].append(merge.name)
+            by_problem[f"merged at {median(strengths):.3g} times the adapter's strength"].append(merge.name)
         elif merge.outcome != "merged":
             by_problem[problems[merge.outcome]].append(merge.name)
     for problem, names in by_problem.items():

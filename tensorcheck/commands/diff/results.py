@@ -1,12 +1,12 @@
 """Judges the drift of each pair of tensors, and makes the report."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
 
 from tensorcheck.checkpoints.pair import Pair, Pairs, Side, name_of
-from tensorcheck.commands.diff.drifts import errors_by_layer, reals_in, total
+from tensorcheck.commands.diff.drifts import errors_by_kind, errors_by_layer, reals_in, total
 from tensorcheck.execution.run import Reader
 from tensorcheck.formulas.drift import BOTH_NAN, BOTH_NEGINF, BOTH_POSINF, NO_DRIFT, UNLIKE, Drift, finish_drift
 from tensorcheck.records import Finding, TensorReport
@@ -36,30 +36,49 @@ def report_of(
     allowance: Allowance,
     reader: Reader,
     judged_apart: Container[str] = (),
+    of_decoded: Mapping[str, Drift] = {},
 ) -> DiffReport:
-    """Makes the report. The caller gives the findings of the tensors that are `judged_apart`."""
+    """Makes the report from the drifts of the pairs that are `comparable`, and of those that are `decoded`.
+
+    The caller gives the findings of the tensors that are `judged_apart`.
+    """
     alike, reshaped = pairs.comparable, tuple(pairs.reshaped)
     mismatches = crc_findings(reader.verify(chain.from_iterable(alike)))
     drifts = drifts | _without_healthy_inf(alike, drifts, reader)
-    tensors = [result_of(x, y, drifts[x.name], Allowance() if x.name in judged_apart else allowance) for x, y in alike]
-    idle = _idle_masks([pair.a for pair in tensors if not pair.changed], drifts, reader)
-    learned = [pair for pair in tensors if not pair.a.dtype.is_integer and pair.a not in idle]
+    tensors = [_result_of(x, y, drifts[x.name], Allowance() if x.name in judged_apart else allowance) for x, y in alike]
+    masks_and_tables = _unchanged_masks([pair.a for pair in tensors if not pair.changed], drifts, reader)
+    learned = [pair for pair in tensors if not pair.a.dtype.is_integer and pair.a not in masks_and_tables]
     _, rel_l2, cosine = finish_drift(total(drifts[pair.a.name] for pair in learned))
     plain = [pair for pair in tensors if pair.a.name not in judged_apart]
+    decoded = _ranked(_result_of(x, y, of_decoded[x.name], allowance) for x, y in pairs.decoded)
+    has_codes = any(x.encoding or y.encoding for x, y in alike)  # which spares a million plain pairs a closer look
+    quantised = [pair for pair in chain(tensors if has_codes else (), decoded) if pair.is_quantised]
+    if quantised:
+        of_weights = {**drifts, **of_decoded}
+        by_layer, by_kind = errors_by_layer(quantised, of_weights), errors_by_kind(quantised, of_weights)
+    else:
+        by_layer, by_kind = errors_by_layer(learned, drifts) if rel_l2 else (), ()
+    findings = [*pairs.findings, *mismatches, *_findings(plain, pairs, len(reshaped), drifts, allowance)]
+    moved = [pair.name for pair in decoded if not pair.allowed]
+    if moved and all(pair.allowed for pair in tensors):
+        problem = f"The stored tensors are within the bounds, but once decoded {listed(moved)} moved further"
+        findings.append(VALUES_DIFFER.finding(problem, None, advice=OVER_THE_BOUND))
     return DiffReport(
         a=name_of(a),
         b=name_of(b),
         allowance=allowance,
-        tensors=ranked(tensors),
+        tensors=_ranked(tensors),
         rel_l2=rel_l2 if learned else None,
         cosine=cosine,
-        by_layer=errors_by_layer(learned, drifts) if rel_l2 else (),
+        decoded=decoded,
+        by_layer=by_layer,
+        by_kind=by_kind,
         reshaped=reshaped,
         only_in_a=pairs.only_in_a,
         only_in_b=pairs.only_in_b,
         prefixes=pairs.prefixes,
         skipped=tuple(pairs.skipped),
-        findings=(*pairs.findings, *mismatches, *_findings(plain, pairs, len(reshaped), drifts, allowance)),
+        findings=tuple(findings),
         not_checked=tuple(pairs.not_checked),
         npu=reader.npu_report(),
     )
@@ -75,7 +94,7 @@ def _without_healthy_inf(pairs: Sequence[Pair], drifts: dict[str, Drift], reader
     return unmarked
 
 
-def _idle_masks(unchanged: Sequence[Tensor], drifts: dict[str, Drift], reader: Reader) -> set[Tensor]:
+def _unchanged_masks(unchanged: Sequence[Tensor], drifts: dict[str, Drift], reader: Reader) -> set[Tensor]:
     """Gives the masks that have not changed, whose values would swamp the norm of the weights."""
     large = [tensor for tensor in unchanged if _norm(drifts[tensor.name]) >= masks.SMALLEST_FILL]
     named = (unchanged[place] for place in roles.places_of_named_masks(unchanged))
@@ -114,7 +133,7 @@ def _findings(
         yield SHARED_INF.finding(f"Both sides have Inf in {listed(names)}", None)
 
 
-def result_of(a: Tensor, b: Tensor, drift: Drift, allowance: Allowance) -> TensorDiff:
+def _result_of(a: Tensor, b: Tensor, drift: Drift, allowance: Allowance) -> TensorDiff:
     changed, beyond, marks, _ = drift.counts
     max_abs, rel_l2, cosine = finish_drift(drift)
     bounds_values = allowance.max_rel_l2 is None or (allowance.rtol, allowance.atol) != (None, None)
@@ -133,7 +152,7 @@ def result_of(a: Tensor, b: Tensor, drift: Drift, allowance: Allowance) -> Tenso
     )
 
 
-def ranked(pairs: Iterable[TensorDiff]) -> tuple[TensorDiff, ...]:
+def _ranked(pairs: Iterable[TensorDiff]) -> tuple[TensorDiff, ...]:
     """Sorts the worst first: those that are not allowed, then by distance with NaN on top, then by changes.
 
     A stable sort for each key, from the last to the first, is several times as fast as one sort by tuples.

@@ -15,7 +15,9 @@ from tensorcheck.words import listed
 CONTAINERS = "state_dict.", "model_state_dict.", "app.model.", "model.", "net."
 
 
-def beside(checkpoint: Checkpoint, model: Checkpoint, selection: Selection) -> tuple[Reference, list[NotChecked]]:
+def pair_with_reference(
+    checkpoint: Checkpoint, model: Checkpoint, selection: Selection
+) -> tuple[Reference, list[NotChecked]]:
     """Pairs a checkpoint with its reference `model`, and lists what could not be compared."""
     ours, theirs = (side.but(tensors=side.quantised.applied_to(side.tensors)) for side in (checkpoint, model))
     spare = sorted(model.spare_state(checkpoint.tensors.values()))

@@ -38,9 +38,11 @@ class References:
     """Finds each checkpoint's counterparts. Of several references, each is for the paths that end like its own."""
 
     def __init__(self, policy: Policy, selection: Selection) -> None:
-        self.selection, self.models = selection, {} if policy.like is None else _load_models(policy.like)
+        self.selection = selection
+        self.models = {} if policy.like is None else _load_models(policy.like)
         self.unused = {place: model.path for place, model in self.models.items()}
-        self.base, self.has_met_an_adapter = None if policy.base is None else _load_base(policy.base), False
+        self.base = None if policy.base is None else _load_base(policy.base)
+        self.has_met_an_adapter = False
 
     def of(self, checkpoint: Checkpoint) -> Counterparts:
         self.has_met_an_adapter |= self.base is not None and any(map(roles.is_lora, checkpoint.tensors.values()))
@@ -49,12 +51,13 @@ class References:
             return Counterparts(None, self.base, (model,))
         if not model:
             return Counterparts(None, self.base)
-        from tensorcheck.commands.scan.likeness import beside  # which only `--like` needs
+        from tensorcheck.commands.scan.likeness import pair_with_reference  # which only `--like` needs
 
-        reference, gaps = beside(checkpoint, model, self.selection)
+        reference, gaps = pair_with_reference(checkpoint, model, self.selection)
         return Counterparts(reference, self.base, tuple(gaps))
 
     def _choose(self, checkpoint: Checkpoint) -> Checkpoint | NotChecked:
+        """Picks the reference whose path ends most like the checkpoint's, or else the only one, or says why none."""
         group, path = checkpoint.group, checkpoint.path
         place = _place(group) if group else ("model",)
         fitting = [known for known in self.models if place[-len(known) :] == known]
@@ -104,7 +107,8 @@ class References:
 
 
 def _load_models(path: str) -> dict[Place, Checkpoint]:
-    named, (groups, gaps), models = locate(path), find_weights([path]), {}
+    named, models = locate(path), {}
+    groups, gaps = find_weights([path])
     problems = [gap.reason for gap in gaps if gap.blocking]
     top = _parts(top_of(named, groups).path)
     for group, model in zip(groups, load(groups, Selection()), strict=True):

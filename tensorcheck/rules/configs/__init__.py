@@ -8,12 +8,13 @@ from tensorcheck.records.documents import Compared
 from tensorcheck.rules.configs import attention, counts, diffusion, mlps, tables, twins
 from tensorcheck.rules.configs.fit import CONFIG_MISMATCH, WIDTHS, Fit
 from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
+from tensorcheck.rules.loras import PEFT_PREFIX
 from tensorcheck.rules.names import OF_TRAINERS, wrapped_in
 from tensorcheck.words import spelled
 
 TITLE = "Weights and their config"
 
-WRAPPERS = "base_model.model.", ".base_layer.", *OF_TRAINERS  # `wrapper-prefix` has those that `repair` strips
+WRAPPERS = PEFT_PREFIX, ".base_layer.", *OF_TRAINERS  # `wrapper-prefix` has those that `repair` strips
 UNWRAP = (
     "The loader will not match these names, and will leave those weights random. Merge the adapter or take the model "
     "out of its wrapper, and save it again."
@@ -33,7 +34,7 @@ def config_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Compare
         return
     fit = Fit(checkpoint)
     findings = list(counts.layers(fit)) or [*counts.lists_of_layers(fit), *counts.uncounted_layers(fit)][:1]
-    counts.adopt_the_rest(fit)
+    counts.assign_the_rest(fit)
     findings += (*_sizes_of_another_type(fit), *counts.experts(fit), *_quantisation(fit), *_mel_bins(fit))
     if fit.has_shapes:
         findings += _shapes(fit)

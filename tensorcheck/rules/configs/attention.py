@@ -104,6 +104,7 @@ def _inputs(fit: Fit, section: ConfigSection, matrices: Matrices) -> Iterator[Fi
 def _axis(
     fit: Fit, what: str, size: StatedSize, matrices: list[Tensor], axis: int, lengths: list[int]
 ) -> Iterator[Finding]:
+    """Reports a misfit unless some matrix has one of the lengths along the axis."""
     if matrices:
         fit.compared.append(what)
         if not any(matrix.shape[axis] in lengths for matrix in matrices):

@@ -22,7 +22,6 @@ NAMED_STACKS = {
     "up_block_types": "up_blocks",
     "depths": "",
 }
-MAX_DEPTH = 3
 EXTRA_LAYERS = (
     "num_nextn_predict_layers",
     "mtp_num_layers",
@@ -92,7 +91,7 @@ def layers(fit: Fit) -> Iterator[Finding]:
             yield fit.mismatch(count.size, "the weights have no numbered layers")
 
 
-def adopt_the_rest(fit: Fit) -> None:
+def assign_the_rest(fit: Fit) -> None:
     """Gives a config with one section the stacks of its width, if no count has led to any."""
     section = fit.sections[0]
     if len(fit.sections) == 1 and not section.stacks:
@@ -152,10 +151,10 @@ def uncounted_layers(fit: Fit) -> Iterator[Finding]:
     for stack in fit.stacks:
         if stack in counted or stack.values < LARGE_SHARE * total or len(stack.members) < 2:
             continue
-        rest = _described(stack, "layer")
+        rest, is_unbroken = _described(stack, "layer"), len(stack.members) == stack.length
         if _has_a_gap(stack):
             yield fit.checkpoint.finding(CONFIG_MISMATCH, f"One layer is missing: {rest}")
-        elif len(stack.members) == stack.length not in (*counts, *own_stages) and "resnets" not in stack.name:
+        elif is_unbroken and stack.length not in (*counts, *own_stages) and "resnets" not in stack.name:
             yield from (fit.mismatch(size, rest) for length, size in counts.items() if length == stack.length + 1)
 
 

@@ -19,6 +19,7 @@ TEXT_WIDTHS = "hidden_size", "d_model"
 
 
 def channels(fit: Fit) -> Iterator[Finding]:
+    """Holds the first and last layers, the blocks' widths and the text's inputs to the config."""
     section = fit.sections[0]
     if "_class_name" not in fit.config:
         return

@@ -98,9 +98,14 @@ def _ups(fit: Fit, width: StatedSize, widths: list[int], matrices: Matrices, inn
     """Holds the matrices that widen to those that narrow."""
     has_a_gate = any("gate" in name for name in matrices)
     for name, tensors in matrices.items():
-        times = (2,) if FUSED.fullmatch(name) else () if not UP.fullmatch(name) else (1,) if has_a_gate else (1, 2)
-        shapes = [(n * inner, own) for inner in inners for n in times for own in widths]
+        if FUSED.fullmatch(name):
+            factors = [2]
+        elif UP.fullmatch(name):
+            factors = [1] if has_a_gate else [1, 2]  # it may hold the gate too
+        else:
+            continue
+        shapes = [(factor * inner, own) for inner in inners for factor in factors for own in widths]
         if len(tensors[0].shape) == 3:  # experts may be stored either way round
             shapes += [shape[::-1] for shape in shapes]
-        if shapes and not any(tensor.shape[-2:] in shapes for tensor in tensors):
+        if not any(tensor.shape[-2:] in shapes for tensor in tensors):
             yield fit.misfit(width, tensors[0], f"the shape {list(shapes[0])}")
