@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
+from tensorcheck.checkpoints.documents import is_legacy_keras
 from tensorcheck.checkpoints.match import Matching, match
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.encodings.views import Derived
@@ -35,13 +36,15 @@ def align(a: Checkpoint, b: Checkpoint, renames: Sequence[tuple[str, str]] = ())
     a, b = _without_spare_state(a, b, gaps), _without_spare_state(b, a, gaps)
     if a.is_gguf != b.is_gguf and a.tensors and b.tensors:
         a, b = _converted(a, b, skipped, gaps) if b.is_gguf else _converted(b, a, skipped, gaps)[::-1]
+    if not renames and is_legacy_keras(a) and is_legacy_keras(b):
+        b = _with_the_layer_names_of(a, b)
     matching = match(list(a.tensors), list(b.tensors), renames)
     if a.quantised.undecoded or b.quantised.undecoded:
         matching = _without_the_undecoded(a, b, matching, skipped)
     if a.quantised.weights or b.quantised.weights:
         a, b = (
-            _with_conv_1d_turned(a, b, matching.pairs),
-            _with_conv_1d_turned(b, a, {y: x for x, y in matching.pairs.items()}),
+            _with_conv_1d_transposed(a, b, matching.pairs),
+            _with_conv_1d_transposed(b, a, {y: x for x, y in matching.pairs.items()}),
         )
     return Alignment(a, b, matching, skipped, gaps)
 
@@ -53,6 +56,7 @@ def skipped_gaps(skipped: Mapping[str, str], path: str | None) -> Iterator[NotCh
 
 
 def _without_spare_state(side: Checkpoint, other: Checkpoint, gaps: list[NotChecked]) -> Checkpoint:
+    """Leaves out the training state and the calibration that only this side has, and notes that in `gaps`."""
     is_calibrated = bool(side.quantised.weights) and (other.is_gguf or not other.quantised.of_activations)
     spare = side.spare_state(other.tensors.values()) | (side.quantised.of_activations if is_calibrated else set())
     if not spare:
@@ -67,6 +71,7 @@ def _without_spare_state(side: Checkpoint, other: Checkpoint, gaps: list[NotChec
 def _converted(
     original: Checkpoint, gguf: Checkpoint, skipped: dict[str, str], gaps: list[NotChecked]
 ) -> tuple[Checkpoint, Checkpoint]:
+    """Gives both with their tensors as llama.cpp's converter would pair them, and notes those that it cannot."""
     from tensorcheck.checkpoints.conversion import convert  # which imports NumPy
 
     if not (found := convert(original, gguf)):
@@ -76,6 +81,16 @@ def _converted(
         reason = f"{counted(len(found.dropped), 'tensor')} that llama.cpp leaves out of it, such as {found.dropped[0]}"
         gaps.append(NotChecked(path=gguf.path, reason=reason, blocking=False))
     return original.but(tensors=found.original), gguf.but(tensors=found.converted)
+
+
+def _with_the_layer_names_of(a: Checkpoint, b: Checkpoint) -> Checkpoint:
+    """Lists the weights of the Keras model `b` under the names of `a`, if the two have weights in the same places."""
+    from tensorcheck.checkpoints.documents.keras import names_by_place
+
+    of_a, of_b = names_by_place(a), names_by_place(b)
+    if not of_a or of_a.keys() != of_b.keys():
+        return b
+    return b.but(tensors={of_a[place]: b.tensors[name] for place, name in of_b.items()})
 
 
 def _without_the_undecoded(a: Checkpoint, b: Checkpoint, matching: Matching, skipped: dict[str, str]) -> Matching:
@@ -108,7 +123,7 @@ def _layer_of(name: str) -> str:
     return name.rsplit(".", 1)[0].removesuffix(".weight")
 
 
-def _with_conv_1d_turned(side: Checkpoint, other: Checkpoint, pairs: Mapping[str, str]) -> Checkpoint:
+def _with_conv_1d_transposed(side: Checkpoint, other: Checkpoint, pairs: Mapping[str, str]) -> Checkpoint:
     """Transposes GPT-2's layers if the other side's quantiser has. Shapes decide, as other models share the names."""
     named = ((x, side.tensors[x], other.tensors[y]) for x, y in pairs.items() if CONV_1D.search(x))
     plain = {
@@ -116,8 +131,8 @@ def _with_conv_1d_turned(side: Checkpoint, other: Checkpoint, pairs: Mapping[str
     }
     if not any(x.shape != y.shape == x.shape[::-1] for x, y in plain.values()):
         return side
-    turned = {name: Derived(x.transposed(), is_of_a_transpose=True).view(x.name) for name, (x, _) in plain.items()}
-    return side.but(tensors={**side.tensors, **turned})
+    transposed = {name: Derived(x.transposed(), is_of_a_transpose=True).view(x.name) for name, (x, _) in plain.items()}
+    return side.but(tensors={**side.tensors, **transposed})
 
 
 def stored_tensors(weight: Tensor) -> Iterator[Tensor]:

@@ -15,7 +15,9 @@ from tensorcheck.words import listed
 CONTAINERS = "state_dict.", "model_state_dict.", "app.model.", "model.", "net."
 
 
-def beside(checkpoint: Checkpoint, model: Checkpoint, selection: Selection) -> tuple[Reference, list[NotChecked]]:
+def pair_with_reference(
+    checkpoint: Checkpoint, model: Checkpoint, selection: Selection
+) -> tuple[Reference, list[NotChecked]]:
     """Pairs a checkpoint with its reference `model`, and lists what could not be compared."""
     ours, theirs = (side.but(tensors=side.quantised.applied_to(side.tensors)) for side in (checkpoint, model))
     spare = sorted(model.spare_state(checkpoint.tensors.values()))
@@ -56,7 +58,7 @@ def _container(checkpoint: Checkpoint, names: Collection[str]) -> str:
 def _wanted(checkpoint: Checkpoint, model: Checkpoint) -> list[Kind]:
     """Gives the documents that it must have too. A trainer's save, a named file and a live model may lack them."""
     group = checkpoint.group
-    if not group or not checkpoint.is_whole:
+    if not group or not checkpoint.is_whole or model.documents.graph.library:  # Keras also saves weights alone
         return []
     if checkpoint.is_gguf:  # whose preprocessor is in the projector's file
         return [kind for kind in model.documents.kinds if kind != "preprocessor"]
