@@ -68,6 +68,7 @@ class Header:
     tensors: list[Tensor] = field(default_factory=list)  # in the order of their data
     metadata: dict[str, str] = field(default_factory=dict)
     tokens: Sequence[bytes] = ()  # of a tokenizer that it holds
+    merges: Sequence[bytes] = ()
     flaws: list[Flaw] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     companions: list[Source] = field(default_factory=list)  # other files that hold its tensors' values or names

@@ -18,7 +18,7 @@ PLAIN_TYPES = {0: d.F32, 1: d.F16, 24: d.I8, 25: d.I16, 26: d.I32, 27: d.I64, 28
 NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # `struct` codes of metadata
 U32, STRING, ARRAY = 4, 8, 9
 ALIGNMENT, DEFAULT_ALIGNMENT = "general.alignment", 32
-TOKENS = "tokenizer.ggml.tokens"
+TOKENS, MERGES = "tokenizer.ggml.tokens", "tokenizer.ggml.merges"
 READ_BYTES = 1 << 20
 MAX_LISTED = 256  # numbers of an array that are kept in the metadata
 MAX_ARRAY_DEPTH = 8
@@ -43,7 +43,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         return Header(flaws=[Flaw("truncated", f"The file ends after {file.size:,} bytes, inside its header")])
     except ValueError as error:
         return Header(flaws=[damage(f"The header is damaged near byte {parser.position:,}: {error}")])
-    header = Header(metadata=parser.metadata, tokens=parser.tokens)
+    header = Header(metadata=parser.metadata, tokens=parser.kept[TOKENS], merges=parser.kept[MERGES])
     _place(header, file, sorted(described, key=lambda tensor: tensor.offset), parser.position, parser.alignment)
     if _is_for_llama_cpp(parser.metadata) and not header.flaws:
         header.flaws += _llama_cpp_refusals(described, parser.nested_keys)
@@ -127,7 +127,7 @@ class _HeaderParser:
         self.data, self.start, self.position = b"", 0, 0  # some of its bytes, where those start, and the next to take
         self.items, self.alignment = 0, DEFAULT_ALIGNMENT
         self.metadata: dict[str, str] = {}
-        self.tokens: list[bytes] = []
+        self.kept: dict[str, list[bytes]] = {TOKENS: [], MERGES: []}  # arrays of strings, by their keys
         self.nested_keys: list[str] = []  # of arrays of arrays
 
     def header(self) -> list[_Description]:
@@ -170,7 +170,7 @@ class _HeaderParser:
         if kind in NUMBERS:
             self.position += count * struct.calcsize(NUMBERS[kind])
         elif kind == STRING:
-            self.strings(count, self.tokens if key == TOKENS else None)
+            self.strings(count, self.kept.get(key))
         elif kind == ARRAY:
             self.count(12 * count, 16 * count)
             if not depth:

@@ -15,7 +15,7 @@ from tensorcheck.libraries.protocol import note_progress
 # These take all their settings from a chunk's shape and dtype, or from their first values.
 FILTERS = h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_SZIP, h5z.FILTER_LZF
 NOT_NUMBERS = h5t.STRING, h5t.REFERENCE, h5t.TIME
-METADATA = "keras_version", "backend"
+METADATA = "keras_version", "backend", "model_config"
 MAX_NESTING = 200
 
 Record = dict[str, Any]  # with the fields of `formats.hdf5.Dataset`

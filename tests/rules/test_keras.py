@@ -12,7 +12,7 @@ import tensorcheck
 from tensorcheck.formats.lambdas import fingerprint
 from tests.files import alarms
 
-SUFFIXES = ["keras"]
+SUFFIXES = ["keras", "h5"]
 
 
 @pytest.fixture(scope="module")

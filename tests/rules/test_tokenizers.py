@@ -149,6 +149,7 @@ def test_a_sentencepiece_model_with_other_scores_or_another_normalizer(tmp_path)
         ({"add_bos_token": False}, ["add_bos_token"]),
         ({"add_eos_token": False}, ["add_eos_token"]),
         ({"bos_token_id": 1}, ["the id of bos_token"]),
+        ({"merges": ["e h"]}, ["merge 1"]),
     ],
 )
 def test_gguf_against_its_source(base, tmp_path, changes, expected):

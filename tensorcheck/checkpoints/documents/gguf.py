@@ -1,14 +1,14 @@
 """Translates a GGUF file's metadata, which is its config and its tokenizer, into transformers' terms."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import count
 from typing import Any
 
 from tensorcheck.checkpoints.documents.settings import settings_of
 from tensorcheck.formats.base import Header
 from tensorcheck.patterns import regex
-from tensorcheck.records.documents import Documents, Splitting, Template, TokenId, Tokenizer
+from tensorcheck.records.documents import Documents, Merges, Splitting, Template, TokenId, Tokenizer
 
 KEYS = {  # each with the key of a config that means the same
     "block_count": "num_hidden_layers",
@@ -102,7 +102,7 @@ def _value(text: str) -> Any:
 
 def _tokenizer(path: str, header: Header) -> Tokenizer | None:
     """Gives the vocabulary as it was before the converter padded it and respelled WordPiece's tokens."""
-    words = [token.decode(errors="replace") for token in header.tokens]
+    words = _decoded(header.tokens)
     ids = dict(zip(words, count()))
     for word in list(filter(PADDING.fullmatch, ids)):
         del ids[word]
@@ -129,7 +129,12 @@ def _splitting(header: Header) -> Splitting:
             options[f"{prefix}the id of {role}_token"] = stated(f"{role}_token_id")
     if kind != "gpt2":
         options["add_prefix_space"] = stated("add_space_prefix", kind == "llama" or None)
-    return Splitting(options={key: value for key, value in options.items() if value is not None})
+    merges = Merges(header.merges, _decoded) if kind == "gpt2" else None
+    return Splitting(options={key: value for key, value in options.items() if value is not None}, merges=merges)
+
+
+def _decoded(texts: Sequence[bytes]) -> list[str]:
+    return [text.decode(errors="replace") for text in texts]
 
 
 def _as_a_wordpiece(word: str) -> str:
