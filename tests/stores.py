@@ -23,6 +23,7 @@ def store(tmp_path_factory):
     save(top / "large/model.safetensors", {"a.weight": large, "b.weight": weights((33, 7), "BF16")})
     small = {f"{i}.bias": weights(50, seed=i) for i in range(4)}  # which are read as one
     save(top / "small/model.safetensors", small | {"2.bias": planted(small["2.bias"], 7, np.inf)})
+    (top / "small/tokenizer.json").write_text('{"model": {"vocab"')  # beside no config
     save(top / "dead/model.safetensors", {"lm_head.weight": planted(table, slice(100, 140), 0)})
     save(top / "hole/model.safetensors", {"a.weight": planted(matrix.ravel(), slice(950, 30050), 0).reshape(300, 200)})
     save_shards(top / "shards", [{f"{i}.weight": weights((8, 8), seed=i)} for i in range(3)])[1].unlink()

@@ -102,7 +102,7 @@ def _pause(look: float) -> float:
 
 def _follow(follower: command.Follower, scanner: Scanner, tell: Writer) -> TimelineReport:
     """Tells of each save as it is judged, until one is bad or the user interrupts."""
-    scanner.reader.meter.progress = None
+    scanner.reader.counter.progress = None
     tell([text.watching(follower.run, os.path.isdir(follower.run))])
     report, took = None, 0.0
     try:

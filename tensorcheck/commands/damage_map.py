@@ -69,7 +69,7 @@ def map_damage(tensor: Tensor, findings: Sequence[Finding], reader: Reader) -> t
         return _GradedTile(top // height, left // width, cells, *_first_bad(grades, tile.first, frame.inner))
 
     cells = np.zeros((groups(rows, height), groups(frame.inner, width)), np.uint8)
-    reader.meter.total += tensor.size
+    reader.counter.total += tensor.size
     sides = reader.in_row_order(tensor)
     total, earliest = 0, list[tuple[int, int]]()
     tiles = plan.cut(sides, frame, plan.room(sides), most_slots=plan.room(sides))

@@ -149,7 +149,7 @@ class _NormReader:
         self.findings: list[Finding] = []
 
     def read(self, tensors: Sequence[Tensor]) -> None:
-        self.reader.meter.total = sum(tensor.size for tensor in tensors)
+        self.reader.counter.total = sum(tensor.size for tensor in tensors)
         finished = self.joined(self.reader.map(self.compute, chain.from_iterable(map(self.cut, tensors))))
         for tensor in tensors:
             self.record(tensor, finished)

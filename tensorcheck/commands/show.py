@@ -67,11 +67,11 @@ def _judged_alone(part: Checkpoint, tensor: Tensor, stored: Tensor, reader: Read
     alone = part.but(files=[file], state=())
     if tensor is stored and tensor.name in part.quantised.weights:
         alone = alone.but(quantised=QuantisedWeights())
-    measurer = Measurer(replace(reader, meter=ByteCounter()), Cache(None), Selection(), Wanted(token_tables, {}))
+    measurer = Measurer(replace(reader, counter=ByteCounter()), Cache(None), Selection(), Wanted(token_tables, {}))
     ((_, statistics),) = measurer.measure([alone], file.version.is_remote)
     if failure := statistics.files[0].failure:
         raise ReadError(failure).at(file.path)
-    reader.meter.advance(tensor.size)
+    reader.counter.advance(tensor.size)
     return judge(alone, statistics, Policy(), Counterparts())
 
 
@@ -84,7 +84,7 @@ def _close_up(model: Combined, tensor: Tensor, reader: Reader) -> CloseUp:
         if own.extents is tensor.extents and own.encoding is tensor.encoding
     )
     stored = own.encoding.stored["codes"] if isinstance(own.encoding, Matrix) else own
-    path, reader.meter.total = own.path or "", 2 * tensor.size
+    path, reader.counter.total = own.path or "", 2 * tensor.size
     report = _judged_alone(part, own, stored, reader)
     findings = [
         replace(finding, tensor=tensor.name) if finding.tensor == own.name else finding

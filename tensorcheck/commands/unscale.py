@@ -60,7 +60,7 @@ def unscale(source: str, target: str, scale: float, reader: Reader) -> UnscaleRe
     if inputs.is_sound:
         output = UnscaleOutput(source, target, inputs)
         _check(inputs.readable, reader.device)
-        reader.meter.total = sum(tensor.size for tensor in inputs.readable)
+        reader.counter.total = sum(tensor.size for tensor in inputs.readable)
         with suppress(Abandoned), output.opened() as create:
             for file in inputs.files:
                 with create(file.path) as out:

@@ -213,7 +213,7 @@ class Hasher:
                 hashings = [hashing for hashing in lacking if lacking[hashing]]
                 reads.append(FileRead(own, _tiles(own.version, spans), hashings={own.version: hashings}))
                 size += sum(map(len, spans))
-        reader.meter.total += size
+        reader.counter.total += size
         reader = replace(reader, device=Cpu())
         if size <= plan.JOB_BYTES and all(own.expected.location.is_local for own in files):
             reader = replace(reader, threads=0, cluster=None)

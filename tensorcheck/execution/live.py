@@ -17,7 +17,7 @@ from tensorcheck.storage.arrays import Memory
 
 def measure_arrays(tensors: list[Tensor], reader: Reader, choice: devices.Choice, wanted: Wanted) -> Statistics:
     unread = FileStatistics(None, sum(tensor.size for tensor in tensors), tensors)
-    reader.meter.total += unread.size
+    reader.counter.total += unread.size
     if not wanted.values:
         return Statistics([unread])
     rows = _rows(tensors, reader, choice, set(wanted.row_norms(tensors)))
@@ -33,7 +33,7 @@ def _rows(
 
     def read(some: list[Tensor], apart: set[Tensor], gpu: int | None, is_on_gpu: bool) -> dict[Tensor, PackedRows]:
         threads = 0 if is_on_gpu else reader.threads  # there is nothing for the host to feed
-        there = Reader(chosen.get(gpu, reader.device), threads, reader.meter)
+        there = Reader(chosen.get(gpu, reader.device), threads, reader.counter)
         size, planned = summaries.task_bytes(there.device, some[0].as_stored()), summaries.by_dtype(some)
         results = there.run(summaries.summarise, summaries.tiles_of(planned, size, apart), size)
         return dict(rows_of(there, planned, results, apart))

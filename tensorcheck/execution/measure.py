@@ -93,7 +93,7 @@ class Measurer:
         for path in paths:
             with suppress(OSError, ValueError):  # opening it will say why
                 version = LocalVersion(path, system.status_of(path))
-                self.reader.meter.total += version.size
+                self.reader.counter.total += version.size
                 self.unplanned += version.size
                 key = hash(version.identity)
                 if key in met[key % BUCKETS]:
@@ -112,10 +112,10 @@ class Measurer:
                 results_of_files = chain([results], (later for _, later in stream))
                 model, *state = (self._statistics(plan, results_of_files) for plan in plans)
                 yield plans[0].checkpoint, model._replace(state=state)
-        reader.meter.total -= self.unplanned
+        reader.counter.total -= self.unplanned
         if self.unplanned:
             self.unplanned = 0
-            reader.meter.advance(0)
+            reader.counter.advance(0)
 
     def hash(self, checkpoint: Checkpoint) -> Statistics:
         """Hashes files that belong to no checkpoint, and of which something is expected."""
@@ -137,7 +137,7 @@ class Measurer:
     def _plan(self, checkpoint: Checkpoint) -> _CheckpointPlan:
         claimed = min(checkpoint.size, self.unplanned)
         self.unplanned -= claimed
-        self.reader.meter.total += checkpoint.size - claimed
+        self.reader.counter.total += checkpoint.size - claimed
         plan = _CheckpointPlan(checkpoint, [])
         for file in checkpoint.files:
             entry, with_rows, must_read = CacheEntry(), set[Tensor](), False
@@ -150,7 +150,7 @@ class Measurer:
         return plan
 
     def _statistics(self, plan: _CheckpointPlan, results_of_files: Iterator[summaries.Results]) -> Statistics:
-        meter, companions = self.reader.meter, plan.checkpoint.companions
+        meter, companions = self.reader.counter, plan.checkpoint.companions
         done_after = meter.done + plan.checkpoint.size
         files = [self._of_a_file(own, next(results_of_files)) for own in plan.files]
         if companions:

@@ -50,7 +50,7 @@ class Reader:
 
     device: Device
     threads: int  # with 0, the caller does the work
-    meter: ByteCounter = field(default_factory=ByteCounter)
+    counter: ByteCounter = field(default_factory=ByteCounter)
     cluster: Pool | None = None
     is_remote: bool = False  # whether some of what it reads may lie at URLs
     pieces: Pieces = field(default_factory=lambda: defaultdict(list))
@@ -68,7 +68,7 @@ class Reader:
         under_way: deque[tuple[FileRead[Key], WorkItem]] = deque()
 
         def jobs() -> Iterator[Job]:
-            for job in plan.deal(reads, lambda dealt: pool.job_bytes(job_bytes, self.meter.total - dealt)):
+            for job in plan.deal(reads, lambda dealt: pool.job_bytes(job_bytes, self.counter.total - dealt)):
                 under_way.extend(job)
                 yield [item for _, item in job]
 
@@ -161,7 +161,7 @@ class Reader:
             self._keep(pieces)
             for hashing, more in hashes.items():
                 self.hashes[hashing] |= more
-            self.meter.advance(sum([tile.size for tile in item.tiles]))
+            self.counter.advance(sum([tile.size for tile in item.tiles]))
             yield from zip(item.tiles, results, strict=True)
 
     def _keep(self, pieces: Pieces) -> None:
@@ -198,15 +198,15 @@ def reading(
     gpu: int | None = None,
 ) -> Iterator[Reader]:
     """Gives a reader for these paths, and for arrays on `gpu`, with its device chosen and its cluster reached."""
-    count, meter = thread_count(threads), ByteCounter(progress)
+    count, counter = thread_count(threads), ByteCounter(progress)
     try:
         if scheduler is None:
-            yield Reader(devices.select(choice, gpu, threads), count, meter, is_remote=any(map(is_url, paths)))
+            yield Reader(devices.select(choice, gpu, threads), count, counter, is_remote=any(map(is_url, paths)))
             return
         from tensorcheck.execution.cluster import Cluster
 
         with closing(Cluster(scheduler, paths)) as cluster:
-            yield Reader(devices.select_for_workers(choice), count, meter, cluster)
+            yield Reader(devices.select_for_workers(choice), count, counter, cluster)
     finally:
         for free in AFTER_A_JOB:
             free()

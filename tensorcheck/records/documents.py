@@ -33,6 +33,8 @@ class Splitting(NamedTuple):
     scores: Sequence[float] = ()  # of the tokens, by their ids
     is_generic: bool = False  # its class follows the steps
     is_rebuilt: bool = False
+    class_name: str | None = None  # that transformers would take, if it is a folder's
+    has_config: bool = False  # without which transformers guesses the class from the model
 
 
 @dataclass(frozen=True)

@@ -98,6 +98,8 @@ def _splitting_changes(first: Tokenizer, second: Tokenizer) -> Iterator[Change]:
     for key in {**a.traits, **b.traits, **a.options}:
         if values := _conflict(key, a, b, is_one_rebuilt):
             yield Change("setting", key, *values, "error")
+    if a.has_config and not b.has_config and b.class_name not in (None, a.class_name):
+        yield Change("setting", "the class in tokenizer_config.json", a.class_name, None, "error")
     if a.merges and b.merges and a.merges.data != b.merges.data:
         yield from _first_other_merge(a.merges, b.merges)
     if not (a.steps and b.steps) or ("model" in a.steps) != ("model" in b.steps):  # they are in different formats

@@ -237,3 +237,12 @@ def test_a_quiet_report_says_what_would_have_failed_it(tmp_path):
     a, b = (save(tmp_path / f"{seed}.safetensors", {"w": weights((4, 4), seed=seed)}) for seed in range(2))
     done = run("diff", a, b, "--ignore", "values-differ", "--quiet")
     assert (done.returncode, done.stdout) == (0, "suppressed: 1 values-differ (--ignore)\n")
+
+
+@pytest.mark.parametrize(("kept", "name", "rule"), [(20, "w", "truncated"), (None, "other", "tensors-differ")])
+def test_ignoring_why_nothing_was_compared_gives_no_pass(tmp_path, kept, name, rule):
+    a = save(tmp_path / "a.safetensors", {"w": weights(4), "v": weights(5)})
+    b = save(tmp_path / "b.safetensors", {name: weights(4), f"{name}2": weights(5)})
+    b.write_bytes(b.read_bytes()[:kept])
+    done = run("diff", a, b, "--ignore", rule)
+    assert (done.returncode, "no pair of tensors could be compared" in done.stderr) == (2, True)

@@ -43,6 +43,7 @@ def records(text):
 def test_the_store_has_its_faults(store, device):
     report = tensorcheck.scan(store, device=device)
     rules = {"not-safetensors", "truncated", "dead-rows", "zero-hole", "nan", "huge-value", "missing-shard"}
+    rules |= {"inf", "bad-config"}
     assert {finding.rule for finding in report.findings if finding.severity != "note"} == rules
     assert [f.index for f in report.findings if "large" in f.path] == [(4999, 7), (2600, 1)]
 
@@ -168,7 +169,7 @@ def test_a_log_keeps_no_results_in_memory(tmp_path):
         tracemalloc.start()
         with reading(paths, "cpu", 1, None) as reader:
             scanner = Scanner(reader, Cache(None), Selection(), Policy())
-            assert scanner.report(scanner.scan_paths(paths), is_whole=False).verdict == "fail"
+            assert scanner.report(scanner.scan_paths(paths), keeps_all=False).verdict == "fail"
         try:
             return tracemalloc.get_traced_memory()[1]
         finally:

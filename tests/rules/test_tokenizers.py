@@ -158,3 +158,13 @@ def test_gguf_against_its_source(base, tmp_path, changes, expected):
     own |= {"add_bos_token": True, "add_eos_token": True, "bos_token_id": 0} | changes
     metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
     assert errors(base, write_gguf(tmp_path / "model.gguf", {"w": weights(4)}, metadata=metadata)) == expected
+
+
+def test_a_lost_config_makes_the_loader_take_another_class(tmp_path):
+    old = with_weights(tmp_path / "old")
+    bpe().save(str(old / "tokenizer.json"))
+    (old / "config.json").write_text('{"model_type": "llama"}')
+    new = shutil.copytree(old, tmp_path / "new")
+    (old / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    assert ids(new) != ids(old)
+    assert errors(old, new) == ["the class in tokenizer_config.json"]

@@ -166,8 +166,6 @@ def _stops(ids: list[TokenId]) -> frozenset[int]:
 
 def _has_documents(folder: Location) -> bool:
     """Whether a folder may have documents. One listing spares two dozen calls in each folder of bare weights."""
-    if not folder.is_local and not folder.archive:
-        return False
     try:
         names = os.listdir(folder.path or os.curdir) if folder.is_local else folder.listing().files
         return any(name.endswith((".json", ".jinja", *VOCABULARIES)) for name in names)

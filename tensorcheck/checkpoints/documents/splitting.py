@@ -76,7 +76,17 @@ def splitting_of(
         if tokenizer.is_exact and f"{role}_token" in special:
             options[f"the id of {role}_token"] = tokenizer.id_of(special[f"{role}_token"])
     is_rebuilt = "backend" in config and not is_generic  # a key that version 5 began to write
-    return Splitting(steps, traits, options, vocabulary.merges, vocabulary.scores, is_generic, is_rebuilt)
+    return Splitting(
+        steps,
+        traits,
+        options,
+        vocabulary.merges,
+        vocabulary.scores,
+        is_generic,
+        is_rebuilt,
+        class_name,
+        bool(config),
+    )
 
 
 def _class_name(config: Mapping[str, Any], model_type: str) -> str:

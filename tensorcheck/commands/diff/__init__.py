@@ -12,6 +12,7 @@ from tensorcheck.commands.diff.results import report_of
 from tensorcheck.devices.workspace import Tolerance
 from tensorcheck.encodings.views import DerivedTensor
 from tensorcheck.execution.run import Reader
+from tensorcheck.records import NotChecked
 from tensorcheck.records.comparisons import Allowance, DiffReport, Renames
 from tensorcheck.records.tensors import Tensor
 
@@ -41,7 +42,11 @@ def diff(
         report = check_merge(x, y, adapter, allowance, selection, renames, reader)
     report = with_documents_compared(report, x, y, selection, reader)
     findings, suppressed = policy.judge(report.findings) if policy else (report.findings, ())
-    return replace(report, findings=findings, suppressed=suppressed)
+    report = replace(report, findings=findings, suppressed=suppressed)
+    if report.passed and not report.tensors and not report.decoded:  # the findings that say why are ignored
+        gap = NotChecked(path=None, reason="no pair of tensors could be compared", blocking=True)
+        return replace(report, not_checked=(*report.not_checked, gap))
+    return report
 
 
 def _compare_values(
@@ -53,7 +58,7 @@ def _compare_values(
         of_rewrites = sum(tensor.derived.error for tensor in (x, y) if isinstance(tensor, DerivedTensor))
         return allowance.atol or 0.0, (allowance.rtol or 0.0) + of_rewrites
 
-    if reader.meter.progress:
-        reader.meter.total = sum(x.size + y.size for x, y in (*pairs.comparable, *pairs.decoded))
+    if reader.counter.progress:
+        reader.counter.total = sum(x.size + y.size for x, y in (*pairs.comparable, *pairs.decoded))
     drifts, of_decoded = drifts_of(pairs.comparable, tolerance, reader), drifts_of(pairs.decoded, tolerance, reader)
     return report_of(a, b, pairs, drifts, allowance, reader, of_decoded=of_decoded)

@@ -26,7 +26,7 @@ class ComparedDocuments(NamedTuple):
 def with_documents_compared(
     report: DiffReport, a: Combined, b: Combined, selection: Selection, reader: Reader
 ) -> DiffReport:
-    compared = compare_documents(a, b, selection, reader)
+    compared = compare_documents(a, b, ("A", "B"), selection, reader)
     return replace(
         report,
         documents=tuple(dict.fromkeys(compared.kinds)),
@@ -36,7 +36,9 @@ def with_documents_compared(
     )
 
 
-def compare_documents(a: Combined, b: Combined, selection: Selection, reader: Reader) -> ComparedDocuments:
+def compare_documents(
+    a: Combined, b: Combined, names: tuple[str, str], selection: Selection, reader: Reader
+) -> ComparedDocuments:
     kinds, changes, findings, gaps = list[Kind](), list[Change](), list[Finding](), list[NotChecked]()
     for place, x, y in _parts(a, b, selection):
         for side, other in (x, y), (y, x):
@@ -48,7 +50,7 @@ def compare_documents(a: Combined, b: Combined, selection: Selection, reader: Re
                 gaps.append(NotChecked(path=side.path, reason=reason, blocking=False))
         if common := [kind for kind in x.documents.kinds if kind in y.documents.kinds]:
             kinds += common
-            own_changes, own_findings = _compare(x, y, reader)
+            own_changes, own_findings = _compare(x, y, names, reader)
             changes += (change._replace(place=place) for change in own_changes)
             findings += own_findings
     return ComparedDocuments(kinds, changes, findings, gaps)
@@ -65,11 +67,13 @@ def _parts(a: Combined, b: Combined, selection: Selection) -> Iterator[tuple[str
             yield place, x, y
 
 
-def _compare(a: Checkpoint, b: Checkpoint, reader: Reader) -> tuple[list[Change], list[Finding]]:
+def _compare(
+    a: Checkpoint, b: Checkpoint, names: tuple[str, str], reader: Reader
+) -> tuple[list[Change], list[Finding]]:
     from tensorcheck.rules.descriptions import Comparison  # which bare weights do without
 
     def statistics(tensor: Tensor) -> TensorReport | None:
         return measured(tensor, reader) if tensor.is_readable else None
 
     of_a, of_b = (list(side.quantised.applied_to(side.tensors).values()) for side in (a, b))
-    return Comparison(a.documents, b.documents, ("A", "B"), b.path, of_a, of_b, statistics).run("error")
+    return Comparison(a.documents, b.documents, names, b.path, of_a, of_b, statistics).run("error")

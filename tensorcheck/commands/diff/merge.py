@@ -79,7 +79,7 @@ def check_merge(
         cast = x.type_name != y.type_name and y.dtype in ARITHMETIC
         return (allowance.atol or 0.0) + cast * y.dtype.smallest, (allowance.rtol or 0.0) + cast * _rounding(x, y)
 
-    reader.meter.total = sum(x.size + y.size for x, y in pairs.comparable)
+    reader.counter.total = sum(x.size + y.size for x, y in pairs.comparable)
     drifts = drifts_of([pair for pair in pairs.comparable if pair[0].name not in adapter.changes], tolerance, reader)
     sums = {
         x.name: _total(_sums(*part, read, reader) for part in _parts(x, y, added.get(x.name), adapter.changes[x.name]))

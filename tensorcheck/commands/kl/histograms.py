@@ -47,7 +47,7 @@ def compare_histograms(
     findings = [_reshaped(x, y, is_gate) for x, y in pairs if x.shape != y.shape]
     pairs = [(x, y) for x, y in pairs if x.count or y.count]
     tally, step = Divergences(len(pairs)), MAX_COUNTS // bins
-    reader.meter.total = 2 * sum(x.size + y.size for x, y in pairs)
+    reader.counter.total = 2 * sum(x.size + y.size for x, y in pairs)
     for some in (pairs[first : first + step] for first in range(0, len(pairs), step)):
         counted = dict(_in_one_read([pair for pair in some if _are_worth_counting(pair, reader.device)], bins, reader))
         counted |= _in_two_reads([pair for pair in some if pair not in counted], bins, reader)
@@ -72,9 +72,9 @@ def _in_one_read(pairs: Sequence[Pair], bins: int, reader: Reader) -> Iterator[t
         if all(map(math.isfinite, own | others)):
             shared = _shared_bins(own, others, bins)
             yield (x, y), _Counted(p.histogram(shared), q.histogram(shared), [])
-            reader.meter.total -= x.size + y.size
+            reader.counter.total -= x.size + y.size
         else:
-            reader.meter.total += x.size + y.size
+            reader.counter.total += x.size + y.size
 
 
 class _Patterns(NamedTuple):

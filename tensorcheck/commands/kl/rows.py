@@ -54,7 +54,7 @@ def compare_rows(
         form: Comparison = "probs" if kind == "probs" else "logits"
         return compare(device, form, sides, tile.box.length, DIVERGENCE.itemsize, (0.0, 0.0))
 
-    reader.meter.total = sum(x.size + y.size for x, y in pairs)
+    reader.counter.total = sum(x.size + y.size for x, y in pairs)
     widest = plan.TILE_BYTES * max((groups(pair[0].shape[-1], plan.room(pair)) for pair in pairs), default=1)
     tiles = (tile for pair in pairs for tile in _cut(reader.in_row_order(*pair)))
     for name, results in groupby(reader.map(work, tiles, widest), lambda result: result[0].name):

@@ -50,11 +50,12 @@ def probe(model: Any, reference: Any, options: ProbeOptions, ignore: Sequence[st
         if isinstance(own, Combined):
             findings += _scan(own, reader, gaps)
         if len(saved) == 2:
-            compared = compare_documents(load_side(wanted), load_side(own), Selection(), reader)
+            names = "the reference", "this model"
+            compared = compare_documents(load_side(wanted), load_side(own), names, Selection(), reader)
             findings, gaps = findings + compared.findings, gaps + compared.gaps
         if saved:
             to_read = sum(side.size for side in saved) + saved[0].size * len(saved)  # the model runs more than once
-            reader.meter.total = reader.meter.done + to_read
+            reader.counter.total = reader.counter.done + to_read
         reports = list(_probe_parts(own, wanted, options, policy, reader, gaps))
         for side in saved:
             findings += crc_findings(reader.verify(side.readable))

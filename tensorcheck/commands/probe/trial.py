@@ -178,7 +178,7 @@ class Trial:
             load_live({"logits": side[..., :width].contiguous()}, Selection()).tensors["logits"]
             for side in (wanted, own)
         )
-        reader = replace(self.reader, meter=ByteCounter(), is_remote=False)
+        reader = replace(self.reader, counter=ByteCounter(), is_remote=False)
         return compare_rows([(x, y)], "logits", None, reader)[0].total()
 
     def _layers(self) -> Iterator[Layer]:

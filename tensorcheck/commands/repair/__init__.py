@@ -46,7 +46,7 @@ def repair(tree: InputTree, target: str, options: RepairOptions, reader: Reader)
     source = None if options.source is None else SourceFiles(options.source, tree)
     with draft_for(target) as draft, closing(Copier()) as copier:
         copy = Copy(tree, draft, copier, target)
-        copy.fill(reader.meter)
+        copy.fill(reader.counter)
         approximate = _mend(copy, source, options, reader)
         gaps = copy.gaps()
         copier.wait()

@@ -79,8 +79,8 @@ class SumLists:
     def _take_whole(self, twin: Location, path: str) -> None:
         fetched = self.copy.draft.scratch
         with errors_at(twin.path), twin.open() as file:
-            self.reader.meter.total += file.size
-            self.copy.copier.copy(file, fetched, self.reader.meter.advance)
+            self.reader.counter.total += file.size
+            self.copy.copier.copy(file, fetched, self.reader.counter.advance)
         if self._failures(path, fetched):
             os.unlink(fetched)
             return

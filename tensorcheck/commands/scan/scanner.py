@@ -48,7 +48,7 @@ class Scanner:
         self.companions: set[str | None] = set()  # files that were read by way of another
 
     def scan_paths(self, paths: Sequence[str]) -> Iterator[CheckpointReport]:
-        if self.wanted.values or self.reader.meter.progress:
+        if self.wanted.values or self.reader.counter.progress:
             self.measurer.expect(likely_files(paths, self.selection.skip_files))
         inventories = self.manifest.noting(find(paths, self.selection.skip_files))
         groups = self.references.with_absent_parts(paths, groups_of(inventories, self.gaps))

@@ -132,7 +132,7 @@ def test_rotation_is_no_fault_and_hides_no_blow_up(tmp_path, watch, order):
 
 def test_a_save_that_is_deleted_while_it_is_read(tmp_path, watch):
     old, _ = write_save(tmp_path, 10), write_save(tmp_path, 20)
-    watch.scanner.reader.meter.progress = lambda *_: shutil.rmtree(old, ignore_errors=True)
+    watch.scanner.reader.counter.progress = lambda *_: shutil.rmtree(old, ignore_errors=True)
     assert (watch.wait(20).verdict, watch.told) == ("pass", [(20, "pass")])
 
 
