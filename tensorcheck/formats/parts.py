@@ -8,6 +8,7 @@ from typing import IO, Any, TypeVar
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import OpenFile
 from tensorcheck.records.tensors import Codec, Extent, Member, Packing, Source
+from tensorcheck.streams import PositionedStream
 
 LOCAL_BUFFER, REMOTE_BUFFER = 8 << 10, 256 << 10
 REQUESTS = 16  # at once
@@ -74,7 +75,7 @@ class FilePart:
         return self.holding(data) if taken == self.size else None
 
     def stream(self) -> io.BufferedReader:
-        return io.BufferedReader(_Stream(self), self.buffer_bytes)
+        return io.BufferedReader(_PartStream(self), self.buffer_bytes)
 
     def read_each(self, spans: Sequence[range]) -> Iterator[bytes | bytearray]:
         """Reads small spans, which come in rising order. Neighbours share a request."""
@@ -114,28 +115,15 @@ def read_exactly(stream: IO[bytes], size: int) -> bytes:
     return data
 
 
-class _Stream(io.RawIOBase):
-    """A part as the standard library reads it."""
-
+class _PartStream(PositionedStream):
     def __init__(self, part: FilePart) -> None:
-        self.part, self.position = part, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self.position, self.part.size)[whence]
-        if position < 0:
-            raise OSError("an offset lies before the start of the file")
-        self.position = position
-        return position
+        super().__init__(part.size)
+        self.part = part
 
     def readinto(self, buffer: Any) -> int:
         if len(buffer) > limits.MAX_DIRECTORY_BYTES:  # nothing else is read in such a piece
             raise limits.beyond(limits.MAX_DIRECTORY_BYTES, "bytes in an archive's directory")
         data = self.part.read(self.position, len(buffer))
-        buffer[: len(data)], self.position = data, self.position + len(data)
+        buffer[: len(data)] = data
+        self.position += len(data)
         return len(data)

@@ -1,10 +1,11 @@
 """What passes between the program and a helper process: plain values, each after its length."""
 
 import faulthandler
-import io
 import marshal
 import sys
 from typing import IO, Any
+
+from tensorcheck.streams import PositionedStream
 
 PATIENCE = 10  # seconds for which a library may work on one item
 MAX_READ_BYTES = 16 << 20
@@ -27,21 +28,8 @@ def note_progress() -> None:
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
 
 
-class AskedStream(io.RawIOBase):
-    """The bytes that a helper was called with."""
-
-    def __init__(self, size: int) -> None:
-        self.size, self.position = size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
-        return self.position
+class AskedStream(PositionedStream):
+    """The bytes that a helper was called with, which it asks the program for."""
 
     def readall(self) -> bytes:
         return b"".join(iter(lambda: self._ask(MAX_READ_BYTES), b""))
@@ -52,7 +40,7 @@ class AskedStream(io.RawIOBase):
         return len(data)
 
     def _ask(self, size: int) -> bytes:
-        if not 0 <= self.position < self.size:
+        if self.position >= self.size:
             return b""
         faulthandler.cancel_dump_traceback_later()  # a server may take long
         send(sys.stdout.buffer, ("read", (self.position, min(size, MAX_READ_BYTES, self.size - self.position))))

@@ -17,6 +17,7 @@ from tensorcheck.records import Flaw
 from tensorcheck.storage.base import AFTER_A_JOB, File, FileVersion
 from tensorcheck.storage.files import LocalFile, LocalVersion
 from tensorcheck.storage.spool import TemporaryFile
+from tensorcheck.streams import PositionedStream
 
 FREE_BYTES, MAX_RATIO = 250_000_000, 100  # a file may inflate to so many bytes, plus so many times its own
 MAX_COPIES = 3  # at once, which is as many models as a command compares
@@ -33,7 +34,7 @@ _lock = threading.RLock()
 
 
 class Inflated(FileVersion):
-    """It holds no copy, so a store's archives do not pile up on the disk. One that was dropped is made again."""
+    """The plain form of a compressed file. Only the latest copies are kept, and one that was dropped is made again."""
 
     def __init__(self, packed: FileVersion, most: int) -> None:
         """Raises LimitError if it has over `most` bytes. If it has a `flaw`, it ends where that was met."""
@@ -91,8 +92,8 @@ def _inflate(packed: FileVersion, most: int) -> _Copy:
 
 
 def _write_inflated(file: File, copy: TemporaryFile, most: int) -> Flaw | None:
-    """A second thread writes each piece while the next is inflated."""
-    raw, size = _Stream(file), 0
+    """Fills the copy as far as the file is sound. A second thread writes each piece while the next is inflated."""
+    raw, size = _FileStream(file), 0
     packed = io.BufferedReader(raw, REMOTE_STEP if file.version.is_remote else STEP)
     plain, damage = inflating(bytes(file.read(0, 8)), packed)
     written: Future[int] | None = None
@@ -115,15 +116,13 @@ def _write_inflated(file: File, copy: TemporaryFile, most: int) -> Flaw | None:
     return None
 
 
-class _Stream(io.RawIOBase):
+class _FileStream(PositionedStream):
     def __init__(self, file: File) -> None:
-        self.file, self.position = file, 0
-
-    def readable(self) -> bool:
-        return True
+        super().__init__(file.size)
+        self.file = file
 
     def readinto(self, buffer: Any) -> int:
-        room = memoryview(buffer)[: self.file.size - self.position]
+        room = memoryview(buffer)[: self.size - self.position]
         self.file.fill(room, self.position)
         self.position += len(room)
         return len(room)
