@@ -1,4 +1,4 @@
-"""The ways in which whole files are compressed, each of which can only be read from its start."""
+"""The ways in which whole files and chunks are compressed, each of which can only be read from its start."""
 
 import io
 import lzma
@@ -35,3 +35,18 @@ def inflating(start: bytes, packed: IO[bytes]) -> tuple[io.BufferedIOBase, tuple
     import bz2
 
     return bz2.BZ2File(packed), (OSError,)
+
+
+def decompressed(method: str, packed: bytes, most: int) -> bytes:
+    """Gives all the plain bytes. Raises if they are damaged, lack their end or its checksum, or are over `most`."""
+    if method == "zlib":
+        inflater = zlib_ng.decompressobj()
+        plain = inflater.decompress(packed, most + 1)
+        if not inflater.eof or inflater.unused_data:
+            raise ValueError("its compressed data does not end where it should")
+    else:
+        stream, _ = inflating({"gzip": GZIP, "bz2": BZIP2, "zstd": ZSTD}[method], io.BytesIO(packed))
+        plain = stream.read(most + 1)
+    if len(plain) > most:
+        raise ValueError("it is too long")
+    return plain

@@ -1,6 +1,6 @@
 """Has the real libraries write archives, HDF5, Zarr, Orbax and Flax's files, and holds a scan to what they load.
 
-python scripts/sweeps/stores.py [--fuzz ROUNDS] [CASE...]
+python scripts/sweeps/stores.py [--fuzz ROUNDS] [--seed WORD] [CASE...]
 
 With `--fuzz`, each case is damaged so many times. A scan must end, and must not pass what its library refuses or loads
 with other values than the scan has seen. It needs keras, orbax-checkpoint, flax and zarr beside the `dev` extra.
@@ -132,6 +132,7 @@ CASES["userblock.h5"] = partial(write_hdf5, {"userblock_size": 512}, {}), load_h
 CASES["userchunks.h5"] = partial(write_hdf5, {"userblock_size": 8192}, {"shuffle": False}), load_hdf5
 CASES["gzip.h5"] = partial(write_hdf5, {}, {"compression": "gzip", "shuffle": True, "fletcher32": True}), load_hdf5
 CASES["lzf.h5"] = partial(write_hdf5, {}, {"compression": "lzf"}), load_hdf5
+CASES["shuffled-lzf.h5"] = partial(write_hdf5, {}, {"compression": "lzf", "shuffle": True}), load_hdf5
 
 
 def write_keras(dtype, path):
@@ -174,8 +175,10 @@ def write_zarr(version, options, path):
     import zarr
 
     group, options = zarr.open_group(path, mode="w", zarr_format=version), dict(options)
-    if isinstance(codec := options.get("compressors"), str):
-        options["compressors"] = getattr(zarr.codecs if version == 3 else numcodecs, codec)()
+    if codecs := options.get("compressors"):
+        options["compressors"] = [
+            getattr(zarr.codecs if version == 3 else numcodecs, name)() for name in codecs.split()
+        ]
     for name, x in arrays("complex64", "bool").items():
         own = options | {"chunks": tuple(min(n, 16) for n in x.shape)}
         own |= {"shards": tuple(2 * n for n in own["chunks"]) or None} if "shards" in own else {}
@@ -194,16 +197,18 @@ for name, version, options in [
     ("v2-plain", 2, {"compressors": None, "chunk_key_encoding": {"name": "v2", "separator": "/"}}),
     ("v2-blosc", 2, {"compressors": "Blosc", "order": "F"}),
     ("v2-zlib", 2, {"compressors": "Zlib"}),
+    ("v2-bz2", 2, {"compressors": "BZ2", "order": "F"}),
     ("v3", 3, {}),
     ("v3-plain", 3, {"compressors": None}),
     ("v3-gzip", 3, {"compressors": "GzipCodec"}),
     ("v3-blosc", 3, {"compressors": "BloscCodec"}),
+    ("v3-crc", 3, {"compressors": "ZstdCodec Crc32cCodec"}),
     ("v3-shards", 3, {"shards": True}),
 ]:
     CASES[f"{name}.zarr"] = partial(write_zarr, version, options), load_zarr
 
 
-def write_orbax(options, path):
+def write_orbax(path, **options):
     import jax
     import optax
     import orbax.checkpoint as ocp
@@ -214,19 +219,58 @@ def write_orbax(options, path):
     for name, axes in {"rows": ("x", None), "columns": (None, "y"), "both": ("x", "y")}.items():
         params[name] = jax.device_put(noise(64, 96), NamedSharding(mesh, PartitionSpec(*axes)))
     tree = {"params": params, "opt_state": optax.adam(1e-3).init({"w": params["rows"]}), "step": 7, "none": None}
+    tree |= {"note": "text", "key": jax.random.key(0), "counts": np.arange(5)}
+    if not options.pop("has_shardings", True):
+        handler = ocp.type_handlers.ArrayHandler(enable_write_sharding_file=False)
+        options["type_handler_registry"] = ocp.type_handlers.create_type_handler_registry(
+            (jax.Array, handler),
+            (int, ocp.type_handlers.ScalarHandler()),
+            (np.ndarray, ocp.type_handlers.NumpyHandler()),
+            (str, ocp.type_handlers.StringHandler()),
+        )
     ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)).save(path, tree)
 
 
 def load_orbax(path):
+    """Restores with the saved shardings, on this host's devices.
+
+    A plain restore also refuses sound saves: those of a host with other devices, and those written without shardings.
+    """
+    import jax
     import orbax.checkpoint as ocp
 
-    return flat(ocp.PyTreeCheckpointer().restore(path))
+    def how(saved):
+        is_an_array = type(saved) is ocp.metadata.ArrayMetadata
+        if is_an_array and (saved.sharding or not (path / "_sharding").exists()):
+            return ocp.ArrayRestoreArgs(sharding=on_this_host(saved.sharding))
+        return ocp.RestoreArgs()
+
+    def values(x):
+        is_a_key = isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return None if isinstance(x, str) else jax.random.key_data(x) if is_a_key else x
+
+    checkpointer = ocp.PyTreeCheckpointer()
+    saved = checkpointer.metadata(path).item_metadata.tree
+    return flat(jax.tree.map(values, checkpointer.restore(path, restore_args=jax.tree.map(how, saved))))
+
+
+def on_this_host(saved):
+    import jax
+
+    if not hasattr(saved, "partition_spec"):
+        return jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    devices = jax.tree.leaves(saved.device_mesh.mesh) if saved.device_mesh else []
+    ids = sorted({device.id for device in devices})
+    for device in devices:
+        device.id = ids.index(device.id)
+    return saved.to_jax_sharding()
 
 
 for has_a_tree in True, False:
     for is_newer in True, False:
-        options = {"use_ocdbt": has_a_tree, "use_zarr3": is_newer}
-        CASES[f"orbax-{'ocdbt' if has_a_tree else 'files'}-v{2 + is_newer}"] = partial(write_orbax, options), load_orbax
+        write = partial(write_orbax, use_ocdbt=has_a_tree, use_zarr3=is_newer)
+        CASES[f"orbax-{'ocdbt' if has_a_tree else 'files'}-v{2 + is_newer}"] = write, load_orbax
+CASES["orbax-unsharded"] = partial(write_orbax, has_shardings=False), load_orbax
 
 
 def summary(x):
@@ -292,13 +336,13 @@ class Library:
             return None
 
 
-def fuzz(case, sound, rounds, library):
+def fuzz(case, sound, rounds, seed, library):
     tally, slowest = Counter(), 0
     for number in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, case)
             (shutil.copytree if sound.is_dir() else shutil.copy)(sound, path)
-            what, start = damage(path, random.Random(f"{case} {number}")), time.perf_counter()
+            what, start = damage(path, random.Random(f"{seed}{case} {number}")), time.perf_counter()
             report = tensorcheck.scan(path)
             slowest = max(slowest, time.perf_counter() - start)
             tally[report.verdict] += 1
@@ -315,6 +359,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--fuzz", type=int, default=0)
+    parser.add_argument("--seed", default="")
     arguments, faults, library = parser.parse_args(), 0, Library()
     for case in (case for case in CASES if any(word in case for word in arguments.cases or [""])):
         with tempfile.TemporaryDirectory() as folder:
@@ -322,7 +367,7 @@ def main():
             report, loaded = tensorcheck.scan(path), summaries(case, path)
             problem = disagreement(report, loaded) if report.passed else str(report)
             print(f"{case}: {problem or f'{len(loaded)} tensors agree'}", flush=True)
-            faults += bool(problem) + (arguments.fuzz and fuzz(case, path, arguments.fuzz, library))
+            faults += bool(problem) + (arguments.fuzz and fuzz(case, path, arguments.fuzz, arguments.seed, library))
     return bool(faults)
 
 

@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tensorcheck.dtypes import dtype_named
 from tensorcheck.errors import OtherFormatError
 from tensorcheck.formats import impostors, limits, optax
 from tensorcheck.formats.base import Header, Names, Neighbourhood, OpenFile, Skipped, damage
+from tensorcheck.formats.grid import numpy_dtype
 from tensorcheck.formats.parts import FilePart, read_exactly
 from tensorcheck.formats.pickles.views import sizes
 from tensorcheck.records import Flaw
@@ -48,7 +48,7 @@ SHORT_TAGS = {
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     if impostors.identify(start, impostors.NOT_WEIGHTS):
         return impostors.header_of("a Flax msgpack file", start)
-    parser = _Parser(FilePart.whole(file))
+    parser = _TreeParser(FilePart.whole(file))
     header = parser.header
     try:
         parser.value(())
@@ -68,8 +68,8 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     return header
 
 
-class _Parser:
-    """Raises EOFError at the end of the file, and ValueError at damage."""
+class _TreeParser:
+    """Walks the tree into a header. Raises EOFError at the end of the file, and ValueError at damage."""
 
     def __init__(self, whole: FilePart) -> None:
         self.whole, self.stream, self.header, self.items = whole, whole.stream(), Header(), 0
@@ -99,6 +99,7 @@ class _Parser:
         return number if kind in ("signed", "unsigned") else None
 
     def _head(self) -> tuple[str, int]:
+        """Gives the kind of the next value, and its length, or the value itself if it is an integer."""
         (tag,) = read_exactly(self.stream, 1)
         if tag in SHORT_TAGS:
             return SHORT_TAGS[tag]
@@ -120,9 +121,10 @@ class _Parser:
             return items
         try:
             shape, chunks = (list(_in_order(items[key])) for key in ("shape", "chunks"))
-            self.header.tensors[first:] = [joined := _joined(_name(way), sizes(shape), chunks)]
+            joined = _joined(_name(way), sizes(shape), chunks)
         except (LookupError, TypeError, AttributeError):
             raise ValueError("has an array whose chunks do not make up its shape") from None
+        self.header.tensors[first:] = [joined]
         return joined
 
     def _extension(self, way: tuple[str, ...], size: int) -> Tensor | None:
@@ -137,17 +139,18 @@ class _Parser:
         inside = (*way, "")  # which counts as a level of nesting
         shape, named = sizes(self.value(inside)), self.value(inside)
         kind, length = self._head()
-        offset, name, dtype = self.stream.tell(), _name(way), dtype_named(str(named))
+        offset, name, dtype = self.stream.tell(), _name(way), numpy_dtype(str(named))
         if kind != "bytes" or offset + length != start + size:
             raise ValueError("has an array whose length is not that of its parts")
         tensor = None
-        if not dtype or dtype.bits < 8 or dtype.numpy_name != named:
+        if not dtype:
             self.header.skipped.append(Skipped(f"{name}: its values are {named!s:.100}, which is not read", True))
         elif dtype.size(math.prod(shape)) != length or not limits.is_possible(shape, dtype.size(1)):
             raise ValueError(f"has {length:,} bytes for {name}, whose shape is {list(shape)}")
         else:
             extent, is_there = Extent(self.whole.version, offset), offset + length <= self.whole.size
-            self.header.tensors.append(tensor := Tensor(name, dtype, shape, (extent,), is_readable=is_there))
+            tensor = Tensor(name, dtype, shape, (extent,), is_readable=is_there)
+            self.header.tensors.append(tensor)
         self._skip(length)
         return tensor
 
@@ -174,6 +177,7 @@ def _in_order(numbered: dict[str, Any]) -> Iterator[Any]:
 
 
 def _joined(name: str, shape: tuple[int, ...], chunks: list[Tensor]) -> Tensor:
+    """Makes one array of flat chunks, or raises LookupError if they do not fill its shape."""
     dtype, extents, done = chunks[0].dtype, [], 0
     if not shape or 0 in shape or sum(chunk.count for chunk in chunks if chunk.dtype is dtype) != math.prod(shape):
         raise LookupError

@@ -1,10 +1,9 @@
 """An array that is cut into chunks of one shape, as HDF5 and Zarr cut theirs. Those at its edges are padded."""
 
 import math
-from collections.abc import Iterator
-from itertools import product
+from typing import NamedTuple
 
-from tensorcheck.dtypes import DType
+from tensorcheck.dtypes import DType, dtype_named
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import damage
 from tensorcheck.formats.parts import FilePart
@@ -19,6 +18,19 @@ UNWRITTEN = (
 )
 
 
+class Decoder(NamedTuple):
+    """Who decodes an array's chunks: `zstd` for our own reader, or a library, whose `decode` is given the settings."""
+
+    library: str
+    settings: tuple[object, ...] = ()
+
+
+def numpy_dtype(name: str) -> DType | None:
+    """Gives the dtype of just this name in NumPy. Those of under a byte are not read, since NumPy pads each value."""
+    dtype = dtype_named(name)
+    return dtype if dtype and dtype.bits >= 8 and dtype.numpy_name == name else None
+
+
 class Grid:
     """Gathers the chunks of one array. Raises ValueError if no array has these shapes."""
 
@@ -29,14 +41,12 @@ class Grid:
             raise ValueError(f"has the shape {list(self.shape)} in chunks of {list(self.chunk_shape)}")
         self.axes = [range(0, length, step or 1) for length, step in zip(self.shape, self.chunk_shape, strict=True)]
         self.count, self.chunk_bytes = math.prod(map(len, self.axes)), dtype.size(math.prod(self.chunk_shape))
+        self.strides = tuple(self.dtype.size(step) for step in row_major(self.chunk_shape))
         self.extents: dict[Corner, Extent] = {}
-        self.flaw: Flaw | None = None  # the first
+        self.flaw: Flaw | None = None
         self.padding = 0  # bytes that would be decoded for nothing, beyond what the stored ones can excuse
 
-    def corners(self) -> Iterator[Corner]:
-        return product(*self.axes) if self.count else iter(())
-
-    def add(self, corner: Corner, part: FilePart, library: str | None = None, *settings: object) -> None:
+    def add(self, corner: Corner, part: FilePart, decoder: Decoder | None = None) -> None:
         """Takes a chunk's stored bytes, and who decodes them unless they are plain. It ignores one past the edge."""
         if any(start >= length for start, length in zip(corner, self.shape, strict=True)):
             return
@@ -45,40 +55,39 @@ class Grid:
             return
         ends = zip(corner, self.chunk_shape, self.shape, strict=True)
         box = tuple(range(start, min(start + step, length)) for start, step, length in ends)
-        strides = tuple(self.dtype.size(step) for step in row_major(self.chunk_shape))
-        extent = part.extent()
-        if library:
-            if library != "zstd" and self.chunk_bytes > limits.MAX_CHUNK_BYTES:
-                raise limits.beyond(limits.MAX_CHUNK_BYTES, "bytes in a chunk that is decoded at once")
-            reach = self.dtype.size(1) + sum((len(axis) - 1) * step for axis, step in zip(box, strides, strict=True))
-            self.padding += self.chunk_bytes - self.dtype.size(math.prod(map(len, box))) - limits.MAX_VIEWS * part.size
-            if self.padding > limits.MAX_CHUNK_BYTES:
-                raise limits.beyond(limits.MAX_CHUNK_BYTES, "bytes of padding in an array's compressed chunks")
-            extent = Extent(_packed(part, reach, Codec(library, settings, self.chunk_bytes)), 0)
-        elif part.size != self.chunk_bytes:
+        if not decoder and part.size != self.chunk_bytes:
             problem = f"Its chunk at {list(corner)} has {part.size:,} bytes, and its shape takes {self.chunk_bytes:,}"
             self.spoil(Flaw("truncated", problem) if part.size < self.chunk_bytes else damage(problem))
+        extent = Extent(self._encoded(part, box, decoder), 0) if decoder else part.extent()
         is_dense = tuple(map(len, box))[1:] == self.chunk_shape[1:]
         self.extents[corner] = extent._replace(
-            strides=None if is_dense else strides, box=box if self.count > 1 else None
+            strides=None if is_dense else self.strides, box=box if self.count > 1 else None
         )
 
+    def _encoded(self, part: FilePart, box: tuple[range, ...], decoder: Decoder) -> Member:
+        """Gives a chunk as a member that ends with the last value in the box."""
+        if decoder.library != "zstd" and self.chunk_bytes > limits.MAX_CHUNK_BYTES:
+            raise limits.beyond(limits.MAX_CHUNK_BYTES, "bytes in a chunk that is decoded at once")
+        self.padding += self.chunk_bytes - self.dtype.size(math.prod(map(len, box))) - limits.MAX_VIEWS * part.size
+        if self.padding > limits.MAX_CHUNK_BYTES:
+            raise limits.beyond(limits.MAX_CHUNK_BYTES, "bytes of padding in an array's compressed chunks")
+        size = self.dtype.size(1) + sum((len(axis) - 1) * step for axis, step in zip(box, self.strides, strict=True))
+        codec = Codec(decoder.library, decoder.settings, self.chunk_bytes)
+        if not part.held:
+            return part.member(size, codec)
+        codec = codec._replace(stored=bytes(part.read(0, part.size)))
+        return Member(part.version.path, part.version, 0, 0, size, codec, None)
+
     def spoil(self, flaw: Flaw) -> None:
+        """Marks the array as unreadable. Only its first flaw is kept."""
         self.flaw = self.flaw or flaw._replace(tensor=self.name)
 
     def tensor(self, nowhere: Extent) -> Tensor:
         """Gives the array, which cannot be read if it has a `flaw`. A chunk that it lacks is one."""
-        if lacking := self.count - len(self.extents):
+        lacking = self.count - len(self.extents)
+        if lacking:
             problem = f"{lacking:,} of its {self.count:,} chunks" if self.count > 1 else "Its values"
             verb = "was" if lacking == 1 < self.count else "were"
             self.spoil(Flaw("missing-shard", f"{problem} {verb} never written, or lost", advice=UNWRITTEN))
         extents = () if self.flaw else tuple(self.extents[corner] for corner in sorted(self.extents))
         return Tensor(self.name, self.dtype, self.shape, extents or (nowhere,), is_readable=not self.flaw)
-
-
-def _packed(part: FilePart, size: int, codec: Codec) -> Member:
-    if part.held:
-        return Member(
-            part.version.path, part.version, 0, 0, size, codec._replace(stored=bytes(part.read(0, part.size))), None
-        )
-    return part.member(size, codec)

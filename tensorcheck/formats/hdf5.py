@@ -9,7 +9,7 @@ from tensorcheck import libraries
 from tensorcheck.dtypes import dtype_named
 from tensorcheck.formats import impostors, limits
 from tensorcheck.formats.base import Header, Names, Neighbourhood, OpenFile, Skipped, cut_off, damage, ignored_tail
-from tensorcheck.formats.grid import Corner, Grid
+from tensorcheck.formats.grid import Corner, Decoder, Grid
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.views import big_endian
 from tensorcheck.records import Flaw
@@ -35,7 +35,7 @@ class Dataset(NamedTuple):
     is_big_endian: bool = False
     data: bytes | None = None  # if it lies in its header
     chunk_shape: tuple[int, ...] | None = None
-    chunks: Sequence[tuple[Corner, int, int, int]] = ()  # each with the filters that it skipped, its offset and size
+    chunks: Sequence[tuple[Corner, int, int, int]] = ()  # each with a bit for each skipped filter, its offset and size
     filters: tuple[object, ...] = ()
 
 
@@ -48,8 +48,9 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         return Header(flaws=[Flaw("truncated", f"The file ends after {file.size:,} bytes, inside its first header")])
     if end > file.size:
         return Header(flaws=[cut_off("The file", file.size, end, ())])
+    bounds = limits.MAX_ARRAYS, limits.MAX_NESTING
     try:
-        metadata, records = libraries.call("h5py", "describe", file.read, file.size, limits.MAX_ARRAYS)
+        metadata, records = libraries.call("h5py", "describe", file.read, file.size, *bounds)
     except libraries.RefusedError as error:
         return Header(flaws=[damage(f"h5py cannot read it: {error}")])
     header, names = Header(metadata=metadata), Names()
@@ -72,7 +73,8 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
 def _lost_shards(name: str, folder: Neighbourhood) -> Iterator[Flaw]:
     """Reports the shards that Keras's index lists and that are absent, if this is the first of those that are there."""
     shard = SHARD.fullmatch(name)
-    if not shard or not folder.has(index := f"{shard[1]}.weights.json"):
+    index = shard and f"{shard[1]}.weights.json"
+    if not index or not folder.has(index):
         return
     with folder.open(index) as file:
         named = sorted({own.decode() for own in LISTED_SHARD.findall(file.read(0, limits.MAX_CONFIG_BYTES))})
@@ -86,13 +88,14 @@ def _lost_shards(name: str, folder: Neighbourhood) -> Iterator[Flaw]:
 def _superblock(file: OpenFile) -> bytes:
     """Gives the first header, or nothing. It may follow a block of the user's, whose size is a power of two."""
     for offset in 0, *(1 << power for power in range(9, file.size.bit_length())):
-        if (block := bytes(file.read(offset, 256))).startswith(SIGNATURE):
+        block = bytes(file.read(offset, 256))
+        if block.startswith(SIGNATURE):
             return block
     return b""
 
 
 def _stated_size(block: bytes) -> int | None:
-    """Gives the third address of the superblock, or None if that is cut off. It is 0 if its place is unknown."""
+    """Gives the file's size from the superblock, or None if that is cut off. It is 0 if its place is unknown."""
     if len(block) < 16:
         return None
     if block[8] not in SUPERBLOCKS:
@@ -100,10 +103,13 @@ def _stated_size(block: bytes) -> int | None:
     place, first = SUPERBLOCKS[block[8]]
     width = block[place]
     address = block[first + 2 * width : first + 3 * width]
-    return None if len(address) < width else int.from_bytes(address, "little") if width in (2, 4, 8) else 0
+    if len(address) < width:
+        return None
+    return int.from_bytes(address, "little") if width in (2, 4, 8) else 0
 
 
 def _add(header: Header, whole: FilePart, name: str, dataset: Dataset) -> None:
+    """Adds a dataset to the header, or raises ValueError with what is wrong with it."""
     if dataset.is_lost:
         raise ValueError("is absent, although its group lists it")
     dtype = dtype_named(dataset.dtype)
@@ -114,11 +120,12 @@ def _add(header: Header, whole: FilePart, name: str, dataset: Dataset) -> None:
     grid = Grid(name, dtype, dataset.shape, dataset.chunk_shape or dataset.shape)
     if dataset.data:
         grid.add((0,) * len(grid.shape), whole.holding(dataset.data))
-    for corner, mask, offset, size in dataset.chunks:
+    for corner, skipped, offset, size in dataset.chunks:
         if offset is None or offset + size > whole.size:
             raise ValueError("has values that would lie past the end of the file")
-        codec = ("h5py", grid.chunk_shape, dtype.size(1), dataset.filters, mask) if dataset.filters else (None,)
-        grid.add(corner, whole.part(offset, size), *codec)
+        filters = tuple(own for number, own in enumerate(dataset.filters) if not skipped >> number & 1)
+        decoder = Decoder("h5py", (grid.chunk_shape, dtype.size(1), filters)) if filters else None
+        grid.add(corner, whole.part(offset, size), decoder)
     tensor = grid.tensor(whole.extent())
     tensor.purpose = PURPOSES.get(dataset.way[0], Purpose.UNKNOWN)
     header.tensors.append(big_endian(tensor) if dataset.is_big_endian else tensor)

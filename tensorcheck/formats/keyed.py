@@ -2,14 +2,20 @@
 
 from collections.abc import Collection
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
+
+from msgspec import ValidationError
 
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import Neighbourhood, OpenFile
+from tensorcheck.formats.base import Neighbourhood, OpenFile, damage
+from tensorcheck.formats.documents import parse_json
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Source
+
+# What comes of walking JSON that has another form.
+MALFORMED = ValidationError, ValueError, LookupError, TypeError, AttributeError
 
 
 class FlawedError(Exception):
@@ -31,7 +37,21 @@ class Store(Protocol):
         """Raises FlawedError or ReadError."""
 
 
-class _Neighbour:
+def document(store: Store, key: str) -> dict[str, Any]:
+    return document_in(key, store.value(key))
+
+
+def document_in(name: str, part: FilePart) -> dict[str, Any]:
+    """Parses a JSON object, or raises FlawedError."""
+    if part.size > limits.MAX_INDEX_BYTES:
+        raise limits.beyond(limits.MAX_INDEX_BYTES, "bytes in an index")
+    try:
+        return parse_json(part.read(0, part.size))
+    except ValueError as error:
+        raise FlawedError(damage(f"{name} {error}")) from None
+
+
+class _ClosedFile:
     """A file that is open only while it is read, since an array may have more files than can be open."""
 
     def __init__(self, folder: Neighbourhood, name: str) -> None:
@@ -63,7 +83,7 @@ class Files:
             raise FlawedError(Flaw("missing-shard", f"The file {key} is missing"))
         if key not in self.opened:
             try:
-                self.opened[key] = FilePart.whole(_Neighbour(self.folder, key))
+                self.opened[key] = FilePart.whole(_ClosedFile(self.folder, key))
             except ReadError as error:
                 raise ReadError(f"{key}: {error}") from None
         return self.opened[key]

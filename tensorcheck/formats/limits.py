@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from tensorcheck.errors import LimitError
 from tensorcheck.records.tensors import Tensor
@@ -29,8 +30,9 @@ MAX_NESTING = 200
 MAX_REVISITS = 200_000  # of a pickle's objects, through shared references
 MAX_NAME_CHARACTERS = 64_000_000  # in all the names that are made up for a pickle's objects
 MAX_VIEWED_BYTES, MAX_VIEWS = 1_000_000_000, 100  # of values, beyond so many times the size of their files
+MAX_FRESH_BYTES, MAX_ZSTD_RATIO = 250_000_000_000, 1 << 15  # the same for an optimizer's state, which may be all zeros
 SLICE_BYTES = 1 << 20
-PLAIN = bytes(set(range(256)) - set(b'",[{'))
+UNCOUNTED = bytes(set(range(256)) - set(b'",[{'))  # all but JSON's quotes and the marks that are counted
 
 
 beyond = LimitError.beyond
@@ -55,38 +57,47 @@ def is_possible(shape: Iterable[int], item_bytes: int) -> bool:
     return math.prod(filter(None, shape)) * max(item_bytes, 1) < 1 << 63
 
 
-def check_views(tensors: Iterable[Tensor], stored: int) -> None:
-    """Bounds the values to read. With overlaps or a stride of 0, a small file can stand for any number."""
-    limit = MAX_VIEWED_BYTES + MAX_VIEWS * stored
+def check_views(tensors: Iterable[Tensor], stored: int, free: int = MAX_VIEWED_BYTES, ratio: int = MAX_VIEWS) -> None:
+    """Bounds the values to read. With compression, overlaps or a stride of 0, a small file can stand for any number."""
+    limit = free + ratio * stored
     if sum(tensor.size for tensor in tensors if tensor.is_readable) > limit:
         raise beyond(limit, f"bytes of values in {stored:,} bytes of files")
 
 
+class _Bound(NamedTuple):
+    """How often some marks may occur outside JSON's strings, and the limit that this stands for."""
+
+    marks: bytes
+    most: int
+    limit: int
+    what: str
+
+
 def check_header(data: bytes | bytearray) -> None:
     """Bounds a safetensors header before it is parsed, which takes up to 30 times the memory."""
-    _check(data, (b"{", MAX_TENSORS + 2, MAX_TENSORS, "tensors"), (b",[", MAX_ITEMS, MAX_ITEMS, "items in a header"))
+    objects = _Bound(b"{", MAX_TENSORS + 2, MAX_TENSORS, "tensors")
+    _check(data, objects, _Bound(b",[", MAX_ITEMS, MAX_ITEMS, "items in a header"))
 
 
 def check_index(data: bytes | bytearray) -> None:
-    _check(data, (b",[{", MAX_TENSORS + 1000, MAX_TENSORS, "tensors"))
+    _check(data, _Bound(b",[{", MAX_TENSORS + 1000, MAX_TENSORS, "tensors"))
 
 
 def check_document(data: bytes | bytearray) -> None:
-    _check(data, (b",[{", MAX_CONFIG_ITEMS, MAX_CONFIG_ITEMS, "items in a config"))
+    _check(data, _Bound(b",[{", MAX_CONFIG_ITEMS, MAX_CONFIG_ITEMS, "items in a config"))
 
 
-def _check(data: bytes | bytearray, *bounds: tuple[bytes, int, int, str]) -> None:
-    """Counts marks outside JSON's strings. A bound is the marks, how many may occur, and the limit that this means."""
-    if all(len(data) <= most or sum(map(data.count, marks)) <= most for marks, most, _, _ in bounds):
+def _check(data: bytes | bytearray, *bounds: _Bound) -> None:
+    if all(len(data) <= bound.most or sum(map(data.count, bound.marks)) <= bound.most for bound in bounds):
         return
     counts, is_inside, escape = [0] * len(bounds), False, b""
     for start in range(0, len(data), SLICE_BYTES):
         text = (escape + data[start : start + SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if text.endswith(b"\\") else b""
-        parts = text.translate(None, PLAIN).replace(b'""', b"").split(b'"')  # without the strings that hold no mark
+        parts = text.translate(None, UNCOUNTED).replace(b'""', b"").split(b'"')  # without the strings that hold no mark
         outside = b"".join(parts[is_inside::2])
         is_inside ^= len(parts) % 2 == 0
-        for i, (marks, most, limit, what) in enumerate(bounds):
-            counts[i] += sum(map(outside.count, marks))
-            if counts[i] > most:
-                raise beyond(limit, what)
+        for place, bound in enumerate(bounds):
+            counts[place] += sum(map(outside.count, bound.marks))
+            if counts[place] > bound.most:
+                raise beyond(bound.limit, bound.what)

@@ -1,40 +1,45 @@
 """Orbax's saves. An item is a folder of Zarr's arrays, named by the keys of a tree, and a step is a folder of items."""
 
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from base64 import urlsafe_b64encode
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import TypeVar
+
+from msgspec import convert
 
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits, ocdbt, optax, zarr
-from tensorcheck.formats.base import Claim, Format, Header, Neighbourhood, OpenFile, damage, leads_out
-from tensorcheck.formats.documents import parse_json
-from tensorcheck.formats.keyed import Files, FlawedError
+from tensorcheck.formats import orbax_documents as documents
+from tensorcheck.formats.base import Claim, Format, Header, Neighbourhood, OpenFile, Skipped, damage, leads_out
+from tensorcheck.formats.keyed import MALFORMED, Files, FlawedError, Store, document, document_in
+from tensorcheck.formats.parts import FilePart
 from tensorcheck.records import Cause, Flaw
+from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.words import listed
 
 OF_A_STEP, OF_AN_ITEM = "_CHECKPOINT_METADATA", "_METADATA"
+SHARDING, STRINGS, OF_A_PROCESS = "_sharding", "_strings.json", "array_metadatas/process_"
+AGGREGATE = "checkpoint"  # the msgpack file in which older saves keep their tree
 TEMPORARY = ".orbax-checkpoint-tmp"  # in a folder's name until it is committed
-SHARDING = "_sharding"
-OTHER_DOCUMENTS = SHARDING, "array_metadatas/", "_strings.json"
-ARRAYS = "jax.Array", "np.ndarray", "scalar"
 OF_TREES = "StandardCheckpointHandler", "PyTreeCheckpointHandler", "PyTreeHandler"
 ADVICE = "The save was interrupted, or is still being written. Resume from an earlier one."
 UNCOMMITTED = Flaw("truncated", "The save was never committed", advice=ADVICE, cause=Cause.CUT_SHORT)
-NO_SHARDING = Flaw(
-    "missing-shard",
-    f"The save lacks {SHARDING}, so it can be restored only into a given target",
-    severity="warning",
-    advice="Copy the whole folder again, unless it was saved without that file on purpose.",
-)
+MAY_BE_MEANT = "Copy the whole folder again, unless it was saved without shardings on purpose."
+
+Parsed = TypeVar("Parsed")
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 def claim(folder: Neighbourhood, names: Sequence[str]) -> Claim | None:
     """Claims an item. The folder of a step has no tensors of its own, so it is claimed only if it has flaws."""
     flaws = list(_flaws_of_a_step(folder))
     entry = next(filter(folder.has, (OF_AN_ITEM, ocdbt.MANIFEST)), None)
-    if TEMPORARY in os.path.basename(folder.path) and UNCOMMITTED not in flaws:
+    if TEMPORARY in os.path.basename(folder.path):
         flaws.append(UNCOMMITTED)
-    return Claim(FORMAT, entry, flaws=tuple(flaws)) if entry or flaws else None
+    if entry == ocdbt.MANIFEST and UNCOMMITTED not in flaws and _has_lost_its_tree(folder):
+        flaws.append(_without_a_tree(OF_AN_ITEM))
+    return Claim(FORMAT, entry, flaws=tuple(dict.fromkeys(flaws))) if entry or flaws else None
 
 
 def _flaws_of_a_step(folder: Neighbourhood) -> Iterator[Flaw]:
@@ -42,54 +47,139 @@ def _flaws_of_a_step(folder: Neighbourhood) -> Iterator[Flaw]:
         return
     try:
         with folder.open(OF_A_STEP) as file:
-            stated = _parsed(file)
-    except (ValueError, ReadError) as error:
-        yield damage(f"{OF_A_STEP} cannot be used: it {str(error).removeprefix('it ')}")
+            step = _parsed(OF_A_STEP, FilePart.whole(file), documents.Step)
+    except FlawedError as error:
+        yield error.flaw
         return
-    if stated.get("commit_timestamp_nsecs", True) is None:
+    except ReadError as error:
+        yield damage(f"{OF_A_STEP} cannot be used: {error}")
+        return
+    if step.commit_timestamp_nsecs is None:
         yield UNCOMMITTED
         return
-    handlers = stated.get("item_handlers")
-    for item, handler in handlers.items() if isinstance(handlers, dict) else [(".", handlers)]:
-        is_a_tree = str(handler).endswith(OF_TREES) and not leads_out(f"{item}/{OF_AN_ITEM}")
-        if is_a_tree and not folder.has(way := os.path.normpath(f"{item}/{OF_AN_ITEM}")):
-            yield Flaw("missing-shard", f"The save lacks {way}, without which it cannot be restored")
+    handlers = step.item_handlers if isinstance(step.item_handlers, dict) else {".": step.item_handlers}
+    for item, handler in handlers.items():
+        way = f"{item}/{OF_AN_ITEM}"
+        if str(handler).endswith(OF_TREES) and not leads_out(way) and not folder.has(os.path.normpath(way)):
+            yield _without_a_tree(os.path.normpath(way))
+
+
+def _has_lost_its_tree(folder: Neighbourhood) -> bool:
+    """Whether an item without `_METADATA` had one. Other libraries write OCDBT too."""
+    return (folder.has(SHARDING) or folder.has(f"{OF_A_PROCESS}0")) and not folder.has(AGGREGATE)
+
+
+def _without_a_tree(way: str) -> Flaw:
+    return Flaw("missing-shard", f"The save lacks {way}, without which it cannot be restored")
 
 
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
-    header = Header()
-    files = Files(folder)
+    header, files = Header(), Files(folder)
     try:
-        stated = _parsed(file) if OF_AN_ITEM in files.keys else {}
-        expected = list(_arrays_in(stated)) if OF_AN_ITEM in files.keys else []
-    except zarr.MALFORMED:
-        return Header(flaws=[damage(f"{OF_AN_ITEM} does not describe a tree of arrays")])
-    try:
-        is_a_tree = stated.get("use_ocdbt") or any(key.endswith(ocdbt.MANIFEST) for key in files.keys)
-        found = zarr.add_arrays(header, ocdbt.Tree(files) if is_a_tree else files, file)
+        item = _parsed(OF_AN_ITEM, FilePart.whole(file), documents.Item) if OF_AN_ITEM in files.keys else None
+        store = ocdbt.Tree(files) if _uses_ocdbt(item, files) else files
+        arrays = zarr.add_arrays(header, store, file)
     except FlawedError as error:
         return Header(flaws=[error.flaw])
-    if lost := [name for name in expected if name not in found]:
-        header.flaws.append(Flaw("missing-shard", f"The save lacks {listed(lost)}, which {OF_AN_ITEM} lists", lost[0]))
-    header.flaws += zarr.faults_of(files, (key for key in sorted(files.keys) if key.startswith(OTHER_DOCUMENTS)))
-    if SHARDING not in files.keys and any(_arrays_in(stated, ["jax.Array"]) if expected else ()):
-        header.flaws.append(NO_SHARDING)
     optax.mark_state(header.tensors, os.path.basename(folder.path))
+    _check_inflated_size(header.tensors, store.size)
+    if item:
+        _compare_with_the_tree(header, item, files, store, arrays)
     header.companions = files.versions_but(file)
     return header
 
 
-def _parsed(file: OpenFile) -> dict[str, Any]:
-    if file.size > limits.MAX_INDEX_BYTES:
-        raise limits.beyond(limits.MAX_INDEX_BYTES, "bytes in an index")
-    return parse_json(file.read(0, file.size))
+def _parsed(name: str, part: FilePart, form: type[Parsed]) -> Parsed:
+    try:
+        return convert(document_in(name, part), form)
+    except MALFORMED as error:
+        raise FlawedError(damage(f"{name} is not as Orbax writes it: {error!s:.200}")) from None
 
 
-def _arrays_in(stated: dict[str, Any], kinds: Sequence[str] = ARRAYS) -> Iterator[str]:
-    for leaf in stated["tree_metadata"].values():
-        value = leaf["value_metadata"]
-        if value["value_type"] in kinds and not value.get("skip_deserialize"):
-            yield ".".join(str(step["key"]) for step in leaf["key_metadata"])
+def _uses_ocdbt(item: documents.Item | None, files: Files) -> bool:
+    if item and item.use_ocdbt is not None:
+        return item.use_ocdbt
+    return any(key.endswith(ocdbt.MANIFEST) for key in files.keys)
+
+
+def _check_inflated_size(tensors: Sequence[Tensor], stored: int) -> None:
+    """An optimizer that has taken no step holds only zeros, so its state has a limit of its own."""
+    limits.check_views((tensor for tensor in tensors if tensor.purpose is not Purpose.OPTIMIZER), stored)
+    limits.check_views(tensors, stored, limits.MAX_FRESH_BYTES, limits.MAX_ZSTD_RATIO)
+
+
+def _compare_with_the_tree(header: Header, item: documents.Item, files: Files, store: Store, arrays: set[str]) -> None:
+    """Requires that the tree, the stored arrays, the shardings and the strings name each other."""
+    types, by_dotted_name = item.stored_types(), {tensor.name: tensor.shape for tensor in header.tensors}
+    dotted = {name: name.replace("/", ".") for name in types}
+    shapes = {name: by_dotted_name[own] for name, own in dotted.items() if own in by_dotted_name}
+    header.flaws += _flaws_of_arrays(item, store, arrays, shapes)
+    try:
+        strings = document(files, STRINGS) if STRINGS in files.keys else {}
+        header.flaws += _lost([name for name in _of_type(types, documents.STRING) if _top(name) not in strings])
+        header.flaws += _flaws_of_shardings(files, types, shapes)
+        for key in sorted(key for key in files.keys if key.startswith(OF_A_PROCESS)):
+            _parsed(key, files.value(key), documents.Process)
+    except FlawedError as error:
+        header.flaws.append(error.flaw)
+        return
+    for name, kind in types.items():
+        if kind not in documents.OWN_TYPES:
+            # If it lies where Orbax's own handlers put a value, its type may as well be one of theirs that is damaged.
+            is_in_doubt = name in arrays or _top(name) in strings
+            header.skipped.append(Skipped(f"{name}: its type {kind!r:.100} is not one of Orbax's", is_in_doubt))
+
+
+def _of_type(types: Mapping[str, str], *kinds: str) -> list[str]:
+    return [name for name, kind in types.items() if kind in kinds]
+
+
+def _top(name: str) -> str:
+    """Gives the key under which tensorstore puts a name into a JSON object, where a slash begins a new level."""
+    return name.partition("/")[0]
+
+
+def _lost(names: Sequence[str]) -> Iterator[Flaw]:
+    if names:
+        yield Flaw("missing-shard", f"The save lacks {listed(names)}, which {OF_AN_ITEM} lists", names[0])
+
+
+def _flaws_of_arrays(item: documents.Item, store: Store, arrays: set[str], shapes: Shapes) -> Iterator[Flaw]:
+    types = item.stored_types()
+    expected = _of_type(types, *documents.ARRAYS)
+    yield from _lost([name for name in expected if name not in arrays])
+    other_version = zarr.ARRAY if item.use_zarr3 else zarr.NODE
+    if item.use_zarr3 is not None and any(f"{name}/{other_version}" in store.keys for name in expected):
+        yield damage(f"{OF_AN_ITEM} gives another version of Zarr than its arrays have")
+    unlisted = sorted(arrays.difference(expected))
+    if unlisted and set(types.values()).issubset(documents.OWN_TYPES):  # a user's handler may write any arrays
+        yield damage(f"{OF_AN_ITEM} does not list {listed(unlisted)}, so a restore would leave that out")
+    for name in _of_type(types, documents.SCALAR):
+        if shapes.get(name):
+            yield damage(f"{OF_AN_ITEM} lists it as a single number, and it has the shape {list(shapes[name])}", name)
+
+
+def _flaws_of_shardings(files: Files, types: Mapping[str, str], shapes: Shapes) -> Iterator[Flaw]:
+    """One that is absent gives only a warning, since Orbax can be told to write none, and has no form for some."""
+    stated = document(files, SHARDING) if SHARDING in files.keys else {}
+    parse = cache(documents.parse_sharding)  # since most arrays share theirs, and a mesh may be large
+    unsharded, keys = [], set[str]()
+    for name in _of_type(types, documents.JAX_ARRAY):
+        key = urlsafe_b64encode(name.encode(errors="replace")).decode()
+        keys |= {key, _top(name)}  # the second is that of older saves
+        try:  # older saves have an empty entry for a sharding that has no form
+            if stated.get(key, "") != "" and name in shapes and not parse(stated[key]).fits(shapes[name]):
+                yield damage(f"Its shape cannot be cut as {SHARDING} says", name)
+        except MALFORMED as error:
+            yield damage(f"Its entry in {SHARDING} is not as Orbax writes it: {error!s:.200}", name)
+        if key not in stated and _top(name) not in stated:
+            unsharded.append(name)
+    if unsharded and not keys.issuperset(stated):
+        yield damage(f"{SHARDING} has no entry for {listed(unsharded)}, and has one for no array")
+    elif unsharded:
+        lost = f"the sharding of {listed(unsharded)}" if stated else SHARDING
+        problem = f"The save lacks {lost}, so it can be restored only into a given target"
+        yield Flaw("missing-shard", problem, severity="warning", advice=MAY_BE_MEANT)
 
 
 FORMAT = Format("an Orbax checkpoint", (), lambda start: False, read_file, holds_state=True)

@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -9,25 +10,28 @@ import h5py
 import numpy as np
 from h5py import h5d, h5l, h5o, h5p, h5s, h5t, h5z
 
+from tensorcheck.compressions import decompressed
 from tensorcheck.errors import LimitError
 from tensorcheck.libraries.protocol import note_progress
 
-# These take all their settings from a chunk's shape and dtype, or from their first values.
-FILTERS = h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_SZIP, h5z.FILTER_LZF
+COMPRESSORS = h5z.FILTER_DEFLATE, h5z.FILTER_SZIP, h5z.FILTER_LZF
+FILTERS = *COMPRESSORS, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32
+FLETCHER_BYTES, MARK_BYTES = 4, 16
 NOT_NUMBERS = h5t.STRING, h5t.REFERENCE, h5t.TIME
 METADATA = "keras_version", "backend"
-MAX_NESTING = 200
 
 Record = dict[str, Any]  # with the fields of `formats.hdf5.Dataset`
+Filter = tuple[int, int, tuple[int, ...]]  # as h5py gives and takes it: a code, flags and values
 
 
-def describe(stream: IO[bytes], most: int) -> tuple[dict[str, str], list[Record]]:
+def describe(stream: IO[bytes], most: int, most_levels: int) -> tuple[dict[str, str], list[Record]]:
     """Gives the file's metadata and its datasets. It may have `most` links and chunks."""
     records, count = [], 0
     with h5py.File(stream, "r") as file:
-        for record in _below(file, (), {h5o.get_info(file.id).addr}):
+        for record in _below(file, (), {h5o.get_info(file.id).addr}, most_levels):
             note_progress()
-            records += [record] if record else []
+            if record:
+                records.append(record)
             count += 1 + len(record.get("chunks", ()))
             if count > most:
                 raise LimitError.beyond(most, "datasets and chunks in an HDF5 file")
@@ -35,10 +39,10 @@ def describe(stream: IO[bytes], most: int) -> tuple[dict[str, str], list[Record]
     return {key: text.decode() if isinstance(text, bytes) else str(text) for key, text in texts.items()}, records
 
 
-def _below(group: Any, way: tuple[str, ...], seen: set[int]) -> Iterator[Record]:
-    """Gives a record for each link, and follows only the hard ones. A soft one is another name for one of those."""
-    if len(way) > MAX_NESTING:
-        raise LimitError.beyond(MAX_NESTING, "levels of nesting")
+def _below(group: Any, way: tuple[str, ...], seen: set[int], most_levels: int) -> Iterator[Record]:
+    """Gives a record for each link, which is empty unless it is a dataset. A soft link is only another name."""
+    if len(way) > most_levels:
+        raise LimitError.beyond(most_levels, "levels of nesting")
     for listed in (*group.attrs.get("layer_names", ()), *group.attrs.get("weight_names", ())):  # as older Keras writes
         name = listed.decode(errors="replace") if isinstance(listed, bytes) else str(listed)
         if name not in group:
@@ -53,7 +57,7 @@ def _below(group: Any, way: tuple[str, ...], seen: set[int]) -> Iterator[Record]
         yield {"way": own, **_described(item)} if isinstance(item, h5py.Dataset) else {}
         if isinstance(item, h5py.Group) and (address := h5o.get_info(item.id).addr) not in seen:
             seen.add(address)
-            yield from _below(item, own, seen)
+            yield from _below(item, own, seen, most_levels)
 
 
 def _described(dataset: Any) -> Record:
@@ -80,22 +84,62 @@ def _described(dataset: Any) -> Record:
     filters = [plist.get_filter(number)[:3] for number in range(plist.get_nfilters())]
     if unknown := [code for code, _, _ in filters if code not in FILTERS or not h5z.filter_avail(code)]:
         return {"unread": f"it is packed by HDF5's filter {unknown[0]}, which is not undone"}
+    if sum(code in COMPRESSORS for code, _, _ in filters) > 1:
+        return {"unread": "it is compressed twice, so the size of a chunk cannot be checked"}
     chunks: list[tuple[Any, ...]] = []
     dataset.id.chunk_iter(lambda chunk: chunks.append(tuple(chunk)))
     return record | {"chunk_shape": dataset.chunks, "chunks": chunks, "filters": tuple(filters)}
 
 
-def decode(stream: IO[bytes], shape: tuple[int, ...], width: int, filters: Any, mask: int) -> bytes:
-    """Undoes a chunk's filters, by making it the one chunk of a file in memory. Only the width of its dtype matters."""
-    plist, dtype = h5p.create(h5p.DATASET_CREATE), np.dtype(f"u{width}" if width <= 8 else f"c{width}")
+def decode(stream: IO[bytes], shape: tuple[int, ...], width: int, filters: tuple[Filter, ...]) -> bytes:
+    """Undoes a chunk's filters. `width` is that of a value.
+
+    Given them all, HDF5 would not notice that too few bytes came out, and would give other memory for the rest.
+    """
+    data, pending = stream.read(), list(filters)
+    while pending:
+        last = code, _, values = pending.pop()
+        size = width * math.prod(shape) + FLETCHER_BYTES * sum(own[0] == h5z.FILTER_FLETCHER32 for own in pending)
+        if code == h5z.FILTER_DEFLATE:
+            data = decompressed("zlib", data, size)
+        elif code == h5z.FILTER_SHUFFLE:
+            data = _unshuffled(data, *values)
+        elif code == h5z.FILTER_FLETCHER32:
+            data = _only_chunk(data, [last], (len(data) - FLETCHER_BYTES,))
+        elif code == h5z.FILTER_LZF:
+            data = _from_lzf(data, last, size)
+        elif int.from_bytes(data[:4], "little") == size:  # SZIP states it, and needs the chunk's shape
+            return _only_chunk(data, [*pending, last], shape, width)
+        else:
+            raise ValueError("it has another size than its shape takes")
+    return data
+
+
+def _unshuffled(data: bytes, width: int) -> bytes:
+    """The shuffle put the first bytes of all values first, and so on. Any bytes after the last whole value stayed."""
+    whole = len(data) - len(data) % width
+    planes = np.frombuffer(data, np.uint8, whole).reshape(width, -1)
+    return np.stack(list(planes), axis=1).tobytes() + data[whole:]
+
+
+def _from_lzf(data: bytes, lzf: Filter, size: int) -> bytes:
+    """LZF has no size and no checksum. So a run of literal bytes is appended, which must come out at the very end."""
+    mark = os.urandom(MARK_BYTES)  # which memory from an earlier chunk does not hold
+    plain = _only_chunk(data + bytes([MARK_BYTES - 1]) + mark, [lzf], (size + MARK_BYTES,))
+    if not plain.endswith(mark):
+        raise ValueError("it has another size than its shape takes")
+    return plain[:size]
+
+
+def _only_chunk(data: bytes, filters: list[Filter], shape: tuple[int, ...], width: int = 1) -> bytes:
+    """Has h5py undo filters, by making the data the one chunk of a file in memory."""
+    plist, out = h5p.create(h5p.DATASET_CREATE), np.zeros(shape, f"u{width}" if width <= 8 else f"c{width}")
     plist.set_chunk(shape)
-    for number, (code, flags, values) in enumerate(filters):
-        if not mask >> number & 1:  # or else it was skipped for this chunk
-            plist.set_filter(code, flags, values)
-    out = np.zeros(math.prod(shape), dtype)
+    for own in filters:
+        plist.set_filter(*own)
     with h5py.File(io.BytesIO(), "w") as file:
-        dataset = h5d.create(file.id, b"chunk", h5t.py_create(dtype), h5s.create_simple(shape), plist)
-        dataset.write_direct_chunk((0,) * len(shape), stream.read())
+        dataset = h5d.create(file.id, b"chunk", h5t.py_create(out.dtype), h5s.create_simple(shape), plist)
+        dataset.write_direct_chunk((0,) * len(shape), data)
         dataset.close()
-        file["chunk"].read_direct(out.reshape(shape))
+        file["chunk"].read_direct(out)
     return out.tobytes()

@@ -68,13 +68,16 @@ def _is_pruned(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
 CONSTANT_MATRIX = Rule(
     "constant-matrix",
     "warning",
-    "A matrix whose values are all the same. A graph's constants and pickled training state are exempt. What is named "
-    "like a gradient, an activation or training state gives a note, and so do masks and scales unless they are zero. A "
-    "LoRA B matrix of zeros is reported as `noop-adapter` instead.",
+    "A matrix whose values are all the same. A graph's constants, pickled training state, and the biases of Keras and "
+    "Flax are exempt. What is named like a gradient, an activation or training state gives a note, and so do masks and "
+    "scales unless they are zero. A LoRA B matrix of zeros is reported as `noop-adapter` instead.",
     "The layer was never loaded or trained, or its bytes were never written. Look for warnings from when the model was "
     "loaded, before this save. If the layer is meant to start this way, ignore the rule for it.",
 )
 NO_WEIGHT = "It is named like a mask, a scale or training state, which may be so. As a weight, it is damaged."
+
+# By what a bias may be called in its layer, what the kernel is. Keras 3 only numbers a layer's `vars`.
+KERNELS = {"bias": "kernel", "bias:0": "kernel:0", "1": "0", "2": "0"}
 
 
 def _constant_matrices(table: StatisticsTable, settings: Settings) -> Rows:
@@ -89,13 +92,25 @@ def constant_matrix(context: TensorContext) -> Finding | None:
         return None
     if context.use or tensor.purpose not in (Purpose.UNKNOWN, Purpose.MODEL) or not roles.is_matrix(tensor):
         return None
-    if (tensor.dtype is F8_E8M0) if found.min else roles.is_lora_b(tensor):
+    is_usual = tensor.dtype is F8_E8M0 if found.min else roles.is_lora_b(tensor)
+    if is_usual or _is_bias(tensor, context.siblings):
         return None
     finding = context.finding(CONSTANT_MATRIX, f"All {found.count:,} values are {number(found.min)}")
     if roles.is_gradient_or_activation(tensor, context.path):
         return finding.excused(roles.IN_GRADIENTS)
     is_no_weight = roles.is_training_state(tensor) or masks.is_mask(context) or (found.min and roles.is_scale(tensor))
     return finding.excused(NO_WEIGHT if is_no_weight else None)
+
+
+def _is_bias(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether it is a bias of Keras or Flax with several axes, as its layer's kernel shows. Those start constant."""
+    layer, dot, own = tensor.name.rpartition(".")
+    kernel = tensors.get(f"{layer}{dot}{KERNELS[own]}") if own in KERNELS else None
+    if not kernel or (own.isdigit() and not layer.endswith("vars")):
+        return False
+    has_the_outputs_shape = len(kernel.shape) > len(tensor.shape) and kernel.shape[-len(tensor.shape) :] == tensor.shape
+    is_of_a_gru = own != "1" and tensor.shape == (2, *kernel.shape[1:])  # one row for the input, and one for the state
+    return has_the_outputs_shape or is_of_a_gru
 
 
 @each_codes
