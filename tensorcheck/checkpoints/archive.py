@@ -77,7 +77,8 @@ class _ReadArchive(Archive):
             self._add_inflated(Inflated(file.version, self.allowance.size))
         else:
             self._add_tar(whole)
-            if (checked := file.version.checked) and checked.crc != archives.crc_of(whole):  # a tar has no other
+            checked = file.version.checked
+            if checked and checked.crc != archives.crc_of(whole):  # a tar has no checksum of its own
                 self.flaws.append(Flaw("checksum-mismatch", "The file does not have the CRC-32 that its archive gives"))
         self.flaws = [flaw._replace(cause=Cause.CUT_SHORT) if flaw.rule == "truncated" else flaw for flaw in self.flaws]
 
@@ -106,7 +107,7 @@ class _ReadArchive(Archive):
                 self.files[way] = replace(member, head=bytes(whole.read(member.offset, min(member.size, SNIFF_BYTES))))
 
     def _add_tar(self, whole: FilePart) -> None:
-        """As in extracting, the last member of a name counts, and a hard link has what its target had at the time."""
+        """Adds the members as extracting would: the last of a name counts, and a hard link has what its target had."""
         links, listed = dict[str, str](), self._listed(whole)
         self.allowance.spend(len(listed), whole.size)
         for member in listed:

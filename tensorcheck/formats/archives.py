@@ -57,7 +57,7 @@ class LocalHeader(NamedTuple):
         return name.decode("utf-8" if self.flags & UTF_8 else "cp437", "replace")
 
 
-class Entry(NamedTuple):
+class ZipMember(NamedTuple):
     """A member as the directory lists it. `stored` is its form in the archive."""
 
     name: str
@@ -101,7 +101,7 @@ class Entry(NamedTuple):
 
 def entries(
     part: FilePart, header: Header, fault: Callable[[FilePart, zipfile.ZipFile], str | None] = lambda *_: None
-) -> list[Entry] | None:
+) -> list[ZipMember] | None:
     """Gives the sound members in their order, and the header a flaw for each other. None if the directory is lost.
 
     `fault` says for what else the format's loader would refuse the directory.
@@ -173,7 +173,7 @@ def cut_short(part: FilePart) -> Flaw:
     )
 
 
-def salvage(part: FilePart, size_of: Callable[[str, FilePart], int | None]) -> Iterator[Entry]:
+def salvage(part: FilePart, size_of: Callable[[str, FilePart], int | None]) -> Iterator[ZipMember]:
     """Gives the whole members at the start of an archive that has no directory.
 
     Their own headers need not give their sizes. So `size_of` is asked, with a name and all that follows it.
@@ -197,7 +197,7 @@ def salvage(part: FilePart, size_of: Callable[[str, FilePart], int | None]) -> I
             if not after.startswith(DESCRIPTOR) or len(after) < 8:
                 return
             crc, descriptor = int.from_bytes(after[4:8], "little"), 16 if after.startswith(MAGIC, 16) else 24
-        yield Entry(name, rest.part(0, size), size, False, crc)
+        yield ZipMember(name, rest.part(0, size), size, False, crc)
         offset += own.length + size + descriptor
 
 
@@ -231,7 +231,7 @@ def _has_an_end(part: FilePart) -> bool:
         return True
 
 
-def _entry(part: FilePart, info: zipfile.ZipInfo, data: bytes | bytearray) -> Entry:
+def _entry(part: FilePart, info: zipfile.ZipInfo, data: bytes | bytearray) -> ZipMember:
     own = LocalHeader.of(data)
     if not own or own.name_in(data) != info.orig_filename:
         raise ValueError("its own header disagrees with the directory")
@@ -241,4 +241,6 @@ def _entry(part: FilePart, info: zipfile.ZipInfo, data: bytes | bytearray) -> En
     is_deflated = info.compress_type == zipfile.ZIP_DEFLATED
     if stored.size < info.compress_size or info.file_size > stored.size * (MAX_RATIO if is_deflated else 1):
         raise ValueError(f"the archive has no room for its {info.file_size:,} bytes")
-    return Entry(info.filename, stored, info.file_size, is_deflated, info.CRC, bytes(data[own.length :][: stored.size]))
+    return ZipMember(
+        info.filename, stored, info.file_size, is_deflated, info.CRC, bytes(data[own.length :][: stored.size])
+    )

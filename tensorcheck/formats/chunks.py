@@ -53,9 +53,11 @@ class _Frame(NamedTuple):
         found = ID.search(after)
         if not found or after.count(crc) != 2:  # it follows the values, and is in the directory
             return None
-        return cls(tensor, before, after, slice(at := after.index(crc), at + len(crc)), slice(*found.span()))
+        place = after.index(crc)
+        return cls(tensor, before, after, slice(place, place + len(crc)), slice(*found.span()))
 
     def tensor_in(self, part: FilePart, name: str) -> Tensor | None:
+        """Gives the tensor of another chunk, or None unless that has the same bytes around its values."""
         after = bytes(part.read(part.size - len(self.after), len(self.after)))
         own_id, other_id = self.after[self.id], after[self.id]
         expected = self.after.replace(self.after[self.crc], after[self.crc])

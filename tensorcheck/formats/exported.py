@@ -12,12 +12,14 @@ from tensorcheck.dtypes import dtype_named
 from tensorcheck.formats import archives, limits, pytorch
 from tensorcheck.formats.base import Header, Names, Neighbourhood, OpenFile, Skipped, damage
 from tensorcheck.formats.documents import parse_json
+from tensorcheck.formats.keyed import MALFORMED
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles import views
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Extent, Purpose
 from tensorcheck.words import counted
 
+# By their numbers in the schema of `torch.export`.
 DTYPES = dict(enumerate("- u8 i8 i16 i32 i64 f16 f32 f64 - c64 c128 bool bf16".split()))  # noqa: SIM905
 DTYPES |= enumerate("u16 f8_e4m3 f8_e5m2 f8_e4m3fnuz f8_e5m2fnuz f8_e8m0 u32 u64".split(), 28)  # noqa: SIM905
 CONFIG = re.compile(r"data/(?:weights|constants)/([^/]+)_(?:weights|constants)_config\.json")
@@ -37,7 +39,8 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         if found := PICKLED.fullmatch(name):
             _add_pickled(header, entry, _prefix(found[1]).rstrip("."), "constants" in name)
         elif found := CONFIG.fullmatch(name):
-            header.flaws += (faults := list(entry.check()))
+            faults = list(entry.check())
+            header.flaws += faults
             if not faults:
                 _add_described(header, members, name, _prefix(found[1]))
     _check_the_rest(header, members)
@@ -53,24 +56,27 @@ def _prefix(model: str | None) -> str:
     return "" if model in (None, USUAL_MODEL) else f"{model}."
 
 
-def _add_described(header: Header, members: dict[str, archives.Entry], config: str, prefix: str) -> None:
-    contents, folder = members[config].contents(), config.rpartition("/")[0]
+def _add_described(header: Header, members: dict[str, archives.ZipMember], config: str, prefix: str) -> None:
+    """Adds the tensors that one of the archive's configs describes."""
     if members[config].size > limits.MAX_CONFIG_BYTES:
         raise limits.beyond(limits.MAX_CONFIG_BYTES, "bytes in such a file")
+    contents, folder = members[config].contents(), config.rpartition("/")[0]
+    is_constant = folder.endswith("constants")
     try:
         for name, stated in parse_json(contents.read(0, contents.size) if contents else b"")["config"].items():
-            entry = members.get(way := f"{folder}/{stated['path_name']}")
+            way = f"{folder}/{stated['path_name']}"
+            entry = members.get(way)
             if not entry:
                 header.flaws.append(damage(f"The archive lacks {way}", prefix + name))
             elif stated["use_pickle"]:
-                _add_pickled(header, entry, prefix + name, folder.endswith("constants"))
+                _add_pickled(header, entry, prefix + name, is_constant)
             else:
-                _add_plain(header, entry, prefix + name, stated["tensor_meta"], folder.endswith("constants"))
-    except (ValueError, LookupError, TypeError, AttributeError):
+                _add_plain(header, entry, prefix + name, stated["tensor_meta"], is_constant)
+    except MALFORMED:
         header.flaws.append(damage(f"{config} does not describe the archive's tensors"))
 
 
-def _add_plain(header: Header, entry: archives.Entry, name: str, stated: dict[str, Any], is_constant: bool) -> None:
+def _add_plain(header: Header, entry: archives.ZipMember, name: str, stated: dict[str, Any], is_constant: bool) -> None:
     dtype = dtype_named(DTYPES.get(stated["dtype"], ""))
     shape, steps = (views.sizes([axis["as_int"] for axis in stated[key]]) for key in ("sizes", "strides"))
     (first,) = views.sizes([stated["storage_offset"]["as_int"]])
@@ -83,7 +89,7 @@ def _add_plain(header: Header, entry: archives.Entry, name: str, stated: dict[st
         header.tensors.append(replace(tensor, purpose=Purpose.CONSTANT if is_constant else Purpose.MODEL))
 
 
-def _add_pickled(header: Header, entry: archives.Entry, name: str, is_constant: bool) -> None:
+def _add_pickled(header: Header, entry: archives.ZipMember, name: str, is_constant: bool) -> None:
     if entry.is_deflated:
         header.skipped.append(Skipped(f"{entry.name}: it is a file of PyTorch's that was deflated", has_numbers=True))
     elif entry.size:
@@ -93,7 +99,7 @@ def _add_pickled(header: Header, entry: archives.Entry, name: str, is_constant: 
         header.include(inner)
 
 
-def _check_the_rest(header: Header, members: dict[str, archives.Entry]) -> None:
+def _check_the_rest(header: Header, members: dict[str, archives.ZipMember]) -> None:
     """Checks the members that hold no tensor, and lists those of them that might."""
     starts = sorted(tensor.bytes_in(tensor.extents[0])[1].start for tensor in header.tensors)
     used = {tensor.extents[0].source for tensor in header.tensors}

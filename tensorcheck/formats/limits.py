@@ -30,7 +30,7 @@ MAX_NESTING = 200
 MAX_REVISITS = 200_000  # of a pickle's objects, through shared references
 MAX_NAME_CHARACTERS = 64_000_000  # in all the names that are made up for a pickle's objects
 MAX_VIEWED_BYTES, MAX_VIEWS = 1_000_000_000, 100  # of values, beyond so many times the size of their files
-MAX_FRESH_BYTES, MAX_ZSTD_RATIO = 250_000_000_000, 1 << 15  # the same for an optimizer's state, which may be all zeros
+MAX_BLANK_BYTES, MAX_ZSTD_RATIO = 250_000_000_000, 1 << 15  # the same for an optimizer's state, which may be all zeros
 SLICE_BYTES = 1 << 20
 UNCOUNTED = bytes(set(range(256)) - set(b'",[{'))  # all but JSON's quotes and the marks that are counted
 
@@ -57,9 +57,9 @@ def is_possible(shape: Iterable[int], item_bytes: int) -> bool:
     return math.prod(filter(None, shape)) * max(item_bytes, 1) < 1 << 63
 
 
-def check_views(tensors: Iterable[Tensor], stored: int, free: int = MAX_VIEWED_BYTES, ratio: int = MAX_VIEWS) -> None:
+def check_views(tensors: Iterable[Tensor], stored: int, may_be_blank: bool = False) -> None:
     """Bounds the values to read. With compression, overlaps or a stride of 0, a small file can stand for any number."""
-    limit = free + ratio * stored
+    limit = MAX_BLANK_BYTES + MAX_ZSTD_RATIO * stored if may_be_blank else MAX_VIEWED_BYTES + MAX_VIEWS * stored
     if sum(tensor.size for tensor in tensors if tensor.is_readable) > limit:
         raise beyond(limit, f"bytes of values in {stored:,} bytes of files")
 

@@ -32,7 +32,7 @@ from tensorcheck.words import counted
 if TYPE_CHECKING:
     import numpy as np
 
-    from tensorcheck.formats.archives import Entry
+    from tensorcheck.formats.archives import ZipMember
     from tensorcheck.formats.parts import FilePart
 
 MAGIC = b"\x93NUMPY"
@@ -116,7 +116,9 @@ def add_array(
     return stop
 
 
-def add_objects(header: Header, budget: Budget, name: str, prefix: str, holder: "FilePart | Entry", offset: int) -> int:
+def add_objects(
+    header: Header, budget: Budget, name: str, prefix: str, holder: "FilePart | ZipMember", offset: int
+) -> int:
     """Adds the arrays in an array of objects, which is a pickle at `offset`, and gives the pickle's end.
 
     Their names begin with `prefix`. A pickle past a limit is listed and not refused, since a million strings beside a

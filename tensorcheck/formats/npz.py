@@ -44,7 +44,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     return header
 
 
-def _header_text(entry: archives.Entry) -> bytes:
+def _header_text(entry: archives.ZipMember) -> bytes:
     """Gives enough of a member to hold its array's header. Version 1 states that length after the magic and version."""
     head = entry.start(HEAD_BYTES)
     is_enough = head.startswith(npy.MAGIC + b"\1") and 10 + int.from_bytes(head[8:10], "little") <= len(head)

@@ -15,7 +15,7 @@ MANIFEST = "manifest.ocdbt"
 
 
 class Tree:
-    """The latest version. Raises FlawedError if a node is lost or damaged."""
+    """The keys and values of the latest version. Raises FlawedError if a node is lost or damaged."""
 
     def __init__(self, files: Files) -> None:
         self.files, self.manifest = files, files.value(MANIFEST)
@@ -62,6 +62,7 @@ class Tree:
 
 
 def _dump(name: str, part: FilePart, file: str | None) -> Any:
+    """Has tensorstore parse a node that lies in `file`, or else the manifest."""
     if part.size > limits.MAX_INDEX_BYTES:
         raise limits.beyond(limits.MAX_INDEX_BYTES, "bytes in an index")
     try:

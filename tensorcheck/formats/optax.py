@@ -11,9 +11,11 @@ FIRST_MOMENT = re.compile(r"((?:.*\.)?\d+\.)mu(\..+)")  # of Adam in a chain, be
 
 def mark_state(tensors: Sequence[Tensor], tree_name: str = "") -> None:
     names = {tensor.name for tensor in tensors}
-    firsts = filter(None, map(FIRST_MOMENT.fullmatch, names))
-    pairs = ((first[0], f"{first[1]}nu{first[2]}") for first in firsts)
-    moments = {name for pair in pairs if pair[1] in names for name in pair}
+    moments = set[str]()
+    for first in filter(None, map(FIRST_MOMENT.fullmatch, names)):
+        second = f"{first[1]}nu{first[2]}"
+        if second in names:
+            moments |= {first[0], second}
     for tensor in tensors:
         if tensor.name in moments or STATE in (tree_name, *tensor.name.split(".")):
             tensor.purpose = Purpose.OPTIMIZER

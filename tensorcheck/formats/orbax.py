@@ -85,6 +85,8 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     _check_inflated_size(header.tensors, store.size)
     if item:
         _compare_with_the_tree(header, item, files, store, arrays)
+    if not arrays and (not item or item.is_empty()):
+        header.flaws.append(zarr.NO_ARRAYS)
     header.companions = files.versions_but(file)
     return header
 
@@ -97,7 +99,8 @@ def _parsed(name: str, part: FilePart, form: type[Parsed]) -> Parsed:
 
 
 def _uses_ocdbt(item: documents.Item | None, files: Files) -> bool:
-    if item and item.use_ocdbt is not None:
+    """An item without arrays, such as the state of plain SGD, has no manifest, whatever it says."""
+    if item and item.use_ocdbt is not None and _of_type(item.stored_types(), *documents.ARRAYS):
         return item.use_ocdbt
     return any(key.endswith(ocdbt.MANIFEST) for key in files.keys)
 
@@ -105,7 +108,7 @@ def _uses_ocdbt(item: documents.Item | None, files: Files) -> bool:
 def _check_inflated_size(tensors: Sequence[Tensor], stored: int) -> None:
     """An optimizer that has taken no step holds only zeros, so its state has a limit of its own."""
     limits.check_views((tensor for tensor in tensors if tensor.purpose is not Purpose.OPTIMIZER), stored)
-    limits.check_views(tensors, stored, limits.MAX_FRESH_BYTES, limits.MAX_ZSTD_RATIO)
+    limits.check_views(tensors, stored, may_be_blank=True)
 
 
 def _compare_with_the_tree(header: Header, item: documents.Item, files: Files, store: Store, arrays: set[str]) -> None:
@@ -114,15 +117,18 @@ def _compare_with_the_tree(header: Header, item: documents.Item, files: Files, s
     dotted = {name: name.replace("/", ".") for name in types}
     shapes = {name: by_dotted_name[own] for name, own in dotted.items() if own in by_dotted_name}
     header.flaws += _flaws_of_arrays(item, store, arrays, shapes)
+    odd_keys: dict[str, str] = {}
     try:
         strings = document(files, STRINGS) if STRINGS in files.keys else {}
         header.flaws += _lost([name for name in _of_type(types, documents.STRING) if _top(name) not in strings])
         header.flaws += _flaws_of_shardings(files, types, shapes)
         for key in sorted(key for key in files.keys if key.startswith(OF_A_PROCESS)):
-            _parsed(key, files.value(key), documents.Process)
+            odd_keys |= _parsed(key, files.value(key), documents.Process).odd_keys()
     except FlawedError as error:
         header.flaws.append(error.flaw)
         return
+    for name, generator in odd_keys.items():
+        header.skipped.append(Skipped(f"{name}: its generator {generator!r:.100} is not one of JAX's", True))
     for name, kind in types.items():
         if kind not in documents.OWN_TYPES:
             # If it lies where Orbax's own handlers put a value, its type may as well be one of theirs that is damaged.

@@ -1,6 +1,7 @@
 """The JSON files of an Orbax save, with all that a restore requires of each. The field names are Orbax's."""
 
 import math
+import re
 from itertools import zip_longest
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,7 @@ ARRAYS = JAX_ARRAY, "np.ndarray", SCALAR
 EMPTY = "None", "Dict", "List", "Tuple", "NamedTuple"
 OWN_TYPES = *ARRAYS, STRING, *EMPTY  # any other has a handler of the user's
 IN_A_SEQUENCE = 1
+GENERATOR = re.compile(r"(pallas_)?(threefry|philox)[24]x32|(unsafe_)?rbg|pallas_tpu")  # JAX's, of random numbers
 
 AxisName = str | int
 
@@ -77,16 +79,27 @@ class Item(Struct):
                 if containers.setdefault(keys[:depth], step.key_type) != step.key_type:
                     raise ValueError(f"{label} lies in what is both a list and a dict")
 
+    def is_empty(self) -> bool:
+        """Whether it holds only empty values. Those in a list do not count, since that is the state of plain SGD."""
+        leaves = self.tree_metadata.values()
+        is_in_a_list = any(step.key_type == IN_A_SEQUENCE for leaf in leaves for step in leaf.key_metadata)
+        return not is_in_a_list and all(leaf.value_metadata.value_type in EMPTY for leaf in leaves)
+
     def stored_types(self) -> dict[str, str]:
         """Gives the type of each leaf that a handler has stored, by its name."""
         values = ((leaf.name, leaf.value_metadata) for leaf in self.tree_metadata.values())
         return {name: value.value_type for name, value in values if not value.skip_deserialize}
 
 
+class _Extras(Struct):
+    random_key_impl: str | None = None
+
+
 class _Written(Struct):
     param_name: str
     write_shape: list[int]
     chunk_shape: list[int]
+    ext_metadata: _Extras | None = None
 
 
 class _WrittenEntry(Struct):
@@ -97,6 +110,12 @@ class Process(Struct):
     """`array_metadatas/process_N`."""
 
     array_metadatas: list[_WrittenEntry]
+
+    def odd_keys(self) -> dict[str, str]:
+        """Gives the generator of each random key, by the key's name, if it is not known to be one of JAX's."""
+        arrays = (entry.array_metadata for entry in self.array_metadatas)
+        generators = {own.param_name: own.ext_metadata.random_key_impl for own in arrays if own.ext_metadata}
+        return {name: own for name, own in generators.items() if own and not GENERATOR.fullmatch(own)}
 
 
 class Sharding(Struct, tag_field="sharding_type"):

@@ -83,7 +83,7 @@ def read_part(part: FilePart, root_name: str = "") -> tuple[Header, Pickle]:
 class _Archive:
     """The members, which lie in one folder of any name. Each leaves `members` once it is accounted for."""
 
-    def __init__(self, entries: list[archives.Entry]) -> None:
+    def __init__(self, entries: list[archives.ZipMember]) -> None:
         pickles = (entry.name for entry in entries if f"/{entry.name}".endswith(f"/{PICKLE}.pkl"))
         top = min(pickles, key=len, default=f"{entries[0].name.partition('/')[0]}/" if entries else "")
         self.members = {entry.name.removeprefix(top.removesuffix(f"{PICKLE}.pkl")): entry for entry in entries}
@@ -127,7 +127,7 @@ class _Archive:
                 header.skipped.append(Skipped(f"{name}: {counted(entry.size, 'byte')} that no tensor holds"))
 
 
-def whole_members(part: FilePart, budget: Budget) -> tuple[Saved, list[archives.Entry]]:
+def whole_members(part: FilePart, budget: Budget) -> tuple[Saved, list[archives.ZipMember]]:
     """Finds the whole members of an archive without a directory. Its pickle gives the sizes of the storages."""
     saved, sizes = Saved(Pickle(error="it is lost")), dict[str, int]()
 

@@ -17,8 +17,13 @@ BLANK = bytes(BLOCK)  # closes the archive
 HEADER = struct.Struct("100s24x12s12x8sc100s6s82x155s12x")
 FILES, HARD_LINK, SOFT_LINK, FOLDER, SPARSE = (b"0", b"\0", b"7"), b"1", b"2", b"5", b"S"
 LONG_NAME, LONG_TARGET, EXTENSION, GLOBAL_EXTENSION = b"L", b"K", b"x", b"g"  # each describes what follows it
-RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
-RECORDS = [blocks * BLOCK for blocks in (20, 32, 64, 126, 128, 256, 512, 1024, 2048)]
+PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
+RECORD_SIZES = [blocks * BLOCK for blocks in (20, 32, 64, 126, 128, 256, 512, 1024, 2048)]  # in which tars are written
+CHECKSUM = slice(148, 156)
+MORE_HOLES, MORE_HOLES_AGAIN = (
+    482,
+    504,
+)  # where a sparse member's header, and each block after it, says that one follows
 ADLER_MODULUS = 65521
 STEP = 1 << 20
 
@@ -51,7 +56,8 @@ def members(stream: IO[bytes], most: int) -> Iterator[TarMember]:
             if size > limits.MAX_EXTENSION_BYTES:
                 raise limits.beyond(limits.MAX_EXTENSION_BYTES, "bytes in an extended header")
             data = read_exactly(stream, size)
-            if (records := records + max(data.count(b"\n"), 1)) > limits.MAX_EXTENSIONS:
+            records += max(data.count(b"\n"), 1)
+            if records > limits.MAX_EXTENSIONS:
                 raise limits.beyond(limits.MAX_EXTENSIONS, "records in extended headers")
             stated |= _stated(kind, data)
         else:
@@ -61,14 +67,19 @@ def members(stream: IO[bytes], most: int) -> Iterator[TarMember]:
             if size < 0:
                 raise ValueError(f"the header before byte {offset:,} gives a negative size")
             name, target = _text(stated.get(b"path", name)), _text(stated.get(b"linkpath", target))
-            is_extended = kind == SPARSE and block[482]
+            is_extended = kind == SPARSE and block[MORE_HOLES]
             while is_extended:  # by further blocks of the list of its holes
-                offset, is_extended = offset + BLOCK, read_exactly(stream, BLOCK)[504]
+                offset, is_extended = offset + BLOCK, read_exactly(stream, BLOCK)[MORE_HOLES_AGAIN]
             if b"GNU.sparse.name" in stated:
                 name, kind = stated[b"GNU.sparse.name"], SPARSE
             yield TarMember(_decoded(name), FOLDER if name.endswith(b"/") else kind, offset, size, _decoded(target))
             stated = {}
         offset += size + -size % BLOCK
+    _check_the_end(stream, offset, most)
+
+
+def _check_the_end(stream: IO[bytes], offset: int, most: int) -> None:
+    """Raises ValueError unless only padding follows the blank block at the offset, which has just been read."""
     while stream.tell() < most and (rest := stream.read(STEP)):
         if rest.count(0) < len(rest):
             raise ValueError(f"the header at byte {offset:,} is blank, and more follows it")
@@ -78,7 +89,7 @@ def members(stream: IO[bytes], most: int) -> Iterator[TarMember]:
 
 def _is_padding(zeros: int, size: int) -> bool:
     """Whether the zeros after an archive's end only fill its last record, which usually has 20 blocks."""
-    return zeros <= RECORDS[0] or any(zeros < record and size % record == 0 for record in RECORDS)
+    return zeros <= RECORD_SIZES[0] or any(zeros < record and size % record == 0 for record in RECORD_SIZES)
 
 
 def _block_at(stream: IO[bytes], offset: int, most: int) -> bytes:
@@ -89,9 +100,9 @@ def _block_at(stream: IO[bytes], offset: int, most: int) -> bytes:
 
 
 def _has_its_checksum(block: bytes) -> bool:
-    """The checksum is the sum of the bytes, with spaces in its own place. Adler-32's low half is that sum plus 1."""
-    stated = block[148:156].strip(b" \0")
-    total = (zlib.adler32(block[:148] + b" " * 8 + block[156:]) & 0xFFFF) - 1
+    """Compares it with the sum of the bytes, with spaces in its own place. Adler-32's low half is that sum plus 1."""
+    stated = block[CHECKSUM].strip(b" \0")
+    total = (zlib.adler32(block[: CHECKSUM.start] + b" " * 8 + block[CHECKSUM.stop :]) & 0xFFFF) - 1
     return bool(stated) and not stated.strip(b"01234567") and (int(stated, 8) - total) % ADLER_MODULUS == 0
 
 
@@ -111,7 +122,7 @@ def _stated(kind: bytes, data: bytes) -> dict[bytes, bytes]:
         return {b"path" if kind == LONG_NAME else b"linkpath": data}
     stated, start = {}, 0
     while start < len(data):
-        record = RECORD.match(data, start)
+        record = PAX_RECORD.match(data, start)
         stop = start + int(record[1]) if record else 0
         if not record or stop <= record.end() or data[stop - 1 : stop] != b"\n":
             raise ValueError("an extended header is damaged")

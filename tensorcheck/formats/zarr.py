@@ -28,6 +28,7 @@ SUFFIXES = ".zarr", ".zarr.zip"
 FIRST_CHUNK = re.compile(r"(.+?)/(?:c[./])?0(?:[./]0)*")
 CODECS = {"zstd", "zlib", "gzip", "bz2", "blosc", "crc32c"}  # which `libraries.with_tensorstore` undoes
 ABSENT = (1 << 64) - 1  # as an offset and a size in a shard's index
+NO_ARRAYS = Flaw("no-tensors", "It is well formed, but holds no arrays")
 NO_ROOT = "The store around it lacks the file that describes its root group, so it cannot be opened as a whole"
 MAY_BE_LOOSE = "Copy the whole store again, unless its arrays were written one by one, and are opened so."
 
@@ -46,6 +47,8 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     header, files = Header(), Files(folder)
     arrays = add_arrays(header, files, file, os.path.basename(folder.path).removesuffix(".zarr"))
     limits.check_views(header.tensors, files.size)
+    if not arrays:
+        header.flaws.append(NO_ARRAYS)
     header.flaws += _lost_root(folder, is_a_group="" not in arrays)
     header.flaws += _lost_groups(files.keys, arrays)
     header.flaws += _lost_descriptions(files.keys, arrays)
@@ -78,8 +81,6 @@ def add_arrays(header: Header, store: Store, file: OpenFile, own_name: str = "")
             header.tensors.append(grid.tensor(FilePart.whole(file).extent()))
             header.flaws += filter(None, [grid.flaw])
         ways.add(way)
-    if not ways:
-        header.flaws.append(Flaw("no-tensors", "It is well formed, but holds no arrays"))
     return ways
 
 

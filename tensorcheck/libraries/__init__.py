@@ -30,6 +30,8 @@ class RefusedError(Exception):
 
 
 class _Helper:
+    """A process that has imported one library, and answers one call at a time."""
+
     def __init__(self, library: str) -> None:
         if not find_spec(library):
             raise OtherFormatError(str(missing_extra(*EXTRAS[library])))

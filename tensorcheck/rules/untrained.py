@@ -76,8 +76,8 @@ CONSTANT_MATRIX = Rule(
 )
 NO_WEIGHT = "It is named like a mask, a scale or training state, which may be so. As a weight, it is damaged."
 
-# By what a bias may be called in its layer, what the kernel is. Keras 3 only numbers a layer's `vars`.
-KERNELS = {"bias": "kernel", "bias:0": "kernel:0", "1": "0", "2": "0"}
+# By how a bias's name ends, how its kernel's does. Keras 3 only numbers a layer's variables.
+KERNELS = {"bias": "kernel", "bias.value": "kernel.value", "bias:0": "kernel:0", "vars.1": "vars.0", "vars.2": "vars.0"}
 
 
 def _constant_matrices(table: StatisticsTable, settings: Settings) -> Rows:
@@ -104,13 +104,14 @@ def constant_matrix(context: TensorContext) -> Finding | None:
 
 def _is_bias(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
     """Whether it is a bias of Keras or Flax with several axes, as its layer's kernel shows. Those start constant."""
-    layer, dot, own = tensor.name.rpartition(".")
-    kernel = tensors.get(f"{layer}{dot}{KERNELS[own]}") if own in KERNELS else None
-    if not kernel or (own.isdigit() and not layer.endswith("vars")):
+    name = tensor.name
+    kernels = (name.removesuffix(ending) + own for ending, own in KERNELS.items() if name.endswith(ending))
+    kernel = tensors.get(next(kernels, ""))
+    if not kernel:
         return False
-    has_the_outputs_shape = len(kernel.shape) > len(tensor.shape) and kernel.shape[-len(tensor.shape) :] == tensor.shape
-    is_of_a_gru = own != "1" and tensor.shape == (2, *kernel.shape[1:])  # one row for the input, and one for the state
-    return has_the_outputs_shape or is_of_a_gru
+    if len(kernel.shape) > len(tensor.shape):
+        return kernel.shape[-len(tensor.shape) :] == tensor.shape  # as attention's, of heads by their size
+    return not name.endswith("vars.1") and tensor.shape == (2, *kernel.shape[1:])  # a GRU's, whose `vars.1` is a kernel
 
 
 @each_codes

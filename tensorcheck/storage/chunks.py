@@ -1,5 +1,7 @@
 """Decodes the compressed chunks of arrays, for one task. The plan gives all the tiles of a chunk to the same task."""
 
+from abc import ABC, abstractmethod
+
 from tensorcheck import libraries
 from tensorcheck.compressions import zstd
 from tensorcheck.records.tensors import Codec, CrcPiece, Member
@@ -10,10 +12,10 @@ MAX_HELD_BYTES = 1 << 30  # of the chunks that have been begun, which are those 
 
 
 class _BrokenError(Exception):
-    pass
+    """A chunk cannot be decoded, or not to its size."""
 
 
-class _Chunk:
+class _OpenChunk(ABC):
     def __init__(self, member: Member, codec: Codec) -> None:
         self.member, self.codec = member, codec
 
@@ -22,14 +24,24 @@ class _Chunk:
             return self.codec.stored[offset : offset + size]
         return file.read(self.member.offset + offset, min(size, self.member.stored_size - offset))
 
+    @property
+    @abstractmethod
+    def memory(self) -> int:
+        """The bytes that it holds while it is open."""
+
+    @abstractmethod
     def fill(self, file: File, buffer: memoryview, offset: int) -> None:
-        raise NotImplementedError
+        """Fills the buffer with decoded bytes, or raises _BrokenError."""
 
 
-class _Whole(_Chunk):
+class _LibraryChunk(_OpenChunk):
     """A library decodes it at once."""
 
     values = memoryview(b"")
+
+    @property
+    def memory(self) -> int:
+        return self.codec.size
 
     def fill(self, file: File, buffer: memoryview, offset: int) -> None:
         if not self.values:
@@ -46,12 +58,16 @@ class _Whole(_Chunk):
         buffer[:] = self.values[offset : offset + len(buffer)]
 
 
-class _Streamed(_Chunk):
+class _ZstdChunk(_OpenChunk):
     """Zstandard alone, as Orbax writes it. A chunk may be a whole tensor, so it is decoded a little at a time."""
 
     def __init__(self, member: Member, codec: Codec) -> None:
         super().__init__(member, codec)
         self._start()
+
+    @property
+    def memory(self) -> int:
+        return 4 * STEP
 
     def _start(self) -> None:
         self.decoder, self.taken, self.given = zstd().ZstdDecompressor(), 0, 0
@@ -97,12 +113,12 @@ class Chunks:
     """Keeps each chunk that has been begun, until its last value has been read."""
 
     def __init__(self) -> None:
-        self.begun: dict[Member, _Chunk] = {}
+        self.begun: dict[Member, _OpenChunk] = {}
         self.broken: set[Member] = set()
         self.held = 0
 
     def fill(self, file: File, member: Member, codec: Codec, buffer: memoryview, offset: int) -> CrcPiece:
-        """Gives zeros for a chunk that cannot be decoded, which is then not intact. There is no CRC to take."""
+        """Fills the buffer. A chunk that cannot be decoded gives zeros, and a piece whose CRC is None in place of 0."""
         try:
             if member not in self.broken:
                 self._chunk(member, codec).fill(file, buffer, offset)
@@ -114,18 +130,14 @@ class Chunks:
             self._drop(member)
         return CrcPiece(offset, len(buffer), None if member in self.broken else 0)
 
-    def _chunk(self, member: Member, codec: Codec) -> _Chunk:
+    def _chunk(self, member: Member, codec: Codec) -> _OpenChunk:
         if member not in self.begun:
-            self.begun[member] = chunk = (_Streamed if codec.library == "zstd" else _Whole)(member, codec)
-            self.held += _memory_of(chunk)
+            self.begun[member] = chunk = (_ZstdChunk if codec.library == "zstd" else _LibraryChunk)(member, codec)
+            self.held += chunk.memory
             while self.held > MAX_HELD_BYTES and len(self.begun) > 1:
                 self._drop(next(iter(self.begun)))
         return self.begun[member]
 
     def _drop(self, member: Member) -> None:
         if chunk := self.begun.pop(member, None):
-            self.held -= _memory_of(chunk)
-
-
-def _memory_of(chunk: _Chunk) -> int:
-    return chunk.codec.size if isinstance(chunk, _Whole) else 4 * STEP
+            self.held -= chunk.memory

@@ -1,10 +1,12 @@
 """HDF5, Flax, Zarr, Orbax and torch.export. The fixtures are what scripts/fixtures/jax_and_keras.py had them write."""
 
+import base64
 import json
 import os
 import random
 import shutil
 import zipfile
+import zlib
 from pathlib import Path
 
 import h5py
@@ -52,6 +54,22 @@ def write_zarr(path, x, driver="zarr3", **metadata):
 
 def grid(*shape):
     return {"name": "regular", "configuration": {"chunk_shape": shape}}
+
+
+def write_tree(folder, types):
+    """Writes the `_METADATA` of an Orbax item, given each leaf's type by its name."""
+    tree = {}
+    for name, kind in types.items():
+        keys = [{"key": key, "key_type": 1 if key.isdigit() else 2} for key in name.split(".")]
+        value = {"value_type": kind, "skip_deserialize": kind in ("None", "Dict")}
+        tree[str(tuple(name.split(".")))] = {"key_metadata": keys, "value_metadata": value}
+    folder.mkdir(exist_ok=True)
+    (folder / "_METADATA").write_text(json.dumps({"tree_metadata": tree}))
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
 
 
 def largest_in(folder):
@@ -116,6 +134,7 @@ def test_damage_ends_in_a_verdict(real, name):
         {"chunks": (32, 32)},
         {"chunks": (32, 32), "compression": "gzip", "shuffle": True, "fletcher32": True},
         {"compression": "lzf"},
+        {"compression": "lzf", "shuffle": True, "fletcher32": True},
     ],
 )
 @pytest.mark.parametrize("file_options", [{}, {"libver": "latest", "userblock_size": 8192}])
@@ -148,6 +167,34 @@ def test_a_chunk_that_fails_its_filter(tmp_path):
         offset = file.create_dataset("kernel", data=X, fletcher32=True).id.get_chunk_info(0).byte_offset
     flip(path, offset + 100)
     assert alarms(path) == ["error bad-header"]
+
+
+@pytest.mark.parametrize(
+    ("compression", "stored", "skipped"),
+    [
+        ("lzf", b"\x1f" + X.tobytes()[:32], 0),
+        ("gzip", zlib.compress(X.tobytes()[:32]), 0),
+        ("lzf", X.tobytes()[:32], 1),
+    ],
+    ids=["lzf", "gzip", "skipped"],
+)
+def test_a_chunk_that_decodes_to_too_few_bytes(tmp_path, compression, stored, skipped):
+    with h5py.File(tmp_path / "model.h5", "w") as file:
+        dataset = file.create_dataset("kernel", X.shape, X.dtype, chunks=X.shape, compression=compression)
+        dataset.id.write_direct_chunk((0, 0), stored, skipped)
+    assert alarms(tmp_path) == ["error truncated" if skipped else "error bad-header"]
+
+
+def test_a_checksum_beneath_the_other_filters_as_netcdf_writes_it(tmp_path):
+    plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    plist.set_chunk((32, 32))
+    plist.set_fletcher32()
+    plist.set_shuffle()
+    plist.set_deflate(4)
+    with h5py.File(tmp_path / "model.h5", "w") as file:
+        dataset = h5py.h5d.create(file.id, b"kernel", h5py.h5t.IEEE_F64LE, h5py.h5s.create_simple(X.shape), plist)
+        h5py.Dataset(dataset)[...] = BAD
+    assert_reads_the_nan(tmp_path, "kernel")
 
 
 @pytest.mark.parametrize("kind", ["link", "external", "virtual"])
@@ -229,6 +276,9 @@ LAYOUTS = {
     },
     "shards": {"chunk_grid": grid(32, 32), "codecs": [SHARDS]},
     "blosc": {"driver": "zarr", "chunks": [32, 32]},
+    "zlib": {"driver": "zarr", "chunks": [32, 32], "compressor": {"id": "zlib"}},
+    "bz2": {"driver": "zarr", "chunks": [32, 32], "compressor": {"id": "bz2"}, "order": "F"},
+    "checked": {"chunk_grid": grid(32, 32), "codecs": [BYTES, {"name": "gzip"}, {"name": "crc32c"}]},
     "older": {"driver": "zarr", "chunks": [32, 32], "compressor": None, "dimension_separator": "/"},
 }
 
@@ -241,6 +291,29 @@ def test_the_layouts_of_zarr_and_their_losses(tmp_path, layout):
     assert alarms(tmp_path) in (["error truncated"], ["error bad-header"])
     chunk.unlink()
     assert alarms(tmp_path) == ["error missing-shard"]
+
+
+@pytest.mark.parametrize(("layout", "change"), [*((layout, -1) for layout in LAYOUTS), ("zlib", 4), ("checked", 4)])
+def test_a_chunk_must_end_where_its_codecs_do(tmp_path, layout, change):
+    chunk = largest_in(write_zarr(tmp_path / "kernel", X, **LAYOUTS[layout]))
+    os.truncate(chunk, chunk.stat().st_size + change)
+    assert alarms(tmp_path) in (["error truncated"], ["error bad-header"])
+
+
+@pytest.mark.parametrize(
+    "name", ["v2.zarr/.zgroup", "v3.zarr/zarr.json", "v2.zarr/dense/.zgroup", "v3.zarr/dense/zarr.json"]
+)
+def test_a_group_whose_description_is_lost(real, name):
+    (real / name).unlink()
+    assert alarms(real / name.split("/")[0]) == ["error missing-shard"]
+
+
+def test_arrays_without_a_group_as_tensorstore_writes_them(tmp_path):
+    for name in "plain", "named.zarr":
+        write_zarr(tmp_path / name / "kernel", X)
+    assert (alarms(tmp_path / "plain"), alarms(tmp_path / "named.zarr")) == ([], ["warning missing-shard"])
+    (tmp_path / "plain/.zattrs").write_text("{}")
+    assert alarms(tmp_path / "plain") == ["error missing-shard"]
 
 
 def test_a_chunk_that_a_shard_lacks(tmp_path):
@@ -307,11 +380,96 @@ def test_a_document_of_an_orbax_save_is_cut(real, way):
     assert alarms(real / "files") == ["error bad-header"]
 
 
-def test_an_optimizer_that_has_taken_no_step_is_no_hole(tmp_path):
-    for name in "0.mu.dense.kernel", "0.nu.dense.kernel":
-        write_zarr(tmp_path / name, np.zeros((300, 300), np.float32), "zarr")
-    (tmp_path / "_METADATA").write_text('{"tree_metadata": {}}')
+KERNEL, BIAS = (base64.urlsafe_b64encode(f"params.dense.{own}".encode()).decode() for own in ("kernel", "bias"))
+
+
+@pytest.mark.parametrize(
+    ("way", "old", "new"),
+    [
+        ("_METADATA", '"key_type": 2', '"key_type": 3'),
+        ("_METADATA", '"key_type": 2', '"key_type": 1'),
+        ("_METADATA", '"skip_deserialize"', '"skip_deserializd"'),
+        ("_METADATA", '"use_zarr3"', '"use_zarr2"'),
+        ("_METADATA", "'bias'", "'kernel'"),
+        ("_METADATA", "'bias'", "'biar'"),
+        ("_METADATA", '"jax.Array"', '"scalar"'),
+        ("_sharding", KERNEL, KERNEL.swapcase()),
+        ("_sharding", "NamedSharding", "NamedShardinf"),
+        ("_sharding", "device_str", "device_sts"),
+        ("_sharding", "AxisType.Auto", "AxisType.Autn"),
+        ("_sharding", "[2]", "[3]"),
+        ("_sharding", r"[null, \"x\"]", r"[null, \"y\"]"),
+        ("_sharding", r"[null, \"x\"]", r"[null, null, \"x\"]"),
+        ("_sharding", r"\"id\": 1", r"\"id\": 0"),
+        ("array_metadatas/process_0", "chunk_shape", "chunk_shapd"),
+        ("_CHECKPOINT_METADATA", '"metrics": {}', '"metrics": 7'),
+        ("params.dense.kernel/zarr.json", '"endian"', '"endiao"'),
+        ("params.dense.kernel/zarr.json", '"level"', '"levem"'),
+        ("params.dense.kernel/zarr.json", '"fill_value":0.0', '"fill_value":"NaO"'),
+    ],
+)
+def test_valid_json_that_orbax_would_not_restore(real, way, old, new):
+    edit(real / "files" / way, old, new)
+    assert alarms(real / "files") == ["error bad-header"]
+
+
+@pytest.mark.parametrize(("old", "new"), [("cpu:0", "TPU_7"), (r"\"id\": 1", r"\"id\": 255")])
+def test_the_devices_of_another_host_are_no_fault(real, old, new):
+    edit(real / "files/_sharding", old, new)
+    assert alarms(real / "files") == []
+
+
+@pytest.mark.parametrize("keys", [(KERNEL, BIAS), ("params.dense.kernel", "params.dense.bias")])
+def test_the_empty_shardings_of_older_saves(real, keys):
+    (real / "files/_sharding").write_text(json.dumps(dict.fromkeys(keys, "")))
+    assert alarms(real / "files") == []
+
+
+@pytest.mark.parametrize(
+    ("way", "old", "new", "word"),
+    [
+        ("_METADATA", "np.ndarray", "np.ndarrax", "np.ndarrax"),
+        ("array_metadatas/process_0", "null", '{"random_key_impl": "threefry3x32"}', "threefry3x32"),
+    ],
+)
+def test_an_array_that_only_an_unknown_plugin_could_restore(real, way, old, new, word):
+    edit(real / "files" / way, old, new)
+    (reason,) = gaps(tensorcheck.scan(real / "files"))
+    assert word in reason
+
+
+def test_the_leaves_that_are_no_arrays(tmp_path):
+    write_zarr(tmp_path / "kernel", X, "zarr")
+    write_tree(tmp_path, {"kernel": "np.ndarray", "note": "string", "point": "my.Point"})
+    assert alarms(tmp_path) == ["error missing-shard"]
+    (tmp_path / "_strings.json").write_text('{"note": "text"}')
     assert alarms(tmp_path) == []
+    assert ["my.Point" in own.reason for own in tensorcheck.scan(tmp_path).not_checked] == [True]
+
+
+def test_an_item_without_arrays(real):
+    write_tree(item := real / "run/100/opt_state", {"0": "None", "1": "None"})  # the state of plain SGD
+    edit(item / "_METADATA", "{", '{"use_ocdbt": true, ')
+    assert alarms(real / "run/100") == []
+    write_tree(item, {"params": "Dict"})
+    assert alarms(real / "run/100") == ["error no-tensors"]
+
+
+def test_an_item_that_has_lost_its_tree_and_its_step(real):
+    (real / "run/100/default/_METADATA").unlink()
+    assert alarms(real / "run/100/default") == ["error missing-shard"]
+
+
+@pytest.mark.parametrize("names", [("0.mu.dense.kernel", "0.nu.dense.kernel"), ("first.kernel", "second.kernel")])
+def test_only_an_optimizer_that_has_taken_no_step_may_inflate_so_far(tmp_path, monkeypatch, names):
+    for name in names:
+        write_zarr(tmp_path / name, np.zeros((1000, 1000), np.float32), "zarr", compressor={"id": "zstd"})
+    write_tree(tmp_path, dict.fromkeys(names, "np.ndarray"))
+    monkeypatch.setattr(limits, "MAX_VIEWED_BYTES", 1000)
+    if names[0].startswith("0.mu"):
+        assert alarms(tmp_path) == []
+    else:
+        assert "bytes of values" in gaps(tensorcheck.scan(tmp_path))[0]
 
 
 def test_a_save_that_was_not_committed(real):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensorcheck
-from tests.files import NUMPY, alarms, planted, save_shards, weights
+from tests.files import NUMPY, alarms, planted, save, save_shards, weights
 
 OTHER = {"other.weight": weights((4, 4))}
 
@@ -113,3 +113,20 @@ def test_a_table_whose_rows_are_too_long_for_their_norms_is_listed():
     report = tensorcheck.scan({"embed_tokens.weight": weights((2, 70_000)), "lm_head.weight": weights((1, 8))})
     assert report.passed
     assert [gap.reason.partition(",")[0] for gap in report.not_checked] == ["dead-rows in embed_tokens.weight"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kernel_shape", "name", "shape", "is_a_bias"),
+    [
+        ("query.kernel", (16, 4, 8), "query.bias", (4, 8), True),
+        ("query.kernel.value", (16, 4, 8), "query.bias.value", (4, 8), True),
+        ("query_dense.vars.0", (16, 4, 8), "query_dense.vars.1", (4, 8), True),
+        ("gru.cell.vars.0", (16, 24), "gru.cell.vars.2", (2, 24), True),
+        ("gru.cell.vars.0", (16, 6), "gru.cell.vars.1", (2, 6), False),
+        ("query.kernel", (16, 4, 8), "query.bias", (8, 4), False),
+        ("key.kernel", (16, 4, 8), "query.bias", (4, 8), False),
+    ],
+)
+def test_a_bias_of_several_axes_starts_at_zero(tmp_path, kernel, kernel_shape, name, shape, is_a_bias):
+    path = save(tmp_path / "model.safetensors", {kernel: weights(kernel_shape), name: np.zeros(shape, np.float32)})
+    assert alarms(path) == ([] if is_a_bias else ["warning constant-matrix"])
