@@ -70,6 +70,6 @@ def test_only_marks_outside_strings_count_wherever_the_text_is_sliced(strings, s
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "SLICE_BYTES", size)
         patch.setattr(limits, "MAX_TENSORS", 0)
-        limits._check(data, (b",", commas, 0, ""))
+        limits._check(data, limits._Bound(b",", commas, 0, ""))
         with pytest.raises(ReadError):
-            limits._check(data, (b",", commas - 1, 0, ""))
+            limits._check(data, limits._Bound(b",", commas - 1, 0, ""))
