@@ -13,22 +13,38 @@ from h5py import h5d, h5l, h5o, h5p, h5s, h5t, h5z
 from tensorcheck.compressions import decompressed
 from tensorcheck.errors import LimitError
 from tensorcheck.libraries.protocol import note_progress
+from tensorcheck.streams import PositionedStream
 
 COMPRESSORS = h5z.FILTER_DEFLATE, h5z.FILTER_SZIP, h5z.FILTER_LZF
 FILTERS = *COMPRESSORS, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32
 FLETCHER_BYTES, MARK_BYTES = 4, 16
 NOT_NUMBERS = h5t.STRING, h5t.REFERENCE, h5t.TIME
+CHUNKS_AT_ONCE = 1000  # that are looked up between two signs of progress
 METADATA = "keras_version", "backend"
 
 Record = dict[str, Any]  # with the fields of `formats.hdf5.Dataset`
 Filter = tuple[int, int, tuple[int, ...]]  # as h5py gives and takes it: a code, flags and values
 
 
-def describe(stream: IO[bytes], most: int, most_levels: int) -> tuple[dict[str, str], list[Record]]:
+class _SkippingStream(PositionedStream):
+    """Passes on a stream's bytes, but only pretends to read at the offset `skipped`."""
+
+    def __init__(self, stream: io.BufferedReader) -> None:
+        super().__init__(stream.seek(0, io.SEEK_END))
+        self.stream, self.skipped = stream, -1
+
+    def readinto(self, buffer: Any) -> int:
+        self.stream.seek(self.position)
+        size = len(buffer) if self.position == self.skipped else self.stream.readinto(buffer)
+        self.position += size
+        return size
+
+
+def describe(asked: io.BufferedReader, most: int, most_levels: int) -> tuple[dict[str, str], list[Record]]:
     """Gives the file's metadata and its datasets. It may have `most` links and chunks."""
-    records, count = [], 0
+    records, count, stream = [], 0, _SkippingStream(asked)
     with h5py.File(stream, "r") as file:
-        for record in _below(file, (), {h5o.get_info(file.id).addr}, most_levels):
+        for record in _below(stream, file, (), {h5o.get_info(file.id).addr}, most_levels):
             note_progress()
             if record:
                 records.append(record)
@@ -39,7 +55,9 @@ def describe(stream: IO[bytes], most: int, most_levels: int) -> tuple[dict[str, 
     return {key: text.decode() if isinstance(text, bytes) else str(text) for key, text in texts.items()}, records
 
 
-def _below(group: Any, way: tuple[str, ...], seen: set[int], most_levels: int) -> Iterator[Record]:
+def _below(
+    stream: _SkippingStream, group: Any, way: tuple[str, ...], seen: set[int], most_levels: int
+) -> Iterator[Record]:
     """Gives a record for each link, which is empty unless it is a dataset. A soft link is only another name."""
     if len(way) > most_levels:
         raise LimitError.beyond(most_levels, "levels of nesting")
@@ -54,13 +72,13 @@ def _below(group: Any, way: tuple[str, ...], seen: set[int], most_levels: int) -
             yield {} if is_an_alias else {"way": own, "unread": "it is a link to another file, which is not followed"}
             continue
         item = group[key]
-        yield {"way": own, **_described(item)} if isinstance(item, h5py.Dataset) else {}
+        yield {"way": own, **_described(stream, item)} if isinstance(item, h5py.Dataset) else {}
         if isinstance(item, h5py.Group) and (address := h5o.get_info(item.id).addr) not in seen:
             seen.add(address)
-            yield from _below(item, own, seen, most_levels)
+            yield from _below(stream, item, own, seen, most_levels)
 
 
-def _described(dataset: Any) -> Record:
+def _described(stream: _SkippingStream, dataset: Any) -> Record:
     stored, plist = dataset.id.get_type(), dataset.id.get_create_plist()
     if stored.get_class() in NOT_NUMBERS or dataset.shape is None:
         return {"unread": "it holds no numbers", "has_numbers": False}
@@ -86,9 +104,27 @@ def _described(dataset: Any) -> Record:
         return {"unread": f"it is packed by HDF5's filter {unknown[0]}, which is not undone"}
     if sum(code in COMPRESSORS for code, _, _ in filters) > 1:
         return {"unread": "it is compressed twice, so the size of a chunk cannot be checked"}
+    listed: list[Any] = []
+    dataset.id.chunk_iter(listed.append)
     chunks: list[tuple[Any, ...]] = []
-    dataset.id.chunk_iter(lambda chunk: chunks.append(tuple(chunk)))
+    for start in range(0, len(listed), CHUNKS_AT_ONCE):
+        note_progress()
+        chunks += (tuple(own) for own in listed[start : start + CHUNKS_AT_ONCE] if _is_found(stream, dataset, own))
     return record | {"chunk_shape": dataset.chunks, "chunks": chunks, "filters": tuple(filters)}
+
+
+def _is_found(stream: _SkippingStream, dataset: Any, chunk: Any) -> bool:
+    """Whether a read finds a chunk. One whose key in the index is damaged is listed, but read as the fill value."""
+    if chunk.size > stream.size:  # which is reported with its place
+        return True
+    stream.skipped = chunk.byte_offset
+    try:
+        dataset.id.read_direct_chunk(chunk.chunk_offset, out=np.empty(chunk.size, np.uint8))
+    except (OSError, RuntimeError):
+        return False
+    finally:
+        stream.skipped = -1
+    return True
 
 
 def decode(stream: IO[bytes], shape: tuple[int, ...], width: int, filters: tuple[Filter, ...]) -> bytes:

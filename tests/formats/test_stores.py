@@ -162,6 +162,15 @@ def test_a_dataset_that_was_not_written_is_not_read_as_its_fill(tmp_path, chunks
     assert alarms(tmp_path) == ["error missing-shard"]
 
 
+def test_a_chunk_that_its_index_lists_and_does_not_find(tmp_path):
+    with h5py.File(path := tmp_path / "model.h5", "w") as file:
+        file.create_dataset("kernel", data=X, chunks=(32, 32))
+    flip(path, path.read_bytes().index(b"TREE\x01") + 52)  # the last number of the first key, which must be 0
+    with h5py.File(path) as file:
+        assert not file["kernel"][:32, :32].any()
+    assert alarms(path) == ["error missing-shard"]
+
+
 def test_a_chunk_that_fails_its_filter(tmp_path):
     with h5py.File(path := tmp_path / "model.h5", "w") as file:
         offset = file.create_dataset("kernel", data=X, fletcher32=True).id.get_chunk_info(0).byte_offset
