@@ -157,7 +157,8 @@ def _flaws_of_arrays(item: documents.Item, store: Store, arrays: set[str], shape
     other_version = zarr.ARRAY if item.use_zarr3 else zarr.NODE
     if item.use_zarr3 is not None and any(f"{name}/{other_version}" in store.keys for name in expected):
         yield damage(f"{OF_AN_ITEM} gives another version of Zarr than its arrays have")
-    unlisted = sorted(arrays.difference(expected))
+    other_items = tuple(key.removesuffix(OF_AN_ITEM) for key in store.keys if key.endswith(f"/{OF_AN_ITEM}"))
+    unlisted = sorted(way for way in arrays.difference(expected) if not way.startswith(other_items))
     if unlisted and set(types.values()).issubset(documents.OWN_TYPES):  # a user's handler may write any arrays
         yield damage(f"{OF_AN_ITEM} does not list {listed(unlisted)}, so a restore would leave that out")
     for name in _of_type(types, documents.SCALAR):

@@ -456,6 +456,12 @@ def test_the_leaves_that_are_no_arrays(tmp_path):
     assert ["my.Point" in own.reason for own in tensorcheck.scan(tmp_path).not_checked] == [True]
 
 
+def test_an_item_that_was_saved_into_the_folder_of_another(real):
+    shutil.copytree(real / "files", real / "inner")
+    (real / "inner").rename(real / "files/ema")
+    assert alarms(real / "files") == []
+
+
 def test_an_item_without_arrays(real):
     write_tree(item := real / "run/100/opt_state", {"0": "None", "1": "None"})  # the state of plain SGD
     edit(item / "_METADATA", "{", '{"use_ocdbt": true, ')
