@@ -30,7 +30,7 @@ MARKER, USUAL_MODEL = "archive_format", "model"  # the first lies in the folder 
 
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     header, whole = Header(), FilePart.whole(file)
-    entries = archives.entries(whole, header)
+    entries = archives.entries(whole, header, archives.miniz_fault)
     if entries is None:
         return Header(flaws=[archives.cut_short(whole)])
     top = next((entry.name.removesuffix(MARKER) for entry in entries if entry.name.endswith(f"/{MARKER}")), "")

@@ -51,6 +51,7 @@ def describe(asked: io.BufferedReader, most: int, most_levels: int) -> tuple[dic
             count += 1 + len(record.get("chunks", ()))
             if count > most:
                 raise LimitError.beyond(most, "datasets and chunks in an HDF5 file")
+        h5o.visit(file.id, lambda _: note_progress())  # which also follows pointers that our own walk does not need
         texts = {key: file.attrs[key] for key in METADATA if key in file.attrs}
     return {key: text.decode() if isinstance(text, bytes) else str(text) for key, text in texts.items()}, records
 

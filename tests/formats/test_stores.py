@@ -171,6 +171,13 @@ def test_a_chunk_that_its_index_lists_and_does_not_find(tmp_path):
     assert alarms(path) == ["error missing-shard"]
 
 
+def test_a_pointer_that_only_a_visit_follows(tmp_path):
+    with h5py.File(path := tmp_path / "model.h5", "w") as file:
+        file.create_dataset("kernel", data=X, chunks=(32, 32))
+    flip(path, path.read_bytes().index(b"TREE\x01") + 20)  # to the node's right neighbour
+    assert alarms(path) == ["error bad-header"]
+
+
 def test_a_chunk_that_fails_its_filter(tmp_path):
     with h5py.File(path := tmp_path / "model.h5", "w") as file:
         offset = file.create_dataset("kernel", data=X, fletcher32=True).id.get_chunk_info(0).byte_offset
@@ -521,6 +528,10 @@ def test_an_exported_program(tmp_path):
     torch.export.save(torch.export.export(model, (torch.ones(90),)), path := tmp_path / "model.pt2")
     assert_reads_the_nan(tmp_path, "weight")
     assert tensors_of(tensorcheck.scan(path)).keys() == {"weight", "bias", "table"}
+    sound = path.read_bytes()
+    flip(path, sound.rindex(b"PK\x06\x06") + 20)  # the number of a disk, which `zipfile` ignores
+    assert "error bad-header" in alarms(path)
+    path.write_bytes(sound)
     flip(path, 5000)
     assert "error checksum-mismatch" in alarms(path)
 
