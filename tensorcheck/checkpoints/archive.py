@@ -17,7 +17,7 @@ from tensorcheck.formats.registry import SNIFF_BYTES
 from tensorcheck.paths import join
 from tensorcheck.records import Cause, Flaw, NotChecked
 from tensorcheck.records.tensors import Member
-from tensorcheck.storage.archive import Archive
+from tensorcheck.storage.archive import TOP, Archive
 from tensorcheck.storage.base import AFTER_A_JOB, File
 from tensorcheck.storage.inflated import Inflated, allowed_for, too_large
 from tensorcheck.storage.location import Location
@@ -84,10 +84,13 @@ class _ReadArchive(Archive):
 
     def _add_zip(self, whole: FilePart) -> None:
         header = Header()
-        entries = archives.entries(whole, header)
+        entries = archives.entries(whole, header, with_folders=True)
         self.flaws += header.flaws if entries is not None else [archives.cut_short(whole)]
         self.allowance.spend(len(entries or ()), sum(entry.size for entry in entries or ()))
         for entry in entries or ():
+            if entry.name.endswith("/"):
+                self._add_folder(entry.name)
+                continue
             self._add(entry.name, entry.member())
             is_a_document = is_document(entry.name) or posixpath.basename(entry.name).startswith((".", "_"))
             if is_a_document and entry.size <= limits.MAX_TOKENIZER_BYTES:  # no read of values checks these
@@ -121,6 +124,8 @@ class _ReadArchive(Archive):
             elif member.kind in (tar.HARD_LINK, tar.SOFT_LINK):
                 beside = posixpath.dirname(member.name) if member.kind == tar.SOFT_LINK else ""
                 links[way] = posixpath.normpath(posixpath.join(beside, member.target))
+            elif member.kind == tar.FOLDER and not member.size:
+                self._add_folder(member.name)
             elif member.size or member.kind == tar.SPARSE:
                 self._leave_out(member.name, "it is a sparse file, or a member of an unknown kind")
         for way, target in links.items():
@@ -147,14 +152,25 @@ class _ReadArchive(Archive):
             self._leave_out(way, "it is a link that leads out of the archive, or to nothing")
 
     def _add(self, name: str, member: Member) -> None:
-        way, folders = _way(name), len(self.folders)
-        if way.count("/") > limits.MAX_NESTING:
-            raise limits.beyond(limits.MAX_NESTING, "folders within each other")
+        way = _way(name)
         if leads_out(way.replace(":", "_")):
             self._leave_out(name, "its name leads out of the archive, or cannot be printed")
             return
+        self._make_folders(posixpath.dirname(way))
         self.add(way, replace(member, path=join(self.top, way)))
-        self.allowance.spend(max(len(self.folders) - folders - 1, 0), 0)  # one name may stand for many
+
+    def _add_folder(self, name: str) -> None:
+        """Adds a folder that may stay empty, as that of a save which was never written."""
+        way = _way(name)
+        if not leads_out(way.replace(":", "_")):
+            self._make_folders(way)
+
+    def _make_folders(self, way: str) -> None:
+        if way.count("/") >= limits.MAX_NESTING:
+            raise limits.beyond(limits.MAX_NESTING, "folders within each other")
+        before = len(self.folders)
+        self.folder(way or TOP)
+        self.allowance.spend(max(len(self.folders) - before - 1, 0), 0)  # one name may stand for many
 
     def _leave_out(self, name: str, reason: str) -> None:
         self.gaps.append(NotChecked(path=self.top, reason=f"{name}: {reason}", blocking=not is_spared(name)))

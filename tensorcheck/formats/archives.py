@@ -100,7 +100,10 @@ class ZipMember(NamedTuple):
 
 
 def entries(
-    part: FilePart, header: Header, fault: Callable[[FilePart, zipfile.ZipFile], str | None] = lambda *_: None
+    part: FilePart,
+    header: Header,
+    fault: Callable[[FilePart, zipfile.ZipFile], str | None] = lambda *_: None,
+    with_folders: bool = False,
 ) -> list[ZipMember] | None:
     """Gives the sound members in their order, and the header a flaw for each other. None if the directory is lost.
 
@@ -134,7 +137,7 @@ def entries(
         if end and info.header_offset - end > MAX_DESCRIPTOR:
             unlisted += info.header_offset - end
         end = entry.stored.offset - part.offset + entry.stored.size
-        if not entry.name.endswith("/"):
+        if with_folders or not entry.name.endswith("/"):
             found.append(entry)
     if archive.start_dir - end > MAX_DESCRIPTOR:
         unlisted += archive.start_dir - end

@@ -85,13 +85,14 @@ class Archive(Storage):
         """A later member takes the place of an earlier one of its name, as it does when they are extracted."""
         if way not in self.files:
             folder, _, name = way.rpartition("/")
-            self._folder(folder or TOP).files.append(name)
+            self.folder(folder or TOP).files.append(name)
         self.files[way] = member
 
-    def _folder(self, way: str) -> Listing:
+    def folder(self, way: str) -> Listing:
+        """Gives the listing of a folder, which it first adds if need be."""
         if way not in self.folders:
             above, _, name = way.rpartition("/")
-            self._folder(above or TOP).folders[name] = None
+            self.folder(above or TOP).folders[name] = None
             self.folders[way] = Listing((self.identity, way), {}, [], [])
         return self.folders[way]
 

@@ -136,7 +136,11 @@ class Neighbours(NamedTuple):
         return os.path.normpath(absolute(self.file.folder.path))
 
     def has(self, name: str) -> bool:
-        return (self.file.parent / name).exists()
+        """The name may begin with `../`, which a server would take for a part of a key."""
+        folder = self.file.parent
+        if name.startswith("../") and not folder.is_local:
+            folder, name = folder.parent, name.removeprefix("../")
+        return (folder / name).exists()
 
     def names(self) -> list[str]:
         try:

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import random
+import shutil
 import tarfile
 import zipfile
 
@@ -375,3 +376,11 @@ def test_repair_takes_values_from_an_archive_and_says_that_it_mends_none_in_one(
     assert (tmp_path / "fixed/model.safetensors").read_bytes() == good.read_bytes()
     report = tensorcheck.repair(tarred(bad.parent, tmp_path / "bad.tar"), tmp_path / "out.tar", fill="zero")
     assert [(left.tensor, left.reason) for left in report.unmended] == [("fc.weight", "it lies in an archive")]
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_the_empty_folder_of_a_save_fails_in_an_archive_too(tmp_path, kind):
+    save(tmp_path / "run/checkpoint-1/model.safetensors", W)
+    (tmp_path / "run/checkpoint-2").mkdir()
+    archive = shutil.make_archive(str(tmp_path / "all"), kind, tmp_path / "run")
+    assert alarms(archive) == alarms(tmp_path / "run") == ["error missing-weights"]

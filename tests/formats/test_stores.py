@@ -321,7 +321,9 @@ def test_a_chunk_must_end_where_its_codecs_do(tmp_path, layout, change):
 )
 def test_a_group_whose_description_is_lost(real, name):
     (real / name).unlink()
-    assert alarms(real / name.split("/")[0]) == ["error missing-shard"]
+    store = real / name.split("/")[0]
+    assert alarms(store) == ["error missing-shard"]
+    assert alarms(shutil.make_archive(str(real / "all"), "tar", real, store.name)) == ["error missing-shard"]
 
 
 def test_arrays_without_a_group_as_tensorstore_writes_them(tmp_path):

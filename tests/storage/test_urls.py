@@ -150,6 +150,19 @@ def test_a_bucket_gives_the_local_report(s3, store):
     ] * 2
 
 
+def test_a_store_of_zarr_in_a_bucket_that_has_lost_its_root(s3):
+    s3.put("a.zarr/dense/zarr.json", b'{"zarr_format": 3, "node_type": "group"}')
+    array = {"zarr_format": 3, "node_type": "array", "shape": [2], "data_type": "float32", "fill_value": 0}
+    array["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": [2]}}
+    array["chunk_key_encoding"] = {"name": "default"}
+    array["codecs"] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+    s3.put("a.zarr/dense/bias/zarr.json", json.dumps(array).encode())
+    s3.put("a.zarr/dense/bias/c/0", weights(2).tobytes())
+    assert [finding.rule for finding in tensorcheck.scan("s3://models/a.zarr").findings] == ["missing-shard"]
+    s3.put("a.zarr/zarr.json", b'{"zarr_format": 3, "node_type": "group"}')
+    assert tensorcheck.scan("s3://models/a.zarr").passed
+
+
 def test_google_storage_gives_the_local_report(store):
     with GoogleStorage() as server:
         server.files = {f"store/{name}": data for name, data in (contents(store) | {"": b"", "dead/": b""}).items()}
