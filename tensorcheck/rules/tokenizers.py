@@ -16,7 +16,7 @@ TITLE = "Two models' tokenizers"
 TOKENIZER_DIFFERS = Rule(
     "tokenizer-differs",
     "error",
-    "A tokenizer that turns a text into other ids than the first model's does. A token has another id or is gone; or "
+    "A tokenizer that gives other ids than the first model's. A token has another id or is gone; or "
     "the merges, the scores, the normaliser, the pre-tokeniser or the tokens that are put around a text differ. The "
     "files' formats may differ. Added tokens are a note, and so are the steps that transformers rebuilds when it loads "
     "a tokenizer. Reserved tokens may be renamed.",
