@@ -48,6 +48,8 @@ def scanned(*arguments: object) -> dict[str, object]:
 
 def differences(folder: Path, files: dict[str, bytes], scratch: Path, dask: Dask, web: GoogleStorage) -> Iterator[str]:
     web.files, web.replies = {f"{folder.name}/{name}": data for name, data in files.items()}, []
+    web.files |= {f"{path.relative_to(folder.parent).as_posix()}/": b"" for path in folder.rglob("*") if path.is_dir()}
+    shutil.copytree(folder, scratch / "new" / folder.name, copy_function=shutil.copyfile)  # zip takes no early dates
     cached = folder, "--cache", scratch / "cache"
     ways = {
         "one thread": (folder, "--threads", 1),
@@ -57,7 +59,7 @@ def differences(folder: Path, files: dict[str, bytes], scratch: Path, dask: Dask
         "a bucket": (f"gs://models/{folder.name}",),
     }
     for kind in ("tar", "gztar", "zip"):
-        ways[kind] = (shutil.make_archive(str(scratch / "archive"), kind, folder.parent, folder.name),)
+        ways[kind] = (shutil.make_archive(str(scratch / "archive"), kind, scratch / "new", folder.name),)
     plain = scanned(folder)
     for way, arguments in ways.items():
         found = scanned(*arguments)

@@ -3,6 +3,7 @@ import gc
 import json
 import math
 import pickle
+import types
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
@@ -307,7 +308,7 @@ def test_it_keeps_no_tensor_alive(fails, device):
 
 
 def test_it_leaves_nothing_behind_and_nothing_in_a_copy():
-    owners = nn.Module, torch.amp.GradScaler, torch.cuda.CUDAGraph, torch._dynamo.eval_frame
+    owners = nn.Module, torch.autograd, torch.amp.GradScaler, torch.cuda.CUDAGraph, torch._dynamo.eval_frame
     model, before = nn.Sequential(nn.Linear(4, 4)), [dict(vars(owner)) for owner in owners]
     saved, first, second = pickle.dumps(model), tensorcheck.Tracer(model), tensorcheck.Tracer(model[0])
     first.__enter__()
@@ -442,6 +443,65 @@ def test_a_compiled_module_whose_graph_breaks(fault, device):
     inner = nn.Sequential(nn.Linear(4, 4), applying(torch.compiler.disable(spoil)), nn.Linear(4, 4))
     model = nn.Sequential(nn.Linear(4, 4), torch.compile(inner, backend="aot_eager")).to(device)
     assert where(traced(model, on_ones(device))) == ("1", phase)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: (torch.distributions.Independent(torch.distributions.Normal(x, 1.0, validate_args=False), 1), None),
+        lambda x: types.SimpleNamespace(values=[x]),
+    ],
+)
+def test_an_output_that_is_an_object(wrap, device):
+    model = nn.Sequential(nn.Linear(4, 4), applying(lambda x: wrap((-x.abs()).log()))).to(device)
+    with tensorcheck.Tracer(model) as tracer:
+        model(torch.ones(4, device=device))
+        assert where(tracer.check()) == ("1", "forward")
+
+
+def rooted(device):
+    """A module that is sound, but for the gradient of its weight."""
+    module = module_of(lambda self, x: x + self.weight.sqrt())
+    module.weight = nn.Parameter(torch.zeros(4, device=device))
+    return module
+
+
+def test_gradients_that_are_returned_and_not_kept(device):
+    model = nn.Sequential(nn.Linear(4, 4), rooted(device)).to(device)
+    with tensorcheck.Tracer(model) as tracer:
+        torch.autograd.grad(on_ones(device)(model), list(model[0].parameters()))
+        assert tracer.check().finite
+        torch.autograd.grad(on_ones(device)(model), list(model.parameters()))
+        assert where(tracer.check()) == ("1", "backward")
+
+
+def test_a_module_that_is_put_in_while_it_is_open(device):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4))).to(device)
+    with tensorcheck.Tracer(model) as tracer:
+        on_ones(device)(model).backward()
+        assert tracer.check().finite
+        model[1][0] = rooted(device)
+        on_ones(device)(model).backward()
+        assert where(tracer.check()) == ("1.0", "backward")
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_an_overflow_to_minus_infinity_that_a_relu_hides(inplace, device):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace), nn.Linear(4, 4)).to(device).half()
+    model[0].weight.data[0] = -30_000
+    assert where(traced(model, lambda model: model(torch.ones(2, 4, device=device).half()).sum())) == ("0", "forward")
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.jacrev, torch.func.jacfwd])
+def test_the_transforms_of_torch_func(transform, device):
+    model, x = nn.Sequential(nn.Linear(4, 4), applying(torch.sqrt)).to(device), torch.ones(3, 4, device=device)
+    nn.init.ones_(model[0].weight)
+    expected = transform(model)(x)
+    with tensorcheck.Tracer(model) as tracer:
+        assert torch.equal(transform(model)(x), expected)
+        assert tracer.check().finite
+        transform(model)(-x)
+        assert where(tracer.check()) == ("1", "forward")
 
 
 def test_it_says_so_if_it_saw_nothing():

@@ -1,4 +1,4 @@
-"""Sees each call of a traced module, each loss that is scaled, and each graph that runs.
+"""Sees each call of a traced module, and what else a tracer must know: scaled losses, gradients and graphs.
 
 While any tracer is open, some of torch's functions are replaced, as torch.fx replaces one. Hooks on the modules would
 take twice as long, go along into each copy of the model, miss what later hooks change, and turn off fused paths.
@@ -27,6 +27,9 @@ class Observer:
     def on_scale(self, scaler: Any) -> None:
         """A GradScaler is about to scale a loss."""
 
+    def on_gradients(self, inputs: Sequence[Any], gradients: Sequence[Any]) -> None:
+        """`torch.autograd.grad` is about to return these, which it does not leave in `.grad`."""
+
     def on_compiled_graph(self, inputs: Sequence[Any]) -> None:
         """A graph of `torch.compile` is about to run."""
 
@@ -40,13 +43,15 @@ _replaced, _lock = ExitStack(), threading.Lock()
 
 
 def begin(observer: Observer) -> None:
+    """An observer whose intercepts have changed begins again."""
     with _lock:
         if not _observers:
             _replace(torch.nn.Module, "__call__", _calling)
             _replace(torch.amp.GradScaler, "scale", _scaling)
+            _replace(torch.autograd, "_engine_run_backward", _differentiating)
             _replace(torch.cuda.CUDAGraph, "replay", _replaying)
             _replace(eval_frame, "_callback_from_stance", _entering)
-        _observe((*_observers, observer))
+        _observe(_observers if observer in _observers else (*_observers, observer))
 
 
 def end(observer: Observer) -> None:
@@ -98,6 +103,19 @@ def _scaling(scale: Callable[..., Any]) -> Callable[..., Any]:
         return scale(scaler, outputs)
 
     return noted_scale
+
+
+def _differentiating(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def noted_backward(*args: Any, **kwargs: Any) -> Any:
+        gradients = run_backward(*args, **kwargs)
+        if gradients:
+            _outputs, _given, _retains_graph, _creates_graph, inputs, *_ = args
+            for observer in _observers:
+                observer.on_gradients(inputs, gradients)
+        return gradients
+
+    return noted_backward  # type: ignore[no-any-return]
 
 
 def _replaying(replay: Callable[..., Any]) -> Callable[..., Any]:

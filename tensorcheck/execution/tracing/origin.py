@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tensorcheck.dtypes import F16
 from tensorcheck.execution.tracing.log import Call, Log, Reading, Way, is_a_mask, peak_of
 from tensorcheck.formulas.statistics import Summary
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.records.tracing import Origin
 
 FORWARD = Way.INPUT, Way.OUTPUT
+# These modules mask nothing, so in F16 their -Inf is an overflow.
+PRODUCTS = {"Linear", "Conv1D", *(f"{kind}{rank}d" for kind in ("Conv", "ConvTranspose") for rank in (1, 2, 3))}
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ def _forward_fault(log: Log) -> _Fault | None:
         if way not in FORWARD:
             continue
         for reading, summary in log.measured(reading for reading in readings if reading not in seen):
-            if summary.census.nan or summary.census.posinf:
+            has_overflowed = way is Way.OUTPUT and reading.dtype is F16 and maker.site.kind in PRODUCTS
+            if summary.census.nan or summary.census.posinf or (summary.census.neginf and has_overflowed):
                 took_a_suspect = any(given in suspects for _, given in _taken_by(log, maker, place))
                 return next(iter(suspects.values())) if took_a_suspect else _Fault(place, reading, summary)
             if summary.census.neginf and reading is readings[0] and not is_a_mask(reading, summary):

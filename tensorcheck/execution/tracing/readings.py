@@ -6,6 +6,8 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
+from torch._C import _functorch as functorch
+from torch._C import _has_storage as has_storage
 
 from tensorcheck import devices
 from tensorcheck.devices.meters import HostMeter, Meter, Summaries
@@ -21,8 +23,11 @@ SETTINGS = frozenset((type(None), bool, int, float, str))
 HOST = -1, 0  # in place of a GPU and its stream
 
 
-def floats_in(values: Any, found: list[Any]) -> list[Any]:
-    """Adds the float and complex tensors among some values, however deep they lie in containers and dataclasses."""
+def floats_in(values: Any, found: list[Any], object_depth: int = 0) -> list[Any]:
+    """Adds the float and complex tensors among some values, however deep they lie in containers and dataclasses.
+
+    It looks into other objects, such as distributions, if they lie within fewer than `object_depth` of their kind.
+    """
     for x in values:
         if isinstance(x, torch.Tensor):
             if x.dtype in FLOATS or x.is_complex():
@@ -30,12 +35,19 @@ def floats_in(values: Any, found: list[Any]) -> list[Any]:
         elif type(x) in SETTINGS:
             continue
         elif isinstance(x, tuple | list):
-            floats_in(x, found)
+            floats_in(x, found, object_depth)
         elif isinstance(x, Mapping):
-            floats_in(x.values(), found)
+            floats_in(x.values(), found, object_depth)
         elif is_dataclass(x) and not isinstance(x, type):
-            floats_in((getattr(x, field.name, None) for field in fields(x)), found)
+            floats_in((getattr(x, field.name, None) for field in fields(x)), found, object_depth)
+        elif object_depth and not callable(x) and not _is_a_cache(x):
+            floats_in(getattr(x, "__dict__", {}).values(), found, object_depth - 1)
     return found
+
+
+def _is_a_cache(x: object) -> bool:
+    """What transformers keeps of earlier tokens has been read when it was made."""
+    return any(kind.__name__ == "Cache" for kind in type(x).__mro__)
 
 
 class Readings:
@@ -63,8 +75,10 @@ class Readings:
             return known[2]
         values, order, gpu = x, None, x.get_device()
         is_plain = type(x) in PLAIN and x.dtype in FLOATS and x.layout is torch.strided and not x.is_nested
-        if not (is_plain and x.is_contiguous() and not x.is_neg() and (x.is_cpu or (x.is_cuda and self._stays_on_gpu))):
-            values, order = self._dense(x, name)
+        is_dense = is_plain and has_storage(x) and x.is_contiguous() and not x.is_neg()
+        if not (is_dense and (x.is_cpu or (x.is_cuda and self._stays_on_gpu))):
+            with torch._C._DisableFuncTorch():
+                values, order = self._dense(x, name)
             gpu = values.get_device()
         place = HOST if gpu < 0 else (gpu, TORCH.stream(gpu))
         meter = self._meters.get(place) or self._new_meter(place)
@@ -132,7 +146,11 @@ class Readings:
 
     def _dense(self, x: Any, name: str) -> tuple[Any, list[int] | None]:
         """Gives a tensor's values as floats that lie side by side, and the order of their axes in memory."""
+        while functorch.is_functorch_wrapped_tensor(x):  # under `vmap`, it stands for a whole batch
+            x = functorch.get_unwrapped(x)
         try:
+            if functorch.is_legacy_batchedtensor(x):
+                raise TypeError("it is one of a batch of gradients; use torch.func for those")
             x = TORCH.parts(x.values() if x.is_nested else x)[""]
             x = (x.wait() if hasattr(x, "wait") else x).detach()  # the result of a collective may be on its way
             x = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).resolve_neg()

@@ -7,7 +7,7 @@ do: it sees only the sum over all of the tensor's uses.
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from tensorcheck.execution.tracing.sight import Sight
 
 OUTSIDE = Site("", "", None)
 LONGEST_LOG = 50_000  # crossings, after which a log is handed over although nobody has asked
+OBJECT_DEPTH = 3  # of a module's output, as for a distribution that is made of others
 INPUT, OUTPUT, GRADIENT = Way.INPUT, Way.OUTPUT, Way.GRADIENT  # an enum's members are slow to look up
 
 
@@ -41,10 +42,8 @@ class Recorder(interception.Observer):
         self, model: Any, readings: Readings, sums_gradients: bool, blocks_only: bool, on_full: Callable[[Log], None]
     ) -> None:
         """With `sums_gradients`, it notes the whole gradient of every module's outputs, and else only the model's."""
-        self._modules = _sites(model)
-        super().__init__({id(module): partial(self._run, site) for module, site in self._modules})
-        self._weights = [(Call(site), module._parameters) for module, site in self._modules if module._parameters][::-1]
-        self._tied = _tied_weights(self._weights)
+        super().__init__({})
+        self._model, self.sight = model, Sight()
         self._readings, self._sums_gradients, self._on_full = readings, sums_gradients, on_full
         self._blocks_only = blocks_only
         self._log, self._thread, self._lock = Log(), _Thread(), threading.RLock()
@@ -52,9 +51,23 @@ class Recorder(interception.Observer):
         self._block: object = None  # in which the backward pass is
         self._has_left_block = False
         self.is_open = False
-        self.sight = Sight([named for _, named in self._weights])
+
+    def _find_modules(self) -> None:
+        self._modules = _sites(self._model)
+        self._children = self._present_children()
+        self._weights = [(Call(site), module._parameters) for module, site in reversed(self._modules)]
+        self._tied = _tied_weights(self._weights)
+        self.intercepts = {id(module): partial(self._run, site) for module, site in self._modules}
+
+    def _present_children(self) -> list[Any]:
+        return [child for module, _ in self._modules for child in module._modules.values()]
+
+    def _each_weight(self) -> Iterator[tuple[Call, str, Any]]:
+        """Gives those that the modules have now, since FSDP swaps them, from the last layer to the first."""
+        return ((call, name, x) for call, named in self._weights for name, x in named.items() if x is not None)
 
     def open(self) -> None:
+        self._find_modules()
         interception.begin(self)
         self.is_open = True
 
@@ -73,9 +86,14 @@ class Recorder(interception.Observer):
     def on_scale(self, scaler: Any) -> None:
         self._log.scaler = scaler
 
+    def on_gradients(self, inputs: Sequence[Any], gradients: Sequence[Any]) -> None:
+        by_id = dict(zip(map(id, inputs), gradients, strict=True))
+        if any(id(weight) in by_id for _, _, weight in self._each_weight()):
+            self._note_weight_gradients(lambda weight: by_id.get(id(weight)))
+
     def on_compiled_graph(self, inputs: Sequence[Any]) -> None:
         if self._is_outside():
-            self.sight.note_compiled_graph(inputs)
+            self.sight.note_compiled_graph(inputs, [weight for _, _, weight in self._each_weight()])
 
     def on_cuda_graph(self) -> None:
         if self._is_outside():
@@ -101,7 +119,7 @@ class Recorder(interception.Observer):
             output = run(module, *args, **kwargs)
         finally:
             thread.call, thread.is_opaque = caller, False
-        tensors = floats_in((output,), [])
+        tensors = floats_in((output,), [], OBJECT_DEPTH)
         self._cross(OUTPUT, call, caller, tensors)
         if self._sums_gradients or not caller.caller:
             self._await_gradients(call, tensors)
@@ -123,6 +141,8 @@ class Recorder(interception.Observer):
             self._is_in_backward = False  # if an error has ended it
             if len(self._log.crossings) > LONGEST_LOG:
                 self._on_full(self.take_log())
+            if self._present_children() != self._children:  # as when adapters are added
+                self.open()
         thread.call = outside = Call(site.parent or OUTSIDE)
         for x, owner in (*((x, outside) for x in floats_in((args, kwargs), [])), *self._tied):
             if x.requires_grad and torch.is_grad_enabled() and not x.is_inference():
@@ -206,14 +226,17 @@ class Recorder(interception.Observer):
             queue(lambda: queue(self._end_backward))  # after those by which DDP and FSDP wait for the other ranks
 
     def _end_backward(self) -> None:
-        """Notes the gradients of the weights, from the last layer to the first."""
         with self._lock:
             self._readings.end_block(self._has_left_block)
             self._is_in_backward, self._block, self._has_left_block = False, None, False
-            for call, weights in self._weights:
-                for name, weight in weights.items():
-                    if weight is not None and weight.is_leaf and weight.grad is not None:
-                        self._note(Way.WEIGHT_GRADIENT, call, Call(Site(name, "", call.site)), (weight.grad,))
+            self._note_weight_gradients(lambda weight: weight.grad if weight.is_leaf else None)
+
+    def _note_weight_gradients(self, gradient_of: Callable[[Any], Any]) -> None:
+        with self._lock:
+            for call, name, weight in self._each_weight():
+                gradient = gradient_of(weight)
+                if gradient is not None:
+                    self._note(Way.WEIGHT_GRADIENT, call, Call(Site(name, "", call.site)), (gradient,))
             self._readings.end_pass()
 
 

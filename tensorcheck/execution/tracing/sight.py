@@ -1,14 +1,13 @@
 """Tells whether a model may have run in a graph, where no call of its modules is seen."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 
 class Sight:
     """Is told of the model's calls, and of the graphs that run outside them."""
 
-    def __init__(self, weights: Sequence[Mapping[str, Any]]) -> None:
-        self._weights = weights  # each module's own mapping, in which FSDP swaps them
+    def __init__(self) -> None:
         self.has_ever_seen_a_call = self._has_seen_a_call = self._has_seen_a_graph = False
         self._unseen: str | None = None
 
@@ -19,10 +18,10 @@ class Sight:
         """Nothing tells what it holds."""
         self._unseen = "the replay of a CUDA graph"
 
-    def note_compiled_graph(self, inputs: Sequence[Any]) -> None:
+    def note_compiled_graph(self, inputs: Sequence[Any], all_weights: Sequence[Any]) -> None:
         """One that takes the model's weights runs the model, unless it is an optimizer's and takes their gradients."""
         taken = set(map(id, inputs))
-        weights = [x for named in self._weights for x in named.values() if x is not None and id(x) in taken]
+        weights = [x for x in all_weights if id(x) in taken]
         if not weights:
             self._has_seen_a_graph = True
         elif not all(x.is_leaf and id(x.grad) in taken for x in weights):
