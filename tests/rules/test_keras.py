@@ -30,7 +30,7 @@ def copy_with(source, target, members):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-@pytest.mark.parametrize("name", ["again", "rate", "file"])
+@pytest.mark.parametrize("name", ["again", "rate", "file", "initializer"])
 def test_a_model_that_gives_the_same_outputs(variants, name, suffix):
     base, new = variants / f"base.{suffix}", variants / f"same-{name}.{suffix}"
     report = tensorcheck.diff(base, new)
@@ -49,6 +49,12 @@ def test_a_model_that_gives_the_same_outputs(variants, name, suffix):
         ("merge", "Add[0]"),
         ("keyword", "MultiHeadAttention[0].inputs"),
         ("code", "Lambda[0].function.code"),
+        ("input", "model.input_dtype"),
+        ("operation", "Array[0].dtype"),
+        ("policy", "Activation[0].dtype"),
+        ("seed", "RandomOrder[0].seed"),
+        ("option", "RandomOrder[0].options.name"),
+        ("sampling", "Dropout[0].rate"),
     ],
 )
 def test_a_model_that_gives_other_outputs(variants, name, key, suffix):
@@ -56,6 +62,29 @@ def test_a_model_that_gives_other_outputs(variants, name, key, suffix):
     report = tensorcheck.diff(base, new)
     assert (report.verdict, report.changes[0].name) == ("fail", key)
     assert set(alarms(new, like=base, header_only=True)) == {"error settings-differ"}
+
+
+def test_both_formats_describe_a_model_alike(variants):
+    report = tensorcheck.diff(variants / "base.keras", variants / "base.h5")
+    assert (report.changes, report.documents) == ((), ("config",))
+
+
+@pytest.mark.parametrize(
+    ("layer", "key", "values", "counts"),
+    [
+        (0, "dtype", ["float32", "float16"], False),
+        (1, "dtype", ["float32", {"class_name": "DTypePolicy", "config": {"name": "mixed_bfloat16"}}], False),
+        (1, "seed", [0, 1], True),
+    ],
+)
+def test_a_custom_dense_counts_in_its_seed_but_not_in_its_precision(variants, tmp_path, layer, key, values, counts):
+    with zipfile.ZipFile(base := variants / "base.keras") as archive:
+        config = json.loads(archive.read("config.json"))
+    config["config"]["layers"][1]["module"] = "my_layers"
+    for name, value in zip("ab", values, strict=True):
+        config["config"]["layers"][layer]["config"][key] = value
+        copy_with(base, tmp_path / f"{name}.keras", {"config.json": json.dumps(config)})
+    assert tensorcheck.diff(tmp_path / "a.keras", tmp_path / "b.keras").passed != counts
 
 
 @pytest.mark.parametrize(("version", "severity"), [(None, "error"), ("3.0.0", "note")])

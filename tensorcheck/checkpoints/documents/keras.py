@@ -24,13 +24,25 @@ from tensorcheck.words import counted, natural
 
 ALWAYS_WEIGHTED = re.compile(r"Dense|\w*Conv\dD\w*|Embedding|LSTM|GRU|BatchNormalization|MultiHeadAttention")
 WEIGHTS_OF_A_LAYER = re.compile(r"layers\.(\w+?)(_\d+)?\.")  # whose group is named for its class, and numbered
-# These say how a model was named, built, stored or trained.
-NOT_OF_THE_MODEL = re.compile(
-    r"name|module|registered_name|shared_object_id|(build|compile|quantization)_config|build_input_shape|dtype|autocast"
-    r"|batch_(input_)?shape|input_length|trainable|seed|synchronized|\w*(momentum|initializer|regularizer|constraint)"
-    r"|\w*dropout|unit_forget_bias|unroll|implementation|lora_\w+|function_type|output_shape_\w+"
+# Keras writes these keys for any object, to say how it was named, built or stored. A dtype is judged by its value.
+BOOKKEEPING = re.compile(r"name|trainable|dtype|autocast|activity_regularizer|build_input_shape|batch_(input_)?shape")
+# These keys do not change what these classes of Keras predict. Another class may do anything with the same keys.
+OF_TRAINING = re.compile(
+    r"seed|synchronized|\w*(momentum|initializer|regularizer|constraint|dropout)|unit_forget_bias|unroll|implementation"
+    r"|input_length|quantization_config|lora_\w+|module|function_type|output_shape_\w+"
 )
-WITHOUT_SETTINGS = re.compile(r"InputLayer|\w*Dropout\w*|GaussianNoise|ActivityRegularization|Random(?!Crop)\w+")
+KNOWN_CLASSES = re.compile(
+    r"(Einsum)?Dense|(Reversible)?Embedding|(Depthwise|Separable)?Conv(LSTM)?\dD(Transpose)?|LocallyConnected\dD|PReLU"
+    r"|(GRU|LSTM|SimpleRNN)(Cell)?|RNN|(Batch|Layer|Group)Normalization|(Additive|MultiHead|Group(ed)?Query)?Attention"
+    r"|Lambda|RandomCrop|TorchModuleWrapper"
+)
+WITHOUT_SETTINGS = re.compile(  # since they act only in training
+    r"(Alpha|Gaussian|Spatial)?Dropout(\dD)?|GaussianNoise|ActivityRegularization|AugMix|CutMix|MixUp"
+    r"|RandAugment|Random(Brightness|Color\w+|Contrast|ElasticTransform|Erasing|Flip|GaussianBlur|Grayscale|Height|Hue"
+    r"|Invert|Perspective|Posterization|Rotation|Saturation|Sharpness|Shear|Translation|Width|Zoom)"
+)
+KERAS_MODULE = re.compile(r"(tf_|tensorflow\.python\.)?keras(\..+)?")
+WIRING = "layers", "input_layers", "output_layers"
 MAX_DEPTH = 50
 
 
@@ -42,26 +54,30 @@ class Layer(NamedTuple):
     name: str
     config: Mapping[str, Any]
     calls: Any = None  # its `inbound_nodes`, in a Functional model
+    is_custom: bool = False  # a legacy .h5 file says so only of a class that was registered
 
 
 def read_graph(checkpoint: Checkpoint, files: ConfigFiles) -> Settings:
     """Describes the model of a .keras archive or folder, and reports the layers that its weights do not fit."""
     config, version = files.json(CONFIG), files.json("metadata.json").get("keras_version")
     files.findings += _layer_findings(config, checkpoint.tensors, checkpoint.path)
-    values = dict(_settings("model", config, 0)) | {"assets": list(_checksums(files, "assets", 0))}
-    return Settings(values, "keras", version_of(version))
+    return _graph(config, version, list(_checksums(files, "assets", 0)))
 
 
 def describe_legacy(checkpoint: Checkpoint, files: ConfigFiles) -> Documents:
     """Describes the model of a legacy .h5 file. `files` is told if its config cannot be used."""
-    version = version_of(checkpoint.files[0].header.metadata["keras_version"])
+    version = checkpoint.files[0].header.metadata["keras_version"]
     try:
-        return Documents(graph=Settings(dict(_settings("model", _legacy_config(checkpoint), 0)), "keras", version))
+        return Documents(graph=_graph(_legacy_config(checkpoint), version, assets=[]))
     except LimitError as error:
         files.gaps.append(NotChecked(path=checkpoint.path, reason=str(error), blocking=True))
     except ValueError as error:
         files.findings.append(BAD_CONFIG.finding(f"Its model_config {error}", checkpoint.path))
     return Documents(unreadable=frozenset({"config"}))
+
+
+def _graph(config: Mapping[str, Any], version: Any, assets: list[str]) -> Settings:
+    return Settings(dict(_settings("model", config, 0, False)) | {"assets": assets}, "keras", version_of(version))
 
 
 def _legacy_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -82,7 +98,13 @@ def _checksums(files: ConfigFiles, folder: str, depth: int) -> Iterator[str]:
 def _layer(label: str, stated: Mapping[str, Any]) -> Layer:
     config = stated["config"] if isinstance(stated.get("config"), dict) else {}
     name = str(stated.get("name") or config.get("name"))
-    return Layer(label, str(stated.get("class_name")), name, config, stated.get("inbound_nodes"))
+    is_custom = ">" in str(stated.get("class_name")) or not KERAS_MODULE.fullmatch(str(stated.get("module", "keras")))
+    return Layer(label, _kind(stated), name, config, stated.get("inbound_nodes"), is_custom)
+
+
+def _kind(stated: Mapping[str, Any]) -> str:
+    """Names an object's class. A legacy .h5 file puts a registered one's package first, as in `Custom>Shuffle`."""
+    return str(stated.get("class_name")).rpartition(">")[2]
 
 
 def _layers_of(model: Layer) -> list[Layer]:
@@ -91,14 +113,13 @@ def _layers_of(model: Layer) -> list[Layer]:
     is_listed = model.kind == "Sequential" or "output_layers" in model.config
     for item in stated if is_listed and isinstance(stated, list) else ():
         if isinstance(item, dict):
-            kind = str(item.get("class_name"))
+            kind = _kind(item)
             layers.append(_layer(f"{model.label}.{kind}[{counts[kind]}]".removeprefix("model."), item))
             counts[kind] += 1
-    # Whether a Sequential model lists its input depends on how it was built.
-    return [layer for layer in layers if layer.kind != "InputLayer" or model.kind != "Sequential"]
+    return layers
 
 
-def _settings(key: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+def _settings(key: str, value: Any, depth: int, is_training: bool) -> Iterator[tuple[str, Any]]:
     """Flattens a value of a config. A layer or another object gives its class, and then its settings."""
     value = _respelled(value)
     if depth > MAX_DEPTH:
@@ -106,23 +127,40 @@ def _settings(key: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     elif key.endswith(".code"):
         yield key, fingerprint(value) or value
     elif isinstance(value, dict) and "class_name" in value and isinstance(value.get("config"), dict):
-        yield from _of_a_layer(_layer(key, value), depth + 1)
+        yield from _of_a_layer(_layer(key, value), depth + 1, is_training)
     elif isinstance(value, dict):
-        for name in value:
-            if key.endswith(".arguments") or not NOT_OF_THE_MODEL.fullmatch(name):  # a Lambda's are the user's own
-                yield from _settings(f"{key}.{name}", value[name], depth + 1)
+        is_of_a_layer = value.keys() >= {"name", "trainable"}  # and not a user's own dict, of which every key counts
+        for name, own in (_without_bookkeeping(value) if is_of_a_layer else value).items():
+            yield from _settings(f"{key}.{name}", own, depth + 1, is_training)
     elif isinstance(value, list) and len(value) == 1:  # an axis is in a list or not, by the version
-        yield from _settings(key, value[0], depth + 1)
+        yield from _settings(key, value[0], depth + 1, is_training)
     elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
         yield key, counted(len(value), "item")
         for place, item in enumerate(value):
-            yield from _settings(f"{key}.{place}", item, depth + 1)
+            yield from _settings(f"{key}.{place}", item, depth + 1, is_training)
     else:
         yield key, value
 
 
+def _without_bookkeeping(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives an object's own settings. An operation, which has no `trainable`, takes any dtype as an argument."""
+    settings = {name: value for name, value in config.items() if not BOOKKEEPING.fullmatch(name)}
+    dtype = config.get("dtype")
+    if "trainable" in config or isinstance(dtype, dict):
+        dtype = _unless_a_precision(dtype)
+    return settings | ({"dtype": dtype} if dtype else {})
+
+
+def _unless_a_precision(dtype: Any) -> Any:
+    """Names a dtype or a policy, unless it is of floats, as `mixed_float16` is. A quantised policy has no name."""
+    name = _layer("", dtype).config.get("name") if isinstance(dtype, dict) else dtype
+    return None if "float" in str(name) else name
+
+
 def _respelled(value: Any) -> Any:
-    """Gives a list for a tuple, which JSON lacks, and a Lambda's function of Keras 2 in the form of Keras 3."""
+    """Gives a function's name, a list for a tuple, and a Lambda's code of Keras 2 in the form of Keras 3."""
+    if isinstance(value, dict) and value.get("class_name") == "function":  # a legacy .h5 file has only its name
+        return value.get("config")
     if isinstance(value, dict) and value.get("class_name") == "__tuple__":
         items = value.get("config", value.get("items"))
         value = items.get("value") if isinstance(items, dict) else items
@@ -131,26 +169,37 @@ def _respelled(value: Any) -> Any:
     return value
 
 
-def _of_a_layer(layer: Layer, depth: int) -> Iterator[tuple[str, Any]]:
+def _of_a_layer(layer: Layer, depth: int, is_training: bool) -> Iterator[tuple[str, Any]]:
+    """Gives a layer's class and the settings that may change its output. `is_training` if it is always called so."""
     inner = _layers_of(layer) if depth <= MAX_DEPTH else []
-    if not inner:
-        yield layer.label, layer.kind
-        if not WITHOUT_SETTINGS.fullmatch(layer.kind):
-            yield from _settings(layer.label, layer.config, depth)
-        if layer.kind == "Cast":
-            yield f"{layer.label}.dtype", layer.config.get("dtype")
-        if layer.kind == "LeakyReLU":  # whose setting Keras 3 renamed
-            yield f"{layer.label}.negative_slope", layer.config.get("negative_slope", layer.config.get("alpha"))
+    yield layer.label, "a model" if inner else layer.kind
+    may_leave_out = not (layer.is_custom or is_training)
+    if layer.kind == "InputLayer" or (may_leave_out and WITHOUT_SETTINGS.fullmatch(layer.kind)):
         return
-    yield layer.label, "a model"
-    by_name, previous = {own.name: own for own in inner}, "the input"
-    for own in inner:
-        yield from _of_a_layer(own, depth + 1)
-        inputs = [previous] if layer.kind == "Sequential" else _arguments("", own.calls, by_name, depth)
+    is_known = may_leave_out and KNOWN_CLASSES.fullmatch(layer.kind)
+    for name, value in _without_bookkeeping(layer.config).items():
+        if not (is_known and OF_TRAINING.fullmatch(name)) and not (inner and name in WIRING):
+            yield from _settings(f"{layer.label}.{name}", value, depth + 1, is_training)
+    if layer.kind == "LeakyReLU":  # whose setting Keras 3 renamed
+        yield f"{layer.label}.negative_slope", layer.config.get("negative_slope", layer.config.get("alpha"))
+    if inner:
+        yield from _of_a_model(layer, inner, depth, is_training)
+
+
+def _of_a_model(model: Layer, layers: list[Layer], depth: int, is_training: bool) -> Iterator[tuple[str, Any]]:
+    """Gives the dtypes to which a model casts its inputs, its layers, and their wiring."""
+    dtypes = [_unless_a_precision(own.config.get("dtype")) or "float" for own in layers if own.kind == "InputLayer"]
+    yield f"{model.label}.input_dtype", ", ".join(map(str, dtypes)) or "float"
+    if model.kind == "Sequential":  # which lists its input or not, by how it was built
+        layers = [own for own in layers if own.kind != "InputLayer"]
+    by_name, previous = {own.name: own for own in layers}, "the input"
+    for own in layers:
+        inputs = [previous] if model.kind == "Sequential" else list(_arguments("", own.calls, by_name, depth))
+        yield from _of_a_layer(own, depth + 1, is_training or "training=true" in inputs)
         yield f"{own.label}.inputs", ", ".join(inputs)
         previous = own.label
     for key in "input_layers", "output_layers":
-        yield f"{layer.label}.{key}", ", ".join(_arguments("", layer.config.get(key), by_name, depth))
+        yield f"{model.label}.{key}", ", ".join(_arguments("", model.config.get(key), by_name, depth))
 
 
 def _arguments(keyword: str, value: Any, layers: Mapping[str, Layer], depth: int) -> Iterator[str]:
