@@ -9,11 +9,11 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tensorcheck.formats.documents import check_present, parse_json, text_of
-from tensorcheck.records.documents import Merges
+from tensorcheck.records.documents import WHOLE_PIECES, Merges
 
 # In SentencePiece's protobuf, a piece is a text and a score, and then a type unless it is an ordinary one.
 PIECE, NORMALIZER = 0x0A, 0x1A  # the tags of those fields
-SCORE, CONTROL_TYPES = struct.Struct("<xf"), (b"\x18\x02", b"\x18\x03")
+SCORE, CONTROL_TYPES, USER_DEFINED = struct.Struct("<xf"), (b"\x18\x02", b"\x18\x03"), b"\x18\x04"
 
 
 class Vocabulary(NamedTuple):
@@ -100,7 +100,7 @@ def parse_sentencepiece(data: bytes | bytearray) -> Vocabulary:
     check_present(data)
     if data[0] != PIECE:
         return Vocabulary({}, {})
-    plain, added, steps, scores = dict[str, int](), dict[str, int](), dict[str, str](), list[float]()
+    plain, added, steps, scores = dict[str, int](), dict[str, int](), dict[str, Any](), list[float]()
     tag, stop = PIECE, 0
     try:
         while stop < len(data):
@@ -109,8 +109,11 @@ def parse_sentencepiece(data: bytes | bytearray) -> Vocabulary:
             if tag == PIECE:
                 length, start = varint(data, start + 1)
                 end = start + length
-                tokens = added if data[end + SCORE.size : stop] in CONTROL_TYPES else plain
-                tokens[data[start:end].decode()] = len(scores)
+                text, kind = data[start:end].decode(), data[end + SCORE.size : stop]
+                tokens = added if kind in CONTROL_TYPES else plain
+                tokens[text] = len(scores)
+                if kind == USER_DEFINED:
+                    steps.setdefault(WHOLE_PIECES, []).append(text)
                 scores += SCORE.unpack_from(data, end) if end + SCORE.size <= stop else [0.0]
             elif tag == NORMALIZER:
                 steps["normalizer_spec"] = f"CRC {zlib.crc32(data[start:stop]):08x}"

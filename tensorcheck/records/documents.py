@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from tensorcheck.records import Severity
 
 TRAINER_STATE = "trainer_state.json"  # the file that Trainer writes last
+WHOLE_PIECES = "user_defined_symbols"  # the step of a SentencePiece model that lists the pieces which it never splits
 
 Kind = Literal["config", "tokenizer", "chat template", "preprocessor"]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, Severity
-from tensorcheck.records.documents import Change, Documents, Merges, Splitting, Tokenizer
+from tensorcheck.records.documents import WHOLE_PIECES, Change, Documents, Merges, Splitting, Tokenizer
 from tensorcheck.rules.differences import Names, are_equal, both_sides, differing_keys
 from tensorcheck.words import counted, listed
 
@@ -17,14 +17,16 @@ TOKENIZER_DIFFERS = Rule(
     "tokenizer-differs",
     "error",
     "A tokenizer that gives other ids than the first model's. A token has another id or is gone; or "
-    "the merges, the scores, the normaliser, the pre-tokeniser or the tokens that are put around a text differ. The "
-    "files' formats may differ. Added tokens are a note, and so are the steps that transformers rebuilds when it loads "
-    "a tokenizer. Reserved tokens may be renamed.",
+    "the merges, the scores, the normaliser, the pre-tokeniser or the tokens that are put around a text differ; or "
+    "only one side has made an added token of a word that both have; or `model_input_names` differ. The "
+    "files' formats may differ. New tokens are a note, and so are the steps that transformers rebuilds when it loads "
+    "a tokenizer. Reserved tokens may be renamed, or declared special.",
     "The weights were trained with other ids, so the model will answer worse or write nonsense. Use its own tokenizer.",
 )
 WERE_ADDED = "There is nothing to do if they were meant to be added, and their rows were trained."
 WAS_REBUILT = "transformers builds these steps itself, and saved its own. Only other readers of tokenizer.json notice."
 RESERVED = regex(r"(?i)[<\[].*(reserved|unused|placeholder|dummy|extra|control|special|pad)[_ a-z]*[0-9]+.*[>\]]")
+MARKER = regex(r"<.*\w.*>|\[.*\w.*\]")  # such as `<pad>` or `[unused1]`, which is no part of ordinary text
 MAX_TOKENS = 1000  # that are listed as changes
 ADDED_TOKEN, PAIRS = "the added token ", "the ids around a pair of texts"
 
@@ -37,6 +39,8 @@ def compare_tokenizers(a: Documents, b: Documents, names: Names) -> tuple[list[C
     if any(change.severity == "error" for change in changes):
         return changes, findings  # it is another tokenizer, of which all else may differ too
     settings = list(_splitting_changes(a.tokenizer, b.tokenizer))
+    named = {change.name for change in settings}
+    settings += [change for change in _words_kept_whole(a, b) if change.name not in named]
     if a.generates_text:  # and so is never given a pair
         settings = [change for change in settings if change.name != PAIRS]
     errors = [change for change in settings if change.severity == "error"]
@@ -111,6 +115,20 @@ def _splitting_changes(first: Tokenizer, second: Tokenizer) -> Iterator[Change]:
             continue  # it is new or was renamed, which the ids show
         is_excused = is_one_rebuilt and (key in b.steps or not key.startswith(ADDED_TOKEN))
         yield Change("setting", key, a.steps.get(key), b.steps.get(key), "note" if is_excused else "error")
+
+
+def _words_kept_whole(a: Documents, b: Documents) -> Iterator[Change]:
+    """Gives the words of both vocabularies that only one side adds, and so cuts out of a text before it is split."""
+    old, new = ({*own.tokenizer.added, *own.special_tokens.values()} if own.tokenizer else set() for own in (a, b))
+    words = {token for token in old ^ new if not MARKER.fullmatch(token)}
+    for own in a.tokenizer, b.tokenizer:
+        # GGUF's added tokens are not read, and Wav2Vec2's class adds its own words when it is loaded.
+        if not own or own.reserved or "wav2vec2" in str(own.splitting.class_name):
+            return
+        words = {word for word in words if own.id_of(word) is not None} - {*own.splitting.steps.get(WHOLE_PIECES, ())}
+    for word in sorted(words)[:MAX_TOKENS]:
+        x, y = ("kept whole" if word in tokens else None for tokens in (old, new))
+        yield Change("setting", ADDED_TOKEN + word, x, y, "error")
 
 
 def _conflict(key: str, a: Splitting, b: Splitting, is_one_rebuilt: bool) -> tuple[Any, Any] | None:

@@ -118,6 +118,69 @@ def test_options_beside_a_plain_vocabulary(tmp_path):
     assert errors(old, new)[0] == "do_lower_case"
 
 
+def wordpieces(folder):
+    (with_weights(folder) / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n[unused1]\nthe\nother\nthen")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    return folder
+
+
+@pytest.mark.parametrize("is_saved_again", [False, True])
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        (lambda own: own.add_tokens(["the"]), ["the added token the"]),
+        (lambda own: own.add_special_tokens({"pad_token": "the"}), ["the added token the"]),
+        (lambda own: own.add_special_tokens({"pad_token": "[unused1]"}), []),
+        (lambda own: own.add_special_tokens({"pad_token": "[SEP]"}), []),
+    ],
+)
+def test_a_token_of_the_vocabulary_that_is_added(tmp_path, edit, expected, is_saved_again):
+    old, new = wordpieces(tmp_path / "old"), with_weights(tmp_path / "new")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(old)
+    if is_saved_again:
+        tokenizer.save_pretrained(old)
+    edit(tokenizer)
+    tokenizer.save_pretrained(new)
+    assert (ids(new) != ids(old)) == bool(expected)
+    assert errors(old, new) == expected
+    assert alarms(new, like=old) == ["error tokenizer-differs"] * len(expected)
+    assert not expected or errors(new, old) == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["input_ids", "attention_mask"], ["model_input_names"]),
+        (["input_ids", "attention_mask", "token_type_ids"], []),
+    ],
+)
+def test_the_inputs_that_a_model_is_handed(tmp_path, names, expected):
+    old, new = wordpieces(tmp_path / "old"), with_weights(tmp_path / "new")
+    transformers.AutoTokenizer.from_pretrained(old, model_input_names=names).save_pretrained(new)
+    a, b = (transformers.AutoTokenizer.from_pretrained(folder)("the", "other") for folder in (old, new))
+    assert (dict(a) != dict(b)) == bool(expected)
+    assert errors(old, new) == errors(new, old) == expected
+
+
+def test_a_character_tokenizer_adds_its_own_words(tmp_path):
+    old, new = with_weights(tmp_path / "old"), with_weights(tmp_path / "new")
+    tokens = ["<pad>", "<s>", "</s>", "<unk>", "|", "t", "h", "e", "th"]
+    (old / "vocab.json").write_text(json.dumps({token: number for number, token in enumerate(tokens)}))
+    (old / "tokenizer_config.json").write_text('{"tokenizer_class": "Wav2Vec2CTCTokenizer"}')
+    transformers.AutoTokenizer.from_pretrained(old).save_pretrained(new)
+    assert (ids(new), errors(old, new)) == (ids(old), [])
+
+
+def test_a_piece_that_sentencepiece_keeps_whole_may_be_added(tmp_path):
+    old, new = with_weights(tmp_path / "old"), with_weights(tmp_path / "new")
+    with (old / "tokenizer.model").open("wb") as file:
+        options = {"vocab_size": 40, "minloglevel": 2, "hard_vocab_limit": False, "user_defined_symbols": ["the"]}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter([TEXT] * 9), model_writer=file, **options)
+    shutil.copy(old / "tokenizer.model", new)
+    (new / "tokenizer_config.json").write_text(json.dumps({"additional_special_tokens": ["the", "s"]}))
+    assert errors(old, new) == ["the added token s"]
+
+
 def test_merges_and_the_first_token_without_tokenizer_json(tmp_path):
     bpe().model.save(str(old := with_weights(tmp_path / "old")))
     config = {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True}

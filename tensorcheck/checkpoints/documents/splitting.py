@@ -13,6 +13,7 @@ from tensorcheck.records.documents import Splitting, Tokenizer
 COMMON_OPTIONS = "add_bos_token", "add_eos_token", "split_special_tokens", "fix_mistral_regex"
 OTHER_OPTIONS = "do_lower_case", "strip_accents", "keep_accents", "tokenize_chinese_chars", "add_prefix_space"
 GENERIC_CLASSES = "pretrained", "tokenizersbackend"  # which take tokenizer.json as it is
+WITH_TYPE_IDS = "bert", "deberta", "debertav2"  # classes that hand a model token_type_ids unasked
 MAIN_STEPS, SPACE_MARK = "the main steps", "▁"
 
 
@@ -69,6 +70,8 @@ def splitting_of(
     class_name = _class_name(config, model_type)
     is_generic = class_name in GENERIC_CLASSES
     options = _options(config, class_name, has_steps=bool(traits))
+    if inputs := _model_inputs(config, class_name, model_type):
+        options["model_input_names"] = inputs
     added_roles = [
         role for role in ("bos", "eos") if options.get(f"add_{role}_token") or traits.get(f"add_{role}_token")
     ]
@@ -113,6 +116,16 @@ def _options(config: Mapping[str, Any], class_name: str, has_steps: bool) -> dic
     if family is _WORDPIECE and options["strip_accents"] is None:
         options["strip_accents"] = options["do_lower_case"]
     return {key: value for key, value in options.items() if value is not None}
+
+
+def _model_inputs(config: Mapping[str, Any], class_name: str, model_type: str) -> list[str]:
+    """Names what the tokenizer hands to the model, if that is stated or its class is known."""
+    if isinstance(stated := config.get("model_input_names"), list):
+        return sorted(map(str, stated))
+    is_distilbert = "distilbert" in f"{config.get('tokenizer_class')} {model_type}".lower()  # which has no types
+    if class_name in WITH_TYPE_IDS and not is_distilbert:
+        return ["attention_mask", "input_ids", "token_type_ids"]
+    return ["attention_mask", "input_ids"] if class_name in (*FAMILIES, *GENERIC_CLASSES) else []
 
 
 def _of_tokenizer_json(stated: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
