@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import filterfalse, islice
 
 from tensorcheck.checkpoints.names.seals import is_document
-from tensorcheck.compressions import is_compressed
 from tensorcheck.formats import archives, limits, tar
 from tensorcheck.formats.base import Header, damage, first_member, leads_out
+from tensorcheck.formats.containers import is_inflated
 from tensorcheck.formats.foreign import is_spared
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.registry import SNIFF_BYTES
@@ -73,7 +73,7 @@ class _ReadArchive(Archive):
         whole, start = FilePart.whole(file), bytes(file.read(0, SNIFF_BYTES))
         if first_member(start):
             self._add_zip(whole)
-        elif is_compressed(start):
+        elif is_inflated(start):
             self._add_inflated(Inflated(file.version, self.allowance.size))
         else:
             self._add_tar(whole)

@@ -59,12 +59,15 @@ def identify(file: Location) -> Tier | Unread | None:
     try:
         with file.open() as opened:
             start = bytes(opened.read(0, registry.SNIFF_BYTES))
-            if not claimed and foreign.container_of(start) and _holds_weights(opened, start, name):
+            is_an_archive = not claimed and _is_archive(opened, start)
+            if is_an_archive and _holds_weights(opened, start, name):
                 is_a_piece = saves.PIECE_OF_AN_ARCHIVE.fullmatch(name)
                 return Unread("a piece of an archive", is_weights=True) if is_a_piece else Tier.ARCHIVE
             if leftover:
                 return leftover
-            return _as_named(opened, start, file) if is_named_as_weights else _by_contents(opened, start, name)
+            if is_named_as_weights:
+                return _as_named(opened, start, file)
+            return _by_contents(opened, start, name, is_an_archive)
     except TargetIsReadError:  # an earlier output, which this job is about to write again
         return None
     except ReadError as error:  # which the reader will explain, if it matters
@@ -74,11 +77,19 @@ def identify(file: Location) -> Tier | Unread | None:
         return Unread(f"a file that cannot be opened ({error})", may_be_weights=False) if is_a_file else None
 
 
-def _holds_weights(opened: OpenFile, start: bytes, name: str) -> bool:
-    """Whether it is an archive of files whose name or whose first members show weights."""
-    from tensorcheck.formats.containers import holds_weights, is_archive
+def _is_archive(opened: OpenFile, start: bytes) -> bool:
+    if not foreign.container_of(start):
+        return False
+    from tensorcheck.formats.containers import is_archive
 
-    return is_archive(opened, start) and bool(foreign.MODEL_ARCHIVE.fullmatch(name) or holds_weights(opened, start))
+    return is_archive(opened, start)
+
+
+def _holds_weights(opened: OpenFile, start: bytes, name: str) -> bool:
+    """Whether an archive's name or its first members show weights."""
+    from tensorcheck.formats.containers import holds_weights
+
+    return bool(foreign.MODEL_ARCHIVE.fullmatch(name) or holds_weights(opened, start))
 
 
 def _as_named(opened: OpenFile, start: bytes, file: Location) -> Tier | Unread:
@@ -97,14 +108,14 @@ def _as_named(opened: OpenFile, start: bytes, file: Location) -> Tier | Unread:
     return Tier.EXPORT
 
 
-def _by_contents(opened: OpenFile, start: bytes, name: str) -> Tier | Unread | None:
-    found = registry.format_of(start)
+def _by_contents(opened: OpenFile, start: bytes, name: str, is_an_archive: bool) -> Tier | Unread | None:
+    found = None if is_an_archive else registry.format_of(start)
     if found is registry.PICKLE and not foreign.names_weights(start):
         return OTHER_PICKLE
     if found and _is_sure(found, start):
         return _tier_of(found)
     if kind := foreign.container_of(start):
-        if registry.ends_as_pytorch(opened):
+        if not is_an_archive and registry.ends_as_pytorch(opened):
             return Tier.PYTORCH
         return Unread(f"{kind} whose first members show no weights", may_be_weights=False)
     if kind := foreign.kind_of(start, name):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 Data = Callable[[Tensor], Iterable["ReadableBuffer"]]  # gives a tensor's values in row-major order, a few at a time
+TAR_BLOCK, TAR_CHECKSUM, ADLER_MODULUS = 512, slice(148, 156), 65521
 
 
 class OpenFile(Protocol):
@@ -135,9 +137,22 @@ def ignored_tail(size: int, last: str, loader_ignores: str) -> Flaw:
     return Flaw("trailing-bytes", problem, severity="warning", advice=advice)
 
 
+def has_tar_header(start: bytes) -> bool:
+    """Whether a tar's header comes first, by its checksum. It begins with a name, which may look like any signature.
+
+    The checksum is the sum of the bytes, with spaces in its own place. Adler-32's low half is that sum plus 1.
+    """
+    stated = start[TAR_CHECKSUM].strip(b" \0")
+    if len(start) < TAR_BLOCK or not stated or stated.strip(b"01234567"):
+        return False
+    summed = start[: TAR_CHECKSUM.start] + b" " * 8 + start[TAR_CHECKSUM.stop : TAR_BLOCK]
+    return (int(stated, 8) + 1 - (zlib.adler32(summed) & 0xFFFF)) % ADLER_MODULUS == 0
+
+
 def first_member(start: bytes) -> bytes:
     """Gives the name of the member with which a file begins, if it is a zip archive."""
-    return start[30 : 30 + int.from_bytes(start[26:28], "little")] if start.startswith(b"PK\x03\x04") else b""
+    is_a_zip = start.startswith(b"PK\x03\x04") and not has_tar_header(start)
+    return start[30 : 30 + int.from_bytes(start[26:28], "little")] if is_a_zip else b""
 
 
 class Names:

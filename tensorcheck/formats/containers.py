@@ -10,7 +10,7 @@ from typing import IO, cast
 from tensorcheck.compressions import inflating, is_compressed
 from tensorcheck.errors import LimitError
 from tensorcheck.formats import archives, foreign, npy, registry, tar
-from tensorcheck.formats.base import OpenFile, first_member
+from tensorcheck.formats.base import OpenFile, first_member, has_tar_header
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.packings import unpacker
 
@@ -19,15 +19,36 @@ MAX_INFLATED_BYTES = 16 << 20  # of a compressed tar archive, whose members can 
 DAMAGE = zipfile.BadZipFile, zlib.error, lzma.LZMAError, OSError, RuntimeError, EOFError, ValueError
 TOO_LARGE = MemoryError, LimitError
 MAY_BE_DATA = npy.FORMAT, registry.NPZ, registry.PICKLE, registry.HDF5
+# Each of PyTorch's zip archives has one of either set.
+TORCH_VERSIONS = {"version", ".data/version", "archive_version"}
+TORCH_CONTENTS = {"data.pkl", "archive_format", "serialized_exported_program.json", ".data/extern_modules"}
 
 
 def is_archive(file: OpenFile, start: bytes) -> bool:
     """Whether it is an archive of files, or a compressed one. PyTorch's and NumPy's own zip archives are not."""
-    if registry.format_of(start):
-        return False
+    found = registry.format_of(start)
     if first_member(start):
-        return not registry.ends_as_pytorch(file)
-    return is_compressed(start) or tar.recognises(start)
+        return not (found or registry.ends_as_pytorch(file)) or _lists_other_files(file)
+    return not found and (is_compressed(start) or tar.recognises(start))
+
+
+def is_inflated(start: bytes) -> bool:
+    """Whether an archive must be inflated before its members can be listed."""
+    return is_compressed(start) and not has_tar_header(start)
+
+
+def _lists_other_files(file: OpenFile) -> bool:
+    """Whether a zip's directory shows that it is not NumPy's or PyTorch's, whatever its first and last members are."""
+    try:
+        names = zipfile.ZipFile(FilePart.whole(file).stream()).namelist()
+    except DAMAGE + TOO_LARGE:  # which the format's reader will report
+        return False
+    if all(name.endswith(".npy") for name in names):
+        return False
+    top = "".join(names[0].partition("/")[:2]) if "/" in names[0] else ""
+    ways = {name.removeprefix(top) for name in names}
+    is_in_one_folder = all(name.startswith(top) for name in names)
+    return not (is_in_one_folder and ways & TORCH_VERSIONS and ways & TORCH_CONTENTS)
 
 
 def holds_weights(file: OpenFile, start: bytes) -> bool:
@@ -52,7 +73,7 @@ def _members(whole: FilePart, start: bytes) -> Iterator[tuple[str, bytes]]:
     try:
         if first_member(start):
             yield from _of_a_zip(whole)
-        elif is_compressed(start):
+        elif is_inflated(start):
             plain, own_errors = inflating(start, whole.stream())
             damage += own_errors
             yield from _of_a_tar(cast(IO[bytes], plain), MAX_INFLATED_BYTES)

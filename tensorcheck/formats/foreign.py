@@ -1,9 +1,11 @@
 """Files that are not read: weights in other formats, archives, and what is known to hold no tensors."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorcheck.errors import OtherFormatError
+from tensorcheck.formats.base import has_tar_header
 from tensorcheck.paths import slashed
 from tensorcheck.patterns import regex
 
@@ -83,7 +85,13 @@ def names_weights(start: bytes) -> bool:
 
 
 def container_of(start: bytes) -> str | None:
-    return next((kind.name for kind in CONTAINERS if re.match(kind.signature, start, re.DOTALL)), None)
+    return kind_signed(start, CONTAINERS)
+
+
+def kind_signed(start: bytes, kinds: Sequence[FileKind] = KINDS) -> str | None:
+    if has_tar_header(start):
+        return TAR.name
+    return next((kind.name for kind in kinds if re.match(kind.signature, start, re.DOTALL)), None)
 
 
 def kind_named(path: str) -> str | None:
@@ -92,8 +100,7 @@ def kind_named(path: str) -> str | None:
 
 def kind_of(start: bytes, path: str) -> str | None:
     """Names a file's kind by its first bytes, or else by its path."""
-    signed = (kind.name for kind in KINDS if re.match(kind.signature, start, re.DOTALL))
-    return next(signed, None) or kind_named(path)
+    return kind_signed(start) or kind_named(path)
 
 
 def refusal(kind: str) -> OtherFormatError:

@@ -7,11 +7,12 @@ from importlib import import_module
 from typing import Any
 
 from tensorcheck.formats import foreign, impostors, npy, safetensors
-from tensorcheck.formats.base import FolderFormat, Format, Header, Neighbourhood, OpenFile, first_member
+from tensorcheck.formats.base import FolderFormat, Format, Header, Neighbourhood, OpenFile, first_member, has_tar_header
 from tensorcheck.patterns import regex
 from tensorcheck.records import Flaw
 
 SNIFF_BYTES = 4096
+USER_BLOCKS = 512, 1024, 2048  # the sizes of what may come before HDF5's signature, within those bytes
 # Other programs use these suffixes too, so only the names that libraries give say what such a file must be.
 VAGUE_NAME = regex(r"(?is)(?!(\w*pytorch_|adapter_(model|weights)|optimizer|scheduler|training_args)).*\.(bin|ckpt)")
 OF_AN_EXPORT = regex(
@@ -59,13 +60,7 @@ GGUF = Format("a GGUF file", (".gguf",), _begins(rb"GGUF"), _lazy("gguf"))
 EXPORTED = Format(
     "a torch.export archive", (".pt2",), lambda start: OF_AN_EXPORT.fullmatch(first_member(start)), _lazy("exported")
 )
-HDF5 = Format(
-    "an HDF5 file",
-    (".h5", ".hdf5"),
-    _begins(rb"(|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n"),
-    _lazy("hdf5"),
-    holds_state=True,
-)
+HDF5 = Format("an HDF5 file", (".h5", ".hdf5"), _begins(rb"\x89HDF\r\n\x1a\n"), _lazy("hdf5"), holds_state=True)
 FLAX = Format(
     "a Flax msgpack file",
     (".msgpack",),
@@ -105,7 +100,18 @@ def format_named(path: str) -> Format | None:
 
 
 def format_of(start: bytes) -> Format | None:
-    return next((known for known in FORMATS if known.recognises(start)), None)
+    """Gives the format that a file's first bytes show. A signature further in counts only if they show nothing else."""
+    if has_tar_header(start):
+        return None
+    if found := next((known for known in FORMATS if known.recognises(start)), None):
+        return found
+    has_a_user_block = any(HDF5.recognises(start[size:]) for size in USER_BLOCKS)
+    return HDF5 if has_a_user_block and not _is_foreign(start) else None
+
+
+def _is_foreign(start: bytes) -> bool:
+    """Whether it has the signature of an archive, or of a format that is not read."""
+    return bool(foreign.container_of(start) or foreign.kind_signed(start))
 
 
 def read_header(file: OpenFile, path: str, folder: Neighbourhood) -> tuple[Format, Header]:
@@ -114,9 +120,10 @@ def read_header(file: OpenFile, path: str, folder: Neighbourhood) -> tuple[Forma
     found = SAFETENSORS if claimed is SAFETENSORS else format_of(start)
     if found:
         return found, _with_its_tail_judged(file, found, found.read(file, start, folder))
-    if start.startswith(b"PK") and claimed in (NPZ, PYTORCH, EXPORTED, None):  # its first member need not tell
+    is_a_zip = start.startswith(b"PK") and not has_tar_header(start)
+    if is_a_zip and claimed in (NPZ, PYTORCH, EXPORTED, None):  # its first member need not tell
         return claimed or PYTORCH, (claimed or PYTORCH).read(file, start, folder)
-    if claimed and claimed in (HDF5, FLAX):  # what shows their format may come later
+    if claimed and claimed in (HDF5, FLAX) and not _is_foreign(start):  # what shows their format may come later
         return claimed, claimed.read(file, start, folder)
     if not (claimed is PYTORCH and ends_as_pytorch(file)) and (kind := other_kind(start, path)):
         raise foreign.refusal(kind)

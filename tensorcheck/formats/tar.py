@@ -5,26 +5,24 @@
 
 import re
 import struct
-import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from tensorcheck.formats import limits
+from tensorcheck.formats.base import TAR_BLOCK as BLOCK
+from tensorcheck.formats.base import has_tar_header
 from tensorcheck.formats.parts import read_exactly
 
-BLOCK = 512
 BLANK = bytes(BLOCK)  # closes the archive
 HEADER = struct.Struct("100s24x12s12x8sc100s6s82x155s12x")
 FILES, HARD_LINK, SOFT_LINK, FOLDER, SPARSE = (b"0", b"\0", b"7"), b"1", b"2", b"5", b"S"
 LONG_NAME, LONG_TARGET, EXTENSION, GLOBAL_EXTENSION = b"L", b"K", b"x", b"g"  # each describes what follows it
 PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
 RECORD_SIZES = [blocks * BLOCK for blocks in (20, 32, 64, 126, 128, 256, 512, 1024, 2048)]  # in which tars are written
-CHECKSUM = slice(148, 156)
 MORE_HOLES, MORE_HOLES_AGAIN = (
     482,
     504,
 )  # where a sparse member's header, and each block after it, says that one follows
-ADLER_MODULUS = 65521
 STEP = 1 << 20
 
 
@@ -38,7 +36,7 @@ class TarMember(NamedTuple):
 
 def recognises(start: bytes) -> bool:
     """Whether it begins with a header. Those of the oldest form have no signature, but they have a checksum."""
-    return start[257:262] == b"ustar" or (len(start) >= BLOCK and _has_its_checksum(start[:BLOCK]))
+    return start[257:262] == b"ustar" or has_tar_header(start)
 
 
 def members(stream: IO[bytes], most: int) -> Iterator[TarMember]:
@@ -48,7 +46,7 @@ def members(stream: IO[bytes], most: int) -> Iterator[TarMember]:
     """
     offset, stated, records = 0, dict[bytes, bytes](), 0
     while (block := _block_at(stream, offset, most)) != BLANK:
-        if not _has_its_checksum(block):
+        if not has_tar_header(block):
             raise ValueError(f"the header at byte {offset:,} is damaged")
         name, length, _, kind, target, signature, prefix = HEADER.unpack(block)
         offset, size = offset + BLOCK, _number(length)
@@ -97,13 +95,6 @@ def _block_at(stream: IO[bytes], offset: int, most: int) -> bytes:
         raise EOFError
     stream.seek(offset)
     return read_exactly(stream, BLOCK)
-
-
-def _has_its_checksum(block: bytes) -> bool:
-    """Compares it with the sum of the bytes, with spaces in its own place. Adler-32's low half is that sum plus 1."""
-    stated = block[CHECKSUM].strip(b" \0")
-    total = (zlib.adler32(block[: CHECKSUM.start] + b" " * 8 + block[CHECKSUM.stop :]) & 0xFFFF) - 1
-    return bool(stated) and not stated.strip(b"01234567") and (int(stated, 8) - total) % ADLER_MODULUS == 0
 
 
 def _number(field: bytes) -> int:

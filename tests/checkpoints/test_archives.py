@@ -10,6 +10,7 @@ import shutil
 import tarfile
 import zipfile
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -384,3 +385,60 @@ def test_the_empty_folder_of_a_save_fails_in_an_archive_too(tmp_path, kind):
     (tmp_path / "run/checkpoint-2").mkdir()
     archive = shutil.make_archive(str(tmp_path / "all"), kind, tmp_path / "run")
     assert alarms(archive) == alarms(tmp_path / "run") == ["error missing-weights"]
+
+
+def hdf5_of(x, **options):
+    with h5py.File(buffer := io.BytesIO(), "w", **options) as file:
+        file["kernel"] = x
+    return buffer.getvalue()
+
+
+def assert_finds_the_nan(path):
+    for target in path, path.parent:
+        assert [finding.rule for finding in tensorcheck.scan(target).findings] == ["nan"]
+
+
+@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize(
+    "first",
+    ["a", "GGUF/a", "PKG-INFO", "PK\x03\x04", "BZh91AY&SY", "RESNET50", "(dp0\n", "cos\nsystem\n", "\x08\x07\x12"],
+)
+def test_a_tar_is_one_whatever_its_first_name_looks_like(tmp_path, first, form):
+    with tarfile.open(path := tmp_path / "run.tar", "w", format=form) as archive:
+        for name, data in (first, b""), ("model.safetensors", pack(BAD)):
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    assert_finds_the_nan(path)
+
+
+@pytest.mark.parametrize("offset", [512, 1024, 2048, 4096])
+@pytest.mark.parametrize("ending", ["tar", "zip"])
+def test_an_archive_is_not_the_user_block_of_its_hdf5_member(tmp_path, ending, offset):
+    members = {"e1.weights.h5": hdf5_of(W["fc.weight"]), "e2.weights.h5": hdf5_of(BAD["fc.weight"])}
+    if padding := offset - (512 if ending == "tar" else 30 + len("e1.weights.h5")):
+        members = {"a.txt": b" " * (padding - (512 if ending == "tar" else 35))} | members
+    path = write_archive(tmp_path / f"run.{ending}", members)
+    assert path.read_bytes().index(b"\x89HDF") == offset
+    assert_finds_the_nan(path)
+    assert not tensorcheck.scan(path.rename(tmp_path / "run.h5")).passed
+
+
+def test_a_tar_with_a_damaged_first_header_is_no_hdf5_file(tmp_path):
+    flip(path := write_archive(tmp_path / "run.tar", {"e1.weights.h5": hdf5_of(W["fc.weight"])}), 3)
+    assert alarms(path) == ["error bad-header"]
+
+
+@pytest.mark.parametrize("size", [512, 1024, 2048])
+def test_hdf5_after_a_user_block_is_known_by_its_contents(tmp_path, size):
+    data = hdf5_of(BAD["fc.weight"], userblock_size=size)
+    (tmp_path / "net.mat").write_bytes(b"MATLAB 7.3 MAT-file".ljust(128) + data[128:])
+    assert_finds_the_nan(tmp_path / "net.mat")
+
+
+@pytest.mark.parametrize("name", ["a.npy", "metadata.pkl", "run/data.pkl", "archive_format", "run/data/0", "a/version"])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_zip_is_an_archive_though_one_member_is_named_as_a_formats_own(tmp_path, name, is_first):
+    np.save(array := io.BytesIO(), np.arange(3))
+    members = [(name, array.getvalue() if name.endswith(".npy") else b"1"), ("run/model.safetensors", pack(BAD))]
+    assert_finds_the_nan(write_archive(tmp_path / "run.zip", dict(members if is_first else members[::-1])))
