@@ -39,8 +39,8 @@ class Neighbourhood(Protocol):
 
     def has(self, name: str) -> bool: ...
 
-    def all_below(self) -> Iterator[str]:
-        """Gives the way to each file in it or below it, or raises ReadError."""
+    def all_below(self, subfolder: str = "") -> Iterator[str]:
+        """Gives the way to each file in it or below it, or only to those of a subfolder. Raises ReadError."""
 
     def names(self) -> list[str]:
         """Lists its files, or none if it cannot be listed."""

@@ -13,16 +13,15 @@ from tensorcheck.formats import limits, ocdbt, optax, zarr
 from tensorcheck.formats import orbax_documents as documents
 from tensorcheck.formats.base import Claim, Format, Header, Neighbourhood, OpenFile, Skipped, damage, leads_out
 from tensorcheck.formats.keyed import MALFORMED, Files, FlawedError, Store, document, document_in
+from tensorcheck.formats.orbax_items import OF_A_STEP, OF_AN_ITEM, flaws_of_an_item, lacking
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.records import Cause, Flaw
 from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.words import listed
 
-OF_A_STEP, OF_AN_ITEM = "_CHECKPOINT_METADATA", "_METADATA"
 SHARDING, STRINGS, OF_A_PROCESS = "_sharding", "_strings.json", "array_metadatas/process_"
 AGGREGATE = "checkpoint"  # the msgpack file in which older saves keep their tree
 TEMPORARY = ".orbax-checkpoint-tmp"  # in a folder's name until it is committed
-OF_TREES = "StandardCheckpointHandler", "PyTreeCheckpointHandler", "PyTreeHandler"
 ADVICE = "The save was interrupted, or is still being written. Resume from an earlier one."
 UNCOMMITTED = Flaw("truncated", "The save was never committed", advice=ADVICE, cause=Cause.CUT_SHORT)
 MAY_BE_MEANT = "Copy the whole folder again, unless it was saved without shardings on purpose."
@@ -38,7 +37,7 @@ def claim(folder: Neighbourhood, names: Sequence[str]) -> Claim | None:
     if TEMPORARY in os.path.basename(folder.path):
         flaws.append(UNCOMMITTED)
     if entry == ocdbt.MANIFEST and UNCOMMITTED not in flaws and _has_lost_its_tree(folder):
-        flaws.append(_without_a_tree(OF_AN_ITEM))
+        flaws.append(lacking(OF_AN_ITEM))
     return Claim(FORMAT, entry, flaws=tuple(dict.fromkeys(flaws))) if entry or flaws else None
 
 
@@ -57,20 +56,17 @@ def _flaws_of_a_step(folder: Neighbourhood) -> Iterator[Flaw]:
     if step.commit_timestamp_nsecs is None:
         yield UNCOMMITTED
         return
-    handlers = step.item_handlers if isinstance(step.item_handlers, dict) else {".": step.item_handlers}
-    for item, handler in handlers.items():
-        way = f"{item}/{OF_AN_ITEM}"
-        if str(handler).endswith(OF_TREES) and not leads_out(way) and not folder.has(os.path.normpath(way)):
-            yield _without_a_tree(os.path.normpath(way))
+    if isinstance(step.item_handlers, str):
+        yield from flaws_of_an_item(folder, "", step.item_handlers)
+        return
+    for item, handler in (step.item_handlers or {}).items():
+        if not leads_out(item):
+            yield from flaws_of_an_item(folder, item, str(handler))
 
 
 def _has_lost_its_tree(folder: Neighbourhood) -> bool:
     """Whether an item without `_METADATA` had one. Other libraries write OCDBT too."""
     return (folder.has(SHARDING) or folder.has(f"{OF_A_PROCESS}0")) and not folder.has(AGGREGATE)
-
-
-def _without_a_tree(way: str) -> Flaw:
-    return Flaw("missing-shard", f"The save lacks {way}, without which it cannot be restored")
 
 
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:

@@ -148,8 +148,8 @@ class Neighbours(NamedTuple):
         except ReadError:
             return []
 
-    def all_below(self) -> Iterator[str]:
-        pending, seen = [""], set()
+    def all_below(self, subfolder: str = "") -> Iterator[str]:
+        pending, seen = [f"{subfolder}/" if subfolder else ""], set()
         while pending:
             way = pending.pop()
             listing = (self.file.parent / way.removesuffix("/") if way else self.file.parent).listing()

@@ -496,6 +496,60 @@ def test_only_an_optimizer_that_has_taken_no_step_may_inflate_so_far(tmp_path, m
         assert "bytes of values" in gaps(tensorcheck.scan(tmp_path))[0]
 
 
+OTHER_ITEMS = {
+    "data": "orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler",
+    "rng": "orbax.checkpoint._src.handlers.random_key_checkpoint_handler.JaxRandomKeyCheckpointHandler",
+    "reader": "my_project.ReaderHandler",
+}
+
+
+@pytest.fixture
+def step(real):
+    """A step that has other items beside its tree."""
+    step = real / "run/100"
+    shutil.copytree(real / "files", step / "rng/jax_random_key")
+    texts = {
+        "data/metadata": "[1, 2]",
+        "rng/jax_random_key_metadata/metadata": '{"typed": true}',
+        "reader/state": "at 7",
+    }
+    for way, text in texts.items():
+        (step / way).parent.mkdir()
+        (step / way).write_text(text)
+        (step / way).with_name("commit_success.txt").write_text("Checkpoint commit was successful")
+    edit(step / "_CHECKPOINT_METADATA", '{"default"', json.dumps(OTHER_ITEMS)[:-1] + ', "default"')
+    assert alarms(step) == []
+    return step
+
+
+@pytest.mark.parametrize(
+    "way", [*OTHER_ITEMS, "data/metadata", "rng/jax_random_key", "rng/jax_random_key_metadata/metadata"]
+)
+def test_an_item_that_is_no_tree_is_lost(step, way):
+    (shutil.rmtree if (step / way).is_dir() else os.unlink)(step / way)
+    assert alarms(step) == ["error missing-shard"]
+    assert run("timeline", step.parent, "--last-good").stdout.strip() == str(step.parent / "90")
+
+
+@pytest.mark.parametrize("size", [0, 3])
+@pytest.mark.parametrize("way", ["data/metadata", "rng/jax_random_key_metadata/metadata"])
+def test_an_item_of_json_is_cut(step, way, size):
+    os.truncate(step / way, size)
+    assert alarms(step) == ["error bad-header"]
+
+
+def test_an_item_of_json_under_a_name_of_the_users(step):
+    (step / "data/metadata").rename(step / "data/position")
+    assert alarms(step) == []
+    os.truncate(step / "data/position", 3)
+    assert alarms(step) == ["error bad-header"]
+
+
+def test_a_custom_handler_may_have_written_nothing(step):
+    (step / "reader/state").unlink()
+    assert alarms(step) == ["warning missing-shard"]
+
+
 def test_a_save_that_was_not_committed(real):
     record = real / "run/90/_CHECKPOINT_METADATA"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"commit_timestamp_nsecs": None}))
