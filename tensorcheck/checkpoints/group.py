@@ -24,6 +24,7 @@ class FileGroup:
     role: Role = Role.WEIGHTS
     state: tuple["FileGroup", ...] = ()  # the optimizer's and the like, which was saved with it
     claim: Claim | None = None  # if its format is a folder
+    keras_index: Location | None = None  # by which Keras loads these shards, though it may be lost
     was_named: bool = False  # by one of its files, so that it may be meant as a part
     has_neighbours: bool = False  # other weights in its folder
     is_in_a_store: bool = False  # so that its files go by their hashes, and its location is a name and no real path

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.seals import is_list_of_sums
-from tensorcheck.checkpoints.names.shards import is_index_name
+from tensorcheck.checkpoints.names.shards import KERAS_INDEX, is_index_name
 from tensorcheck.errors import ReadError, TargetIsReadError
 from tensorcheck.formats import foreign, registry
 from tensorcheck.formats.base import Format, OpenFile
@@ -47,6 +47,8 @@ def identify(file: Location) -> Tier | Unread | None:
         return _by_name("an unfinished download or save", name)
     if is_index_name(name) or registry.folder_format_of(name):
         return Tier.PYTORCH
+    if name.endswith(KERAS_INDEX) and _is_an_index_of_keras(file):
+        return Tier.OTHER_FRAMEWORK
     claimed = registry.format_named(name)
     if claimed and not (claimed is registry.PYTORCH and registry.VAGUE_NAME.fullmatch(name)):
         return _tier_of(claimed)
@@ -75,6 +77,12 @@ def identify(file: Location) -> Tier | Unread | None:
         if is_named_as_weights or (is_a_file and saves.SURELY_WEIGHTS.fullmatch(name)):
             return Tier.EXPORT
         return Unread(f"a file that cannot be opened ({error})", may_be_weights=False) if is_a_file else None
+
+
+def _is_an_index_of_keras(file: Location) -> bool:
+    """Other programs use such names too. An index that is damaged is known by its first shard."""
+    first_shard = file.parent / f"{file.name.removesuffix(KERAS_INDEX)}_00000.weights.h5"
+    return first_shard.exists() or b'.weights.h5"' in file.start(registry.SNIFF_BYTES)
 
 
 def _is_archive(opened: OpenFile, start: bytes) -> bool:

@@ -9,8 +9,16 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from tensorcheck.checkpoints.group import FileGroup
+from tensorcheck.checkpoints.missing import missing_shards, names_of
 from tensorcheck.checkpoints.names import saves
-from tensorcheck.checkpoints.names.shards import ShardSplit, index_names, is_index_name, split_of, stem_of
+from tensorcheck.checkpoints.names.shards import (
+    ShardSplit,
+    index_names,
+    is_index_name,
+    keras_stem_of,
+    split_of,
+    stem_of,
+)
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.base import Claim
 from tensorcheck.formats.documents import odd_encoding
@@ -23,19 +31,15 @@ from tensorcheck.rules.catalog import finding_for
 from tensorcheck.rules.shards import (
     INDEX_MISMATCH,
     MISSING_INDEX,
-    MISSING_SHARD,
     SHADOWED_WEIGHTS,
     STALE_INDEX,
     STRAY_SHARDS,
 )
 from tensorcheck.storage.location import Location, Neighbours
-from tensorcheck.words import counted, listed
+from tensorcheck.words import counted
 
 Spelling = Callable[[Location], Location]
 MAX_SPLITS, MAX_TRIED = 1000, 32  # files that are looked for beside one that was named
-ONLY_NUMBERED = (
-    "Only the file names count them. If this is meant to be a whole model, check that it has all its layers."
-)
 
 
 def gather(
@@ -47,6 +51,7 @@ def gather(
     given if the files were named one by one, and gives the spelling by which each is known.
     """
     indexes, shards, claimed = list[Location](), list[Location](), defaultdict(list)
+    of_keras = defaultdict(list)
     for file in files:
         name = file.name
         if folder_format := folder_format_of(name):
@@ -55,6 +60,8 @@ def gather(
             indexes.append(file)
         elif split_of(name):
             shards.append(file)
+        elif stem := keras_stem_of(name):
+            of_keras[file.parent, stem].append(file)
     stems = {stem_of(file.name) for file in (*indexes, *shards)}
     singles = (file for file in files if stem_of(file.name) in stems and not split_of(file.name)) if stems else ()
     unsharded = [file for file in singles if not is_index_name(file.name) and not folder_format_of(file.name)]
@@ -63,6 +70,11 @@ def gather(
     for (folder, folder_format), names in claimed.items():
         if claim := folder_format.claim(Neighbours(folder / names[0]), names):
             owners |= dict.fromkeys((folder / name for name in names), _claimed(folder, claim))
+    for (folder, stem), own in of_keras.items():
+        from tensorcheck.checkpoints.keras import group_of
+
+        if joined := group_of(folder, stem, own):
+            owners |= dict.fromkeys((joined.location, *joined.files), joined)
     given: set[int] = set()  # by identity, since the checkpoints of two formats may both go by their folder
     for file in files:
         if group := owners.get(file):
@@ -146,14 +158,14 @@ class _ShardGrouper:
         others = [shards for shards in family if wanted.isdisjoint(shards.files.values())]
         whole = next((shards for shards in others if not shards.count_lacking), None)
         if whole and present != wanted:
-            problem = f"The index names {_names(wanted)}, but the weights are in {whole.location.name}"
+            problem = f"The index names {names_of(wanted)}, but the weights are in {whole.location.name}"
             yield replace(unusable, files=tuple(whole.files.values()), findings=(STALE_INDEX.finding(problem, path),))
         else:
             unnamed = {file for shards in _shard_sets(wanted) for file in islice(shards.lacking(), len(wanted))}
             present |= {file for file in unnamed if file.exists()}
             present |= {file for shards in family if shards not in others for file in shards.files.values()}
             absent = (wanted | unnamed) - present
-            missing = _missing(path, len(absent), absent, len(present), is_needed=not wanted <= present)
+            missing = missing_shards(path, len(absent), absent, len(present), is_needed=not wanted <= present)
             yield FileGroup(location, tuple(present), index, (*missing, *_shadows(path, family, present)))
         for shards in family:
             if shards.split and self.taken.isdisjoint(shards.files.values()):
@@ -176,10 +188,12 @@ class _ShardGrouper:
         if is_a_part and (len(files) == 1 or all(file.exists() for file in shards.lacking())):
             reason = f"the other shards: this is {len(files):,} of {len(files) + count:,}"
             absent = [file for file in shards.lacking() if not file.exists()] if count <= MAX_TRIED else []
-            findings = _missing(location.path, len(absent), absent, len(shards.numbers) - len(absent), is_needed=False)
+            findings = missing_shards(
+                location.path, len(absent), absent, len(shards.numbers) - len(absent), is_needed=False
+            )
             gap = NotChecked(path=location.path, reason=reason, blocking=False)
             return FileGroup(location, files, findings=findings, not_checked=(gap,))
-        findings = _missing(shards.location.path, count, islice(shards.lacking(), 3), len(files))
+        findings = missing_shards(shards.location.path, count, islice(shards.lacking(), 3), len(files))
         return FileGroup(shards.location, files, findings=findings)
 
     def _lack_of_an_index(self, shards: _ShardSet, path: str) -> tuple[Finding, ...]:
@@ -211,18 +225,6 @@ def _read_index(location: Location, spell: Spelling) -> Index:
     return Index(location.path, listed, total_size, odd_encoding(data))
 
 
-def _missing(
-    path: str, count: int, absent: Iterable[Location], present: int, is_needed: bool = True
-) -> tuple[Finding, ...]:
-    if not count:
-        return ()
-    problem = f"{count:,} of {counted(count + present, 'shard')} {'is' if count == 1 else 'are'} missing"
-    problem += f": {_names(absent, count)}"
-    if is_needed:
-        return (MISSING_SHARD.finding(problem, path),)
-    return (MISSING_SHARD.finding(problem, path, severity="note", advice=ONLY_NUMBERED),)
-
-
 def _shadows(path: str, family: Iterable[_ShardSet], shards: Collection[Location]) -> tuple[Finding, ...]:
     """Finds the unsharded files that a loader would prefer to the shards."""
     suffixes = {os.path.splitext(shard.name)[1] for shard in shards if split_of(shard.name)} - {".gguf"}
@@ -232,7 +234,3 @@ def _shadows(path: str, family: Iterable[_ShardSet], shards: Collection[Location
         SHADOWED_WEIGHTS.finding(f"{name} lies beside these shards, and is loaded instead of them", path)
         for name in names
     )
-
-
-def _names(files: Iterable[Location], count: int | None = None) -> str:
-    return listed([file.name for file in sorted(files, key=lambda file: file.path)], count)

@@ -1,8 +1,6 @@
 """HDF5, in which Keras keeps weights. h5py says where each dataset lies, and we read those that are plain."""
 
-import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorcheck import libraries
@@ -14,12 +12,10 @@ from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.views import big_endian
 from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Purpose
-from tensorcheck.words import listed
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # By the version of the superblock: where it gives the size of an address, and where its addresses begin.
 SUPERBLOCKS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
-SHARD, LISTED_SHARD = re.compile(r"(.+)_\d{5}\.weights\.h5"), re.compile(rb'"([\w.=+ -]{1,200}\.weights\.h5)"')
 PURPOSES = {"optimizer": Purpose.OPTIMIZER, "optimizer_weights": Purpose.OPTIMIZER, "metrics": Purpose.LOG}  # Keras's
 
 
@@ -65,24 +61,8 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         header.flaws.append(ignored_tail(file.size - end, "stated end", "h5py ignores"))
     if not records:
         header.flaws.append(Flaw("no-tensors", "The file is well formed, but holds no datasets"))
-    header.flaws += _lost_shards(os.path.basename(file.version.path or ""), folder)
     limits.check_views(header.tensors, file.size)
     return header
-
-
-def _lost_shards(name: str, folder: Neighbourhood) -> Iterator[Flaw]:
-    """Reports the shards that Keras's index lists and that are absent, if this is the first of those that are there."""
-    shard = SHARD.fullmatch(name)
-    index = shard and f"{shard[1]}.weights.json"
-    if not index or not folder.has(index):
-        return
-    with folder.open(index) as file:
-        named = sorted({own.decode() for own in LISTED_SHARD.findall(file.read(0, limits.MAX_CONFIG_BYTES))})
-    lost = [own for own in named if not folder.has(own)]
-    if lost and name == next((own for own in named if own not in lost), name):
-        yield Flaw(
-            "missing-shard", f"{len(lost):,} of the {len(named):,} shards in {index} are missing: {listed(lost)}"
-        )
 
 
 def _superblock(file: OpenFile) -> bytes:

@@ -230,13 +230,61 @@ def test_values_in_other_files_are_refused(tmp_path, kind):
     assert "other file" in reason
 
 
-def test_a_lost_shard_of_keras(real, tmp_path):
-    shards = [f"net_{number:05}.weights.h5" for number in range(3)]
-    (tmp_path / "m").mkdir()
-    (tmp_path / "m/net.weights.json").write_text(json.dumps({"weight_map": {"/layers/dense/vars": shards}}))
-    for name in shards[1:]:
-        shutil.copy(real / "net.weights.h5", tmp_path / "m" / name)
-    assert [finding.rule for finding in tensorcheck.scan(tmp_path / "m").findings] == ["missing-shard"]
+def write_layer(path, layer):
+    with h5py.File(path, "w") as file:
+        file[f"layers/{layer}/vars/0"] = X
+
+
+@pytest.fixture(params=["net", "réseau (2)"])
+def keras_shards(request, tmp_path):
+    """The index, and then its three shards."""
+    (folder := tmp_path / "m").mkdir()
+    shards = [folder / f"{request.param}_{number:05}.weights.h5" for number in range(3)]
+    for layer, shard in zip("abc", shards, strict=True):
+        write_layer(shard, layer)
+    homes = {"/layers/a/vars": shards[0].name, "/layers/b/vars": [shards[1].name], "/layers/c/vars": [shards[2].name]}
+    (index := folder / f"{request.param}.weights.json").write_text(json.dumps({"weight_map": homes}))
+    return index, *shards
+
+
+def test_the_shards_of_keras_are_one_checkpoint(keras_shards):
+    for target in keras_shards[0], keras_shards[0].parent:
+        report = tensorcheck.scan(target)
+        assert (report.passed, len(report.checkpoints), len(tensors_of(report))) == (True, 1, 3)
+    assert len(tensors_of(tensorcheck.scan(keras_shards[2]))) == 1
+
+
+@pytest.mark.parametrize("lost", [[1], [2], [3], [1, 2, 3], [0], [0, 2]])
+def test_a_lost_file_of_the_shards_of_keras(keras_shards, tmp_path, lost):
+    save(tmp_path / "other/model.safetensors", {"fc.weight": X})
+    for number in lost:
+        keras_shards[number].unlink()
+    assert alarms(tmp_path) == ["error missing-index" if 0 in lost else "error missing-shard"]
+
+
+@pytest.mark.parametrize("text", ["", '{"weight_map": {"/layers', "{}", '{"weight_map": {"a": ["../b.weights.h5"]}}'])
+def test_a_damaged_index_of_keras(keras_shards, text):
+    keras_shards[0].write_text(text)
+    for target in keras_shards[0].parent, *keras_shards[:2]:
+        assert alarms(target) == ["error index-mismatch"]
+
+
+def test_timeline_names_the_index_of_keras(tmp_path):
+    for step in 10, 20, 30:
+        shards = {f"/layers/{layer}/vars": [f"step_{step}_{n:05}.weights.h5"] for n, layer in enumerate("ab")}
+        (tmp_path / f"step_{step}.weights.json").write_text(json.dumps({"weight_map": shards}))
+        for layer, (name,) in zip("ab", shards.values(), strict=True):
+            write_layer(tmp_path / name, layer)
+    (tmp_path / "step_30.weights.json").unlink()
+    assert run("timeline", tmp_path, "--last-good").stdout.strip() == str(tmp_path / "step_20.weights.json")
+
+
+def test_numbered_saves_of_keras_are_no_shards(tmp_path):
+    for epoch in 0, 5, 10:
+        write_layer(tmp_path / f"net_{epoch:05}.weights.h5", "a")
+    (tmp_path / "class.weights.json").write_text("[0.3, 0.7]")
+    report = tensorcheck.scan(tmp_path)
+    assert (report.passed, len(report.checkpoints)) == (True, 3)
 
 
 def test_a_library_that_dies_leaves_one_file_unchecked(real, monkeypatch):

@@ -12,6 +12,8 @@ _SUFFIX = r"\.(?:safetensors|sft|bin|pth?|gguf)"  # those that libraries give to
 _SHARD = regex(rf"(.*-)(\d{{1,9}})({_OF}(\d{{1,9}})(?:\.[^.]+)?{_SUFFIX})", re.IGNORECASE | re.DOTALL | re.ASCII)
 _INDEX = regex(rf"(?!\._).*{_SUFFIX}\.index(\.[^.]+)?\.json", re.IGNORECASE | re.DOTALL)
 _DECORATION = regex(rf"-(\d+|\*){_OF}\d+|\.safetensors(\.index)?|{_SUFFIX}(\.index|\Z)|\.json\Z")
+KERAS_INDEX = ".weights.json"
+_OF_KERAS = regex(r"(?sa)(.+)_\d{5}\.weights\.h5|(.+)\.weights\.json")
 
 
 class ShardSplit(NamedTuple):
@@ -30,6 +32,12 @@ def split_of(name: str) -> tuple[ShardSplit, int] | None:
 
 def is_index_name(name: str) -> bool:
     return bool(_INDEX.fullmatch(name))
+
+
+def keras_stem_of(name: str) -> str | None:
+    """What Keras's index and its shards have in common, if the name may be one of theirs."""
+    match = _OF_KERAS.fullmatch(name)
+    return match and (match[1] or match[2])
 
 
 def index_names(stem: str, suffix: str) -> tuple[str, str]:

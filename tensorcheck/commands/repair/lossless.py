@@ -36,7 +36,8 @@ def mend(copy: Copy, crcs: Crcs, diagnosis: Diagnosis, spared: Container[str]) -
             continue
         index = checkpoint.group.index.path if checkpoint.group and checkpoint.group.index else None
         findings = [finding for path in {checkpoint.path, index, _place_of(checkpoint)} for finding in about[path]]
-        if copy.tree.is_folder and any(_is_of_the_index(finding, index) for finding in findings):
+        is_of_keras = checkpoint.group and checkpoint.group.keras_index  # whose index has another form
+        if copy.tree.is_folder and not is_of_keras and any(_is_of_the_index(finding, index) for finding in findings):
             index = _rebuild_index(copy, checkpoint, index or _index_for(checkpoint))
         if any(finding.rule == WRAPPER_PREFIX.name for finding in findings):
             _unwrap(copy, crcs, checkpoint, index)

@@ -28,7 +28,8 @@ Stamps = Mapping[str, tuple[int, int, int]]  # each file's inode, size and time 
 def stamps_of(save: SaveFiles, of_every_file: bool = True) -> Stamps:
     """Stamps the files that load, and unless told otherwise all in its folder, as a draft may have any name."""
     archives = filter(None, (part.group.location.archive for part in save.parts))
-    files = (file for part in save.parts for file in part.group.files if file.is_local)
+    loaded = (file for part in save.parts for file in (*part.group.files, part.group.keras_index))
+    files = (file for file in loaded if file and file.is_local)
     paths = [*(file.path for file in (*archives, *files)), *save.documents]
     if of_every_file and save.folder and save.place:
         paths += (os.path.join(folder, name) for folder, _, names in os.walk(save.folder) for name in names)

@@ -145,8 +145,8 @@ def _groups(path: str, gaps: list[NotChecked]) -> list[FileGroup]:
 
 
 def _name(group: FileGroup, top: Location) -> str:
-    way = group.first.way_from(top)
-    return way if group.files or group.index else f"{way}/"
+    way = (group.keras_index or group.first).way_from(top)  # since the number of Keras's first shard is no step
+    return way if group.files or group.index or group.keras_index else f"{way}/"
 
 
 def _numbered(top: Location, named: Sequence[_Named], earlier: Collection[str]) -> tuple[list[SaveFiles], list[_Named]]:
