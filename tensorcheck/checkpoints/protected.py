@@ -1,6 +1,7 @@
 """Tells what belongs to a checkpoint: files that no output may replace, and folders whose policy is not trusted."""
 
 import os
+from pathlib import Path
 
 from tensorcheck import system
 from tensorcheck.checkpoints.checksums import downloads_in
@@ -8,10 +9,10 @@ from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.identify import Tier, identify
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.seals import is_list_of_sums, is_seal_name
-from tensorcheck.checkpoints.names.shards import is_index_name, stem_of
+from tensorcheck.checkpoints.names.shards import is_index_name, keras_stem_of, stem_of
 from tensorcheck.checkpoints.seals import find_sealed
 from tensorcheck.errors import ReadError
-from tensorcheck.formats.registry import SNIFF_BYTES
+from tensorcheck.formats.registry import SNIFF_BYTES, folder_format_of
 from tensorcheck.patterns import regex
 from tensorcheck.storage.files import LOCAL
 from tensorcheck.storage.location import Location, locate
@@ -25,6 +26,19 @@ DOCUMENT = regex(
 )
 DESCRIPTIONS = saves.ADAPTER_CONFIG, saves.PIPELINE_INDEX
 BLOB = regex(r"(sha256[-:])?([0-9a-f]{40}|[0-9a-f]{64})")  # as the stores of Hugging Face and Ollama name their files
+# A folder with all the names of one of these sets is a save, whose files may have any name and hold any text.
+SAVE_MARKERS = (
+    *({name} for name in (*saves.TREE_MARKERS, saves.ORBAX_STEP, ".zmetadata")),
+    {".metadata", "__0_0.distcp"},
+    {"0.metadata", "0_0.distcp"},
+    {"metadata.json", "model.weights.h5"},  # of Keras, unzipped
+    {saves.OLLAMA_MANIFESTS, saves.OLLAMA_BLOBS},
+)
+# How our reports, traces and norms begin.
+OWN_OUTPUT = regex(
+    rb'(?s)\{\s*"(schema": \d+,\s*"(verdict|type)|traceEvents)"|(PASS|FAIL|INCOMPLETE)  |checkpoint,verdict,'
+    rb'|.{0,300}("name": "|name="|"__metadata__": ?\{")tensorcheck"|<!DOCTYPE html>.*tensorcheck'
+)
 
 
 def as_a_part(path: str) -> str | None:
@@ -34,19 +48,37 @@ def as_a_part(path: str) -> str | None:
             return "names a seal"
         if is_list_of_sums(name):
             return "names a list of checksums"
-        if is_index_name(name) or DOCUMENT.fullmatch(name):
+        if is_index_name(name) or keras_stem_of(name) or folder_format_of(name) or DOCUMENT.fullmatch(name):
             return "names a part of a checkpoint"
-    return as_hashed(path)
+    return as_a_member(path)
 
 
-def as_hashed(path: str) -> str | None:
-    """Says so if a file is known by its hash, to a seal or to a cache of models."""
+def as_a_member(path: str) -> str | None:
+    """Says so if a file belongs to something whatever its name is: to a save, a seal or a cache of models."""
+    if save := _save_around(path):
+        return f"lies in the save {save}, and may be a part of it"
     if os.path.exists(path) and any(map(BLOB.fullmatch, _names(path))):
         return "is a blob in a cache of models"
     try:
         return "is sealed" if find_sealed(locate(path)) else None
     except ReadError as error:
         return f"may be listed in {error.path}" if os.path.isfile(path) else None
+
+
+def _save_around(path: str) -> str | None:
+    """Finds the save that is a whole folder, at any depth above an existing file that is no earlier output of ours."""
+    if not os.path.isfile(path) or system.DESCRIPTOR_PATH.fullmatch(path):
+        return None
+    if os.path.splitext(path)[1] and OWN_OUTPUT.match(start_of(path)):
+        return None
+    named = os.path.dirname(path) or os.curdir
+    homes = Path(os.path.abspath(named)), Path(system.real_path(named)), Path(system.real_path(path)).parent
+    folders = (folder for home in homes for folder in (home, *home.parents))  # by whichever link it lies there
+    return next((str(folder) for folder in folders if _is_a_save(folder)), None)
+
+
+def _is_a_save(folder: Path) -> bool:
+    return any(all(os.path.exists(folder / name) for name in names) for names in SAVE_MARKERS)
 
 
 def _is_described(folder: str) -> bool:

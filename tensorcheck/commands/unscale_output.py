@@ -80,7 +80,7 @@ class UnscaleOutput:
             raise TensorcheckError(f"will not replace {target}, which is the working directory; name a new folder")
         if os.path.isfile(target) and any(_is_of_the_same_split(target, file.path) for file in self.inputs.files):
             raise self._refusal("is part of a sharded checkpoint")
-        if reason := protected.as_hashed(target):
+        if reason := protected.as_a_member(target):
             raise self._refusal(reason)
         if os.path.isdir(source) and system.real_path(target).startswith(os.path.join(system.real_path(source), "")):
             raise TensorcheckError(f"will not write {target} inside the input, {source}")

@@ -52,6 +52,42 @@ def test_no_part_of_a_model_is_replaced(top, writer):
         assert_nothing_changes(top, f"{writer} m/{name}", "will not")
 
 
+SAVES = {
+    "orbax": [
+        "_CHECKPOINT_METADATA",
+        "commit_success.txt",
+        "data/metadata",
+        "a/_sharding",
+        "a/array_metadatas/process_0",
+    ],
+    "orbax item": ["_METADATA", "_strings.json", "d/48f67fd7"],
+    "zarr 2": [".zgroup", ".zattrs", "w/.zarray", "w/0.0"],
+    "zarr 3": ["zarr.json", "w/c/0/0"],
+    "ollama": ["manifests/host/owner/model/latest", "blobs/sha256-0-partial-0"],
+    "keras": ["metadata.json", "model.weights.h5", "assets/layers/lookup/vocabulary.txt"],
+    "keras shards": ["m.weights.json"],
+    "distributed": [".metadata", "__0_0.distcp", "metadata.json"],
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS.values(), ids=WRITERS)
+@pytest.mark.parametrize("names", SAVES.values(), ids=SAVES)
+def test_no_part_of_a_save_that_is_a_folder_is_replaced(top, writer, names):
+    for name in names:
+        (top / "save" / name).parent.mkdir(parents=True, exist_ok=True)
+        (top / "save" / name).write_text("[1, 2]")
+    (top / "link").symlink_to((top / "save" / names[-1]).parent)
+    for way in *(f"save/{name}" for name in names), f"link/{os.path.basename(names[-1])}":
+        assert_nothing_changes(top, f"{writer} {way}", "will not")
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl", "sarif", "html", "csv", "xml", "txt"])
+def test_a_report_may_be_written_into_a_save_again_and_again(top, suffix):
+    (top / "save").mkdir()
+    (top / "save/zarr.json").write_text("{}")
+    assert [run("scan", "m", "-o", f"save/report.{suffix}", cwd=top).returncode for _ in range(2)] == [0, 0]
+
+
 @pytest.mark.parametrize("writer", WRITERS.values(), ids=WRITERS)
 def test_a_sealed_file_and_a_blob_are_kept_even_if_they_are_earlier_outputs(top, writer):
     (top / "kept").mkdir()
