@@ -84,7 +84,7 @@ class _ReadArchive(Archive):
 
     def _add_zip(self, whole: FilePart) -> None:
         header = Header()
-        entries = archives.entries(whole, header, with_folders=True)
+        entries = archives.entries(whole, header, is_of_files=True)
         self.flaws += header.flaws if entries is not None else [archives.cut_short(whole)]
         self.allowance.spend(len(entries or ()), sum(entry.size for entry in entries or ()))
         for entry in entries or ():

@@ -103,11 +103,12 @@ def entries(
     part: FilePart,
     header: Header,
     fault: Callable[[FilePart, zipfile.ZipFile], str | None] = lambda *_: None,
-    with_folders: bool = False,
+    is_of_files: bool = False,
 ) -> list[ZipMember] | None:
     """Gives the sound members in their order, and the header a flaw for each other. None if the directory is lost.
 
-    `fault` says for what else the format's loader would refuse the directory.
+    `fault` says for what else the format's loader would refuse the directory. An archive that `is_of_files` is
+    taken as extracting would take it: its folders are given too, and the last member of a name counts.
     """
     stream = part.stream()
     try:
@@ -127,8 +128,9 @@ def entries(
     for info, data in zip(listed, part.read_each(spans), strict=True):
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & ENCRYPTED:
             raise ReadError(f"{info.filename} is encrypted, or compressed by another method than deflate")
+        is_replaced = archive.getinfo(info.filename) is not info
         try:
-            if info.header_offset < end or archive.getinfo(info.filename) is not info:
+            if info.header_offset < end or (is_replaced and not is_of_files):
                 raise ValueError("another member has the same name or the same bytes")
             entry = _entry(part, info, data)
         except ValueError as error:
@@ -137,7 +139,7 @@ def entries(
         if end and info.header_offset - end > MAX_DESCRIPTOR:
             unlisted += info.header_offset - end
         end = entry.stored.offset - part.offset + entry.stored.size
-        if with_folders or not entry.name.endswith("/"):
+        if not is_replaced and (is_of_files or not entry.name.endswith("/")):
             found.append(entry)
     if archive.start_dir - end > MAX_DESCRIPTOR:
         unlisted += archive.start_dir - end

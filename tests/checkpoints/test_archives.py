@@ -442,3 +442,13 @@ def test_a_zip_is_an_archive_though_one_member_is_named_as_a_formats_own(tmp_pat
     np.save(array := io.BytesIO(), np.arange(3))
     members = [(name, array.getvalue() if name.endswith(".npy") else b"1"), ("run/model.safetensors", pack(BAD))]
     assert_finds_the_nan(write_archive(tmp_path / "run.zip", dict(members if is_first else members[::-1])))
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize(("older", "newer", "expected"), [(BAD, W, []), (W, BAD, ["error nan"])])
+def test_the_last_member_of_a_name_counts_in_a_zip(tmp_path, older, newer, expected):
+    """Zarr's `ZipStore` appends a chunk each time that it is written."""
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        for tensors in older, newer:
+            archive.writestr("model.safetensors", pack(tensors))
+    assert alarms(path) == expected
