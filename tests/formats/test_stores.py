@@ -230,6 +230,14 @@ def test_values_in_other_files_are_refused(tmp_path, kind):
     assert "other file" in reason
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "flax_model.msgpack"])
+def test_values_that_spell_the_signature_of_hdf5_do_not_change_a_format(real, name):
+    save(real / "model.safetensors", {"fc.weight": X})
+    data, expected = (real / name).read_bytes(), tensors_of(tensorcheck.scan(real / name)).keys()
+    (real / "unnamed").write_bytes(data[:512] + b"\x89HDF\r\n\x1a\n" + data[520:])
+    assert tensors_of(tensorcheck.scan(real / "unnamed")).keys() == expected
+
+
 def write_layer(path, layer):
     with h5py.File(path, "w") as file:
         file[f"layers/{layer}/vars/0"] = X
