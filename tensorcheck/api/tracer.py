@@ -7,6 +7,7 @@ from typing import Any, Self
 from tensorcheck.api import ranks
 from tensorcheck.api.arguments import Path
 from tensorcheck.api.results import FinitenessResult
+from tensorcheck.checkpoints.protected import against_a_report
 from tensorcheck.devices import Choice
 from tensorcheck.devices.runtime.threads import thread_count
 from tensorcheck.errors import TensorcheckError
@@ -76,6 +77,8 @@ class TraceResult(FinitenessResult):
         render = renderings.get(os.path.splitext(path)[1].lower())
         if not render:
             raise ValueError(f"the name must end in .json or .html: {os.fspath(path)!r}")
+        if reason := against_a_report(os.fspath(path)):
+            raise TensorcheckError(f"will not write a report to {os.fspath(path)}, which {reason}")
         with write_file(os.fspath(path)) as file:
             file.write(f"{render()}\n".encode())
 

@@ -12,7 +12,7 @@ from tensorcheck.checkpoints.names.seals import is_list_of_sums, is_seal_name
 from tensorcheck.checkpoints.names.shards import is_index_name, keras_stem_of, stem_of
 from tensorcheck.checkpoints.seals import find_sealed
 from tensorcheck.errors import ReadError
-from tensorcheck.formats.registry import SNIFF_BYTES, folder_format_of
+from tensorcheck.formats.registry import SNIFF_BYTES, folder_format_of, is_checkpoint_name
 from tensorcheck.patterns import regex
 from tensorcheck.storage.files import LOCAL
 from tensorcheck.storage.location import Location, locate
@@ -39,6 +39,20 @@ OWN_OUTPUT = regex(
     rb'(?s)\{\s*"(schema": \d+,\s*"(verdict|type)|traceEvents)"|(PASS|FAIL|INCOMPLETE)  |checkpoint,verdict,'
     rb'|.{0,300}("name": "|name="|"__metadata__": ?\{")tensorcheck"|<!DOCTYPE html>.*tensorcheck'
 )
+OTHER_JSON = regex(r'\s*(\[\s*\{|\{\s*"(?!(\$?schema|traceEvents)"))')  # than that of our reports
+
+
+def against_a_report(path: str) -> str | None:
+    """Says why a report may not go there. Every format of weights has a zero byte near its start, and no report has."""
+    start = start_of(path)
+    if any(map(is_checkpoint_name, _names(path))):
+        return "names a checkpoint"
+    if 0 in start:
+        return "is not text and may be a checkpoint"
+    is_other_json = OTHER_JSON.match(start.decode("utf-8-sig", "replace"))
+    if is_other_json and is_a_checkpoints_folder(os.path.dirname(path) or os.curdir):
+        return as_a_part(path) or "is no report, and may be a part of the checkpoint beside it"
+    return as_a_part(path)
 
 
 def as_a_part(path: str) -> str | None:

@@ -10,8 +10,6 @@ import click
 
 from tensorcheck import system
 from tensorcheck.errors import TensorcheckError
-from tensorcheck.formats.registry import is_checkpoint_name
-from tensorcheck.patterns import regex
 from tensorcheck.records import Report
 from tensorcheck.reports.findings import why_incomplete
 from tensorcheck.storage.files import same_file
@@ -22,7 +20,6 @@ PASSED, FAILED, INCOMPLETE = 0, 1, 2
 EXIT_STATUS = {"pass": PASSED, "fail": FAILED, "incomplete": INCOMPLETE}
 
 STANDARD_INPUT = 0
-OTHER_JSON = regex(r'\s*(\[\s*\{|\{\s*"(?!(\$?schema|traceEvents)"))')  # than that of our reports
 Writer = Callable[[Iterable[str]], None]
 
 
@@ -72,20 +69,10 @@ def destination(path: str | None, is_log: bool = False) -> Iterator[Writer]:
 
 
 def _against_a_report(path: str) -> str | None:
-    """Says why a report may not go there. Every format of weights has a zero byte near its start, and no report has."""
     from tensorcheck.checkpoints import protected
 
-    start, names = protected.start_of(path), map(os.path.basename, (path, system.real_path(path)))
-    if any(map(is_checkpoint_name, names)):
-        return "names a checkpoint"
-    if 0 in start:
-        return "is not text and may be a checkpoint"
-    if start and same_file(path, STANDARD_INPUT):
-        return "is this command's input"
-    is_other_json = OTHER_JSON.match(start.decode("utf-8-sig", "replace"))
-    if is_other_json and protected.is_a_checkpoints_folder(os.path.dirname(path) or os.curdir):
-        return protected.as_a_part(path) or "is no report, and may be a part of the checkpoint beside it"
-    return protected.as_a_part(path)
+    is_the_input = protected.start_of(path) and same_file(path, STANDARD_INPUT)
+    return protected.against_a_report(path) or ("is this command's input" if is_the_input else None)
 
 
 def append(path: str, lines: Iterable[str]) -> None:

@@ -621,3 +621,13 @@ def test_the_host_waits_only_when_the_result_is_read():
             assert not cycles or not stream.query()
             assert where(result) == ("1", "forward")
             del result
+
+
+def test_a_result_replaces_an_earlier_one_and_no_part_of_a_model(tmp_path):
+    result, config = traced(nn.Linear(4, 4), on_ones("cpu")), tmp_path / "config.json"
+    config.write_text('{"model_type": "llama"}')
+    for name in ("trace.json", "trace.html") * 2:
+        result.save(tmp_path / name)
+    with pytest.raises(tensorcheck.TensorcheckError, match="part of a checkpoint"):
+        result.save(config)
+    assert config.read_text() == '{"model_type": "llama"}'

@@ -667,6 +667,13 @@ def test_a_keras_archive_must_have_the_config_of_its_weights(real, tmp_path):
         assert set(alarms(tmp_path / "other.keras")) - set(alarms(real / "net.keras")) == expected
 
 
+def test_an_unzipped_keras_save_must_have_its_config_too(real, tmp_path):
+    shutil.unpack_archive(real / "net.keras", folder := tmp_path / "unzipped", "zip")
+    before = set(alarms(folder))
+    (folder / "config.json").unlink()
+    assert set(alarms(folder)) - before == {"error bad-config"}
+
+
 def test_a_negative_variance_and_a_lost_layer_as_keras_names_them(tmp_path):
     with h5py.File(path := tmp_path / "net.h5", "w") as file:
         file["layers/batch_normalization_1/vars/2"] = file["layers/batch_normalization_1/vars/3"] = X[0]

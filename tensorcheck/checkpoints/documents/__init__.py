@@ -16,7 +16,7 @@ from tensorcheck.checkpoints.documents.tokenizers import (
 )
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.errors import LimitError, ReadError
-from tensorcheck.formats.registry import ONNX, PADDLE
+from tensorcheck.formats.registry import ONNX, PADDLE, SNIFF_BYTES
 from tensorcheck.patterns import regex
 from tensorcheck.records import NotChecked, Role, Scope
 from tensorcheck.records.documents import Documents, TokenId
@@ -49,7 +49,7 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
     if is_of_keras(config):
         return _with_its_layers(checkpoint, files)
     documents = Documents()
-    if group.folder.path.endswith(".keras") and not files.has(saves.CONFIG):
+    if not config and _is_a_keras_save(checkpoint, group.folder) and not files.has(saves.CONFIG):
         files.findings.append(BAD_CONFIG.finding(f"It has no {saves.CONFIG}, which Keras needs", checkpoint.path))
     if config or adapter_config or _has_documents(group.folder):
         is_declared = bool(checkpoint.quantised.weights) and any(map(files.has, saves.QUANTISATION))
@@ -162,6 +162,13 @@ def _stops(ids: list[TokenId]) -> frozenset[int]:
     """Gives the stop tokens of the first config that names any, which is the one that generation follows."""
     stops = [own for own in ids if own.role == "eos"]
     return frozenset(own.number for own in stops if (own.path, own.key) == (stops[0].path, stops[0].key))
+
+
+def _is_a_keras_save(checkpoint: Checkpoint, folder: Location) -> bool:
+    """Whether it is a .keras archive, or the folder that Keras writes in place of one."""
+    has_its_weights = checkpoint.files[0].path.endswith("model.weights.h5")
+    is_unzipped = has_its_weights and b'"keras_version"' in (folder / "metadata.json").start(SNIFF_BYTES)
+    return is_unzipped or folder.path.endswith(".keras")
 
 
 def _has_documents(folder: Location) -> bool:
