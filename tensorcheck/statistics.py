@@ -42,6 +42,7 @@ Rows = Iterable[int]
 # "typical": the RMS of a typical block. "fill": the offset, the length and the byte of the longest run of one byte
 # other than 0. "fractions": how many values are not whole, and the position of the first.
 Question = Literal["typical", "fill", "fractions"]
+LEAST_FILL_BYTES = 64 << 10  # "fill" may miss a shorter run
 
 
 class Matches(NamedTuple):

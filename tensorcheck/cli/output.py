@@ -16,7 +16,7 @@ from tensorcheck.storage.files import same_file
 from tensorcheck.storage.outputs import partial_of, write_file, write_log
 from tensorcheck.words import printable
 
-PASSED, FAILED, INCOMPLETE = 0, 1, 2
+PASSED, FAILED, INCOMPLETE = 0, 1, 2  # these never change, so each command's help spells out what they mean for it
 EXIT_STATUS = {"pass": PASSED, "fail": FAILED, "incomplete": INCOMPLETE}
 
 STANDARD_INPUT = 0

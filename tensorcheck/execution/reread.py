@@ -20,12 +20,11 @@ from tensorcheck.formulas import COPY
 from tensorcheck.formulas.bands import IN_BANDS
 from tensorcheck.records import TensorReport
 from tensorcheck.records.tensors import Source, Tensor, file_of
-from tensorcheck.statistics import Matches, Measurement, Question, measurement_of
+from tensorcheck.statistics import LEAST_FILL_BYTES, Matches, Measurement, Question, measurement_of
 from tensorcheck.storage.arrays import Array, Memory
 
 PIECE = 1 << 18  # values
 SAMPLES, SAMPLE_VALUES = 32, 8192
-PROBE_BYTES = 64 << 10  # the shortest run that `filled-hole` may be asked for
 
 
 class _ByteRun(NamedTuple):
@@ -128,7 +127,7 @@ def _runs_of_one_byte(device: Device, tile: Tile, values: Array) -> list[_ByteRu
     """Gives each run that meets a probe, as all long ones do, or an end of the tile."""
     data, offset = view(values.address, values.dtype.size(tile.length)), values.dtype.size(tile.first)
     runs, stop = [], 0
-    for probe in *range(0, len(data), PROBE_BYTES), len(data) - 1:
+    for probe in *range(0, len(data), LEAST_FILL_BYTES), len(data) - 1:
         if probe >= stop:
             byte = bytes(data[probe : probe + 1])
             start = stop + len(bytes(data[stop:probe]).rstrip(byte))

@@ -10,7 +10,7 @@ from tensorcheck.formats import strict_json
 Size = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 QUOTES = 10  # of a tensor: around its name, its dtype, and the three keys
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
-_LEADING_METADATA = re.compile(rb'\{"__metadata__": ?(null|\{(?:%b|[^"}])*+\}), ?(?=")' % _STRING)
+_MAP_OR_NULL = rb'null|\{(?:%b|[^"}])*+\}' % _STRING
 
 
 class TensorEntry(msgspec.Struct, gc=False):
@@ -19,9 +19,9 @@ class TensorEntry(msgspec.Struct, gc=False):
     data_offsets: tuple[Size, Size]
 
 
-def decode(text: bytes | bytearray) -> tuple[dict[str, TensorEntry], dict[str, str]] | None:
+def decode(text: bytes | bytearray, metadata_key: str) -> tuple[dict[str, TensorEntry], dict[str, str]] | None:
     """Gives the entries and the metadata, or None if `strict_json` might read anything else in the text."""
-    leading = _LEADING_METADATA.match(text)
+    leading = re.match(rb'\{"%b": ?(%b), ?(?=")' % (metadata_key.encode(), _MAP_OR_NULL), text)
     rest = b"{" + memoryview(text)[leading.end() :] if leading else text
     try:
         metadata = msgspec.json.decode(leading[1], type=dict[str, str] | None) if leading else None
@@ -30,5 +30,5 @@ def decode(text: bytes | bytearray) -> tuple[dict[str, TensorEntry], dict[str, s
         return None
     # A key that is repeated or unknown leaves no other trace than its quotes.
     escaped_quotes = rest.replace(b"\\\\", b"").count(b'\\"') if b"\\" in rest else 0
-    is_exact = rest.count(b'"') - escaped_quotes == QUOTES * len(entries) and "__metadata__" not in entries
+    is_exact = rest.count(b'"') - escaped_quotes == QUOTES * len(entries) and metadata_key not in entries
     return (entries, metadata or {}) if is_exact and not strict_json.has_minus_zero(rest) else None

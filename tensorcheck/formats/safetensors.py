@@ -82,7 +82,7 @@ def _decode(text: bytes | bytearray, header: Header) -> tuple[int, Entries]:
     if len(text) >= LARGE_HEADER_BYTES or next(_headers_read) >= MANY_HEADERS:
         from tensorcheck.formats import quick_json
 
-        if decoded := quick_json.decode(text):
+        if decoded := quick_json.decode(text, METADATA):
             entries, header.metadata = decoded
             return len(entries), entries.items()
     members = strict_json.parse(text)

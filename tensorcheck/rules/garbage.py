@@ -9,7 +9,7 @@ from tensorcheck.rules.contexts import TensorContext, each_codes, each_tensor
 from tensorcheck.rules.holes import in_own_axes
 from tensorcheck.rules.magnitudes import WARNING_ABOVE
 from tensorcheck.rules.policy import Settings
-from tensorcheck.statistics import Matches, Rows, StatisticsTable
+from tensorcheck.statistics import LEAST_FILL_BYTES, Matches, Rows, StatisticsTable
 from tensorcheck.words import counted, number
 
 TITLE = "Values that do not belong"
@@ -50,7 +50,9 @@ def outlier(context: TensorContext) -> Finding | None:
     return finding.excused(roles.IN_GRADIENTS if roles.is_gradient_or_activation(tensor, context.path) else None)
 
 
-MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts; at least 65536", least=64 << 10)
+MIN_BYTES = Threshold(
+    "min-bytes", LEAST_FILL_BYTES, f"the shortest run that counts; at least {LEAST_FILL_BYTES}", least=LEAST_FILL_BYTES
+)
 FILLED_HOLE = Rule(
     "filled-hole",
     "error",

@@ -164,7 +164,7 @@ def test_each_dtype_has_the_librarys_size(dtype):
 def test_what_the_library_writes_takes_the_quick_way(metadata):
     content = safetensors.numpy.save({'a"\\': weights(3), "é-0": weights((2, 0), "F16")}, metadata)
     length = int.from_bytes(content[:8], "little")
-    entries, found = quick_json.decode(content[8 : 8 + length])
+    entries, found = quick_json.decode(content[8 : 8 + length], "__metadata__")
     assert (entries.keys(), found) == ({'a"\\', "é-0"}, metadata or {})
 
 

@@ -14,12 +14,17 @@ from tensorcheck.records.tensors import Mismatch, Tensor
 from tensorcheck.rules import roles
 from tensorcheck.rules.catalog import POLICY_RULES, each_checkpoint, each_codes, each_file, each_tensor
 from tensorcheck.rules.contexts import CheckpointContext, FileContext
+from tensorcheck.rules.finiteness import INF, NAN
+from tensorcheck.rules.garbage import FILLED_HOLE
+from tensorcheck.rules.holes import ZERO_HOLE
+from tensorcheck.rules.magnitudes import HUGE_VALUE
 from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.rules.structure import crc_findings
+from tensorcheck.rules.untrained import CONSTANT_MATRIX, DEAD_ROWS
 from tensorcheck.statistics import StatisticsTable, rows_where
 
-CONSEQUENCES = "nan", "inf", "huge-value", "constant-matrix", "dead-rows"
-HOLES = "zero-hole", "filled-hole"
+CONSEQUENCES = {rule.name for rule in (NAN, INF, HUGE_VALUE, CONSTANT_MATRIX, DEAD_ROWS)}
+HOLES = ZERO_HOLE.name, FILLED_HOLE.name
 NOT_WEIGHTS = (
     "This file was taken for data or training state, in which such runs are usual. Name it to judge it as weights."
 )
