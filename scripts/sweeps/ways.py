@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+from tests.archives import files_in
 from tests.files import run
 from tests.servers import Dask, GoogleStorage
 
@@ -31,7 +32,7 @@ def contents(folder: Path) -> dict[str, bytes] | None:
         return None
     if sum(path.stat().st_size for path in paths) > MOST_BYTES:
         return None
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    return files_in(folder)
 
 
 def scanned(*arguments: object) -> dict[str, object]:

@@ -1,12 +1,11 @@
 """What the results of `Guard` and `Tracer` share."""
 
-from abc import ABC, abstractmethod
-from typing import Self
+from abc import abstractmethod
 
-from tensorcheck.errors import CheckFailedError
+from tensorcheck.records import Assertable
 
 
-class FinitenessResult(ABC):
+class FinitenessResult(Assertable):
     """Lets a result be tested as a report is. It has passed if all is finite."""
 
     @property
@@ -16,12 +15,3 @@ class FinitenessResult(ABC):
     @property
     def passed(self) -> bool:
         return self.finite
-
-    def __bool__(self) -> bool:
-        return self.finite
-
-    def raise_on_failure(self) -> Self:
-        """Raises CheckFailedError unless all is finite."""
-        if not self.finite:
-            raise CheckFailedError(str(self), self)
-        return self

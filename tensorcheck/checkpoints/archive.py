@@ -153,7 +153,7 @@ class _ReadArchive(Archive):
 
     def _add(self, name: str, member: Member) -> None:
         way = _way(name)
-        if leads_out(way.replace(":", "_")):
+        if _leaves_the_archive(way):
             self._leave_out(name, "its name leads out of the archive, or cannot be printed")
             return
         self._make_folders(posixpath.dirname(way))
@@ -162,7 +162,7 @@ class _ReadArchive(Archive):
     def _add_folder(self, name: str) -> None:
         """Adds a folder that may stay empty, as that of a save which was never written."""
         way = _way(name)
-        if not leads_out(way.replace(":", "_")):
+        if not _leaves_the_archive(way):
             self._make_folders(way)
 
     def _make_folders(self, way: str) -> None:
@@ -179,3 +179,8 @@ class _ReadArchive(Archive):
 def _way(name: str) -> str:
     """Gives the way to a member from the top. A first slash is dropped, as tar drops it."""
     return posixpath.normpath(name.replace("\\", "/").lstrip("/"))
+
+
+def _leaves_the_archive(way: str) -> bool:
+    """Nothing is extracted, so a colon in a member's name cannot stand for a drive."""
+    return leads_out(way.replace(":", "_"))

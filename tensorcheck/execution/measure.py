@@ -150,12 +150,12 @@ class Measurer:
         return plan
 
     def _statistics(self, plan: _CheckpointPlan, results_of_files: Iterator[summaries.Results]) -> Statistics:
-        meter, companions = self.reader.counter, plan.checkpoint.companions
-        done_after = meter.done + plan.checkpoint.size
+        counter, companions = self.reader.counter, plan.checkpoint.companions
+        done_after = counter.done + plan.checkpoint.size
         files = [self._of_a_file(own, next(results_of_files)) for own in plan.files]
         if companions:
             files[0] = files[0]._replace(companions=[(version.path, version.size) for version in companions])
-        meter.advance(done_after - meter.done)
+        counter.advance(done_after - counter.done)
         if not plan.hashed:
             return Statistics(files)
         hashed = self.hasher.finish(plan.hashed, [own.file for own in plan.files if own.entry.failure])

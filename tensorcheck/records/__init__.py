@@ -1,6 +1,7 @@
 """The records that cross layers."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -209,8 +210,28 @@ class NpuReport:
     first_set: TraceEvent | None
 
 
+class Assertable(ABC):
+    """What has passed or not, and can be asserted."""
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def passed(self) -> bool: ...
+
+    def __bool__(self) -> bool:
+        """Whether it passed, so that `assert scan(path)` can fail."""
+        return self.passed
+
+    def raise_on_failure(self) -> Self:
+        """Raises CheckFailedError unless it has passed."""
+        if not self.passed:
+            raise CheckFailedError(str(self), self)
+        return self
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Report(Printable):
+class Report(Printable, Assertable):
     findings: tuple[Finding, ...]
     not_checked: tuple[NotChecked, ...]
     strict: bool = False  # whether warnings fail
@@ -234,16 +255,6 @@ class Report(Printable):
     @property
     def passed(self) -> bool:
         return self.verdict == "pass"
-
-    def __bool__(self) -> bool:
-        """Whether it passed, so that `assert scan(path)` can fail."""
-        return self.passed
-
-    def raise_on_failure(self) -> Self:
-        """Raises CheckFailedError if it failed or is incomplete."""
-        if not self.passed:
-            raise CheckFailedError(str(self), self)
-        return self
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -39,7 +39,9 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
         return _with_its_metadata(checkpoint)
     files = ConfigFiles(group.folder)
     if is_legacy_keras(checkpoint):
-        return _with_its_layers(checkpoint, files)
+        from tensorcheck.checkpoints.documents.keras import describe_legacy
+
+        return _described(checkpoint, describe_legacy(checkpoint, files), files)
     if saves.DESCRIBED_AS_AN_ADAPTER.fullmatch(group.stem):
         config, adapter_config = {}, files.json(saves.ADAPTER_CONFIG)
     elif saves.DESCRIBED_BY_CONFIG.fullmatch(group.stem):
@@ -47,7 +49,9 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
     else:
         return checkpoint
     if is_of_keras(config):
-        return _with_its_layers(checkpoint, files)
+        from tensorcheck.checkpoints.documents.keras import read_graph
+
+        return _described(checkpoint, replace(_describe(files, {}), graph=read_graph(checkpoint, files)), files)
     documents = Documents()
     if not config and _is_a_keras_save(checkpoint, group.folder) and not files.has(saves.CONFIG):
         files.findings.append(BAD_CONFIG.finding(f"It has no {saves.CONFIG}, which Keras needs", checkpoint.path))
@@ -66,15 +70,6 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
 def _described(checkpoint: Checkpoint, documents: Documents, files: ConfigFiles) -> Checkpoint:
     findings = (*checkpoint.findings, *(files.findings if checkpoint.role is Role.WEIGHTS else ()))
     return checkpoint.but(documents=documents, findings=findings, not_checked=(*checkpoint.not_checked, *files.gaps))
-
-
-def _with_its_layers(checkpoint: Checkpoint, files: ConfigFiles) -> Checkpoint:
-    """Describes a Keras model, whose config lies beside its weights, or inside them in a legacy .h5 file."""
-    from tensorcheck.checkpoints.documents import keras
-
-    if is_legacy_keras(checkpoint):
-        return _described(checkpoint, keras.describe_legacy(checkpoint, files), files)
-    return _described(checkpoint, replace(_describe(files, {}), graph=keras.read_graph(checkpoint, files)), files)
 
 
 def is_of_keras(config: Mapping[str, Any]) -> bool:

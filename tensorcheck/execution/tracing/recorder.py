@@ -56,7 +56,7 @@ class Recorder(interception.Observer):
         self._modules = _sites(self._model)
         self._children = self._present_children()
         self._weights = [(Call(site), module._parameters) for module, site in reversed(self._modules)]
-        self._tied = _tied_weights(self._weights)
+        self._tied = _tied_weights(self._each_weight())
         self.intercepts = {id(module): partial(self._run, site) for module, site in self._modules}
 
     def _present_children(self) -> list[Any]:
@@ -244,13 +244,11 @@ def _is_in_backward_pass() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def _tied_weights(weights: Sequence[tuple[Call, dict[str, Any]]]) -> list[tuple[Any, Call]]:
+def _tied_weights(weights: Iterator[tuple[Call, str, Any]]) -> list[tuple[Any, Call]]:
     """Gives the weights that several modules have, each as a call. A whole gradient would not tell who spoilt it."""
     owners: dict[Any, list[Call]] = {}
-    for call, named in weights:
-        for name, weight in named.items():
-            if weight is not None:
-                owners.setdefault(weight, []).append(Call(Site(name, "", call.site)))
+    for call, name, weight in weights:
+        owners.setdefault(weight, []).append(Call(Site(name, "", call.site)))
     return [(weight, calls[0]) for weight, calls in owners.items() if len(calls) > 1]
 
 
