@@ -19,7 +19,7 @@ from tensorcheck.checkpoints.ranks import SERVED
 from tensorcheck.checkpoints.select import PathTest, left_out, path_matcher
 from tensorcheck.checkpoints.shards import gather
 from tensorcheck.checkpoints.survey import SurveyedFolder, manifests_in, survey
-from tensorcheck.checkpoints.walk import ABSENCE_MARKERS, Folder, walk
+from tensorcheck.checkpoints.walk import Folder, is_passed_over, walk
 from tensorcheck.errors import ReadError
 from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.paths import is_url
@@ -273,7 +273,7 @@ class _Search:
 
     def is_searched(self, real: Location) -> bool:
         while real not in self.real_tops:
-            if real.name in ("", ABSENCE_MARKERS):
+            if not real.name or is_passed_over(real):
                 return False
             real = real.parent
         return True

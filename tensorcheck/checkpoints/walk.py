@@ -49,8 +49,7 @@ def walk(
             continue
         seen.add(identity)
         for name in sorted(folders, key=natural, reverse=True):
-            is_a_draft = name.startswith(".") and DRAFT_NAME.fullmatch(name)
-            if name != ABSENCE_MARKERS and not is_a_draft and not skips(name, folders[name]):
+            if not (name.startswith(".") and is_passed_over(location / name)) and not skips(name, folders[name]):
                 pending.append((location / name, depth + 1, folders[name]))
         attributes = {name for name in names if name.startswith("._") and _holds_attributes(location / name)}
         names = sorted((name for name in names if name not in attributes), key=natural)
@@ -61,6 +60,24 @@ def walk(
             name = location.at(gap.path or "").name
             if not is_checkpoint_name(name) and name not in attributes:  # opening a checkpoint will say the same
                 yield gap
+
+
+def is_passed_over(folder: Location) -> bool:
+    """Whether it is the draft of one of our outputs, or holds nothing but markers of absence."""
+    if folder.name != ABSENCE_MARKERS:
+        return bool(DRAFT_NAME.fullmatch(folder.name))
+    return all(isinstance(inner, Folder) and _has_only_empty_files(inner) for inner in walk(folder, set()))
+
+
+def _has_only_empty_files(folder: Folder) -> bool:
+    try:
+        for location in folder.location.children(folder.names):
+            with location.open() as file:
+                if file.size:
+                    return False
+    except ReadError:
+        return False
+    return True
 
 
 @cache

@@ -111,8 +111,19 @@ def test_paths_that_overlap_give_each_checkpoint_once(tmp_path):
 
 def test_a_named_file_that_a_search_would_skip_is_still_read(tmp_path):
     save(tmp_path / "good.safetensors", HEALTHY)
-    hidden = [save(tmp_path / name, BROKEN) for name in ("blob.jpg", ".no_exist/a/x.safetensors")]
+    in_a_draft = ".tensorcheck-01234567-0123456789ab.part/new/x.safetensors"
+    hidden = [save(tmp_path / name, BROKEN) for name in ("blob.jpg", in_a_draft)]
+    assert tensorcheck.scan(tmp_path).passed
     assert [f.path for f in tensorcheck.scan([tmp_path, *hidden]).findings] == list(map(str, hidden))
+
+
+def test_only_empty_files_are_taken_for_the_markers_of_the_hugging_face_cache(tmp_path):
+    save(tmp_path / "good.safetensors", HEALTHY)
+    broken = save(tmp_path / ".no_exist/a/x.safetensors", BROKEN)
+    assert [f.path for f in tensorcheck.scan(tmp_path).findings] == [str(broken)]
+    broken.write_bytes(b"")
+    assert tensorcheck.scan(tmp_path).passed
+    assert [f.path for f in tensorcheck.scan([tmp_path, broken]).findings] == [str(broken)]
 
 
 def test_a_save_whose_weights_lie_behind_a_link_has_weights(tmp_path):
