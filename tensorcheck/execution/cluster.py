@@ -27,6 +27,7 @@ JOBS_PER_THREAD = 32  # an adaptive cluster grows only while each thread has mor
 PROBED_PATHS = 100
 
 log = logging.getLogger("tensorcheck.cluster")
+DASK_LOGS = [logging.getLogger(f"distributed.{name}") for name in ("client", "batched")]
 
 
 class _PickledCall:
@@ -84,6 +85,8 @@ class Cluster:
         self.address, self.threads, self.counted, self.is_probed = address, 0, 0.0, False
         self.paths = [absolute(path) for path in paths[:PROBED_PATHS] if os.path.exists(path)]
         self.client = _connect(address)
+        for dask_log in DASK_LOGS:
+            dask_log.addFilter(self._has_no_traceback)
         try:
             with self._explained():
                 self._count_threads()
@@ -95,6 +98,12 @@ class Cluster:
         """Disconnects, upon which Dask drops the jobs that are left."""
         with suppress(OSError):
             self.client.close(timeout=CONNECT_SECONDS)
+        for dask_log in DASK_LOGS:
+            dask_log.removeFilter(self._has_no_traceback)
+
+    def _has_no_traceback(self, record: logging.LogRecord) -> bool:
+        """Dask logs tracebacks when it loses its scheduler, which our own error explains."""
+        return not record.exc_info
 
     def job_bytes(self, wanted: int, left: int) -> int:
         """Jobs shrink towards the end, so that the workers finish together."""
@@ -116,7 +125,7 @@ class Cluster:
         return self.client.submit(pickle.loads, pickle.dumps(call), key=f"tensorcheck-{os.urandom(16).hex()}")
 
     def _results(self, pending: deque[Any]) -> Iterator[Any]:
-        """Fetches the first job's result with those behind it that are done, since each fetch takes milliseconds."""
+        """Fetches the first job's result with those behind it that are ready, since each fetch takes milliseconds."""
         last_staffed = time.monotonic()
         with self._explained():
             while True:
@@ -127,15 +136,23 @@ class Cluster:
                 else:
                     self._bear_with_no_workers(time.monotonic() - last_staffed)
                 with suppress(TimeoutError):
-                    pending[0].exception(1)
-                    done = [pending[0], *takewhile(lambda future: future.done(), islice(pending, 1, None))]
-                    results = self.client.sync(self.client.gather, done, callback_timeout=SILENT_SECONDS)
+                    if failure := pending[0].exception(1):
+                        raise failure
+                    ready = takewhile(lambda future: future.status == "finished", islice(pending, 1, None))
+                    results = self._gather([pending[0], *ready])
                     break
         for result in map(pickle.loads, results):
             pending.popleft()
             if isinstance(result, TensorcheckError):
                 raise result
             yield result
+
+    def _gather(self, futures: list[Any]) -> list[bytes]:
+        """Has Dask skip those that were lost meanwhile. If it raised, it would log a traceback for the others later."""
+        results: list[bytes] = self.client.sync(self.client.gather, futures, "skip", callback_timeout=SILENT_SECONDS)
+        if len(results) < len(futures):
+            raise CancelledError
+        return results
 
     def _count_threads(self) -> None:
         """Counts the workers' threads. The first workers are probed, and a later one that is unfit says so itself."""

@@ -4,6 +4,8 @@ import hashlib
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing
 
@@ -168,6 +170,26 @@ def test_a_cluster_that_dies_mid_job(bare, huge, monkeypatch, victim, words, blo
     doomed = {"worker": bare.add_worker(), "scheduler": bare.scheduler}[victim]
     with pytest.raises(tensorcheck.TensorcheckError, match=words):
         tensorcheck.scan(huge, scheduler=bare.address, progress=lambda *_: doomed.send_signal(blow))
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGTERM])
+def test_a_lost_scheduler_leaves_no_traceback(bare, blow):
+    bare.add_worker()
+    script = f"""
+import contextlib, gc, os, time, tensorcheck.execution.cluster
+def jobs():
+    yield from [50] * 30
+    os.kill({bare.scheduler.pid}, {int(blow)})
+with contextlib.closing(tensorcheck.execution.cluster.Cluster({bare.address!r}, [])) as cluster:
+    try:
+        list(cluster.map(time.sleep, jobs()))
+    except tensorcheck.TensorcheckError as error:
+        print(error)
+gc.collect()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "stopped answering" in done.stdout
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(
