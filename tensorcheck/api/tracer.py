@@ -145,7 +145,7 @@ class Tracer:
             TraceResult, type(getattr(model, "_orig_mod", model)).__name__, statistics, scales_loss
         )
         self._result = self._new_result()
-        readings = Readings(device, thread_count(threads), reads_all=statistics)
+        readings = Readings(device, thread_count(threads))
         self._recorder = Recorder(model, readings, statistics, blocks_only, lambda log: self._result._add(log))
 
     def __enter__(self) -> Self:

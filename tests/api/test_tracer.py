@@ -14,7 +14,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tensorcheck
-from tensorcheck.devices.meters import HostMeter
 from tensorcheck.execution.tracing import recorder
 from tensorcheck.npu import VirtualNPU
 from tests import models
@@ -22,7 +21,7 @@ from tests.models import FAULTS, BadGradient, planted, with_one
 
 
 def traced(model, step, steps=2, **options):
-    """Gives the last result. Tensors are read at once in the first step, and later in the others."""
+    """Gives the last result, once all steps have shown the same origin."""
     with tensorcheck.Tracer(model, **options) as tracer:
         results = []
         for _ in range(steps):
@@ -355,23 +354,54 @@ def test_a_tensor_of_many_pieces(device):
     assert result.modules[1].norm == pytest.approx(x[x.isfinite()].double().norm().item(), rel=1e-6)
 
 
-@pytest.mark.parametrize("architecture", [models.decoder, models.encoder_decoder])
-def test_the_inside_of_a_large_block_is_read_once_its_output_is_bad(architecture, device, monkeypatch):
-    monkeypatch.setattr(HostMeter, "few_bytes", 0)
-    monkeypatch.setattr("tensorcheck.devices.cuda.meter.CudaMeter.few_bytes", 0)
-    monkeypatch.setattr("tensorcheck.devices.cuda.meter.MOST_WARPS", 30)
-    (model, step), found, expected = architecture(), {}, {}
-    with tensorcheck.Tracer(model.to(device).eval()) as tracer:
-        step(model).backward()
-        assert tracer.check().finite
-        for name, module in model.named_modules():
-            for fault in ("NaN", "gradient"):
-                model.zero_grad()
-                with planted(module, FAULTS[fault][0]) as done:
-                    step(model).backward()
-                found[name, fault] = where(tracer.check())
-                expected[name, fault] = (name, FAULTS[fault][1]) if done else None
-    assert found == expected
+@pytest.mark.parametrize("rows", [8, 40_000])
+def test_an_overflow_that_its_block_hides_is_found_at_any_size(rows, device, monkeypatch):
+    monkeypatch.setattr("tensorcheck.devices.cuda.meter.MOST_WARPS", 4)  # so that the buffer fills, and is outgrown
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)) for _ in range(2))).to(
+        device
+    )
+    x = torch.randn(rows, 64, device=device)
+    with tensorcheck.Tracer(model) as tracer:
+        for _ in range(2):
+            model(x).sum().backward()
+            assert tracer.check().finite
+        model[1][0].bias.data[5] = math.inf
+        assert model(x).isfinite().all()
+        origin = tracer.check().origin
+    assert (origin.module, origin.posinf, origin.index) == ("1.0", rows, (0, 5))
+
+
+def test_a_nan_that_is_wiped_out_in_place_only_when_there_is_one(device):
+    wipe = applying(lambda x: x.nan_to_num_() if x.isnan().any() else x)
+    model = nn.Sequential(applying(torch.sqrt), wipe)
+    with tensorcheck.Tracer(model) as tracer:
+        for value in (1.0, 1.0, 1.0, -1.0):
+            model(torch.full((4,), value, device=device))
+            assert where(tracer.check()) == (("0", "forward") if value < 0 else None)
+
+
+def test_a_forward_that_is_called_directly(device):
+    model = module_of(lambda self, x: self.linear(x) * math.nan, linear=nn.Linear(4, 4)).to(device)
+    forward, x = type(model).forward, torch.ones(4, device=device)
+    with tensorcheck.Tracer(model) as first, tensorcheck.Tracer(model, statistics=True) as second:
+        for call in (model.forward, model):
+            call(x)
+            results = first.check(), second.check()
+            assert [where(result) for result in results] == [("", "forward")] * 2
+            assert [module.calls for module in results[1].modules] == [1, 1]
+    assert type(model).forward is forward
+
+
+def test_a_parents_overflow_to_minus_infinity_is_no_mask(device):
+    model = module_of(lambda self, x: self.same(x) * x.abs(), same=nn.Identity())
+    x = torch.tensor([1, -300, 2], device=device).half()
+    assert where(traced(model, lambda model: model(x).sum())) == ("", "forward")
+
+
+def test_the_logarithm_of_a_vanished_probability_is_found_by_its_gradient(device):
+    model = module_of(lambda self, x: self.same(x).softmax(-1).log(), same=nn.Identity())
+    x = torch.tensor([0.0, -200.0], device=device, requires_grad=True)
+    assert where(traced(model, lambda model: model(x)[0])) == ("", "backward")
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -52,8 +52,8 @@ def test_scan_kernels(build, dtype):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32, F64], ids=repr)
-def test_watch_kernels(build, dtype):
-    ptx = build("scan:watch_values", dtype, parameters=(int,) * 6)
+def test_kernels_for_one_array(build, dtype):
+    ptx = build("scan:summarise_array", dtype)
     assert dtype is F64 or ".local" not in ptx
 
 

@@ -100,7 +100,7 @@ class Runnable:
             return call(module, *given.args, **given.kwargs)
 
         npu = devices.as_npu(reader.device)
-        readings = Readings(npu.machine if npu else "auto", reader.threads, reads_all=True)
+        readings = Readings(npu.machine if npu else "auto", reader.threads)
         recorder = Recorder(self.module, readings, sums_gradients=False, blocks_only=False, on_full=lambda _: None)
         recorder.open()
         try:

@@ -4,6 +4,7 @@ While any tracer is open, some of torch's functions are replaced, as torch.fx re
 take twice as long, go along into each copy of the model, miss what later hooks change, and turn off fused paths.
 """
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,10 @@ class Observer:
     def __init__(self, intercepts: Mapping[int, Intercept]) -> None:
         self.intercepts = intercepts
 
+    def takes_forward(self, module: Any) -> bool:
+        """Whether a direct call of the module's `forward` is to be taken over too. See `watch_forward`."""
+        return False
+
     def on_scale(self, scaler: Any) -> None:
         """A GradScaler is about to scale a loss."""
 
@@ -39,6 +44,7 @@ class Observer:
 
 _observers: tuple[Observer, ...] = ()
 _intercepts: dict[int, Intercept] = {}
+_watched: set[type] = set()  # the classes whose `forward` is replaced
 _replaced, _lock = ExitStack(), threading.Lock()
 
 
@@ -52,6 +58,16 @@ def begin(observer: Observer) -> None:
             _replace(torch.cuda.CUDAGraph, "replay", _replaying)
             _replace(eval_frame, "_callback_from_stance", _entering)
         _observe(_observers if observer in _observers else (*_observers, observer))
+
+
+def watch_forward(kind: type) -> None:
+    """Until the last observer ends, sees `model.forward(x)` too, which goes past `Module.__call__`."""
+    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+    with _lock:
+        if owner not in _watched and owner is not torch.nn.Module and inspect.isfunction(vars(owner)["forward"]):
+            _replace(owner, "forward", _forwarding)
+            _watched.add(owner)
+            _replaced.callback(_watched.remove, owner)
 
 
 def end(observer: Observer) -> None:
@@ -93,6 +109,17 @@ def _calling(call: Callable[..., Any]) -> Callable[..., Any]:
         return call(module, *args, **kwargs)
 
     return traced_call
+
+
+def _forwarding(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def traced_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            for observer in _observers:
+                if observer.takes_forward(module):  # which it then no longer does, so that the next has its turn
+                    return observer.intercepts[id(module)](traced_forward, module, args, kwargs)
+        return forward(module, *args, **kwargs)
+
+    return traced_forward
 
 
 def _scaling(scale: Callable[..., Any]) -> Callable[..., Any]:

@@ -23,26 +23,21 @@ class Site(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """One run of a module. `block` stands for the outermost run of a block that it is part of."""
+    """One run of a module."""
 
     site: Site
     caller: "Call | None" = None
-    block: object = None
 
 
 @dataclass(slots=True, eq=False)
 class Reading:
-    """One tensor as it was when it first crossed. `tensor` is held only until its values have been read."""
+    """One tensor as it was when it first crossed."""
 
     name: str  # of the module that made it
     dtype: DType
     shape: Sequence[int]
     count: int
     order: list[int] | None  # of its axes in memory, unless that is row-major
-    tensor: Any
-    version: int | None
-    is_inner: bool  # it has not left its block
-    address: int = 0
 
 
 class Way(Enum):
@@ -85,9 +80,8 @@ class Log:
         return dict(zip(arrays, LAYOUT.unpack_many(data), strict=True)) if data else {}
 
     def measured(self, readings: Iterable[Reading]) -> list[tuple[Reading, Summary]]:
-        """Gives those that were not passed over, with their summaries."""
-        found = ((reading, self._summaries.get(reading)) for reading in readings)
-        return [(reading, summary) for reading, summary in found if summary and summary.runs.length]
+        """Gives those that have values, with their summaries."""
+        return [(reading, self._summaries[reading]) for reading in readings if reading in self._summaries]
 
 
 def peak_of(summary: Summary) -> float:

@@ -67,10 +67,14 @@ def _forward_fault(log: Log) -> _Fault | None:
 
 
 def _masks_scores(log: Log, fault: _Fault) -> bool:
-    """Whether a -Inf that has left the model was put among its children's scores by a parent, as in masked logits."""
+    """Whether a -Inf that has left the model was put among its children's scores by a parent, as in masked logits.
+
+    It is taken for an overflow if the product of two magnitudes that the parent held would be one.
+    """
     maker = log.crossings[fault.place][1]
     has_children = any(way is Way.INPUT and caller is maker for way, caller, _, _ in log.crossings)
-    return has_children and fault.summary.moments.finite > 0
+    peak = max(peak_of(fault.summary), *_given(log, maker, fault.place).values(), 0.0)
+    return has_children and fault.summary.moments.finite > 0 and peak * peak < fault.reading.dtype.largest
 
 
 def _taken_by(log: Log, call: Call, before: int) -> Iterator[tuple[Call, Reading]]:

@@ -1,4 +1,4 @@
-"""Has each tensor that crosses measured once, where it lies, and in few calls of its device."""
+"""Has each tensor that crosses measured once, where it lies."""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -51,27 +51,18 @@ def _is_a_cache(x: object) -> bool:
 
 
 class Readings:
-    """Holds tensors until `flush`, since one launch for many costs the host far less than one for each.
+    """Reads each tensor as it is taken. A later look would miss a NaN that is wiped out in place meanwhile."""
 
-    A tensor that is changed in place cannot wait. So what a module makes is read at once until it has been seen to stay
-    as it was, and always if it has been seen to change.
-    """
-
-    def __init__(self, device: devices.Choice, threads: int, reads_all: bool) -> None:
+    def __init__(self, device: devices.Choice, threads: int) -> None:
         self._host = devices.select("cpu" if device == "auto" else device, threads=threads)
-        self._stays_on_gpu, self._threads, self._reads_all = device in ("auto", "cuda"), threads, reads_all
+        self._stays_on_gpu, self._threads = device in ("auto", "cuda"), threads
         self._meters: dict[tuple[int, int], Meter] = {}
         self._known: dict[int, tuple[Callable[[], Any], int, Reading]] = {}  # by id: a weak reference and a version
-        self._held: list[tuple[Reading, object, Meter | None]] = []  # with its source, and the meter that it awaits
-        self._held_bytes = self._inner_bytes = 0  # in all, and inside the present block
-        self._stays: dict[object, bool] = {}  # by source
 
-    def take(self, x: Any, name: str, source: object, is_inner: bool) -> Reading:
-        """`source` stands for the code that made the tensor, from one step to the next."""
-        version = _version_of(x)
+    def take(self, x: Any, name: str) -> Reading:
+        version = None if x.is_inference() else x._version  # which torch counts up at each change in place
         known = self._known.get(id(x))
         if known and known[0]() is x and known[1] == version:
-            known[2].is_inner &= is_inner
             return known[2]
         values, order, gpu = x, None, x.get_device()
         is_plain = type(x) in PLAIN and x.dtype in FLOATS and x.layout is torch.strided and not x.is_nested
@@ -80,53 +71,17 @@ class Readings:
             with torch._C._DisableFuncTorch():
                 values, order = self._dense(x, name)
             gpu = values.get_device()
-        place = HOST if gpu < 0 else (gpu, TORCH.stream(gpu))
-        meter = self._meters.get(place) or self._new_meter(place)
-        reading = Reading(name, FLOATS[values.dtype], values.shape, values.numel(), order, values, version, is_inner)
+        reading = Reading(name, FLOATS[values.dtype], values.shape, values.numel(), order)
         if version is not None:
             self._known[id(x)] = weakref.ref(x), version, reading
-        if values is not x:
-            reading.version = _version_of(values)
-        can_wait = reading.version is not None and self._stays.get(source)
-        if not can_wait:
-            meter.read(_addressed([reading]))
-        self._held.append((reading, source, meter if can_wait else None))
-        size = values.nbytes
-        self._held_bytes += size
-        self._inner_bytes += size * is_inner
-        if self._held_bytes > meter.room:
-            self.flush()
+        address = values.data_ptr()
+        is_freed = address == reading.dtype.size(values.storage_offset())  # by FSDP, under the views of a weight
+        if reading.count and not is_freed:
+            place = HOST if gpu < 0 else (gpu, TORCH.stream(gpu))
+            (self._meters.get(place) or self._new_meter(place)).read(reading, address)
         return reading
 
-    def end_block(self, has_outputs: bool) -> None:
-        """What leaves a large block vouches for the tensors inside it. Those of small blocks are read together."""
-        few_bytes = min([meter.few_bytes for meter in self._meters.values()], default=0)
-        if self._held_bytes > few_bytes:
-            self.flush(may_pass_over=has_outputs and self._inner_bytes > few_bytes and not self._reads_all)
-        self._inner_bytes = 0
-
-    def flush(self, may_pass_over: bool = False) -> None:
-        """Has the held tensors read. With `may_pass_over`, inner ones are read only if the others are not finite."""
-        held, self._held, self._held_bytes = self._held, [], 0
-        waiting: dict[Meter, list[Reading]] = {}
-        for reading, source, meter in held:
-            if reading.version is None or reading.tensor._version != reading.version:
-                self._stays[source] = False
-            elif meter:
-                waiting.setdefault(meter, []).append(reading)
-            else:
-                self._stays.setdefault(source, True)
-        for meter, readings in waiting.items():
-            readings = _addressed(readings)
-            if may_pass_over and len(waiting) == 1:
-                meter.read([x for x in readings if not x.is_inner], [x for x in readings if x.is_inner])
-            else:
-                meter.read(readings)
-        for reading, _, _ in held:
-            reading.tensor = None
-
     def end_pass(self) -> None:
-        self.flush()
         self._known.clear()
 
     def finish(self) -> list[Callable[[], list[Summaries]]]:
@@ -160,15 +115,3 @@ class Readings:
         if order and x.permute(order).is_contiguous() and (x.is_cpu or self._stays_on_gpu):
             return x, order
         return (x if self._stays_on_gpu else x.cpu()).contiguous(), None
-
-
-def _version_of(x: Any) -> int | None:
-    """Gives the number that torch counts up at each change in place, which it does not in inference mode."""
-    return None if x.is_inference() else x._version
-
-
-def _addressed(readings: list[Reading]) -> list[Reading]:
-    """Gives those that have values. FSDP frees a weight's memory under its views, which leaves them their offset."""
-    for reading in readings:
-        reading.address = reading.tensor.data_ptr()
-    return [x for x in readings if x.count and x.address != x.dtype.size(x.tensor.storage_offset())]

@@ -48,8 +48,6 @@ class Recorder(interception.Observer):
         self._blocks_only = blocks_only
         self._log, self._thread, self._lock = Log(), _Thread(), threading.RLock()
         self._is_in_backward = False
-        self._block: object = None  # in which the backward pass is
-        self._has_left_block = False
         self.is_open = False
 
     def _find_modules(self) -> None:
@@ -69,6 +67,7 @@ class Recorder(interception.Observer):
     def open(self) -> None:
         self._find_modules()
         interception.begin(self)
+        interception.watch_forward(type(self._modules[0][0]))
         self.is_open = True
 
     def close(self) -> None:
@@ -99,6 +98,9 @@ class Recorder(interception.Observer):
         if self._is_outside():
             self.sight.note_cuda_graph()
 
+    def takes_forward(self, module: Any) -> bool:
+        return module is self._modules[0][0] and self._thread.call is None
+
     def _is_outside(self) -> bool:
         """Whether the running code is no part of a module's call, or of a backward pass."""
         return self._thread.call is None and not _is_in_backward_pass()
@@ -110,7 +112,7 @@ class Recorder(interception.Observer):
             return self._run_pass(site, run, module, args, kwargs)
         if thread.is_opaque:
             return run(module, *args, **kwargs)
-        call = Call(site, caller, caller.block or (object() if site.is_block else None))
+        call = Call(site, caller)
         self._cross(INPUT, caller, call, floats_in(kwargs.values(), floats_in(args, [])))
         thread.call = call
         is_compiled = module._compiled_call_impl is not None or "_orig_mod" in module._modules
@@ -123,9 +125,6 @@ class Recorder(interception.Observer):
         self._cross(OUTPUT, call, caller, tensors)
         if self._sums_gradients or not caller.caller:
             self._await_gradients(call, tensors)
-        if call.block is not caller.block:
-            with self._lock:
-                self._readings.end_block(has_outputs=bool(tensors))
         return output
 
     def _run_pass(self, site: Site, run: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
@@ -165,11 +164,8 @@ class Recorder(interception.Observer):
             self._note(way, maker, taker, tensors)
 
     def _note(self, way: Way, maker: Call, taker: Call, tensors: Sequence[Any]) -> None:
-        name, is_inner = maker.site.name, maker.block is taker.block is not None
-        source = name, way is INPUT or way is OUTPUT
         with self._lock:
-            take = self._readings.take
-            self._log.crossings.append((way, maker, taker, [take(x, name, source, is_inner) for x in tensors]))
+            self._log.crossings.append((way, maker, taker, [self._readings.take(x, maker.site.name) for x in tensors]))
 
     def _claim(self, last: Any, call: Call, owners: dict[Any, Call]) -> None:
         """Gives a call the new nodes that lead to one of its results."""
@@ -207,16 +203,9 @@ class Recorder(interception.Observer):
     def _handed_back(self, call: Call, exits: Sequence[tuple[int, Call]], gradients: Sequence[Any], _: Any) -> None:
         if not self.is_open:
             return
-        if not self._is_in_backward:
-            self._join_backward()
-        if call.block is not self._block:
-            with self._lock:
-                if self._block:
-                    self._readings.end_block(self._has_left_block)
-                self._block, self._has_left_block = call.block, False
+        self._join_backward()
         for place, taker in exits:
             if gradients[place] is not None:
-                self._has_left_block |= taker.block is not call.block
                 self._note(GRADIENT, call, taker, (gradients[place],))
 
     def _join_backward(self) -> None:
@@ -226,10 +215,8 @@ class Recorder(interception.Observer):
             queue(lambda: queue(self._end_backward))  # after those by which DDP and FSDP wait for the other ranks
 
     def _end_backward(self) -> None:
-        with self._lock:
-            self._readings.end_block(self._has_left_block)
-            self._is_in_backward, self._block, self._has_left_block = False, None, False
-            self._note_weight_gradients(lambda weight: weight.grad if weight.is_leaf else None)
+        self._is_in_backward = False
+        self._note_weight_gradients(lambda weight: weight.grad if weight.is_leaf else None)
 
     def _note_weight_gradients(self, gradient_of: Callable[[Any], Any]) -> None:
         with self._lock:

@@ -28,40 +28,32 @@ def summarise_values(dtype: DType) -> Function:
     def kernel(runs: int, run_count: int, warps: int, summaries: int) -> None:
         warp = warp_number()
         if warp < warps:
-            store_once(summaries, warp, summary_of(warp, runs, run_count))
+            store_once(summaries, warp, summary_of(warp, run_of(warp, runs, run_count)))
 
     return kernel
 
 
-def watch_values(dtype: DType) -> Function:
-    """The same with a flag, which a NaN or an Inf sets. With `if_set`, it reads the values only if that is set."""
-    summary_of, empty = warp_summariser(dtype), blocks.empty_summary(dtype)
+def summarise_array(dtype: DType) -> Function:
+    """The same for a single run, which needs no table to be copied to the GPU."""
+    summary_of = warp_summariser(dtype)
 
     @bounded(blocks=6)
-    def kernel(runs: int, run_count: int, warps: int, summaries: int, flag: int, if_set: int) -> None:
+    def kernel(address: int, count: int, warps: int, summaries: int) -> None:
         warp = warp_number()
-        if warp >= warps:
-            return
-        if if_set and load(flag, 0, np.int64) == 0:
-            store_once(summaries, warp, empty)
-            return
-        summary = summary_of(warp, runs, run_count)
-        store_once(summaries, warp, summary)
-        if not if_set and summary.moments.finite < summary.runs.length:
-            store_once(flag, 0, np.int64(1))
+        if warp < warps:
+            store_once(summaries, warp, summary_of(warp, Run(address, 0, count, 0)))
 
     return kernel
 
 
 def warp_summariser(dtype: DType) -> Function:
-    """`summary_of(warp, runs, run_count)`: that of a warp's share of the values."""
+    """`summary_of(warp, run)`: that of a warp's share of the run's values."""
     bits, share = dtype.bits, warp_values(dtype)
     fits_float32 = bits <= 16 or dtype is dtypes.F32
     summarise = blocks.summariser(dtype, loop, surveyor(dtype) if fits_float32 else None)
 
     @inline
-    def summary_of(warp: int, runs: int, run_count: int) -> Any:
-        run = run_of(warp, runs, run_count)
+    def summary_of(warp: int, run: Run) -> Any:
         start = (warp - run.first_warp) * share
         return summarise(run.address + (start * bits >> 3), run.first + start, smaller(share, run.length - start))
 
