@@ -1,13 +1,15 @@
 """Compares a mended file with SOURCE, since damage may reach further than a scan can see.
 
 Training changes whole tensors or rows, and damage begins and ends anywhere. So if all the differences look like damage,
-SOURCE is a copy of the same save. Those that belong to a fault are then taken, and any other fails the repair.
+SOURCE is a copy of the same save. Those that belong to a fault are then taken, and any other fails the repair. A few
+rows that differ may be either, and leave the repair incomplete.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +45,13 @@ class Difference(NamedTuple):
     size: int
 
 
+class Cause(Enum):
+    NEXT_TO_NOTHING = auto()  # a few values, which flipped bits or training may have changed
+    DAMAGE = auto()
+    EITHER = auto()
+    TRAINING = auto()
+
+
 def mend(repairer: Repairer, diagnosis: Diagnosis, vouched_for: Container[str]) -> set[str]:
     """Compares the files for which no checksum vouches, and gives those of which SOURCE has the same save."""
     faults = defaultdict(list)
@@ -59,8 +68,10 @@ def _mend(repairer: Repairer, file: CheckpointFile, faults: Sequence[Fault]) -> 
         reason = "whether the values in which no fault was found are SOURCE's, since that would fetch them all"
         copy.not_checked.append(NotChecked(path=copy.final(path), reason=reason, blocking=False))
         return True
-    differences = _differences(repairer, path, expected.layout, _in_doubt(repairer, file, faults))
-    if differences is None:
+    differences = _differences(repairer, expected.layout, _in_doubt(repairer, file, faults))
+    causes = {one: _cause_of(one, path, expected.layout, repairer.replaced[path]) for one in differences or ()}
+    if differences is None or {Cause.EITHER, Cause.TRAINING}.intersection(causes.values()):
+        copy.not_checked += _undecided(causes, copy.final(path))
         if any(change.action == "taken" and change.path == copy.final(path) for change in copy.changes):
             copy.findings.append(UNPROVEN_REPAIR.finding(ANOTHER_SAVE, copy.final(path), severity="note"))
         return False
@@ -74,11 +85,26 @@ def _mend(repairer: Repairer, file: CheckpointFile, faults: Sequence[Fault]) -> 
         if _is_a_hole(read_at(path, span[:PAGE])) or any(overlap(nearby, other) for other in damaged):
             losses.take(repairer, file, losses.LostRange(path, span, "in a damaged range"))
         else:
-            unexplained.append(f"{span.start:,} to {span.stop - 1:,}")
+            unexplained.append(span)
     if unexplained:
-        problem = f"SOURCE is a copy of this save but for bytes {listed(unexplained)}, so one of them is damaged there"
+        problem = f"SOURCE is a copy of this save but for {_in_words(unexplained)}, so one of them is damaged there"
         copy.findings.append(UNPROVEN_REPAIR.finding(problem, copy.final(path)))
     return True
+
+
+def _undecided(causes: Mapping[Difference, Cause], path: str) -> Iterator[NotChecked]:
+    """Lists the ranges that training does not explain. Changed rows are no surprise beside a trained tensor."""
+    suspect = {Cause.DAMAGE} if Cause.TRAINING in causes.values() else {Cause.DAMAGE, Cause.EITHER}
+    if spans := [one.span for one, cause in causes.items() if cause in suspect]:
+        reason = (
+            f"whether training or damage made {_in_words(spans)} differ from SOURCE's; they were kept, "
+            "and `tensorcheck diff` shows their tensors"
+        )
+        yield NotChecked(path=path, reason=reason, blocking=True)
+
+
+def _in_words(spans: Sequence[range]) -> str:
+    return "bytes " + listed([f"{span.start:,} to {span.stop - 1:,}" for span in spans])
 
 
 def _may_reach_further(repairer: Repairer, expected: SourceImage, path: str, faults: Sequence[Fault]) -> bool:
@@ -107,11 +133,9 @@ def _in_doubt(repairer: Repairer, file: CheckpointFile, faults: Sequence[Fault])
     return {tensor for tensor in file.tensors if is_in_doubt(tensor) and tensor.name not in filled}
 
 
-def _differences(
-    repairer: Repairer, path: str, layout: TensorLayout, in_doubt: Collection[Tensor]
-) -> list[Difference] | None:
+def _differences(repairer: Repairer, layout: TensorLayout, in_doubt: Collection[Tensor]) -> list[Difference] | None:
     """Gives the ranges that differ from SOURCE, or None as soon as they show that it is another save."""
-    found, edits, has_compared = list[Difference](), repairer.replaced[path], False
+    found, has_compared = list[Difference](), False
     for tensor in filter(in_doubt.__contains__, layout.tensors):
         with suppress(Unavailable):
             for span, size in _in_a_tensor(repairer, repairer.replacement_for(tensor)):
@@ -123,7 +147,7 @@ def _differences(
                 if is_long or len(found) > MAX_RANGES:
                     return None
             has_compared = True
-    return found if has_compared and not any(_may_be_training(one, layout, edits) for one in found) else None
+    return found if has_compared else None
 
 
 def _in_a_tensor(repairer: Repairer, replacement: Replacement) -> Iterator[Difference]:
@@ -148,17 +172,24 @@ def _in_a_tensor(repairer: Repairer, replacement: Replacement) -> Iterator[Diffe
             yield Difference(range(int(some[0]), int(some[-1]) + patch.unit_bytes), len(some) * patch.unit_bytes)
 
 
-def _may_be_training(difference: Difference, layout: TensorLayout, edits: Sequence[range]) -> bool:
-    """Whether it is sparse, or has both ends at the edges of rows. Values that were replaced may hide an end."""
+def _cause_of(difference: Difference, path: str, layout: TensorLayout, edits: Sequence[range]) -> Cause:
+    """Training leaves a range that is sparse or of whole rows, and that reaches an end of its tensor as a rule.
+
+    Values that were replaced may hide an end of the range. Rows of zeros that the scan has let pass were pruned.
+    """
     span, size = difference
     if size <= FEW_BYTES:
-        return False
+        return Cause.NEXT_TO_NOTHING
     unchanged = 1 - size / len(span)
-    slack = 4 * math.ceil(32 * unchanged)  # bytes at an edge that training may have left as they were
+    is_sparse = unchanged > 0.5
+    slack = PAGE if is_sparse else 4 * math.ceil(32 * unchanged)  # bytes at an edge that may have stayed as they were
     widened = range(span.start - slack, span.stop + slack)
     reach = next(some for some in joined([widened, *edits]) if span.start in some)
-    starts_at_an_edge = layout.has_a_row_edge(reach.start, span.start)
-    return unchanged > 0.5 or (starts_at_an_edge and layout.has_a_row_edge(span.stop, reach.stop))
+    ends = (reach.start, span.start), (span.stop, reach.stop)
+    if not is_sparse and not all(layout.has_a_row_edge(*end) for end in ends):
+        return Cause.DAMAGE
+    is_pruned = not any(read_at(path, span[:PAGE]))
+    return Cause.TRAINING if is_pruned or any(layout.has_a_tensor_edge(*end) for end in ends) else Cause.EITHER
 
 
 def _is_a_hole(data: bytes | bytearray) -> bool:

@@ -32,6 +32,10 @@ class TensorLayout:
         stop = bisect_right(self.spans, span.stop, key=lambda own: own.start)
         return zip(self.spans[first:stop], self.tensors[first:stop], strict=True)
 
+    def has_a_tensor_edge(self, low: int, high: int) -> bool:
+        """Whether a tensor begins or ends at an offset from `low` to `high`."""
+        return any(low <= edge <= high for span, _ in self.within(range(low, high)) for edge in (span.start, span.stop))
+
     def has_a_row_edge(self, low: int, high: int) -> bool:
         """Whether a row begins or ends at an offset from `low` to `high`."""
         for span, tensor in self.within(range(low, high)):

@@ -72,7 +72,7 @@ def test_copies_that_differ_where_neither_has_a_fault_fail(path, out, copy):
 
 CHANGES = {
     "all": lambda x: x * np.float16(1.01),
-    "some rows": lambda x: planted(x, np.s_[40:60], x[40:60] * 2),
+    "the last rows": lambda x: planted(x, np.s_[40:], x[40:] * 2),
     "sparse": lambda x: np.where(weights(x.shape) > 2, x * 2, x),
 }
 
@@ -84,6 +84,24 @@ def test_what_training_has_changed_is_kept(path, out, copy, change):
     (note,) = repair(path, out, "--from", copy)["findings"]
     assert np.array_equal(load_file(out)["1.weight"], planted(trained, (50, 7), TENSORS["1.weight"][50, 7]))
     assert (note["severity"], "another save" in note["message"]) == ("note", True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"1.weight": np.s_[40 * 512 : 60 * 512]}, "bytes 303,"),
+        ({"1.weight": np.s_[20_000:60_000:7]}, "bytes 302,"),
+        ({"0.weight": np.s_[:], "2.weight": np.s_[10_100:20_200]}, "bytes 544,"),
+    ],
+    ids=["some rows", "a sparse part", "a torn range beside a trained tensor"],
+)
+def test_a_range_that_training_does_not_explain_is_kept_and_is_no_pass(path, out, copy, changes, words):
+    tensors = {name: x.copy() for name, x in TENSORS.items()}
+    for name, places in changes.items():
+        tensors[name].reshape(-1)[places] *= 2
+    (gap,) = repair(save(path, tensors), out, "--from", copy, status=2)["not_checked"]
+    assert f"whether training or damage made {words}" in gap["reason"]
+    assert out.read_bytes() == path.read_bytes()
 
 
 def test_a_stale_index_is_not_rebuilt_if_it_names_a_tensor_that_is_gone(tmp_path):
