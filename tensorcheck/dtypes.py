@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 
+BYTE_GROUP = 4  # so many values of any dtype fill whole bytes
+
 
 class Kind(Enum):
     BOOL = auto()

@@ -51,7 +51,8 @@ class OptionError(ValueError):
     """Options that do not go together. `args[0]` names them as the command line does, and its text as keywords."""
 
     def __str__(self) -> str:
-        return str(self.args[0]).replace("--", "").replace(" -p ", " p = ")
+        words = str(self.args[0]).replace(" -p ", " p = ").split(" ")
+        return " ".join(word[2:].replace("-", "_") if word.startswith("--") else word for word in words)
 
 
 class CheckFailedError(TensorcheckError):

@@ -7,6 +7,7 @@ every system, as a URL has. So the names in seals, indexes and reports mean the 
 import os
 import posixpath
 import re
+from collections.abc import Iterable
 
 from tensorcheck import system
 from tensorcheck.errors import TensorcheckError
@@ -16,6 +17,10 @@ _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 
 def is_url(path: str) -> bool:
     return "://" in path and bool(_SCHEME.match(path))
+
+
+def has_a_url(paths: Iterable[str]) -> bool:
+    return any(map(is_url, paths))
 
 
 def as_typed(given: str | bytes | os.PathLike[str]) -> str:

@@ -66,7 +66,7 @@ class Measurement:
     first_neginf: int | None
     leading_zeros: int
     trailing_zeros: int
-    longest_zeros: range  # empty unless the run takes up 32 KiB or more
+    longest_zeros: range  # empty unless the run takes up LEAST_HOLE_BYTES or more
     row_norms: Sequence[float]  # empty unless they were asked for
     flat: int  # values in blocks that hold one number other than 0
 
@@ -109,7 +109,7 @@ def measurement_of(tensor: Tensor, summary: Summary, row_norms: Sequence[float] 
         l1=l1,
         l2=l2,
     )
-    is_exact = tensor.dtype.size(runs.longest) >= MAX_BLOCK_BYTES
+    is_exact = tensor.dtype.size(runs.longest) >= LEAST_HOLE_BYTES
     return Measurement(
         report,
         census.first_nan if census.nan else None,

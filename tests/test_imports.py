@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+import tomllib
 from pathlib import Path
 
 import grimp
@@ -52,3 +53,11 @@ def test_no_files_import_each_other_in_a_circle():
         module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
         imports[module] |= set(imported_by_name(path.read_text(), graph.modules)) - {module}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 100
+
+
+def test_the_manual_shows_the_layers_that_are_enforced():
+    contracts = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    table = (PACKAGE.parent / "docs/architecture.md").read_text().partition("| Layer | Job |")[2].partition("\n\n")[0]
+    rows = [row for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for row in cell.split("then")]
+    shown = [set(re.findall(r"`(\w+)/?`", row)) for row in rows]
+    assert shown == [set(layer.split(" | ")) for layer in contracts[0]["layers"]]

@@ -10,7 +10,7 @@ from tensorcheck.api.arguments import Globs, Path, globs, optional_path, paths_o
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.collector import rare_collections
 from tensorcheck.commands import policy_file
-from tensorcheck.commands.scan.scanner import Scanner
+from tensorcheck.commands.scan.scanner import Scanner, check_options
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Progress, Reader, reading
 from tensorcheck.paths import as_typed
@@ -53,12 +53,13 @@ def scan(
     if not isinstance(cast, str | None):
         raise TypeError(f"cast must be the name of a dtype, such as 'F16', not {cast!r}")
     paths, target = paths_or_object(target)
-    if verify and (header_only or paths is None):
-        raise ValueError("verify needs every byte of files, so it goes neither with header_only nor with arrays")
+    check_options(header_only, verify, cast)
+    if verify and paths is None:
+        raise ValueError("verify needs every byte of files, so it cannot go with arrays")
     config, like, base = map(optional_path, (config, like, base))
     policy = policy_file.load(config, strict, globs(ignore), cast, like, base)
     selection = Selection(include, exclude, skip_files=skip_files)
-    with _opened(paths, device, threads, cache, scheduler, progress, verify) as (reader, entries):
+    with _opened(paths, device, threads, cache, scheduler, progress) as (reader, entries):
         scanner = Scanner(reader, entries, selection, policy, header_only, verify)
         if paths is not None:
             return scanner.report(map(with_records, scanner.scan_paths(paths)))
@@ -115,7 +116,6 @@ def _opened(
     cache: Path | None,
     scheduler: str | None,
     progress: Progress | None,
-    verify: bool = False,
 ) -> Iterator[tuple[Reader, Cache]]:
     if (cache, scheduler) != (None, None):
         if paths is None:
@@ -123,7 +123,7 @@ def _opened(
         if device not in ("auto", "cpu", "cuda"):
             raise ValueError("cache and scheduler go with the devices auto, cpu and cuda")
     with (
-        closing(Cache(optional_path(cache), answers=not verify)) as entries,
+        closing(Cache(optional_path(cache))) as entries,
         reading(paths or (), device, threads, progress, scheduler) as reader,
     ):
         yield reader, entries

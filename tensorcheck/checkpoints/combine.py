@@ -1,17 +1,17 @@
 """All that a job's paths lead to as one checkpoint, for the commands that must know it before they read any value."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.find import find_weights, top_of
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.load import HEADERS_AT_ONCE, load, unless_read
+from tensorcheck.checkpoints.load import headers_at_once, load, unless_read
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.encodings.weights import QuantisedWeights
-from tensorcheck.paths import is_url
+from tensorcheck.paths import has_a_url, is_url
 from tensorcheck.records import NotChecked
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.storage.location import Location, locate
@@ -35,7 +35,9 @@ class Combined(Checkpoint):
 def load_all(paths: Sequence[str], selection: Selection) -> Combined:
     """Loads the weights at all the paths as one checkpoint, in which every tensor keeps its name."""
     groups, gaps = find_weights(paths)
-    combined = _combined(None, [("", part) for part in load(groups, selection, _requests(paths))], gaps)
+    combined = _combined(
+        None, [("", part) for part in load(groups, selection, headers_at_once(has_a_url(paths)))], gaps
+    )
     return combined.but(not_checked=(*combined.not_checked, *selection.gaps()))
 
 
@@ -51,7 +53,7 @@ def load_model(path: str, *, model_only: bool = True) -> Combined:
         groups = model
     parts: list[tuple[str, Checkpoint]] = []
     taken: set[str] = set()
-    for group, part in zip(groups, load(groups, Selection(), _requests([path])), strict=True):
+    for group, part in zip(groups, load(groups, Selection(), headers_at_once(is_url(path))), strict=True):
         is_implied = saves.USUAL_STEM.fullmatch(group.stem) or not part.names_tensors
         names = *group.folder.way_from(top).split("/"), "" if is_implied else group.stem
         place = "".join(f"{name}/" for name in names if name not in ("", os.curdir))
@@ -80,7 +82,3 @@ def _combined(path: str | None, parts: Sequence[tuple[str, Checkpoint]], gaps: S
 def _is_aside(group: FileGroup, top: Location) -> bool:
     names = *group.folder.way_from(top).split("/"), group.stem
     return any(saves.SAVE_FOLDER.fullmatch(name) or saves.is_training_state(name) for name in names)
-
-
-def _requests(paths: Iterable[str]) -> int:
-    return HEADERS_AT_ONCE if any(map(is_url, paths)) else 0

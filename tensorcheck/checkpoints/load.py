@@ -23,15 +23,20 @@ from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, TRUNCATED, UNSAF
 from tensorcheck.storage.base import FileVersion
 from tensorcheck.storage.location import Location, Neighbours
 
-HEADERS_AT_ONCE = 64  # at URLs
+HEADERS_AT_ONCE = 64
 SPLIT_TENSORS = "split.tensors.count"
 BESIDE_WEIGHTS = "Other files here hold the weights, so there is nothing to do unless this one should have some too."
 
 Opened = tuple[FileVersion, Format, Header]
 
 
+def headers_at_once(is_remote: bool) -> int:
+    """Reading headers ahead pays only at URLs."""
+    return HEADERS_AT_ONCE if is_remote else 0
+
+
 def load(groups: Iterable[FileGroup], selection: Selection, requests: int = 0) -> Iterator[Checkpoint]:
-    """Gives each with its training state. `requests` says how many headers to read ahead, which pays at URLs."""
+    """Gives each with its training state. `requests` says how many headers to read ahead."""
     ahead, behind = tee(groups)
     files = ((file, part.claim) for group in ahead for part in group.with_state for file in part.files)
     with closing(in_order(lambda pair: open_header(*pair), files, requests)) as opened:

@@ -11,7 +11,7 @@ from tensorcheck.cli import options
 from tensorcheck.cli.job import Job, as_job
 from tensorcheck.cli.lists import expanded
 from tensorcheck.cli.output import append, conclude, show
-from tensorcheck.commands.scan.scanner import Scanner
+from tensorcheck.commands.scan.scanner import Scanner, check_options
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.run import Reader
 from tensorcheck.records import CheckpointReport, ScanReport
@@ -52,10 +52,7 @@ def scan(job: Job[ScanReport], paths: tuple[str, ...], header_only: bool, verify
 
     A PATH of - stands for a list of paths on standard input.
     """
-    if header_only and settings["cast"]:
-        raise click.UsageError("--cast needs the values, so it cannot go with --header-only")
-    if header_only and verify:
-        raise click.UsageError("--verify needs every byte, so it cannot go with --header-only")
+    check_options(header_only, verify, settings["cast"])
     policy, inputs = job.policy(**settings), expanded(paths)
     on_github, is_log = job.report_format == "github", job.written_format == "jsonl"
     tally, is_tallied = text.Tally(), is_log and bool(job.output) and not on_github  # then the summary grows too
@@ -71,7 +68,7 @@ def scan(job: Job[ScanReport], paths: tuple[str, ...], header_only: bool, verify
             yield checkpoint
 
     def work(reader: Reader) -> ScanReport:
-        with closing(Cache(job.cache, answers=not verify)) as cache:
+        with closing(Cache(job.cache)) as cache:
             scanner = Scanner(reader, cache, job.selection(), policy, header_only, verify)
             checkpoints = scanner.scan_paths(inputs)
             return scanner.report(logged(checkpoints) if is_log else checkpoints, keeps_all=on_github or not is_log)

@@ -137,9 +137,8 @@ class CachedValues:
 class Cache:
     """Shares entries between the names of one file, and with a folder also between runs."""
 
-    def __init__(self, folder: str | None, answers: bool = True) -> None:
-        """Unless it `answers`, every file is read, and the folder only learns."""
-        self.answers = answers
+    def __init__(self, folder: str | None) -> None:
+        self.answers = True  # or else every file is read, and the folder only learns
         self.visits: Counter[Hashable] = Counter()  # still to come, to files that have several names
         self.shared: dict[Hashable, tuple[CacheEntry, list[str]]] = {}  # each with the keys that it will have
         self.unsaved: list[CacheEntry] = []

@@ -78,6 +78,7 @@ class _CheckpointPlan:
 class Measurer:
     def __init__(self, reader: Reader, cache: Cache, selection: Selection, wanted: Wanted) -> None:
         self.reader, self.cache, self.selection, self.wanted = reader, cache, selection, wanted
+        cache.answers = not wanted.checksums  # bytes can rot and leave a file's stamp as it was
         self.unplanned = 0  # bytes that `expect` has added to the total, and that no checkpoint has claimed yet
 
     @cached_property

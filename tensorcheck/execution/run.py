@@ -18,7 +18,7 @@ from tensorcheck.execution import plan
 from tensorcheck.execution.plan import FileRead, Key, Sides, Tile, WorkItem
 from tensorcheck.execution.pools import Job, Pool, Threads
 from tensorcheck.execution.values import Pieces, Values, is_scattered
-from tensorcheck.paths import is_url
+from tensorcheck.paths import has_a_url
 from tensorcheck.records import NpuReport
 from tensorcheck.records.tensors import CrcPiece, Hashes, Member, Mismatch, Source, Tensor
 from tensorcheck.storage.base import AFTER_A_JOB, FileVersion
@@ -201,7 +201,7 @@ def reading(
     count, counter = thread_count(threads), ByteCounter(progress)
     try:
         if scheduler is None:
-            yield Reader(devices.select(choice, gpu, threads), count, counter, is_remote=any(map(is_url, paths)))
+            yield Reader(devices.select(choice, gpu, threads), count, counter, is_remote=has_a_url(paths))
             return
         from tensorcheck.execution.cluster import Cluster
 

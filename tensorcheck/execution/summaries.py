@@ -8,7 +8,7 @@ from typing import Any
 from tensorcheck.devices.base import MAX_ROW, MAX_SEGMENTS, Device, KernelSpec, Partial, Partials, Segment, Task
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.workspace import Box
-from tensorcheck.dtypes import F32
+from tensorcheck.dtypes import BYTE_GROUP, F32
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.encodings.quantised import Quantised
 from tensorcheck.execution import bundles, plan
@@ -77,7 +77,7 @@ def tiles_of(tensors: Iterable[Tensor], size: int, with_rows: set[Tensor]) -> It
 
 
 def cut(tensor: Tensor, size: int, frame: Box, start: int = 0) -> Iterator[Tile]:
-    most = size * 8 // tensor.dtype.bits // 4 * 4  # any 4 values fill whole bytes
+    most = size * 8 // tensor.dtype.bits // BYTE_GROUP * BYTE_GROUP
     if isinstance(tensor.encoding, Quantised):
         most = tensor.encoding.tile_values(min(size, CODE_BYTES))
     return plan.cut((tensor,), frame, most, MAX_ROWS, start)
@@ -123,13 +123,13 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Any]:
         dtype, is_gathered = tensor.dtype, isinstance(origin, Array)
         for batch in _batches(rest, 0 if is_gathered else most):  # a strided array is gathered into one buffer
             free, segments, names = 0 if origin else thread_buffer(most), [], []
-            for (tensor,), (rows, row, _), _, first, length, size in batch:
+            for (tensor,), frame, _, first, length, size in batch:
                 if origin:
                     offset = start_of(tensor) + first * dtype.bits // 8
                 else:
                     offset, free = free, free + size
                     values.read(tensor, first, length, offset)
-                segments.append(Segment(offset, first, length, row if rows > 1 else 0))
+                segments.append(Segment(offset, first, length, _row_of(frame)))
                 names.append(tensor.name)
             task = Task(origin or Memory(None, None), dtype, segments, names, wants_crcs and bool(origin), on_read)
             found = device.summarise(task)
@@ -139,11 +139,16 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Any]:
     return partials
 
 
+def _row_of(frame: Box) -> int:
+    """Gives the length of the rows whose norms are wanted, or 0. Only such a tensor's frame has several rows."""
+    return frame.length if frame.outer > 1 else 0
+
+
 def _decoded(device: Device, values: Values, tile: Tile) -> Partial:
     """Summarises a tile of a quantised tensor, and also its codes if they are a stored tensor."""
-    (tensor,), (rows, row, _), _, first, length, _ = tile
+    (tensor,), frame, _, first, length, _ = tile
     coded, codes_address = values.coded(tensor, range(first, first + length))
-    segment = Segment(coded.address, first, length, row if rows > 1 else 0)
+    segment = Segment(coded.address, first, length, _row_of(frame))
     (partial,) = device.summarise(Task(coded, F32, [segment], [tensor.name]))
     if not isinstance(matrix := tensor.encoding, Matrix) or matrix.is_transposed:
         return partial

@@ -14,7 +14,7 @@ from tensorcheck.devices.cpu.device import fill
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.runtime.buffers import blank, thread_buffer, view
 from tensorcheck.devices.workspace import Box, Coded, Workspace
-from tensorcheck.dtypes import F16, F32, DType
+from tensorcheck.dtypes import BYTE_GROUP, F16, F32, DType
 from tensorcheck.encodings.matrix import Matrix, Part
 from tensorcheck.encodings.quantised import SLACK_BYTES, Quantised
 from tensorcheck.encodings.views import Derived
@@ -209,8 +209,8 @@ class Values:
         CpuWorkspace(1).apply(COPY, [stored], Box.whole(stored), target)
 
     def _spread(self, tensor: Tensor, first: int, count: int, address: int) -> None:
-        lead = first % 4  # any 4 values fill whole bytes
-        whole = min(lead + count + -(lead + count) % 4, tensor.count - first + lead)
+        lead = first % BYTE_GROUP
+        whole = min(lead + count + -(lead + count) % BYTE_GROUP, tensor.count - first + lead)
         packed, spread = blank(tensor.dtype, whole), blank(F16, whole)
         self.read(tensor, first - lead, whole, packed.address)
         CpuWorkspace(1).apply(COPY, [packed], Box.whole(packed), spread)

@@ -8,6 +8,7 @@ from tensorcheck.formulas.scalar import larger, smaller
 
 NEVER = 1 << 62  # the position of something that was not found
 MAX_BLOCK_BYTES = 32 << 10  # no device summarises more at once, so zero runs of this size and up are exact
+LANE_VALUES = 16  # more additions in one float32 would miss the stated accuracy on constant data
 
 # Squares of float64 values beyond these bounds could overflow or underflow; such values are counted in another unit.
 HUGE, HUGE_UNIT = 2.0**400, 2.0**600
@@ -90,7 +91,7 @@ def merge_sums(a: Sums, b: Sums) -> Sums:
 
 
 def is_accurate(rough: Sums, count: int, peak: float) -> bool:
-    """Whether sums about zero, taken 16 at a time in float32, are good enough. Sums that are not finite never are.
+    """Whether sums about zero, taken `LANE_VALUES` at a time in float32, are good enough. Only finite ones can be.
 
     They carry a relative error under 1e-6 while the squares stay in float32's range. Subtracting the mean's share
     from the squares multiplies that error, by 5 at the most here, which leaves the standard deviation within 1e-5.

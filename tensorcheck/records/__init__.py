@@ -70,6 +70,11 @@ class TensorReport:
     l1: float | None = None
     l2: float | None = None
 
+    @property
+    def not_finite(self) -> int:
+        """How many values were found to be NaN or Inf."""
+        return (self.nan or 0) + (self.posinf or 0) + (self.neginf or 0)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:

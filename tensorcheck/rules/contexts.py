@@ -219,11 +219,6 @@ class TensorChecks(Checks[TensorCheck]):
             yield from self.screens[check](table, settings) if check in self.screens else table.all
 
 
-def no_other_rows(table: StatisticsTable, settings: "Settings") -> Rows:
-    """The screen of a check that needs only the rows which are suspect anyway, such as those with a NaN."""
-    return ()
-
-
 each_tensor = TensorChecks()
 each_codes = Checks[TensorCheck]()  # in place of those, for the codes of a quantised weight
 each_file = Checks[Callable[[FileContext], Iterable[Finding]]]()

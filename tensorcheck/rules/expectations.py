@@ -179,7 +179,7 @@ def out_of_bounds(context: TensorContext) -> Finding | None:
     found, (max_abs, least, most) = context.found, map(context.limit, OUT_OF_BOUNDS.thresholds)
     if context.peak > max_abs:
         return context.over_the_limit(OUT_OF_BOUNDS, max_abs)
-    if (found.nan or found.posinf or found.neginf) and (least or min(max_abs, most) < math.inf):
+    if found.not_finite and (least or min(max_abs, most) < math.inf):
         return context.finding(OUT_OF_BOUNDS, "It holds NaN or Inf, which is within no bound")
     if not least <= (norm := found.l2 or 0.0) <= most:
         bound = f"over {most:g}" if norm > most else f"under {least:g}"

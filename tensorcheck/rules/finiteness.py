@@ -6,7 +6,7 @@ from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, Scope, TensorReport
 from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.rules import masks, roles
-from tensorcheck.rules.contexts import TensorContext, each_tensor, no_other_rows
+from tensorcheck.rules.contexts import TensorContext, each_tensor
 from tensorcheck.statistics import Matches
 
 TITLE = "NaN and Inf"
@@ -26,7 +26,7 @@ ARE_FEW = (
 IN_LOG = "It is in a log or a metric, on which no weight depends. Loss scaling logs the steps that it skips."
 
 
-@each_tensor.among(no_other_rows)
+@each_tensor.among(lambda table, _: table.where("nan"))
 def nan(context: TensorContext) -> Finding | None:
     count = context.found.nan
     if not count:
@@ -52,7 +52,7 @@ IN_OBSERVER = "An observer or a metric holds Inf until it has seen data. Calibra
 RUNNING_EXTREME = regex(r"(?:^|\.)(min|max)_val(?:ue)?\Z")  # of torch's observers, and of torchmetrics
 
 
-@each_tensor.among(no_other_rows)
+@each_tensor.among(lambda table, _: table.where("posinf", "neginf"))
 def inf(context: TensorContext) -> Finding | None:
     tensor, found, measured = context.tensor, context.found, context.measured
     if not found.posinf and not found.neginf:
@@ -71,8 +71,7 @@ def inf(context: TensorContext) -> Finding | None:
 def _located(context: TensorContext, rule: Rule, what: str, where: Matches) -> Finding:
     """Makes the finding. It advises a repair only if that would leave the tensor nearly whole."""
     finding, found = context.located(rule, what, where), context.found
-    bad = sum(count or 0 for count in (found.nan, found.posinf, found.neginf))
-    are_few = context.path is not None and bad <= MAX_FILLED * found.count
+    are_few = context.path is not None and found.not_finite <= MAX_FILLED * found.count
     return replace(finding, advice=f"{rule.advice} {ARE_FEW}") if are_few else finding
 
 

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from operator import ne
 from typing import NamedTuple
 
-from tensorcheck.dtypes import BOOL, U8
+from tensorcheck.dtypes import BOOL, BYTE_GROUP, U8
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.records.tensors import Member, Purpose, Tensor
 from tensorcheck.rules import masks, roles
@@ -16,7 +16,9 @@ from tensorcheck.words import joined, listed
 
 TITLE = "Ranges that were never written"
 
-MIN_BYTES = Threshold("min-bytes", 64 << 10, "the shortest run that counts; at least 32768", least=LEAST_HOLE_BYTES)
+MIN_BYTES = Threshold(
+    "min-bytes", 64 << 10, f"the shortest run that counts; at least {LEAST_HOLE_BYTES}", least=LEAST_HOLE_BYTES
+)
 MIN_POSITIONS = Threshold(
     "min-positions", 16, "how many of the run's positions must be non-zero in the intact row", least=1
 )
@@ -217,7 +219,7 @@ def _touches_a_hole(context: TensorContext, row: range) -> bool:
 
 def _non_zeros(context: TensorContext, span: range) -> int:
     if context.tensor.dtype.bits < 8:
-        span = range(-(-span.start // 4) * 4, span.stop // 4 * 4)  # any 4 values fill whole bytes
+        span = range(span.start + -span.start % BYTE_GROUP, span.stop - span.stop % BYTE_GROUP)
     windows = context.values.measure(context.tensor, filter(None, [span]))
     return sum(window.statistics.count - (window.statistics.zeros or 0) for window in windows)
 

@@ -88,4 +88,4 @@ def _has_the_values(found: TensorReport) -> bool:
 
 
 def _finite_non_zeros(found: TensorReport) -> int:
-    return found.count - sum(count or 0 for count in (found.zeros, found.nan, found.posinf, found.neginf))
+    return found.count - (found.zeros or 0) - found.not_finite

@@ -15,7 +15,6 @@ from tensorcheck.rules.contexts import (
     each_checkpoint,
     each_codes,
     each_tensor,
-    no_other_rows,
 )
 from tensorcheck.rules.policy import Settings
 from tensorcheck.statistics import Rows, StatisticsTable, rows_where
@@ -88,7 +87,7 @@ def _constant_matrices(table: StatisticsTable, settings: Settings) -> Rows:
 @each_tensor.among(_constant_matrices)
 def constant_matrix(context: TensorContext) -> Finding | None:
     tensor, found = context.tensor, context.found
-    if found.min != found.max or found.nan or found.posinf or found.neginf or not found.count:
+    if found.min != found.max or found.not_finite or not found.count:
         return None
     if context.use or tensor.purpose not in (Purpose.UNKNOWN, Purpose.MODEL) or not roles.is_matrix(tensor):
         return None
@@ -171,7 +170,7 @@ def tables_without_row_norms(checkpoint: CheckpointContext) -> Iterator[NotCheck
                 yield NotChecked(path=file.path, reason=reason, blocking=False)
 
 
-@each_tensor.among(no_other_rows)
+@each_tensor.among(lambda table, _: table.row_norms)
 def dead_rows(context: TensorContext) -> Finding | None:
     norms = context.measured.row_norms
     if not norms or roles.is_training_state(context.tensor):

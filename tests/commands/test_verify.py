@@ -137,6 +137,8 @@ def test_the_cache_never_answers_and_forgets_a_file_that_has_rotted(path, tmp_pa
 
 def test_it_needs_the_bytes_of_files(path):
     assert_refused(run("scan", path, "--verify", "--header-only"), "--verify needs every byte")
+    with pytest.raises(ValueError, match="cast needs the values, so it cannot go with header_only"):
+        tensorcheck.scan(path, header_only=True, cast="F16")
     for target, options in (path, {"header_only": True}), ({"w": X}, {}):
         with pytest.raises(ValueError, match="verify needs every byte"):
             tensorcheck.scan(target, verify=True, **options)

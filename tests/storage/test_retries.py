@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import tensorcheck
-from tensorcheck.commands.scan import scanner
 from tensorcheck.storage.remote import web as client
 from tests.files import essence, gaps, pack, planted, run, save_shards, weights
 from tests.servers import Web, free_port
@@ -95,7 +94,7 @@ def test_a_wait_past_the_bound_is_refused_at_once(web, waits):
 
 @pytest.mark.parametrize("fault", [answer(503), answer(None)])
 def test_a_dead_server_is_waited_out_only_once_and_is_forgiven_when_it_answers(web, waits, fault, monkeypatch):
-    monkeypatch.setattr(scanner, "HEADERS_AT_ONCE", 1)
+    monkeypatch.setattr("tensorcheck.checkpoints.load.HEADERS_AT_ONCE", 1)
     web.meddle = fault
     assert len(gaps(tensorcheck.scan([f"{web.url}/{i}.safetensors" for i in range(10)], threads=1))) == 10
     assert (20 < sum(waits) < 35, sum(wait > 4 for wait in waits)) == (True, 3)

@@ -162,8 +162,7 @@ def _in_a_tensor(repairer: Repairer, replacement: Replacement) -> Iterator[Diffe
         if own == theirs:
             continue
         if not is_checked:
-            found = statistics_of(replacement.tensor.as_stored(), repairer.reader)
-            if found.nan or found.posinf or found.neginf:
+            if statistics_of(replacement.tensor.as_stored(), repairer.reader).not_finite:
                 raise Unavailable("SOURCE's tensor is not finite")
             is_checked = True
         unit = np.dtype((np.void, patch.unit_bytes))

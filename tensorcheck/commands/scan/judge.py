@@ -128,11 +128,7 @@ def _suspects(file: FileContext) -> Iterable[int]:
     table = file.table
     if table.is_small:
         return table.all
-    rows = {
-        *each_tensor.suspects(table, file.policy.everywhere),
-        *table.where("nan", "posinf", "neginf"),
-        *table.row_norms,
-    }
+    rows = set(each_tensor.suspects(table, file.policy.everywhere))
     rows.update(row for scope in file.policy.scopes for row in rows_where(map(scope.covers, table.names)))
     if file.uses:
         rows.update(rows_where(map(file.uses.__contains__, table.names)))

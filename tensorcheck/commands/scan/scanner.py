@@ -8,21 +8,30 @@ from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.documents import with_documents
 from tensorcheck.checkpoints.find import find, groups_of, likely_files
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.load import HEADERS_AT_ONCE, load, unless_read
+from tensorcheck.checkpoints.load import headers_at_once, load, unless_read
 from tensorcheck.checkpoints.manifest import Manifest
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.commands.scan.judge import judge
 from tensorcheck.commands.scan.reference import References
 from tensorcheck.commands.scan.report import report_of
+from tensorcheck.errors import OptionError
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.measure import Measurer, Statistics, Wanted
 from tensorcheck.execution.run import Reader
-from tensorcheck.paths import is_url
+from tensorcheck.paths import has_a_url
 from tensorcheck.records import CheckpointReport, NotChecked, ScanReport
 from tensorcheck.rules import roles
 from tensorcheck.rules.cast import flush_bands
 from tensorcheck.rules.policy import Policy
 from tensorcheck.storage.location import Location
+
+
+def check_options(header_only: bool, verify: bool, cast: str | None) -> None:
+    """A policy's cast may go with `header_only`, as all its rules for values do. One that is asked for may not."""
+    if header_only and cast:
+        raise OptionError("--cast needs the values, so it cannot go with --header-only")
+    if header_only and verify:
+        raise OptionError("--verify needs every byte, so it cannot go with --header-only")
 
 
 class Scanner:
@@ -52,7 +61,7 @@ class Scanner:
             self.measurer.expect(likely_files(paths, self.selection.skip_files))
         inventories = self.manifest.noting(find(paths, self.selection.skip_files))
         groups = self.references.with_absent_parts(paths, groups_of(inventories, self.gaps))
-        for _, report in self._scan(groups, any(map(is_url, paths))):
+        for _, report in self._scan(groups, has_a_url(paths)):
             yield report
         for report in self.scan_the_rest():
             self.gaps += report.not_checked
@@ -68,7 +77,7 @@ class Scanner:
         return self._scan(self.manifest.entering(groups), not all(group.location.is_local for group in groups))
 
     def _scan(self, groups: Iterable[FileGroup], is_remote: bool) -> Iterator[tuple[Checkpoint, CheckpointReport]]:
-        requests = HEADERS_AT_ONCE if is_remote else 0
+        requests = headers_at_once(is_remote)
         checkpoints = map(with_documents, self.manifest.attach(load(groups, self.selection, requests), requests))
         for checkpoint, statistics in self.measurer.measure(checkpoints, is_remote):
             yield checkpoint, self.judge(checkpoint, statistics)

@@ -17,9 +17,17 @@ from tensorcheck.dtypes import DType
 from tensorcheck.encodings.quantised import Decoder
 from tensorcheck.formulas import Fold
 from tensorcheck.formulas.scalar import larger, smaller
-from tensorcheck.formulas.statistics import NEVER, NO_SUMS, Census, Sums, finite_census, merge_sums, rough_sums
+from tensorcheck.formulas.statistics import (
+    LANE_VALUES,
+    NEVER,
+    NO_SUMS,
+    Census,
+    Sums,
+    finite_census,
+    merge_sums,
+    rough_sums,
+)
 
-LANE_VALUES = 16  # more additions in one float32 would miss the stated accuracy on constant data
 HIGH_HALF = 0xFFFF0000
 NO_ROUGH_SUMS = Sums._make([np.float32(-0.0)] * 3)  # adding -0.0 changes nothing, so LLVM drops it
 
