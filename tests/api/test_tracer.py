@@ -398,6 +398,18 @@ def test_a_parents_overflow_to_minus_infinity_is_no_mask(device):
     assert where(traced(model, lambda model: model(x).sum())) == ("", "forward")
 
 
+def test_minus_infinity_in_a_later_output_counts_even_after_masked_scores(device):
+    def forward(self, x):
+        return self.linear(x) + causal(x), x.sum().log()
+
+    model, x = module_of(forward, linear=nn.Linear(4, 4)).to(device), torch.ones(4, 4, device=device)
+    with tensorcheck.Tracer(model) as tracer:
+        model(x)
+        assert tracer.check().finite
+        model(x * 0)
+        assert tracer.check().origin.shape == ()
+
+
 def test_the_logarithm_of_a_vanished_probability_is_found_by_its_gradient(device):
     model = module_of(lambda self, x: self.same(x).softmax(-1).log(), same=nn.Identity())
     x = torch.tensor([0.0, -200.0], device=device, requires_grad=True)

@@ -40,7 +40,8 @@ def _forward_fault(log: Log) -> _Fault | None:
     """A NaN or +Inf is always a fault. -Inf may be how a place is masked, so it is judged by what comes of it.
 
     It is under suspicion until a call that made or took it ends with sound outputs. A fault in a call that took it is
-    traced back to it. Only a crossing's first tensor is suspected, since the others are masks, biases and the like.
+    traced back to it. Inside the model, only a crossing's first tensor is suspected, since the others are masks, biases
+    and the like.
     """
     suspects: dict[Reading, _Fault] = {}
     seen: set[Reading] = set()
@@ -48,13 +49,18 @@ def _forward_fault(log: Log) -> _Fault | None:
     for place, (way, maker, taker, readings) in enumerate(log.crossings):
         if way not in FORWARD:
             continue
-        for reading, summary in log.measured(reading for reading in readings if reading not in seen):
+        leaves_the_model = way is Way.OUTPUT and taker.caller is None
+        for reading, summary in log.measured(x for x in readings if leaves_the_model or x not in seen):
             has_overflowed = way is Way.OUTPUT and reading.dtype is F16 and maker.site.kind in PRODUCTS
             if summary.census.nan or summary.census.posinf or (summary.census.neginf and has_overflowed):
                 took_a_suspect = any(given in suspects for _, given in _taken_by(log, maker, place))
                 return next(iter(suspects.values())) if took_a_suspect else _Fault(place, reading, summary)
-            if summary.census.neginf and reading is readings[0] and not is_a_mask(reading, summary):
-                suspects[reading] = _Fault(place, reading, summary)
+            if (
+                summary.census.neginf
+                and (leaves_the_model or reading is readings[0])
+                and not is_a_mask(reading, summary)
+            ):
+                suspects.setdefault(reading, _Fault(place, reading, summary))
         seen.update(readings)
         if way is Way.INPUT:
             starts[taker] = place
@@ -62,8 +68,7 @@ def _forward_fault(log: Log) -> _Fault | None:
             start = starts.get(maker, 0)
             inputs = log.crossings[start][3]
             suspects = {x: fault for x, fault in suspects.items() if fault.place < start and x not in inputs}
-    first = next(iter(suspects.values()), None)
-    return None if first and _masks_scores(log, first) else first
+    return next((fault for fault in suspects.values() if not _masks_scores(log, fault)), None)
 
 
 def _masks_scores(log: Log, fault: _Fault) -> bool:
