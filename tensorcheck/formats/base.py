@@ -37,6 +37,9 @@ class Neighbourhood(Protocol):
     def path(self) -> str:
         """The folder's own path in full, for a format to which its name matters."""
 
+    @property
+    def parent(self) -> "Neighbourhood": ...
+
     def has(self, name: str) -> bool: ...
 
     def all_below(self, subfolder: str = "") -> Iterator[str]:

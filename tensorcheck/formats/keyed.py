@@ -41,10 +41,15 @@ def document(store: Store, key: str) -> dict[str, Any]:
     return document_in(key, store.value(key))
 
 
+def check_size(file: OpenFile) -> None:
+    """Bounds a file that is about to be parsed whole."""
+    if file.size > limits.MAX_INDEX_BYTES:
+        raise limits.beyond(limits.MAX_INDEX_BYTES, "bytes in an index or a document")
+
+
 def document_in(name: str, part: FilePart) -> dict[str, Any]:
     """Parses a JSON object, or raises FlawedError."""
-    if part.size > limits.MAX_INDEX_BYTES:
-        raise limits.beyond(limits.MAX_INDEX_BYTES, "bytes in an index")
+    check_size(part)
     try:
         return parse_json(part.read(0, part.size))
     except ValueError as error:

@@ -7,7 +7,7 @@ from tensorcheck import libraries
 from tensorcheck.errors import OtherFormatError
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import damage, leads_out
-from tensorcheck.formats.keyed import Files, FlawedError
+from tensorcheck.formats.keyed import Files, FlawedError, check_size
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.records import Flaw
 
@@ -63,8 +63,7 @@ class Tree:
 
 def _dump(name: str, part: FilePart, file: str | None) -> Any:
     """Has tensorstore parse a node that lies in `file`, or else the manifest."""
-    if part.size > limits.MAX_INDEX_BYTES:
-        raise limits.beyond(limits.MAX_INDEX_BYTES, "bytes in an index")
+    check_size(part)
     try:
         return libraries.call("tensorstore", "dump", part.read, part.size, file)
     except libraries.RefusedError as error:

@@ -5,8 +5,8 @@ import posixpath
 from collections.abc import Iterator
 
 from tensorcheck.errors import ReadError
-from tensorcheck.formats import limits
 from tensorcheck.formats.base import Neighbourhood, damage
+from tensorcheck.formats.keyed import check_size
 from tensorcheck.records import Flaw
 
 OF_A_STEP, OF_AN_ITEM, COMMITTED = "_CHECKPOINT_METADATA", "_METADATA", "commit_success.txt"
@@ -59,8 +59,7 @@ def _flaws_of_json(step: Neighbourhood, way: str) -> Iterator[Flaw]:
     """Parses it as Orbax does, which takes any value, and not only an object."""
     try:
         with step.open(way) as file:
-            if file.size > limits.MAX_INDEX_BYTES:
-                raise limits.beyond(limits.MAX_INDEX_BYTES, "bytes in a JSON item")
+            check_size(file)
             json.loads(file.read(0, file.size))
     except (ValueError, RecursionError) as error:
         yield damage(f"{way} is not valid JSON: {error}")

@@ -103,12 +103,10 @@ def _lost_root(folder: Neighbourhood, is_a_group: bool) -> Iterator[Flaw]:
 
     tensorstore writes arrays without any group, so an array in a folder that is only named as a store is no proof.
     """
-    above, name = os.path.split(folder.path)
-    is_named_a_store = above.endswith(SUFFIXES) and not name.endswith(SUFFIXES)
-    has_remains = folder.has(f"../{ATTRIBUTES}") or folder.has(f"../{CONSOLIDATED}")
-    if not (is_named_a_store or has_remains) or folder.has(f"../{GROUP}") or folder.has(f"../{NODE}"):
-        return
-    if not any(folder.has(f"../{name}/{own}") for own in (NODE, ARRAY, GROUP)):  # `..` leads elsewhere, as from a link
+    above = folder.parent
+    is_named_a_store = above.path.endswith(SUFFIXES) and not folder.path.endswith(SUFFIXES)
+    has_remains = above.has(ATTRIBUTES) or above.has(CONSOLIDATED)
+    if not (is_named_a_store or has_remains) or above.has(GROUP) or above.has(NODE):
         return
     if has_remains or is_a_group:
         yield Flaw("missing-shard", NO_ROOT)

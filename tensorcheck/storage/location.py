@@ -135,12 +135,13 @@ class Neighbours(NamedTuple):
     def path(self) -> str:
         return os.path.normpath(absolute(self.file.folder.path))
 
+    @property
+    def parent(self) -> "Neighbours":
+        """The files beside its folder."""
+        return Neighbours(self.file.at(self.path) if self.file.is_local else self.file.parent)
+
     def has(self, name: str) -> bool:
-        """The name may begin with `../`, which a server would take for a part of a key."""
-        folder = self.file.parent
-        if name.startswith("../") and not folder.is_local:
-            folder, name = folder.parent, name.removeprefix("../")
-        return (folder / name).exists()
+        return (self.file.parent / name).exists()
 
     def names(self) -> list[str]:
         try:
