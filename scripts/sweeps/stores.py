@@ -153,6 +153,29 @@ CASES["net.weights.h5"] = partial(write_keras, "bfloat16"), load_hdf5
 CASES["legacy.h5"] = partial(write_keras, "float32"), load_hdf5
 
 
+def three_layers():
+    import keras
+
+    return keras.Sequential([keras.Input((32,)), *(keras.layers.Dense(32) for _ in range(3))])
+
+
+def write_keras_shards(path):
+    path.mkdir()
+    three_layers().save_weights(path / "m.weights.json", max_shard_size=4100 / 2**30)
+
+
+def load_keras_shards(path):
+    """Keras says nothing of some lost shards, so its model must also end up with the stored values."""
+    (model := three_layers()).load_weights(path / "m.weights.json")
+    stored = {name: x for shard in path.glob("*.h5") for name, x in load_hdf5(shard).items()}
+    if sorted(x.tobytes() for x in model.get_weights()) != sorted(x.tobytes() for x in stored.values()):
+        raise ValueError("Keras has loaded other values")
+    return stored
+
+
+CASES["keras-shards"] = write_keras_shards, load_keras_shards
+
+
 def write_flax(chunk_bytes, path):
     from flax import serialization
 

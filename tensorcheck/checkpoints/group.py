@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.shards import stem_of
@@ -10,6 +11,9 @@ from tensorcheck.formats.base import Claim
 from tensorcheck.formats.registry import format_named
 from tensorcheck.records import Finding, Index, NotChecked, Role
 from tensorcheck.storage.location import Location
+
+if TYPE_CHECKING:
+    from tensorcheck.checkpoints.keras_index import KerasIndex
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +29,7 @@ class FileGroup:
     state: tuple["FileGroup", ...] = ()  # the optimizer's and the like, which was saved with it
     claim: Claim | None = None  # if its format is a folder
     keras_index: Location | None = None  # by which Keras loads these shards, though it may be lost
+    keras_contents: "KerasIndex | None" = None  # of that index, if all that it lists are meant
     was_named: bool = False  # by one of its files, so that it may be meant as a part
     has_neighbours: bool = False  # other weights in its folder
     is_in_a_store: bool = False  # so that its files go by their hashes, and its location is a name and no real path

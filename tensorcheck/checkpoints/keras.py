@@ -1,65 +1,71 @@
-"""Keras's sharded weights, in which `m.weights.json` lists `m_00000.weights.h5` and those that follow it.
-
-The index names groups of variables, several of which span shards, so it is not one of those that `shards.py` reads.
-"""
+"""Keras's sharded weights, in which `m.weights.json` lists `m_00000.weights.h5` and those that follow it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorcheck.checkpoints.group import FileGroup
+from tensorcheck.checkpoints.keras_index import ADVICE, KerasIndex, mismatch
 from tensorcheck.checkpoints.load import open_header
 from tensorcheck.checkpoints.missing import missing_shards
-from tensorcheck.checkpoints.names.shards import KERAS_INDEX
+from tensorcheck.checkpoints.names.shards import KERAS_FIRST_SHARD, KERAS_INDEX
 from tensorcheck.errors import ReadError
-from tensorcheck.formats.base import leads_out
-from tensorcheck.formats.documents import parse_json
+from tensorcheck.formats.hdf5 import top_names
 from tensorcheck.formats.limits import MAX_INDEX_BYTES
 from tensorcheck.records import NotChecked
-from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_INDEX
+from tensorcheck.rules.shards import MISSING_INDEX
 from tensorcheck.storage.location import Location
 from tensorcheck.words import counted
 
-ADVICE = "Keras cannot load these weights. Fetch or save the index and its shards again, together."
+VARIABLES = "vars"  # the group in which the model, and each layer, has its own variables under their numbers
 
 
-def group_of(folder: Location, stem: str, files: Sequence[Location]) -> FileGroup | None:
+def group_of(folder: Location, stem: str, files: Sequence[Location], were_named: bool) -> FileGroup | None:
     """Joins the index and the shards of one stem, which were found or named. Gives None if they are no shards."""
     index = folder / f"{stem}{KERAS_INDEX}"
     shards = tuple(sorted((file for file in files if file != index), key=lambda file: file.name))
     if index not in files and not index.exists():
-        return _without_an_index(folder / f"{stem}_*.weights.h5", index, shards) if _are_shards(shards) else None
+        return _without_an_index(stem, index, shards, were_named) if _are_shards(shards) else None
     group = FileGroup(index, shards, keras_index=index)
     try:
-        # Keras opens the first shard whether or not it is listed.
-        wanted = {folder / name for name in (f"{stem}_00000.weights.h5", *_listed_in(index))}
+        contents = KerasIndex.parse(index.path, index.read(MAX_INDEX_BYTES, "bytes in an index"))
     except ReadError as error:
         return replace(group, not_checked=(NotChecked(path=index.path, reason=str(error), blocking=True),))
     except ValueError as error:
-        return replace(group, findings=(INDEX_MISMATCH.finding(f"The index {error}", index.path, advice=ADVICE),))
+        return replace(group, findings=(mismatch(str(error), index.path),))
+    # Keras opens the first shard whether or not it is listed.
+    wanted = {folder / name for names in ([stem + KERAS_FIRST_SHARD], *contents.homes.values()) for name in names}
     present = sorted((file for file in wanted if file.exists()), key=lambda file: file.name)
     absent = wanted.difference(present)
     findings = missing_shards(index.path, len(absent), absent, len(present))
     if index in files:
-        return replace(group, files=tuple(present), findings=findings)
+        return replace(group, files=tuple(present), findings=findings, keras_contents=contents)
     return replace(group, location=index if len(shards) > 1 else shards[0], findings=findings)
 
 
-def _listed_in(index: Location) -> list[str]:
-    """Names the shards, or raises ValueError with a phrase that follows "the index"."""
-    homes = parse_json(index.read(MAX_INDEX_BYTES, "bytes in an index")).get("weight_map")
-    entries = homes.values() if isinstance(homes, dict) else ()
-    names = [name for entry in entries for name in (entry if isinstance(entry, list) else [entry])]
-    if not names or not all(isinstance(name, str) and not leads_out(name) and "/" not in name for name in names):
-        raise ValueError("has no weight_map from groups of variables to files in its folder")
-    return names
-
-
 def _are_shards(files: Sequence[Location]) -> bool:
-    """Tells shards from the saves of a run, which are numbered alike, but which repeat each other's tensors."""
-    if len(files) < 2:
+    """Tells shards from the saves of a run, which are numbered alike, but which are whole and repeat each other."""
+    last = _tensors_in(files[-1]) if files else set()
+    if not last:
         return False
-    first, last = _tensors_in(files[0]), _tensors_in(files[-1])
-    return bool(first and last) and first.isdisjoint(last)
+    if _lacks_its_start(files[-1], last):
+        return True
+    first = _tensors_in(files[0]) if len(files) > 1 else set()
+    return bool(first) and first.isdisjoint(last)
+
+
+def _lacks_its_start(file: Location, tensors: set[str]) -> bool:
+    """Whether a file is a later shard. A save begins with the model's own variables, or their empty group."""
+    if not all(VARIABLES in name.split(".") for name in tensors):  # an older Keras wrote it, which has no shards
+        return False
+    own = {name.removeprefix(f"{VARIABLES}.") for name in tensors}
+    if any(map(str.isdecimal, own)):
+        return "0" not in own
+    try:
+        with file.open() as opened:
+            names = top_names(opened)
+    except ReadError:  # which reading it reports
+        return False
+    return names is not None and VARIABLES.encode() not in names
 
 
 def _tensors_in(file: Location) -> set[str]:
@@ -67,7 +73,11 @@ def _tensors_in(file: Location) -> set[str]:
     return set() if isinstance(opened, ReadError) else {tensor.name for tensor in opened[2].tensors}
 
 
-def _without_an_index(location: Location, index: Location, shards: tuple[Location, ...]) -> FileGroup:
+def _without_an_index(stem: str, index: Location, shards: tuple[Location, ...], were_named: bool) -> FileGroup:
+    """One shard that was named may be meant as a part, so for that it is only a note."""
+    location = index.parent / f"{stem}_*.weights.h5" if len(shards) > 1 else shards[0]
     problem = f"There is no {index.name} for {counted(len(shards), 'shard')}"
-    finding = MISSING_INDEX.finding(problem, location.path, advice=ADVICE)
-    return FileGroup(location, shards, findings=(finding,), keras_index=index)
+    is_a_part = were_named and len(shards) == 1
+    finding = MISSING_INDEX.finding(problem, location.path, severity="note" if is_a_part else None, advice=ADVICE)
+    gaps = (NotChecked(path=location.path, reason="the other shards", blocking=False),) if is_a_part else ()
+    return FileGroup(location, shards, findings=(finding,), not_checked=gaps, keras_index=index)

@@ -78,6 +78,8 @@ def _checkpoint(group: FileGroup, opened: Iterable[Opened | ReadError], selectio
     tensors = {tensor.name: tensor for own in held.values() for tensor in own}
     findings += shards_agree(Shards(group.index, held, is_whole))
     findings += _lost_splits(group, files, len(tensors)) if is_whole else ()
+    if group.keras_contents and is_whole:
+        findings += group.keras_contents.findings({file.location.name: file.header for file in files})
     checkpoint = Checkpoint(group.path, group, tuple(files), tensors, tuple(findings), tuple(gaps), is_whole)
     if may_hold_parts(tensors):
         from tensorcheck.checkpoints.quantisation import with_quantised_weights

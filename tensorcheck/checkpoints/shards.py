@@ -73,7 +73,7 @@ def gather(
     for (folder, stem), own in of_keras.items():
         from tensorcheck.checkpoints.keras import group_of
 
-        if joined := group_of(folder, stem, own):
+        if joined := group_of(folder, stem, own, were_named=spell is not None):
             owners |= dict.fromkeys((joined.location, *joined.files), joined)
     given: set[int] = set()  # by identity, since the checkpoints of two formats may both go by their folder
     for file in files:
@@ -87,7 +87,9 @@ def gather(
 def _claimed(folder: Location, claim: Claim) -> FileGroup:
     location = folder / claim.label if claim.label else (folder / "").folder
     findings = tuple(finding_for(flaw, location.path) for flaw in claim.flaws)
-    return FileGroup(location, (folder / claim.entry,) if claim.entry else (), findings=findings, claim=claim)
+    gaps = tuple(NotChecked(path=location.path, reason=reason, blocking=True) for reason in claim.gaps)
+    files = (folder / claim.entry,) if claim.entry else ()
+    return FileGroup(location, files, findings=findings, not_checked=gaps, claim=claim)
 
 
 class _ShardSet:

@@ -107,6 +107,7 @@ class Claim(NamedTuple):
     entry: str | None  # None if that file is lost
     label: str = ""  # what it is called in its folder, unless it goes by the folder's name
     flaws: tuple[Flaw, ...] = ()
+    gaps: tuple[str, ...] = ()  # why some of its files could not be read, which makes the job incomplete
 
 
 class FolderFormat(NamedTuple):

@@ -1,5 +1,6 @@
 """HDF5, in which Keras keeps weights. h5py says where each dataset lies, and we read those that are plain."""
 
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,6 +73,21 @@ def _superblock(file: OpenFile) -> bytes:
         if block.startswith(SIGNATURE):
             return block
     return b""
+
+
+def top_names(file: OpenFile) -> list[bytes] | None:
+    """Names the groups and datasets at the top, which h5py's records leave out if they are empty.
+
+    Gives None unless the file is in the oldest layout, as Keras's are. There the superblock points to a heap of them.
+    """
+    block = bytes(file.read(0, 96))
+    if len(block) < 96 or not block.startswith(SIGNATURE + b"\0") or block[13:15] != b"\x08\x08":
+        return None
+    heap = bytes(file.read(min(int.from_bytes(block[88:], "little"), file.size), 32))
+    if len(heap) < 32 or not heap.startswith(b"HEAP"):
+        return None
+    size, _, offset = struct.unpack("<3Q", heap[8:])
+    return bytes(file.read(min(offset, file.size), min(size, limits.MAX_DIRECTORY_BYTES))).split(b"\0")
 
 
 def _stated_size(block: bytes) -> int | None:

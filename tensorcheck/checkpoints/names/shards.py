@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.ranks import is_rank_name
@@ -13,6 +15,7 @@ _SHARD = regex(rf"(.*-)(\d{{1,9}})({_OF}(\d{{1,9}})(?:\.[^.]+)?{_SUFFIX})", re.I
 _INDEX = regex(rf"(?!\._).*{_SUFFIX}\.index(\.[^.]+)?\.json", re.IGNORECASE | re.DOTALL)
 _DECORATION = regex(rf"-(\d+|\*){_OF}\d+|\.safetensors(\.index)?|{_SUFFIX}(\.index|\Z)|\.json\Z")
 KERAS_INDEX = ".weights.json"
+KERAS_FIRST_SHARD = "_00000.weights.h5"
 _OF_KERAS = regex(r"(?sa)(.+)_\d{5}\.weights\.h5|(.+)\.weights\.json")
 
 
@@ -38,6 +41,13 @@ def keras_stem_of(name: str) -> str | None:
     """What Keras's index and its shards have in common, if the name may be one of theirs."""
     match = _OF_KERAS.fullmatch(name)
     return match and (match[1] or match[2])
+
+
+def lone_first_shards(names: Iterable[str], neighbours: Sequence[str]) -> list[str]:
+    """Picks the files that are named as Keras's first shard, and have neither an index nor a later file beside them."""
+    firsts = [name for name in names if name.endswith(KERAS_FIRST_SHARD)]
+    stems = Counter(map(keras_stem_of, neighbours) if firsts else ())
+    return [name for name in firsts if stems[keras_stem_of(name)] == 1]
 
 
 def index_names(stem: str, suffix: str) -> tuple[str, str]:
