@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tensorcheck.checkpoints.documents import check_pipeline_folder
 from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.identify import Tier, Unread, identify
 from tensorcheck.checkpoints.names import saves
-from tensorcheck.checkpoints.names.shards import is_index_name
+from tensorcheck.checkpoints.names.shards import is_index_name, lone_first_shards
 from tensorcheck.checkpoints.select import SKIPPED, PathTest
 from tensorcheck.checkpoints.walk import Folder, Skips, walk
 from tensorcheck.formats.foreign import OPTIMIZER_KEYS, names_weights
@@ -17,8 +18,13 @@ from tensorcheck.paths import absolute, slashed
 from tensorcheck.records import Finding, NotChecked, Role
 from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.shards import MISSING_WEIGHTS
-from tensorcheck.storage.location import Location, Neighbours
+from tensorcheck.storage.location import Location
 from tensorcheck.words import listed, natural
+
+if TYPE_CHECKING:
+    from tensorcheck.checkpoints.trees import TreeFolder
+
+MAY_BE_A_SHARD = "whether it is a whole save, or the first shard of one that has lost its index and its other shards"
 
 
 def survey(
@@ -43,9 +49,8 @@ class SurveyedFolder:
         self.name = self.location.own_name
         parent = ancestors[-1] if ancestors else None
         self.is_code: bool = parent is not None and (parent.is_code or bool(saves.FOLDER_OF_CODE.fullmatch(self.name)))
-        self.has_opaque_files: bool = parent is not None and (parent.has_opaque_files or self._is_opaque(parent))
-        self.is_a_tree = not saves.TREE_MARKERS.isdisjoint(self.names)
-        self.of_a_tree_above: set[str] = parent.of_a_tree_above | parent._markers_below if parent else set()
+        self.hub_cache: SurveyedFolder | None = parent and (parent.hub_cache or self._cache_around(parent))
+        self.tree: TreeFolder | None = self._as_a_part_of(parent.tree if parent else None)
         own_names = self.name, self.location.at(folder.target or "").name
         self.is_named_as_a_save = any(map(saves.SAVE_FOLDER.fullmatch, own_names))
         self.is_described = not set(saves.DESCRIPTIONS).isdisjoint(self.names)
@@ -54,6 +59,7 @@ class SurveyedFolder:
         self.safetensors: list[str] = []  # and their indexes
         self.readable: dict[str, Tier] = {}  # in the other formats
         self.unread: dict[str, Unread] = {}
+        self.pickled_state: set[str] = set()  # those of `readable` that a handler of the user's pickled
         self.manifests = manifests_in(folder)  # of Ollama's models
         for name in self._of_no_other():
             self._add(name)
@@ -66,43 +72,52 @@ class SurveyedFolder:
         self.best = Tier.SAFETENSORS if any(map(_may_be_weights, self.safetensors)) else min(sure, default=Tier.UNREAD)
         self._covered: dict[Tier, bool] = {}
 
-    def _is_opaque(self, parent: "SurveyedFolder") -> bool:
-        """Whether it holds the Hub's blobs, which are read by way of their links."""
-        is_of_the_hub = self.name == "blobs" and (parent.location / "snapshots").exists()
-        return is_of_the_hub or ".huggingface-shared-blobs" in parent.names
+    def _cache_around(self, parent: "SurveyedFolder") -> "SurveyedFolder | None":
+        """If it holds the Hub's blobs, gives the folder below which lie the links by way of which they are read."""
+        if saves.HUB_SHARED_BLOBS in parent.names:
+            return self.ancestors[-2:][0]
+        return parent if self.name == saves.HUB_BLOBS and (parent.location / "snapshots").exists() else None
 
     @cached_property
-    def _markers_below(self) -> set[str]:
-        """The names that mark the parts of its own tree of arrays, where they occur in its subfolders."""
-        if saves.OCDBT in self.names:
-            return {saves.OCDBT}
-        of_orbax = {saves.OCDBT} if saves.ORBAX_ITEM in self.names else set()
-        return saves.ZARR_MARKERS | of_orbax if self.is_a_tree else set()
+    def _linked_blobs(self) -> set[Location]:
+        below = walk(self.location, set(), lambda name, target: name == saves.HUB_BLOBS)
+        files = (own.location / name for own in below if isinstance(own, Folder) for name in own.names)
+        return {file.real() for file in files if file.is_link()}
+
+    def _as_a_part_of(self, above: "TreeFolder | None") -> "TreeFolder | None":
+        if self.is_code or not (above or saves.ORBAX_STEP in self.names or saves.TREE_MARKERS.intersection(self.names)):
+            return None
+        from tensorcheck.checkpoints.trees import TreeFolder
+
+        return TreeFolder(self.location, self.names, above)
 
     def _of_no_other(self) -> Iterable[str]:
         """Lists its files, but for those that are read as parts of a tree of arrays or of a model of Ollama's."""
-        parts = set(self.manifests)
-        if self.is_a_tree or self.of_a_tree_above:
-            parts.update(filter(saves.CHUNK.fullmatch, self.names), self.of_a_tree_above)
-        orbax = folder_format_of(saves.ORBAX_STEP) if saves.ORBAX_STEP in self.names and not self.is_a_tree else None
-        if orbax and not orbax.claim(Neighbours(self.location / saves.ORBAX_STEP), [saves.ORBAX_STEP]):
-            parts.add(saves.ORBAX_STEP)
+        names, parts = self.tree.own_files() if self.tree else self.names, set(self.manifests)
         if self.ancestors and self.name == saves.OLLAMA_BLOBS and any(map(saves.OLLAMA_BLOB.fullmatch, self.names)):
             from tensorcheck.checkpoints.ollama import blobs_in_use
 
             parts |= blobs_in_use(self.ancestors[-1].location)
-        return (name for name in self.names if name not in parts) if parts else self.names
+        return (name for name in names if name not in parts) if parts else names
 
     def _add(self, name: str) -> None:
-        if (self.is_code or self.has_opaque_files) and not _has_a_telling_name(name):
+        if self.is_code and not _has_a_telling_name(name):
             return
-        found = identify(self.location / name)
+        file = self.location / name
+        if self.hub_cache and not _has_a_telling_name(name):
+            if file.real() not in self.hub_cache._linked_blobs and identify(file) is not None:
+                self.unread[name] = Unread("a blob to which no link was found", may_be_weights=False)
+            return
+        found = self.tree.identify(file) if self.tree else identify(file)
         if found is Tier.SAFETENSORS:
             self.safetensors.append(name)
         elif self.is_code:
-            is_a_list_of_paths = name.endswith(".pth") and not format_of((self.location / name).start(SNIFF_BYTES))
+            is_a_list_of_paths = name.endswith(".pth") and not format_of(file.start(SNIFF_BYTES))
             if found is not None and not is_a_list_of_paths:
                 self.unread[name] = Unread("in a folder of code", may_be_weights=False)
+        elif self.tree and self.tree.is_custom_pickle(name, found):
+            self.readable[name] = Tier.EXPORT
+            self.pickled_state.add(name)
         elif isinstance(found, Unread):
             self.unread[name] = found
         elif isinstance(found, Tier):
@@ -121,7 +136,7 @@ class SurveyedFolder:
         if self._is_state(name):
             return Role.STATE
         if self._may_be_data(name) and not self._is_of_plain_arrays:
-            return Role.DATA
+            return Role.STATE if self.tree and self.tree.is_in_a_custom_item else Role.DATA
         return Role.COPY if self._is_covered(self.readable[name]) else Role.WEIGHTS
 
     def _may_be_data(self, name: str) -> bool:
@@ -136,7 +151,7 @@ class SurveyedFolder:
             return saves.is_training_state(self.name)
         if saves.OPTIMIZER_OR_MODEL.fullmatch(name):
             return bool(OPTIMIZER_KEYS.search((self.location / name).start(SNIFF_BYTES)))
-        return not _may_be_weights(name)
+        return name in self.pickled_state or not _may_be_weights(name)
 
     def _is_surely_weights(self, name: str) -> bool:
         return bool(saves.SURELY_WEIGHTS.fullmatch(name)) and not self._is_state(name)
@@ -212,13 +227,17 @@ class SurveyedFolder:
         """Gives the checkpoints that have no file to read, and lists the files that are not read."""
         skipped = {name for name in self.unread if leaves_out((self.location / name).path)}
         missed = [name for name in self._only_unread() if name not in skipped]
-        gaps = []
+        gaps = self.tree.gaps() if self.tree else []
+        for name in lone_first_shards(self.readable, self.names):
+            gaps.append(NotChecked(path=(self.location / name).path, reason=MAY_BE_A_SHARD, blocking=False))
         for name in sorted(self.unread.keys() - missed[:3], key=natural):  # those three are named below
             reason = SKIPPED if name in skipped else f"it is {self.unread[name].kind}, which is not read"
             gaps.append(NotChecked(path=(self.location / name).path, reason=reason, blocking=False))
         if missed:
             described = listed([f"{name} ({self.unread[name].kind})" for name in missed])
-            reason = f"its weights are only in files that are not read: {described}"
+            may_have_none = self.tree and self.tree.is_in_a_custom_item
+            subject = "its handler may keep weights" if may_have_none else "its weights are only"
+            reason = f"{subject} in files that are not read: {described}"
             gap = NotChecked(path=self.location.path, reason=reason, blocking=True)
             return [FileGroup(self.location, not_checked=(gap,))], gaps
         return [*self._absent_components(), *self._broken_documents(), *self._without_weights()], gaps
@@ -228,6 +247,9 @@ class SurveyedFolder:
         parent = self.ancestors[-1] if self.ancestors else None
         if parent and parent.name.startswith(saves.HUB_MODEL) and not parent._holds_any:
             return list(self.unread)
+        of_an_item = [name for name, file in self.unread.items() if self.tree and self.tree.may_hold_weights(file)]
+        if of_an_item:
+            return of_an_item
         if self.foreign and not self._is_covered(Tier.UNREAD):
             return self.foreign
         finished = {name: name.rpartition(".")[0] for name in self.foreign if saves.UNFINISHED.fullmatch(name)}
@@ -283,4 +305,5 @@ def _may_be_weights(name: str) -> bool:
 
 def _has_a_telling_name(name: str) -> bool:
     patterns = saves.OTHER_FORMAT, saves.UNFINISHED
-    return is_checkpoint_name(name) or is_index_name(name) or any(pattern.fullmatch(name) for pattern in patterns)
+    is_known = is_checkpoint_name(name) or is_index_name(name) or name in saves.TREE_MARKERS
+    return is_known or any(pattern.fullmatch(name) for pattern in patterns)

@@ -1,17 +1,23 @@
 """OCDBT, the tree of keys in which Orbax keeps Zarr's values. tensorstore parses its nodes, and checks their CRCs."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
 from tensorcheck import libraries
 from tensorcheck.errors import OtherFormatError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import damage, leads_out
-from tensorcheck.formats.keyed import Files, FlawedError, check_size
-from tensorcheck.formats.parts import FilePart
+from tensorcheck.formats.base import OpenFile, Skipped, damage, leads_out
+from tensorcheck.formats.keyed import Files, FlawedError, check_size, format_of_a_stray
+from tensorcheck.formats.parts import FilePart, for_each
+from tensorcheck.formats.registry import SNIFF_BYTES
 from tensorcheck.records import Flaw
 
 MANIFEST = "manifest.ocdbt"
+# The ways to its other files: those of values and nodes, and the manifest of each process that wrote a part of it.
+PART = re.compile(r"(.*/)?([0-9a-f]{32}|ocdbt\.[^/]+/manifest\.ocdbt)", re.DOTALL)
+SIGNATURE = b"\x0c\xdb"  # of manifests and nodes
 
 
 class Tree:
@@ -59,6 +65,27 @@ class Tree:
                 Flaw("truncated", f"{name} ends after {file.size:,} bytes, and should have {end:,} or more")
             )
         return file.part(int(offset), int(size))
+
+
+def unused_files(files: Files, entry: OpenFile, item_marker: str) -> Iterator[Skipped]:
+    """Accounts for the files that are named as its parts, and that no key leads to. A search passes over them all.
+
+    A sound save has some, which are the nodes of each process's own tree.
+    """
+    markers = (key for key in files.keys if key.endswith((f"/{MANIFEST}", f"/{item_marker}")))
+    other_items = tuple(key[: key.rindex("/") + 1] for key in markers if not PART.fullmatch(key))
+    parts = filter(PART.fullmatch, files.keys - files.opened.keys())
+    unused = sorted(key for key in parts if not key.startswith(other_items))
+
+    def start_of(key: str) -> bytes:
+        with files.folder.open(key) as file:
+            return bytes(file.read(0, SNIFF_BYTES))
+
+    for key, start in zip(unused, for_each(entry, start_of, unused), strict=True):
+        if found := format_of_a_stray(start):
+            yield Skipped(f"{key}: it is {found.name}, and no part of this save", has_numbers=True)
+        elif not start.startswith(SIGNATURE):
+            yield Skipped(f"{key}: no array of this save reads it")
 
 
 def _dump(name: str, part: FilePart, file: str | None) -> Any:

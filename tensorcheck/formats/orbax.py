@@ -4,64 +4,37 @@ import os
 from base64 import urlsafe_b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import TypeVar
 
-from msgspec import convert
-
-from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits, ocdbt, optax, zarr
 from tensorcheck.formats import orbax_documents as documents
-from tensorcheck.formats.base import Claim, Format, Header, Neighbourhood, OpenFile, Skipped, damage, leads_out
-from tensorcheck.formats.keyed import MALFORMED, Files, FlawedError, Store, document, document_in
-from tensorcheck.formats.orbax_items import OF_A_STEP, OF_AN_ITEM, flaws_of_an_item, lacking
+from tensorcheck.formats.base import Claim, Format, Header, Neighbourhood, OpenFile, Skipped, damage
+from tensorcheck.formats.keyed import MALFORMED, Files, FlawedError, Store, document
+from tensorcheck.formats.orbax_items import OF_AN_ITEM, UNCOMMITTED, StepCheck, lacking
 from tensorcheck.formats.parts import FilePart
-from tensorcheck.records import Cause, Flaw
+from tensorcheck.records import Flaw
 from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.words import listed
 
 SHARDING, STRINGS, OF_A_PROCESS = "_sharding", "_strings.json", "array_metadatas/process_"
 AGGREGATE = "checkpoint"  # the msgpack file in which older saves keep their tree
 TEMPORARY = ".orbax-checkpoint-tmp"  # in a folder's name until it is committed
-ADVICE = "The save was interrupted, or is still being written. Resume from an earlier one."
-UNCOMMITTED = Flaw("truncated", "The save was never committed", advice=ADVICE, cause=Cause.CUT_SHORT)
 MAY_BE_MEANT = "Copy the whole folder again, unless it was saved without shardings on purpose."
 
-Parsed = TypeVar("Parsed")
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 def claim(folder: Neighbourhood, names: Sequence[str]) -> Claim | None:
-    """Claims an item. The folder of a step has no tensors of its own, so it is claimed only if it has flaws."""
-    flaws = list(_flaws_of_a_step(folder))
+    """Claims an item. The folder of a step has no tensors of its own, so it is claimed only for flaws and gaps."""
+    step = StepCheck(folder)
+    flaws = step.flaws
     entry = next(filter(folder.has, (OF_AN_ITEM, ocdbt.MANIFEST)), None)
     if TEMPORARY in os.path.basename(folder.path):
         flaws.append(UNCOMMITTED)
     if entry == ocdbt.MANIFEST and UNCOMMITTED not in flaws and _has_lost_its_tree(folder):
         flaws.append(lacking(OF_AN_ITEM))
-    return Claim(FORMAT, entry, flaws=tuple(dict.fromkeys(flaws))) if entry or flaws else None
-
-
-def _flaws_of_a_step(folder: Neighbourhood) -> Iterator[Flaw]:
-    if not folder.has(OF_A_STEP):
-        return
-    try:
-        with folder.open(OF_A_STEP) as file:
-            step = _parsed(OF_A_STEP, FilePart.whole(file), documents.Step)
-    except FlawedError as error:
-        yield error.flaw
-        return
-    except ReadError as error:
-        yield damage(f"{OF_A_STEP} cannot be used: {error}")
-        return
-    if step.commit_timestamp_nsecs is None:
-        yield UNCOMMITTED
-        return
-    if isinstance(step.item_handlers, str):
-        yield from flaws_of_an_item(folder, "", step.item_handlers)
-        return
-    for item, handler in (step.item_handlers or {}).items():
-        if not leads_out(item):
-            yield from flaws_of_an_item(folder, item, str(handler))
+    if not (entry or flaws or step.gaps):
+        return None
+    return Claim(FORMAT, entry, flaws=tuple(dict.fromkeys(flaws)), gaps=tuple(step.gaps))
 
 
 def _has_lost_its_tree(folder: Neighbourhood) -> bool:
@@ -72,7 +45,7 @@ def _has_lost_its_tree(folder: Neighbourhood) -> bool:
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     header, files = Header(), Files(folder)
     try:
-        item = _parsed(OF_AN_ITEM, FilePart.whole(file), documents.Item) if OF_AN_ITEM in files.keys else None
+        item = documents.parsed(OF_AN_ITEM, FilePart.whole(file), documents.Item) if OF_AN_ITEM in files.keys else None
         store = ocdbt.Tree(files) if _uses_ocdbt(item, files) else files
         arrays = zarr.add_arrays(header, store, file)
     except FlawedError as error:
@@ -83,15 +56,9 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         _compare_with_the_tree(header, item, files, store, arrays)
     if not arrays and (not item or item.is_empty()):
         header.flaws.append(zarr.NO_ARRAYS)
+    header.skipped += ocdbt.unused_files(files, file, OF_AN_ITEM)
     header.companions = files.versions_but(file)
     return header
-
-
-def _parsed(name: str, part: FilePart, form: type[Parsed]) -> Parsed:
-    try:
-        return convert(document_in(name, part), form)
-    except MALFORMED as error:
-        raise FlawedError(damage(f"{name} is not as Orbax writes it: {error!s:.200}")) from None
 
 
 def _uses_ocdbt(item: documents.Item | None, files: Files) -> bool:
@@ -119,7 +86,7 @@ def _compare_with_the_tree(header: Header, item: documents.Item, files: Files, s
         header.flaws += _lost([name for name in _of_type(types, documents.STRING) if _top(name) not in strings])
         header.flaws += _flaws_of_shardings(files, types, shapes)
         for key in sorted(key for key in files.keys if key.startswith(OF_A_PROCESS)):
-            odd_keys |= _parsed(key, files.value(key), documents.Process).odd_keys()
+            odd_keys |= documents.parsed(key, files.value(key), documents.Process).odd_keys()
     except FlawedError as error:
         header.flaws.append(error.flaw)
         return

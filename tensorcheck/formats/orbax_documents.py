@@ -3,11 +3,14 @@
 import math
 import re
 from itertools import zip_longest
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct, convert
 
+from tensorcheck.formats.base import damage
 from tensorcheck.formats.documents import parse_json
+from tensorcheck.formats.keyed import MALFORMED, FlawedError, document_in
+from tensorcheck.formats.parts import FilePart
 
 JAX_ARRAY, SCALAR, STRING = "jax.Array", "scalar", "string"
 ARRAYS = JAX_ARRAY, "np.ndarray", SCALAR
@@ -17,6 +20,14 @@ IN_A_SEQUENCE = 1
 GENERATOR = re.compile(r"(pallas_)?(threefry|philox)[24]x32|(unsafe_)?rbg|pallas_tpu")  # JAX's, of random numbers
 
 AxisName = str | int
+Parsed = TypeVar("Parsed")
+
+
+def parsed(name: str, part: FilePart, form: type[Parsed]) -> Parsed:
+    try:
+        return convert(document_in(name, part), form)
+    except MALFORMED as error:
+        raise FlawedError(damage(f"{name} is not as Orbax writes it: {error!s:.200}")) from None
 
 
 class Step(Struct):

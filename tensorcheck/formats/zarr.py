@@ -175,13 +175,10 @@ def _add_chunks(grid: Grid, layout: Layout, store: Store, way: str, file: OpenFi
     """Adds those that are there."""
     if not grid.count:
         return
-    decoder = _decoder(layout, grid.chunk_bytes)
-    steps = layout.shards.shape if layout.shards else layout.chunk_shape  # of what one key holds
-    counts = [-(-length // step) for length, step in zip(grid.shape, steps, strict=True)]
+    decoder, steps = _decoder(layout, grid.chunk_bytes), layout.keys.steps
 
     def chunks_at(index: tuple[int, ...]) -> list[_Chunk] | Flaw:
-        own_key = layout.separator.join(filter(None, (layout.prefix, *map(str, index)))) or "0"
-        key = f"{way}/{own_key}".lstrip("/")
+        key = f"{way}/{layout.keys.key_at(index)}".lstrip("/")
         if key not in store.keys:
             return []
         try:
@@ -192,7 +189,7 @@ def _add_chunks(grid: Grid, layout: Layout, store: Store, way: str, file: OpenFi
         except FlawedError as error:
             return error.flaw
 
-    for found in for_each(file, chunks_at, product(*map(range, counts))):
+    for found in for_each(file, chunks_at, product(*map(range, layout.keys.counts))):
         if isinstance(found, Flaw):
             grid.spoil(found)
             continue

@@ -1,6 +1,8 @@
 """The description of a Zarr array, in either version, parsed as strictly as tensorstore and zarr-python parse it."""
 
 import re
+from collections.abc import Callable
+from operator import lt
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, convert
@@ -12,6 +14,7 @@ NOT_NUMBERS = "string", "bytes", "fixed_length_utf32", "null_terminated_bytes", 
 KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 SPELLED_FLOAT = re.compile(r"NaN|-?Infinity|0x[0-9a-fA-F]+")
 SHARDING = "sharding_indexed"
+NUMBER = "(0|[1-9][0-9]{0,18})"  # as a key spells it
 
 Separator = Literal[".", "/"]
 
@@ -28,14 +31,35 @@ class Shards(NamedTuple):
     has_index_crc: bool
 
 
+class ChunkKeys(NamedTuple):
+    """The keys of an array's chunks, or of its shards if it has those."""
+
+    shape: tuple[int, ...]  # of the array
+    steps: tuple[int, ...]  # the shape of what one key holds
+    prefix: str
+    separator: str
+
+    @property
+    def counts(self) -> list[int]:
+        return [-(-length // max(step, 1)) for length, step in zip(self.shape, self.steps, strict=True)]
+
+    def key_at(self, index: tuple[int | str, ...]) -> str:
+        return self.separator.join(filter(None, (self.prefix, *map(str, index)))) or "0"
+
+    def matcher(self) -> Callable[[str], bool]:
+        """Gives a test of whether a key is one of them."""
+        counts = self.counts
+        match = re.compile(re.escape(self.key_at(("N",) * len(counts))).replace("N", NUMBER)).fullmatch
+        return lambda key: (found := match(key)) is not None and all(map(lt, map(int, found.groups()), counts))
+
+
 class Layout(NamedTuple):
     """How an array is stored."""
 
     dtype: str
     shape: tuple[int, ...]
     chunk_shape: tuple[int, ...]
-    prefix: str  # of a chunk's key
-    separator: str
+    keys: ChunkKeys
     is_row_major: bool  # and little-endian, once the codecs have been undone
     codecs: tuple[str, ...]  # that were applied to a chunk's bytes, in their order
     of_a_chunk: dict[str, Any]  # describes, for tensorstore, an array that is one such chunk
@@ -127,12 +151,15 @@ def of_version_2(stated: dict[str, Any]) -> Layout:
         dtype,
         sizes(array.shape),
         sizes(array.chunks),
-        prefix="",
-        separator=array.dimension_separator,
+        keys=_keys_of_version_2(array),
         is_row_major=array.order == "C" and not array.dtype.startswith(">"),
         codecs=(str(compressor["id"]),) if compressor else (),
         of_a_chunk=of_a_chunk,
     )
+
+
+def _keys_of_version_2(array: _Version2) -> ChunkKeys:
+    return ChunkKeys(sizes(array.shape), sizes(array.chunks), "", array.dimension_separator)
 
 
 def _dtype_name(code: str) -> str:
@@ -161,12 +188,8 @@ def of_version_3(stated: dict[str, Any]) -> Layout | None:
     if not isinstance(array.data_type, str):
         raise OtherFormatError(f"its values are {dtype:.100}, which is not read")
     _check_fill(array.fill_value)
-    if array.chunk_grid.name != "regular" or array.storage_transformers:
-        raise OtherFormatError("its chunks are not laid out on a regular grid")
-    prefix, usual_separator = {"default": ("c", "/"), "v2": ("", ".")}[array.chunk_key_encoding.name]
-    separator = convert(array.chunk_key_encoding.configuration, _KeyEncoding).separator or usual_separator
-    chunk_shape = sizes(convert(array.chunk_grid.configuration, _RegularGrid).chunk_shape)
-    chain, shards = array.codecs, None
+    keys = _keys_of_version_3(array)
+    chunk_shape, chain, shards = keys.steps, array.codecs, None
     if [codec["name"] for codec in chain] == [SHARDING]:
         sharding = convert(convert(chain[0], _Extension).configuration, _ShardingCodec)
         shards = _shards(chunk_shape, sharding)
@@ -175,7 +198,23 @@ def of_version_3(stated: dict[str, Any]) -> Layout | None:
     of_a_chunk = {key: stated[key] for key in ("zarr_format", "node_type", "data_type", "fill_value")}
     of_a_chunk |= {"shape": chunk_shape, "codecs": chain, "chunk_key_encoding": {"name": "v2"}}
     of_a_chunk["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": chunk_shape}}
-    return Layout(dtype, sizes(array.shape), chunk_shape, prefix, separator, is_row_major, codecs, of_a_chunk, shards)
+    return Layout(dtype, keys.shape, chunk_shape, keys, is_row_major, codecs, of_a_chunk, shards)
+
+
+def _keys_of_version_3(array: _Version3) -> ChunkKeys:
+    if array.chunk_grid.name != "regular" or array.storage_transformers:
+        raise OtherFormatError("its chunks are not laid out on a regular grid")
+    prefix, usual_separator = {"default": ("c", "/"), "v2": ("", ".")}[array.chunk_key_encoding.name]
+    separator = convert(array.chunk_key_encoding.configuration, _KeyEncoding).separator or usual_separator
+    steps = sizes(convert(array.chunk_grid.configuration, _RegularGrid).chunk_shape)
+    return ChunkKeys(sizes(array.shape), steps, prefix, separator)
+
+
+def chunk_keys(stated: dict[str, Any]) -> ChunkKeys | None:
+    """Gives those of an array of either version, whatever its values and codecs are, and None for a group."""
+    if "node_type" not in stated:
+        return _keys_of_version_2(convert(stated, _Version2))
+    return None if stated["node_type"] == "group" else _keys_of_version_3(convert(stated, _Version3))
 
 
 def _shards(shape: tuple[int, ...], sharding: _ShardingCodec) -> Shards:

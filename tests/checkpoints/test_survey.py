@@ -147,3 +147,22 @@ def test_an_index_that_is_only_inexact_gives_notes(tmp_path):
     index["metadata"]["total_size"] = 81
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     assert "81 bytes, and the tensors take 80" in tensorcheck.scan(tmp_path).findings[1].problem
+
+
+@pytest.mark.parametrize(("blobs", "is_shared"), [("models--a/blobs", False), ("blobs/ab", True)])
+def test_a_blob_of_the_hub_without_a_link_is_listed(tmp_path, blobs, is_shared):
+    for name in "linked", "orphan":
+        save(tmp_path / blobs / "new.safetensors", W).rename(tmp_path / blobs / name)
+    if is_shared:
+        (tmp_path / "blobs/.huggingface-shared-blobs").touch()
+    (snapshot := tmp_path / "models--a/snapshots/1").mkdir(parents=True)
+    (snapshot / "model.safetensors").symlink_to(tmp_path / blobs / "linked")
+    report = tensorcheck.scan(tmp_path)
+    assert (report.verdict, [gap.path for gap in report.not_checked]) == ("pass", [str(tmp_path / blobs / "orphan")])
+
+
+def test_a_tree_of_arrays_in_a_folder_of_code_is_listed(tmp_path):
+    save(tmp_path / "model.safetensors", W)
+    (store := tmp_path / "site-packages/a.zarr").mkdir(parents=True)
+    (store / ".zgroup").write_text("{}")
+    assert [gap.path for gap in tensorcheck.scan(tmp_path).not_checked] == [str(store / ".zgroup")]

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import pickle
 import random
 import shutil
 import zipfile
@@ -17,8 +18,10 @@ import torch
 
 import tensorcheck
 from tensorcheck import libraries
+from tensorcheck.checkpoints.find import find_weights
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
+from tensorcheck.storage.location import Location
 from tests.archives import files_in, flip, write_archive
 from tests.files import alarms, assert_refused, gaps, planted, run, run_without, save, weights
 from tests.oracle import assert_statistics
@@ -238,8 +241,11 @@ def test_values_that_spell_the_signature_of_hdf5_do_not_change_a_format(real, na
     assert tensors_of(tensorcheck.scan(real / "unnamed")).keys() == expected
 
 
-def write_layer(path, layer):
+def write_layer(path, layer, is_first=False):
+    """Keras begins a save with the group of the model's own variables."""
     with h5py.File(path, "w") as file:
+        if is_first:
+            file.create_group("vars")
         file[f"layers/{layer}/vars/0"] = X
 
 
@@ -249,7 +255,7 @@ def keras_shards(request, tmp_path):
     (folder := tmp_path / "m").mkdir()
     shards = [folder / f"{request.param}_{number:05}.weights.h5" for number in range(3)]
     for layer, shard in zip("abc", shards, strict=True):
-        write_layer(shard, layer)
+        write_layer(shard, layer, is_first=layer == "a")
     homes = {"/layers/a/vars": shards[0].name, "/layers/b/vars": [shards[1].name], "/layers/c/vars": [shards[2].name]}
     (index := folder / f"{request.param}.weights.json").write_text(json.dumps({"weight_map": homes}))
     return index, *shards
@@ -262,7 +268,7 @@ def test_the_shards_of_keras_are_one_checkpoint(keras_shards):
     assert len(tensors_of(tensorcheck.scan(keras_shards[2]))) == 1
 
 
-@pytest.mark.parametrize("lost", [[1], [2], [3], [1, 2, 3], [0], [0, 2]])
+@pytest.mark.parametrize("lost", [[1], [2], [3], [1, 2, 3], [0], [0, 2], [0, 1, 2], [0, 1, 3]])
 def test_a_lost_file_of_the_shards_of_keras(keras_shards, tmp_path, lost):
     save(tmp_path / "other/model.safetensors", {"fc.weight": X})
     for number in lost:
@@ -289,10 +295,59 @@ def test_timeline_names_the_index_of_keras(tmp_path):
 
 def test_numbered_saves_of_keras_are_no_shards(tmp_path):
     for epoch in 0, 5, 10:
-        write_layer(tmp_path / f"net_{epoch:05}.weights.h5", "a")
+        write_layer(tmp_path / f"net_{epoch:05}.weights.h5", "a", is_first=True)
     (tmp_path / "class.weights.json").write_text("[0.3, 0.7]")
     report = tensorcheck.scan(tmp_path)
     assert (report.passed, len(report.checkpoints)) == (True, 3)
+
+
+@pytest.mark.parametrize("names", [["vars/0", "vars/1"], ["dense/dense/kernel:0"]])
+def test_a_lone_numbered_save_of_keras_is_no_shard(tmp_path, names):
+    with h5py.File(tmp_path / "epoch_00001.weights.h5", "w") as file:
+        file.update({name: X + number for number, name in enumerate(names)})
+    write_layer(tmp_path / "net_00001.weights.h5", "a", is_first=True)
+    report = tensorcheck.scan(tmp_path)
+    assert (report.passed, report.not_checked) == (True, ())
+
+
+def test_a_lone_shard_that_goes_on_with_the_variables_of_the_model_itself(tmp_path):
+    with h5py.File(path := tmp_path / "m_00001.weights.h5", "w") as file:
+        file["vars/1"] = X
+    assert alarms(tmp_path) == ["error missing-index"]
+    named = tensorcheck.scan(path)
+    assert (named.passed, [gap.reason for gap in named.not_checked]) == (True, ["the other shards"])
+
+
+def test_a_lone_first_shard_of_keras_is_listed(keras_shards):
+    for number in 0, 2, 3:
+        keras_shards[number].unlink()
+    (gap,) = tensorcheck.scan(keras_shards[0].parent).not_checked
+    assert (gap.path, "first shard" in gap.reason, gap.blocking) == (str(keras_shards[1]), True, False)
+
+
+def test_shards_of_keras_that_have_changed_places(keras_shards):
+    index, _, second, third = keras_shards
+    data = second.read_bytes()
+    third.replace(second)
+    third.write_bytes(data)
+    assert alarms(index.parent) == ["error index-mismatch"]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda index: index.update(metadata={"total_size": 3.0 * X.nbytes}), []),
+        (lambda index: index.update(metadata={"total_size": 4.0 * X.nbytes}), ["error index-mismatch"]),
+        (lambda index: index["weight_map"].pop("/layers/a/vars"), ["error index-mismatch"]),
+        (lambda index: index["weight_map"].update({"/layers/d/vars": []}), ["error index-mismatch"]),
+    ],
+    ids=["whole", "interrupted", "unlisted", "lost"],
+)
+def test_the_index_of_keras_must_agree_with_its_shards(keras_shards, change, expected):
+    stated = json.loads(keras_shards[0].read_text())
+    change(stated)
+    keras_shards[0].write_text(json.dumps(stated))
+    assert alarms(keras_shards[0].parent) == expected
 
 
 def test_a_library_that_dies_leaves_one_file_unchecked(real, monkeypatch):
@@ -416,6 +471,50 @@ def test_a_chunk_that_is_a_link_out_of_the_folder_is_refused(tmp_path):
     chunk = largest_in(write_zarr(tmp_path / "kernel", X, **LAYOUTS["rows"]))
     os.symlink(chunk.rename(tmp_path / "elsewhere"), chunk)
     assert_refused(run("scan", tmp_path / "kernel"), "leads out")
+
+
+def put_weights(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save(path.with_name("new.safetensors"), {"fc.weight": BAD}).rename(path)
+
+
+@pytest.mark.parametrize("store", ["v2.zarr", "v3.zarr", "files", "run/100/default"])
+@pytest.mark.parametrize("way", ["0.0", "7", "c", "dense/kernel/9.9", "dense/kernel/00.0", "dense/kernel/c/9/9"])
+def test_weights_that_are_named_as_a_chunk_which_no_array_has(real, store, way):
+    put_weights(real / store / way)
+    assert alarms(real / store) == ["error nan"]
+
+
+def test_weights_beside_an_array_of_text(real):
+    edit(real / "v2.zarr/dense/kernel/.zarray", "<f4", "<U1")
+    put_weights(real / "v2.zarr/dense/kernel/9.9")
+    report = tensorcheck.scan(real / "v2.zarr")
+    assert ([finding.rule for finding in report.findings], len(report.not_checked)) == (["nan"], 1)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_search_opens_no_chunk_of_an_array(tmp_path, monkeypatch, layout):
+    write_zarr(tmp_path / "kernel", X, **LAYOUTS[layout])
+    opened, really_open = set(), Location.open
+    monkeypatch.setattr(Location, "open", lambda file: opened.add(file.name) or really_open(file))
+    groups, unread = find_weights([str(tmp_path)])
+    assert (len(groups), unread, opened - {"zarr.json", ".zarray"}) == (1, [], set())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_chunks_that_a_resize_leaves_are_listed(tmp_path, layout):
+    path = write_zarr(tmp_path / "kernel", X, **LAYOUTS[layout])
+    array = tensorstore.open({"driver": LAYOUTS[layout].get("driver", "zarr3"), "kvstore": f"file://{path}/"}).result()
+    array.resize(exclusive_max=[64, 90], resize_metadata_only=True).result()
+    report = tensorcheck.scan(tmp_path)
+    assert (report.verdict, report.findings, len(report.not_checked)) == ("pass", (), 1 if layout == "rows" else 3)
+
+
+@pytest.mark.parametrize("start", [b"\x08\x07\x12", b"\x80\x02}", b"\x09\0\0\0\0\0\0\0{\0"])
+def test_a_stale_chunk_whose_values_spell_a_short_signature(real, start):
+    (real / "v2.zarr/dense/kernel/9.9").write_bytes(start + X.tobytes())
+    report = tensorcheck.scan(real / "v2.zarr")
+    assert (report.verdict, len(report.not_checked)) == ("pass", 1)
 
 
 def test_an_array_of_too_many_chunks_is_refused(tmp_path):
@@ -552,10 +651,12 @@ def test_only_an_optimizer_that_has_taken_no_step_may_inflate_so_far(tmp_path, m
         assert "bytes of values" in gaps(tensorcheck.scan(tmp_path))[0]
 
 
+PROTO = 'name: "a{"\nlayer {\n  units: 1234\n}\nstep: 100\n'
 OTHER_ITEMS = {
     "data": "orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler",
     "rng": "orbax.checkpoint._src.handlers.random_key_checkpoint_handler.JaxRandomKeyCheckpointHandler",
     "reader": "my_project.ReaderHandler",
+    "proto": "orbax.checkpoint._src.handlers.proto_checkpoint_handler.ProtoCheckpointHandler",
 }
 
 
@@ -568,6 +669,7 @@ def step(real):
         "data/metadata": "[1, 2]",
         "rng/jax_random_key_metadata/metadata": '{"typed": true}',
         "reader/state": "at 7",
+        "proto/proto.pbtxt": PROTO,
     }
     for way, text in texts.items():
         (step / way).parent.mkdir()
@@ -604,6 +706,79 @@ def test_an_item_of_json_under_a_name_of_the_users(step):
 def test_a_custom_handler_may_have_written_nothing(step):
     (step / "reader/state").unlink()
     assert alarms(step) == ["warning missing-shard"]
+
+
+def test_items_that_only_the_users_code_can_restore_are_listed(step):
+    report = tensorcheck.scan(step)
+    assert (report.verdict, [gap.path for gap in report.not_checked]) == (
+        "pass",
+        [str(step / "reader"), str(step / "proto")],
+    )
+
+
+def test_a_proto_that_is_cut(step):
+    after_a_field = PROTO.index("layer"), PROTO.index("step")
+    for size in range(len(PROTO)):
+        (step / "proto/proto.pbtxt").write_text(PROTO[:size])
+        assert alarms(step) == ([] if size in after_a_field else ["error truncated" if size else "warning truncated"])
+    (step / "proto/proto.pbtxt").write_text("\0" * 9 + PROTO[9:])
+    assert alarms(step) == ["error bad-header"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "verdict"),
+    [
+        ("state", X.tobytes(), "incomplete"),
+        ("more/state.bin", X.tobytes(), "incomplete"),
+        ("state", pickle.dumps({"w": BAD}), "fail"),
+        ("state.pkl", pickle.dumps({"position": 7})[:-3], "fail"),
+        ("state.pkl", pickle.dumps({"position": 7}), "pass"),
+    ],
+    ids=["raw", "below", "nan", "cut", "sound"],
+)
+def test_the_files_of_a_custom_handler_are_read_or_block(step, name, data, verdict):
+    (step / "reader/more").mkdir()
+    (step / "reader" / name).write_bytes(data)
+    assert tensorcheck.scan(step).verdict == verdict
+
+
+@pytest.mark.parametrize("way", ["data/metadata", "proto/proto.pbtxt", "_CHECKPOINT_METADATA"])
+def test_a_document_of_a_step_that_is_past_the_limit_is_not_checked(step, monkeypatch, way):
+    (step / way).write_text((step / way).read_text() + " " * 10_000)
+    monkeypatch.setattr(limits, "MAX_INDEX_BYTES", 10_000)
+    report = tensorcheck.scan(step)
+    assert (report.verdict, report.findings) == ("incomplete", ())
+
+
+@pytest.mark.parametrize(("action", "way"), [("open", "data/metadata"), ("listing", "data"), ("listing", "reader")])
+def test_an_item_that_cannot_be_read_is_not_taken_for_lost(step, monkeypatch, action, way):
+    really = getattr(Location, action)
+
+    def refusing(location):
+        if location.path == str(step / way):
+            raise ReadError("permission denied")
+        return really(location)
+
+    monkeypatch.setattr(Location, action, refusing)
+    report = tensorcheck.scan(step)
+    assert (report.verdict, report.findings) == ("incomplete", ())
+
+
+@pytest.mark.parametrize("way", ["d/" + "a" * 32, "ocdbt.process_0/d/" + "a" * 32, "ocdbt.process_7/manifest.ocdbt"])
+def test_a_file_that_is_named_as_a_part_of_ocdbt_and_is_none(real, way):
+    put_weights(path := real / "run/100/default" / way)
+    (reason,) = gaps(tensorcheck.scan(real / "run/100"))
+    assert way in reason
+    path.write_bytes(X.tobytes())
+    report = tensorcheck.scan(real / "run/100")
+    assert (report.verdict, [way in gap.reason for gap in report.not_checked]) == ("pass", [True])
+
+
+def test_another_database_in_the_folder_of_an_item_is_read(real):
+    store = {"driver": "ocdbt", "base": f"file://{real}/run/100/default/ema/", "path": "kernel/"}
+    spec = {"driver": "zarr3", "kvstore": store}
+    tensorstore.open(spec, create=True, dtype=BAD.dtype, shape=BAD.shape).result().write(BAD).result()
+    assert alarms(real / "run/100") == ["error nan"]
 
 
 def test_a_save_that_was_not_committed(real):

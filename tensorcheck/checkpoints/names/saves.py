@@ -64,11 +64,12 @@ COMPONENT_CONFIGS = {  # by a word of a component's class; any one of these will
     "Guidance": ("guider_config.json",),
     "Onnx": ("model.onnx", CONFIG),
 }
+HUB_BLOBS, HUB_SHARED_BLOBS = "blobs", ".huggingface-shared-blobs"  # a folder, and a mark in one
 HUB_MODEL = "models--"  # begins the name of a model's folder in the Hugging Face cache
 ORBAX_STEP, ORBAX_ITEM, OCDBT = "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"
 ZARR_MARKERS = {"zarr.json", ".zarray", ".zgroup"}
-TREE_MARKERS = {*ZARR_MARKERS, ORBAX_ITEM, OCDBT}  # claim the chunks here and below
-CHUNK = _pattern(r"c|(c\.)?\d+(\.\d+)*|[0-9a-f]{32}")
+TREE_MARKERS = {*ZARR_MARKERS, ORBAX_ITEM, OCDBT}
+CHUNK = _pattern(r"c|(c\.)?\d+(\.\d+)*")
 OLLAMA_MANIFESTS, OLLAMA_BLOBS = "manifests", "blobs"
 OLLAMA_MODEL = _pattern(r".*/manifests(/[^/]+){3}(/\.?)?")  # the path of a folder of tags
 OLLAMA_BLOB = _pattern(r"sha256-([0-9a-f]{64})")
