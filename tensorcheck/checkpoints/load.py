@@ -131,6 +131,10 @@ def _gaps(file: CheckpointFile, group: FileGroup, flaws: Sequence[Flaw]) -> Iter
     for reason, has_numbers in file.header.skipped:
         is_missed = group.role is not Role.DATA and (has_numbers or _lacks_its_tensors(file, group, flaws))
         yield NotChecked(path=file.path, reason=reason, blocking=is_missed)
+    if file.header.strays:
+        from tensorcheck.checkpoints.trees import gap_for_a_stray
+
+        yield from (gap_for_a_stray(file.location.parent / way, start) for way, start in file.header.strays.items())
 
 
 def _lacks_its_tensors(file: CheckpointFile, group: FileGroup, flaws: Sequence[Flaw]) -> bool:

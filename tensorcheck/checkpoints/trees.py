@@ -1,5 +1,6 @@
 """What Zarr's stores and Orbax's saves say of the files in their folders and below, as a search meets those."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
@@ -7,7 +8,8 @@ from tensorcheck.checkpoints.identify import OTHER_PICKLE, Tier, Unread, identif
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import ocdbt, registry, zarr
-from tensorcheck.formats.keyed import MALFORMED, FlawedError, document_in, format_of_a_stray
+from tensorcheck.formats.base import Format
+from tensorcheck.formats.keyed import MALFORMED, FlawedError, document_in
 from tensorcheck.formats.orbax_items import StepCheck
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.zarr_layout import chunk_keys
@@ -15,6 +17,7 @@ from tensorcheck.records import NotChecked
 from tensorcheck.storage.location import Location, Neighbours
 
 DESCRIPTIONS = {zarr.NODE, zarr.ARRAY}
+FIRST_KEY = re.compile(rb'.{8}\s*\{\s*"[^\0]{8}', re.DOTALL)  # of a safetensors header
 STALE_CHUNK = Unread("a chunk that its array does not have", may_be_weights=False)
 
 KeyTest = Callable[[str], object]
@@ -64,7 +67,7 @@ class TreeFolder:
     def identify(self, file: Location) -> Tier | Unread | None:
         """Says what one of its own files is."""
         if saves.CHUNK.fullmatch(file.name) and any(node() for node, _ in self.nodes):
-            return identify(file) if format_of_a_stray(file.start(registry.SNIFF_BYTES)) else STALE_CHUNK
+            return identify(file) if _format_of_a_stray(file.start(registry.SNIFF_BYTES)) else STALE_CHUNK
         return identify(file)
 
     def is_custom_pickle(self, name: str, found: Tier | Unread | None) -> bool:
@@ -82,6 +85,21 @@ class TreeFolder:
         doubts = self.step.doubts if self.step else {}
         paths = {way: (self.location / way if way else self.location).path for way in doubts}
         return [NotChecked(path=paths[way], reason=reason, blocking=False) for way, reason in doubts.items()]
+
+
+def gap_for_a_stray(file: Location, start: bytes) -> NotChecked:
+    """Lists a file that a search has left to an Orbax item, and that none of its arrays reads."""
+    found = _format_of_a_stray(start)
+    reason = f"it is {found.name} among the files of an Orbax item" if found else "no array of its Orbax item reads it"
+    return NotChecked(path=file.path, reason=reason, blocking=found is not None)
+
+
+def _format_of_a_stray(start: bytes) -> Format | None:
+    """Gives the format of a file that may be a stale chunk, unless values may well spell its signature by chance."""
+    found = registry.format_of(start)
+    if found is registry.SAFETENSORS:
+        return found if FIRST_KEY.match(start) else None
+    return None if found in (registry.ONNX, registry.PADDLE, registry.PICKLE) else found
 
 
 def _key_test(description: Location) -> KeyTest | None:

@@ -1,6 +1,5 @@
 """Values by their keys, in which Zarr keeps its arrays. In a folder, each is the file of that name."""
 
-import re
 from collections.abc import Collection
 from itertools import islice
 from typing import Any, Protocol
@@ -8,8 +7,8 @@ from typing import Any, Protocol
 from msgspec import ValidationError
 
 from tensorcheck.errors import ReadError
-from tensorcheck.formats import limits, registry
-from tensorcheck.formats.base import Format, Neighbourhood, OpenFile, damage
+from tensorcheck.formats import limits
+from tensorcheck.formats.base import Neighbourhood, OpenFile, damage
 from tensorcheck.formats.documents import parse_json
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.records import Flaw
@@ -17,7 +16,6 @@ from tensorcheck.records.tensors import Source
 
 # What comes of walking JSON that has another form.
 MALFORMED = ValidationError, ValueError, LookupError, TypeError, AttributeError
-FIRST_KEY = re.compile(rb'.{8}\s*\{\s*"[^\0]{8}', re.DOTALL)  # of a safetensors header
 
 
 class FlawedError(Exception):
@@ -56,14 +54,6 @@ def document_in(name: str, part: FilePart) -> dict[str, Any]:
         return parse_json(part.read(0, part.size))
     except ValueError as error:
         raise FlawedError(damage(f"{name} {error}")) from None
-
-
-def format_of_a_stray(start: bytes) -> Format | None:
-    """Gives the format of a file that may be a stale chunk, unless values may well spell its signature by chance."""
-    found = registry.format_of(start)
-    if found is registry.SAFETENSORS:
-        return found if FIRST_KEY.match(start) else None
-    return None if found in (registry.ONNX, registry.PADDLE, registry.PICKLE) else found
 
 
 class _ClosedFile:

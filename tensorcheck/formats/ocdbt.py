@@ -1,23 +1,22 @@
 """OCDBT, the tree of keys in which Orbax keeps Zarr's values. tensorstore parses its nodes, and checks their CRCs."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
 from tensorcheck import libraries
 from tensorcheck.errors import OtherFormatError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import OpenFile, Skipped, damage, leads_out
-from tensorcheck.formats.keyed import Files, FlawedError, check_size, format_of_a_stray
+from tensorcheck.formats.base import OpenFile, damage, leads_out
+from tensorcheck.formats.keyed import Files, FlawedError, check_size
 from tensorcheck.formats.parts import FilePart, for_each
-from tensorcheck.formats.registry import SNIFF_BYTES
 from tensorcheck.records import Flaw
 
 MANIFEST = "manifest.ocdbt"
 # The ways to its other files: those of values and nodes, and the manifest of each process that wrote a part of it.
 PART = re.compile(r"(.*/)?([0-9a-f]{32}|ocdbt\.[^/]+/manifest\.ocdbt)", re.DOTALL)
 SIGNATURE = b"\x0c\xdb"  # of manifests and nodes
+START_BYTES = 4096
 
 
 class Tree:
@@ -67,10 +66,10 @@ class Tree:
         return file.part(int(offset), int(size))
 
 
-def unused_files(files: Files, entry: OpenFile, item_marker: str) -> Iterator[Skipped]:
-    """Accounts for the files that are named as its parts, and that no key leads to. A search passes over them all.
+def strays(files: Files, entry: OpenFile, item_marker: str) -> dict[str, bytes]:
+    """Gives the first bytes of the files that are named as its parts, and to which no key leads.
 
-    A sound save has some, which are the nodes of each process's own tree.
+    The nodes of each process's own tree are left out, since every sound save has those.
     """
     markers = (key for key in files.keys if key.endswith((f"/{MANIFEST}", f"/{item_marker}")))
     other_items = tuple(key[: key.rindex("/") + 1] for key in markers if not PART.fullmatch(key))
@@ -79,13 +78,10 @@ def unused_files(files: Files, entry: OpenFile, item_marker: str) -> Iterator[Sk
 
     def start_of(key: str) -> bytes:
         with files.folder.open(key) as file:
-            return bytes(file.read(0, SNIFF_BYTES))
+            return bytes(file.read(0, START_BYTES))
 
-    for key, start in zip(unused, for_each(entry, start_of, unused), strict=True):
-        if found := format_of_a_stray(start):
-            yield Skipped(f"{key}: it is {found.name}, and no part of this save", has_numbers=True)
-        elif not start.startswith(SIGNATURE):
-            yield Skipped(f"{key}: no array of this save reads it")
+    starts = zip(unused, for_each(entry, start_of, unused), strict=True)
+    return {key: start for key, start in starts if not start.startswith(SIGNATURE)}
 
 
 def _dump(name: str, part: FilePart, file: str | None) -> Any:

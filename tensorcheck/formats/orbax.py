@@ -56,7 +56,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         _compare_with_the_tree(header, item, files, store, arrays)
     if not arrays and (not item or item.is_empty()):
         header.flaws.append(zarr.NO_ARRAYS)
-    header.skipped += ocdbt.unused_files(files, file, OF_AN_ITEM)
+    header.strays = ocdbt.strays(files, file, OF_AN_ITEM)
     header.companions = files.versions_but(file)
     return header
 

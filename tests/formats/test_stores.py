@@ -768,10 +768,10 @@ def test_an_item_that_cannot_be_read_is_not_taken_for_lost(step, monkeypatch, ac
 def test_a_file_that_is_named_as_a_part_of_ocdbt_and_is_none(real, way):
     put_weights(path := real / "run/100/default" / way)
     (reason,) = gaps(tensorcheck.scan(real / "run/100"))
-    assert way in reason
+    assert "a safetensors file" in reason
     path.write_bytes(X.tobytes())
     report = tensorcheck.scan(real / "run/100")
-    assert (report.verdict, [way in gap.reason for gap in report.not_checked]) == ("pass", [True])
+    assert (report.verdict, [gap.path for gap in report.not_checked]) == ("pass", [str(path)])
 
 
 def test_another_database_in_the_folder_of_an_item_is_read(real):
