@@ -83,6 +83,8 @@ def _checkpoint(group: FileGroup, opened: Iterable[Opened | ReadError], selectio
     tensors = {tensor.name: tensor for own in held.values() for tensor in own}
     findings += shards_agree(Shards(group.index, held, is_whole))
     findings += _lost_splits(group, files, len(tensors)) if is_whole else ()
+    if group.keras_contents and is_whole:
+        findings += group.keras_contents.findings({file.location.name: file.header for file in files})
     checkpoint = Checkpoint(group.path, group, tuple(files), tensors, tuple(findings), tuple(gaps), is_whole)
     if may_hold_parts(tensors):
         from tensorcheck.checkpoints.quantisation import with_quantised_weights
@@ -134,6 +136,10 @@ def _gaps(file: CheckpointFile, group: FileGroup, flaws: Sequence[Flaw]) -> Iter
     for reason, has_numbers in file.header.skipped:
         is_missed = group.role is not Role.DATA and (has_numbers or _lacks_its_tensors(file, group, flaws))
         yield NotChecked(path=file.path, reason=reason, blocking=is_missed)
+    if file.header.strays:
+        from tensorcheck.checkpoints.trees import gap_for_a_stray
+
+        yield from (gap_for_a_stray(file.location.parent / way, start) for way, start in file.header.strays.items())
 
 
 def _lacks_its_tensors(file: CheckpointFile, group: FileGroup, flaws: Sequence[Flaw]) -> bool:

@@ -37,6 +37,9 @@ class Neighbourhood(Protocol):
     def path(self) -> str:
         """The folder's own path in full, for a format to which its name matters."""
 
+    @property
+    def parent(self) -> "Neighbourhood": ...
+
     def has(self, name: str) -> bool: ...
 
     def all_below(self, subfolder: str = "") -> Iterator[str]:
@@ -74,6 +77,7 @@ class Header:
     flaws: list[Flaw] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     companions: list[Source] = field(default_factory=list)  # other files that hold its tensors' values or names
+    strays: dict[str, bytes] = field(default_factory=dict)  # the first bytes of files that only seem to be companions
     optimised: list[list[Parameter]] = field(default_factory=list)  # each group of an optimizer, in its order
     world_sizes: dict[str, int] = field(default_factory=dict)  # how many ranks there are along each axis
     surplus: int = 0  # bytes at the end of the file that no loader reads
@@ -104,6 +108,7 @@ class Claim(NamedTuple):
     entry: str | None  # None if that file is lost
     label: str = ""  # what it is called in its folder, unless it goes by the folder's name
     flaws: tuple[Flaw, ...] = ()
+    gaps: tuple[str, ...] = ()  # why some of its files could not be read, which makes the job incomplete
 
 
 class FolderFormat(NamedTuple):

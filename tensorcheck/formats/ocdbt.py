@@ -1,17 +1,22 @@
 """OCDBT, the tree of keys in which Orbax keeps Zarr's values. tensorstore parses its nodes, and checks their CRCs."""
 
+import re
 from typing import Any
 from urllib.parse import unquote
 
 from tensorcheck import libraries
 from tensorcheck.errors import OtherFormatError
 from tensorcheck.formats import limits
-from tensorcheck.formats.base import damage, leads_out
-from tensorcheck.formats.keyed import Files, FlawedError
-from tensorcheck.formats.parts import FilePart
+from tensorcheck.formats.base import OpenFile, damage, leads_out
+from tensorcheck.formats.keyed import Files, FlawedError, check_size
+from tensorcheck.formats.parts import FilePart, for_each
 from tensorcheck.records import Flaw
 
 MANIFEST = "manifest.ocdbt"
+# The ways to its other files: those of values and nodes, and the manifest of each process that wrote a part of it.
+PART = re.compile(r"(.*/)?([0-9a-f]{32}|ocdbt\.[^/]+/manifest\.ocdbt)", re.DOTALL)
+SIGNATURE = b"\x0c\xdb"  # of manifests and nodes
+START_BYTES = 4096
 
 
 class Tree:
@@ -61,10 +66,27 @@ class Tree:
         return file.part(int(offset), int(size))
 
 
+def strays(files: Files, entry: OpenFile, item_marker: str) -> dict[str, bytes]:
+    """Gives the first bytes of the files that are named as its parts, and to which no key leads.
+
+    The nodes of each process's own tree are left out, since every sound save has those.
+    """
+    markers = (key for key in files.keys if key.endswith((f"/{MANIFEST}", f"/{item_marker}")))
+    other_items = tuple(key[: key.rindex("/") + 1] for key in markers if not PART.fullmatch(key))
+    parts = filter(PART.fullmatch, files.keys - files.opened.keys())
+    unused = sorted(key for key in parts if not key.startswith(other_items))
+
+    def start_of(key: str) -> bytes:
+        with files.folder.open(key) as file:
+            return bytes(file.read(0, START_BYTES))
+
+    starts = zip(unused, for_each(entry, start_of, unused), strict=True)
+    return {key: start for key, start in starts if not start.startswith(SIGNATURE)}
+
+
 def _dump(name: str, part: FilePart, file: str | None) -> Any:
     """Has tensorstore parse a node that lies in `file`, or else the manifest."""
-    if part.size > limits.MAX_INDEX_BYTES:
-        raise limits.beyond(limits.MAX_INDEX_BYTES, "bytes in an index")
+    check_size(part)
     try:
         return libraries.call("tensorstore", "dump", part.read, part.size, file)
     except libraries.RefusedError as error:

@@ -103,12 +103,10 @@ def _lost_root(folder: Neighbourhood, is_a_group: bool) -> Iterator[Flaw]:
 
     tensorstore writes arrays without any group, so an array in a folder that is only named as a store is no proof.
     """
-    above, name = os.path.split(folder.path)
-    is_named_a_store = above.endswith(SUFFIXES) and not name.endswith(SUFFIXES)
-    has_remains = folder.has(f"../{ATTRIBUTES}") or folder.has(f"../{CONSOLIDATED}")
-    if not (is_named_a_store or has_remains) or folder.has(f"../{GROUP}") or folder.has(f"../{NODE}"):
-        return
-    if not any(folder.has(f"../{name}/{own}") for own in (NODE, ARRAY, GROUP)):  # `..` leads elsewhere, as from a link
+    above = folder.parent
+    is_named_a_store = above.path.endswith(SUFFIXES) and not folder.path.endswith(SUFFIXES)
+    has_remains = above.has(ATTRIBUTES) or above.has(CONSOLIDATED)
+    if not (is_named_a_store or has_remains) or above.has(GROUP) or above.has(NODE):
         return
     if has_remains or is_a_group:
         yield Flaw("missing-shard", NO_ROOT)
@@ -177,13 +175,10 @@ def _add_chunks(grid: Grid, layout: Layout, store: Store, way: str, file: OpenFi
     """Adds those that are there."""
     if not grid.count:
         return
-    decoder = _decoder(layout, grid.chunk_bytes)
-    steps = layout.shards.shape if layout.shards else layout.chunk_shape  # of what one key holds
-    counts = [-(-length // step) for length, step in zip(grid.shape, steps, strict=True)]
+    decoder, steps = _decoder(layout, grid.chunk_bytes), layout.keys.steps
 
     def chunks_at(index: tuple[int, ...]) -> list[_Chunk] | Flaw:
-        own_key = layout.separator.join(filter(None, (layout.prefix, *map(str, index)))) or "0"
-        key = f"{way}/{own_key}".lstrip("/")
+        key = f"{way}/{layout.keys.key_at(index)}".lstrip("/")
         if key not in store.keys:
             return []
         try:
@@ -194,7 +189,7 @@ def _add_chunks(grid: Grid, layout: Layout, store: Store, way: str, file: OpenFi
         except FlawedError as error:
             return error.flaw
 
-    for found in for_each(file, chunks_at, product(*map(range, counts))):
+    for found in for_each(file, chunks_at, product(*map(range, layout.keys.counts))):
         if isinstance(found, Flaw):
             grid.spoil(found)
             continue
