@@ -17,6 +17,7 @@ from tensorcheck.storage.location import Location
 from tensorcheck.words import counted
 
 VARIABLES = "vars"  # the group in which the model, and each layer, has its own variables under their numbers
+MAY_BE_A_SHARD = "whether the rest of its shards and their index are lost; if it is a whole save, name the file itself"
 
 
 def group_of(folder: Location, stem: str, files: Sequence[Location], were_named: bool) -> FileGroup | None:
@@ -24,7 +25,9 @@ def group_of(folder: Location, stem: str, files: Sequence[Location], were_named:
     index = folder / f"{stem}{KERAS_INDEX}"
     shards = tuple(sorted((file for file in files if file != index), key=lambda file: file.name))
     if index not in files and not index.exists():
-        return _without_an_index(stem, index, shards, were_named) if _are_shards(shards) else None
+        return (
+            _without_an_index(stem, index, shards, were_named) if _are_shards(shards) else _in_doubt(shards, were_named)
+        )
     group = FileGroup(index, shards, keras_index=index)
     try:
         contents = KerasIndex.parse(index.path, index.read(MAX_INDEX_BYTES, "bytes in an index"))
@@ -51,6 +54,15 @@ def _are_shards(files: Sequence[Location]) -> bool:
         return True
     first = _tensors_in(files[0]) if len(files) > 1 else set()
     return bool(first) and first.isdisjoint(last)
+
+
+def _in_doubt(files: Sequence[Location], were_named: bool) -> FileGroup | None:
+    """A first shard that is left alone looks like a whole save. One that was named may be meant as a part."""
+    first = files[0]
+    if len(files) > 1 or not first.name.endswith(KERAS_FIRST_SHARD) or not _tensors_in(first):
+        return None
+    gap = NotChecked(path=first.path, reason=MAY_BE_A_SHARD, blocking=not were_named)
+    return FileGroup(first, (first,), not_checked=(gap,))
 
 
 def _lacks_its_start(file: Location, tensors: set[str]) -> bool:

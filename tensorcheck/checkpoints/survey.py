@@ -9,7 +9,7 @@ from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.identify import Tier, Unread, identify
 from tensorcheck.checkpoints.names import saves
-from tensorcheck.checkpoints.names.shards import is_index_name, lone_first_shards
+from tensorcheck.checkpoints.names.shards import is_index_name
 from tensorcheck.checkpoints.select import SKIPPED, PathTest
 from tensorcheck.checkpoints.walk import Folder, Skips, walk
 from tensorcheck.formats.foreign import OPTIMIZER_KEYS, names_weights
@@ -23,8 +23,6 @@ from tensorcheck.words import listed, natural
 
 if TYPE_CHECKING:
     from tensorcheck.checkpoints.trees import TreeFolder
-
-MAY_BE_A_SHARD = "whether it is a whole save, or the first shard of one that has lost its index and its other shards"
 
 
 def survey(
@@ -228,8 +226,6 @@ class SurveyedFolder:
         skipped = {name for name in self.unread if leaves_out((self.location / name).path)}
         missed = [name for name in self._only_unread() if name not in skipped]
         gaps = self.tree.gaps() if self.tree else []
-        for name in lone_first_shards(self.readable, self.names):
-            gaps.append(NotChecked(path=(self.location / name).path, reason=MAY_BE_A_SHARD, blocking=False))
         for name in sorted(self.unread.keys() - missed[:3], key=natural):  # those three are named below
             reason = SKIPPED if name in skipped else f"it is {self.unread[name].kind}, which is not read"
             gaps.append(NotChecked(path=(self.location / name).path, reason=reason, blocking=False))

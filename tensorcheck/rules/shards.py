@@ -32,7 +32,7 @@ MISSING_SHARD = file_rule(
 MISSING_INDEX = file_rule(
     "missing-index",
     "error",
-    "Numbered shards that have no index. It is only a note if there is no `config.json` beside them.",
+    "Numbered shards that have no index. But for Keras's, it is only a note if no `config.json` is beside them.",
     "transformers finds shards only by their index. Fetch it, or rebuild it with `tensorcheck repair`.",
 )
 SHADOWED_WEIGHTS = file_rule(

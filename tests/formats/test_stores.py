@@ -318,11 +318,12 @@ def test_a_lone_shard_that_goes_on_with_the_variables_of_the_model_itself(tmp_pa
     assert (named.passed, [gap.reason for gap in named.not_checked]) == (True, ["the other shards"])
 
 
-def test_a_lone_first_shard_of_keras_is_listed(keras_shards):
+def test_a_lone_first_shard_of_keras_is_no_pass_unless_it_is_named(keras_shards):
     for number in 0, 2, 3:
         keras_shards[number].unlink()
     (gap,) = tensorcheck.scan(keras_shards[0].parent).not_checked
-    assert (gap.path, "first shard" in gap.reason, gap.blocking) == (str(keras_shards[1]), True, False)
+    assert (gap.path, "rest of its shards" in gap.reason, gap.blocking) == (str(keras_shards[1]), True, True)
+    assert tensorcheck.scan(keras_shards[1]).passed
 
 
 def test_shards_of_keras_that_have_changed_places(keras_shards):

@@ -2,8 +2,6 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.ranks import is_rank_name
@@ -41,13 +39,6 @@ def keras_stem_of(name: str) -> str | None:
     """What Keras's index and its shards have in common, if the name may be one of theirs."""
     match = _OF_KERAS.fullmatch(name)
     return match and (match[1] or match[2])
-
-
-def lone_first_shards(names: Iterable[str], neighbours: Sequence[str]) -> list[str]:
-    """Picks the files that are named as Keras's first shard, and have neither an index nor a later file beside them."""
-    firsts = [name for name in names if name.endswith(KERAS_FIRST_SHARD)]
-    stems = Counter(map(keras_stem_of, neighbours) if firsts else ())
-    return [name for name in firsts if stems[keras_stem_of(name)] == 1]
 
 
 def index_names(stem: str, suffix: str) -> tuple[str, str]:
