@@ -15,7 +15,7 @@ from tensorcheck.formats.foreign import is_spared
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.registry import SNIFF_BYTES
 from tensorcheck.paths import join
-from tensorcheck.records import Cause, Flaw, NotChecked
+from tensorcheck.records import Breach, Cause, Flaw, NotChecked
 from tensorcheck.records.tensors import Member
 from tensorcheck.storage.archive import TOP, Archive
 from tensorcheck.storage.base import AFTER_A_JOB, File
@@ -79,8 +79,12 @@ class _ReadArchive(Archive):
             self._add_tar(whole)
             checked = file.version.checked
             if checked and checked.crc != archives.crc_of(whole):  # a tar has no checksum of its own
-                self.flaws.append(Flaw("checksum-mismatch", "The file does not have the CRC-32 that its archive gives"))
-        self.flaws = [flaw._replace(cause=Cause.CUT_SHORT) if flaw.rule == "truncated" else flaw for flaw in self.flaws]
+                self.flaws.append(
+                    Flaw(Breach.CHECKSUM_MISMATCH, "The file does not have the CRC-32 that its archive gives")
+                )
+        self.flaws = [
+            flaw._replace(cause=Cause.CUT_SHORT) if flaw.rule == Breach.TRUNCATED else flaw for flaw in self.flaws
+        ]
 
     def _add_zip(self, whole: FilePart) -> None:
         header = Header()
@@ -139,7 +143,7 @@ class _ReadArchive(Archive):
             listed.extend(islice(tar.members(whole.stream(), whole.size), self.allowance.files + 1))
         except EOFError:
             problem = f"The file ends after {whole.size:,} bytes, without the block that closes a tar archive"
-            self.flaws = self.flaws or [Flaw("truncated", problem)]
+            self.flaws = self.flaws or [Flaw(Breach.TRUNCATED, problem)]
         except ValueError as error:
             self.flaws = self.flaws or [damage(f"The archive is damaged: {str(error)[:200]}")]
         return listed

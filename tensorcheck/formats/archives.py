@@ -12,7 +12,7 @@ from tensorcheck.formats import limits
 from tensorcheck.formats.base import Header, damage
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.packings import unpacker
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Member
 
 MAGIC, DESCRIPTOR = b"PK\x03\x04", b"PK\x07\x08"  # begin a member's own header, and what follows its bytes
@@ -96,7 +96,7 @@ class ZipMember(NamedTuple):
             if size > self.size:
                 break
         if (size, crc) != (self.size, self.crc):
-            yield Flaw("checksum-mismatch", f"{self.name} does not have the CRC-32 that was saved with it")
+            yield Flaw(Breach.CHECKSUM_MISMATCH, f"{self.name} does not have the CRC-32 that was saved with it")
 
 
 def entries(
@@ -174,7 +174,7 @@ def miniz_fault(part: FilePart, archive: zipfile.ZipFile) -> str | None:
 
 def cut_short(part: FilePart) -> Flaw:
     return Flaw(
-        "truncated", f"The file ends after {part.size:,} bytes, without the directory that closes a zip archive"
+        Breach.TRUNCATED, f"The file ends after {part.size:,} bytes, without the directory that closes a zip archive"
     )
 
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol
 
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Source, Tensor
 from tensorcheck.words import counted, listed
 
@@ -124,22 +124,22 @@ def stem_of(file: OpenFile) -> str:
 
 
 def damage(problem: str, tensor: str | None = None) -> Flaw:
-    return Flaw("bad-header", problem, tensor, advice="The file was damaged. Fetch or save it again.")
+    return Flaw(Breach.BAD_HEADER, problem, tensor, advice="The file was damaged. Fetch or save it again.")
 
 
 def cut_off(subject: str, size: int, end: int, tensors: Sequence[str]) -> Flaw:
     """Reports a file that has `size` bytes and should have `end`, with the tensors that it has lost."""
     problem = f"{subject} lacks its last {counted(end - size, 'byte')} (of {end:,})"
     if not tensors:
-        return Flaw("truncated", problem)
-    return Flaw("truncated", f"{problem}, which cuts off {listed(tensors)}", tensors[0])
+        return Flaw(Breach.TRUNCATED, problem)
+    return Flaw(Breach.TRUNCATED, f"{problem}, which cuts off {listed(tensors)}", tensors[0])
 
 
 def ignored_tail(size: int, last: str, loader_ignores: str) -> Flaw:
     """Warns of bytes at the end of a file that its loader does not look at."""
     problem = f"The file goes on for {counted(size, 'byte')} after its {last}"
     advice = f"{loader_ignores} them, but a resumed download may have appended to the file. Fetch or save it again."
-    return Flaw("trailing-bytes", problem, severity="warning", advice=advice)
+    return Flaw(Breach.TRAILING_BYTES, problem, severity="warning", advice=advice)
 
 
 def has_tar_header(start: bytes) -> bool:

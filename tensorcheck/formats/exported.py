@@ -15,7 +15,7 @@ from tensorcheck.formats.documents import parse_json
 from tensorcheck.formats.keyed import MALFORMED
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles import views
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Extent, Purpose
 from tensorcheck.words import counted
 
@@ -83,7 +83,7 @@ def _add_plain(header: Header, entry: archives.ZipMember, name: str, stated: dic
     if not dtype:
         header.skipped.append(Skipped(f"{name}: its dtype is not known", has_numbers=True))
     elif not entry.size and 0 not in shape:
-        header.flaws.append(Flaw("empty-tensor", "It was saved without values, and is loaded as zeros", name))
+        header.flaws.append(Flaw(Breach.EMPTY_TENSOR, "It was saved without values, and is loaded as zeros", name))
     else:
         tensor = views.view(name, dtype, Extent(entry.member(), 0), entry.size, first, shape, steps)
         header.tensors.append(replace(tensor, purpose=Purpose.CONSTANT if is_constant else Purpose.MODEL))

@@ -14,7 +14,7 @@ from tensorcheck.formats.base import Header, Names, Neighbourhood, OpenFile, Ski
 from tensorcheck.formats.grid import numpy_dtype
 from tensorcheck.formats.parts import FilePart, read_exactly
 from tensorcheck.formats.pickles.views import sizes
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Extent, Tensor, boxes_of
 from tensorcheck.words import counted
 
@@ -55,12 +55,14 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     except EOFError:
         cut = next((tensor.name for tensor in header.tensors if not tensor.is_readable), None)
         problem = f"The file ends after {file.size:,} bytes, inside its tree"
-        header.flaws.append(Flaw("truncated", f"{problem}, which cuts off {cut}" if cut else problem, cut))
+        header.flaws.append(Flaw(Breach.TRUNCATED, f"{problem}, which cuts off {cut}" if cut else problem, cut))
     except ValueError as error:
         header.flaws.append(damage(f"Near byte {parser.stream.tell():,}, it {error}"))
     else:
         if rest := file.size - parser.stream.tell():
-            header.flaws.append(Flaw("trailing-bytes", f"The file goes on for {counted(rest, 'byte')} after its tree"))
+            header.flaws.append(
+                Flaw(Breach.TRAILING_BYTES, f"The file goes on for {counted(rest, 'byte')} after its tree")
+            )
     if not parser.has_met_an_array:  # other programs write msgpack too
         raise OtherFormatError("none of Flax's arrays was found in it, and no other msgpack is read")
     optax.mark_state(header.tensors)

@@ -10,7 +10,7 @@ from tensorcheck.encodings.ggml import TYPES
 from tensorcheck.errors import ReadError
 from tensorcheck.formats import limits
 from tensorcheck.formats.base import Header, Neighbourhood, OpenFile, Skipped, cut_off, damage, ignored_tail
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Extent, Tensor
 from tensorcheck.words import counted, listed
 
@@ -40,7 +40,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     try:
         described = parser.header()
     except EOFError:
-        return Header(flaws=[Flaw("truncated", f"The file ends after {file.size:,} bytes, inside its header")])
+        return Header(flaws=[Flaw(Breach.TRUNCATED, f"The file ends after {file.size:,} bytes, inside its header")])
     except ValueError as error:
         return Header(flaws=[damage(f"The header is damaged near byte {parser.position:,}: {error}")])
     header = Header(metadata=parser.metadata, tokens=parser.kept[TOKENS], merges=parser.kept[MERGES])
@@ -108,14 +108,16 @@ def _llama_cpp_refusals(described: list[_Description], nested_keys: list[str]) -
     """Finds what the format allows and llama.cpp does not."""
     advice, previous = "llama.cpp refuses the file. Convert the model again.", 0
     for key in nested_keys:
-        yield Flaw("bad-header", f"The value of {key} is an array of arrays", advice=advice)
+        yield Flaw(Breach.BAD_HEADER, f"The value of {key} is an array of arrays", advice=advice)
     for name, _, shape, offset in described:
         if len(name.encode()) > LLAMA_CPP_NAME_BYTES:
-            yield Flaw("bad-header", f"Its name is longer than {LLAMA_CPP_NAME_BYTES} bytes", name, advice=advice)
+            yield Flaw(Breach.BAD_HEADER, f"Its name is longer than {LLAMA_CPP_NAME_BYTES} bytes", name, advice=advice)
         elif len(shape) > LLAMA_CPP_RANK:
-            yield Flaw("bad-header", f"It has more than {LLAMA_CPP_RANK} axes", name, advice=advice)
+            yield Flaw(Breach.BAD_HEADER, f"It has more than {LLAMA_CPP_RANK} axes", name, advice=advice)
         elif offset < previous:
-            yield Flaw("bad-header", "Its data lies before that of the tensor listed before it", name, advice=advice)
+            yield Flaw(
+                Breach.BAD_HEADER, "Its data lies before that of the tensor listed before it", name, advice=advice
+            )
         previous = offset
 
 

@@ -8,7 +8,7 @@ from tensorcheck.formats import limits
 from tensorcheck.formats.base import damage
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.views import sizes
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Codec, Extent, Member, Tensor, row_major
 
 Corner = tuple[int, ...]  # the index of a chunk's first value
@@ -57,7 +57,7 @@ class Grid:
         box = tuple(range(start, min(start + step, length)) for start, step, length in ends)
         if not decoder and part.size != self.chunk_bytes:
             problem = f"Its chunk at {list(corner)} has {part.size:,} bytes, and its shape takes {self.chunk_bytes:,}"
-            self.spoil(Flaw("truncated", problem) if part.size < self.chunk_bytes else damage(problem))
+            self.spoil(Flaw(Breach.TRUNCATED, problem) if part.size < self.chunk_bytes else damage(problem))
         extent = Extent(self._encoded(part, box, decoder), 0) if decoder else part.extent()
         is_dense = tuple(map(len, box))[1:] == self.chunk_shape[1:]
         self.extents[corner] = extent._replace(
@@ -88,6 +88,6 @@ class Grid:
         if lacking:
             problem = f"{lacking:,} of its {self.count:,} chunks" if self.count > 1 else "Its values"
             verb = "was" if lacking == 1 < self.count else "were"
-            self.spoil(Flaw("missing-shard", f"{problem} {verb} never written, or lost", advice=UNWRITTEN))
+            self.spoil(Flaw(Breach.MISSING_SHARD, f"{problem} {verb} never written, or lost", advice=UNWRITTEN))
         extents = () if self.flaw else tuple(self.extents[corner] for corner in sorted(self.extents))
         return Tensor(self.name, self.dtype, self.shape, extents or (nowhere,), is_readable=not self.flaw)

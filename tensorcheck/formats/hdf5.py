@@ -11,7 +11,7 @@ from tensorcheck.formats.base import Header, Names, Neighbourhood, OpenFile, Ski
 from tensorcheck.formats.grid import Corner, Decoder, Grid
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.views import big_endian
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Purpose
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -42,7 +42,9 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         return impostors.header_of("an HDF5 file", start)
     end = _stated_size(block)
     if end is None:
-        return Header(flaws=[Flaw("truncated", f"The file ends after {file.size:,} bytes, inside its first header")])
+        return Header(
+            flaws=[Flaw(Breach.TRUNCATED, f"The file ends after {file.size:,} bytes, inside its first header")]
+        )
     if end > file.size:
         return Header(flaws=[cut_off("The file", file.size, end, ())])
     bounds = limits.MAX_ARRAYS, limits.MAX_NESTING
@@ -61,7 +63,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     if 0 < end < file.size:
         header.flaws.append(ignored_tail(file.size - end, "stated end", "h5py ignores"))
     if not records:
-        header.flaws.append(Flaw("no-tensors", "The file is well formed, but holds no datasets"))
+        header.flaws.append(Flaw(Breach.NO_TENSORS, "The file is well formed, but holds no datasets"))
     limits.check_views(header.tensors, file.size)
     return header
 

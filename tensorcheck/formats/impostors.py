@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from tensorcheck.formats.base import Header
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 
 # The first bytes, what such a file is, and how it usually came to be there.
 NOT_WEIGHTS = (
@@ -39,4 +39,4 @@ def header_of(claimed: str, start: bytes) -> Header:
     """Gives the header of a file that is not of the format that its name claims."""
     kind = identify(start)
     problem = f"This is {kind}" if kind else f"The file does not begin as {claimed} does, but with {start[:40]!r}"
-    return Header(flaws=[Flaw("not-safetensors", problem, advice="Download or save the file again.")])
+    return Header(flaws=[Flaw(Breach.NOT_SAFETENSORS, problem, advice="Download or save the file again.")])

@@ -11,7 +11,7 @@ from tensorcheck.formats import limits
 from tensorcheck.formats.base import Neighbourhood, OpenFile, damage
 from tensorcheck.formats.documents import parse_json
 from tensorcheck.formats.parts import FilePart
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Source
 
 # What comes of walking JSON that has another form.
@@ -85,7 +85,7 @@ class Files:
 
     def value(self, key: str) -> FilePart:
         if key not in self.keys:
-            raise FlawedError(Flaw("missing-shard", f"The file {key} is missing"))
+            raise FlawedError(Flaw(Breach.MISSING_SHARD, f"The file {key} is missing"))
         if key not in self.opened:
             try:
                 self.opened[key] = FilePart.whole(_ClosedFile(self.folder, key))

@@ -25,7 +25,7 @@ from tensorcheck.formats.base import (
     stem_of,
 )
 from tensorcheck.formats.limits import Budget
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Extent, Source, Tensor
 from tensorcheck.words import counted
 
@@ -90,11 +90,11 @@ def add_array(
     except EOFError:
         if offset + len(text) < size:
             raise limits.beyond(MAX_HEADER_BYTES, "bytes in an array's header") from None
-        header.flaws.append(Flaw("truncated", "The file ends inside an array's header", name))
+        header.flaws.append(Flaw(Breach.TRUNCATED, "The file ends inside an array's header", name))
         return size
     except Exception as error:  # NumPy lets through whatever Python's tokeniser and parser raise
         problem, advice = f"Its header is damaged: {str(error)[:200]}", "Fetch or save the file again."
-        header.flaws.append(Flaw("bad-header", problem, name, advice=advice))
+        header.flaws.append(Flaw(Breach.BAD_HEADER, problem, name, advice=advice))
         return size
     first = offset + length
     if kind.hasobject:
@@ -102,7 +102,7 @@ def add_array(
     stop = first + kind.itemsize * math.prod(shape)
     if stop > size:
         problem = f"The file lacks the last {counted(stop - size, 'byte')} of this array's {stop - first:,}"
-        header.flaws.append(Flaw("truncated", problem, name))
+        header.flaws.append(Flaw(Breach.TRUNCATED, problem, name))
     if dtype := dtype_named(kind.name):
         is_transposed = is_fortran and 0 not in shape and sum(length > 1 for length in shape) > 1
         strides = tuple(kind.itemsize * math.prod(shape[:axis]) for axis in range(len(shape)))

@@ -9,7 +9,7 @@ from tensorcheck.formats import archives, npy
 from tensorcheck.formats.base import Data, Header, Names, Neighbourhood, OpenFile, Skipped, damage
 from tensorcheck.formats.limits import Budget
 from tensorcheck.formats.parts import FilePart, for_each
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.words import counted
 
@@ -39,7 +39,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         if not header.tensors or header.tensors[-1].extents[0].source is not member:  # so no read will check it
             header.flaws += entry.check()
     if not (header.tensors or header.flaws or header.skipped):
-        header.flaws.append(Flaw("no-tensors", "The archive is well formed, but holds no arrays"))
+        header.flaws.append(Flaw(Breach.NO_TENSORS, "The archive is well formed, but holds no arrays"))
     Names().tell_apart(header.tensors)
     return header
 

@@ -10,7 +10,7 @@ from tensorcheck.formats import limits
 from tensorcheck.formats.base import OpenFile, damage, leads_out
 from tensorcheck.formats.keyed import Files, FlawedError, check_size
 from tensorcheck.formats.parts import FilePart, for_each
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 
 MANIFEST = "manifest.ocdbt"
 # The ways to its other files: those of values and nodes, and the manifest of each process that wrote a part of it.
@@ -61,7 +61,7 @@ class Tree:
         file, end = self.files.value(name), int(offset) + int(size)
         if end > file.size:
             raise FlawedError(
-                Flaw("truncated", f"{name} ends after {file.size:,} bytes, and should have {end:,} or more")
+                Flaw(Breach.TRUNCATED, f"{name} ends after {file.size:,} bytes, and should have {end:,} or more")
             )
         return file.part(int(offset), int(size))
 

@@ -11,7 +11,7 @@ from tensorcheck.formats.base import Claim, Format, Header, Neighbourhood, OpenF
 from tensorcheck.formats.keyed import MALFORMED, Files, FlawedError, Store, document
 from tensorcheck.formats.orbax_items import OF_AN_ITEM, UNCOMMITTED, StepCheck, lacking
 from tensorcheck.formats.parts import FilePart
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.words import listed
 
@@ -110,7 +110,7 @@ def _top(name: str) -> str:
 
 def _lost(names: Sequence[str]) -> Iterator[Flaw]:
     if names:
-        yield Flaw("missing-shard", f"The save lacks {listed(names)}, which {OF_AN_ITEM} lists", names[0])
+        yield Flaw(Breach.MISSING_SHARD, f"The save lacks {listed(names)}, which {OF_AN_ITEM} lists", names[0])
 
 
 def _flaws_of_arrays(item: documents.Item, store: Store, arrays: set[str], shapes: Shapes) -> Iterator[Flaw]:
@@ -149,7 +149,7 @@ def _flaws_of_shardings(files: Files, types: Mapping[str, str], shapes: Shapes) 
     elif unsharded:
         lost = f"the sharding of {listed(unsharded)}" if stated else SHARDING
         problem = f"The save lacks {lost}, so it can be restored only into a given target"
-        yield Flaw("missing-shard", problem, severity="warning", advice=MAY_BE_MEANT)
+        yield Flaw(Breach.MISSING_SHARD, problem, severity="warning", advice=MAY_BE_MEANT)
 
 
 FORMAT = Format("an Orbax checkpoint", (), lambda start: False, read_file, holds_state=True)

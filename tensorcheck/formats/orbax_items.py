@@ -8,7 +8,7 @@ from tensorcheck.formats import orbax_documents as documents
 from tensorcheck.formats.base import Neighbourhood, damage, leads_out
 from tensorcheck.formats.keyed import FlawedError, check_size
 from tensorcheck.formats.parts import FilePart
-from tensorcheck.records import Cause, Flaw
+from tensorcheck.records import Breach, Cause, Flaw
 
 OF_A_STEP, OF_AN_ITEM, COMMITTED = "_CHECKPOINT_METADATA", "_METADATA", "commit_success.txt"
 OF_TREES = "StandardCheckpointHandler", "PyTreeCheckpointHandler", "PyTreeHandler"
@@ -24,7 +24,7 @@ OF_KEYS = {
 MAY_WRITE_NOTHING = "Copy the whole folder again, unless this item's handler writes nothing."
 MAY_BE_BLANK = "Copy the whole folder again, unless every field of this message has its default value."
 INTERRUPTED = "The save was interrupted, or is still being written. Resume from an earlier one."
-UNCOMMITTED = Flaw("truncated", "The save was never committed", advice=INTERRUPTED, cause=Cause.CUT_SHORT)
+UNCOMMITTED = Flaw(Breach.TRUNCATED, "The save was never committed", advice=INTERRUPTED, cause=Cause.CUT_SHORT)
 
 
 class StepCheck:
@@ -104,7 +104,7 @@ class StepCheck:
 
 
 def lacking(what: str) -> Flaw:
-    return Flaw("missing-shard", f"The save lacks {what}, without which it cannot be restored")
+    return Flaw(Breach.MISSING_SHARD, f"The save lacks {what}, without which it cannot be restored")
 
 
 def _flaw_of_json(way: str, data: bytes) -> Flaw | None:
@@ -119,10 +119,10 @@ def _flaw_of_json(way: str, data: bytes) -> Flaw | None:
 def _flaw_of_a_proto(way: str, text: bytes) -> Flaw | None:
     """Checks a message in text without its schema. Each field ends a line, and those of inner messages are indented."""
     if not text:
-        return Flaw("truncated", f"{way} is empty", severity="warning", advice=MAY_BE_BLANK)
+        return Flaw(Breach.TRUNCATED, f"{way} is empty", severity="warning", advice=MAY_BE_BLANK)
     if b"\0" in text:
         return damage(f"{way} is not a message in text")
     last_line = text.rstrip().rpartition(b"\n")[2]
     if not text.endswith(b"\n") or last_line.startswith(b" ") or last_line.endswith(b"{"):
-        return Flaw("truncated", f"{way} ends inside a field")
+        return Flaw(Breach.TRUNCATED, f"{way} ends inside a field")
     return None

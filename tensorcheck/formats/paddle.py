@@ -11,7 +11,7 @@ from tensorcheck.formats import limits
 from tensorcheck.formats.base import Header, Neighbourhood, OpenFile, Skipped, damage, stem_of
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.protobuf import Wire
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Extent, Tensor
 from tensorcheck.words import counted, listed
 
@@ -32,7 +32,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         try:
             tensor = _tensor(FilePart(file, offset, file.size - offset), str(len(header.tensors)))
         except EOFError:
-            header.flaws.append(Flaw("truncated", f"The file ends after {counted(len(header.tensors), 'tensor')}"))
+            header.flaws.append(Flaw(Breach.TRUNCATED, f"The file ends after {counted(len(header.tensors), 'tensor')}"))
         except ValueError as error:
             header.flaws.append(damage(f"The tensor at byte {offset:,} is damaged: {error}"))
         else:
@@ -42,9 +42,9 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     lost = [] if shapes is None else _give_names(header, shapes)
     if offset > file.size:
         tensor.is_readable, lacking = False, counted(offset - file.size, "byte")
-        header.flaws.append(Flaw("truncated", f"The file lacks the last {lacking} of this tensor", tensor.name))
+        header.flaws.append(Flaw(Breach.TRUNCATED, f"The file lacks the last {lacking} of this tensor", tensor.name))
     elif lost and not header.flaws:
-        header.flaws.append(Flaw("truncated", f"The file ends before {listed(lost)}, which its program lists"))
+        header.flaws.append(Flaw(Breach.TRUNCATED, f"The file ends before {listed(lost)}, which its program lists"))
     return header
 
 
@@ -74,7 +74,7 @@ def _give_names(header: Header, shapes: Shapes) -> list[str]:
     if len(names) < len(header.tensors) or any(unlike):
         problem = "Its tensors are not those that the program beside it lists"
         header.flaws.append(
-            Flaw("bad-header", problem, advice="They come from different saves. Export the model again.")
+            Flaw(Breach.BAD_HEADER, problem, advice="They come from different saves. Export the model again.")
         )
         return []
     for tensor, name in zip(header.tensors, names, strict=False):

@@ -15,7 +15,7 @@ from tensorcheck.formats.pickles.contents import describe, has_lost_its_model, i
 from tensorcheck.formats.pickles.standins import fields
 from tensorcheck.formats.pickles.storages import Saved, read_pickles
 from tensorcheck.formats.pickles.unpickler import Pickle, unpickle
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Extent, Purpose
 from tensorcheck.words import counted, listed
 
@@ -26,12 +26,12 @@ OF_AN_EXPORT = "archive_format", "serialized_exported_program.json"
 DIRECTORY_BYTES = 98  # at least, at the end of an archive
 PADDLE_SUFFIXES = ".pdparams", ".pdopt", ".pdema", ".distcp"
 PADDLE_NAMES = "StructuredToParameterName@@"  # the key of its table of internal names
-EMPTY_STATE_DICT = Flaw("no-tensors", "The file is well formed, but its state dict is empty")
+EMPTY_STATE_DICT = Flaw(Breach.NO_TENSORS, "The file is well formed, but its state dict is empty")
 
 
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     header, pickle = read_part(FilePart.whole(file))
-    if not any(flaw.rule == "unsafe-pickle" for flaw in header.flaws) and not _is_script(pickle):
+    if not any(flaw.rule == Breach.UNSAFE_PICKLE for flaw in header.flaws) and not _is_script(pickle):
         header.flaws += dangers.refusals(pickle.names, pickle.protocol)
     if (is_empty(pickle.root) and not header.tensors) or has_lost_its_model(pickle.root, header.tensors):
         header.flaws.append(EMPTY_STATE_DICT)
@@ -41,7 +41,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
 
 def read_pickle(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     header, pickle = read_part(FilePart.whole(file))
-    is_safe = all(flaw.rule != "unsafe-pickle" for flaw in header.flaws)
+    is_safe = all(flaw.rule != Breach.UNSAFE_PICKLE for flaw in header.flaws)
     if is_safe and any(name.endswith("joblib.numpy_pickle.NumpyArrayWrapper") for name in pickle.names):
         raise foreign.refusal("a joblib file")  # whose arrays lie between the opcodes
     if (file.version.path or "").lower().endswith(PADDLE_SUFFIXES) or PADDLE_NAMES in fields(pickle.root):
@@ -121,7 +121,7 @@ class _TorchArchive:
                 saved.places[key] = entry.stored.extent() if is_plain else Extent(entry.member(), 0)
 
     def check_the_rest(self, header: Header) -> None:
-        if any(flaw.rule in ("checksum-mismatch", "bad-header") for flaw in header.flaws):
+        if any(flaw.rule in (Breach.CHECKSUM_MISMATCH, Breach.BAD_HEADER) for flaw in header.flaws):
             return  # they may be storages that no tensor claims
         for name, entry in self.members.items():
             header.flaws += entry.check()
@@ -163,7 +163,7 @@ def _salvage(part: FilePart, budget: Budget) -> Saved:
     if saved.missing_bytes <= 0:
         saved.missing_bytes = 0
         whole = f"{len(saved.places):,} of its {counted(len(saved.storages), 'storage')} are whole"
-        saved.flaws.append(Flaw("truncated", f"{archives.cut_short(part).problem}; {whole}"))
+        saved.flaws.append(Flaw(Breach.TRUNCATED, f"{archives.cut_short(part).problem}; {whole}"))
     return saved
 
 

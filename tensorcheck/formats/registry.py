@@ -9,7 +9,7 @@ from typing import Any
 from tensorcheck.formats import foreign, impostors, npy, safetensors
 from tensorcheck.formats.base import FolderFormat, Format, Header, Neighbourhood, OpenFile, first_member, has_tar_header
 from tensorcheck.patterns import regex
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 
 SNIFF_BYTES = 4096
 USER_BLOCKS = 512, 1024, 2048  # the sizes of what may come before HDF5's signature, within those bytes
@@ -141,7 +141,7 @@ def _with_its_tail_judged(file: OpenFile, format_: Format, header: Header) -> He
         if not is_a_second_save and not is_foreign(file, header):
             header.flaws = [
                 Flaw(flaw.rule, f"{flaw.problem}, so its values may have shifted")
-                if flaw.rule == "trailing-bytes"
+                if flaw.rule == Breach.TRAILING_BYTES
                 else flaw
                 for flaw in header.flaws
             ]

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 from tensorcheck.dtypes import SAFETENSORS_DTYPES, DType, dtype_named
 from tensorcheck.formats import impostors, limits, strict_json
 from tensorcheck.formats.base import Data, Format, Header, Neighbourhood, OpenFile, cut_off
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Extent, Source, Tensor
 from tensorcheck.words import counted
 
@@ -30,7 +30,7 @@ METADATA = "__metadata__"
 FIELDS = ("dtype", "shape", "data_offsets")
 _FIELDS_OF: Callable[[Any], Sequence[Any]] = itemgetter(*FIELDS)
 LIMIT = 1 << 64  # on any integer, and on a tensor's count of values and of bits
-EMPTY_FILE = Flaw("no-tensors", "The file is well formed, but holds no tensors")
+EMPTY_FILE = Flaw(Breach.NO_TENSORS, "The file is well formed, but holds no tensors")
 
 Shape = tuple[int, ...]
 Entries = Iterable[tuple[str, "_Entry | TensorEntry"]]  # each with its tensor's name
@@ -65,7 +65,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     try:
         count, entries = _decode(text, header)
     except ValueError as error:
-        return Header(flaws=[Flaw("bad-header", f"The header {error}")])
+        return Header(flaws=[Flaw(Breach.BAD_HEADER, f"The header {error}")])
     del text
     if count > limits.MAX_TENSORS:
         raise limits.beyond(limits.MAX_TENSORS, "tensors")
@@ -89,7 +89,7 @@ def _decode(text: bytes | bytearray, header: Header) -> tuple[int, Entries]:
     if not isinstance(members, dict):
         raise ValueError("is not a JSON object")
     for name in strict_json.repeated_keys(members):
-        header.flaws.append(Flaw("bad-header", "The header has more than one entry of this name", name))
+        header.flaws.append(Flaw(Breach.BAD_HEADER, "The header has more than one entry of this name", name))
     return len(members) - (METADATA in members), _entries_among(members, header)
 
 
@@ -146,7 +146,7 @@ def _kind(dtype_name: str, shape: Shape) -> tuple[DType, Shape, int]:
 
 
 def _bad_entry(name: str, error: ValueError) -> Flaw:
-    return Flaw("bad-header", f"The header's entry {error}", name)
+    return Flaw(Breach.BAD_HEADER, f"The header's entry {error}", name)
 
 
 def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mapping[str, str]) -> None:
@@ -167,18 +167,18 @@ def _check_frame(start: bytes, length: int, size: int) -> Flaw | None:
     has_length = _has_a_length(start)
     is_blank = has_length and not start[PREFIX_BYTES:].strip()  # as when it was cut before its header
     if not recognises(start) and not is_blank and (kind := impostors.identify(start)):
-        return Flaw("not-safetensors", f"This is {kind}")
+        return Flaw(Breach.NOT_SAFETENSORS, f"This is {kind}")
     if not has_length:
         if start.startswith(b'{"', PREFIX_BYTES):
             return Flaw(
-                "bad-header", f"The header's length is given as {length:,} bytes, not 2 to {MAX_HEADER_BYTES:,}"
+                Breach.BAD_HEADER, f"The header's length is given as {length:,} bytes, not 2 to {MAX_HEADER_BYTES:,}"
             )
         shown = repr(start[:40])[1:]
-        return Flaw("not-safetensors", f"The file does not begin with a header's length, but with {shown}")
+        return Flaw(Breach.NOT_SAFETENSORS, f"The file does not begin with a header's length, but with {shown}")
     if size < PREFIX_BYTES + length:
         missing = PREFIX_BYTES + length - size
         return Flaw(
-            "truncated", f"The file ends inside its header: {_bytes(missing)} of it and all the data are missing"
+            Breach.TRUNCATED, f"The file ends inside its header: {_bytes(missing)} of it and all the data are missing"
         )
     return None
 
@@ -237,11 +237,11 @@ def _check_coverage(header: Header, data_start: int, size: int, all_known: bool)
     end, last, cut = data_start, "", []
     for tensor, (offset, length, _) in zip(header.tensors, spans, strict=True):
         if offset < end:
-            header.flaws.append(Flaw("bad-header", f"Its data starts inside that of {_brief(last)}", tensor.name))
+            header.flaws.append(Flaw(Breach.BAD_HEADER, f"Its data starts inside that of {_brief(last)}", tensor.name))
             tensor.is_readable = False
         elif offset > end and all_known:
             problem = f"Its data follows a gap of {_bytes(offset - end)} that no tensor covers"
-            header.flaws.append(Flaw("bad-header", problem, tensor.name))
+            header.flaws.append(Flaw(Breach.BAD_HEADER, problem, tensor.name))
         if offset + length > size:
             cut.append(tensor.name)
             tensor.is_readable = False
@@ -251,7 +251,9 @@ def _check_coverage(header: Header, data_start: int, size: int, all_known: bool)
         header.flaws.append(cut_off("The file", size, end, cut))
     elif end < size and all_known:
         header.surplus = size - end
-        header.flaws.append(Flaw("trailing-bytes", f"The file goes on for {_bytes(size - end)} after its last tensor"))
+        header.flaws.append(
+            Flaw(Breach.TRAILING_BYTES, f"The file goes on for {_bytes(size - end)} after its last tensor")
+        )
 
 
 def _bytes(count: int) -> str:

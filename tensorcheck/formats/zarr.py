@@ -19,7 +19,7 @@ from tensorcheck.formats.grid import Corner, Decoder, Grid, numpy_dtype
 from tensorcheck.formats.keyed import MALFORMED, Files, FlawedError, Store, document
 from tensorcheck.formats.parts import FilePart, for_each
 from tensorcheck.formats.zarr_layout import Layout, NoNumbersError, Shards
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.words import listed
 
 NODE = "zarr.json"  # describes an array or a group of version 3
@@ -28,7 +28,7 @@ SUFFIXES = ".zarr", ".zarr.zip"
 FIRST_CHUNK = re.compile(r"(.+?)/(?:c[./])?0(?:[./]0)*")
 CODECS = {"zstd", "zlib", "gzip", "bz2", "blosc", "crc32c"}  # which `libraries.with_tensorstore` undoes
 ABSENT = (1 << 64) - 1  # as an offset and a size in a shard's index
-NO_ARRAYS = Flaw("no-tensors", "It is well formed, but holds no arrays")
+NO_ARRAYS = Flaw(Breach.NO_TENSORS, "It is well formed, but holds no arrays")
 NO_ROOT = "The store around it lacks the file that describes its root group, so it cannot be opened as a whole"
 MAY_BE_LOOSE = "Copy the whole store again, unless its arrays were written one by one, and are opened so."
 
@@ -109,9 +109,9 @@ def _lost_root(folder: Neighbourhood, is_a_group: bool) -> Iterator[Flaw]:
     if not (is_named_a_store or has_remains) or above.has(GROUP) or above.has(NODE):
         return
     if has_remains or is_a_group:
-        yield Flaw("missing-shard", NO_ROOT)
+        yield Flaw(Breach.MISSING_SHARD, NO_ROOT)
     else:
-        yield Flaw("missing-shard", NO_ROOT, severity="warning", advice=MAY_BE_LOOSE)
+        yield Flaw(Breach.MISSING_SHARD, NO_ROOT, severity="warning", advice=MAY_BE_LOOSE)
 
 
 def _lost_groups(keys: Collection[str], arrays: set[str]) -> Iterator[Flaw]:
@@ -119,14 +119,14 @@ def _lost_groups(keys: Collection[str], arrays: set[str]) -> Iterator[Flaw]:
     nodes = set(map(_way_to, _keys_named(keys, NODE, ARRAY, GROUP)))
     lost = {way for array in arrays for way in _ways_above(array)} - nodes
     if lost:
-        yield Flaw("missing-shard", f"The file that describes a group is missing from {listed(sorted(lost))}")
+        yield Flaw(Breach.MISSING_SHARD, f"The file that describes a group is missing from {listed(sorted(lost))}")
 
 
 def _lost_descriptions(keys: Collection[str], arrays: set[str]) -> Iterator[Flaw]:
     """Finds the first chunks of arrays that have no description, which a loader would not list."""
     for first in filter(None, map(FIRST_CHUNK.fullmatch, sorted(keys))):
         if arrays.isdisjoint(_ways_above(first[0])):
-            yield Flaw("missing-shard", f"{first[1]} has chunks, and the file that describes them is missing")
+            yield Flaw(Breach.MISSING_SHARD, f"{first[1]} has chunks, and the file that describes them is missing")
 
 
 def _lost_arrays(store: Store, arrays: set[str]) -> Iterator[Flaw]:
@@ -139,7 +139,7 @@ def _lost_arrays(store: Store, arrays: set[str]) -> Iterator[Flaw]:
             ways = [way for way, node in nodes.items() if node["node_type"] == "array"]
         lost = [way for way in ways if way not in arrays]
         if lost:
-            yield Flaw("missing-shard", f"The store lacks {listed(lost)}, which its consolidated metadata lists")
+            yield Flaw(Breach.MISSING_SHARD, f"The store lacks {listed(lost)}, which its consolidated metadata lists")
 
 
 def _damaged_documents(store: Store) -> Iterator[Flaw]:
@@ -184,7 +184,7 @@ def _add_chunks(grid: Grid, layout: Layout, store: Store, way: str, file: OpenFi
         try:
             whole = _Chunk(tuple(number * step for number, step in zip(index, steps, strict=True)), store.value(key))
             if not whole.stored.size:
-                return Flaw("truncated", f"{key} is empty")
+                return Flaw(Breach.TRUNCATED, f"{key} is empty")
             return list(_in_a_shard(key, whole, layout.shards, layout.chunk_shape)) if layout.shards else [whole]
         except FlawedError as error:
             return error.flaw
@@ -232,7 +232,7 @@ def _in_a_shard(key: str, shard: _Chunk, shards: Shards, chunk_shape: tuple[int,
     for corner, (offset, length) in zip(product(*axes), struct.iter_unpack("<QQ", places), strict=True):
         if (offset, length) != (ABSENT, ABSENT):
             if offset + length > part.size:
-                raise FlawedError(Flaw("truncated", f"{key} ends before a chunk that its index lists"))
+                raise FlawedError(Flaw(Breach.TRUNCATED, f"{key} ends before a chunk that its index lists"))
             yield _Chunk(corner, part.part(offset, length))
 
 

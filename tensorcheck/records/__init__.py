@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import Literal, NamedTuple, Self
 
 from tensorcheck.errors import CheckFailedError
@@ -39,10 +39,26 @@ class Cause(Enum):
     UNLISTED = auto()  # tensors that an index leaves out
 
 
+class Breach(StrEnum):
+    """The names of the rules that a file's format can break. They stand here since formats cannot import the rules."""
+
+    NOT_SAFETENSORS = "not-safetensors"
+    TRUNCATED = "truncated"
+    TRAILING_BYTES = "trailing-bytes"
+    BAD_HEADER = "bad-header"
+    NO_TENSORS = "no-tensors"
+    CHECKSUM_MISMATCH = "checksum-mismatch"
+    UNSAFE_PICKLE = "unsafe-pickle"
+    MISSING_SHARD = "missing-shard"
+    EMPTY_TENSOR = "empty-tensor"
+    MISSING_SIBLING = "missing-sibling"
+    BAD_SCALE = "bad-scale"
+
+
 class Flaw(NamedTuple):
     """A breach of a file's format, with the name of the rule that reports it and what differs from that rule."""
 
-    rule: str
+    rule: Breach
     problem: str
     tensor: str | None = None
     severity: Severity | None = None

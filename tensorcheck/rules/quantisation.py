@@ -6,7 +6,7 @@ import struct
 from tensorcheck.dtypes import F8_E4M3, F8_E8M0, U8
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.encodings.weights import Use, matrix_of
-from tensorcheck.records import Finding, Rule
+from tensorcheck.records import Breach, Finding, Rule
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.contexts import TensorContext, each_tensor
 from tensorcheck.statistics import Matches
@@ -15,7 +15,7 @@ from tensorcheck.words import counted
 TITLE = "Quantised weights"
 
 MISSING_SIBLING = Rule(
-    "missing-sibling",
+    Breach.MISSING_SIBLING.value,
     "error",
     "A tensor is missing from a group that belongs together. Either a quantised weight lacks its scale, its zero point "
     "or its codes, or an expert or a layer lacks a tensor that the others of its kind have. FP8 weights need scales "
@@ -24,7 +24,7 @@ MISSING_SIBLING = Rule(
     "A conversion or a merge dropped it, or it lies in a shard of another save. Quantise or fetch the model again.",
 )
 BAD_SCALE = Rule(
-    "bad-scale",
+    Breach.BAD_SCALE.value,
     "error",
     "A quantisation scale that cannot be right. It is NaN, or a byte that stands for NaN, such as 255; it is zero "
     "although values are divided by it, as by a global scale, an `input_scale`, a `k_scale` or a `v_scale`; or all the "

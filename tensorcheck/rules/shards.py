@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import filterfalse
 
-from tensorcheck.records import Cause, Finding, Index
+from tensorcheck.records import Breach, Cause, Finding, Index
 from tensorcheck.rules import documents
 from tensorcheck.rules.contexts import Shards
 from tensorcheck.rules.structure import file_rule
@@ -21,7 +21,7 @@ MISSING_WEIGHTS = file_rule(
     "A save crashed, a download stopped, or either is still going on. Use an earlier checkpoint, or fetch it again.",
 )
 MISSING_SHARD = file_rule(
-    "missing-shard",
+    Breach.MISSING_SHARD.value,
     "error",
     "A file of a multi-file checkpoint is missing. It may be a shard that the index or the file names call for, a "
     "rank's file, the `.metadata` of a distributed save, the external data of an ONNX model, or a blob of Ollama's. "

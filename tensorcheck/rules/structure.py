@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
-from tensorcheck.records import Finding, Rule, Scope
+from tensorcheck.records import Breach, Finding, Rule, Scope
 from tensorcheck.records.tensors import Member, Mismatch, Tensor
 
 TITLE = "Files"
@@ -12,7 +12,7 @@ TITLE = "Files"
 file_rule = partial(Rule, scope=Scope.ALL, is_damage=True)
 
 NOT_SAFETENSORS = file_rule(
-    "not-safetensors",
+    Breach.NOT_SAFETENSORS.value,
     "error",
     "A file that is not what its name says. That is a `*.safetensors` in another format, such as a pickle, a zip "
     "archive or GGUF, or any weights file that is empty, all zeros, a Git LFS pointer, a web page or a JSON error "
@@ -20,7 +20,7 @@ NOT_SAFETENSORS = file_rule(
     "Download or save the checkpoint again, or convert it to safetensors.",
 )
 TRUNCATED = file_rule(
-    "truncated",
+    Breach.TRUNCATED.value,
     "error",
     "A file that ends early. The message gives the number of missing bytes and the tensors that are cut off. The "
     "complete tensors are still read. It also reports an Orbax save that was never committed.",
@@ -28,7 +28,7 @@ TRUNCATED = file_rule(
     "with `tensorcheck repair --from`.",
 )
 TRAILING_BYTES = file_rule(
-    "trailing-bytes",
+    Breach.TRAILING_BYTES.value,
     "error",
     "Bytes after the last tensor. The tensors are still read. GGUF, a `.npy` file and a pickle still load, so there it "
     "is only a warning if the bytes are plainly no values.",
@@ -36,7 +36,7 @@ TRAILING_BYTES = file_rule(
     "over a longer file. Fetch or save it again. `tensorcheck repair` drops the extra bytes if it can locate them.",
 )
 BAD_HEADER = file_rule(
-    "bad-header",
+    Breach.BAD_HEADER.value,
     "error",
     "A damaged or invalid header. In safetensors, that is invalid JSON, a header over 100 MB, an unknown dtype, a size "
     "that disagrees with the shape, a gap, an overlap, a repeated name, or anything else that the safetensors library "
@@ -45,14 +45,14 @@ BAD_HEADER = file_rule(
     "The file was damaged, or written by a faulty tool. Fetch it again, or save it with safetensors.",
 )
 NO_TENSORS = file_rule(
-    "no-tensors",
+    Breach.NO_TENSORS.value,
     "error",
     "A valid file that holds no tensors.",
     "An empty state dict was saved, often because the weights were sharded (ZeRO-3, FSDP) or an adapter's names did "
     "not match. Gather the weights and save again.",
 )
 CHECKSUM_MISMATCH = file_rule(
-    "checksum-mismatch",
+    Breach.CHECKSUM_MISMATCH.value,
     "error",
     "Bytes that do not match their seal or checksum. The checksum is an archive's CRC-32, or with `--verify` a "
     "SHA-256. It also reports compressed bytes that cannot be decompressed, and a sealed file that is missing or has "
@@ -67,7 +67,7 @@ UNSEALED_FILE = file_rule(
     "It was added after the folder was sealed. Remove it, or seal the folder again with `tensorcheck seal --force`.",
 )
 UNSAFE_PICKLE = file_rule(
-    "unsafe-pickle",
+    Breach.UNSAFE_PICKLE.value,
     "error",
     "A pickle that would do something dangerous when it is loaded. That means running a program, evaluating code, or "
     "opening a file or a socket. A note names any other class that `torch.load(weights_only=True)` refuses. This is "

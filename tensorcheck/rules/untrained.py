@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from operator import eq
 
 from tensorcheck.dtypes import ARITHMETIC, F8_E8M0
-from tensorcheck.records import Finding, NotChecked, Rule, Threshold
+from tensorcheck.records import Breach, Finding, NotChecked, Rule, Threshold
 from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.rules import masks, roles
 from tensorcheck.rules.contexts import (
@@ -23,7 +23,7 @@ from tensorcheck.words import counted, listed, number, ranges
 TITLE = "Weights that hold nothing"
 
 EMPTY_TENSOR = Rule(
-    "empty-tensor",
+    Breach.EMPTY_TENSOR.value,
     "error",
     "A weight with no values, or a checkpoint whose tensors are all empty. That includes a tensor that was saved from "
     "the meta device, or before a lazy module had run. These are fine: one rank's empty piece, a sparse tensor that is "

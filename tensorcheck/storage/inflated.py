@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 from tensorcheck import system
 from tensorcheck.compressions import inflating
 from tensorcheck.errors import LimitError, ReadError, TensorcheckError
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.storage.base import AFTER_A_JOB, File, FileVersion
 from tensorcheck.storage.files import LocalFile, LocalVersion
 from tensorcheck.storage.spool import TemporaryFile
@@ -107,9 +107,9 @@ def _write_inflated(file: File, copy: TemporaryFile, most: int) -> Flaw | None:
                     written.result()
                 written = writer.submit(copy.append, memoryview(piece))
         except EOFError:
-            return Flaw("truncated", f"The file ends after {file.size:,} bytes, inside its compressed data")
+            return Flaw(Breach.TRUNCATED, f"The file ends after {file.size:,} bytes, inside its compressed data")
         except damage as error:
-            return Flaw("checksum-mismatch", f"Its compressed data is damaged ({str(error)[:200]})")
+            return Flaw(Breach.CHECKSUM_MISMATCH, f"Its compressed data is damaged ({str(error)[:200]})")
         finally:
             if written:
                 written.result()

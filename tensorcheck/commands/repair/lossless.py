@@ -18,7 +18,7 @@ from tensorcheck.formats.pytorch_layout import pickle_span
 from tensorcheck.formats.registry import PYTORCH, SAFETENSORS
 from tensorcheck.formats.safetensors import PREFIX_BYTES
 from tensorcheck.paths import below, join
-from tensorcheck.records import Cause, Finding
+from tensorcheck.records import Breach, Cause, Finding
 from tensorcheck.rules.documents import BAD_CONFIG
 from tensorcheck.rules.names import WRAPPER_PREFIX
 from tensorcheck.rules.shards import INDEX_MISMATCH, MISSING_INDEX, MISSING_SHARD, STALE_INDEX
@@ -81,7 +81,9 @@ def _against_an_index(
     files: Sequence[CheckpointFile], homes: Mapping[str, str], older: bytes, folder: str
 ) -> str | None:
     """Says why no index may be written. The old one may be the only sign that something is missing."""
-    if any(not file.header.tensors or any(flaw.rule == "bad-header" for flaw in file.header.flaws) for file in files):
+    if any(
+        not file.header.tensors or any(flaw.rule == Breach.BAD_HEADER for flaw in file.header.flaws) for file in files
+    ):
         return "the header of a shard is damaged"
     if len(homes) < sum(len(file.header.tensors) for file in files):
         return "a tensor is in two shards"

@@ -10,7 +10,7 @@ from tensorcheck.encodings.schemes import awq, bitsandbytes, fp4, gguf, gptq, ml
 from tensorcheck.encodings.schemes.declaration import Config
 from tensorcheck.encodings.schemes.layer import LacksError, LayerTensors, MisfitError, Scheme, UnknownError
 from tensorcheck.encodings.weights import QuantisedWeights, may_be_codes
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Tensor
 
 SCHEMES = [
@@ -71,10 +71,12 @@ class _SchemeSearch:
             weight = scheme.fold(layer)
         except LacksError as lack:
             weight, own = None, next((tensor.name for tensor in layer.taken.values()), None)
-            flaw = Flaw("missing-sibling", f"{'It needs' if own else 'The layer lacks'} {lack}, which is missing", own)
+            flaw = Flaw(
+                Breach.MISSING_SIBLING, f"{'It needs' if own else 'The layer lacks'} {lack}, which is missing", own
+            )
             reason = None if self.is_whole else IN_OTHER_FILES
         except MisfitError as misfit:
-            weight, flaw = None, Flaw("bad-scale", str(misfit), misfit.tensor.name, advice=MISFIT)
+            weight, flaw = None, Flaw(Breach.BAD_SCALE, str(misfit), misfit.tensor.name, advice=MISFIT)
         except UnknownError as unknown:
             weight, reason = None, str(unknown)
         names = {tensor.name for tensor in layer.taken.values()}
@@ -133,4 +135,4 @@ class _SchemeSearch:
             elif last == "weight" and (method or tensor.dtype in coded) and tensor.count >= MIN_CODES:
                 found.undecoded[name] = None if self.is_whole else IN_OTHER_FILES
                 if self.is_whole:
-                    found.flaws.append(Flaw("missing-sibling", "It holds quantised codes, and has no scale", name))
+                    found.flaws.append(Flaw(Breach.MISSING_SIBLING, "It holds quantised codes, and has no scale", name))

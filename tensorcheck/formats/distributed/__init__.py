@@ -10,11 +10,11 @@ from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles import dangers
 from tensorcheck.formats.pickles.standins import fields
 from tensorcheck.formats.pickles.unpickler import unpickle
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.words import counted, listed, natural
 
 NO_METADATA = Flaw(
-    "missing-shard", "The save has no .metadata, which is written last and without which it cannot be loaded"
+    Breach.MISSING_SHARD, "The save has no .metadata, which is written last and without which it cannot be loaded"
 )
 
 
@@ -55,7 +55,7 @@ def read_ranks(
     if absent:
         problem = f"{len(absent):,} of the {counted(len(names), 'file')} that it names"
         problem += f" {'is' if len(absent) == 1 else 'are'} missing: {listed(absent)}"
-        header.flaws.append(Flaw("missing-shard", problem))
+        header.flaws.append(Flaw(Breach.MISSING_SHARD, problem))
     if others := [name for name in folder.names() if name.lower().endswith(".distcp") and name not in names]:
         reason = f"{listed(sorted(others, key=natural))}: of another save, or without a piece that is needed"
         header.skipped.append(Skipped(reason))

@@ -11,7 +11,7 @@ from tensorcheck.errors import ReadError
 from tensorcheck.formats import pieces, safetensors
 from tensorcheck.formats.base import Claim, Header, Neighbourhood, OpenFile, Skipped, damage
 from tensorcheck.formats.parts import for_each
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Source, Tensor
 from tensorcheck.words import listed
 
@@ -60,7 +60,7 @@ def _read_pieces(others: Sequence[str], file: OpenFile, start: bytes, folder: Ne
         absent = [str(rank) for rank in range(1, max(ranks)) if rank not in ranks]  # they count from 1
         problem = f"The pieces leave a gap in {listed(gapped)}, or overlap"
         header.flaws.append(
-            Flaw("missing-shard", problem + (f"; no file has the rank {listed(absent)}" if absent else ""))
+            Flaw(Breach.MISSING_SHARD, problem + (f"; no file has the rank {listed(absent)}" if absent else ""))
         )
     header.skipped.append(Skipped(NO_SHAPES))
     return header

@@ -21,7 +21,7 @@ from tensorcheck.formats.limits import Budget
 from tensorcheck.formats.parts import FilePart, for_each
 from tensorcheck.formats.pickles.standins import Key, StandIn, fields
 from tensorcheck.formats.pickles.views import sizes
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.words import listed, natural
 
@@ -56,7 +56,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     own = os.path.basename(file.version.path or "")
     if OWN_METADATA.fullmatch(own):
         save.describe_other_ranks(own, names)
-    if all(flaw.severity for flaw in save.header.flaws if flaw.rule != "missing-shard"):
+    if all(flaw.severity for flaw in save.header.flaws if flaw.rule != Breach.MISSING_SHARD):
         for name in read_ranks(folder, save.chunks, save.header, save.read_rank):
             save.spoiled.update(chunk.name for chunk in save.chunks[name])
         save.join()
@@ -91,7 +91,7 @@ class _TorchSave:
         ranks = {int(found[1]) for name in (own, *names) if (found := re.match(r"__(\d{1,6})[._]", name))}
         expected = (f"__{rank}.metadata" for rank in range(max(ranks, default=0) + 1))
         if lost := [name for name in expected if name not in (own, *others)]:
-            self.header.flaws.append(Flaw("missing-shard", f"The save lacks {listed(lost)}"))
+            self.header.flaws.append(Flaw(Breach.MISSING_SHARD, f"The save lacks {listed(lost)}"))
         self.header.skipped.append(Skipped(LAST_RANK))
 
     def note(self, metadata: dict[Any, Any]) -> None:
@@ -184,10 +184,10 @@ class _TorchSave:
         self.header.tensors[:0] = joined
         if gapped and not self.header.flaws:
             problem = f"The chunks do not cover {listed(gapped)}"
-            flaw = Flaw("missing-shard", f"{problem}, so a rank is lost", gapped[0])
+            flaw = Flaw(Breach.MISSING_SHARD, f"{problem}, so a rank is lost", gapped[0])
             self.header.flaws.append(flaw if self.is_by_rank else damage(problem, gapped[0]))
         elif not self.wholes and not self.chunks:
-            self.header.flaws.append(Flaw("no-tensors", "The save is well formed, but holds nothing"))
+            self.header.flaws.append(Flaw(Breach.NO_TENSORS, "The save is well formed, but holds nothing"))
 
 
 def _size(node: Any) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from tensorcheck.formats.onnx.schema import (
 from tensorcheck.formats.onnx.tensors import Tensors
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.protobuf import Field, Wire
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Purpose
 from tensorcheck.words import counted, listed
 
@@ -50,7 +50,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         lacking, cut = wire.needed - file.size, parser.tensors.cut
         missing = f"at least its last {counted(lacking, 'byte')}" if lacking > 0 else "its end"
         problem = f"The file lacks {missing}, after {counted(len(header.tensors) - len(cut), 'whole tensor')}"
-        header.flaws.append(Flaw("truncated", f"{problem}; it cuts off {listed(cut)}" if cut else problem))
+        header.flaws.append(Flaw(Breach.TRUNCATED, f"{problem}; it cuts off {listed(cut)}" if cut else problem))
     limits.check_views(header.tensors, file.size + parser.tensors.external_bytes)
     return header
 

@@ -12,7 +12,7 @@ from tensorcheck.formats import limits
 from tensorcheck.formats.base import Header, Names, Neighbourhood, Skipped, cut_off, damage, leads_out
 from tensorcheck.formats.onnx.schema import PAIR, SparseProto, TensorProto
 from tensorcheck.formats.protobuf import SIZED, VARINT, Field, Message, Wire
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Extent, Packing, Tensor
 from tensorcheck.words import counted, listed
 
@@ -162,14 +162,16 @@ class Tensors:
         for name, tensors in self.external.items():
             if leads_out(name):
                 problem = f"Its external data is at {name!r}, which is not a file in the model's folder"
-                self.header.flaws.append(Flaw("bad-header", problem, tensors[0].name, advice=ELSEWHERE))
+                self.header.flaws.append(Flaw(Breach.BAD_HEADER, problem, tensors[0].name, advice=ELSEWHERE))
             elif self.folder.has(name):
                 self._open(name, tensors)
             else:
                 absent.append(name)
         if absent:
             lost = counted(sum(len(self.external[name]) for name in absent), "tensor")
-            self.header.flaws.append(Flaw("missing-shard", f"The external data of {lost} is missing: {listed(absent)}"))
+            self.header.flaws.append(
+                Flaw(Breach.MISSING_SHARD, f"The external data of {lost} is missing: {listed(absent)}")
+            )
 
     def _open(self, name: str, tensors: list[Tensor]) -> None:
         try:

@@ -18,19 +18,19 @@ from tensorcheck.formats.pickles.unpickler import FROM_BYTES
 from tensorcheck.formats.pickles.views import UnreadableError, big_endian, sizes, view
 from tensorcheck.formats.pickles.walk import NamedNode, Walk
 from tensorcheck.patterns import regex
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.records.tensors import Extent, Purpose, Tensor
 from tensorcheck.words import counted, listed
 
 REBUILD = "torch._utils._rebuild_"
 KINDS = "tensor", "tensor_v2", "tensor_v3", "qtensor", "sparse_tensor", "sparse_csr_tensor"
 ON_META = Flaw(
-    "empty-tensor",
+    Breach.EMPTY_TENSOR,
     "It has a shape and no values, as it was on the meta device",
     advice="The model was made on the meta device, and this weight was never loaded. Load it, and save again.",
 )
 LAZY = Flaw(
-    "empty-tensor",
+    Breach.EMPTY_TENSOR,
     "It has no values, as its lazy module had not run",
     advice="Run the model once, so that this layer gets its shape and values, or remove the layer. Then save again.",
 )
@@ -249,4 +249,4 @@ def _cut_short(tensors: list[Tensor], size: int, missing: int) -> Flaw:
     cut = [tensor.name for tensor in tensors if not tensor.is_readable]
     left = f"{len(tensors) - len(cut):,} of {counted(len(tensors), 'tensor')} are whole"
     problem = f"The file has {size:,} of at least {size + missing:,} bytes, and {left}"
-    return Flaw("truncated", f"{problem}; it cuts off {listed(cut)}" if cut else problem, cut[0] if cut else None)
+    return Flaw(Breach.TRUNCATED, f"{problem}; it cuts off {listed(cut)}" if cut else problem, cut[0] if cut else None)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 from tensorcheck.words import listed
 
 # Each is a module, or a name in one, and covers all that lies below it.
@@ -59,13 +59,15 @@ def harms(names: Mapping[str, int]) -> Iterator[Flaw]:
                 found.setdefault(harm, []).append(re.sub(r"\A(posix|nt)\.", "os.", name))
                 break
     for harm, culprits in found.items():
-        yield Flaw("unsafe-pickle", f"Loading it would {harm}: its pickle names {listed(culprits)}")
+        yield Flaw(Breach.UNSAFE_PICKLE, f"Loading it would {harm}: its pickle names {listed(culprits)}")
 
 
 def refusals(names: Mapping[str, int], protocol: int) -> Iterator[Flaw]:
     if protocol > MAX_PROTOCOL:
         problem = f"`torch.load(weights_only=True)` refuses the pickle protocol {protocol}"
-        yield Flaw("unsafe-pickle", problem, severity="note", advice=TOO_NEW)
+        yield Flaw(Breach.UNSAFE_PICKLE, problem, severity="note", advice=TOO_NEW)
     if refused := [name for name in names if not re.fullmatch(WEIGHTS_ONLY, name)]:
         shown = ", ".join(refused) if len(refused) <= MAX_SHOWN else f"{', '.join(refused[:MAX_SHOWN])} and more"
-        yield Flaw("unsafe-pickle", f"`torch.load(weights_only=True)` refuses {shown}", severity="note", advice=REFUSED)
+        yield Flaw(
+            Breach.UNSAFE_PICKLE, f"`torch.load(weights_only=True)` refuses {shown}", severity="note", advice=REFUSED
+        )

@@ -18,7 +18,7 @@ from tensorcheck.formats.base import damage
 from tensorcheck.formats.limits import Budget
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.standins import PERSISTENT, Payload, StandIn, call, key_for
-from tensorcheck.records import Flaw
+from tensorcheck.records import Breach, Flaw
 
 MAX_HELD = 4096  # bytes of a string that is read into memory
 MAX_LINE = 1 << 16  # in the protocols that are text
@@ -61,7 +61,7 @@ class Pickle:
     def flaw(self, size: int) -> Flaw:
         """Says why it could not be read, in a file of that size."""
         if self.is_cut:
-            return Flaw("truncated", f"The file ends after {size:,} bytes, inside its pickle")
+            return Flaw(Breach.TRUNCATED, f"The file ends after {size:,} bytes, inside its pickle")
         return damage(f"Its pickle is damaged near byte {self.end:,} ({self.error})")
 
 
