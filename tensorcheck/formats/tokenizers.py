@@ -1,5 +1,6 @@
 """The files that hold a vocabulary. Each parser gives a `Vocabulary`, or raises ValueError with a phrase."""
 
+import base64
 import json
 import struct
 import zlib
@@ -9,10 +10,11 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tensorcheck.formats.documents import check_present, parse_json, text_of
-from tensorcheck.records.documents import WHOLE_PIECES, Merges
+from tensorcheck.records.documents import TABLE_TRAIT, WHOLE_PIECES, Merges
 
 # In SentencePiece's protobuf, a piece is a text and a score, and then a type unless it is an ordinary one.
 PIECE, NORMALIZER = 0x0A, 0x1A  # the tags of those fields
+RULE_NAME, TABLE = b"\x0a", b"\x12"  # the tags of the normalizer's first two
 SCORE, CONTROL_TYPES, USER_DEFINED = struct.Struct("<xf"), (b"\x18\x02", b"\x18\x03"), b"\x18\x04"
 
 
@@ -36,6 +38,8 @@ def parse_tokenizer(data: bytes | bytearray) -> Vocabulary:
         lstrip: Any = False
         rstrip: Any = False
         single_word: Any = False
+        normalized: Any = True
+        special: Any = False
 
     class Tokenizer(msgspec.Struct):
         model: dict[str, msgspec.Raw]
@@ -117,9 +121,27 @@ def parse_sentencepiece(data: bytes | bytearray) -> Vocabulary:
                 scores += SCORE.unpack_from(data, end) if end + SCORE.size <= stop else [0.0]
             elif tag == NORMALIZER:
                 steps["normalizer_spec"] = f"CRC {zlib.crc32(data[start:stop]):08x}"
+                steps[TABLE_TRAIT] = _table_in(data[start:stop])
         is_whole = tag != PIECE and stop == len(data)  # the trainer's settings follow the pieces
     except (IndexError, ValueError, struct.error):
         is_whole = False
     if not is_whole:
         raise ValueError("is a SentencePiece model that is cut short or damaged")
     return Vocabulary(plain, added, steps, None, scores)
+
+
+def _table_in(normalizer: bytes | bytearray) -> str | None:
+    """Names the table by which a SentencePiece model replaces characters, if it has one."""
+    from tensorcheck.formats.protobuf import varint
+
+    if normalizer.startswith(RULE_NAME):
+        size, start = varint(normalizer, 1)
+        normalizer = normalizer[start + size :]
+    if not normalizer.startswith(TABLE):
+        return None
+    size, start = varint(normalizer, 1)
+    return table_name(base64.b64encode(normalizer[start : start + size])) if size else None
+
+
+def table_name(in_base64: bytes) -> str:
+    return f"CRC {zlib.crc32(in_base64):08x}"

@@ -9,6 +9,8 @@ from tensorcheck.records import Severity
 
 TRAINER_STATE = "trainer_state.json"  # the file that Trainer writes last
 WHOLE_PIECES = "user_defined_symbols"  # the step of a SentencePiece model that lists the pieces which it never splits
+TABLE_TRAIT = "the normalizer's table"
+CONTROL, USER_DEFINED = "control", "user-defined"  # GGUF's names for added tokens that are special, and that are not
 
 Kind = Literal["config", "tokenizer", "chat template", "preprocessor"]
 
@@ -36,6 +38,15 @@ class Splitting(NamedTuple):
     is_rebuilt: bool = False
     class_name: str | None = None  # that transformers would take, if it is a folder's
     has_config: bool = False  # without which transformers guesses the class from the model
+    is_usual: bool = False  # its steps are what some version of its class builds from its options
+    unjudged: Mapping[str, Any] = {}  # other settings, of which it is not known when they change a text's ids
+    checksums: Mapping[str, str] = {}  # of the files that hold more such settings, by their names
+    token_types: Mapping[str, str] = {}  # of the tokens that are not normal ones, as far as they are known
+
+    @property
+    def has_json(self) -> bool:
+        """Whether its steps are those of a tokenizer.json."""
+        return "model" in self.steps
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,7 @@ class Tokenizer:
     is_exact: bool = True
     reserved: int = 0  # so many ids exist, even if the last have no token
     splitting: Splitting = field(default_factory=Splitting)
+    in_full: "Callable[[], Tokenizer] | None" = None  # reads what only a comparison needs, or raises ReadError
 
     @cached_property
     def plain_size(self) -> int:

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from tensorcheck.patterns import regex
-from tensorcheck.records import Finding, Rule, Severity, TensorReport
+from tensorcheck.records import Finding, NotChecked, Rule, Severity, TensorReport
 from tensorcheck.records.documents import Change, Documents, Settings
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
@@ -59,8 +59,8 @@ class Comparison:
     tensors_of_b: Sequence[Tensor]
     statistics: Callable[[Tensor], TensorReport | None]  # of a tensor of `b`
 
-    def run(self, severity: Severity) -> tuple[list[Change], list[Finding]]:
-        """Gives the changes and their findings. `severity` is that of a setting which changes the output."""
+    def run(self, severity: Severity) -> tuple[list[Change], list[Finding | NotChecked]]:
+        """Gives the changes, and their findings and gaps. `severity` is that of a setting which changes the output."""
         common = set(self.a.kinds) & set(self.b.kinds)
         changes: list[Change] = []
         if self.a.graph.library and self.b.graph.library:
@@ -69,7 +69,7 @@ class Comparison:
             changes += *self._settings(severity), *self._stops(), *self._usage(severity)
         if "chat template" in common:
             changes += self._templates()
-        findings = list(self._findings(changes))
+        findings = list[Finding | NotChecked](self._findings(changes))
         if "tokenizer" in common:
             of_tokenizers, their_findings = compare_tokenizers(self.a, self.b, self.names)
             changes += of_tokenizers

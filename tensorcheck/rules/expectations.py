@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from tensorcheck.patterns import regex
-from tensorcheck.records import Finding, Rule, Scope, Threshold
+from tensorcheck.records import Finding, NotChecked, Rule, Scope, Threshold
 from tensorcheck.records.documents import Compared, Documents
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
@@ -38,7 +38,7 @@ TAKEN_EITHER_WAY = "transformers takes the names of a base model with or without
 
 
 @each_checkpoint
-def unlike_reference(checkpoint: CheckpointContext) -> Iterator[Finding | Compared]:
+def unlike_reference(checkpoint: CheckpointContext) -> Iterator[Finding | Compared | NotChecked]:
     if (reference := checkpoint.reference) is None:
         return
     own, other = checkpoint.documents, reference.documents

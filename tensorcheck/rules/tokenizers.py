@@ -2,12 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import zip_longest
+from dataclasses import replace
+from itertools import pairwise, zip_longest
 from typing import Any
 
+from tensorcheck.errors import ReadError
 from tensorcheck.patterns import regex
-from tensorcheck.records import Finding, Rule, Severity
-from tensorcheck.records.documents import WHOLE_PIECES, Change, Documents, Merges, Splitting, Tokenizer
+from tensorcheck.records import Finding, NotChecked, Rule, Severity
+from tensorcheck.records.documents import (
+    CONTROL,
+    USER_DEFINED,
+    WHOLE_PIECES,
+    Change,
+    Documents,
+    Merges,
+    Splitting,
+    Tokenizer,
+)
 from tensorcheck.rules.differences import Names, are_equal, both_sides, differing_keys
 from tensorcheck.words import counted, listed
 
@@ -18,37 +29,78 @@ TOKENIZER_DIFFERS = Rule(
     "error",
     "A tokenizer that gives other ids than the first model's. A token has another id or is gone; or "
     "the merges, the scores, the normaliser, the pre-tokeniser or the tokens that are put around a text differ; or "
-    "only one side has made an added token of a word that both have; or `model_input_names` differ. The "
+    "only one side has made an added token of a word that both have; or GGUF gives a token another type; or `model_input_names` differ. The "
     "files' formats may differ. New tokens are a note, and so are the steps that transformers rebuilds when it loads "
-    "a tokenizer. Reserved tokens may be renamed, or declared special.",
+    "a tokenizer. Reserved tokens may be renamed, or declared special. A difference that may change the ids, and that "
+    "cannot be judged, makes the job incomplete.",
     "The weights were trained with other ids, so the model will answer worse or write nonsense. Use its own tokenizer.",
 )
 WERE_ADDED = "There is nothing to do if they were meant to be added, and their rows were trained."
 WAS_REBUILT = "transformers builds these steps itself, and saved its own. Only other readers of tokenizer.json notice."
 RESERVED = regex(r"(?i)[<\[].*(reserved|unused|placeholder|dummy|extra|control|special|pad)[_ a-z]*[0-9]+.*[>\]]")
 MARKER = regex(r"<.*\w.*>|\[.*\w.*\]")  # such as `<pad>` or `[unused1]`, which is no part of ordinary text
+# llama.cpp's converter makes control tokens of these, even if they are not declared special.
+LOOKS_SPECIAL = regex(r"<[|\uff5c].*[|\uff5c]>|<(pad|mask|2mass|unused.*)>|\[@BOS@\]")
 MAX_TOKENS = 1000  # that are listed as changes
 ADDED_TOKEN, PAIRS = "the added token ", "the ids around a pair of texts"
+MERGE_ORDER = "the order of the merges"
 
 
-def compare_tokenizers(a: Documents, b: Documents, names: Names) -> tuple[list[Change], list[Finding]]:
+def compare_tokenizers(a: Documents, b: Documents, names: Names) -> tuple[list[Change], list[Finding | NotChecked]]:
+    try:
+        a, b = _in_full(a), _in_full(b)
+    except ReadError as error:
+        return [], [NotChecked(path=b.tokenizer and b.tokenizer.path, reason=f"the tokenizers: {error}", blocking=True)]
     if not a.tokenizer or not b.tokenizer:
         return [], []
     path = b.tokenizer.path
     changes, findings = _compare_ids(a.tokenizer, b.tokenizer, names)
     if any(change.severity == "error" for change in changes):
-        return changes, findings  # it is another tokenizer, of which all else may differ too
-    settings = list(_splitting_changes(a.tokenizer, b.tokenizer))
+        return changes, [*findings]  # it is another tokenizer, of which all else may differ too
+    settings = [*_splitting_changes(a.tokenizer, b.tokenizer), *_type_changes(a, b)]
     named = {change.name for change in settings}
     settings += [change for change in _words_kept_whole(a, b) if change.name not in named]
     if a.generates_text:  # and so is never given a pair
         settings = [change for change in settings if change.name != PAIRS]
     errors = [change for change in settings if change.severity == "error"]
+    doubts = _doubts(a.tokenizer.splitting, b.tokenizer.splitting, [*changes, *settings], names)
+    if not errors and (doubt := next(doubts, None)):
+        reason = f"whether the tokenizers split a text alike: {doubt}. If they should, copy the tokenizer's files of {names[0]}"
+        return changes + settings, [*findings, NotChecked(path=path, reason=reason, blocking=True)]
     if shown := errors or settings:
         rest = f"; others that differ: {listed([change.name for change in shown[1:]])}" if shown[1:] else ""
         finding = TOKENIZER_DIFFERS.finding(both_sides(shown[0], names) + rest, path)
         findings.append(finding.excused(None if errors else WAS_REBUILT))
-    return changes + settings, findings
+    return changes + settings, [*findings]
+
+
+def _in_full(documents: Documents) -> Documents:
+    tokenizer = documents.tokenizer
+    return replace(documents, tokenizer=tokenizer.in_full()) if tokenizer and tokenizer.in_full else documents
+
+
+def _doubts(a: Splitting, b: Splitting, notes: list[Change], names: Names) -> Iterator[str]:
+    """Says what differs, and is known neither to change a text's ids nor to be the work of a sound save."""
+    for key, value in a.unjudged.items():
+        if key in b.unjudged and not are_equal(value, b.unjudged[key]):
+            yield both_sides(Change("setting", key, value, b.unjudged[key], "note"), names)
+    has_new_tokens = any(note.kind == "token" for note in notes)
+    for name, checksum in a.checksums.items():
+        if b.checksums.get(name, checksum) != checksum and not has_new_tokens:
+            yield f"their files {name} differ"
+    settings = [note for note in notes if note.kind == "setting"]
+    for note in settings:
+        if note.name.startswith(ADDED_TOKEN) or (note.name == MERGE_ORDER and not b.is_rebuilt):
+            yield both_sides(note, names)
+    are_folders = a.class_name is not None and b.class_name is not None
+    if not settings and (a.has_json == b.has_json or not are_folders):
+        return
+    # A known class puts its own steps in the place of any, so those of the original say nothing against a save.
+    is_replaced = "tokenizer_class" in a.options and not a.is_rebuilt
+    for own, name, is_excused in (b, names[1], False), (a, names[0], is_replaced):
+        if own.has_json and not own.is_usual and not is_excused:
+            difference = both_sides(settings[0], names) if settings else "only one has a tokenizer.json"
+            yield f"{difference}, and the steps of {name} are not known to be what transformers builds"
 
 
 def _compare_ids(a: Tokenizer, b: Tokenizer, names: Names) -> tuple[list[Change], list[Finding]]:
@@ -106,10 +158,14 @@ def _splitting_changes(first: Tokenizer, second: Tokenizer) -> Iterator[Change]:
         yield Change("setting", "the class in tokenizer_config.json", a.class_name, None, "error")
     if a.merges and b.merges and a.merges.data != b.merges.data:
         yield from _first_other_merge(a.merges, b.merges)
-    if not (a.steps and b.steps) or ("model" in a.steps) != ("model" in b.steps):  # they are in different formats
-        return
-    if a.scores != b.scores:
+    if a.scores and b.scores:
         yield from _first_other_score(first, second)
+    elif a.scores and b.merges:
+        yield from _merges_against_scores(second, first)
+    elif a.merges and b.scores:
+        yield from (change._replace(a=change.b, b=change.a) for change in _merges_against_scores(first, second))
+    if not (a.steps and b.steps) or a.has_json != b.has_json:  # they are in different formats
+        return
     for key in differing_keys(a.steps, b.steps):
         if key.startswith(ADDED_TOKEN) and (key not in a.steps or second.id_of(key.removeprefix(ADDED_TOKEN)) is None):
             continue  # it is new or was renamed, which the ids show
@@ -122,13 +178,44 @@ def _words_kept_whole(a: Documents, b: Documents) -> Iterator[Change]:
     old, new = ({*own.tokenizer.added, *own.special_tokens.values()} if own.tokenizer else set() for own in (a, b))
     words = {token for token in old ^ new if not MARKER.fullmatch(token)}
     for own in a.tokenizer, b.tokenizer:
-        # GGUF's added tokens are not read, and Wav2Vec2's class adds its own words when it is loaded.
-        if not own or own.reserved or "wav2vec2" in str(own.splitting.class_name):
+        if not own or "wav2vec2" in str(own.splitting.class_name):  # whose class adds its own words when it is loaded
             return
         words = {word for word in words if own.id_of(word) is not None} - {*own.splitting.steps.get(WHOLE_PIECES, ())}
     for word in sorted(words)[:MAX_TOKENS]:
         x, y = ("kept whole" if word in tokens else None for tokens in (old, new))
         yield Change("setting", ADDED_TOKEN + word, x, y, "error")
+
+
+def _type_changes(a: Documents, b: Documents) -> Iterator[Change]:
+    """Compares GGUF's types of tokens, by which llama.cpp cuts them out of a text, and hides them in an answer."""
+    first, second = a.tokenizer, b.tokenizer
+    if not first or not second or not (first.reserved or second.reserved):
+        return
+    old, new = _token_types(a), _token_types(b)
+    shared = [token for token in old | new if first.id_of(token) is not None and second.id_of(token) is not None]
+    if first.reserved and second.reserved:
+        retyped = [token for token in shared if old.get(token) != new.get(token)]
+    else:
+        source, gguf = (new, first) if first.reserved else (old, second)
+        retyped = [token for token in shared if token in source and not _is_converted(token, source[token], gguf)]
+    for token in retyped[:MAX_TOKENS]:
+        yield Change("setting", ADDED_TOKEN + token, old.get(token, "normal"), new.get(token, "normal"), "error")
+
+
+def _token_types(documents: Documents) -> dict[str, str]:
+    assert documents.tokenizer
+    kept_whole = dict.fromkeys([*documents.tokenizer.added, *documents.special_tokens.values()], "kept whole")
+    return kept_whole | dict(documents.tokenizer.splitting.token_types)
+
+
+def _is_converted(token: str, kind: str, gguf: Tokenizer) -> bool:
+    """Whether an added token of this type has one in GGUF that llama.cpp's converter may give it."""
+    converted = gguf.splitting.token_types.get(token)
+    if (kind, converted) == (USER_DEFINED, CONTROL):
+        return bool(LOOKS_SPECIAL.fullmatch(token))
+    if (kind, converted) == (CONTROL, USER_DEFINED):  # for other kinds, it may not read which tokens are special
+        return gguf.splitting.options["tokenizer.ggml.model"] not in ("gpt2", "bert")
+    return token in gguf.added
 
 
 def _conflict(key: str, a: Splitting, b: Splitting, is_one_rebuilt: bool) -> tuple[Any, Any] | None:
@@ -161,8 +248,48 @@ def _first_other_merge(a: Merges, b: Merges) -> Iterator[Change]:
 
 
 def _first_other_score(a: Tokenizer, b: Tokenizer) -> Iterator[Change]:
-    old, new = a.splitting.scores, b.splitting.scores
-    for token, number in a.plain.items():
-        if token not in a.added and number < min(len(old), len(new)) and not are_equal(old[number], new[number]):
-            yield Change("setting", f"the score of {token}", old[number], new[number], "error")
+    old, new = _scores(a), _scores(b)
+    if a.splitting.has_json != b.splitting.has_json:  # transformers lowers the score of `1,` for ALBERT and XLNet
+        old = {token: score for token, score in old.items() if not (token.endswith(",") and token[-2:-1].isdigit())}
+    for token, score in old.items():
+        if token in new and score != new[token] and not are_equal(score, new[token]):
+            yield Change("setting", f"the score of {token}", score, new[token], "error")
+            return
+
+
+def _scores(tokenizer: Tokenizer) -> dict[str, float]:
+    """Gives the score of each piece that is not added."""
+    scores = tokenizer.splitting.scores
+    return {token: scores[number] for token, number in tokenizer.plain.items() if token not in tokenizer.added}
+
+
+def _merges_against_scores(merging: Tokenizer, scoring: Tokenizer) -> Iterator[Change]:
+    """Holds a BPE to SentencePiece, which joins any two pieces that make a third, and first those of the best score.
+
+    A change gives the value of `scoring` first.
+    """
+    assert merging.splitting.merges
+    whole = {*merging.added, *scoring.added, *scoring.splitting.steps.get(WHOLE_PIECES, ())}
+    scores = {piece: score for piece, score in _scores(scoring).items() if piece not in whole}
+    if len(set(scores.values())) == 1:  # llama.cpp's converter had no SentencePiece model to take them from
+        return
+    expected = {
+        f"{piece[:cut]} {piece[cut:]}": piece
+        for piece in scores
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    }
+    stated = merging.splitting.merges.parse(merging.splitting.merges.data)
+    merges = [merge for merge in stated if whole.isdisjoint([*merge.split(" "), merge.replace(" ", "")])]
+    if odd := min(expected.keys() ^ set(merges), default=None):
+        x, y = ("made", None) if odd in expected else (None, "made")
+        yield Change("setting", f"the merge {odd}", x, y, "error")
+        return
+    made = [expected[merge] for merge in merges]
+    for early, late in pairwise(made):
+        if scores[early] < scores[late]:
+            # Version 5 of transformers goes by the ids, which in some models are not in the order of the scores.
+            is_excused = merging.splitting.is_rebuilt and made == sorted(made, key=scoring.plain.__getitem__)
+            severity: Severity = "note" if is_excused else "error"
+            yield Change("setting", MERGE_ORDER, f"{late} before {early}", f"{early} before {late}", severity)
             return

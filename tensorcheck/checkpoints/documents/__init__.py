@@ -101,7 +101,7 @@ def _with_its_metadata(checkpoint: Checkpoint) -> Checkpoint:
 
     first = checkpoint.files[0]
     try:
-        return checkpoint.but(documents=gguf.describe(first.path, first.header, checkpoint.tensors))
+        return checkpoint.but(documents=gguf.describe(first, checkpoint.tensors))
     except LimitError as error:
         gap = NotChecked(path=first.path, reason=str(error), blocking=True)
         return checkpoint.but(not_checked=(*checkpoint.not_checked, gap))

@@ -1,14 +1,31 @@
 """Translates a GGUF file's metadata, which is its config and its tokenizer, into transformers' terms."""
 
 import json
+import struct
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
+from tensorcheck.checkpoints.checkpoint import CheckpointFile
 from tensorcheck.checkpoints.documents.settings import settings_of
+from tensorcheck.errors import ReadError
 from tensorcheck.formats.base import Header
+from tensorcheck.formats.gguf import ARRAY, NUMBERS
+from tensorcheck.formats.limits import MAX_GGUF_BYTES
 from tensorcheck.patterns import regex
-from tensorcheck.records.documents import Documents, Merges, Splitting, Template, TokenId, Tokenizer
+from tensorcheck.records.documents import (
+    CONTROL,
+    USER_DEFINED,
+    Documents,
+    Merges,
+    Splitting,
+    Template,
+    TokenId,
+    Tokenizer,
+)
 
 KEYS = {  # each with the key of a config that means the same
     "block_count": "num_hidden_layers",
@@ -42,12 +59,14 @@ ADD_BOS_BY_DEFAULT = (  # of the pre-tokenizers
     *("tekken", "tekken-num3", "chameleon", "nemotron-3.5-embed"),
 )
 TEMPLATE = "tokenizer.chat_template"
+NORMAL, TOKEN_TYPES = 1, {2: "unknown", 3: CONTROL, 4: USER_DEFINED, 5: "unused", 6: "byte"}
+KEPT_WHOLE = "unknown", CONTROL, USER_DEFINED
 PADDING = regex(r"\[PAD[0-9]+\]")
 
 
-def describe(path: str, header: Header, names: Collection[str]) -> Documents:
+def describe(file: CheckpointFile, names: Collection[str]) -> Documents:
     """Describes a model whose tensors have these `names`. Raises LimitError for a template that is too long."""
-    metadata = header.metadata
+    path, header, metadata = file.path, file.header, file.header.metadata
     if metadata.get("general.type", "model") != "model":  # an adapter, a projector or an importance matrix
         return Documents()
     config = _config(metadata, len(header.tokens), names)
@@ -67,7 +86,7 @@ def describe(path: str, header: Header, names: Collection[str]) -> Documents:
         generates_text=True,
         token_ids=ids,
         stops=frozenset(own.number for own in ids if own.role == "eos") or None,
-        tokenizer=_tokenizer(path, header),
+        tokenizer=_tokenizer(file),
         templates=_templates(path, metadata),
     )
 
@@ -100,15 +119,48 @@ def _value(text: str) -> Any:
         return text
 
 
-def _tokenizer(path: str, header: Header) -> Tokenizer | None:
+def _tokenizer(file: CheckpointFile) -> Tokenizer | None:
     """Gives the vocabulary as it was before the converter padded it and respelled WordPiece's tokens."""
+    header = file.header
     words = _decoded(header.tokens)
     ids = dict(zip(words, count()))
     for word in list(filter(PADDING.fullmatch, ids)):
         del ids[word]
     if header.metadata.get("tokenizer.ggml.model") == "bert":
         ids = {_as_a_wordpiece(word): number for word, number in ids.items()}
-    return Tokenizer(path, ids, {}, reserved=len(words), splitting=_splitting(header)) if words else None
+    tokenizer = Tokenizer(file.path, ids, {}, reserved=len(words), splitting=_splitting(header))
+    return replace(tokenizer, in_full=partial(_with_types_and_scores, tokenizer, file)) if words else None
+
+
+def _with_types_and_scores(tokenizer: Tokenizer, file: CheckpointFile) -> Tokenizer:
+    """Reads the header again, for the long arrays of numbers that a scan passes over."""
+    header = file.header
+    size = min([MAX_GGUF_BYTES, *(tensor.extents[0].offset for tensor in header.tensors)])
+    with file.location.open() as opened:
+        data = opened.read(0, min(size, opened.size))
+    numbers = _array(data, "tokenizer.ggml.token_type", header) or [NORMAL] * len(header.tokens)
+    types = {
+        token: TOKEN_TYPES.get(numbers[place], "undefined")
+        for token, place in tokenizer.plain.items()
+        if numbers[place] != NORMAL
+    }
+    added = {token: tokenizer.plain[token] for token, kind in types.items() if kind in KEPT_WHOLE}
+    splits_by_scores = header.metadata.get("tokenizer.ggml.model") in ("llama", "t5")
+    scores = (_array(data, "tokenizer.ggml.scores", header) or [0.0] * len(numbers)) if splits_by_scores else ()
+    return replace(tokenizer, added=added, splitting=tokenizer.splitting._replace(token_types=types, scores=scores))
+
+
+def _array(data: bytes | bytearray, key: str, header: Header) -> Sequence[Any]:
+    """Gives the array that has a number for each token, or nothing if the metadata lacks its key."""
+    if key not in header.metadata:
+        return ()
+    entry = struct.pack("<Q", len(key)) + key.encode() + struct.pack("<I", ARRAY)
+    _, _, rest = data.partition(entry)
+    with suppress(struct.error, KeyError):
+        kind, length = struct.unpack_from("<IQ", rest)
+        if length >= len(header.tokens):
+            return struct.unpack_from(f"<{len(header.tokens)}{NUMBERS[kind]}", rest, struct.calcsize("<IQ"))
+    raise ReadError(f"{key} does not have a number for each token; convert the model again")
 
 
 def _splitting(header: Header) -> Splitting:

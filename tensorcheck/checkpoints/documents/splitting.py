@@ -1,57 +1,46 @@
 """Describes how a tokenizer splits a text, in one spelling whichever version of a library saved it."""
 
 import re
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from tensorcheck.formats.tokenizers import Vocabulary
-from tensorcheck.records.documents import Splitting, Tokenizer
+from tensorcheck.checkpoints.documents.families import (
+    ALIASES,
+    ALL_FORMS,
+    FAMILIES,
+    OPTIONAL_STEPS,
+    SPACE_MARK,
+    TABLE,
+    WORDPIECE,
+    Form,
+)
+from tensorcheck.formats.tokenizers import Vocabulary, table_name
+from tensorcheck.records.documents import CONTROL, TABLE_TRAIT, USER_DEFINED, Splitting, Tokenizer
 
 # The keys of tokenizer_config.json that change a text's ids: for any class, and for some.
 COMMON_OPTIONS = "add_bos_token", "add_eos_token", "split_special_tokens", "fix_mistral_regex"
 OTHER_OPTIONS = "do_lower_case", "strip_accents", "keep_accents", "tokenize_chinese_chars", "add_prefix_space"
 GENERIC_CLASSES = "pretrained", "tokenizersbackend"  # which take tokenizer.json as it is
 WITH_TYPE_IDS = "bert", "deberta", "debertav2"  # classes that hand a model token_type_ids unasked
-MAIN_STEPS, SPACE_MARK = "the main steps", "▁"
-
-
-class Family(NamedTuple):
-    """A class of transformers, which builds its own steps."""
-
-    main_steps: list[str]
-    defaults: Mapping[str, bool | None]  # of the options that it heeds
-    adds: tuple[bool, bool] | None = None  # a first and a last token, whatever the options say
-
-
-_WORDPIECE = Family(
-    ["BertNormalizer", "BertPreTokenizer"],
-    {"do_lower_case": True, "strip_accents": None, "tokenize_chinese_chars": True},
-    (True, True),
+MAIN_STEPS = "the main steps"
+# These keys are about files, padding, truncation or decoding, or about tokens, which are compared by their ids.
+HARMLESS_KEYS = re.compile(
+    r".*(_token|_tokens|_file|_path|_class|_side|max_len|max_length|_version)|added_tokens_decoder|chat_template|backend"
+    r"|is_local|local_files_only|from_slow|use_fast|auto_map|trust_remote_code|revision|_.*|model_input_names|vocab_size"
+    r"|extra_ids|pad.*|trunc.*|stride|return_.*|clean_up_.*|errors|trim_offsets|use_default_system_prompt|response_.*"
 )
-_BYTES = Family(["ByteLevel"], {"add_prefix_space": False})
-FAMILIES = {
-    **dict.fromkeys(("bert", "mpnet"), _WORDPIECE),
-    **dict.fromkeys(("gpt2", "gptneox", "qwen2"), _BYTES),
-    **dict.fromkeys(("roberta", "whisper"), _BYTES._replace(adds=(True, True))),
-    "clip": Family(["ByteLevel"], {}, (True, True)),
-    "llama": Family([SPACE_MARK], {"add_prefix_space": True, "legacy": None}),
-    "gemma": Family([SPACE_MARK], {}),
-    "t5": Family([SPACE_MARK], {}, (False, True)),
-    "xlmroberta": Family([SPACE_MARK], {"add_prefix_space": True}, (True, True)),
-    "albert": Family(
-        [SPACE_MARK], {"add_prefix_space": True, "do_lower_case": True, "keep_accents": False}, (True, True)
-    ),
-}
-ALIASES = dict.fromkeys(("distilbert", "electra", "mobilebert", "convbert", "squeezebert", "layoutlm"), "bert")
-ALIASES |= dict.fromkeys(("bart", "led", "longformer"), "roberta") | {"mt5": "t5"}
+UNJUDGED_DEFAULTS = dict.fromkeys(("remove_space", "do_basic_tokenize"), True) | dict.fromkeys(
+    ("never_split", "sp_model_kwargs", "split_by_punct", "legacy_behaviour", "language", "task", "predict_timestamps")
+)
 
 STEP_DEFAULTS: dict[str, dict[str, Any]] = {
     "ByteLevel": {"use_regex": True},
     "Metaspace": {"prepend_scheme": "always", "split": True},
 }
 WITHOUT_EFFECT = "trim_offsets", "str_rep"  # on the ids
+# Traits hold these fields of a step, which differ among tokenizers of one class.
+OF_TRAITS = "add_prefix_space", "lowercase", "strip_accents", "handle_chinese_chars", "table", "unk_id", "unk_token"
 MATCHING_FLAGS = "lstrip", "rstrip", "single_word"
 MASKS = "[MASK]", "<mask>"  # whose flags a class sets anew
 
@@ -62,14 +51,16 @@ def splitting_of(
     tokenizer: Tokenizer, vocabulary: Vocabulary, config: Mapping[str, Any], special: Mapping[str, str], model_type: str
 ) -> Splitting:
     """Describes a folder's tokenizer. `config` is its tokenizer_config.json, and `special` its special tokens."""
-    steps, traits = vocabulary.steps, dict[str, Any]()
+    class_name = _class_name(config, model_type)
+    is_generic, family = class_name in GENERIC_CLASSES, FAMILIES.get(class_name)
+    steps, traits, form = vocabulary.steps, dict[str, Any](), list[str]()
     if "model" in steps:
         # Steps that the library would refuse stay as they are, and so differ from any sound ones.
         with suppress(LookupError, TypeError, ValueError, AttributeError, RecursionError):
-            steps, traits = _of_tokenizer_json(steps)
-    class_name = _class_name(config, model_type)
-    is_generic = class_name in GENERIC_CLASSES
+            steps, traits, form = _of_tokenizer_json(steps, tokenizer, class_name)
     options = _options(config, class_name, has_steps=bool(traits))
+    if TABLE_TRAIT in steps and family and TABLE in family.forms[0]:  # its class takes that of SentencePiece
+        options[TABLE_TRAIT] = steps[TABLE_TRAIT]
     if inputs := _model_inputs(config, class_name, model_type):
         options["model_input_names"] = inputs
     added_roles = [
@@ -79,6 +70,10 @@ def splitting_of(
         if tokenizer.is_exact and f"{role}_token" in special:
             options[f"the id of {role}_token"] = tokenizer.id_of(special[f"{role}_token"])
     is_rebuilt = "backend" in config and not is_generic  # a key that version 5 began to write
+    is_usual = _is_among(form, family.forms if family else ALL_FORMS)
+    if family and not is_rebuilt:  # where it is, a comparison goes by the traits alone
+        is_usual &= _follows_its_options(traits, options, class_name)
+    in_json, in_config = vocabulary.steps.get("added_tokens", ()), _added_in(config)
     return Splitting(
         steps,
         traits,
@@ -89,7 +84,47 @@ def splitting_of(
         is_rebuilt,
         class_name,
         bool(config),
+        is_usual,
+        _unjudged(config, options, in_json if steps.get("normalizer") else ()),
+        {token["content"]: CONTROL if token.get("special") else USER_DEFINED for token in (*in_json, *in_config)},
     )
+
+
+def _is_among(form: Form, known: Sequence[Form]) -> bool:
+    return any(form == [step for step in own if step in form or step not in OPTIONAL_STEPS] for own in known)
+
+
+def _follows_its_options(traits: Mapping[str, Any], options: Mapping[str, Any], class_name: str) -> bool:
+    """Whether tokenizer.json and the config agree. Version 4 leaves out Llama's prefix space unless it is asked for."""
+    keys = (traits.keys() & options.keys()) - ({"add_prefix_space"} if class_name == "llama" else set())
+    return all(traits[key] == options[key] for key in keys)
+
+
+def _added_in(config: Mapping[str, Any]) -> list[Step]:
+    tokens = config.get("added_tokens_decoder")
+    records = tokens.values() if isinstance(tokens, dict) else ()
+    return [token for token in records if isinstance(token, dict) and isinstance(token.get("content"), str)]
+
+
+def _unjudged(
+    config: Mapping[str, Any], options: Mapping[str, Any], may_be_normalized: Sequence[Step]
+) -> dict[str, Any]:
+    """Gives the settings that may bear on a text's ids, and that are neither steps nor known options."""
+    known = {*COMMON_OPTIONS, *OTHER_OPTIONS, *options}
+    stated = {key: value for key, value in config.items() if key not in known and not HARMLESS_KEYS.fullmatch(key)}
+    settings = {key: value or None for key, value in (UNJUDGED_DEFAULTS | stated).items()}
+    for token in _added_in(config):
+        settings[f"the added token {token['content']} of tokenizer_config.json"] = _matching(token)
+    for token in may_be_normalized:
+        if not token["special"]:
+            settings[f"`normalized` of the added token {token['content']}"] = token["normalized"]
+    return settings
+
+
+def _matching(token: Step) -> str:
+    """Says how an added token is found in a text."""
+    flags = [flag for flag in MATCHING_FLAGS if token.get(flag) and token["content"] not in MASKS]
+    return ", ".join(["kept whole", *flags])
 
 
 def _class_name(config: Mapping[str, Any], model_type: str) -> str:
@@ -111,9 +146,10 @@ def _options(config: Mapping[str, Any], class_name: str, has_steps: bool) -> dic
     options |= {key: config[key] for key in options if config.get(key) is not None}
     if family:
         options |= {"tokenizer_class": class_name, MAIN_STEPS: family.main_steps}
-    if family and family.adds:
+    is_asked = not has_steps and not config.keys().isdisjoint(("add_bos_token", "add_eos_token"))
+    if family and family.adds and not (family.lets_options_add and is_asked):
         options["add_bos_token"], options["add_eos_token"] = family.adds
-    if family is _WORDPIECE and options["strip_accents"] is None:
+    if family is WORDPIECE and options["strip_accents"] is None:
         options["strip_accents"] = options["do_lower_case"]
     return {key: value for key, value in options.items() if value is not None}
 
@@ -128,8 +164,10 @@ def _model_inputs(config: Mapping[str, Any], class_name: str, model_type: str) -
     return ["attention_mask", "input_ids"] if class_name in (*FAMILIES, *GENERIC_CLASSES) else []
 
 
-def _of_tokenizer_json(stated: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Gives its steps and its traits, as `Splitting` holds them."""
+def _of_tokenizer_json(
+    stated: Mapping[str, Any], tokenizer: Tokenizer, class_name: str
+) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    """Gives its steps and its traits, as `Splitting` holds them, and its `Form`."""
     normalizers, pre_tokenizers = list(_flattened(stated["normalizer"])), list(_flattened(stated["pre_tokenizer"]))
     model = dict(stated["model"])
     steps = {"model": model.pop("type")} | {f"model.{key}": value or None for key, value in model.items()}
@@ -137,8 +175,7 @@ def _of_tokenizer_json(stated: Mapping[str, Any]) -> tuple[dict[str, Any], dict[
         steps[name] = [step["type"] for step in sequence]
         steps |= {f"{name}.{place}.{key}": value for place, step in enumerate(sequence) for key, value in step.items()}
     for token in stated["added_tokens"]:
-        flags = [flag for flag in MATCHING_FLAGS if token.get(flag) and token["content"] not in MASKS]
-        steps[f"the added token {token['content']}"] = ", ".join(["kept whole", *flags])
+        steps[f"the added token {token['content']}"] = _matching(token)
 
     single, pair = _templates(stated["post_processor"])
     both = *normalizers, *pre_tokenizers
@@ -150,9 +187,44 @@ def _of_tokenizer_json(stated: Mapping[str, Any]) -> tuple[dict[str, Any], dict[
         "do_lower_case": any(step["type"] == "Lowercase" or step.get("lowercase") for step in normalizers),
         "add_prefix_space": any(map(_adds_a_space, both)),
         MAIN_STEPS: sorted(set(filter(None, map(_main_step, both)))),
-        "the normalizer's table": next((step["table"] for step in normalizers if "table" in step), None),
+        TABLE_TRAIT: next((step["table"] for step in normalizers if "table" in step), None),
     }
-    return steps, traits
+    if class_name in FAMILIES:
+        traits |= _traits_of_a_family(normalizers, single, class_name)
+    if model.get("unk_token") or steps["model"] != "BPE":  # which may do without
+        traits["the id of unk_token"] = model.get("unk_id", tokenizer.id_of(model.get("unk_token", "")))
+    return steps, traits, [_spelled(step) for step in (*both, stated["model"])]
+
+
+def _traits_of_a_family(normalizers: Sequence[Step], single: str, class_name: str) -> Iterator[tuple[str, Any]]:
+    """Gives the traits that mean something only where the class is known."""
+    for step in normalizers:
+        if step["type"] == "BertNormalizer":
+            yield "strip_accents", step["strip_accents"]
+            yield "tokenize_chinese_chars", step.get("handle_chinese_chars")
+    if class_name == "albert":
+        yield "keep_accents", not {"NFKD", "StripAccents"} <= {step["type"] for step in normalizers}
+    if around := re.fullmatch(r"(?:(\d+) )?\$A(?: (\d+))?", single):
+        roles = ("cls", "sep") if FAMILIES[class_name].adds == (True, True) else ("bos", "eos")
+        for role, number in zip(roles, around.groups(), strict=True):
+            if number:
+                yield f"the id of {role}_token", int(number)
+
+
+def _spelled(step: Step) -> str:
+    """Spells a step's type, and then its fields in the order of their names: a flag, a 'text', a /regex/ or a number."""
+    words = [step["type"]]
+    for key, value in sorted(step.items()):
+        is_a_trait = key in OF_TRAITS or (key == "prepend_scheme" and value != "first")
+        if key == "type" or is_a_trait or not value:
+            continue
+        if isinstance(value, dict):
+            words.append(f"/{value['Regex']}/" if "Regex" in value else f"'{value['String']}'")
+        elif isinstance(value, str):
+            words.append(f"'{value}'")
+        else:
+            words.append(key if value is True else f"{key}={value}")
+    return " ".join(words)
 
 
 def _flattened(step: Step | None) -> Iterator[Step]:
@@ -169,7 +241,7 @@ def _flattened(step: Step | None) -> Iterator[Step]:
     if step["type"] == "BertNormalizer" and step.get("strip_accents") is None:
         step["strip_accents"] = step.get("lowercase")
     if table := step.pop("precompiled_charsmap", None):
-        step["table"] = f"CRC {zlib.crc32(table.encode()):08x}"
+        step["table"] = table_name(table.encode())
     yield step
 
 

@@ -1,5 +1,6 @@
 """A folder's tokenizer, special tokens and chat templates, from whichever of their files the loader would take."""
 
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -7,7 +8,13 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from tensorcheck.checkpoints.documents.files import MERGES, PROCESSOR_CONFIG, SENTENCEPIECE, ConfigFiles
+from tensorcheck.checkpoints.documents.files import (
+    MERGES,
+    PROCESSOR_CONFIG,
+    SENTENCEPIECE,
+    ConfigFiles,
+    reject_impostors,
+)
 from tensorcheck.errors import LimitError, ReadError
 from tensorcheck.formats import limits, tokenizers
 from tensorcheck.formats.documents import check_present, text_of
@@ -53,7 +60,20 @@ def _tokenizer(
     # Only Llama's family takes the ids of a SentencePiece model as they are.
     is_exact = bool(vocabulary.plain) and name not in SENTENCEPIECE[1:]
     tokenizer = Tokenizer(files.path(name), vocabulary.plain, added | vocabulary.added, is_exact)
-    return replace(tokenizer, splitting=splitting_of(tokenizer, vocabulary, config, special, model_type))
+    splitting = splitting_of(tokenizer, vocabulary, config, special, model_type)
+    return replace(tokenizer, splitting=splitting._replace(checksums=dict(_checksums(files))))
+
+
+def _checksums(files: ConfigFiles) -> Iterator[tuple[str, str]]:
+    """Gives a CRC of each SentencePiece model. llama.cpp's converter takes that even where there is a tokenizer.json."""
+
+    def checksum(data: bytes | bytearray) -> str:
+        reject_impostors(data)
+        return f"CRC {zlib.crc32(data):08x}"
+
+    for name in SENTENCEPIECE:
+        if name not in files.unusable and (found := files.read(name, checksum, limits.MAX_TOKENIZER_BYTES)):
+            yield name, found
 
 
 def _vocabulary(files: ConfigFiles) -> tuple[str, tokenizers.Vocabulary]:

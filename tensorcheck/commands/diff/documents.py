@@ -50,9 +50,10 @@ def compare_documents(
                 gaps.append(NotChecked(path=side.path, reason=reason, blocking=False))
         if common := [kind for kind in x.documents.kinds if kind in y.documents.kinds]:
             kinds += common
-            own_changes, own_findings = _compare(x, y, names, reader)
+            own_changes, results = _compare(x, y, names, reader)
             changes += (change._replace(place=place) for change in own_changes)
-            findings += own_findings
+            findings += (result for result in results if isinstance(result, Finding))
+            gaps += (result for result in results if isinstance(result, NotChecked))
     return ComparedDocuments(kinds, changes, findings, gaps)
 
 
@@ -69,7 +70,7 @@ def _parts(a: Combined, b: Combined, selection: Selection) -> Iterator[tuple[str
 
 def _compare(
     a: Checkpoint, b: Checkpoint, names: tuple[str, str], reader: Reader
-) -> tuple[list[Change], list[Finding]]:
+) -> tuple[list[Change], list[Finding | NotChecked]]:
     from tensorcheck.rules.descriptions import Comparison  # which bare weights do without
 
     def statistics(tensor: Tensor) -> TensorReport | None:
