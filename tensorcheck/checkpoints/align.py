@@ -38,6 +38,10 @@ def align(a: Checkpoint, b: Checkpoint, renames: Sequence[tuple[str, str]] = ())
         a, b = _converted(a, b, skipped, gaps) if b.is_gguf else _converted(b, a, skipped, gaps)[::-1]
     if not renames and is_legacy_keras(a) and is_legacy_keras(b):
         b = _with_the_layer_names_of(a, b)
+    elif not renames and _is_of_old_keras(a) and _is_of_keras_3(b):
+        a, b = _in_one_format(a, b, skipped, gaps)
+    elif not renames and _is_of_old_keras(b) and _is_of_keras_3(a):
+        b, a = _in_one_format(b, a, skipped, gaps)
     matching = match(list(a.tensors), list(b.tensors), renames)
     if a.quantised.undecoded or b.quantised.undecoded:
         matching = _without_the_undecoded(a, b, matching, skipped)
@@ -85,12 +89,46 @@ def _converted(
 
 def _with_the_layer_names_of(a: Checkpoint, b: Checkpoint) -> Checkpoint:
     """Lists the weights of the Keras model `b` under the names of `a`, if the two have weights in the same places."""
-    from tensorcheck.checkpoints.documents.keras import names_by_place
+    from tensorcheck.checkpoints.documents.keras_names import names_by_place
 
     of_a, of_b = names_by_place(a), names_by_place(b)
     if not of_a or of_a.keys() != of_b.keys():
         return b
     return b.but(tensors={of_a[place]: b.tensors[name] for place, name in of_b.items()})
+
+
+def _is_of_old_keras(side: Checkpoint) -> bool:
+    """Whether it is a legacy .h5 file, with or without its model's config."""
+    return len(side.files) == 1 and "keras_version" in side.files[0].header.metadata
+
+
+def _is_of_keras_3(side: Checkpoint) -> bool:
+    """Whether it has the names of a .keras file's weights."""
+    return not _is_of_old_keras(side) and any(".vars." in name for name in side.tensors)
+
+
+def _in_one_format(
+    legacy: Checkpoint, new: Checkpoint, skipped: dict[str, str], gaps: list[NotChecked]
+) -> tuple[Checkpoint, Checkpoint]:
+    """Lists a legacy .h5 file's weights under the names of Keras 3's format, and notes those that cannot be paired."""
+    from tensorcheck.checkpoints.documents.keras_names import numbered_names
+
+    old_weights, new_weights = (
+        {name: tensor for name, tensor in side.tensors.items() if not tensor.purpose.is_training_state}
+        for side in (legacy, new)
+    )
+    if len(old_weights) + len(new_weights) < len(legacy.tensors) + len(new.tensors):
+        reason = "the optimizer's state, which Keras's two formats name differently"
+        gaps.append(NotChecked(path=legacy.path, reason=reason, blocking=False))
+    names = numbered_names(legacy.but(tensors=old_weights), new_weights)
+    old_rest, new_rest = old_weights.keys() - names.keys(), new_weights.keys() - names.values()
+    if old_rest and new_rest:  # or else one side lacks them
+        cause = "the files do not say which of them belong together; save both models in one of Keras's formats"
+        skipped |= dict.fromkeys(sorted(old_rest | new_rest), cause)
+    return (
+        legacy.but(tensors={names.get(name, name): own for name, own in old_weights.items() if name not in skipped}),
+        new.but(tensors={name: own for name, own in new_weights.items() if name not in skipped}),
+    )
 
 
 def _without_the_undecoded(a: Checkpoint, b: Checkpoint, matching: Matching, skipped: dict[str, str]) -> Matching:

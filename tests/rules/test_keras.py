@@ -1,12 +1,18 @@
 """Two Keras models with equal weights. scripts/fixtures/keras_variants.py had Keras write and run them."""
 
 import base64
+import io
 import json
 import marshal
+import os
+import shutil
 import zipfile
 from pathlib import Path
 
+import h5py
 import pytest
+import torch
+from torch import nn
 
 import tensorcheck
 from tensorcheck.formats.lambdas import fingerprint
@@ -66,7 +72,86 @@ def test_a_model_that_gives_other_outputs(variants, name, key, suffix):
 
 def test_both_formats_describe_a_model_alike(variants):
     report = tensorcheck.diff(variants / "base.keras", variants / "base.h5")
-    assert (report.changes, report.documents) == ((), ("config",))
+    assert (report.verdict, report.changes, report.documents) == ("pass", (), ("config",))
+    assert tensorcheck.diff(variants / "same-again.h5", variants / "base.keras").verdict == "pass"
+    assert alarms(variants / "base.h5", like=variants / "base.keras") == []
+
+
+def legacy_copy(variants, tmp_path):
+    """Opens a copy of the legacy file, and gives the names of its weights."""
+    file, names = h5py.File(shutil.copy(variants / "base.h5", tmp_path / "new.h5"), "r+"), []
+    file.visit(names.append)
+    return file, names
+
+
+def test_weights_that_were_swapped_between_the_formats(variants, tmp_path):
+    file, names = legacy_copy(variants, tmp_path)
+    with file:
+        gamma, beta = (next(file[name] for name in names if name.endswith(end)) for end in ("gamma", "beta"))
+        gamma[:], beta[:] = beta[:], gamma[:]
+    report = tensorcheck.diff(variants / "base.keras", tmp_path / "new.h5")
+    assert (report.verdict, report.findings[0].problem[:5]) == ("fail", "2 of ")
+
+
+@pytest.mark.parametrize(
+    ("edit", "verdict"),
+    [
+        (lambda file, name: file.move(name, f"{name}_of_a_custom_layer"), "incomplete"),
+        (lambda file, name: file.attrs.pop("model_config"), "incomplete"),
+        (lambda file, name: file.pop(name), "fail"),
+    ],
+)
+def test_weights_that_cannot_be_paired_between_the_formats(variants, tmp_path, edit, verdict):
+    file, names = legacy_copy(variants, tmp_path)
+    with file:
+        edit(file, next(name for name in names if name.endswith("beta")))
+    assert tensorcheck.diff(variants / "base.keras", tmp_path / "new.h5").verdict == verdict
+
+
+def wrapping(variants, target, module):
+    """Writes a model with a layer as Keras describes a TorchModuleWrapper."""
+    with zipfile.ZipFile(base := variants / "base.keras") as archive:
+        config = json.loads(archive.read("config.json"))
+    torch.save(module, saved := io.BytesIO())
+    settings = {"name": "wrapper", "trainable": True, "module": base64.b64encode(saved.getvalue()).decode()}
+    config["config"]["layers"].append(
+        {"module": "keras.layers", "class_name": "TorchModuleWrapper", "config": settings}
+    )
+    return copy_with(base, target, {"config.json": json.dumps(config)})
+
+
+def torch_module(activation=None, stride=1, factor=1.0):
+    module = nn.Sequential(nn.Conv1d(2, 2, 1, stride), activation or nn.LeakyReLU(0.1), nn.BatchNorm1d(2))
+    module.register_buffer("factor", torch.tensor(factor), persistent=False)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({}, None),
+        ({"activation": nn.Tanh()}, "1"),
+        ({"activation": nn.LeakyReLU(0.2)}, "1.negative_slope"),
+        ({"stride": 2}, "0.stride"),
+        ({"factor": 2.0}, "factor.arguments.0"),
+    ],
+)
+def test_a_wrapped_torch_module_counts_but_for_its_mode_and_its_stored_weights(variants, tmp_path, options, key):
+    a = wrapping(variants, tmp_path / "a.keras", torch_module())
+    b = wrapping(variants, tmp_path / "b.keras", torch_module(**options).eval())
+    report = tensorcheck.diff(a, b)
+    assert [change.name for change in report.changes] == ([f"TorchModuleWrapper[0].module.{key}"] if key else [])
+    assert report.passed == (key is None)
+
+
+def test_a_wrapped_pickle_is_not_run(variants, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    a = wrapping(variants, tmp_path / "a.keras", torch_module())
+    b = wrapping(variants, tmp_path / "b.keras", MakesAFolder())
+    assert (tensorcheck.diff(a, b).verdict, (tmp_path / "made").exists()) == ("fail", False)
 
 
 @pytest.mark.parametrize(

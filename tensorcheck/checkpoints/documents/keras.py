@@ -20,7 +20,7 @@ from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.documents import Documents, Settings
 from tensorcheck.rules.configs.fit import CONFIG_MISMATCH
 from tensorcheck.rules.documents import BAD_CONFIG
-from tensorcheck.words import counted, natural
+from tensorcheck.words import counted
 
 ALWAYS_WEIGHTED = re.compile(r"Dense|\w*Conv\dD\w*|Embedding|LSTM|GRU|BatchNormalization|MultiHeadAttention")
 WEIGHTS_OF_A_LAYER = re.compile(r"layers\.(\w+?)(_\d+)?\.")  # whose group is named for its class, and numbered
@@ -34,7 +34,7 @@ OF_TRAINING = re.compile(
 KNOWN_CLASSES = re.compile(
     r"(Einsum)?Dense|(Reversible)?Embedding|(Depthwise|Separable)?Conv(LSTM)?\dD(Transpose)?|LocallyConnected\dD|PReLU"
     r"|(GRU|LSTM|SimpleRNN)(Cell)?|RNN|(Batch|Layer|Group)Normalization|(Additive|MultiHead|Group(ed)?Query)?Attention"
-    r"|Lambda|RandomCrop|TorchModuleWrapper"
+    r"|Lambda|RandomCrop"
 )
 WITHOUT_SETTINGS = re.compile(  # since they act only in training
     r"(Alpha|Gaussian|Spatial)?Dropout(\dD)?|GaussianNoise|ActivityRegularization|AugMix|CutMix|MixUp"
@@ -84,6 +84,10 @@ def _legacy_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return parse_json(checkpoint.files[0].header.metadata["model_config"].encode(errors="replace"))
 
 
+def legacy_model(checkpoint: Checkpoint) -> Layer:
+    return _layer("model", _legacy_config(checkpoint))
+
+
 def _checksums(files: ConfigFiles, folder: str, depth: int) -> Iterator[str]:
     """Gives a CRC of each file below a folder. Layers that look up words keep their vocabularies there."""
     with suppress(ReadError):  # it is absent
@@ -107,7 +111,7 @@ def _kind(stated: Mapping[str, Any]) -> str:
     return str(stated.get("class_name")).rpartition(">")[2]
 
 
-def _layers_of(model: Layer) -> list[Layer]:
+def layers_of(model: Layer) -> list[Layer]:
     """Lists the layers of a Sequential or a Functional model. Any other has none."""
     stated, layers, counts = model.config.get("layers"), [], Counter[str]()
     is_listed = model.kind == "Sequential" or "output_layers" in model.config
@@ -171,14 +175,18 @@ def _respelled(value: Any) -> Any:
 
 def _of_a_layer(layer: Layer, depth: int, is_training: bool) -> Iterator[tuple[str, Any]]:
     """Gives a layer's class and the settings that may change its output. `is_training` if it is always called so."""
-    inner = _layers_of(layer) if depth <= MAX_DEPTH else []
+    inner = layers_of(layer) if depth <= MAX_DEPTH else []
     yield layer.label, "a model" if inner else layer.kind
     may_leave_out = not (layer.is_custom or is_training)
     if layer.kind == "InputLayer" or (may_leave_out and WITHOUT_SETTINGS.fullmatch(layer.kind)):
         return
     is_known = may_leave_out and KNOWN_CLASSES.fullmatch(layer.kind)
     for name, value in _without_bookkeeping(layer.config).items():
-        if not (is_known and OF_TRAINING.fullmatch(name)) and not (inner and name in WIRING):
+        if layer.kind == "TorchModuleWrapper" and name == "module" and isinstance(value, str):
+            from tensorcheck.checkpoints.documents.modules import module_settings  # which imports the unpickler
+
+            yield from module_settings(f"{layer.label}.{name}", value).items()
+        elif not (is_known and OF_TRAINING.fullmatch(name)) and not (inner and name in WIRING):
             yield from _settings(f"{layer.label}.{name}", value, depth + 1, is_training)
     if layer.kind == "LeakyReLU":  # whose setting Keras 3 renamed
         yield f"{layer.label}.negative_slope", layer.config.get("negative_slope", layer.config.get("alpha"))
@@ -236,36 +244,13 @@ def _arguments(keyword: str, value: Any, layers: Mapping[str, Layer], depth: int
         yield keyword + json.dumps(value)
 
 
-def names_by_place(checkpoint: Checkpoint) -> dict[tuple[str, int], str]:
-    """Gives the names in a legacy .h5 file by their places in its model, since Keras numbers each new layer anew."""
-    try:
-        model = _layer("model", _legacy_config(checkpoint))
-    except (ValueError, LimitError):
-        return {}
-    inner: dict[str, dict[str, Layer]] = {}  # by a model's label, and then by their names
-    names, counts = {}, Counter[str]()
-    for name in sorted(checkpoint.tensors, key=natural):
-        layer, rest = model, list[str]()
-        for part in name.removesuffix(":0").split("."):
-            if layer.label not in inner:
-                inner[layer.label] = {own.name: own for own in _layers_of(layer)}
-            if part == layer.name or part in inner[layer.label]:
-                layer, rest = inner[layer.label].get(part, layer), []
-            else:
-                rest.append(re.sub(r"_\d+\Z", "", part))
-        place = ".".join([layer.label, *rest])
-        names[place, counts[place]] = name
-        counts[place] += 1
-    return names
-
-
 def _layer_findings(config: Mapping[str, Any], names: Collection[str], path: str | None) -> Iterator[Finding]:
     """Reports each class of layer of which the config and the weights have different numbers."""
     groups = {found.groups() for name in names if (found := WEIGHTS_OF_A_LAYER.match(name))}
     if not groups or config["class_name"] not in ("Sequential", "Functional"):
         return
     stored = Counter(kind.replace("_", "") for kind, _ in groups)
-    layers = _layers_of(_layer("model", config))
+    layers = layers_of(_layer("model", config))
     nested = {name for layer in layers for name in _names_within(list(layer.config.values()))}
     shared = {layer.kind for layer in layers if layer.name in nested}  # whose weights may be stored with the inner one
     for kind, count in Counter(layer.kind for layer in layers).items():
