@@ -104,7 +104,8 @@ def parse_sentencepiece(data: bytes | bytearray) -> Vocabulary:
     check_present(data)
     if data[0] != PIECE:
         return Vocabulary({}, {})
-    plain, added, steps, scores = dict[str, int](), dict[str, int](), dict[str, Any](), list[float]()
+    plain, added, scores = dict[str, int](), dict[str, int](), list[float]()
+    steps: dict[str, Any] = {TABLE_TRAIT: None}
     tag, stop = PIECE, 0
     try:
         while stop < len(data):

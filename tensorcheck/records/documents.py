@@ -9,6 +9,7 @@ from tensorcheck.records import Severity
 
 TRAINER_STATE = "trainer_state.json"  # the file that Trainer writes last
 WHOLE_PIECES = "user_defined_symbols"  # the step of a SentencePiece model that lists the pieces which it never splits
+ADDED_TOKEN = "the added token "  # which begins the key of each
 TABLE_TRAIT = "the normalizer's table"
 CONTROL, USER_DEFINED = "control", "user-defined"  # GGUF's names for added tokens that are special, and that are not
 

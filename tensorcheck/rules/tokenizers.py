@@ -10,6 +10,7 @@ from tensorcheck.errors import ReadError
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, NotChecked, Rule, Severity
 from tensorcheck.records.documents import (
+    ADDED_TOKEN,
     CONTROL,
     USER_DEFINED,
     WHOLE_PIECES,
@@ -29,10 +30,10 @@ TOKENIZER_DIFFERS = Rule(
     "error",
     "A tokenizer that gives other ids than the first model's. A token has another id or is gone; or "
     "the merges, the scores, the normaliser, the pre-tokeniser or the tokens that are put around a text differ; or "
-    "only one side has made an added token of a word that both have; or GGUF gives a token another type; or `model_input_names` differ. The "
-    "files' formats may differ. New tokens are a note, and so are the steps that transformers rebuilds when it loads "
-    "a tokenizer. Reserved tokens may be renamed, or declared special. A difference that may change the ids, and that "
-    "cannot be judged, makes the job incomplete.",
+    "only one side has made an added token of a word that both have; or GGUF gives a token another type; or "
+    "`model_input_names` differ. The files' formats may differ. New tokens are a note, and so are the steps that "
+    "transformers rebuilds when it loads a tokenizer. Reserved tokens may be renamed, or declared special. A "
+    "difference that may change the ids, and that cannot be judged, makes the job incomplete.",
     "The weights were trained with other ids, so the model will answer worse or write nonsense. Use its own tokenizer.",
 )
 WERE_ADDED = "There is nothing to do if they were meant to be added, and their rows were trained."
@@ -42,15 +43,14 @@ MARKER = regex(r"<.*\w.*>|\[.*\w.*\]")  # such as `<pad>` or `[unused1]`, which 
 # llama.cpp's converter makes control tokens of these, even if they are not declared special.
 LOOKS_SPECIAL = regex(r"<[|\uff5c].*[|\uff5c]>|<(pad|mask|2mass|unused.*)>|\[@BOS@\]")
 MAX_TOKENS = 1000  # that are listed as changes
-ADDED_TOKEN, PAIRS = "the added token ", "the ids around a pair of texts"
-MERGE_ORDER = "the order of the merges"
+PAIRS, MERGE_ORDER = "the ids around a pair of texts", "the order of the merges"
 
 
 def compare_tokenizers(a: Documents, b: Documents, names: Names) -> tuple[list[Change], list[Finding | NotChecked]]:
     try:
         a, b = _in_full(a), _in_full(b)
     except ReadError as error:
-        return [], [NotChecked(path=b.tokenizer and b.tokenizer.path, reason=f"the tokenizers: {error}", blocking=True)]
+        return [], [NotChecked(path=None, reason=f"the tokenizer of a GGUF file: {error}", blocking=True)]
     if not a.tokenizer or not b.tokenizer:
         return [], []
     path = b.tokenizer.path
@@ -65,7 +65,8 @@ def compare_tokenizers(a: Documents, b: Documents, names: Names) -> tuple[list[C
     errors = [change for change in settings if change.severity == "error"]
     doubts = _doubts(a.tokenizer.splitting, b.tokenizer.splitting, [*changes, *settings], names)
     if not errors and (doubt := next(doubts, None)):
-        reason = f"whether the tokenizers split a text alike: {doubt}. If they should, copy the tokenizer's files of {names[0]}"
+        advice = f"If they should, use the tokenizer's files of {names[0]} for both"
+        reason = f"whether the tokenizers split a text alike: {doubt}. {advice}"
         return changes + settings, [*findings, NotChecked(path=path, reason=reason, blocking=True)]
     if shown := errors or settings:
         rest = f"; others that differ: {listed([change.name for change in shown[1:]])}" if shown[1:] else ""
@@ -89,10 +90,10 @@ def _doubts(a: Splitting, b: Splitting, notes: list[Change], names: Names) -> It
         if b.checksums.get(name, checksum) != checksum and not has_new_tokens:
             yield f"their files {name} differ"
     settings = [note for note in notes if note.kind == "setting"]
-    for note in settings:
-        if note.name.startswith(ADDED_TOKEN) or (note.name == MERGE_ORDER and not b.is_rebuilt):
-            yield both_sides(note, names)
     are_folders = a.class_name is not None and b.class_name is not None
+    for note in settings:
+        if note.name.startswith(ADDED_TOKEN) or (note.name == MERGE_ORDER and not (are_folders and b.is_rebuilt)):
+            yield both_sides(note, names)
     if not settings and (a.has_json == b.has_json or not are_folders):
         return
     # A known class puts its own steps in the place of any, so those of the original say nothing against a save.

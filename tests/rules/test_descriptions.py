@@ -176,6 +176,7 @@ def as_gguf(path, **changes):
     own |= {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
     metadata = {f"llama.{key}": value for key, value in own.items()} | {
         "tokenizer.ggml.tokens": chat_tokenizer().convert_ids_to_tokens(range(259)),
+        "tokenizer.ggml.token_type": [1] * 256 + [3] * 3,  # normal and control tokens
         "tokenizer.ggml.eos_token_id": TURN_END,
         "tokenizer.chat_template": TEMPLATE,
     }

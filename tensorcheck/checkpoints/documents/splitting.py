@@ -16,7 +16,7 @@ from tensorcheck.checkpoints.documents.families import (
     Form,
 )
 from tensorcheck.formats.tokenizers import Vocabulary, table_name
-from tensorcheck.records.documents import CONTROL, TABLE_TRAIT, USER_DEFINED, Splitting, Tokenizer
+from tensorcheck.records.documents import ADDED_TOKEN, CONTROL, TABLE_TRAIT, USER_DEFINED, Splitting, Tokenizer
 
 # The keys of tokenizer_config.json that change a text's ids: for any class, and for some.
 COMMON_OPTIONS = "add_bos_token", "add_eos_token", "split_special_tokens", "fix_mistral_regex"
@@ -42,6 +42,7 @@ WITHOUT_EFFECT = "trim_offsets", "str_rep"  # on the ids
 # Traits hold these fields of a step, which differ among tokenizers of one class.
 OF_TRAITS = "add_prefix_space", "lowercase", "strip_accents", "handle_chinese_chars", "table", "unk_id", "unk_token"
 MATCHING_FLAGS = "lstrip", "rstrip", "single_word"
+ALWAYS_ADDED = "bos_token", "eos_token", "cls_token", "sep_token", "unk_token"
 MASKS = "[MASK]", "<mask>"  # whose flags a class sets anew
 
 Step = dict[str, Any]
@@ -70,23 +71,27 @@ def splitting_of(
         if tokenizer.is_exact and f"{role}_token" in special:
             options[f"the id of {role}_token"] = tokenizer.id_of(special[f"{role}_token"])
     is_rebuilt = "backend" in config and not is_generic  # a key that version 5 began to write
-    is_usual = _is_among(form, family.forms if family else ALL_FORMS)
-    if family and not is_rebuilt:  # where it is, a comparison goes by the traits alone
-        is_usual &= _follows_its_options(traits, options, class_name)
     in_json, in_config = vocabulary.steps.get("added_tokens", ()), _added_in(config)
+    is_usual = (
+        _is_among(form, family.forms if family else ALL_FORMS)
+        and bool(family or vocabulary.steps.get("post_processor"))  # a family's options say what goes around a text
+        and _follows_its_options(traits, options, class_name, is_rebuilt)
+        and all(special[key] in vocabulary.added for key in special.keys() & ALWAYS_ADDED)
+        and all(steps.get(ADDED_TOKEN + token["content"]) == _matching(token) for token in in_config)
+    )
     return Splitting(
-        steps,
-        traits,
-        options,
-        vocabulary.merges,
-        vocabulary.scores,
-        is_generic,
-        is_rebuilt,
-        class_name,
-        bool(config),
-        is_usual,
-        _unjudged(config, options, in_json if steps.get("normalizer") else ()),
-        {token["content"]: CONTROL if token.get("special") else USER_DEFINED for token in (*in_json, *in_config)},
+        steps=steps,
+        traits=traits,
+        options=options,
+        merges=vocabulary.merges,
+        scores=vocabulary.scores,
+        is_generic=is_generic,
+        is_rebuilt=is_rebuilt,
+        class_name=class_name,
+        has_config=bool(config),
+        is_usual=is_usual,
+        unjudged=_unjudged(config, options) | _of_added_tokens(in_json, in_config, bool(steps.get("normalizer"))),
+        token_types={own["content"]: CONTROL if own.get("special") else USER_DEFINED for own in (*in_json, *in_config)},
     )
 
 
@@ -94,9 +99,15 @@ def _is_among(form: Form, known: Sequence[Form]) -> bool:
     return any(form == [step for step in own if step in form or step not in OPTIONAL_STEPS] for own in known)
 
 
-def _follows_its_options(traits: Mapping[str, Any], options: Mapping[str, Any], class_name: str) -> bool:
-    """Whether tokenizer.json and the config agree. Version 4 leaves out Llama's prefix space unless it is asked for."""
-    keys = (traits.keys() & options.keys()) - ({"add_prefix_space"} if class_name == "llama" else set())
+def _follows_its_options(
+    traits: Mapping[str, Any], options: Mapping[str, Any], class_name: str, is_rebuilt: bool
+) -> bool:
+    """Whether tokenizer.json and the config agree, where transformers would have made them."""
+    keys = traits.keys() & options.keys()
+    if is_rebuilt:  # a class may keep the tokens that the original puts around a text
+        keys &= {*OTHER_OPTIONS, "the id of unk_token"}
+    elif class_name == "llama":  # for which version 4 leaves out the space unless it is asked for
+        keys -= {"add_prefix_space"}
     return all(traits[key] == options[key] for key in keys)
 
 
@@ -106,18 +117,20 @@ def _added_in(config: Mapping[str, Any]) -> list[Step]:
     return [token for token in records if isinstance(token, dict) and isinstance(token.get("content"), str)]
 
 
-def _unjudged(
-    config: Mapping[str, Any], options: Mapping[str, Any], may_be_normalized: Sequence[Step]
-) -> dict[str, Any]:
-    """Gives the settings that may bear on a text's ids, and that are neither steps nor known options."""
+def _unjudged(config: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives the settings that may bear on a text's ids, and that are not known options."""
     known = {*COMMON_OPTIONS, *OTHER_OPTIONS, *options}
     stated = {key: value for key, value in config.items() if key not in known and not HARMLESS_KEYS.fullmatch(key)}
-    settings = {key: value or None for key, value in (UNJUDGED_DEFAULTS | stated).items()}
-    for token in _added_in(config):
-        settings[f"the added token {token['content']} of tokenizer_config.json"] = _matching(token)
-    for token in may_be_normalized:
-        if not token["special"]:
-            settings[f"`normalized` of the added token {token['content']}"] = token["normalized"]
+    return {key: value or None for key, value in (UNJUDGED_DEFAULTS | stated).items()}
+
+
+def _of_added_tokens(in_json: Sequence[Step], in_config: Sequence[Step], normalizes: bool) -> dict[str, Any]:
+    """Gives the flags by which transformers finds the added tokens in a text. The config's overrule the file's."""
+    settings: dict[str, Any] = {}
+    for token in *in_json, *in_config:
+        settings[ADDED_TOKEN + token["content"]] = _matching(token)
+        if normalizes and not token.get("special"):
+            settings[f"`normalized` of the added token {token['content']}"] = token.get("normalized", True)
     return settings
 
 
@@ -175,7 +188,7 @@ def _of_tokenizer_json(
         steps[name] = [step["type"] for step in sequence]
         steps |= {f"{name}.{place}.{key}": value for place, step in enumerate(sequence) for key, value in step.items()}
     for token in stated["added_tokens"]:
-        steps[f"the added token {token['content']}"] = _matching(token)
+        steps[ADDED_TOKEN + token["content"]] = _matching(token)
 
     single, pair = _templates(stated["post_processor"])
     both = *normalizers, *pre_tokenizers
@@ -212,7 +225,7 @@ def _traits_of_a_family(normalizers: Sequence[Step], single: str, class_name: st
 
 
 def _spelled(step: Step) -> str:
-    """Spells a step's type, and then its fields in the order of their names: a flag, a 'text', a /regex/ or a number."""
+    """Spells a step's type, and its fields in the order of their names: a flag, a 'text', a /regex/ or a number."""
     words = [step["type"]]
     for key, value in sorted(step.items()):
         is_a_trait = key in OF_TRAITS or (key == "prepend_scheme" and value != "first")

@@ -65,7 +65,7 @@ def _tokenizer(
 
 
 def _checksums(files: ConfigFiles) -> Iterator[tuple[str, str]]:
-    """Gives a CRC of each SentencePiece model. llama.cpp's converter takes that even where there is a tokenizer.json."""
+    """Gives a CRC of each SentencePiece model. llama.cpp's converter takes that even beside a tokenizer.json."""
 
     def checksum(data: bytes | bytearray) -> str:
         reject_impostors(data)
