@@ -178,6 +178,7 @@ class NotChecked:
     path: str | None
     reason: str
     blocking: bool
+    rule: str | None = field(default=None, compare=False, repr=False)  # that could not decide
 
 
 ONLY_HEADERS = NotChecked(path=None, reason="the values: only headers were read", blocking=False)

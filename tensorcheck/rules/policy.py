@@ -50,7 +50,10 @@ class Ignore(NamedTuple):
             return False
         if finding.tensor is not None:
             return matches(finding.tensor, *self.globs)
-        return matches(slashed(finding.path or ""), *map(slashed, self.globs))
+        return self.covers_path(finding.path)
+
+    def covers_path(self, path: str | None) -> bool:
+        return matches(slashed(path or ""), *map(slashed, self.globs))
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,12 @@ class Policy:
 
     def fails_on(self, finding: Finding) -> bool:
         return Report(findings=(), not_checked=(), strict=self.strict).fails_on(finding)
+
+    def weigh(self, gap: NotChecked) -> NotChecked:
+        """What a rule could not decide blocks nothing if that rule is ignored or off."""
+        is_ignored = any(ignore.rule == gap.rule and ignore.covers_path(gap.path) for ignore in self.ignores)
+        is_off = gap.rule is not None and self.everywhere.severities.get(gap.rule) == "off"
+        return replace(gap, blocking=False) if is_ignored or is_off else gap
 
     def judge(self, findings: Iterable[Finding]) -> tuple[tuple[Finding, ...], tuple[Suppressed, ...]]:
         """Gives the findings that stand, and counts the others. A note is about healthy data, so it stays a note."""

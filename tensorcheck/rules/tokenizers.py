@@ -43,6 +43,7 @@ MARKER = regex(r"<.*\w.*>|\[.*\w.*\]")  # such as `<pad>` or `[unused1]`, which 
 # llama.cpp's converter makes control tokens of these, even if they are not declared special.
 LOOKS_SPECIAL = regex(r"<[|\uff5c].*[|\uff5c]>|<(pad|mask|2mass|unused.*)>|\[@BOS@\]")
 MAX_TOKENS = 1000  # that are listed as changes
+PRE_TOKENIZER = "tokenizer.ggml.pre"
 PAIRS, MERGE_ORDER = "the ids around a pair of texts", "the order of the merges"
 
 
@@ -50,7 +51,7 @@ def compare_tokenizers(a: Documents, b: Documents, names: Names) -> tuple[list[C
     try:
         a, b = _in_full(a), _in_full(b)
     except ReadError as error:
-        return [], [NotChecked(path=None, reason=f"the tokenizer of a GGUF file: {error}", blocking=True)]
+        return [], [_undecided(None, str(error))]
     if not a.tokenizer or not b.tokenizer:
         return [], []
     path = b.tokenizer.path
@@ -63,16 +64,30 @@ def compare_tokenizers(a: Documents, b: Documents, names: Names) -> tuple[list[C
     if a.generates_text:  # and so is never given a pair
         settings = [change for change in settings if change.name != PAIRS]
     errors = [change for change in settings if change.severity == "error"]
-    doubts = _doubts(a.tokenizer.splitting, b.tokenizer.splitting, [*changes, *settings], names)
-    if not errors and (doubt := next(doubts, None)):
+    if not errors and (doubt := next(_doubts(a.tokenizer, b.tokenizer, settings, names), None)):
         advice = f"If they should, use the tokenizer's files of {names[0]} for both"
-        reason = f"whether the tokenizers split a text alike: {doubt}. {advice}"
-        return changes + settings, [*findings, NotChecked(path=path, reason=reason, blocking=True)]
+        return changes + settings, [*findings, _undecided(path, f"{doubt}. {advice}")]
     if shown := errors or settings:
         rest = f"; others that differ: {listed([change.name for change in shown[1:]])}" if shown[1:] else ""
         finding = TOKENIZER_DIFFERS.finding(both_sides(shown[0], names) + rest, path)
         findings.append(finding.excused(None if errors else WAS_REBUILT))
-    return changes + settings, [*findings]
+    return changes + settings, [*findings, *_unstated(a.tokenizer, b.tokenizer)]
+
+
+def _undecided(path: str | None, why: str) -> NotChecked:
+    reason = f"whether the tokenizers split a text alike: {why}"
+    return NotChecked(path=path, reason=reason, blocking=True, rule=TOKENIZER_DIFFERS.name)
+
+
+def _unstated(a: Tokenizer, b: Tokenizer) -> Iterator[NotChecked]:
+    """Lists what a GGUF file does not state, and the folder on the other side does."""
+    for gguf, folder in (a, b), (b, a):
+        if gguf.reserved and not folder.reserved:
+            if gguf.splitting.merges:
+                reason = "its pre-tokeniser, which llama.cpp has built in and the file only names"
+                yield NotChecked(path=gguf.path, reason=reason, blocking=False)
+            elif folder.splitting.merges and len(set(gguf.splitting.scores)) == 1:
+                yield NotChecked(path=gguf.path, reason="the merges, since it has no scores", blocking=False)
 
 
 def _in_full(documents: Documents) -> Documents:
@@ -80,22 +95,24 @@ def _in_full(documents: Documents) -> Documents:
     return replace(documents, tokenizer=tokenizer.in_full()) if tokenizer and tokenizer.in_full else documents
 
 
-def _doubts(a: Splitting, b: Splitting, notes: list[Change], names: Names) -> Iterator[str]:
+def _doubts(first: Tokenizer, second: Tokenizer, settings: list[Change], names: Names) -> Iterator[str]:
     """Says what differs, and is known neither to change a text's ids nor to be the work of a sound save."""
+    a, b = first.splitting, second.splitting
     for key, value in a.unjudged.items():
         if key in b.unjudged and not are_equal(value, b.unjudged[key]):
             yield both_sides(Change("setting", key, value, b.unjudged[key], "note"), names)
-    has_new_tokens = any(note.kind == "token" for note in notes)
+    has_new_tokens = any(first.id_of(token) is None for token in second.plain if token not in second.added)
     for name, checksum in a.checksums.items():
         if b.checksums.get(name, checksum) != checksum and not has_new_tokens:
             yield f"their files {name} differ"
-    settings = [note for note in notes if note.kind == "setting"]
     are_folders = a.class_name is not None and b.class_name is not None
     for note in settings:
         if note.name.startswith(ADDED_TOKEN) or (note.name == MERGE_ORDER and not (are_folders and b.is_rebuilt)):
             yield both_sides(note, names)
     if not settings and (a.has_json == b.has_json or not are_folders):
         return
+    if are_folders and a.has_json != b.has_json and "tokenizer_class" not in a.options:
+        yield "only one has a tokenizer.json, and what their class puts around a text is not known"
     # A known class puts its own steps in the place of any, so those of the original say nothing against a save.
     is_replaced = "tokenizer_class" in a.options and not a.is_rebuilt
     for own, name, is_excused in (b, names[1], False), (a, names[0], is_replaced):
@@ -157,6 +174,10 @@ def _splitting_changes(first: Tokenizer, second: Tokenizer) -> Iterator[Change]:
             yield Change("setting", key, *values, "error")
     if a.has_config and not b.has_config and b.class_name not in (None, a.class_name):
         yield Change("setting", "the class in tokenizer_config.json", a.class_name, None, "error")
+    if is_one_rebuilt and a.class_name == b.class_name == "llama" and (x := _is_legacy(a)) != _is_legacy(b):
+        yield Change("setting", "legacy", x, not x, "error")
+    if _has_lost_its_pattern(a, b):
+        yield Change("setting", PRE_TOKENIZER, "a pattern of its own", None, "error")
     if a.merges and b.merges and a.merges.data != b.merges.data:
         yield from _first_other_merge(a.merges, b.merges)
     if a.scores and b.scores:
@@ -172,6 +193,19 @@ def _splitting_changes(first: Tokenizer, second: Tokenizer) -> Iterator[Change]:
             continue  # it is new or was renamed, which the ids show
         is_excused = is_one_rebuilt and (key in b.steps or not key.startswith(ADDED_TOKEN))
         yield Change("setting", key, a.steps.get(key), b.steps.get(key), "note" if is_excused else "error")
+
+
+def _is_legacy(own: Splitting) -> bool:
+    """Whether Llama's class puts a space after special tokens too. Version 5 saves that step, and not the option."""
+    if own.is_rebuilt:
+        return own.steps.get("pre_tokenizer.0.prepend_scheme") == "always"
+    return bool(own.options.get("legacy") and own.options["add_prefix_space"])
+
+
+def _has_lost_its_pattern(source: Splitting, gguf: Splitting) -> bool:
+    """Whether llama.cpp is left to split a text by its default pattern, although the source has another."""
+    is_default = gguf.merges is not None and gguf.options.get(PRE_TOKENIZER) == "default"
+    return is_default and "Split" in source.steps.get("pre_tokenizer", ())
 
 
 def _words_kept_whole(a: Documents, b: Documents) -> Iterator[Change]:

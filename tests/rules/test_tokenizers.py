@@ -220,12 +220,16 @@ def test_a_sentencepiece_model_with_other_scores_or_another_normalizer(tmp_path)
     ],
 )
 def test_gguf_against_its_source(base, tmp_path, changes, expected):
+    assert errors(base, converted(base, tmp_path, changes)) == expected
+
+
+def converted(base, tmp_path, changes):
     stated = json.loads((base / "tokenizer.json").read_text("utf-8"))["model"]
     own = {"model": "gpt2", "tokens": list(stated["vocab"]), "merges": [" ".join(pair) for pair in stated["merges"]]}
     own |= {"add_bos_token": True, "add_eos_token": True, "bos_token_id": 0}
     own |= {"token_type": [CONTROL if token in SPECIAL else NORMAL for token in own["tokens"]]} | changes
     metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
-    assert errors(base, write_gguf(tmp_path / "model.gguf", {"w": weights(4)}, metadata=metadata)) == expected
+    return write_gguf(tmp_path / "model.gguf", {"w": weights(4)}, metadata=metadata)
 
 
 def test_a_lost_config_makes_the_loader_take_another_class(tmp_path):
@@ -417,3 +421,41 @@ def test_the_scores_in_gguf(tmp_path):
     assert errors(old, damaged) == errors(sound, damaged) == [f"the score of {tokens[260]}"]
     assert tensorcheck.diff(new, damaged).verdict == tensorcheck.diff(damaged, new).verdict == "incomplete"
     assert "does not have a number for each token" in tensorcheck.diff(sound, cut).not_checked[-1].reason
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_the_space_after_llamas_special_tokens(tmp_path, legacy):
+    edit_json((old := llama(tmp_path / "old")) / "tokenizer_config.json", legacy=legacy)
+    new = saved_again(old, tmp_path / "new")
+    other = "first" if legacy else "always"
+    damaged = edited(new, tmp_path / "damaged", lambda stated: stated["pre_tokenizer"].update(prepend_scheme=other))
+    a, b = (tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")) for folder in (new, damaged))
+    assert a.encode("<s>the").ids != b.encode("<s>the").ids
+    assert (verdicts(old, new), verdicts(old, damaged)) == ({"pass"}, {"fail"})
+
+
+def test_the_older_files_beside_the_same_tokenizer_json(base, tmp_path):
+    bpe().model.save(str(old := shutil.copytree(base, tmp_path / "old")))
+    new = shutil.copytree(old, tmp_path / "new")
+    lines = (old / "merges.txt").read_bytes().splitlines()
+    (new / "merges.txt").write_bytes(b"\r\n".join(lines[1:]))
+    assert verdicts(old, new) == {"pass"}
+    (new / "merges.txt").write_bytes(b"\n".join(lines[:-1]))
+    assert verdicts(old, new) == {"incomplete"}
+    assert tensorcheck.diff(old, new, ignore="tokenizer-differs").passed
+    assert tensorcheck.scan(new, like=old, ignore="tokenizer-differs").passed
+
+
+def test_an_unknown_class_with_tokenizer_json_on_one_side_only(tmp_path):
+    old = pieces(tmp_path / "old", "CamembertTokenizer", vocab_size=40)
+    (old / "tokenizer.model").rename(old / "sentencepiece.bpe.model")
+    assert "pass" not in verdicts(old, saved_again(old, tmp_path / "new"))
+
+
+@pytest.mark.parametrize(("pre", "verdict"), [("llama-bpe", "pass"), ("default", "fail")])
+def test_gguf_names_a_pattern_if_its_source_has_one(base, tmp_path, pre, verdict):
+    split = {"type": "Split", "pattern": {"Regex": r"\p{N}{1,3}"}, "behavior": "Isolated", "invert": False}
+    source = edited(base, tmp_path / "source", lambda stated: stated["pre_tokenizer"]["pretokenizers"].insert(0, split))
+    report = tensorcheck.diff(source, converted(source, tmp_path, {"pre": pre}))
+    assert report.verdict == verdict
+    assert any("its pre-tokeniser" in gap.reason for gap in report.not_checked)

@@ -13,16 +13,17 @@ from tensorcheck.checkpoints.documents.files import (
     PROCESSOR_CONFIG,
     SENTENCEPIECE,
     ConfigFiles,
-    reject_impostors,
 )
 from tensorcheck.errors import LimitError, ReadError
 from tensorcheck.formats import limits, tokenizers
 from tensorcheck.formats.documents import check_present, text_of
 from tensorcheck.records.documents import Documents, Kind, Merges, Template, Tokenizer
+from tensorcheck.storage.location import Location
 
 TOKENIZER, TOKENIZER_CONFIG, ADDED_TOKENS = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
 VOCABULARIES = {TOKENIZER: tokenizers.parse_tokenizer, "vocab.json": tokenizers.parse_ids}
 VOCABULARIES |= {"vocab.txt": tokenizers.parse_lines} | dict.fromkeys(SENTENCEPIECE, tokenizers.parse_sentencepiece)
+OLDER_FILES = "vocab.json", "vocab.txt", MERGES, *SENTENCEPIECE
 TEMPLATE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 OF_PROCESSORS = "chat_template.json", PROCESSOR_CONFIG
 SPECIAL_TOKENS = "special_tokens_map.json"
@@ -61,19 +62,27 @@ def _tokenizer(
     is_exact = bool(vocabulary.plain) and name not in SENTENCEPIECE[1:]
     tokenizer = Tokenizer(files.path(name), vocabulary.plain, added | vocabulary.added, is_exact)
     splitting = splitting_of(tokenizer, vocabulary, config, special, model_type)
-    return replace(tokenizer, splitting=splitting._replace(checksums=dict(_checksums(files))))
+    tokenizer = replace(tokenizer, splitting=splitting)
+    return replace(tokenizer, in_full=partial(_with_checksums, tokenizer, files.folder))
 
 
-def _checksums(files: ConfigFiles) -> Iterator[tuple[str, str]]:
-    """Gives a CRC of each SentencePiece model. llama.cpp's converter takes that even beside a tokenizer.json."""
+def _with_checksums(tokenizer: Tokenizer, folder: Location) -> Tokenizer:
+    """Adds a CRC of each older file. Slow classes and llama.cpp's converter take those even beside a tokenizer.json."""
+    files = ConfigFiles(folder)
+    found = {name: files.read(name, partial(_checksum, name), limits.MAX_TOKENIZER_BYTES) for name in OLDER_FILES}
+    if gap := next((gap for gap in files.gaps if gap.blocking), None):
+        raise ReadError(f"{gap.path}: {gap.reason}")
+    checksums = {name: own or "damaged" for name, own in found.items() if own or name in files.unusable}
+    return replace(tokenizer, splitting=tokenizer.splitting._replace(checksums=checksums))
 
-    def checksum(data: bytes | bytearray) -> str:
-        reject_impostors(data)
-        return f"CRC {zlib.crc32(data):08x}"
 
-    for name in SENTENCEPIECE:
-        if name not in files.unusable and (found := files.read(name, checksum, limits.MAX_TOKENIZER_BYTES)):
-            yield name, found
+def _checksum(name: str, data: bytes | bytearray) -> str:
+    """Gives a CRC of what the file says, whatever its layout."""
+    if name == MERGES:
+        data = ascii(tokenizers.merges_in_lines(bytes(data))).encode()
+    elif name not in SENTENCEPIECE:
+        data = ascii(sorted(VOCABULARIES[name](data).plain.items())).encode()
+    return f"CRC {zlib.crc32(data):08x}"
 
 
 def _vocabulary(files: ConfigFiles) -> tuple[str, tokenizers.Vocabulary]:

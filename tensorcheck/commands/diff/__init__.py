@@ -41,8 +41,10 @@ def diff(
 
         report = check_merge(x, y, adapter, allowance, selection, renames, reader)
     report = with_documents_compared(report, x, y, selection, reader)
-    findings, suppressed = policy.judge(report.findings) if policy else (report.findings, ())
-    report = replace(report, findings=findings, suppressed=suppressed)
+    if policy:
+        findings, suppressed = policy.judge(report.findings)
+        gaps = tuple(map(policy.weigh, report.not_checked))
+        report = replace(report, findings=findings, suppressed=suppressed, not_checked=gaps)
     if report.passed and not report.tensors and not report.decoded:  # the findings that say why are ignored
         gap = NotChecked(path=None, reason="no pair of tensors could be compared", blocking=True)
         return replace(report, not_checked=(*report.not_checked, gap))

@@ -91,7 +91,7 @@ def _judge(
         path=checkpoint.path,
         files=tuple(_file_reports(checkpoint, read, statistics.files)),
         findings=_without_consequences(kept, checkpoint.quantised.uses),
-        not_checked=tuple(dict.fromkeys(result for result in results if isinstance(result, NotChecked))),
+        not_checked=tuple(dict.fromkeys(policy.weigh(result) for result in results if isinstance(result, NotChecked))),
         strict=policy.strict,
         suppressed=suppressed,
         compared=tuple(result.what for result in results if isinstance(result, Compared)),
