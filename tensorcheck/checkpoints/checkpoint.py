@@ -9,7 +9,7 @@ from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.encodings.weights import QuantisedWeights, matrix_of
 from tensorcheck.formats.base import Format, Header
 from tensorcheck.formats.registry import GGUF
-from tensorcheck.records import Finding, NotChecked, Role
+from tensorcheck.records import Finding, NotChecked, Report, Role
 from tensorcheck.records.documents import Documents
 from tensorcheck.records.tensors import Tensor, file_of
 from tensorcheck.rules import roles
@@ -133,8 +133,7 @@ class Checkpoint:
     @property
     def is_sound(self) -> bool:
         """Whether all that was asked for is there to be read."""
-        is_blocked = any(gap.blocking for gap in self.not_checked)
-        return not is_blocked and all(finding.severity != "error" for finding in self.findings)
+        return Report(findings=self.findings, not_checked=self.not_checked).passed
 
     def spare_state(self, others: Collection[Tensor]) -> set[str]:
         """Names what is saved among its weights and is none of them, unless the other model has that kind too."""

@@ -123,7 +123,11 @@ class SurveyedFolder:
 
     @property
     def has_any_weights(self) -> bool:
-        return bool(self.safetensors or self.foreign or self.manifests) or Role.WEIGHTS in self.roles.values()
+        return bool(self.safetensors) or self._has_other_weights
+
+    @property
+    def _has_other_weights(self) -> bool:
+        return bool(self.foreign or self.manifests) or Role.WEIGHTS in self.roles.values()
 
     @cached_property
     def roles(self) -> dict[str, Role]:
@@ -210,8 +214,7 @@ class SurveyedFolder:
     @cached_property
     def _holds_any(self) -> bool:
         folders = (folder for folder in self._within() if isinstance(folder, SurveyedFolder))
-        has_others = (folder.foreign or folder.manifests or Role.WEIGHTS in folder.roles.values() for folder in folders)
-        return self._best_held < Tier.UNREAD or any(has_others)
+        return self._best_held < Tier.UNREAD or any(folder._has_other_weights for folder in folders)
 
     @property
     def _is_a_save(self) -> bool:

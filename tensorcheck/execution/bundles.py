@@ -35,7 +35,7 @@ def _runs(tensors: Iterable[Tensor], most_bytes: int, apart: set[Tensor]) -> Ite
     for tensor in tensors:
         its_source, offset, _, _ = tensor.extents[0]
         count = math.prod(tensor.shape)
-        its_size = count * tensor.dtype.bits // 8
+        its_size = tensor.dtype.size(count)
         may_join = count > 0 and tensor.is_plain and tensor not in apart
         follows = its_source is source and tensor.dtype is dtype and (offset == end or type(source) is Memory)
         has_room = size + its_size < most_bytes and len(run) < MAX_PARTS
@@ -93,8 +93,7 @@ def summarise(device: Device, values: Values, bundle: Bundle) -> Partials:
         if not origin or bundle.size <= READ_BYTES:
             origin, start = Memory(None, None), thread_buffer(device.task_bytes())
             values.read(bundle, 0, bundle.count, start)
-        bits = bundle.dtype.bits
-        offsets = accumulate([count * bits // 8 for count in bundle.counts[:-1]], initial=start)
+        offsets = accumulate(map(bundle.dtype.size, bundle.counts[:-1]), initial=start)
     assert origin
     fields = zip(offsets, repeat(0), bundle.counts, repeat(0))
     segments: list[Segment] = list(map(tuple.__new__, repeat(Segment), fields))  # four times as fast as its own call

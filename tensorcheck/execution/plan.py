@@ -1,7 +1,4 @@
-"""Cuts tensors into tiles that fit a buffer, and deals the tiles into jobs.
-
-Where a tensor is cut depends on that tensor alone, so results do not depend on the number of threads.
-"""
+"""Cuts tensors into tiles that fit a buffer, and deals the tiles into jobs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

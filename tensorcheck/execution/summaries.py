@@ -48,12 +48,12 @@ def prepare(reader: Reader, tensors: list[Tensor], with_rows: set[Tensor]) -> No
     if reader.cluster:
         return
     needs = {KernelSpec(dtype) for dtype in {tensor.dtype for tensor in tensors}}
-    needs |= {KernelSpec(table.dtype, has_rows=True) for table in with_rows if _rows(table).outer > 1}
+    needs |= {KernelSpec(table.dtype, has_rows=True) for table in with_rows if _row_of(_rows(table))}
     for encoding in (tensor.as_stored().encoding for tensor in tensors if tensor.encoding):
         if isinstance(encoding, Quantised):
             needs.add(KernelSpec(F32, encoding.decoder))
-        if isinstance(encoding, Matrix) and not encoding.is_transposed:
-            needs.add(KernelSpec(encoding.parts["codes"].tensor.dtype))
+        if matrix := _with_stored_codes(encoding):
+            needs.add(KernelSpec(matrix.parts["codes"].tensor.dtype))
     reader.device.prepare(needs, reader.threads)
 
 
@@ -70,8 +70,6 @@ def tiles_of(tensors: Iterable[Tensor], size: int, with_rows: set[Tensor]) -> It
         if len(tensor.extents) > 1 and (runs := _runs(tensor, frame)):
             for piece, box, start in runs:
                 yield from (tile._replace(frame=frame) for tile in cut(piece, size, box, start))
-        elif (needed := tensor.dtype.size(count)) < size and not tensor.encoding:  # as most of 100,000 tensors are
-            yield Tile((stored,), frame, frame, 0, count, needed)
         else:
             yield from cut(stored, size, frame)
 
@@ -125,7 +123,7 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Any]:
             free, segments, names = 0 if origin else thread_buffer(most), [], []
             for (tensor,), frame, _, first, length, size in batch:
                 if origin:
-                    offset = start_of(tensor) + first * dtype.bits // 8
+                    offset = start_of(tensor) + dtype.size(first)
                 else:
                     offset, free = free, free + size
                     values.read(tensor, first, length, offset)
@@ -150,13 +148,18 @@ def _decoded(device: Device, values: Values, tile: Tile) -> Partial:
     coded, codes_address = values.coded(tensor, range(first, first + length))
     segment = Segment(coded.address, first, length, _row_of(frame))
     (partial,) = device.summarise(Task(coded, F32, [segment], [tensor.name]))
-    if not isinstance(matrix := tensor.encoding, Matrix) or matrix.is_transposed:
+    if not (matrix := _with_stored_codes(tensor.encoding)):
         return partial
     codes, start, stop = matrix.parts["codes"].tensor, matrix.code_at(first), matrix.code_at(first + length)
     stop = codes.count if first + length == tensor.count else stop
     segment = Segment(codes_address + codes.dtype.size(start), start, stop - start, 0)
     (of_codes,) = device.summarise(Task(Memory(None, None), codes.dtype, [segment], [codes.name]))
     return partial._replace(codes=of_codes.summary)
+
+
+def _with_stored_codes(encoding: object) -> Matrix | None:
+    """Gives the encoding if its codes are a stored tensor that is read in order, and so is summarised on the way."""
+    return encoding if isinstance(encoding, Matrix) and not encoding.is_transposed else None
 
 
 def _way_of_reading(tile: Tile) -> object:

@@ -8,7 +8,6 @@ import msgspec
 from tensorcheck.formats import strict_json
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
-QUOTES = 10  # of a tensor: around its name, its dtype, and the three keys
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _MAP_OR_NULL = rb'null|\{(?:%b|[^"}])*+\}' % _STRING
 
@@ -17,6 +16,9 @@ class TensorEntry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[Size, ...]
     data_offsets: tuple[Size, Size]
+
+
+QUOTES = 2 * (2 + len(TensorEntry.__struct_fields__))  # of a tensor: around its name, its dtype, and each key
 
 
 def decode(text: bytes | bytearray, metadata_key: str) -> tuple[dict[str, TensorEntry], dict[str, str]] | None:

@@ -1,17 +1,19 @@
 """The records that cross layers."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from tensorcheck.errors import CheckFailedError
 from tensorcheck.printing import Printable
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["pass", "fail", "incomplete"]
+Norm = TypeVar("Norm", bound=float | None)
 
 
 class Role(Enum):
@@ -90,6 +92,11 @@ class TensorReport:
     def not_finite(self) -> int:
         """How many values were found to be NaN or Inf."""
         return (self.nan or 0) + (self.posinf or 0) + (self.neginf or 0)
+
+
+def whole_norm(nan: int | None, posinf: int | None, neginf: int | None, finite_norm: Norm) -> Norm | float:
+    """Gives a norm with its NaN and Inf, without which a ruined tensor would look sound, or empty."""
+    return math.nan if nan else math.inf if posinf or neginf else finite_norm
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -23,6 +23,13 @@ class Merges(NamedTuple):
     parse: Callable[[Any], list[str]]  # gives each as its two tokens, with a space between them
 
 
+class OlderFile(NamedTuple):
+    """A tokenizer's file that some readers take even beside a tokenizer.json. It too is parsed only if need be."""
+
+    data: bytes
+    parse: Callable[[bytes], object]  # gives what it says, whatever its layout, or raises ValueError
+
+
 class Splitting(NamedTuple):
     """How a tokenizer turns a text into tokens.
 
@@ -41,7 +48,7 @@ class Splitting(NamedTuple):
     has_config: bool = False  # without which transformers guesses the class from the model
     is_usual: bool = False  # its steps are what some version of its class builds from its options
     unjudged: Mapping[str, Any] = {}  # other settings, of which it is not known when they change a text's ids
-    checksums: Mapping[str, str] = {}  # of the files that hold more such settings, by their names
+    older_files: Mapping[str, OlderFile] = {}  # by their names
     token_types: Mapping[str, str] = {}  # of the tokens that are not normal ones, as far as they are known
 
     @property

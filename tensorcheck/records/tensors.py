@@ -230,7 +230,7 @@ class Tensor:
         """The stored bytes of so many values."""
         if self.encoding:
             return count * self.encoding.block_bytes // self.encoding.block_values
-        return count * self.dtype.bits // 8
+        return self.dtype.size(count)
 
     def index(self, position: int) -> tuple[int, ...]:
         """The index, one integer for each axis, of the value at a row-major position."""

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tensorcheck.encodings.matrix import Matrix
@@ -211,6 +211,18 @@ class TensorChecks(Checks[TensorCheck]):
         def register(check: TensorCheck) -> TensorCheck:
             self.screens[check] = screen
             return self(check)
+
+        return register
+
+    def where(self, *fields: str) -> Callable[[TensorCheck], TensorCheck]:
+        """Registers a check that is made only if one of these counts is not 0."""
+
+        def register(check: TensorCheck) -> TensorCheck:
+            @wraps(check)
+            def guarded(context: TensorContext) -> Finding | None:
+                return check(context) if any(getattr(context.found, field) for field in fields) else None
+
+            return self.among(lambda table, _: table.where(*fields))(guarded)
 
         return register
 

@@ -26,11 +26,9 @@ ARE_FEW = (
 IN_LOG = "It is in a log or a metric, on which no weight depends. Loss scaling logs the steps that it skips."
 
 
-@each_tensor.among(lambda table, _: table.where("nan"))
+@each_tensor.where("nan")
 def nan(context: TensorContext) -> Finding | None:
-    count = context.found.nan
-    if not count:
-        return None
+    count = context.found.nan or 0
     finding = _located(context, NAN, f"{count:,} NaN", Matches(count, context.measured.first_nan or 0))
     return finding.excused(IN_LOG if context.tensor.purpose is Purpose.LOG else None)
 
@@ -52,11 +50,9 @@ IN_OBSERVER = "An observer or a metric holds Inf until it has seen data. Calibra
 RUNNING_EXTREME = regex(r"(?:^|\.)(min|max)_val(?:ue)?\Z")  # of torch's observers, and of torchmetrics
 
 
-@each_tensor.among(lambda table, _: table.where("posinf", "neginf"))
+@each_tensor.where("posinf", "neginf")
 def inf(context: TensorContext) -> Finding | None:
     tensor, found, measured = context.tensor, context.found, context.measured
-    if not found.posinf and not found.neginf:
-        return None
     why_healthy, signs = why_inf_is_healthy(tensor, found), {}
     if found.posinf:
         signs["+Inf"] = Matches(found.posinf, measured.first_posinf or 0)

@@ -17,6 +17,7 @@ from tensorcheck.records.documents import (
     Change,
     Documents,
     Merges,
+    OlderFile,
     Splitting,
     Tokenizer,
 )
@@ -101,9 +102,8 @@ def _doubts(first: Tokenizer, second: Tokenizer, settings: list[Change], names: 
     for key, value in a.unjudged.items():
         if key in b.unjudged and not are_equal(value, b.unjudged[key]):
             yield both_sides(Change("setting", key, value, b.unjudged[key], "note"), names)
-    has_new_tokens = any(first.id_of(token) is None for token in second.plain if token not in second.added)
-    for name, checksum in a.checksums.items():
-        if b.checksums.get(name, checksum) != checksum and not has_new_tokens:
+    for name, file in a.older_files.items():
+        if not _say_the_same(file, b.older_files.get(name, file)) and not _is_extended(first, second):
             yield f"their files {name} differ"
     are_folders = a.class_name is not None and b.class_name is not None
     for note in settings:
@@ -119,6 +119,18 @@ def _doubts(first: Tokenizer, second: Tokenizer, settings: list[Change], names: 
         if own.has_json and not own.is_usual and not is_excused:
             difference = both_sides(settings[0], names) if settings else "only one has a tokenizer.json"
             yield f"{difference}, and the steps of {name} are not known to be what transformers builds"
+
+
+def _say_the_same(a: OlderFile, b: OlderFile) -> bool:
+    try:
+        return a.data == b.data or a.parse(a.data) == b.parse(b.data)
+    except ValueError:
+        return False
+
+
+def _is_extended(a: Tokenizer, b: Tokenizer) -> bool:
+    """Whether the second has new tokens that are not added ones, so that its files had to change."""
+    return bool(b.plain.keys() - a.plain.keys() - a.added.keys() - b.added.keys())
 
 
 def _compare_ids(a: Tokenizer, b: Tokenizer, names: Names) -> tuple[list[Change], list[Finding]]:

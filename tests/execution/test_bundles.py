@@ -100,7 +100,7 @@ def test_the_model_trips_each_rule_that_has_a_screen(model, path, monkeypatch):
     monkeypatch.undo()
     lost = {finding.rule for finding in tensorcheck.scan(path).findings} - unscreened
     rules = "huge-value outlier saturated negative-variance fractional-ids bad-scale constant-matrix filled-hole"
-    assert lost == set(rules.split())
+    assert lost == {"nan", "dead-rows", *rules.split()}
     assert "hole.weight" in screened
 
 

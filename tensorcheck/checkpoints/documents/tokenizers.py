@@ -1,7 +1,6 @@
 """A folder's tokenizer, special tokens and chat templates, from whichever of their files the loader would take."""
 
-import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,13 +16,14 @@ from tensorcheck.checkpoints.documents.files import (
 from tensorcheck.errors import LimitError, ReadError
 from tensorcheck.formats import limits, tokenizers
 from tensorcheck.formats.documents import check_present, text_of
-from tensorcheck.records.documents import Documents, Kind, Merges, Template, Tokenizer
+from tensorcheck.records.documents import Documents, Kind, Merges, OlderFile, Template, Tokenizer
 from tensorcheck.storage.location import Location
 
 TOKENIZER, TOKENIZER_CONFIG, ADDED_TOKENS = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
 VOCABULARIES = {TOKENIZER: tokenizers.parse_tokenizer, "vocab.json": tokenizers.parse_ids}
 VOCABULARIES |= {"vocab.txt": tokenizers.parse_lines} | dict.fromkeys(SENTENCEPIECE, tokenizers.parse_sentencepiece)
-OLDER_FILES = "vocab.json", "vocab.txt", MERGES, *SENTENCEPIECE
+OLDER_FILES: dict[str, Callable[[bytes], object]] = {name: VOCABULARIES[name] for name in ("vocab.json", "vocab.txt")}
+OLDER_FILES |= {MERGES: tokenizers.merges_in_lines} | dict.fromkeys(SENTENCEPIECE, bytes)
 TEMPLATE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 OF_PROCESSORS = "chat_template.json", PROCESSOR_CONFIG
 SPECIAL_TOKENS = "special_tokens_map.json"
@@ -63,26 +63,17 @@ def _tokenizer(
     tokenizer = Tokenizer(files.path(name), vocabulary.plain, added | vocabulary.added, is_exact)
     splitting = splitting_of(tokenizer, vocabulary, config, special, model_type)
     tokenizer = replace(tokenizer, splitting=splitting)
-    return replace(tokenizer, in_full=partial(_with_checksums, tokenizer, files.folder))
+    return replace(tokenizer, in_full=partial(_with_older_files, tokenizer, files.folder))
 
 
-def _with_checksums(tokenizer: Tokenizer, folder: Location) -> Tokenizer:
-    """Adds a CRC of each older file. Slow classes and llama.cpp's converter take those even beside a tokenizer.json."""
+def _with_older_files(tokenizer: Tokenizer, folder: Location) -> Tokenizer:
+    """Adds the files that slow classes and llama.cpp's converter read. Raises ReadError."""
     files = ConfigFiles(folder)
-    found = {name: files.read(name, partial(_checksum, name), limits.MAX_TOKENIZER_BYTES) for name in OLDER_FILES}
+    contents = {name: files.read(name, bytes, limits.MAX_TOKENIZER_BYTES) for name in OLDER_FILES}
     if gap := next((gap for gap in files.gaps if gap.blocking), None):
         raise ReadError(f"{gap.path}: {gap.reason}")
-    checksums = {name: own or "damaged" for name, own in found.items() if own or name in files.unusable}
-    return replace(tokenizer, splitting=tokenizer.splitting._replace(checksums=checksums))
-
-
-def _checksum(name: str, data: bytes | bytearray) -> str:
-    """Gives a CRC of what the file says, whatever its layout."""
-    if name == MERGES:
-        data = ascii(tokenizers.merges_in_lines(bytes(data))).encode()
-    elif name not in SENTENCEPIECE:
-        data = ascii(sorted(VOCABULARIES[name](data).plain.items())).encode()
-    return f"CRC {zlib.crc32(data):08x}"
+    older = {name: OlderFile(data, OLDER_FILES[name]) for name, data in contents.items() if data is not None}
+    return replace(tokenizer, splitting=tokenizer.splitting._replace(older_files=older))
 
 
 def _vocabulary(files: ConfigFiles) -> tuple[str, tokenizers.Vocabulary]:

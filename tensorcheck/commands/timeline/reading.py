@@ -1,6 +1,5 @@
 """Scans saves, and keeps of each only what a timeline needs: its findings, its norms and its log."""
 
-import math
 import os
 import re
 from array import array
@@ -20,7 +19,7 @@ from tensorcheck.commands.timeline.saves import SaveFiles, SavePart
 from tensorcheck.formats.limits import MAX_LOG_BYTES
 from tensorcheck.formats.registry import is_checkpoint_name
 from tensorcheck.formats.trainer_state import Recorded, TrainerState, parse_trainer_state, recorded_in
-from tensorcheck.records import CheckpointReport, Finding, NotChecked, Role, Suppressed, TensorReport
+from tensorcheck.records import CheckpointReport, Finding, NotChecked, Role, Suppressed, TensorReport, whole_norm
 from tensorcheck.records.columns import column_of
 from tensorcheck.records.documents import TRAINER_STATE, Logged
 from tensorcheck.records.tensors import Tensor
@@ -236,7 +235,7 @@ def _learned(checkpoint: Checkpoint, report: CheckpointReport) -> _LearnedWeight
 def _norms(found: Sequence[TensorReport]) -> list[float]:
     columns = (column_of(found, field) for field in ("nan", "posinf", "neginf", "l2"))
     return [
-        math.nan if nan else math.inf if posinf or neginf else UNREAD if l2 is None else l2
+        whole_norm(nan, posinf, neginf, UNREAD if l2 is None else l2)
         for nan, posinf, neginf, l2 in zip(*columns, strict=True)
     ]
 

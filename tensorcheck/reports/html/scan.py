@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from tensorcheck.dtypes import DTYPES
-from tensorcheck.records import CheckpointReport, Finding, ScanReport, TensorReport
+from tensorcheck.records import CheckpointReport, Finding, ScanReport, TensorReport, whole_norm
 from tensorcheck.records.columns import column_of
 from tensorcheck.reports import View
 from tensorcheck.reports.findings import complaint, headline, worst_first
@@ -71,8 +71,7 @@ def scan_lines(report: ScanReport, view: View) -> Iterator[str]:
 
 
 def norm_of(tensor: TensorReport, finite_norm: float | None) -> float | None:
-    """Gives a norm with its NaN and Inf, without which a ruined tensor would look sound, or empty."""
-    return math.nan if tensor.nan else math.inf if tensor.posinf or tensor.neginf else finite_norm
+    return whole_norm(tensor.nan, tensor.posinf, tensor.neginf, finite_norm)
 
 
 def _level(checkpoint: CheckpointReport) -> Level:
