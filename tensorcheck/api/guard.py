@@ -52,7 +52,7 @@ class _MaskFinder:
         tensor = self._candidates[place]
         live = load_live({tensor.name: values[place]}, Selection())
         found = statistics_of(live.tensors[tensor.name], Reader(Cpu(), threads=0))
-        return not found.posinf and masks.looks_like_a_mask(tensor, found)
+        return masks.is_a_sound_mask(tensor, found)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tensorcheck.formats.foreign import is_spared
 from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.registry import SNIFF_BYTES
 from tensorcheck.paths import join
-from tensorcheck.records import Breach, Cause, Flaw, NotChecked
+from tensorcheck.records import Breach, Flaw, NotChecked
 from tensorcheck.records.tensors import Member
 from tensorcheck.storage.archive import TOP, Archive
 from tensorcheck.storage.base import AFTER_A_JOB, File
@@ -82,9 +82,6 @@ class _ReadArchive(Archive):
                 self.flaws.append(
                     Flaw(Breach.CHECKSUM_MISMATCH, "The file does not have the CRC-32 that its archive gives")
                 )
-        self.flaws = [
-            flaw._replace(cause=Cause.CUT_SHORT) if flaw.rule == Breach.TRUNCATED else flaw for flaw in self.flaws
-        ]
 
     def _add_zip(self, whole: FilePart) -> None:
         header = Header()

@@ -19,7 +19,7 @@ from tensorcheck.records import Cause, Finding, Flaw, NotChecked, Role
 from tensorcheck.rules.catalog import finding_for
 from tensorcheck.rules.contexts import Shards
 from tensorcheck.rules.shards import MISSING_SHARD, shards_agree
-from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, TRUNCATED, UNSAFE_PICKLE
+from tensorcheck.rules.structure import BAD_HEADER, NO_TENSORS, UNSAFE_PICKLE
 from tensorcheck.storage.base import FileVersion
 from tensorcheck.storage.location import Location, Neighbours
 
@@ -118,7 +118,7 @@ def _flaws(file: CheckpointFile, group: FileGroup) -> list[Flaw]:
                 continue
             if group.has_neighbours and not saves.SURELY_WEIGHTS.fullmatch(name) and not saves.NUMBERED.search(name):
                 flaw = flaw._replace(severity="note", advice=BESIDE_WEIGHTS)
-        elif flaw.rule == TRUNCATED.name or not file.version.size:
+        elif not file.version.size:
             flaw = flaw._replace(cause=Cause.CUT_SHORT)
         flaws.append(flaw)
     is_reported = any(flaw.rule == NO_TENSORS.name for flaw in flaws)

@@ -68,7 +68,7 @@ def _judged_alone(part: Checkpoint, tensor: Tensor, stored: Tensor, reader: Read
     if tensor is stored and tensor.name in part.quantised.weights:
         alone = alone.but(quantised=QuantisedWeights())
     measurer = Measurer(replace(reader, counter=ByteCounter()), Cache(None), Selection(), Wanted(token_tables, {}))
-    ((_, statistics),) = measurer.measure([alone], file.version.is_remote)
+    ((_, statistics),) = measurer.measure([alone])
     if failure := statistics.files[0].failure:
         raise ReadError(failure).at(file.path)
     reader.counter.advance(tensor.size)

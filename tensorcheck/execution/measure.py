@@ -102,12 +102,12 @@ class Measurer:
                 else:
                     met[key % BUCKETS].append(key)
 
-    def measure(self, checkpoints: Iterable[Checkpoint], is_remote: bool) -> Iterator[tuple[Checkpoint, Statistics]]:
+    def measure(self, checkpoints: Iterable[Checkpoint]) -> Iterator[tuple[Checkpoint, Statistics]]:
         """Gives each with its statistics. The threads go on across files, so a store of small ones keeps them busy."""
         reader, bands = self.reader, self.wanted.flush_bands
         reads = chain.from_iterable(map(self._reads, checkpoints))
         work = partial(summarise_and_count, bands) if bands else summaries.summarise
-        growth = 1 if is_remote else reader.device.tasks_at_once  # requests should not wait behind each other
+        growth = 1 if reader.is_remote else reader.device.tasks_at_once  # requests should not wait behind each other
         with closing(reader.stream(work, reads, reader.device.task_bytes(), growth)) as stream:
             for plans, results in stream:
                 results_of_files = chain([results], (later for _, later in stream))

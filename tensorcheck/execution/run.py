@@ -199,14 +199,15 @@ def reading(
 ) -> Iterator[Reader]:
     """Gives a reader for these paths, and for arrays on `gpu`, with its device chosen and its cluster reached."""
     count, counter = thread_count(threads), ByteCounter(progress)
+    is_remote = has_a_url(paths)
     try:
         if scheduler is None:
-            yield Reader(devices.select(choice, gpu, threads), count, counter, is_remote=has_a_url(paths))
+            yield Reader(devices.select(choice, gpu, threads), count, counter, is_remote=is_remote)
             return
         from tensorcheck.execution.cluster import Cluster
 
         with closing(Cluster(scheduler, paths)) as cluster:
-            yield Reader(devices.select_for_workers(choice), count, counter, cluster)
+            yield Reader(devices.select_for_workers(choice), count, counter, cluster, is_remote)
     finally:
         for free in AFTER_A_JOB:
             free()

@@ -8,7 +8,7 @@ from tensorcheck.formats import orbax_documents as documents
 from tensorcheck.formats.base import Neighbourhood, damage, leads_out
 from tensorcheck.formats.keyed import FlawedError, check_size
 from tensorcheck.formats.parts import FilePart
-from tensorcheck.records import Breach, Cause, Flaw
+from tensorcheck.records import Breach, Flaw
 
 OF_A_STEP, OF_AN_ITEM, COMMITTED = "_CHECKPOINT_METADATA", "_METADATA", "commit_success.txt"
 OF_TREES = "StandardCheckpointHandler", "PyTreeCheckpointHandler", "PyTreeHandler"
@@ -24,7 +24,7 @@ OF_KEYS = {
 MAY_WRITE_NOTHING = "Copy the whole folder again, unless this item's handler writes nothing."
 MAY_BE_BLANK = "Copy the whole folder again, unless every field of this message has its default value."
 INTERRUPTED = "The save was interrupted, or is still being written. Resume from an earlier one."
-UNCOMMITTED = Flaw(Breach.TRUNCATED, "The save was never committed", advice=INTERRUPTED, cause=Cause.CUT_SHORT)
+UNCOMMITTED = Flaw(Breach.TRUNCATED, "The save was never committed", advice=INTERRUPTED)
 
 
 class StepCheck:

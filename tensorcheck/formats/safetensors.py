@@ -27,8 +27,6 @@ MAX_HEADER_BYTES = 100_000_000
 LARGE_HEADER_BYTES, MANY_HEADERS = 40_000, 100  # from either of which on `quick_json` pays for its import
 _headers_read = itertools.count()
 METADATA = "__metadata__"
-FIELDS = ("dtype", "shape", "data_offsets")
-_FIELDS_OF: Callable[[Any], Sequence[Any]] = itemgetter(*FIELDS)
 LIMIT = 1 << 64  # on any integer, and on a tensor's count of values and of bits
 EMPTY_FILE = Flaw(Breach.NO_TENSORS, "The file is well formed, but holds no tensors")
 
@@ -40,6 +38,10 @@ class _Entry(NamedTuple):
     dtype: str
     shape: Shape
     data_offsets: Sequence[int]
+
+
+FIELDS = _Entry._fields
+_FIELDS_OF: Callable[[Any], Sequence[Any]] = itemgetter(*FIELDS)
 
 
 def recognises(start: bytes) -> bool:

@@ -24,6 +24,7 @@ class Layout(Generic[Record]):
             self._names += (field for field, _ in fields)
         self._struct = struct.Struct(f"={text}")
         self.size = self._struct.size
+        self._columns = {name: (text[place], slice(place, None, len(text))) for place, name in enumerate(self._names)}
 
     def pack(self, record: Record) -> bytes:
         return self._struct.pack(*chain.from_iterable(part if isinstance(part, tuple) else (part,) for part in record))
@@ -41,9 +42,8 @@ class Layout(Generic[Record]):
 
     def column(self, data: Any, field: str) -> "array[Any]":
         """Gives one number of each record."""
-        place = self._names.index(field)
-        numbers = memoryview(data).cast("B").cast("q")[place :: len(self._names)]
-        return array(self._struct.format[1 + place], numbers.tobytes())
+        code, places = self._columns[field]
+        return array(code, memoryview(data).cast("B").cast("q")[places].tobytes())
 
 
 def _records(kind: Any, columns: Iterable[Iterable[Any]]) -> Iterator[Any]:

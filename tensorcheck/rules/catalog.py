@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from tensorcheck.records import Finding, Flaw, Rule
+from tensorcheck.records import Breach, Cause, Finding, Flaw, Rule
 from tensorcheck.rules import (
     adapters,
     cast,
@@ -75,6 +75,7 @@ for _checks in each_tensor, each_codes, each_file, each_checkpoint, each_save:
 
 
 def finding_for(flaw: Flaw, path: str) -> Finding:
+    cause = Cause.CUT_SHORT if flaw.rule is Breach.TRUNCATED else flaw.cause
     return SCAN_RULES[flaw.rule].finding(
-        flaw.problem, flaw.path or path, flaw.tensor, severity=flaw.severity, advice=flaw.advice, cause=flaw.cause
+        flaw.problem, flaw.path or path, flaw.tensor, severity=flaw.severity, advice=flaw.advice, cause=cause
     )

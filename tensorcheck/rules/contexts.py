@@ -2,9 +2,10 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, wraps
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tensorcheck.encodings.matrix import Matrix
@@ -93,6 +94,15 @@ class FileContext:
         return TensorContext(
             tensor, measured.statistics, measured, self.path, settings, self.values, self.siblings, use, self.tokens
         )
+
+    def rows_by_settings(self) -> list[tuple["Settings", Container[int]]]:
+        """Groups the rows by the policy's scopes that cover them."""
+        if not self.policy.scopes:
+            return [(self.policy.everywhere, range(len(self.table)))]
+        names, groups = self.table.names, defaultdict(set)
+        for row, covering in enumerate(zip(*(map(scope.covers, names) for scope in self.policy.scopes), strict=True)):
+            groups[tuple(map(bool, covering))].add(row)
+        return [(self.policy.settings(names[min(rows)]), rows) for rows in groups.values()]
 
     def use_of(self, tensor: Tensor) -> Use | None:
         """Says what part of a quantised weight a tensor is. A decoded weight is none, though named like its codes."""
@@ -198,11 +208,11 @@ class Checks(list[Check]):
 
 
 TensorCheck = Callable[[TensorContext], Finding | None]
-Screen = Callable[[StatisticsTable, "Settings"], Rows]
+Screen = Callable[[FileContext, "Settings"], Rows]
 
 
 class TensorChecks(Checks[TensorCheck]):
-    """Lists the checks of single tensors. To spare most rows of a large table, each is registered `among` a screen."""
+    """Lists the checks of single tensors. Each is made only of the rows that its screen picks from whole columns."""
 
     def __init__(self) -> None:
         self.screens: dict[TensorCheck, Screen] = {}
@@ -214,25 +224,19 @@ class TensorChecks(Checks[TensorCheck]):
 
         return register
 
-    def where(self, *fields: str) -> Callable[[TensorCheck], TensorCheck]:
-        """Registers a check that is made only if one of these counts is not 0."""
-
-        def register(check: TensorCheck) -> TensorCheck:
-            @wraps(check)
-            def guarded(context: TensorContext) -> Finding | None:
-                return check(context) if any(getattr(context.found, field) for field in fields) else None
-
-            return self.among(lambda table, _: table.where(*fields))(guarded)
-
-        return register
-
-    def suspects(self, table: StatisticsTable, settings: "Settings") -> Rows:
-        for check in self:
-            yield from self.screens[check](table, settings) if check in self.screens else table.all
+    def due(self, file: FileContext) -> dict[int, list[TensorCheck]]:
+        """Gives the checks that are to be made of each row, in their order."""
+        due = defaultdict(list)
+        for settings, rows in file.rows_by_settings():
+            for check in self:
+                for row in set(self.screens[check](file, settings)):
+                    if row in rows:
+                        due[row].append(check)
+        return due
 
 
 each_tensor = TensorChecks()
-each_codes = Checks[TensorCheck]()  # in place of those, for the codes of a quantised weight
+each_codes = TensorChecks()  # in place of those, for the codes of a quantised weight
 each_file = Checks[Callable[[FileContext], Iterable[Finding]]]()
 each_checkpoint = Checks[Callable[[CheckpointContext], Iterable[Finding | Compared | NotChecked]]]()
 each_save = Checks[Callable[[Save], Iterable[Finding]]]()

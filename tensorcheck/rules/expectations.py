@@ -172,10 +172,8 @@ OUT_OF_BOUNDS = Rule(
 )
 
 
-@each_tensor.among(lambda table, settings: table.all if settings.limits else ())
+@each_tensor.among(lambda file, settings: file.table.all if settings.limits else ())
 def out_of_bounds(context: TensorContext) -> Finding | None:
-    if not context.settings.limits:
-        return None
     found, (max_abs, least, most) = context.found, map(context.limit, OUT_OF_BOUNDS.thresholds)
     if context.peak > max_abs:
         return context.over_the_limit(OUT_OF_BOUNDS, max_abs)

@@ -26,7 +26,7 @@ ARE_FEW = (
 IN_LOG = "It is in a log or a metric, on which no weight depends. Loss scaling logs the steps that it skips."
 
 
-@each_tensor.where("nan")
+@each_tensor.among(lambda file, _: file.table.where("nan"))
 def nan(context: TensorContext) -> Finding | None:
     count = context.found.nan or 0
     finding = _located(context, NAN, f"{count:,} NaN", Matches(count, context.measured.first_nan or 0))
@@ -50,7 +50,7 @@ IN_OBSERVER = "An observer or a metric holds Inf until it has seen data. Calibra
 RUNNING_EXTREME = regex(r"(?:^|\.)(min|max)_val(?:ue)?\Z")  # of torch's observers, and of torchmetrics
 
 
-@each_tensor.where("posinf", "neginf")
+@each_tensor.among(lambda file, _: file.table.where("posinf", "neginf"))
 def inf(context: TensorContext) -> Finding | None:
     tensor, found, measured = context.tensor, context.found, context.measured
     why_healthy, signs = why_inf_is_healthy(tensor, found), {}
@@ -83,7 +83,7 @@ def why_inf_is_healthy(tensor: Tensor, found: TensorReport) -> str | None:
         return IN_BOUND
     if masks.is_fill(tensor, found) and (found.count == 1 or not found.posinf):
         return masks.IN_MASK
-    return masks.IN_MASK if not found.posinf and masks.looks_like_a_mask(tensor, found) else None
+    return masks.IN_MASK if masks.is_a_sound_mask(tensor, found) else None
 
 
 def _has_seen_no_data(tensor: Tensor, found: TensorReport) -> bool:

@@ -5,11 +5,11 @@ import math
 from tensorcheck.dtypes import F8_E8M0, F16, Kind
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.rules import masks, roles
-from tensorcheck.rules.contexts import TensorContext, each_codes, each_tensor
+from tensorcheck.rules.contexts import FileContext, TensorContext, each_codes, each_tensor
 from tensorcheck.rules.holes import in_own_axes
 from tensorcheck.rules.magnitudes import WARNING_ABOVE
 from tensorcheck.rules.policy import Settings
-from tensorcheck.statistics import LEAST_FILL_BYTES, Matches, Rows, StatisticsTable
+from tensorcheck.statistics import LEAST_FILL_BYTES, Matches, Rows
 from tensorcheck.words import counted, number
 
 TITLE = "Values that do not belong"
@@ -29,10 +29,10 @@ LEAST_OUTLIER = 2.0  # that flipping the top bit of an exponent can make of a va
 HEAVY_TAIL = 2.5  # the RMS over the mean magnitude, which is 1.25 for a normal distribution
 
 
-@each_tensor.among(lambda table, _: table.reaching(LEAST_OUTLIER))
+@each_tensor.among(lambda file, _: file.table.reaching(LEAST_OUTLIER))
 def outlier(context: TensorContext) -> Finding | None:
     tensor, found, peak = context.tensor, context.found, context.peak
-    if peak < LEAST_OUTLIER or not found.l1 or tensor.dtype.bits <= 8:  # FP8 is scaled so that its peak meets its limit
+    if not found.l1 or tensor.dtype.bits <= 8:  # FP8 is scaled so that its peak meets its limit
         return None
     mean, rms, ratio = found.l1 / found.count, (found.l2 or 0) / math.sqrt(found.count), context.limit(RATIO)
     # A few outliers stand far above the mean. Many lift the mean, but lift the RMS more.
@@ -65,24 +65,21 @@ FILLED_HOLE = Rule(
 MAY_REPEAT = "It is a mask, a constant or a scale, whose values may repeat. As a weight, it is damaged."
 
 
-def _large_and_flat(table: StatisticsTable, settings: Settings) -> Rows:
-    least = settings.limit(MIN_BYTES)
+def _large_and_flat(file: FileContext, settings: Settings) -> Rows:
+    table, least = file.table, settings.limit(MIN_BYTES)
     return (row for row in table.where("flat") if table.tensors[row].size >= least)
 
 
-@each_codes
+@each_codes.among(_large_and_flat)
 @each_tensor.among(_large_and_flat)
 def filled_hole(context: TensorContext) -> Finding | None:
     tensor = context.tensor
-    least = context.limit(MIN_BYTES)
-    if context.measured.flat == 0 or tensor.size < least:
-        return None
     is_plain = not tensor.dtype.is_sub_byte and tensor.type_name == tensor.dtype.name
     is_a_small_scale = tensor.dtype is F8_E8M0 or (tensor.dtype.bits == 8 and context.use and not context.is_codes)
     if tensor.dtype.kind is not Kind.FLOAT or not is_plain or is_a_small_scale:
         return None
     run = context.values.ask(tensor, "fill")
-    if not run or run[1] < least:
+    if not run or run[1] < context.limit(MIN_BYTES):
         return None
     start, length, byte = map(int, run)
     index = in_own_axes(tensor, tensor.as_stored().index(start // tensor.dtype.size(1)))
@@ -108,7 +105,7 @@ FRACTIONAL_IDS = Rule(
 MAX_IDS = 1 << 20
 
 
-@each_tensor.among(lambda table, _: table.named("position_ids"))
+@each_tensor.among(lambda file, _: file.table.named("position_ids"))
 def fractional_ids(context: TensorContext) -> Finding | None:
     tensor = context.tensor
     are_float_ids = tensor.name.endswith("position_ids") and tensor.dtype.kind is Kind.FLOAT

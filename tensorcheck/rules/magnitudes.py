@@ -7,10 +7,10 @@ from tensorcheck.dtypes import F8_E8M0, F16
 from tensorcheck.records import Finding, Rule, Scope, Threshold
 from tensorcheck.records.tensors import Purpose
 from tensorcheck.rules import masks, roles
-from tensorcheck.rules.contexts import LARGEST, TensorContext, each_tensor
+from tensorcheck.rules.contexts import LARGEST, FileContext, TensorContext, each_tensor
 from tensorcheck.rules.finiteness import IN_LOG
 from tensorcheck.rules.policy import Settings
-from tensorcheck.statistics import Rows, StatisticsTable
+from tensorcheck.statistics import Rows
 from tensorcheck.words import number
 
 TITLE = "Values that are finite, but cannot be right"
@@ -32,22 +32,23 @@ IN_COUNTER = "It is named like a counter, a score or a bound, which may be so la
 MAX_COUNT = 2.0**64
 
 
-def _large(table: StatisticsTable, settings: Settings) -> Rows:
-    """Picks the rows that may pass a limit. That of a variance is the square, which is less if it is under 1."""
-    limit = min(settings.limit(WARNING_ABOVE), settings.limit(ERROR_ABOVE))
-    return table.reaching(min(limit, limit * limit))
+def _limits(settings: Settings, is_variance: bool) -> tuple[float, float]:
+    """Gives the magnitudes above which there is a finding, and an error."""
+    fatal = settings.limit(ERROR_ABOVE)
+    limit = min(settings.limit(WARNING_ABOVE), fatal)
+    return (limit * limit, fatal * fatal) if is_variance else (limit, fatal)
+
+
+def _large(file: FileContext, settings: Settings) -> Rows:
+    return file.table.reaching(min(_limits(settings, is_variance)[0] for is_variance in (False, True)))
 
 
 @each_tensor.among(_large)
 def huge_value(context: TensorContext) -> Finding | None:
-    tensor, peak, fatal = context.tensor, context.peak, context.limit(ERROR_ABOVE)
-    limit = min(context.limit(WARNING_ABOVE), fatal)
-    if peak <= limit and limit >= 1:
-        return None
-    if roles.is_variance(tensor):
-        limit, fatal = limit * limit, fatal * fatal
+    tensor, peak = context.tensor, context.peak
+    limit, fatal = _limits(context.settings, roles.is_variance(tensor))
     is_a_factor = context.use is not None and context.use.role == "factor"  # which may be an inverse
-    if peak <= limit or tensor.dtype.is_integer or tensor.dtype is F8_E8M0 or is_a_factor:
+    if peak <= limit or tensor.dtype is F8_E8M0 or is_a_factor:
         return None
     if tensor.purpose is Purpose.OPTIMIZER and _is_a_count(context):
         return None
@@ -82,9 +83,9 @@ SATURATED = Rule(
 )
 
 
-@each_tensor.among(lambda table, _: table.reaching(F16.largest))
+@each_tensor.among(lambda file, _: file.table.reaching(F16.largest))
 def saturated(context: TensorContext) -> Finding | None:
-    if context.tensor.dtype is not F16 or context.peak < F16.largest:
+    if context.tensor.dtype is not F16:
         return None
     where = context.magnitudes(F16.largest)
     if where.number < context.limit(MIN_COUNT):
@@ -104,7 +105,7 @@ NEGATIVE_VARIANCE = Rule(
 )
 
 
-@each_tensor.among(lambda table, _: table.named(*roles.VARIANCES, roles.KERAS_NORM))
+@each_tensor.among(lambda file, _: file.table.named(*roles.VARIANCES, roles.KERAS_NORM))
 def negative_variance(context: TensorContext) -> Finding | None:
     least = context.found.min or 0
     if least >= 0 or context.tensor.dtype.is_integer or not roles.is_variance(context.tensor):

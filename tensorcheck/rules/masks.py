@@ -30,6 +30,11 @@ def is_mask(context: TensorContext) -> bool:
     return context.between(found.min, found.min).number + ones == _finite_non_zeros(found)
 
 
+def is_a_sound_mask(tensor: Tensor, found: TensorReport) -> bool:
+    """A mask may hold -Inf, and no +Inf."""
+    return not found.posinf and looks_like_a_mask(tensor, found)
+
+
 def looks_like_a_mask(tensor: Tensor, found: TensorReport) -> bool:
     """Whether the statistics are a mask's, NaN and +Inf aside. That settles it unless the fill is finite."""
     if found.zeros in (None, found.count) or not _has_the_values(found) or not may_be_a_mask(tensor):

@@ -8,8 +8,9 @@ from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.encodings.weights import Use, matrix_of
 from tensorcheck.records import Breach, Finding, Rule
 from tensorcheck.records.tensors import Tensor
-from tensorcheck.rules.contexts import TensorContext, each_tensor
-from tensorcheck.statistics import Matches
+from tensorcheck.rules.contexts import FileContext, TensorContext, each_tensor
+from tensorcheck.rules.policy import Settings
+from tensorcheck.statistics import Matches, Rows, rows_where
 from tensorcheck.words import counted
 
 TITLE = "Quantised weights"
@@ -40,7 +41,14 @@ DIVISORS = ("input_scale", "input_global_scale", "k_scale", "v_scale", "kv_scale
 OTHER_FORMAT = "Every weight will be off by one step. Correct `checkpoint_format` in the quantisation's config."
 
 
-@each_tensor.among(lambda table, _: table.named(*PACKED_BY_SCALES, *DIVISORS, "qzeros", ".scale"))
+def _scales(file: FileContext, settings: Settings) -> Rows:
+    """Picks the parts of quantised weights, and what is named like a scale."""
+    yield from file.table.named(*PACKED_BY_SCALES, *DIVISORS, "qzeros", ".scale")
+    if file.uses:
+        yield from rows_where(map(file.uses.__contains__, file.table.names))
+
+
+@each_tensor.among(_scales)
 def bad_scale(context: TensorContext) -> Finding | None:
     name, found = context.tensor.name, context.found
     if context.use and context.use.role in ("scales", "factor", "scales of scales"):

@@ -11,13 +11,14 @@ from tensorcheck.records.tensors import Purpose, Tensor
 from tensorcheck.rules import masks, roles
 from tensorcheck.rules.contexts import (
     CheckpointContext,
+    FileContext,
     TensorContext,
     each_checkpoint,
     each_codes,
     each_tensor,
 )
 from tensorcheck.rules.policy import Settings
-from tensorcheck.statistics import Rows, StatisticsTable, rows_where
+from tensorcheck.statistics import Rows, rows_where
 from tensorcheck.words import counted, listed, number, ranges
 
 TITLE = "Weights that hold nothing"
@@ -79,7 +80,8 @@ NO_WEIGHT = "It is named like a mask, a scale or training state, which may be so
 KERNELS = {"bias": "kernel", "bias.value": "kernel.value", "bias:0": "kernel:0", "vars.1": "vars.0", "vars.2": "vars.0"}
 
 
-def _constant_matrices(table: StatisticsTable, settings: Settings) -> Rows:
+def _constant_matrices(file: FileContext, settings: Settings) -> Rows:
+    table = file.table
     constant = rows_where(map(eq, table.column("min"), table.column("max")))
     return (row for row in constant if len(table.tensors[row].shape) > 1)
 
@@ -87,7 +89,7 @@ def _constant_matrices(table: StatisticsTable, settings: Settings) -> Rows:
 @each_tensor.among(_constant_matrices)
 def constant_matrix(context: TensorContext) -> Finding | None:
     tensor, found = context.tensor, context.found
-    if found.min != found.max or found.not_finite or not found.count:
+    if found.not_finite or not found.count:
         return None
     if context.use or tensor.purpose not in (Purpose.UNKNOWN, Purpose.MODEL) or not roles.is_matrix(tensor):
         return None
@@ -113,10 +115,13 @@ def _is_bias(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
     return not name.endswith("vars.1") and tensor.shape == (2, *kernel.shape[1:])  # a GRU's, whose `vars.1` is a kernel
 
 
-@each_codes
+def _all_zero(file: FileContext, settings: Settings) -> Rows:
+    return rows_where(map(eq, file.table.column("zeros"), file.table.column("count")))
+
+
+@each_codes.among(_all_zero)
 def wiped_codes(context: TensorContext) -> Finding | None:
-    found = context.found
-    if found.zeros != found.count or not context.tensor.dtype.is_integer:
+    if not context.tensor.dtype.is_integer:
         return None
     return context.finding(CONSTANT_MATRIX, f"All {counted(context.tensor.size, 'byte')} of its codes are zero")
 
@@ -170,7 +175,7 @@ def tables_without_row_norms(checkpoint: CheckpointContext) -> Iterator[NotCheck
                 yield NotChecked(path=file.path, reason=reason, blocking=False)
 
 
-@each_tensor.among(lambda table, _: table.row_norms)
+@each_tensor.among(lambda file, _: file.table.row_norms)
 def dead_rows(context: TensorContext) -> Finding | None:
     norms = context.measured.row_norms
     if not norms or roles.is_training_state(context.tensor):

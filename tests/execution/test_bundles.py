@@ -12,7 +12,6 @@ from tensorcheck.dtypes import F32
 from tensorcheck.execution import bundles
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.catalog import each_tensor
 from tests.commands.test_arrays import to_torch
 from tests.files import NUMPY, planted, run, save, strict_json, weights
 
@@ -93,15 +92,25 @@ def test_the_report_is_the_same(model, path, device, policy, is_live, one_by_one
     assert_same_bits(report, expected)
 
 
-def test_the_model_trips_each_rule_that_has_a_screen(model, path, monkeypatch):
-    screened = []
-    monkeypatch.setattr(type(each_tensor), "suspects", lambda _, sheet, settings: screened.extend(sheet.names) or ())
-    unscreened = {finding.rule for finding in tensorcheck.scan(save(path, model)).findings}
-    monkeypatch.undo()
-    lost = {finding.rule for finding in tensorcheck.scan(path).findings} - unscreened
+def test_the_model_trips_each_rule_that_has_a_screen(model, path):
+    found = {finding.rule for finding in tensorcheck.scan(save(path, model)).findings}
     rules = "huge-value outlier saturated negative-variance fractional-ids bad-scale constant-matrix filled-hole"
-    assert lost == {"nan", "dead-rows", *rules.split()}
-    assert "hole.weight" in screened
+    assert found >= {"nan", "dead-rows", *rules.split()}
+
+
+def test_a_record_is_the_same_by_its_row_as_from_the_columns(model, path):
+    odd = faulty_tensors() | {"ids": weights(3, "I64"), "void": np.float32([np.nan, np.inf, -np.inf])}
+    from_columns = {record.name: record for record in tensorcheck.scan(save(path, model | odd)).files[0].tensors}
+    for name, x in odd.items():
+        (record,) = tensorcheck.scan(save(path, {name: x})).files[0].tensors
+        assert repr(record) == repr(from_columns[name])
+
+
+def test_a_tensor_has_the_same_findings_alone_as_among_many(model, path):
+    among = tensorcheck.scan(save(path, model)).findings
+    for name, x in faulty_tensors().items():
+        alone = tensorcheck.scan(save(path, {name: x, "other.weight": small((2, 5), "F32", 0)})).findings
+        assert [(f.rule, f.index) for f in alone] == [(f.rule, f.index) for f in among if f.tensor == name]
 
 
 @pytest.mark.parametrize("options", ["--stats", "--format json", "--format jsonl", "--format csv", "--exclude *3x*"])

@@ -25,7 +25,7 @@ def measure(path, device, tensors, wants_rows=lambda tensor: False):
     wanted = Wanted(lambda every: list(filter(wants_rows, every)), {})
     measurer = Measurer(Reader(devices.select(device), 2), Cache(None), Selection(), wanted)
     groups, _ = find_weights([str(save(path, tensors, misalign=5))])
-    ((_, statistics),) = measurer.measure(load(groups, Selection()), is_remote=False)
+    ((_, statistics),) = measurer.measure(load(groups, Selection()))
     table = statistics.files[0].table
     return {name: table.measurement(row) for row, name in enumerate(table.names)}
 

@@ -21,7 +21,7 @@ from tensorcheck.rules.magnitudes import HUGE_VALUE
 from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.rules.structure import crc_findings
 from tensorcheck.rules.untrained import CONSTANT_MATRIX, DEAD_ROWS
-from tensorcheck.statistics import StatisticsTable, rows_where
+from tensorcheck.statistics import StatisticsTable
 
 CONSEQUENCES = {rule.name for rule in (NAN, INF, HUGE_VALUE, CONSTANT_MATRIX, DEAD_ROWS)}
 HOLES = ZERO_HOLE.name, FILLED_HOLE.name
@@ -111,8 +111,10 @@ def _judge_file(
     tokenizer, uses = checkpoint.documents.tokenizer, checkpoint.quantised.uses
     tokens = tokenizer.last_id + 1 if tokenizer and tokenizer.is_exact else None
     context = FileContext(file.path, table, file.values, policy, checkpoint.tensors, uses, tokens)
-    for tensor in map(context.tensor, _suspects(context)):
-        findings += filter(None, [check(tensor) for check in (each_codes if tensor.is_codes else each_tensor)])
+    of_values, of_codes = each_tensor.due(context), each_codes.due(context) if uses else {}
+    for row in sorted({*of_values, *of_codes}):
+        tensor = context.tensor(row)
+        findings += filter(None, [check(tensor) for check in (of_codes if tensor.is_codes else of_values).get(row, ())])
     findings += (finding for check in each_file for finding in check(context))
     if findings:
         weights = checkpoint.quantised.weights
@@ -121,18 +123,6 @@ def _judge_file(
         findings.sort(key=lambda finding: -1 if finding.tensor is None else places[finding.tensor])
         findings = [f if f.tensor is None else _in_its_file(f, file.selected[places[f.tensor]]) for f in findings]
     return file._replace(table=table), context, findings
-
-
-def _suspects(file: FileContext) -> Iterable[int]:
-    """Gives the rows that a rule's screen picks, and those for which the screens cannot speak."""
-    table = file.table
-    if table.is_small:
-        return table.all
-    rows = set(each_tensor.suspects(table, file.policy.everywhere))
-    rows.update(row for scope in file.policy.scopes for row in rows_where(map(scope.covers, table.names)))
-    if file.uses:
-        rows.update(rows_where(map(file.uses.__contains__, table.names)))
-    return sorted(rows)
 
 
 def _judge_the_whole(

@@ -18,7 +18,6 @@ from tensorcheck.errors import OptionError
 from tensorcheck.execution.cache import Cache
 from tensorcheck.execution.measure import Measurer, Statistics, Wanted
 from tensorcheck.execution.run import Reader
-from tensorcheck.paths import has_a_url
 from tensorcheck.records import CheckpointReport, NotChecked, ScanReport
 from tensorcheck.rules import roles
 from tensorcheck.rules.cast import flush_bands
@@ -61,7 +60,7 @@ class Scanner:
             self.measurer.expect(likely_files(paths, self.selection.skip_files))
         inventories = self.manifest.noting(find(paths, self.selection.skip_files))
         groups = self.references.with_absent_parts(paths, groups_of(inventories, self.gaps))
-        for _, report in self._scan(groups, has_a_url(paths)):
+        for _, report in self._scan(groups):
             yield report
         for report in self.scan_the_rest():
             self.gaps += report.not_checked
@@ -74,12 +73,12 @@ class Scanner:
         parts = [part for group in groups for part in group.with_state]
         self.measurer.expect(file.path for part in parts for file in part.files if file.is_local)
         self.manifest = Manifest()
-        return self._scan(self.manifest.entering(groups), not all(group.location.is_local for group in groups))
+        return self._scan(self.manifest.entering(groups))
 
-    def _scan(self, groups: Iterable[FileGroup], is_remote: bool) -> Iterator[tuple[Checkpoint, CheckpointReport]]:
-        requests = headers_at_once(is_remote)
+    def _scan(self, groups: Iterable[FileGroup]) -> Iterator[tuple[Checkpoint, CheckpointReport]]:
+        requests = headers_at_once(self.reader.is_remote)
         checkpoints = map(with_documents, self.manifest.attach(load(groups, self.selection, requests), requests))
-        for checkpoint, statistics in self.measurer.measure(checkpoints, is_remote):
+        for checkpoint, statistics in self.measurer.measure(checkpoints):
             yield checkpoint, self.judge(checkpoint, statistics)
 
     def scan_the_rest(self, inside: Location | None = None) -> Iterator[CheckpointReport]:

@@ -8,10 +8,10 @@ from tensorcheck.devices.jit import Function, blocks, inline
 from tensorcheck.devices.jit.intrinsics import load, store
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas.scalar import larger, smaller
-from tensorcheck.formulas.statistics import merge
+from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES, merge
 from tensorcheck.statistics import SUMMARY_BYTES
 
-BLOCK_BYTES = 16 << 10
+BLOCK_BYTES = MAX_BLOCK_BYTES // 2  # which stays in the L1 cache between its passes
 CRC_MASK = 0xFFFFFFFF  # the upper half of the register is undefined
 SEGMENT = Segment(0, 0, 0, 0)
 read_at = call_read_file if system.READS_ARE_OVERLAPPED else call_at
