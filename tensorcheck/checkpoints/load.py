@@ -133,8 +133,10 @@ def _gaps(file: CheckpointFile, group: FileGroup, flaws: Sequence[Flaw]) -> Iter
     if lost := len(file.selected) - len(file.tensors):
         reason = f"the values of {lost:,} of {len(file.selected):,} tensors, whose bytes are missing or misplaced"
         yield NotChecked(path=file.path, reason=reason, blocking=False)
+    has_no_array = bool(file.format.write) and _is_blank(file, flaws)  # in a format that is for nothing else
     for reason, has_numbers in file.header.skipped:
-        is_missed = group.role is not Role.DATA and (has_numbers or _lacks_its_tensors(file, group, flaws))
+        may_be_weights = has_numbers or has_no_array or _lacks_its_tensors(file, group, flaws)
+        is_missed = group.role is not Role.DATA and may_be_weights
         yield NotChecked(path=file.path, reason=reason, blocking=is_missed)
     if file.header.strays:
         from tensorcheck.checkpoints.trees import gap_for_a_stray
@@ -142,16 +144,22 @@ def _gaps(file: CheckpointFile, group: FileGroup, flaws: Sequence[Flaw]) -> Iter
         yield from (gap_for_a_stray(file.location.parent / way, start) for way, start in file.header.strays.items())
 
 
-def _lacks_its_tensors(file: CheckpointFile, group: FileGroup, flaws: Sequence[Flaw]) -> bool:
-    """Whether it has no tensor and no error, though it should have tensors.
+def _is_blank(file: CheckpointFile, flaws: Sequence[Flaw]) -> bool:
+    """Whether it has no tensor and no error."""
+    return not file.header.tensors and all(flaw.severity for flaw in flaws)
 
-    A pickle may well hold only settings or a vocabulary, and a model in ONNX only operators.
+
+def _lacks_its_tensors(file: CheckpointFile, group: FileGroup, flaws: Sequence[Flaw]) -> bool:
+    """Whether it is blank, though it should have tensors.
+
+    A pickle may well hold only settings, and GGUF only a vocabulary, so their place decides. Other formats say it
+    themselves.
     """
-    if file.header.tensors or not all(flaw.severity for flaw in flaws):
+    if not _is_blank(file, flaws):
         return False
     name = group.location.at(file.path).name
-    if file.format.write or (file.format is GGUF and SPLIT_TENSORS not in file.header.metadata and "vocab" not in name):
-        return True
+    if file.format is GGUF:
+        return SPLIT_TENSORS not in file.header.metadata and "vocab" not in name
     was_trained = any(state.location.name.lower().startswith("optim") for state in group.state)
     is_state = group.is_training_state or group.is_of_one_rank
     return file.format.is_pickled and not is_state and (was_trained or bool(saves.SURELY_WEIGHTS.fullmatch(name)))

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, repeat
 
-from tensorcheck.devices.base import MAX_SEGMENTS, READ_BYTES, Device, Partials, Segment, Task
+from tensorcheck.devices.base import MAX_SEGMENTS, READ_BYTES, Device, Partials, Segment
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.execution import plan
-from tensorcheck.execution.values import Values, start_of
+from tensorcheck.execution.values import Values
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.storage.arrays import Memory
 
@@ -84,18 +84,15 @@ def _bundle(parts: Sequence[Tensor], counts: Sequence[int]) -> Bundle:
 
 def summarise(device: Device, values: Values, bundle: Bundle) -> Partials:
     """Summarises each part. A tiny bundle is read from its file in one call, and a larger one by the device."""
-    source, start = bundle.extents[0].source, start_of(bundle)
     origin = values.origin(bundle, shows_reads=device.shows_reads())
     offsets: Iterable[int]
-    if isinstance(source, Memory):
+    if isinstance(bundle.extents[0].source, Memory):
         offsets = [part.extents[0].offset for part in bundle.parts]
     else:
-        if not origin or bundle.size <= READ_BYTES:
-            origin, start = Memory(None, None), thread_buffer(device.task_bytes())
-            values.read(bundle, 0, bundle.count, start)
+        origin = origin if bundle.size > READ_BYTES else None
+        start = values.offset_of(origin, bundle, 0, bundle.count, 0 if origin else thread_buffer(device.task_bytes()))
         offsets = accumulate(map(bundle.dtype.size, bundle.counts[:-1]), initial=start)
-    assert origin
     fields = zip(offsets, repeat(0), bundle.counts, repeat(0))
     segments: list[Segment] = list(map(tuple.__new__, repeat(Segment), fields))  # four times as fast as its own call
     names = [part.name for part in bundle.parts]
-    return device.summarise(Task(origin, bundle.dtype, segments, names, on_read=values.on_read(origin)))
+    return device.summarise(values.task(origin, bundle.dtype, segments, names))

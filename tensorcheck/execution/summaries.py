@@ -15,7 +15,7 @@ from tensorcheck.execution import bundles, plan
 from tensorcheck.execution.bundles import Bundle
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
-from tensorcheck.execution.values import Values, start_of
+from tensorcheck.execution.values import Values
 from tensorcheck.formulas import statistics
 from tensorcheck.formulas.statistics import Summary
 from tensorcheck.records.tensors import Extent, Member, Tensor
@@ -117,19 +117,14 @@ def summarise(device: Device, values: Values, tiles: list[Tile]) -> list[Any]:
             continue
         wants_crcs = bool(tensor.extents[0].source.checked) and device.gives_crcs()
         origin, most = values.origin(tensor, wants_crcs, device.shows_reads()), task_bytes(device, tensor)
-        on_read = values.on_read(origin)
         dtype, is_gathered = tensor.dtype, isinstance(origin, Array)
         for batch in _batches(rest, 0 if is_gathered else most):  # a strided array is gathered into one buffer
             free, segments, names = 0 if origin else thread_buffer(most), [], []
             for (tensor,), frame, _, first, length, size in batch:
-                if origin:
-                    offset = start_of(tensor) + dtype.size(first)
-                else:
-                    offset, free = free, free + size
-                    values.read(tensor, first, length, offset)
+                offset, free = values.offset_of(origin, tensor, first, length, free), free + size
                 segments.append(Segment(offset, first, length, _row_of(frame)))
                 names.append(tensor.name)
-            task = Task(origin or Memory(None, None), dtype, segments, names, wants_crcs and bool(origin), on_read)
+            task = values.task(origin, dtype, segments, names, wants_crcs)
             found = device.summarise(task)
             partials += found
             if task.wants_crcs:

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from tensorcheck.devices.base import OnRead, Origin
+from tensorcheck.devices.base import OnRead, Origin, Segment, Task
 from tensorcheck.devices.cpu.device import fill
 from tensorcheck.devices.cpu.workspace import CpuWorkspace
 from tensorcheck.devices.runtime.buffers import blank, thread_buffer, view
@@ -88,6 +88,21 @@ class Values:
         if hashed := self.hashed.get(source):
             return cast(LocalFile, hashed.file) if shows_reads else None
         return cast(LocalFile, file)
+
+    def offset_of(self, origin: Origin | None, tensor: Tensor, first: int, count: int, buffer: int) -> int:
+        """Says where a device finds some values: in their `origin`, or else in the buffer, into which they are read."""
+        if origin:
+            return start_of(tensor) + tensor.dtype.size(first)
+        self.read(tensor, first, count, buffer)
+        return buffer
+
+    def task(
+        self, origin: Origin | None, dtype: DType, segments: list[Segment], names: list[str], wants_crcs: bool = False
+    ) -> Task:
+        """Gives the task for segments whose offsets `offset_of` gave."""
+        if origin:
+            return Task(origin, dtype, segments, names, wants_crcs, self.on_read(origin))
+        return Task(Memory(None, None), dtype, segments, names)
 
     def on_read(self, origin: Origin | None) -> OnRead | None:
         return next((hashed.see for hashed in self.hashed.values() if hashed.file is origin), None)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from tensorcheck.formulas.finiteness import is_finite
+from tensorcheck.formulas.finiteness import is_finite, is_nan
 from tensorcheck.formulas.scalar import larger, smaller
 
 NEVER = 1 << 62  # the position of something that was not found
@@ -34,7 +34,7 @@ def finite_census(zeros: int, low: float, high: float) -> Census:
 
 
 def lift_census(x: float, position: int, nothing: Census) -> Census:
-    nan, posinf, neginf, finite = x != x, x == math.inf, x == -math.inf, is_finite(x)
+    nan, posinf, neginf, finite = is_nan(x), x == math.inf, x == -math.inf, is_finite(x)
     low, high = x if finite else nothing.low, x if finite else nothing.high
     return Census(
         int(nan),

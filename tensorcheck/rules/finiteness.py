@@ -19,10 +19,8 @@ NAN = Rule(
     scope=Scope.ALL,
 )
 MAX_FILLED = 0.01  # the share of a tensor's values that `repair` sets to 0, unless it is forced
-ARE_FEW = (
-    "In safetensors, PyTorch and GGUF files, `tensorcheck repair` can replace so few values, with `--from` a sound "
-    "copy or `--fill zero`."
-)
+MENDABLE = "safetensors, PyTorch zip and GGUF files"
+ARE_FEW = f"In {MENDABLE}, `tensorcheck repair` can replace so few values, with `--from` a sound copy or `--fill zero`."
 IN_LOG = "It is in a log or a metric, on which no weight depends. Loss scaling logs the steps that it skips."
 
 

@@ -3,6 +3,7 @@
 import re
 
 from tensorcheck.formats import foreign
+from tensorcheck.formats.registry import FORMATS
 from tensorcheck.patterns import regex
 from tensorcheck.records.documents import TRAINER_STATE
 
@@ -15,7 +16,8 @@ def _pattern(text: str) -> re.Pattern[str]:
 _SNAPSHOT = "(checkpoint|ckpt|snapshot|weights)"
 OTHER_FORMAT = _pattern(rf".*({foreign.ENDINGS}|(model|random_states|{_SNAPSHOT}).*\.pkl|{_SNAPSHOT}.*\.tar|\d\.state)")
 PICKLE = _pattern(r".*\.(pkl|pickle)")
-_WEIGHTS = r"\.(safetensors|sft|pt|pth|bin|ckpt|onnx|gguf|pdparams|npz|distcp|metadata|h5|keras|nemo)"
+_SUFFIXES = *(suffix for known in FORMATS for suffix in known.suffixes), ".distcp", ".metadata", ".keras", ".nemo"
+_WEIGHTS = f"({'|'.join(map(re.escape, _SUFFIXES))})"
 _ARCHIVE = r"\.(zip|tgz|tar|gz|bz2|xz|zst)"
 _PARTIAL = "(part|partial|filepart|tmp|temp|crdownload|download|aria2)"
 UNFINISHED = _pattern(rf".*{_WEIGHTS}\.{_PARTIAL}|.*\.incomplete|sha256-[0-9a-f]{{64}}-partial")

@@ -17,6 +17,7 @@ from tensorcheck.formats.pytorch import is_archive
 from tensorcheck.formats.registry import GGUF, PYTORCH, SAFETENSORS
 from tensorcheck.records.repairs import MAX_INDICES, Action
 from tensorcheck.records.tensors import Member, Tensor
+from tensorcheck.rules.finiteness import MENDABLE
 from tensorcheck.words import counted
 
 
@@ -39,7 +40,7 @@ class Repairer:
         if file.path not in self.mendable and (kind := unmendable_kind(file)):
             raise TensorcheckError(
                 f"cannot mend values in {self.copy.original(file.path)}, which is {kind}; "
-                "they can be mended in safetensors, PyTorch zip and GGUF files"
+                f"they can be mended in {MENDABLE}"
             )
         self.mendable.add(file.path)
 
