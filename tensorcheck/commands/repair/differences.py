@@ -34,15 +34,28 @@ from tensorcheck.words import joined, listed
 PIECE = 4 << 20
 MAX_RANGES = 16  # that damage leaves in one file
 FEW_BYTES = 64  # that may differ anywhere, as after some flipped bits
+VALUE_BYTES = 8  # at most, of one value
 LONG_BYTES = 32 << 20  # after which a range that began with a row is taken for training, however it ends
 ANOTHER_SAVE = "SOURCE is another save, so what was taken is approximate, and only the scan vouches for the rest"
 
 
 class Difference(NamedTuple):
-    """Values that differ, each within a page of the next. `size` counts their bytes."""
+    """Values that differ, each within a page of the next. `size` counts their bytes, and `near` those of the ones
+    that have kept their highest byte, and so their sign and their rough size.
+    """
 
     span: range
     size: int
+    near: int
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether its values have only drifted. Of unrelated weights, about a fifth share their highest byte."""
+        return self.near > 0.6 * self.size
+
+    def joined(self, later: "Difference") -> "Difference":
+        span = range(self.span.start, max(self.span.stop, later.span.stop))
+        return Difference(span, self.size + later.size, self.near + later.near)
 
 
 class Cause(Enum):
@@ -75,9 +88,10 @@ def _mend(repairer: Repairer, file: CheckpointFile, faults: Sequence[Fault]) -> 
         if any(change.action == "taken" and change.path == copy.final(path) for change in copy.changes):
             copy.findings.append(UNPROVEN_REPAIR.finding(ANOTHER_SAVE, copy.final(path), severity="note"))
         return False
+    edits, unexplained = list(repairer.replaced[path]), []
     faulty = [span_of(tensor) for *_, tensor in faults if tensor]
-    damaged, unexplained = [*repairer.replaced[path], *faulty], []
-    for span, _ in differences:
+    for difference in differences:
+        span, damaged = difference.span, edits if difference.is_slight else [*edits, *faulty]
         with suppress(Unavailable):
             if _is_a_hole(expected.read(span[:PAGE])):
                 continue  # in SOURCE
@@ -138,11 +152,9 @@ def _differences(repairer: Repairer, layout: TensorLayout, in_doubt: Collection[
     found, has_compared = list[Difference](), False
     for tensor in filter(in_doubt.__contains__, layout.tensors):
         with suppress(Unavailable):
-            for span, size in _in_a_tensor(repairer, repairer.replacement_for(tensor)):
-                if found and span.start - found[-1].span.stop < PAGE:
-                    earlier = found.pop()
-                    span, size = range(earlier.span.start, max(span.stop, earlier.span.stop)), earlier.size + size
-                found.append(Difference(span, size))
+            for one in _in_a_tensor(repairer, repairer.replacement_for(tensor)):
+                found.append(found.pop().joined(one) if found and one.span.start - found[-1].span.stop < PAGE else one)
+                span = found[-1].span
                 is_long = len(span) > LONG_BYTES and layout.has_a_row_edge(span.start - FEW_BYTES, span.start)
                 if is_long or len(found) > MAX_RANGES:
                     return None
@@ -166,18 +178,21 @@ def _in_a_tensor(repairer: Repairer, replacement: Replacement) -> Iterator[Diffe
                 raise Unavailable("SOURCE's tensor is not finite")
             is_checked = True
         unit = np.dtype((np.void, patch.unit_bytes))
-        offsets = start + np.flatnonzero(np.frombuffer(own, unit) != np.frombuffer(theirs, unit)) * patch.unit_bytes
+        offsets = np.flatnonzero(np.frombuffer(own, unit) != np.frombuffer(theirs, unit)) * patch.unit_bytes
         for some in np.split(offsets, np.flatnonzero(np.diff(offsets) > PAGE)[: MAX_RANGES + 1] + 1):
-            yield Difference(range(int(some[0]), int(some[-1]) + patch.unit_bytes), len(some) * patch.unit_bytes)
+            highest = some + patch.unit_bytes - 1
+            near = np.count_nonzero(np.frombuffer(own, np.uint8)[highest] == np.frombuffer(theirs, np.uint8)[highest])
+            span = range(start + int(some[0]), start + int(highest[-1]) + 1)
+            yield Difference(span, len(some) * patch.unit_bytes, int(near) * patch.unit_bytes)
 
 
 def _cause_of(difference: Difference, path: str, layout: TensorLayout, edits: Sequence[range]) -> Cause:
-    """Training leaves a range that is sparse or of whole rows, and that reaches an end of its tensor as a rule.
+    """Training leaves a range that is slight, sparse or of whole rows, and that as a rule reaches an end of its tensor.
 
     Values that were replaced may hide an end of the range. Rows of zeros that the scan has let pass were pruned.
     """
-    span, size = difference
-    if size <= FEW_BYTES:
+    span, size, _ = difference
+    if len(span) <= VALUE_BYTES or (size <= FEW_BYTES and not difference.is_slight):
         return Cause.NEXT_TO_NOTHING
     unchanged = 1 - size / len(span)
     is_sparse = unchanged > 0.5
@@ -185,7 +200,7 @@ def _cause_of(difference: Difference, path: str, layout: TensorLayout, edits: Se
     widened = range(span.start - slack, span.stop + slack)
     reach = next(some for some in joined([widened, *edits]) if span.start in some)
     ends = (reach.start, span.start), (span.stop, reach.stop)
-    if not is_sparse and not all(layout.has_a_row_edge(*end) for end in ends):
+    if not (is_sparse or difference.is_slight) and not all(layout.has_a_row_edge(*end) for end in ends):
         return Cause.DAMAGE
     is_pruned = not any(read_at(path, span[:PAGE]))
     return Cause.TRAINING if is_pruned or any(layout.has_a_tensor_edge(*end) for end in ends) else Cause.EITHER

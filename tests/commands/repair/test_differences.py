@@ -104,6 +104,15 @@ def test_a_range_that_training_does_not_explain_is_kept_and_is_no_pass(path, out
     assert out.read_bytes() == path.read_bytes()
 
 
+@pytest.mark.parametrize(("places", "status"), [(np.s_[:700], 0), (np.s_[:2000:80], 0), (np.s_[30_100:30_800], 2)])
+def test_values_that_have_only_drifted_are_never_taken_back(path, out, copy, places, status):
+    trained = TENSORS["1.weight"].copy()
+    trained.reshape(-1)[places] *= np.float16(1.002)
+    save(path, TENSORS | {"1.weight": planted(trained, (200, 7), np.nan)})
+    repair(path, out, "--from", copy, status=status)
+    assert np.array_equal(load_file(out)["1.weight"], trained)
+
+
 def test_a_stale_index_is_not_rebuilt_if_it_names_a_tensor_that_is_gone(tmp_path):
     save_shards(tmp_path / "in", [{name: x} for name, x in TENSORS.items()])
     homes = dict.fromkeys((*TENSORS, "3.weight"), "model-00001-of-00001.safetensors")
