@@ -20,8 +20,8 @@ from tensorcheck.rules.running import findings_of
 from tensorcheck.storage.outputs import write_file
 
 OUT_OF_SIGHT = (
-    "To trace a model in a compiled function or a CUDA graph, compile the model or its blocks instead. Run other "
-    "graphs outside the `with` block."
+    "Call the model itself, as `model(x)`. In place of a compiled function or a CUDA graph around it, compile the "
+    "model or its blocks. Run other graphs outside the `with` block."
 )
 
 

@@ -380,16 +380,40 @@ def test_a_nan_that_is_wiped_out_in_place_only_when_there_is_one(device):
             assert where(tracer.check()) == (("0", "forward") if value < 0 else None)
 
 
-def test_a_forward_that_is_called_directly(device):
-    model = module_of(lambda self, x: self.linear(x) * math.nan, linear=nn.Linear(4, 4)).to(device)
-    forward, x = type(model).forward, torch.ones(4, device=device)
-    with tensorcheck.Tracer(model) as first, tensorcheck.Tracer(model, statistics=True) as second:
-        for call in (model.forward, model):
-            call(x)
-            results = first.check(), second.check()
-            assert [where(result) for result in results] == [("", "forward")] * 2
-            assert [module.calls for module in results[1].modules] == [1, 1]
-    assert type(model).forward is forward
+def test_no_check_passes_after_a_forward_that_is_called_directly(device):
+    model, x = nn.Sequential(nn.Linear(4, 4)).to(device), torch.ones(4, device=device)
+    with tensorcheck.Tracer(model) as tracer:
+        nn.Sequential(model[0])(x)  # which is no module of the model
+        assert tracer.check().finite
+        model.forward(x)
+        with pytest.raises(tensorcheck.TensorcheckError, match="called directly"):
+            tracer.check()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("make", [torch.jit.script, lambda module: torch.jit.trace(module, torch.ones(4))])
+def test_a_scripted_module_is_seen_from_outside(make):
+    inner, other = (make(nn.Sequential(nn.Linear(4, 4), nn.Tanh())) for _ in range(2))
+    model = nn.Sequential(nn.Linear(4, 4), inner)
+    assert traced(model, lambda model: other(model(torch.ones(4))).sum()).finite
+    next(inner.parameters()).data[0, 0] = math.nan
+    assert where(traced(model, on_ones("cpu"))) == ("1", "forward")
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.same(x).masked_fill(causal(x) < 0, -math.inf),
+        lambda self, x: self.same(x[:, :1] / 1000).expand(4, 4) + causal(x).half(),
+        lambda _, x: (x, x.masked_fill(causal(x) < 0, -math.inf)),
+    ],
+    ids=["large scores", "a large input", "a second output"],
+)
+def test_masked_scores_in_f16(forward, device):
+    x = torch.linspace(-400, 400, 16, device=device).reshape(4, 4).half()
+    with tensorcheck.Tracer(model := module_of(forward, same=nn.Identity())) as tracer:
+        model(x)
+        assert tracer.check().finite
 
 
 def test_a_parents_overflow_to_minus_infinity_is_no_mask(device):

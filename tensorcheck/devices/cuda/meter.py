@@ -47,6 +47,7 @@ class CudaMeter(Meter):
 
     def _merge(self) -> None:
         """Sends a summary of each array to the host, and frees the buffer."""
+        self.free = self.end = 0
         with self.queue:
             if self.unmerged:
                 merged = summarise_runs(self.queue, F32, self.addresses, self.warps)

@@ -4,7 +4,6 @@ While any tracer is open, some of torch's functions are replaced, as torch.fx re
 take twice as long, go along into each copy of the model, miss what later hooks change, and turn off fused paths.
 """
 
-import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -25,10 +24,6 @@ class Observer:
     def __init__(self, intercepts: Mapping[int, Intercept]) -> None:
         self.intercepts = intercepts
 
-    def takes_forward(self, module: Any) -> bool:
-        """Whether a direct call of the module's `forward` is to be taken over too. See `watch_forward`."""
-        return False
-
     def on_scale(self, scaler: Any) -> None:
         """A GradScaler is about to scale a loss."""
 
@@ -44,7 +39,6 @@ class Observer:
 
 _observers: tuple[Observer, ...] = ()
 _intercepts: dict[int, Intercept] = {}
-_watched: set[type] = set()  # the classes whose `forward` is replaced
 _replaced, _lock = ExitStack(), threading.Lock()
 
 
@@ -60,21 +54,16 @@ def begin(observer: Observer) -> None:
         _observe(_observers if observer in _observers else (*_observers, observer))
 
 
-def watch_forward(kind: type) -> None:
-    """Until the last observer ends, sees `model.forward(x)` too, which goes past `Module.__call__`."""
-    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
-    with _lock:
-        if owner not in _watched and owner is not torch.nn.Module and inspect.isfunction(vars(owner)["forward"]):
-            _replace(owner, "forward", _forwarding)
-            _watched.add(owner)
-            _replaced.callback(_watched.remove, owner)
-
-
 def end(observer: Observer) -> None:
     with _lock:
         _observe(tuple(other for other in _observers if other is not observer))
         if not _observers:
             _replaced.close()
+
+
+def uncompiled(module: Any) -> Any:
+    """Gives the module for which the wrapper of `torch.compile` stands, and any other as it is."""
+    return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module
 
 
 def _observe(observers: tuple[Observer, ...]) -> None:
@@ -102,24 +91,12 @@ def _calling(call: Callable[..., Any]) -> Callable[..., Any]:
 
     def traced_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():  # which keeps all of this out of a compiled graph
-            # What `torch.compile` returns stands for its module.
-            intercept = _intercepts.get(id(module.__dict__["_modules"].get("_orig_mod", module)))
+            intercept = _intercepts.get(id(uncompiled(module)))
             if intercept:
                 return intercept(call, module, args, kwargs)
         return call(module, *args, **kwargs)
 
     return traced_call
-
-
-def _forwarding(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def traced_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            for observer in _observers:
-                if observer.takes_forward(module):  # which it then no longer does, so that the next has its turn
-                    return observer.intercepts[id(module)](traced_forward, module, args, kwargs)
-        return forward(module, *args, **kwargs)
-
-    return traced_forward
 
 
 def _scaling(scale: Callable[..., Any]) -> Callable[..., Any]:

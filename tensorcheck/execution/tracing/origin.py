@@ -1,5 +1,6 @@
 """Finds the call in which the first NaN or Inf was born."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ def first_faults(log: Log, has_ranks: bool) -> Iterator[Origin]:
 def _backward_fault(log: Log) -> _Fault | None:
     for place, (way, _, _, readings) in enumerate(log.crossings):
         for reading, summary in log.measured(() if way in FORWARD else readings):
-            if summary.moments.finite < summary.runs.length:
+            if not summary.is_finite:
                 return _Fault(place, reading, summary)
     return None
 
@@ -72,14 +73,24 @@ def _forward_fault(log: Log) -> _Fault | None:
 
 
 def _masks_scores(log: Log, fault: _Fault) -> bool:
-    """Whether a -Inf that has left the model was put among its children's scores by a parent, as in masked logits.
-
-    It is taken for an overflow if the product of two magnitudes that the parent held would be one.
-    """
-    maker = log.crossings[fault.place][1]
+    """Whether a -Inf that has left the model masks some scores: those of a parent's children, or a second output."""
+    _, maker, _, readings = log.crossings[fault.place]
     has_children = any(way is Way.INPUT and caller is maker for way, caller, _, _ in log.crossings)
-    peak = max(peak_of(fault.summary), *_given(log, maker, fault.place).values(), 0.0)
-    return has_children and fault.summary.moments.finite > 0 and peak * peak < fault.reading.dtype.largest
+    are_scores = fault.summary.moments.finite > 0 and (has_children or fault.reading is not readings[0])
+    return are_scores and not _may_have_overflowed(log, fault)
+
+
+def _may_have_overflowed(log: Log, fault: _Fault) -> bool:
+    """Whether its other values are near their limit, or a product of like tensors that its maker took would pass it.
+
+    Not so if those values lie within the range of such a tensor, as when some of its places were filled.
+    """
+    taken = (x for _, x in _taken_by(log, log.crossings[fault.place][1], fault.place) if x.shape == fault.reading.shape)
+    like = [summary for reading, summary in log.measured(taken) if not is_a_mask(reading, summary)]
+    own, largest = fault.summary.census, fault.reading.dtype.largest
+    if any(other.census.low <= own.low and own.high <= other.census.high for other in like):
+        return False
+    return peak_of(fault.summary) > largest / 4 or any(peak_of(other) > math.sqrt(largest) for other in like)
 
 
 def _taken_by(log: Log, call: Call, before: int) -> Iterator[tuple[Call, Reading]]:

@@ -5,9 +5,11 @@ nodes of autograd's graph. A node whose gradient goes to another call's node get
 do: it sees only the sum over all of the tensor's uses.
 """
 
+import sys
 import threading
+import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -67,7 +69,6 @@ class Recorder(interception.Observer):
     def open(self) -> None:
         self._find_modules()
         interception.begin(self)
-        interception.watch_forward(type(self._modules[0][0]))
         self.is_open = True
 
     def close(self) -> None:
@@ -98,9 +99,6 @@ class Recorder(interception.Observer):
         if self._is_outside():
             self.sight.note_cuda_graph()
 
-    def takes_forward(self, module: Any) -> bool:
-        return module is self._modules[0][0] and self._thread.call is None
-
     def _is_outside(self) -> bool:
         """Whether the running code is no part of a module's call, or of a backward pass."""
         return self._thread.call is None and not _is_in_backward_pass()
@@ -115,7 +113,7 @@ class Recorder(interception.Observer):
         call = Call(site, caller)
         self._cross(INPUT, caller, call, floats_in(kwargs.values(), floats_in(args, [])))
         thread.call = call
-        is_compiled = module._compiled_call_impl is not None or "_orig_mod" in module._modules
+        is_compiled = module._compiled_call_impl is not None or interception.uncompiled(module) is not module
         thread.is_opaque = is_compiled or (site.is_block and self._blocks_only)
         try:
             output = run(module, *args, **kwargs)
@@ -142,6 +140,8 @@ class Recorder(interception.Observer):
                 self._on_full(self.take_log())
             if self._present_children() != self._children:  # as when adapters are added
                 self.open()
+            if site.parent is not OUTSIDE and _is_in_a_forward_of(self.intercepts):
+                self.sight.note_direct_forward()
         thread.call = outside = Call(site.parent or OUTSIDE)
         for x, owner in (*((x, outside) for x in floats_in((args, kwargs), [])), *self._tied):
             if x.requires_grad and torch.is_grad_enabled() and not x.is_inference():
@@ -231,6 +231,15 @@ def _is_in_backward_pass() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def _is_in_a_forward_of(modules: Container[int]) -> bool:
+    """Whether the `forward` of a module with one of these ids is among the callers."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and id(frame.f_locals.get(code.co_varnames[0])) in modules:
+            return True
+    return False
+
+
 def _tied_weights(weights: Iterator[tuple[Call, str, Any]]) -> list[tuple[Any, Call]]:
     """Gives the weights that several modules have, each as a call. A whole gradient would not tell who spoilt it."""
     owners: dict[Any, list[Call]] = {}
@@ -244,7 +253,7 @@ def _sites(model: Any) -> list[tuple[Any, Site]]:
     sites: dict[int, tuple[Any, Site]] = {}
 
     def visit(module: Any, name: str, parent: Site, is_block: bool) -> None:
-        module = module._modules.get("_orig_mod", module)
+        module = interception.uncompiled(module)
         if id(module) in sites:
             return
         children = [(key, child) for key, child in module._modules.items() if child is not None]

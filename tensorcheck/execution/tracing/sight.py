@@ -1,4 +1,4 @@
-"""Tells whether a model may have run in a graph, where no call of its modules is seen."""
+"""Tells whether a model may have run where no call of its modules is seen, as in a graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,10 @@ class Sight:
 
     def note_call(self) -> None:
         self.has_ever_seen_a_call = self._has_seen_a_call = True
+
+    def note_direct_forward(self) -> None:
+        """What it makes after its children's calls crosses no boundary."""
+        self._unseen = "a `forward` that was called directly"
 
     def note_cuda_graph(self) -> None:
         """Nothing tells what it holds."""
