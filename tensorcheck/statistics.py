@@ -91,6 +91,7 @@ def rows_where(flags: Iterable[Any]) -> Rows:
 
 
 def measurement_of(tensor: Tensor, summary: Summary, row_norms: Sequence[float] = ()) -> Measurement:
+    """Gives one row. `StatisticsTable.column` spells the same fields for speed, and a test holds the two equal."""
     census, moments, runs, flat = summary
     mean, std, l1, l2 = _finished(moments)
     report = TensorReport(

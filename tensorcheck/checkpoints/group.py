@@ -44,6 +44,11 @@ class FileGroup:
         return self.files[0] if self.files else self.location
 
     @property
+    def may_be_empty(self) -> bool:
+        """Whether a pickle in its place may soundly hold no tensor."""
+        return self.is_training_state or self.is_of_one_rank
+
+    @property
     def with_state(self) -> tuple["FileGroup", ...]:
         return self, *self.state
 

@@ -114,7 +114,7 @@ def _flaws(file: CheckpointFile, group: FileGroup) -> list[Flaw]:
             if not group.was_named and saves.LOADED_BY_TRAINERS.fullmatch(name):
                 continue
         elif flaw.rule == NO_TENSORS.name and file.format.is_pickled:
-            if group.is_training_state or group.is_of_one_rank:
+            if group.may_be_empty:
                 continue
             if group.has_neighbours and not saves.SURELY_WEIGHTS.fullmatch(name) and not saves.NUMBERED.search(name):
                 flaw = flaw._replace(severity="note", advice=BESIDE_WEIGHTS)
@@ -161,8 +161,8 @@ def _lacks_its_tensors(file: CheckpointFile, group: FileGroup, flaws: Sequence[F
     if file.format is GGUF:
         return SPLIT_TENSORS not in file.header.metadata and "vocab" not in name
     was_trained = any(state.location.name.lower().startswith("optim") for state in group.state)
-    is_state = group.is_training_state or group.is_of_one_rank
-    return file.format.is_pickled and not is_state and (was_trained or bool(saves.SURELY_WEIGHTS.fullmatch(name)))
+    is_of_weights = was_trained or bool(saves.SURELY_WEIGHTS.fullmatch(name))
+    return file.format.is_pickled and not group.may_be_empty and is_of_weights
 
 
 def _shows_all_its_tensors(file: CheckpointFile, flaws: Sequence[Flaw]) -> bool:

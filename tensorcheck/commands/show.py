@@ -18,7 +18,7 @@ from tensorcheck.execution.compare import histograms
 from tensorcheck.execution.measure import Measurer, Wanted
 from tensorcheck.execution.run import ByteCounter, Reader
 from tensorcheck.formulas.histogram import bins_between
-from tensorcheck.records import CheckpointReport, NotChecked, TensorReport
+from tensorcheck.records import ONLY_HEADERS, CheckpointReport, TensorReport
 from tensorcheck.records.comparisons import CloseUp, FileHeader, Histogram, TreeReport
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules.policy import Policy
@@ -51,7 +51,7 @@ def _tree(model: Combined, is_decoded: bool) -> TreeReport:
             metadata = file.header.metadata
             files.append(FileHeader(path=file.path, bytes=file.version.size, metadata=metadata, tensors=tensors))
     files += (FileHeader(path=v.path, bytes=v.size, metadata={}, tensors=()) for v in model.companions)
-    gaps = *model.not_checked, NotChecked(path=None, reason="the values: only headers were read", blocking=False)
+    gaps = *model.not_checked, ONLY_HEADERS
     kind = kind_of([part for _, part in model.parts])
     return TreeReport(
         path=model.path or "", kind=kind, files=tuple(files), findings=tuple(model.findings), not_checked=gaps

@@ -26,6 +26,10 @@ MAX_SEGMENTS = 1024  # in a task
 READ_BYTES = 512 << 10  # stays in the L2 cache between the CPU's copy and its arithmetic
 
 
+def fits_a_task(size: int, segments: int, most_bytes: int) -> bool:
+    return size <= most_bytes and segments <= MAX_SEGMENTS
+
+
 class Segment(NamedTuple):
     """`length` values of one tensor, from position `first`, which lie at byte `offset` of the source.
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, repeat
 
-from tensorcheck.devices.base import MAX_SEGMENTS, READ_BYTES, Device, Partials, Segment
+from tensorcheck.devices.base import MAX_SEGMENTS, READ_BYTES, Device, Partials, Segment, fits_a_task
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.execution import plan
 from tensorcheck.execution.values import Values
 from tensorcheck.records.tensors import Member, Tensor
 from tensorcheck.storage.arrays import Memory
 
-MIN_PARTS, MAX_PARTS = 2, MAX_SEGMENTS
+MIN_PARTS = 2
 
 
 @dataclass(slots=True, eq=False)
@@ -38,7 +38,7 @@ def _runs(tensors: Iterable[Tensor], most_bytes: int, apart: set[Tensor]) -> Ite
         its_size = tensor.dtype.size(count)
         may_join = count > 0 and tensor.is_plain and tensor not in apart
         follows = its_source is source and tensor.dtype is dtype and (offset == end or type(source) is Memory)
-        has_room = size + its_size < most_bytes and len(run) < MAX_PARTS
+        has_room = fits_a_task(size + its_size, len(run) + 1, most_bytes)
         if not (is_open and may_join and follows and has_room):
             yield from _as_one(run, counts)
             run, counts, source, dtype, size = [], [], its_source, tensor.dtype, 0
@@ -69,7 +69,7 @@ def bundled_pairs(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tens
     for _, numbered in groupby(enumerate(pairs), run_of):
         run = [pair for _, pair in numbered]
         count = run[0][0].count
-        most = min(plan.room(run[0]) // count, MAX_PARTS) if count else 0
+        most = min(plan.room(run[0]) // count, MAX_SEGMENTS) if count else 0
         if min(most, len(run)) < MIN_PARTS or any(side.dtype.is_complex for side in run[0]):
             yield from run
             continue

@@ -113,30 +113,47 @@ def deal(
     reads: Iterable[FileRead[Key]], job_bytes: Callable[[int], int]
 ) -> Iterator[list[tuple[FileRead[Key], WorkItem]]]:
     """Deals reads into jobs: small ones share one, and a large one fills many. `job_bytes` is told what is dealt."""
-    job: list[tuple[FileRead[Key], WorkItem]] = []
-    dealt = size = held = 0
-    most = job_bytes(dealt)
+    job = _OpenJob[Key](job_bytes)
     for read in reads:
         tiles: list[Tile] = []
         may_split = not is_sequential(read.hashings)
         for tile in read.tiles:
             more = max(tile.size, tile.box.outer * tile.box.inner * SLOT_BYTES)
-            if held and (size + more > most or held >= MAX_TENSORS) and may_split and not _goes_on(tiles, tile):
-                yield [*job, (read, WorkItem(tiles, read.hashings, False))] if tiles else job
-                job, tiles, dealt, size, held = [], [], dealt + size, 0, 0
-                most = job_bytes(dealt)
+            if job.held and not job.has_room_for(more) and may_split and not _goes_on(tiles, tile):
+                if tiles:
+                    job.items.append((read, WorkItem(tiles, read.hashings, False)))
+                    tiles = []
+                yield job.close()
                 if read.is_cancelled:  # on a dead disk or server, each further tile would wait for its own timeout
                     break
             tiles.append(tile)
-            size, held = size + more, held + 1
-        job.append((read, WorkItem(tiles, read.hashings, True)))
-        held += read.tensors
+            job.size += more
+            job.held += 1
+        job.items.append((read, WorkItem(tiles, read.hashings, True)))
+        job.held += read.tensors
         # A request takes long whatever its size, so no other file waits behind it.
-        if size >= most or held >= MAX_TENSORS or len(job) == MAX_ITEMS or is_remote(tiles):
-            yield job
-            job, dealt, size, held = [], dealt + size, 0, 0
-    if job:
-        yield job
+        if not job.has_room_for(1) or len(job.items) == MAX_ITEMS or is_remote(tiles):
+            yield job.close()
+    if job.items:
+        yield job.items
+
+
+class _OpenJob(Generic[Key]):
+    """The job that is being filled, with its bytes, and how many tiles and tensors it holds."""
+
+    def __init__(self, job_bytes: Callable[[int], int]) -> None:
+        self.items: list[tuple[FileRead[Key], WorkItem]] = []
+        self.job_bytes, self.most = job_bytes, job_bytes(0)
+        self.dealt = self.size = self.held = 0
+
+    def has_room_for(self, size: int) -> bool:
+        return self.size + size <= self.most and self.held < MAX_TENSORS
+
+    def close(self) -> list[tuple[FileRead[Key], WorkItem]]:
+        """Gives its items, and begins the next job."""
+        items, self.dealt = self.items, self.dealt + self.size
+        self.items, self.size, self.held, self.most = [], 0, 0, self.job_bytes(self.dealt)
+        return items
 
 
 def _goes_on(tiles: list[Tile], tile: Tile) -> bool:

@@ -5,7 +5,16 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from tensorcheck.devices.base import MAX_ROW, MAX_SEGMENTS, Device, KernelSpec, Partial, Partials, Segment, Task
+from tensorcheck.devices.base import (
+    MAX_ROW,
+    Device,
+    KernelSpec,
+    Partial,
+    Partials,
+    Segment,
+    Task,
+    fits_a_task,
+)
 from tensorcheck.devices.runtime.buffers import thread_buffer
 from tensorcheck.devices.workspace import Box
 from tensorcheck.dtypes import BYTE_GROUP, F32
@@ -171,7 +180,7 @@ def _way_of_reading(tile: Tile) -> object:
 def _batches(tiles: list[Tile], most: int) -> Iterator[list[Tile]]:
     start = size = 0
     for stop, tile in enumerate(tiles):
-        if stop > start and (size + tile.size > most or stop - start == MAX_SEGMENTS):
+        if stop > start and not fits_a_task(size + tile.size, stop - start + 1, most):
             yield tiles[start:stop]
             start, size = stop, 0
         size += tile.size
@@ -190,7 +199,7 @@ def merged(
     if not tensor.is_plain and tensor.stored_axes():
         # It was read in the order of its bytes, which shows neither its rows nor its first NaN.
         wants_runs = tensor.path is None and tensor.bytes_for(summary.census.zeros) >= LEAST_HOLE_BYTES
-        if with_rows or wants_runs or summary.moments.finite < tensor.count:
+        if with_rows or wants_runs or not summary.is_finite:
             again = _in_row_order(reader.aside(tensor), tensor, with_rows)
             runs = again.summary.runs if wants_runs else summary.runs
             summary, row_norms = summary._replace(census=again.summary.census, runs=runs), again.row_norms

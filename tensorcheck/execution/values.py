@@ -92,7 +92,7 @@ class Values:
     def offset_of(self, origin: Origin | None, tensor: Tensor, first: int, count: int, buffer: int) -> int:
         """Says where a device finds some values: in their `origin`, or else in the buffer, into which they are read."""
         if origin:
-            return start_of(tensor) + tensor.dtype.size(first)
+            return start_of(tensor, first)
         self.read(tensor, first, count, buffer)
         return buffer
 
@@ -123,7 +123,7 @@ class Values:
         source = tensor.extents[0].source
         is_whole_run = tensor.is_dense and dtype is tensor.dtype and len(runs) == 1
         if decoder and isinstance(source, Memory) and source.gpu == decoder.gpu and is_whole_run:
-            return replace(out, address=start_of(tensor) + dtype.size(tile.first), gpu=source.gpu)
+            return replace(out, address=start_of(tensor, tile.first), gpu=source.gpu)
         read = self.read if dtype is tensor.dtype else self._spread
         for number, run in enumerate(runs):
             read(tensor, run.start, len(run), address + dtype.size(number * len(run)))
@@ -135,7 +135,7 @@ class Values:
         if not count:
             return
         if origin := self.origin(tensor):
-            _copy(address, origin, start_of(tensor) + tensor.dtype.size(first), size)
+            _copy(address, origin, start_of(tensor, first), size)
         elif isinstance(encoding, Derived):
             encoding.make(partial(self._read_as, encoding.origin, tensor.dtype), first, view(address, size))
         elif isinstance(encoding, Quantised):
@@ -279,12 +279,12 @@ def _copy(address: int, origin: Origin, offset: int, size: int) -> None:
         fetch(address, origin, offset, size)
 
 
-def start_of(tensor: Tensor) -> int:
-    """Gives the offset of a tensor's first value in its `origin`."""
+def start_of(tensor: Tensor, first: int) -> int:
+    """Gives the offset of a tensor's value at the position `first` in its `origin`."""
     source, offset, strides, _ = tensor.extents[0]
     while member := member_of(source):
         source, offset = member.file, member.offset + offset
-    return offset if strides is None else 0
+    return (offset if strides is None else 0) + tensor.dtype.size(first)
 
 
 def is_scattered(tensor: Tensor, least_bytes: int = REGROUP_BYTES) -> bool:

@@ -176,6 +176,10 @@ class Summary(NamedTuple):
     runs: ZeroRuns
     flat: int  # values in blocks that hold one number other than 0
 
+    @property
+    def is_finite(self) -> bool:
+        return self.moments.finite == self.runs.length
+
 
 def merge(a: Summary, b: Summary) -> Summary:
     """Joins blocks, threads and chunks alike. `b`'s values directly follow `a`'s."""

@@ -17,7 +17,7 @@ Norm = TypeVar("Norm", bound=float | None)
 
 
 class Role(Enum):
-    """What a checkpoint is for. What was named, and all safetensors, are taken for weights."""
+    """What a checkpoint is for. What was named, and safetensors outside an archive, are taken for weights."""
 
     WEIGHTS = auto()
     COPY = auto()  # of weights that are there in a format with a better claim

@@ -62,11 +62,15 @@ def inf(context: TensorContext) -> Finding | None:
     return _located(context, INF, what, Matches(sum(counts), min(firsts))).excused(why_healthy)
 
 
+def are_few(bad: int, count: int) -> bool:
+    return bad <= MAX_FILLED * count
+
+
 def _located(context: TensorContext, rule: Rule, what: str, where: Matches) -> Finding:
     """Makes the finding. It advises a repair only if that would leave the tensor nearly whole."""
     finding, found = context.located(rule, what, where), context.found
-    are_few = context.path is not None and found.not_finite <= MAX_FILLED * found.count
-    return replace(finding, advice=f"{rule.advice} {ARE_FEW}") if are_few else finding
+    is_mendable = context.path is not None and are_few(found.not_finite, found.count)
+    return replace(finding, advice=f"{rule.advice} {ARE_FEW}") if is_mendable else finding
 
 
 def why_inf_is_healthy(tensor: Tensor, found: TensorReport) -> str | None:

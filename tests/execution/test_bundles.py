@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorcheck
+from tensorcheck.devices.base import MAX_SEGMENTS
 from tensorcheck.dtypes import F32
 from tensorcheck.execution import bundles
 from tensorcheck.records.tensors import Tensor
@@ -131,7 +132,7 @@ def test_any_dtype(path, dtype, one_by_one):
 
 
 def test_many_parts_that_the_device_reads_by_itself(path, device):
-    tensors = {f"t{i}": small(300, "F32", i % 7) + i / 1e4 for i in range(2 * bundles.MAX_PARTS + 3)}
+    tensors = {f"t{i}": small(300, "F32", i % 7) + i / 1e4 for i in range(2 * MAX_SEGMENTS + 3)}
     found = tensorcheck.scan(save(path, tensors), device=device).files[0].tensors
     assert [(t.name, t.max) for t in found] == [(name, x.max()) for name, x in tensors.items()]
 

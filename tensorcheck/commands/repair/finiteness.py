@@ -25,7 +25,7 @@ from tensorcheck.formulas.bands import IN_BANDS
 from tensorcheck.formulas.finiteness import IS_INF, IS_NAN
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import masks
-from tensorcheck.rules.finiteness import INF, MAX_FILLED, NAN
+from tensorcheck.rules.finiteness import INF, MAX_FILLED, NAN, are_few
 from tensorcheck.storage.arrays import Array
 from tensorcheck.words import percent
 
@@ -96,7 +96,7 @@ class NonFiniteValues:
 
     def refuse_if_diverged(self) -> None:
         tensor = self.patch.original
-        if self.count > MAX_FILLED * tensor.count:
+        if not are_few(self.count, tensor.count):
             raise TensorcheckError(
                 f"{self.repairer.copy.original(self.patch.path)}: {self.count:,} of the {tensor.count:,} values of "
                 f"{tensor.name} ({percent(self.count / tensor.count)}) are not finite. Over {percent(MAX_FILLED)} "

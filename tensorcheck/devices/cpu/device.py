@@ -25,7 +25,6 @@ GATHER_BYTES = SCRATCH_BYTES - READ_ROOM
 IN_MEMORY = -1  # in place of a file descriptor
 ON_READ_TYPE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
 STEP_PARAMETERS: tuple[type, ...] = (int,) * 4
-SCAN_PARAMETERS: tuple[type, ...] = (int,) * 9  # counted here, since a warm run never imports the kernels
 SCAN_EFFORT, STEP_EFFORTS = 1.0, {"summarise": 2.3, "row_norms": 0.3, "unpack": 0.3, "decode": 0.4}  # seconds
 
 
@@ -39,6 +38,23 @@ class Steps(NamedTuple):
     decode: int = 0  # makes the values a block at a time, from the inputs at the segment's offset
     crc: int = 0  # each read passes through these two while it is still in the cache
     on_read: int = 0
+
+
+class ScanArguments(NamedTuple):
+    """What the scan kernel takes, in its order. A warm run never imports the kernel, and so cannot ask it."""
+
+    descriptor: int
+    buffer: int
+    segments: int
+    segment_count: int
+    steps: int
+    bits: int
+    summaries: int
+    row_norms: int
+    crcs: int
+
+
+SCAN_PARAMETERS: tuple[type, ...] = (int,) * len(ScanArguments._fields)
 
 
 class Cpu(Device):
@@ -80,7 +96,7 @@ class Cpu(Device):
         steps = table([Steps(_read_function(), **addresses, crc=crc_function, on_read=_address(on_read))])
         inputs = descriptor, buffer, address_of(rows), len(segments), address_of(steps), task.dtype.bits
         outputs = address_of(summaries), address_of(row_norms), address_of(crcs)
-        status = call(scan_kernel(task.dtype), *inputs, *outputs)
+        status = call(scan_kernel(task.dtype), *ScanArguments(*inputs, *outputs))
         if callback and callback.error:
             raise callback.error
         if status and isinstance(source, LocalFile):

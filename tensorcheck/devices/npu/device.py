@@ -55,7 +55,7 @@ class Npu(Device):
             ]
         partials = summarising.result()
         for name, was_set, (summary, *_) in zip(task.names, verdicts, partials, strict=True):
-            if was_set != (summary.moments.finite < summary.runs.length):
+            if was_set == summary.is_finite:
                 raise DeviceError(f"the NPU's register and the CPU disagree on whether {name} is finite")
         return partials
 
