@@ -69,7 +69,7 @@ def find_weights(paths: Iterable[str]) -> tuple[list[FileGroup], list[NotChecked
 
 
 def likely_files(paths: Iterable[str], skip_files: Sequence[str]) -> Iterator[str]:
-    """Lists the local files that will most likely be read, by their suffixes alone, to tell the size of a job."""
+    """Lists the local files that will most likely be read, by their names and indexes, to tell the size of a job."""
     seen, leaves_out = set[Hashable](), path_matcher(skip_files)
     for top in (locate(path) for path in dict.fromkeys(paths) if not is_url(path)):
         if not top.is_folder():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.seals import is_list_of_sums
-from tensorcheck.checkpoints.names.shards import KERAS_INDEX, is_index_name
+from tensorcheck.checkpoints.names.shards import KERAS_FIRST_SHARD, KERAS_INDEX, is_index_name
 from tensorcheck.errors import ReadError, TargetIsReadError
 from tensorcheck.formats import foreign, registry
 from tensorcheck.formats.base import Format, OpenFile
@@ -35,7 +35,7 @@ OTHER_PICKLE = Unread("a pickle that is not named as weights")
 
 
 def is_of_safetensors(name: str) -> bool:
-    return registry.is_safetensors_name(name) or (is_index_name(name) and ".safetensors.index" in name.lower())
+    return registry.is_safetensors_name(name.lower().rpartition(".index.")[0] if is_index_name(name) else name)
 
 
 def identify(file: Location) -> Tier | Unread | None:
@@ -81,7 +81,7 @@ def identify(file: Location) -> Tier | Unread | None:
 
 def _is_an_index_of_keras(file: Location) -> bool:
     """Other programs use such names too. An index that is damaged is known by its first shard."""
-    first_shard = file.parent / f"{file.name.removesuffix(KERAS_INDEX)}_00000.weights.h5"
+    first_shard = file.parent / (file.name.removesuffix(KERAS_INDEX) + KERAS_FIRST_SHARD)
     return first_shard.exists() or b'.weights.h5"' in file.start(registry.SNIFF_BYTES)
 
 

@@ -70,6 +70,11 @@ class Job(Generic[R]):
     write: Writer = field(default=show, init=False)  # to where the report goes, while the work is under way
 
     @property
+    def is_log(self) -> bool:
+        """Whether the report grows as the job goes on."""
+        return self.written_format == "jsonl"
+
+    @property
     def written_format(self) -> str:
         """The format of the report. GitHub's annotations belong in the log, so with those the file's name decides."""
         by_name = _format_of(self.output)
@@ -117,7 +122,7 @@ class Job(Generic[R]):
         written, by_name = self.written_format, _format_of(self.output)
         if not self.report_format and by_name not in (None, written):
             complain(f"this command has no {by_name} report, so {self.output} will hold plain text")
-        with destination(self.output, is_log=written == "jsonl") as self.write:
+        with destination(self.output, is_log=self.is_log) as self.write:
             with (
                 self._chosen_device() as choice,
                 watching(self.quiet) as progress,

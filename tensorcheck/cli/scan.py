@@ -54,7 +54,7 @@ def scan(job: Job[ScanReport], paths: tuple[str, ...], header_only: bool, verify
     """
     check_options(header_only, verify, settings["cast"])
     policy, inputs = job.policy(**settings), expanded(paths)
-    on_github, is_log = job.report_format == "github", job.written_format == "jsonl"
+    on_github, is_log = job.report_format == "github", job.is_log
     tally, is_tallied = text.Tally(), is_log and bool(job.output) and not on_github  # then the summary grows too
 
     def logged(checkpoints: Iterable[CheckpointReport]) -> Iterator[CheckpointReport]:

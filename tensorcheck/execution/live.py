@@ -36,7 +36,7 @@ def _rows(
         there = Reader(chosen.get(gpu, reader.device), threads, reader.counter)
         size, planned = summaries.task_bytes(there.device, some[0].as_stored()), summaries.by_dtype(some)
         results = there.run(summaries.summarise, summaries.tiles_of(planned, size, apart), size)
-        return dict(rows_of(there, planned, results, apart))
+        return dict(rows_of(there, planned, results, apart, {}))
 
     rows, in_place = dict[Tensor, PackedRows](), defaultdict[Memory, list[Tensor]](list)
     for memory, run in groupby(tensors, _memory_of):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,7 +19,7 @@ from tensorcheck.execution.cache import Cache, CachedValues, CacheEntry
 from tensorcheck.execution.plan import FileRead, Hashings, is_sequential
 from tensorcheck.execution.reread import Rereader
 from tensorcheck.execution.run import Reader
-from tensorcheck.execution.tables import Bands, Tabulator, summarise_and_count
+from tensorcheck.execution.tables import Bands, Tabulator, work_for
 from tensorcheck.records.tensors import Mismatch, Tensor
 from tensorcheck.statistics import StatisticsTable, ValueReader
 from tensorcheck.storage.files import LocalVersion
@@ -104,9 +104,9 @@ class Measurer:
 
     def measure(self, checkpoints: Iterable[Checkpoint]) -> Iterator[tuple[Checkpoint, Statistics]]:
         """Gives each with its statistics. The threads go on across files, so a store of small ones keeps them busy."""
-        reader, bands = self.reader, self.wanted.flush_bands
+        reader = self.reader
         reads = chain.from_iterable(map(self._reads, checkpoints))
-        work = partial(summarise_and_count, bands) if bands else summaries.summarise
+        work = work_for(self.wanted.flush_bands)
         growth = 1 if reader.is_remote else reader.device.tasks_at_once  # requests should not wait behind each other
         with closing(reader.stream(work, reads, reader.device.task_bytes(), growth)) as stream:
             for plans, results in stream:

@@ -1,7 +1,8 @@
 """Plans the reading of a file's tensors, and puts the results into one table."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
@@ -50,7 +51,7 @@ class Tabulator:
         return summaries.tiles_of(self.planned, self.size, self.with_rows)
 
     def table(self, results: summaries.Results, bands: Bands) -> StatisticsTable:
-        rows = rows_of(self.reader, self.planned, results, self.with_rows, has_counts=bool(bands))
+        rows = rows_of(self.reader, self.planned, results, self.with_rows, bands)
         if self.aliases:
             known = dict(rows)
             rows = chain(known.items(), ((alias, known[first]) for alias, first in self.aliases.items()))
@@ -73,14 +74,19 @@ def distinct(tensors: Iterable[Tensor], apart: set[Tensor]) -> tuple[list[Tensor
     return list(firsts.values()), aliases
 
 
+def work_for(bands: Bands) -> Callable[[Device, Values, list[Tile]], Sequence[Any]]:
+    """Gives the work to do on each job. With bands, each of its results comes with counts."""
+    return partial(_summarise_and_count, bands) if bands else summaries.summarise
+
+
 def rows_of(
     reader: Reader,
     planned: Iterable[Tensor],
     results: summaries.Results,
     with_rows: set[Tensor],
-    has_counts: bool = False,
+    bands: Bands,
 ) -> Iterator[tuple[Tensor, PackedRows]]:
-    """Merges the results of the tensors' tiles. A bundle's rows go by its first part, and need no merging."""
+    """Merges the results of `work_for(bands)`. A bundle's rows go by its first part, and need no merging."""
     counts: list[Sequence[int]] = []
 
     def without_counts() -> summaries.Results:
@@ -88,7 +94,7 @@ def rows_of(
             counts.append(own)
             yield tile, result
 
-    plain = without_counts() if has_counts else results
+    plain = without_counts() if bands else results
     for tensor in planned:
         counts.clear()
         if isinstance(tensor, Bundle):
@@ -124,7 +130,7 @@ def table_of(
     return StatisticsTable(order, packed, dict(sorted(row_norms.items())), flushed)
 
 
-def summarise_and_count(bands: Bands, device: Device, values: Values, tiles: list[Tile]) -> list[tuple[Any, Any]]:
+def _summarise_and_count(bands: Bands, device: Device, values: Values, tiles: list[Tile]) -> list[tuple[Any, Any]]:
     """Gives each tile's summary, and how many values of each of its tensors lie in their band.
 
     A server's reply is counted while it is at hand. A local file is read again, past its hashes and CRCs.

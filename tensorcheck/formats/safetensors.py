@@ -74,7 +74,7 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     data_end = _add_tensors(header, entries, file.version, data_start)
     if not count:
         header.flaws.append(EMPTY_FILE)
-    if data_end != file.size:
+    if data_end != file.size:  # else the tensors tile the data in their order, and need no sort to show it
         _check_coverage(header, data_start, file.size, all_known=len(header.tensors) == count)
     return header
 

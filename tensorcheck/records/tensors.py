@@ -218,8 +218,8 @@ class Tensor:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is dense and needs no decoding. It spares the call of `is_dense`, as every tensor is asked."""
-        return not self.encoding and len(self.extents) == 1 and self.extents[0].strides is None
+        """Whether it is dense and needs no decoding."""
+        return not self.encoding and self.is_dense
 
     @property
     def is_one_span(self) -> bool:

@@ -5,10 +5,12 @@ import re
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.ranks import is_rank_name
+from tensorcheck.formats.registry import SAFETENSORS
 from tensorcheck.patterns import regex
 
 _OF = "-of-"  # between a shard's number and their count
-_SUFFIX = r"\.(?:safetensors|sft|bin|pth?|gguf)"  # those that libraries give to shards
+_SAFETENSORS = "|".join(map(re.escape, SAFETENSORS.suffixes))
+_SUFFIX = rf"(?:{_SAFETENSORS}|\.bin|\.pth?|\.gguf)"  # those that libraries give to shards
 _SHARD = regex(rf"(.*-)(\d{{1,9}})({_OF}(\d{{1,9}})(?:\.[^.]+)?{_SUFFIX})", re.IGNORECASE | re.DOTALL | re.ASCII)
 _INDEX = regex(rf"(?!\._).*{_SUFFIX}\.index(\.[^.]+)?\.json", re.IGNORECASE | re.DOTALL)
 _DECORATION = regex(rf"-(\d+|\*){_OF}\d+|\.safetensors(\.index)?|{_SUFFIX}(\.index|\Z)|\.json\Z")

@@ -40,8 +40,8 @@ class Steps(NamedTuple):
     on_read: int = 0
 
 
-class ScanArguments(NamedTuple):
-    """What the scan kernel takes, in its order. A warm run never imports the kernel, and so cannot ask it."""
+class Scan(NamedTuple):
+    """The record whose address the scan kernel takes. All but the descriptor, the count and the bits are addresses."""
 
     descriptor: int
     buffer: int
@@ -52,9 +52,6 @@ class ScanArguments(NamedTuple):
     summaries: int
     row_norms: int
     crcs: int
-
-
-SCAN_PARAMETERS: tuple[type, ...] = (int,) * len(ScanArguments._fields)
 
 
 class Cpu(Device):
@@ -94,9 +91,19 @@ class Cpu(Device):
         spec = KernelSpec(task.dtype, source.decoder if isinstance(source, Coded) else None, bool(row_norms))
         addresses = {step: address_of_kernel(kernel, STEP_PARAMETERS) for step, kernel in step_kernels(spec).items()}
         steps = table([Steps(_read_function(), **addresses, crc=crc_function, on_read=_address(on_read))])
-        inputs = descriptor, buffer, address_of(rows), len(segments), address_of(steps), task.dtype.bits
-        outputs = address_of(summaries), address_of(row_norms), address_of(crcs)
-        status = call(scan_kernel(task.dtype), *ScanArguments(*inputs, *outputs))
+        scan = Scan(
+            descriptor=descriptor,
+            buffer=buffer,
+            segments=address_of(rows),
+            segment_count=len(segments),
+            steps=address_of(steps),
+            bits=task.dtype.bits,
+            summaries=address_of(summaries),
+            row_norms=address_of(row_norms),
+            crcs=address_of(crcs),
+        )
+        record = table([scan])
+        status = call(scan_kernel(task.dtype), address_of(record))
         if callback and callback.error:
             raise callback.error
         if status and isinstance(source, LocalFile):
@@ -142,7 +149,7 @@ def step_kernels(spec: KernelSpec) -> dict[str, Kernel]:
 def efforts(spec: KernelSpec) -> dict[TypedKernel, float]:
     """Gives all of the kernels, with the rough time that each takes to compile."""
     steps = {(kernel, STEP_PARAMETERS): STEP_EFFORTS[step] for step, kernel in step_kernels(spec).items()}
-    return {(scan_kernel(spec.dtype), SCAN_PARAMETERS): SCAN_EFFORT, **steps}
+    return {(scan_kernel(spec.dtype), (int,)): SCAN_EFFORT, **steps}
 
 
 def _address(function: Any) -> int:

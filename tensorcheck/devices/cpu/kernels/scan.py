@@ -2,7 +2,7 @@
 
 from tensorcheck import system
 from tensorcheck.devices.base import READ_BYTES, Segment
-from tensorcheck.devices.cpu.device import Steps
+from tensorcheck.devices.cpu.device import Scan, Steps
 from tensorcheck.devices.cpu.kernels.intrinsics import call_at, call_read_file
 from tensorcheck.devices.jit import Function, blocks, inline
 from tensorcheck.devices.jit.intrinsics import load, store
@@ -15,6 +15,7 @@ BLOCK_BYTES = MAX_BLOCK_BYTES // 2  # which stays in the L1 cache between its pa
 CRC_MASK = 0xFFFFFFFF  # the upper half of the register is undefined
 SEGMENT = Segment(0, 0, 0, 0)
 read_at = call_read_file if system.READS_ARE_OVERLAPPED else call_at
+SCAN = Scan._make([0] * len(Scan._fields))
 STEPS = Steps._make([0] * len(Steps._fields))
 
 
@@ -25,29 +26,21 @@ def kernel(extremum: DType) -> Function:
     """
     empty = blocks.empty_summary(extremum)
 
-    def scan(
-        descriptor: int,
-        buffer: int,
-        segments: int,
-        segment_count: int,
-        steps_address: int,
-        bits: int,
-        summaries: int,
-        row_norms: int,
-        crcs: int,
-    ) -> int:
-        steps, width = load(steps_address, 0, STEPS), (bits + 7) >> 3
+    def scan(record: int) -> int:
+        given = load(record, 0, SCAN)
+        buffer, bits, row_norms = given.buffer, given.bits, given.row_norms
+        steps, width = load(given.steps, 0, STEPS), (bits + 7) >> 3
         block = BLOCK_BYTES // width
         most = block if steps.decode else READ_BYTES // width
-        for i in range(segment_count):
-            segment, out = load(segments, i, SEGMENT), summaries + i * SUMMARY_BYTES
+        for i in range(given.segment_count):
+            segment, out = load(given.segments, i, SEGMENT), given.summaries + i * SUMMARY_BYTES
             step = larger(most // segment.row, 1) * segment.row if segment.row else most
             summary, done, crc = empty, 0, 0
             while done < segment.length:  # a range with a variable step can raise, which needs Numba's runtime
                 count, address = smaller(step, segment.length - done), segment.offset + (done * bits >> 3)
                 size = count * bits >> 3
-                if descriptor >= 0:
-                    status = read_fully(steps.read, descriptor, buffer, size, address)
+                if given.descriptor >= 0:
+                    status = read_fully(steps.read, given.descriptor, buffer, size, address)
                     if steps.on_read and not status:
                         status = call_at(steps.on_read, address, size, 0, 0)
                     if status:
@@ -70,7 +63,7 @@ def kernel(extremum: DType) -> Function:
                     row_norms += count // segment.row * 8
                 done += count
             store(out, 0, summary)
-            store(crcs, i, crc)
+            store(given.crcs, i, crc)
         return 0
 
     return scan
