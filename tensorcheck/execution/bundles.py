@@ -32,10 +32,12 @@ def _runs(tensors: Iterable[Tensor], most_bytes: int, apart: set[Tensor]) -> Ite
     run: list[Tensor] = []
     counts: list[int] = []
     is_open, source, dtype, end, size = False, None, None, 0, 0  # of the run
+    shape, count, its_size = None, 0, 0  # of the last tensor, whose shape the next is likely to share
     for tensor in tensors:
         its_source, offset, _, _ = tensor.extents[0]
-        count = math.prod(tensor.shape)
-        its_size = tensor.dtype.size(count)
+        if tensor.shape is not shape or tensor.dtype is not dtype:
+            shape, count = tensor.shape, tensor.count
+            its_size = tensor.dtype.size(count)
         may_join = count > 0 and tensor.is_plain and tensor not in apart
         follows = its_source is source and tensor.dtype is dtype and (offset == end or type(source) is Memory)
         has_room = fits_a_task(size + its_size, len(run) + 1, most_bytes)

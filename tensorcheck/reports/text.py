@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from typing import TYPE_CHECKING
 
 from click import style
@@ -110,8 +111,9 @@ def contents_of(checkpoint: CheckpointReport, values_read: bool) -> str:
     files, size = checkpoint.files, sum(file.bytes for file in checkpoint.files)
     values: Counter[str] = Counter()
     for file in files:
-        for dtype, count in zip(column_of(file.tensors, "dtype"), column_of(file.tensors, "count"), strict=True):
-            values[dtype] += count
+        counts = iter(column_of(file.tensors, "count"))
+        for dtype, run in groupby(column_of(file.tensors, "dtype")):  # a file has few runs, and may have a million rows
+            values[dtype] += sum(islice(counts, len(list(run))))
     tensors = sum(len(file.tensors) for file in files)
     if not tensors:
         return byte_size(size) if files else ""
