@@ -52,7 +52,7 @@ def _with_weights(file: CheckpointFile, quantised: QuantisedWeights, selection: 
     def is_plain_or_decoded(tensor: Tensor) -> bool:
         """Codes that are disguised as floats must not be read as such."""
         use = quantised.uses.get(tensor.name)
-        is_stranded = tensor.name in quantised.undecoded or (use and use.role == "codes" and not use.weight.is_readable)
+        is_stranded = tensor.name in quantised.undecoded or (use and use.is_codes and not use.weight.is_readable)
         return not (is_stranded and tensor.dtype in ARITHMETIC)
 
     chosen = {tensor.name for tensor in file.selected}

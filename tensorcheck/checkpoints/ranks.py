@@ -19,15 +19,16 @@ _PADDED = (  # these write their numbers with zeros in front
     r"mp_rank_(?P<model>\d\d)(_(?P<pipeline>\d{3}))?(_\d{3})?/model_(optim_)?rng\.pt\Z",  # Megatron
     r"(\A|/)consolidated\.(?P<model>\d\d)\.pth\Z",
 )
+_OF_VLLM = r"-rank-(?P<model>\d{1,6})-part-(?P<part>\d{1,6})\.safetensors\Z"
 _UNPADDED = (
     r"tp(-rank)?-(?P<model>\d{1,6})-of-(?P<of>\d{1,6})[^/]*\Z",  # nanotron
     r"pp-rank-\d+-of-\d+[^/]*\Z",
-    r"-rank-(?P<model>\d{1,6})-part-(?P<part>\d{1,6})\.safetensors\Z",  # vLLM
+    _OF_VLLM,
     r"world_size_(?P<of>\d{1,6})_rank_(?P<model>\d{1,6})\.pt\Z",  # verl
 )
 _PATTERNS = [regex(pattern, re.ASCII) for pattern in (*_PADDED, *_UNPADDED)]
 MAX_TRIED = 1024  # neighbours on each side
-SERVED = regex(r".*-rank-\d+-part-\d+\.safetensors", re.ASCII | re.DOTALL)  # vLLM copies the old index beside them
+SERVED = regex(f".*{_OF_VLLM}", re.ASCII | re.DOTALL)  # vLLM copies the old index beside them
 
 
 def is_rank_name(path: str) -> bool:

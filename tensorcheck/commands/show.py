@@ -36,7 +36,7 @@ def show(path: str, name: str | None, is_decoded: bool, reader: Reader) -> Close
     weights = {weight.name: weight for weight in model.quantised.weights.values()}
     tensor = _find(model, {**model.tensors, **weights} if is_decoded else {**weights, **model.tensors}, name)
     use = model.quantised.uses.get(tensor.name)
-    is_disguised = use is not None and use.role == "codes" and use.dtype is not tensor.dtype
+    is_disguised = use is not None and use.is_codes and use.dtype is not tensor.dtype
     return _close_up(model, use.weight if use and is_disguised else tensor, reader)
 
 

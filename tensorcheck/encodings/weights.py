@@ -19,6 +19,10 @@ class Use(NamedTuple):
     role: str
     dtype: DType  # as which the decoder takes it
 
+    @property
+    def is_codes(self) -> bool:
+        return self.role == "codes"
+
 
 @dataclass(eq=False, repr=False)
 class QuantisedWeights:

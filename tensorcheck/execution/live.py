@@ -34,8 +34,7 @@ def _rows(
     def read(some: list[Tensor], apart: set[Tensor], gpu: int | None, is_on_gpu: bool) -> dict[Tensor, PackedRows]:
         threads = 0 if is_on_gpu else reader.threads  # there is nothing for the host to feed
         there = Reader(chosen.get(gpu, reader.device), threads, reader.counter)
-        size, planned = summaries.task_bytes(there.device, some[0].as_stored()), summaries.by_dtype(some)
-        results = there.run(summaries.summarise, summaries.tiles_of(planned, size, apart), size)
+        planned, results = summaries.read_all(there, some, apart)
         return dict(rows_of(there, planned, results, apart, {}))
 
     rows, in_place = dict[Tensor, PackedRows](), defaultdict[Memory, list[Tensor]](list)

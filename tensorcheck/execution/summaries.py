@@ -39,9 +39,7 @@ Results = Iterator[tuple[Tile, Any]]  # a `Partial` for each tile, but `Partials
 
 def measure(reader: Reader, tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Measurement]]:
     """Reads each value once. The tensors are all of files, or all dense arrays in one place, or one strided array."""
-    planned = by_dtype(tensors)
-    size = task_bytes(reader.device, planned[0]) if planned else 0
-    results = reader.run(summarise, tiles_of(planned, size, set()), size)
+    planned, results = read_all(reader, tensors, set())
     for tensor in planned:
         for own, summary, _ in merged(reader, tensor, results, with_rows=False):
             yield own, measurement_of(own, summary)
@@ -50,6 +48,13 @@ def measure(reader: Reader, tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor,
 def by_dtype(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Sorts tensors as they are best read, since a device's task holds one dtype."""
     return sorted(tensors, key=lambda tensor: tensor.dtype.name)
+
+
+def read_all(reader: Reader, tensors: Iterable[Tensor], with_rows: set[Tensor]) -> tuple[list[Tensor], Results]:
+    """Gives the tensors in the order in which they are read, and the results of their tiles."""
+    planned = by_dtype(tensors)
+    size = task_bytes(reader.device, planned[0].as_stored()) if planned else 0
+    return planned, reader.run(summarise, tiles_of(planned, size, with_rows), size)
 
 
 def prepare(reader: Reader, tensors: list[Tensor], with_rows: set[Tensor]) -> None:

@@ -154,10 +154,15 @@ def has_tar_header(start: bytes) -> bool:
     return (int(stated, 8) + 1 - (zlib.adler32(summed) & 0xFFFF)) % ADLER_MODULUS == 0
 
 
+def is_a_zip(start: bytes) -> bool:
+    """Whether a file begins with any record of a zip archive. So does a tar whose first member is named `PK...`."""
+    return start.startswith(b"PK") and not has_tar_header(start)
+
+
 def first_member(start: bytes) -> bytes:
     """Gives the name of the member with which a file begins, if it is a zip archive."""
-    is_a_zip = start.startswith(b"PK\x03\x04") and not has_tar_header(start)
-    return start[30 : 30 + int.from_bytes(start[26:28], "little")] if is_a_zip else b""
+    begins_with_a_member = start[2:4] == b"\x03\x04" and is_a_zip(start)
+    return start[30 : 30 + int.from_bytes(start[26:28], "little")] if begins_with_a_member else b""
 
 
 class Names:

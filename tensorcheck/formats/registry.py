@@ -7,7 +7,16 @@ from importlib import import_module
 from typing import Any
 
 from tensorcheck.formats import foreign, impostors, npy, safetensors
-from tensorcheck.formats.base import FolderFormat, Format, Header, Neighbourhood, OpenFile, first_member, has_tar_header
+from tensorcheck.formats.base import (
+    FolderFormat,
+    Format,
+    Header,
+    Neighbourhood,
+    OpenFile,
+    first_member,
+    has_tar_header,
+    is_a_zip,
+)
 from tensorcheck.patterns import regex
 from tensorcheck.records import Breach, Flaw
 
@@ -120,8 +129,7 @@ def read_header(file: OpenFile, path: str, folder: Neighbourhood) -> tuple[Forma
     found = SAFETENSORS if claimed is SAFETENSORS else format_of(start)
     if found:
         return found, _with_its_tail_judged(file, found, found.read(file, start, folder))
-    is_a_zip = start.startswith(b"PK") and not has_tar_header(start)
-    if is_a_zip and claimed in (NPZ, PYTORCH, EXPORTED, None):  # its first member need not tell
+    if is_a_zip(start) and claimed in (NPZ, PYTORCH, EXPORTED, None):  # its first member need not tell
         return claimed or PYTORCH, (claimed or PYTORCH).read(file, start, folder)
     if claimed and claimed in (HDF5, FLAX) and not _is_foreign(start):  # what shows their format may come later
         return claimed, claimed.read(file, start, folder)

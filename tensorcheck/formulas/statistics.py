@@ -29,8 +29,17 @@ class Census(NamedTuple):
     high: float
 
 
+def peak_between(low: float, high: float) -> float:
+    """The largest magnitude of the values that have these extrema."""
+    return larger(-low, high)
+
+
 def finite_census(zeros: int, low: float, high: float) -> Census:
     return Census(0, 0, 0, zeros, NEVER, NEVER, NEVER, low, high)
+
+
+def nan_census(count: int, first: int, nothing: Census) -> Census:
+    return Census(count, 0, 0, 0, first, NEVER, NEVER, nothing.low, nothing.high)
 
 
 def lift_census(x: float, position: int, nothing: Census) -> Census:

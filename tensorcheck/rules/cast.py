@@ -78,5 +78,5 @@ def _castable(file: FileContext, rows: Rows) -> Iterator[int]:
     """Keeps the rows of floats that are not the codes of a quantised weight."""
     for row in sorted(set(rows)):
         use = file.use_of(tensor := file.table.tensors[row])
-        if tensor.dtype in TARGETS and not (use and use.role == "codes"):
+        if tensor.dtype in TARGETS and not (use and use.is_codes):
             yield row

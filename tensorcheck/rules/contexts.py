@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.encodings.weights import QuantisedWeights, Use
+from tensorcheck.formulas.statistics import peak_between
 from tensorcheck.records import Finding, Index, NotChecked, Rule, Severity, TensorReport, Threshold
 from tensorcheck.records.documents import Compared, Documents, Kind
 from tensorcheck.records.tensors import Tensor
@@ -28,37 +29,34 @@ LARGEST = sys.float_info.max
 class TensorContext:
     """A tensor whose values have been read."""
 
+    file: "FileContext"
     tensor: Tensor
     found: TensorReport
     measured: Measurement
-    path: str | None
     settings: "Settings"
-    values: ValueReader
-    siblings: Mapping[str, Tensor]  # all of the checkpoint's tensors
     use: Use | None  # if it is a part of a quantised weight
-    tokens: int | None  # how many ids the model's tokenizer has
 
     @property
     def is_codes(self) -> bool:
         """Whether its numbers mean nothing until they are decoded."""
-        return self.use is not None and self.use.role == "codes"
+        return self.use is not None and self.use.is_codes
 
     @property
     def peak(self) -> float:
         """The largest finite magnitude."""
-        return max(-(self.found.min or 0), self.found.max or 0)
+        return peak_between(self.found.min or 0, self.found.max or 0)
 
     def limit(self, threshold: Threshold) -> float:
         return self.settings.limit(threshold)
 
     def between(self, low: float, high: float) -> Matches:
-        return self.values.find(self.tensor, low, high, False)
+        return self.file.values.find(self.tensor, low, high, False)
 
     def magnitudes(self, low: float) -> Matches:
-        return self.values.find(self.tensor, low, LARGEST, True)
+        return self.file.values.find(self.tensor, low, LARGEST, True)
 
     def finding(self, rule: Rule, problem: str, advice: str | None = None) -> Finding:
-        return rule.finding(problem, self.path, self.tensor.name, advice=advice)
+        return rule.finding(problem, self.file.path, self.tensor.name, advice=advice)
 
     def located(self, rule: Rule, what: str, where: Matches, more: str = "") -> Finding:
         """`what` names the offending values, and `more` follows their place."""
@@ -67,7 +65,7 @@ class TensorContext:
             what += f", at {list(index)}"
         elif index:
             what += f" in {self.found.count:,} values, the first at {list(index)}"
-        return rule.finding(what + more, self.path, self.tensor.name, index)
+        return rule.finding(what + more, self.file.path, self.tensor.name, index)
 
     def over_the_limit(self, rule: Rule, limit: float) -> Finding:
         """Gives the finding for the magnitudes above a limit, of which there must be some."""
@@ -91,9 +89,7 @@ class FileContext:
     def tensor(self, row: int) -> TensorContext:
         tensor, measured = self.table.tensors[row], self.table.measurement(row)
         settings, use = self.policy.settings(tensor.name), self.use_of(tensor)
-        return TensorContext(
-            tensor, measured.statistics, measured, self.path, settings, self.values, self.siblings, use, self.tokens
-        )
+        return TensorContext(self, tensor, measured.statistics, measured, settings, use)
 
     def rows_by_settings(self) -> list[tuple["Settings", Container[int]]]:
         """Groups the rows by the policy's scopes that cover them."""

@@ -69,7 +69,7 @@ def are_few(bad: int, count: int) -> bool:
 def _located(context: TensorContext, rule: Rule, what: str, where: Matches) -> Finding:
     """Makes the finding. It advises a repair only if that would leave the tensor nearly whole."""
     finding, found = context.located(rule, what, where), context.found
-    is_mendable = context.path is not None and are_few(found.not_finite, found.count)
+    is_mendable = context.file.path is not None and are_few(found.not_finite, found.count)
     return replace(finding, advice=f"{rule.advice} {ARE_FEW}") if is_mendable else finding
 
 

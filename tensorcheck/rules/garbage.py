@@ -41,13 +41,13 @@ def outlier(context: TensorContext) -> Finding | None:
     is_reported = peak > context.limit(WARNING_ABOVE) or (tensor.dtype is F16 and peak == F16.largest)
     if is_reported or context.use or not roles.is_matrix(tensor) or not roles.is_trained(tensor):
         return None
-    typical = context.values.ask(tensor, "typical")
+    typical = context.file.values.ask(tensor, "typical")
     if not typical or peak <= (limit := ratio * typical[0]):
         return None
     where = context.magnitudes(max(math.nextafter(limit, math.inf), LEAST_OUTLIER))
     what = f"{counted(where.number, 'magnitude')} over {ratio:,g} times its typical {number(typical[0])}"
     finding = context.located(OUTLIER, what, where, f"; the largest is {number(peak)}")
-    return finding.excused(roles.IN_GRADIENTS if roles.is_gradient_or_activation(tensor, context.path) else None)
+    return finding.excused(roles.IN_GRADIENTS if roles.is_gradient_or_activation(tensor, context.file.path) else None)
 
 
 MIN_BYTES = Threshold(
@@ -78,13 +78,13 @@ def filled_hole(context: TensorContext) -> Finding | None:
     is_a_small_scale = tensor.dtype is F8_E8M0 or (tensor.dtype.bits == 8 and context.use and not context.is_codes)
     if tensor.dtype.kind is not Kind.FLOAT or not is_plain or is_a_small_scale:
         return None
-    run = context.values.ask(tensor, "fill")
+    run = context.file.values.ask(tensor, "fill")
     if not run or run[1] < context.limit(MIN_BYTES):
         return None
     start, length, byte = map(int, run)
     index = in_own_axes(tensor, tensor.as_stored().index(start // tensor.dtype.size(1)))
     problem = f"{length:,} consecutive bytes are 0x{byte:02X}, from {list(index)}"
-    finding = FILLED_HOLE.finding(problem, context.path, tensor.name, index)
+    finding = FILLED_HOLE.finding(problem, context.file.path, tensor.name, index)
     return finding.excused(MAY_REPEAT if _may_repeat(context) else None)
 
 
@@ -111,6 +111,6 @@ def fractional_ids(context: TensorContext) -> Finding | None:
     are_float_ids = tensor.name.endswith("position_ids") and tensor.dtype.kind is Kind.FLOAT
     if not are_float_ids or not 0 < tensor.count <= MAX_IDS:
         return None
-    if not (found := context.values.ask(tensor, "fractions")):
+    if not (found := context.file.values.ask(tensor, "fractions")):
         return None
     return context.located(FRACTIONAL_IDS, f"{int(found[0]):,} not whole", Matches(int(found[0]), int(found[1])))

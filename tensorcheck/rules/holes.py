@@ -94,13 +94,15 @@ def _blank_file(contexts: Sequence[TensorContext]) -> list[Finding]:
     """Finds a file that holds nothing but zeros, though it has a matrix of weights."""
     weights = (context for context in contexts if _covers_a_matrix(context.tensor, context.tensor.count))
     context, size = next(weights, None), sum(context.tensor.size for context in contexts)
-    if not context or not context.path or size < context.limit(MIN_BYTES):
+    if not context or not context.file.path or size < context.limit(MIN_BYTES):
         return []
-    in_the_file = sum(tensor.path == context.tensor.path and tensor.count > 0 for tensor in context.siblings.values())
-    if in_the_file != len(contexts) or roles.is_gradient_or_activation(context.tensor, context.path):
+    in_the_file = sum(
+        tensor.path == context.tensor.path and tensor.count > 0 for tensor in context.file.siblings.values()
+    )
+    if in_the_file != len(contexts) or roles.is_gradient_or_activation(context.tensor, context.file.path):
         return []
     problem = f"All {size:,} bytes of the file's data are zero"
-    return [ZERO_HOLE.finding(problem, context.path, context.tensor.name, (0,) * len(context.tensor.shape))]
+    return [ZERO_HOLE.finding(problem, context.file.path, context.tensor.name, (0,) * len(context.tensor.shape))]
 
 
 def _holes(contexts: Iterable[TensorContext]) -> Iterator[Finding]:
@@ -127,7 +129,7 @@ def _spans(context: TensorContext) -> Iterable[range]:
         return known
     # Only the longest run was kept. Any other that is long enough touches the edge of one of these windows.
     starts = range(0, count, step := least // 4 * 4)
-    windows = context.values.measure(tensor, (range(start, min(start + step, count)) for start in starts))
+    windows = context.file.values.measure(tensor, (range(start, min(start + step, count)) for start in starts))
     return joined(chain.from_iterable(map(_runs, windows, starts)))
 
 
@@ -163,7 +165,7 @@ def _finding(run: Sequence[Zeros], culprit: Zeros) -> Finding:
         problem += f": bytes {start:,} to {stop - 1:,} of the file"
     if others := [zeros.context.tensor.name for zeros in run if zeros is not culprit]:
         problem += f", which also cover {listed(others)}"
-    return ZERO_HOLE.finding(problem, culprit.context.path, culprit.context.tensor.name, culprit.first)
+    return ZERO_HOLE.finding(problem, culprit.context.file.path, culprit.context.tensor.name, culprit.first)
 
 
 def _sparse_kind(context: TensorContext) -> str | None:
@@ -220,7 +222,7 @@ def _touches_a_hole(context: TensorContext, row: range) -> bool:
 def _non_zeros(context: TensorContext, span: range) -> int:
     if context.tensor.dtype.bits < 8:
         span = range(span.start + -span.start % BYTE_GROUP, span.stop - span.stop % BYTE_GROUP)
-    windows = context.values.measure(context.tensor, filter(None, [span]))
+    windows = context.file.values.measure(context.tensor, filter(None, [span]))
     return sum(window.statistics.count - (window.statistics.zeros or 0) for window in windows)
 
 

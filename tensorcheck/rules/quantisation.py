@@ -59,7 +59,7 @@ def bad_scale(context: TensorContext) -> Finding | None:
         return _zeros(context, f"{weight.name} is multiplied by it")
     if found.max == 255 and context.tensor.dtype is U8:  # in memory, or in a layout that is not decoded
         packed = (name.removesuffix(end) + other for end, other in PACKED_BY_SCALES.items() if name.endswith(end))
-        if any(other in context.siblings for other in packed):
+        if any(other in context.file.siblings for other in packed):
             return _nan_bytes(context, 255)
     if found.zeros and any(f".{name}".endswith((f".{end}", f"_{end}")) for end in DIVISORS):
         return _zeros(context, "values are divided by this scale")
@@ -101,7 +101,7 @@ def _of_the_other_format(context: TensorContext, matrix: Matrix) -> Finding | No
 def _scaled_in_gguf(context: TensorContext) -> Tensor | None:
     """Gives the weight of which this is the one scale, or the scale of each expert."""
     module, _, last = context.tensor.name.rpartition(".")
-    weight = context.siblings.get(f"{module}.weight") if last == "scale" and module.startswith("blk.") else None
+    weight = context.file.siblings.get(f"{module}.weight") if last == "scale" and module.startswith("blk.") else None
     return weight if weight and context.tensor.count in (1, math.prod(weight.shape[:-2])) else None
 
 

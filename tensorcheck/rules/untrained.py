@@ -94,10 +94,10 @@ def constant_matrix(context: TensorContext) -> Finding | None:
     if context.use or tensor.purpose not in (Purpose.UNKNOWN, Purpose.MODEL) or not roles.is_matrix(tensor):
         return None
     is_usual = tensor.dtype is F8_E8M0 if found.min else roles.is_lora_b(tensor)
-    if is_usual or _is_bias(tensor, context.siblings):
+    if is_usual or _is_bias(tensor, context.file.siblings):
         return None
     finding = context.finding(CONSTANT_MATRIX, f"All {found.count:,} values are {number(found.min)}")
-    if roles.is_gradient_or_activation(tensor, context.path):
+    if roles.is_gradient_or_activation(tensor, context.file.path):
         return finding.excused(roles.IN_GRADIENTS)
     is_no_weight = roles.is_training_state(tensor) or masks.is_mask(context) or (found.min and roles.is_scale(tensor))
     return finding.excused(NO_WEIGHT if is_no_weight else None)
@@ -187,7 +187,7 @@ def dead_rows(context: TensorContext) -> Finding | None:
     if not live:
         return None
     median = (live[len(live) // 2] + live[(len(live) - 1) // 2]) / 2
-    dead = [row for row, norm in enumerate(norms[: context.tokens]) if norm < ratio * median]
+    dead = [row for row, norm in enumerate(norms[: context.file.tokens]) if norm < ratio * median]
     if not dead:
         return None
     ids = ranges(dead)
@@ -195,7 +195,7 @@ def dead_rows(context: TensorContext) -> Finding | None:
         f"{counted(len(dead), 'row')} of {len(norms):,} under {ratio:g} of the median norm ({number(median)}): "
         f"id{'s' * (len(dead) > 1)} {', '.join(ids[:MAX_RANGES])}{' and more' * (len(ids) > MAX_RANGES)}"
     )
-    finding = DEAD_ROWS.finding(problem, context.path, context.tensor.name, (dead[0], 0))
-    if roles.is_gradient_or_activation(context.tensor, context.path):
+    finding = DEAD_ROWS.finding(problem, context.file.path, context.tensor.name, (dead[0], 0))
+    if roles.is_gradient_or_activation(context.tensor, context.file.path):
         return finding.excused(roles.IN_GRADIENTS)
     return finding.excused(PADDING if len(dead) == 1 else None)

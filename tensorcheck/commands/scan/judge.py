@@ -182,7 +182,7 @@ def _with_parameters(findings: list[Finding], state: Checkpoint, model: Checkpoi
 def _without_consequences(findings: tuple[Finding, ...], uses: Mapping[str, Use]) -> tuple[Finding, ...]:
     """Drops the findings in a weight that a faulty scale has spoiled, so that the fault is reported once."""
     faulty = (uses[f.tensor] for f in findings if f.tensor and f.tensor in uses and f.severity == "error")
-    spoiled = {use.weight.name for use in faulty if use.role != "codes"}
+    spoiled = {use.weight.name for use in faulty if not use.is_codes}
     return tuple(f for f in findings if f.tensor not in spoiled or f.rule not in CONSEQUENCES) if spoiled else findings
 
 

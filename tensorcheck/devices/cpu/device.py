@@ -25,7 +25,7 @@ GATHER_BYTES = SCRATCH_BYTES - READ_ROOM
 IN_MEMORY = -1  # in place of a file descriptor
 ON_READ_TYPE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
 STEP_PARAMETERS: tuple[type, ...] = (int,) * 4
-SCAN_EFFORT, STEP_EFFORTS = 1.0, {"summarise": 2.3, "row_norms": 0.3, "unpack": 0.3, "decode": 0.4}  # seconds
+SCAN_EFFORT, SUMMARY_EFFORT, STEP_EFFORT = 1.0, 2.3, 0.3  # seconds; the last for any other step
 
 
 class Steps(NamedTuple):
@@ -148,7 +148,9 @@ def step_kernels(spec: KernelSpec) -> dict[str, Kernel]:
 @cache
 def efforts(spec: KernelSpec) -> dict[TypedKernel, float]:
     """Gives all of the kernels, with the rough time that each takes to compile."""
-    steps = {(kernel, STEP_PARAMETERS): STEP_EFFORTS[step] for step, kernel in step_kernels(spec).items()}
+    kernels = step_kernels(spec)
+    steps = {(kernel, STEP_PARAMETERS): STEP_EFFORT for kernel in kernels.values()}
+    steps[kernels["summarise"], STEP_PARAMETERS] = SUMMARY_EFFORT
     return {(scan_kernel(spec.dtype), (int,)): SCAN_EFFORT, **steps}
 
 

@@ -12,7 +12,6 @@ from tensorcheck.devices.jit.codec import exact_type, reader
 from tensorcheck.dtypes import DType
 from tensorcheck.formulas import Fold, pnorm
 from tensorcheck.formulas.elementary import add
-from tensorcheck.formulas.scalar import larger
 from tensorcheck.formulas.statistics import (
     NO_MOMENTS,
     NO_RUNS,
@@ -29,6 +28,7 @@ from tensorcheck.formulas.statistics import (
     merge_census,
     merge_sums,
     moments_of,
+    peak_between,
     unit_for,
 )
 
@@ -80,8 +80,8 @@ def summariser(dtype: DType, looper: Looper, survey: Function | None) -> Functio
         moments = NO_MOMENTS
         if finite:
             low, high = np.float64(census.low), np.float64(census.high)
-            centre, unit = 0.0, unit_for(larger(-low, high))
-            if not is_accurate(sums, count, larger(-low, high)):
+            centre, unit = 0.0, unit_for(peak_between(low, high))
+            if not is_accurate(sums, count, peak_between(low, high)):
                 centre = centre_of(low, high) / unit
                 sums = Sums(0.0, 0.0, abs(centre) * finite)
                 if low < high:

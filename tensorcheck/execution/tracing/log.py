@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorcheck.devices.meters import LAYOUT, Floats, Summaries, are_finite
 from tensorcheck.dtypes import DType
-from tensorcheck.formulas.statistics import Summary
+from tensorcheck.formulas.statistics import Summary, peak_between
 
 
 class Site(NamedTuple):
@@ -86,7 +86,7 @@ class Log:
 
 def peak_of(summary: Summary) -> float:
     """Gives the largest finite magnitude."""
-    return max(-summary.census.low, summary.census.high, 0.0)
+    return max(peak_between(summary.census.low, summary.census.high), 0.0)
 
 
 def is_a_mask(reading: Reading, summary: Summary) -> bool:

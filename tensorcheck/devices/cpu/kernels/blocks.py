@@ -16,15 +16,16 @@ from tensorcheck.devices.jit.lanes import Machine
 from tensorcheck.dtypes import DType
 from tensorcheck.encodings.quantised import Decoder
 from tensorcheck.formulas import Fold
+from tensorcheck.formulas.finiteness import is_finite, is_nan
 from tensorcheck.formulas.scalar import larger, smaller
 from tensorcheck.formulas.statistics import (
     LANE_VALUES,
-    NEVER,
     NO_SUMS,
     Census,
     Sums,
     finite_census,
     merge_sums,
+    nan_census,
     rough_sums,
 )
 
@@ -135,13 +136,13 @@ def surveyor(dtype: DType) -> Function:
         # an Inf if the block does, and they are all NaN only if the block is.
         a, b = exact(decode(least)), exact(decode(most))
         c, d = exact(decode(unsigned(least_signed))), exact(decode(unsigned(most_signed)))
-        if abs(a + b + c + d) < np.inf:
+        if is_finite(a + b + c + d):
             census = finite_census(
                 zeros * has_zero, smaller(smaller(a, b), smaller(c, d)), larger(larger(a, b), larger(c, d))
             )
             return True, census, take_sums(address, count)
-        all_nan = (a != a) & (b != b) & (c != c) & (d != d)
-        return all_nan, Census(count, 0, 0, 0, first, NEVER, NEVER, nothing.low, nothing.high), blocks.UNKNOWN_SUMS
+        all_nan = is_nan(a) & is_nan(b) & is_nan(c) & is_nan(d)
+        return all_nan, nan_census(count, first, nothing), blocks.UNKNOWN_SUMS
 
     return survey
 
