@@ -24,6 +24,8 @@ from tensorcheck.words import listed, natural
 if TYPE_CHECKING:
     from tensorcheck.checkpoints.trees import TreeFolder
 
+IN_CODE = Unread("in a folder of code", may_be_weights=False)
+
 
 def survey(
     top: Location, seen: set[Hashable], skips: Skips, ancestors: Sequence["SurveyedFolder"] = ()
@@ -99,9 +101,12 @@ class SurveyedFolder:
         return (name for name in names if name not in parts) if parts else names
 
     def _add(self, name: str) -> None:
-        if self.is_code and not _has_a_telling_name(name):
-            return
         file = self.location / name
+        if self.is_code and not _has_a_telling_name(name):
+            # git keeps copies of the work tree's files under their hashes.
+            if not saves.GIT_OBJECT.fullmatch(name) and isinstance(identify(file), Tier):
+                self.unread[name] = IN_CODE
+            return
         if self.hub_cache and not _has_a_telling_name(name):
             if file.real() not in self.hub_cache._linked_blobs and identify(file) is not None:
                 self.unread[name] = Unread("a blob to which no link was found", may_be_weights=False)
@@ -112,7 +117,7 @@ class SurveyedFolder:
         elif self.is_code:
             is_a_list_of_paths = name.endswith(".pth") and not format_of(file.start(SNIFF_BYTES))
             if found is not None and not is_a_list_of_paths:
-                self.unread[name] = Unread("in a folder of code", may_be_weights=False)
+                self.unread[name] = IN_CODE
         elif self.tree and self.tree.is_custom_pickle(name, found):
             self.readable[name] = Tier.EXPORT
             self.pickled_state.add(name)

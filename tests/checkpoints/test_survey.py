@@ -161,6 +161,12 @@ def test_a_blob_of_the_hub_without_a_link_is_listed(tmp_path, blobs, is_shared):
     assert (report.verdict, [gap.path for gap in report.not_checked]) == ("pass", [str(tmp_path / blobs / "orphan")])
 
 
+def test_weights_of_any_name_in_a_folder_of_code_are_listed(tmp_path):
+    for name in "model.safetensors", "node_modules/a/blob", f".git/lfs/objects/{'0' * 64}":
+        save(tmp_path / name, W)
+    assert [gap.path for gap in tensorcheck.scan(tmp_path).not_checked] == [str(tmp_path / "node_modules/a/blob")]
+
+
 def test_a_tree_of_arrays_in_a_folder_of_code_is_listed(tmp_path):
     save(tmp_path / "model.safetensors", W)
     (store := tmp_path / "site-packages/a.zarr").mkdir(parents=True)

@@ -39,6 +39,7 @@ NUMBERED = _pattern(r"\d")  # as one of a series of saves is
 # Their trainers load these with the classes that they need, so what `torch.load` would refuse is of no interest.
 LOADED_BY_TRAINERS = _pattern(r"(rng_state|random_states|training_args)[._].*|.*_states\.pt")
 LOADED_AS_A_MODEL = _pattern(r"((diffusion_)?pytorch|adapter|tf|flax)_model.*")  # by Hugging Face's libraries
+GIT_OBJECT = _pattern(r"[0-9a-f]{38,64}")
 SAVE_MARKER = _pattern(r"trainer_state\.json|adapter_config\.json")
 
 # Against the name of a folder, and against the stem of a checkpoint.
