@@ -164,8 +164,9 @@ def test_the_public_form_of_a_url(url, shown):
         (("timeline", "http://127.0.0.1:1/run/?SECRET"), "cannot be listed"),
     ],
 )
-def test_urls_that_cannot_be_used(arguments, words):
-    assert_refused(done := run(*arguments), words)
+def test_urls_that_cannot_be_used(arguments, words, tmp_path):
+    save(tmp_path / "model.safetensors", {"w": VALUES[:1]})
+    assert_refused(done := run(*arguments, cwd=tmp_path), words)
     assert "SECRET" not in done.stderr
 
 
