@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import translate
 from functools import lru_cache
@@ -141,3 +142,8 @@ def table(rows: Sequence[Sequence[str]], text_columns: int) -> Iterator[str]:
     for row in rows:
         cells = enumerate(zip(row, widths, strict=True))
         yield "  ".join(c.ljust(width) if i < text_columns else c.rjust(width) for i, (c, width) in cells).rstrip()
+
+
+def crc_name(data: bytes | bytearray) -> str:
+    """Names bytes that are compared, and are too many to show."""
+    return f"CRC {zlib.crc32(data):08x}"

@@ -71,7 +71,7 @@ def destination(path: str | None, is_log: bool = False) -> Iterator[Writer]:
 def _against_a_report(path: str) -> str | None:
     from tensorcheck.checkpoints import protected
 
-    is_the_input = protected.start_of(path) and same_file(path, STANDARD_INPUT)
+    is_the_input = same_file(path, STANDARD_INPUT) and protected.start_of(path)
     return protected.against_a_report(path) or ("is this command's input" if is_the_input else None)
 
 

@@ -12,7 +12,7 @@ from tensorcheck.devices.base import Device
 from tensorcheck.devices.runtime.buffers import as_array, thread_buffer, view, zeros
 from tensorcheck.devices.runtime.threads import Result
 from tensorcheck.devices.workspace import Box
-from tensorcheck.dtypes import BOOL, F64, MAX_VALUE_BYTES
+from tensorcheck.dtypes import BOOL, BYTE_GROUP, F64, MAX_VALUE_BYTES
 from tensorcheck.execution import plan, summaries
 from tensorcheck.execution.plan import Tile
 from tensorcheck.execution.run import Reader
@@ -58,8 +58,9 @@ class Rereader:
 
     def _typical(self, tensor: Tensor) -> Sequence[float]:
         """Gives the RMS of a typical block: the upper quartile of some, since half a matrix may be dead channels."""
-        size = min(max(tensor.count // SAMPLES // 4 * 4, 4), SAMPLE_VALUES)
-        starts = range(0, tensor.count - size + 1, max(tensor.count // SAMPLES // 4 * 4, size))
+        step = tensor.count // SAMPLES // BYTE_GROUP * BYTE_GROUP
+        size = min(max(step, BYTE_GROUP), SAMPLE_VALUES)
+        starts = range(0, tensor.count - size + 1, max(step, size))
         blocks = (
             found.statistics for found in self.measure(tensor.as_stored(), (range(at, at + size) for at in starts))
         )

@@ -155,7 +155,7 @@ def has_tar_header(start: bytes) -> bool:
 
 
 def is_a_zip(start: bytes) -> bool:
-    """Whether a file begins with any record of a zip archive. So does a tar whose first member is named `PK...`."""
+    """Whether a file begins with any record of a zip archive. A tar whose first member is named `PK...` is none."""
     return start.startswith(b"PK") and not has_tar_header(start)
 
 

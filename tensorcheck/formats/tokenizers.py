@@ -3,7 +3,6 @@
 import base64
 import json
 import struct
-import zlib
 from collections.abc import Mapping, Sequence
 from itertools import count
 from operator import itemgetter
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tensorcheck.formats.documents import check_present, parse_json, text_of
 from tensorcheck.records.documents import TABLE_TRAIT, WHOLE_PIECES, Merges
+from tensorcheck.words import crc_name
 
 # In SentencePiece's protobuf, a piece is a text and a score, and then a type unless it is an ordinary one.
 PIECE, NORMALIZER = 0x0A, 0x1A  # the tags of those fields
@@ -121,7 +121,7 @@ def parse_sentencepiece(data: bytes | bytearray) -> Vocabulary:
                     steps.setdefault(WHOLE_PIECES, []).append(text)
                 scores += SCORE.unpack_from(data, end) if end + SCORE.size <= stop else [0.0]
             elif tag == NORMALIZER:
-                steps["normalizer_spec"] = f"CRC {zlib.crc32(data[start:stop]):08x}"
+                steps["normalizer_spec"] = crc_name(data[start:stop])
                 steps[TABLE_TRAIT] = _table_in(data[start:stop])
         is_whole = tag != PIECE and stop == len(data)  # the trainer's settings follow the pieces
     except (IndexError, ValueError, struct.error):
@@ -141,8 +141,4 @@ def _table_in(normalizer: bytes | bytearray) -> str | None:
     if not normalizer.startswith(TABLE):
         return None
     size, start = varint(normalizer, 1)
-    return table_name(base64.b64encode(normalizer[start : start + size])) if size else None
-
-
-def table_name(in_base64: bytes) -> str:
-    return f"CRC {zlib.crc32(in_base64):08x}"
+    return crc_name(base64.b64encode(normalizer[start : start + size])) if size else None

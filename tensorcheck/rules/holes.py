@@ -128,7 +128,7 @@ def _spans(context: TensorContext) -> Iterable[range]:
     if min(others, len(context.measured.longest_zeros)) < least or not _row_length(tensor) or _sparse_kind(context):
         return known
     # Only the longest run was kept. Any other that is long enough touches the edge of one of these windows.
-    starts = range(0, count, step := least // 4 * 4)
+    starts = range(0, count, step := least - least % BYTE_GROUP)
     windows = context.file.values.measure(tensor, (range(start, min(start + step, count)) for start in starts))
     return joined(chain.from_iterable(map(_runs, windows, starts)))
 

@@ -88,7 +88,7 @@ class ConfigFiles:
                 self.json(name)
         for name in *SENTENCEPIECE, MERGES:
             if name not in self._asked_for:
-                self.read(name, reject_impostors, limits.MAX_TOKENIZER_BYTES)
+                self.read(name, _reject_impostors, limits.MAX_TOKENIZER_BYTES)
 
 
 def read_config(location: Location) -> dict[str, Any] | NotChecked:
@@ -100,7 +100,7 @@ def read_config(location: Location) -> dict[str, Any] | NotChecked:
     return NotChecked(path=location.path, reason=causes[0], blocking=False)
 
 
-def reject_impostors(data: bytes | bytearray) -> None:
+def _reject_impostors(data: bytes | bytearray) -> None:
     """Rejects Git LFS pointers. An empty file is allowed, since a tokenizer of single characters has no merges."""
     if data:
         check_present(data)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -20,10 +19,10 @@ from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.documents import Documents, Settings
 from tensorcheck.rules.configs.fit import CONFIG_MISMATCH
 from tensorcheck.rules.documents import BAD_CONFIG
-from tensorcheck.words import counted
+from tensorcheck.words import counted, crc_name
 
 ALWAYS_WEIGHTED = re.compile(r"Dense|\w*Conv\dD\w*|Embedding|LSTM|GRU|BatchNormalization|MultiHeadAttention")
-WEIGHTS_OF_A_LAYER = re.compile(r"layers\.(\w+?)(_\d+)?\.")  # whose group is named for its class, and numbered
+WEIGHTS_OF_A_LAYER = re.compile(r"layers\.(\w+?)(?:_(\d+))?\.")  # whose group has its class and a number
 # Keras writes these keys for any object, to say how it was named, built or stored. A dtype is judged by its value.
 BOOKKEEPING = re.compile(r"name|trainable|dtype|autocast|activity_regularizer|build_input_shape|batch_(input_)?shape")
 # These keys do not change what these classes of Keras predict. Another class may do anything with the same keys.
@@ -93,7 +92,7 @@ def _checksums(files: ConfigFiles, folder: str, depth: int) -> Iterator[str]:
     with suppress(ReadError):  # it is absent
         listing = (files.folder / folder).listing()
         for name in sorted(listing.files):
-            yield f"CRC {files.read(f'{folder}/{name}', zlib.crc32, MAX_TOKENIZER_BYTES) or 0:08x}"
+            yield files.read(f"{folder}/{name}", crc_name, MAX_TOKENIZER_BYTES) or crc_name(b"")
         for name, link in sorted(listing.folders.items()):
             if not link and depth < MAX_DEPTH:
                 yield from _checksums(files, f"{folder}/{name}", depth + 1)

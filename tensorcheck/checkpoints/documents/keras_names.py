@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
-from tensorcheck.checkpoints.documents.keras import KNOWN_CLASSES, Layer, layers_of, legacy_model
+from tensorcheck.checkpoints.documents.keras import KNOWN_CLASSES, WEIGHTS_OF_A_LAYER, Layer, layers_of, legacy_model
 from tensorcheck.errors import LimitError
 from tensorcheck.words import natural
 
@@ -17,7 +17,6 @@ VARIABLES = (
 OTHER_CLASSES = "Bidirectional", "TimeDistributed", "Normalization"
 SUBLAYER = re.compile(r"forward|backward|query|key|value|output")  # as both formats have it in a part of a name
 NUMBERED = re.compile(r"((?:layers\.\w+\.)+)((?:\w+\.)*)vars\.(\d+)")  # the layers, a sublayer, and the variable
-GROUP = re.compile(r"layers\.(\w+?)(?:_(\d+))?\.")
 
 Place = tuple[str, str, int]  # a layer as in `sequential[0].dense[1]`, its sublayer, and the number of the variable
 
@@ -37,7 +36,8 @@ def numbered_names(legacy: Checkpoint, names: Collection[str]) -> dict[str, str]
     candidates = defaultdict[Place, list[str]](list)
     for name in names:
         if found := NUMBERED.fullmatch(name):
-            layers = (f"{kind.replace('_', '')}[{number or 0}]" for kind, number in GROUP.findall(found[1]))
+            groups = WEIGHTS_OF_A_LAYER.findall(found[1])
+            layers = (f"{kind.replace('_', '')}[{number or 0}]" for kind, number in groups)
             candidates[".".join(layers), _sublayer(found[2]), int(found[3])].append(name)
     return {name: candidates[place][0] for place, name in _numbered(legacy) if len(candidates[place]) == 1}
 

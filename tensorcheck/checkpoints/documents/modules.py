@@ -3,7 +3,6 @@
 import base64
 import io
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from tensorcheck.formats.parts import FilePart
 from tensorcheck.formats.pickles.standins import PERSISTENT, Key, Payload, StandIn, fields, is_dict, is_module
 from tensorcheck.formats.pickles.unpickler import ERRORS, unpickle
 from tensorcheck.records.tensors import Source
-from tensorcheck.words import counted
+from tensorcheck.words import counted, crc_name
 
 PICKLE, SET = "data.pkl", "builtins.set"
 MAX_KEY_CHARACTERS, MAX_AXES = 500, 16
@@ -44,7 +43,7 @@ def module_settings(key: str, text: str) -> dict[str, Any]:
             return dict(_Flattener(members).settings(key, found.root))
     except (*ERRORS, ReadError, RuntimeError, zipfile.BadZipFile):
         pass
-    return {key: f"an unreadable module with the {_checksum(text.encode(errors='replace'))}"}
+    return {key: f"an unreadable module with the {crc_name(text.encode(errors='replace'))}"}
 
 
 def _members(data: bytes) -> dict[str, bytes]:
@@ -58,15 +57,11 @@ def _members(data: bytes) -> dict[str, bytes]:
         return {member.filename.partition("/")[2]: archive.read(member) for member in members}
 
 
-def _checksum(data: bytes | bytearray) -> str:
-    return f"CRC {zlib.crc32(data):08x}"
-
-
 class _Flattener:
     """Turns a pickle's objects into keys and plain values. An object that is met again goes by its first key."""
 
     def __init__(self, members: Mapping[str, bytes]) -> None:
-        self.checksums = {name: _checksum(data) for name, data in members.items()}
+        self.checksums = {name: crc_name(data) for name, data in members.items()}
         self.first_keys: dict[int, str] = {}
 
     def settings(self, key: str, node: Any) -> Iterator[tuple[str, Any]]:
@@ -85,7 +80,7 @@ class _Flattener:
             yield key, f"the same as {self.first_keys[id(node)]}"
         elif isinstance(node, Payload):
             self.first_keys[id(node)] = key
-            yield key, _checksum(node.part.read(0, node.part.size))
+            yield key, crc_name(node.part.read(0, node.part.size))
         elif parts := _parts(node):
             self.first_keys[id(node)] = key
             yield key, node.maker if isinstance(node, StandIn) else counted(len(parts), "item")

@@ -15,8 +15,9 @@ from tensorcheck.checkpoints.documents.families import (
     WORDPIECE,
     Form,
 )
-from tensorcheck.formats.tokenizers import Vocabulary, table_name
+from tensorcheck.formats.tokenizers import Vocabulary
 from tensorcheck.records.documents import ADDED_TOKEN, CONTROL, TABLE_TRAIT, USER_DEFINED, Splitting, Tokenizer
+from tensorcheck.words import crc_name
 
 # The keys of tokenizer_config.json that change a text's ids: for any class, and for some.
 COMMON_OPTIONS = "add_bos_token", "add_eos_token", "split_special_tokens", "fix_mistral_regex"
@@ -254,7 +255,7 @@ def _flattened(step: Step | None) -> Iterator[Step]:
     if step["type"] == "BertNormalizer" and step.get("strip_accents") is None:
         step["strip_accents"] = step.get("lowercase")
     if table := step.pop("precompiled_charsmap", None):
-        step["table"] = table_name(table.encode())
+        step["table"] = crc_name(table.encode())
     yield step
 
 
