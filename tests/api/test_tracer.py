@@ -434,6 +434,35 @@ def test_minus_infinity_in_a_later_output_counts_even_after_masked_scores(device
         assert tracer.check().origin.shape == ()
 
 
+@pytest.mark.parametrize(
+    ("forward", "is_sound"),
+    [
+        (lambda self, x: self.same(x).softmax(-1).log(), False),
+        (lambda self, x: self.softmax(x).log(), False),
+        (lambda self, x: self.relu(x).log(), False),
+        (lambda self, x: -1 / self.relu(x), False),
+        (lambda self, x: self.same(x).sigmoid().log(), False),
+        (lambda self, x: self.same(x).masked_fill(x == 2, -math.inf).log_softmax(-1), True),
+        (lambda self, x: (y := self.relu(x)).masked_fill(y == 0, -math.inf), True),
+        (lambda self, x: 3 * x + self.same((x != 2).float()).log(), True),
+    ],
+    ids=["softmax", "a child's softmax", "zeros", "a quotient", "sigmoid", "masked first", "filled", "a mask of ones"],
+)
+def test_the_logarithm_of_zero_is_no_mask(forward, is_sound, device):
+    model = module_of(forward, same=nn.Identity(), softmax=nn.Softmax(-1), relu=nn.ReLU())
+    with tensorcheck.Tracer(model) as tracer:
+        assert model(torch.tensor([1.0, 2, -200, 5], device=device)).isneginf().sum() == 1
+        assert tracer.check().finite == is_sound
+
+
+@pytest.mark.parametrize(("values", "is_a_mask"), [([-1e9, -1e9], True), ([-1e9, -3e7], False)])
+def test_a_mask_with_minus_infinity_has_one_other_fill_at_most(values, is_a_mask, device):
+    model = applying(lambda _: torch.tensor([0, -math.inf, *values], device=device))
+    with tensorcheck.Tracer(model) as tracer:
+        model(torch.ones(1))
+        assert tracer.check().finite == is_a_mask
+
+
 def test_the_logarithm_of_a_vanished_probability_is_found_by_its_gradient(device):
     model = module_of(lambda self, x: self.same(x).softmax(-1).log(), same=nn.Identity())
     x = torch.tensor([0.0, -200.0], device=device, requires_grad=True)

@@ -1,8 +1,9 @@
 """The record of what crossed between modules, in the order in which it ran."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -40,7 +41,7 @@ class Reading:
     order: list[int] | None  # of its axes in memory, unless that is row-major
 
 
-class Way(Enum):
+class Way(IntEnum):
     """How values cross from the call that made them to the one that takes them."""
 
     INPUT = auto()  # to a child
@@ -97,6 +98,14 @@ def is_a_mask(reading: Reading, summary: Summary) -> bool:
     census = summary.census
     if census.nan or census.posinf:
         return False
-    if census.high == 0 and census.zeros and (census.low <= -1e4 or (census.neginf and census.low == 0)):
-        return True
+    if census.high == 0 and census.zeros:
+        has_a_large_fill = census.low <= -1e4 and (not census.neginf or has_one_magnitude(summary))
+        if has_a_large_fill or (census.neginf and census.low == 0):
+            return True
     return census.low <= -0.99 * reading.dtype.largest and census.high < 0.01 * reading.dtype.largest
+
+
+def has_one_magnitude(summary: Summary) -> bool:
+    """Whether all its finite values but the zeros are of one size."""
+    moments, peak = summary.moments, peak_of(summary)
+    return math.isclose(moments.absolute * moments.unit, peak * (moments.finite - summary.census.zeros), rel_tol=1e-4)

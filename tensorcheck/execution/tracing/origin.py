@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorcheck.dtypes import F16
-from tensorcheck.execution.tracing.log import Call, Log, Reading, Way, is_a_mask, peak_of
+from tensorcheck.execution.tracing.log import Call, Log, Reading, Way, has_one_magnitude, is_a_mask, peak_of
 from tensorcheck.formulas.statistics import Summary
 from tensorcheck.records.tensors import Tensor
 from tensorcheck.records.tracing import Origin
@@ -77,20 +77,32 @@ def _masks_scores(log: Log, fault: _Fault) -> bool:
     _, maker, _, readings = log.crossings[fault.place]
     has_children = any(way is Way.INPUT and caller is maker for way, caller, _, _ in log.crossings)
     are_scores = fault.summary.moments.finite > 0 and (has_children or fault.reading is not readings[0])
-    return are_scores and not _may_have_overflowed(log, fault)
-
-
-def _may_have_overflowed(log: Log, fault: _Fault) -> bool:
-    """Whether its other values are near their limit, or a product of like tensors that its maker took would pass it.
-
-    Not so if those values lie within the range of such a tensor, as when some of its places were filled.
-    """
-    taken = (x for _, x in _taken_by(log, log.crossings[fault.place][1], fault.place) if x.shape == fault.reading.shape)
-    like = [summary for reading, summary in log.measured(taken) if not is_a_mask(reading, summary)]
-    own, largest = fault.summary.census, fault.reading.dtype.largest
-    if any(other.census.low <= own.low and own.high <= other.census.high for other in like):
+    if not are_scores:
         return False
+    taken = (x for _, x in _taken_by(log, maker, fault.place) if x.shape == fault.reading.shape)
+    like = [summary for reading, summary in log.measured(taken) if not is_a_mask(reading, summary)]
+    own = fault.summary.census
+    ranges = [(other.census.low, other.census.high) for other in like]
+    keeps_an_extremum = any(own.low == low != 0 or own.high == high != 0 for low, high in ranges)
+    if not keeps_an_extremum and _may_be_a_logarithm_of_zero(fault, like):
+        return False
+    was_filled_in = any(low <= own.low and own.high <= high for low, high in ranges)
+    return was_filled_in or not _may_have_overflowed(fault, like)
+
+
+def _may_have_overflowed(fault: _Fault, like: list[Summary]) -> bool:
+    """Whether its other values are near their limit, or a product of like tensors that its maker took would pass it."""
+    largest = fault.reading.dtype.largest
     return peak_of(fault.summary) > largest / 4 or any(peak_of(other) > math.sqrt(largest) for other in like)
+
+
+def _may_be_a_logarithm_of_zero(fault: _Fault, like: list[Summary]) -> bool:
+    """Whether a like tensor had a zero for each -Inf, or lay so far apart that its softmax would have some."""
+    own, lowest = fault.summary.census, math.log(fault.reading.dtype.smallest)
+    if any(other.census.zeros == own.neginf and not has_one_magnitude(other) for other in like):
+        return True
+    are_logarithms_of_probabilities = lowest - 1 < own.low and own.high <= 0
+    return are_logarithms_of_probabilities and any(other.census.low - other.census.high < lowest for other in like)
 
 
 def _taken_by(log: Log, call: Call, before: int) -> Iterator[tuple[Call, Reading]]:
