@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 BYTE_GROUP = 4  # so many values of any dtype fill whole bytes
 
@@ -66,7 +66,7 @@ class DType:
         """The dtype of 64 bits that holds each of its values exactly."""
         return U64 if self is U64 else I64 if self.is_integer else F64
 
-    @property
+    @cached_property
     def largest(self) -> float:
         """The largest finite value of a float format."""
         past_finite = {Specials.IEEE: 1 << self.mantissa, Specials.ALL_ONES_NAN: 1}.get(self.specials, 0)

@@ -8,6 +8,7 @@ from tensorcheck.api import ranks
 from tensorcheck.api.arguments import Path
 from tensorcheck.api.results import FinitenessResult
 from tensorcheck.checkpoints.protected import against_a_report
+from tensorcheck.collector import rare_collections
 from tensorcheck.devices import Choice
 from tensorcheck.devices.runtime.threads import thread_count
 from tensorcheck.errors import TensorcheckError
@@ -86,6 +87,7 @@ class TraceResult(FinitenessResult):
         """Reads the logs before this one, which keeps memory bounded. Their devices have long finished them."""
         self._read()._logs.append(log)
 
+    @rare_collections()
     def _read(self) -> Self:
         while self._logs:
             log = self._logs[0]

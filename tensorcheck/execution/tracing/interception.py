@@ -15,6 +15,8 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import eval_frame
 
+from tensorcheck.collector import rare_collections
+
 Intercept = Callable[..., Any]  # takes the module's own call, the module, and the tuple and the dict of its arguments
 
 
@@ -112,7 +114,8 @@ def _scaling(scale: Callable[..., Any]) -> Callable[..., Any]:
 def _differentiating(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def noted_backward(*args: Any, **kwargs: Any) -> Any:
-        gradients = run_backward(*args, **kwargs)
+        with rare_collections():
+            gradients = run_backward(*args, **kwargs)
         if gradients:
             _outputs, _given, _retains_graph, _creates_graph, inputs, *_ = args
             for observer in _observers:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from tensorcheck.collector import rare_collections
 from tensorcheck.errors import TensorcheckError
 from tensorcheck.execution.tracing import interception
 from tensorcheck.execution.tracing.log import Call, Log, Site, Way
@@ -147,7 +148,8 @@ class Recorder(interception.Observer):
             if x.requires_grad and torch.is_grad_enabled() and not x.is_inference():
                 thread.owners[torch.autograd.graph.get_gradient_edge(x).node] = owner
         try:
-            return self._run(site, run, module, args, kwargs)
+            with rare_collections():
+                return self._run(site, run, module, args, kwargs)
         finally:
             thread.call, thread.owners, thread.outputs = None, {}, {}
             if not thread.is_repeat:
