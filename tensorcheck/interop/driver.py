@@ -84,7 +84,7 @@ class Gpu:
         call("cuCtxPushCurrent_v2", self._context)
 
     def __exit__(self, *_: object) -> None:
-        get("cuCtxPopCurrent_v2")
+        call("cuCtxPopCurrent_v2", None)
 
 
 @cache

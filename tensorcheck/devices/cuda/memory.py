@@ -74,20 +74,27 @@ class Queue:
 
     def launch(self, kernel: Kernel, threads: int, *arguments: float) -> None:
         """Runs at least `threads` threads. The types of the arguments, int or float, are part of its identity."""
-        function, pack, size = _prepared(self.gpu, kernel, tuple(map(type, arguments)))
-        packed = array("q", pack(*arguments))
+        self.launcher(kernel, tuple(map(type, arguments)))(threads, *arguments)
+
+    def launcher(self, kernel: Kernel, parameters: tuple[type, ...]) -> Callable[..., None]:
+        """Gives `launch` for one kernel, which takes half the time if it is used again."""
+        (function, packer, size), stream = _prepared(self.gpu, kernel, parameters), self.stream
+        packed = zeros("q", len(parameters))
         extra = array("Q", (BUFFER_POINTER, address_of(packed), BUFFER_SIZE, address_of(size), END))
-        blocks = -(-threads // BLOCK_THREADS) or 1
-        driver.call("cuLaunchKernel", function, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, self.stream, 0, address_of(extra))
+
+        def launch(threads: int, *arguments: float) -> None:
+            packer.pack_into(packed, 0, *arguments)
+            blocks = -(-threads // BLOCK_THREADS) or 1
+            driver.call("cuLaunchKernel", function, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream, 0, address_of(extra))
+
+        return launch
 
 
 @cache
-def _prepared(
-    gpu: driver.Gpu, kernel: Kernel, parameters: tuple[type, ...]
-) -> tuple[int, Callable[..., bytes], "array[int]"]:
-    """Gives a kernel's handle, the function that packs its arguments, and their size."""
+def _prepared(gpu: driver.Gpu, kernel: Kernel, parameters: tuple[type, ...]) -> tuple[int, struct.Struct, "array[int]"]:
+    """Gives a kernel's handle, the packer of its arguments, and their size."""
     packer = struct.Struct("".join("d" if kind is float else "q" for kind in parameters))
-    return loader.function(gpu, kernel, parameters), packer.pack, array("Q", [packer.size])
+    return loader.function(gpu, kernel, parameters), packer, array("Q", [packer.size])
 
 
 class Flag:

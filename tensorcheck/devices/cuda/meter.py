@@ -3,16 +3,19 @@
 from collections.abc import Callable
 
 from tensorcheck.devices.cuda.device import open_cuda, summarise_runs
-from tensorcheck.devices.cuda.geometry import WARP, warp_values
+from tensorcheck.devices.cuda.geometry import WARP
 from tensorcheck.devices.cuda.memory import Delivery, Queue
 from tensorcheck.devices.meters import Floats, Meter, Summaries
 from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.devices.workspace import groups
-from tensorcheck.dtypes import F32
+from tensorcheck.dtypes import F32, DType
+from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES
 from tensorcheck.interop import driver
 from tensorcheck.statistics import SUMMARY_BYTES
 
 MOST_WARPS = 1 << 17  # whose summaries wait to be merged. They take 20 MB
+BUSY_WARPS = 3072  # keep a large GPU busy, so a small array is shared among that many
+ROUND_BYTES = 2048  # that a warp loads at once
 
 
 class CudaMeter(Meter):
@@ -20,6 +23,7 @@ class CudaMeter(Meter):
 
     def __init__(self, ordinal: int, stream: int) -> None:
         self.queue = Queue(open_cuda(ordinal).gpu, stream or driver.DEFAULT_STREAM)
+        self.launchers: dict[DType, Callable[..., None]] = {}
         self.free = self.end = 0  # the addresses between which the buffer has room
         self.unmerged: list[Floats] = []
         self.addresses: list[int] = []  # of their warps' summaries
@@ -27,15 +31,19 @@ class CudaMeter(Meter):
         self.deliveries: list[tuple[list[Floats], Delivery]] = []
 
     def read(self, array: Floats, address: int) -> None:
-        warps = groups(array.count, warp_values(array.dtype))
-        kernel = Kernel("cuda.kernels.scan:summarise_array", (array.dtype,))
+        dtype, count = array.dtype, array.count
+        share = min(groups(dtype.size(count), BUSY_WARPS * ROUND_BYTES) * ROUND_BYTES, MAX_BLOCK_BYTES) // dtype.size(1)
+        warps = groups(count, share)
         with self.queue.gpu:
+            if dtype not in self.launchers:
+                kernel = Kernel("cuda.kernels.scan:summarise_array", (dtype,))
+                self.launchers[dtype] = self.queue.launcher(kernel, (int, int, int, int))
             if self.free + warps * SUMMARY_BYTES > self.end:
                 self._merge()
                 size = max(warps, MOST_WARPS) * SUMMARY_BYTES
                 self.free = self.queue.allocate(size)
                 self.end = self.free + size
-            self.queue.launch(kernel, warps * WARP, address, array.count, warps, self.free)
+            self.launchers[dtype](warps * WARP, address, count, share, self.free)
         self.unmerged.append(array)
         self.addresses.append(self.free)
         self.warps.append(warps)

@@ -44,7 +44,7 @@ def empty_summary(dtype: DType) -> Summary:
     return Summary(finite_census(0, exact(low), exact(high)), NO_MOMENTS, NO_RUNS, 0)
 
 
-def summariser(dtype: DType, looper: Looper, survey: Function | None) -> Function:
+def summariser(dtype: DType, looper: Looper, survey: Function | None, finds_zero_runs: bool = True) -> Function:
     """`summarise(address, first, count)` for one block.
 
     `survey(address, first, count)` is the device's tuned loop. It returns whether it could take the census, the census,
@@ -61,6 +61,8 @@ def summariser(dtype: DType, looper: Looper, survey: Function | None) -> Functio
 
     @inline
     def zero_runs(address: int, count: int, zeros: int) -> ZeroRuns:
+        if not finds_zero_runs:
+            return ZeroRuns(count, 0, 0, 0, 0)
         if zeros == count:
             return ZeroRuns(count, count, count, count, 0)
         leading = trailing = 0

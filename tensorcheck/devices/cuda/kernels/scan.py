@@ -22,38 +22,41 @@ find_run = finder(RUN)
 
 
 def summarise_values(dtype: DType) -> Function:
-    summary_of = warp_summariser(dtype)
+    summary_of, share = warp_summariser(dtype, finds_zero_runs=True), warp_values(dtype)
 
     @bounded(blocks=6)
     def kernel(runs: int, run_count: int, warps: int, summaries: int) -> None:
         warp = warp_number()
         if warp < warps:
-            store_once(summaries, warp, summary_of(warp, run_of(warp, runs, run_count)))
+            store_once(summaries, warp, summary_of(warp, run_of(warp, runs, run_count), share))
 
     return kernel
 
 
 def summarise_array(dtype: DType) -> Function:
-    """The same for a single run, which needs no table to be copied to the GPU."""
-    summary_of = warp_summariser(dtype)
+    """The same for one array of a running model, which needs no table to be copied to the GPU.
+
+    It skips runs of zeros, which a warp follows one value at a time. Most gradients have whole rows of them.
+    """
+    summary_of = warp_summariser(dtype, finds_zero_runs=False)
 
     @bounded(blocks=6)
-    def kernel(address: int, count: int, warps: int, summaries: int) -> None:
+    def kernel(address: int, count: int, share: int, summaries: int) -> None:
         warp = warp_number()
-        if warp < warps:
-            store_once(summaries, warp, summary_of(warp, Run(address, 0, count, 0)))
+        if warp * share < count:
+            store_once(summaries, warp, summary_of(warp, Run(address, 0, count, 0), share))
 
     return kernel
 
 
-def warp_summariser(dtype: DType) -> Function:
-    """`summary_of(warp, run)`: that of a warp's share of the run's values."""
-    bits, share = dtype.bits, warp_values(dtype)
+def warp_summariser(dtype: DType, finds_zero_runs: bool) -> Function:
+    """`summary_of(warp, run, share)`: that of a warp's share of the run's values, which is at most `warp_values`."""
+    bits = dtype.bits
     fits_float32 = bits <= 16 or dtype is dtypes.F32
-    summarise = blocks.summariser(dtype, loop, surveyor(dtype) if fits_float32 else None)
+    summarise = blocks.summariser(dtype, loop, surveyor(dtype) if fits_float32 else None, finds_zero_runs)
 
     @inline
-    def summary_of(warp: int, run: Run) -> Any:
+    def summary_of(warp: int, run: Run, share: int) -> Any:
         start = (warp - run.first_warp) * share
         return summarise(run.address + (start * bits >> 3), run.first + start, smaller(share, run.length - start))
 
