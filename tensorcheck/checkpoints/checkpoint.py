@@ -63,11 +63,11 @@ class CheckpointFile(NamedTuple):
         return [*self.to_measure, *codes] if codes else self.tensors
 
     @property
-    def sibling_versions(self) -> list[FileVersion]:
-        """The other files on which its weights depend."""
+    def all_versions(self) -> list[FileVersion]:
+        """Every file on which its statistics depend: its `versions`, and those with other parts of its weights."""
         sources = (e.source for weight in self.weights for t in matrix_of(weight).siblings for e in t.extents)
-        files = dict.fromkeys(map(file_of, sources))
-        return [cast(FileVersion, file) for file in files if file not in self.versions]
+        own, files = self.versions, dict.fromkeys(map(file_of, sources))
+        return own + [cast(FileVersion, file) for file in files if file not in own]
 
     @property
     def versions(self) -> list[FileVersion]:

@@ -225,7 +225,7 @@ def _keys(tensors: Iterable[Tensor]) -> list[str]:
 
 def _label(file: CheckpointFile) -> Label | None:
     """Gives a file's name, and a stamp of all the files that hold its values and of how those decode."""
-    versions = [*file.versions, *file.sibling_versions]
+    versions = file.all_versions
     labels = list(filter(None, (version.label() for version in versions)))
     if len(labels) < len(versions):
         return None

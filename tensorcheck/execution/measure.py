@@ -173,12 +173,10 @@ class Measurer:
         try:
             if plan.tabulator:
                 table = plan.tabulator.table(results, self.wanted.flush_bands)
-                entry.learn(table, self.wanted.flush_bands, reader.verify(file.tensors))
+                entry.learn(table, self.wanted.flush_bands, reader.verify(file.tensors, file.all_versions))
             else:
                 table = entry.recall(file.measured)
-            is_verified = plan.tabulator and file.tensors and not file.header.companions  # along with its tensors
-            reader.confirm(() if is_verified else file.versions)
-            reader.confirm(file.sibling_versions)
+                reader.confirm(file.all_versions)
         except ReadError as error:
             entry.failure = error.with_traceback(None)
             return unread._replace(failure=self.cause_of(file, error))

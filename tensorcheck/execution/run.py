@@ -120,14 +120,14 @@ class Reader:
         cluster = self.cluster if is_large and tensor.is_one_span else None  # workers cannot see a temporary copy
         return Reader(Cpu(), self.threads if is_large else 0, ByteCounter(total=tensor.size), cluster, self.is_remote)
 
-    def verify(self, tensors: Iterable[Tensor]) -> list[Mismatch]:
-        """Finds the tensors whose bytes fail a checksum, and raises ReadError if one of their files has changed."""
+    def verify(self, tensors: Iterable[Tensor], files: Iterable[Source] = ()) -> list[Mismatch]:
+        """Finds the tensors whose bytes fail a checksum. Raises ReadError if their files or `files` have changed."""
         tensors = list(tensors)
         parts = [*tensors, *(sibling for tensor in tensors if tensor.encoding for sibling in tensor.siblings)]
         sources = dict.fromkeys([extent.source for part in parts for extent in part.extents])
         members = list(dict.fromkeys([member for source in sources for member in _checks_of(source)]))
         damaged = self._damaged(members) if members else set()
-        self.confirm(dict.fromkeys([*sources, *(member.file for member in members)]) if members else sources)
+        self.confirm(dict.fromkeys([*sources, *(member.file for member in members), *files]))
         placed = ((part, extent.source) for part in parts for extent in part.extents) if damaged else ()
         mismatches = (Mismatch(part, member) for part, source in placed for member in _checks_of(source))
         return [mismatch for mismatch in dict.fromkeys(mismatches) if mismatch.member in damaged]
