@@ -9,7 +9,7 @@ from tensorcheck.checkpoints.load import open_header
 from tensorcheck.checkpoints.missing import missing_shards
 from tensorcheck.checkpoints.names.shards import KERAS_FIRST_SHARD, KERAS_INDEX
 from tensorcheck.errors import ReadError
-from tensorcheck.formats.hdf5 import top_names
+from tensorcheck.formats.base import Header
 from tensorcheck.formats.limits import MAX_INDEX_BYTES
 from tensorcheck.records import NotChecked
 from tensorcheck.rules.shards import MISSING_INDEX
@@ -25,9 +25,7 @@ def group_of(folder: Location, stem: str, files: Sequence[Location], were_named:
     index = folder / f"{stem}{KERAS_INDEX}"
     shards = tuple(sorted((file for file in files if file != index), key=lambda file: file.name))
     if index not in files and not index.exists():
-        return (
-            _without_an_index(stem, index, shards, were_named) if _are_shards(shards) else _in_doubt(shards, were_named)
-        )
+        return _of_unlisted(stem, index, shards, were_named)
     group = FileGroup(index, shards, keras_index=index)
     try:
         contents = KerasIndex.parse(index.path, index.read(MAX_INDEX_BYTES, "bytes in an index"))
@@ -45,44 +43,40 @@ def group_of(folder: Location, stem: str, files: Sequence[Location], were_named:
     return replace(group, location=index if len(shards) > 1 else shards[0], findings=findings)
 
 
-def _are_shards(files: Sequence[Location]) -> bool:
+def _of_unlisted(stem: str, index: Location, files: tuple[Location, ...], were_named: bool) -> FileGroup | None:
     """Tells shards from the saves of a run, which are numbered alike, but which are whole and repeat each other."""
-    last = _tensors_in(files[-1]) if files else set()
-    if not last:
-        return False
-    if _lacks_its_start(files[-1], last):
-        return True
-    first = _tensors_in(files[0]) if len(files) > 1 else set()
-    return bool(first) and first.isdisjoint(last)
-
-
-def _in_doubt(files: Sequence[Location], were_named: bool) -> FileGroup | None:
-    """A first shard that is left alone looks like a whole save. One that was named may be meant as a part."""
-    first = files[0]
-    if len(files) > 1 or not first.name.endswith(KERAS_FIRST_SHARD) or not _tensors_in(first):
+    first, last = files[0], _header_of(files[-1])
+    if not last.tensors:
         return None
+    if _lacks_its_start(last) or (len(files) > 1 and _have_other_tensors(_header_of(first), last)):
+        return _without_an_index(stem, index, files, were_named)
+    if len(files) > 1 or not first.name.endswith(KERAS_FIRST_SHARD):
+        return None
+    # A first shard that is left alone looks like a whole save. One that was named may be meant as a part.
     gap = NotChecked(path=first.path, reason=MAY_BE_A_SHARD, blocking=not were_named)
-    return FileGroup(first, (first,), not_checked=(gap,))
+    return FileGroup(first, files, not_checked=(gap,))
 
 
-def _lacks_its_start(file: Location, tensors: set[str]) -> bool:
+def _header_of(file: Location) -> Header:
+    """Gives an empty one if the file cannot be read, which loading it reports."""
+    opened = open_header(file)
+    return Header() if isinstance(opened, ReadError) else opened[2]
+
+
+def _lacks_its_start(header: Header) -> bool:
     """Whether a file is a later shard. A save begins with the model's own variables, or their empty group."""
-    if not all(VARIABLES in name.split(".") for name in tensors):  # an older Keras wrote it, which has no shards
+    names = [tensor.name for tensor in header.tensors]
+    if not all(VARIABLES in name.split(".") for name in names):  # an older Keras wrote it, which has no shards
         return False
-    own = {name.removeprefix(f"{VARIABLES}.") for name in tensors}
+    own = {name.removeprefix(f"{VARIABLES}.") for name in names}
     if any(map(str.isdecimal, own)):
         return "0" not in own
-    try:
-        with file.open() as opened:
-            names = top_names(opened)
-    except ReadError:  # which reading it reports
-        return False
-    return names is not None and VARIABLES.encode() not in names
+    return bool(header.top_names) and VARIABLES.encode() not in header.top_names
 
 
-def _tensors_in(file: Location) -> set[str]:
-    opened = open_header(file)
-    return set() if isinstance(opened, ReadError) else {tensor.name for tensor in opened[2].tensors}
+def _have_other_tensors(first: Header, last: Header) -> bool:
+    names = {tensor.name for tensor in first.tensors}
+    return bool(names) and names.isdisjoint(tensor.name for tensor in last.tensors)
 
 
 def _without_an_index(stem: str, index: Location, shards: tuple[Location, ...], were_named: bool) -> FileGroup:

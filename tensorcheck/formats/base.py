@@ -79,6 +79,7 @@ class Header:
     companions: list[Source] = field(default_factory=list)  # other files that hold its tensors' values or names
     strays: dict[str, bytes] = field(default_factory=dict)  # the first bytes of files that only seem to be companions
     optimised: list[list[Parameter]] = field(default_factory=list)  # each group of an optimizer, in its order
+    top_names: Sequence[bytes] = ()  # of HDF5's outermost groups and datasets, though they hold no tensor
     world_sizes: dict[str, int] = field(default_factory=dict)  # how many ranks there are along each axis
     surplus: int = 0  # bytes at the end of the file that no loader reads
     has_objects: bool = False  # beside its arrays, which its format's `write` would lose

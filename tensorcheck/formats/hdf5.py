@@ -1,6 +1,5 @@
 """HDF5, in which Keras keeps weights. h5py says where each dataset lies, and we read those that are plain."""
 
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,10 +48,10 @@ def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
         return Header(flaws=[cut_off("The file", file.size, end, ())])
     bounds = limits.MAX_ARRAYS, limits.MAX_NESTING
     try:
-        metadata, records = libraries.call("h5py", "describe", file.read, file.size, *bounds)
+        metadata, top_names, records = libraries.call("h5py", "describe", file.read, file.size, *bounds)
     except libraries.RefusedError as error:
         return Header(flaws=[damage(f"h5py cannot read it: {error}")])
-    header, names = Header(metadata=metadata), Names()
+    header, names = Header(metadata=metadata, top_names=top_names), Names()
     for dataset in (Dataset(**record) for record in records):
         name = names.unique(".".join(dataset.way))
         try:
@@ -75,21 +74,6 @@ def _superblock(file: OpenFile) -> bytes:
         if block.startswith(SIGNATURE):
             return block
     return b""
-
-
-def top_names(file: OpenFile) -> list[bytes] | None:
-    """Names the groups and datasets at the top, which h5py's records leave out if they are empty.
-
-    Gives None unless the file is in the oldest layout, as Keras's are. There the superblock points to a heap of them.
-    """
-    block = bytes(file.read(0, 96))
-    if len(block) < 96 or not block.startswith(SIGNATURE + b"\0") or block[13:15] != b"\x08\x08":
-        return None
-    heap = bytes(file.read(min(int.from_bytes(block[88:], "little"), file.size), 32))
-    if len(heap) < 32 or not heap.startswith(b"HEAP"):
-        return None
-    size, _, offset = struct.unpack("<3Q", heap[8:])
-    return bytes(file.read(min(offset, file.size), min(size, limits.MAX_DIRECTORY_BYTES))).split(b"\0")
 
 
 def _stated_size(block: bytes) -> int | None:

@@ -40,8 +40,8 @@ class _SkippingStream(PositionedStream):
         return size
 
 
-def describe(asked: io.BufferedReader, most: int, most_levels: int) -> tuple[dict[str, str], list[Record]]:
-    """Gives the file's metadata and its datasets. It may have `most` links and chunks."""
+def describe(asked: io.BufferedReader, most: int, most_levels: int) -> tuple[dict[str, str], list[bytes], list[Record]]:
+    """Gives the file's metadata, the names at its top, and its datasets. It may have `most` links and chunks."""
     records, count, stream = [], 0, _SkippingStream(asked)
     with h5py.File(stream, "r") as file:
         for record in _below(stream, file, (), {h5o.get_info(file.id).addr}, most_levels):
@@ -53,7 +53,9 @@ def describe(asked: io.BufferedReader, most: int, most_levels: int) -> tuple[dic
                 raise LimitError.beyond(most, "datasets and chunks in an HDF5 file")
         h5o.visit(file.id, lambda _: note_progress())  # which also follows pointers that our own walk does not need
         texts = {key: file.attrs[key] for key in METADATA if key in file.attrs}
-    return {key: text.decode() if isinstance(text, bytes) else str(text) for key, text in texts.items()}, records
+        top_names = list(file.id)
+    metadata = {key: text.decode() if isinstance(text, bytes) else str(text) for key, text in texts.items()}
+    return metadata, top_names, records
 
 
 def _below(

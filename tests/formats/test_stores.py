@@ -310,6 +310,16 @@ def test_a_lone_numbered_save_of_keras_is_no_shard(tmp_path, names):
     assert (report.passed, report.not_checked) == (True, ())
 
 
+@pytest.mark.parametrize("layout", ["earliest", "latest"])
+@pytest.mark.parametrize(("groups", "expected"), [(["vars"], []), ([], ["error missing-index"])])
+def test_a_lone_later_shard_of_keras_lacks_the_group_of_the_model(tmp_path, layout, groups, expected):
+    with h5py.File(tmp_path / "m_00001.weights.h5", "w", libver=layout) as file:
+        for group in groups:
+            file.create_group(group)
+        file["layers/b/vars/0"] = X
+    assert alarms(tmp_path) == expected
+
+
 def test_a_lone_shard_that_goes_on_with_the_variables_of_the_model_itself(tmp_path):
     with h5py.File(path := tmp_path / "m_00001.weights.h5", "w") as file:
         file["vars/1"] = X
