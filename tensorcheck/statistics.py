@@ -22,6 +22,7 @@ from tensorcheck.formulas.statistics import (
     Summary,
     finish_moments,
     finite_census,
+    peak_between,
 )
 from tensorcheck.records import TensorReport
 from tensorcheck.records.columns import FIELDS, Columns
@@ -217,7 +218,7 @@ class StatisticsTable(Columns):
         for layout, start, stop in self._sections:
             if layout is _LAYOUTS[F64]:
                 lows, highs = (layout.column(self._bytes(start, stop), field) for field in ("low", "high"))
-                sections.append((start, lows, highs, max(-min(lows), max(highs))))
+                sections.append((start, lows, highs, peak_between(min(lows), max(highs))))
         return sections
 
     @cached_property

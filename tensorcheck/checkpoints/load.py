@@ -13,7 +13,7 @@ from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.encodings.weights import may_hold_parts
 from tensorcheck.errors import OtherFormatError, ReadError
 from tensorcheck.formats.base import Claim, Format, Header
-from tensorcheck.formats.registry import GGUF, SNIFF_BYTES, read_header
+from tensorcheck.formats.registry import GGUF, read_header
 from tensorcheck.formats.safetensors import EMPTY_FILE
 from tensorcheck.records import Cause, Finding, Flaw, NotChecked, Role
 from tensorcheck.rules.catalog import finding_for
@@ -48,10 +48,7 @@ def load(groups: Iterable[FileGroup], selection: Selection, requests: int = 0) -
 def open_header(location: Location, claim: Claim | None = None) -> Opened | ReadError:
     try:
         with location.open() as file:
-            if claim:
-                header = claim.format.read(file, bytes(file.read(0, SNIFF_BYTES)), Neighbours(location))
-                return file.version, claim.format, header
-            return file.version, *read_header(file, location.path, Neighbours(location))
+            return file.version, *read_header(file, location.path, Neighbours(location), claim)
     except ReadError as error:
         return error.with_traceback(None)
 
@@ -107,7 +104,7 @@ def _with_selection(
 
 def _flaws(file: CheckpointFile, group: FileGroup) -> list[Flaw]:
     """Gives those that matter where the file lies."""
-    header, name = file.header, group.location.at(file.path).name
+    header, name = file.header, file.location.name
     flaws = []
     for flaw in header.flaws:
         if flaw.rule == UNSAFE_PICKLE.name and flaw.severity == "note":
@@ -157,7 +154,7 @@ def _lacks_its_tensors(file: CheckpointFile, group: FileGroup, flaws: Sequence[F
     """
     if not _is_blank(file, flaws):
         return False
-    name = group.location.at(file.path).name
+    name = file.location.name
     if file.format is GGUF:
         return SPLIT_TENSORS not in file.header.metadata and "vocab" not in name
     was_trained = any(state.location.name.lower().startswith("optim") for state in group.state)

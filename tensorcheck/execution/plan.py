@@ -65,7 +65,7 @@ def cut(tensors: Sides, frame: Box, most: int, most_slots: int = 0, start: int =
     """
     most_slots = most_slots or MAX_SLOTS
     per_256 = sum([tensor.bytes_for(256) for tensor in tensors])  # bytes; so many values fill whole blocks
-    slots = frame.outer * frame.inner
+    slots = frame.slots
     if 0 < slots <= most_slots and (length := slots * frame.length) <= most:  # as most tensors are
         yield Tile(tensors, frame, frame, start, length, length * per_256 // 256)
         return
@@ -118,7 +118,7 @@ def deal(
         tiles: list[Tile] = []
         may_split = not is_sequential(read.hashings)
         for tile in read.tiles:
-            more = max(tile.size, tile.box.outer * tile.box.inner * SLOT_BYTES)
+            more = max(tile.size, tile.box.slots * SLOT_BYTES)
             if job.held and not job.has_room_for(more) and may_split and not _goes_on(tiles, tile):
                 if tiles:
                     job.items.append((read, WorkItem(tiles, read.hashings, False)))

@@ -62,7 +62,7 @@ def prepare(reader: Reader, tensors: list[Tensor], with_rows: set[Tensor]) -> No
     if reader.cluster:
         return
     needs = {KernelSpec(dtype) for dtype in {tensor.dtype for tensor in tensors}}
-    needs |= {KernelSpec(table.dtype, has_rows=True) for table in with_rows if _row_of(_rows(table))}
+    needs |= {KernelSpec(table.dtype, has_rows=True) for table in with_rows if _row_of(_frame(table, with_rows=True))}
     for encoding in (tensor.as_stored().encoding for tensor in tensors if tensor.encoding):
         if isinstance(encoding, Quantised):
             needs.add(KernelSpec(F32, encoding.decoder))
@@ -79,8 +79,8 @@ def task_bytes(device: Device, tensor: Tensor) -> int:
 def tiles_of(tensors: Iterable[Tensor], size: int, with_rows: set[Tensor]) -> Iterator[Tile]:
     """Cuts each tensor in the order of its bytes, into tiles of at most `size` bytes."""
     for tensor in tensors:
-        stored, count = tensor if tensor.is_plain else tensor.as_stored(), tensor.count
-        frame = _rows(tensor) if stored is tensor and tensor in with_rows else Box(1, count, 1)
+        stored = tensor if tensor.is_plain else tensor.as_stored()
+        frame = _frame(tensor, stored is tensor and tensor in with_rows)
         if len(tensor.extents) > 1 and (runs := _runs(tensor, frame)):
             for piece, box, start in runs:
                 yield from (tile._replace(frame=frame) for tile in cut(piece, size, box, start))
@@ -110,9 +110,9 @@ def _runs(tensor: Tensor, frame: Box) -> list[tuple[Tensor, Box, int]]:
     return sorted(runs, key=lambda run: run[2])
 
 
-def _rows(tensor: Tensor) -> Box:
-    """Gives a frame with a slot for each row, or with one slot if the tensor is past the limits on row norms."""
-    count, rows = tensor.count, tensor.shape[0] if tensor.shape else 0
+def _frame(tensor: Tensor, with_rows: bool) -> Box:
+    """Gives a slot for each row if their norms are wanted and the tensor is within the limits on those, or else one."""
+    count, rows = tensor.count, tensor.shape[0] if with_rows and tensor.shape else 0
     row = count // rows if 0 < rows <= MAX_ROWS else 0
     return Box(rows, row, 1) if 0 < row <= MAX_ROW and row * tensor.dtype.bits % 8 == 0 else Box(1, count, 1)
 
@@ -216,7 +216,7 @@ def merged(
 def _in_row_order(reader: Reader, tensor: Tensor, with_rows: bool) -> Partial:
     (in_rows,) = reader.in_row_order(tensor)
     size = task_bytes(reader.device, in_rows)
-    tiles = cut(in_rows, size, _rows(tensor) if with_rows else Box(1, tensor.count, 1))
+    tiles = cut(in_rows, size, _frame(tensor, with_rows))
     return join(tensor.count, reader.run(summarise, tiles, size))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorcheck.formats import foreign, impostors, npy, safetensors
 from tensorcheck.formats.base import (
+    Claim,
     FolderFormat,
     Format,
     Header,
@@ -123,21 +124,24 @@ def _is_foreign(start: bytes) -> bool:
     return bool(foreign.container_of(start) or foreign.kind_signed(start))
 
 
-def read_header(file: OpenFile, path: str, folder: Neighbourhood) -> tuple[Format, Header]:
-    """Reads a file in the format that its first bytes show. Only a name of safetensors overrules them."""
-    start, claimed = bytes(file.read(0, SNIFF_BYTES)), format_named(path)
-    found = SAFETENSORS if claimed is SAFETENSORS else format_of(start)
+def read_header(file: OpenFile, path: str, folder: Neighbourhood, claim: Claim | None = None) -> tuple[Format, Header]:
+    """Reads a file in the format that its first bytes show. Only a claim or a name of safetensors overrules them."""
+    start = bytes(file.read(0, SNIFF_BYTES))
+    if claim:
+        return claim.format, claim.format.read(file, start, folder)
+    named = format_named(path)
+    found = SAFETENSORS if named is SAFETENSORS else format_of(start)
     if found:
         return found, _with_its_tail_judged(file, found, found.read(file, start, folder))
-    if is_a_zip(start) and claimed in (NPZ, PYTORCH, EXPORTED, None):  # its first member need not tell
-        return claimed or PYTORCH, (claimed or PYTORCH).read(file, start, folder)
-    if claimed and claimed in (HDF5, FLAX) and not _is_foreign(start):  # what shows their format may come later
-        return claimed, claimed.read(file, start, folder)
-    if not (claimed is PYTORCH and ends_as_pytorch(file)) and (kind := other_kind(start, path)):
+    if is_a_zip(start) and named in (NPZ, PYTORCH, EXPORTED, None):  # its first member need not tell
+        return named or PYTORCH, (named or PYTORCH).read(file, start, folder)
+    if named and named in (HDF5, FLAX) and not _is_foreign(start):  # what shows their format may come later
+        return named, named.read(file, start, folder)
+    if not (named is PYTORCH and ends_as_pytorch(file)) and (kind := other_kind(start, path)):
         raise foreign.refusal(kind)
-    if not claimed:
+    if not named:
         return SAFETENSORS, SAFETENSORS.read(file, start, folder)
-    return claimed, impostors.header_of(claimed.name, start)
+    return named, impostors.header_of(named.name, start)
 
 
 def _with_its_tail_judged(file: OpenFile, format_: Format, header: Header) -> Header:

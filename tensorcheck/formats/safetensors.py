@@ -58,9 +58,13 @@ def _has_a_length(start: bytes) -> bool:
 
 def read_file(file: OpenFile, start: bytes, folder: Neighbourhood) -> Header:
     length = _length(start)
-    if flaw := _check_frame(start, length, file.size):
+    if flaw := _check_start(start, length):
         return Header(flaws=[flaw])
     data_start = PREFIX_BYTES + length
+    if file.size < data_start:
+        missing = _bytes(data_start - file.size)
+        problem = f"The file ends inside its header: {missing} of it and all the data are missing"
+        return Header(flaws=[Flaw(Breach.TRUNCATED, problem)])
     text = start[PREFIX_BYTES:data_start] if data_start <= len(start) else file.read(PREFIX_BYTES, length)
     limits.check_header(text)
     header = Header()
@@ -165,7 +169,7 @@ def write(out: BinaryIO, tensors: Sequence[Tensor], data: Data, metadata: Mappin
         out.writelines(data(tensor))
 
 
-def _check_frame(start: bytes, length: int, size: int) -> Flaw | None:
+def _check_start(start: bytes, length: int) -> Flaw | None:
     has_length = _has_a_length(start)
     is_blank = has_length and not start[PREFIX_BYTES:].strip()  # as when it was cut before its header
     if not recognises(start) and not is_blank and (kind := impostors.identify(start)):
@@ -177,11 +181,6 @@ def _check_frame(start: bytes, length: int, size: int) -> Flaw | None:
             )
         shown = repr(start[:40])[1:]
         return Flaw(Breach.NOT_SAFETENSORS, f"The file does not begin with a header's length, but with {shown}")
-    if size < PREFIX_BYTES + length:
-        missing = PREFIX_BYTES + length - size
-        return Flaw(
-            Breach.TRUNCATED, f"The file ends inside its header: {_bytes(missing)} of it and all the data are missing"
-        )
     return None
 
 

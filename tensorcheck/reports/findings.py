@@ -55,7 +55,7 @@ def capped_lines(
     option: str = "--all",
 ) -> Iterator[str]:
     """Gives a table of the first items, or of `every` one, and says which option lists the rest."""
-    shown = items if every or len(items) == ROWS + 1 else items[:ROWS]
+    shown = items if every else _capped(items, ROWS)
     yield from table_lines(heading, list(map(row, shown)), text_columns)
     if len(shown) < len(items):
         yield "  " + style(f"and {len(items) - len(shown):,} more, which {option} lists", dim=True)
@@ -120,14 +120,14 @@ def finding_lines(findings: Sequence[Finding], describe: Callable[[Finding], str
     advised: set[str] = set()
     for (severity, rule), group in by_severity_and_rule(findings).items():
         label = style(f"{severity:5}", fg=COLOURS.get(severity, "red")), style(rule, bold=True)
-        shown = SHOWN[severity] + (len(group) == SHOWN[severity] + 1)
-        for finding in group[:shown]:
+        shown = _capped(group, SHOWN[severity])
+        for finding in shown:
             yield "  " + "  ".join(filter(None, (*label, printable(finding.tensor or ""), describe(finding))))
             yield DETAIL + printable(finding.problem)
             if finding.advice not in advised:
                 advised.add(finding.advice)
                 yield from (DETAIL + style(line, dim=True) for line in textwrap.wrap(finding.advice, 100 - len(DETAIL)))
-        if rest := group[shown:]:
+        if rest := group[len(shown) :]:
             yield "  " + "  ".join((*label, f"and {len(rest):,} more, which --format json lists"))
             names = (finding.tensor or os.path.basename(finding.path or "") for finding in rest)
             yield DETAIL + printable(_tallied(re.sub(r"\d+", "*", name) for name in names))
@@ -142,6 +142,11 @@ def by_severity_and_rule(findings: Iterable[Finding]) -> dict[tuple[str, str], l
     for finding in worst_first(findings):
         groups[finding.severity, finding.rule].append(finding)
     return groups
+
+
+def _capped(items: Sequence[Item], most: int) -> Sequence[Item]:
+    """Gives the first few. A single one more is given too, since it would take a line to say that it was left out."""
+    return items if len(items) == most + 1 else items[:most]
 
 
 def _tallied(names: Iterable[str]) -> str:

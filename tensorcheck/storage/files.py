@@ -17,7 +17,7 @@ DANGLING = "a symbolic link whose target is missing"
 MAX_NAME = 255  # characters
 FINE_TICK, COARSE_TICK = 0.025, 2.0  # seconds for which a file system's clock may stand still
 
-_targets: dict[tuple[int, ...], str] = {}  # of the outputs that are being written, by device and inode
+_targets: dict[tuple[int, ...], str] = {}  # of the outputs that are being written, by their `inode`
 
 
 class LocalFile(File):
@@ -50,9 +50,13 @@ class LocalVersion(FileVersion):
         return LocalVersion, (absolute(self.path), self.status)
 
     @property
+    def inode(self) -> tuple[int, int]:
+        """The device and the inode, which all versions of the file share."""
+        return self.status.st_dev, self.status.st_ino
+
+    @property
     def identity(self) -> tuple[int, ...]:
-        status = self.status
-        return status.st_dev, status.st_ino, self.size, status.st_mtime_ns, system.change_time(status)
+        return *self.inode, self.size, self.status.st_mtime_ns, system.change_time(self.status)
 
     def reopen(self) -> LocalFile:
         """Opens it unless its size or times differ. Inodes are left to `verify`, as each machine numbers its own."""
@@ -141,7 +145,7 @@ def open_file(path: str) -> Iterator[LocalFile]:
 
 def _open(path: str) -> LocalFile:
     file = peek_at(path)
-    if target := _targets.get(file.version.identity[:2]):
+    if target := _targets.get(file.version.inode):
         file.close()
         raise TargetIsReadError(f"will not write over the input, {target}; give another name")
     return file
@@ -168,7 +172,7 @@ def not_to_be_read(target: str) -> Iterator[None]:
     """Makes it an error to open, by whatever name, the file that an output is about to replace."""
     key: tuple[int, ...] = ()
     with suppress(OSError):
-        key = LocalVersion(target, system.status_of(target)).identity[:2]
+        key = LocalVersion(target, system.status_of(target)).inode
         _targets[key] = target
     try:
         yield
