@@ -14,7 +14,7 @@ from tensorcheck.interop import driver
 from tensorcheck.statistics import SUMMARY_BYTES
 
 MOST_WARPS = 1 << 17  # whose summaries wait to be merged. They take 20 MB
-BUSY_WARPS = 3072  # keep a large GPU busy, so a small array is shared among that many
+BUSY_WARPS = 1536  # keep a large GPU busy, so a small array is shared among that many
 ROUND_BYTES = 2048  # that a warp loads at once
 
 
