@@ -30,6 +30,14 @@ class OlderFile(NamedTuple):
     parse: Callable[[bytes], object]  # gives what it says, whatever its layout, or raises ValueError
 
 
+class GgufNames(NamedTuple):
+    """The names of llama.cpp's pre-tokenisers that can be judged against a folder's."""
+
+    known: Collection[str] = ()
+    fitting: Sequence[str] = ()  # of those, with the usual one first
+    replaced: Collection[str] = ()  # that may have fitted before transformers saved it
+
+
 class Splitting(NamedTuple):
     """How a tokenizer turns a text into tokens.
 
@@ -50,6 +58,7 @@ class Splitting(NamedTuple):
     unjudged: Mapping[str, Any] = {}  # other settings, of which it is not known when they change a text's ids
     older_files: Mapping[str, OlderFile] = {}  # by their names
     token_types: Mapping[str, str] = {}  # of the tokens that are not normal ones, as far as they are known
+    gguf_names: GgufNames = GgufNames()
 
     @property
     def has_json(self) -> bool:

@@ -22,7 +22,7 @@ from tensorcheck.records.documents import (
     Tokenizer,
 )
 from tensorcheck.rules.differences import Names, are_equal, both_sides, differing_keys
-from tensorcheck.words import counted, listed
+from tensorcheck.words import counted, listed, spelled
 
 TITLE = "Two models' tokenizers"
 
@@ -31,14 +31,16 @@ TOKENIZER_DIFFERS = Rule(
     "error",
     "A tokenizer that gives other ids than the first model's. A token has another id or is gone; or "
     "the merges, the scores, the normaliser, the pre-tokeniser or the tokens that are put around a text differ; or "
-    "only one side has made an added token of a word that both have; or GGUF gives a token another type; or "
-    "`model_input_names` differ. The files' formats may differ. New tokens are a note, and so are the steps that "
-    "transformers rebuilds when it loads a tokenizer. Reserved tokens may be renamed, or declared special. A "
-    "difference that may change the ids, and that cannot be judged, makes the job incomplete.",
+    "only one side has made an added token of a word that both have; or GGUF gives a token another type, or names "
+    "another pre-tokeniser; or `model_input_names` differ. The files' formats may differ. New tokens are a note, and "
+    "so are the steps that transformers rebuilds when it loads a tokenizer. Reserved tokens may be renamed, or "
+    "declared special. A difference that may change the ids, and that cannot be judged, makes the job incomplete.",
     "The weights were trained with other ids, so the model will answer worse or write nonsense. Use its own tokenizer.",
 )
 WERE_ADDED = "There is nothing to do if they were meant to be added, and their rows were trained."
 WAS_REBUILT = "transformers builds these steps itself, and saved its own. Only other readers of tokenizer.json notice."
+SET_THE_NAME = "Convert the model again, or set the name with `gguf-new-metadata --pre-tokenizer`."
+WAS_REPLACED = "The vocabulary fits the name in GGUF. transformers seems to have replaced the folder's pre-tokeniser."
 RESERVED = regex(r"(?i)[<\[].*(reserved|unused|placeholder|dummy|extra|control|special|pad)[_ a-z]*[0-9]+.*[>\]]")
 MARKER = regex(r"<.*\w.*>|\[.*\w.*\]")  # such as `<pad>` or `[unused1]`, which is no part of ordinary text
 # llama.cpp's converter makes control tokens of these, even if they are not declared special.
@@ -59,6 +61,8 @@ def compare_tokenizers(a: Documents, b: Documents, names: Names) -> tuple[list[C
     changes, findings = _compare_ids(a.tokenizer, b.tokenizer, names)
     if any(change.severity == "error" for change in changes):
         return changes, [*findings]  # it is another tokenizer, of which all else may differ too
+    renamed, of_the_name = _compare_pre_tokenizers(a.tokenizer, b.tokenizer, names)
+    changes += renamed
     settings = [*_splitting_changes(a.tokenizer, b.tokenizer), *_type_changes(a, b)]
     named = {change.name for change in settings}
     settings += [change for change in _words_kept_whole(a, b) if change.name not in named]
@@ -67,12 +71,36 @@ def compare_tokenizers(a: Documents, b: Documents, names: Names) -> tuple[list[C
     errors = [change for change in settings if change.severity == "error"]
     if not errors and (doubt := next(_doubts(a.tokenizer, b.tokenizer, settings, names), None)):
         advice = f"If they should, use the tokenizer's files of {names[0]} for both"
-        return changes + settings, [*findings, _undecided(path, f"{doubt}. {advice}")]
+        return changes + settings, [*findings, *of_the_name, _undecided(path, f"{doubt}. {advice}")]
     if shown := errors or settings:
         rest = f"; others that differ: {listed([change.name for change in shown[1:]])}" if shown[1:] else ""
         finding = TOKENIZER_DIFFERS.finding(both_sides(shown[0], names) + rest, path)
         findings.append(finding.excused(None if errors else WAS_REBUILT))
-    return changes + settings, [*findings, *_unstated(a.tokenizer, b.tokenizer)]
+    return changes + settings, [*findings, *of_the_name, *_unstated(a.tokenizer, b.tokenizer)]
+
+
+def _compare_pre_tokenizers(
+    a: Tokenizer, b: Tokenizer, names: Names
+) -> tuple[list[Change], list[Finding | NotChecked]]:
+    """Judges the name by which a GGUF file chooses one of llama.cpp's pre-tokenisers, against a folder's steps."""
+    gguf, folder, source = (a, b, names[1]) if a.reserved else (b, a, names[0])
+    if folder.reserved or not gguf.reserved or not gguf.splitting.merges or not gguf.splitting.merges.data:
+        return [], []
+    name, (known, fitting, replaced) = gguf.splitting.options[PRE_TOKENIZER], folder.splitting.gguf_names
+    if name in fitting:
+        return [], []
+    stated = f"{PRE_TOKENIZER} is {spelled(name)}"
+    has_lost_its_pattern = name == "default" and "Split" in folder.splitting.steps.get("pre_tokenizer", ())
+    if name not in known and not has_lost_its_pattern:
+        unknown = "that name" if known else f"the pre-tokeniser of {source}"
+        advice = "Compare their ids for some texts, and if those agree, pass --ignore tokenizer-differs"
+        return [], [_undecided(gguf.path, f"{stated}, and {unknown} is not a known one. {advice}")]
+    right = fitting[0] if fitting else "a pattern of its own"
+    problem = f"{stated}, so llama.cpp splits a text otherwise than {source}, which has {spelled(right)}"
+    finding = TOKENIZER_DIFFERS.finding(problem, gguf.path, advice=SET_THE_NAME)
+    finding = finding.excused(WAS_REPLACED if name in replaced else None)
+    x, y = (name, right) if gguf is a else (right, name)
+    return [Change("setting", PRE_TOKENIZER, x, y, finding.severity)], [finding]
 
 
 def _undecided(path: str | None, why: str) -> NotChecked:
@@ -83,12 +111,8 @@ def _undecided(path: str | None, why: str) -> NotChecked:
 def _unstated(a: Tokenizer, b: Tokenizer) -> Iterator[NotChecked]:
     """Lists what a GGUF file does not state, and the folder on the other side does."""
     for gguf, folder in (a, b), (b, a):
-        if gguf.reserved and not folder.reserved:
-            if gguf.splitting.merges:
-                reason = "its pre-tokeniser, which llama.cpp has built in and the file only names"
-                yield NotChecked(path=gguf.path, reason=reason, blocking=False)
-            elif folder.splitting.merges and len(set(gguf.splitting.scores)) == 1:
-                yield NotChecked(path=gguf.path, reason="the merges, since it has no scores", blocking=False)
+        if gguf.reserved and not folder.reserved and folder.splitting.merges and len(set(gguf.splitting.scores)) == 1:
+            yield NotChecked(path=gguf.path, reason="the merges, since it has no scores", blocking=False)
 
 
 def _in_full(documents: Documents) -> Documents:
@@ -188,8 +212,6 @@ def _splitting_changes(first: Tokenizer, second: Tokenizer) -> Iterator[Change]:
         yield Change("setting", "the class in tokenizer_config.json", a.class_name, None, "error")
     if is_one_rebuilt and a.class_name == b.class_name == "llama" and (x := _is_legacy(a)) != _is_legacy(b):
         yield Change("setting", "legacy", x, not x, "error")
-    if _has_lost_its_pattern(a, b):
-        yield Change("setting", PRE_TOKENIZER, "a pattern of its own", None, "error")
     if a.merges and b.merges and a.merges.data != b.merges.data:
         yield from _first_other_merge(a.merges, b.merges)
     if a.scores and b.scores:
@@ -212,12 +234,6 @@ def _is_legacy(own: Splitting) -> bool:
     if own.is_rebuilt:
         return own.steps.get("pre_tokenizer.0.prepend_scheme") == "always"
     return bool(own.options.get("legacy") and own.options["add_prefix_space"])
-
-
-def _has_lost_its_pattern(source: Splitting, gguf: Splitting) -> bool:
-    """Whether llama.cpp is left to split a text by its default pattern, although the source has another."""
-    is_default = gguf.merges is not None and gguf.options.get(PRE_TOKENIZER) == "default"
-    return is_default and "Split" in source.steps.get("pre_tokenizer", ())
 
 
 def _words_kept_whole(a: Documents, b: Documents) -> Iterator[Change]:

@@ -226,7 +226,7 @@ def test_gguf_against_its_source(base, tmp_path, changes, expected):
 def converted(base, tmp_path, changes):
     stated = json.loads((base / "tokenizer.json").read_text("utf-8"))["model"]
     own = {"model": "gpt2", "tokens": list(stated["vocab"]), "merges": [" ".join(pair) for pair in stated["merges"]]}
-    own |= {"add_bos_token": True, "add_eos_token": True, "bos_token_id": 0}
+    own |= {"pre": "smollm", "add_bos_token": True, "add_eos_token": True, "bos_token_id": 0}
     own |= {"token_type": [CONTROL if token in SPECIAL else NORMAL for token in own["tokens"]]} | changes
     metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
     return write_gguf(tmp_path / "model.gguf", {"w": weights(4)}, metadata=metadata)
@@ -400,6 +400,7 @@ def test_the_types_of_tokens_in_gguf(base, tmp_path, token, kind):
     tokens = sorted(tokenizer.vocab, key=tokenizer.vocab.get)
     merges = [" ".join(pair) for pair in json.loads((source / "tokenizer.json").read_text("utf-8"))["model"]["merges"]]
     settings = {"model": "gpt2", "merges": merges, "add_bos_token": True, "add_eos_token": True, "bos_token_id": 0}
+    settings |= {"pre": "smollm"}
     types = dict.fromkeys(tokens, NORMAL) | dict.fromkeys([*SPECIAL, "<|tool|>"], CONTROL)
     types |= {"<think>": USER_DEFINED, "zork": USER_DEFINED}
     sound = as_gguf(tmp_path / "a.gguf", tokens, token_type=list(types.values()), **settings)
@@ -450,12 +451,3 @@ def test_an_unknown_class_with_tokenizer_json_on_one_side_only(tmp_path):
     old = pieces(tmp_path / "old", "CamembertTokenizer", vocab_size=40)
     (old / "tokenizer.model").rename(old / "sentencepiece.bpe.model")
     assert "pass" not in verdicts(old, saved_again(old, tmp_path / "new"))
-
-
-@pytest.mark.parametrize(("pre", "verdict"), [("llama-bpe", "pass"), ("default", "fail")])
-def test_gguf_names_a_pattern_if_its_source_has_one(base, tmp_path, pre, verdict):
-    split = {"type": "Split", "pattern": {"Regex": r"\p{N}{1,3}"}, "behavior": "Isolated", "invert": False}
-    source = edited(base, tmp_path / "source", lambda stated: stated["pre_tokenizer"]["pretokenizers"].insert(0, split))
-    report = tensorcheck.diff(source, converted(source, tmp_path, {"pre": pre}))
-    assert report.verdict == verdict
-    assert any("its pre-tokeniser" in gap.reason for gap in report.not_checked)

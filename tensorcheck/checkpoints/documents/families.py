@@ -24,7 +24,7 @@ _CLEANINGS = (  # with which one version or another imitates SentencePiece
 _UNIGRAMS = [(*cleaning, _MARK_WORDS, "Unigram") for cleaning in _CLEANINGS]
 _QUOTES = "Replace '\"' '``'", "Replace '\"' ''''"
 _CLIP_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
-_QWEN_WORDS = (
+QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
@@ -50,7 +50,7 @@ FAMILIES = {
     **dict.fromkeys(("bert", "mpnet"), WORDPIECE),
     "gpt2": _GPT2._replace(forms=[_BYTES, ("Digits individual_digits", *_BYTES)]),  # the second is StarCoder's
     "gptneox": _GPT2._replace(forms=[("NFC", *_BYTES)]),
-    "qwen2": _GPT2._replace(forms=[("NFC", f"Split 'Isolated' /{_QWEN_WORDS}/", "ByteLevel", "BPE")]),
+    "qwen2": _GPT2._replace(forms=[("NFC", f"Split 'Isolated' /{QWEN_WORDS}/", "ByteLevel", "BPE")]),
     **dict.fromkeys(("roberta", "whisper"), _GPT2._replace(adds=(True, True))),
     "clip": Family(
         ["ByteLevel"],

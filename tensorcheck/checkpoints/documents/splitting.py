@@ -15,6 +15,7 @@ from tensorcheck.checkpoints.documents.families import (
     WORDPIECE,
     Form,
 )
+from tensorcheck.checkpoints.documents.pre_tokenizers import gguf_names
 from tensorcheck.formats.tokenizers import Vocabulary
 from tensorcheck.records.documents import ADDED_TOKEN, CONTROL, TABLE_TRAIT, USER_DEFINED, Splitting, Tokenizer
 from tensorcheck.words import crc_name
@@ -80,6 +81,11 @@ def splitting_of(
         and all(special[key] in vocabulary.added for key in special.keys() & ALWAYS_ADDED)
         and all(steps.get(ADDED_TOKEN + token["content"]) == _matching(token) for token in in_config)
     )
+    pre_tokenizers = form[len(steps["normalizer"]) : -1] if form else []
+    if family and "model" not in steps:
+        pre_tokenizers = [step for step in family.forms[0][:-1] if step != "NFC"]
+    # No name in GGUF stands for that. Llama's class leaves a tokenizer of bytes, such as DeepSeek's, as it is.
+    adds_a_space = traits.get("add_prefix_space") or (options.get("add_prefix_space") and class_name != "llama")
     return Splitting(
         steps=steps,
         traits=traits,
@@ -93,6 +99,7 @@ def splitting_of(
         is_usual=is_usual,
         unjudged=_unjudged(config, options) | _of_added_tokens(in_json, in_config, bool(steps.get("normalizer"))),
         token_types={own["content"]: CONTROL if own.get("special") else USER_DEFINED for own in (*in_json, *in_config)},
+        gguf_names=gguf_names(() if adds_a_space else pre_tokenizers, tokenizer.plain),
     )
 
 
