@@ -211,7 +211,7 @@ def _splitting_changes(first: Tokenizer, second: Tokenizer) -> Iterator[Change]:
     if a.has_config and not b.has_config and b.class_name not in (None, a.class_name):
         yield Change("setting", "the class in tokenizer_config.json", a.class_name, None, "error")
     if is_one_rebuilt and a.class_name == b.class_name == "llama" and (x := _is_legacy(a)) != _is_legacy(b):
-        yield Change("setting", "legacy", x, not x, "error")
+        yield Change("setting", "the space after a special token", x, not x, "error")
     if a.merges and b.merges and a.merges.data != b.merges.data:
         yield from _first_other_merge(a.merges, b.merges)
     if a.scores and b.scores:

@@ -428,11 +428,24 @@ def test_the_scores_in_gguf(tmp_path):
 def test_the_space_after_llamas_special_tokens(tmp_path, legacy):
     edit_json((old := llama(tmp_path / "old")) / "tokenizer_config.json", legacy=legacy)
     new = saved_again(old, tmp_path / "new")
+    edit_json(new / "tokenizer_config.json", legacy=legacy)
     other = "first" if legacy else "always"
     damaged = edited(new, tmp_path / "damaged", lambda stated: stated["pre_tokenizer"].update(prepend_scheme=other))
     a, b = (tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")) for folder in (new, damaged))
     assert a.encode("<s>the").ids != b.encode("<s>the").ids
     assert (verdicts(old, new), verdicts(old, damaged)) == ({"pass"}, {"fail"})
+
+
+@pytest.mark.parametrize(("add_prefix_space", "verdict"), [(True, "fail"), (False, "pass")])
+def test_a_save_loses_llamas_legacy_option(tmp_path, add_prefix_space, verdict):
+    edit_json(
+        (old := llama(tmp_path / "old")) / "tokenizer_config.json", legacy=True, add_prefix_space=add_prefix_space
+    )
+    new = saved_again(old, tmp_path / "new")
+    edit_json(new / "tokenizer_config.json", "legacy")  # in case a later version keeps it
+    a, b = (transformers.AutoTokenizer.from_pretrained(folder).encode("<s>the") for folder in (old, new))
+    assert (a != b) == (verdict == "fail")
+    assert verdicts(old, new) == {verdict}
 
 
 def test_the_older_files_beside_the_same_tokenizer_json(base, tmp_path):

@@ -84,7 +84,7 @@ def splitting_of(
     pre_tokenizers = form[len(steps["normalizer"]) : -1] if form else []
     if family and "model" not in steps:
         pre_tokenizers = [step for step in family.forms[0][:-1] if step != "NFC"]
-    # No name in GGUF stands for that. Llama's class leaves a tokenizer of bytes, such as DeepSeek's, as it is.
+    # No name in GGUF stands for a space before a text. Llama's class adds none to a tokenizer of bytes, as DeepSeek's.
     adds_a_space = traits.get("add_prefix_space") or (options.get("add_prefix_space") and class_name != "llama")
     return Splitting(
         steps=steps,
@@ -172,6 +172,8 @@ def _options(config: Mapping[str, Any], class_name: str, has_steps: bool) -> dic
         options["add_bos_token"], options["add_eos_token"] = family.adds
     if family is WORDPIECE and options["strip_accents"] is None:
         options["strip_accents"] = options["do_lower_case"]
+    if class_name == "llama" and options["legacy"] is None and options["add_prefix_space"]:
+        options["legacy"] = False  # as in version 5, which also leaves the option out of a save
     return {key: value for key, value in options.items() if value is not None}
 
 
