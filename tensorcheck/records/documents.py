@@ -35,7 +35,7 @@ class GgufNames(NamedTuple):
 
     known: Collection[str] = ()
     fitting: Sequence[str] = ()  # of those, with the usual one first
-    replaced: Collection[str] = ()  # that may have fitted before transformers saved it
+    replaced: Collection[str] = ()  # that fitted before transformers saved it, if it was trained on single digits
 
 
 class Splitting(NamedTuple):

@@ -45,6 +45,7 @@ RESERVED = regex(r"(?i)[<\[].*(reserved|unused|placeholder|dummy|extra|control|s
 MARKER = regex(r"<.*\w.*>|\[.*\w.*\]")  # such as `<pad>` or `[unused1]`, which is no part of ordinary text
 # llama.cpp's converter makes control tokens of these, even if they are not declared special.
 LOOKS_SPECIAL = regex(r"<[|\uff5c].*[|\uff5c]>|<(pad|mask|2mass|unused.*)>|\[@BOS@\]")
+SEVERAL_DIGITS = regex(r"[0-9]{2,}")
 MAX_TOKENS = 1000  # that are listed as changes
 PRE_TOKENIZER = "tokenizer.ggml.pre"
 PAIRS, MERGE_ORDER = "the ids around a pair of texts", "the order of the merges"
@@ -97,8 +98,9 @@ def _compare_pre_tokenizers(
         return [], [_undecided(gguf.path, f"{stated}, and {unknown} is not a known one. {advice}")]
     right = fitting[0] if fitting else "a pattern of its own"
     problem = f"{stated}, so llama.cpp splits a text otherwise than {source}, which has {spelled(right)}"
+    is_excused = name in replaced and not any(map(SEVERAL_DIGITS.fullmatch, folder.plain))
     finding = TOKENIZER_DIFFERS.finding(problem, gguf.path, advice=SET_THE_NAME)
-    finding = finding.excused(WAS_REPLACED if name in replaced else None)
+    finding = finding.excused(WAS_REPLACED if is_excused else None)
     x, y = (name, right) if gguf is a else (right, name)
     return [Change("setting", PRE_TOKENIZER, x, y, finding.severity)], [finding]
 

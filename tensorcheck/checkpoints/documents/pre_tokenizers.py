@@ -4,8 +4,6 @@ Steps are spelled as `splitting.py` spells them. No file's pattern is run: a hos
 agreement on a few texts would not show that two patterns are alike.
 """
 
-from collections.abc import Iterable
-
 from tensorcheck.checkpoints.documents.families import QWEN_WORDS, Form
 from tensorcheck.records.documents import GgufNames
 from tensorcheck.words import crc_name
@@ -71,7 +69,7 @@ _FORMS: dict[str, list[Form]] = {
 _REPLACED = {"gpt-2": "smollm", "llama-bpe": "tekken"}
 
 
-def gguf_names(steps: Form, tokens: Iterable[str]) -> GgufNames:
+def gguf_names(steps: Form) -> GgufNames:
     """Sorts the known names by whether they fit a pre-tokeniser's steps. It gives none if those are not known."""
     escaped = (step.replace("\r", r"\r").replace("\n", r"\n") for step in steps)
     form = tuple(step if step.isascii() else crc_name(step.encode()) for step in escaped)
@@ -79,6 +77,4 @@ def gguf_names(steps: Form, tokens: Iterable[str]) -> GgufNames:
     if not fitting:
         return GgufNames()
     replaced = next((names.split() for names in _FORMS if names.split()[0] == _REPLACED.get(fitting[0])), [])
-    if replaced and any(token.isdigit() and token.isascii() and len(token) > 1 for token in tokens):
-        replaced = []  # since the vocabulary was not trained with single digits
     return GgufNames(" ".join(_FORMS).split(), fitting, replaced)
