@@ -124,6 +124,16 @@ def test_other_names_and_spellings_of_the_same_steps(tmp_path, steps, name, usua
     assert verdicts(folder, converted(folder, name)) == verdicts(folder, converted(folder, usual)) == {"pass"}
 
 
+def test_a_name_that_lacks_the_folders_ignore_merges(tmp_path):
+    folder = source(tmp_path / "source", STEPS["llama-bpe"])
+    assert verdicts(folder, converted(folder, "smaug-bpe")) == {"pass"}
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.model.ignore_merges = True
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert verdicts(folder, converted(folder, "smaug-bpe")) == {"fail"}
+    assert verdicts(folder, converted(folder, "llama-bpe")) == {"pass"}
+
+
 @pytest.mark.parametrize("name", ["gpt-2", "default", None])
 def test_a_wrong_name_is_told_with_the_right_one(tmp_path, name):
     file = converted(folder := source(tmp_path / "source", STEPS["smollm"]), name)

@@ -67,9 +67,11 @@ _FORMS: dict[str, list[Form]] = {
 }
 # transformers puts the first of each pair in the place of the second, which splits numbers into single digits.
 _REPLACED = {"gpt-2": "smollm", "llama-bpe": "tekken"}
+# Unlike Llama's own name, these apply the merges even to a word that is a token, and so never reach some tokens.
+_ALWAYS_MERGE = "dbrx", "smaug-bpe"
 
 
-def gguf_names(steps: Form) -> GgufNames:
+def gguf_names(steps: Form, ignores_merges: bool) -> GgufNames:
     """Sorts the known names by whether they fit a pre-tokeniser's steps. It gives none if those are not known."""
     escaped = (step.replace("\r", r"\r").replace("\n", r"\n") for step in steps)
     form = tuple(step if step.isascii() else crc_name(step.encode()) for step in escaped)
@@ -77,4 +79,5 @@ def gguf_names(steps: Form) -> GgufNames:
     if not fitting:
         return GgufNames()
     replaced = next((names.split() for names in _FORMS if names.split()[0] == _REPLACED.get(fitting[0])), [])
+    fitting = [name for name in fitting if not (ignores_merges and name in _ALWAYS_MERGE)]
     return GgufNames(" ".join(_FORMS).split(), fitting, replaced)

@@ -99,7 +99,7 @@ def splitting_of(
         is_usual=is_usual,
         unjudged=_unjudged(config, options) | _of_added_tokens(in_json, in_config, bool(steps.get("normalizer"))),
         token_types={own["content"]: CONTROL if own.get("special") else USER_DEFINED for own in (*in_json, *in_config)},
-        gguf_names=gguf_names(() if adds_a_space else pre_tokenizers),
+        gguf_names=gguf_names(() if adds_a_space else pre_tokenizers, bool(form) and "ignore_merges" in form[-1]),
     )
 
 
