@@ -130,6 +130,7 @@ class Documents:
     preprocessor: Mapping[str, Any] = field(default_factory=dict)  # of pictures or sound
     usage: Mapping[str, Any] = field(default_factory=dict)  # what else changes its answers, such as its pooling
     adapter_config: Mapping[str, Any] = field(default_factory=dict)
+    is_a_reference_adapter: bool = False  # with which training compares the one in the folder above
     declares_quantisation: bool = False  # in a file of its own
 
     @property

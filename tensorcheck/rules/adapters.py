@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from tensorcheck.records import Finding, NotChecked, Rule
@@ -11,6 +12,7 @@ from tensorcheck.rules import roles
 from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
 from tensorcheck.rules.loras import (
     CONV_1D,
+    PEFT_PREFIX,
     Lora,
     Targets,
     is_b,
@@ -27,8 +29,10 @@ BROKEN_ADAPTER = Rule(
     "broken-adapter",
     "error",
     "A LoRA adapter whose parts do not fit together. An A matrix lacks its B or the reverse, or the ranks disagree "
-    "with each other or with `adapter_config.json`. With `--base`, it also reports a target weight that the base "
-    "lacks or has in another shape, and a saved embedding of another size than the base's.",
+    "with each other or with `adapter_config.json`. That config may also leave out a layer that has a pair, disagree "
+    "about DoRA, or have no pairs at all beside it; or PEFT's prefix is in the names twice. With `--base`, it also "
+    "reports a target weight that the base lacks or has in another shape, and a saved embedding of another size than "
+    "the base's.",
     "A loader will crash, or leave these layers as they were. Save the adapter again, or use the base that it was "
     "trained on.",
 )
@@ -45,7 +49,9 @@ WITHOUT_EFFECT_ON_SHAPES = (
 
 @each_checkpoint
 def broken_adapter(checkpoint: CheckpointContext) -> Iterator[Finding | Compared | NotChecked]:
-    if not checkpoint.loras or checkpoint.is_of_one_rank:
+    config = checkpoint.documents.adapter_config
+    is_of_peft = config.get("peft_type") == "LORA"
+    if not (checkpoint.loras or is_of_peft) or checkpoint.is_of_one_rank:
         return
     loras, lone = pairs_among(checkpoint.weights.values())
     is_gathered = all(tensor.count for tensor in checkpoint.tensors.values())
@@ -54,15 +60,43 @@ def broken_adapter(checkpoint: CheckpointContext) -> Iterator[Finding | Compared
         if names and checkpoint.is_whole and is_gathered and checkpoint.path:
             problem = f"{len(names):,} of {counted(len(loras) + len(lone), 'layer')} have {what}: {listed(names)}"
             yield checkpoint.finding(BROKEN_ADAPTER, problem)
-    config = checkpoint.documents.adapter_config
-    if config.get("peft_type") == "LORA" and (unknown := unknown_setting(config, *WITHOUT_EFFECT_ON_SHAPES)):
+    if is_of_peft and (unknown := unknown_setting(config, *WITHOUT_EFFECT_ON_SHAPES)):
         reason = f"the shapes of its pairs, because of {unknown}"
         yield NotChecked(path=checkpoint.path, reason=reason, blocking=checkpoint.base is not None)
         return
+    if is_of_peft and is_gathered and checkpoint.tensors and not lone:
+        yield from islice(_what_peft_would_skip(checkpoint, loras), 1)
     yield from _ranks(checkpoint, loras)
     if checkpoint.base is not None and loras:
         targets = Targets(with_layers_repeated(checkpoint.base, config).values())
         yield from list(_saved_tables(checkpoint, targets))[:1] or _against_the_base(checkpoint, loras, targets)
+
+
+def _what_peft_would_skip(checkpoint: CheckpointContext, loras: list[Lora]) -> Iterator[Finding]:
+    """Finds what PEFT loads with only a warning, although a part of the adapter is then lost."""
+    config = checkpoint.documents.adapter_config
+    if not loras:
+        yield checkpoint.finding(BROKEN_ADAPTER, "adapter_config.json is a LoRA's, but no pair of matrices is stored")
+    if doubled := [lora for lora in loras if lora.target.startswith(2 * PEFT_PREFIX)]:
+        yield _finding_for(checkpoint, doubled, f"Its name has `{PEFT_PREFIX}` twice, so the model was wrapped twice")
+    if left_out := [lora for lora in loras if _is_left_out(config, lora.target)]:
+        yield _finding_for(checkpoint, left_out, "adapter_config.json does not have it among its targets")
+    has_magnitudes = any("lora_magnitude_vector" in name for name in checkpoint.tensors)
+    if bool(config.get("use_dora")) != has_magnitudes:
+        stated = "lacks use_dora, but DoRA's" if has_magnitudes else "has use_dora, but no"
+        yield checkpoint.finding(BROKEN_ADAPTER, f"adapter_config.json {stated} magnitudes are stored")
+
+
+def _is_left_out(config: Mapping[str, Any], target: str) -> bool:
+    """Whether a list of targets surely lacks one. It goes by the last word of each, since loaders rename the rest."""
+    modules, layers, words = config.get("target_modules"), config.get("layers_to_transform"), target.split(".")
+    if not isinstance(modules, list) or config.get("target_parameters") or config.get("ensure_weight_tying"):
+        return False
+    if target.removeprefix(PEFT_PREFIX) in modules:  # to which no choice of layers applies
+        return False
+    numbers = [int(word) for word in words if word.isdecimal() and len(word) < 10]
+    is_in_another_layer = isinstance(layers, list) and layers and numbers and not any(n in layers for n in numbers)
+    return bool(is_in_another_layer) or not any(str(module).rpartition(".")[2] in words for module in modules)
 
 
 def _ranks(checkpoint: CheckpointContext, loras: list[Lora]) -> Iterator[Finding | Compared]:
@@ -106,8 +140,9 @@ def _against_the_base(
 ) -> Iterator[Finding | Compared | NotChecked]:
     is_fused = checkpoint.documents.adapter_config.get("target_parameters")
     found = [(lora, targets.of_a_pair(lora)) for lora in loras]
-    absent = (lora for lora, weights in found if not weights)
-    lacking = [lora for lora in absent if not lora.target.endswith("lm_head")]  # which may be tied
+    tables = roles.token_tables(list(targets.by_name.values()))  # which are stored once, if they are tied
+    absent = (lora for lora, weights in found if not weights and not lora.target.endswith("lm_head"))
+    lacking = [lora for lora in absent if not any(_fits(lora, table) for table in tables)]
     renamed = sum(lora.target.startswith("lora_") or bool(is_fused and "experts" in lora.target) for lora in lacking)
     if renamed and (is_fused or renamed > len(loras) // 2):
         targets_named = listed([lora.target for lora in lacking])

@@ -21,21 +21,22 @@ SETTINGS_DIFFER = Rule(
     "settings-differ",
     "error",
     "Settings that change what the same weights compute. Those are the model's type, heads, rope, windows, epsilons, "
-    "activations and scales, and tying if it changes which head is loaded. So are the preprocessing, the pooling, "
-    "the labels' order and the decoder's first tokens. It is an error in `diff`, and a warning with `--like`. "
-    "Other layers, settings or wiring in a Keras model are an error in both. "
-    "Other stop tokens or another chat template are a warning in both, and any other key is a note. "
-    "Spellings, dtypes, paths, versions, the quantisation's keys and the defaults that a newer library writes out "
-    "do not count.",
+    "activations and scales, and tying if it changes which head is loaded. So are the preprocessing, the pooling, the "
+    "prompts, the labels' order, the decoder's first tokens, and an adapter's method and scale. It is an error in "
+    "`diff`, and a warning with `--like`. Other layers, settings or wiring in a Keras model are an error in both. "
+    "Other stop tokens, another chat template or a lost `modules.json` are a warning in both, and any other key is a "
+    "note. Spellings, dtypes, paths, versions, the quantisation's keys and the defaults that a newer library writes "
+    "out do not count.",
     "A conversion or a save lost or changed them. Restore them, or ignore the rule if the change is meant.",
 )
 FOR_INFORMATION = "They are not known to change what the model computes."
 CHANGES_THE_OUTPUT = regex(
     r"(.*\.)?(model_type|.*(rope|rotary|alibi|window|scal(e|ing|ar)|multiplier|softcap).*|\w*eps(ilon)?|\w*act(ivation)?(_fn)?"
-    r"|\w*_(heads|layers)|head_dim|layer_types|feed_forward_proj|position_embedding_type|relative_attention_max_distance"
+    r"|\w*_(heads|layers)|\w*head_dim|layer_types|feed_forward_proj|position_embedding_type|relative_attention_max_distance"
     r"|num_experts_per_tok|norm_topk_prob|scoring_func|topk_\w+|n_group|attention_chunk_size|clip_qkv|use_parallel_residual"
     r"|do_layer_norm_before|(is_)?causal|head_count\w*|expert_(gating_func|weights_norm)|prediction_type|beta_\w+|shift"
-    r"|num_train_timesteps|original_max_position_embeddings)"
+    r"|num_train_timesteps|original_max_position_embeddings|shift_factor|latents_(mean|std)|flip_sin_to_cos|freq_shift"
+    r"|norm_num_groups)"
 )
 ROPE_TYPE, TIED = "rope_scaling.rope_type", "tie_word_embeddings"
 # These mean the same to every library. The others' sizes and names follow each one's own conventions.
@@ -114,6 +115,9 @@ class Comparison:
         for key, a in self.a.usage.items():
             if key in self.b.usage and not are_equal(a, b := self.b.usage[key]):
                 yield Change("setting", key, a, b, severity)
+        is_of_one_library = self.a.settings.library == self.b.settings.library
+        if is_of_one_library and "modules" in self.a.usage and "modules" not in self.b.usage:
+            yield Change("setting", "modules", self.a.usage["modules"], None, "warning")  # so it pools by the mean
 
     def _tying_matters(self) -> bool:
         """Whether two models of which only one is tied get other heads by that."""

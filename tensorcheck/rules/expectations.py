@@ -73,7 +73,7 @@ def _prefixes(checkpoint: CheckpointContext, reference: Reference) -> Iterator[F
 
 def _tensors(checkpoint: CheckpointContext, reference: Reference) -> Iterator[Finding]:
     own, other = checkpoint.documents, reference.documents
-    may_be_tied = bool(other.settings.library) and other.is_tied is not False
+    may_be_tied = bool(other.settings.library) and not other.adapter_config and other.is_tied is not False
     is_tied = may_be_tied if own.is_tied is None else own.is_tied
     for tensor in reference.missing if checkpoint.is_whole else ():
         if not _is_a_buffer(tensor, other) and not (is_tied and _has_a_twin(tensor, checkpoint.weights.values())):

@@ -14,7 +14,7 @@ from tensorcheck.rules.stacks import stacks_in
 from tensorcheck.words import spelled
 
 PEFT_PREFIX = "base_model.model."
-HALF = regex(r"(?s)(.*?)[._]?lora(?:_linear_layer|_embedding)?[._](A|B|a|b|down|up)((?:\..*)?)")
+HALF = regex(r"(?s)(.*?)[._]?(?<!poly_)lora(?:_linear_layer|_embedding)?[._](A|B|a|b|down|up)((?:\..*)?)")
 WRAPPERS = regex(  # words of a name that depend on who saved it
     r"(?:^|_)(?:base_model|base_layer|modules_to_save|token_adapter|language_model|text_model|diffusion_model"
     r"|text_encoder(?:_\d)?|model|transformer|unet|lora|te\d?|processor|weight)(?=_|\Z)"

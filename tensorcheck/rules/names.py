@@ -27,7 +27,8 @@ UNWRAP = "A loader will skip these names. Take the model out of its wrapper, and
 @each_checkpoint
 def wrapper_prefix(checkpoint: CheckpointContext) -> Iterator[Finding]:
     names = [] if checkpoint.is_of_one_rank else list(checkpoint.tensors)
-    severity: Severity = "error" if checkpoint.documents.names_a_model else "warning"
+    has_a_config = checkpoint.documents.names_a_model or "peft_type" in checkpoint.documents.adapter_config
+    severity: Severity = "error" if has_a_config else "warning"
     if problem := wrapped_in(names, "_orig_mod."):
         yield checkpoint.finding(WRAPPER_PREFIX, problem, severity=severity)
     elif names and all(name.startswith("module.") for name in names):

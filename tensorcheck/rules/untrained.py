@@ -130,10 +130,12 @@ NOOP_ADAPTER = Rule(
     "noop-adapter",
     "error",
     "A LoRA adapter that changes nothing. Its B matrices (`lora_B`, `lora_up`, or AdaLoRA's `lora_E`) are all zero, as "
-    "they are before training. It is a warning if only some of them are.",
+    "they are before training. It is a warning if only some of them are. It is a note for the copy that TRL keeps in "
+    "`ref/`, and in a run for a save of the first step, whose learning rate a warm-up makes zero.",
     "It was saved before training, no gradient reached it, or a fresh adapter was saved in place of the trained one. "
     "Check that the adapter's weights are trainable and in the optimizer, and train or save again.",
 )
+NOT_YET_TRAINED = "It is the adapter as it was when training began, so there is nothing to do."
 
 
 @each_checkpoint
@@ -144,7 +146,8 @@ def noop_adapter(checkpoint: CheckpointContext) -> Iterator[Finding]:
     idle = [found.name for found in read if found.zeros == found.count > 0]
     if idle and len(idle) == len(halves) and checkpoint.is_whole:
         problem = f"The adapter changes nothing: every LoRA B matrix is all zero ({len(idle):,} of {len(idle):,})"
-        yield checkpoint.finding(NOOP_ADAPTER, problem, idle[0] if len(idle) == 1 else None)
+        finding = checkpoint.finding(NOOP_ADAPTER, problem, idle[0] if len(idle) == 1 else None)
+        yield finding.excused(NOT_YET_TRAINED if checkpoint.documents.is_a_reference_adapter else None)
     else:
         problem = f"It is all zero, so it changes nothing ({len(idle):,} of the {len(halves):,} LoRA B matrices are)"
         yield from (checkpoint.finding(NOOP_ADAPTER, problem, name, "warning") for name in idle)

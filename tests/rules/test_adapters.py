@@ -1,13 +1,16 @@
 """LoRA adapters, alone and against a base."""
 
 import json
+import shutil
 
 import numpy as np
 import peft
 import pytest
 import transformers
+from safetensors.numpy import load_file
 
 import tensorcheck
+from tests.chat_models import edit_json
 from tests.cli.test_merge import gpt2, llama
 from tests.files import alarms, assert_refused, gaps, run, save, weights
 
@@ -86,3 +89,98 @@ def test_adalora(path):
     assert alarms(save(path, layer("q", 2, np.zeros((2, 1), "f")) | layer("k", 0, weights((0, 1))))) == [
         "error noop-adapter"
     ]
+
+
+def saved(folder, model=None, **options):
+    config = peft.LoraConfig(**{"r": 4, "init_lora_weights": False, "target_modules": ["q_proj", "v_proj"]} | options)
+    peft.get_peft_model(model or llama(), config).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "changes", [{"lora_alpha": 64}, {"use_rslora": True}, {"alpha_pattern": {"q_proj": 2}}, {"peft_type": "IA3"}]
+)
+def test_the_same_weights_with_another_scale_or_method(tmp_path, changes):
+    copy = shutil.copytree(adapter := saved(tmp_path / "a"), tmp_path / "b")
+    edit_json(copy / "adapter_config.json", "use_rslora", "peft_version", target_modules=["v_proj", "q_proj"])
+    assert tensorcheck.diff(adapter, copy).findings == ()
+    edit_json(copy / "adapter_config.json", **changes)
+    assert [(f.severity, f.rule) for f in tensorcheck.diff(adapter, copy).findings] == [("error", "settings-differ")]
+    assert alarms(copy, like=adapter) == ["warning settings-differ"]
+
+
+@pytest.mark.parametrize(
+    ("options", "changes"),
+    [
+        ({}, {"target_modules": ["q_proj"]}),
+        ({}, {"layers_to_transform": [0]}),
+        ({}, {"use_dora": True}),
+        ({"use_dora": True}, {"use_dora": False}),
+    ],
+)
+def test_a_config_under_which_peft_loads_only_a_part(tmp_path, options, changes):
+    assert alarms(saved(tmp_path, **options)) == []
+    edit_json(tmp_path / "adapter_config.json", **changes)
+    assert alarms(tmp_path) == ["error broken-adapter"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "rule"),
+    [
+        (lambda name, x: (f"base_model.model.{name}", x), "broken-adapter"),
+        (lambda name, x: (name, x.ravel()), "broken-adapter"),
+        (lambda name, x: (name.replace("lora_", ""), x), "broken-adapter"),
+        (lambda name, x: (f"module.{name}", x), "wrapper-prefix"),
+    ],
+)
+def test_weights_of_which_peft_loads_nothing(tmp_path, spoil, rule):
+    file = saved(tmp_path) / "adapter_model.safetensors"
+    save(file, dict(spoil(name, x.copy()) for name, x in load_file(file).items()))
+    assert alarms(tmp_path) == [f"error {rule}"]
+
+
+def test_a_config_or_weights_that_lie_alone(tmp_path):
+    llama().save_pretrained(merged := tmp_path / "merged")
+    assert alarms(saved(merged)) == []
+    (adapter := tmp_path / "adapter").mkdir()
+    file = (merged / "adapter_model.safetensors").rename(adapter / "adapter_model.safetensors")
+    assert alarms(merged) == alarms(adapter) == ["error bad-config"]
+    assert alarms(file) == []
+
+
+def test_the_untrained_copy_that_trl_keeps(tmp_path):
+    model = peft.get_peft_model(llama(), peft.LoraConfig(init_lora_weights=False))
+    model.add_adapter("ref", peft.LoraConfig())
+    model.save_pretrained(tmp_path / "save")
+    assert alarms(tmp_path) == []
+    assert alarms((tmp_path / "save/ref").rename(tmp_path / "ref")) == ["error noop-adapter"]
+
+
+def test_only_the_first_step_may_leave_an_adapter_untrained(tmp_path):
+    for step in 1, 2:
+        folder = saved(tmp_path / f"checkpoint-{step}", init_lora_weights=True)
+        transformers.TrainerState(global_step=step).save_to_json(folder / "trainer_state.json")
+    assert [step.verdict for step in tensorcheck.timeline(tmp_path).steps] == ["pass", "fail"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_embedding_that_the_base_stores_under_another_name(tmp_path):
+    config = transformers.T5Config(vocab_size=100, d_model=32, d_ff=32, num_layers=1, d_kv=8, num_heads=2)
+    (model := transformers.T5ForConditionalGeneration(config)).save_pretrained(base := tmp_path / "base")
+    assert alarms(saved(tmp_path / "a", model, target_modules=["embed_tokens"]), base=base) == []
+
+
+def test_the_stacks_of_poly_are_no_pairs(tmp_path):
+    config = peft.PolyConfig(target_modules=["q_proj"], init_weights=False)
+    peft.get_peft_model(llama(), config).save_pretrained(tmp_path)
+    assert alarms(tmp_path) == []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_saved_embedding_does_not_stand_in_for_a_lost_head(tmp_path):
+    copy = shutil.copytree(
+        adapter := saved(tmp_path / "a", modules_to_save=["embed_tokens", "lm_head"]), tmp_path / "b"
+    )
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    save(copy / "adapter_model.safetensors", {name: x for name, x in tensors.items() if "lm_head" not in name})
+    assert alarms(copy, like=adapter) == ["error unlike-reference"]

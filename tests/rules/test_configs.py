@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import tensorcheck
 from scripts import architectures
+from tests.chat_models import edit_json
 from tests.encodings.test_schemes import FIXTURES
 from tests.files import alarms, gaps, run, weights
 from tests.gguf_files import write_gguf
@@ -267,3 +268,29 @@ def test_another_rank_in_the_place_of_one_matrix_that_no_setting_describes(folde
     assert alarms(file.parent) == []
     save_file(tensors | {"model.layers.2.mixer.weight": torch.randn(shape) / 50}, file)
     assert alarms(file.parent) == ["error config-mismatch"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "key"),
+    [
+        ("bert", {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2}, "max_position_embeddings"),
+        ("gpt2", {"n_embd": 24, "n_layer": 2, "bos_token_id": 0, "eos_token_id": 0}, "n_positions"),
+        ("t5", {"d_model": 24, "d_ff": 32, "num_layers": 2}, "num_layers"),
+        ("t5", {"d_model": 24, "d_ff": 32, "num_layers": 2}, "num_decoder_layers"),
+    ],
+)
+def test_positions_or_the_layers_of_one_side_that_were_doubled(tmp_path, kind, settings, key):
+    config = transformers.AutoConfig.for_model(kind, vocab_size=100, **settings)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    assert alarms(tmp_path) == []
+    edit_json(tmp_path / "config.json", **{key: 2 * getattr(config, key)})
+    assert alarms(tmp_path) == ["error config-mismatch"]
+
+
+def test_a_trainers_save_under_the_loaders_name(tmp_path):
+    config = transformers.BertConfig(vocab_size=100, hidden_size=24, intermediate_size=32, num_hidden_layers=2)
+    config.save_pretrained(tmp_path)
+    torch.save({"state_dict": transformers.BertModel(config).state_dict()}, file := tmp_path / "model.pt")
+    assert alarms(tmp_path) == []
+    file.rename(tmp_path / "pytorch_model.bin")
+    assert alarms(tmp_path) == ["error config-mismatch"]

@@ -91,7 +91,7 @@ def test_documents_as_an_editor_saves_them(base, new, encoding):
 
 
 @pytest.mark.parametrize(
-    ("lost", "kind"), [("config.json", "config"), ("*token*", "tokenizer"), ("*.jinja", "chat template")]
+    ("lost", "kind"), [("[cg]*.json", "config"), ("*token*", "tokenizer"), ("*.jinja", "chat template")]
 )
 def test_a_release_that_lacks_a_document(base, new, lost, kind):
     for file in new.glob(lost):

@@ -105,3 +105,57 @@ def test_a_pipelines_tokenizer_that_has_only_its_config(tmp_path):
     for kind, expected in ("ByT5Tokenizer", []), ("CLIPTokenizer", ["error bad-config"]):
         (tmp_path / "tokenizer/tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
         assert alarms(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("sentence_bert_config.json", {"max_seq_length": 16}),
+        ("config_sentence_transformers.json", {"prompts": {"query": "query: "}}),
+        ("config_sentence_transformers.json", {"similarity_fn_name": "dot"}),
+    ],
+)
+def test_the_settings_of_sentence_transformers(model, copy, name, changes):
+    for folder in model, copy:
+        (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 256}')
+    newer = {"prompts": {"query": ""}, "default_prompt_name": None, "similarity_fn_name": "cosine"}
+    (copy / "config_sentence_transformers.json").write_text(json.dumps(newer))
+    assert alarms(copy, like=model) == []
+    edit_json(copy / name, **changes)
+    assert alarms(copy, like=model) == ["warning settings-differ"]
+
+
+def test_a_list_of_modules_that_was_lost(model, copy):
+    (copy / "modules.json").unlink()
+    assert alarms(copy, like=model) == ["warning settings-differ"]
+    assert alarms(model, like=copy) == []
+
+
+@pytest.mark.parametrize("key", ["attention_head_dim", "shift_factor", "norm_num_groups"])
+def test_a_setting_of_diffusers_that_no_shape_shows(model, copy, key):
+    for value, folder in enumerate((model, copy), 16):
+        (folder / "config.json").write_text(json.dumps({"_class_name": "Model", key: value}))
+    assert alarms(copy, like=model) == ["warning settings-differ"]
+
+
+def test_a_config_that_was_lost_beside_the_generation_config(model):
+    (model / "config.json").unlink()
+    assert alarms(model) == ["error bad-config"]
+    assert alarms(model / "model.safetensors") == []
+
+
+@pytest.mark.parametrize(
+    ("config", "other", "expected"),
+    [
+        ({}, "chat_template.jinja", ["error bad-config"]),
+        ({}, "tokenizer.json.part", ["error bad-config"]),
+        ({"tokenizer_class": "TokenizersBackend"}, "README.md", ["error bad-config"]),
+        ({}, "tekken.json", []),
+        ({"tokenizer_class": "MarianTokenizer"}, "source.spm", []),
+        ({"tokenizer_class": "CanineTokenizer"}, "README.md", []),
+    ],
+)
+def test_a_models_tokenizer_that_has_only_its_config(model, config, other, expected):
+    (model / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"} | config))
+    (model / other).write_text("{}")
+    assert alarms(model) == expected

@@ -8,12 +8,7 @@ from typing import Any
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.documents.files import GENERATION_CONFIG, MERGES, OTHER_JSON, SCHEDULER_CONFIG, ConfigFiles
 from tensorcheck.checkpoints.documents.settings import settings_of
-from tensorcheck.checkpoints.documents.tokenizers import (
-    OF_A_TOKENIZER,
-    VOCABULARIES,
-    lacks_its_vocabulary,
-    read_tokenizer,
-)
+from tensorcheck.checkpoints.documents.tokenizers import OF_A_TOKENIZER, VOCABULARIES, read_tokenizer
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.errors import LimitError, ReadError
 from tensorcheck.formats.registry import ONNX, PADDLE, SNIFF_BYTES
@@ -27,6 +22,7 @@ ROLES = "eos", "bos", "pad", "decoder_start"
 TEXT_MODELS = "text_config", "llm_config", "language_config", "decoder"  # the keys of their nested configs
 GENERATES = regex(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|EncoderDecoderModel|MTModel)\Z")
 DENOISERS, TEXT_ENCODER = ("unet", "transformer"), "text_encoder"
+REFERENCES = "ref", "reference"  # the subfolders in which TRL saves an adapter as it was before training
 FEEDERS = "vae", TEXT_ENCODER, f"{TEXT_ENCODER}_2", f"{TEXT_ENCODER}_3"
 
 
@@ -55,10 +51,18 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
     documents = Documents()
     if not config and _is_a_keras_save(checkpoint, group.folder) and not files.has(saves.CONFIG):
         files.findings.append(BAD_CONFIG.finding(f"It has no {saves.CONFIG}, which Keras needs", checkpoint.path))
-    if config or adapter_config or _has_documents(group.folder):
+    names = _names_in(group.folder)
+    has_documents = names is None or any(name.endswith((".json", ".jinja", *VOCABULARIES)) for name in names)
+    if config or adapter_config or has_documents:
         is_declared = bool(checkpoint.quantised.weights) and any(map(files.has, saves.QUANTISATION))
-        documents = replace(_describe(files, config), adapter_config=adapter_config, declares_quantisation=is_declared)
-    if saves.CONFIG in files.unusable:
+        documents = replace(_describe(files, config), declares_quantisation=is_declared)
+    if adapter_config:
+        documents = _of_an_adapter(documents, adapter_config, group.folder)
+    if names and not group.was_named and (has_documents or group.stem == "adapter_model"):
+        from tensorcheck.checkpoints.documents.absent import absent_files  # which bare weights do without
+
+        files.findings += list(absent_files(checkpoint, files, names))
+    if not files.unusable.isdisjoint((saves.CONFIG, saves.ADAPTER_CONFIG)):
         documents = replace(documents, unreadable=documents.unreadable | {"config"})
     if config and checkpoint.files[0].format in (ONNX, PADDLE):
         reason = f"whether it fits {saves.CONFIG}: an exported graph has names of its own"
@@ -86,12 +90,13 @@ def is_legacy_keras(checkpoint: Checkpoint) -> bool:
 
 def check_pipeline_folder(folder: Location, names: Collection[str]) -> ConfigFiles:
     """Checks a folder of a pipeline that has no weights: its top, a tokenizer or a scheduler."""
+    from tensorcheck.checkpoints.documents.absent import absent_vocabulary
+
     files = ConfigFiles(folder)
     files.json(saves.PIPELINE_INDEX)
     read_tokenizer(files)
     files.check_the_rest()
-    if lacks_its_vocabulary(files, names):
-        files.findings.append(BAD_CONFIG.finding("The tokenizer has a config, and no vocabulary", folder.path))
+    files.findings += list(absent_vocabulary(files, names))
     return files
 
 
@@ -145,6 +150,21 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
     )
 
 
+def _of_an_adapter(documents: Documents, config: Mapping[str, Any], folder: Location) -> Documents:
+    """Adds an adapter's config. PEFT keeps its lists of modules as sets, and writes them in any order."""
+    from tensorcheck.checkpoints.documents.usage import OF_ADAPTERS
+
+    others = {key: value for key, value in config.items() if key not in (*OF_ADAPTERS, "inference_mode")}
+    others = {key: sorted(value, key=str) if isinstance(value, list) else value for key, value in others.items()}
+    return replace(
+        documents,
+        adapter_config=config,
+        settings=settings_of(others, "peft")._replace(library="peft"),
+        usage={**documents.usage, **{key: config.get(key) or False for key in OF_ADAPTERS}},
+        is_a_reference_adapter=folder.own_name in REFERENCES and ConfigFiles(folder.parent).has(saves.ADAPTER_CONFIG),
+    )
+
+
 def _token_ids(path: str, section_path: str, section: Mapping[str, Any]) -> Iterator[TokenId]:
     for role in ROLES:
         stated = section.get(key := f"{role}_token_id")
@@ -166,10 +186,9 @@ def _is_a_keras_save(checkpoint: Checkpoint, folder: Location) -> bool:
     return is_unzipped or folder.path.endswith(".keras")
 
 
-def _has_documents(folder: Location) -> bool:
-    """Whether a folder may have documents. One listing spares two dozen calls in each folder of bare weights."""
+def _names_in(folder: Location) -> Collection[str] | None:
+    """Lists a folder, if that can be done. One listing spares two dozen calls in each folder of bare weights."""
     try:
-        names = os.listdir(folder.path or os.curdir) if folder.is_local else folder.listing().files
-        return any(name.endswith((".json", ".jinja", *VOCABULARIES)) for name in names)
+        return os.listdir(folder.path or os.curdir) if folder.is_local else folder.listing().files
     except (OSError, ReadError):
-        return True
+        return None

@@ -25,6 +25,10 @@ OF_PREPROCESSORS = (
     *("do_resize", "do_rescale", "do_normalize", "rescale_factor", "image_mean", "image_std", "size", "crop_size"),
     *("sampling_rate", "feature_size", "hop_length", "n_fft"),
 )
+OF_ADAPTERS = (  # each of which is off if it is not stated
+    *("peft_type", "r", "lora_alpha", "alpha", "alpha_pattern", "use_rslora", "use_dora"),
+    *("layer_replication", "alora_invocation_tokens"),
+)
 
 
 def preprocessor_of(files: ConfigFiles) -> dict[str, Any]:
@@ -67,7 +71,15 @@ def _of_sentence_transformers(files: ConfigFiles) -> Iterator[tuple[str, Any]]:
         config = files.json(f"{folder}/{CONFIG}") if kind in NEEDS else {}
         yield f"{folder}.pooling_mode", _pooling_mode(config)
         yield f"{folder}.activation_function", config.get("activation_function")
-    yield "modules", modules and [kind for kind, _ in modules]
+    if not modules:
+        return
+    yield "modules", [kind for kind, _ in modules]
+    settings = files.json("sentence_bert_config.json") | files.json("config_sentence_transformers.json")
+    yield from ((key, settings.get(key)) for key in ("max_seq_length", "do_lower_case"))
+    yield "similarity_fn_name", settings.get("similarity_fn_name") or "cosine"
+    yield "default_prompt_name", settings.get("default_prompt_name") or False
+    prompts = settings["prompts"] if isinstance(settings.get("prompts"), dict) else {}
+    yield "prompts", {name: text for name, text in prompts.items() if text}
 
 
 def _pooling_mode(config: Mapping[str, Any]) -> Any:

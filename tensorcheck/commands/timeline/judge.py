@@ -24,6 +24,7 @@ from tensorcheck.rules.moments import FLUSHED_MOMENTS
 from tensorcheck.rules.policy import Policy, add_up
 from tensorcheck.rules.resuming import SaveContents, incomplete_saves, lacking
 from tensorcheck.rules.shards import MISSING_WEIGHTS
+from tensorcheck.rules.untrained import NOOP_ADAPTER, NOT_YET_TRAINED
 from tensorcheck.storage.location import locate
 from tensorcheck.words import listed
 
@@ -147,7 +148,7 @@ class Verdicts:
         reading = entry.placed.reading
         own, suppressed = self.policy.judge(filter(None, found))
         self.suppressed += *reading.suppressed, *entry.suppressed, *suppressed
-        findings = *reading.findings, *entry.findings, *own
+        findings = *_allowing_for_the_start(reading), *entry.findings, *own
         outcome = Report(findings=findings, not_checked=tuple(reading.gaps), strict=self.policy.strict)
         logged = None if at is None or at == math.inf else self.curve.at(at)
         return Step(
@@ -192,6 +193,13 @@ class Verdicts:
     def _minds_the_loss(self, reading: SaveReading) -> bool:
         """Whether the policy leaves the rule on for this save."""
         return bool(self.policy.judge([LOSS_DIVERGED.finding("", reading.save.path)])[0])
+
+
+def _allowing_for_the_start(reading: SaveReading) -> Iterator[Finding]:
+    """Gives a save's own findings. The first step of a warm-up has no learning rate, so it trains no adapter."""
+    is_at_the_start = reading.recorded is not None and reading.recorded.step <= 1
+    for finding in reading.findings:
+        yield finding.excused(NOT_YET_TRAINED if is_at_the_start and finding.rule == NOOP_ADAPTER.name else None)
 
 
 def _step_in_the_log(placed: PlacedSave, unit: str) -> float | None:

@@ -19,6 +19,7 @@ UNWRAP = (
     "The loader will not match these names, and will leave those weights random. Merge the adapter or take the model "
     "out of its wrapper, and save it again."
 )
+UNNEST = "The loader will leave every weight random. Save the state dict alone, without the trainer's dict around it."
 SIZES = *WIDTHS, *attention.HEADS, *attention.SHARED_HEADS, "vocab_size", "num_hidden_layers", "intermediate_size"
 NUMERAL = regex(r"\s*[0-9][0-9_,.e+]*\s*")
 QUANTISERS = "gptq", "awq", "bitsandbytes", "fp8", "modelopt", "mxfp4"
@@ -31,6 +32,11 @@ def config_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Compare
         return
     if documents.names_a_model and (problem := wrapped_in(list(checkpoint.tensors), *WRAPPERS)):
         yield CONFIG_MISMATCH.finding(f"{problem}, but config.json is a plain model's", checkpoint.path, advice=UNWRAP)
+        return
+    if documents.names_a_model and (problem := _nested(checkpoint)):
+        yield CONFIG_MISMATCH.finding(
+            f"{problem}, but the loader takes only a flat dict", checkpoint.path, advice=UNNEST
+        )
         return
     fit = Fit(checkpoint)
     findings = list(counts.layers(fit)) or [*counts.lists_of_layers(fit), *counts.uncounted_layers(fit)][:1]
@@ -47,9 +53,16 @@ def config_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Compare
     yield from dict.fromkeys(findings)
 
 
+def _nested(checkpoint: CheckpointContext) -> str | None:
+    """Finds a trainer's save that was only renamed. Under other names than the loader's, other code may read it."""
+    first = next(iter(checkpoint.tensors.values()), None)
+    is_for_the_loader = first and (first.path or "").endswith("pytorch_model.bin")
+    return wrapped_in(list(checkpoint.tensors), "state_dict.") if is_for_the_loader else None
+
+
 def _shapes(fit: Fit) -> list[Finding]:
     """Compares the shapes in steps. It stops at the first with a fault, which the later ones would find again."""
-    findings = [*tables.vocabularies(fit), *tables.widths(fit), *diffusion.channels(fit)]
+    findings = [*tables.vocabularies(fit), *tables.widths(fit), *tables.positions(fit), *diffusion.channels(fit)]
     findings = findings or list(twins.odd_matrices(fit))
     return findings or [*attention.attention(fit), *mlps.mlps(fit)]
 

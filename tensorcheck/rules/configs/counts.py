@@ -203,9 +203,9 @@ def _is_a_transformer(stack: Stack) -> bool:
 def _is_explained(count: LayerCount, stack: Stack, stacks: list[Stack]) -> bool:
     """Whether another key counts this stack, or the counted layers are spread over two. Not if it is one short."""
     settings = count.section.settings
-    others = (
-        value for key, value in settings.items() if type(value) is int and re.search(r"layers|depth|blocks|groups", key)
-    )
+    is_of_one_side = count.word in SIDES or count.other in SIDES  # so that the other side's count is not its own
+    keys = () if is_of_one_side else (key for key in settings if re.search(r"layers|depth|blocks|groups", key))
+    others = (settings[key] for key in keys if type(settings[key]) is int)
     is_shared = any(
         other is not stack and count.may_be_of(other) and other.length + stack.length == count.size.number
         for other in stacks

@@ -15,11 +15,12 @@ CONFIG_MISMATCH = Rule(
     "config-mismatch",
     "error",
     "Weights that do not fit their config. Layers or experts are missing; the embedding is missing, or has another "
-    "vocabulary size or width; a projection disagrees with the heads, the widths, its bias or its twins in the other "
-    "layers; a size is no whole number; the names are a wrapper's; or only one of the weights and the config is "
-    "quantised. In diffusers, a model's channels and cross-attention are held to its config, and to the text encoders "
-    "and the VAE of its pipeline. Extra layers are a warning, unless the config explains them, as with multi-token "
-    "prediction. Only sizes that the config states are compared. A GGUF file's metadata is its config.",
+    "vocabulary size or width; the learned positions are of another number; a projection disagrees with the heads, the "
+    "widths, its bias or its twins in the other layers; a size is no whole number; the names are a wrapper's, or a "
+    "`pytorch_model.bin` has them inside a trainer's dict; or only one of the weights and the config is quantised. In "
+    "diffusers, a model's channels and cross-attention are held to its config, and to the text encoders and the VAE of "
+    "its pipeline. Extra layers are a warning, unless the config explains them, as with multi-token prediction. Only "
+    "sizes that the config states are compared. A GGUF file's metadata is its config.",
     "A loader will crash, or fill what is missing with random weights. The config belongs to another model, or the "
     "weights were pruned, resized or only partly saved. Save both again together.",
     is_damage=True,

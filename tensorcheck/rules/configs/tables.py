@@ -1,4 +1,4 @@
-"""Holds the vocabulary and the width to the config."""
+"""Holds the vocabulary, the positions and the width to the config."""
 
 import re
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ from tensorcheck.rules.stacks import NUMBERED
 EMBEDDING_WIDTHS = "embedding_size", "word_embed_proj_dim", "d_embed", "embedding_dim", "input_embedding_size"
 GAIN = regex(r"(?i)norm|ln")
 OF_IMAGES = regex(r"quantize|vq|audio|codebook")  # which are tables of other tokens
+OF_POSITIONS = regex(r"(\w+\.)?(embeddings\.position_embeddings|wpe)\.weight")
+RESERVED_POSITIONS = 2  # which some models add to those that are stated
 
 
 def vocabularies(fit: Fit) -> Iterator[Finding]:
@@ -51,6 +53,16 @@ def _vocabulary(
     elif odd := [table for table in tables if table.shape[0] not in known and not _is_padded(table, section, size)]:
         fit.compared.append("vocabulary")
         yield fit.mismatch(size, f"it has {odd[0].shape[0]:,} rows", odd[0])
+
+
+def positions(fit: Fit) -> Iterator[Finding]:
+    """Holds a table of learned positions to the longest text, which is often edited by hand."""
+    size = fit.sections[0].size("n_positions", "max_position_embeddings")
+    for table in roles.named(list(fit.tensors.values()), "position_embeddings", "wpe"):
+        if size and len(table.shape) == 2 and OF_POSITIONS.fullmatch(table.name):
+            fit.compared.append("positions")
+            if not 0 <= table.shape[0] - size.number <= RESERVED_POSITIONS:
+                yield fit.mismatch(size, f"it has {table.shape[0]:,} rows", table)
 
 
 def widths(fit: Fit) -> Iterator[Finding]:
