@@ -1,15 +1,15 @@
 """Summarises a running model's arrays on the stream that made them. The host waits only for the result."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from tensorcheck.devices.cuda.device import open_cuda, summarise_runs
-from tensorcheck.devices.cuda.geometry import WARP
+from tensorcheck.devices.cuda.geometry import WARP, warp_values
 from tensorcheck.devices.cuda.memory import Delivery, Queue
 from tensorcheck.devices.meters import Floats, Meter, Summaries
 from tensorcheck.devices.runtime.cache import Kernel
 from tensorcheck.devices.workspace import groups
 from tensorcheck.dtypes import F32, DType
-from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES
 from tensorcheck.interop import driver
 from tensorcheck.statistics import SUMMARY_BYTES
 
@@ -32,8 +32,7 @@ class CudaMeter(Meter):
 
     def read(self, array: Floats, address: int) -> None:
         dtype, count = array.dtype, array.count
-        share = min(groups(dtype.size(count), BUSY_WARPS * ROUND_BYTES) * ROUND_BYTES, MAX_BLOCK_BYTES) // dtype.size(1)
-        warps = groups(count, share)
+        share, warps = _share_out(dtype, count)
         with self.queue.gpu:
             if dtype not in self.launchers:
                 kernel = Kernel("cuda.kernels.scan:summarise_array", (dtype,))
@@ -61,3 +60,11 @@ class CudaMeter(Meter):
                 merged = summarise_runs(self.queue, F32, self.addresses, self.warps)
                 self.deliveries.append((self.unmerged, Delivery(self.queue, merged, len(self.warps) * SUMMARY_BYTES)))
         self.unmerged, self.addresses, self.warps = [], [], []
+
+
+@lru_cache(1024)
+def _share_out(dtype: DType, count: int) -> tuple[int, int]:
+    """Gives how many of an array's values each warp summarises, and how many warps that takes."""
+    at_once = ROUND_BYTES // dtype.size(1)
+    share = min(groups(count, BUSY_WARPS * at_once) * at_once, warp_values(dtype))
+    return share, groups(count, share)
