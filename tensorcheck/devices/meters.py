@@ -6,10 +6,8 @@ from functools import reduce
 from typing import NamedTuple, Protocol
 
 from tensorcheck.devices.base import Device, Segment, Task
-from tensorcheck.devices.cpu.threads import share
-from tensorcheck.devices.workspace import groups
 from tensorcheck.dtypes import F32, DType
-from tensorcheck.formulas.statistics import merge
+from tensorcheck.formulas.statistics import Summary, merge
 from tensorcheck.statistics import layout_for
 from tensorcheck.storage.arrays import Memory
 
@@ -42,26 +40,20 @@ class Meter(ABC):
 
 
 class HostMeter(Meter):
-    """Has a device read arrays that lie on the host."""
+    """Has another device read arrays that lie on the host."""
 
-    def __init__(self, device: Device, threads: int) -> None:
-        self.device, self.threads = device, device.workers(threads)
+    def __init__(self, device: Device) -> None:
+        self.device = device
         self.found: list[Summaries] = []
 
     def read(self, array: Floats, address: int) -> None:
-        """Cuts a large array into pieces, which threads share out and whose summaries merge in order."""
         dtype, most = array.dtype, self.device.task_bytes() // array.dtype.size(1)
-        pieces = [b""] * groups(array.count, most)
-
-        def summarise(first: int, stop: int) -> None:
-            segment = Segment(address + dtype.size(first), first, stop - first, 0)
+        pieces: list[Summary] = []
+        for first in range(0, array.count, most):
+            segment = Segment(address + dtype.size(first), first, min(most, array.count - first), 0)
             task = Task(Memory(None, array), dtype, [segment], [array.name])
-            pieces[first // most] = bytes(self.device.summarise(task).summaries)
-
-        # torch's own threads spin for a while after their work, so others pay off only on much of it.
-        share(summarise, array.count, most, min(self.threads, len(pieces) // 2))
-        whole = pieces[0] if len(pieces) == 1 else LAYOUT.pack(reduce(merge, LAYOUT.unpack(b"".join(pieces))))
-        self.found.append(Summaries([array], whole))
+            pieces += LAYOUT.unpack(self.device.summarise(task).summaries)
+        self.found.append(Summaries([array], LAYOUT.pack(reduce(merge, pieces))))
 
     def finish(self) -> Callable[[], list[Summaries]]:
         return lambda: self.found

@@ -354,6 +354,20 @@ def test_a_tensor_of_many_pieces(device):
     assert result.modules[1].norm == pytest.approx(x[x.isfinite()].double().norm().item(), rel=1e-6)
 
 
+def test_any_threads_give_the_same_figures(monkeypatch):
+    x = torch.randn(9_000_001)
+    model = nn.Sequential(applying(lambda _: x))
+
+    def modules(threads):
+        return traced(model, on_ones("cpu"), statistics=True, threads=threads).modules
+
+    alone = modules(1)
+    assert alone[1].peak == x.abs().max()
+    assert modules(3) == alone
+    monkeypatch.setattr("tensorcheck.execution.tracing.readings.PARALLEL_FOR", 0)  # as before torch 2.10
+    assert modules(3) == alone
+
+
 @pytest.mark.parametrize("rows", [8, 40_000])
 def test_an_overflow_that_its_block_hides_is_found_at_any_size(rows, device, monkeypatch):
     monkeypatch.setattr("tensorcheck.devices.cuda.meter.MOST_WARPS", 4)  # so that the buffer fills, and is outgrown

@@ -15,11 +15,13 @@ from tensorcheck.devices.runtime.buffers import address_of, blank, table, view, 
 from tensorcheck.devices.runtime.cache import Kernel, TypedKernel
 from tensorcheck.devices.workspace import Coded
 from tensorcheck.dtypes import MAX_VALUE_BYTES, DType
+from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES
 from tensorcheck.statistics import SUMMARY_BYTES
 from tensorcheck.storage.arrays import Array, Memory
 from tensorcheck.storage.files import LocalFile, read_error
 
 TASK_BYTES = 16 << 20
+BLOCK_BYTES = MAX_BLOCK_BYTES // 2  # which stays in the L1 cache between its passes
 READ_ROOM = max(2 * READ_BYTES, MAX_VALUE_BYTES * MAX_ROW)  # for a read and its unpacked values, or for the longest row
 GATHER_BYTES = SCRATCH_BYTES - READ_ROOM
 IN_MEMORY = -1  # in place of a file descriptor

@@ -9,7 +9,8 @@ import torch
 from torch._C import _functorch as functorch
 from torch._C import _has_storage as has_storage
 
-from tensorcheck import devices
+from tensorcheck import devices, system
+from tensorcheck.devices.cpu.meter import CpuMeter
 from tensorcheck.devices.meters import HostMeter, Meter, Summaries
 from tensorcheck.dtypes import Kind
 from tensorcheck.errors import TensorcheckError
@@ -20,6 +21,7 @@ TORCH = Torch(torch)
 FLOATS = {kind: dtype for kind, dtype in TORCH.dtypes.items() if dtype.kind is Kind.FLOAT}
 PLAIN = torch.Tensor, torch.nn.Parameter
 SETTINGS = frozenset((type(None), bool, int, float, str))
+PARALLEL_FOR = system.c_function_address("torch_parallel_for", torch._C.__file__)  # since torch 2.10
 HOST = -1, 0  # in place of a GPU and its stream
 
 
@@ -91,8 +93,10 @@ class Readings:
         return [meter.finish() for meter in meters.values()]
 
     def _new_meter(self, place: tuple[int, int]) -> Meter:
-        if place == HOST:
-            self._meters[place] = HostMeter(self._host, self._threads)
+        if place == HOST and self._host.name == "cpu":
+            self._meters[place] = CpuMeter(PARALLEL_FOR, self._threads)
+        elif place == HOST:
+            self._meters[place] = HostMeter(self._host)
         else:
             from tensorcheck.devices.cuda.meter import CudaMeter
 

@@ -2,20 +2,21 @@
 
 from tensorcheck import system
 from tensorcheck.devices.base import READ_BYTES, Segment
-from tensorcheck.devices.cpu.device import Scan, Steps
+from tensorcheck.devices.cpu.device import BLOCK_BYTES, Scan, Steps
 from tensorcheck.devices.cpu.kernels.intrinsics import call_at, call_read_file
+from tensorcheck.devices.cpu.meter import Blocks
 from tensorcheck.devices.jit import Function, blocks, inline
 from tensorcheck.devices.jit.intrinsics import load, store
-from tensorcheck.dtypes import DType
+from tensorcheck.dtypes import F64, DType
 from tensorcheck.formulas.scalar import larger, smaller
-from tensorcheck.formulas.statistics import MAX_BLOCK_BYTES, merge
+from tensorcheck.formulas.statistics import merge
 from tensorcheck.statistics import SUMMARY_BYTES
 
-BLOCK_BYTES = MAX_BLOCK_BYTES // 2  # which stays in the L1 cache between its passes
 CRC_MASK = 0xFFFFFFFF  # the upper half of the register is undefined
 SEGMENT = Segment(0, 0, 0, 0)
 read_at = call_read_file if system.READS_ARE_OVERLAPPED else call_at
 SCAN = Scan._make([0] * len(Scan._fields))
+BLOCKS = Blocks._make([0] * len(Blocks._fields))
 STEPS = Steps._make([0] * len(Steps._fields))
 
 
@@ -67,6 +68,34 @@ def kernel(extremum: DType) -> Function:
         return 0
 
     return scan
+
+
+def summarise_blocks() -> Function:
+    """Leaves a summary for each of some blocks of an array in memory, so that threads can share the array out."""
+
+    def kernel(first_block: int, stop_block: int, record: int) -> int:
+        given = load(record, 0, BLOCKS)
+        block = BLOCK_BYTES // given.width
+        for i in range(first_block, stop_block):
+            first, out = i * block, given.summaries + i * SUMMARY_BYTES
+            call_at(given.summarise, given.address + i * BLOCK_BYTES, first, smaller(block, given.length - first), out)
+        return 0
+
+    return kernel
+
+
+def merge_summaries() -> Function:
+    """Leaves the summary of consecutive blocks of floats in the place of the first block's."""
+    empty = blocks.empty_summary(F64)
+
+    def kernel(summaries: int, count: int) -> int:
+        summary = empty
+        for i in range(count):
+            summary = merge(summary, load(summaries, i, empty))
+        store(summaries, 0, summary)
+        return 0
+
+    return kernel
 
 
 @inline
