@@ -354,6 +354,21 @@ def test_a_tensor_of_many_pieces(device):
     assert result.modules[1].norm == pytest.approx(x[x.isfinite()].double().norm().item(), rel=1e-6)
 
 
+def test_garbage_is_collected_between_passes_and_not_within_them():
+    before, thresholds = gc.get_threshold(), []
+    model = nn.Sequential(nn.Linear(4, 4), applying(lambda x: thresholds.append(gc.get_threshold()[0]) or x))
+    model[0].weight.register_hook(lambda _: thresholds.append(gc.get_threshold()[0]))
+    with tensorcheck.Tracer(model) as tracer:
+        loss = model(torch.ones(4)).sum()
+        assert gc.get_threshold() == before
+        loss.backward()
+        assert tracer.check().finite
+        with pytest.raises(RuntimeError):
+            model(torch.ones(5))
+        assert gc.get_threshold() == before
+    assert [threshold > before[0] for threshold in thresholds] == [True, True]
+
+
 def test_any_threads_give_the_same_figures(monkeypatch):
     x = torch.randn(9_000_001)
     model = nn.Sequential(applying(lambda _: x))
