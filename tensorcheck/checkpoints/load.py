@@ -15,6 +15,7 @@ from tensorcheck.errors import OtherFormatError, ReadError
 from tensorcheck.formats.base import Claim, Format, Header
 from tensorcheck.formats.registry import GGUF, read_header
 from tensorcheck.formats.safetensors import EMPTY_FILE
+from tensorcheck.patterns import regex
 from tensorcheck.records import Cause, Finding, Flaw, NotChecked, Role
 from tensorcheck.rules.catalog import finding_for
 from tensorcheck.rules.contexts import Shards
@@ -24,7 +25,9 @@ from tensorcheck.storage.base import FileVersion
 from tensorcheck.storage.location import Location, Neighbours
 
 HEADERS_AT_ONCE = 64
-SPLIT_TENSORS = "split.tensors.count"
+SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSORS = "split.no", "split.count", "split.tensors.count"
+WHOLE_NUMBER = regex(r"[0-9]{1,9}")
+MISNAMED = "llama.cpp finds splits by their names. Give each its own name back, or fetch them all again, together."
 BESIDE_WEIGHTS = "Other files here hold the weights, so there is nothing to do unless this one should have some too."
 
 Opened = tuple[FileVersion, Format, Header]
@@ -169,9 +172,33 @@ def _shows_all_its_tensors(file: CheckpointFile, flaws: Sequence[Flaw]) -> bool:
     return bool(header.tensors) or (SPLIT_TENSORS in header.metadata and not flaws)
 
 
-def _lost_splits(group: FileGroup, files: Iterable[CheckpointFile], found: int) -> Iterator[Finding]:
-    """Reports a split GGUF model with too few or too many tensors, whatever its files were renamed to."""
+def _lost_splits(group: FileGroup, files: Sequence[CheckpointFile], found: int) -> Iterator[Finding]:
+    """Reports a split GGUF model with too few or too many tensors, whatever its files were renamed to.
+
+    If the tensors are all there, each file must still be the split that its name says.
+    """
     counts = {file.header.metadata.get(SPLIT_TENSORS) for file in files if file.format is GGUF}
     if wrong := counts - {None, str(found)}:
         problem = f"It is split, with {wrong.pop()} tensors in all, and {found:,} are here"
         yield MISSING_SHARD.finding(problem, group.path)
+    elif counts and not group.is_in_a_store:
+        yield from _misnamed_splits(files)
+
+
+def _misnamed_splits(files: Sequence[CheckpointFile]) -> Iterator[Finding]:
+    places = {file.location: _place_of(file.header) for file in files}
+    if not any(places.values()):
+        return
+    for file, place in places.items():
+        if not place:
+            yield MISSING_SHARD.finding("By its header it is no split, unlike the others", file.path, advice=MISNAMED)
+        elif not file.name.endswith(f"-{place}.gguf"):
+            problem = f"By its header it is split {place}, and its name does not end so"
+            yield MISSING_SHARD.finding(problem, file.path, advice=MISNAMED)
+
+
+def _place_of(header: Header) -> str | None:
+    """Gives a split's number and their count as its name should. A file that was merged again has a count of 0."""
+    number, count = (header.metadata.get(key, "") for key in (SPLIT_NUMBER, SPLIT_COUNT))
+    is_a_split = WHOLE_NUMBER.fullmatch(number) and WHOLE_NUMBER.fullmatch(count) and int(count) > 1
+    return f"{int(number) + 1:05}-of-{int(count):05}" if is_a_split else None

@@ -166,6 +166,26 @@ def test_splits(tmp_path, path):
     assert alarms(first) == alarms(renamed) == ["error missing-shard"]
 
 
+@pytest.mark.parametrize("other", [0, 2])
+def test_splits_whose_names_were_swapped(tmp_path, path, other):
+    write_gguf(path, {f"{name}.weight": X for name in "abc"}, split_max_tensors=1)
+    splits = sorted(tmp_path.iterdir())
+    splits[1].rename(path)
+    splits[other].rename(splits[1])
+    path.rename(splits[other])
+    found = {(finding.severity, finding.rule, finding.path) for finding in tensorcheck.scan(tmp_path).findings}
+    assert found == {("error", "missing-shard", str(splits[number])) for number in (1, other)}
+
+
+@pytest.mark.parametrize("options", [{}, {"split_max_tensors": 1}])
+def test_a_split_from_elsewhere_that_has_the_right_tensors(tmp_path, options):
+    (ours := tmp_path / "ours").mkdir()
+    write_gguf(ours / "m.gguf", {f"{name}.weight": X for name in "abc"}, split_max_tensors=2)
+    write_gguf(tmp_path / "m.gguf", {f"{name}.weight": X for name in ("abc" if options else "c")}, **options)
+    max(tmp_path.glob("*.gguf")).replace(ours / "m-00002-of-00002.gguf")
+    assert alarms(ours) == ["error missing-shard"]
+
+
 def test_a_file_without_tensors(path):
     assert alarms(write_gguf(path, {})) == ["error no-tensors"]
 
