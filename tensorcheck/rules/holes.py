@@ -7,12 +7,13 @@ from operator import ne
 from typing import NamedTuple
 
 from tensorcheck.dtypes import BOOL, BYTE_GROUP, U8
+from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, Rule, Threshold
 from tensorcheck.records.tensors import Member, Purpose, Tensor
 from tensorcheck.rules import masks, roles
 from tensorcheck.rules.contexts import FileContext, TensorContext, each_file
 from tensorcheck.statistics import LEAST_HOLE_BYTES, Measurement, rows_where
-from tensorcheck.words import joined, listed
+from tensorcheck.words import containing, joined, listed
 
 TITLE = "Ranges that were never written"
 
@@ -29,7 +30,8 @@ ZERO_HOLE = Rule(
     "inside a row, at positions where the nearest intact row is not zero; a row is a slice along the first axis that "
     "is longer than 1. Or it covers two neighbouring matrices, other than LoRA B and optimizer state. Or it covers all "
     "of a file's weights. Packed integer weights are checked too. Pruned rows, padding (also along the last axis of a "
-    "3-D tensor) and 1-D tensors are exempt. Masks, constants, ids and 8-bit optimizer state give a note.",
+    "3-D tensor), 1-D tensors, and the zero layers of a ControlNet that is not yet trained are exempt. "
+    "Masks, constants, ids and 8-bit optimizer state give a note.",
     "A download or copy reserved the whole file and never wrote this range. Delete the file and fetch it again: its "
     "size is right, so resuming will not fix it. `tensorcheck repair --from` restores it from another copy.",
     (MIN_BYTES, MIN_POSITIONS),
@@ -37,6 +39,11 @@ ZERO_HOLE = Rule(
 )
 MAY_BE_SPARSE = "It holds {}, in which zeros may lie anywhere. As a weight, it is damaged."
 LEAST_ID, MOST_ID = -100, 1 << 31  # the first marks a label that the loss leaves out
+# The layers that diffusers starts at zero, so that a new ControlNet changes nothing.
+ZERO_LAYER = regex(
+    r"(^|\.)(controlnet_((down_|single_)?blocks|mid_block|cond_embedding\.conv_out)|ctrl_to_base|base_to_ctrl)"
+    r"(\.\d+)?\.weight\Z"
+)
 MAX_ROWS_TRIED = 64  # on each side, in search of an intact one
 
 
@@ -84,10 +91,19 @@ def zero_holes(file: FileContext) -> Iterable[Finding]:
     if not contexts:
         return ()
     with_values = rows_where(map(ne, table.column("zeros"), table.column("count")))
-    found = list(_holes(contexts))
+    untrained = _untrained_layers(file)
+    found = list(_holes(context for context in contexts if context.tensor.name not in untrained))
     if any(finding.severity != "note" for finding in found) or any(map(is_stored, with_values)):
         return found
     return _blank_file(contexts) or found
+
+
+def _untrained_layers(file: FileContext) -> set[str]:
+    """Names a ControlNet's layers that start at zero, if all still are. If any was trained, a zero one is a hole."""
+    names = [tensor.name for tensor in file.table.tensors]
+    rows = [row for row in containing(names, "controlnet_", "ctrl") if ZERO_LAYER.search(names[row])]
+    is_untrained = all(layer.found.zeros == layer.found.count for layer in map(file.tensor, rows))
+    return {names[row] for row in rows} if is_untrained else set()
 
 
 def _blank_file(contexts: Sequence[TensorContext]) -> list[Finding]:

@@ -135,3 +135,10 @@ def test_an_array_gives_the_same_findings_and_statistics_however_it_lies_in_memo
         (a,), (b,) = turned.files[0].tensors, dense.files[0].tensors
         assert (a.nan, a.zeros, a.min, a.max, a.l2) == (b.nan, b.zeros, b.min, b.max, pytest.approx(b.l2, rel=1e-6))
     assert [finding.index for finding in tensorcheck.scan({"w": np.asfortranarray(x)}).findings] == [(2, 49, 59)]
+
+
+@pytest.mark.parametrize(("trained", "lost", "count"), [(0, 0, 0), (1, 0, 1), (0, 70 * KIB + 100, 1)])
+def test_the_zero_layers_of_a_controlnet_are_no_hole_until_one_is_trained(path, trained, lost, count):
+    tensors = {f"controlnet_down_blocks.{i}.weight": weights((128, 128, 1, 1)) * (i < trained) + 0 for i in range(3)}
+    tensors["pos_embed.pos_embed"] = planted(weights((1, 256, 128)), (0, 0, slice(32)), 0)  # as the sines of 0 are
+    assert len(holes(path, tensors, (3 * 64 * KIB, lost))[1]) == count
