@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.identify import Tier, is_of_safetensors
-from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, USUAL_STEM
+from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, TEMPORARY, USUAL_STEM
 from tensorcheck.checkpoints.names.seals import subject_of
 from tensorcheck.checkpoints.names.shards import is_index_name, split_of, stem_of
 from tensorcheck.checkpoints.ranks import SERVED
@@ -269,7 +269,7 @@ class _Search:
 
     def is_found_by_a_search(self, file: Location) -> bool:
         is_below_a_top = bool(self.tops) and is_of_safetensors(file.name) and self.is_searched(self.real(file.parent))
-        return is_below_a_top and file.exists()
+        return is_below_a_top and not TEMPORARY.fullmatch(file.name) and file.exists()
 
     def is_searched(self, real: Location) -> bool:
         while real not in self.real_tops:

@@ -32,6 +32,7 @@ class Unread(NamedTuple):
 
 
 OTHER_PICKLE = Unread("a pickle that is not named as weights")
+UNFINISHED = "an unfinished download or save"
 
 
 def is_of_safetensors(name: str) -> bool:
@@ -44,7 +45,7 @@ def identify(file: Location) -> Tier | Unread | None:
     if is_of_safetensors(name):
         return Tier.SAFETENSORS
     if saves.UNFINISHED.fullmatch(name):
-        return _by_name("an unfinished download or save", name)
+        return _by_name(UNFINISHED, name)
     if is_index_name(name) or registry.folder_format_of(name):
         return Tier.PYTORCH
     if name.endswith(KERAS_INDEX) and _is_an_index_of_keras(file):
@@ -77,6 +78,11 @@ def identify(file: Location) -> Tier | Unread | None:
         if is_named_as_weights or (is_a_file and saves.SURELY_WEIGHTS.fullmatch(name)):
             return Tier.EXPORT
         return Unread(f"a file that cannot be opened ({error})", may_be_weights=False) if is_a_file else None
+
+
+def unless_temporary(found: Tier | Unread | None, name: str) -> Tier | Unread | None:
+    """Takes weights that have a temporary name for unfinished, since no loader opens them, however whole they are."""
+    return _by_name(UNFINISHED, name) if isinstance(found, Tier) and saves.TEMPORARY.fullmatch(name) else found
 
 
 def _is_an_index_of_keras(file: Location) -> bool:

@@ -31,6 +31,7 @@ from tensorcheck.rules.catalog import finding_for
 from tensorcheck.rules.shards import (
     INDEX_MISMATCH,
     MISSING_INDEX,
+    PASSED_OVER,
     SHADOWED_WEIGHTS,
     STALE_INDEX,
     STRAY_SHARDS,
@@ -161,7 +162,10 @@ class _ShardGrouper:
         whole = next((shards for shards in others if not shards.count_lacking), None)
         if whole and present != wanted:
             problem = f"The index names {names_of(wanted)}, but the weights are in {whole.location.name}"
-            yield replace(unusable, files=tuple(whole.files.values()), findings=(STALE_INDEX.finding(problem, path),))
+            finding = STALE_INDEX.finding(problem, path)
+            if not present and saves.PREFERRED_TO_AN_INDEX.fullmatch(whole.location.name):
+                finding = STALE_INDEX.finding(problem, path, severity="warning", advice=PASSED_OVER)
+            yield replace(unusable, files=tuple(whole.files.values()), findings=(finding,))
         else:
             unnamed = {file for shards in _shard_sets(wanted) for file in islice(shards.lacking(), len(wanted))}
             present |= {file for file in unnamed if file.exists()}

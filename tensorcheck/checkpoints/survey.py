@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from tensorcheck.checkpoints.documents import check_pipeline_folder
 from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.identify import Tier, Unread, identify
+from tensorcheck.checkpoints.identify import UNFINISHED, Tier, Unread, identify, unless_temporary
 from tensorcheck.checkpoints.names import saves
-from tensorcheck.checkpoints.names.shards import is_index_name
+from tensorcheck.checkpoints.names.shards import is_index_name, stem_of
 from tensorcheck.checkpoints.select import SKIPPED, PathTest
 from tensorcheck.checkpoints.walk import Folder, Skips, walk
 from tensorcheck.formats.foreign import OPTIMIZER_KEYS, names_weights
@@ -111,7 +111,7 @@ class SurveyedFolder:
             if file.real() not in self.hub_cache._linked_blobs and identify(file) is not None:
                 self.unread[name] = Unread("a blob to which no link was found", may_be_weights=False)
             return
-        found = self.tree.identify(file) if self.tree else identify(file)
+        found = unless_temporary(self.tree.identify(file) if self.tree else identify(file), name)
         if found is Tier.SAFETENSORS:
             self.safetensors.append(name)
         elif self.is_code:
@@ -243,8 +243,16 @@ class SurveyedFolder:
             subject = "its handler may keep weights" if may_have_none else "its weights are only"
             reason = f"{subject} in files that are not read: {described}"
             gap = NotChecked(path=self.location.path, reason=reason, blocking=True)
-            return [FileGroup(self.location, not_checked=(gap,))], gaps
-        return [*self._absent_components(), *self._broken_documents(), *self._without_weights()], gaps
+            are_unfinished = all(self.unread[name].kind == UNFINISHED for name in missed)
+            is_lost = are_unfinished and self.is_marked and not self._has_more_than_state
+            problem = f"Weights never got their final name, so no loader opens them: {listed(missed)}"
+            findings = (MISSING_WEIGHTS.finding(problem, self.location.path),) if is_lost else ()
+            return [FileGroup(self.location, findings=findings, not_checked=(gap,))], gaps
+        without_weights = list(self._without_weights())
+        if not without_weights and self._is_a_model_without_weights:
+            reason = f"its {saves.CONFIG} describes a model whose weights are not here"
+            gaps.append(NotChecked(path=self.location.path, reason=reason, blocking=False))
+        return [*self._absent_components(), *self._broken_documents(), *without_weights], gaps
 
     def _only_unread(self) -> list[str]:
         """Lists its files that cannot be read, and whose weights are in none that can."""
@@ -256,11 +264,42 @@ class SurveyedFolder:
             return of_an_item
         if self.foreign and not self._is_covered(Tier.UNREAD):
             return self.foreign
-        finished = {name: name.rpartition(".")[0] for name in self.foreign if saves.UNFINISHED.fullmatch(name)}
-        return [name for name, twin in finished.items() if is_checkpoint_name(twin) and twin not in self.names]
+        return [name for name in self.foreign if self._is_awaited(name)]
+
+    def _is_awaited(self, name: str) -> bool:
+        """Whether an unfinished file is to become one that is absent. Beside the model, a temporary one is litter."""
+        twin = saves.FINISHED_NAME.fullmatch(name)
+        if not twin or twin[1] in self.names or not is_checkpoint_name(twin[1]) or self.unread[name].kind != UNFINISHED:
+            return False
+        has_its_model = any(saves.USUAL_STEM.fullmatch(stem_of(own)) for own in (*self.safetensors, *self.readable))
+        return bool(saves.UNFINISHED.fullmatch(name)) or not has_its_model
+
+    @property
+    def _has_more_than_state(self) -> bool:
+        return any(map(_may_be_weights, self.safetensors)) or any(role != Role.STATE for role in self.roles.values())
+
+    @cached_property
+    def _is_a_model_without_weights(self) -> bool:
+        """Whether it has the config of a model, and no weights in it or below it but those of earlier saves."""
+        if saves.CONFIG not in self.names or self.is_code or self.has_any_weights or self._has_more_than_state:
+            return False
+        if saves.KEYS_OF_A_MODEL.isdisjoint(ConfigFiles(self.location).json(saves.CONFIG)):
+            return False
+        above = {ancestor.folder.identity for ancestor in self.ancestors}
+        own = survey(self.location, above, lambda name, target: saves.SAVE_FOLDER.fullmatch(name), self.ancestors)
+        return not any(isinstance(folder, SurveyedFolder) and folder.has_any_weights for folder in own)
+
+    @property
+    def _were_weights_due(self) -> bool:
+        """Whether a trainer or a killed writer has been in a model's folder. Its configs alone may be meant so."""
+        if not self._is_a_model_without_weights or self._holds_any or saves.HUB_MODEL in absolute(self.location.path):
+            return False
+        names = (name for folder in self._within() if isinstance(folder, SurveyedFolder) for name in folder.names)
+        return Role.STATE in self.roles.values() or any(map(saves.INTERRUPTED.fullmatch, names))
 
     def _without_weights(self) -> Iterator[FileGroup]:
-        if self._is_a_save and not self._holds_any and not any(isinstance(item, NotChecked) for item in self._within()):
+        is_due = self._is_a_save or self._were_weights_due
+        if is_due and not self._holds_any and not any(isinstance(item, NotChecked) for item in self._within()):
             rest = f"only {listed(self.names)}" if self.names else "and no other files"
             finding = MISSING_WEIGHTS.finding(f"The folder holds no weights, {rest}", self.location.path)
             yield FileGroup(self.location, findings=(finding,))
@@ -304,7 +343,7 @@ def _what_it_lacks(component: Location, kind: str) -> Finding | None:
 
 
 def _may_be_weights(name: str) -> bool:
-    return not saves.TRAINING_STATE.fullmatch(name)
+    return not saves.TRAINING_STATE.fullmatch(name.removeprefix("."))  # as rsync hides a file that it writes
 
 
 def _has_a_telling_name(name: str) -> bool:

@@ -16,8 +16,10 @@ MISSING_WEIGHTS = file_rule(
     "error",
     "A checkpoint folder that has no weights in it or below it. A folder should have weights if it is named "
     "`checkpoint-N`, has a `trainer_state.json` or an `adapter_config.json`, or is a model of a diffusers pipeline "
-    "whose other models have weights. Earlier saves in an adapter's subfolders do not count as its weights. It also "
-    "reports a pipeline's component whose folder is absent, unless that is a safety checker or a feature extractor.",
+    "whose other models have weights. So should one with a model's `config.json` beside training state or the remains "
+    "of a killed save or download, except in the Hugging Face cache. Weights under a temporary name do not count, nor "
+    "do earlier saves in an adapter's subfolders. It also reports a pipeline's component whose folder is absent, "
+    "unless that is a safety checker or a feature extractor.",
     "A save crashed, a download stopped, or either is still going on. Use an earlier checkpoint, or fetch it again.",
 )
 MISSING_SHARD = file_rule(
@@ -25,8 +27,9 @@ MISSING_SHARD = file_rule(
     "error",
     "A file of a multi-file checkpoint is missing. It may be a shard that the index or the file names call for, a "
     "rank's file, the `.metadata` of a distributed save, the external data of an ONNX model, or a blob of Ollama's. "
-    "It also reports a chunk of Orbax, Zarr or HDF5 that was never written. It is only a note if all shards in the "
-    "index are there and the file names count more, or if you asked for one shard alone.",
+    "It also reports a chunk of Orbax, Zarr or HDF5 that was never written, and a split of GGUF whose header gives "
+    "another number or count than its name. It is only a note if all shards in the index are there and the file names "
+    "count more, or if you asked for one shard alone.",
     "A download, copy or save stopped early. Fetch what is missing, or save again.",
 )
 MISSING_INDEX = file_rule(
@@ -45,9 +48,14 @@ SHADOWED_WEIGHTS = file_rule(
 STALE_INDEX = file_rule(
     "stale-index",
     "error",
-    "An index that lists another set of shards than the one on disk. The set on disk is complete.",
+    "An index that lists another set of shards than the one on disk. The set on disk is complete. It is only a "
+    "warning if none of the listed shards is left, and the weights are in the single file that transformers prefers.",
     "The weights were saved again beside an old index, which loaders will follow. Save into an empty folder, or "
     "rebuild the index with `tensorcheck repair`.",
+)
+PASSED_OVER = (
+    "transformers loads the single file, and leaves such an index when it saves one over shards. Programs that follow "
+    "the index fail, so delete it. If the index is the newer, fetch its shards and delete the single file."
 )
 INDEX_MISMATCH = file_rule(
     "index-mismatch",

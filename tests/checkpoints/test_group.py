@@ -93,6 +93,18 @@ def test_an_old_index_beside_a_new_save(tmp_path):
     assert survey(tmp_path) == ([2], ["stale-index"])
 
 
+@pytest.mark.parametrize(
+    ("stem", "shards_left", "severity"),
+    [("model", 0, "warning"), ("model", 1, "error"), ("diffusion_pytorch_model", 0, "error")],
+)
+def test_an_old_index_is_a_warning_only_if_the_loader_passes_over_it(tmp_path, stem, shards_left, severity):
+    for path in save_shards(tmp_path, split(3), stem, f"{stem}.safetensors.index.json")[shards_left:]:
+        path.unlink()
+    save(tmp_path / f"{stem}.safetensors", split(1)[0])
+    findings = load_all([str(tmp_path)], Selection()).findings
+    assert [finding.severity for finding in findings if finding.rule == "stale-index"] == [severity]
+
+
 def test_an_old_split_beside_a_new_save(tmp_path):
     save_shards(tmp_path, split(3))[0].unlink()
     save_shards(tmp_path, split(2))

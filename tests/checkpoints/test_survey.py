@@ -172,3 +172,84 @@ def test_a_tree_of_arrays_in_a_folder_of_code_is_listed(tmp_path):
     (store := tmp_path / "site-packages/a.zarr").mkdir(parents=True)
     (store / ".zgroup").write_text("{}")
     assert [gap.path for gap in tensorcheck.scan(tmp_path).not_checked] == [str(store / ".zgroup")]
+
+
+MODEL_CONFIG = json.dumps({"architectures": ["Net"], "transformers_version": "5.0.0"})
+TEMPORARY_NAMES = [
+    ".tmpAb3xYz",
+    ".model.safetensors.Xy12ab",
+    "model.safetensors.part",
+    "model.safetensors.incomplete",
+    "model.safetensors.6eF5b5da",
+    "model.safetensors_.gstmp",
+    "model.safetensors.1a2b3c4d.partial",
+    "model.safetensors.tmp.4242",
+    "model.tmp.safetensors",
+    "Unconfirmed 123.crdownload",
+    "tmpab3x_yz9",
+]
+
+
+def described(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(MODEL_CONFIG)
+    return folder
+
+
+@pytest.mark.parametrize("name", TEMPORARY_NAMES)
+def test_a_save_that_was_killed_before_its_rename(tmp_path, name):
+    save(described(tmp_path / "checkpoint-1") / "model.safetensors", W)
+    leftover = save(described(killed := tmp_path / "checkpoint-2") / name, W)
+    report = tensorcheck.scan(tmp_path)
+    assert [(finding.rule, finding.path) for finding in report.findings] == [("missing-weights", str(killed))]
+    assert [checkpoint.verdict for checkpoint in report.checkpoints] == ["pass", "fail"]
+    run_so_far = tensorcheck.timeline(tmp_path)
+    assert run_so_far.last_good.path == str(tmp_path / "checkpoint-1")
+    assert [finding.rule for finding in run_so_far.findings] == ["missing-weights"]
+    assert tensorcheck.scan(leftover).passed
+
+    save(killed / "model.safetensors", W)
+    report = tensorcheck.scan(tmp_path)
+    assert report.passed
+    assert str(leftover) in [gap.path for gap in report.not_checked]
+
+
+@pytest.mark.parametrize(("other", "verdict"), [("value_head", "incomplete"), ("pytorch_model", "pass")])
+def test_a_copy_that_stopped_beside_other_weights(tmp_path, other, verdict):
+    save(described(tmp_path) / ".model.safetensors.Xy12ab", W)
+    save(tmp_path / f"{other}.safetensors", W)
+    assert tensorcheck.scan(tmp_path).verdict == verdict
+
+
+@pytest.mark.parametrize("name", ["consolidated.safetensors", "tmp_best.safetensors", ".a.safetensors", "net.ckpt-500"])
+def test_weights_may_have_another_name_beside_a_config(tmp_path, name):
+    save(described(tmp_path) / name, W)
+    (tmp_path / ".tmpAb3xYz").write_text("notes")
+    report = tensorcheck.scan(tmp_path)
+    assert (report.verdict, [one.path for one in report.checkpoints]) == ("pass", [str(tmp_path / name)])
+
+
+@pytest.mark.parametrize(
+    ("folder", "names", "outcome"),
+    [
+        ("b", "b/tokenizer.json b/generation_config.json", "listed"),
+        ("b", "b/training_args.bin b/checkpoint-1/model.safetensors", "listed"),
+        ("models--b/snapshots/1", "models--b/snapshots/1/training_args.bin", "listed"),
+        ("b", "b/training_args.bin", "failed"),
+        ("b", "b/.tmpAb3xYz", "failed"),
+        ("b", "b/.cache/huggingface/download/x=.0123.incomplete", "failed"),
+        ("b", "b/fp16/model.safetensors", "silent"),
+        ("a/original", "a/original/consolidated.00.pth", "silent"),
+        ("site-packages/b", "", "silent"),
+    ],
+)
+def test_a_config_without_weights(tmp_path, folder, names, outcome):
+    path = str(described(tmp_path / folder))
+    report, _ = verdicts(tmp_path, f"a/model.safetensors {names}")
+    assert [(f.rule, f.path) for f in report.findings] == [("missing-weights", path)] * (outcome == "failed")
+    assert any(gap.path == path for gap in report.not_checked) == (outcome == "listed")
+    assert report.verdict == ("fail" if outcome == "failed" else "pass")
+
+
+def test_a_config_that_is_not_a_models_is_not_listed(tmp_path):
+    assert verdicts(tmp_path, "model.safetensors 1_Pooling/config.json")[0].not_checked == ()

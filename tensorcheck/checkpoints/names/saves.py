@@ -21,6 +21,13 @@ _WEIGHTS = f"({'|'.join(map(re.escape, _SUFFIXES))})"
 _ARCHIVE = r"\.(zip|tgz|tar|gz|bz2|xz|zst)"
 _PARTIAL = "(part|partial|filepart|tmp|temp|crdownload|download|aria2)"
 UNFINISHED = _pattern(rf".*{_WEIGHTS}\.{_PARTIAL}|.*\.incomplete|sha256-[0-9a-f]{{64}}-partial")
+# Weights wait under these for their rename. Other files have such names too, so only the contents tell.
+TEMPORARY = _pattern(
+    rf"\.tmp.*|.*\.{_PARTIAL}|.*\.te?mp{_WEIGHTS}|tmp\w{{8}}"  # of safetensors, browsers and Python's tempfile
+    rf"|(?!.*({_WEIGHTS}|\.json|\.zarray|\.zgroup)\Z)"
+    rf"(\..*|.*{_WEIGHTS}(_\.gstmp|\.[0-9a-f]{{8}}|[._-]tmp.*))"  # of rsync, and of the clients of object stores
+)
+FINISHED_NAME = _pattern(rf"\.?(.*{_WEIGHTS})_?\.\w+")  # within a temporary one
 PIECE_OF_AN_ARCHIVE = _pattern(rf".*{_ARCHIVE}[._-]({_PARTIAL}|part[._-]?\w+|\d+|aa)")
 ARCHIVE = _pattern(rf".*{_ARCHIVE}")
 LEFTOVER = _pattern(rf".*{_WEIGHTS}(~|[._-]?part[._-]?\w+|\.(\d+|gz|zst|xz|bz2|lz4|zip|7z|bak|backup|old|orig|enc))")
@@ -39,8 +46,10 @@ NUMBERED = _pattern(r"\d")  # as one of a series of saves is
 # Their trainers load these with the classes that they need, so what `torch.load` would refuse is of no interest.
 LOADED_BY_TRAINERS = _pattern(r"(rng_state|random_states|training_args)[._].*|.*_states\.pt")
 LOADED_AS_A_MODEL = _pattern(r"((diffusion_)?pytorch|adapter|tf|flax)_model.*")  # by Hugging Face's libraries
+PREFERRED_TO_AN_INDEX = regex(r"model(\.\w+)?\.safetensors|pytorch_model(\.\w+)?\.bin")  # by transformers
 GIT_OBJECT = _pattern(r"[0-9a-f]{38,64}")
 SAVE_MARKER = _pattern(r"trainer_state\.json|adapter_config\.json")
+INTERRUPTED = _pattern(r"\.tmp\w{6}|.*\.incomplete")  # what safetensors and `hf download` leave when they are killed
 
 # Against the name of a folder, and against the stem of a checkpoint.
 SAVE_FOLDER = _pattern(r"(tmp-)?checkpoint-\d+")
@@ -57,6 +66,7 @@ DESCRIBED_BY_CONFIG = _pattern(r"(((diffusion_)?pytorch_)?model|consolidated)(\.
 
 CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX = "config.json", "adapter_config.json", "model_index.json"
 DESCRIPTIONS = CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, TRAINER_STATE
+KEYS_OF_A_MODEL = {"architectures", "transformers_version", "_diffusers_version", "pretrained_cfg"}  # in its config
 QUANTISATION = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 OPTIONAL_COMPONENTS = "safety_checker", "feature_extractor"  # of a pipeline
 COMPONENT_CONFIGS = {  # by a word of a component's class; any one of these will do, and the others have a config.json

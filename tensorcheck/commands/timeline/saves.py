@@ -80,7 +80,8 @@ class SaveFiles:
         """The paths of the configs and the trainer's state, without which it does not load."""
         if not self.folder:
             return []
-        folders = dict.fromkeys(part.group.folder for part in self.parts if part.is_model and part.group.files)
+        models = (part.group for part in self.parts if part.is_model and (part.group.files or not part.group.index))
+        folders = dict.fromkeys(group.folder for group in models)
         configs = (folder / name for folder in folders for name in _LOADED_BY_NAME)
         return [file.path for file in (*configs, self.location / TRAINER_STATE) if file.exists()]
 
