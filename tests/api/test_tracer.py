@@ -7,6 +7,7 @@ import types
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -354,7 +355,9 @@ def test_a_tensor_of_many_pieces(device):
     assert result.modules[1].norm == pytest.approx(x[x.isfinite()].double().norm().item(), rel=1e-6)
 
 
-def test_garbage_is_collected_between_passes_and_not_within_them():
+def test_garbage_is_collected_between_passes_and_not_within_them(request):
+    request.addfinalizer(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700)
     before, thresholds = gc.get_threshold(), []
     model = nn.Sequential(nn.Linear(4, 4), applying(lambda x: thresholds.append(gc.get_threshold()[0]) or x))
     model[0].weight.register_hook(lambda _: thresholds.append(gc.get_threshold()[0]))
