@@ -45,7 +45,7 @@ def identify(file: Location) -> Tier | Unread | None:
     if is_of_safetensors(name):
         return Tier.SAFETENSORS
     if saves.UNFINISHED.fullmatch(name):
-        return _by_name(UNFINISHED, name)
+        return unfinished(name)
     if is_index_name(name) or registry.folder_format_of(name):
         return Tier.PYTORCH
     if name.endswith(KERAS_INDEX) and _is_an_index_of_keras(file):
@@ -80,9 +80,8 @@ def identify(file: Location) -> Tier | Unread | None:
         return Unread(f"a file that cannot be opened ({error})", may_be_weights=False) if is_a_file else None
 
 
-def unless_temporary(found: Tier | Unread | None, name: str) -> Tier | Unread | None:
-    """Takes weights that have a temporary name for unfinished, since no loader opens them, however whole they are."""
-    return _by_name(UNFINISHED, name) if isinstance(found, Tier) and saves.TEMPORARY.fullmatch(name) else found
+def unfinished(name: str) -> Unread:
+    return _by_name(UNFINISHED, name)
 
 
 def _is_an_index_of_keras(file: Location) -> bool:

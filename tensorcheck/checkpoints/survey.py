@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tensorcheck.checkpoints.documents import check_pipeline_folder
 from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.group import FileGroup
-from tensorcheck.checkpoints.identify import UNFINISHED, Tier, Unread, identify, unless_temporary
+from tensorcheck.checkpoints.identify import UNFINISHED, Tier, Unread, identify, unfinished
 from tensorcheck.checkpoints.names import saves
 from tensorcheck.checkpoints.names.shards import is_index_name, stem_of
 from tensorcheck.checkpoints.select import SKIPPED, PathTest
@@ -100,6 +100,18 @@ class SurveyedFolder:
             parts |= blobs_in_use(self.ancestors[-1].location)
         return (name for name in names if name not in parts) if parts else names
 
+    @cached_property
+    def _finished_weights(self) -> set[str]:
+        names = (name for name in self.names if is_checkpoint_name(name) and _may_be_weights(name))
+        return {name for name in names if not saves.TEMPORARY.fullmatch(name)}
+
+    def _is_an_extra(self, temporary: str) -> bool:
+        """Whether weights of a temporary name lie beside a finished model, and stand for none of its files."""
+        if twin := saves.FINISHED_NAME.fullmatch(temporary):
+            stems = map(stem_of, self._finished_weights)
+            return twin[1] not in self.names and any(map(saves.USUAL_STEM.fullmatch, stems))
+        return bool(self._finished_weights)
+
     def _add(self, name: str) -> None:
         file = self.location / name
         if self.is_code and not _has_a_telling_name(name):
@@ -111,7 +123,9 @@ class SurveyedFolder:
             if file.real() not in self.hub_cache._linked_blobs and identify(file) is not None:
                 self.unread[name] = Unread("a blob to which no link was found", may_be_weights=False)
             return
-        found = unless_temporary(self.tree.identify(file) if self.tree else identify(file), name)
+        found = self.tree.identify(file) if self.tree else identify(file)
+        if isinstance(found, Tier) and saves.TEMPORARY.fullmatch(name) and not self._is_an_extra(name):
+            found = unfinished(name)  # no loader opens it, however whole it is
         if found is Tier.SAFETENSORS:
             self.safetensors.append(name)
         elif self.is_code:
@@ -267,12 +281,10 @@ class SurveyedFolder:
         return [name for name in self.foreign if self._is_awaited(name)]
 
     def _is_awaited(self, name: str) -> bool:
-        """Whether an unfinished file is to become one that is absent. Beside the model, a temporary one is litter."""
+        """Whether an unfinished file is to become one that is absent."""
         twin = saves.FINISHED_NAME.fullmatch(name)
-        if not twin or twin[1] in self.names or not is_checkpoint_name(twin[1]) or self.unread[name].kind != UNFINISHED:
-            return False
-        has_its_model = any(saves.USUAL_STEM.fullmatch(stem_of(own)) for own in (*self.safetensors, *self.readable))
-        return bool(saves.UNFINISHED.fullmatch(name)) or not has_its_model
+        is_absent = twin is not None and is_checkpoint_name(twin[1]) and twin[1] not in self.names
+        return is_absent and self.unread[name].kind == UNFINISHED
 
     @property
     def _has_more_than_state(self) -> bool:

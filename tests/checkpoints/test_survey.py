@@ -211,7 +211,14 @@ def test_a_save_that_was_killed_before_its_rename(tmp_path, name):
     save(killed / "model.safetensors", W)
     report = tensorcheck.scan(tmp_path)
     assert report.passed
-    assert str(leftover) in [gap.path for gap in report.not_checked]
+    assert str(leftover) in [entry.path for entry in (*report.not_checked, *report.checkpoints)]
+
+
+@pytest.mark.parametrize("name", [".tmpAb3xYz", ".weights", "ema.tmp.safetensors", "ema.safetensors.6eF5b5da"])
+def test_other_weights_of_a_temporary_name_are_read_beside_the_model(tmp_path, name):
+    save(described(tmp_path) / "model.safetensors", W)
+    spoilt = save(tmp_path / name, {key: values * float("nan") for key, values in W.items()})
+    assert [(finding.rule, finding.path) for finding in tensorcheck.scan(tmp_path).findings] == [("nan", str(spoilt))]
 
 
 @pytest.mark.parametrize(("other", "verdict"), [("value_head", "incomplete"), ("pytorch_model", "pass")])
