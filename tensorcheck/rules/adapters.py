@@ -21,7 +21,9 @@ from tensorcheck.rules.loras import (
     unknown_setting,
     with_layers_repeated,
 )
-from tensorcheck.words import counted, listed
+from tensorcheck.rules.names import STRIPPED_BY_REPAIR
+from tensorcheck.rules.stacks import NUMBERED
+from tensorcheck.words import counted, listed, spelled
 
 TITLE = "Adapters"
 
@@ -30,9 +32,10 @@ BROKEN_ADAPTER = Rule(
     "error",
     "A LoRA adapter whose parts do not fit together. An A matrix lacks its B or the reverse, or the ranks disagree "
     "with each other or with `adapter_config.json`. That config may also leave out a layer that has a pair, disagree "
-    "about DoRA, or have no pairs at all beside it; or PEFT's prefix is in the names twice. With `--base`, it also "
-    "reports a target weight that the base lacks or has in another shape, and a saved embedding of another size than "
-    "the base's.",
+    "about DoRA or the method, or have no pairs at all beside it; or PEFT's prefix is absent from the names, or there "
+    "twice. With `--base`, it also reports a target weight that the base lacks or has in another shape, a saved "
+    "embedding of another size than the base's, and a pair or a saved module that the config calls for and the file "
+    "lacks.",
     "A loader will crash, or leave these layers as they were. Save the adapter again, or use the base that it was "
     "trained on.",
 )
@@ -45,12 +48,19 @@ WITHOUT_EFFECT_ON_SHAPES = (
     "alora_invocation_tokens",
     "layer_replication",
 )
+NAMED_METHODS = "IA3 LOKR OFT BOFT VERA HRA FOURIERFT VBLORA RANDLORA DELORA GRALORA POLY LN_TUNING TRAINABLE_TOKENS"
+METHODS = {method: f".{method.lower()}_" for method in NAMED_METHODS.split()}  # with a word in their tensors' names
+METHODS |= {"ADALORA": ".lora_E", "LOHA": ".hada_"}
+METHODS |= dict.fromkeys(("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING"), "prompt_embeddings")
 
 
 @each_checkpoint
 def broken_adapter(checkpoint: CheckpointContext) -> Iterator[Finding | Compared | NotChecked]:
     config = checkpoint.documents.adapter_config
     is_of_peft = config.get("peft_type") == "LORA"
+    if config and checkpoint.is_whole and (problem := _of_another_method(checkpoint)):
+        yield checkpoint.finding(BROKEN_ADAPTER, problem)
+        return
     if not (checkpoint.loras or is_of_peft) or checkpoint.is_of_one_rank:
         return
     loras, lone = pairs_among(checkpoint.weights.values())
@@ -68,8 +78,28 @@ def broken_adapter(checkpoint: CheckpointContext) -> Iterator[Finding | Compared
         yield from islice(_what_peft_would_skip(checkpoint, loras), 1)
     yield from _ranks(checkpoint, loras)
     if checkpoint.base is not None and loras:
-        targets = Targets(with_layers_repeated(checkpoint.base, config).values())
-        yield from list(_saved_tables(checkpoint, targets))[:1] or _against_the_base(checkpoint, loras, targets)
+        targets = Targets(with_layers_repeated(checkpoint.base.tensors, config).values())
+        results = list(list(_saved_tables(checkpoint, targets))[:1] or _against_the_base(checkpoint, loras, targets))
+        yield from results
+        if is_of_peft and is_gathered and not lone and all(isinstance(result, Compared) for result in results):
+            from tensorcheck.rules.coverage import absent_from  # which only `--base` needs
+
+            if absent := list(absent_from(checkpoint, loras, targets)):
+                problem = f"adapter_config.json calls for what is not stored: {listed(absent)}"
+                yield checkpoint.finding(BROKEN_ADAPTER, problem)
+
+
+def _of_another_method(checkpoint: CheckpointContext) -> str | None:
+    """Finds a `peft_type` whose tensors are not the stored ones. A method that is not known may have any."""
+    method, names = checkpoint.documents.adapter_config.get("peft_type"), checkpoint.tensors
+    if not isinstance(method, str) or not method.isupper():
+        is_wrong = any(name.startswith(PEFT_PREFIX) for name in names)
+    elif method == "LORA":
+        is_wrong = any(name.endswith(METHODS["ADALORA"]) for name in names)
+    else:
+        is_wrong = method in METHODS and bool(names) and not any(METHODS[method] in name for name in names)
+    problem = f"adapter_config.json has the peft_type {spelled(method)}, for which PEFT does not load these tensors"
+    return problem if is_wrong else None
 
 
 def _what_peft_would_skip(checkpoint: CheckpointContext, loras: list[Lora]) -> Iterator[Finding]:
@@ -79,6 +109,8 @@ def _what_peft_would_skip(checkpoint: CheckpointContext, loras: list[Lora]) -> I
         yield checkpoint.finding(BROKEN_ADAPTER, "adapter_config.json is a LoRA's, but no pair of matrices is stored")
     if doubled := [lora for lora in loras if lora.target.startswith(2 * PEFT_PREFIX)]:
         yield _finding_for(checkpoint, doubled, f"Its name has `{PEFT_PREFIX}` twice, so the model was wrapped twice")
+    if bare := [lora for lora in loras if not lora.target.startswith((PEFT_PREFIX, *STRIPPED_BY_REPAIR))]:
+        yield _finding_for(checkpoint, bare, f"Its name does not start with `{PEFT_PREFIX}`, so PeftModel skips it")
     if left_out := [lora for lora in loras if _is_left_out(config, lora.target)]:
         yield _finding_for(checkpoint, left_out, "adapter_config.json does not have it among its targets")
     has_magnitudes = any("lora_magnitude_vector" in name for name in checkpoint.tensors)
@@ -144,7 +176,7 @@ def _against_the_base(
     absent = (lora for lora, weights in found if not weights and not lora.target.endswith("lm_head"))
     lacking = [lora for lora in absent if not any(_fits(lora, table) for table in tables)]
     renamed = sum(lora.target.startswith("lora_") or bool(is_fused and "experts" in lora.target) for lora in lacking)
-    if renamed and (is_fused or renamed > len(loras) // 2):
+    if (renamed and (is_fused or renamed > len(loras) // 2)) or _may_be_renamed(lacking, targets):
         targets_named = listed([lora.target for lora in lacking])
         reason = f"whether {counted(len(lacking), 'target')} fit the base, whose names follow another scheme"
         yield NotChecked(path=checkpoint.path, reason=f"{reason}: {targets_named}", blocking=True)
@@ -158,6 +190,13 @@ def _against_the_base(
         problem = f"The adapter is for a weight of {[outputs, inputs]}"
         problem += f", but the base's {weight.name} is {list(weight.shape)}"
         yield _finding_for(checkpoint, [lora for lora, _ in misfits], problem)
+
+
+def _may_be_renamed(lacking: list[Lora], targets: Targets) -> bool:
+    """Whether the base has their layers at their width. transformers renames the weights of some as it loads them."""
+    wanted = {(found[1], lora.sizes[0]) for lora in lacking if (found := NUMBERED.search(lora.target))}
+    numbered = ((found[1], tensor) for name, tensor in targets.by_name.items() if (found := NUMBERED.search(name)))
+    return bool(wanted) and wanted <= {(number, math.prod(tensor.shape[1:])) for number, tensor in numbered}
 
 
 def _fits(lora: Lora, weight: Tensor) -> bool:

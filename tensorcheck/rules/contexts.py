@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tensorcheck.encodings.matrix import Matrix
 from tensorcheck.encodings.weights import QuantisedWeights, Use
@@ -117,6 +117,13 @@ class Reference(NamedTuple):
     wanted: Sequence[Kind]  # the documents that the checkpoint should have too
 
 
+class Base(NamedTuple):
+    """The model for which a checkpoint should be an adapter."""
+
+    tensors: Mapping[str, Tensor]
+    config: Mapping[str, Any]
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
 class CheckpointContext:
     """A checkpoint, after its values have been read."""
@@ -132,7 +139,7 @@ class CheckpointContext:
     policy: "Policy"
     is_of_one_rank: bool  # so that its tensors are pieces, under the names of a wrapper
     quantised: QuantisedWeights
-    base: Mapping[str, Tensor] | None  # the model for which it should be an adapter
+    base: Base | None
 
     def statistics(self, name: str) -> TensorReport | None:
         """Gives the statistics of a stored tensor, if it was read."""

@@ -21,6 +21,7 @@ WRAPPER_PREFIX = Rule(
     "the model inside it, or strip the prefix with `tensorcheck repair`.",
 )
 OF_TRAINERS = "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."
+STRIPPED_BY_REPAIR = "module.", "_orig_mod."
 UNWRAP = "A loader will skip these names. Take the model out of its wrapper, and save it again."
 
 

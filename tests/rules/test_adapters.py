@@ -10,7 +10,7 @@ import transformers
 from safetensors.numpy import load_file
 
 import tensorcheck
-from tests.chat_models import edit_json
+from tests.chat_models import SIZES, edit_json
 from tests.cli.test_merge import gpt2, llama
 from tests.files import alarms, assert_refused, gaps, run, save, weights
 
@@ -106,7 +106,8 @@ def test_the_same_weights_with_another_scale_or_method(tmp_path, changes):
     assert tensorcheck.diff(adapter, copy).findings == ()
     edit_json(copy / "adapter_config.json", **changes)
     assert [(f.severity, f.rule) for f in tensorcheck.diff(adapter, copy).findings] == [("error", "settings-differ")]
-    assert alarms(copy, like=adapter) == ["warning settings-differ"]
+    assert "warning settings-differ" in alarms(copy, like=adapter)
+    assert alarms(copy) == (["error broken-adapter"] if "peft_type" in changes else [])
 
 
 @pytest.mark.parametrize(
@@ -115,6 +116,7 @@ def test_the_same_weights_with_another_scale_or_method(tmp_path, changes):
         ({}, {"target_modules": ["q_proj"]}),
         ({}, {"layers_to_transform": [0]}),
         ({}, {"use_dora": True}),
+        *(({}, {"peft_type": method}) for method in ("ADALORA", "LOHA", "PROMPT_TUNING", "lora", None)),
         ({"use_dora": True}, {"use_dora": False}),
     ],
 )
@@ -128,6 +130,8 @@ def test_a_config_under_which_peft_loads_only_a_part(tmp_path, options, changes)
     ("spoil", "rule"),
     [
         (lambda name, x: (f"base_model.model.{name}", x), "broken-adapter"),
+        (lambda name, x: (name.removeprefix("base_model.model."), x), "broken-adapter"),
+        (lambda name, x: (f"pretrained_model.{name}", x), "broken-adapter"),
         (lambda name, x: (name, x.ravel()), "broken-adapter"),
         (lambda name, x: (name.replace("lora_", ""), x), "broken-adapter"),
         (lambda name, x: (f"module.{name}", x), "wrapper-prefix"),
@@ -184,3 +188,73 @@ def test_a_saved_embedding_does_not_stand_in_for_a_lost_head(tmp_path):
     tensors = load_file(adapter / "adapter_model.safetensors")
     save(copy / "adapter_model.safetensors", {name: x for name, x in tensors.items() if "lm_head" not in name})
     assert alarms(copy, like=adapter) == ["error unlike-reference"]
+
+
+def drop(folder, word):
+    file = folder / "adapter_model.safetensors"
+    save(file, {name: x.copy() for name, x in load_file(file).items() if word not in name})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("options", "lost"),
+    [
+        ({}, "layers.1."),
+        ({"target_modules": ["q_proj", "v_proj", "unknown"]}, "v_proj"),
+        ({"target_modules": r".*\.1\..*[qv]_proj"}, "v_proj"),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, "lora_embedding"),
+        ({"layers_to_transform": 0}, "q_proj"),
+        ({"layers_to_transform": [1, 7], "layers_pattern": "layers"}, "q_proj"),
+        ({"exclude_modules": ["0.self_attn.v_proj"]}, "v_proj"),
+        ({"exclude_modules": r".*\.0\..*"}, "v_proj"),
+        ({"modules_to_save": ["lm_head", "unknown"]}, "lm_head"),
+        ({"modules_to_save": ["norm", "mlp"], "target_modules": ["q_proj", "up_proj"]}, "model.norm"),
+    ],
+)
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_what_the_config_calls_for_in_the_base(tmp_path, options, lost, is_tied):
+    config = transformers.LlamaConfig(**SIZES, tie_word_embeddings=is_tied)
+    transformers.LlamaForCausalLM(config).save_pretrained(base := tmp_path / "base")
+    adapter = saved(tmp_path / "a", transformers.LlamaForCausalLM(config), **options)
+    assert alarms(adapter, base=base) == []
+    drop(copy := shutil.copytree(adapter, tmp_path / "b"), lost)
+    assert alarms(copy, base=base) == ["error broken-adapter"]
+    assert set(alarms(copy, like=adapter)) == {"error unlike-reference"}
+    assert not tensorcheck.diff(adapter, copy).passed
+    with pytest.raises((KeyError, RuntimeError), match=lost):
+        peft.PeftModel.from_pretrained(transformers.LlamaForCausalLM(config), copy, strict_adapter_check="error")
+
+
+def test_a_classifier_on_a_language_model(tmp_path):
+    llama().save_pretrained(base := tmp_path / "base")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+    adapter = saved(tmp_path / "a", model, task_type="SEQ_CLS", modules_to_save=["lm_head"])
+    assert alarms(adapter, base=base) == []
+    drop(adapter, "score")
+    assert alarms(adapter, base=base) == ["error broken-adapter"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "unused"), [({"num_hidden_layers": 1}, "layers.1."), ({"num_kv_shared_layers": 1}, "1.self_attn.v_")]
+)
+def test_weights_of_the_base_that_are_not_loaded_need_no_pair(tmp_path, changes, unused):
+    llama().save_pretrained(base := tmp_path / "base")
+    edit_json(base / "config.json", **changes)
+    drop(adapter := saved(tmp_path / "a"), unused)
+    assert alarms(adapter, base=base) == []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_base_whose_weights_are_renamed_as_they_load(tmp_path):
+    (model := transformers.ViTModel(transformers.ViTConfig(**SIZES))).save_pretrained(base := tmp_path / "base")
+    report = tensorcheck.scan(saved(tmp_path / "a", model), base=base)
+    assert (report.findings, report.verdict) == ((), "incomplete")
+
+
+@pytest.mark.parametrize("key", ["exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"])
+@pytest.mark.parametrize("value", ["(", "a{99999999999}", 1.5, {"a": 1}, [None, ["("]]])
+def test_a_selection_that_is_not_valid_gives_a_verdict(tmp_path, key, value):
+    llama().save_pretrained(base := tmp_path / "base")
+    adapter = saved(tmp_path / "a")
+    edit_json(adapter / "adapter_config.json", **{"layers_to_transform": [0, 1], key: value})
+    assert set(alarms(adapter, base=base)) <= {"error broken-adapter"}

@@ -2,22 +2,22 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.documents import with_documents
+from tensorcheck.checkpoints.documents.files import ConfigFiles
 from tensorcheck.checkpoints.find import find_weights, top_of
 from tensorcheck.checkpoints.group import FileGroup
 from tensorcheck.checkpoints.load import load
-from tensorcheck.checkpoints.names.saves import SAVE_FOLDER, is_training_state
+from tensorcheck.checkpoints.names.saves import CONFIG, SAVE_FOLDER, is_training_state
 from tensorcheck.checkpoints.select import Selection
 from tensorcheck.errors import PolicyError
 from tensorcheck.paths import absolute, slashed
 from tensorcheck.records import NotChecked, Role
-from tensorcheck.records.tensors import Tensor
 from tensorcheck.rules import roles
-from tensorcheck.rules.contexts import Reference
+from tensorcheck.rules.contexts import Base, Reference
 from tensorcheck.rules.expectations import UNLIKE_REFERENCE
 from tensorcheck.rules.policy import Policy
 from tensorcheck.storage.location import locate
@@ -30,7 +30,7 @@ class Counterparts(NamedTuple):
     """What a checkpoint is held to, or why that cannot be told."""
 
     reference: Reference | None = None
-    base: Mapping[str, Tensor] | None = None  # the model for which it should be an adapter
+    base: Base | None = None
     gaps: tuple[NotChecked, ...] = ()
 
 
@@ -124,7 +124,7 @@ def _load_models(path: str) -> dict[Place, Checkpoint]:
     return models
 
 
-def _load_base(path: str) -> Mapping[str, Tensor]:
+def _load_base(path: str) -> Base:
     from tensorcheck.checkpoints.combine import load_model
 
     base = load_model(path)
@@ -134,7 +134,8 @@ def _load_base(path: str) -> Mapping[str, Tensor]:
     tensors, undecoded = base.quantised.applied_to(base.tensors), base.quantised.undecoded
     if undecoded:
         raise PolicyError(f"cannot use {base.path} as a base: the shapes of its quantised weights are not known")
-    return tensors
+    group = base.parts[0][1].group if len(base.parts) == 1 else None
+    return Base(tensors, ConfigFiles(group.folder).json(CONFIG) if group else {})
 
 
 def _place(group: FileGroup) -> Place:
