@@ -294,3 +294,68 @@ def test_a_trainers_save_under_the_loaders_name(tmp_path):
     assert alarms(tmp_path) == []
     file.rename(tmp_path / "pytorch_model.bin")
     assert alarms(tmp_path) == ["error config-mismatch"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("distilbert", {"hidden_dim": 1024}),
+        ("t5", {"d_kv": 32}),
+        ("t5", {"relative_attention_num_buckets": 64}),
+        ("vit", {"patch_size": 32}),
+        ("bert", {"type_vocab_size": 1}),
+        ("whisper", {"max_target_positions": 1024}),
+    ],
+)
+def test_a_key_that_changes_one_axis(kind, changes):
+    config, shapes = architectures.build(kind)
+    assert architectures.shapes_for(config | changes) != shapes
+    assert [f.rule for f in architectures.alarms(architectures.Model(config | changes, shapes))] == ["config-mismatch"]
+
+
+def test_patches_whose_channels_come_last():
+    config, shapes = architectures.build("vit")
+    as_in_mlx = {name: [*shape[:1], *shape[2:], *shape[1:2]] for name, shape in shapes.items() if len(shape) == 4}
+    assert architectures.alarms(architectures.Model(config, shapes | as_in_mlx)) == []
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "llama"])
+@pytest.mark.parametrize("labels", [None, {"0": "A"}])
+def test_labels_of_another_number(tmp_path, kind, labels):
+    config = transformers.AutoConfig.for_model(kind, num_labels=3, **SIZES)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path)
+    assert problems(tmp_path) == []
+    edit_json(tmp_path / "config.json", "id2label", "label2id", **({"id2label": labels} if labels else {}))
+    assert [rule for _, rule, _ in problems(tmp_path)] == ["config-mismatch"]
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("prefix", ["pretrained_model.", "policy.", "language_model.", "model."])
+def test_a_prefix_fails_if_the_loader_does_not_strip_it(folder, prefix):
+    file = (model := folder()) / "model.safetensors"
+    save_file({prefix + name: x.clone() for name, x in load_file(file).items()}, file)
+    _, loaded = transformers.AutoModelForCausalLM.from_pretrained(model, output_loading_info=True)
+    assert alarms(model) == (["error config-mismatch"] if loaded["missing_keys"] else [])
+    edit_json(model / "config.json", architectures=["PolicyOfMyOwn"])
+    assert alarms(model) == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "norm"), [("llama", "model.norm."), ("gpt2", "ln_f"), ("t5", "decoder.final_"), ("mamba2", "norm_f")]
+)
+def test_a_lost_final_norm(kind, norm):
+    config, shapes = architectures.build(kind)
+    rest = {name: shape for name, shape in shapes.items() if norm not in name}
+    (finding,) = architectures.alarms(architectures.Model(config, rest))
+    assert "the final norm" in finding.problem
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("reply", [{"error": "Entry not found"}, {"Code": 404, "Message": "No", "RequestId": "1"}])
+def test_an_error_reply_in_place_of_a_config(folder, name, reply):
+    ((model := folder()) / name).write_text(json.dumps(reply))
+    assert alarms(model) == ["error bad-config"]
+    assert alarms(folder(**reply)) == []

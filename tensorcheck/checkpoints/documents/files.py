@@ -7,16 +7,23 @@ from tensorcheck.devices.runtime.threads import in_order
 from tensorcheck.errors import ForbiddenError, LimitError, ReadError
 from tensorcheck.formats import limits
 from tensorcheck.formats.documents import InvalidJsonError, check_present, odd_encoding, parse_json
+from tensorcheck.patterns import regex
 from tensorcheck.records import Cause, Finding, NotChecked
 from tensorcheck.records.documents import TRAINER_STATE
 from tensorcheck.rules.documents import BAD_CONFIG, DEFAULTS_ARE_USED, RESAVE
 from tensorcheck.storage.location import Location
+from tensorcheck.words import listed
 
 GENERATION_CONFIG, SCHEDULER_CONFIG = "generation_config.json", "scheduler_config.json"
 PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 OTHER_JSON = GENERATION_CONFIG, PREPROCESSOR_CONFIG, SCHEDULER_CONFIG, TRAINER_STATE
 MERGES = "merges.txt"
 SENTENCEPIECE = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"
+COMPLAINTS = "err", "message", "msg", "detail"
+OF_AN_ERROR_REPLY = regex(
+    r"(?i)err(or)?s?(_?(code|message|msg|description|type))?|message|msg|details?|code|status(_?code)?|success|data"
+    r"|request_?id|documentation_url|timestamp|path"
+)
 
 Parsed = TypeVar("Parsed")
 
@@ -38,7 +45,7 @@ class ConfigFiles:
 
     def json(self, name: str) -> dict[str, Any]:
         if name not in self._parsed:
-            self._parsed[name] = self.read(name, parse_json) or {}
+            self._parsed[name] = self.read(name, _parse_config) or {}
         return self._parsed[name]
 
     def has(self, name: str) -> bool:
@@ -98,6 +105,13 @@ def read_config(location: Location) -> dict[str, Any] | NotChecked:
         return config
     causes = [*(gap.reason for gap in files.gaps), *(finding.problem for finding in files.findings), "it is absent"]
     return NotChecked(path=location.path, reason=causes[0], blocking=False)
+
+
+def _parse_config(data: bytes | bytearray) -> dict[str, Any]:
+    config = parse_json(data)
+    if any(key.lower().startswith(COMPLAINTS) for key in config) and all(map(OF_AN_ERROR_REPLY.fullmatch, config)):
+        raise ValueError(f"is a server's error reply, with only {listed(list(config))}")
+    return config
 
 
 def _reject_impostors(data: bytes | bytearray) -> None:

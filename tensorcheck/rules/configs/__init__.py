@@ -9,7 +9,7 @@ from tensorcheck.rules.configs import attention, counts, diffusion, mlps, tables
 from tensorcheck.rules.configs.fit import CONFIG_MISMATCH, WIDTHS, Fit
 from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
 from tensorcheck.rules.loras import PEFT_PREFIX
-from tensorcheck.rules.names import OF_TRAINERS, wrapped_in
+from tensorcheck.rules.names import OF_TRAINERS, STRIPPED_BY_REPAIR, wrapped_in
 from tensorcheck.words import spelled
 
 TITLE = "Weights and their config"
@@ -22,6 +22,10 @@ UNWRAP = (
 UNNEST = "The loader will leave every weight random. Save the state dict alone, without the trainer's dict around it."
 SIZES = *WIDTHS, *attention.HEADS, *attention.SHARED_HEADS, "vocab_size", "num_hidden_layers", "intermediate_size"
 NUMERAL = regex(r"\s*[0-9][0-9_,.e+]*\s*")
+BACKBONES, OF_TRL = ("model", "transformer", "backbone", "bert", "roberta"), "pretrained_model"
+PRE_NORM = regex(r"((input|(post_)?attention)_layernorm|ln_1|norm(_1)?|attn_norm|layer\.0\.layer_norm)\.weight")
+EMBEDDING = regex(r"(embed_tokens|embed_in|wte|(word_)?embeddings|token_embd)\.weight")
+FINAL_NORM = regex(r"(?i)(?!word_embeddings|per_layer)\D*(norm|ln).*(?<!bias)")
 QUANTISERS = "gptq", "awq", "bitsandbytes", "fp8", "modelopt", "mxfp4"
 
 
@@ -39,12 +43,15 @@ def config_mismatch(checkpoint: CheckpointContext) -> Iterator[Finding | Compare
         )
         return
     fit = Fit(checkpoint)
+    if problem := _under_a_prefix(fit):
+        yield CONFIG_MISMATCH.finding(problem, checkpoint.path, advice=UNWRAP)
+        return
     findings = list(counts.layers(fit)) or [*counts.lists_of_layers(fit), *counts.uncounted_layers(fit)][:1]
     counts.assign_the_rest(fit)
     findings += (*_sizes_of_another_type(fit), *counts.experts(fit), *_quantisation(fit), *_mel_bins(fit))
     if fit.has_shapes:
         findings += _shapes(fit)
-    findings = findings or list(diffusion.feeders(fit))
+    findings = findings or [*diffusion.feeders(fit), *_final_norms(fit)]
     if fit.compared:
         yield Compared(f"{documents.config_name}: {', '.join(dict.fromkeys(fit.compared))}")
     else:
@@ -60,10 +67,35 @@ def _nested(checkpoint: CheckpointContext) -> str | None:
     return wrapped_in(list(checkpoint.tensors), "state_dict.") if is_for_the_loader else None
 
 
+def _under_a_prefix(fit: Fit) -> str | None:
+    """Finds a model that was saved as an attribute of another. One that has several configs nests its own parts."""
+    stack, kind = max(fit.stacks, key=lambda stack: stack.values, default=None), str(fit.config.get("model_type"))
+    if not stack or not fit.has_a_usual_class or stack.name.startswith(STRIPPED_BY_REPAIR):
+        return None
+    first, *rest = stack.name.split(".")
+    is_its_own = first in ("model", kind, f"{kind}_model") or (first == "language_model" and kind.endswith("_text"))
+    is_nested = len(fit.sections) == 1 and not is_its_own and not {*BACKBONES, kind}.isdisjoint(rest)
+    problem = f"Its layers are in {stack.name.rstrip('.')}, but {fit.config['architectures'][0]} has no `{first}.`"
+    return problem if is_nested or first == OF_TRL else None
+
+
+def _final_norms(fit: Fit) -> Iterator[Finding]:
+    """Finds a language model whose layers normalise their inputs, and that has no norm for the last one's output."""
+    for stack in (stack for section in fit.sections for stack in section.stacks if stack.length > 1):
+        owner = stack.name.removesuffix(stack.name.split(".")[-2] + ".")
+        outside = (name for name in fit.tensors if not name.startswith(stack.name))
+        beside = [name.removeprefix(owner) for name in outside if name.startswith(owner)]
+        has_tokens = "shared.weight" in fit.tensors or any(map(EMBEDDING.fullmatch, beside))
+        needs_one = has_tokens and any(map(PRE_NORM.fullmatch, stack.members[stack.length - 1]))
+        if needs_one and (fit.takes_tokens or fit.has_a_usual_class) and not any(map(FINAL_NORM.fullmatch, beside)):
+            problem = f"The layers in {stack.name.rstrip('.')} have norms, but the final norm after them is missing"
+            yield fit.checkpoint.finding(CONFIG_MISMATCH, problem)
+
+
 def _shapes(fit: Fit) -> list[Finding]:
     """Compares the shapes in steps. It stops at the first with a fault, which the later ones would find again."""
-    findings = [*tables.vocabularies(fit), *tables.widths(fit), *tables.positions(fit), *diffusion.channels(fit)]
-    findings = findings or list(twins.odd_matrices(fit))
+    findings = [*tables.vocabularies(fit), *tables.widths(fit), *diffusion.channels(fit)]
+    findings = findings or [*tables.axes(fit), *tables.labels(fit)][:1] or list(twins.odd_matrices(fit))
     return findings or [*attention.attention(fit), *mlps.mlps(fit)]
 
 

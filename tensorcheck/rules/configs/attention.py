@@ -11,7 +11,7 @@ HEADS = "num_attention_heads", "num_heads", "n_head", "n_heads"
 SHARED_HEADS = "num_key_value_heads", "num_kv_heads"
 HEAD_WIDTHS = "head_dim", "attention_head_dim", "d_kv", "kv_channels", "dim_head"
 OF_ANOTHER_KIND = r"linear_att|cross|encoder_att|EncDec|attn2|indexer|compress|audio"  # whose heads have other keys
-OF_ATTENTION = r"attn1?|[aA]ttention|temporal_block|mixer(?=\.[qkvo]_proj)"
+OF_ATTENTION = r"attn1?|(Self)?[aA]ttention|temporal_block|mixer(?=\.[qkvo]_proj)"
 SELF_ATTENTION = rf"(?!.*({OF_ANOTHER_KIND}))(.*[._]|\w*)({OF_ATTENTION})(\.self|\.\d)?[._]"
 PROJECTIONS = {
     role: regex(rf"{SELF_ATTENTION}({names})(\.linear)?\.weight")

@@ -14,13 +14,14 @@ from tensorcheck.rules.stacks import Stack, stacks_in
 CONFIG_MISMATCH = Rule(
     "config-mismatch",
     "error",
-    "Weights that do not fit their config. Layers or experts are missing; the embedding is missing, or has another "
-    "vocabulary size or width; the learned positions are of another number; a projection disagrees with the heads, the "
-    "widths, its bias or its twins in the other layers; a size is no whole number; the names are a wrapper's, or a "
-    "`pytorch_model.bin` has them inside a trainer's dict; or only one of the weights and the config is quantised. In "
-    "diffusers, a model's channels and cross-attention are held to its config, and to the text encoders and the VAE of "
-    "its pipeline. Extra layers are a warning, unless the config explains them, as with multi-token prediction. Only "
-    "sizes that the config states are compared. A GGUF file's metadata is its config.",
+    "Weights that do not fit their config. Layers, experts or the final norm are missing; the embedding is missing, or "
+    "has another vocabulary size or width; the learned positions, the token types or the labels are of another number, "
+    "or the patches of another size; a projection disagrees with the heads, the widths, its bias or its twins in the "
+    "other layers; a size is no whole number; the names are a wrapper's or under a prefix, or a `pytorch_model.bin` "
+    "has them inside a trainer's dict; or only one of the weights and the config is quantised. In diffusers, a model's "
+    "channels and cross-attention are held to its config, and to the text encoders and the VAE of its pipeline. Extra "
+    "layers are a warning, unless the config explains them, as with multi-token prediction. Only sizes that the config "
+    "states are compared. A GGUF file's metadata is its config.",
     "A loader will crash, or fill what is missing with random weights. The config belongs to another model, or the "
     "weights were pruned, resized or only partly saved. Save both again together.",
     is_damage=True,
@@ -28,6 +29,7 @@ CONFIG_MISMATCH = Rule(
 WIDTHS = "hidden_size", "d_model", "n_embd", "dim", "embed_dim", "emb_dim"
 OF_LAYERS = regex(r"(?i)(^|[._])(layers?|h|blocks?|blk|resblocks|stages|encoders?|decoders?)\.\Z")
 TAKES_TOKENS = regex(r"(ForCausalLM|LMHeadModel|ForMaskedLM)\Z")
+USUAL_CLASS = regex(r"\['(\w+?)(Text)?(For\w+(LM|Generation|Classification)|(LMHead)?Model)'\]")
 MODALITIES = [regex(words) for words in (r"vision|visual|image|vit\b", r"audio|speech")]
 MAX_SECTIONS, MAX_DEPTH = 40, 3
 
@@ -52,7 +54,7 @@ class ConfigSection:
 
     def length(self, *keys: str) -> StatedSize | None:
         stated = ((key, self.settings.get(key)) for key in keys)
-        lists = ((key, value) for key, value in stated if isinstance(value, list) and value)
+        lists = ((key, value) for key, value in stated if isinstance(value, list | dict) and value)
         return next((StatedSize(f"{self.path}{key} of length", len(value)) for key, value in lists), None)
 
     def number(self, *keys: str) -> int:
@@ -95,6 +97,13 @@ class Fit:
         names = self.config.get("architectures")
         is_gguf = "token_embd.weight" in self.tensors or "output_norm.weight" in self.tensors
         return is_gguf or (isinstance(names, list) and any(TAKES_TOKENS.search(str(name)) for name in names))
+
+    @property
+    def has_a_usual_class(self) -> bool:
+        """Whether its class is named as those of transformers are. One of the user's own may have any weights."""
+        kind = str(self.config.get("model_type")).removesuffix("_text").replace("_", "").replace("-", "")
+        found = USUAL_CLASS.fullmatch(str(self.config.get("architectures")))
+        return bool(found and found[1].lower().replace("_", "") == kind) and "auto_map" not in self.config
 
     def within(self, section: ConfigSection) -> Iterator[tuple[str, Tensor]]:
         """Gives the tensors of each kind of layer that it describes, by their names in the layer."""

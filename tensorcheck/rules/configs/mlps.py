@@ -30,7 +30,7 @@ def mlps(fit: Fit) -> Iterator[Finding]:
 
 def _of_a_stack(fit: Fit, section: ConfigSection, stack: Stack) -> Iterator[Finding]:
     other_side = "encoder" if "decoder" in stack.name else "decoder"
-    keys = [key for key in section.settings if MLP_WIDTHS.search(key)]
+    keys = [key for key in section.settings if MLP_WIDTHS.search(key) or (key == "hidden_dim" and section.size("dim"))]
     keys = [key for key in keys if other_side not in key] or (keys if section.size(*WIDTHS) else [])
     if stated := [size for size in map(section.size, keys) if size]:
         yield from _mlp(fit, section, _matrices(stack), stated)

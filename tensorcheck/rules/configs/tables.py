@@ -1,7 +1,8 @@
-"""Holds the vocabulary, the positions and the width to the config."""
+"""Holds the vocabulary, the other tables, the labels and the width to the config."""
 
 import re
 from collections.abc import Iterator
+from itertools import product
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding
@@ -13,8 +14,19 @@ from tensorcheck.rules.stacks import NUMBERED
 EMBEDDING_WIDTHS = "embedding_size", "word_embed_proj_dim", "d_embed", "embedding_dim", "input_embedding_size"
 GAIN = regex(r"(?i)norm|ln")
 OF_IMAGES = regex(r"quantize|vq|audio|codebook")  # which are tables of other tokens
-OF_POSITIONS = regex(r"(\w+\.)?(embeddings\.position_embeddings|wpe)\.weight")
-RESERVED_POSITIONS = 2  # which some models add to those that are stated
+CLASSIFIES = regex(r"For(Sequence|Token|Image|Audio|Video)Classification")
+CLASSIFIER = regex(r"(classifier|score|classification_head)(\.out_proj|\.1)?\.weight")
+PATCHES = r"(\w+\.)*(patch_embeddings?(\.projection)?|patch_embed\.proj)"
+# What is compared, its keys, the module, its axis, and how many entries some models reserve beyond the stated ones.
+AXES = (
+    ("positions", ("n_positions", "max_position_embeddings"), r"(\w+\.)?(embeddings\.position_embeddings|wpe)", 0, 2),
+    ("positions", ("max_source_positions",), r"(model\.)?encoder\.embed_positions", 0, 2),
+    ("positions", ("max_target_positions",), r"(model\.)?decoder\.embed_positions", 0, 2),
+    ("positions", ("relative_attention_num_buckets",), r".*SelfAttention\.relative_attention_bias", 0, 0),
+    ("token types", ("type_vocab_size",), r"(\w+\.)?embeddings\.token_type_embeddings", 0, 0),
+    ("patches", ("patch_size",), PATCHES, -2, 0),  # which is a side whether channels come first or last
+)
+IN_AXES = "position", "wpe", "relative_attention_bias", "token_type", "patch_embed"
 
 
 def vocabularies(fit: Fit) -> Iterator[Finding]:
@@ -55,14 +67,28 @@ def _vocabulary(
         yield fit.mismatch(size, f"it has {odd[0].shape[0]:,} rows", odd[0])
 
 
-def positions(fit: Fit) -> Iterator[Finding]:
-    """Holds a table of learned positions to the longest text, which is often edited by hand."""
-    size = fit.sections[0].size("n_positions", "max_position_embeddings")
-    for table in roles.named(list(fit.tensors.values()), "position_embeddings", "wpe"):
-        if size and len(table.shape) == 2 and OF_POSITIONS.fullmatch(table.name):
-            fit.compared.append("positions")
-            if not 0 <= table.shape[0] - size.number <= RESERVED_POSITIONS:
-                yield fit.mismatch(size, f"it has {table.shape[0]:,} rows", table)
+def axes(fit: Fit) -> Iterator[Finding]:
+    """Holds single axes to their keys. The longest text, for one, is often edited by hand."""
+    tensors = roles.named(list(fit.tensors.values()), *IN_AXES)
+    for (what, keys, module, axis, reserved), tensor in product(AXES, tensors):
+        if len(tensor.shape) >= (4 if axis else 2) and re.fullmatch(rf"{module}\.weight", tensor.name):
+            sections = [own for own in fit.sections if own.may_own(tensor.name)] if axis else fit.sections[:1]
+            sizes = [size for section in sections if (size := section.size(*keys))]
+            lengths = [length for section in sections for length in section.numbers_ending(*keys)]
+            fit.compared += [what] if sizes else []
+            if sizes and not any(0 <= tensor.shape[axis] - length <= reserved for length in lengths):
+                yield fit.misfit(sizes[-1], tensor)
+
+
+def labels(fit: Fit) -> Iterator[Finding]:
+    own = (section for section in fit.sections if section.path in ("", "text_config."))
+    sizes = [size for section in own if (size := section.size("num_labels") or section.length("id2label"))]
+    sizes = sizes or [StatedSize("no id2label, so the number of labels is", 2)]
+    if fit.has_a_usual_class and CLASSIFIES.search(fit.config["architectures"][0]):
+        for head in (t for name, t in fit.tensors.items() if len(t.shape) == 2 and CLASSIFIER.fullmatch(name)):
+            fit.compared.append("labels")
+            if not any(size.number == head.shape[0] for size in sizes):
+                yield fit.misfit(sizes[0], head)
 
 
 def widths(fit: Fit) -> Iterator[Finding]:
