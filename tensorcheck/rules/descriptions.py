@@ -82,7 +82,9 @@ class Comparison:
         a, b = self.a.settings, self.b.settings
         x, y = _with_defaults(a, b), _with_defaults(b, a)
         keys = list(x | y)
-        if a.library != b.library:
+        if {a.library, b.library} == {"transformers", "diffusers"}:
+            keys = ["model_type"]
+        elif a.library != b.library:
             keys = [key for key in keys if COMMON.fullmatch(key) and _is_a_number_or_name(x.get(key), y.get(key))]
         if x[ROPE_TYPE] != y[ROPE_TYPE]:  # of which the other keys follow
             is_unknown = a.library != b.library and any(own[ROPE_TYPE] in NO_COMMON_ROPE for own in (x, y))

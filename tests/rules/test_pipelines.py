@@ -88,3 +88,10 @@ def test_a_scheduler_that_predicts_something_else(saved, pipeline):
     assert [(c.place, c.name) for c in tensorcheck.diff(saved, pipeline).changes] == [
         ("unet/", "scheduler.prediction_type")
     ]
+
+
+@pytest.mark.parametrize(("source", "component"), [("vae", "text_encoder"), ("text_encoder", "vae")])
+def test_a_config_of_the_other_library(saved, pipeline, source, component):
+    shutil.copy(pipeline / source / "config.json", pipeline / component)
+    assert "error bad-config" in alarms(pipeline)
+    assert not tensorcheck.diff(saved, pipeline).passed

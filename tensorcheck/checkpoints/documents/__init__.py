@@ -22,6 +22,7 @@ ROLES = "eos", "bos", "pad", "decoder_start"
 TEXT_MODELS = "text_config", "llm_config", "language_config", "decoder"  # the keys of their nested configs
 GENERATES = regex(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|EncoderDecoderModel|MTModel)\Z")
 DENOISERS, TEXT_ENCODER = ("unet", "transformer"), "text_encoder"
+COMPONENTS = *DENOISERS, TEXT_ENCODER, "vae", "image_encoder", "controlnet", "prior"
 REFERENCES = "ref", "reference"  # the subfolders in which TRL saves an adapter as it was before training
 FEEDERS = "vae", TEXT_ENCODER, f"{TEXT_ENCODER}_2", f"{TEXT_ENCODER}_3"
 
@@ -121,11 +122,13 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
     from tensorcheck.checkpoints.documents.usage import MODULES, preprocessor_of, usage_of  # bare weights do without
 
     name, pipeline = files.folder.own_name, ConfigFiles(files.folder.parent)
-    is_a_component = name.startswith((*DENOISERS, TEXT_ENCODER)) and pipeline.has(saves.PIPELINE_INDEX)
+    is_a_component = name.startswith(COMPONENTS) and pipeline.has(saves.PIPELINE_INDEX)
+    if is_a_component and (problem := _of_another_library(config, pipeline.json(saves.PIPELINE_INDEX).get(name))):
+        files.findings.append(BAD_CONFIG.finding(problem, files.path(saves.CONFIG)))
     own_files, settings, components = files, config, {}
     if is_a_component and name.startswith(TEXT_ENCODER):
         own_files = ConfigFiles(pipeline.folder / name.replace(TEXT_ENCODER, "tokenizer"))
-    elif is_a_component and config:
+    elif is_a_component and name.startswith(DENOISERS) and config:
         settings = config | {"scheduler": pipeline.json(f"scheduler/{SCHEDULER_CONFIG}")}
         components = {other: own for other in FEEDERS if (own := pipeline.json(f"{other}/{saves.CONFIG}"))}
 
@@ -148,6 +151,14 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
         preprocessor=preprocessor,
         usage=usage_of(files, config, generation, preprocessor),
     )
+
+
+def _of_another_library(config: Mapping[str, Any], component: Any) -> str | None:
+    """Holds a component's config to the library and the class that the pipeline's index gives it."""
+    match component, "model_type" in config, "_class_name" in config:
+        case (["transformers" as library, kind], False, True) | (["diffusers" as library, kind], True, False):
+            return f"{saves.PIPELINE_INDEX} names {kind} of {library}, but {saves.CONFIG} is of the other library"
+    return None
 
 
 def _of_an_adapter(documents: Documents, config: Mapping[str, Any], folder: Location) -> Documents:

@@ -1,17 +1,27 @@
 """The settings outside a config that change a model's answers: its preprocessing, pooling, labels and first tokens."""
 
 from codecs import BOM_UTF8
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from tensorcheck.checkpoints.documents.files import PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, ConfigFiles
-from tensorcheck.checkpoints.names.saves import CONFIG
+from tensorcheck.checkpoints.names.saves import ADAPTER_CONFIG, CONFIG
 from tensorcheck.formats.base import leads_out
 from tensorcheck.formats.documents import parse_json
+from tensorcheck.patterns import regex
 from tensorcheck.rules.documents import BAD_CONFIG
 
 MODULES, MAX_MODULES = "modules.json", 100  # of sentence-transformers
-NEEDS = {"Pooling": [[CONFIG]], "Dense": [[CONFIG], ["model.safetensors", "pytorch_model.bin"]]}  # one of each list
+ROUTER, FIRST_OF_A_ROUTE = "router_config.json", regex(r".+_0_[A-Z]\w+")
+WEIGHTS = "model.safetensors", "pytorch_model.bin"
+OTHER_WEIGHTS = *(f"{name}.index.json" for name in WEIGHTS), "adapter_model.safetensors", "onnx", "openvino"
+NEEDS: dict[str, list[Sequence[str]]] = {  # one file of each
+    "Pooling": [[CONFIG]],
+    "Dense": [[CONFIG], WEIGHTS],
+    "StaticEmbedding": [WEIGHTS],
+    "Transformer": [[CONFIG, ADAPTER_CONFIG], WEIGHTS + OTHER_WEIGHTS],
+}
 POOLINGS = {  # by their older flags, in the order in which their results are joined
     "cls_token": "cls",
     "max_tokens": "max",
@@ -62,19 +72,27 @@ def _sides_of(size: Any) -> Any:
 
 def _of_sentence_transformers(files: ConfigFiles) -> Iterator[tuple[str, Any]]:
     """Gives the settings of its modules, and reports the files that they lack."""
-    modules = files.read(MODULES, _parse_modules)
+    index, top, modules = MODULES, files, files.read(MODULES, _parse_modules)
+    if not modules and FIRST_OF_A_ROUTE.fullmatch(files.folder.own_name):  # a Router has no weights beside its config
+        index, top = ROUTER, ConfigFiles(files.folder.parent)
+        routes = top.json(ROUTER).get("types")
+        modules = _modules(routes.items() if isinstance(routes, dict) else ())
     for kind, folder in modules or ():
-        for names in NEEDS.get(kind, ()):
-            if not any(files.has(f"{folder}/{name}") for name in names):
-                problem = f"{MODULES} lists {folder}, which lacks {names[0]}"
-                files.findings.append(BAD_CONFIG.finding(problem, files.path(MODULES)))
-        config = files.json(f"{folder}/{CONFIG}") if kind in NEEDS else {}
+        for names in NEEDS.get(kind, ()) if folder else ():
+            if not any(top.has(f"{folder}/{name}") for name in names):
+                problem = f"{index} lists {folder}, which lacks {names[0]}"
+                files.findings.append(BAD_CONFIG.finding(problem, top.path(index)))
+                break
+        config = top.json(f"{folder}/{CONFIG}") if kind in ("Pooling", "Dense") else {}
         yield f"{folder}.pooling_mode", _pooling_mode(config)
         yield f"{folder}.activation_function", config.get("activation_function")
+    if top is not files:
+        files.findings += top.findings
+        files.gaps += top.gaps
     if not modules:
         return
     yield "modules", [kind for kind, _ in modules]
-    settings = files.json("sentence_bert_config.json") | files.json("config_sentence_transformers.json")
+    settings = files.json("sentence_bert_config.json") | top.json("config_sentence_transformers.json")
     yield from ((key, settings.get(key)) for key in ("max_seq_length", "do_lower_case"))
     yield "similarity_fn_name", settings.get("similarity_fn_name") or "cosine"
     yield "default_prompt_name", settings.get("default_prompt_name") or False
@@ -91,14 +109,15 @@ def _pooling_mode(config: Mapping[str, Any]) -> Any:
 
 
 def _parse_modules(data: bytes | bytearray) -> list[tuple[str, str]]:
-    """Gives the class and the folder of each. Another program's file of that name gives none."""
     stated = parse_json(b'{"modules": %b}' % bytes(data).removeprefix(BOM_UTF8))["modules"]
-    if not isinstance(stated, list):
-        return []
-    modules = []
-    for module in stated[:MAX_MODULES]:
-        if isinstance(module, dict):
-            kind, folder = str(module.get("type")), str(module.get("path"))
-            if kind.startswith("sentence_transformers.") and not leads_out(f"{folder or '.'}/{CONFIG}"):
-                modules.append((kind.rpartition(".")[2], folder))
-    return modules
+    modules = stated if isinstance(stated, list) else []
+    return _modules((str(own.get("path")), own.get("type")) for own in modules if isinstance(own, dict))
+
+
+def _modules(stated: Iterable[tuple[str, Any]]) -> list[tuple[str, str]]:
+    """Gives the class and the folder of each. Another program's file of the same name gives none."""
+    return [
+        (kind.rpartition(".")[2], folder)
+        for folder, kind in islice(stated, MAX_MODULES)
+        if str(kind).startswith("sentence_transformers.") and not leads_out(f"{folder or '.'}/{CONFIG}")
+    ]
