@@ -17,6 +17,7 @@ from tensorcheck.rules.stacks import NUMBERED
 CLASSIFYING = "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"
 CLASSIFIERS = "classif", "score.", "qa_outputs."
 CAUSAL = regex(r"ForCausalLM|LMHeadModel")
+RENAMED = regex(r"\.experts\.|self_attn\.gate_proj")  # which transformers may fuse or rename as it loads them
 TIED_TO_LM_HEAD = {"model.embed_tokens.weight", "transformer.wte.weight"}
 
 
@@ -27,17 +28,13 @@ def absent_from(adapter: CheckpointContext, loras: list[Lora], targets: Targets)
     adapted = {weight.name: lora.target for lora in loras for weight in targets.of_a_pair(lora)}
     replaced = {weight.name for tensor in saved for weight in targets.of(tensor.name)}
     modules_to_save = [f".{module}." for module in _as_list(config.get("modules_to_save"))]
-    # A module with no pair in any layer, whose namesake has some, may be one that is fused into another as it loads.
-    namesakes, kinds = ({tuple(name.split(".")[-words:]) for name in adapted} for words in (2, 3))
     for weight, name in _surely_loaded(adapter, base, adapted):
-        words = tuple(name.split("."))
-        if any(module in f".{name}" for module in modules_to_save):
-            if weight.name not in replaced:
-                yield name
-        elif weight.name not in adapted and len(weight.shape) in (2, 4):  # a matrix or a convolution, and no experts
-            may_be_fused = words[-2:] in namesakes and words[-3:] not in kinds and not words[-3:][0].isdecimal()
-            if not may_be_fused and _is_a_target(config, name.removesuffix(".weight")):
-                yield f"the pair for {name}"
+        is_saved = any(module in f".{name}" for module in modules_to_save)
+        lacks_a_pair = weight.name not in adapted and len(weight.shape) in (2, 4)  # a matrix or a convolution
+        if is_saved and weight.name not in replaced:
+            yield name
+        elif not is_saved and lacks_a_pair and _is_a_target(config, name.removesuffix(".weight")):
+            yield f"the pair for {name}"
     is_causal = adapter.base and CAUSAL.search(str(adapter.base.config.get("architectures")))
     is_tied = is_causal and not TIED_TO_LM_HEAD.isdisjoint(targets.by_name) and not any(map(roles.is_head, base))
     if is_tied and ".lm_head." in modules_to_save and _keeps_the_head(config) and not roles.named(saved, "lm_head."):
@@ -60,7 +57,7 @@ def _surely_loaded(
     layers, sharing = settings.get("num_hidden_layers"), settings.get("num_kv_shared_layers")
     for weight in base:
         name, found = weight.name, NUMBERED.search(weight.name)
-        if not name.endswith((".weight", ".bias")) or roles.is_named_a_mask(weight) or ".experts." in name:
+        if not name.endswith((".weight", ".bias")) or roles.is_named_a_mask(weight) or RENAMED.search(name):
             continue
         if found and (stack := name[: found.start()]) in stacks:
             unused = sharing if type(sharing) is int and KEYS_OR_VALUES.search(name) else 0
