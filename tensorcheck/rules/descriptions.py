@@ -36,7 +36,7 @@ CHANGES_THE_OUTPUT = regex(
     r"|num_experts_per_tok|norm_topk_prob|scoring_func|topk_\w+|n_group|attention_chunk_size|clip_qkv|use_parallel_residual"
     r"|do_layer_norm_before|(is_)?causal|head_count\w*|expert_(gating_func|weights_norm)|prediction_type|beta_\w+|shift"
     r"|num_train_timesteps|original_max_position_embeddings|shift_factor|latents_(mean|std)|flip_sin_to_cos|freq_shift"
-    r"|norm_num_groups)"
+    r"|norm_num_groups|\w*bias|image_size|num_channels)"
 )
 ROPE_TYPE, TIED = "rope_scaling.rope_type", "tie_word_embeddings"
 # These mean the same to every library. The others' sizes and names follow each one's own conventions.

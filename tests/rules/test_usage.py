@@ -131,7 +131,7 @@ def test_a_list_of_modules_that_was_lost(model, copy):
     assert alarms(model, like=copy) == []
 
 
-@pytest.mark.parametrize("key", ["attention_head_dim", "shift_factor", "norm_num_groups"])
+@pytest.mark.parametrize("key", ["attention_head_dim", "shift_factor", "norm_num_groups", "qkv_bias", "image_size"])
 def test_a_setting_of_diffusers_that_no_shape_shows(model, copy, key):
     for value, folder in enumerate((model, copy), 16):
         (folder / "config.json").write_text(json.dumps({"_class_name": "Model", key: value}))
