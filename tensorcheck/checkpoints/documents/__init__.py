@@ -39,9 +39,10 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
         from tensorcheck.checkpoints.documents.keras import describe_legacy
 
         return _described(checkpoint, describe_legacy(checkpoint, files), files)
-    if saves.DESCRIBED_AS_AN_ADAPTER.fullmatch(group.stem):
+    stem = group.stem
+    if saves.DESCRIBED_AS_AN_ADAPTER.fullmatch(stem):
         config, adapter_config = {}, files.json(saves.ADAPTER_CONFIG)
-    elif saves.DESCRIBED_BY_CONFIG.fullmatch(group.stem):
+    elif saves.DESCRIBED_BY_CONFIG.fullmatch(stem):
         config, adapter_config = files.json(saves.CONFIG), {}
     else:
         return checkpoint
@@ -59,7 +60,7 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
         documents = replace(_describe(files, config), declares_quantisation=is_declared)
     if adapter_config:
         documents = _of_an_adapter(documents, adapter_config, group.folder)
-    if names and not group.was_named and (has_documents or group.stem == "adapter_model"):
+    if names and not group.was_named and (has_documents or stem == "adapter_model"):
         from tensorcheck.checkpoints.documents.absent import absent_files  # which bare weights do without
 
         files.findings += list(absent_files(checkpoint, files, names))
