@@ -53,6 +53,15 @@ def problems(target, **options):
     return [(f.severity, f.rule, f.problem) for f in tensorcheck.scan(target, header_only=True, **options).findings]
 
 
+def test_layers_whose_matrices_were_flattened(folder):
+    file = (copy := folder()) / "model.safetensors"
+    save_file({name: x.flatten() if ".layers." in name else x for name, x in load_file(file).items()}, file)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(copy)
+    ((severity, rule, problem),) = problems(copy)
+    assert (severity, rule, "have no matrix" in problem) == ("error", "config-mismatch", True)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", KINDS.split())
 def test_an_architecture_passes_whole_and_fails_damaged(kind):

@@ -26,6 +26,7 @@ AXES = (
     ("token types", ("type_vocab_size",), r"(\w+\.)?embeddings\.token_type_embeddings", 0, 0),
     ("patches", ("patch_size",), PATCHES, -2, 0),  # which is a side whether channels come first or last
 )
+LONGEST_VECTOR = 8  # times the width, as for the bias of a gated MLP
 IN_AXES = "position", "wpe", "relative_attention_bias", "token_type", "patch_embed"
 
 
@@ -101,6 +102,10 @@ def widths(fit: Fit) -> Iterator[Finding]:
         fit.compared.append("width")
         stated = {section.number(key) for key in WIDTHS}
         members = [tensor for _, tensor in fit.within(section)]
+        largest = max(members, key=lambda tensor: tensor.count)
+        if largest.count > LONGEST_VECTOR * size.number and all(len(tensor.shape) < 2 for tensor in members):
+            yield fit.mismatch(size, "its layers have no matrix, as if a sharding wrapper had flattened them", largest)
+            continue
         gains = [t for name, t in fit.within(section) if len(t.shape) == 1 and GAIN.search(name)]
         # Fused projections have other sizes too, so a stated width must be among their inputs.
         sizes = {tensor.shape[0] for tensor in gains}
