@@ -98,9 +98,10 @@ def without_a_layer(model: Model, choose: Callable[[list[int]], int]) -> Model |
 
 
 def with_another(model: Model, *keys: str, factor: float = 1.5) -> Model | None:
-    """Changes a size of the config or of its text model. Gives None if the loader would still take the weights."""
+    """Changes a size of the config or of one of its towers. Gives None if the loader would still take the weights."""
     config = copy.deepcopy(model.config)
-    sections = (section for section in (config.get("text_config"), config) if isinstance(section, dict))
+    nested = config.get("text_config"), config, config.get("vision_config")
+    sections = (section for section in nested if isinstance(section, dict))
     stated = ((section, key) for section in sections for key in keys if type(section.get(key)) is int)
     section, key = next(((section, key) for section, key in stated if section[key] > 1), ({}, None))
     if key is None:
@@ -114,6 +115,18 @@ def with_another(model: Model, *keys: str, factor: float = 1.5) -> Model | None:
 
 def with_other_channels(model: Model) -> Model | None:
     return with_another(model, "in_channels", factor=2) if "_class_name" in model.config else None
+
+
+def with_biases_switched(model: Model) -> Model | None:
+    """Gives the weights of a model whose attention has biases if this one's has none, and the other way round."""
+    config = copy.deepcopy(model.config)
+    section = config.get("text_config") or config
+    for key in {"attention_bias", "qkv_bias"} & section.keys():
+        section[key] = not section[key]
+    with suppress(Exception):  # the loader refuses the config itself
+        if config != model.config and (shapes := shapes_for(config)) != model.shapes:
+            return Model(model.config, shapes)
+    return None
 
 
 def with_an_odd_matrix(model: Model) -> Model | None:
@@ -143,6 +156,8 @@ DAMAGES: dict[str, Callable[[Model], Model | None]] = {
     "Another MLP width": lambda model: with_another(model, "intermediate_size", "d_ff", "ffn_dim", "decoder_ffn_dim"),
     "Half the heads": lambda model: with_another(model, "num_attention_heads", "num_heads", "n_head", factor=0.5),
     "One matrix of another shape": with_an_odd_matrix,
+    "Biases, gained or lost": with_biases_switched,
+    "Another size of picture": lambda model: with_another(model, "image_size", factor=2),
     "A wrapper in the names": in_a_wrapper,
     "Other channels, in diffusers": with_other_channels,
     "Another cross-attention size": lambda model: with_another(model, "cross_attention_dim", "joint_attention_dim"),

@@ -242,8 +242,10 @@ def test_the_report_names_only_what_was_held_to_the_config(folder):
     def compared(model):
         return [checkpoint.compared for checkpoint in tensorcheck.scan(model).checkpoints]
 
-    assert compared(folder()) == [("config.json: layers, vocabulary, width, heads, MLP width",)]
-    assert compared(folder(head_dim=None)) == [("config.json: layers, vocabulary, width, heads' ratio, MLP width",)]
+    assert compared(folder()) == [("config.json: layers, vocabulary, width, heads, MLP width, biases",)]
+    assert compared(folder(head_dim=None)) == [
+        ("config.json: layers, vocabulary, width, heads' ratio, MLP width, biases",)
+    ]
     file = folder() / "model.safetensors"
     save_file({f"base_model.model.{name}": x for name, x in load_file(file).items()}, file)
     assert compared(file.parent) == [()]
@@ -313,6 +315,10 @@ def test_a_trainers_save_under_the_loaders_name(tmp_path):
         ("t5", {"d_kv": 32}),
         ("t5", {"relative_attention_num_buckets": 64}),
         ("vit", {"patch_size": 32}),
+        ("vit", {"image_size": 384}),
+        ("vit", {"image_size": 208}),
+        ("vit", {"num_channels": 1}),
+        ("clip_vision_model", {"image_size": 336}),
         ("bert", {"type_vocab_size": 1}),
         ("whisper", {"max_target_positions": 1024}),
     ],
@@ -327,6 +333,35 @@ def test_patches_whose_channels_come_last():
     config, shapes = architectures.build("vit")
     as_in_mlx = {name: [*shape[:1], *shape[2:], *shape[1:2]] for name, shape in shapes.items() if len(shape) == 4}
     assert architectures.alarms(architectures.Model(config, shapes | as_in_mlx)) == []
+
+
+def test_patches_that_are_cut_from_a_backbones_features():
+    config, shapes = architectures.build("swin2sr")
+    assert shapes["embeddings.patch_embeddings.projection.weight"][1] != config["num_channels"]
+    assert architectures.alarms(architectures.Model(config, shapes)) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [("llama", "attention_bias"), ("llama", "mlp_bias"), ("vit", "qkv_bias"), ("qwen2", "attention_bias")],
+)
+@pytest.mark.parametrize("is_set", [True, False])
+def test_a_switch_for_biases_fails_if_the_loader_heeds_it(tmp_path, kind, key, is_set):
+    config = transformers.AutoConfig.for_model(kind, num_key_value_heads=4, **SIZES, **{key: is_set})
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    assert problems(tmp_path) == []
+    edit_json(tmp_path / "config.json", **{key: not is_set})
+    _, loaded = transformers.AutoModel.from_pretrained(tmp_path, output_loading_info=True)
+    is_heeded = bool(loaded["missing_keys"] or loaded["unexpected_keys"])
+    assert is_heeded == (kind != "qwen2")
+    assert [(severity, key in said) for severity, _, said in problems(tmp_path)] == [("error", True)] * is_heeded
+
+
+def test_a_model_whose_norms_come_last_needs_no_final_one():
+    config = architectures.build("opt").config | {"do_layer_norm_before": False}
+    shapes = architectures.shapes_for(config)
+    assert "model.decoder.final_layer_norm.weight" not in shapes
+    assert architectures.alarms(architectures.Model(config, shapes)) == []
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "llama"])
@@ -353,7 +388,14 @@ def test_a_prefix_fails_if_the_loader_does_not_strip_it(folder, prefix):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("kind", "norm"), [("llama", "model.norm."), ("gpt2", "ln_f"), ("t5", "decoder.final_"), ("mamba2", "norm_f")]
+    ("kind", "norm"),
+    [
+        ("llama", "model.norm."),
+        ("gpt2", "ln_f"),
+        ("t5", "decoder.final_"),
+        ("mamba2", "norm_f"),
+        ("opt", "decoder.final_"),
+    ],
 )
 def test_a_lost_final_norm(kind, norm):
     config, shapes = architectures.build(kind)

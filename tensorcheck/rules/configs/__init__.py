@@ -1,11 +1,11 @@
 """The rule that holds the weights to their config. It knows the keys that configs use, and no model by name."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from tensorcheck.patterns import regex
 from tensorcheck.records import Finding, NotChecked
 from tensorcheck.records.documents import Compared
-from tensorcheck.rules.configs import attention, counts, diffusion, mlps, tables, twins
+from tensorcheck.rules.configs import attention, biases, counts, diffusion, mlps, pictures, tables, twins
 from tensorcheck.rules.configs.fit import CONFIG_MISMATCH, WIDTHS, Fit
 from tensorcheck.rules.contexts import CheckpointContext, each_checkpoint
 from tensorcheck.rules.loras import PEFT_PREFIX
@@ -86,17 +86,24 @@ def _final_norms(fit: Fit) -> Iterator[Finding]:
         outside = (name for name in fit.tensors if not name.startswith(stack.name))
         beside = [name.removeprefix(owner) for name in outside if name.startswith(owner)]
         has_tokens = "shared.weight" in fit.tensors or any(map(EMBEDDING.fullmatch, beside))
-        needs_one = has_tokens and any(map(PRE_NORM.fullmatch, stack.members[stack.length - 1]))
+        needs_one = has_tokens and _normalises_first(fit, stack.members[stack.length - 1])
         if needs_one and (fit.takes_tokens or fit.has_a_usual_class) and not any(map(FINAL_NORM.fullmatch, beside)):
             problem = f"The layers in {stack.name.rstrip('.')} have norms, but the final norm after them is missing"
             yield fit.checkpoint.finding(CONFIG_MISMATCH, problem)
 
 
+def _normalises_first(fit: Fit, layer: Collection[str]) -> bool:
+    """Whether a layer's names show norms before its parts. OPT's have one name in either place, so a key tells."""
+    is_stated = fit.config.get("do_layer_norm_before") and not fit.config.get("_remove_final_layer_norm")
+    return any(map(PRE_NORM.fullmatch, layer)) or bool(is_stated and "final_layer_norm.weight" in layer)
+
+
 def _shapes(fit: Fit) -> list[Finding]:
     """Compares the shapes in steps. It stops at the first with a fault, which the later ones would find again."""
     findings = [*tables.vocabularies(fit), *tables.widths(fit), *diffusion.channels(fit)]
-    findings = findings or [*tables.axes(fit), *tables.labels(fit)][:1] or list(twins.odd_matrices(fit))
-    return findings or [*attention.attention(fit), *mlps.mlps(fit)]
+    findings = findings or [*tables.rows(fit), *tables.labels(fit), *pictures.pictures(fit)][:1]
+    findings = findings or list(twins.odd_matrices(fit))
+    return findings or [*attention.attention(fit), *mlps.mlps(fit)] or list(biases.biases(fit))
 
 
 def _sizes_of_another_type(fit: Fit) -> Iterator[Finding]:

@@ -15,13 +15,14 @@ CONFIG_MISMATCH = Rule(
     "config-mismatch",
     "error",
     "Weights that do not fit their config. Layers, experts or the final norm are missing; the embedding is missing, or "
-    "has another vocabulary size or width; the learned positions, the token types or the labels are of another number, "
-    "or the patches of another size; a projection disagrees with the heads, the widths, its bias or its twins in the "
-    "other layers; a size is no whole number; the names are a wrapper's or under a prefix, or a `pytorch_model.bin` "
-    "has them inside a trainer's dict; or only one of the weights and the config is quantised. In diffusers, a model's "
-    "channels and cross-attention are held to its config, and to the text encoders and the VAE of its pipeline. Extra "
-    "layers are a warning, unless the config explains them, as with multi-token prediction. Only sizes that the config "
-    "states are compared. A GGUF file's metadata is its config.",
+    "has another vocabulary size or width; the learned positions, the token types or the labels are of another number; "
+    "the pictures or their patches are of another size, or have other channels; biases are missing, or switched off; "
+    "a projection is flattened, or disagrees with the heads, the widths, its bias or its twins in the other layers; a "
+    "size is no whole number; the names are a wrapper's or under a prefix, or a `pytorch_model.bin` has them inside a "
+    "trainer's dict; or only one of the weights and the config is quantised. In diffusers, a model's channels and "
+    "cross-attention are held to its config, and to the text encoders and the VAE of its pipeline. Extra layers are a "
+    "warning, unless the config explains them, as with multi-token prediction. Only sizes that the config states are "
+    "compared. A GGUF file's metadata is its config.",
     "A loader will crash, or fill what is missing with random weights. The config belongs to another model, or the "
     "weights were pruned, resized or only partly saved. Save both again together.",
     is_damage=True,
@@ -103,7 +104,12 @@ class Fit:
         """Whether its class is named as those of transformers are. One of the user's own may have any weights."""
         kind = str(self.config.get("model_type")).removesuffix("_text").replace("_", "").replace("-", "")
         found = USUAL_CLASS.fullmatch(str(self.config.get("architectures")))
-        return bool(found and found[1].lower().replace("_", "") == kind) and "auto_map" not in self.config
+        return bool(found and found[1].lower().replace("_", "") == kind) and not self.brings_its_code
+
+    @property
+    def brings_its_code(self) -> bool:
+        """Whether its class comes with it, and so may give any meaning to a key."""
+        return "auto_map" in self.config
 
     def within(self, section: ConfigSection) -> Iterator[tuple[str, Tensor]]:
         """Gives the tensors of each kind of layer that it describes, by their names in the layer."""

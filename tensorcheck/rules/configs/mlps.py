@@ -91,7 +91,7 @@ def _is_halved(fit: Fit, down: Tensor, inner: int, allowed: set[int], rows: set[
 
 def _derives_its_width(fit: Fit, section: ConfigSection) -> bool:
     """Whether the stated width is only the start of a calculation, as it may be in a model that brings its own code."""
-    return "auto_map" in fit.config or any("adjust" in key and value for key, value in section.settings.items())
+    return fit.brings_its_code or any("adjust" in key and value for key, value in section.settings.items())
 
 
 def _ups(fit: Fit, width: StatedSize, widths: list[int], matrices: Matrices, inners: list[int]) -> Iterator[Finding]:

@@ -16,18 +16,16 @@ GAIN = regex(r"(?i)norm|ln")
 OF_IMAGES = regex(r"quantize|vq|audio|codebook")  # which are tables of other tokens
 CLASSIFIES = regex(r"For(Sequence|Token|Image|Audio|Video)Classification")
 CLASSIFIER = regex(r"(classifier|score|classification_head)(\.out_proj|\.1)?\.weight")
-PATCHES = r"(\w+\.)*(patch_embeddings?(\.projection)?|patch_embed\.proj)"
-# What is compared, its keys, the module, its axis, and how many entries some models reserve beyond the stated ones.
-AXES = (
-    ("positions", ("n_positions", "max_position_embeddings"), r"(\w+\.)?(embeddings\.position_embeddings|wpe)", 0, 2),
-    ("positions", ("max_source_positions",), r"(model\.)?encoder\.embed_positions", 0, 2),
-    ("positions", ("max_target_positions",), r"(model\.)?decoder\.embed_positions", 0, 2),
-    ("positions", ("relative_attention_num_buckets",), r".*SelfAttention\.relative_attention_bias", 0, 0),
-    ("token types", ("type_vocab_size",), r"(\w+\.)?embeddings\.token_type_embeddings", 0, 0),
-    ("patches", ("patch_size",), PATCHES, -2, 0),  # which is a side whether channels come first or last
+# What is compared, its keys, the table, and how many rows some models reserve beyond the stated ones.
+TABLES = (
+    ("positions", ("n_positions", "max_position_embeddings"), r"(\w+\.)?(embeddings\.position_embeddings|wpe)", 2),
+    ("positions", ("max_source_positions",), r"(model\.)?encoder\.embed_positions", 2),
+    ("positions", ("max_target_positions",), r"(model\.)?decoder\.embed_positions", 2),
+    ("positions", ("relative_attention_num_buckets",), r".*SelfAttention\.relative_attention_bias", 0),
+    ("token types", ("type_vocab_size",), r"(\w+\.)?embeddings\.token_type_embeddings", 0),
 )
+IN_TABLES = "position", "wpe", "relative_attention_bias", "token_type"
 LONGEST_VECTOR = 8  # times the width, as for the bias of a gated MLP
-IN_AXES = "position", "wpe", "relative_attention_bias", "token_type", "patch_embed"
 
 
 def vocabularies(fit: Fit) -> Iterator[Finding]:
@@ -68,17 +66,15 @@ def _vocabulary(
         yield fit.mismatch(size, f"it has {odd[0].shape[0]:,} rows", odd[0])
 
 
-def axes(fit: Fit) -> Iterator[Finding]:
-    """Holds single axes to their keys. The longest text, for one, is often edited by hand."""
-    tensors = roles.named(list(fit.tensors.values()), *IN_AXES)
-    for (what, keys, module, axis, reserved), tensor in product(AXES, tensors):
-        if len(tensor.shape) >= (4 if axis else 2) and re.fullmatch(rf"{module}\.weight", tensor.name):
-            sections = [own for own in fit.sections if own.may_own(tensor.name)] if axis else fit.sections[:1]
-            sizes = [size for section in sections if (size := section.size(*keys))]
-            lengths = [length for section in sections for length in section.numbers_ending(*keys)]
-            fit.compared += [what] if sizes else []
-            if sizes and not any(0 <= tensor.shape[axis] - length <= reserved for length in lengths):
-                yield fit.misfit(sizes[-1], tensor)
+def rows(fit: Fit) -> Iterator[Finding]:
+    """Holds the small tables to their keys. The longest text, for one, is often edited by hand."""
+    tensors, section = roles.named(list(fit.tensors.values()), *IN_TABLES), fit.sections[0]
+    for (what, keys, module, reserved), tensor in product(TABLES, tensors):
+        size = section.size(*keys)
+        if size and len(tensor.shape) >= 2 and re.fullmatch(rf"{module}\.weight", tensor.name):
+            fit.compared.append(what)
+            if not any(0 <= tensor.shape[0] - length <= reserved for length in section.numbers_ending(*keys)):
+                yield fit.misfit(size, tensor)
 
 
 def labels(fit: Fit) -> Iterator[Finding]:
