@@ -515,7 +515,8 @@ def test_a_search_opens_no_chunk_of_an_array(tmp_path, monkeypatch, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_chunks_that_a_resize_leaves_are_listed(tmp_path, layout):
     path = write_zarr(tmp_path / "kernel", X, **LAYOUTS[layout])
-    array = tensorstore.open({"driver": LAYOUTS[layout].get("driver", "zarr3"), "kvstore": f"file://{path}/"}).result()
+    store = {"driver": "file", "path": str(path)}
+    array = tensorstore.open({"driver": LAYOUTS[layout].get("driver", "zarr3"), "kvstore": store}).result()
     array.resize(exclusive_max=[64, 90], resize_metadata_only=True).result()
     report = tensorcheck.scan(tmp_path)
     assert (report.verdict, report.findings, len(report.not_checked)) == ("pass", (), 1 if layout == "rows" else 3)
@@ -786,7 +787,8 @@ def test_a_file_that_is_named_as_a_part_of_ocdbt_and_is_none(real, way):
 
 
 def test_another_database_in_the_folder_of_an_item_is_read(real):
-    store = {"driver": "ocdbt", "base": f"file://{real}/run/100/default/ema/", "path": "kernel/"}
+    folder = {"driver": "file", "path": f"{real.as_posix()}/run/100/default/ema/"}
+    store = {"driver": "ocdbt", "base": folder, "path": "kernel/"}
     spec = {"driver": "zarr3", "kvstore": store}
     tensorstore.open(spec, create=True, dtype=BAD.dtype, shape=BAD.shape).result().write(BAD).result()
     assert alarms(real / "run/100") == ["error nan"]
