@@ -357,6 +357,14 @@ def test_a_switch_for_biases_fails_if_the_loader_heeds_it(tmp_path, kind, key, i
     assert [(severity, key in said) for severity, _, said in problems(tmp_path)] == [("error", True)] * is_heeded
 
 
+def test_a_perceiver_is_held_to_the_width_of_its_latents():
+    config = architectures.build("perceiver").config | {"d_model": 704, "d_latents": 512}
+    config |= {"num_cross_attention_heads": 1, "architectures": ["PerceiverForMultimodalAutoencoding"]}
+    shapes = architectures.shapes_for(config)
+    assert architectures.alarms(architectures.Model(config, shapes)) == []
+    assert len(architectures.alarms(architectures.Model(config | {"d_latents": 640}, shapes))) == 1
+
+
 def test_a_model_whose_norms_come_last_needs_no_final_one():
     config = architectures.build("opt").config | {"do_layer_norm_before": False}
     shapes = architectures.shapes_for(config)

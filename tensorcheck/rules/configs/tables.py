@@ -92,7 +92,7 @@ def widths(fit: Fit) -> Iterator[Finding]:
     for section in fit.sections:
         size = section.size(*WIDTHS)
         if size and not section.path and not any(other.stacks for other in fit.sections):
-            yield from _anywhere(fit, size)
+            yield from _anywhere(fit, section.size("d_latents") or size)  # a Perceiver may not use its `d_model`
         if not size or not section.stacks:
             continue
         fit.compared.append("width")
