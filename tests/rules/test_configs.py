@@ -384,7 +384,7 @@ def test_labels_of_another_number(tmp_path, kind, labels):
         transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("prefix", ["pretrained_model.", "policy.", "language_model.", "model."])
+@pytest.mark.parametrize("prefix", ["pretrained_model.", "policy.", "language_model.", "llama.", "model."])
 def test_a_prefix_fails_if_the_loader_does_not_strip_it(folder, prefix):
     file = (model := folder()) / "model.safetensors"
     save_file({prefix + name: x.clone() for name, x in load_file(file).items()}, file)
