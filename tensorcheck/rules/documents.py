@@ -19,9 +19,10 @@ BAD_CONFIG = Rule(
     "error reply, or in a pipeline that of another library than `model_index.json` names. An adapter's config and "
     "`trainer_state.json` count too. So does a file that is absent although the others call for it: the config of a "
     "pipeline's component, of a PEFT adapter or of a model that has a `generation_config.json`; a tokenizer's "
-    "vocabulary; a file of a module or a route of sentence-transformers; or the weights for an `adapter_config.json` "
-    "that lies beside a whole model. It is a warning for `generation_config.json`, without which a model loads, and "
-    "for a file that has a byte order mark (BOM) or is in UTF-16, which tensorcheck reads and transformers does not.",
+    "vocabulary; sentence-transformers' `modules.json`, or a file of a module that it lists; or the weights for an "
+    "`adapter_config.json` that lies beside a whole model. It is a warning for `generation_config.json`, without "
+    "which a model loads, and for a file that has a byte order mark (BOM) or is in UTF-16, which tensorcheck reads "
+    "and transformers does not.",
     "The model will not load. Fetch or save this file again.",
     is_damage=True,
 )

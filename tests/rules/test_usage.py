@@ -159,19 +159,3 @@ def test_a_models_tokenizer_that_has_only_its_config(model, config, other, expec
     (model / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"} | config))
     (model / other).write_text("{}")
     assert alarms(model) == expected
-
-
-@pytest.mark.parametrize(
-    "lost", ["query_0_Transformer/model.safetensors", "query_0_Transformer/config.json", "query_1_Pooling/config.json"]
-)
-def test_a_route_that_is_not_whole(tmp_path, lost):
-    names = "query_0_Transformer", "document_0_Transformer", "query_1_Pooling"
-    for name in names[:2]:
-        transformers.BertModel(transformers.BertConfig(**TEXT)).save_pretrained(tmp_path / name)
-    (tmp_path / names[2]).mkdir()
-    (tmp_path / names[2] / "config.json").write_text('{"pooling_mode": "mean"}')
-    types = {name: f"sentence_transformers.models.{name.rpartition('_')[2]}" for name in names}
-    (tmp_path / "router_config.json").write_text(json.dumps({"types": types}))
-    assert alarms(tmp_path) == []
-    (tmp_path / lost).unlink()
-    assert set(alarms(tmp_path)) == {"error bad-config"}

@@ -6,7 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
-from tensorcheck.checkpoints.documents.files import GENERATION_CONFIG, MERGES, OTHER_JSON, SCHEDULER_CONFIG, ConfigFiles
+from tensorcheck.checkpoints.documents.files import (
+    FOLDER_OF_A_MODULE,
+    GENERATION_CONFIG,
+    MERGES,
+    MODULES,
+    OTHER_JSON,
+    SCHEDULER_CONFIG,
+    SENTENCE_CONFIG,
+    ConfigFiles,
+)
 from tensorcheck.checkpoints.documents.settings import settings_of
 from tensorcheck.checkpoints.documents.tokenizers import OF_A_TOKENIZER, VOCABULARIES, read_tokenizer
 from tensorcheck.checkpoints.names import saves
@@ -55,7 +64,7 @@ def with_documents(checkpoint: Checkpoint) -> Checkpoint:
         files.findings.append(BAD_CONFIG.finding(f"It has no {saves.CONFIG}, which Keras needs", checkpoint.path))
     names = _names_in(group.folder)
     has_documents = names is None or any(name.endswith((".json", ".jinja", *VOCABULARIES)) for name in names)
-    if config or adapter_config or has_documents:
+    if config or adapter_config or has_documents or FOLDER_OF_A_MODULE.fullmatch(group.folder.own_name):
         is_declared = bool(checkpoint.quantised.weights) and any(map(files.has, saves.QUANTISATION))
         documents = replace(_describe(files, config), declares_quantisation=is_declared)
     if adapter_config:
@@ -120,7 +129,7 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
     In a pipeline, a text encoder's tokenizer and a denoiser's scheduler have folders of their own, and what is wrong
     with those is found when they are checked in their turn.
     """
-    from tensorcheck.checkpoints.documents.usage import MODULES, preprocessor_of, usage_of  # bare weights do without
+    from tensorcheck.checkpoints.documents.usage import preprocessor_of, usage_of  # bare weights do without
 
     name, pipeline = files.folder.own_name, ConfigFiles(files.folder.parent)
     is_a_component = name.startswith(COMPONENTS) and pipeline.has(saves.PIPELINE_INDEX)
@@ -133,7 +142,7 @@ def _describe(files: ConfigFiles, config: dict[str, Any]) -> Documents:
         settings = config | {"scheduler": pipeline.json(f"scheduler/{SCHEDULER_CONFIG}")}
         components = {other: own for other in FEEDERS if (own := pipeline.json(f"{other}/{saves.CONFIG}"))}
 
-    own_files.look_for([*OF_A_TOKENIZER, *OTHER_JSON, MERGES, MODULES])
+    own_files.look_for([*OF_A_TOKENIZER, *OTHER_JSON, MERGES, MODULES, SENTENCE_CONFIG])
     generation, tokenizer = files.json(GENERATION_CONFIG), read_tokenizer(own_files, str(config.get("model_type", "")))
     sections = [(GENERATION_CONFIG, "", generation), (saves.CONFIG, "", config)]
     sections += ((saves.CONFIG, f"{key}.", config[key]) for key in TEXT_MODELS if isinstance(config.get(key), dict))

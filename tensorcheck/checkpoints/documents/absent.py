@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from tensorcheck.checkpoints.checkpoint import Checkpoint
 from tensorcheck.checkpoints.documents.families import ALIASES, FAMILIES
-from tensorcheck.checkpoints.documents.files import GENERATION_CONFIG, ConfigFiles
+from tensorcheck.checkpoints.documents.files import GENERATION_CONFIG, TRANSFORMER_CONFIG, ConfigFiles
 from tensorcheck.checkpoints.documents.tokenizers import TOKENIZER_CONFIG, lacks_its_vocabulary
 from tensorcheck.checkpoints.names.saves import ADAPTER_CONFIG, CONFIG
 from tensorcheck.patterns import regex
@@ -25,8 +25,9 @@ def absent_files(checkpoint: Checkpoint, files: ConfigFiles, names: Collection[s
         if ADAPTER_CONFIG not in names and any(name.startswith(PEFT_PREFIX) for name in checkpoint.tensors):
             yield BAD_CONFIG.finding(f"It has no {ADAPTER_CONFIG}, which PEFT needs", checkpoint.path)
     elif OF_TRANSFORMERS.fullmatch(checkpoint.group.first.name):
-        if CONFIG not in names and GENERATION_CONFIG in names:
-            yield BAD_CONFIG.finding(f"It has a {GENERATION_CONFIG}, and no {CONFIG}", checkpoint.path)
+        companions = [name for name in (GENERATION_CONFIG, TRANSFORMER_CONFIG) if name in names]
+        if companions and CONFIG not in names:
+            yield BAD_CONFIG.finding(f"It has a {companions[0]}, and no {CONFIG}", checkpoint.path)
         has_an_adapter = any(name.startswith("adapter_model") for name in names)
         if ADAPTER_CONFIG in names and not has_an_adapter and "peft_type" in files.json(ADAPTER_CONFIG):
             problem = f"{ADAPTER_CONFIG} makes transformers load an adapter, whose weights are not here"

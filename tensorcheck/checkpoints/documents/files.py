@@ -17,6 +17,10 @@ from tensorcheck.words import listed
 GENERATION_CONFIG, SCHEDULER_CONFIG = "generation_config.json", "scheduler_config.json"
 PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 OTHER_JSON = GENERATION_CONFIG, PREPROCESSOR_CONFIG, SCHEDULER_CONFIG, TRAINER_STATE
+# These four are of sentence-transformers.
+MODULES, TRANSFORMER_CONFIG = "modules.json", "sentence_bert_config.json"
+SENTENCE_CONFIG = "config_sentence_transformers.json"
+FOLDER_OF_A_MODULE = regex(r"(.+_)?\d+_[A-Z]\w+")  # such as 2_Dense, or query_0_Transformer within a Router
 MERGES = "merges.txt"
 SENTENCEPIECE = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"
 COMPLAINTS = "err", "message", "msg", "detail"
