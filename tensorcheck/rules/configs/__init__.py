@@ -74,9 +74,9 @@ def _under_a_prefix(fit: Fit) -> str | None:
         return None
     first, *rest = stack.name.split(".")
     is_its_own = first in ("model", kind, f"{kind}_model") or (first == "language_model" and kind.endswith("_text"))
-    if first == kind and rest[0] in ("model", kind):  # The whole model is within an attribute that has its name.
-        is_its_own = False
-    is_nested = len(fit.sections) == 1 and not is_its_own and not {*BACKBONES, kind}.isdisjoint(rest)
+    is_under_its_name = first == kind and rest[0] in ("model", kind)  # as in llama.model.layers
+    is_under_another = not is_its_own and not {*BACKBONES, kind}.isdisjoint(rest)
+    is_nested = len(fit.sections) == 1 and (is_under_its_name or is_under_another)
     problem = f"Its layers are in {stack.name.rstrip('.')}, but {fit.config['architectures'][0]} has no `{first}.`"
     return problem if is_nested or first == OF_TRL else None
 
