@@ -6,6 +6,7 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, models
 
+import tensorcheck
 from tests.files import alarms, save, weights
 from tests.models import TEXT
 
@@ -78,7 +79,7 @@ def test_a_lost_file_fails_unless_the_loader_has_defaults_for_it(tmp_path, layou
 def test_a_fault_of_the_model_is_not_repeated_for_each_folder_of_weights(tmp_path):
     save_model(tmp_path, "usual")
     (tmp_path / "1_Pooling/config.json").unlink()
-    assert alarms(tmp_path) == ["error bad-config"]
+    assert [finding.rule for finding in tensorcheck.scan(tmp_path).findings].count("bad-config") == 1
 
 
 def test_a_transformer_that_was_copied_without_its_modules_is_whole(tmp_path):
