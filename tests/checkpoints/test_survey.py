@@ -187,6 +187,7 @@ TEMPORARY_NAMES = [
     "model.tmp.safetensors",
     "Unconfirmed 123.crdownload",
     "tmpab3x_yz9",
+    "tmpab3x_yz9.safetensors",
 ]
 
 

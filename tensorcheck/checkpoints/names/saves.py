@@ -23,7 +23,7 @@ _PARTIAL = "(part|partial|filepart|tmp|temp|crdownload|download|aria2)"
 UNFINISHED = _pattern(rf".*{_WEIGHTS}\.{_PARTIAL}|.*\.incomplete|sha256-[0-9a-f]{{64}}-partial")
 # Weights wait under these for their rename. Other files have such names too, so only the contents tell.
 TEMPORARY = _pattern(
-    rf"\.tmp.*|.*\.{_PARTIAL}|.*\.te?mp{_WEIGHTS}|tmp\w{{8}}"  # of safetensors, browsers and Python's tempfile
+    rf"\.tmp.*|.*\.{_PARTIAL}|.*\.te?mp{_WEIGHTS}|tmp\w{{8}}{_WEIGHTS}?"  # of safetensors, browsers and tempfile
     rf"|(?!.*({_WEIGHTS}|\.json|\.zarray|\.zgroup)\Z)"
     rf"(\..*|.*{_WEIGHTS}(_\.gstmp|\.[0-9a-f]{{8}}|[._-]tmp.*))"  # of rsync, and of the clients of object stores
 )
