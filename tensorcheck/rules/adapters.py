@@ -63,6 +63,8 @@ def broken_adapter(checkpoint: CheckpointContext) -> Iterator[Finding | Compared
         return
     if not (checkpoint.loras or is_of_peft) or checkpoint.is_of_one_rank:
         return
+    from tensorcheck.rules.coverage import absent_from, lone_gaps  # which other models do without
+
     loras, lone = pairs_among(checkpoint.weights.values())
     is_gathered = all(tensor.count for tensor in checkpoint.tensors.values())
     for has_b, what in (False, "an A without its B"), (True, "a B without its A"):
@@ -74,19 +76,21 @@ def broken_adapter(checkpoint: CheckpointContext) -> Iterator[Finding | Compared
         reason = f"the shapes of its pairs, because of {unknown}"
         yield NotChecked(path=checkpoint.path, reason=reason, blocking=checkpoint.base is not None)
         return
-    if is_of_peft and is_gathered and checkpoint.tensors and not lone:
+    has_pefts_pairs = is_of_peft and is_gathered and not lone
+    if has_pefts_pairs and checkpoint.tensors:
         yield from islice(_what_peft_would_skip(checkpoint, loras), 1)
     yield from _ranks(checkpoint, loras)
     if checkpoint.base is not None and loras:
         targets = Targets(with_layers_repeated(checkpoint.base.tensors, config).values())
         results = list(list(_saved_tables(checkpoint, targets))[:1] or _against_the_base(checkpoint, loras, targets))
         yield from results
-        if is_of_peft and is_gathered and not lone and all(isinstance(result, Compared) for result in results):
-            from tensorcheck.rules.coverage import absent_from  # which only `--base` needs
-
-            if absent := list(absent_from(checkpoint, loras, targets)):
-                problem = f"adapter_config.json calls for what is not stored: {listed(absent)}"
-                yield checkpoint.finding(BROKEN_ADAPTER, problem)
+        fits = all(isinstance(result, Compared) for result in results)
+        if has_pefts_pairs and fits and (absent := list(absent_from(checkpoint, loras, targets))):
+            problem = f"adapter_config.json calls for what is not stored: {listed(absent)}"
+            yield checkpoint.finding(BROKEN_ADAPTER, problem)
+    elif has_pefts_pairs and checkpoint.is_whole and (gaps := list(lone_gaps(config, loras))):
+        reason = f"whether it lost the pair for {listed(gaps)}, which its other layers have: give --base"
+        yield NotChecked(path=checkpoint.path, reason=reason, blocking=True)
 
 
 def _of_another_method(checkpoint: CheckpointContext) -> str | None:

@@ -1,6 +1,7 @@
-"""The part of `broken-adapter` that finds the weights of a base for which a PEFT adapter should have something."""
+"""The part of `broken-adapter` that finds the weights for which a PEFT adapter should have something."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,7 @@ CLASSIFYING = "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"
 CLASSIFIERS = "classif", "score.", "qa_outputs."
 CAUSAL = regex(r"ForCausalLM|LMHeadModel")
 RENAMED = regex(r"\.experts\.|self_attn\.gate_proj")  # which transformers may fuse or rename as it loads them
+FEWEST_IN_A_RUN = 3  # Two layers with one between them may merely alternate.
 TIED_TO_LM_HEAD = {"model.embed_tokens.weight", "transformer.wte.weight"}
 
 
@@ -41,6 +43,22 @@ def absent_from(adapter: CheckpointContext, loras: list[Lora], targets: Targets)
         yield "lm_head.weight"
     if modules_to_save and config.get("task_type") in CLASSIFYING and not saved and not roles.named(base, *CLASSIFIERS):
         yield f"a head for {config['task_type']}"
+
+
+def lone_gaps(config: Mapping[str, Any], loras: list[Lora]) -> Iterator[str]:
+    """Names each target that has a pair in all but one of the layers from its first to its last.
+
+    Only the base can tell whether that layer is of another kind. A hybrid model has several such layers.
+    """
+    layers: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for target in (lora.target.removeprefix(PEFT_PREFIX) for lora in loras):
+        if found := NUMBERED.search(target):
+            layers[target[: found.start()], target[found.end() :]].add(int(found[1]))
+    for (stack, module), numbers in layers.items():
+        if len(numbers) >= FEWEST_IN_A_RUN and max(numbers) - min(numbers) == len(numbers):
+            (gap,) = set(range(min(numbers), max(numbers))) - numbers
+            if _is_a_target(config, name := f"{stack}{gap}.{module}"):
+                yield name
 
 
 def _surely_loaded(

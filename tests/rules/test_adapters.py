@@ -258,3 +258,35 @@ def test_a_selection_that_is_not_valid_gives_a_verdict(tmp_path, key, value):
     adapter = saved(tmp_path / "a")
     edit_json(adapter / "adapter_config.json", **{"layers_to_transform": [0, 1], key: value})
     assert set(alarms(adapter, base=base)) <= {"error broken-adapter"}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("lost", ["layers.2.", "layers.2.self_attn.v_proj."])
+def test_a_gap_among_the_layers_is_not_judged_without_the_base(tmp_path, lost):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 5}))
+    model.save_pretrained(base := tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(model, config).save_pretrained(adapter := tmp_path / "adapter")
+    assert alarms(adapter) == []
+    file = adapter / "adapter_model.safetensors"
+    save(file, {name: x.copy() for name, x in load_file(file).items() if lost not in name})
+    report = tensorcheck.scan(adapter)
+    assert report.verdict == "incomplete"
+    assert "model.layers.2.self_attn.v_proj" in report.not_checked[0].reason
+    assert alarms(adapter, base=base) == ["error broken-adapter"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj"], "layers_to_transform": [0, 1, 3, 4]},
+        {"target_modules": ["q_proj"], "exclude_modules": ["2.self_attn.q_proj"]},
+        {"target_modules": r".*\.[0134]\.self_attn\.q_proj"},
+    ],
+)
+def test_a_gap_that_the_config_asks_for(tmp_path, options):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 5}))
+    peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **options)).save_pretrained(tmp_path)
+    assert len(load_file(tmp_path / "adapter_model.safetensors")) == 8
+    assert alarms(tmp_path) == []
